@@ -1,0 +1,1 @@
+"""Checkpoints and model folders on disk, and averaging. Nothing here imports torch."""

@@ -1,0 +1,52 @@
+"""A model folder: weights, the model's config and its tokenizer. Every checkpoint is one too."""
+
+import shutil
+from pathlib import Path
+
+from manyheads.checkpoint.tensors import WEIGHTS, TensorReader
+from manyheads.config.schema import DecodeConfig, ModelConfig
+from manyheads.data.tokenizer import TOKENIZER_FILE
+from manyheads.errors import UserError
+from manyheads.files import Record, check_file, sync
+
+MODEL_FILE = "model.json"
+
+
+class ModelCard(Record):
+    model: ModelConfig
+    decode: DecodeConfig
+    vocab_size: int
+    tokenizer_sha256: str
+    source_lang: str | None
+    target_lang: str | None
+    steps: list[int]  # of the checkpoints that these weights are the mean of
+    trained_to: int  # the last step that the run had saved when they were written
+
+    def write_with_tokenizer(self, folder: Path, tokenizer: Path) -> None:
+        shutil.copyfile(tokenizer, folder / TOKENIZER_FILE)
+        check_file(tokenizer, self.tokenizer_sha256)
+        sync(folder / TOKENIZER_FILE)
+        self.write(folder / MODEL_FILE)
+
+
+class ModelFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.card = ModelCard.read(path / MODEL_FILE)
+        self.tokenizer_file = path / TOKENIZER_FILE
+        check_file(self.tokenizer_file, self.card.tokenizer_sha256)
+        self.weights = TensorReader(path, WEIGHTS)
+
+    @classmethod
+    def find(cls, path: Path) -> "ModelFolder":
+        """A model folder, a checkpoint, or a run folder: its average, unless training has gone on since."""
+        if (path / MODEL_FILE).exists():
+            return cls(path)
+        newest = max((path / "checkpoints").glob("step-*[0-9]"), default=None)
+        if (path / "model" / MODEL_FILE).exists():
+            averaged = cls(path / "model")
+            if newest is None or int(newest.name.removeprefix("step-")) <= averaged.card.trained_to:
+                return averaged
+        if newest is None:
+            raise UserError(f"{path} is not a model folder, a checkpoint, or a run folder with a checkpoint")
+        return cls(newest)

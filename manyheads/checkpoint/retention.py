@@ -1,0 +1,46 @@
+"""Which checkpoints count as the last and the best, and the removal of the rest."""
+
+from contextlib import suppress
+
+from manyheads.checkpoint.progress import Progress
+from manyheads.checkpoint.run_folder import RunFolder
+from manyheads.checkpoint.tensors import OPTIMIZER
+from manyheads.config.schema import Config
+from manyheads.errors import Damaged
+from manyheads.files import remove_folder
+
+RESUMABLE = 2  # the newest keep Adam's moments: one to resume from, and one in case that is damaged
+
+
+def saved_progress(run: RunFolder) -> dict[int, Progress]:
+    """By step, oldest first, without the checkpoints whose record is damaged."""
+    saved = {}
+    for step in run.steps():
+        with suppress(Damaged):
+            saved[step] = Progress.of(run.checkpoint(step))
+    return saved
+
+
+def last_first(saved: dict[int, Progress]) -> list[int]:
+    """The newest, then the scheduled ones: a run that was interrupted averages what an unbroken one does."""
+    return [step for step in reversed(saved) if saved[step].scheduled or step == max(saved)]
+
+
+def best_first(saved: dict[int, Progress], config: Config) -> list[int]:
+    ranked = saved[max(saved)].ranked_steps(config.train.best_by) if saved else []
+    return [step for step in ranked if step in saved]
+
+
+def prune(run: RunFolder, config: Config) -> None:
+    saved = saved_progress(run)
+    resumable = list(saved)[-RESUMABLE:]
+    scheduled = [step for step in saved if saved[step].scheduled]
+    last = scheduled[-max(config.train.keep_checkpoints, config.average.last) :]
+    keep = {*resumable, *last, *best_first(saved, config)[: config.average.best or 1]}
+    for step in saved:
+        if step not in keep:
+            remove_folder(run.checkpoint(step))
+        elif step not in resumable:
+            (run.checkpoint(step) / f"{OPTIMIZER}.json").unlink(missing_ok=True)  # first, as it vouches for the rest
+            for path in run.checkpoint(step).glob(f"{OPTIMIZER}-*"):
+                path.unlink()

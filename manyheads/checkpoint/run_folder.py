@@ -1,0 +1,95 @@
+"""The layout of a run folder, and the rule that it holds one run only."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from manyheads.config.loading import load_config
+from manyheads.config.schema import Config
+from manyheads.errors import UserError
+from manyheads.files import write_text
+from manyheads.lease import Lease
+
+_HEADER = "# The resolved config of this run, written by manyheads.\n"
+
+# What may differ when a run is continued. The corpora may move: their content is compared, in the manifest.
+FREE_KEYS = (
+    "run_dir",
+    "parallel",
+    "average",
+    "decode",
+    *(f"data.{key}" for key in ("dir", "train", "valid", "test")),
+    *(f"train.{key}" for key in ("steps", "micro_batch_tokens", "precision", "patience", "max_skipped_steps")),
+    *(f"train.{key}" for key in ("log_every", "validate_every", "valid_beam")),
+    *(f"train.{key}" for key in ("checkpoint_every", "checkpoint_minutes", "keep_checkpoints")),
+)
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    path: Path
+
+    def __truediv__(self, name: str) -> Path:
+        return self.path / name
+
+    @property
+    def config_file(self) -> Path:
+        return self.path / "config.yaml"
+
+    def checkpoint(self, step: int) -> Path:
+        return self.path / "checkpoints" / f"step-{step:08d}"
+
+    def steps(self) -> list[int]:
+        """Of the checkpoints, oldest first."""
+        return sorted(
+            int(path.name.removeprefix("step-")) for path in self.path.glob("checkpoints/step-" + "[0-9]" * 8)
+        )
+
+    def lease(self) -> Lease:
+        self.path.mkdir(parents=True, exist_ok=True)
+        return Lease(self.path / ".lease")
+
+    def read_config(self, overrides: tuple[str, ...] = ()) -> Config:
+        if not self.config_file.is_file():
+            raise UserError(f"{self.path} is not a run folder: it has no config.yaml")
+        return load_config(self.config_file, [*overrides, f"run_dir={self.path}"])
+
+    def write_config(self, config: Config) -> None:
+        write_text(self.config_file, dump_config(config))
+
+    def check_can_hold(self, config: Config) -> None:
+        """Refuse a folder that holds another run's results, or files that are not a run's."""
+        ours = self.config_file.is_file() and self.config_file.read_bytes().startswith(_HEADER.encode())
+        if not ours:
+            for name in ("config.yaml", "checkpoints", "model", "metrics.jsonl", "scores.json"):
+                if (self / name).exists():
+                    raise UserError(
+                        f"{self / name} is not from a manyheads run and would be overwritten: set another run_dir"
+                    )
+        elif (self.steps() or (self / "model").exists()) and (
+            changes := list(fixed_changes(self.read_config(), config))
+        ):
+            raise UserError(
+                f"{self.path} holds a different run: {', '.join(changes)}. For a new run set another run_dir, "
+                f"and add train.init_from={self.path} to start it from these weights"
+            )
+
+
+def dump_config(config: Config) -> str:
+    return _HEADER + yaml.safe_dump(config.model_dump(mode="json"), sort_keys=False, allow_unicode=True)
+
+
+def fixed_changes(old: Config, new: Config) -> Iterator[str]:
+    before = dict(_fixed_keys(old.model_dump(mode="json")))
+    for key, value in _fixed_keys(new.model_dump(mode="json")):
+        if value != before[key]:
+            yield f"{key} was {before[key]} and is now {value}"
+
+
+def _fixed_keys(values: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for name, value in values.items():
+        if prefix + name not in FREE_KEYS:
+            yield from _fixed_keys(value, f"{prefix}{name}.") if isinstance(value, dict) else [(prefix + name, value)]

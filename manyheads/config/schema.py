@@ -1,0 +1,200 @@
+"""Every config key, with its type and default. The defaults are the paper's base model."""
+
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    Discriminator,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    Tag,
+    model_validator,
+)
+
+Fraction = Annotated[float, Field(ge=0, lt=1)]
+FileName = Annotated[str, Field(pattern=r"^\w[\w.+-]*$")]
+AbsolutePath = Annotated[Path, AfterValidator(lambda path: path.expanduser().absolute())]
+Precision = Literal["fp32", "bf16", "fp16"]
+
+
+class Section(BaseModel, extra="forbid", frozen=True, allow_inf_nan=False):
+    pass
+
+
+class Download(Section):
+    url: Annotated[str, Field(pattern=r"^https?://")]
+    sha256: Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
+    name: Annotated[str, Field(pattern=r"^\w[\w.+-]*(/\w[\w.+-]*)*$")]  # its place in the cache
+
+
+def _file_kind(value: Any) -> str:
+    return "<download>" if isinstance(value, dict | Download) else "<path>"
+
+
+TextFile = Annotated[
+    Annotated[AbsolutePath, Tag("<path>")] | Annotated[Download, Tag("<download>")], Discriminator(_file_kind)
+]
+
+
+class PairedFiles(Section):
+    source: TextFile
+    target: TextFile
+
+
+class Synthetic(Section):
+    synthetic: Literal["train", "valid", "test"]
+
+
+def _corpus_kind(value: Any) -> str:
+    synthetic = isinstance(value, Synthetic) or (isinstance(value, dict) and "synthetic" in value)
+    return "<synthetic>" if synthetic else "<files>"
+
+
+Corpus = Annotated[
+    Annotated[PairedFiles, Tag("<files>")] | Annotated[Synthetic, Tag("<synthetic>")], Discriminator(_corpus_kind)
+]
+
+
+class DataConfig(Section):
+    source_lang: str | None = None
+    target_lang: str | None = None
+    train: Annotated[list[Corpus], BeforeValidator(lambda value: [value] if isinstance(value, dict) else value)] = []
+    valid: Corpus | None = None
+    test: dict[FileName, Corpus] = {}
+    vocab_size: PositiveInt = 37000
+    vocab_type: Literal["bpe", "unigram"] = "bpe"
+    max_length: Annotated[int, Field(ge=2)] = 256
+    seed: NonNegativeInt = 1
+    dir: AbsolutePath | None = None
+
+
+class ModelConfig(Section):
+    encoder_layers: PositiveInt = 6
+    decoder_layers: PositiveInt = 6
+    d_model: PositiveInt = 512
+    d_ff: PositiveInt = 2048
+    heads: PositiveInt = 8
+    d_k: PositiveInt | None = None
+    d_v: PositiveInt | None = None
+    dropout: Fraction = 0.1
+    attention_dropout: Fraction = 0.0
+    norm: Literal["post", "pre"] = "post"
+    activation: Literal["relu", "gelu", "swish"] = "relu"
+    positions: Literal["sinusoidal", "learned"] = "sinusoidal"
+    max_positions: Annotated[int, Field(ge=2)] = 1024
+    tie_embeddings: bool = True
+
+    @property
+    def key_size(self) -> int:
+        return self.d_k or self.d_model // self.heads
+
+    @property
+    def value_size(self) -> int:
+        return self.d_v or self.d_model // self.heads
+
+    @property
+    def depth(self) -> int:
+        """The layers that a pipeline shares out: the encoder's, the decoder's, then the output projection."""
+        return self.encoder_layers + self.decoder_layers + 1
+
+    @model_validator(mode="after")
+    def _heads_have_a_size(self) -> Self:
+        if self.d_model % self.heads and not (self.d_k and self.d_v):
+            raise ValueError(
+                f"model.heads={self.heads} does not divide model.d_model={self.d_model}: "
+                "change one, or set model.d_k and model.d_v"
+            )
+        return self
+
+
+class OptimizerConfig(Section):
+    lr: PositiveFloat | None = None
+    warmup_steps: NonNegativeInt = 4000
+    schedule: Literal["inverse_sqrt", "linear", "cosine"] = "inverse_sqrt"
+    decay_fraction: Annotated[float, Field(gt=0, le=1)] = 1.0
+    betas: tuple[Fraction, Fraction] = (0.9, 0.98)
+    eps: PositiveFloat = 1e-9
+    weight_decay: NonNegativeFloat = 0.0
+    clip_norm: NonNegativeFloat | None = None
+
+
+class TrainConfig(Section):
+    steps: PositiveInt = 100_000
+    batch_tokens: PositiveInt = 25_000
+    micro_batch_tokens: PositiveInt = 8192
+    label_smoothing: Fraction = 0.1
+    precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
+    log_every: PositiveInt = 50
+    validate_every: NonNegativeInt = 1000
+    valid_beam: NonNegativeInt = 1
+    best_by: Literal["bleu", "loss"] = "bleu"
+    patience: PositiveInt | None = None
+    checkpoint_every: NonNegativeInt = 1000
+    checkpoint_minutes: PositiveFloat | None = None
+    keep_checkpoints: PositiveInt = 5
+    max_skipped_steps: PositiveInt = 25
+    init_from: AbsolutePath | None = None
+
+    @model_validator(mode="after")
+    def _best_is_measured(self) -> Self:
+        if self.best_by == "bleu" and not self.valid_beam:
+            raise ValueError("train.valid_beam=0 turns validation BLEU off: also set train.best_by=loss")
+        return self
+
+
+class ParallelConfig(Section):
+    tensor: PositiveInt = 1
+    pipeline: PositiveInt = 1
+    data: PositiveInt | Literal["auto"] = "auto"
+    zero: Annotated[int, Field(ge=1, le=3)] = 1
+    offload: bool = False
+    activation_checkpointing: bool = False
+    cuts: list[PositiveInt] | None = None
+    timeout_seconds: PositiveFloat = 480
+
+
+class AverageConfig(Section):
+    last: PositiveInt = 5
+    best: PositiveInt | None = None
+
+
+class DecodeConfig(Section):
+    beam: PositiveInt = 4
+    length_penalty: NonNegativeFloat = 0.6
+    max_extra_tokens: NonNegativeInt = 50
+    batch_size: PositiveInt = 64
+
+
+class Config(Section):
+    format: Annotated[int, Field(ge=1, le=1)] = 1
+    run_dir: AbsolutePath
+    seed: NonNegativeInt = 1
+    data: DataConfig = DataConfig()
+    model: ModelConfig = ModelConfig()
+    optimizer: OptimizerConfig = OptimizerConfig()
+    train: TrainConfig = TrainConfig()
+    parallel: ParallelConfig = ParallelConfig()
+    average: AverageConfig = AverageConfig()
+    decode: DecodeConfig = DecodeConfig()
+
+    @property
+    def data_dir(self) -> Path:
+        return self.data.dir or self.run_dir / "data"
+
+    @model_validator(mode="after")
+    def _sections_agree(self) -> Self:
+        if self.data.max_length > self.model.max_positions:
+            raise ValueError(
+                f"data.max_length={self.data.max_length} is over model.max_positions={self.model.max_positions}"
+            )
+        validates = self.data.valid and self.train.validate_every
+        for key, value in {"train.patience": self.train.patience, "average.best": self.average.best}.items():
+            if value and not validates:
+                raise ValueError(f"{key} needs validation scores: set data.valid and train.validate_every")
+        return self

@@ -1,0 +1,82 @@
+"""Files named by address and SHA-256, kept in a cache folder that can also be filled by hand."""
+
+import logging
+import os
+import time
+from http import HTTPStatus
+from pathlib import Path
+
+import requests
+from tqdm import tqdm
+
+from manyheads.config.schema import Download
+from manyheads.errors import UserError
+from manyheads.files import sha256_of_file
+from manyheads.lease import Lease
+
+log = logging.getLogger(__name__)
+
+_FRUITLESS_ATTEMPTS = 3
+
+
+def cache_folder() -> Path:
+    default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "manyheads"
+    return Path(os.environ.get("MANYHEADS_CACHE") or default).expanduser()
+
+
+def fetch(file: Download) -> Path:
+    """The file's verified copy in the cache, downloaded if it is not there."""
+    path = cache_folder() / file.name
+    if not path.exists():
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise UserError(f"cannot write to the cache {path.parent}: {error.strerror}. Set MANYHEADS_CACHE") from None
+        with Lease(path.with_name(f".{path.name}.lease"), wait=True):
+            if not path.exists():
+                _download(file, path)
+                return path
+    if sha256_of_file(path) != file.sha256:
+        raise UserError(f"{path} does not have the SHA-256 {file.sha256}. Remove it, or replace it with {file.url}")
+    return path
+
+
+def _download(file: Download, path: Path) -> None:
+    log.info("Downloading %s", file.url)
+    partial = path.with_name(path.name + ".partial")
+    partial.touch()
+    fruitless = furthest = 0
+    while True:
+        try:
+            _append_the_rest(file.url, partial)
+            break
+        except requests.RequestException as error:
+            size = partial.stat().st_size
+            fruitless = 0 if size > furthest else fruitless + 1
+            furthest = max(furthest, size)
+            if fruitless == _FRUITLESS_ATTEMPTS:
+                reason = error if isinstance(error, requests.HTTPError) else type(error).__name__
+                raise UserError(
+                    f"cannot download {file.url} ({reason}). Run again to resume, or copy the file to {path} by hand"
+                ) from None
+            time.sleep(0.5 * fruitless)
+    if sha256_of_file(partial) != file.sha256:
+        partial.unlink()
+        raise UserError(f"{file.url} does not have the SHA-256 {file.sha256}, so the download was discarded")
+    partial.rename(path)
+
+
+def _append_the_rest(url: str, partial: Path) -> None:
+    have = partial.stat().st_size
+    headers = {"Accept-Encoding": "identity", "Range": f"bytes={have}-"}
+    with requests.get(url, headers=headers, stream=True, timeout=30) as response:
+        if response.status_code == HTTPStatus.REQUESTED_RANGE_NOT_SATISFIABLE:
+            return
+        response.raise_for_status()
+        if response.status_code != HTTPStatus.PARTIAL_CONTENT:
+            have = 0
+        total = have + int(response.headers.get("Content-Length", 0))
+        bar = tqdm(initial=have, total=total, unit="B", unit_scale=True, leave=False, disable=None)
+        with bar, partial.open("ab" if have else "wb") as output:
+            for chunk in response.iter_content(1 << 16):
+                bar.update(output.write(chunk))

@@ -1,0 +1,65 @@
+"""WebDataset shards whose samples are blocks of examples, each of which can be read and checked alone."""
+
+import io
+import zlib
+from collections.abc import Iterable
+from itertools import chain, islice
+from pathlib import Path
+
+import numpy as np
+from webdataset import TarWriter
+from webdataset.tariterators import tar_file_iterator
+
+from manyheads.data.examples import Examples, Sentences
+from manyheads.data.manifest import Block, Shard
+from manyheads.errors import Damaged
+from manyheads.files import sha256_of_file, sync
+
+BLOCK_EXAMPLES = 1000
+SHARD_BLOCKS = 500
+_END_OF_TAR = bytes(1024)
+
+
+def write_shards(blocks: Iterable[Examples], folder: Path, vocab_size: int) -> list[Shard]:
+    token_type = np.min_scalar_type(vocab_size - 1)
+    numbered = enumerate(blocks)
+    shards: list[Shard] = []
+    for first in numbered:
+        path = folder / f"train-{len(shards):05d}.tar"
+        shards.append(_write_shard(path, chain([first], islice(numbered, SHARD_BLOCKS - 1)), token_type))
+    return shards
+
+
+def _write_shard(path: Path, blocks: Iterable[tuple[int, Examples]], token_type: np.dtype) -> Shard:
+    spans = []
+    with path.open("wb") as file, TarWriter(file, mtime=0) as writer:
+        for number, block in blocks:
+            start = writer.tarstream.offset
+            writer.write(
+                {
+                    "__key__": f"{number:08d}",
+                    "lengths.npy": block.lengths.astype(np.uint32),
+                    "source.npy": block.source.tokens.astype(token_type),
+                    "target.npy": block.target.tokens.astype(token_type),
+                }
+            )
+            spans.append((start, writer.tarstream.offset - start, len(block)))
+    sync(path)
+    with path.open("rb") as file:
+        entries = [Block(offset, size, zlib.crc32(file.read(size)), count) for offset, size, count in spans]
+    return Shard(name=path.name, size=path.stat().st_size, sha256=sha256_of_file(path), blocks=entries)
+
+
+def read_block(path: Path, block: Block) -> Examples:
+    # The file is opened here because WebDataset expands names, and ends a damaged tar early in silence.
+    with path.open("rb") as file:
+        file.seek(block.offset)
+        content = file.read(block.size)
+    if zlib.crc32(content) != block.crc32:
+        raise Damaged(f"the shard {path} is damaged near byte {block.offset}. Remove {path.parent} and prepare again")
+    arrays = {
+        member["fname"].split(".")[1]: np.load(io.BytesIO(member["data"]), allow_pickle=False)
+        for member in tar_file_iterator(io.BytesIO(content + _END_OF_TAR))
+    }
+    lengths = arrays["lengths"].astype(np.int64)
+    return Examples(Sentences(arrays["source"], lengths[:, 0]), Sentences(arrays["target"], lengths[:, 1]))

@@ -1,0 +1,25 @@
+"""The ways a command ends early, each with its exit code."""
+
+
+class Failure(Exception):
+    """An error that its message explains in full, so no traceback is shown."""
+
+    exit_code = 1
+
+
+class UserError(Failure):
+    """A mistake in the config, the files or the command line."""
+
+    exit_code = 2
+
+
+class Damaged(UserError):
+    """A stored file is missing, or is not what was written."""
+
+
+class Stopped(Failure):
+    """Asked to stop, by a signal or else by the stop file."""
+
+    def __init__(self, message: str, signal: int = 0) -> None:
+        super().__init__(message)
+        self.exit_code = 128 + signal if signal else 0

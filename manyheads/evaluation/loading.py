@@ -1,0 +1,31 @@
+"""A model folder to this rank's part of a model that is ready to decode."""
+
+from functools import partial
+
+import torch
+
+from manyheads.checkpoint.model_folder import ModelFolder
+from manyheads.model.costs import pipeline_stages
+from manyheads.model.inference import Inference
+from manyheads.model.spans import SpanBuilder
+from manyheads.model.transformer import Transformer
+from manyheads.parallel.grid import Grid
+from manyheads.parallel.parameters import fill, placement_of
+from manyheads.parallel.precision import DTYPES, choose_precision
+from manyheads.parallel.watchdog import beat
+
+
+def load_for_inference(folder: ModelFolder, grid: Grid, precision: str = "auto") -> Inference:
+    card = folder.card
+    dtype = DTYPES[choose_precision(precision, grid.device)]
+    folder.weights.verify(grid.world.rank, grid.world.size, beat)
+    layers = pipeline_stages(card.model, card.vocab_size, grid.pipeline.size)[grid.pipeline.rank]
+    with torch.device("meta"):
+        model = Transformer(card.model, card.vocab_size, grid.tensor, layers)
+    for name, parameter in model.named_parameters():
+        values = torch.zeros(parameter.shape, dtype=dtype, device=grid.device)
+        start, real = placement_of(parameter).clip(values.view(-1))
+        fill(real, start, partial(folder.weights.read, name))
+        owner, _, attribute = name.rpartition(".")
+        setattr(model.get_submodule(owner), attribute, torch.nn.Parameter(values, requires_grad=False))
+    return Inference(model, grid, SpanBuilder.best(card.model, grid.device, dtype))

@@ -1,0 +1,120 @@
+"""Files and folders that appear whole or not at all, and JSON records that show damage."""
+
+import hashlib
+import json
+import os
+import shutil
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, ClassVar, Self
+
+from pydantic import BaseModel, ValidationError
+
+from manyheads.errors import Damaged, UserError
+
+
+def sha256_of_file(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def sha256_of_json(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
+
+
+def check_file(path: Path, sha256: str) -> None:
+    if not path.is_file():
+        raise Damaged(f"{path} is missing")
+    if sha256_of_file(path) != sha256:
+        raise Damaged(f"{path} is damaged or was changed: its SHA-256 is not the recorded one")
+
+
+def sync(path: Path) -> None:
+    """Wait until a file, or a folder's list of names, is on the disk."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+@contextmanager
+def atomic_file(path: Path) -> Iterator[Path]:
+    """Yield a scratch path that replaces `path` if the block succeeds."""
+    scratch = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}")
+    try:
+        yield scratch
+        sync(scratch)
+        scratch.replace(path)
+    finally:
+        scratch.unlink(missing_ok=True)
+
+
+def write_text(path: Path, text: str) -> None:
+    with atomic_file(path) as scratch:
+        scratch.write_text(text, encoding="utf-8")
+
+
+def partial_folder(folder: Path) -> Path:
+    """Where `folder` is written before it is whole."""
+    return folder.with_name(f".{folder.name}.partial")
+
+
+def publish_folder(folder: Path) -> None:
+    """Rename the partial folder to `folder`, in place of an earlier one."""
+    sync(partial_folder(folder))
+    remove_folder(folder)
+    partial_folder(folder).rename(folder)
+    sync(folder.parent)
+
+
+def remove_folder(folder: Path) -> None:
+    """Remove by way of another name, so that a half-removed folder is never taken for a whole one."""
+    trash = folder.with_name(f".{folder.name}.trash")
+    shutil.rmtree(trash, ignore_errors=True)
+    if folder.exists():
+        folder.rename(trash)
+        shutil.rmtree(trash, ignore_errors=True)
+
+
+@contextmanager
+def atomic_folder(folder: Path) -> Iterator[Path]:
+    """Yield an empty folder that becomes `folder` if the block succeeds."""
+    partial = partial_folder(folder)
+    shutil.rmtree(partial, ignore_errors=True)
+    partial.mkdir(parents=True)
+    try:
+        yield partial
+        publish_folder(folder)
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
+
+
+class Record(BaseModel, ser_json_inf_nan="constants"):
+    """A JSON file with a format version and a checksum of its own content."""
+
+    FORMAT: ClassVar[int] = 1
+
+    def write(self, path: Path) -> None:
+        content = {"format": self.FORMAT, **self.model_dump(mode="json")}
+        write_text(path, json.dumps({**content, "checksum": sha256_of_json(content)}, indent=1) + "\n")
+
+    @classmethod
+    def read(cls, path: Path) -> Self:
+        try:
+            content = json.loads(path.read_bytes())
+        except FileNotFoundError:
+            raise Damaged(f"{path} is missing") from None
+        except ValueError as error:
+            raise Damaged(f"{path} is damaged: {error}") from None
+        if not isinstance(content, dict) or content.pop("checksum", None) != sha256_of_json(content):
+            raise Damaged(f"{path} is damaged or was edited: its checksum does not match")
+        if content["format"] > cls.FORMAT:
+            raise UserError(f"{path} has format {content['format']}, from a newer manyheads: upgrade to read it")
+        try:
+            return cls.model_validate(content)
+        except ValidationError as error:
+            key = ".".join(map(str, error.errors()[0]["loc"]))
+            raise UserError(f"{path} holds {key}, which this version of manyheads cannot read: upgrade") from None

@@ -1,0 +1,1 @@
+"""The command line, its stages, and starting ranks here or under SLURM."""

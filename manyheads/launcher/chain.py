@@ -1,0 +1,45 @@
+"""`manyheads run`: every stage in turn, and a summary of the result."""
+
+from functools import partial
+from typing import Any
+
+from manyheads.checkpoint.average import average
+from manyheads.config.schema import Config, Synthetic
+from manyheads.data.text import read_lines
+from manyheads.evaluation.evaluate import Evaluation
+from manyheads.evaluation.scores import describe
+from manyheads.launcher import stages
+from manyheads.launcher.job import LocalJob
+
+_SAMPLES = 3
+_SYNTHETIC_NOTE = (
+    "This corpus is synthetic, made from a small grammar: its score says that the trainer works, not how well it "
+    "translates.\nNext, train on real text: manyheads run multi30k"
+)
+
+
+def run(config: Config, job: LocalJob) -> str:
+    layout = stages.train(config, job)
+    model = job.once(partial(average, config, redo=False))
+    summary = [f"The model is in {model.path}"]
+    if config.data.test or config.data.valid:
+        from manyheads.launcher.translating import Spread, evaluate
+
+        evaluation, scores = evaluate(config, Spread(*layout), job, redo=False)
+        summary = [job.once(partial(_samples, evaluation)), describe_scores(scores), *summary]
+    if any(isinstance(corpus, Synthetic) for corpus in config.data.train):
+        summary.append(_SYNTHETIC_NOTE)
+    return "\n\n".join(summary)
+
+
+def describe_scores(scores: dict[str, Any]) -> str:
+    return "\n\n".join(f"{name} ({entry['sentences']} sentences)\n{describe(entry)}" for name, entry in scores.items())
+
+
+def _samples(evaluation: Evaluation) -> str:
+    name, pairs = next(iter(evaluation.test_sets.items()))
+    translations = read_lines(evaluation.translations_file(name))
+    return "\n\n".join(
+        f"source:      {source}\ntranslation: {translation}\nreference:   {reference}"
+        for (source, reference), translation in zip(pairs[:_SAMPLES], translations, strict=False)
+    )

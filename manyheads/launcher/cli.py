@@ -1,0 +1,190 @@
+"""The `manyheads` command. Each command imports what it needs, so that `--help` is quick."""
+
+import json
+import signal
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from manyheads.errors import Failure, Stopped, UserError
+
+if TYPE_CHECKING:
+    from manyheads.config.schema import Config
+    from manyheads.launcher.job import LocalJob
+
+_PATH = click.Path(path_type=Path)
+_COUNT = click.IntRange(min=1)
+_overrides = click.argument("overrides", nargs=-1, metavar="[KEY=VALUE]...")
+
+
+def _options(*decorators: Callable) -> Callable:
+    def decorate(command: Callable) -> Callable:
+        for decorator in reversed(decorators):
+            command = decorator(command)
+        return command
+
+    return decorate
+
+
+_config_arguments = _options(click.argument("name", metavar="CONFIG"), _overrides, click.pass_obj)
+_spread_options = _options(
+    click.option("--tensor", type=_COUNT, default=1, help="Split each layer over this many ranks."),
+    click.option("--pipeline", type=_COUNT, default=1, help="Split the layers into this many stages."),
+    click.option("--data", type=_COUNT, help="Share the sentences among this many copies of the model."),
+    click.option("--precision", type=click.Choice(["auto", "fp32", "bf16", "fp16"]), default="auto"),
+)
+
+
+class _Commands(click.Group):
+    def list_commands(self, context: click.Context) -> list[str]:
+        return list(self.commands)
+
+    def invoke(self, context: click.Context) -> Any:
+        from manyheads.launcher.job import current_job
+        from manyheads.launcher.logs import log_to_console
+
+        job = context.obj = current_job()
+        log_to_console(job.rank)
+        try:
+            return super().invoke(context)
+        except Failure as failure:
+            job.fail(failure)
+        except KeyboardInterrupt:
+            job.fail(Stopped("Stopped", signal.SIGINT))
+        except BrokenPipeError:
+            raise  # click ends quietly, as `| head` expects
+        except OSError as error:
+            job.fail(UserError(f"{error.filename}: {error.strerror}" if error.filename else str(error)))
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
+@click.version_option(package_name="manyheads")
+def main() -> None:
+    """Train the Transformer of "Attention Is All You Need", from raw text to BLEU.
+
+    CONFIG is a YAML file or the name of a shipped config. Start with: manyheads run quickstart
+    """
+
+
+def _load(name: str, overrides: tuple[str, ...], job: "LocalJob") -> "Config":
+    from manyheads.config.loading import load_config
+
+    config = load_config(name, overrides)
+    job.timeout = config.parallel.timeout_seconds
+    return config
+
+
+def _say(job: "LocalJob", text: str) -> None:
+    if job.rank == 0:
+        click.echo(text)
+
+
+@main.command()
+@_config_arguments
+def run(job: "LocalJob", name: str, overrides: tuple[str, ...]) -> None:
+    """Prepare, train, average and evaluate, skipping what is done."""
+    from manyheads.launcher import chain
+
+    _say(job, chain.run(_load(name, overrides, job), job))
+
+
+@main.command()
+@_config_arguments
+def prepare(job: "LocalJob", name: str, overrides: tuple[str, ...]) -> None:
+    """Turn text into a vocabulary and training shards."""
+    from manyheads.launcher import stages
+
+    config = _load(name, overrides, job)
+    manifest = job.once(lambda: stages.prepare_data(config))
+    _say(job, f"{config.data_dir} holds {manifest.examples:,} pairs and a vocabulary of {manifest.vocab_size:,}")
+
+
+@main.command()
+@_config_arguments
+def train(job: "LocalJob", name: str, overrides: tuple[str, ...]) -> None:
+    """Train or resume, on ranks started here or by torchrun."""
+    from manyheads.launcher import stages
+
+    stages.train(_load(name, overrides, job), job)
+
+
+@main.command()
+@click.argument("run_dir", type=_PATH)
+@click.option("--last", type=_COUNT, metavar="N", help="The last N checkpoints.")
+@click.option("--best", type=_COUNT, metavar="N", help="The N with the best validation scores.")
+def average(run_dir: Path, last: int | None, best: int | None) -> None:
+    """Average checkpoints into RUN_DIR/model."""
+    from manyheads.checkpoint.average import average
+    from manyheads.checkpoint.run_folder import RunFolder
+
+    if last and best:
+        raise UserError("give --last or --best, not both")
+    choice = (f"average.last={last}", "average.best=null") if last else (f"average.best={best}",) if best else ()
+    average(RunFolder(run_dir).read_config(choice))
+
+
+@main.command()
+@click.argument("run_dir", type=_PATH)
+@_overrides
+@_spread_options
+@click.pass_obj
+def evaluate(job: "LocalJob", run_dir: Path, overrides: tuple[str, ...], **spread: Any) -> None:
+    """Translate and score a run's test sets, into RUN_DIR/scores.json."""
+    from manyheads.checkpoint.run_folder import RunFolder
+    from manyheads.launcher import chain, translating
+
+    _, scores = translating.evaluate(RunFolder(run_dir).read_config(overrides), translating.Spread(**spread), job)
+    _say(job, chain.describe_scores(scores))
+
+
+@main.command()
+@click.argument("model", type=_PATH)
+@click.option("--input", type=_PATH, help="One sentence a line, plain or gzip.  [default: standard input]")
+@click.option("--output", type=_PATH, help="[default: standard output]")
+@click.option("--beam", type=_COUNT, help="1 is greedy.  [default: the model's]")
+@click.option("--length-penalty", type=float, help="The exponent of the paper's penalty.  [default: the model's]")
+@click.option("--batch-size", type=_COUNT, help="Sentences decoded at once.  [default: the model's]")
+@click.option("--n-best", type=_COUNT, metavar="N", help="Write N lines for each: line number, score, text.")
+@_spread_options
+@click.pass_obj
+def translate(
+    job: "LocalJob", model: Path, input: Path | None, output: Path | None, n_best: int | None, **flags: Any
+) -> None:
+    """Translate lines with a model folder, a checkpoint or a run folder."""
+    from manyheads.checkpoint.model_folder import ModelFolder
+
+    folder = ModelFolder.find(model)
+
+    from manyheads.evaluation.translator import with_settings
+    from manyheads.launcher.translating import Spread, TranslateFile
+
+    settings = {key: value for key in ("beam", "length_penalty", "batch_size") if (value := flags.pop(key)) is not None}
+    TranslateFile(folder, with_settings(folder.card.decode, settings), Spread(**flags), n_best, input, output).run(job)
+
+
+@main.command()
+@click.option("--hyp", type=_PATH, required=True, help="The translations.")
+@click.option("--ref", "refs", type=_PATH, required=True, multiple=True, help="A reference; may be repeated.")
+@click.option("--lang", required=True, help="The target language, which picks the BLEU tokeniser.")
+@click.option("--json", "as_json", is_flag=True)
+def score(hyp: Path, refs: tuple[Path, ...], lang: str, as_json: bool) -> None:
+    """Score translations with sacreBLEU's BLEU and chrF."""
+    from manyheads.data.text import read_parallel
+    from manyheads.evaluation import scores
+
+    hypotheses, *references = list(zip(*read_parallel(hyp, *refs), strict=True)) or [()]
+    result = scores.score(hypotheses, references, lang)
+    click.echo(json.dumps(result) if as_json else scores.describe(result))
+
+
+@main.command()
+@_config_arguments
+@click.option("--steps", type=_COUNT, default=10, show_default=True)
+def verify(job: "LocalJob", name: str, overrides: tuple[str, ...], steps: int) -> None:
+    """Compare a few steps on a layout with one process."""
+    from manyheads.launcher.verify import verify
+
+    for line in verify(_load(name, overrides, job), steps, job):
+        _say(job, line)

@@ -1,0 +1,93 @@
+"""The processes that run a command: this one with ranks that it starts, or the ranks that torchrun started."""
+
+import logging
+import os
+import sys
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from typing import TYPE_CHECKING, NoReturn, TypeVar
+
+from manyheads.errors import Failure, Stopped, UserError
+from manyheads.files import sha256_of_json
+
+if TYPE_CHECKING:  # these import torch, which a command may never need
+    from manyheads.launcher.layout import Layout
+    from manyheads.launcher.rank import Rank, Work
+
+log = logging.getLogger(__name__)
+
+Result = TypeVar("Result")
+DEFAULT_TIMEOUT = 480.0
+
+
+def current_job() -> "LocalJob":
+    return (
+        TorchrunJob() if all(name in os.environ for name in ("RANK", "LOCAL_WORLD_SIZE", "MASTER_ADDR")) else LocalJob()
+    )
+
+
+class LocalJob:
+    rank = 0
+    ranks: int | None = None  # any count can be started
+    timeout = DEFAULT_TIMEOUT
+
+    def once(self, action: Callable[[], Result]) -> Result:
+        """Run `action` in one process, and give every process its result."""
+        return action()
+
+    def on_ranks(self, work: "Work[Result]", layout: "Layout", preload: Sequence[str] = ()) -> Result:
+        """Run `work` on every rank of the layout."""
+        from manyheads.launcher.local_ranks import start_local_ranks
+
+        return start_local_ranks(work, layout, self.timeout, preload)
+
+    def fail(self, failure: Failure) -> NoReturn:
+        _report(failure)
+        sys.exit(failure.exit_code)
+
+
+class TorchrunJob(LocalJob):
+    def __init__(self) -> None:
+        self.rank, self.ranks = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+
+    @cached_property
+    def _member(self) -> "Rank":
+        from manyheads.launcher.machine import gpu_count
+        from manyheads.launcher.rank import Rank
+
+        if 0 < gpu_count() < (local_ranks := int(os.environ["LOCAL_WORLD_SIZE"])):
+            raise UserError(
+                f"torchrun started {local_ranks} ranks on {os.uname().nodename}, which has {gpu_count()} GPUs"
+            )
+        return Rank.join("env://", self.timeout, self.fail)
+
+    def once(self, action: Callable[[], Result]) -> Result:
+        from manyheads.parallel.grid import Group
+
+        return self._explained(lambda: Group(tuple(range(self._member.count)), self.rank).from_first(action))
+
+    def on_ranks(self, work: "Work[Result]", layout: "Layout", preload: Sequence[str] = ()) -> Result:
+        return self._explained(lambda: self._member.work(work, layout, self.timeout))
+
+    def fail(self, failure: Failure) -> NoReturn:
+        try:  # when several ranks have the same to say, one says it
+            is_first = "_member" not in vars(self) or self._member.store.add(sha256_of_json(str(failure)), 1) == 1
+        except RuntimeError:
+            is_first = True
+        if is_first:
+            _report(failure)
+        os._exit(failure.exit_code)  # an orderly exit would wait for ranks that may be gone
+
+    @staticmethod
+    def _explained(action: Callable[[], Result]) -> Result:
+        from manyheads.launcher.rank import as_failure
+
+        try:
+            return action()
+        except Exception as error:
+            raise as_failure(error) from None
+
+
+def _report(failure: Failure) -> None:
+    log.setLevel(logging.INFO)
+    log.log(logging.INFO if isinstance(failure, Stopped) else logging.ERROR, "%s", failure)

@@ -1,0 +1,121 @@
+"""Choosing a layout of ranks, and refusing one that cannot work before any rank starts."""
+
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from manyheads.config.schema import Config, ModelConfig
+from manyheads.data.manifest import Manifest
+from manyheads.errors import UserError
+from manyheads.launcher.machine import core_count, free_memory
+from manyheads.model.costs import parameter_count
+
+_SHORTEST_SENTENCE = 2  # a token and the end token
+_FEWEST_TOKENS_A_CORE = 256  # with fewer, a CPU rank spends its step on the exchange of gradients
+
+
+class Layout(NamedTuple):
+    tensor: int = 1
+    pipeline: int = 1
+    data: int = 1
+
+    @property
+    def ranks(self) -> int:
+        return math.prod(self)
+
+
+def choose_layout(config: Config, manifest: Manifest | None, ranks: int | None = None, gpus: int = 0) -> Layout:
+    """The config's layout, with `data: auto` settled. `ranks` is given if they have been started or requested."""
+    parallel = config.parallel
+    model_ranks = parallel.tensor * parallel.pipeline
+    if parallel.data != "auto":
+        data = parallel.data
+    elif ranks or gpus:
+        data = max((ranks or gpus) // model_ranks, 1)
+    else:
+        data = _data_ranks_on_cpu(config, manifest)
+    layout = Layout(parallel.tensor, parallel.pipeline, data)
+    _check_sizes(config, manifest)
+
+    problems = list(_problems(config, manifest, layout, parallel.zero))
+    shape = "tensor {} x pipeline {} x data {}".format(*layout)
+    if ranks and layout.ranks != ranks:
+        problems.append(f"{shape} is {layout.ranks} ranks, but the job has {ranks}")
+    elif not ranks and 0 < gpus < layout.ranks:
+        problems.append(f"{shape} is {layout.ranks} ranks, but this machine has {gpus} GPUs")
+    if problems:
+        nearest = _nearest(config, manifest, layout, ranks or min(layout.ranks, gpus or layout.ranks))
+        raise UserError(
+            f"this layout cannot work: {'; '.join(problems)}. The nearest that can:\n  " + "\n  ".join(nearest)
+        )
+    if (cuts := parallel.cuts) is not None and (
+        len(cuts) != layout.pipeline - 1 or cuts != sorted(set(cuts)) or max(cuts, default=0) >= config.model.depth
+    ):
+        raise UserError(
+            f"parallel.cuts={cuts} must be {layout.pipeline - 1} rising numbers from 1 to {config.model.depth - 1} "
+            f"for parallel.pipeline={layout.pipeline}. Set parallel.cuts=null to have them chosen"
+        )
+    return layout
+
+
+def split_problems(model: ModelConfig, layout: Layout) -> Iterator[str]:
+    for key in ("heads", "d_ff"):
+        if getattr(model, key) % layout.tensor:
+            yield f"parallel.tensor={layout.tensor} does not divide model.{key}={getattr(model, key)}"
+    if layout.pipeline > model.depth:
+        yield f"parallel.pipeline={layout.pipeline} is more than the model's {model.depth} layers, the output included"
+
+
+def _problems(config: Config, manifest: Manifest | None, layout: Layout, zero: int) -> Iterator[str]:
+    yield from split_problems(config.model, layout)
+    if layout.pipeline > 1 and zero > 1:
+        yield f"a pipeline needs parallel.zero=1, not {zero}"
+    if layout.data > (sentences := _sentences_a_step(config, manifest)):
+        yield (
+            f"train.batch_tokens={config.train.batch_tokens} is about {sentences} sentences, "
+            f"too few to feed {layout.data} data ranks"
+        )
+
+
+def _check_sizes(config: Config, manifest: Manifest | None) -> None:
+    for key in ("batch_tokens", "micro_batch_tokens"):
+        if manifest and (tokens := getattr(config.train, key)) < manifest.longest:
+            raise UserError(
+                f"train.{key}={tokens} cannot hold the longest training sentence: raise it to {manifest.longest}, "
+                "or prepare with a lower data.max_length"
+            )
+
+
+def _sentences_a_step(config: Config, manifest: Manifest | None) -> int:
+    return max(int(config.train.batch_tokens / (manifest.mean_length if manifest else _SHORTEST_SENTENCE)), 1)
+
+
+def _nearest(config: Config, manifest: Manifest | None, wanted: Layout, ranks: int) -> list[str]:
+    """As overrides to paste. They use `ranks` ranks, or as nearly as many as can be used."""
+    for usable in range(ranks, 0, -1):
+        divisors = [number for number in range(1, usable + 1) if usable % number == 0]
+        layouts = [Layout(t, p, usable // (t * p)) for t in divisors for p in divisors if usable % (t * p) == 0]
+        if workable := [layout for layout in layouts if not any(_problems(config, manifest, layout, 1))]:
+            break
+    workable.sort(key=lambda layout: sum(abs(math.log(a / b)) for a, b in zip(layout, wanted, strict=True)))
+    return [
+        "parallel.tensor={} parallel.pipeline={} parallel.data={}".format(*layout)
+        + f" parallel.zero={1 if layout.pipeline > 1 else config.parallel.zero}"
+        for layout in workable[:3]
+    ]
+
+
+def _data_ranks_on_cpu(config: Config, manifest: Manifest | None) -> int:
+    """A rank a core beats threads, while each has enough tokens and the copies of the model fit in memory."""
+    model, train = config.model, config.train
+    activations = (
+        4 * min(train.micro_batch_tokens, train.batch_tokens) * model.depth * (30 * model.d_model + model.d_ff)
+    )
+    replica_bytes = 24 * parameter_count(model, config.data.vocab_size) + activations + (500 << 20)
+    limits = (
+        core_count() // (config.parallel.tensor * config.parallel.pipeline),
+        train.batch_tokens // _FEWEST_TOKENS_A_CORE,
+        _sentences_a_step(config, manifest),
+        free_memory() // replica_bytes,
+    )
+    return max(min(limits), 1)

@@ -1,0 +1,48 @@
+"""Messages go to standard error, around any progress bar. While training they also go to the run's log."""
+
+import logging
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from tqdm import tqdm
+
+_log = logging.getLogger("manyheads")
+
+
+class _Console(logging.Handler):
+    def __init__(self) -> None:
+        super().__init__(logging.INFO)
+        self._warned: set[str] = set()
+
+    def emit(self, record: logging.LogRecord) -> None:
+        message = record.getMessage()
+        if record.levelno == logging.WARNING:
+            if message in self._warned:
+                return
+            self._warned.add(message)
+        prefix = f"{record.levelname.lower()}: " if record.levelno >= logging.WARNING else ""
+        with suppress(OSError):  # a closed pipe or a full disk must not get in the way of a save
+            tqdm.write(prefix + message, sys.stderr)
+
+
+def log_to_console(rank: int = 0) -> None:
+    """Other ranks than the first speak only of errors."""
+    _log.handlers = [_Console()]
+    _log.setLevel(logging.DEBUG if rank == 0 else logging.ERROR)
+    _log.propagate = False
+
+
+@contextmanager
+def log_to_file(path: Path) -> Iterator[None]:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    handler = logging.FileHandler(path, encoding="utf-8", delay=True, errors="replace")
+    handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s", "%Y-%m-%d %H:%M:%S"))
+    _log.addHandler(handler)
+    try:
+        yield
+    finally:
+        _log.removeHandler(handler)
+        with suppress(OSError):
+            handler.close()

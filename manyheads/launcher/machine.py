@@ -1,0 +1,38 @@
+"""What this machine offers to ranks."""
+
+import ctypes
+import os
+import platform
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+
+
+def gpu_count() -> int:
+    import torch
+
+    return torch.cuda.device_count()
+
+
+def core_count() -> int:
+    """The physical cores that this process may use, within a container's quota."""
+    usable = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    with suppress(OSError, ValueError):
+        quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
+        usable = min(usable, max(quota // period, 1))
+    return min(usable, psutil.cpu_count(logical=False) or usable)
+
+
+def free_memory() -> int:
+    return psutil.virtual_memory().available
+
+
+def reuse_freed_memory() -> None:
+    """Keep glibc from handing each pass's activations back to the kernel, to be faulted in again on the next."""
+    if platform.libc_ver()[0] == "glibc" and "MALLOC_MMAP_THRESHOLD_" not in os.environ:
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(_M_MMAP_THRESHOLD, 32 << 20)
+        mallopt(_M_TRIM_THRESHOLD, 1 << 30)

@@ -1,0 +1,114 @@
+"""The stages of a run, as the command line chains them. Heavy libraries are imported only where needed."""
+
+import logging
+import time
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from manyheads.checkpoint.model_folder import ModelFolder
+from manyheads.checkpoint.progress import Progress
+from manyheads.checkpoint.run_folder import RunFolder
+from manyheads.config.schema import Config
+from manyheads.data.manifest import Manifest
+from manyheads.data.prepare import prepare
+from manyheads.errors import Damaged, Failure, Stopped, UserError
+from manyheads.evaluation.scores import bleu_metric
+from manyheads.launcher.job import LocalJob
+from manyheads.launcher.layout import Layout, choose_layout
+from manyheads.launcher.logs import log_to_file
+from manyheads.launcher.machine import gpu_count
+
+if TYPE_CHECKING:
+    from manyheads.parallel.grid import Grid
+
+log = logging.getLogger(__name__)
+
+TRAINING_MODULES = ("manyheads.training.loop", "torch._dynamo", "torch.utils.tensorboard")
+_FREE_WHEN_FINE_TUNING = ("dropout", "attention_dropout")
+
+
+def check_run(config: Config) -> Path | None:
+    """What can be known before any data is read. Returns the tokenizer that `train.init_from` brings, if set."""
+    run = RunFolder(config.run_dir)
+    run.check_can_hold(config)
+    bleu_metric(config.data.target_lang or "")
+    if config.train.init_from is None:
+        return None
+    if run.steps():  # the run no longer depends on where it started
+        return (
+            config.data_dir / "tokenizer.model"
+            if config.data_dir.exists()
+            else ModelFolder.find(run.path).tokenizer_file
+        )
+    start = ModelFolder.find(config.train.init_from)
+    for key, value in start.card.model:
+        if key not in _FREE_WHEN_FINE_TUNING and value != getattr(config.model, key):
+            raise UserError(
+                f"train.init_from has model.{key}={value}, but this config has {getattr(config.model, key)}"
+            )
+    start.weights.verify()
+    return start.tokenizer_file
+
+
+def prepare_data(config: Config) -> Manifest:
+    return prepare(config.data, config.data_dir, check_run(config))
+
+
+def prepare_and_choose_layout(config: Config, job: LocalJob) -> Layout:
+    gpus = 0 if job.ranks else gpu_count()
+    choose_layout(config, None, job.ranks, gpus)  # a bad layout need not wait for the data
+    return choose_layout(config, job.once(partial(prepare_data, config)), job.ranks, gpus)
+
+
+def train(config: Config, job: LocalJob) -> Layout:
+    layout = prepare_and_choose_layout(config, job)
+    if job.once(partial(_settle_if_trained, config)):
+        return layout
+    try:
+        job.on_ranks(partial(_train_rank, config), layout, TRAINING_MODULES)
+    except Failure as failure:
+        if not isinstance(failure, UserError):
+            _note_in_log(config, failure)
+        raise
+    return layout
+
+
+def is_trained(config: Config) -> bool:
+    run = RunFolder(config.run_dir)
+    try:
+        for step in run.steps()[-1:]:
+            if Progress.of(run.checkpoint(step)).is_finished(config.train):
+                ModelFolder(run.checkpoint(step)).weights.verify()
+                return True
+    except Damaged:
+        pass  # training names it, and goes on from the checkpoint before
+    return False
+
+
+def _settle_if_trained(config: Config) -> bool:
+    if not is_trained(config):
+        return False
+    run = RunFolder(config.run_dir)
+    with run.lease():
+        run.write_config(config)
+    log.info("Training is done, at step %d", run.steps()[-1])
+    return True
+
+
+def _train_rank(config: Config, grid: "Grid") -> None:
+    from accelerate import Accelerator
+
+    from manyheads.training.loop import train
+
+    accelerator = Accelerator(cpu=grid.device.type == "cpu", log_with="tensorboard", project_dir=config.run_dir)
+    with log_to_file(config.run_dir / "logs" / "train.log"):
+        train(config, grid, accelerator)
+
+
+def _note_in_log(config: Config, failure: Failure) -> None:
+    with suppress(OSError), (config.run_dir / "logs" / "train.log").open("a", encoding="utf-8") as file:
+        file.write(
+            f"{time.strftime('%Y-%m-%d %H:%M:%S')} {'INFO' if isinstance(failure, Stopped) else 'ERROR'} {failure}\n"
+        )

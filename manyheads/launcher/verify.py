@@ -1,0 +1,78 @@
+"""A few steps on a layout and on one process, side by side."""
+
+import logging
+from collections.abc import Iterator
+from functools import partial
+from itertools import islice
+from typing import NamedTuple
+
+from manyheads.config.schema import Config, ParallelConfig
+from manyheads.errors import Failure
+from manyheads.launcher.job import LocalJob
+from manyheads.launcher.layout import Layout
+from manyheads.launcher.local_ranks import start_local_ranks
+from manyheads.launcher.stages import TRAINING_MODULES, prepare_and_choose_layout
+from manyheads.parallel.grid import Grid
+
+log = logging.getLogger(__name__)
+
+# The most that the loss and the gradient norm may differ, relatively.
+TOLERANCES = {"fp32": (1e-4, 1e-3), "fp16": (2e-3, 2e-2), "bf16": (1e-2, 5e-2)}
+
+
+class Trace(NamedTuple):
+    precision: str
+    steps: list[tuple[float, float | None]]  # the loss, and the gradient norm unless the step was skipped
+
+
+def verify(config: Config, steps: int, job: LocalJob) -> Iterator[str]:
+    """Yields the lines of the comparison; raises a failure after them if the two differ."""
+    layout = prepare_and_choose_layout(config, job)
+    if config.model.attention_dropout:
+        log.info("Attention dropout is turned off for this check: its masks depend on the layout")
+        config = config.model_copy(update={"model": config.model.model_copy(update={"attention_dropout": 0.0})})
+    alone = partial(_trace, config.model_copy(update={"parallel": ParallelConfig()}), steps)
+    log.info("Running %d steps on one process", steps)
+    expected = job.once(partial(start_local_ranks, alone, Layout(), job.timeout, TRAINING_MODULES, not job.ranks))
+    log.info("Running them on tensor %d x pipeline %d x data %d, ZeRO %d", *layout, config.parallel.zero)
+    found = job.on_ranks(partial(_trace, config, steps), layout, TRAINING_MODULES)
+    yield from compare(expected, found)
+
+
+def compare(expected: Trace, found: Trace) -> Iterator[str]:
+    yield f"{'step':>4}" + "".join(
+        f"{title:>14}{'on the layout':>15}{'difference':>12}" for title in ("loss", "grad norm")
+    )
+    tolerances = TOLERANCES[expected.precision]
+    failed, compared = [], 0
+    for step, rows in enumerate(zip(expected.steps, found.steps, strict=True), 1):
+        line = f"{step:>4}"
+        for one, other, tolerance in zip(*rows, tolerances, strict=True):
+            if one is None or other is None:
+                line += f"{'skipped' if one is None else 'applied':>14}{'skipped' if other is None else 'applied':>15}"
+                agrees = one is other
+            else:
+                difference = abs(other - one) / max(abs(one), 1e-12)
+                line += f"{one:>14.6f}{other:>15.6f}{difference:>12.1e}"
+                agrees = difference <= tolerance
+            failed += [] if agrees else [step]
+        compared += rows[0][1] is not None
+        yield line
+    limits = "{:g} in loss and {:g} in gradient norm".format(*tolerances) + f" (relative, {expected.precision})"
+    if failed:
+        raise Failure(f"the layout differs from one process, first at step {failed[0]}; the limits are {limits}")
+    if not compared:
+        raise Failure("every step was skipped for a gradient that was not finite, so none was compared: raise --steps")
+    yield f"The layout matches one process to within {limits}."
+
+
+def _trace(config: Config, steps: int, grid: Grid) -> Trace:
+    from manyheads.training.learner import Learner
+    from manyheads.training.trial import on_out_of_memory
+
+    with on_out_of_memory("in verify, where one process holds the whole model: try fewer layers"):
+        learner = Learner(config, grid)
+        learner.start_afresh()
+        results = map(learner.update, islice(learner.steps(0, 0), steps))
+        rows = [(grid.world.sum_(loss).item(), float(norm) if applied else None) for loss, norm, applied in results]
+    return Trace(learner.precision, rows)

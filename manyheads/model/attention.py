@@ -1,0 +1,108 @@
+"""Multi-head attention (section 3.2). Each tensor rank has whole heads.
+
+Projections are fused, with their rows ordered by head: a head's query rows, then its key rows, then its value rows.
+"""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from manyheads.config.schema import ModelConfig
+from manyheads.model.batch import Tokens
+from manyheads.model.dropout import noise_key
+from manyheads.model.spans import Rows, Spans
+from manyheads.parallel.grid import Group
+from manyheads.parallel.parameters import Init, xavier_bound
+from manyheads.parallel.tensor import SplitInputLinear, SplitOutputLinear
+
+
+class _Projection(SplitOutputLinear):
+    """[tokens, d_model] -> [tokens, heads, size] for each of `sizes`, in one product."""
+
+    def __init__(self, config: ModelConfig, group: Group, *sizes: int) -> None:
+        bounds = [xavier_bound(config.d_model, config.heads * size) for size in sizes for _ in range(size)]
+        super().__init__(config.d_model, config.heads * sum(sizes), Init("uniform", tuple(bounds)), group)
+        self.sizes = sizes
+
+    def heads(self, x: Tensor) -> tuple[Tensor, ...]:
+        fused = self(x).unflatten(-1, (-1, sum(self.sizes)))
+        return fused.split(self.sizes, dim=-1) if self.sizes[1:] else (fused,)
+
+
+class _Attention(nn.Module):
+    def __init__(self, config: ModelConfig, group: Group, place: str) -> None:
+        super().__init__()
+        self.rate, self.place = config.attention_dropout, f"{place} {group.rank}"
+        width = config.heads * config.value_size
+        self.out = SplitInputLinear(
+            width, config.d_model, Init("uniform", (xavier_bound(width, config.d_model),)), group
+        )
+
+    def attend(self, queries: Tensor, keys: Tensor, values: Tensor, spans: Spans, tokens: Tokens) -> Tensor:
+        rate = 0.0
+        if self.rate and tokens.noise is not None:
+            # The kernel draws its own mask. Seeding it here makes a resumed run, on the same layout, draw the same.
+            rate, device = self.rate, queries.device
+            generator = torch.cuda.default_generators[device.index] if queries.is_cuda else torch.default_generator
+            generator.manual_seed(noise_key(*tokens.noise, tokens.offset, self.place))
+        return self.out(spans.attend(queries, keys, values, rate).flatten(1))
+
+
+class Past:
+    """One layer's keys and values of the tokens decoded so far, each [time, hypotheses, heads, size]."""
+
+    def __init__(self) -> None:
+        self._tensors: list[Tensor] = []
+
+    def extend(self, parents: Tensor, *newest: Tensor) -> list[Tensor]:
+        """Give each hypothesis its parent's past, and add the newest token's, in one copy."""
+        time = len(self._tensors[0]) if self._tensors else 0
+        longer = [new.new_empty(time + 1, *new.shape) for new in newest]
+        for index, new in enumerate(newest):
+            if time:
+                torch.index_select(self._tensors[index], 1, parents, out=longer[index][:time])
+            longer[index][time] = new
+        self._tensors = longer
+        return longer
+
+
+class SelfAttention(_Attention):
+    def __init__(self, config: ModelConfig, group: Group, place: str) -> None:
+        super().__init__(config, group, place)
+        self.qkv = _Projection(config, group, config.key_size, config.key_size, config.value_size)
+
+    def forward(self, x: Tensor, spans: Spans, tokens: Tokens) -> Tensor:
+        """[tokens, d_model] -> the same"""
+        queries, keys, values = self.qkv.heads(x)
+        return self.attend(queries, keys, values, spans, tokens)
+
+    def step(self, x: Tensor, past: Past, parents: Tensor) -> Tensor:
+        """[hypotheses, d_model] -> the same, for each one's newest token."""
+        queries, *newest = self.qkv.heads(x)
+        keys, values = (tensor.permute(1, 2, 0, 3) for tensor in past.extend(parents, *newest))
+        return self.out(F.scaled_dot_product_attention(queries[:, :, None], keys, values).flatten(1))
+
+
+class CrossAttention(_Attention):
+    def __init__(self, config: ModelConfig, group: Group, place: str) -> None:
+        super().__init__(config, group, place)
+        self.q = _Projection(config, group, config.key_size)
+        self.kv = _Projection(config, group, config.key_size, config.value_size)
+
+    def forward(self, x: Tensor, memory: Tensor, spans: Spans, tokens: Tokens) -> Tensor:
+        """[target tokens, d_model] and [source tokens, d_model] -> [target tokens, d_model]"""
+        keys, values = self.kv.heads(memory)
+        return self.attend(self.q.heads(x)[0], keys, values, spans, tokens)
+
+    def remember(self, memory: Tensor, rows: Rows) -> list[Tensor]:
+        """What `step` needs of the source: keys and values [sentences, heads, width, size], and their mask."""
+        return [
+            *(rows.spread(part).contiguous() for part in self.kv.heads(memory)),
+            rows.sentence_at[:, None, None] >= 0,
+        ]
+
+    def step(self, x: Tensor, remembered: list[Tensor]) -> Tensor:
+        """[hypotheses, d_model] -> the same. A sentence's hypotheses are neighbours, and share its keys."""
+        keys, values, mask = remembered
+        queries = self.q.heads(x)[0].unflatten(0, (len(keys), -1)).transpose(1, 2)
+        return self.out(F.scaled_dot_product_attention(queries, keys, values, mask).transpose(1, 2).reshape(len(x), -1))

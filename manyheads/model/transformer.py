@@ -1,0 +1,112 @@
+"""The whole model, or the slice of its layers that one pipeline stage holds.
+
+Layers are numbered through the encoder, then the decoder; the output projection is the last. An embedding goes
+with the layer after it. Parameter names do not depend on the slice.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any, cast
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from manyheads.config.schema import ModelConfig
+from manyheads.model.batch import Batch, Tokens
+from manyheads.model.dropout import dropout
+from manyheads.model.layers import DecoderLayer, EncoderLayer, LayerNorm
+from manyheads.model.loss import summed_loss
+from manyheads.model.positions import POSITIONS
+from manyheads.model.spans import Spans
+from manyheads.parallel.grid import Group
+from manyheads.parallel.parameters import ALONE
+from manyheads.parallel.tensor import SplitVocabulary, look_up
+
+
+def _roles(config: ModelConfig, layers: range) -> list[str]:
+    """The uses that these layers have for a vocabulary matrix."""
+    places = {"source": 0, "target": config.encoder_layers, "output": config.depth - 1}
+    return [role for role, layer in places.items() if layer in layers]
+
+
+def tied_parameters(config: ModelConfig, stages: Sequence[range]) -> dict[str, list[int]]:
+    """Each parameter that several layers use, with the stages that hold it."""
+    holders = [stage for stage, layers in enumerate(stages) if _roles(config, layers)]
+    return {"embeddings.shared.weight": holders} if config.tie_embeddings else {}
+
+
+class Transformer(nn.Module):
+    def __init__(
+        self,
+        config: ModelConfig,
+        vocab_size: int,
+        group: Group = ALONE,
+        layers: range | None = None,
+        recompute: bool = False,
+    ) -> None:
+        super().__init__()
+        self.config, self.vocab_size, self.recompute = config, vocab_size, recompute
+        self.layers = layers = layers or range(config.depth)
+        self.roles = _roles(config, layers)
+        seam = config.encoder_layers
+        matrices = dict.fromkeys("shared" if config.tie_embeddings else role for role in self.roles)
+        self.embeddings = nn.ModuleDict({name: SplitVocabulary(vocab_size, config.d_model, group) for name in matrices})
+        self.positions = nn.ModuleDict({r: POSITIONS[config.positions](config) for r in self.roles if r != "output"})
+        self.encoder = nn.ModuleDict({str(n): EncoderLayer(config, group, f"encoder.{n}") for n in layers if n < seam})
+        decoder_numbers = [n - seam for n in layers if seam <= n < config.depth - 1]
+        self.decoder = nn.ModuleDict({str(n): DecoderLayer(config, group, f"decoder.{n}") for n in decoder_numbers})
+        # Pre-norm leaves each stack's output unnormalised.
+        self.encoder_norm = LayerNorm(config.d_model) if config.norm == "pre" and seam - 1 in layers else None
+        self.decoder_norm = LayerNorm(config.d_model) if config.norm == "pre" and "output" in self.roles else None
+
+    def forward(self, batch: Batch, carried: Tensor | None = None) -> Tensor:
+        """The summed loss; or, before the last stage, what is carried to the next: [carried tokens, d_model]."""
+        memory, x = self._unpack(carried, batch)
+        memory = self.encode(batch.source, batch.encoder_spans, memory)
+        if "target" in self.roles:
+            x = self.embed("target", batch.target)
+        for layer in self.decoder.values():
+            x = self._run(layer, x, memory, batch)
+        if "output" in self.roles:
+            return self.project(summed_loss, x, batch.labels, batch.label_smoothing) * (not batch.is_filler)
+        return torch.cat(
+            [part for part, crosses in zip((memory, x), self.crossing(self.layers.stop), strict=True) if crosses]
+        )
+
+    def embed(self, role: str, tokens: Tokens) -> Tensor:
+        """[tokens] -> [tokens, d_model]"""
+        words = self._vocabulary(role)(look_up, tokens.ids)
+        x = self.positions[role](tokens.positions).to(words.dtype).add(words, alpha=math.sqrt(self.config.d_model))
+        return dropout(x, self.config.dropout, tokens, role)
+
+    def encode(self, source: Tokens, spans: Spans, x: Tensor | None = None) -> Tensor:
+        """Run this stage's part of the encoder, if any, on `x` from the stage before: [source tokens, d_model]."""
+        x = self.embed("source", source) if "source" in self.roles else cast(Tensor, x)
+        for layer in self.encoder.values():
+            x = self._run(layer, x, source, spans)
+        return self.encoder_norm(x) if self.encoder_norm else x
+
+    def project(self, use: Any, x: Tensor, *arguments: Any) -> Tensor:
+        """Hand the decoder's output and the output matrix to `use`."""
+        return self._vocabulary("output")(use, self.decoder_norm(x) if self.decoder_norm else x, *arguments)
+
+    def crossing(self, cut: int) -> tuple[bool, bool]:
+        """Whether the source side and the target side cross a cut just before layer `cut`."""
+        return 0 < cut < self.config.depth - 1, self.config.encoder_layers < cut < self.config.depth
+
+    def carried_tokens(self, batch: Batch) -> list[int]:
+        """The source and target tokens in what this stage is handed."""
+        source, target = self.crossing(self.layers.start)
+        return [len(batch.source.ids) * source, len(batch.target.ids) * target]
+
+    def _unpack(self, carried: Tensor | None, batch: Batch) -> tuple[Any, ...]:
+        return (None, None) if carried is None else carried.split(self.carried_tokens(batch))
+
+    def _vocabulary(self, role: str) -> nn.Module:
+        return self.embeddings["shared" if self.config.tie_embeddings else role]
+
+    def _run(self, layer: nn.Module, *arguments: Any) -> Tensor:
+        if self.recompute and torch.is_grad_enabled():
+            return checkpoint(layer, *arguments, use_reentrant=False, preserve_rng_state=False)
+        return layer(*arguments)

@@ -1,0 +1,1 @@
+"""The grid of ranks, tensor-split layers and the DeepSpeed engine."""

@@ -1,0 +1,118 @@
+"""Every use of DeepSpeed's private API. Check this file against DeepSpeed's source when its version changes."""
+
+import contextlib
+import logging
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+# DeepSpeed warns, as it is imported, about each accelerator that the machine lacks.
+logging.getLogger("DeepSpeed").addFilter(lambda record: record.levelno >= logging.ERROR)
+
+import deepspeed  # noqa: E402
+import deepspeed.runtime.zero.muon.muon_optimizer  # noqa: E402 (else every forked rank imports it in step 1)
+from deepspeed.accelerator import get_accelerator  # noqa: E402
+from deepspeed.runtime.pipe import schedule  # noqa: E402
+
+MOMENTS = ("exp_avg", "exp_avg_sq")
+_LOSS_SCALE_FIELDS = ("cur_scale", "cur_iter", "last_overflow_iter")
+
+
+def start_deepspeed(device: torch.device) -> None:
+    """Join DeepSpeed to the process group that is already there."""
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # it would call a C++ compiler
+    if device.type == "cpu":
+        get_accelerator().is_fp16_supported = lambda: True  # slow without the instructions, but right
+    deepspeed.init_distributed()
+
+
+def sum_tied_gradients_with(engine: Any, tied: list[nn.Parameter], sum_: Callable[[Any, Tensor], Any]) -> None:
+    """Replace the pipeline engine's sum of tied gradients, which misses those that accumulate in fp32."""
+
+    def reduce_tied_gradients(_: Any) -> None:
+        for parameter in tied:
+            # In turn: bf16 under ZeRO 1; fp16 or offload; fp32.
+            places = (getattr(parameter, name, None) for name in ("_hp_grad", "grad_accum", "grad"))
+            sum_(parameter, next(gradient for gradient in places if gradient is not None))
+
+    engine._INSTRUCTION_MAP = engine._INSTRUCTION_MAP | {schedule.ReduceTiedGrads: reduce_tied_gradients}
+
+
+def mark_for_norm(parameter: Any, is_split: bool, is_tied_copy: bool) -> None:
+    """The gradient norm must count every part of a split parameter, and one copy of any other."""
+    parameter.tensor_model_parallel = is_split
+    parameter.ds_pipe_replicated = is_tied_copy
+
+
+class OptimizerState:
+    """The fp32 weights and Adam's state that this rank holds, whichever of three classes DeepSpeed chose."""
+
+    def __init__(self, engine: Any) -> None:
+        self._zero = engine.optimizer
+        self._is_stage_3 = engine.zero_optimization_stage() == 3
+        self._adam = self._zero.optimizer
+        if self._is_stage_3:
+            self._partitions = list(self._zero.fp32_partitioned_groups_flat)
+        else:
+            self._partitions = [group["params"][0] for group in self._adam.param_groups]
+        for partition in self._partitions:  # Adam would make these in its first step: too late to load into
+            moments = {name: torch.zeros_like(partition) for name in MOMENTS}
+            self._adam.state[partition] = {"step": torch.zeros((), device=partition.device), **moments}
+        self._first_loss_scale = self.loss_scale
+
+    def share_of(self, parameter: Any) -> tuple[int, list[Tensor]] | None:
+        """This rank's offset in the flattened parameter, and views of the weights and both moments from there."""
+        if self._is_stage_3:
+            index, start, size = self._zero.grad_position[self._zero.get_param_id(parameter)]
+            offset = size * torch.distributed.get_rank(self._zero.dp_process_group)
+            size = max(min(size, parameter.ds_numel - offset), 0)
+        elif (mapping := parameter._hp_mapping) is not None:
+            index, offset = mapping.param_group_index, mapping.lp_fragment_address.start
+            start, size = mapping.hp_fragment_address.start, mapping.hp_fragment_address.numel
+        else:
+            return None
+        partition = self._partitions[index]
+        flats = [partition.data, *(self._adam.state[partition][name] for name in MOMENTS)]
+        return offset, [flat[start : start + size] for flat in flats]
+
+    def update_working_copies(self) -> None:
+        """After the fp32 weights were written to. A collective."""
+        if not self._is_stage_3:
+            self._zero.update_lp_params()
+            return
+        self._zero._partition_all_parameters()
+        for index in range(len(self._partitions)):
+            self._zero._reassign_or_swap_out_partitioned_parameters(index)
+        if persistent := self._zero.persistent_parameters:
+            persistent[0].all_gather(persistent)
+
+    @property
+    def adam_steps(self) -> int:
+        return int(self._adam.state[self._partitions[0]]["step"])
+
+    @property
+    def loss_scale(self) -> dict[str, float]:
+        """Empty unless the precision is fp16."""
+        scaler: Any = getattr(self._zero, "loss_scaler", None)
+        return {name: getattr(scaler, name) for name in _LOSS_SCALE_FIELDS} if scaler and scaler.dynamic else {}
+
+    def restart(self, adam_steps: int, loss_scale: dict[str, float]) -> None:
+        """Set the counters, as saved. With no saved loss scale, that starts afresh."""
+        for partition in self._partitions:
+            self._adam.state[partition]["step"].fill_(adam_steps)
+        if self._first_loss_scale:  # the loop, and not DeepSpeed, decides when overflows are too many
+            vars(self._zero.loss_scaler).update(loss_scale or self._first_loss_scale, raise_error_at_min_scale=False)
+
+    @contextlib.contextmanager
+    def outside_training(self) -> Iterator[None]:
+        """ZeRO 3 prefetches by a trace of the training pass, which other passes must neither use nor spoil."""
+        if not self._is_stage_3:
+            yield
+            return
+        coordinator = self._zero.parameter_offload.get_param_coordinator()
+        if not coordinator.is_invalid_trace():
+            coordinator._invalidate_trace()
+        yield
+        self.update_working_copies()

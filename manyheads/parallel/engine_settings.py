@@ -1,0 +1,34 @@
+"""A run's config as DeepSpeed's."""
+
+from typing import Any
+
+from manyheads.config.schema import Config, Precision
+
+
+def deepspeed_settings(config: Config, precision: Precision) -> dict[str, Any]:
+    parallel = config.parallel
+    # DeepSpeed's default buckets hold 5e8 elements, whatever the model. These hold a few layers.
+    bucket = min(max(16 * config.model.d_model * config.model.d_ff // parallel.tensor, 1 << 22), 1 << 27)
+    return {
+        # Placeholders: micro-batches are sized in tokens, and their count is set at each step.
+        "train_micro_batch_size_per_gpu": 1,
+        "gradient_accumulation_steps": 1,
+        "gradient_clipping": config.optimizer.clip_norm or 0.0,
+        "bf16": {"enabled": precision == "bf16", "check_grad_overflow": True},
+        "fp16": {"enabled": precision == "fp16", "initial_scale_power": 16, "hysteresis": 1},
+        "data_types": {"grad_accum_dtype": "fp32"},
+        "communication_data_type": "fp32",
+        "zero_optimization": {
+            "stage": parallel.zero,
+            "reduce_bucket_size": bucket,
+            "stage3_prefetch_bucket_size": bucket // 4,
+            "stage3_max_live_parameters": bucket,
+            "stage3_max_reuse_distance": 0,
+            "stage3_param_persistence_threshold": config.model.d_model,  # norms and biases
+            "sub_group_size": bucket,
+            **({"offload_optimizer": {"device": "cpu"}} if parallel.offload else {}),
+        },
+        "zero_force_ds_cpu_optimizer": False,  # DeepSpeed's own Adam needs a compiler
+        "pipeline": {"pipe_partitioned": False, "grad_partitioned": False},
+        "timers": {"throughput": {"enabled": False}},
+    }

@@ -1,0 +1,109 @@
+"""Layers split over a tensor group, as in Megatron-LM. With a group of one they are ordinary layers."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from manyheads.parallel.grid import Group
+from manyheads.parallel.parameters import ZEROS, Init, new_parameter
+
+_ROW_MULTIPLE = 8  # tensor cores need it
+
+
+class _FanOut(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, group: Group) -> Tensor:
+        ctx.group = group
+        return x.view_as(x)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return ctx.group.sum_(grad.clone(memory_format=torch.contiguous_format)), None
+
+
+class _SumParts(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, group: Group) -> Tensor:
+        return group.sum_(x.clone(memory_format=torch.contiguous_format))
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return grad, None
+
+
+def fan_out(x: Tensor, group: Group) -> Tensor:
+    """Hand the same `x` to each rank's part of a layer; their gradients add up."""
+    return _FanOut.apply(x, group) if group.size > 1 else x
+
+
+def sum_parts(x: Tensor, group: Group) -> Tensor:
+    return _SumParts.apply(x, group) if group.size > 1 else x
+
+
+class SplitOutputLinear(nn.Module):
+    """[tokens, inputs] -> [tokens, this rank's outputs]. The weight is [outputs, inputs]."""
+
+    def __init__(self, inputs: int, outputs: int, init: Init, group: Group, bias: bool = False) -> None:
+        super().__init__()
+        self.group = group
+        self.weight = new_parameter((outputs, inputs), init, group)
+        self.bias = new_parameter((outputs,), ZEROS, group) if bias else None
+
+    def forward(self, x: Tensor) -> Tensor:
+        return F.linear(fan_out(x, self.group), self.weight, self.bias)
+
+
+class SplitInputLinear(nn.Module):
+    """[tokens, this rank's inputs] -> [tokens, outputs]. The weight is [inputs, outputs], to be cut by rows too."""
+
+    def __init__(self, inputs: int, outputs: int, init: Init, group: Group, bias: bool = False) -> None:
+        super().__init__()
+        self.group = group
+        self.weight = new_parameter((inputs, outputs), init, group)
+        self.bias = new_parameter((outputs,), ZEROS) if bias else None
+
+    def forward(self, x: Tensor) -> Tensor:
+        y = sum_parts(x @ self.weight, self.group)
+        return y if self.bias is None else y + self.bias
+
+
+class SplitVocabulary(nn.Module):
+    """A [vocabulary, d_model] matrix, cut into equal parts by padding it with rows that stay zero."""
+
+    def __init__(self, size: int, d_model: int, group: Group) -> None:
+        super().__init__()
+        self.size, self.group = size, group
+        rows = -(-size // (group.size * _ROW_MULTIPLE)) * _ROW_MULTIPLE
+        self.first_id = group.rank * rows
+        self.real_rows = min(max(size - self.first_id, 0), rows)
+        self.weight = new_parameter((size, d_model), Init("normal", (d_model**-0.5,)), group, rows)
+
+    def forward(self, use: Callable[..., Tensor], *arguments: Any) -> Tensor:
+        """Every use of the matrix comes through here, because ZeRO 3 gathers weights around `forward`."""
+        return use(self, *arguments)
+
+    def locate(self, ids: Tensor) -> tuple[Tensor, Tensor]:
+        """Each id's row here (0 if another rank has it), and whether this rank has it."""
+        rows = ids - self.first_id
+        here = (rows >= 0) & (rows < self.real_rows)
+        return rows * here, here
+
+
+def look_up(vocabulary: SplitVocabulary, ids: Tensor) -> Tensor:
+    """[tokens] -> [tokens, d_model]"""
+    if vocabulary.group.size == 1:
+        return F.embedding(ids, vocabulary.weight)
+    rows, here = vocabulary.locate(ids)
+    return sum_parts(F.embedding(rows, vocabulary.weight) * here[:, None], vocabulary.group)
+
+
+def log_probabilities(vocabulary: SplitVocabulary, x: Tensor) -> Tensor:
+    """[tokens, d_model] -> fp32 [tokens, whole vocabulary], on every rank. For decoding: it has no gradient."""
+    logits = F.linear(x, vocabulary.weight)
+    if vocabulary.group.size > 1:
+        after = (vocabulary.group.size - 1) * logits.shape[1] - vocabulary.first_id
+        logits = vocabulary.group.sum_(F.pad(logits, (vocabulary.first_id, after)))
+    return logits[:, : vocabulary.size].log_softmax(-1, dtype=torch.float32)

@@ -1,0 +1,76 @@
+"""Ends a job that has stopped making progress, and says which rank is to blame."""
+
+import faulthandler
+import os
+import socket
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+_TICK_SECONDS = 0.25
+_ROLL_CALL_SECONDS = 5.0
+_WAITING = "waiting for other ranks"
+_COMMUNICATION_CODE = (f"torch{os.sep}distributed", f"deepspeed{os.sep}comm")
+
+_progress = threading.Event()
+
+
+def beat() -> None:
+    """Tell the watchdog, if there is one, that this rank has finished a piece of work."""
+    _progress.set()
+
+
+@contextmanager
+def watching(store: Any, rank: int, ranks: int, seconds: float, on_hang: Callable[[str], None]) -> Iterator[None]:
+    """Call `on_hang` from another thread after `seconds` with no `beat`. The ranks compare notes in `store`."""
+    done = threading.Event()
+
+    def watch() -> None:
+        idle = 0.0  # counted in ticks, so that a job that was suspended whole does not seem to have hung
+        while not done.wait(_TICK_SECONDS):
+            idle = 0.0 if _progress.is_set() else idle + _TICK_SECONDS
+            _progress.clear()
+            if idle >= seconds:
+                # The store may hang too, if its node is gone.
+                faulthandler.dump_traceback_later(_ROLL_CALL_SECONDS * 4, exit=True, file=2)
+                on_hang(f"no progress for {seconds:g} s (parallel.timeout_seconds): {_blame(store, rank, ranks)}")
+                return
+
+    thread = threading.Thread(target=watch, name="watchdog", daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        done.set()
+
+
+def _blame(store: Any, rank: int, ranks: int) -> str:
+    notes: dict[int, str] = {rank: _whereabouts()}
+    with suppress(RuntimeError):
+        store.set(f"stalled/{rank}", notes[rank])
+        deadline = time.monotonic() + _ROLL_CALL_SECONDS
+        while len(notes) < ranks and time.monotonic() < deadline:
+            time.sleep(_TICK_SECONDS)
+            for other in set(range(ranks)) - set(notes):
+                if store.check([f"stalled/{other}"]):
+                    notes[other] = store.get(f"stalled/{other}").decode()
+    suspects = [f"rank {other} does not answer" for other in range(ranks) if other not in notes]
+    if not suspects:
+        # On CUDA every rank may seem busy, in a wait for the device: the rarest place is the likeliest cause.
+        places = [note.partition(" is ")[2] for note in notes.values()]
+        busy = [other for other in sorted(notes) if _WAITING not in notes[other]]
+        busy.sort(key=lambda other: places.count(notes[other].partition(" is ")[2]))
+        suspects = [f"rank {other} {notes[other]}" for other in busy]
+    return "; ".join(suspects[:4]) or "every rank is waiting for another, so suspect the network"
+
+
+def _whereabouts() -> str:
+    stack = traceback.extract_stack(sys._current_frames()[threading.main_thread().ident or 0])
+    innermost = stack[-1]
+    waiting = any(code in innermost.filename for code in _COMMUNICATION_CODE)
+    place = _WAITING if waiting else f"stuck in {innermost.name} ({innermost.filename}:{innermost.lineno})"
+    return f"on {socket.gethostname()} is {place}"

@@ -1,0 +1,1 @@
+"""The training loop, its schedule, validation and logs."""

@@ -1,0 +1,90 @@
+"""One rank's part of a run: its slice of the model in the engine, and its share of each step's data."""
+
+from collections.abc import Generator, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import NamedTuple
+
+from manyheads.checkpoint.model_folder import ModelFolder
+from manyheads.checkpoint.tensors import TensorReader
+from manyheads.config.schema import Config
+from manyheads.data.manifest import Manifest
+from manyheads.data.prefetch import prefetch
+from manyheads.data.stream import MicroBatch, training_steps
+from manyheads.model.batch import Batch
+from manyheads.model.costs import pipeline_stages
+from manyheads.model.inference import Inference
+from manyheads.model.spans import SpanBuilder
+from manyheads.model.transformer import Transformer, tied_parameters
+from manyheads.parallel.deepspeed_internals import MOMENTS
+from manyheads.parallel.engine import Engine, StepResult
+from manyheads.parallel.grid import Grid
+from manyheads.parallel.parameters import ALONE, fill, initial_values
+from manyheads.parallel.precision import DTYPES, choose_precision
+from manyheads.training.schedule import learning_rate
+
+
+class Step(NamedTuple):
+    number: int
+    batches: list[Batch]
+    target_tokens: int  # over all ranks
+    next_position: int
+
+
+class Learner:
+    def __init__(self, config: Config, grid: Grid) -> None:
+        self.config, self.grid = config, grid
+        self.manifest = Manifest.of(config.data_dir)
+        self.precision = choose_precision(config.train.precision, grid.device)
+        self._spans = SpanBuilder.best(config.model, grid.device, DTYPES[self.precision])
+        vocab_size, recompute = self.manifest.vocab_size, config.parallel.activation_checkpointing
+        self.stages = pipeline_stages(config.model, vocab_size, grid.pipeline.size, config.parallel.cuts)
+        build = partial(Transformer, config.model, vocab_size, grid.tensor, self.stages[grid.pipeline.rank], recompute)
+        self.engine = Engine(build, tied_parameters(config.model, self.stages), config, self.precision, grid)
+
+    def start_afresh(self) -> None:
+        """Initial weights, or those of `train.init_from`, and an optimizer with no history."""
+        if self.config.train.init_from is None:
+            self.load(None, None)
+        else:
+            weights = ModelFolder.find(self.config.train.init_from).weights
+            self.load(weights, None)
+
+    def load(self, weights: TensorReader | None, optimizer: TensorReader | None) -> None:
+        for fragment in self.engine.fragments():
+            name, start = fragment.name, fragment.start
+            initial = partial(initial_values, self.config.seed, name, fragment.placement)
+            fill(fragment.weights, start, partial(weights.read, name) if weights else initial)
+            for moment, values in zip(MOMENTS, fragment.moments, strict=True):
+                if optimizer:
+                    fill(values, start, partial(optimizer.read, f"{name}.{moment}"))
+        self.engine.state.update_working_copies()
+
+    def batch(self, micro_batch: MicroBatch, step: int) -> Batch:
+        return Batch.of(micro_batch, self._spans, (self.config.seed, step), self.config.train.label_smoothing)
+
+    def steps(self, done: int, position: int) -> Generator[Step, None, None]:
+        """The steps after step `done`, which ended at `position` of the data, built ahead of their use."""
+        config, data = self.config, self.grid.data
+        sizes = (config.train.batch_tokens, config.train.micro_batch_tokens)
+        stream = training_steps(config.data_dir, config.seed, position, *sizes, data.rank, data.size)
+        return prefetch(
+            Step(
+                number,
+                [self.batch(micro, number) for micro in step.micro_batches],
+                step.target_tokens,
+                step.next_position,
+            )
+            for number, step in enumerate(stream, done + 1)
+        )
+
+    def update(self, step: Step) -> StepResult:
+        return self.engine.step(step.batches, step.target_tokens, learning_rate(self.config, step.number))
+
+    @contextmanager
+    def inference(self) -> Iterator[Inference]:
+        """The model as it is now, on the ranks that hold it. Every rank must enter."""
+        model = self.engine.model
+        assert isinstance(model, Transformer)
+        with self.engine.state.outside_training():
+            yield Inference(model, self.grid, self._spans, self.grid.data if self.config.parallel.zero == 3 else ALONE)

@@ -1,0 +1,18 @@
+"""The learning rate as a function of the step, counted from 1."""
+
+import math
+
+from manyheads.config.schema import Config
+
+
+def learning_rate(config: Config, step: int) -> float:
+    optimizer, last = config.optimizer, config.train.steps
+    warmup = max(optimizer.warmup_steps, 1)
+    peak = optimizer.lr or (config.model.d_model * warmup) ** -0.5  # the peak of the paper's formula
+    if step <= warmup:
+        return peak * step / warmup
+    if optimizer.schedule == "inverse_sqrt":
+        return peak * math.sqrt(warmup / step)
+    start = max(warmup, last * (1 - optimizer.decay_fraction))
+    done = max(step - start, 0) / (last + 1 - start)  # zero would come one step after the last, so none is wasted
+    return peak * (1 - done if optimizer.schedule == "linear" else (1 + math.cos(math.pi * done)) / 2)

@@ -1,0 +1,34 @@
+"""The work that needs most memory, tried before step 1 so that a run that cannot fit fails at once."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from manyheads.data.examples import Examples
+from manyheads.data.stream import MicroBatch
+from manyheads.data.tokenizer import UNK
+from manyheads.errors import UserError
+from manyheads.training.learner import Learner, Step
+
+
+def try_largest_step(learner: Learner) -> None:
+    """A whole update on fillers, whose gradient is zero. Call it before the weights are loaded."""
+    train, grid, longest = learner.config.train, learner.grid, learner.manifest.longest
+    share = train.batch_tokens // grid.data.size + longest  # ranks share a batch evenly, to within a sentence
+    whole, rest = divmod(min(train.micro_batch_tokens, train.batch_tokens, share), longest)
+    sentences = [[UNK] * (length - 1) for length in [longest] * whole + [rest] if length]
+    batch = learner.batch(MicroBatch(Examples.from_ids(sentences, sentences), is_filler=True), 0)
+    # The first stage holds the activations of one micro-batch for each stage; a second pass meets old gradients.
+    passes = min(-(-share // train.micro_batch_tokens), grid.pipeline.size + 1)
+    learner.update(Step(1, [batch] * passes, 1, 0))
+
+
+@contextmanager
+def on_out_of_memory(advice: str) -> Iterator[None]:
+    try:
+        yield
+    except (MemoryError, RuntimeError) as error:
+        if isinstance(error, MemoryError) or any(
+            sign in str(error) for sign in ("out of memory", "can't allocate memory")
+        ):
+            raise UserError(f"out of memory {advice}") from None
+        raise
