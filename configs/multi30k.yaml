@@ -1,17 +1,17 @@
 # English-German on Multi30k (Elliott et al., 2016; for research and education), sized for 2 CPU cores.
 extends: tiny
 model: {dropout: 0.2}
-optimizer: {lr: 0.005, warmup_steps: 500, schedule: linear, decay_fraction: 0.7, weight_decay: 0.05}
+optimizer: {lr: 0.006, warmup_steps: 400, schedule: linear, decay_fraction: 0.7, weight_decay: 0.05}
 train:
-  steps: 8000
-  batch_tokens: 1024
+  steps: 4900
+  batch_tokens: 1536
   log_every: 100
-  validate_every: 2000
-  checkpoint_every: 200
+  validate_every: 1000
+  checkpoint_every: 100
 data:
   source_lang: en
   target_lang: de
-  vocab_size: 8000
+  vocab_size: 4000
   train:
     - source:
         url: https://raw.githubusercontent.com/multi30k/dataset/a3d2e0d26b56f3846f66a952536ffed4e401d05a/data/task1/raw/train.en.gz

@@ -11,7 +11,7 @@ data:
 model: {encoder_layers: 2, decoder_layers: 2, d_model: 96, d_ff: 192, dropout: 0.0}
 optimizer: {lr: 0.005, warmup_steps: 100, schedule: linear, decay_fraction: 0.5}
 train:
-  steps: 800
+  steps: 600
   batch_tokens: 768
   validate_every: 200
   checkpoint_every: 50

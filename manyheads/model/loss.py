@@ -4,6 +4,7 @@ The logits of a whole micro-batch never exist: each chunk's gradients are made a
 hand. With smoothing e over V classes, a token's loss is `logsumexp(z) - (1 - e) z[label] - e mean(z)`.
 """
 
+import math
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from manyheads.parallel.tensor import SplitVocabulary, fan_out
 
 # Logits in a chunk: on a CPU few enough for its cache, on a GPU enough to fill it.
 _CHUNK_LOGITS = {"cpu": 1 << 21, "cuda": 1 << 27}
+_LOG2_E = math.log2(math.e)
 _FEWEST_CHUNK_TOKENS = 256  # each chunk reads the whole matrix
 
 
@@ -46,7 +48,8 @@ class _FusedLoss(torch.autograd.Function):
             credit += (z.gather(1, row) * label_weight).sum()
             z[:, real:] = -torch.inf
             peak = group.max_(z.amax(1, keepdim=True))
-            total = group.sum_(z.sub_(peak).exp_().sum(1, keepdim=True))
+            torch.add(peak * -_LOG2_E, z, alpha=_LOG2_E, out=z).exp2_()  # exp(z - peak), in half the time of `exp`
+            total = group.sum_(z.sum(1, keepdim=True))
             normalisers += (peak + total.log()).sum()
             if learn:
                 grad_z = z.div_(total).scatter_add_(1, row, -label_weight).to(x.dtype)

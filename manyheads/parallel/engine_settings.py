@@ -20,6 +20,7 @@ def deepspeed_settings(config: Config, precision: Precision) -> dict[str, Any]:
         "communication_data_type": "fp32",
         "zero_optimization": {
             "stage": parallel.zero,
+            "reduce_scatter": parallel.zero == 3,  # in stages 1 and 2 it is the same all-reduce, with more copies
             "reduce_bucket_size": bucket,
             "stage3_prefetch_bucket_size": bucket // 4,
             "stage3_max_live_parameters": bucket,
