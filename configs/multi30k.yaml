@@ -8,6 +8,7 @@ train:
   log_every: 100
   validate_every: 1000
   checkpoint_every: 100
+decode: {length_penalty: 1.4}
 data:
   source_lang: en
   target_lang: de

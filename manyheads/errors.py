@@ -1,5 +1,8 @@
 """The ways a command ends early, each with its exit code."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 
 class Failure(Exception):
     """An error that its message explains in full, so no traceback is shown."""
@@ -17,9 +20,25 @@ class Damaged(UserError):
     """A stored file is missing, or is not what was written."""
 
 
+class RankCrashed(Failure):
+    """An error that was not foreseen. When one rank fails, its peers soon fail like this too."""
+
+
 class Stopped(Failure):
     """Asked to stop, by a signal or else by the stop file."""
 
     def __init__(self, message: str, signal: int = 0) -> None:
         super().__init__(message)
         self.exit_code = 128 + signal if signal else 0
+
+
+@contextmanager
+def on_out_of_memory(advice: str) -> Iterator[None]:
+    try:
+        yield
+    except (MemoryError, RuntimeError) as error:
+        if isinstance(error, MemoryError) or any(
+            sign in str(error) for sign in ("out of memory", "can't allocate memory")
+        ):
+            raise UserError(f"out of memory {advice}") from None
+        raise

@@ -1,7 +1,7 @@
 """One holder at a time for a folder on a shared file system. A dead holder's lease expires."""
 
 import logging
-import socket
+import os
 from contextlib import suppress
 from pathlib import Path
 from typing import Self
@@ -21,20 +21,24 @@ class Lease:
     def __init__(self, path: Path, wait: bool = False) -> None:
         self._path = path
         self._wait = wait
-        self._lease = SoftFileLease(path, lease_duration=EXPIRY_SECONDS, heartbeat_interval=EXPIRY_SECONDS / 10)
+        self._lease = SoftFileLease(path, lease_duration=EXPIRY_SECONDS, heartbeat_interval=1)
 
     def __enter__(self) -> Self:
         with suppress(Timeout):
-            self._lease.acquire(timeout=0.5)  # enough to take over from a dead process of this machine
+            self._lease.acquire(timeout=0.3)  # enough to take over from a dead process of this machine
             return self
-        owner = self._lease.owner
+        owner, renewed = self._lease.owner, self._last_renewal()
         holder = f"process {owner.pid} on {owner.hostname}" if owner else "another process"
-        if self._wait or not owner or owner.hostname != socket.gethostname():
-            log.info("Waiting for %s to give up %s, or for its lease to expire", holder, self._path.parent)
-            with suppress(Timeout):
-                self._lease.acquire(timeout=-1 if self._wait else EXPIRY_SECONDS * 1.2)
-                return self
+        log.info("Waiting for the lease %s, held by %s", self._path, holder)
+        with suppress(Timeout):
+            self._lease.acquire(cancel_check=lambda: not self._wait and self._last_renewal() not in (renewed, None))
+            return self
         raise UserError(f"{self._path.parent} is in use by {holder}. Stop that process, or choose another run_dir")
+
+    def _last_renewal(self) -> int | None:
+        with suppress(OSError), self._path.open("rb") as file:  # opening makes NFS refresh what it knows of the file
+            return os.fstat(file.fileno()).st_mtime_ns
+        return None
 
     def __exit__(self, *_: object) -> None:
         self._lease.release()

@@ -52,6 +52,13 @@ def check_inputs(data: DataConfig, folder: Path) -> None:
         raise UserError(f"{folder} holds files but no {MANIFEST_FILE}. Empty it, or set data.dir to another folder")
 
 
+def check_held_out(data: DataConfig) -> None:
+    """Read the test and validation sets through, so that a fault in one does not wait for the end of training."""
+    for key, corpus in _corpora(data).items():
+        if not key.startswith("data.train"):
+            read_held_out(corpus, key)
+
+
 def check_prepared(data: DataConfig, folder: Path, tokenizer: Path | None = None) -> Manifest:
     """Refuse a data folder that is damaged, or was made from other text or settings."""
     manifest = Manifest.of(folder)
@@ -97,8 +104,7 @@ def _made_from(data: DataConfig, tokenizer: Path | None) -> dict[str, Any]:
 def _build(data: DataConfig, folder: Path, given_tokenizer: Path | None) -> Manifest:
     from manyheads.data.shards import BLOCK_EXAMPLES, write_shards  # WebDataset brings in torch: seconds
 
-    for name, corpus in data.test.items():
-        read_held_out(corpus, f"data.test.{name}")
+    check_held_out(data)
     if data.valid:
         ValidationSet(pairs=read_held_out(data.valid, "data.valid")).write(folder / VALID_FILE)
     totals: Counter[str] = Counter()

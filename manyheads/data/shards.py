@@ -45,8 +45,8 @@ def _write_shard(path: Path, blocks: Iterable[tuple[int, Examples]], token_type:
             )
             spans.append((start, writer.tarstream.offset - start, len(block)))
     sync(path)
-    with path.open("rb") as file:
-        entries = [Block(offset, size, zlib.crc32(file.read(size)), count) for offset, size, count in spans]
+    with path.open("rb") as written:
+        entries = [Block(offset, size, zlib.crc32(written.read(size)), count) for offset, size, count in spans]
     return Shard(name=path.name, size=path.stat().st_size, sha256=sha256_of_file(path), blocks=entries)
 
 

@@ -26,7 +26,7 @@ def read_lines(path: Path) -> Iterator[str]:
     """The lines of a plain or gzip file."""
     try:
         with path.open("rb") as file:
-            yield from decode_lines(gzip.open(file) if file.peek(2)[:2] == _GZIP_MAGIC else file, path)
+            yield from decode_lines(gzip.GzipFile(fileobj=file) if file.peek(2)[:2] == _GZIP_MAGIC else file, path)
     except (EOFError, zlib.error, gzip.BadGzipFile) as error:
         raise UserError(f"{path} is a damaged gzip file: {error}") from None
     except OSError as error:

@@ -188,3 +188,38 @@ def verify(job: "LocalJob", name: str, overrides: tuple[str, ...], steps: int) -
 
     for line in verify(_load(name, overrides, job), steps, job):
         _say(job, line)
+
+
+@main.command()
+@click.argument("arguments", nargs=-1, required=True, metavar="CONFIG... [KEY=VALUE]...")
+@click.option("--cluster", required=True, metavar="FILE", help="The cluster file.")
+@click.option("--nodes", type=_COUNT, help="[default: as last time, or the fewest that hold the layout]")
+@click.option("--sweep", "sweeps", multiple=True, metavar="KEY=A,B,...", help="A run for each value; may be repeated.")
+@click.option("--dry-run", is_flag=True, help="Write and print the scripts, and submit nothing.")
+def submit(arguments: tuple[str, ...], cluster: str, nodes: int | None, sweeps: tuple[str, ...], dry_run: bool) -> None:
+    """Queue a run, or a sweep, on SLURM: from raw text to scores.json."""
+    from manyheads.launcher.slurm.cluster import load_cluster
+    from manyheads.launcher.slurm.submit import submit
+    from manyheads.launcher.slurm.sweep import plan_runs
+
+    click.echo(submit(plan_runs(arguments, sweeps), load_cluster(Path(cluster)), nodes, dry_run))
+
+
+@main.command()
+@click.argument("run_dir", type=_PATH)
+@click.option("--json", "as_json", is_flag=True)
+def status(run_dir: Path, as_json: bool) -> None:
+    """Show a run's jobs, progress, restarts and last error."""
+    from manyheads.launcher.slurm.status import describe, statuses
+
+    found = statuses(run_dir)
+    click.echo("\n".join(map(json.dumps, found)) if as_json else "\n\n".join(map(describe, found)))
+
+
+@main.command()
+@click.argument("run_dir", type=_PATH)
+def cancel(run_dir: Path) -> None:
+    """End a run's SLURM jobs. Training saves first."""
+    from manyheads.launcher.slurm.chain import cancel
+
+    click.echo(cancel(run_dir))

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, NoReturn, TypeVar
 
 from manyheads.errors import Failure, Stopped, UserError
 from manyheads.files import sha256_of_json
+from manyheads.training.stopping import leave_marker
 
 if TYPE_CHECKING:  # these import torch, which a command may never need
     from manyheads.launcher.layout import Layout
@@ -52,13 +53,10 @@ class TorchrunJob(LocalJob):
 
     @cached_property
     def _member(self) -> "Rank":
-        from manyheads.launcher.machine import gpu_count
+        from manyheads.launcher.preflight import check_devices
         from manyheads.launcher.rank import Rank
 
-        if 0 < gpu_count() < (local_ranks := int(os.environ["LOCAL_WORLD_SIZE"])):
-            raise UserError(
-                f"torchrun started {local_ranks} ranks on {os.uname().nodename}, which has {gpu_count()} GPUs"
-            )
+        check_devices()
         return Rank.join("env://", self.timeout, self.fail)
 
     def once(self, action: Callable[[], Result]) -> Result:
@@ -70,6 +68,8 @@ class TorchrunJob(LocalJob):
         return self._explained(lambda: self._member.work(work, layout, self.timeout))
 
     def fail(self, failure: Failure) -> NoReturn:
+        if isinstance(failure, Stopped | UserError):
+            leave_marker("stopped" if isinstance(failure, Stopped) else "refused")
         try:  # when several ranks have the same to say, one says it
             is_first = "_member" not in vars(self) or self._member.store.add(sha256_of_json(str(failure)), 1) == 1
         except RuntimeError:

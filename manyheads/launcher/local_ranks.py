@@ -1,5 +1,6 @@
 """Starting ranks on this machine and seeing them to the end: when one fails, all end."""
 
+import gc
 import importlib
 import multiprocessing
 import os
@@ -17,11 +18,11 @@ from typing import Any, NoReturn
 
 import psutil
 
-from manyheads.errors import Failure, Stopped
+from manyheads.errors import Failure, RankCrashed, Stopped
 from manyheads.launcher.layout import Layout
 from manyheads.launcher.logs import log_to_console
 from manyheads.launcher.machine import gpu_count
-from manyheads.launcher.rank import Rank, RankCrashed, Result, Work, as_failure
+from manyheads.launcher.rank import Rank, Result, Work, as_failure
 
 _GRACE_SECONDS = 2.0  # after a failure, for the others to end by themselves and so show which was the cause
 _SIGNALS = (signal.SIGINT, signal.SIGTERM)
@@ -116,6 +117,7 @@ def _run_rank(work: Work, layout: Layout, number: int, address: str, seconds: fl
         parent.send((time.time(), outcome))
         os._exit(0)
 
+    gc.freeze()  # a collection would touch, and so copy, every page of objects that a fork shares
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent passes it on as TERM
     threading.Thread(target=_die_with_parent, daemon=True).start()
     log_to_console(number)

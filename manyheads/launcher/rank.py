@@ -11,9 +11,10 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from manyheads.errors import Failure
+from manyheads.errors import Failure, RankCrashed
 from manyheads.launcher.layout import Layout
 from manyheads.launcher.machine import core_count, reuse_freed_memory
+from manyheads.launcher.preflight import choose_gloo_interface
 from manyheads.parallel.grid import Grid
 from manyheads.parallel.watchdog import watching
 
@@ -21,10 +22,6 @@ Result = TypeVar("Result")
 Work = Callable[[Grid], Result]
 
 _NO_TIMEOUT = timedelta(days=7)  # the watchdog ends a hung job instead, and can say which rank hung
-
-
-class RankCrashed(Failure):
-    """An error that was not foreseen. When one rank fails, its peers soon fail like this too."""
 
 
 @dataclass(frozen=True)
@@ -52,6 +49,8 @@ class Rank:
         store = next(dist.rendezvous(address, number, count, timeout=timedelta(seconds=seconds)))[0]
         notes = store.clone()  # its own connection, since the main thread can block on the first
         with watching(notes, number, count, seconds, lambda message: on_hang(Failure(message))):
+            if not on_gpu and count > int(os.environ["LOCAL_WORLD_SIZE"]):
+                choose_gloo_interface(store, number, count)
             backend, shared = "nccl" if on_gpu else "gloo", dist.PrefixStore("default_pg", store)
             dist.init_process_group(backend, store=shared, rank=number, world_size=count, timeout=_NO_TIMEOUT)
             device = PartialState(cpu=not on_gpu).device

@@ -13,7 +13,7 @@ from manyheads.checkpoint.run_folder import RunFolder
 from manyheads.config.schema import Config
 from manyheads.data.manifest import Manifest
 from manyheads.data.prepare import prepare
-from manyheads.errors import Damaged, Failure, Stopped, UserError
+from manyheads.errors import Damaged, Failure, RankCrashed, Stopped, UserError
 from manyheads.evaluation.scores import bleu_metric
 from manyheads.launcher.job import LocalJob
 from manyheads.launcher.layout import Layout, choose_layout
@@ -58,7 +58,7 @@ def prepare_data(config: Config) -> Manifest:
 
 def prepare_and_choose_layout(config: Config, job: LocalJob) -> Layout:
     gpus = 0 if job.ranks else gpu_count()
-    choose_layout(config, None, job.ranks, gpus)  # a bad layout need not wait for the data
+    job.once(partial(choose_layout, config, None, job.ranks, gpus))  # a bad layout need not wait for the data
     return choose_layout(config, job.once(partial(prepare_data, config)), job.ranks, gpus)
 
 
@@ -67,9 +67,9 @@ def train(config: Config, job: LocalJob) -> Layout:
     if job.once(partial(_settle_if_trained, config)):
         return layout
     try:
-        job.on_ranks(partial(_train_rank, config), layout, TRAINING_MODULES)
+        job.on_ranks(partial(_train_rank, config, job.ranks is not None), layout, TRAINING_MODULES)
     except Failure as failure:
-        if not isinstance(failure, UserError):
+        if not isinstance(failure, UserError) and (job.rank == 0 or isinstance(failure, RankCrashed)):
             _note_in_log(config, failure)
         raise
     return layout
@@ -79,7 +79,11 @@ def is_trained(config: Config) -> bool:
     run = RunFolder(config.run_dir)
     try:
         for step in run.steps()[-1:]:
-            if Progress.of(run.checkpoint(step)).is_finished(config.train):
+            progress = Progress.of(run.checkpoint(step))
+            if (
+                progress.is_finished(config.train)
+                and progress.data_fingerprint == Manifest.of(config.data_dir).fingerprint
+            ):
                 ModelFolder(run.checkpoint(step)).weights.verify()
                 return True
     except Damaged:
@@ -97,13 +101,16 @@ def _settle_if_trained(config: Config) -> bool:
     return True
 
 
-def _train_rank(config: Config, grid: "Grid") -> None:
+def _train_rank(config: Config, check_nodes: bool, grid: "Grid") -> None:
     from accelerate import Accelerator
 
+    from manyheads.launcher import preflight
     from manyheads.training.loop import train
 
     accelerator = Accelerator(cpu=grid.device.type == "cpu", log_with="tensorboard", project_dir=config.run_dir)
     with log_to_file(config.run_dir / "logs" / "train.log"):
+        if check_nodes:
+            preflight.check_nodes(grid, config.run_dir)
         train(config, grid, accelerator)
 
 

@@ -18,7 +18,7 @@ from manyheads.checkpoint.model_folder import ModelFolder
 from manyheads.config.schema import Config, DecodeConfig
 from manyheads.data.text import decode_lines, read_lines
 from manyheads.data.tokenizer import Tokenizer
-from manyheads.errors import UserError
+from manyheads.errors import UserError, on_out_of_memory
 from manyheads.evaluation.evaluate import Evaluation
 from manyheads.evaluation.loading import load_for_inference
 from manyheads.evaluation.translator import Translation, translate_lines
@@ -28,7 +28,6 @@ from manyheads.launcher.layout import Layout, split_problems
 from manyheads.launcher.machine import gpu_count, reuse_freed_memory
 from manyheads.launcher.rank import Result
 from manyheads.parallel.grid import Grid
-from manyheads.training.trial import on_out_of_memory
 
 log = logging.getLogger(__name__)
 

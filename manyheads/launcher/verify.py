@@ -7,7 +7,7 @@ from itertools import islice
 from typing import NamedTuple
 
 from manyheads.config.schema import Config, ParallelConfig
-from manyheads.errors import Failure
+from manyheads.errors import Failure, on_out_of_memory
 from manyheads.launcher.job import LocalJob
 from manyheads.launcher.layout import Layout
 from manyheads.launcher.local_ranks import start_local_ranks
@@ -68,7 +68,6 @@ def compare(expected: Trace, found: Trace) -> Iterator[str]:
 
 def _trace(config: Config, steps: int, grid: Grid) -> Trace:
     from manyheads.training.learner import Learner
-    from manyheads.training.trial import on_out_of_memory
 
     with on_out_of_memory("in verify, where one process holds the whole model: try fewer layers"):
         learner = Learner(config, grid)

@@ -72,9 +72,10 @@ class Decoding:
         self._remembered = [[tensor[sentences] for tensor in layer] for layer in self._remembered]
 
     def step(self, tokens: Tensor, parents: Tensor) -> Tensor:
-        """Extend hypothesis `parents[i]` of the last step by `tokens[i]`: -> [hypotheses, vocabulary] log-probabilities.
+        """Extend hypothesis `parents[i]` of the last step by `tokens[i]`.
 
-        Every sentence has the same count of hypotheses, next to one another.
+        Returns log-probabilities, [hypotheses, vocabulary]. Every sentence has the same count of hypotheses,
+        next to one another.
         """
         self._any_rank_goes_on(True)
         self._hypotheses, self._time = len(tokens), self._time + 1

@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import warnings
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -20,12 +21,13 @@ from deepspeed.accelerator import get_accelerator  # noqa: E402
 from deepspeed.runtime.pipe import schedule  # noqa: E402
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
+GATHERED_BYTES = 2 << 30  # under ZeRO 3, weights up to this size are kept whole during validation
 _LOSS_SCALE_FIELDS = ("cur_scale", "cur_iter", "last_overflow_iter")
 
 
 def start_deepspeed(device: torch.device) -> None:
     """Join DeepSpeed to the process group that is already there."""
-    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # it would call a C++ compiler
+    deepspeed.ops.__compatible_ops__ = defaultdict(bool)  # finding out, or using one, would call a C++ compiler
     if device.type == "cpu":
         get_accelerator().is_fp16_supported = lambda: True  # slow without the instructions, but right
     deepspeed.init_distributed()
@@ -117,5 +119,11 @@ class OptimizerState:
         coordinator = self._zero.parameter_offload.get_param_coordinator()
         if not coordinator.is_invalid_trace():
             coordinator._invalidate_trace()
+        sharded = [parameter for group in self._zero.fp16_groups for parameter in group if not parameter.ds_persist]
+        fits = sum(parameter.ds_numel * parameter.element_size() for parameter in sharded) <= GATHERED_BYTES
+        for parameter in sharded:
+            parameter.ds_persist = fits  # once gathered it stays, and is not gathered again for each token
         yield
+        for parameter in sharded:
+            parameter.ds_persist = False
         self.update_working_copies()

@@ -129,8 +129,8 @@ def find_progress(run: RunFolder, data_fingerprint: str, world: Group) -> Progre
     else:
         if len(steps) > len(damaged):
             raise UserError(
-                f"{run.path} has no whole checkpoint with Adam's moments. "
-                f"To go on from older weights, start a new run_dir with train.init_from={run.checkpoint(steps[-RESUMABLE - 1])}"
+                f"{run.path} has no whole checkpoint with Adam's moments. To go on from older weights, "
+                f"start a new run_dir with train.init_from={run.checkpoint(steps[-RESUMABLE - 1])}"
             )
         folder = None
     progress = Progress.of(folder) if folder else Progress(data_fingerprint=data_fingerprint)

@@ -11,7 +11,7 @@ from manyheads.checkpoint.progress import Progress
 from manyheads.checkpoint.run_folder import RunFolder
 from manyheads.config.schema import Config
 from manyheads.data.manifest import Manifest
-from manyheads.errors import Failure, Stopped
+from manyheads.errors import Failure, Stopped, on_out_of_memory
 from manyheads.model.costs import parameter_count
 from manyheads.parallel.engine import StepResult
 from manyheads.parallel.grid import Grid
@@ -20,7 +20,7 @@ from manyheads.training.learner import Learner, Step
 from manyheads.training.reporter import Reporter
 from manyheads.training.schedule import learning_rate
 from manyheads.training.stopping import listen_for_stop, stop_file_exists, stop_signal
-from manyheads.training.trial import on_out_of_memory, try_largest_step
+from manyheads.training.trial import try_largest_step
 from manyheads.training.validation import Validator, validation_metrics
 
 log = logging.getLogger(__name__)
@@ -79,7 +79,7 @@ def _loop(
         progress.skipped_in_a_row = 0 if result.applied else progress.skipped_in_a_row + 1
         reporter.count(step.target_tokens)
 
-        metrics = {}
+        metrics: dict[str, float] = {}
         if _is_due(step, train.log_every) or step.number == train.steps or not result.applied:
             metrics |= _step_metrics(learner, step, result, agreed.loss) | {"speed/tokens_per_second": reporter.speed()}
         if not result.applied:

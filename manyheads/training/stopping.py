@@ -2,9 +2,11 @@
 
 import os
 import signal
+from contextlib import suppress
 from pathlib import Path
 
-STOP_FILE_VARIABLE = "MANYHEADS_STOP_FILE"
+# A folder through which a batch script and its ranks talk, since torchrun passes on neither USR1 nor exit codes.
+ATTEMPT_VARIABLE = "MANYHEADS_ATTEMPT"
 
 _received: list[int] = []
 
@@ -20,4 +22,11 @@ def stop_signal() -> int:
 
 
 def stop_file_exists() -> bool:
-    return bool(path := os.environ.get(STOP_FILE_VARIABLE)) and Path(path or "").exists()
+    return ATTEMPT_VARIABLE in os.environ and Path(os.environ[ATTEMPT_VARIABLE], "stop").exists()
+
+
+def leave_marker(name: str) -> None:
+    """Tell the batch script, if there is one, how this attempt ended."""
+    if ATTEMPT_VARIABLE in os.environ:
+        with suppress(OSError):
+            Path(os.environ[ATTEMPT_VARIABLE], name).touch()

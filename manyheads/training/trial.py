@@ -1,12 +1,8 @@
 """The work that needs most memory, tried before step 1 so that a run that cannot fit fails at once."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-
 from manyheads.data.examples import Examples
 from manyheads.data.stream import MicroBatch
 from manyheads.data.tokenizer import UNK
-from manyheads.errors import UserError
 from manyheads.training.learner import Learner, Step
 
 
@@ -20,15 +16,3 @@ def try_largest_step(learner: Learner) -> None:
     # The first stage holds the activations of one micro-batch for each stage; a second pass meets old gradients.
     passes = min(-(-share // train.micro_batch_tokens), grid.pipeline.size + 1)
     learner.update(Step(1, [batch] * passes, 1, 0))
-
-
-@contextmanager
-def on_out_of_memory(advice: str) -> Iterator[None]:
-    try:
-        yield
-    except (MemoryError, RuntimeError) as error:
-        if isinstance(error, MemoryError) or any(
-            sign in str(error) for sign in ("out of memory", "can't allocate memory")
-        ):
-            raise UserError(f"out of memory {advice}") from None
-        raise

@@ -1,0 +1,83 @@
+"""The record of a submission's jobs, and what is done to them as one: queueing, asking after them, cancelling."""
+
+import logging
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+from manyheads.errors import UserError
+from manyheads.files import Record
+from manyheads.launcher.slurm.commands import QueuedJob, call, queued
+
+log = logging.getLogger(__name__)
+
+
+class Chain(Record):
+    name: str  # ends each job's name; SLURM may give an old id to someone else's job
+    nodes: int
+    save_seconds: int
+    jobs: dict[str, str]  # ids by stage, in order
+    logs: str  # the folder, relative to the run's
+    members: list[str] = []  # a sweep's run folders, by array index
+
+    @staticmethod
+    def file(folder: Path) -> Path:
+        return folder / "slurm" / "jobs.json"
+
+    @classmethod
+    def of(cls, folder: Path) -> "Chain | None":
+        return cls.read(cls.file(folder)) if cls.file(folder).exists() else None
+
+    def member(self, index: int) -> "Chain":
+        """One run of a sweep: its tasks of the arrays, and the prepare job that all share."""
+        jobs = {stage: job if stage == "prepare" else f"{job}_{index}" for stage, job in self.jobs.items()}
+        return self.model_copy(update={"jobs": jobs, "logs": f"../{self.logs}", "members": []})
+
+    def queued(self) -> Iterator[tuple[str, str, QueuedJob]]:
+        """The stage, id and state of each job or task that SLURM still knows."""
+        for stage, job in self.jobs.items():
+            for task, state in queued(job).items():
+                if state.name == job_name(stage, self.name):
+                    yield stage, task, state
+
+    def active(self) -> list[tuple[str, str, QueuedJob]]:
+        return [entry for entry in self.queued() if entry[2].is_active]
+
+
+def job_name(stage: str, name: str) -> str:
+    return f"{stage}-{name}"
+
+
+def queue_held(scripts: dict[str, Path], is_sweep: bool, jobs: dict[str, str]) -> None:
+    """Submit each script to follow the one before, adding its id to `jobs`. The first is held until released."""
+    order = ["--hold"]
+    for stage, script in scripts.items():
+        jobs[stage] = call("sbatch", "--parsable", *order, str(script)).split()[-1].partition(";")[0]
+        after = "aftercorr" if is_sweep and stage == "train" else "afterok"
+        order = [f"--dependency={after}:{jobs[stage]}", "--kill-on-invalid-dep=yes"]
+
+
+def cancel(folder: Path) -> str:
+    chain = Chain.of(folder)
+    if chain is None:
+        raise UserError(f"{folder} was never submitted: it has no slurm/jobs.json")
+    if any("_" in job for job in chain.jobs.values()):  # the rest of the sweep needs its data
+        chain.jobs.pop("prepare", None)
+    if not (active := chain.active()):
+        return f"{folder} has no job queued or running"
+    for stage, job, state in reversed(active):
+        # Plain scancel would leave only SLURM's KillWait, usually 30 s, to save in.
+        gently = ["--batch", "--signal=USR2"] if (stage, state.state) == ("train", "RUNNING") else []
+        with suppress(UserError):  # it has just ended
+            call("scancel", *gently, job)
+    log.info("Waiting for the jobs to end; training has up to %d s to save", chain.save_seconds)
+    deadline = time.monotonic() + chain.save_seconds
+    while left := chain.active():
+        for _, job, state in left:
+            if state.state == "PENDING" or (state.state != "COMPLETING" and time.monotonic() > deadline):
+                call("scancel", job)
+        if time.monotonic() > deadline:
+            break
+        time.sleep(1)
+    return f"Cancelled {', '.join(job for _, job, _ in active)}. To go on from the last checkpoint, submit again"

@@ -1,0 +1,91 @@
+"""The cluster file: what to ask SLURM for, and how to start Python there."""
+
+import re
+from pathlib import Path
+from typing import Annotated, Literal, Self
+
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt, model_validator
+
+from manyheads.config.parsing import read_yaml, validate
+from manyheads.config.schema import Section
+
+Line = Annotated[str, Field(pattern=r"^[^\x00-\x1f\x7f]+$")]  # an #SBATCH line cannot hold a line break
+TimeLimit = Annotated[str, Field(pattern=r"^(\d+-)?\d+(:\d+){0,2}$")]
+
+# Options that the chain depends on, or that have a key of their own which the checks read.
+_OURS = "nodes|ntasks|ntasks-per-node|array|dependency|signal|requeue|no-requeue|output|error|job-name|time|hold|wait"
+
+
+class Container(Section):
+    runtime: Literal["apptainer", "singularity", "pyxis"]
+    image: Line
+    mounts: list[Annotated[Line, Field(pattern=r"^[^,\x00-\x1f]+$")]] = []
+
+
+class Request(Section):
+    partition: Line | None = None
+    account: Line | None = None
+    qos: Line | None = None
+    constraint: Line | None = None
+    cpus_per_node: PositiveInt | None = None
+    memory: Line | None = None
+    time_limit: TimeLimit | None = None
+    sbatch: list[Annotated[Line, Field(pattern=r"^-[^\x00-\x1f]+$")]] = []
+
+    @model_validator(mode="after")
+    def _extra_lines_are_extra(self) -> Self:
+        for line in self.sbatch:
+            if re.match(rf"--({_OURS})([= ]|$)|-[NnadoeJtHW]", line):
+                raise ValueError(f"sbatch: {line} is set by manyheads, from --nodes, --sweep or a key of this file")
+        return self
+
+
+class Cluster(Request):
+    time_limit: TimeLimit
+    gpus_per_node: NonNegativeInt = 0
+    gpu_type: Line | None = None
+    ranks_per_node: PositiveInt | None = None
+    setup: list[str] = []
+    python: Line | None = None
+    container: Container | None = None
+    network_interface: Annotated[str, Field(pattern=r"^[\w.-]+$")] | None = None
+    env: dict[Annotated[str, Field(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")], str] = {}
+    save_seconds: Annotated[int, Field(gt=0, le=65535)] = 300
+    meet_seconds: PositiveInt = 300
+    min_bandwidth: NonNegativeFloat = 0
+    max_retries: NonNegativeInt = 5
+    max_stalls: PositiveInt = 3
+    prepare: Request = Request()
+    evaluate: Request = Request()
+
+    @property
+    def ranks(self) -> int:
+        """On each node."""
+        return self.ranks_per_node or self.gpus_per_node or 1
+
+    def request(self, stage: str) -> Request:
+        """The training job's request, with the changes given for this stage."""
+        return self if stage == "train" else self.model_copy(update=getattr(self, stage).model_dump(exclude_unset=True))
+
+    @model_validator(mode="after")
+    def _can_train(self) -> Self:
+        if self.gpus_per_node and self.ranks != self.gpus_per_node:
+            raise ValueError("ranks_per_node is for nodes with no GPU: with GPUs there is a rank for each")
+        # SLURM may send its warning a minute early.
+        if 0 < _seconds(self.time_limit) <= self.save_seconds + 60:
+            raise ValueError(
+                f"time_limit={self.time_limit} leaves no time to train before save_seconds={self.save_seconds}"
+            )
+        return self
+
+
+def load_cluster(path: Path) -> Cluster:
+    return validate(Cluster, read_yaml(path), path)
+
+
+def _seconds(limit: str) -> int:
+    """SLURM's forms: M, M:S, H:M:S, D-H, D-H:M and D-H:M:S."""
+    days, _, rest = limit.rpartition("-")
+    parts = [int(part) for part in rest.split(":")]
+    units = (3600, 60, 1) if days or len(parts) == 3 else (60, 1)
+    return int(days or 0) * 86400 + sum(part * unit for part, unit in zip(parts, units, strict=False))

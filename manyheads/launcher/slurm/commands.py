@@ -1,0 +1,44 @@
+"""SLURM's own commands. None of these needs its accounting database."""
+
+import subprocess
+from typing import NamedTuple
+
+from manyheads.errors import UserError
+
+
+class QueuedJob(NamedTuple):
+    name: str
+    state: str
+    reason: str
+    time_left: str
+
+    @property
+    def is_active(self) -> bool:
+        ended = "BOOT_FAIL CANCELLED COMPLETED DEADLINE FAILED NODE_FAIL OUT_OF_MEMORY PREEMPTED TIMEOUT"
+        return self.state not in ended.split()
+
+
+def call(*command: str, stdin: str = "") -> str:
+    """Run a SLURM command, with no shell. A refusal becomes an error that gives SLURM's reason."""
+    try:
+        outcome = subprocess.run(command, input=stdin, capture_output=True, text=True, errors="replace")
+    except FileNotFoundError:
+        raise UserError(
+            f"there is no {command[0]} here: use a login node of the cluster, or submit --dry-run"
+        ) from None
+    if outcome.returncode:
+        reasons = [line.removeprefix(f"{command[0]}: ").removeprefix("error: ") for line in outcome.stderr.splitlines()]
+        raise UserError(f"{command[0]} refused: {'; '.join(reasons)}")
+    return outcome.stdout
+
+
+def queued(job: str) -> dict[str, QueuedJob]:
+    """What SLURM still knows of a job, or of each task of an array, by id. It forgets ended jobs in minutes."""
+    try:
+        listing = call("squeue", "--noheader", "--array", "--states=all", f"--jobs={job}", "--format=%i|%j|%T|%r|%L")
+    except UserError as error:
+        if "Invalid job id" in str(error):
+            return {}
+        raise
+    rows = (line.split("|") for line in listing.splitlines())
+    return {row[0]: QueuedJob(*row[1:]) for row in rows if len(row) == 5}

@@ -1,0 +1,135 @@
+"""The batch scripts of a chain, from the templates in `slurm/templates`. Every value goes in quoted, as text."""
+
+import math
+import re
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+from shlex import join, quote
+from string import Template
+
+from manyheads.config.loading import shipped_folder
+from manyheads.data.download import cache_folder
+from manyheads.errors import UserError
+from manyheads.launcher.slurm.chain import job_name
+from manyheads.launcher.slurm.cluster import Cluster
+from manyheads.launcher.slurm.sweep import Runs
+
+
+class _Template(Template):
+    delimiter = "@@"
+
+
+@dataclass(frozen=True)
+class Scripts:
+    runs: Runs
+    cluster: Cluster
+    nodes: int
+
+    def __post_init__(self) -> None:
+        if re.search(r"[\x00-\x1f\x7f\\]", str(self.runs.folder)):
+            raise UserError(
+                f"run_dir={str(self.runs.folder)!r}: SLURM cannot write logs to a path with a line break, "
+                "another control character or a backslash"
+            )
+
+    @property
+    def name(self) -> str:
+        return re.sub(r"[^A-Za-z0-9_.-]", "_", self.runs.folder.name)[:60]
+
+    def render(self, stage: str) -> str:
+        return {"prepare": self._prepare, "train": self._train, "evaluate": self._evaluate}[stage]()
+
+    def _prepare(self) -> str:
+        commands = [self._manyheads('prepare "$run/config.yaml"')]
+        return self._fill("step", "prepare", 1, 0, [], purpose="Prepares the data", commands="\n".join(commands))
+
+    def _train(self) -> str:
+        cluster = self.cluster
+        survival = [f"--signal=B:USR1@{cluster.save_seconds}"]
+        settings = ("save_seconds", "meet_seconds", "max_retries", "max_stalls", "gpus_per_node", "min_bandwidth")
+        return self._fill(
+            "train",
+            "train",
+            self.nodes,
+            cluster.gpus_per_node,
+            survival,
+            **{name: str(getattr(cluster, name)) for name in settings},
+            ranks_per_node=str(cluster.ranks),
+            interface=quote(cluster.network_interface or ""),
+        )
+
+    def _evaluate(self) -> str:
+        """On one node: without gradients and Adam's state, the weights need an eighth of training's memory."""
+        cluster, configs = self.cluster, self.runs.configs
+        tensor = math.gcd(cluster.ranks, *(config.parallel.tensor for config in configs))
+        pipeline = min(cluster.ranks // tensor, *(config.parallel.pipeline for config in configs))
+        commands = [self._manyheads('average "$run"')]
+        if all(config.data.test or config.data.valid for config in configs):
+            commands.append(self._manyheads(f'evaluate "$run" --tensor {tensor} --pipeline {pipeline}'))
+        gpus = min(tensor * pipeline, cluster.gpus_per_node)
+        purpose = "Averages the checkpoints and scores the result"
+        return self._fill("step", "evaluate", 1, gpus, [], purpose=purpose, commands="\n".join(commands))
+
+    @staticmethod
+    def _manyheads(arguments: str) -> str:
+        return f'"${{srun[@]}}" "${{python[@]}}" -m manyheads {arguments}'
+
+    def _fill(self, template: str, stage: str, nodes: int, gpus: int, more: list[str], **values: str) -> str:
+        cluster, request = self.cluster, self.cluster.request(stage)
+        srun, python = ["srun", "--export=ALL"], [cluster.python or ("python" if cluster.container else sys.executable)]
+        if request.cpus_per_node:  # some versions of srun do not inherit it from sbatch
+            srun.append(f"--cpus-per-task={request.cpus_per_node}")
+        if (container := cluster.container) and container.runtime == "pyxis":
+            srun.append(f"--container-image={container.image}")
+            srun += [f"--container-mounts={','.join(container.mounts)}"] * bool(container.mounts)
+        elif container:
+            binds = [f"--bind={mount}" for mount in container.mounts]
+            python = [container.runtime, "exec", *["--nv"] * bool(gpus), *binds, container.image, *python]
+        configs = self.runs.configs[:1] if stage == "prepare" else self.runs.configs
+        text = (shipped_folder("slurm") / "templates" / f"{template}.sbatch").read_text()
+        return _Template(text).substitute(
+            directives="\n".join(
+                f"#SBATCH {line}" for line in [*self._directives(stage, nodes, gpus), *more, *request.sbatch]
+            ),
+            runs="\n".join(f"    {quote(str(config.run_dir))}" for config in configs),
+            setup="\n".join([*self._exports(stage), *cluster.setup]),
+            srun=join(srun),
+            python=join(python),
+            **values,
+        )
+
+    def _directives(self, stage: str, nodes: int, gpus: int) -> list[str]:
+        request, is_array = self.cluster.request(stage), self.runs.is_sweep and stage != "prepare"
+        logs = Path(str(self.runs.folder).replace("%", "%%")) / "logs"
+        options = {
+            "job-name": job_name(stage, self.name),
+            "partition": request.partition,
+            "account": request.account,
+            "qos": request.qos,
+            "constraint": request.constraint,
+            "array": is_array and f"0-{len(self.runs.configs) - 1}",
+            "nodes": nodes,
+            "ntasks-per-node": 1,
+            "cpus-per-task": request.cpus_per_node,
+            "gres": gpus and ":".join(filter(None, ["gpu", self.cluster.gpu_type, str(gpus)])),
+            "mem": request.memory,
+            "time": request.time_limit,
+            "output": logs / f"{stage}-{'%A_%a' if is_array else '%j'}.out",
+            "open-mode": "append",
+        }
+        return [*(f"--{name}={_for_sbatch(str(value))}" for name, value in options.items() if value), "--requeue"]
+
+    def _exports(self, stage: str) -> list[str]:
+        cluster = self.cluster
+        variables = {"MANYHEADS_CACHE": str(cache_folder().absolute()), "PYTHONUNBUFFERED": "1"}
+        if stage == "train" and cluster.cpus_per_node:
+            variables["OMP_NUM_THREADS"] = str(max(cluster.cpus_per_node // cluster.ranks, 1))
+        if stage == "train" and cluster.network_interface:
+            variables |= dict.fromkeys(["NCCL_SOCKET_IFNAME", "GLOO_SOCKET_IFNAME"], cluster.network_interface)
+        return [f"export {name}={quote(value)}" for name, value in (variables | cluster.env).items()]
+
+
+def _for_sbatch(value: str) -> str:
+    """sbatch reads quotes much as a shell does, but takes a backslash as an escape inside them too."""
+    return quote(value.replace("\\", "\\\\"))

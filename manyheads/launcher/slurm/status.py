@@ -1,0 +1,125 @@
+"""`manyheads status`: from the run folder's files, and from the queue while SLURM remembers the jobs."""
+
+import json
+import re
+import statistics
+from datetime import timedelta
+from pathlib import Path
+from shutil import which
+from typing import Any
+
+from manyheads.checkpoint.retention import saved_progress
+from manyheads.checkpoint.run_folder import RunFolder
+from manyheads.evaluation.evaluate import SCORES_FILE
+from manyheads.launcher.slurm.chain import Chain
+from manyheads.training.metrics import METRICS_FILE, read_metrics
+
+_ATTEMPT_HEADING = "\n=== attempt "  # as the template writes it
+_OUR_ERROR = r"(?m)^error: (.*)"
+_SLURMS_ERROR = r"(?m)^(?:srun|slurmstepd)\S*: error: (?!.*CANCELLED AT \S+ (?:DUE TO JOB REQUEUE )?\*)(.*)"
+_RECENT_ROWS = 20
+
+
+def statuses(folder: Path) -> list[dict[str, Any]]:
+    """One for a run, and one for each member of a sweep."""
+    chain = Chain.of(folder)
+    return [_status(folder / member) for member in chain.members] if chain and chain.members else [_status(folder)]
+
+
+def _status(folder: Path) -> dict[str, Any]:
+    run, chain = RunFolder(folder), Chain.of(folder)
+    train = run.read_config().train
+    rows, saved = read_metrics(run / METRICS_FILE), saved_progress(run)
+    latest = {tag: value for row in rows for tag, value in row.items()}
+    step = max([latest.get("step", 0), *saved])
+    is_trained = bool(saved) and saved[max(saved)].is_finished(train)
+    jobs = _jobs(chain) if chain else {}
+    scores = json.loads((run / SCORES_FILE).read_bytes()) if (run / SCORES_FILE).exists() else {}
+    return {
+        "run": str(folder),
+        "state": _state(jobs, is_trained, bool(scores), (run / ".lease").exists() and not chain),
+        "jobs": jobs,
+        "step": step,
+        "steps": train.steps,
+        "checkpoint": max(saved, default=None),
+        "loss": latest.get("train/loss"),
+        "valid_bleu": latest.get("valid/bleu"),
+        "test_bleu": {name: [entry["bleu"], entry["signature"]] for name, entry in scores.items()},
+        "tokens_per_second": latest.get("speed/tokens_per_second"),
+        "seconds_left": None if is_trained else _seconds_left(rows, train.steps - step),
+        "restarts": max(_log(folder, chain, "train").count(_ATTEMPT_HEADING) - 1, 0) if chain else 0,
+        "last_error": _last_error(folder, chain),
+    }
+
+
+def _jobs(chain: Chain) -> dict[str, dict[str, Any]]:
+    can_ask = which("squeue")
+    jobs = {
+        stage: {"id": job, "state": "ENDED" if can_ask else "UNKNOWN", "active": False}
+        for stage, job in chain.jobs.items()
+    }
+    for stage, _, job in chain.queued() if can_ask else []:
+        jobs[stage] |= {"state": job.state, "active": job.is_active, "reason": job.reason, "time_left": job.time_left}
+    return jobs
+
+
+def _state(jobs: dict[str, dict[str, Any]], is_trained: bool, is_scored: bool, is_held: bool) -> str:
+    for stage, job in jobs.items():
+        if job["active"]:
+            doing = {"prepare": "preparing", "train": "training", "evaluate": "evaluating"}[stage]
+            return "queued" if job["state"] == "PENDING" else doing
+    if is_trained:
+        return "finished" if is_scored else "trained"
+    if any(job["state"] == "UNKNOWN" for job in jobs.values()):
+        return "unknown: there is no squeue here"
+    return "training, or killed" if is_held else "stopped"
+
+
+def _seconds_left(rows: list[dict], steps: int) -> int | None:
+    timed = [row for row in rows if row.get("speed/tokens_per_second")][-_RECENT_ROWS:]
+    if not timed:
+        return None
+    return round(steps * statistics.mean(row["train/tokens"] / row["speed/tokens_per_second"] for row in timed))
+
+
+def _read(path: Path) -> str:
+    return "\n" + path.read_text(errors="replace") if path.exists() else ""
+
+
+def _log(folder: Path, chain: Chain, stage: str) -> str:
+    return _read(folder / chain.logs / f"{stage}-{chain.jobs.get(stage)}.out")
+
+
+def _last_error(folder: Path, chain: Chain | None) -> str | None:
+    """Of the last attempt that had one, its first error: those after it are mostly its echoes."""
+    if chain is None:
+        return next(reversed(re.findall(r"(?m)^\S+ \S+ ERROR (.*)", _read(folder / "logs" / "train.log"))), None)
+    for stage in reversed(chain.jobs):
+        for attempt in reversed(_log(folder, chain, stage).split(_ATTEMPT_HEADING)):
+            # After a stop that was asked for, srun's complaints mean nothing.
+            slurms = [] if "\nSaved step" in attempt else re.findall(_SLURMS_ERROR, attempt)
+            if errors := re.findall(_OUR_ERROR, attempt) or slurms:
+                causes = [error for error in errors if not re.search("Connection (closed|reset)", error)]
+                return (causes or errors)[0]
+    return None
+
+
+def describe(status: dict[str, Any]) -> str:
+    def shown(key: str, form: str) -> str | None:
+        return None if status[key] is None else form.format(status[key])
+
+    lines = {"run": status["run"], "state": status["state"]}
+    for stage, job in status["jobs"].items():
+        detail = {"PENDING": " ({reason})", "RUNNING": ", {time_left} to its limit"}.get(job["state"], "")
+        lines[f"{stage} job"] = ("{id} {state}" + detail).format(**job)
+    lines |= {
+        "step": f"{status['step']:,} of {status['steps']:,}" + (shown("checkpoint", ", saved at {:,}") or ""),
+        "loss": shown("loss", "{:.3f}"),
+        "valid BLEU": shown("valid_bleu", "{:.2f}"),
+        **{f"{name} BLEU": "{:.2f}  {}".format(*score) for name, score in status["test_bleu"].items()},
+        "speed": shown("tokens_per_second", "{:,.0f} tokens/s"),
+        "time left": status["seconds_left"] and f"about {timedelta(seconds=status['seconds_left'])} of training",
+        "restarts": str(status["restarts"]),
+        "last error": status["last_error"],
+    }
+    return "\n".join(f"{label:<14} {value}" for label, value in lines.items() if value)

@@ -1,0 +1,128 @@
+"""`manyheads submit`: check all that can be checked, then queue the whole chain or none of it."""
+
+from contextlib import suppress
+from pathlib import Path
+from shlex import quote
+from shutil import which
+
+from manyheads.checkpoint.run_folder import RunFolder
+from manyheads.config.schema import Config
+from manyheads.data.corpus import local_files, read_pairs
+from manyheads.data.manifest import MANIFEST_FILE, Manifest
+from manyheads.data.prepare import check_held_out, check_inputs, check_prepared
+from manyheads.errors import UserError
+from manyheads.files import write_text
+from manyheads.launcher.layout import choose_layout
+from manyheads.launcher.slurm.chain import Chain, queue_held
+from manyheads.launcher.slurm.cluster import Cluster
+from manyheads.launcher.slurm.commands import call
+from manyheads.launcher.slurm.scripts import Scripts
+from manyheads.launcher.slurm.sweep import Runs
+from manyheads.launcher.stages import check_run, is_trained
+from manyheads.lease import Lease
+
+_QUICK_TO_READ_BYTES = 64 << 20  # larger training text is left to the prepare job, to spare the login node
+
+
+def submit(runs: Runs, cluster: Cluster, nodes: int | None, dry_run: bool) -> str:
+    previous = Chain.of(runs.folder)
+    scripts = Scripts(runs, cluster, nodes or (previous.nodes if previous else _fewest_nodes(runs, cluster)))
+    manifest = _check(runs, scripts.nodes * cluster.ranks, dry_run)
+    needed = {"prepare": not manifest, "train": not (manifest and all(map(is_trained, runs.configs))), "evaluate": True}
+    texts = {stage: scripts.render(stage) for stage, is_needed in needed.items() if is_needed}
+    if not dry_run:
+        for text in texts.values():
+            call("sbatch", "--test-only", stdin=text)
+
+    (runs.folder / "slurm").mkdir(parents=True, exist_ok=True)
+    with Lease(runs.folder / "slurm" / ".lease", wait=True):
+        if not dry_run or which("squeue"):
+            _refuse_if_active(runs)
+        paths = _write(runs, texts)
+        if dry_run:
+            return "\n".join(f"==> {paths[stage]} <==\n{text}" for stage, text in texts.items())
+        jobs = _queue(runs, scripts, paths)
+    queued = ", ".join(f"{stage} as job {job}" for stage, job in jobs.items())
+    return f"Queued {queued}.\nTo follow it: manyheads status {quote(str(runs.folder))}"
+
+
+def _fewest_nodes(runs: Runs, cluster: Cluster) -> int:
+    parallel = runs.configs[0].parallel
+    return -(-parallel.tensor * parallel.pipeline * (1 if parallel.data == "auto" else parallel.data) // cluster.ranks)
+
+
+def _check(runs: Runs, ranks: int, dry_run: bool) -> Manifest | None:
+    """Returns the manifest, if the data is prepared."""
+    first = runs.configs[0]
+    if runs.is_sweep and RunFolder(runs.folder).config_file.exists():
+        raise UserError(f"{runs.folder} holds a single run: give the sweep a run_dir of its own")
+    if not runs.is_sweep and (chain := Chain.of(runs.folder)) and chain.members:
+        raise UserError(
+            f"{runs.folder} holds a sweep: submit it with the same configs and --sweep, or set another run_dir"
+        )
+    tokenizers = [check_run(config) for config in runs.configs]
+    manifest = None
+    if (first.data_dir / MANIFEST_FILE).exists():
+        manifest = check_prepared(first.data, first.data_dir, tokenizers[0])
+    else:
+        check_inputs(first.data, first.data_dir)
+    for config in runs.configs:
+        choose_layout(config, manifest, ranks)
+    if not dry_run:  # this downloads: compute nodes often cannot
+        for config in runs.configs:
+            check_held_out(config.data.model_copy(update={"valid": None}) if manifest else config.data)
+        if not manifest:
+            _read_training_text(first)
+    return manifest
+
+
+def _read_training_text(config: Config) -> None:
+    for corpus in config.data.train:
+        if sum(path.stat().st_size for path in local_files(corpus)) < _QUICK_TO_READ_BYTES:
+            for _ in read_pairs(corpus):
+                pass
+
+
+def _refuse_if_active(runs: Runs) -> None:
+    for folder in dict.fromkeys([runs.folder, *(config.run_dir for config in runs.configs)]):
+        for stage, job, state in chain.active() if (chain := Chain.of(folder)) else []:
+            raise UserError(
+                f"{folder} is already queued or running: its {stage} job {job} is {state.state}. "
+                f"Wait, or end it with: manyheads cancel {quote(str(folder))}"
+            )
+
+
+def _write(runs: Runs, texts: dict[str, str]) -> dict[str, Path]:
+    (runs.folder / "logs").mkdir(exist_ok=True)  # SLURM fails a job whose log folder is missing
+    for config in runs.configs:
+        run = RunFolder(config.run_dir)
+        with run.lease():
+            run.write_config(config)
+        (run / "slurm").mkdir(exist_ok=True)
+    paths = {stage: runs.folder / "slurm" / f"{stage}.sbatch" for stage in texts}
+    for stage, text in texts.items():
+        write_text(paths[stage], text)
+    return paths
+
+
+def _queue(runs: Runs, scripts: Scripts, paths: dict[str, Path]) -> dict[str, str]:
+    chain = Chain(
+        name=scripts.name,
+        nodes=scripts.nodes,
+        save_seconds=scripts.cluster.save_seconds,
+        jobs={},
+        logs="logs",
+        members=[config.run_dir.name for config in runs.configs if runs.is_sweep],
+    )
+    try:
+        queue_held(paths, runs.is_sweep, chain.jobs)
+        chain.write(Chain.file(runs.folder))
+        for index, member in enumerate(chain.members):
+            chain.member(index).write(Chain.file(runs.folder / member))
+        call("scontrol", "release", next(iter(chain.jobs.values())))
+    except BaseException:
+        if chain.jobs:
+            with suppress(UserError):
+                call("scancel", *chain.jobs.values())
+        raise
+    return chain.jobs
