@@ -1,0 +1,109 @@
+import importlib
+import os
+from pathlib import Path
+
+# One thread: a pool of them would not survive the forks that start commands and ranks.
+os.environ["OMP_NUM_THREADS"] = "1"
+os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
+import pytest
+from hypothesis import settings
+
+pytest.register_assert_rewrite("harness")
+
+from harness import ROOT, manyheads, write_pairs  # noqa: E402
+
+from manyheads.data.synthetic import synthetic_corpus  # noqa: E402
+from manyheads.launcher.stages import TRAINING_MODULES  # noqa: E402
+
+for module in ("accelerate", *TRAINING_MODULES):
+    importlib.import_module(module)
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
+settings.load_profile("seeded")
+
+# An epoch is about 11 steps. The vocabulary is a prime, so that every tensor split pads it.
+SMALL = """
+data:
+  source_lang: en
+  target_lang: de
+  train: [{source: train.en, target: train.de}]
+  valid: {source: valid.en, target: valid.de}
+  test:
+    held-out: {source: test.en, target: test.de}
+  vocab_size: 607
+  dir: data
+model: {encoder_layers: 2, decoder_layers: 2, d_model: 32, d_ff: 64, heads: 4, dropout: 0.1}
+optimizer: {lr: 0.005, warmup_steps: 5, clip_norm: 0.9, weight_decay: 0.1}
+train: {steps: 20, batch_tokens: 200, micro_batch_tokens: 110, log_every: 1, validate_every: 20, checkpoint_every: 5}
+parallel: {data: 1}
+decode: {max_extra_tokens: 2}
+"""
+
+
+@pytest.fixture(autouse=True)
+def _own_folders(tmp_path, monkeypatch):
+    monkeypatch.setenv("MANYHEADS_CACHE", str(tmp_path / "cache"))
+    monkeypatch.chdir(tmp_path)
+
+
+def write_project(folder):
+    corpus = {split: [pair for pair in pairs if len(pair[0]) < 50] for split, pairs in synthetic_corpus().items()}
+    for split, size in {"train": 200, "valid": 7, "test": 30}.items():
+        write_pairs(folder / split, corpus[split][:size])
+    (folder / "small.yaml").write_text(SMALL)
+    return folder / "small.yaml"
+
+
+@pytest.fixture
+def project(tmp_path):
+    """A config beside its text, with nothing prepared. The test may change all of it."""
+    return write_project(tmp_path)
+
+
+@pytest.fixture(scope="session")
+def small(tmp_path_factory):
+    """A config whose data is prepared, and shared between tests."""
+    config = write_project(tmp_path_factory.mktemp("small"))
+    manyheads("prepare", config)
+    return config
+
+
+@pytest.fixture(scope="session")
+def unbroken(small, tmp_path_factory):
+    """The run folder of `small` with some overrides, trained once without a stop. Do not change it."""
+    runs = {}
+
+    def run(*overrides):
+        if overrides not in runs:
+            folder = tmp_path_factory.mktemp("unbroken")
+            manyheads("train", small, f"run_dir={folder}", *overrides)
+            runs[overrides] = folder
+        return runs[overrides]
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def trained(small, tmp_path_factory):
+    """A whole run that has learnt to translate a little."""
+    run = tmp_path_factory.mktemp("trained")
+    settings = "steps=240 micro_batch_tokens=400 batch_tokens=400 log_every=10 validate_every=40 checkpoint_every=20"
+    model = (
+        "model.norm=pre",
+        "model.max_positions=256",
+        "model.dropout=0",
+        "optimizer.lr=0.03",
+        "optimizer.warmup_steps=30",
+        "decode.max_extra_tokens=10",
+    )
+    manyheads("run", small, f"run_dir={run}", *model, *(f"train.{setting}" for setting in settings.split()))
+    return run
+
+
+@pytest.fixture(scope="session")
+def public_data():
+    folder = ROOT / Path(os.environ.get("MANYHEADS_TEST_DATA", "../shared/data"))
+    if not folder.is_dir():
+        pytest.skip(f"no public test data at {folder}: set MANYHEADS_TEST_DATA")
+    return folder

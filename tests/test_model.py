@@ -1,0 +1,175 @@
+import math
+
+import numpy as np
+import pytest
+import reference
+import torch
+import torch.nn.attention.varlen
+import torch.nn.functional as F
+from toy import SPANS, random_model, random_pairs
+
+from manyheads.config.loading import load_config
+from manyheads.config.schema import ModelConfig
+from manyheads.data.examples import Examples
+from manyheads.data.stream import MicroBatch
+from manyheads.model import loss, transformer
+from manyheads.model.batch import Batch, Tokens
+from manyheads.model.costs import layer_costs, parameter_count, pipeline_stages
+from manyheads.model.dropout import dropout, hashed_mask, skip_ahead_mask
+from manyheads.model.spans import SpanBuilder
+from manyheads.model.transformer import Transformer
+from manyheads.parallel.parameters import ALONE, initial_values
+from manyheads.parallel.tensor import SplitVocabulary
+
+OPTIONS = [
+    {},
+    {"norm": "pre", "activation": "gelu"},
+    {"activation": "swish", "positions": "learned", "tie_embeddings": False},
+    {"d_k": 5, "d_v": 7, "d_model": 11, "encoder_layers": 1, "decoder_layers": 3},
+]
+PAIRS = random_pairs(9)
+
+
+def batch_of(pairs, spans=SPANS, offsets=(0, 0), **options):
+    return Batch.of(MicroBatch(Examples.from_ids(*zip(*pairs, strict=True)), *offsets), spans, **options)
+
+
+@pytest.mark.parametrize("options", OPTIONS, ids=str)
+def test_logits_match_the_papers_formulas(options, monkeypatch):
+    model, weights = random_model(**options)
+    monkeypatch.setattr(transformer, "summed_loss", lambda vocabulary, x, *_: x @ vocabulary.weight[:29].T)
+    expected = torch.cat([reference.logits(weights, model.config, *pair) for pair in PAIRS])
+    torch.testing.assert_close(model(batch_of(PAIRS)), expected, rtol=0, atol=1e-6)
+
+
+@pytest.mark.parametrize("options", OPTIONS, ids=str)
+def test_gradients_match_the_papers_formulas(options):
+    model, weights = random_model(**options)
+    found, expected = (
+        model(batch_of(PAIRS, label_smoothing=0.1)),
+        reference.summed_loss(weights, model.config, PAIRS, 0.1),
+    )
+    torch.testing.assert_close(found, expected)
+    (found + expected).backward()
+    for name, parameter in model.named_parameters():
+        real = len(weights[name])
+        torch.testing.assert_close(parameter.grad[:real], weights[name].grad, rtol=1e-5, atol=1e-6)
+        assert not parameter.grad[real:].any()
+
+
+@pytest.mark.parametrize("smoothing", [0, 0.1])
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.float16, 3e-3), (torch.bfloat16, 2e-2)])
+def test_fused_loss_matches_cross_entropy_over_several_chunks(smoothing, dtype, tolerance, monkeypatch):
+    monkeypatch.setitem(loss._CHUNK_LOGITS, "cpu", 1)
+    torch.manual_seed(0)
+    vocabulary = SplitVocabulary(101, 16, ALONE).to(dtype)
+    vocabulary.weight.data[:101].normal_(std=0.5)
+    x, labels = torch.randn(700, 16).to(dtype).requires_grad_(), torch.randint(101, (700,))
+    found = loss.summed_loss(vocabulary, x, labels, smoothing)
+    logits = x.double() @ vocabulary.weight[:101].double().T
+    expected = F.cross_entropy(logits, labels, reduction="sum", label_smoothing=smoothing)
+    assert found.item() == pytest.approx(expected.item(), rel=tolerance / 10)
+    for ours, theirs in zip(
+        *(torch.autograd.grad(3 * total, (x, vocabulary.weight)) for total in (found, expected)), strict=True
+    ):
+        assert (ours - theirs).norm() < tolerance * theirs.norm()
+
+
+def test_flash_spans_mean_the_same_as_padded_ones(monkeypatch):
+    """The CUDA kernel is stood in for by its documented meaning, after its own shape check on meta tensors."""
+    kernel = torch.nn.attention.varlen.varlen_attn
+
+    def by_sentence(q, k, v, q_bounds, k_bounds, longest_q, longest_k, window_size):
+        meta = [tensor.detach().to("meta") for tensor in (q.bfloat16(), k.bfloat16(), v.bfloat16(), q_bounds, k_bounds)]
+        assert kernel(*meta, longest_q, longest_k, window_size=window_size).shape == q.shape
+        assert (q_bounds.dtype, q_bounds.diff().max(), k_bounds.diff().max()) == (torch.int32, longest_q, longest_k)
+        parts = (
+            x.transpose(0, 1).split(b.diff().tolist(), 1) for x, b in ((q, q_bounds), (k, k_bounds), (v, k_bounds))
+        )
+        outputs = [
+            F.scaled_dot_product_attention(*one, is_causal=window_size == (-1, 0)) for one in zip(*parts, strict=True)
+        ]
+        return torch.cat(outputs, 1).transpose(0, 1)
+
+    monkeypatch.setattr(torch.nn.attention.varlen, "varlen_attn", by_sentence)
+    model, _ = random_model()
+    flash = SpanBuilder(SPANS.device, SPANS.dtype, flash=True)
+    torch.testing.assert_close(model(batch_of(PAIRS, flash)), model(batch_of(PAIRS)))
+
+
+@pytest.mark.parametrize("options", OPTIONS, ids=str)
+def test_parameter_count_is_exact(options):
+    model, weights = random_model(**options)
+    assert parameter_count(model.config, 29) == sum(values.numel() for values in weights.values())
+
+
+@pytest.mark.parametrize(("name", "millions"), [("base", 63), ("big", 214)])
+def test_the_papers_sizes(name, millions):
+    config = load_config(name)
+    assert round(parameter_count(config.model, config.data.vocab_size) / 1e6) == millions
+
+
+def test_initial_values_have_the_right_spread_and_any_range_of_them_agrees():
+    model = Transformer(ModelConfig(encoder_layers=1, decoder_layers=1, d_model=64, heads=2, d_k=8, d_v=96), 500)
+    whole = {}
+    for name, parameter in model.named_parameters():
+        size = math.prod(parameter.placement.shape)
+        values = initial_values(7, name, parameter.placement, 0, size)
+        np.testing.assert_array_equal(initial_values(7, name, parameter.placement, 13, size - 5), values[13:-5])
+        whole[name] = values.reshape(parameter.placement.shape)
+    assert whole["embeddings.shared.weight"].std() == pytest.approx(64**-0.5, rel=0.02)
+    head = whole["encoder.0.self_attention.qkv.weight"][:112]
+    assert abs(head[:16]).max() == pytest.approx(math.sqrt(6 / (64 + 16)), rel=0.01)
+    assert abs(head[16:]).max() == pytest.approx(math.sqrt(6 / (64 + 192)), rel=0.01)
+    assert (whole["decoder.0.norms.feed_forward.weight"] == 1).all()
+    assert not whole["decoder.0.feed_forward.up.bias"].any()
+    assert (whole["encoder.0.feed_forward.up.weight"] != whole["decoder.0.feed_forward.up.weight"]).all()
+
+
+@pytest.mark.parametrize("draw", [skip_ahead_mask, hashed_mask])
+def test_dropout_masks_are_fair_and_depend_on_the_tokens_offset_alone(draw):
+    x = torch.empty(2000, 131)
+    mask = draw(2**55 + 5, 0, x, 1 << 14).double()
+    assert torch.equal(draw(2**55 + 5, 777, x[:100], 1 << 14).double(), mask[777:877])
+    assert mask.mean() == pytest.approx(0.75, abs=0.005)
+    for other in (draw(2**55 + 6, 0, x, 1 << 14).double(), mask.roll(1, 0), mask.roll(1, 1)):
+        assert (mask * other).mean() == pytest.approx(0.75**2, abs=0.005)
+
+
+def test_dropout_keeps_the_mean_and_differs_by_step_and_place():
+    def dropped(step, place):
+        return dropout(torch.ones(500, 64), 0.3, Tokens(None, None, 0, (1, step)), place)
+
+    assert dropped(1, "a").mean() == pytest.approx(1, abs=0.02)
+    assert (dropped(1, "a") == 0).float().mean() == pytest.approx(0.3, abs=0.01)
+    assert not torch.equal(dropped(1, "a"), dropped(2, "a"))
+    assert not torch.equal(dropped(1, "a"), dropped(1, "b"))
+
+
+def test_micro_batches_with_dropout_add_up_to_the_whole_batch():
+    model, _ = random_model(dropout=0.3)
+    offsets = [sum(len(pair[side]) + 1 for pair in PAIRS[:4]) for side in (0, 1)]
+    parts = model(batch_of(PAIRS[:4], noise=(1, 1))) + model(batch_of(PAIRS[4:], offsets=offsets, noise=(1, 1)))
+    torch.testing.assert_close(parts, model(batch_of(PAIRS, noise=(1, 1))))
+    assert not torch.isclose(parts, model(batch_of(PAIRS)))
+
+
+def test_attention_dropout_repeats_and_survives_recomputation():
+    model, _ = random_model(dropout=0, attention_dropout=0.3)
+
+    def gradients(step):
+        return torch.autograd.grad(model(batch_of(PAIRS, noise=(1, step))), list(model.parameters()))
+
+    kept = gradients(1)
+    assert not torch.allclose(kept[0], gradients(2)[0])
+    model.recompute = True
+    torch.testing.assert_close(gradients(1), kept)
+
+
+def test_pipeline_cuts_weigh_the_output_projection():
+    config = ModelConfig()
+    costs = layer_costs(config, 37000)
+    slowest = max(sum(costs[layer] for layer in stage) for stage in pipeline_stages(config, 37000, 3))
+    assert slowest == min(max(sum(costs[:a]), sum(costs[a:b]), sum(costs[b:])) for a in range(13) for b in range(13))
+    assert pipeline_stages(config, 37000, 4)[-1] == range(12, 13)
+    assert pipeline_stages(config, 37000, 2, [6]) == [range(6), range(6, 13)]

@@ -1,0 +1,171 @@
+import csv
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import sacrebleu
+from harness import checkpoints, flip_a_bit, manyheads, metric, refused, tensors
+from safetensors.numpy import load_file
+
+from manyheads import Translator, UserError
+from manyheads.checkpoint import tensors as tensor_files
+from manyheads.data.synthetic import synthetic_corpus
+from manyheads.data.text import read_lines
+from manyheads.evaluation.scores import score
+
+SOURCES = [source for source, _ in synthetic_corpus()["test"][:70]]
+TEXT = "".join(f"{line}\n" for line in SOURCES)
+
+
+@pytest.fixture
+def run(trained):
+    return Path(shutil.copytree(trained, "run"))
+
+
+def test_the_model_learns_and_its_scores_are_sacrebleus(trained, small):
+    scores = json.loads((trained / "scores.json").read_text())["held-out"]
+    sources, references = (list(read_lines(small.parent / name)) for name in ("test.en", "test.de"))
+    translations = Translator(trained / "model").translate(sources)
+    assert list(read_lines(trained / "translations/held-out.txt")) == translations
+    assert scores["bleu"] == sacrebleu.corpus_bleu(translations, [references]).score > 20
+    assert scores["chrf"] == sacrebleu.corpus_chrf(translations, [references]).score
+    assert scores["signature"].startswith("nrefs:1|case:mixed|eff:no|tok:13a")
+
+
+def test_validation_bleu_is_that_of_the_checkpoint(trained, small):
+    sources, references = (list(read_lines(small.parent / name)) for name in ("valid.en", "valid.de"))
+    translations = Translator(checkpoints(trained)[-1], beam=1).translate(sources)
+    assert metric(trained, "valid/bleu")[240] == sacrebleu.corpus_bleu(translations, [references]).score
+
+
+def test_batch_size_1_gives_what_64_gives(trained):
+    alone, together = (Translator(trained).n_best(SOURCES, 3, batch_size=size) for size in (1, 64))
+    assert [[text for text, _ in line] for line in alone] == [[text for text, _ in line] for line in together]
+    np.testing.assert_allclose(
+        [[s for _, s in line] for line in alone], [[s for _, s in line] for line in together], atol=1e-4
+    )
+
+
+def test_n_lines_in_and_n_lines_out(trained):
+    lines = ["", SOURCES[0], " \t", "The dog\u2028sees\x85the\rcat.", "the dog " * 400, "\x00🙂", SOURCES[1]]
+    outcome = manyheads("translate", trained, "--beam", 1, stdin="\n".join(lines))
+    *out, end = outcome.out.split("\n")
+    assert (end, [bool(line) for line in out[:5]], len(out)) == ("", [False, True, False, True, True], 7)
+    assert [out[1], out[3], out[6]] == Translator(trained, beam=1).translate(
+        [SOURCES[0], "The dog sees the cat.", SOURCES[1]]
+    )
+    assert outcome.err.count("warning: ") == 1
+    assert "Line 5 has" in outcome.err
+    assert manyheads("translate", trained).out == ""
+
+
+def test_n_best_lists_have_line_numbers_and_falling_scores(trained):
+    Path("in").write_text(f"{SOURCES[0]}\n\n{SOURCES[1]}\n")
+    manyheads("translate", trained, "--input", "in", "--output", "out", "--n-best", 3)
+    numbers, scores, texts = zip(*(line.split("\t") for line in read_lines(Path("out"))), strict=True)
+    assert "".join(numbers) == "111222333"
+    assert float(scores[0]) > float(scores[1]) > float(scores[2])
+    assert list(texts[::3]) == Translator(trained).translate([SOURCES[0], "", SOURCES[1]])
+
+
+@pytest.mark.parametrize("flags", ["--data 3", "--tensor 2", "--pipeline 5", "--tensor 2 --pipeline 2 --data 2"])
+def test_ranks_give_the_same_text_as_one_process(trained, flags):
+    out = manyheads("translate", trained, "--batch-size", 22, *flags.split(), stdin=TEXT).out
+    assert out.splitlines() == Translator(trained).translate(SOURCES)
+
+
+def test_translate_refuses_bad_input_and_keeps_the_old_output(run):
+    Path("out").write_text("precious")
+    assert "standard input, line 2" in refused("translate", run, "--output", "out", stdin=b"fine\n\xff\n")
+    assert "from 1 to 4" in refused("translate", run, "--output", "out", "--n-best", 5, stdin="a")
+    assert Path("out").read_text() == "precious"
+    assert "cannot read absent" in refused("translate", run, "--input", "absent")
+    assert "not a model folder" in refused("translate", "absent")
+    assert "--tensor=3 does not divide" in refused("translate", run, "--tensor", 3)
+    flip_a_bit(next(run.glob("model/weights-*")))
+    assert "is damaged" in refused("translate", run, stdin="a")
+    flip_a_bit(run / "model/tokenizer.model")
+    assert "tokenizer.model is damaged or was changed" in refused("translate", run, stdin="a")
+
+
+def test_the_python_interface_refuses_mistakes(trained):
+    with pytest.raises(TypeError, match="not one string"):
+        Translator(trained).translate("The dog sees the cat.")
+    with pytest.raises(UserError, match="did you mean beam"):
+        Translator(trained, beams=2)
+
+
+def test_a_model_folder_is_all_that_translation_needs(trained):
+    shutil.copytree(trained / "model", "alone")
+    assert Translator("alone").translate(SOURCES[:3]) == Translator(trained).translate(SOURCES[:3])
+
+
+def test_the_average_is_the_mean_in_high_precision_and_plain_safetensors(run):
+    manyheads("average", run, "--last", 3, before=lambda: setattr(tensor_files, "FILE_BYTES", 50_000))
+    last = [tensors(path) for path in checkpoints(run)[-3:]]
+    files = list(run.glob("model/*.safetensors"))
+    found = {name: values for path in files for name, values in load_file(path).items()}
+    assert len(files) > 2
+    np.testing.assert_equal(
+        found, {name: np.mean([t[name] for t in last], 0, np.float64).astype(np.float32) for name in last[0]}
+    )
+
+
+def test_average_takes_the_best_and_passes_over_damage(run):
+    manyheads("average", run, "--best", 1)
+    bleu, loss = metric(run, "valid/bleu"), metric(run, "valid/loss")
+    assert json.loads((run / "model/model.json").read_text())["steps"] == [max(bleu, key=lambda s: (bleu[s], -loss[s]))]
+    flip_a_bit(next(checkpoints(run)[-2].glob("weights-*")))
+    assert "Passing over step-00000220" in manyheads("average", run, "--last", 2).err
+    assert json.loads((run / "model/model.json").read_text())["steps"] == [200, 240]
+    assert "Asked for 50" in manyheads("average", run, "--last", 50).err
+    assert "not a run folder" in refused("average", "absent")
+
+
+def test_run_skips_what_is_done_and_redoes_what_has_changed(run):
+    arguments = ("run", run / "config.yaml", f"run_dir={run}")
+    stamps = {
+        path: path.stat().st_mtime_ns for path in [run / "scores.json", *run.glob("model/*"), run / "metrics.jsonl"]
+    }
+    assert "BLEU" in manyheads(*arguments).out
+    assert {path: path.stat().st_mtime_ns for path in stamps} == stamps
+    manyheads(*arguments, "decode.beam=2")
+    assert json.loads((run / "scores.json").read_text())["held-out"]["decode"]["beam"] == 2
+    manyheads(*arguments, "train.steps=241")
+    assert json.loads((run / "scores.json").read_text())["held-out"]["steps"][-1] == 241
+
+
+def test_evaluate_over_ranks_and_on_another_test_set(run, small):
+    before = json.loads((run / "scores.json").read_text())
+    other = [
+        f"data.test.other.{side}={small.parent}/valid.{lang}" for side, lang in (("source", "en"), ("target", "de"))
+    ]
+    assert "other (7 sentences)" in manyheads("evaluate", run, "--tensor", 2, "--data", 2, *other).out
+    assert json.loads((run / "scores.json").read_text())["held-out"] == before["held-out"]
+
+
+def test_score_reproduces_the_published_wmt22_figures(public_data):
+    folder = public_data / "wmt22-systems"
+    with (folder / "published-scores.tsv").open() as file:
+        published = {
+            row["metric"]: float(row["score"])
+            for row in csv.DictReader(file, delimiter="\t")
+            if row["system"] == "PROMT"
+        }
+    files = ["--hyp", folder / "hyp.PROMT.de.gz", "--ref", folder / "ref.A.de.gz", "--ref", folder / "ref.B.de.gz"]
+    found = json.loads(manyheads("score", *files, "--lang", "de", "--json").out)
+    assert (found["bleu"], found["chrf"]) == pytest.approx((published["bleu-all"], published["chrf-all"]))
+    assert found["signature"].startswith("nrefs:2|")
+
+
+def test_score_steps_around_sacrebleus_traps():
+    Path("ref").write_text("a b c d e\nf g h i j\n")
+    Path("bom").write_text("\ufeffa b c d e\r\nf g h i j")
+    Path("short").write_text("a b c d e\n")
+    Path("empty").touch()
+    assert "BLEU 100.00" in manyheads("score", "--hyp", "bom", "--ref", "ref", "--lang", "de").out
+    assert "short has 1 lines but ref has 2" in refused("score", "--hyp", "short", "--ref", "ref", "--lang", "de")
+    assert "no sentences" in refused("score", "--hyp", "empty", "--ref", "empty", "--lang", "de")
+    assert "tok:zh" in score(["你好世界"], [["你好世界"]], "zh-CN")["signature"]
