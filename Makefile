@@ -11,7 +11,7 @@ test: .venv/.installed-dev
 	$(BIN)/pytest --numprocesses 2 --dist worksteal -m "not slurm"
 
 test-slurm: .venv/.installed-dev
-	$(BIN)/pytest -m slurm
+	$(BIN)/pytest --numprocesses 2 --dist worksteal -m slurm
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .

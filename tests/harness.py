@@ -92,11 +92,11 @@ def refused(*arguments, **options):
     return outcome.err.partition("error: ")[2]
 
 
-def wait_until(condition, seconds=120):
+def wait_until(condition, seconds=120, pause=0.05):
     deadline = time.monotonic() + seconds
     while not (value := condition()):
         assert time.monotonic() < deadline, "waited in vain"
-        time.sleep(0.02)
+        time.sleep(pause)
     return value
 
 

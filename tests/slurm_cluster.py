@@ -3,7 +3,6 @@
 import os
 import shlex
 import shutil
-import signal
 import subprocess
 import sys
 from contextlib import suppress
@@ -135,6 +134,7 @@ class SlurmCluster:
         return self.run(sys.executable, "-m", "manyheads", *arguments)
 
     def start_node(self, node):
+        self.ask(f"ip link set to-{node} up")
         self.run(
             "nsenter",
             f"--net=/run/netns/{node}",
@@ -147,12 +147,8 @@ class SlurmCluster:
             node,
             self.folder,
         )
-        wait_until(
-            lambda: (
-                self.run("sinfo", "-h", "-p", "main", "-n", node, "-o", "%t").out.strip() in ("idle", "mix", "alloc")
-            ),
-            90,
-        )
+        state = ("sinfo", "-h", "-p", "main", "-n", node, "-o", "%t")
+        wait_until(lambda: self.run(*state).out.strip() in ("idle", "mix", "alloc"), 90, pause=0.3)
 
     def processes(self, node):
         wanted, found = self.ask(f"stat -L -c net:[%i] /run/netns/{node}"), []
@@ -175,10 +171,12 @@ class SlurmCluster:
         return [found[rank] for rank in sorted(found)]
 
     def kill_node(self, node):
-        for number in (signal.SIGSTOP, signal.SIGKILL):
-            for process in self.processes(node):
+        """As a power cut does: the others hear nothing, not even a closed connection."""
+        self.ask(f"ip link set to-{node} down")
+        while processes := self.processes(node):
+            for process in processes:
                 with suppress(psutil.Error):
-                    process.send_signal(number)
+                    process.kill()
 
     def queue(self):
         return self.ask("squeue --noheader --array --format=%i").split()

@@ -6,7 +6,6 @@ import re
 import signal
 import subprocess
 import sys
-import time
 from pathlib import Path
 
 import pytest
@@ -58,7 +57,7 @@ def submit(slurm, config, run, *arguments, **settings):
 
 
 def wait_for_the_end(slurm):
-    wait_until(lambda: time.sleep(0.5) or not slurm.queue(), 400)
+    wait_until(lambda: not slurm.queue(), 400, pause=0.5)
 
 
 def status(slurm, run):
@@ -142,7 +141,7 @@ def test_a_killed_node_costs_only_the_steps_since_the_last_checkpoint(slurm, sma
     wait_until(lambda: steps_done(run) > 27, 200)
     slurm.kill_node("node1")  # with the batch script, rank 0 and the lease
     try:
-        wait_until(lambda: "down" in slurm.ask("sinfo -h -n node1 -o %t"))
+        wait_until(lambda: "DOWN" in slurm.ask("scontrol show node node1"), pause=0.5)
     finally:
         slurm.start_node("node1")
     wait_for_the_end(slurm)

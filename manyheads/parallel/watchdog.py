@@ -8,7 +8,7 @@ import threading
 import time
 import traceback
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import Any
 
 _TICK_SECONDS = 0.25
@@ -50,7 +50,7 @@ def watching(store: Any, rank: int, ranks: int, seconds: float, on_hang: Callabl
 
 def _blame(store: Any, rank: int, ranks: int) -> str:
     notes: dict[int, str] = {rank: _whereabouts()}
-    with suppress(RuntimeError):
+    try:
         store.set(f"stalled/{rank}", notes[rank])
         deadline = time.monotonic() + _ROLL_CALL_SECONDS
         while len(notes) < ranks and time.monotonic() < deadline:
@@ -58,6 +58,8 @@ def _blame(store: Any, rank: int, ranks: int) -> str:
             for other in set(range(ranks)) - set(notes):
                 if store.check([f"stalled/{other}"]):
                     notes[other] = store.get(f"stalled/{other}").decode()
+    except RuntimeError:
+        return f"rank {rank} has lost touch with the first node"
     suspects = [f"rank {other} does not answer" for other in range(ranks) if other not in notes]
     if not suspects:
         # On CUDA every rank may seem busy, in a wait for the device: the rarest place is the likeliest cause.
