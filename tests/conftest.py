@@ -35,7 +35,8 @@ data:
   dir: data
 model: {encoder_layers: 2, decoder_layers: 2, d_model: 32, d_ff: 64, heads: 4, dropout: 0.1}
 optimizer: {lr: 0.005, warmup_steps: 5, clip_norm: 0.9, weight_decay: 0.1}
-train: {steps: 20, batch_tokens: 200, micro_batch_tokens: 110, log_every: 1, validate_every: 20, checkpoint_every: 5}
+train: {steps: 20, batch_tokens: 200, micro_batch_tokens: 110, log_every: 1, validate_every: 20, checkpoint_every: 5,
+  samples: 0}
 parallel: {data: 1}
 decode: {max_extra_tokens: 2}
 """

@@ -7,8 +7,19 @@ import torch
 BOS, EOS = 2, 3
 
 
-def logits(weights, config, source, target):
-    """For ids without special tokens: [len(target) + 1, vocabulary], the last row predicting the end."""
+def t5_bucket(ahead, causal):
+    """32 buckets, shared by two directions unless causal: half of each's exact, half in equal ratios up to 128."""
+    near, distance = (16, max(-ahead, 0)) if causal else (8, abs(ahead))
+    far = sum(distance**near >= near**near * (128 // near) ** step for step in range(1, near))
+    return min(distance, near) + far + (16 if ahead > 0 and not causal else 0)
+
+
+def logits(weights, config, source, target, seen=None):
+    """For ids without special tokens: [len(target) + 1, vocabulary], the last row predicting the end.
+
+    `seen` gets each attention's weights, by head.
+    """
+    seen = {} if seen is None else seen
     d, pre_norm = config.d_model, config.norm == "pre"
     d_k, d_v = config.d_k or d // config.heads, config.d_v or d // config.heads
 
@@ -16,7 +27,9 @@ def logits(weights, config, source, target):
         return weights[f"embeddings.{'shared' if config.tie_embeddings else role}.weight"]
 
     def embed(ids, role):
-        if config.positions == "learned":
+        if config.positions in ("rotary", "relative"):
+            encoding = 0
+        elif config.positions == "learned":
             encoding = weights[f"positions.{role}.weight"][: len(ids)]
         else:
             waves = [
@@ -26,7 +39,17 @@ def logits(weights, config, source, target):
             encoding = torch.tensor(waves, dtype=matrix(role).dtype)
         return matrix(role)[ids] * math.sqrt(d) + encoding
 
+    def rms(x, name):
+        return x / (x.square().mean(-1, keepdim=True) + 1e-6).sqrt() * weights[f"{name}.weight"]
+
+    def rotate(x):
+        """RoFormer: feature pair i, as a complex number, turns by position x 10000^(-2i / d_k)."""
+        angles = torch.tensor([[pos * 10000 ** (-i / d_k) for i in range(0, d_k, 2)] for pos in range(len(x))])
+        return torch.view_as_real(torch.complex(x[:, ::2], x[:, 1::2]) * torch.exp(1j * angles)).flatten(1)
+
     def norm(x, name):
+        if config.norm_type == "rms":
+            return rms(x, name)
         centred = x - x.mean(-1, keepdim=True)
         scaled = centred / (centred.square().mean(-1, keepdim=True) + 1e-5).sqrt()
         return scaled * weights[f"{name}.weight"] + weights[f"{name}.bias"]
@@ -40,14 +63,30 @@ def logits(weights, config, source, target):
                 w_q = weights[f"{name}.q.weight"].chunk(config.heads)[head]
                 w_k, w_v = weights[f"{name}.kv.weight"].chunk(config.heads)[head].split([d_k, d_v])
             context = x if memory is None else memory
-            scores = (x @ w_q.T) @ (context @ w_k.T).T / math.sqrt(d_k)
+            q, k = x @ w_q.T, context @ w_k.T
+            if config.qk_norm:
+                q, k = rms(q, f"{name}.query_norm"), rms(k, f"{name}.key_norm")
+            if config.positions == "rotary" and memory is None:
+                q, k = rotate(q), rotate(k)
+            scores = q @ k.T / math.sqrt(d_k)
+            if config.positions == "relative" and memory is None:
+                buckets = [[t5_bucket(key - query, causal) for key in range(len(x))] for query in range(len(x))]
+                scores = (
+                    scores
+                    + weights[f"positions.{'target' if causal else 'source'}.weight"][head][torch.tensor(buckets)]
+                )
             if causal:
                 scores = scores + torch.full_like(scores, -math.inf).triu(1)
+            seen.setdefault(name, []).append(scores.softmax(-1))
             heads.append(scores.softmax(-1) @ (context @ w_v.T))
         return torch.cat(heads, -1) @ weights[f"{name}.out.weight"]
 
     def feed_forward(x, name):
         h = x @ weights[f"{name}.up.weight"].T + weights[f"{name}.up.bias"]
+        if config.activation == "swiglu":
+            return (h[:, ::2].sigmoid() * h[:, ::2] * h[:, 1::2]) @ weights[f"{name}.down.weight"] + weights[
+                f"{name}.down.bias"
+            ]
         gate = {"relu": h > 0, "gelu": (1 + torch.erf(h / math.sqrt(2))) / 2, "swish": 1 / (1 + torch.exp(-h))}
         return (h * gate[config.activation]) @ weights[f"{name}.down.weight"] + weights[f"{name}.down.bias"]
 
@@ -69,10 +108,11 @@ def logits(weights, config, source, target):
     return (norm(x, "decoder_norm") if pre_norm else x) @ matrix("output").T
 
 
-def summed_loss(weights, config, pairs, smoothing):
+def summed_loss(weights, config, pairs, smoothing, z_loss=0):
     total = 0
     for source, target in pairs:
-        log_probs = logits(weights, config, source, target).log_softmax(-1)
+        z = logits(weights, config, source, target)
+        log_probs, total = z.log_softmax(-1), total + z_loss * z.logsumexp(-1).square().sum()
         wanted = torch.full_like(log_probs, smoothing / log_probs.shape[1])
         wanted[range(len(target) + 1), [*target, EOS]] += 1 - smoothing
         total = total - (wanted * log_probs).sum()

@@ -20,7 +20,16 @@ def uncached(weights, model, source, target):
     return reference.logits(weights, model.config, source, target).detach().log_softmax(-1)
 
 
-@pytest.mark.parametrize("options", [{}, {"norm": "pre", "positions": "learned", "d_k": 3, "d_v": 5}], ids=str)
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"norm": "pre", "positions": "learned", "d_k": 3, "d_v": 5},
+        {"positions": "rotary", "qk_norm": True},
+        {"positions": "relative"},
+    ],
+    ids=str,
+)
 def test_cached_decoding_matches_uncached_as_hypotheses_fork_and_sentences_leave(options):
     model, weights = random_model(**options)
     sources = [source for source, _ in random_pairs(3)]

@@ -36,7 +36,7 @@ ACCUMULATING = "train.micro_batch_tokens=60"  # two passes on each of two data r
 
 
 def note_fragments(learner, step):
-    if step.number == 20:
+    if step.number == learner.config.train.steps:
         digests = [
             (fragment.name, fragment.start, hashlib.sha256(fragment.weights.numpy().tobytes()).hexdigest())
             for fragment in learner.engine.fragments()
@@ -102,6 +102,20 @@ def test_the_models_options_work_when_split(small, unbroken):
     options = layout("model.norm=pre model.positions=learned model.tie_embeddings=false model.d_k=4 train.steps=6")
     manyheads("train", small, *options, *layout("tensor=2 pipeline=3 cuts=[2,4]"))
     assert_follows(RUN, unbroken(*options))
+
+
+LARGE = "model.norm=pre model.norm_type=rms model.qk_norm=true model.activation=swiglu train.z_loss=0.01"
+
+
+@pytest.mark.parametrize("positions", ["rotary", "relative"])
+@pytest.mark.parametrize(
+    "text", ["tensor=2 pipeline=4 cuts=[1,2,3]", "tensor=2 data=2 zero=3 activation_checkpointing=true"]
+)
+def test_the_large_models_options_work_when_split(small, unbroken, positions, text):
+    options = layout(f"{LARGE} model.positions={positions} model.init=depth_scaled train.steps=6")
+    manyheads("train", small, *options, *layout(text), before=at_step(note_fragments))
+    assert_follows(RUN, unbroken(*options))
+    assert_copies_are_identical(layout(text))
 
 
 @pytest.mark.parametrize("precision", TOLERANCES)

@@ -1,4 +1,5 @@
 import math
+import re
 
 import numpy as np
 import pytest
@@ -6,16 +7,19 @@ import reference
 import torch
 import torch.nn.attention.varlen
 import torch.nn.functional as F
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils.flop_counter import FlopCounterMode
 from toy import SPANS, random_model, random_pairs
 
-from manyheads.config.loading import load_config
+from manyheads.config.loading import load_config, shipped_folder
 from manyheads.config.schema import ModelConfig
 from manyheads.data.examples import Examples
 from manyheads.data.stream import MicroBatch
 from manyheads.model import loss, transformer
 from manyheads.model.batch import Batch, Tokens
-from manyheads.model.costs import layer_costs, parameter_count, pipeline_stages
+from manyheads.model.costs import layer_flops, parameter_count, pipeline_stages
 from manyheads.model.dropout import dropout, hashed_mask, skip_ahead_mask
+from manyheads.model.positions import RelativeBias
 from manyheads.model.spans import SpanBuilder
 from manyheads.model.transformer import Transformer
 from manyheads.parallel.parameters import ALONE, initial_values
@@ -26,8 +30,10 @@ OPTIONS = [
     {"norm": "pre", "activation": "gelu"},
     {"activation": "swish", "positions": "learned", "tie_embeddings": False},
     {"d_k": 5, "d_v": 7, "d_model": 11, "encoder_layers": 1, "decoder_layers": 3},
+    {"norm": "pre", "norm_type": "rms", "qk_norm": True, "activation": "swiglu", "positions": "rotary"},
+    {"positions": "relative", "norm_type": "rms"},
 ]
-PAIRS = random_pairs(9)
+PAIRS = [*random_pairs(8), ([5, 6, 7] * 12, [8, 9] * 19)]
 
 
 def batch_of(pairs, spans=SPANS, offsets=(0, 0), **options):
@@ -46,8 +52,8 @@ def test_logits_match_the_papers_formulas(options, monkeypatch):
 def test_gradients_match_the_papers_formulas(options):
     model, weights = random_model(**options)
     found, expected = (
-        model(batch_of(PAIRS, label_smoothing=0.1)),
-        reference.summed_loss(weights, model.config, PAIRS, 0.1),
+        model(batch_of(PAIRS, objective=loss.Objective(0.1, 0.01))),
+        reference.summed_loss(weights, model.config, PAIRS, 0.1, 0.01),
     )
     torch.testing.assert_close(found, expected)
     (found + expected).backward()
@@ -60,15 +66,17 @@ def test_gradients_match_the_papers_formulas(options):
 @pytest.mark.parametrize("smoothing", [0, 0.1])
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.float16, 3e-3), (torch.bfloat16, 2e-2)])
 def test_fused_loss_matches_cross_entropy_over_several_chunks(smoothing, dtype, tolerance, monkeypatch):
-    monkeypatch.setitem(loss._CHUNK_LOGITS, "cpu", 1)
+    monkeypatch.setitem(loss.LOSS_CHUNK_LOGITS, "cpu", 1)
     torch.manual_seed(0)
     vocabulary = SplitVocabulary(101, 16, ALONE).to(dtype)
     vocabulary.weight.data[:101].normal_(std=0.5)
     x, labels = torch.randn(700, 16).to(dtype).requires_grad_(), torch.randint(101, (700,))
-    found = loss.summed_loss(vocabulary, x, labels, smoothing)
+    found = loss.summed_loss(vocabulary, x, labels, loss.Objective(smoothing), tally := torch.zeros(2))
     logits = x.double() @ vocabulary.weight[:101].double().T
     expected = F.cross_entropy(logits, labels, reduction="sum", label_smoothing=smoothing)
     assert found.item() == pytest.approx(expected.item(), rel=tolerance / 10)
+    assert tally[0].item() == pytest.approx(F.cross_entropy(logits, labels, reduction="sum").item(), rel=tolerance / 10)
+    assert tally[1] == (logits.argmax(1) == labels).sum() > 0
     for ours, theirs in zip(
         *(torch.autograd.grad(3 * total, (x, vocabulary.weight)) for total in (found, expected)), strict=True
     ):
@@ -101,6 +109,47 @@ def test_flash_spans_mean_the_same_as_padded_ones(monkeypatch):
 def test_parameter_count_is_exact(options):
     model, weights = random_model(**options)
     assert parameter_count(model.config, 29) == sum(values.numel() for values in weights.values())
+    for layers in (range(1), range(1, 3), range(2, 4), range(4, 5)):
+        stage = Transformer(model.config, 32, layers=layers)
+        assert parameter_count(model.config, 32, layers) == sum(parameter.numel() for parameter in stage.parameters())
+
+
+@pytest.mark.parametrize("path", shipped_folder("configs").glob("*.yaml"), ids=lambda path: path.stem)
+def test_parameter_count_is_exact_for_the_shipped_configs(path):
+    config = load_config(path)
+    with torch.device("meta"):
+        model = Transformer(config.model, config.data.vocab_size)
+    count = parameter_count(config.model, config.data.vocab_size)
+    assert count == sum(math.prod(parameter.placement.shape) for parameter in model.parameters())
+    if size := re.fullmatch(r"(\d+)([mb])", path.stem):
+        assert count == pytest.approx(int(size[1]) * {"m": 1e6, "b": 1e9}[size[2]], rel=0.03)
+
+
+@pytest.mark.parametrize("options", OPTIONS, ids=str)
+def test_flops_match_torchs_counter(options):
+    model, _ = random_model(vocab_size=32, **options)
+    in_place = {torch.ops.aten.addmm_: lambda _, a, b, **__: 2 * a[0] * a[1] * b[1]}
+    with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False, custom_mapping=in_place) as counter:
+        model(batch_of([([5] * 23, [6] * 15)] * 3)).backward()
+    assert 3 * 3 * sum(layer_flops(model.config, 32, 24, 16)) == counter.get_total_flops()
+
+
+@pytest.mark.parametrize("causal", [False, True])
+def test_relative_buckets_at_every_distance(causal):
+    bias = RelativeBias(ModelConfig(), ALONE, causal)
+    bias.weight.data[:] = torch.arange(32)
+    assert bias(150, 300)[0, 0].tolist() == [reference.t5_bucket(ahead, causal) for ahead in range(-150, 150)]
+
+
+def test_depth_scaled_initialisation_shrinks_only_each_sublayers_last_matrix():
+    def bounds(init):
+        model = Transformer(ModelConfig(encoder_layers=8, decoder_layers=3, d_model=8, d_ff=8, init=init), 8)
+        return {name: parameter.placement.init.scales[0] for name, parameter in model.named_parameters()}
+
+    plain = bounds("xavier")
+    for name, bound in bounds("depth_scaled").items():
+        is_last = name.endswith(("out.weight", "down.weight"))
+        assert bound == pytest.approx(plain[name] / ((4 if name.startswith("encoder") else 3) if is_last else 1))
 
 
 @pytest.mark.parametrize(("name", "millions"), [("base", 63), ("big", 214)])
@@ -168,7 +217,7 @@ def test_attention_dropout_repeats_and_survives_recomputation():
 
 def test_pipeline_cuts_weigh_the_output_projection():
     config = ModelConfig()
-    costs = layer_costs(config, 37000)
+    costs = layer_flops(config, 37000, 1, 1)
     slowest = max(sum(costs[layer] for layer in stage) for stage in pipeline_stages(config, 37000, 3))
     assert slowest == min(max(sum(costs[:a]), sum(costs[a:b]), sum(costs[b:])) for a in range(13) for b in range(13))
     assert pipeline_stages(config, 37000, 4)[-1] == range(12, 13)

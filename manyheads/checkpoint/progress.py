@@ -16,6 +16,7 @@ class Validation(BaseModel, ser_json_inf_nan="constants"):
     step: int
     loss: float
     bleu: float | None = None
+    chrf: float | None = None
 
 
 class Progress(Record):

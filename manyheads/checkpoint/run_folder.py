@@ -23,7 +23,10 @@ FREE_KEYS = (
     "decode",
     *(f"data.{key}" for key in ("dir", "train", "valid", "test")),
     *(f"train.{key}" for key in ("steps", "micro_batch_tokens", "precision", "patience", "max_skipped_steps")),
-    *(f"train.{key}" for key in ("log_every", "validate_every", "valid_beam")),
+    *(
+        f"train.{key}"
+        for key in ("log_every", "layer_norms_every", "samples", "profile", "validate_every", "valid_beam")
+    ),
     *(f"train.{key}" for key in ("checkpoint_every", "checkpoint_minutes", "keep_checkpoints")),
 )
 

@@ -23,7 +23,7 @@ def load_config(name: str | Path, overrides: Sequence[str] = ()) -> Config:
     values = _read_with_parents(path, ())
     values.setdefault("run_dir", f"runs/{path.stem}")
     for override in overrides:
-        _override(values, override)
+        _override(values, "parallel.auto=true" if override == "parallel=auto" else override)
     return validate(Config, values, name)
 
 
@@ -43,6 +43,8 @@ def _read_with_parents(path: Path, children: tuple[Path, ...]) -> dict[str, Any]
     if path.resolve() in children:
         raise UserError(f"{path} extends itself")
     values = _anchor_paths(read_yaml(path), path.parent.absolute())
+    if values.get("parallel") == "auto":
+        values["parallel"] = {"auto": True}
     parent = values.pop("extends", None)
     if parent is None:
         return values

@@ -85,8 +85,11 @@ class ModelConfig(Section):
     dropout: Fraction = 0.1
     attention_dropout: Fraction = 0.0
     norm: Literal["post", "pre"] = "post"
-    activation: Literal["relu", "gelu", "swish"] = "relu"
-    positions: Literal["sinusoidal", "learned"] = "sinusoidal"
+    norm_type: Literal["layer", "rms"] = "layer"
+    qk_norm: bool = False
+    activation: Literal["relu", "gelu", "swish", "swiglu"] = "relu"
+    positions: Literal["sinusoidal", "learned", "rotary", "relative"] = "sinusoidal"
+    init: Literal["xavier", "depth_scaled"] = "xavier"
     max_positions: Annotated[int, Field(ge=2)] = 1024
     tie_embeddings: bool = True
 
@@ -110,6 +113,10 @@ class ModelConfig(Section):
                 f"model.heads={self.heads} does not divide model.d_model={self.d_model}: "
                 "change one, or set model.d_k and model.d_v"
             )
+        if self.positions == "rotary" and self.key_size % 2:
+            raise ValueError(
+                f"model.positions=rotary turns pairs of features, so model.d_k={self.key_size} must be even"
+            )
         return self
 
 
@@ -129,8 +136,12 @@ class TrainConfig(Section):
     batch_tokens: PositiveInt = 25_000
     micro_batch_tokens: PositiveInt = 8192
     label_smoothing: Fraction = 0.1
+    z_loss: NonNegativeFloat = 0.0
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
     log_every: PositiveInt = 50
+    layer_norms_every: NonNegativeInt = 500
+    samples: NonNegativeInt = 5
+    profile: tuple[PositiveInt, PositiveInt] | None = None
     validate_every: NonNegativeInt = 1000
     valid_beam: NonNegativeInt = 1
     best_by: Literal["bleu", "loss"] = "bleu"
@@ -145,10 +156,13 @@ class TrainConfig(Section):
     def _best_is_measured(self) -> Self:
         if self.best_by == "bleu" and not self.valid_beam:
             raise ValueError("train.valid_beam=0 turns validation BLEU off: also set train.best_by=loss")
+        if self.profile and self.profile[0] > self.profile[1]:
+            raise ValueError(f"train.profile={list(self.profile)} must be a first step and a last one")
         return self
 
 
 class ParallelConfig(Section):
+    auto: bool = False  # `parallel: auto` for short
     tensor: PositiveInt = 1
     pipeline: PositiveInt = 1
     data: PositiveInt | Literal["auto"] = "auto"

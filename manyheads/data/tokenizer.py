@@ -25,6 +25,9 @@ class Tokenizer:
         """Ids without an end-of-sentence token. Blank text gives none."""
         return self._pieces.encode([single_spaced(text) for text in texts]) if texts else []
 
+    def pieces(self, ids: Sequence[int]) -> list[str]:
+        return self._pieces.id_to_piece(list(ids))
+
     def decode(self, ids: Sequence[int]) -> str:
         """One line of text, even if a byte piece stands for a line break."""
         return single_spaced(self._pieces.decode(list(ids)))

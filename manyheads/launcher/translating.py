@@ -114,11 +114,14 @@ class TranslateFile:
 
 
 def evaluate(config: Config, spread: Spread, job: LocalJob, redo: bool = True) -> tuple[Evaluation, dict[str, dict]]:
+    from manyheads.training.final_scores import write_scores
+
     evaluation = job.once(partial(Evaluation.of, config))
     if redo or not (scores := job.once(evaluation.saved_scores)):
         log.info("Translating %s with %s", ", ".join(evaluation.test_sets), evaluation.model.path)
         translations = spread.run(partial(_translate_test_sets, evaluation, spread.precision), evaluation.model, job)
         scores = job.once(partial(evaluation.record, translations))
+        job.once(partial(write_scores, config, scores, evaluation.model.card.trained_to))
     return evaluation, scores
 
 

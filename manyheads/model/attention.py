@@ -10,6 +10,8 @@ from torch import Tensor, nn
 from manyheads.config.schema import ModelConfig
 from manyheads.model.batch import Tokens
 from manyheads.model.dropout import noise_key
+from manyheads.model.norms import RMSNorm
+from manyheads.model.positions import rotate
 from manyheads.model.spans import Rows, Spans
 from manyheads.parallel.grid import Group
 from manyheads.parallel.parameters import Init, xavier_bound
@@ -30,22 +32,26 @@ class _Projection(SplitOutputLinear):
 
 
 class _Attention(nn.Module):
-    def __init__(self, config: ModelConfig, group: Group, place: str) -> None:
+    def __init__(self, config: ModelConfig, group: Group, place: str, gain: float) -> None:
         super().__init__()
         self.rate, self.place = config.attention_dropout, f"{place} {group.rank}"
         width = config.heads * config.value_size
-        self.out = SplitInputLinear(
-            width, config.d_model, Init("uniform", (xavier_bound(width, config.d_model),)), group
+        init = Init("uniform", (gain * xavier_bound(width, config.d_model),))
+        self.out = SplitInputLinear(width, config.d_model, init, group)
+        self.query_norm, self.key_norm = (
+            RMSNorm(config.key_size, group) if config.qk_norm else nn.Identity() for _ in range(2)
         )
 
-    def attend(self, queries: Tensor, keys: Tensor, values: Tensor, spans: Spans, tokens: Tokens) -> Tensor:
+    def attend(
+        self, queries: Tensor, keys: Tensor, values: Tensor, spans: Spans, tokens: Tokens, bias: Tensor | None = None
+    ) -> Tensor:
         rate = 0.0
         if self.rate and tokens.noise is not None:
             # The kernel draws its own mask. Seeding it here makes a resumed run, on the same layout, draw the same.
             rate, device = self.rate, queries.device
             generator = torch.cuda.default_generators[device.index] if queries.is_cuda else torch.default_generator
             generator.manual_seed(noise_key(*tokens.noise, tokens.offset, self.place))
-        return self.out(spans.attend(queries, keys, values, rate).flatten(1))
+        return self.out(spans.attend(queries, keys, values, rate, bias).flatten(1))
 
 
 class Past:
@@ -67,42 +73,55 @@ class Past:
 
 
 class SelfAttention(_Attention):
-    def __init__(self, config: ModelConfig, group: Group, place: str) -> None:
-        super().__init__(config, group, place)
+    def __init__(self, config: ModelConfig, group: Group, place: str, gain: float) -> None:
+        super().__init__(config, group, place, gain)
         self.qkv = _Projection(config, group, config.key_size, config.key_size, config.value_size)
 
     def forward(self, x: Tensor, spans: Spans, tokens: Tokens) -> Tensor:
         """[tokens, d_model] -> the same"""
-        queries, keys, values = self.qkv.heads(x)
-        return self.attend(queries, keys, values, spans, tokens)
+        return self.attend(*self._project(x, tokens), spans, tokens, tokens.bias)
 
-    def step(self, x: Tensor, past: Past, parents: Tensor) -> Tensor:
+    def step(self, x: Tensor, tokens: Tokens, past: Past, parents: Tensor) -> Tensor:
         """[hypotheses, d_model] -> the same, for each one's newest token."""
-        queries, *newest = self.qkv.heads(x)
+        queries, *newest = self._project(x, tokens)
         keys, values = (tensor.permute(1, 2, 0, 3) for tensor in past.extend(parents, *newest))
-        return self.out(F.scaled_dot_product_attention(queries[:, :, None], keys, values).flatten(1))
+        bias = None if tokens.bias is None else tokens.bias[None]
+        return self.out(F.scaled_dot_product_attention(queries[:, :, None], keys, values, bias).flatten(1))
+
+    def _project(self, x: Tensor, tokens: Tokens) -> tuple[Tensor, Tensor, Tensor]:
+        queries, keys, values = self.qkv.heads(x)
+        queries, keys = self.query_norm(queries), self.key_norm(keys)
+        if tokens.rotation is not None:
+            queries, keys = rotate(queries, tokens.rotation), rotate(keys, tokens.rotation)
+        return queries, keys, values
 
 
 class CrossAttention(_Attention):
-    def __init__(self, config: ModelConfig, group: Group, place: str) -> None:
-        super().__init__(config, group, place)
+    def __init__(self, config: ModelConfig, group: Group, place: str, gain: float) -> None:
+        super().__init__(config, group, place, gain)
         self.q = _Projection(config, group, config.key_size)
         self.kv = _Projection(config, group, config.key_size, config.value_size)
 
     def forward(self, x: Tensor, memory: Tensor, spans: Spans, tokens: Tokens) -> Tensor:
         """[target tokens, d_model] and [source tokens, d_model] -> [target tokens, d_model]"""
-        keys, values = self.kv.heads(memory)
-        return self.attend(self.q.heads(x)[0], keys, values, spans, tokens)
+        return self.attend(self._queries(x), *self._keys_and_values(memory), spans, tokens)
 
     def remember(self, memory: Tensor, rows: Rows) -> list[Tensor]:
         """What `step` needs of the source: keys and values [sentences, heads, width, size], and their mask."""
         return [
-            *(rows.spread(part).contiguous() for part in self.kv.heads(memory)),
+            *(rows.spread(part).contiguous() for part in self._keys_and_values(memory)),
             rows.sentence_at[:, None, None] >= 0,
         ]
 
     def step(self, x: Tensor, remembered: list[Tensor]) -> Tensor:
         """[hypotheses, d_model] -> the same. A sentence's hypotheses are neighbours, and share its keys."""
         keys, values, mask = remembered
-        queries = self.q.heads(x)[0].unflatten(0, (len(keys), -1)).transpose(1, 2)
+        queries = self._queries(x).unflatten(0, (len(keys), -1)).transpose(1, 2)
         return self.out(F.scaled_dot_product_attention(queries, keys, values, mask).transpose(1, 2).reshape(len(x), -1))
+
+    def _queries(self, x: Tensor) -> Tensor:
+        return self.query_norm(self.q.heads(x)[0])
+
+    def _keys_and_values(self, memory: Tensor) -> tuple[Tensor, Tensor]:
+        keys, values = self.kv.heads(memory)
+        return self.key_norm(keys), values

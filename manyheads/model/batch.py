@@ -10,6 +10,7 @@ from torch import Tensor
 from manyheads.data.examples import Sentences, positions
 from manyheads.data.stream import MicroBatch
 from manyheads.data.tokenizer import BOS
+from manyheads.model.loss import LIKELIHOOD, Objective
 from manyheads.model.spans import SpanBuilder, Spans, to_device
 
 
@@ -19,6 +20,9 @@ class Tokens:
     positions: Tensor  # [tokens]: places within sentences
     offset: int = 0  # tokens before these in the step's whole batch
     noise: tuple[int, int] | None = None  # the seed and step that dropout draws from; none turns it off
+    # What self-attention is to know of positions, if the model tells it: see `Transformer.locate`.
+    rotation: Tensor | None = None  # [tokens, d_k]
+    bias: Tensor | None = None  # [heads, queries, keys]
 
     @classmethod
     def of(cls, side: Sentences, device: torch.device, offset: int = 0, noise: tuple[int, int] | None = None) -> Self:
@@ -35,12 +39,17 @@ class Batch:
     encoder_spans: Spans
     decoder_spans: Spans
     cross_spans: Spans
-    label_smoothing: float = 0.0
+    objective: Objective
+    tally: Tensor  # the loss adds this rank's share of the negative log-likelihood, and of the right guesses
     is_filler: bool = False
 
     @classmethod
     def of(
-        cls, micro: MicroBatch, spans: SpanBuilder, noise: tuple[int, int] | None = None, label_smoothing: float = 0.0
+        cls,
+        micro: MicroBatch,
+        spans: SpanBuilder,
+        noise: tuple[int, int] | None = None,
+        objective: Objective = LIKELIHOOD,
     ) -> Self:
         source, target = micro.examples.source, micro.examples.target
         shifted = np.roll(target.tokens, 1)
@@ -53,6 +62,7 @@ class Batch:
             encoder_spans=between(0, 0, False),
             decoder_spans=between(1, 1, True),
             cross_spans=between(1, 0, False),
-            label_smoothing=label_smoothing,
+            objective=objective,
+            tally=torch.zeros(2, device=spans.device),
             is_filler=micro.is_filler,
         )

@@ -1,45 +1,109 @@
 """A model's size and work, worked out from its config, and the pipeline cuts that follow from them."""
 
-from itertools import accumulate, pairwise
+from itertools import pairwise
+
+import numpy as np
 
 from manyheads.config.schema import ModelConfig
 
-
-def parameter_count(config: ModelConfig, vocab_size: int) -> int:
-    d = config.d_model
-    norms = 2 * config.encoder_layers + 3 * config.decoder_layers + 2 * (config.norm == "pre")
-    biases = (config.d_ff + d) * (config.encoder_layers + config.decoder_layers)
-    embeddings = vocab_size * d * (1 if config.tie_embeddings else 3)
-    positions = 2 * config.max_positions * d * (config.positions == "learned")
-    return sum(layer_costs(config, vocab_size)[:-1]) + 2 * d * norms + biases + embeddings + positions
+RELATIVE_BUCKETS = 32
+# Logits in a chunk of the loss: on a CPU few enough for its cache, on a GPU enough to fill it.
+LOSS_CHUNK_LOGITS = {"cpu": 1 << 21, "cuda": 1 << 27}
+LOSS_CHUNK_TOKENS = 256  # at least, since each chunk reads the whole matrix
 
 
-def layer_costs(config: ModelConfig, vocab_size: int) -> list[int]:
-    """Each layer's multiplications by a weight, for one source and one target token."""
+def hidden_features(config: ModelConfig) -> int:
+    """Out of the feed-forward's first matrix."""
+    return config.d_ff * (2 if config.activation == "swiglu" else 1)
+
+
+def vocabulary_roles(config: ModelConfig, layers: range) -> list[str]:
+    """The uses that these layers have for a vocabulary matrix."""
+    places = {"source": 0, "target": config.encoder_layers, "output": config.depth - 1}
+    return [role for role, layer in places.items() if layer in layers]
+
+
+def stack_sizes(config: ModelConfig, layers: range) -> tuple[int, int]:
+    """How many of these layers are the encoder's, and how many the decoder's."""
+    seam = config.encoder_layers
+    return len(range(layers.start, min(layers.stop, seam))), len(
+        range(max(layers.start, seam), min(layers.stop, config.depth - 1))
+    )
+
+
+def position_roles(config: ModelConfig, layers: range) -> list[str]:
+    """The sides whose positions these layers need."""
+    if config.positions in ("sinusoidal", "learned"):
+        return [role for role in vocabulary_roles(config, layers) if role != "output"]
+    return [side for side, count in zip(("source", "target"), stack_sizes(config, layers), strict=True) if count]
+
+
+def flash_obstacle(config: ModelConfig) -> str | None:
+    """Why flash attention cannot serve this model, if it cannot."""
+    if config.attention_dropout:
+        return "it has no attention dropout"
+    if config.positions == "relative":
+        return "it takes no position bias"
+    if config.key_size != config.value_size or config.key_size % 8 or config.key_size > 256:
+        return "it needs d_k = d_v, a multiple of 8 up to 256"
+    return None
+
+
+def _matrix_sizes(config: ModelConfig) -> tuple[int, int]:
+    """The weights of an attention's four projections, and of a feed-forward's matrices."""
     attention = 2 * config.d_model * config.heads * (config.key_size + config.value_size)
-    feed_forward = 2 * config.d_model * config.d_ff
-    encoder, decoder = attention + feed_forward, 2 * attention + feed_forward
-    return [encoder] * config.encoder_layers + [decoder] * config.decoder_layers + [config.d_model * vocab_size]
+    return attention, config.d_model * (hidden_features(config) + config.d_ff)
+
+
+def parameter_count(config: ModelConfig, vocab_size: int, layers: range | None = None, tensor: int = 1) -> int:
+    """Of the whole model; or on one tensor rank of the stage that has these layers, but for padding."""
+    layers, d = layers or range(config.depth), config.d_model
+    encoders, decoders = stack_sizes(config, layers)
+    attentions, feed_forwards, roles = encoders + 2 * decoders, encoders + decoders, vocabulary_roles(config, layers)
+    attention, feed_forward = _matrix_sizes(config)
+    sides = len(position_roles(config, layers))
+    split = attentions * attention + feed_forwards * (feed_forward + hidden_features(config))
+    split += vocab_size * d * (bool(roles) if config.tie_embeddings else len(roles))
+    split += sides * config.heads * RELATIVE_BUCKETS * (config.positions == "relative")
+    final_norms = (config.norm == "pre") * ((config.encoder_layers - 1 in layers) + ("output" in roles))
+    whole = (attentions + feed_forwards + final_norms) * d * (2 if config.norm_type == "layer" else 1)
+    whole += feed_forwards * d + attentions * 2 * config.key_size * config.qk_norm
+    whole += sides * config.max_positions * d * (config.positions == "learned")
+    return split // tensor + whole
+
+
+def layer_flops(config: ModelConfig, vocab_size: int, source: float, target: float) -> list[float]:
+    """Each layer's work in the forward pass of one pair with these lengths. The backward pass is twice that."""
+    attention, feed_forward = _matrix_sizes(config)
+    pairing = config.heads * (config.key_size + config.value_size)  # of one query with one key
+    encoder = source * (attention + feed_forward + source * pairing)
+    decoder = target * (attention + feed_forward + (target + source) * pairing) + (target + source) * attention / 2
+    output = target * config.d_model * vocab_size
+    return [
+        2 * products for products in [encoder] * config.encoder_layers + [decoder] * config.decoder_layers + [output]
+    ]
 
 
 def pipeline_stages(config: ModelConfig, vocab_size: int, stages: int, cuts: list[int] | None = None) -> list[range]:
     """Each stage's layers: at the given cuts, or else where the slowest stage is as fast as it can be."""
     if cuts is None:
-        cuts = _balanced_cuts(layer_costs(config, vocab_size), stages)
+        cuts = _balanced_cuts(layer_flops(config, vocab_size, 1, 1), stages)
     return [range(*bounds) for bounds in pairwise([0, *cuts, config.depth])]
 
 
-def _balanced_cuts(costs: list[int], stages: int) -> list[int]:
-    before = [0, *accumulate(costs)]
-    # For the first n layers on the stages so far: the slowest stage, the sum of squares to break ties, the cuts.
-    best: dict[int, tuple[int, int, list[int]]] = {n: (before[n], before[n] ** 2, []) for n in range(1, len(before))}
-    for stage in range(2, stages + 1):
-        best = {
-            n: min(
-                (max(slowest, before[n] - before[cut]), squares + (before[n] - before[cut]) ** 2, [*cuts, cut])
-                for cut, (slowest, squares, cuts) in best.items()
-                if cut < n
-            )
-            for n in range(stage, len(before))
-        }
-    return best[len(costs)][2]
+def _balanced_cuts(costs: list[float], stages: int) -> list[int]:
+    before = np.cumsum([0, *costs])
+    load = np.where(before > before[:, None], before - before[:, None], np.inf)  # of a stage [from, to)
+    slowest = load[0]
+    for _ in range(stages - 1):
+        slowest = np.maximum(slowest[:, None], load).min(axis=0)
+    # Of the ways to be that fast, the most even.
+    squares = np.where(load <= slowest[-1], load**2, np.inf)
+    best, last_cuts = squares[0], []
+    for _ in range(stages - 1):
+        last_cuts.append((best[:, None] + squares).argmin(axis=0))
+        best = (best[:, None] + squares).min(axis=0)
+    cuts = [len(costs)]
+    for last_cut in reversed(last_cuts):
+        cuts.insert(0, int(last_cut[cuts[0]]))
+    return cuts[:-1]

@@ -11,7 +11,6 @@ import torch
 from torch import Tensor
 
 from manyheads.data.examples import Sentences
-from manyheads.data.stream import MicroBatch
 from manyheads.model.attention import Past
 from manyheads.model.batch import Batch, Tokens
 from manyheads.model.layers import DecoderLayer
@@ -31,10 +30,9 @@ class Inference:
     lockstep: Group = ALONE  # data ranks that share weights under ZeRO 3, and so must make the same calls
 
     @torch.no_grad()
-    def loss(self, micro_batch: MicroBatch) -> Tensor:
+    def loss(self, batch: Batch) -> Tensor:
         """The summed negative log-likelihood on the last stage, and zero on the others."""
         beat()
-        batch = Batch.of(micro_batch, self.spans)
         tokens = sum(self.model.carried_tokens(batch))
         output = self.model(batch, self.receive(tokens) if tokens else None)
         if "output" in self.model.roles:
@@ -79,14 +77,14 @@ class Decoding:
         """
         self._any_rank_goes_on(True)
         self._hypotheses, self._time = len(tokens), self._time + 1
-        return self._advance(Tokens(tokens, torch.full_like(tokens, self._time - 1)), parents)
+        return self._advance(tokens, parents, self._time - 1)
 
     def finish(self) -> None:
         """Keep the ranks in lockstep company until the last of them is done."""
         while self._any_rank_goes_on(False):
             self._pasts = [Past() for _ in self._layers]
             idle = torch.zeros(self._hypotheses, dtype=torch.long, device=self._inference.grid.device)
-            self._advance(Tokens(idle, idle), idle)
+            self._advance(idle, idle, 0)
 
     def _any_rank_goes_on(self, this_one: bool) -> bool:
         beat()
@@ -94,8 +92,9 @@ class Decoding:
         return bool(group.max_(torch.tensor(int(this_one), device=device))) if group.size > 1 else this_one
 
     @torch.no_grad()
-    def _advance(self, newest: Tokens, parents: Tensor) -> Tensor:
+    def _advance(self, tokens: Tensor, parents: Tensor, time: int) -> Tensor:
         model, pipeline = self._inference.model, self._inference.grid.pipeline
+        newest = model.locate("target", Tokens(tokens, torch.full_like(tokens, time)), time + 1, time)
         x: Any = self._inference.receive(len(parents)) if model.crossing(model.layers.start)[1] else None
         if "target" in model.roles:
             x = model.embed("target", newest)

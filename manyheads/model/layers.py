@@ -9,44 +9,50 @@ from torch import Tensor, nn
 from manyheads.config.schema import ModelConfig
 from manyheads.model.attention import CrossAttention, Past, SelfAttention
 from manyheads.model.batch import Batch, Tokens
+from manyheads.model.costs import hidden_features
 from manyheads.model.dropout import dropout
+from manyheads.model.norms import NORMS
 from manyheads.model.spans import Spans
 from manyheads.parallel.grid import Group
-from manyheads.parallel.parameters import ONES, ZEROS, Init, new_parameter, xavier_bound
+from manyheads.parallel.parameters import Init, xavier_bound
 from manyheads.parallel.tensor import SplitInputLinear, SplitOutputLinear
 
-_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {"relu": F.relu, "gelu": F.gelu, "swish": F.silu}
+
+def _swiglu(x: Tensor) -> Tensor:
+    """Each unit's gate and value are neighbours, so a tensor split keeps them together."""
+    gates, values = x.unflatten(-1, (-1, 2)).unbind(-1)
+    return F.silu(gates) * values
 
 
-class LayerNorm(nn.Module):
-    def __init__(self, d_model: int) -> None:
-        super().__init__()
-        self.weight = new_parameter((d_model,), ONES)
-        self.bias = new_parameter((d_model,), ZEROS)
-
-    def forward(self, x: Tensor) -> Tensor:
-        return F.layer_norm(x, x.shape[-1:], self.weight, self.bias)
+_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "relu": F.relu,
+    "gelu": F.gelu,
+    "swish": F.silu,
+    "swiglu": _swiglu,
+}
 
 
 class FeedForward(nn.Module):
-    def __init__(self, config: ModelConfig, group: Group) -> None:
+    def __init__(self, config: ModelConfig, group: Group, gain: float) -> None:
         super().__init__()
-        init = Init("uniform", (xavier_bound(config.d_model, config.d_ff),))
-        self.up = SplitOutputLinear(config.d_model, config.d_ff, init, group, bias=True)
+        d_model, d_ff, bound = config.d_model, config.d_ff, xavier_bound(config.d_model, config.d_ff)
+        self.up = SplitOutputLinear(d_model, hidden_features(config), Init("uniform", (bound,)), group, bias=True)
         self.activation = _ACTIVATIONS[config.activation]
-        self.down = SplitInputLinear(config.d_ff, config.d_model, init, group, bias=True)
+        self.down = SplitInputLinear(d_ff, d_model, Init("uniform", (gain * bound,)), group, bias=True)
 
     def forward(self, x: Tensor) -> Tensor:
         return self.down(self.activation(self.up(x)))
 
 
 class _Layer(nn.Module):
-    def __init__(self, config: ModelConfig, group: Group, place: str) -> None:
+    def __init__(self, config: ModelConfig, group: Group, place: str, sublayers: list[str], depth: int) -> None:
         super().__init__()
         self.config, self.place = config, place
-        self.self_attention = SelfAttention(config, group, f"{place}.self_attention")
-        self.feed_forward = FeedForward(config, group)
-        self.norms = nn.ModuleDict({name: LayerNorm(config.d_model) for name in ("self_attention", "feed_forward")})
+        # With this on each sublayer's last matrix, a stack adds as much variance at any depth.
+        self.gain = (len(sublayers) * depth) ** -0.5 if config.init == "depth_scaled" else 1.0
+        self.self_attention = SelfAttention(config, group, f"{place}.self_attention", self.gain)
+        self.feed_forward = FeedForward(config, group, self.gain)
+        self.norms = nn.ModuleDict({name: NORMS[config.norm_type](config.d_model) for name in sublayers})
 
     def residual(self, name: str, x: Tensor, tokens: Tokens, sublayer: Callable[..., Tensor], *context: Any) -> Tensor:
         """`LayerNorm(x + Dropout(Sublayer(x)))`, or with pre-norm `x + Dropout(Sublayer(LayerNorm(x)))`."""
@@ -57,6 +63,9 @@ class _Layer(nn.Module):
 
 
 class EncoderLayer(_Layer):
+    def __init__(self, config: ModelConfig, group: Group, place: str) -> None:
+        super().__init__(config, group, place, ["self_attention", "feed_forward"], config.encoder_layers)
+
     def forward(self, x: Tensor, source: Tokens, spans: Spans) -> Tensor:
         x = self.residual("self_attention", x, source, self.self_attention, spans, source)
         return self.residual("feed_forward", x, source, self.feed_forward)
@@ -64,18 +73,17 @@ class EncoderLayer(_Layer):
 
 class DecoderLayer(_Layer):
     def __init__(self, config: ModelConfig, group: Group, place: str) -> None:
-        super().__init__(config, group, place)
-        self.cross_attention = CrossAttention(config, group, f"{place}.cross_attention")
-        self.norms["cross_attention"] = LayerNorm(config.d_model)
+        sublayers = ["self_attention", "feed_forward", "cross_attention"]
+        super().__init__(config, group, place, sublayers, config.decoder_layers)
+        self.cross_attention = CrossAttention(config, group, f"{place}.cross_attention", self.gain)
 
-    def forward(self, x: Tensor, memory: Tensor, batch: Batch) -> Tensor:
-        target = batch.target
+    def forward(self, x: Tensor, memory: Tensor, target: Tokens, batch: Batch) -> Tensor:
         x = self.residual("self_attention", x, target, self.self_attention, batch.decoder_spans, target)
         x = self.residual("cross_attention", x, target, self.cross_attention, memory, batch.cross_spans, target)
         return self.residual("feed_forward", x, target, self.feed_forward)
 
     def step(self, x: Tensor, newest: Tokens, past: Past, parents: Tensor, remembered: list[Tensor]) -> Tensor:
         """`forward` for the newest token of each hypothesis."""
-        x = self.residual("self_attention", x, newest, self.self_attention.step, past, parents)
+        x = self.residual("self_attention", x, newest, self.self_attention.step, newest, past, parents)
         x = self.residual("cross_attention", x, newest, self.cross_attention.step, remembered)
         return self.residual("feed_forward", x, newest, self.feed_forward)

@@ -1,58 +1,65 @@
 """The output projection and label-smoothed cross-entropy as one operation, a chunk of tokens at a time.
 
 The logits of a whole micro-batch never exist: each chunk's gradients are made at once, while its logits are at
-hand. With smoothing e over V classes, a token's loss is `logsumexp(z) - (1 - e) z[label] - e mean(z)`.
+hand. With smoothing e over V classes, a token's loss is `logsumexp(z) - (1 - e) z[label] - e mean(z)`, plus any
+z-loss, `c logsumexp(z)^2`.
 """
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from manyheads.model.costs import LOSS_CHUNK_LOGITS, LOSS_CHUNK_TOKENS
 from manyheads.parallel.tensor import SplitVocabulary, fan_out
 
-# Logits in a chunk: on a CPU few enough for its cache, on a GPU enough to fill it.
-_CHUNK_LOGITS = {"cpu": 1 << 21, "cuda": 1 << 27}
 _LOG2_E = math.log2(math.e)
-_FEWEST_CHUNK_TOKENS = 256  # each chunk reads the whole matrix
 
 
-def summed_loss(vocabulary: SplitVocabulary, x: Tensor, labels: Tensor, smoothing: float) -> Tensor:
+class Objective(NamedTuple):
+    smoothing: float = 0.0
+    z_loss: float = 0.0
+
+
+LIKELIHOOD = Objective()
+
+
+def summed_loss(vocabulary: SplitVocabulary, x: Tensor, labels: Tensor, objective: Objective, tally: Tensor) -> Tensor:
     """[tokens, d_model] and [tokens] -> the fp32 sum of the tokens' losses, on every tensor rank."""
     x = fan_out(x, vocabulary.group)
-    return _FusedLoss.apply(x, vocabulary.weight, labels, smoothing, vocabulary, torch.is_grad_enabled())
+    return _FusedLoss.apply(x, vocabulary.weight, (labels, objective, tally, vocabulary, torch.is_grad_enabled()))
 
 
 class _FusedLoss(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any, x: Tensor, weight: Tensor, labels: Tensor, smoothing: float, vocabulary: SplitVocabulary, learn: bool
-    ) -> Tensor:
+    def forward(ctx: Any, x: Tensor, weight: Tensor, given: tuple) -> Tensor:
+        labels, (smoothing, z_loss), tally, vocabulary, learn = given
         group, real = vocabulary.group, vocabulary.real_rows
         exact = torch.promote_types(x.dtype, torch.float32)
         rows, here = vocabulary.locate(labels[:, None])
-        label_weights = here.to(exact) * (1 - smoothing)
-        chunk = max(_CHUNK_LOGITS.get(x.device.type, 1 << 27) // len(weight), _FEWEST_CHUNK_TOKENS)
+        chunk = max(LOSS_CHUNK_LOGITS[x.device.type] // len(weight), LOSS_CHUNK_TOKENS)
         chunks = -(-len(x) // chunk)
 
         # mean(z) is linear in x and in the matrix, so neither it nor its gradients need the logits.
         uniform = smoothing / vocabulary.size
         x_sum, weight_sum = x.sum(0, dtype=exact), weight[:real].sum(0, dtype=exact)
-        credit = uniform * x_sum.dot(weight_sum)
-        normalisers = torch.zeros_like(credit)
-        grad_x = []
         grad_weight = weight.new_zeros(weight.shape if learn else 0, dtype=exact)
-        for part, row, label_weight in zip(*(t.tensor_split(chunks) for t in (x, rows, label_weights)), strict=True):
+        grad_x, by_token = [], []
+        for part, row, is_here in zip(*(t.tensor_split(chunks) for t in (x, rows, here.to(exact))), strict=True):
             z = (part @ weight.T).to(exact)
-            credit += (z.gather(1, row) * label_weight).sum()
+            label_logit = z.gather(1, row)
             z[:, real:] = -torch.inf
             peak = group.max_(z.amax(1, keepdim=True))
             torch.add(peak * -_LOG2_E, z, alpha=_LOG2_E, out=z).exp2_()  # exp(z - peak), in half the time of `exp`
             total = group.sum_(z.sum(1, keepdim=True))
-            normalisers += (peak + total.log()).sum()
+            normaliser = peak + total.log()
+            by_token.append(
+                torch.cat([normaliser, normaliser**2, label_logit * is_here, (label_logit == peak) * is_here], 1)
+            )
             if learn:
-                grad_z = z.div_(total).scatter_add_(1, row, -label_weight).to(x.dtype)
+                z.div_(total / (1 + 2 * z_loss * normaliser))
+                grad_z = z.scatter_add_(1, row, is_here * (smoothing - 1)).to(x.dtype)
                 grad_x.append(grad_z @ weight)
                 if x.dtype == exact:
                     grad_weight.addmm_(grad_z.T, part)
@@ -62,8 +69,11 @@ class _FusedLoss(torch.autograd.Function):
             grad_weight[:real] -= uniform * x_sum
             ctx.save_for_backward(torch.cat(grad_x) - uniform * weight_sum, grad_weight)
         ctx.dtype = x.dtype
-        return normalisers - group.sum_(credit)
+        normalisers, squares, label_logits, right = torch.cat(by_token).sum(0)
+        tally += torch.stack([normalisers / group.size - label_logits, right])
+        credit = (1 - smoothing) * label_logits + uniform * x_sum.dot(weight_sum)
+        return normalisers + z_loss * squares - group.sum_(credit)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return *((saved * grad).to(ctx.dtype) for saved in ctx.saved_tensors), None, None, None, None
+        return *((saved * grad).to(ctx.dtype) for saved in ctx.saved_tensors), None

@@ -1,4 +1,4 @@
-"""Positional encodings (section 3.5): places [tokens] -> [tokens, d_model]."""
+"""Positional encodings: added to the embeddings (section 3.5), or given to self-attention."""
 
 import numpy as np
 import torch
@@ -6,16 +6,31 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from manyheads.config.schema import ModelConfig
+from manyheads.model.costs import RELATIVE_BUCKETS
+from manyheads.model.spans import to_device
+from manyheads.parallel.grid import Group
 from manyheads.parallel.parameters import Init, new_parameter
+
+_RELATIVE_REACH = 128  # beyond this, all distances share a bucket
+
+
+def new_positions(config: ModelConfig, group: Group, causal: bool) -> nn.Module:
+    if config.positions == "learned":
+        return LearnedPositions(config)
+    if config.positions == "relative":
+        return RelativeBias(config, group, causal)
+    return Sinusoids(config.max_positions, config.key_size if config.positions == "rotary" else config.d_model)
 
 
 class Sinusoids(nn.Module):
+    """Places [tokens] -> fp32 [tokens, size]: sines on even features and cosines on odd ones."""
+
     table: Tensor
 
-    def __init__(self, config: ModelConfig) -> None:
+    def __init__(self, places: int, size: int) -> None:
         super().__init__()
-        features = np.arange(config.d_model)
-        angles = np.arange(config.max_positions)[:, None] / 10000 ** (features // 2 * 2 / config.d_model)
+        features = np.arange(size)
+        angles = np.arange(places)[:, None] / 10000 ** (features // 2 * 2 / size)
         table = np.where(features % 2 == 0, np.sin(angles), np.cos(angles))
         self.register_buffer("table", torch.from_numpy(table).float(), persistent=False)
 
@@ -34,4 +49,28 @@ class LearnedPositions(nn.Module):
         return F.embedding(places, self.weight)
 
 
-POSITIONS = {"sinusoidal": Sinusoids, "learned": LearnedPositions}
+def rotate(x: Tensor, sinusoids: Tensor) -> Tensor:
+    """Rotary positions: turn each pair of features of [tokens, heads, d_k] by its token's angle for that pair."""
+    sin, cos = sinusoids[:, None].unflatten(-1, (-1, 2)).unbind(-1)
+    even, odd = x.unflatten(-1, (-1, 2)).unbind(-1)
+    return torch.stack([even * cos - odd * sin, even * sin + odd * cos], -1).flatten(-2).to(x.dtype)
+
+
+class RelativeBias(nn.Module):
+    """T5's bias on attention scores, by head and by bucket of distance. A stack's layers share it."""
+
+    def __init__(self, config: ModelConfig, group: Group, causal: bool) -> None:
+        super().__init__()
+        self.causal = causal
+        self.weight = new_parameter((config.heads, RELATIVE_BUCKETS), Init("normal", (config.d_model**-0.5,)), group)
+
+    def forward(self, first_query: int, keys: int) -> Tensor:
+        """-> [heads, keys - first_query, keys]"""
+        ahead = np.arange(keys) - np.arange(first_query, keys)[:, None]
+        count = RELATIVE_BUCKETS if self.causal else RELATIVE_BUCKETS // 2
+        distance = np.maximum(-ahead, 0) if self.causal else abs(ahead)
+        near = count // 2  # each of these has a bucket; further ones share buckets that widen geometrically
+        far = near + np.log(np.maximum(distance, near) / near) / np.log(_RELATIVE_REACH / near) * near + 1e-9
+        bucket = np.where(distance < near, distance, np.minimum(far.astype(np.int64), count - 1))
+        bucket += count * (ahead > 0) * (not self.causal)
+        return F.embedding(to_device(bucket, self.weight.device), self.weight.T).permute(2, 0, 1)

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from manyheads.config.schema import ModelConfig
 from manyheads.data.examples import positions
+from manyheads.model.costs import flash_obstacle
 
 log = logging.getLogger(__name__)
 
@@ -34,7 +35,11 @@ class FlashSpans:
     longest_key: int
     causal: bool
 
-    def attend(self, queries: Tensor, keys: Tensor, values: Tensor, dropout: float) -> Tensor:
+    @property
+    def width(self) -> int:
+        return self.longest_key
+
+    def attend(self, queries: Tensor, keys: Tensor, values: Tensor, dropout: float, bias: Tensor | None) -> Tensor:
         from torch.nn.attention.varlen import varlen_attn
 
         extent = (self.query_bounds, self.key_bounds, self.longest_query, self.longest_key)
@@ -97,9 +102,15 @@ class PaddedSpans:
         allowed = allowed.tril() if causal else allowed
         return cls(queries, keys, torch.zeros_like(allowed, dtype=dtype).masked_fill_(~allowed, -torch.inf))
 
-    def attend(self, queries: Tensor, keys: Tensor, values: Tensor, dropout: float) -> Tensor:
+    @property
+    def width(self) -> int:
+        return self.mask.shape[-1]
+
+    def attend(self, queries: Tensor, keys: Tensor, values: Tensor, dropout: float, bias: Tensor | None) -> Tensor:
+        """A sentence is unbroken in its row, so a bias by distance serves every row."""
         spread = (self.queries.spread(queries), self.keys.spread(keys), self.keys.spread(values))
-        return self.queries.pack(F.scaled_dot_product_attention(*spread, self.mask, dropout))
+        mask = self.mask if bias is None else self.mask + bias
+        return self.queries.pack(F.scaled_dot_product_attention(*spread, mask, dropout))
 
 
 Spans = FlashSpans | PaddedSpans
@@ -153,8 +164,4 @@ def _why_not_flash(config: ModelConfig, device: torch.device, dtype: torch.dtype
         return "it needs an Ampere or later GPU"
     if dtype == torch.float32:
         return "it needs bf16 or fp16"
-    if config.attention_dropout:
-        return "it has no attention dropout"
-    if config.key_size != config.value_size or config.key_size % 8 or config.key_size > 256:
-        return "it needs d_k = d_v, a multiple of 8 up to 256"
-    return None
+    return flash_obstacle(config)

@@ -6,6 +6,7 @@ with the layer after it. Parameter names do not depend on the slice.
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, cast
 
 import torch
@@ -14,26 +15,28 @@ from torch.utils.checkpoint import checkpoint
 
 from manyheads.config.schema import ModelConfig
 from manyheads.model.batch import Batch, Tokens
+from manyheads.model.costs import position_roles, vocabulary_roles
 from manyheads.model.dropout import dropout
-from manyheads.model.layers import DecoderLayer, EncoderLayer, LayerNorm
+from manyheads.model.layers import DecoderLayer, EncoderLayer
 from manyheads.model.loss import summed_loss
-from manyheads.model.positions import POSITIONS
+from manyheads.model.norms import NORMS
+from manyheads.model.positions import new_positions
 from manyheads.model.spans import Spans
 from manyheads.parallel.grid import Group
 from manyheads.parallel.parameters import ALONE
 from manyheads.parallel.tensor import SplitVocabulary, look_up
 
 
-def _roles(config: ModelConfig, layers: range) -> list[str]:
-    """The uses that these layers have for a vocabulary matrix."""
-    places = {"source": 0, "target": config.encoder_layers, "output": config.depth - 1}
-    return [role for role, layer in places.items() if layer in layers]
-
-
 def tied_parameters(config: ModelConfig, stages: Sequence[range]) -> dict[str, list[int]]:
     """Each parameter that several layers use, with the stages that hold it."""
-    holders = [stage for stage, layers in enumerate(stages) if _roles(config, layers)]
-    return {"embeddings.shared.weight": holders} if config.tie_embeddings else {}
+    tied = {}
+    if config.tie_embeddings:
+        tied["embeddings.shared.weight"] = [n for n, layers in enumerate(stages) if vocabulary_roles(config, layers)]
+    for side in ("source", "target") if config.positions == "relative" else ():
+        tied[f"positions.{side}.weight"] = [
+            n for n, layers in enumerate(stages) if side in position_roles(config, layers)
+        ]
+    return tied
 
 
 class Transformer(nn.Module):
@@ -48,17 +51,22 @@ class Transformer(nn.Module):
         super().__init__()
         self.config, self.vocab_size, self.recompute = config, vocab_size, recompute
         self.layers = layers = layers or range(config.depth)
-        self.roles = _roles(config, layers)
+        self.roles = vocabulary_roles(config, layers)
         seam = config.encoder_layers
         matrices = dict.fromkeys("shared" if config.tie_embeddings else role for role in self.roles)
         self.embeddings = nn.ModuleDict({name: SplitVocabulary(vocab_size, config.d_model, group) for name in matrices})
-        self.positions = nn.ModuleDict({r: POSITIONS[config.positions](config) for r in self.roles if r != "output"})
+        sides = position_roles(config, layers)
+        self.positions = nn.ModuleDict({side: new_positions(config, group, causal=side == "target") for side in sides})
         self.encoder = nn.ModuleDict({str(n): EncoderLayer(config, group, f"encoder.{n}") for n in layers if n < seam})
         decoder_numbers = [n - seam for n in layers if seam <= n < config.depth - 1]
         self.decoder = nn.ModuleDict({str(n): DecoderLayer(config, group, f"decoder.{n}") for n in decoder_numbers})
         # Pre-norm leaves each stack's output unnormalised.
-        self.encoder_norm = LayerNorm(config.d_model) if config.norm == "pre" and seam - 1 in layers else None
-        self.decoder_norm = LayerNorm(config.d_model) if config.norm == "pre" and "output" in self.roles else None
+        self.encoder_norm = (
+            NORMS[config.norm_type](config.d_model) if config.norm == "pre" and seam - 1 in layers else None
+        )
+        self.decoder_norm = (
+            NORMS[config.norm_type](config.d_model) if config.norm == "pre" and "output" in self.roles else None
+        )
 
     def forward(self, batch: Batch, carried: Tensor | None = None) -> Tensor:
         """The summed loss; or, before the last stage, what is carried to the next: [carried tokens, d_model]."""
@@ -66,23 +74,36 @@ class Transformer(nn.Module):
         memory = self.encode(batch.source, batch.encoder_spans, memory)
         if "target" in self.roles:
             x = self.embed("target", batch.target)
+        target = self.locate("target", batch.target, batch.decoder_spans.width)
         for layer in self.decoder.values():
-            x = self._run(layer, x, memory, batch)
+            x = self._run(layer, x, memory, target, batch)
         if "output" in self.roles:
-            return self.project(summed_loss, x, batch.labels, batch.label_smoothing) * (not batch.is_filler)
+            return self.project(summed_loss, x, batch.labels, batch.objective, batch.tally) * (not batch.is_filler)
         return torch.cat(
             [part for part, crosses in zip((memory, x), self.crossing(self.layers.stop), strict=True) if crosses]
         )
 
     def embed(self, role: str, tokens: Tokens) -> Tensor:
         """[tokens] -> [tokens, d_model]"""
-        words = self._vocabulary(role)(look_up, tokens.ids)
-        x = self.positions[role](tokens.positions).to(words.dtype).add(words, alpha=math.sqrt(self.config.d_model))
+        words, scale = self._vocabulary(role)(look_up, tokens.ids), math.sqrt(self.config.d_model)
+        if self.config.positions in ("sinusoidal", "learned"):
+            x = self.positions[role](tokens.positions).to(words.dtype).add(words, alpha=scale)
+        else:
+            x = words * scale
         return dropout(x, self.config.dropout, tokens, role)
+
+    def locate(self, side: str, tokens: Tokens, keys: int, first_query: int = 0) -> Tokens:
+        """The tokens with what this stage's self-attention needs to know of their positions."""
+        if side in self.positions and self.config.positions == "rotary":
+            return replace(tokens, rotation=self.positions[side](tokens.positions))
+        if side in self.positions and self.config.positions == "relative":
+            return replace(tokens, bias=self.positions[side](first_query, keys))
+        return tokens
 
     def encode(self, source: Tokens, spans: Spans, x: Tensor | None = None) -> Tensor:
         """Run this stage's part of the encoder, if any, on `x` from the stage before: [source tokens, d_model]."""
         x = self.embed("source", source) if "source" in self.roles else cast(Tensor, x)
+        source = self.locate("source", source, spans.width)
         for layer in self.encoder.values():
             x = self._run(layer, x, source, spans)
         return self.encoder_norm(x) if self.encoder_norm else x

@@ -69,6 +69,28 @@ class OptimizerState:
 
     def share_of(self, parameter: Any) -> tuple[int, list[Tensor]] | None:
         """This rank's offset in the flattened parameter, and views of the weights and both moments from there."""
+        if (place := self._locate(parameter)) is None:
+            return None
+        offset, partition, span = place
+        return offset, [
+            flat[span] for flat in (partition.data, *(self._adam.state[partition][name] for name in MOMENTS))
+        ]
+
+    @contextlib.contextmanager
+    def gradient_norms(self, parameters: dict[str, nn.Parameter]) -> Iterator[dict[str, Tensor]]:
+        """Of this rank's share of each parameter, as Adam gets them in a step within the block: clipped."""
+        places = {name: place for name, parameter in parameters.items() if (place := self._locate(parameter))}
+        norms: dict[str, Tensor] = {}
+
+        def measure(adam: Any, *_: Any) -> None:
+            stepping = {partition for group in adam.param_groups for partition in group["params"]}
+            norms.update({name: flat.grad[span].norm() for name, (_, flat, span) in places.items() if flat in stepping})
+
+        with self._adam.register_step_pre_hook(measure):
+            yield norms
+
+    def _locate(self, parameter: Any) -> tuple[int, Any, slice] | None:
+        """The offset of this rank's share in the parameter, the flat partition that holds it, and where."""
         if self._is_stage_3:
             index, start, size = self._zero.grad_position[self._zero.get_param_id(parameter)]
             offset = size * torch.distributed.get_rank(self._zero.dp_process_group)
@@ -78,9 +100,7 @@ class OptimizerState:
             start, size = mapping.hp_fragment_address.start, mapping.hp_fragment_address.numel
         else:
             return None
-        partition = self._partitions[index]
-        flats = [partition.data, *(self._adam.state[partition][name] for name in MOMENTS)]
-        return offset, [flat[start : start + size] for flat in flats]
+        return offset, self._partitions[index], slice(start, start + size)
 
     def update_working_copies(self) -> None:
         """After the fp32 weights were written to. A collective."""

@@ -23,6 +23,7 @@ from manyheads.parallel.engine_settings import deepspeed_settings
 from manyheads.parallel.grid import Grid, Group, rank_table
 from manyheads.parallel.parameters import Placement, placement_of
 from manyheads.parallel.precision import DTYPES
+from manyheads.parallel.stopwatch import Stopwatch
 from manyheads.parallel.watchdog import beat
 
 
@@ -47,9 +48,9 @@ class Fragment:
 class _Stage(nn.Module):
     """Feeds the model its micro-batches. DeepSpeed runs a stage's forward passes in order, so a queue serves."""
 
-    def __init__(self, model: nn.Module, pipeline: Group) -> None:
+    def __init__(self, model: nn.Module, pipeline: Group, stopwatch: Stopwatch) -> None:
         super().__init__()
-        self.model = model
+        self.model, self.stopwatch = model, stopwatch
         self.is_first, self.is_last = pipeline.rank == 0, pipeline.rank == pipeline.size - 1
         self.queue: deque[Any] = deque()
         self.loss_factor = 1.0
@@ -57,7 +58,8 @@ class _Stage(nn.Module):
 
     def forward(self, carried: Tensor) -> Tensor:
         beat()
-        output = self.model(self.queue.popleft(), None if self.is_first else carried)
+        with self.stopwatch("forward"):
+            output = self.model(self.queue.popleft(), None if self.is_first else carried)
         if not self.is_last:
             return output
         self.losses.append(output.detach())
@@ -82,11 +84,13 @@ class Engine:
     ) -> None:
         self._grid, self._tied = grid, tied
         self._tied_copies = {name for name, stages in tied.items() if grid.pipeline.rank != stages[0]}
+        self.stopwatch = Stopwatch(grid.device)
         settings = deepspeed_settings(config, precision)
         start_deepspeed(grid.device)
         with redirect_stdout(io.StringIO()):  # DeepSpeed prints its topology
             self._engine = self._initialize(build, config, settings, DTYPES[precision])
         self.state = OptimizerState(self._engine)
+        self._engine.optimizer.step = self.stopwatch("optimizer")(self._engine.optimizer.step)
         if grid.pipeline.size > 1:
             self._tie()
 
@@ -102,7 +106,7 @@ class Engine:
             )
         with building:
             self.model = build()
-        module = self._stage = _Stage(self.model, grid.pipeline)
+        module = self._stage = _Stage(self.model, grid.pipeline, self.stopwatch)
         adam = _adam(self._stage, () if mpu else self._tied, config.optimizer)
         if not mpu:  # one layer a stage: the model has already been cut
             layers = [self._stage if stage == grid.pipeline.rank else None for stage in range(grid.pipeline.size)]
@@ -160,15 +164,15 @@ class Engine:
 
 
 def _adam(stage: _Stage, tied: Collection[str], config: OptimizerConfig) -> torch.optim.AdamW:
-    """Weight decay is for matrices. Tied ones have a group of their own, so that every stage partitions them alike."""
-    groups: dict[str, list[nn.Parameter]] = {"matrices": [], "vectors": [], **({"tied": []} if tied else {})}
+    """Weight decay is for matrices. A tied one has a group to itself, so that every stage partitions it alike."""
+    groups: dict[str, list[nn.Parameter]] = {kind: [] for kind in ("matrices", "vectors", *tied)}
     for name, parameter in stage.model.named_parameters():
         is_vector = len(placement_of(parameter).shape) == 1
-        groups["tied" if name in tied else "vectors" if is_vector else "matrices"].append(parameter)
-    for kind, members in groups.items():
+        groups[name if name in tied else "vectors" if is_vector else "matrices"].append(parameter)
+    for number, members in enumerate(groups.values()):
         if not members:  # each group's norm is a collective over all stages, so every stage needs every group
             members.append(nn.Parameter(torch.zeros(1)))
-            stage.register_parameter(f"placeholder_{kind}", members[0])
+            stage.register_parameter(f"placeholder_{number}", members[0])
     return torch.optim.AdamW(
         [
             {"params": members, "weight_decay": config.weight_decay * (kind != "vectors")}

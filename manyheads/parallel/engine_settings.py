@@ -2,13 +2,16 @@
 
 from typing import Any
 
-from manyheads.config.schema import Config, Precision
+from manyheads.config.schema import Config, ModelConfig, Precision
+
+
+def bucket_size(model: ModelConfig, tensor: int) -> int:
+    """Elements that are reduced at once: a few layers'. DeepSpeed's default is 5e8, whatever the model."""
+    return min(max(16 * model.d_model * model.d_ff // tensor, 1 << 22), 1 << 27)
 
 
 def deepspeed_settings(config: Config, precision: Precision) -> dict[str, Any]:
-    parallel = config.parallel
-    # DeepSpeed's default buckets hold 5e8 elements, whatever the model. These hold a few layers.
-    bucket = min(max(16 * config.model.d_model * config.model.d_ff // parallel.tensor, 1 << 22), 1 << 27)
+    parallel, bucket = config.parallel, bucket_size(config.model, config.parallel.tensor)
     return {
         # Placeholders: micro-batches are sized in tokens, and their count is set at each step.
         "train_micro_batch_size_per_gpu": 1,

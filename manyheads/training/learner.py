@@ -14,6 +14,7 @@ from manyheads.data.stream import MicroBatch, training_steps
 from manyheads.model.batch import Batch
 from manyheads.model.costs import pipeline_stages
 from manyheads.model.inference import Inference
+from manyheads.model.loss import Objective
 from manyheads.model.spans import SpanBuilder
 from manyheads.model.transformer import Transformer, tied_parameters
 from manyheads.parallel.deepspeed_internals import MOMENTS
@@ -61,7 +62,8 @@ class Learner:
         self.engine.state.update_working_copies()
 
     def batch(self, micro_batch: MicroBatch, step: int) -> Batch:
-        return Batch.of(micro_batch, self._spans, (self.config.seed, step), self.config.train.label_smoothing)
+        objective = Objective(self.config.train.label_smoothing, self.config.train.z_loss)
+        return Batch.of(micro_batch, self._spans, (self.config.seed, step), objective)
 
     def steps(self, done: int, position: int) -> Generator[Step, None, None]:
         """The steps after step `done`, which ended at `position` of the data, built ahead of their use."""

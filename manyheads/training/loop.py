@@ -16,9 +16,10 @@ from manyheads.model.costs import parameter_count
 from manyheads.parallel.engine import StepResult
 from manyheads.parallel.grid import Grid
 from manyheads.training.checkpoints import Checkpoints, find_progress
-from manyheads.training.learner import Learner, Step
+from manyheads.training.learner import Learner
+from manyheads.training.monitor import Monitor
+from manyheads.training.profiling import Profiler
 from manyheads.training.reporter import Reporter
-from manyheads.training.schedule import learning_rate
 from manyheads.training.stopping import listen_for_stop, stop_file_exists, stop_signal
 from manyheads.training.trial import try_largest_step
 from manyheads.training.validation import Validator, validation_metrics
@@ -60,51 +61,61 @@ def train(config: Config, grid: Grid, accelerator: Any) -> None:
                 validator.try_largest_batch()
         if not progress.step:
             checkpoints.try_saving(progress)
-        reporter = stack.enter_context(closing(Reporter(run, accelerator, progress.step, config.train.steps)))
-        with on_out_of_memory(_STEP_ADVICE):
-            _loop(learner, progress, checkpoints, validator, reporter)
+        reporter = stack.enter_context(closing(Reporter(config, accelerator, progress.step)))
+        with on_out_of_memory(_STEP_ADVICE), closing(Profiler(config, grid)) as profiler:
+            _loop(learner, progress, checkpoints, validator, reporter, profiler)
 
 
 def _loop(
-    learner: Learner, progress: Progress, checkpoints: Checkpoints, validator: Validator | None, reporter: Reporter
+    learner: Learner,
+    progress: Progress,
+    checkpoints: Checkpoints,
+    validator: Validator | None,
+    reporter: Reporter,
+    profiler: Profiler,
 ) -> None:
     config, train = learner.config, learner.config.train
     steps = learner.steps(progress.step, progress.position)
-    saved_at = time.monotonic()
+    monitor, saved_at = Monitor(learner), time.monotonic()
     while not progress.is_finished(train):
-        step = next(steps)
-        result = learner.update(step)
+        number = progress.step + 1
+        by_layer = _is_due(number, train.layer_norms_every)
+        is_logged = _is_due(number, train.log_every) or by_layer or number == train.steps
+        with profiler.step(number):
+            step, result = monitor.update(steps, is_logged, by_layer)
         agreed = _agree(learner, result, saved_at)
-        progress.step, progress.position = step.number, step.next_position
+        progress.step, progress.position = number, step.next_position
         progress.skipped_in_a_row = 0 if result.applied else progress.skipped_in_a_row + 1
-        reporter.count(step.target_tokens)
 
-        metrics: dict[str, float] = {}
-        if _is_due(step, train.log_every) or step.number == train.steps or not result.applied:
-            metrics |= _step_metrics(learner, step, result, agreed.loss) | {"speed/tokens_per_second": reporter.speed()}
+        metrics = monitor.step_metrics(step, result, agreed.loss) if is_logged or not result.applied else {}
         if not result.applied:
-            log.warning("Skipped step %d: a gradient was not finite", step.number)
-        if validator and (_is_due(step, train.validate_every) or step.number == train.steps):
-            with on_out_of_memory(_VALIDATION_ADVICE):
-                progress.validations.append(validator.validate(step.number))
+            log.warning("Skipped step %d: a gradient was not finite", number)
+        elif by_layer:
+            metrics |= monitor.layer_metrics(step, result)
+        if validator and (_is_due(number, train.validate_every) or number == train.steps):
+            with monitor.stopwatch("validation"), on_out_of_memory(_VALIDATION_ADVICE):
+                progress.validations.append(validator.validate(number))
+                if train.samples:
+                    reporter.show(number, validator.samples())
             metrics |= validation_metrics(progress.validations[-1])
-        reporter.report(step.number, metrics)
+        reporter.report(number, metrics)
 
         if progress.skipped_in_a_row >= train.max_skipped_steps:
             raise Failure(
                 f"gradients were not finite for {progress.skipped_in_a_row} steps in a row (train.max_skipped_steps), "
-                f"up to step {step.number}. The checkpoints are intact. Try another train.precision, "
+                f"up to step {number}. The checkpoints are intact. Try another train.precision, "
                 "or a new run with a lower optimizer.lr"
             )
-        progress.scheduled = _is_due(step, train.checkpoint_every) or agreed.save_by_clock
-        is_among_best = step.number in progress.ranked_steps(train.best_by)[: config.average.best or 1]
+        progress.scheduled = _is_due(number, train.checkpoint_every) or agreed.save_by_clock
+        is_among_best = number in progress.ranked_steps(train.best_by)[: config.average.best or 1]
         is_healthy = progress.skipped_in_a_row < 2  # a diverged run must not push out its good checkpoints
         if ((progress.scheduled or is_among_best) and is_healthy) or agreed.stop or progress.is_finished(train):
-            checkpoints.save(progress)
+            with monitor.stopwatch("checkpoint"):
+                checkpoints.save(progress)
         if progress.scheduled:
             saved_at = time.monotonic()
         if agreed.stop and not progress.is_finished(train):
-            raise Stopped(f"Saved step {step.number} and stopped. The same command goes on from there", agreed.signal)
+            raise Stopped(f"Saved step {number} and stopped. The same command goes on from there", agreed.signal)
     if progress.is_out_of_patience(train):
         log.info("Stopped early: no better validation %s in %d tries", train.best_by, train.patience)
 
@@ -126,21 +137,8 @@ def _agree(learner: Learner, result: StepResult, saved_at: float) -> _Agreed:
     return _Agreed(loss, late > 0, stop_file + signalled > 0, round(signals / max(signalled, 1)))
 
 
-def _is_due(step: Step, every: int) -> bool:
-    return every > 0 and step.number % every == 0
-
-
-def _step_metrics(learner: Learner, step: Step, result: StepResult, loss: float) -> dict[str, float]:
-    loss_scale = learner.engine.state.loss_scale
-    return {
-        "train/loss": loss,
-        "train/grad_norm": float(result.grad_norm) if result.applied else torch.inf,
-        "train/lr": learning_rate(learner.config, step.number),
-        "train/tokens": step.target_tokens,
-        "train/epoch": step.next_position / learner.manifest.examples,
-        "train/skipped": int(not result.applied),
-        **({"train/loss_scale": loss_scale["cur_scale"]} if loss_scale else {}),
-    }
+def _is_due(step: int, every: int) -> bool:
+    return every > 0 and step % every == 0
 
 
 def _announce(learner: Learner, progress: Progress) -> None:

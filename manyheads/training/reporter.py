@@ -1,13 +1,14 @@
 """What a run shows: TensorBoard, `metrics.jsonl`, and a progress bar on a terminal or else plain lines."""
 
 import logging
-import time
 from typing import Any
 
 from tqdm import tqdm
 
-from manyheads.checkpoint.run_folder import RunFolder
+from manyheads.config.schema import Config
+from manyheads.training import dashboard
 from manyheads.training.metrics import METRICS_FILE, append_metrics, rewind_metrics
+from manyheads.training.validation import Samples
 
 log = logging.getLogger(__name__)
 
@@ -23,28 +24,23 @@ _SHOWN = {
 class Reporter:
     """Every rank has one; only the main rank's writes anything."""
 
-    def __init__(self, run: RunFolder, accelerator: Any, done: int, steps: int) -> None:
-        self._file, self._accelerator, self._steps = run / METRICS_FILE, accelerator, steps
+    def __init__(self, config: Config, accelerator: Any, done: int) -> None:
+        self._file, self._accelerator, self._steps = config.run_dir / METRICS_FILE, accelerator, config.train.steps
         self._is_main = accelerator.is_main_process
+        # TensorBoard forgets what earlier event files hold from this step on, so that curves do not fold back.
+        accelerator.init_trackers("tensorboard", init_kwargs={"tensorboard": {"purge_step": done + 1}})
         if self._is_main:
             rewind_metrics(self._file, done)
-        accelerator.init_trackers("tensorboard", init_kwargs={"tensorboard": {"purge_step": done + 1}})
-        self._bar = tqdm(
-            total=steps, initial=done, unit="step", dynamic_ncols=True, disable=None if self._is_main else True
-        )
-        self._tokens, self._since = 0, time.monotonic()
+            dashboard.write_start(accelerator.get_tracker("tensorboard"), config, done)
+        hidden = None if self._is_main else True
+        self._bar = tqdm(total=self._steps, initial=done, unit="step", dynamic_ncols=True, disable=hidden)
 
-    def count(self, tokens: int) -> None:
-        self._tokens += tokens
-        self._bar.update()
-
-    def speed(self) -> float:
-        """Target tokens a second of wall time, since the last call."""
-        tokens, since = self._tokens, self._since
-        self._tokens, self._since = 0, time.monotonic()
-        return tokens / (self._since - since)
+    def show(self, step: int, samples: Samples) -> None:
+        if self._is_main:
+            dashboard.write_samples(self._accelerator.get_tracker("tensorboard"), samples, step)
 
     def report(self, step: int, metrics: dict[str, float]) -> None:
+        self._bar.update()
         if not (self._is_main and metrics):
             return
         append_metrics(self._file, step, metrics)

@@ -1,6 +1,7 @@
 """Validation loss and BLEU of the model in training. Each sentence counts once, on any layout."""
 
 import math
+from typing import NamedTuple
 
 import torch
 
@@ -9,9 +10,16 @@ from manyheads.data.examples import Examples
 from manyheads.data.manifest import VALID_FILE, ValidationSet
 from manyheads.data.stream import share_examples
 from manyheads.data.tokenizer import TOKENIZER_FILE, Tokenizer
-from manyheads.evaluation.scores import bleu_metric
+from manyheads.evaluation.scores import score
 from manyheads.evaluation.translator import translate_lines
+from manyheads.model.batch import Batch
+from manyheads.training.attention_maps import AttentionMap, attention_maps
 from manyheads.training.learner import Learner
+
+
+class Samples(NamedTuple):
+    translations: list[tuple[str, str, str]]  # source, translation, reference
+    attention: dict[str, AttentionMap]
 
 
 class Validator:
@@ -20,16 +28,29 @@ class Validator:
         config = learner.config
         self._pairs = ValidationSet.read(config.data_dir / VALID_FILE).pairs
         self._tokenizer = Tokenizer(config.data_dir / TOKENIZER_FILE)
-        self._bleu = bleu_metric(config.data.target_lang or "")
+        self._translations: list[str] = []
 
     def validate(self, step: int) -> Validation:
-        return Validation(step=step, loss=self._loss(self._pairs), bleu=self._score(self._pairs))
+        validation = Validation(step=step, loss=self._loss(self._pairs))
+        self._translations = self._translate(self._pairs)
+        if self._translations:
+            lang = self._learner.config.data.target_lang or ""
+            scores = score(self._translations, [[target for _, target in self._pairs]], lang)
+            validation.bleu, validation.chrf = scores["bleu"], scores["chrf"]
+        return validation
+
+    def samples(self) -> Samples:
+        """From the last validation."""
+        pairs = self._pairs[: self._learner.config.train.samples]
+        rows = [(source, text, target) for (source, target), text in zip(pairs, self._translations, strict=False)]
+        with self._learner.inference() as inference:
+            return Samples(rows, attention_maps(inference, self._tokenizer, *pairs[0]))
 
     def try_largest_batch(self) -> None:
         count = self._learner.config.decode.batch_size * self._learner.grid.data.size
         longest = sorted(self._pairs, key=lambda pair: -len(pair[0]))[:count]
         self._loss(longest)
-        self._score(longest)
+        self._translate(longest)
 
     def _loss(self, pairs: list[tuple[str, str]]) -> float:
         """The negative log-likelihood of a target token, without label smoothing."""
@@ -39,23 +60,23 @@ class Validator:
         examples = Examples.from_ids(sources, targets)
         total = torch.zeros((), dtype=torch.float64, device=grid.device)
         with self._learner.inference() as inference:
-            for micro_batch in share_examples(
-                examples, config.train.micro_batch_tokens, grid.data.rank, grid.data.size
-            ):
-                total += inference.loss(micro_batch)
+            for micro in share_examples(examples, config.train.micro_batch_tokens, grid.data.rank, grid.data.size):
+                total += inference.loss(Batch.of(micro, inference.spans))
         return grid.world.sum_(total).item() / grid.tensor.size / len(examples.target.tokens)
 
-    def _score(self, pairs: list[tuple[str, str]]) -> float | None:
+    def _translate(self, pairs: list[tuple[str, str]]) -> list[str]:
         config = self._learner.config
         if not config.train.valid_beam:
-            return None
-        sources, references = map(list, zip(*pairs, strict=True))
+            return []
         decode = config.decode.model_copy(update={"beam": config.train.valid_beam})
         with self._learner.inference() as inference:
-            translations = translate_lines(inference, self._tokenizer, sources, decode)
-        return self._bleu.corpus_score([best.text for (best,) in translations], [references]).score
+            translations = translate_lines(inference, self._tokenizer, [source for source, _ in pairs], decode)
+        return [best.text for (best,) in translations]
 
 
 def validation_metrics(validation: Validation) -> dict[str, float]:
-    metrics = {"valid/loss": validation.loss, "valid/perplexity": math.exp(min(validation.loss, 100))}
-    return metrics if validation.bleu is None else {**metrics, "valid/bleu": validation.bleu}
+    metrics = {
+        **validation.model_dump(exclude={"step"}, exclude_none=True),
+        "perplexity": math.exp(min(validation.loss, 100)),
+    }
+    return {f"valid/{name}": value for name, value in metrics.items()}

@@ -1,0 +1,64 @@
+"""The share of a run's time that goes to monitoring at its defaults, timed inside one run.
+
+python benchmarks/monitoring.py [key=value ...]
+"""
+
+import functools
+import sys
+import tempfile
+import time
+from collections import Counter
+from typing import Any
+
+from manyheads.config.loading import load_config
+from manyheads.launcher import stages
+from manyheads.launcher.job import LocalJob
+from manyheads.training import loop
+from manyheads.training.learner import Learner
+from manyheads.training.monitor import Monitor
+from manyheads.training.reporter import Reporter
+from manyheads.training.validation import Validator
+
+# The quickstart's steps are short, which makes it a hard case. Its intervals are put back to the defaults.
+DEFAULTS = "train.steps=1000 train.validate_every=1000 train.checkpoint_every=1000"
+seconds: Counter[str] = Counter()
+
+
+def time_calls(owner: Any, name: str, label: str, sign: int = 1) -> None:
+    original = getattr(owner, name)
+
+    @functools.wraps(original)
+    def timed(*arguments: Any) -> Any:
+        start = time.perf_counter()
+        result = original(*arguments)
+        seconds[label] += sign * (time.perf_counter() - start)
+        return result
+
+    setattr(owner, name, timed)
+
+
+def main() -> None:
+    time_calls(Learner, "update", "steps")
+    time_calls(Monitor, "update", "around the steps, with the wait for data")
+    time_calls(Learner, "update", "around the steps, with the wait for data", -1)
+    time_calls(Monitor, "step_metrics", "scalars")
+    time_calls(Reporter, "report", "scalars")
+    time_calls(Monitor, "layer_metrics", "layer norms")
+    time_calls(Validator, "samples", "samples and attention maps")
+    time_calls(Reporter, "show", "samples and attention maps")
+    run_loop = loop._loop
+
+    def report(learner: Learner, *rest: Any) -> None:
+        seconds.clear()
+        run_loop(learner, *rest)
+        steps = seconds.pop("steps")
+        for label, spent in [*seconds.items(), ("all", seconds.total())] if learner.grid.is_main else []:
+            print(f"{label}: {spent / steps:.2%} of the steps' time")
+
+    loop._loop = report
+    with tempfile.TemporaryDirectory() as run:
+        stages.train(load_config("quickstart", [*DEFAULTS.split(), *sys.argv[1:], f"run_dir={run}"]), LocalJob())
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,23 @@
+# The settings that all the large sizes share, at 750M parameters. Add a `data` section.
+data: {vocab_size: 32000}
+model:
+  encoder_layers: 24
+  decoder_layers: 24
+  d_model: 1024
+  d_ff: 2816
+  heads: 16
+  dropout: 0.1
+  norm: pre
+  norm_type: rms
+  qk_norm: true
+  activation: swiglu
+  positions: rotary
+  init: depth_scaled
+optimizer: {lr: 0.0006, warmup_steps: 4000, schedule: cosine, betas: [0.9, 0.95], eps: 1.0e-8, weight_decay: 0.1, clip_norm: 1.0}
+train:
+  steps: 100000
+  batch_tokens: 131072
+  micro_batch_tokens: 8192
+  z_loss: 0.0001
+  validate_every: 2000
+  checkpoint_every: 1000

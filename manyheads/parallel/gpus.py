@@ -1,0 +1,27 @@
+"""Datasheet figures of common GPUs, for estimates and for utilisation."""
+
+from typing import NamedTuple
+
+
+class Gpu(NamedTuple):
+    memory: float  # GiB
+    teraflops: float  # dense, in 16 bits
+    memory_bandwidth: float  # GB/s
+    link_bandwidth: float  # GB/s each way to the node's other GPUs: NVLink, or PCIe where there is none
+    has_bf16: bool = True
+
+
+GPUS = {
+    "v100": Gpu(32, 125, 900, 150, has_bf16=False),
+    "a100-40gb": Gpu(40, 312, 1555, 300),
+    "a100": Gpu(80, 312, 2039, 300),
+    "l40s": Gpu(45, 362, 864, 32),
+    "h100": Gpu(80, 989, 3350, 450),
+    "h200": Gpu(140, 989, 4800, 450),
+    "b200": Gpu(178, 2250, 8000, 900),
+}
+
+
+def gpu_kind(name: str) -> str | None:
+    """From a device's or a SLURM resource's name, such as `NVIDIA A100-SXM4-40GB`."""
+    return next((kind for kind in GPUS if all(part in name.lower() for part in kind.split("-"))), None)

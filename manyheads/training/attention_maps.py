@@ -1,0 +1,80 @@
+"""Where the last encoder and decoder layers look in one pair, and its picture."""
+
+import warnings
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from manyheads.data.examples import Examples
+from manyheads.data.stream import MicroBatch
+from manyheads.data.tokenizer import BOS, EOS, Tokenizer
+from manyheads.model.batch import Batch
+from manyheads.model.inference import Inference
+from manyheads.model.spans import Spans
+
+_MOST_TOKENS = 40
+
+
+class AttentionMap(NamedTuple):
+    weights: np.ndarray  # [queries, keys]: the mean over heads
+    queries: list[str]
+    keys: list[str]
+
+
+@dataclass
+class _Recorder:
+    """Stands in for the spans of one sentence, and keeps the weights of the last layer that used them."""
+
+    spans: Spans
+    causal: bool
+    weights: list[np.ndarray] = field(default_factory=list)
+
+    @property
+    def width(self) -> int:
+        return self.spans.width
+
+    def attend(self, queries: Tensor, keys: Tensor, values: Tensor, dropout: float, bias: Tensor | None) -> Tensor:
+        scores = torch.einsum("qhd,khd->hqk", queries.float(), keys.float()) / queries.shape[-1] ** 0.5
+        if bias is not None:
+            scores += bias[:, : len(queries), : len(keys)]
+        if self.causal:
+            scores += torch.full_like(scores, -torch.inf).triu(1)
+        self.weights = [scores.softmax(-1).mean(0).cpu().numpy()]
+        return self.spans.attend(queries, keys, values, dropout, bias)
+
+
+def attention_maps(inference: Inference, tokenizer: Tokenizer, source: str, target: str) -> dict[str, AttentionMap]:
+    room = min(_MOST_TOKENS, inference.model.config.max_positions - 1)
+    source_ids, target_ids = (ids[:room] for ids in tokenizer.encode([source, target]))
+    batch = Batch.of(MicroBatch(Examples.from_ids([source_ids], [target_ids])), inference.spans)
+    recorders: dict[str, Any] = {
+        f"{kind}_spans": _Recorder(getattr(batch, f"{kind}_spans"), kind == "decoder")
+        for kind in ("encoder", "decoder", "cross")
+    }
+    inference.loss(replace(batch, **recorders))
+    read, given, written = map(tokenizer.pieces, ([*source_ids, EOS], [BOS, *target_ids], [*target_ids, EOS]))
+    maps, grid = {}, inference.grid
+    for kind, labels in {"encoder": (read, read), "decoder": (written, given), "cross": (written, read)}.items():
+        by_stage = grid.pipeline.gather(recorders[f"{kind}_spans"].weights)
+        last_layer = [weights for stage in by_stage for weights in stage][-1]
+        maps[kind] = AttentionMap(np.mean(grid.tensor.gather(last_layer), axis=0), *labels)
+    return maps
+
+
+def draw(attention: AttentionMap) -> np.ndarray:
+    """-> RGB [height, width, 3]"""
+    from matplotlib.backends.backend_agg import FigureCanvasAgg
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(1.6 + 0.22 * len(attention.keys), 1.6 + 0.22 * len(attention.queries)), layout="tight")
+    axes = figure.subplots()
+    axes.imshow(attention.weights, cmap="Blues", vmin=0)
+    axes.set_xticks(range(len(attention.keys)), attention.keys, rotation=90, parse_math=False)
+    axes.set_yticks(range(len(attention.queries)), attention.queries, parse_math=False)
+    canvas = FigureCanvasAgg(figure)
+    with warnings.catch_warnings(action="ignore"):  # one for each character that the font lacks
+        canvas.draw()
+    return np.asarray(canvas.buffer_rgba())[:, :, :3]

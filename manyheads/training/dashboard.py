@@ -1,0 +1,71 @@
+"""What TensorBoard gets besides scalars: a layout, the config, hyperparameters and samples."""
+
+import textwrap
+from typing import Any
+
+from torch.utils.tensorboard.summary import hparams
+
+from manyheads.checkpoint.run_folder import dump_config
+from manyheads.config.schema import Config
+from manyheads.training.attention_maps import draw
+from manyheads.training.validation import Samples
+
+# Sections of charts, each of the tags that match a pattern.
+_LAYOUT = {
+    "1. Quality": {
+        "Loss": "(train|valid)/loss$",
+        "Perplexity": "(train|valid)/perplexity",
+        "Accuracy": "train/accuracy",
+        "Validation BLEU and chrF": "valid/(bleu|chrf)",
+    },
+    "2. Health": {
+        "Learning rate": "train/lr",
+        "Gradient norm": "train/grad_norm",
+        "Skipped steps": "train/skipped",
+        "Loss scale (fp16)": "train/loss_scale",
+    },
+    "3. Speed": {
+        "Target tokens a second": "speed/tokens_per_second",
+        "TFLOP/s": "speed/teraflops",
+        "Utilisation": "speed/utilisation",
+        "Seconds of a step": "time/",
+        "Slowest rank": "speed/slowest_rank$",
+        "Its lag": "speed/slowest_rank_lag",
+        "Peak GiB by stage": "memory/",
+    },
+    "4. Layers": {"Gradient norms": "grad_norm/", "Update norms": "update_norm/"},
+}
+
+
+def write_start(tracker: Any, config: Config, step: int) -> None:
+    writer = tracker.writer
+    writer.add_custom_scalars(
+        {
+            section: {title: ["Multiline", [tags]] for title, tags in charts.items()}
+            for section, charts in _LAYOUT.items()
+        }
+    )
+    tracker.log({"config": _verbatim(dump_config(config))}, step)
+    sections = config.model_dump(mode="json", include={"model", "optimizer", "train", "parallel"})
+    settings = {
+        f"{section}.{key}": value if isinstance(value, int | float) else str(value)
+        for section, values in sections.items()
+        for key, value in values.items()
+    }
+    final = [f"test/{name}/{score}" for name in config.data.test for score in ("bleu", "chrf")]
+    # Not `add_hparams`, which would start a second run beside this one.
+    for summary in hparams({"seed": config.seed, **settings}, dict.fromkeys([*final, "valid/bleu", "valid/loss"], 0)):
+        writer.file_writer.add_summary(summary, step)
+
+
+def write_samples(tracker: Any, samples: Samples, step: int) -> None:
+    if samples.translations:
+        form = "source:      {}\ntranslation: {}\nreference:   {}"
+        tracker.log({"valid/samples": _verbatim("\n\n".join(form.format(*row) for row in samples.translations))}, step)
+    pictures = {f"attention/{kind}": draw(attention)[None] for kind, attention in samples.attention.items()}
+    tracker.log_images(pictures, step, dataformats="NHWC")
+
+
+def _verbatim(text: str) -> str:
+    """TensorBoard renders Markdown, in which an indented block stays as it is."""
+    return textwrap.indent(text, "    ")
