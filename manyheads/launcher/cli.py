@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 
 _PATH = click.Path(path_type=Path)
 _COUNT = click.IntRange(min=1)
+_AMOUNT = click.FloatRange(min=0, min_open=True)
 _overrides = click.argument("overrides", nargs=-1, metavar="[KEY=VALUE]...")
 
 
@@ -70,10 +71,11 @@ def main() -> None:
 
 def _load(name: str, overrides: tuple[str, ...], job: "LocalJob") -> "Config":
     from manyheads.config.loading import load_config
+    from manyheads.launcher.stages import with_planned_layout
 
     config = load_config(name, overrides)
     job.timeout = config.parallel.timeout_seconds
-    return config
+    return with_planned_layout(config, job)
 
 
 def _say(job: "LocalJob", text: str) -> None:
@@ -191,18 +193,67 @@ def verify(job: "LocalJob", name: str, overrides: tuple[str, ...], steps: int) -
 
 
 @main.command()
+@click.argument("name", metavar="CONFIG")
+@_overrides
+@click.option("--gpus", type=_COUNT, required=True, help="How many in all.")
+@click.option("--gpu", metavar="KIND", help="v100, a100-40gb, a100, l40s, h100, h200 or b200.")
+@click.option("--gpu-memory", type=_AMOUNT, metavar="GIB", help="For another kind, or to change this one's.")
+@click.option("--gpus-per-node", type=_COUNT, default=8, show_default=True)
+@click.option("--link-bandwidth", type=_AMOUNT, metavar="GB/S", help="Within a node.  [default: the GPU's]")
+@click.option("--network-bandwidth", type=_AMOUNT, metavar="GB/S", help="Between nodes, for each GPU.  [default: 25]")
+@click.option("--json", "as_json", is_flag=True)
+def plan(name: str, overrides: tuple[str, ...], gpus: int, as_json: bool, **flags: Any) -> None:
+    """Estimate which layouts fit on some GPUs, and which is fastest."""
+    from manyheads.config.loading import load_config
+    from manyheads.launcher.planner import report
+    from manyheads.launcher.planner.workload import Hardware
+
+    keys = ("gpu", "gpu_memory", "gpus_per_node", "link_bandwidth", "network_bandwidth")
+    found = report.plan(load_config(name, overrides), Hardware.of(*(flags[key] for key in keys)), gpus)
+    click.echo(json.dumps(found) if as_json else report.describe(found))
+
+
+@main.command()
+@click.argument("name", metavar="CONFIG")
+@_overrides
+@click.option(
+    "--rank",
+    "ranks",
+    type=click.IntRange(min=0),
+    multiple=True,
+    help="[default: one of the first, middle and last stage]",
+)
+def rehearse(name: str, overrides: tuple[str, ...], ranks: tuple[int, ...]) -> None:
+    """Run one step of ranks of any layout here, on fake tensors."""
+    from manyheads.config.loading import load_config
+    from manyheads.launcher.rehearsal import rehearse
+
+    for line in rehearse(load_config(name, overrides), ranks):
+        click.echo(line)
+
+
+@main.command()
 @click.argument("arguments", nargs=-1, required=True, metavar="CONFIG... [KEY=VALUE]...")
 @click.option("--cluster", required=True, metavar="FILE", help="The cluster file.")
 @click.option("--nodes", type=_COUNT, help="[default: as last time, or the fewest that hold the layout]")
-@click.option("--sweep", "sweeps", multiple=True, metavar="KEY=A,B,...", help="A run for each value; may be repeated.")
+@click.option(
+    "--sweep",
+    "sweeps",
+    multiple=True,
+    metavar="KEY=A,B,...",
+    help="A run for each value, or for each entry of a sweep file; may be repeated.",
+)
 @click.option("--dry-run", is_flag=True, help="Write and print the scripts, and submit nothing.")
-def submit(arguments: tuple[str, ...], cluster: str, nodes: int | None, sweeps: tuple[str, ...], dry_run: bool) -> None:
+@click.option("--force", is_flag=True, help="Submit a layout even if it is estimated not to fit.")
+def submit(
+    arguments: tuple[str, ...], cluster: str, nodes: int | None, sweeps: tuple[str, ...], dry_run: bool, force: bool
+) -> None:
     """Queue a run, or a sweep, on SLURM: from raw text to scores.json."""
     from manyheads.launcher.slurm.cluster import load_cluster
     from manyheads.launcher.slurm.submit import submit
     from manyheads.launcher.slurm.sweep import plan_runs
 
-    click.echo(submit(plan_runs(arguments, sweeps), load_cluster(Path(cluster)), nodes, dry_run))
+    click.echo(submit(plan_runs(arguments, sweeps), load_cluster(Path(cluster)), nodes, dry_run, force))
 
 
 @main.command()

@@ -37,7 +37,7 @@ def choose_layout(config: Config, manifest: Manifest | None, ranks: int | None =
     layout = Layout(parallel.tensor, parallel.pipeline, data)
     _check_sizes(config, manifest)
 
-    problems = list(_problems(config, manifest, layout, parallel.zero))
+    problems = list(layout_problems(config, manifest, layout, parallel.zero))
     shape = "tensor {} x pipeline {} x data {}".format(*layout)
     if ranks and layout.ranks != ranks:
         problems.append(f"{shape} is {layout.ranks} ranks, but the job has {ranks}")
@@ -58,6 +58,11 @@ def choose_layout(config: Config, manifest: Manifest | None, ranks: int | None =
     return layout
 
 
+def layouts_of(ranks: int) -> list[Layout]:
+    divisors = [number for number in range(1, ranks + 1) if ranks % number == 0]
+    return [Layout(t, p, ranks // (t * p)) for t in divisors for p in divisors if ranks % (t * p) == 0]
+
+
 def split_problems(model: ModelConfig, layout: Layout) -> Iterator[str]:
     for key in ("heads", "d_ff"):
         if getattr(model, key) % layout.tensor:
@@ -66,7 +71,7 @@ def split_problems(model: ModelConfig, layout: Layout) -> Iterator[str]:
         yield f"parallel.pipeline={layout.pipeline} is more than the model's {model.depth} layers, the output included"
 
 
-def _problems(config: Config, manifest: Manifest | None, layout: Layout, zero: int) -> Iterator[str]:
+def layout_problems(config: Config, manifest: Manifest | None, layout: Layout, zero: int) -> Iterator[str]:
     yield from split_problems(config.model, layout)
     if layout.pipeline > 1 and zero > 1:
         yield f"a pipeline needs parallel.zero=1, not {zero}"
@@ -93,9 +98,9 @@ def _sentences_a_step(config: Config, manifest: Manifest | None) -> int:
 def _nearest(config: Config, manifest: Manifest | None, wanted: Layout, ranks: int) -> list[str]:
     """As overrides to paste. They use `ranks` ranks, or as nearly as many as can be used."""
     for usable in range(ranks, 0, -1):
-        divisors = [number for number in range(1, usable + 1) if usable % number == 0]
-        layouts = [Layout(t, p, usable // (t * p)) for t in divisors for p in divisors if usable % (t * p) == 0]
-        if workable := [layout for layout in layouts if not any(_problems(config, manifest, layout, 1))]:
+        if workable := [
+            layout for layout in layouts_of(usable) if not any(layout_problems(config, manifest, layout, 1))
+        ]:
             break
     workable.sort(key=lambda layout: sum(abs(math.log(a / b)) for a, b in zip(layout, wanted, strict=True)))
     return [

@@ -3,7 +3,9 @@
 import ctypes
 import os
 import platform
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import suppress
+from multiprocessing import get_context
 from pathlib import Path
 
 import psutil
@@ -15,6 +17,19 @@ def gpu_count() -> int:
     import torch
 
     return torch.cuda.device_count()
+
+
+def first_gpu() -> tuple[str, float]:
+    """Its name and GiB, asked in another process so that this one holds no CUDA context."""
+    with ProcessPoolExecutor(1, get_context("spawn")) as pool:
+        return pool.submit(_first_gpu).result()
+
+
+def _first_gpu() -> tuple[str, float]:
+    import torch
+
+    properties = torch.cuda.get_device_properties(0)
+    return properties.name, properties.total_memory / 2**30
 
 
 def core_count() -> int:

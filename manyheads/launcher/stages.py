@@ -18,7 +18,9 @@ from manyheads.evaluation.scores import bleu_metric
 from manyheads.launcher.job import LocalJob
 from manyheads.launcher.layout import Layout, choose_layout
 from manyheads.launcher.logs import log_to_file
-from manyheads.launcher.machine import gpu_count
+from manyheads.launcher.machine import first_gpu, gpu_count
+from manyheads.launcher.planner.search import settle_auto
+from manyheads.launcher.planner.workload import Hardware
 
 if TYPE_CHECKING:
     from manyheads.parallel.grid import Grid
@@ -54,6 +56,14 @@ def check_run(config: Config) -> Path | None:
 
 def prepare_data(config: Config) -> Manifest:
     return prepare(config.data, config.data_dir, check_run(config))
+
+
+def with_planned_layout(config: Config, job: LocalJob) -> Config:
+    """Settle `parallel: auto` for the GPUs at hand. On a CPU there is nothing to plan beyond `data: auto`."""
+    if not config.parallel.auto or not (gpus := job.once(gpu_count)):
+        return config
+    job.once(partial(prepare_data, config))  # the plan is better for knowing the sentences' lengths
+    return job.once(lambda: settle_auto(config, Hardware.of(*first_gpu(), gpus), job.ranks or gpus))
 
 
 def prepare_and_choose_layout(config: Config, job: LocalJob) -> Layout:

@@ -4,6 +4,8 @@ account: my-project
 qos: normal
 constraint: a100            # a node feature; `sinfo -o "%P %G %f"` lists them
 gpus_per_node: 8
+gpu: a100                   # lets the planner check that a layout fits, and choose one for `parallel: auto`
+network_bandwidth: 25       # GB/s between nodes, for each GPU
 cpus_per_node: 64
 memory: 480G
 time_limit: "12:00:00"      # of one attempt: the job requeues itself until training is done

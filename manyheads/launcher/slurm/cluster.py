@@ -4,10 +4,12 @@ import re
 from pathlib import Path
 from typing import Annotated, Literal, Self
 
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt, model_validator
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from manyheads.config.parsing import read_yaml, validate
 from manyheads.config.schema import Section
+from manyheads.launcher.planner.workload import Hardware
+from manyheads.parallel.gpus import gpu_kind
 
 Line = Annotated[str, Field(pattern=r"^[^\x00-\x1f\x7f]+$")]  # an #SBATCH line cannot hold a line break
 TimeLimit = Annotated[str, Field(pattern=r"^(\d+-)?\d+(:\d+){0,2}$")]
@@ -44,6 +46,10 @@ class Cluster(Request):
     time_limit: TimeLimit
     gpus_per_node: NonNegativeInt = 0
     gpu_type: Line | None = None
+    gpu: str | None = None  # this and the next three are for the planner
+    gpu_memory: PositiveFloat | None = None
+    link_bandwidth: PositiveFloat | None = None
+    network_bandwidth: PositiveFloat | None = None
     ranks_per_node: PositiveInt | None = None
     setup: list[str] = []
     python: Line | None = None
@@ -62,6 +68,14 @@ class Cluster(Request):
     def ranks(self) -> int:
         """On each node."""
         return self.ranks_per_node or self.gpus_per_node or 1
+
+    @property
+    def hardware(self) -> Hardware | None:
+        """If the file says enough of its GPUs to plan for them."""
+        name = self.gpu or gpu_kind(self.gpu_type or "")
+        if not (self.gpus_per_node and (name or self.gpu_memory)):
+            return None
+        return Hardware.of(name, self.gpu_memory, self.gpus_per_node, self.link_bandwidth, self.network_bandwidth)
 
     def request(self, stage: str) -> Request:
         """The training job's request, with the changes given for this stage."""

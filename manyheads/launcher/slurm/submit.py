@@ -13,6 +13,8 @@ from manyheads.data.prepare import check_held_out, check_inputs, check_prepared
 from manyheads.errors import UserError
 from manyheads.files import write_text
 from manyheads.launcher.layout import choose_layout
+from manyheads.launcher.planner.search import check_fits, settle_auto
+from manyheads.launcher.planner.workload import Hardware
 from manyheads.launcher.slurm.chain import Chain, queue_held
 from manyheads.launcher.slurm.cluster import Cluster
 from manyheads.launcher.slurm.commands import call
@@ -24,10 +26,12 @@ from manyheads.lease import Lease
 _QUICK_TO_READ_BYTES = 64 << 20  # larger training text is left to the prepare job, to spare the login node
 
 
-def submit(runs: Runs, cluster: Cluster, nodes: int | None, dry_run: bool) -> str:
+def submit(runs: Runs, cluster: Cluster, nodes: int | None, dry_run: bool, force: bool) -> str:
     previous = Chain.of(runs.folder)
-    scripts = Scripts(runs, cluster, nodes or (previous.nodes if previous else _fewest_nodes(runs, cluster)))
-    manifest = _check(runs, scripts.nodes * cluster.ranks, dry_run)
+    nodes = nodes or (previous.nodes if previous else _fewest_nodes(runs, cluster))
+    runs = runs._replace(configs=[_planned(config, cluster, nodes) for config in runs.configs])
+    scripts = Scripts(runs, cluster, nodes)
+    manifest = _check(runs, nodes * cluster.ranks, None if force else cluster.hardware, dry_run)
     needed = {"prepare": not manifest, "train": not (manifest and all(map(is_trained, runs.configs))), "evaluate": True}
     texts = {stage: scripts.render(stage) for stage, is_needed in needed.items() if is_needed}
     if not dry_run:
@@ -51,7 +55,15 @@ def _fewest_nodes(runs: Runs, cluster: Cluster) -> int:
     return -(-parallel.tensor * parallel.pipeline * (1 if parallel.data == "auto" else parallel.data) // cluster.ranks)
 
 
-def _check(runs: Runs, ranks: int, dry_run: bool) -> Manifest | None:
+def _planned(config: Config, cluster: Cluster, nodes: int) -> Config:
+    if not (config.parallel.auto and cluster.gpus_per_node):
+        return config
+    if cluster.hardware is None:
+        raise UserError("parallel=auto needs to know the GPUs: set gpu or gpu_memory in the cluster file")
+    return settle_auto(config, cluster.hardware, nodes * cluster.ranks)
+
+
+def _check(runs: Runs, ranks: int, hardware: Hardware | None, dry_run: bool) -> Manifest | None:
     """Returns the manifest, if the data is prepared."""
     first = runs.configs[0]
     if runs.is_sweep and RunFolder(runs.folder).config_file.exists():
@@ -67,7 +79,9 @@ def _check(runs: Runs, ranks: int, dry_run: bool) -> Manifest | None:
     else:
         check_inputs(first.data, first.data_dir)
     for config in runs.configs:
-        choose_layout(config, manifest, ranks)
+        layout = choose_layout(config, manifest, ranks)
+        if hardware:
+            check_fits(config, hardware, layout.data)
     if not dry_run:  # this downloads: compute nodes often cannot
         for config in runs.configs:
             check_held_out(config.data.model_copy(update={"valid": None}) if manifest else config.data)

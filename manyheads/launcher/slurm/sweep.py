@@ -4,11 +4,16 @@ import re
 from collections.abc import Sequence
 from itertools import product
 from pathlib import Path
-from typing import NamedTuple
+from typing import Annotated, NamedTuple
 
-from manyheads.config.loading import load_config
-from manyheads.config.schema import Config
+from pydantic import Field, RootModel
+
+from manyheads.config.loading import load_config, shipped_folder
+from manyheads.config.parsing import read_yaml, validate
+from manyheads.config.schema import Config, FileName
 from manyheads.errors import UserError
+
+_SweepFile = RootModel[Annotated[dict[FileName, list[str]], Field(min_length=1)]]
 
 
 class Runs(NamedTuple):
@@ -28,9 +33,10 @@ def plan_runs(arguments: Sequence[str], sweeps: Sequence[str]) -> Runs:
         return Runs(first.run_dir, [first])
 
     configs: dict[str, Config] = {}
-    for name, *settings in product(names, *map(_settings, sweeps)):
-        parts = [Path(name).stem] * (len(names) > 1) + settings
-        label = re.sub(r"[^\w.=+-]", "_", "+".join(parts))
+    for name, variants in product(names, product(*map(_variants, sweeps))):
+        parts = [Path(name).stem] * (len(names) > 1) + [label for label, _ in variants]
+        settings = [setting for _, changes in variants for setting in changes]
+        label = re.sub(r"[^\w.=+-]|^\.", "_", "+".join(parts))
         if label in (*configs, "data", "logs", "slurm"):
             raise UserError(f"two things in {first.run_dir} would be called {label}: rename a config, or drop a value")
         places = [f"run_dir={first.run_dir / label}", f"data.dir={first.data_dir}"]
@@ -39,11 +45,18 @@ def plan_runs(arguments: Sequence[str], sweeps: Sequence[str]) -> Runs:
     return Runs(first.run_dir, list(configs.values()))
 
 
-def _settings(sweep: str) -> list[str]:
+def _variants(sweep: str) -> list[tuple[str, list[str]]]:
+    """Each one's label and overrides: from `key=a,b`, or from a file or shipped sweep of `label: [overrides]`."""
     key, _, values = sweep.partition("=")
-    if not values or key in ("run_dir", "data.dir"):
-        raise UserError(f"--sweep takes a setting and its values, such as optimizer.lr=0.001,0.002, not {sweep!r}")
-    return [f"{key}={value}" for value in re.split(r",(?![^\[]*\])", values)]  # not at a comma inside [...]
+    if values and key not in ("run_dir", "data.dir"):
+        settings = [f"{key}={value}" for value in re.split(r",(?![^\[]*\])", values)]  # not at a comma inside [...]
+        return [(setting, [setting]) for setting in settings]
+    for path in (Path(sweep), shipped_folder("configs") / "sweeps" / f"{sweep}.yaml"):
+        if path.is_file():
+            return list(validate(_SweepFile, read_yaml(path), path).root.items())
+    raise UserError(
+        f"--sweep takes a setting and its values, such as optimizer.lr=0.001,0.002, or a sweep file; not {sweep!r}"
+    )
 
 
 def _check_data_is_shared(configs: list[Config]) -> None:

@@ -1,0 +1,92 @@
+"""The peak of tensors on a rank's device, by part. It follows what our layers save and what DeepSpeed allocates."""
+
+from functools import cache
+from typing import NamedTuple
+
+from manyheads.config.schema import ModelConfig
+from manyheads.launcher.planner.workload import Choice, Workload
+from manyheads.model.costs import LOSS_CHUNK_LOGITS, LOSS_CHUNK_TOKENS, parameter_count, stack_sizes, vocabulary_roles
+from manyheads.parallel.engine_settings import bucket_size
+
+_PADDING = 1.15  # slots for each token, where attention needs rows
+
+rank_parameters = cache(parameter_count)
+
+
+class Memory(NamedTuple):
+    weights: float
+    gradients: float  # with the buffers that reduce them
+    optimizer: float
+    activations: float  # or the optimizer's scratch space, which takes their place, if that is larger
+
+
+def saved_bytes(work: Workload, tensor: int) -> tuple[float, float]:
+    """What an encoder layer and a decoder layer keep for the backward pass, for each token of the longer side."""
+    model, size = work.config.model, work.number_bytes
+    source, target = (length / max(work.lengths) for length in work.lengths)
+    # Outside CUDA, RMSNorm is not one kernel: it works in fp32 and keeps its input and its result.
+    rms = size if work.on_gpu else 8
+    sublayer = model.d_model * ((rms if model.norm_type == "rms" else size) + size + (model.dropout > 0))
+    feed_forward = size * model.d_ff / tensor * {"relu": 1, "swiglu": 4}.get(model.activation, 2)
+    keys, values = (model.heads * width / tensor for width in (model.key_size, model.value_size))
+    padding = 1 if work.has_flash else _PADDING
+    per_query = size * (padding * (keys + values) + values * (not work.has_flash)) + model.qk_norm * rms * keys
+    per_key = size * padding * (keys + values) + model.qk_norm * rms * keys
+    if model.positions == "relative" or model.attention_dropout:  # the attention weights exist
+        per_query += 4 * padding * model.heads / tensor * 2 * max(work.lengths)
+    turned = 2 * size * keys * (work.has_flash and model.positions == "rotary" and not model.qk_norm)
+    layer = 2 * sublayer + feed_forward + per_query + per_key + turned
+    return source * layer, target * (layer + sublayer + per_query) + source * per_key
+
+
+def peak_memory(work: Workload, choice: Choice) -> Memory:
+    """On the stage where it is largest."""
+    saved = saved_bytes(work, choice.tensor)
+    return max((_stage_memory(work, choice, saved, *stage) for stage in enumerate(work.stages(choice))), key=sum)
+
+
+def _stage_memory(work: Workload, choice: Choice, saved: tuple[float, float], stage: int, layers: range) -> Memory:
+    model, size = work.config.model, work.number_bytes
+    count = rank_parameters(model, work.vocab_size, layers, choice.tensor)
+    own = count / choice.data * (not (choice.offload and work.on_gpu))
+    bucket = bucket_size(model, choice.tensor)
+    vocabulary = work.vocab_size * model.d_model / choice.tensor * bool(vocabulary_roles(model, layers))
+
+    activations = _activations(work, choice, saved, stage, layers, vocabulary)
+    weights: float = size * count
+    if choice.zero == 3:  # a shard, and what is gathered or on its way
+        weights = size * (count / choice.data + vocabulary + bucket / 4 + _largest_matrix(model, choice.tensor))
+        gradients, scratch = 4 * own + 2 * 4 * bucket, 4 * min(own, 2 * bucket)
+    elif choice.zero == 2:
+        gradients, scratch = 4 * own * (2 if size == 4 else 1) + 4 * bucket, 4 * own
+    elif work.is_bf16 and not choice.offload:  # DeepSpeed's BF16_Optimizer: both formats, and a copy to reduce
+        gradients, scratch = 6 * count, 4 * min(count, 5e8)
+    else:
+        gradients, scratch = 4 * count + 4 * bucket, 4 * own
+        if work.passes(choice) == 1:  # the gradients appear only as the activations go
+            activations -= 4 * count
+    return Memory(weights, gradients, 12 * own, max(activations, scratch))
+
+
+def _activations(
+    work: Workload, choice: Choice, saved: tuple[float, float], stage: int, layers: range, vocabulary: float
+) -> float:
+    model, size, tokens = work.config.model, work.number_bytes, work.pass_tokens(choice)
+    counts = stack_sizes(model, layers)
+    largest = max(layer * (count > 0) for layer, count in zip(saved, counts, strict=True))
+    kept = sum(layer * count for layer, count in zip(saved, counts, strict=True))
+    if choice.activation_checkpointing:
+        kept = size * model.d_model * sum(counts)
+    kept += size * model.d_model * (6 if choice.pipeline > 1 else 2)  # what enters and leaves the stage
+    in_flight = min(work.passes(choice), choice.pipeline - stage)
+    backward = tokens * largest * (0.5 + choice.activation_checkpointing) + 2 * size * vocabulary
+    loss = 0.0
+    if layers.stop == model.depth:
+        rows = work.vocab_size / choice.tensor
+        chunk = min(tokens, max(LOSS_CHUNK_LOGITS["cuda" if work.on_gpu else "cpu"] / rows, LOSS_CHUNK_TOKENS))
+        loss = chunk * rows * 8 + 8 * vocabulary
+    return tokens * kept * in_flight + max(backward, loss)
+
+
+def _largest_matrix(model: ModelConfig, tensor: int) -> float:
+    return 2 * model.d_model * model.d_ff / tensor

@@ -1,0 +1,61 @@
+"""`manyheads plan`."""
+
+from typing import Any
+
+from manyheads.config.schema import Config
+from manyheads.launcher.planner.search import fewest_gpus, fitting_layouts, nothing_fits
+from manyheads.launcher.planner.workload import Hardware, Workload
+from manyheads.model.costs import parameter_count
+
+_SHOWN = 10
+
+
+def plan(config: Config, hardware: Hardware, gpus: int) -> dict[str, Any]:
+    work = Workload.of(config, hardware.gpu)
+    target_tokens = config.train.batch_tokens * work.lengths[1] / max(work.lengths)
+    layouts = [
+        {
+            **{key: value for key, value in choice._asdict().items() if key != "cuts"},
+            "memory_gib": {part: size / 2**30 for part, size in {**memory._asdict(), "total": sum(memory)}.items()},
+            "bubble": speed.bubble,
+            "traffic_gb": {kind: size / 1e9 for kind, size in speed.traffic.items()},
+            "step_seconds": speed.step_seconds,
+            "tokens_per_second": target_tokens / speed.step_seconds,
+            "gpu_hours": speed.step_seconds * config.train.steps * gpus / 3600,
+            "overrides": choice.overrides(),
+        }
+        for choice, memory, speed in fitting_layouts(work, hardware, gpus)
+    ]
+    return {
+        "parameters": parameter_count(config.model, work.vocab_size),
+        "gpus": gpus,
+        "usable_gib": hardware.usable_bytes / 2**30,
+        "estimated": True,
+        "layouts": layouts,
+        "fewest_gpus": None if layouts else fewest_gpus(work, hardware),
+    }
+
+
+def describe(plan: dict[str, Any]) -> str:
+    lines = [
+        f"{plan['parameters']:,} parameters on {plan['gpus']} GPUs, with {plan['usable_gib']:.0f} GiB usable on each."
+    ]
+    if not plan["layouts"]:
+        return f"{lines[0]}\n{nothing_fits(plan['gpus'], plan['fewest_gpus'])} (an estimate)."
+    lines.append("All below are estimates, not measurements. Memory is GiB on the fullest GPU; traffic is GB a step.\n")
+    titles = "# tensor pipeline data zero weights gradients optimizer activations total bubble traffic s/step GPU-hours"
+    rows = [titles.split()]
+    for number, layout in enumerate(plan["layouts"][:_SHOWN], 1):
+        rows.append(
+            [str(value) for value in (number, *(layout[key] for key in ("tensor", "pipeline", "data", "zero")))]
+            + [f"{size:.1f}" for size in layout["memory_gib"].values()]
+            + [f"{layout['bubble']:.0%}", f"{sum(layout['traffic_gb'].values()):.1f}"]
+            + [f"{layout['step_seconds']:.3f}", f"{layout['gpu_hours']:,.0f}"]
+        )
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines += ["  ".join(map(str.rjust, row, widths)) for row in rows]
+    lines.append("")
+    lines += [
+        f"{number:>2}  {' '.join(layout['overrides'])}" for number, layout in enumerate(plan["layouts"][:_SHOWN], 1)
+    ]
+    return "\n".join(lines)

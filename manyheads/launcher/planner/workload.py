@@ -1,0 +1,121 @@
+"""What the estimates are made from: the hardware, the run, and one way to lay it out."""
+
+import math
+from dataclasses import dataclass
+from functools import cache
+from typing import NamedTuple, Self
+
+from manyheads.config.schema import Config, ModelConfig
+from manyheads.data.manifest import MANIFEST_FILE, Manifest
+from manyheads.errors import UserError
+from manyheads.model.costs import flash_obstacle, pipeline_stages
+from manyheads.parallel.gpus import GPUS, Gpu, gpu_kind
+
+_NEWS_SENTENCE = 28  # tokens, assumed until the data is prepared
+_RESERVED_GIB, _USABLE = 2, 0.92  # CUDA's context and NCCL's buffers; then the allocator's fragments
+
+
+@dataclass(frozen=True)
+class Hardware:
+    gpu: Gpu
+    gpus_per_node: int = 8
+    network_bandwidth: float = 25  # GB/s each way, for each GPU, between nodes
+
+    @classmethod
+    def of(
+        cls,
+        name: str | None,
+        memory: float | None,
+        gpus_per_node: int,
+        link: float | None = None,
+        network: float | None = None,
+    ) -> Self:
+        """A GPU of an unknown kind needs its memory given, and is taken to be as fast as an A100."""
+        kind = gpu_kind(name or "")
+        if not kind and not memory:
+            raise UserError(f"name one of the GPUs {', '.join(GPUS)}, or give the GPU's memory in GiB")
+        gpu = GPUS[kind or "a100"]
+        gpu = gpu._replace(memory=memory or gpu.memory, link_bandwidth=link or gpu.link_bandwidth)
+        return cls(gpu, gpus_per_node, network or cls.network_bandwidth)
+
+    @property
+    def usable_bytes(self) -> float:
+        return (self.gpu.memory - _RESERVED_GIB) * _USABLE * 2**30
+
+
+@dataclass(frozen=True)
+class Workload:
+    config: Config
+    manifest: Manifest | None
+    number_bytes: int
+    is_bf16: bool
+    on_gpu: bool
+
+    @classmethod
+    def of(cls, config: Config, gpu: Gpu | None) -> Self:
+        manifest = Manifest.of(config.data_dir) if (config.data_dir / MANIFEST_FILE).exists() else None
+        precision = config.train.precision
+        if precision == "auto":
+            precision = "fp32" if gpu is None else "bf16" if gpu.has_bf16 else "fp16"
+        return cls(config, manifest, 4 if precision == "fp32" else 2, precision == "bf16", gpu is not None)
+
+    @property
+    def vocab_size(self) -> int:
+        return self.manifest.vocab_size if self.manifest else self.config.data.vocab_size
+
+    @property
+    def lengths(self) -> tuple[float, float]:
+        """Of the mean source and target sentence."""
+        if manifest := self.manifest:
+            return manifest.source_tokens / manifest.examples, manifest.target_tokens / manifest.examples
+        return _NEWS_SENTENCE, _NEWS_SENTENCE
+
+    @property
+    def has_flash(self) -> bool:
+        return self.on_gpu and self.number_bytes == 2 and not flash_obstacle(self.config.model)
+
+    def passes(self, choice: "Choice") -> int:
+        """Of each data rank, in a step."""
+        return math.ceil(self.config.train.batch_tokens / choice.data / choice.micro_batch_tokens)
+
+    def pass_tokens(self, choice: "Choice") -> float:
+        """On a micro-batch's longer side."""
+        return self.config.train.batch_tokens / choice.data / self.passes(choice)
+
+    def stages(self, choice: "Choice") -> list[range]:
+        return _stages(self.config.model, self.vocab_size, choice.pipeline, choice.cuts)
+
+
+class Choice(NamedTuple):
+    tensor: int
+    pipeline: int
+    data: int
+    zero: int
+    offload: bool
+    activation_checkpointing: bool
+    micro_batch_tokens: int
+    cuts: tuple[int, ...] | None = None
+
+    @classmethod
+    def of(cls, config: Config, data: int) -> Self:
+        p = config.parallel
+        sizes = (config.train.micro_batch_tokens, tuple(p.cuts) if p.cuts else None)
+        return cls(p.tensor, p.pipeline, data, p.zero, p.offload, p.activation_checkpointing, *sizes)
+
+    def overrides(self) -> list[str]:
+        settings = self._asdict()
+        del settings["cuts"]
+        return [
+            f"{'train' if key == 'micro_batch_tokens' else 'parallel'}.{key}={str(value).lower()}"
+            for key, value in settings.items()
+        ]
+
+    def applied_to(self, config: Config) -> Config:
+        settings = self._asdict() | {"auto": False}
+        train = config.train.model_copy(update={"micro_batch_tokens": settings.pop("micro_batch_tokens")})
+        return config.model_copy(update={"train": train, "parallel": config.parallel.model_copy(update=settings)})
+
+
+@cache
+def _stages(model: ModelConfig, vocab_size: int, count: int, cuts: tuple[int, ...] | None) -> list[range]:
+    return pipeline_stages(model, vocab_size, count, list(cuts) if cuts else None)
