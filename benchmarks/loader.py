@@ -14,6 +14,7 @@ import numpy as np
 import torch
 
 from manyheads.config.loading import load_config
+from manyheads.config.schema import Config
 from manyheads.data.examples import Examples, Sentences
 from manyheads.data.manifest import MANIFEST_FILE, Manifest
 from manyheads.data.shards import BLOCK_EXAMPLES, write_shards
@@ -49,32 +50,28 @@ def write_corpus(folder: Path) -> None:
     ).write(folder / MANIFEST_FILE)
 
 
+def milliseconds_a_step(config: Config, micro_batch_tokens: int, data_ranks: int) -> float:
+    size, spans = config.train.batch_tokens, SpanBuilder(torch.device("cpu"), torch.bfloat16, flash=True)
+    steps = max(8_000_000 // size, 10)  # several windows of blocks, so that reading them counts
+    start = time.perf_counter()
+    for step in islice(training_steps(config.data_dir, 1, 0, size, micro_batch_tokens, 0, data_ranks), steps):
+        for micro_batch in step.micro_batches:
+            Batch.of(micro_batch, spans)
+    return (time.perf_counter() - start) / steps * 1e3
+
+
 def main() -> None:
     torch.set_num_threads(1)
-    hardware, spans = Hardware.of("h100", None, 8), SpanBuilder(torch.device("cpu"), torch.bfloat16, flash=True)
-    print(
-        "| Config | Ranks | Data ranks | Tokens a step | Loader, ms a step | Planned step on H100, ms |"
-        + "\n"
-        + "|---" * 6
-        + "|"
-    )
+    hardware = Hardware.of("h100", None, 8)
+    print("| Config | Ranks | Planned step, ms | Loader on that layout, ms | Loader if all are data ranks, ms |")
+    print("|---" * 5 + "|")
     with tempfile.TemporaryDirectory() as scratch:
         write_corpus(Path(scratch))
         for name, ranks in CASES:
             config = load_config(name, [f"data.dir={scratch}"])
             choice, _, speed = fitting_layouts(Workload.of(config, hardware.gpu), hardware, ranks)[0]
-            size = config.train.batch_tokens
-            steps = max(8_000_000 // size, 10)  # several windows of blocks, so that reading them counts
-            start = time.perf_counter()
-            for step in islice(
-                training_steps(config.data_dir, 1, 0, size, choice.micro_batch_tokens, 0, choice.data), steps
-            ):
-                for micro_batch in step.micro_batches:
-                    Batch.of(micro_batch, spans)
-            spent = (time.perf_counter() - start) / steps
-            print(
-                f"| {name} | {ranks} | {choice.data} | {size:,} | {spent * 1e3:.1f} | {speed.step_seconds * 1e3:.0f} |"
-            )
+            planned, widest = (milliseconds_a_step(config, choice.micro_batch_tokens, n) for n in (choice.data, ranks))
+            print(f"| {name} | {ranks} | {speed.step_seconds * 1e3:.0f} | {planned:.1f} | {widest:.1f} |")
 
 
 if __name__ == "__main__":

@@ -16,7 +16,7 @@ _PASSES_OVER_ACTIVATIONS = 8  # reads and writes, forward and backward, for each
 _OPTIMIZER_BYTES = 60  # moved for a parameter: its norm, clipping, Adam, the working copy
 _LAYER_HOST_SECONDS = 1.2e-3  # Python and launches for a layer's two passes: the floor for small micro-batches
 _HANDOVER_SECONDS = 1e-3  # between stages, for a pass: shapes go first, and the receiver waits for them
-_STEP_HOST_SECONDS = 5e-3
+_STEP_HOST_SECONDS, _COLLECTIVE_HOST_SECONDS = 5e-3, 6e-5
 _HOP_SECONDS = 5e-6
 _PCIE_BYTES_A_SECOND, _HOST_ADAM_A_SECOND = 20e9, 3e8
 _FP32_SLOWDOWN = 16
@@ -62,7 +62,7 @@ def step_speed(work: Workload, choice: Choice, hardware: Hardware) -> Speed:
         reduced.append(all_reduces * 2 * state * (1 - 1 / choice.tensor))
         device += reduced[-1] / link_rate(choice.tensor) + all_reduces * choice.tensor * _HOP_SECONDS
         host = _LAYER_HOST_SECONDS * len(layers) * (2 + forwards) / 3 * (2 if choice.zero == 3 else 1)
-        seconds.append(max(device, host) + handover)
+        seconds.append(max(device, host + all_reduces * _COLLECTIVE_HOST_SECONDS) + handover)
         counts.append(count)
     in_passes = (passes - 1) * max(seconds) + sum(seconds)
 
