@@ -1,5 +1,6 @@
 import math
 import re
+from functools import partial
 
 import numpy as np
 import pytest
@@ -18,7 +19,7 @@ from manyheads.data.stream import MicroBatch
 from manyheads.model import loss, transformer
 from manyheads.model.batch import Batch, Tokens
 from manyheads.model.costs import layer_flops, parameter_count, pipeline_stages
-from manyheads.model.dropout import dropout, hashed_mask, skip_ahead_mask
+from manyheads.model.dropout import dropout, fused_hashed_mask, hashed_mask, skip_ahead_mask
 from manyheads.model.positions import RelativeBias
 from manyheads.model.spans import SpanBuilder
 from manyheads.model.transformer import Transformer
@@ -183,6 +184,22 @@ def test_dropout_masks_are_fair_and_depend_on_the_tokens_offset_alone(draw):
     assert mask.mean() == pytest.approx(0.75, abs=0.005)
     for other in (draw(2**55 + 6, 0, x, 1 << 14).double(), mask.roll(1, 0), mask.roll(1, 1)):
         assert (mask * other).mean() == pytest.approx(0.75**2, abs=0.005)
+
+
+def test_the_hashed_mask_traces_once_for_all_shapes_and_runs_eagerly_where_nothing_compiles(monkeypatch):
+    graphs, compile_ = [], torch.compile
+
+    def with_backend(backend):
+        torch.compiler.reset()
+        monkeypatch.setattr(torch, "compile", partial(compile_, backend=backend, fullgraph=True))
+        return fused_hashed_mask.__wrapped__(torch.device("cpu"))
+
+    traced = with_backend(lambda graph, _: graphs.append(graph) or graph)
+    for tokens in (30, 41, 52):
+        arguments = (2**55 + tokens, 9 * tokens, torch.empty(tokens, 16), 1 << 14)
+        assert torch.equal(traced(*arguments), hashed_mask(*arguments))
+    assert len(graphs) == 1
+    assert with_backend(lambda *_: 1 / 0) is hashed_mask
 
 
 def test_dropout_keeps_the_mean_and_differs_by_step_and_place():

@@ -68,7 +68,14 @@ def test_submit_refuses_a_layout_that_will_not_fit_unless_forced(large):
     manyheads(*large, "--force", before=without_slurm)
 
 
-def test_parallel_auto_takes_the_plans_first_choice(large, monkeypatch):
+def test_a_model_that_only_zero_3_made_fit_is_split_for_evaluation(large):
+    manyheads(*large, "parallel.zero=3", before=without_slurm)
+    script = Path("runs/large/slurm/evaluate.sbatch").read_text()
+    assert "--gres=gpu:nvidia_a100:4" in script
+    assert "--tensor 1 --pipeline 4" in script
+
+
+def test_parallel_auto_takes_the_plans_first_choice(large):
     first = plan("large.yaml", "--gpus", 16, "--gpu", "a100")["layouts"][0]["overrides"]
     manyheads(*large, "parallel=auto", before=without_slurm)
     assert RunFolder(Path("runs/large")).read_config() == load_config("large.yaml", first)

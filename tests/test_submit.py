@@ -131,6 +131,6 @@ def test_faults_in_the_text_and_a_missing_sbatch_are_found_before_the_queue(proj
 
 def test_status_and_cancel_of_a_run_that_was_not_submitted(trained):
     out = manyheads("status", trained, before=without_slurm).out
-    assert all(words in out for words in ("finished", "240 of 240", "held-out BLEU", "tok:13a", "tokens/s"))
+    assert all(words in out for words in ("finished", "240 of 240", "BLEU on held-out", "tok:13a", "tokens/s"))
     assert "never submitted" in refused("cancel", trained, before=without_slurm)
     assert "not a run folder" in refused("status", "absent", before=without_slurm)

@@ -162,14 +162,28 @@ def test_a_different_run_is_refused_by_name_and_can_start_from_these_weights(sma
     assert Path("new/data/tokenizer.model").read_bytes() == (small.parent / "data/tokenizer.model").read_bytes()
     for name, values in tensors(checkpoints(Path("new"))[-1]).items():
         np.testing.assert_allclose(values, tensors(checkpoints(RUN)[-1])[name], atol=1e-7)
+    manyheads("prepare", small, start, "run_dir=on-the-same-data")
     assert "train.init_from has model.d_ff=64" in refused("train", small, start, "run_dir=other", "model.d_ff=32")
 
 
-def test_data_prepared_again_from_other_text_is_not_taken_for_the_runs(project, unbroken):
+@pytest.mark.parametrize("name", ["train.de", "valid.de"])
+def test_data_prepared_again_from_other_text_is_not_taken_for_the_runs(project, unbroken, name):
     shutil.copytree(unbroken(), RUN)
-    Path("train.de").write_text(Path("train.de").read_text().replace("Hund", "Kater"))
+    Path(name).write_text(Path(name).read_text().replace("e ", "en "))
     assert "other prepared data" in refused("train", project, "train.steps=30")
     assert "other prepared data" in refused("run", project)
+    assert (RUN / "config.yaml").read_text() == (unbroken() / "config.yaml").read_text()
+
+
+def test_a_missing_test_set_is_found_before_training_on_prepared_data(small):
+    assert "cannot read" in refused("run", small, "data.test.held-out.source=absent")
+    assert not RUN.exists()
+
+
+def test_with_no_test_set_the_prepared_validation_set_is_scored(project, small):
+    shutil.copytree(small.parent / "data", "data")
+    Path("valid.en").unlink()
+    assert "valid (7 sentences)" in manyheads("run", project, "data.test={}", "train.steps=1").out
 
 
 def test_a_folder_with_other_files_is_not_overwritten(small):

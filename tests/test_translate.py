@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import sacrebleu
+import torch
 from harness import checkpoints, flip_a_bit, manyheads, metric, refused, tensors
 from safetensors.numpy import load_file
 
@@ -81,6 +82,7 @@ def test_translate_refuses_bad_input_and_keeps_the_old_output(run):
     assert "standard input, line 2" in refused("translate", run, "--output", "out", stdin=b"fine\n\xff\n")
     assert "from 1 to 4" in refused("translate", run, "--output", "out", "--n-best", 5, stdin="a")
     assert Path("out").read_text() == "precious"
+    assert "length_penalty=5000" in refused("translate", run, "--length-penalty", 5000)
     assert "cannot read absent" in refused("translate", run, "--input", "absent")
     assert "not a model folder" in refused("translate", "absent")
     assert "--tensor=3 does not divide" in refused("translate", run, "--tensor", 3)
@@ -88,6 +90,18 @@ def test_translate_refuses_bad_input_and_keeps_the_old_output(run):
     assert "is damaged" in refused("translate", run, stdin="a")
     flip_a_bit(run / "model/tokenizer.model")
     assert "tokenizer.model is damaged or was changed" in refused("translate", run, stdin="a")
+
+
+def test_output_to_dev_stdout_is_appended_and_a_users_copy_of_a_checkpoint_is_ignored(run):
+    shutil.copytree(checkpoints(run)[-1], f"{checkpoints(run)[-1]}-copy1")
+    outcome = manyheads("translate", run, "--output", "/dev/stdout", stdin=SOURCES[0], before=lambda: print("earlier"))
+    assert outcome.out.splitlines() == ["earlier", *Translator(run / "model").translate(SOURCES[:1])]
+
+
+def test_gpus_that_torch_cannot_use_are_reported(trained):
+    assert "cannot use them" in refused(
+        "translate", trained, before=lambda: setattr(torch.cuda, "device_count", lambda: 1)
+    )
 
 
 def test_the_python_interface_refuses_mistakes(trained):
@@ -133,6 +147,9 @@ def test_run_skips_what_is_done_and_redoes_what_has_changed(run):
     assert {path: path.stat().st_mtime_ns for path in stamps} == stamps
     manyheads(*arguments, "decode.beam=2")
     assert json.loads((run / "scores.json").read_text())["held-out"]["decode"]["beam"] == 2
+    manyheads("train", *arguments[1:], "train.steps=241")
+    status = json.loads(manyheads("status", run, "--json").out)
+    assert (status["state"], status["test_bleu"]) == ("trained", {})
     manyheads(*arguments, "train.steps=241")
     assert json.loads((run / "scores.json").read_text())["held-out"]["steps"][-1] == 241
 

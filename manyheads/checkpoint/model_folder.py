@@ -3,6 +3,7 @@
 import shutil
 from pathlib import Path
 
+from manyheads.checkpoint.run_folder import RunFolder
 from manyheads.checkpoint.tensors import WEIGHTS, TensorReader
 from manyheads.config.schema import DecodeConfig, ModelConfig
 from manyheads.data.tokenizer import TOKENIZER_FILE
@@ -42,11 +43,10 @@ class ModelFolder:
         """A model folder, a checkpoint, or a run folder: its average, unless training has gone on since."""
         if (path / MODEL_FILE).exists():
             return cls(path)
-        newest = max((path / "checkpoints").glob("step-*[0-9]"), default=None)
-        if (path / "model" / MODEL_FILE).exists():
-            averaged = cls(path / "model")
-            if newest is None or int(newest.name.removeprefix("step-")) <= averaged.card.trained_to:
-                return averaged
-        if newest is None:
+        run = RunFolder(path)
+        newest = max(run.steps(), default=0)
+        if (run / "model" / MODEL_FILE).exists() and newest <= (averaged := cls(run / "model")).card.trained_to:
+            return averaged
+        if not newest:
             raise UserError(f"{path} is not a model folder, a checkpoint, or a run folder with a checkpoint")
-        return cls(newest)
+        return cls(run.checkpoint(newest))

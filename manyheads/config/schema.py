@@ -180,7 +180,7 @@ class AverageConfig(Section):
 
 class DecodeConfig(Section):
     beam: PositiveInt = 4
-    length_penalty: NonNegativeFloat = 0.6
+    length_penalty: Annotated[float, Field(ge=0, le=10)] = 0.6
     max_extra_tokens: NonNegativeInt = 50
     batch_size: PositiveInt = 64
 

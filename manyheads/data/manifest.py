@@ -44,7 +44,9 @@ class Manifest(Record):
 
     @property
     def fingerprint(self) -> str:
-        return sha256_of_json([self.tokenizer_sha256, [shard.sha256 for shard in self.shards]])
+        """Of all that a run depends on. Scores on two validation sets could not be ranked together."""
+        shards = [shard.sha256 for shard in self.shards]
+        return sha256_of_json([self.tokenizer_sha256, shards, self.made_from["data.valid"]])
 
     @property
     def mean_length(self) -> float:

@@ -52,21 +52,21 @@ def check_inputs(data: DataConfig, folder: Path) -> None:
         raise UserError(f"{folder} holds files but no {MANIFEST_FILE}. Empty it, or set data.dir to another folder")
 
 
-def check_held_out(data: DataConfig) -> None:
-    """Read the test and validation sets through, so that a fault in one does not wait for the end of training."""
-    for key, corpus in _corpora(data).items():
-        if not key.startswith("data.train"):
-            read_held_out(corpus, key)
+def check_test_sets(data: DataConfig) -> None:
+    """Read them through, so that a fault in one does not wait for the end of training."""
+    for name, corpus in data.test.items():
+        read_held_out(corpus, f"data.test.{name}")
 
 
 def check_prepared(data: DataConfig, folder: Path, tokenizer: Path | None = None) -> Manifest:
     """Refuse a data folder that is damaged, or was made from other text or settings."""
     manifest = Manifest.of(folder)
-    for key, value in _made_from(data, tokenizer).items():
-        if manifest.made_from.get(key) != value:
+    wanted = _made_from(data, tokenizer) | ({"tokenizer": sha256_of_file(tokenizer)} if tokenizer else {})
+    for key, value in wanted.items():
+        if (manifest.made_from | {"tokenizer": manifest.tokenizer_sha256}).get(key) != value:
             raise UserError(
                 f"{folder} was prepared with a different {key}. "
-                "Choose a new run_dir or data.dir, or remove that folder if no run needs it"
+                "For a new run choose another run_dir and data.dir, or remove that folder if no run needs it"
             )
     try:
         check_file(folder / TOKENIZER_FILE, manifest.tokenizer_sha256)
@@ -90,8 +90,6 @@ def _corpora(data: DataConfig) -> dict[str, Corpus]:
 def _made_from(data: DataConfig, tokenizer: Path | None) -> dict[str, Any]:
     names = ["source_lang", "target_lang", "max_length", "seed"] + ([] if tokenizer else ["vocab_size", "vocab_type"])
     made_from = {f"data.{name}": getattr(data, name) for name in names}
-    if tokenizer:
-        made_from["tokenizer"] = sha256_of_file(tokenizer)
     for key, corpora in {"data.train": data.train, "data.valid": [data.valid] if data.valid else []}.items():
         # Prepared data may travel without its text.
         if absent := [path for corpus in corpora for path in missing_files(corpus)]:
@@ -104,7 +102,7 @@ def _made_from(data: DataConfig, tokenizer: Path | None) -> dict[str, Any]:
 def _build(data: DataConfig, folder: Path, given_tokenizer: Path | None) -> Manifest:
     from manyheads.data.shards import BLOCK_EXAMPLES, write_shards  # WebDataset brings in torch: seconds
 
-    check_held_out(data)
+    check_test_sets(data)
     if data.valid:
         ValidationSet(pairs=read_held_out(data.valid, "data.valid")).write(folder / VALID_FILE)
     totals: Counter[str] = Counter()

@@ -7,6 +7,7 @@ from pathlib import Path
 from manyheads.checkpoint.model_folder import ModelFolder
 from manyheads.config.schema import Config
 from manyheads.data.corpus import Pair, read_held_out
+from manyheads.data.manifest import VALID_FILE, ValidationSet
 from manyheads.errors import UserError
 from manyheads.evaluation.scores import score
 from manyheads.files import sha256_of_json, write_text
@@ -26,7 +27,7 @@ class Evaluation:
         data = config.data
         test_sets = {name: read_held_out(corpus, f"data.test.{name}") for name, corpus in data.test.items()}
         if not test_sets and data.valid:
-            test_sets = {"valid": read_held_out(data.valid, "data.valid")}
+            test_sets = {"valid": ValidationSet.read(config.data_dir / VALID_FILE).pairs}
         if not test_sets:
             raise UserError("there is nothing to evaluate on: add data.test.NAME.source=F data.test.NAME.target=F")
         return cls(config, ModelFolder.find(config.run_dir), test_sets)
@@ -56,6 +57,7 @@ class Evaluation:
             scores[name] = {
                 **score(lines, [[target for _, target in self.test_sets[name]]], lang),
                 "steps": self.model.card.steps,
+                "trained_to": self.model.card.trained_to,
                 "decode": self.config.decode.model_dump(),
                 "inputs": self._inputs(name),
             }
@@ -63,4 +65,11 @@ class Evaluation:
         return scores
 
     def _inputs(self, name: str) -> str:
-        return sha256_of_json([self.model.weights.index.files, self.test_sets[name], self.config.decode.model_dump()])
+        return sha256_of_json(
+            [
+                self.model.weights.index.files,
+                self.model.card.trained_to,
+                self.test_sets[name],
+                self.config.decode.model_dump(),
+            ]
+        )

@@ -5,11 +5,14 @@ from typing import Any
 
 from manyheads.checkpoint.average import average
 from manyheads.config.schema import Config, Synthetic
+from manyheads.data.manifest import MANIFEST_FILE
+from manyheads.data.prepare import check_test_sets
 from manyheads.data.text import read_lines
 from manyheads.evaluation.evaluate import Evaluation
 from manyheads.evaluation.scores import describe
 from manyheads.launcher import stages
 from manyheads.launcher.job import LocalJob
+from manyheads.launcher.layout import decoding_layout
 
 _SAMPLES = 3
 _SYNTHETIC_NOTE = (
@@ -19,13 +22,15 @@ _SYNTHETIC_NOTE = (
 
 
 def run(config: Config, job: LocalJob) -> str:
-    layout = stages.train(config, job)
+    if (config.data_dir / MANIFEST_FILE).exists():  # else `prepare` does it
+        job.once(partial(check_test_sets, config.data))
+    ranks = stages.train(config, job).ranks
     model = job.once(partial(average, config, redo=False))
     summary = [f"The model is in {model.path}"]
     if config.data.test or config.data.valid:
         from manyheads.launcher.translating import Spread, evaluate
 
-        evaluation, scores = evaluate(config, Spread(*layout), job, redo=False)
+        evaluation, scores = evaluate(config, Spread(*decoding_layout(config, ranks)), job, redo=False)
         summary = [job.once(partial(_samples, evaluation)), describe_scores(scores), *summary]
     if any(isinstance(corpus, Synthetic) for corpus in config.data.train):
         summary.append(_SYNTHETIC_NOTE)

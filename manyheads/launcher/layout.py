@@ -11,6 +11,7 @@ from manyheads.launcher.machine import core_count, free_memory
 from manyheads.model.costs import parameter_count
 
 _SHORTEST_SENTENCE = 2  # a token and the end token
+_DECODING_WEIGHT_BYTES = 8 << 30  # on one rank
 _FEWEST_TOKENS_A_CORE = 256  # with fewer, a CPU rank spends its step on the exchange of gradients
 
 
@@ -56,6 +57,19 @@ def choose_layout(config: Config, manifest: Manifest | None, ranks: int | None =
             f"for parallel.pipeline={layout.pipeline}. Set parallel.cuts=null to have them chosen"
         )
     return layout
+
+
+def decoding_layout(config: Config, ranks: int) -> Layout:
+    """Training's tensor split, and as few stages as leave room to decode. ZeRO, which decoding lacks, may have been
+    all that let the model fit."""
+    tensor = math.gcd(ranks, config.parallel.tensor)
+    weights = 2 * parameter_count(config.model, config.data.vocab_size)
+    usable = [
+        layout for layout in layouts_of(ranks) if layout.tensor == tensor and layout.pipeline <= config.model.depth
+    ]
+    return next(
+        (layout for layout in usable if weights / tensor / layout.pipeline <= _DECODING_WEIGHT_BYTES), usable[-1]
+    )
 
 
 def layouts_of(ranks: int) -> list[Layout]:

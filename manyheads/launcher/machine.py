@@ -10,6 +10,8 @@ from pathlib import Path
 
 import psutil
 
+from manyheads.errors import UserError
+
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
@@ -17,6 +19,18 @@ def gpu_count() -> int:
     import torch
 
     return torch.cuda.device_count()
+
+
+def has_cuda() -> bool:
+    """Call it only where the GPU will be used: a process that has asked cannot fork one that uses it."""
+    import torch
+
+    if gpu_count() and not torch.cuda.is_available():
+        raise UserError(
+            f"this machine has GPUs, but torch {torch.__version__} cannot use them: is the driver too old for it? "
+            "To run on the CPU, set CUDA_VISIBLE_DEVICES to nothing"
+        )
+    return gpu_count() > 0
 
 
 def first_gpu() -> tuple[str, float]:

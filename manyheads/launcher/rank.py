@@ -13,7 +13,7 @@ import torch.distributed as dist
 
 from manyheads.errors import Failure, RankCrashed
 from manyheads.launcher.layout import Layout
-from manyheads.launcher.machine import core_count, reuse_freed_memory
+from manyheads.launcher.machine import core_count, has_cuda, reuse_freed_memory
 from manyheads.launcher.preflight import choose_gloo_interface
 from manyheads.parallel.grid import Grid
 from manyheads.parallel.watchdog import watching
@@ -38,7 +38,7 @@ class Rank:
         from accelerate import PartialState
 
         number, count = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
-        on_gpu = torch.cuda.is_available()
+        on_gpu = has_cuda()
         threads = os.environ.setdefault(
             "OMP_NUM_THREADS", str(max(core_count() // int(os.environ["LOCAL_WORLD_SIZE"]), 1))
         )

@@ -9,10 +9,12 @@ from typing import TYPE_CHECKING
 
 from manyheads.checkpoint.model_folder import ModelFolder
 from manyheads.checkpoint.progress import Progress
+from manyheads.checkpoint.retention import saved_progress
 from manyheads.checkpoint.run_folder import RunFolder
 from manyheads.config.schema import Config
 from manyheads.data.manifest import Manifest
 from manyheads.data.prepare import prepare
+from manyheads.data.tokenizer import TOKENIZER_FILE
 from manyheads.errors import Damaged, Failure, RankCrashed, Stopped, UserError
 from manyheads.evaluation.scores import bleu_metric
 from manyheads.launcher.job import LocalJob
@@ -40,9 +42,7 @@ def check_run(config: Config) -> Path | None:
         return None
     if run.steps():  # the run no longer depends on where it started
         return (
-            config.data_dir / "tokenizer.model"
-            if config.data_dir.exists()
-            else ModelFolder.find(run.path).tokenizer_file
+            config.data_dir / TOKENIZER_FILE if config.data_dir.exists() else ModelFolder.find(run.path).tokenizer_file
         )
     start = ModelFolder.find(config.train.init_from)
     for key, value in start.card.model:
@@ -55,7 +55,18 @@ def check_run(config: Config) -> Path | None:
 
 
 def prepare_data(config: Config) -> Manifest:
-    return prepare(config.data, config.data_dir, check_run(config))
+    manifest = prepare(config.data, config.data_dir, check_run(config))
+    check_same_data(config, manifest)
+    return manifest
+
+
+def check_same_data(config: Config, manifest: Manifest) -> None:
+    saved = saved_progress(RunFolder(config.run_dir)).values()
+    if any(progress.data_fingerprint != manifest.fingerprint for progress in saved):
+        raise UserError(
+            f"{config.run_dir} was trained on other prepared data: data.train, data.valid or the tokenizer has "
+            f"changed. For a new run set another run_dir, and add train.init_from={config.run_dir} for these weights"
+        )
 
 
 def with_planned_layout(config: Config, job: LocalJob) -> Config:
@@ -89,11 +100,7 @@ def is_trained(config: Config) -> bool:
     run = RunFolder(config.run_dir)
     try:
         for step in run.steps()[-1:]:
-            progress = Progress.of(run.checkpoint(step))
-            if (
-                progress.is_finished(config.train)
-                and progress.data_fingerprint == Manifest.of(config.data_dir).fingerprint
-            ):
+            if Progress.of(run.checkpoint(step)).is_finished(config.train):
                 ModelFolder(run.checkpoint(step)).weights.verify()
                 return True
     except Damaged:

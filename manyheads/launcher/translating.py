@@ -25,7 +25,7 @@ from manyheads.evaluation.translator import Translation, translate_lines
 from manyheads.files import atomic_file
 from manyheads.launcher.job import LocalJob
 from manyheads.launcher.layout import Layout, split_problems
-from manyheads.launcher.machine import gpu_count, reuse_freed_memory
+from manyheads.launcher.machine import gpu_count, has_cuda, reuse_freed_memory
 from manyheads.launcher.rank import Result
 from manyheads.parallel.grid import Grid
 
@@ -56,7 +56,7 @@ class Spread:
         if layout.ranks > 1 or job.ranks:
             return job.on_ranks(partial(_with_advice, work), layout)
         reuse_freed_memory()
-        return _with_advice(work, Grid(torch.device("cuda" if gpus else "cpu")))
+        return _with_advice(work, Grid(torch.device("cuda" if has_cuda() else "cpu")))
 
 
 def _with_advice(work: Callable[[Grid], Result], grid: Grid) -> Result:
@@ -101,8 +101,9 @@ class TranslateFile:
     def _open_output(self, stack: ExitStack) -> BinaryIO:
         if self.output is None:
             return sys.stdout.buffer
-        if self.output.exists() and not self.output.is_file():  # a device or a pipe
-            return stack.enter_context(self.output.open("wb"))
+        is_open_already = self.output.parent in (Path("/dev"), Path("/dev/fd"))  # such as /dev/stdout
+        if is_open_already or (self.output.exists() and not self.output.is_file()):
+            return stack.enter_context(self.output.open("ab"))
         if not self.output.resolve().parent.is_dir():
             raise UserError(f"cannot write {self.output}: there is no folder {self.output.parent}")
         return stack.enter_context(stack.enter_context(atomic_file(self.output.resolve())).open("wb"))

@@ -5,9 +5,7 @@ So every layout draws the same masks, a recomputed layer draws them again, and t
 
 import functools
 import hashlib
-import importlib.util
-import os
-import shutil
+import logging
 from collections.abc import Callable
 
 import numpy as np
@@ -15,6 +13,8 @@ import torch
 from torch import Tensor
 
 from manyheads.model.batch import Tokens
+
+log = logging.getLogger(__name__)
 
 _LEVELS = 1 << 16  # each element draws 16 bits
 
@@ -28,8 +28,8 @@ def dropout(x: Tensor, rate: float, tokens: Tokens, place: str, add_to: Tensor |
     if not rate or tokens.noise is None:
         return x if add_to is None else add_to + x
     threshold = min(round(rate * _LEVELS), _LEVELS - 1)
-    draw = skip_ahead_mask if x.device.type == "cpu" else _fused_hashed_mask()
-    keep = draw(noise_key(*tokens.noise, place), tokens.offset, x, threshold)
+    draw = skip_ahead_mask if x.device.type == "cpu" else fused_hashed_mask(x.device)
+    keep = draw(noise_key(*tokens.noise, place), tokens.offset, x.detach(), threshold)
     scale = _LEVELS / (_LEVELS - threshold)
     return x * keep * scale if add_to is None else torch.addcmul(add_to, x, keep, value=scale)
 
@@ -60,7 +60,12 @@ def _mix(x: Tensor) -> Tensor:
 
 
 @functools.cache
-def _fused_hashed_mask() -> Callable[[int, int, Tensor, int], Tensor]:
-    compiler = any(shutil.which(name) for name in (os.environ.get("CC", ""), "gcc", "clang"))
-    can_compile = compiler and importlib.util.find_spec("triton") is not None
-    return torch.compile(hashed_mask, dynamic=True) if can_compile else hashed_mask
+def fused_hashed_mask(device: torch.device) -> Callable[[int, int, Tensor, int], Tensor]:
+    """Compiled into one kernel if that works here, as a trial shows. The mask is the same either way."""
+    compiled = torch.compile(hashed_mask, dynamic=True)
+    try:
+        compiled(noise_key("trial"), 5, torch.empty(7, 24, device=device), 3)
+    except Exception as error:  # no compiler, no Python headers, or a GPU too old for Triton
+        log.info("Dropout is not fused, because it cannot be compiled here (%s)", type(error).__name__)
+        return hashed_mask
+    return compiled

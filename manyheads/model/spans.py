@@ -124,6 +124,7 @@ class SpanBuilder:
 
     @classmethod
     def best(cls, config: ModelConfig, device: torch.device, dtype: torch.dtype) -> Self:
+        torch.backends.cuda.enable_cudnn_sdp(False)  # it plans anew for each shape, and ours change at every call
         if device.type == "cuda" and (reason := _why_not_flash(config, device, dtype)):
             log.info("Using padded attention, not flash attention: %s", reason)
             return cls(device, dtype)

@@ -133,11 +133,8 @@ def find_progress(run: RunFolder, data_fingerprint: str, world: Group) -> Progre
                 f"start a new run_dir with train.init_from={run.checkpoint(steps[-RESUMABLE - 1])}"
             )
         folder = None
-    progress = Progress.of(folder) if folder else Progress(data_fingerprint=data_fingerprint)
-    if progress.data_fingerprint != data_fingerprint:
-        raise UserError(f"{run.path} was trained on other prepared data: its tokenizer or data.train has changed")
     world.from_first(lambda: [path.rename(f"{path}-{uuid.uuid4().hex[:4]}.damaged") for path in damaged])
-    return progress
+    return Progress.of(folder) if folder else Progress(data_fingerprint=data_fingerprint)
 
 
 def _problem(folder: Path, world: Group) -> str | None:

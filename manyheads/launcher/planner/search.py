@@ -1,5 +1,6 @@
 """The layouts that fit, best first."""
 
+import logging
 from collections.abc import Iterator
 from itertools import product
 from typing import NamedTuple
@@ -11,6 +12,8 @@ from manyheads.launcher.planner.memory import Memory, peak_memory
 from manyheads.launcher.planner.speed import Speed, step_speed
 from manyheads.launcher.planner.workload import Choice, Hardware, Workload
 from manyheads.model.costs import parameter_count
+
+log = logging.getLogger(__name__)
 
 MOST_GPUS = 8192
 _MICRO_BATCH_TOKENS = [2**power for power in range(15, 7, -1)]
@@ -66,6 +69,7 @@ def settle_auto(config: Config, hardware: Hardware, gpus: int) -> Config:
     """The config with the planner's first choice in place of `parallel: auto`."""
     work = Workload.of(config, hardware.gpu)
     for estimate in fitting_layouts(work, hardware, gpus):
+        log.info("parallel=auto chose %s", " ".join(estimate.choice.overrides()))
         return estimate.choice.applied_to(config)
     raise UserError(f"parallel=auto: {nothing_fits(gpus, fewest_gpus(work, hardware))}")
 

@@ -11,6 +11,7 @@ from string import Template
 from manyheads.config.loading import shipped_folder
 from manyheads.data.download import cache_folder
 from manyheads.errors import UserError
+from manyheads.launcher.layout import decoding_layout
 from manyheads.launcher.slurm.chain import job_name
 from manyheads.launcher.slurm.cluster import Cluster
 from manyheads.launcher.slurm.sweep import Runs
@@ -62,8 +63,10 @@ class Scripts:
     def _evaluate(self) -> str:
         """On one node: without gradients and Adam's state, the weights need an eighth of training's memory."""
         cluster, configs = self.cluster, self.runs.configs
-        tensor = math.gcd(cluster.ranks, *(config.parallel.tensor for config in configs))
-        pipeline = min(cluster.ranks // tensor, *(config.parallel.pipeline for config in configs))
+        layouts = [decoding_layout(config, cluster.ranks) for config in configs]
+        tensor = math.gcd(*(layout.tensor for layout in layouts))  # one script serves all the runs of a sweep
+        most_ranks = max(layout.tensor * layout.pipeline for layout in layouts)
+        pipeline = min(most_ranks // tensor, *(config.model.depth for config in configs))
         commands = [self._manyheads('average "$run"')]
         if all(config.data.test or config.data.valid for config in configs):
             commands.append(self._manyheads(f'evaluate "$run" --tensor {tensor} --pipeline {pipeline}'))

@@ -35,6 +35,7 @@ def _status(folder: Path) -> dict[str, Any]:
     is_trained = bool(saved) and saved[max(saved)].is_finished(train)
     jobs = _jobs(chain) if chain else {}
     scores = json.loads((run / SCORES_FILE).read_bytes()) if (run / SCORES_FILE).exists() else {}
+    scores = {name: entry for name, entry in scores.items() if entry["trained_to"] >= step}  # else training went on
     return {
         "run": str(folder),
         "state": _state(jobs, is_trained, bool(scores), (run / ".lease").exists() and not chain),
@@ -116,10 +117,10 @@ def describe(status: dict[str, Any]) -> str:
         "step": f"{status['step']:,} of {status['steps']:,}" + (shown("checkpoint", ", saved at {:,}") or ""),
         "loss": shown("loss", "{:.3f}"),
         "valid BLEU": shown("valid_bleu", "{:.2f}"),
-        **{f"{name} BLEU": "{:.2f}  {}".format(*score) for name, score in status["test_bleu"].items()},
+        **{f"BLEU on {name}": "{:.2f}  {}".format(*score) for name, score in status["test_bleu"].items()},
         "speed": shown("tokens_per_second", "{:,.0f} tokens/s"),
         "time left": status["seconds_left"] and f"about {timedelta(seconds=status['seconds_left'])} of training",
         "restarts": str(status["restarts"]),
         "last error": status["last_error"],
     }
-    return "\n".join(f"{label:<14} {value}" for label, value in lines.items() if value)
+    return "\n".join(f"{label:<18} {value}" for label, value in lines.items() if value)

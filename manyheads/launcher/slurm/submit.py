@@ -9,7 +9,7 @@ from manyheads.checkpoint.run_folder import RunFolder
 from manyheads.config.schema import Config
 from manyheads.data.corpus import local_files, read_pairs
 from manyheads.data.manifest import MANIFEST_FILE, Manifest
-from manyheads.data.prepare import check_held_out, check_inputs, check_prepared
+from manyheads.data.prepare import check_inputs, check_prepared, check_test_sets
 from manyheads.errors import UserError
 from manyheads.files import write_text
 from manyheads.launcher.layout import choose_layout
@@ -20,7 +20,7 @@ from manyheads.launcher.slurm.cluster import Cluster
 from manyheads.launcher.slurm.commands import call
 from manyheads.launcher.slurm.scripts import Scripts
 from manyheads.launcher.slurm.sweep import Runs
-from manyheads.launcher.stages import check_run, is_trained
+from manyheads.launcher.stages import check_run, check_same_data, is_trained
 from manyheads.lease import Lease
 
 _QUICK_TO_READ_BYTES = 64 << 20  # larger training text is left to the prepare job, to spare the login node
@@ -79,19 +79,21 @@ def _check(runs: Runs, ranks: int, hardware: Hardware | None, dry_run: bool) -> 
     else:
         check_inputs(first.data, first.data_dir)
     for config in runs.configs:
+        if manifest:
+            check_same_data(config, manifest)
         layout = choose_layout(config, manifest, ranks)
         if hardware:
             check_fits(config, hardware, layout.data)
     if not dry_run:  # this downloads: compute nodes often cannot
         for config in runs.configs:
-            check_held_out(config.data.model_copy(update={"valid": None}) if manifest else config.data)
+            check_test_sets(config.data)
         if not manifest:
-            _read_training_text(first)
+            _read_text(first)
     return manifest
 
 
-def _read_training_text(config: Config) -> None:
-    for corpus in config.data.train:
+def _read_text(config: Config) -> None:
+    for corpus in filter(None, [*config.data.train, config.data.valid]):
         if sum(path.stat().st_size for path in local_files(corpus)) < _QUICK_TO_READ_BYTES:
             for _ in read_pairs(corpus):
                 pass
