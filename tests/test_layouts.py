@@ -25,11 +25,10 @@ from harness import (
 
 from manyheads.checkpoint.progress import Progress
 from manyheads.launcher import local_ranks, stages
+from manyheads.launcher.verify import TOLERANCES
 from manyheads.parallel import deepspeed_internals, tensor
 
 RUN = Path("runs/small")
-# Relative, in loss and in gradient norm. In 16 bits rounding differs with the layout, and training amplifies it.
-TOLERANCES = {"fp32": (1e-4, 1e-3), "fp16": (2e-3, 5e-2), "bf16": (1e-2, 1e-1)}
 
 
 ACCUMULATING = "train.micro_batch_tokens=60"  # two passes on each of two data ranks

@@ -117,6 +117,17 @@ def test_a_time_limit_warning_costs_no_step(slurm, small, unbroken, run):
     assert_ends_as_unbroken(slurm, run, unbroken, repeated_steps=False)
 
 
+def test_a_job_that_misses_the_warning_is_requeued_at_the_limit(slurm, small, unbroken, run):
+    job = submit(slurm, small, run, *TWO_NODES, *LONG, setup=["((number > 0)) || trap : USR1"])["train"]
+    send(trains_on(slurm, run, 1), signal.SIGSTOP)  # SLURM sends CONT with its TERM
+    slurm.ask(f"scontrol update JobId={job} TimeLimit=1")
+    wait_until(lambda: "Requeueing" in log_of(run), 200)
+    slurm.ask(f"scontrol update JobId={job} TimeLimit=30")
+    wait_for_the_end(slurm)
+    assert "DUE TO TIME LIMIT" in log_of(run)
+    assert_ends_as_unbroken(slurm, run, unbroken, repeated_steps=False)
+
+
 def assert_ends_as_unbroken(slurm, run, unbroken, repeated_steps, restarts=1):
     assert_same_state(run, unbroken("parallel.data=2", *LONG))
     (found,) = status(slurm, run)
@@ -185,9 +196,16 @@ def test_one_member_of_a_sweep_is_requeued_and_the_others_are_not(slurm, project
     assert len(list(Path().rglob("manifest.json"))) == 1
 
 
+def first_node_at(address):
+    lie = f'scontrol() {{ command scontrol "$@" | sed "s/NodeAddr=[^ ]*/NodeAddr={address}/"; }}'
+    return {"setup": [lie], "max_retries": 0, "meet_seconds": 2}
+
+
 @pytest.mark.parametrize(
     ("settings", "error", "ending"),
     [
+        (first_node_at("localhost"), "on node node2, .* localhost is a loopback address", "after 1 crashes"),
+        (first_node_at("head"), r"node node2 cannot reach port \d+ of head", "after 1 crashes"),
         ({"gpus_per_node": 1, "max_retries": 1}, r"node node\d has 0 working GPUs", "after 2 crashes"),
         (
             {"network_interface": "ib9", "max_stalls": 2},
@@ -197,7 +215,7 @@ def test_one_member_of_a_sweep_is_requeued_and_the_others_are_not(slurm, project
         ({"min_bandwidth": 1e6, "max_retries": 0}, r"slower than .* node node1 \(", "after 1 crashes"),
         ({"setup": ["true", "module load nothing"]}, "set-up line failed: module load nothing", "set-up line failed"),
     ],
-    ids=["no GPU", "no interface", "slow link", "set-up"],
+    ids=["loopback", "unreachable", "no GPU", "no interface", "slow link", "set-up"],
 )
 def test_a_bad_node_is_named_and_retries_are_bounded(slurm, small, run, settings, error, ending):
     submit(slurm, small, run, *TWO_NODES, **settings)
