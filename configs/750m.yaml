@@ -4,7 +4,7 @@ model:
   encoder_layers: 24
   decoder_layers: 24
   d_model: 1024
-  d_ff: 2816
+  d_ff: 2432
   heads: 16
   dropout: 0.1
   norm: pre
@@ -13,6 +13,7 @@ model:
   activation: swiglu
   positions: rotary
   init: depth_scaled
+  tie_embeddings: false   # tied, a depth-scaled model starts out sure that each token repeats: a loss of 28, not 11
 optimizer: {lr: 0.0006, warmup_steps: 4000, schedule: cosine, betas: [0.9, 0.95], eps: 1.0e-8, weight_decay: 0.1, clip_norm: 1.0}
 train:
   steps: 100000

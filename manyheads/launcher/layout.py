@@ -124,13 +124,18 @@ def _nearest(config: Config, manifest: Manifest | None, wanted: Layout, ranks: i
     ]
 
 
+def cpu_model_bytes(config: Config) -> int:
+    """At the peak of an fp32 step: two copies of the weights, two of the gradients, and Adam's moments."""
+    return 24 * parameter_count(config.model, config.data.vocab_size)
+
+
 def _data_ranks_on_cpu(config: Config, manifest: Manifest | None) -> int:
     """A rank a core beats threads, while each has enough tokens and the copies of the model fit in memory."""
     model, train = config.model, config.train
     activations = (
         4 * min(train.micro_batch_tokens, train.batch_tokens) * model.depth * (30 * model.d_model + model.d_ff)
     )
-    replica_bytes = 24 * parameter_count(model, config.data.vocab_size) + activations + (500 << 20)
+    replica_bytes = cpu_model_bytes(config) + activations + (500 << 20)
     limits = (
         core_count() // (config.parallel.tensor * config.parallel.pipeline),
         train.batch_tokens // _FEWEST_TOKENS_A_CORE,

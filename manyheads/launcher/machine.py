@@ -59,9 +59,13 @@ def free_memory() -> int:
     return psutil.virtual_memory().available
 
 
-def reuse_freed_memory() -> None:
-    """Keep glibc from handing each pass's activations back to the kernel, to be faulted in again on the next."""
+def reuse_freed_memory(needed_bytes: int = 0) -> None:
+    """Keep glibc from handing each pass's activations back to the kernel, to be faulted in again on the next.
+
+    If the work needs over half of the machine's memory, do the opposite: what is kept would not fit.
+    """
     if platform.libc_ver()[0] == "glibc" and "MALLOC_MMAP_THRESHOLD_" not in os.environ:
+        has_room = needed_bytes < psutil.virtual_memory().total / 2
         mallopt = ctypes.CDLL(None).mallopt
-        mallopt(_M_MMAP_THRESHOLD, 32 << 20)
-        mallopt(_M_TRIM_THRESHOLD, 1 << 30)
+        mallopt(_M_MMAP_THRESHOLD, 32 << 20 if has_room else 1 << 18)
+        mallopt(_M_TRIM_THRESHOLD, 1 << 30 if has_room else 1 << 20)

@@ -18,9 +18,9 @@ from manyheads.data.tokenizer import TOKENIZER_FILE
 from manyheads.errors import Damaged, Failure, RankCrashed, Stopped, UserError
 from manyheads.evaluation.scores import bleu_metric
 from manyheads.launcher.job import LocalJob
-from manyheads.launcher.layout import Layout, choose_layout
+from manyheads.launcher.layout import Layout, choose_layout, cpu_model_bytes
 from manyheads.launcher.logs import log_to_file
-from manyheads.launcher.machine import first_gpu, gpu_count
+from manyheads.launcher.machine import first_gpu, gpu_count, reuse_freed_memory
 from manyheads.launcher.planner.search import settle_auto
 from manyheads.launcher.planner.workload import Hardware
 
@@ -41,9 +41,8 @@ def check_run(config: Config) -> Path | None:
     if config.train.init_from is None:
         return None
     if run.steps():  # the run no longer depends on where it started
-        return (
-            config.data_dir / TOKENIZER_FILE if config.data_dir.exists() else ModelFolder.find(run.path).tokenizer_file
-        )
+        prepared = config.data_dir / TOKENIZER_FILE
+        return prepared if prepared.exists() else ModelFolder.find(run.path).tokenizer_file
     start = ModelFolder.find(config.train.init_from)
     for key, value in start.card.model:
         if key not in _FREE_WHEN_FINE_TUNING and value != getattr(config.model, key):
@@ -124,6 +123,8 @@ def _train_rank(config: Config, check_nodes: bool, grid: "Grid") -> None:
     from manyheads.launcher import preflight
     from manyheads.training.loop import train
 
+    if grid.device.type == "cpu":
+        reuse_freed_memory(cpu_model_bytes(config))
     accelerator = Accelerator(cpu=grid.device.type == "cpu", log_with="tensorboard", project_dir=config.run_dir)
     with log_to_file(config.run_dir / "logs" / "train.log"):
         if check_nodes:

@@ -46,7 +46,7 @@ class Cluster(Request):
     time_limit: TimeLimit
     gpus_per_node: NonNegativeInt = 0
     gpu_type: Line | None = None
-    gpu: str | None = None  # this and the next three are for the planner
+    gpu: str | None = None  # this and the next three keys are for the planner
     gpu_memory: PositiveFloat | None = None
     link_bandwidth: PositiveFloat | None = None
     network_bandwidth: PositiveFloat | None = None
