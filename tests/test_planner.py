@@ -69,7 +69,7 @@ def test_submit_refuses_a_layout_that_will_not_fit_unless_forced(large):
 
 
 def test_a_model_that_only_zero_3_made_fit_is_split_for_evaluation(large):
-    manyheads(*large, "parallel.zero=3", before=without_slurm)
+    manyheads(*large, "parallel.zero=3", "data.valid.synthetic=valid", before=without_slurm)
     script = Path("runs/large/slurm/evaluate.sbatch").read_text()
     assert "--gres=gpu:nvidia_a100:4" in script
     assert "--tensor 1 --pipeline 4" in script
