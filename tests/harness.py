@@ -92,6 +92,10 @@ def refused(*arguments, **options):
     return outcome.err.partition("error: ")[2]
 
 
+def without_slurm():
+    os.environ["PATH"] = "/absent"
+
+
 def wait_until(condition, seconds=120, pause=0.05):
     deadline = time.monotonic() + seconds
     while not (value := condition()):

@@ -1,9 +1,8 @@
 import json
-import os
 from pathlib import Path
 
 import pytest
-from harness import Command, layout, manyheads, refused
+from harness import Command, layout, manyheads, refused, without_slurm
 
 from manyheads.checkpoint.run_folder import RunFolder
 from manyheads.config.loading import load_config
@@ -56,10 +55,6 @@ def large(project):
     Path("large.yaml").write_text("extends: 11b\ndata: {source_lang: en, target_lang: de, train: [{synthetic: train}]}")
     Path("cluster.yaml").write_text("time_limit: 1-0\ngpus_per_node: 8\ngpu_type: nvidia_a100")
     return "submit", "large.yaml", "--cluster", "cluster.yaml", "--nodes", 2, "--dry-run"
-
-
-def without_slurm():
-    os.environ["PATH"] = "/absent"
 
 
 def test_submit_refuses_a_layout_that_will_not_fit_unless_forced(large):

@@ -237,6 +237,7 @@ def test_a_node_that_does_not_share_the_run_folder_is_named(slurm, small, run):
     finally:
         subprocess.run([*on_node2, "umount", run], check=True)
     assert "node node2 cannot write to" in status(slurm, run)[0]["last_error"]
+    assert "node node1" not in log_of(run)
 
 
 def test_a_failed_prepare_ends_the_chain_and_shows_in_status(slurm, project, run):

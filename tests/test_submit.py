@@ -7,15 +7,11 @@ from pathlib import Path
 
 import pytest
 import yaml
-from harness import ROOT, manyheads, refused
+from harness import ROOT, manyheads, refused, without_slurm
 
 from manyheads.checkpoint.run_folder import RunFolder
 
 NASTY = "a b 'c' \"d\" $(touch hacked) `touch hacked` %j @@{x} #;*"
-
-
-def without_slurm():
-    os.environ["PATH"] = "/absent"
 
 
 def dry_run(config, *arguments, command=manyheads, **settings):

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, NoReturn, TypeVar
 
+from manyheads.config.schema import ParallelConfig
 from manyheads.errors import Failure, Stopped, UserError
 from manyheads.files import sha256_of_json
 from manyheads.training.stopping import leave_marker
@@ -18,7 +19,6 @@ if TYPE_CHECKING:  # these import torch, which a command may never need
 log = logging.getLogger(__name__)
 
 Result = TypeVar("Result")
-DEFAULT_TIMEOUT = 480.0
 
 
 def current_job() -> "LocalJob":
@@ -30,7 +30,7 @@ def current_job() -> "LocalJob":
 class LocalJob:
     rank = 0
     ranks: int | None = None  # any count can be started
-    timeout = DEFAULT_TIMEOUT
+    timeout = ParallelConfig().timeout_seconds
 
     def once(self, action: Callable[[], Result]) -> Result:
         """Run `action` in one process, and give every process its result."""

@@ -54,6 +54,8 @@ requeue() {
 # shellcheck disable=SC2317 # srun calls it
 start_node() {
     local node=$SLURMD_NODENAME deadline=$((SECONDS + meet_seconds))
+    # A task's exit makes srun end the step, and an exit at once can lose its message and the other nodes' start.
+    trap 'sleep 5' EXIT
     touch "$attempt/started-$node" || fail "node $node cannot write to $run: it must be on a shared file system"
     if [[ $interface ]] && ! grep -q "^ *$interface:" /proc/net/dev; then
         fail "node $node has no network interface $interface"
@@ -113,7 +115,7 @@ elif [[ -e $attempt/refused ]]; then
     exit 2
 fi
 for node in "${nodes[@]}"; do
-    [[ -e $attempt/started-$node ]] || echo "Node $node did not start, or does not share $run"
+    [[ -e $attempt/started-$node ]] || echo "error: node $node cannot write to $run, or did not start"
 done
 touch "$attempt/crashed"
 crashes=("$attempts"/*/crashed)
