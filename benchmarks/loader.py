@@ -17,6 +17,7 @@ from manyheads.config.loading import load_config
 from manyheads.config.schema import Config
 from manyheads.data.examples import Examples, Sentences
 from manyheads.data.manifest import MANIFEST_FILE, Manifest
+from manyheads.data.order import Order
 from manyheads.data.shards import BLOCK_EXAMPLES, write_shards
 from manyheads.data.stream import training_steps
 from manyheads.launcher.planner.search import fitting_layouts
@@ -46,7 +47,9 @@ def write_corpus(folder: Path) -> None:
         target_tokens=PAIRS * MEAN_LENGTH,
         longest=256,
         dropped={},
-        shards=write_shards((block() for _ in range(PAIRS // BLOCK_EXAMPLES)), folder, 32000),
+        kept_apart=[],
+        per_epoch=[PAIRS],
+        shards=write_shards(((0, block()) for _ in range(PAIRS // BLOCK_EXAMPLES)), folder, 32000),
     ).write(folder / MANIFEST_FILE)
 
 
@@ -54,7 +57,7 @@ def milliseconds_a_step(config: Config, micro_batch_tokens: int, data_ranks: int
     size, spans = config.train.batch_tokens, SpanBuilder(torch.device("cpu"), torch.bfloat16, flash=True)
     steps = max(8_000_000 // size, 10)  # several windows of blocks, so that reading them counts
     start = time.perf_counter()
-    for step in islice(training_steps(config.data_dir, 1, 0, size, micro_batch_tokens, 0, data_ranks), steps):
+    for step in islice(training_steps(Order.of(config), 0, size, micro_batch_tokens, 0, data_ranks), steps):
         for micro_batch in step.micro_batches:
             Batch.of(micro_batch, spans)
     return (time.perf_counter() - start) / steps * 1e3

@@ -24,6 +24,7 @@ from manyheads.config.loading import load_config
 from manyheads.config.schema import Config
 from manyheads.data.examples import Examples
 from manyheads.data.manifest import Manifest
+from manyheads.data.order import Order
 from manyheads.data.stream import training_steps
 from manyheads.data.tokenizer import BOS, EOS, PAD
 from manyheads.launcher.job import LocalJob
@@ -101,7 +102,7 @@ def marian(config: Config, steps: int, parts: int) -> float:
         )
     ).train()
     adam = torch.optim.AdamW(model.parameters(), 1e-4, config.optimizer.betas, config.optimizer.eps, fused=True)
-    stream = islice(training_steps(config.data_dir, config.seed, 0, size, size, 0, 1), WARM_UP_STEPS + steps)
+    stream = islice(training_steps(Order.of(config), 0, size, size, 0, 1), WARM_UP_STEPS + steps)
     batches = iter([(padded_parts(data.micro_batches[0].examples, parts), data.target_tokens) for data in stream])
 
     def step() -> int:

@@ -9,6 +9,7 @@ train:
   validate_every: 1000
   checkpoint_every: 100
 decode: {length_penalty: 1.4}
+score: {tokenised: lower-cased}
 data:
   source_lang: en
   target_lang: de

@@ -15,9 +15,13 @@ from pydantic import BaseModel, ValidationError
 from manyheads.errors import Damaged, UserError
 
 
-def sha256_of_file(path: Path) -> str:
+def digest_of_file(path: Path, algorithm: str) -> str:
     with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+        return hashlib.file_digest(file, algorithm).hexdigest()
+
+
+def sha256_of_file(path: Path) -> str:
+    return digest_of_file(path, "sha256")
 
 
 def sha256_of_json(value: Any) -> str:

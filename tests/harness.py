@@ -1,21 +1,29 @@
 """Runs the command line in a forked process, which is real but need not import torch and DeepSpeed again."""
 
 import gc
+import io
 import json
 import multiprocessing
 import os
 import signal
 import sys
+import tarfile
 import tempfile
+import threading
 import time
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from http.server import ThreadingHTTPServer
 from pathlib import Path
 
 import numpy as np
 import psutil
+from toy import as_pairs
 
 from manyheads.checkpoint.tensors import TensorReader
+from manyheads.data import shards
+from manyheads.data.manifest import Manifest
+from manyheads.data.tokenizer import Tokenizer
 from manyheads.launcher.cli import main
 
 ROOT = Path(__file__).parents[1]
@@ -191,3 +199,41 @@ def term_at(number):
 def layout(text):
     """`tensor=2 zero=3 train.steps=4` as overrides; a key with no section is one of `parallel`."""
     return tuple(word if "." in word.partition("=")[0] else f"parallel.{word}" for word in text.split())
+
+
+def pairs_in(stem):
+    return list(zip(*(Path(f"{stem}.{lang}").read_text().splitlines() for lang in ("en", "de")), strict=True))
+
+
+def stored_pairs(folder=Path("data")):
+    tokenizer = Tokenizer(folder / "tokenizer.model")
+    blocks = [shards.read_block(folder, shard.name, b) for shard in Manifest.of(folder).shards for b in shard.blocks]
+    return [tuple(map(tokenizer.decode, pair)) for block in blocks for pair in as_pairs(block)]
+
+
+def contents(folder, pattern="*"):
+    return {path.name: path.read_bytes() for path in Path(folder).glob(pattern)}
+
+
+def small_blocks():
+    shards.BLOCK_EXAMPLES, shards.SHARD_BLOCKS = 20, 4
+
+
+def tar(files):
+    with tarfile.open(fileobj=(out := io.BytesIO()), mode="w") as archive:
+        for name, content in files.items():
+            entry = tarfile.TarInfo(name)
+            entry.size = len(content)
+            archive.addfile(entry, io.BytesIO(content))
+    return out.getvalue()
+
+
+@contextmanager
+def serving(handler):
+    """A real HTTP server on loopback."""
+    quiet = type("Quiet", (handler,), {"log_message": lambda *_: None})
+    with ThreadingHTTPServer(("127.0.0.1", 0), quiet) as server:
+        server.address = f"http://127.0.0.1:{server.server_port}"
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        yield server
+        server.shutdown()

@@ -1,12 +1,12 @@
 import hashlib
 import random
-import threading
-from http.server import BaseHTTPRequestHandler, HTTPServer
+from http.server import BaseHTTPRequestHandler
 from pathlib import Path
 
 import pytest
+from harness import serving
 
-from manyheads.config.schema import Download
+from manyheads.config.corpora import Download
 from manyheads.data.download import fetch
 from manyheads.errors import UserError
 
@@ -25,22 +25,16 @@ class Handler(BaseHTTPRequestHandler):
         if self.path == "/file":
             self.wfile.write(CONTENT[start:][: server.hang_up_after])
 
-    def log_message(self, *_):
-        pass
-
 
 @pytest.fixture
-def server(monkeypatch):
-    monkeypatch.setenv("no_proxy", "127.0.0.1")
-    with HTTPServer(("127.0.0.1", 0), Handler) as server:
+def server():
+    with serving(Handler) as server:
         server.ranges, server.hang_up_after, server.starts = True, None, []
-        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         yield server
-        server.shutdown()
 
 
 def download(server, path="/file", content=CONTENT):
-    url = f"http://127.0.0.1:{server.server_port}{path}"
+    url = server.address + path
     return Download(url=url, sha256=hashlib.sha256(content).hexdigest(), name="set/file.bin")
 
 

@@ -18,7 +18,7 @@ from tensorboard.plugins.hparams.metadata import parse_session_start_info_plugin
 from tensorboard.util.tensor_util import make_ndarray
 
 from manyheads.config.loading import load_config
-from manyheads.data.text import read_lines
+from manyheads.data.formats.text import read_lines
 from manyheads.data.tokenizer import Tokenizer
 from manyheads.training import dashboard
 

@@ -27,8 +27,9 @@ from toy import as_pairs
 
 from manyheads.checkpoint.progress import Progress, Validation
 from manyheads.config.loading import load_config
+from manyheads.data.formats.text import read_lines
+from manyheads.data.order import Order
 from manyheads.data.stream import training_steps
-from manyheads.data.text import read_lines
 from manyheads.data.tokenizer import Tokenizer
 from manyheads.model.transformer import Transformer
 from manyheads.parallel.parameters import initial_values
@@ -48,7 +49,7 @@ def test_the_engine_follows_a_plain_torch_loop_around_the_reference_model(small)
         weights[name] = torch.from_numpy(values).double().view(shape).requires_grad_()
     groups = [{"params": [values], "weight_decay": 0.1 * (values.dim() > 1)} for values in weights.values()]
     adam = torch.optim.AdamW(groups, betas=(0.9, 0.98), eps=1e-9)
-    for number, step in enumerate(islice(training_steps(config.data_dir, 1, 0, 200, 200, 0, 1), 4), 1):
+    for number, step in enumerate(islice(training_steps(Order.of(config), 0, 200, 200, 0, 1), 4), 1):
         pairs = as_pairs(step.micro_batches[0].examples)
         loss = reference.summed_loss(weights, config.model, pairs, 0.1) / sum(len(target) + 1 for _, target in pairs)
         adam.zero_grad()

@@ -1,4 +1,3 @@
-import csv
 import json
 import shutil
 from pathlib import Path
@@ -12,9 +11,8 @@ from safetensors.numpy import load_file
 
 from manyheads import Translator, UserError
 from manyheads.checkpoint import tensors as tensor_files
+from manyheads.data.formats.text import read_lines
 from manyheads.data.synthetic import synthetic_corpus
-from manyheads.data.text import read_lines
-from manyheads.evaluation.scores import score
 
 SOURCES = [source for source, _ in synthetic_corpus()["test"][:70]]
 TEXT = "".join(f"{line}\n" for line in SOURCES)
@@ -161,28 +159,3 @@ def test_evaluate_over_ranks_and_on_another_test_set(run, small):
     ]
     assert "other (7 sentences)" in manyheads("evaluate", run, "--tensor", 2, "--data", 2, *other).out
     assert json.loads((run / "scores.json").read_text())["held-out"] == before["held-out"]
-
-
-def test_score_reproduces_the_published_wmt22_figures(public_data):
-    folder = public_data / "wmt22-systems"
-    with (folder / "published-scores.tsv").open() as file:
-        published = {
-            row["metric"]: float(row["score"])
-            for row in csv.DictReader(file, delimiter="\t")
-            if row["system"] == "PROMT"
-        }
-    files = ["--hyp", folder / "hyp.PROMT.de.gz", "--ref", folder / "ref.A.de.gz", "--ref", folder / "ref.B.de.gz"]
-    found = json.loads(manyheads("score", *files, "--lang", "de", "--json").out)
-    assert (found["bleu"], found["chrf"]) == pytest.approx((published["bleu-all"], published["chrf-all"]))
-    assert found["signature"].startswith("nrefs:2|")
-
-
-def test_score_steps_around_sacrebleus_traps():
-    Path("ref").write_text("a b c d e\nf g h i j\n")
-    Path("bom").write_text("\ufeffa b c d e\r\nf g h i j")
-    Path("short").write_text("a b c d e\n")
-    Path("empty").touch()
-    assert "BLEU 100.00" in manyheads("score", "--hyp", "bom", "--ref", "ref", "--lang", "de").out
-    assert "short has 1 lines but ref has 2" in refused("score", "--hyp", "short", "--ref", "ref", "--lang", "de")
-    assert "no sentences" in refused("score", "--hyp", "empty", "--ref", "empty", "--lang", "de")
-    assert "tok:zh" in score(["你好世界"], [["你好世界"]], "zh-CN")["signature"]

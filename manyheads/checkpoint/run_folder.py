@@ -21,7 +21,8 @@ FREE_KEYS = (
     "parallel",
     "average",
     "decode",
-    *(f"data.{key}" for key in ("dir", "train", "valid", "test")),
+    "score",
+    *(f"data.{key}" for key in ("dir", "store", "train", "valid", "test", "tokenizer")),
     *(f"train.{key}" for key in ("steps", "micro_batch_tokens", "precision", "patience", "max_skipped_steps")),
     *(
         f"train.{key}"

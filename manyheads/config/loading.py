@@ -7,9 +7,10 @@ from typing import Any
 
 from manyheads.config.parsing import NULLS, parse_yaml, read_yaml, validate
 from manyheads.config.schema import Config
+from manyheads.config.section import is_address
 from manyheads.errors import UserError
 
-_PATH_KEYS = {"source", "target", "dir", "init_from"}
+_PATH_KEYS = {"source", "target", "references", "path", "tokenizer", "dir", "init_from"}
 
 
 def shipped_folder(name: str) -> Path:
@@ -45,23 +46,25 @@ def _read_with_parents(path: Path, children: tuple[Path, ...]) -> dict[str, Any]
     values = _anchor_paths(read_yaml(path), path.parent.absolute())
     if values.get("parallel") == "auto":
         values["parallel"] = {"auto": True}
-    parent = values.pop("extends", None)
-    if parent is None:
-        return values
-    merged = _read_with_parents(_find(str(parent), path.parent), (*children, path.resolve()))
-    for key, value in values.items():
-        # Sections merge key by key. Below that, a corpus or a list is replaced whole.
-        both_sections = isinstance(value, dict) and isinstance(merged.get(key), dict)
-        merged[key] = merged[key] | value if both_sections else value
-    return merged
+    parents = values.pop("extends", None) or []
+    merged: dict[str, Any] = {}
+    for parent in parents if isinstance(parents, list) else [parents]:
+        merged = _merged(merged, _read_with_parents(_find(str(parent), path.parent), (*children, path.resolve())))
+    return _merged(merged, values)
+
+
+def _merged(under: dict[str, Any], over: dict[str, Any]) -> dict[str, Any]:
+    """Sections merge key by key. Below that, a corpus or a list is replaced whole."""
+    sections = [key for key, value in over.items() if isinstance(value, dict) and isinstance(under.get(key), dict)]
+    return under | over | {key: under[key] | over[key] for key in sections}
 
 
 def _anchor_paths(value: Any, folder: Path, key: str = "") -> Any:
     if isinstance(value, dict):
         return {name: _anchor_paths(item, folder, name) for name, item in value.items()}
     if isinstance(value, list):
-        return [_anchor_paths(item, folder) for item in value]
-    if isinstance(value, str) and key in _PATH_KEYS:
+        return [_anchor_paths(item, folder, key) for item in value]
+    if isinstance(value, str) and key in _PATH_KEYS and not is_address(value):
         return str(folder / Path(value).expanduser())
     return value
 
@@ -77,7 +80,7 @@ def _override(values: dict[str, Any], override: str) -> None:
         if not isinstance(node[slot], dict | list):
             node[slot] = [] if next_part.isdigit() and part != "test" else {}
         node = node[slot]
-    is_path = last == "run_dir" or (last in _PATH_KEYS and not (text.startswith("{") and text.endswith("}")))
+    is_path = last == "run_dir" or (last in _PATH_KEYS - {"references"} and text[:1] + text[-1:] != "{}")
     is_yaml = text in NULLS or (text.startswith(("[", "{")) and not is_path)
     node[_slot(node, last, key)] = parse_yaml(text, override) if is_yaml else text
 

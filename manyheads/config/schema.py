@@ -1,11 +1,10 @@
 """Every config key, with its type and default. The defaults are the paper's base model."""
 
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import (
     AfterValidator,
-    BaseModel,
     BeforeValidator,
     Discriminator,
     Field,
@@ -17,61 +16,63 @@ from pydantic import (
     model_validator,
 )
 
-Fraction = Annotated[float, Field(ge=0, lt=1)]
-FileName = Annotated[str, Field(pattern=r"^\w[\w.+-]*$")]
-AbsolutePath = Annotated[Path, AfterValidator(lambda path: path.expanduser().absolute())]
+from manyheads.config.corpora import CorpusConfig
+from manyheads.config.section import AbsolutePath, FileName, Fraction, Section
+
 Precision = Literal["fp32", "bf16", "fp16"]
+Tokenised = Literal["compound-split", "lower-cased"]
+
+# No others, and no chains: some of fsspec's file systems run programs, or unpickle what they find.
+_STORE_PROTOCOLS = ("s3", "gs", "gcs", "az", "abfs", "http", "https", "file")
 
 
-class Section(BaseModel, extra="forbid", frozen=True, allow_inf_nan=False):
-    pass
+def _store_address(address: str) -> str:
+    if address.partition("://")[0] not in _STORE_PROTOCOLS or "://" not in address or "::" in address:
+        raise ValueError(
+            f"data.store={address} must be one address of {', '.join(_STORE_PROTOCOLS)}: s3://bucket/folder"
+        )
+    return address.rstrip("/")
 
 
-class Download(Section):
-    url: Annotated[str, Field(pattern=r"^https?://")]
-    sha256: Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
-    name: Annotated[str, Field(pattern=r"^\w[\w.+-]*(/\w[\w.+-]*)*$")]  # its place in the cache
+class CleanConfig(Section):
+    max_ratio: Annotated[float, Field(gt=1)] | None = 3.0
+    copies: bool = True
+    duplicates: bool = True
+    overlap: bool = True
 
 
-def _file_kind(value: Any) -> str:
-    return "<download>" if isinstance(value, dict | Download) else "<path>"
-
-
-TextFile = Annotated[
-    Annotated[AbsolutePath, Tag("<path>")] | Annotated[Download, Tag("<download>")], Discriminator(_file_kind)
-]
-
-
-class PairedFiles(Section):
-    source: TextFile
-    target: TextFile
-
-
-class Synthetic(Section):
-    synthetic: Literal["train", "valid", "test"]
-
-
-def _corpus_kind(value: Any) -> str:
-    synthetic = isinstance(value, Synthetic) or (isinstance(value, dict) and "synthetic" in value)
-    return "<synthetic>" if synthetic else "<files>"
-
-
-Corpus = Annotated[
-    Annotated[PairedFiles, Tag("<files>")] | Annotated[Synthetic, Tag("<synthetic>")], Discriminator(_corpus_kind)
+_CorpusOrCount = Annotated[
+    Annotated[CorpusConfig, Tag("<corpus>")] | Annotated[PositiveInt, Tag("<count>")],
+    Discriminator(lambda value: "<count>" if str(value).lstrip("-").isdigit() else "<corpus>"),
 ]
 
 
 class DataConfig(Section):
     source_lang: str | None = None
     target_lang: str | None = None
-    train: Annotated[list[Corpus], BeforeValidator(lambda value: [value] if isinstance(value, dict) else value)] = []
-    valid: Corpus | None = None
-    test: dict[FileName, Corpus] = {}
+    train: Annotated[
+        list[CorpusConfig], BeforeValidator(lambda value: [value] if isinstance(value, dict) else value)
+    ] = []
+    valid: _CorpusOrCount | None = None
+    test: dict[FileName, CorpusConfig] = {}
+    clean: CleanConfig = CleanConfig()
+    temperature: PositiveFloat = 1.0
+    prefix: str | None = None
+    subword_dropout: Fraction = 0.0
+    tokenizer: AbsolutePath | None = None
     vocab_size: PositiveInt = 37000
     vocab_type: Literal["bpe", "unigram"] = "bpe"
     max_length: Annotated[int, Field(ge=2)] = 256
     seed: NonNegativeInt = 1
     dir: AbsolutePath | None = None
+    store: Annotated[str, AfterValidator(_store_address)] | None = None
+
+    @model_validator(mode="after")
+    def _held_out_sets_stay_whole(self) -> Self:
+        for key, corpus in {"valid": self.valid, **{f"test.{name}": test for name, test in self.test.items()}}.items():
+            if getattr(corpus, "skip_ragged_rows", False) or getattr(corpus, "weight", 1) != 1:
+                raise ValueError(f"data.{key}: weight and skip_ragged_rows are for training corpora only")
+        return self
 
 
 class ModelConfig(Section):
@@ -185,6 +186,12 @@ class DecodeConfig(Section):
     batch_size: PositiveInt = 64
 
 
+class ScoreConfig(Section):
+    ter: bool = False
+    confidence: bool = False
+    tokenised: Tokenised | None = None
+
+
 class Config(Section):
     format: Annotated[int, Field(ge=1, le=1)] = 1
     run_dir: AbsolutePath
@@ -196,6 +203,7 @@ class Config(Section):
     parallel: ParallelConfig = ParallelConfig()
     average: AverageConfig = AverageConfig()
     decode: DecodeConfig = DecodeConfig()
+    score: ScoreConfig = ScoreConfig()
 
     @property
     def data_dir(self) -> Path:

@@ -1,47 +1,101 @@
-"""A config's corpus entry as sentence pairs."""
+"""A config's corpus entry as sentences."""
 
 from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import chain, repeat
 from pathlib import Path
 
-from manyheads.config.schema import Corpus, Download, Synthetic
+from manyheads.config.corpora import CorpusConfig, Download, OneFile, Reading, Synthetic
+from manyheads.config.schema import DataConfig
 from manyheads.data.download import fetch
+from manyheads.data.formats.columns import Side
+from manyheads.data.formats.inputs import Input, find_inputs, members_matching
+from manyheads.data.formats.rows import Row, read_rows, read_side_by_side
+from manyheads.data.formats.text import single_spaced
+from manyheads.data.manifest import HeldOut
 from manyheads.data.synthetic import synthetic_corpus
-from manyheads.data.text import read_parallel
+from manyheads.data.tokenizer import with_prefix
 from manyheads.errors import UserError
 from manyheads.files import sha256_of_file, sha256_of_json
 
-Pair = tuple[str, str]
+
+@dataclass(frozen=True)
+class Corpus:
+    key: str  # in the config
+    entry: CorpusConfig
+    data: DataConfig
+
+    @property
+    def languages(self) -> tuple[str | None, str | None]:
+        return self.entry.source_lang or self.data.source_lang, self.entry.target_lang or self.data.target_lang
+
+    @cached_property
+    def prefix(self) -> str:
+        """What goes before each source sentence."""
+        return single_spaced(f"{self.data.prefix or ''} {self.entry.tag or ''}")
+
+    def missing_files(self) -> list[Path]:
+        return [file for file in self.entry.files if isinstance(file, Path) and not find_inputs(file)]
+
+    def inputs(self) -> list[list[Input]]:
+        """For each file of the entry, what it matches on this machine, downloaded if need be."""
+        for path in self.missing_files():
+            raise UserError(f"{self.key}: there is no file {path}")
+        return [_downloaded(file) if isinstance(file, Download) else find_inputs(file) for file in self.entry.files]
+
+    def size(self) -> int:
+        """On disk, in bytes."""
+        return sum(path.stat().st_size for path in {file.path for files in self.inputs() for file in files})
+
+    def rows(self) -> Iterator[Row]:
+        """The source, the target and any further references, without the prefix."""
+        entry = self.entry
+        if isinstance(entry, Synthetic):
+            return iter(synthetic_corpus()[entry.synthetic])
+        source, *targets = entry.columns or repeat(None, max(len(entry.files), 2))
+        sides = [Side("source", self.languages[0], source), *(Side("target", self.languages[1], t) for t in targets)]
+        if isinstance(entry, OneFile):
+            rows: Iterator[Row] = chain.from_iterable(read_rows(file, sides, entry) for file in self.inputs()[0])
+        else:
+            rows = read_side_by_side(self.inputs(), sides, entry)
+        return (tuple(map(single_spaced, row)) for row in rows)
+
+    def held_out(self) -> HeldOut:
+        """As a validation or test set: small enough to hold, and never filtered."""
+        rows = [(with_prefix(self.prefix, source), *references) for source, *references in self.rows()]
+        if not any(row[1] for row in rows):
+            raise UserError(f"{self.key} has no sentences")
+        return HeldOut(rows=rows, target_lang=self.languages[1] or "")
+
+    def fingerprint(self) -> str:
+        """Changes with the files' content and with how they are read, and not with their place."""
+        settings = self.entry.model_dump(
+            include={*Reading.model_fields, *Synthetic.model_fields}, exclude_defaults=True
+        )
+        if isinstance(self.entry, Synthetic):
+            return sha256_of_json([settings, synthetic_corpus()[self.entry.synthetic]])
+        contents = [
+            [file.checksum, file.member]
+            if isinstance(file, Download)
+            else [[sha256_of_file(match.path), match.member] for match in find_inputs(file)]
+            for file in self.entry.files
+        ]
+        return sha256_of_json([settings, contents])
 
 
-def local_files(corpus: Corpus) -> list[Path]:
-    """The corpus's files on this machine, downloaded if need be."""
-    if isinstance(corpus, Synthetic):
-        return []
-    return [fetch(file) if isinstance(file, Download) else file for file in (corpus.source, corpus.target)]
+def _downloaded(file: Download) -> list[Input]:
+    return members_matching(fetch(file), file.member) if file.member else [Input(fetch(file))]
 
 
-def missing_files(corpus: Corpus) -> list[Path]:
-    files = [] if isinstance(corpus, Synthetic) else [corpus.source, corpus.target]
-    return [file for file in files if isinstance(file, Path) and not file.is_file()]
+def training_corpora(data: DataConfig) -> list[Corpus]:
+    return [Corpus(f"data.train.{number}", entry, data) for number, entry in enumerate(data.train)]
 
 
-def read_pairs(corpus: Corpus) -> Iterator[Pair]:
-    if isinstance(corpus, Synthetic):
-        return iter(synthetic_corpus()[corpus.synthetic])
-    return ((source, target) for source, target in read_parallel(*local_files(corpus)))
+def validation_corpora(data: DataConfig) -> list[Corpus]:
+    """One, unless there is no validation set or it is held out of the training data."""
+    return [] if data.valid is None or isinstance(data.valid, int) else [Corpus("data.valid", data.valid, data)]
 
 
-def read_held_out(corpus: Corpus, key: str) -> list[Pair]:
-    """A validation or test set: small enough to hold, and never filtered."""
-    pairs = list(read_pairs(corpus))
-    if not any(target.strip() for _, target in pairs):
-        raise UserError(f"{key} has no sentences")
-    return pairs
-
-
-def fingerprint(corpus: Corpus) -> str:
-    """Changes with the content of the corpus's files, and not with their place."""
-    if isinstance(corpus, Synthetic):
-        return sha256_of_json(synthetic_corpus()[corpus.synthetic])
-    files = (corpus.source, corpus.target)
-    return sha256_of_json([file.sha256 if isinstance(file, Download) else sha256_of_file(file) for file in files])
+def evaluation_corpora(data: DataConfig) -> dict[str, Corpus]:
+    return {name: Corpus(f"data.test.{name}", entry, data) for name, entry in data.test.items()}

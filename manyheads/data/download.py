@@ -1,17 +1,18 @@
-"""Files named by address and SHA-256, kept in a cache folder that can also be filled by hand."""
+"""Files named by address and checksum, kept in a cache folder that can also be filled by hand."""
 
 import logging
 import os
 import time
+from functools import cache
 from http import HTTPStatus
 from pathlib import Path
 
 import requests
 from tqdm import tqdm
 
-from manyheads.config.schema import Download
+from manyheads.config.corpora import Download
 from manyheads.errors import UserError
-from manyheads.files import sha256_of_file
+from manyheads.files import digest_of_file
 from manyheads.lease import Lease
 
 log = logging.getLogger(__name__)
@@ -36,9 +37,19 @@ def fetch(file: Download) -> Path:
             if not path.exists():
                 _download(file, path)
                 return path
-    if sha256_of_file(path) != file.sha256:
-        raise UserError(f"{path} does not have the SHA-256 {file.sha256}. Remove it, or replace it with {file.url}")
+    if _digest(path, file.checksum[0], path.stat().st_ctime_ns) != file.checksum[1]:
+        raise UserError(f"{path} does not have the {_checksum(file)}. Remove it, or replace it with {file.url}")
     return path
+
+
+@cache
+def _digest(path: Path, algorithm: str, _changed_at: int) -> str:
+    """Remembered, since one archive of gigabytes is asked for once for each of its members."""
+    return digest_of_file(path, algorithm)
+
+
+def _checksum(file: Download) -> str:
+    return f"SHA-256 {file.sha256}" if file.sha256 else f"MD5 {file.md5}"
 
 
 def _download(file: Download, path: Path) -> None:
@@ -60,9 +71,9 @@ def _download(file: Download, path: Path) -> None:
                     f"cannot download {file.url} ({reason}). Run again to resume, or copy the file to {path} by hand"
                 ) from None
             time.sleep(0.5 * fruitless)
-    if sha256_of_file(partial) != file.sha256:
+    if digest_of_file(partial, file.checksum[0]) != file.checksum[1]:
         partial.unlink()
-        raise UserError(f"{file.url} does not have the SHA-256 {file.sha256}, so the download was discarded")
+        raise UserError(f"{file.url} does not have the {_checksum(file)}, so the download was discarded")
     partial.rename(path)
 
 

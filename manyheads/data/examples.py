@@ -35,6 +35,10 @@ class Sentences:
         lengths = self.lengths[indices]
         return Sentences(self.tokens[np.repeat(self.starts[indices], lengths) + positions(lengths)], lengths)
 
+    def between(self, start: int, stop: int) -> "Sentences":
+        lengths = self.lengths[start:stop]
+        return Sentences(self.tokens[self.starts[start] :][: lengths.sum()], lengths)
+
 
 @dataclass(frozen=True)
 class Examples:
@@ -59,6 +63,9 @@ class Examples:
 
     def take(self, indices: np.ndarray) -> "Examples":
         return Examples(self.source.take(indices), self.target.take(indices))
+
+    def between(self, start: int, stop: int) -> "Examples":
+        return Examples(self.source.between(start, stop), self.target.between(start, stop))
 
 
 def positions(lengths: np.ndarray) -> np.ndarray:

@@ -12,12 +12,13 @@ VALID_FILE = "valid.json"
 
 
 class Block(NamedTuple):
-    """One WebDataset sample: its bytes within the shard, their checksum, and its count of examples."""
+    """One WebDataset sample: its bytes within the shard, their checksum, and its examples' count and corpus."""
 
     offset: int
     size: int
     crc32: int
     examples: int
+    corpus: int
 
 
 class Shard(BaseModel):
@@ -32,10 +33,12 @@ class Manifest(Record):
     vocab_size: int
     tokenizer_sha256: str
     examples: int
+    per_epoch: list[int]  # the examples that an epoch takes from each corpus
     source_tokens: int
     target_tokens: int
     longest: int
     dropped: dict[str, int]
+    kept_apart: list[str]  # fingerprints of the validation and test sets whose sentences were left out
     shards: list[Shard]
 
     @classmethod
@@ -46,7 +49,7 @@ class Manifest(Record):
     def fingerprint(self) -> str:
         """Of all that a run depends on. Scores on two validation sets could not be ranked together."""
         shards = [shard.sha256 for shard in self.shards]
-        return sha256_of_json([self.tokenizer_sha256, shards, self.made_from["data.valid"]])
+        return sha256_of_json([self.tokenizer_sha256, shards, self.per_epoch, self.made_from["data.valid"]])
 
     @property
     def mean_length(self) -> float:
@@ -54,5 +57,21 @@ class Manifest(Record):
         return max(self.source_tokens, self.target_tokens) / self.examples
 
 
-class ValidationSet(Record):
-    pairs: list[tuple[str, str]]
+class HeldOut(Record):
+    """A validation or test set."""
+
+    rows: list[tuple[str, ...]]  # the source, with its prefix, and then each reference
+    target_lang: str
+
+    @property
+    def sources(self) -> list[str]:
+        return [row[0] for row in self.rows]
+
+    @property
+    def references(self) -> list[tuple[str, ...]]:
+        """One for each reference translation."""
+        return list(zip(*self.rows, strict=True))[1:]
+
+    @property
+    def fingerprint(self) -> str:
+        return sha256_of_json(self.model_dump())

@@ -12,6 +12,7 @@ from webdataset.tariterators import tar_file_iterator
 
 from manyheads.data.examples import Examples, Sentences
 from manyheads.data.manifest import Block, Shard
+from manyheads.data.store import Store
 from manyheads.errors import Damaged
 from manyheads.files import sha256_of_file, sync
 
@@ -20,7 +21,8 @@ SHARD_BLOCKS = 500
 _END_OF_TAR = bytes(1024)
 
 
-def write_shards(blocks: Iterable[Examples], folder: Path, vocab_size: int) -> list[Shard]:
+def write_shards(blocks: Iterable[tuple[int, Examples]], folder: Path, vocab_size: int) -> list[Shard]:
+    """Each block comes with the number of its corpus."""
     token_type = np.min_scalar_type(vocab_size - 1)
     numbered = enumerate(blocks)
     shards: list[Shard] = []
@@ -30,10 +32,10 @@ def write_shards(blocks: Iterable[Examples], folder: Path, vocab_size: int) -> l
     return shards
 
 
-def _write_shard(path: Path, blocks: Iterable[tuple[int, Examples]], token_type: np.dtype) -> Shard:
+def _write_shard(path: Path, blocks: Iterable[tuple[int, tuple[int, Examples]]], token_type: np.dtype) -> Shard:
     spans = []
     with path.open("wb") as file, TarWriter(file, mtime=0) as writer:
-        for number, block in blocks:
+        for number, (corpus, block) in blocks:
             start = writer.tarstream.offset
             writer.write(
                 {
@@ -43,20 +45,31 @@ def _write_shard(path: Path, blocks: Iterable[tuple[int, Examples]], token_type:
                     "target.npy": block.target.tokens.astype(token_type),
                 }
             )
-            spans.append((start, writer.tarstream.offset - start, len(block)))
+            spans.append((start, writer.tarstream.offset - start, len(block), corpus))
     sync(path)
     with path.open("rb") as written:
-        entries = [Block(offset, size, zlib.crc32(written.read(size)), count) for offset, size, count in spans]
+        entries = [Block(offset, size, zlib.crc32(written.read(size)), *rest) for offset, size, *rest in spans]
     return Shard(name=path.name, size=path.stat().st_size, sha256=sha256_of_file(path), blocks=entries)
 
 
-def read_block(path: Path, block: Block) -> Examples:
-    # The file is opened here because WebDataset expands names, and ends a damaged tar early in silence.
-    with path.open("rb") as file:
-        file.seek(block.offset)
-        content = file.read(block.size)
-    if zlib.crc32(content) != block.crc32:
-        raise Damaged(f"the shard {path} is damaged near byte {block.offset}. Remove {path.parent} and prepare again")
+def read_block(folder: Path | Store, shard: str, block: Block) -> Examples:
+    # The bytes are fetched here because WebDataset expands names, and ends a damaged tar early in silence.
+    def is_whole(content: bytes) -> bool:
+        return zlib.crc32(content) == block.crc32
+
+    if isinstance(folder, Store):
+        try:
+            content = folder.read(shard, block.offset, block.offset + block.size, is_whole)
+        except FileNotFoundError:
+            raise Damaged(f"the shard {folder.address}/{shard} is missing") from None
+    else:
+        with (folder / shard).open("rb") as file:
+            file.seek(block.offset)
+            content = file.read(block.size)
+        if not is_whole(content):
+            raise Damaged(
+                f"the shard {folder / shard} is damaged near byte {block.offset}. Remove {folder} and prepare again"
+            )
     arrays = {
         member["fname"].split(".")[1]: np.load(io.BytesIO(member["data"]), allow_pickle=False)
         for member in tar_file_iterator(io.BytesIO(content + _END_OF_TAR))

@@ -1,43 +1,55 @@
-"""A seeded shuffle of more pairs than fit in memory."""
+"""A seeded shuffle of more pairs than fit in memory, which also brings duplicates together."""
 
-import random
-from collections.abc import Iterable, Iterator
+import hashlib
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from pathlib import Path
-
-from manyheads.data.corpus import Pair
-from manyheads.data.text import single_spaced
+from typing import NamedTuple
 
 _BUCKET_BYTES = 32 << 20
 _MOST_BUCKETS = 200  # open at once, so under the lowest usual limit on open files
 
 
-class ShuffledPairs:
-    """Gives each pair a random key and sorts by it, one bucket file at a time.
+class Pair(NamedTuple):
+    corpus: int
+    source: str  # single-spaced, as the target is
+    target: str
 
-    The order depends on the seed and the pairs, and not on the count of buckets.
+
+class ShuffledPairs:
+    """Sorts pairs by a keyed hash of their text, one bucket file at a time.
+
+    The order depends on the seed and the pairs, and not on their order in the files or on the count of buckets.
+    With `find_duplicates` off, a pair's number is hashed too, so that its copies scatter.
     """
 
-    def __init__(self, pairs: Iterable[Pair], folder: Path, seed: int, rough_bytes: int) -> None:
+    def __init__(
+        self,
+        pairs: Iterable[Pair],
+        prefixes: Sequence[str],
+        find_duplicates: bool,
+        seed: int,
+        folder: Path,
+        rough_bytes: int,
+    ) -> None:
         count = min(rough_bytes // _BUCKET_BYTES + 1, _MOST_BUCKETS)
         self._buckets = [folder / f"bucket-{number}" for number in range(count)]
-        self._pairs = 0
-        rng = random.Random(seed)
+        self.sizes = [0] * len(prefixes)  # by corpus, duplicates included
         with ExitStack() as stack:
             files = [stack.enter_context(path.open("wb")) for path in self._buckets]
-            for source, target in pairs:
-                key = rng.getrandbits(64)
-                files[key * count >> 64].write(
-                    f"{key:016x}\t{single_spaced(source)}\t{single_spaced(target)}\n".encode()
-                )
-                self._pairs += 1
+            for number, (corpus, source, target) in enumerate(pairs):
+                text = f"{source}\t{target}\n".encode()
+                salt = f"{seed}\t{'' if find_duplicates else number}\t{prefixes[corpus]}\t".encode()
+                key = hashlib.blake2b(salt + text, digest_size=12).hexdigest()
+                files[int(key[:8], 16) * count >> 32].write(f"{key}\t{corpus:06d}\t".encode() + text)
+                self.sizes[corpus] += 1
 
-    def __len__(self) -> int:
-        return self._pairs
-
-    def __iter__(self) -> Iterator[Pair]:
+    def __iter__(self) -> Iterator[tuple[Pair, bool]]:
+        """Each pair, and whether it has come before. Of duplicates, the first is that of the first corpus."""
+        last_key = None
         for path in self._buckets:
             with path.open("rb") as file:
                 for line in sorted(file):
-                    _, source, target = line[:-1].decode().split("\t")
-                    yield source, target
+                    key, corpus, source, target = line[:-1].decode().split("\t")
+                    yield Pair(int(corpus), source, target), key == last_key
+                    last_key = key

@@ -1,24 +1,14 @@
-"""The endless, seeded order of training examples, cut into steps and micro-batches.
-
-A position in it is one number, the count of examples before it, whatever the layout.
-"""
+"""The order of training examples, cut into steps and micro-batches."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import count
-from pathlib import Path
 
 import numpy as np
 
 from manyheads.data.examples import Examples
-from manyheads.data.manifest import Manifest
-from manyheads.data.shards import read_block
+from manyheads.data.order import Order, Run
 
-WINDOW_BLOCKS = 64
 _FILLER = Examples.from_ids([[]], [[]])
-
-# Some examples of a window, in order: the window and indices into it.
-_Run = tuple[Examples, np.ndarray]
 
 
 @dataclass(frozen=True)
@@ -37,10 +27,10 @@ class StepData:
 
 
 def training_steps(
-    folder: Path, seed: int, position: int, batch_tokens: int, micro_batch_tokens: int, rank: int, ranks: int
+    order: Order, position: int, batch_tokens: int, micro_batch_tokens: int, rank: int, ranks: int
 ) -> Iterator[StepData]:
     """Each step takes the next examples that fit in `batch_tokens` on both sides."""
-    for runs in _fill_batches(_windows(folder, seed, position), batch_tokens):
+    for runs in _fill_batches(order.windows(position), batch_tokens):
         lengths = np.concatenate([window.lengths[indices] for window, indices in runs])
         position += len(lengths)
         yield StepData(_share(runs, lengths, micro_batch_tokens, rank, ranks), int(lengths[:, 1].sum()), position)
@@ -51,23 +41,8 @@ def share_examples(examples: Examples, micro_batch_tokens: int, rank: int, ranks
     return _share([(examples, np.arange(len(examples)))], examples.lengths, micro_batch_tokens, rank, ranks)
 
 
-def _windows(folder: Path, seed: int, position: int) -> Iterator[_Run]:
-    """Each epoch shuffles the blocks, then the examples within each window of blocks."""
-    manifest = Manifest.of(folder)
-    blocks = [(folder / shard.name, block) for shard in manifest.shards for block in shard.blocks]
-    first_epoch, skip = divmod(position, manifest.examples)
-    for epoch in count(first_epoch):
-        order = np.random.default_rng([seed, epoch, 0]).permutation(len(blocks))
-        for number, members in enumerate(np.array_split(order, -(-len(blocks) // WINDOW_BLOCKS)), 1):
-            size = sum(blocks[member][1].examples for member in members)
-            if skip < size:
-                window = Examples.join([read_block(*blocks[member]) for member in members])
-                yield window, np.random.default_rng([seed, epoch, number]).permutation(size)[skip:]
-            skip = max(skip - size, 0)
-
-
-def _fill_batches(windows: Iterator[_Run], batch_tokens: int) -> Iterator[list[_Run]]:
-    runs: list[_Run] = []
+def _fill_batches(windows: Iterator[Run], batch_tokens: int) -> Iterator[list[Run]]:
+    runs: list[Run] = []
     room = np.full(2, batch_tokens)
     for window, order in windows:
         before = _tokens_before(window.lengths[order])
@@ -112,7 +87,7 @@ def _cut(before: np.ndarray, limit: int, ranks: int) -> np.ndarray:
     return np.pad(full, (0, pieces + 1 - len(full)), mode="edge")
 
 
-def _share(runs: list[_Run], lengths: np.ndarray, limit: int, rank: int, ranks: int) -> list[MicroBatch]:
+def _share(runs: list[Run], lengths: np.ndarray, limit: int, rank: int, ranks: int) -> list[MicroBatch]:
     before = _tokens_before(lengths)
     bounds = _cut(before, limit, ranks)
     return [
@@ -123,7 +98,7 @@ def _share(runs: list[_Run], lengths: np.ndarray, limit: int, rank: int, ranks: 
     ]
 
 
-def _take(runs: list[_Run], start: int, stop: int) -> Examples:
+def _take(runs: list[Run], start: int, stop: int) -> Examples:
     parts = []
     for window, indices in runs:
         parts.append(window.take(indices[max(start, 0) : max(stop, 0)]))

@@ -4,10 +4,11 @@ import io
 import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
+from typing import Any
 
 import sentencepiece
 
-from manyheads.data.text import single_spaced
+from manyheads.data.formats.text import single_spaced
 from manyheads.errors import UserError
 
 PAD, UNK, BOS, EOS = range(4)
@@ -33,8 +34,55 @@ class Tokenizer:
         return single_spaced(self._pieces.decode(list(ids)))
 
 
-def learn_tokenizer(sentences: Iterable[str], vocab_size: int, vocab_type: str) -> bytes:
-    """A SentencePiece model that has no unknown text and rewrites no character."""
+def with_prefix(prefix: str | None, text: str) -> str:
+    """A blank stays a blank."""
+    return f"{prefix} {text}" if prefix and text.strip() else text
+
+
+def read_proto(path: Path) -> Any:
+    from sentencepiece.sentencepiece_model_pb2 import ModelProto  # type: ignore[attr-defined]
+
+    try:
+        content = path.read_bytes()
+        sentencepiece.SentencePieceProcessor(model_proto=content or b"\0")
+    except OSError as error:
+        raise UserError(f"cannot read the tokenizer {path}: {error.strerror}") from None
+    except (RuntimeError, ValueError):
+        raise UserError(f"{path} is not a SentencePiece model, such as spiece.model or tokenizer.model") from None
+    return ModelProto.FromString(content)
+
+
+def ordinary_pieces(path: Path) -> list[str]:
+    """By id. Special tokens, bytes and tags are blanks here."""
+    return [piece.piece if piece.type == piece.NORMAL else "" for piece in read_proto(path).pieces]
+
+
+def adopt_tokenizer(path: Path, extra_pieces: Sequence[str] = ()) -> tuple[bytes, list[int | None]]:
+    """Any SentencePiece model with our ids for the special tokens, and each id's old one. It cuts text as before.
+
+    `extra_pieces` take the old ids after the model's own.
+    """
+    proto = read_proto(path)
+    spec, pieces = proto.trainer_spec, proto.pieces
+    for piece in extra_pieces:
+        pieces.add(piece=piece, type=pieces[0].USER_DEFINED)
+    names = [spec.pad_piece, spec.unk_piece, spec.bos_piece, spec.eos_piece]
+    ids = {piece.piece: id_ for id_, piece in enumerate(pieces)}
+    specials = [ids.get(name) for name in names]
+    old_ids = [*specials, *(id_ for id_ in range(len(pieces)) if id_ not in specials)]
+    if specials == [PAD, UNK, BOS, EOS] and not extra_pieces:
+        return path.read_bytes(), old_ids
+    adopted = type(proto).FromString(proto.SerializeToString())
+    del adopted.pieces[:]
+    for new, old in enumerate(old_ids):
+        adopted.pieces.append(type(pieces[0])(piece=names[new], type="CONTROL") if old is None else pieces[old])
+    for role, id_ in {"pad": PAD, "unk": UNK, "bos": BOS, "eos": EOS}.items():
+        setattr(adopted.trainer_spec, f"{role}_id", id_)
+    return adopted.SerializeToString(), old_ids
+
+
+def learn_tokenizer(sentences: Iterable[str], vocab_size: int, vocab_type: str, tags: Sequence[str] = ()) -> bytes:
+    """A SentencePiece model that has no unknown text and rewrites no character. Each tag is one piece."""
     model = io.BytesIO()
     try:
         sentencepiece.SentencePieceTrainer.train(
@@ -45,6 +93,7 @@ def learn_tokenizer(sentences: Iterable[str], vocab_size: int, vocab_type: str) 
             character_coverage=1.0,
             byte_fallback=True,
             normalization_rule_name="identity",
+            user_defined_symbols=[f"\u2581{tag}" for tag in tags],
             pad_id=PAD,
             unk_id=UNK,
             bos_id=BOS,

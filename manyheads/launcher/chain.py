@@ -4,10 +4,11 @@ from functools import partial
 from typing import Any
 
 from manyheads.checkpoint.average import average
-from manyheads.config.schema import Config, Synthetic
+from manyheads.config.corpora import Synthetic
+from manyheads.config.schema import Config
+from manyheads.data.formats.text import read_lines
 from manyheads.data.manifest import MANIFEST_FILE
 from manyheads.data.prepare import check_test_sets
-from manyheads.data.text import read_lines
 from manyheads.evaluation.evaluate import Evaluation
 from manyheads.evaluation.scores import describe
 from manyheads.launcher import stages
@@ -42,9 +43,9 @@ def describe_scores(scores: dict[str, Any]) -> str:
 
 
 def _samples(evaluation: Evaluation) -> str:
-    name, pairs = next(iter(evaluation.test_sets.items()))
+    name, test_set = next(iter(evaluation.test_sets.items()))
     translations = read_lines(evaluation.translations_file(name))
     return "\n\n".join(
         f"source:      {source}\ntranslation: {translation}\nreference:   {reference}"
-        for (source, reference), translation in zip(pairs[:_SAMPLES], translations, strict=False)
+        for (source, reference, *_), translation in zip(test_set.rows[:_SAMPLES], translations, strict=False)
     )

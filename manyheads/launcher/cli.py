@@ -166,19 +166,49 @@ def translate(
     TranslateFile(folder, with_settings(folder.card.decode, settings), Spread(**flags), n_best, input, output).run(job)
 
 
+_scoring_options = _options(
+    click.option("--ref", "refs", type=_PATH, required=True, multiple=True, help="A reference; may be repeated."),
+    click.option("--lang", required=True, help="The target language, which picks the BLEU tokeniser."),
+    click.option("--hyp-column", metavar="NAME|N", help="If the translations are in a table.  [default: the target]"),
+    click.option("--ref-column", "ref_columns", metavar="NAME|N", multiple=True, help="Likewise; may be repeated."),
+    click.option("--encoding", help="Of all the files.  [default: UTF-8, or as a byte-order mark says]"),
+    click.option("--ter", is_flag=True, help="Add the translation edit rate."),
+    click.option("--json", "as_json", is_flag=True),
+)
+
+
 @main.command()
 @click.option("--hyp", type=_PATH, required=True, help="The translations.")
-@click.option("--ref", "refs", type=_PATH, required=True, multiple=True, help="A reference; may be repeated.")
-@click.option("--lang", required=True, help="The target language, which picks the BLEU tokeniser.")
-@click.option("--json", "as_json", is_flag=True)
-def score(hyp: Path, refs: tuple[Path, ...], lang: str, as_json: bool) -> None:
+@_scoring_options
+@click.option("--confidence", is_flag=True, help="Add 95% intervals, from 1,000 resamples.")
+@click.option(
+    "--tokenised", type=click.Choice(["compound-split", "lower-cased"]), help="Add tokenised BLEU, as in papers."
+)
+def score(hyp: Path, ter: bool, confidence: bool, tokenised: Any, as_json: bool, **files: Any) -> None:
     """Score translations with sacreBLEU's BLEU and chrF."""
-    from manyheads.data.text import read_parallel
+    from manyheads.config.schema import ScoreConfig
     from manyheads.evaluation import scores
+    from manyheads.launcher.scoring import read_for_scoring
 
-    hypotheses, *references = list(zip(*read_parallel(hyp, *refs), strict=True)) or [()]
-    result = scores.score(hypotheses, references, lang)
+    (hypotheses,), references = read_for_scoring([hyp], **files)
+    wanted = ScoreConfig(ter=ter, confidence=confidence, tokenised=tokenised)
+    result = scores.score(hypotheses, references, files["lang"], wanted)
     click.echo(json.dumps(result) if as_json else scores.describe(result))
+
+
+@main.command()
+@click.option("--hyp", "hyps", type=_PATH, required=True, multiple=True, help="The baseline, then each other system.")
+@_scoring_options
+def compare(hyps: tuple[Path, ...], ter: bool, as_json: bool, **files: Any) -> None:
+    """Test whether systems differ, by sacreBLEU's paired bootstrap."""
+    from manyheads.evaluation import scores
+    from manyheads.launcher.scoring import read_for_scoring
+
+    if len(hyps) < 2:
+        raise UserError("give --hyp at least twice: the baseline, then each system to compare with it")
+    systems, references = read_for_scoring(hyps, **files)
+    result = scores.compare(list(zip(map(str, hyps), systems, strict=True)), references, files["lang"], ter)
+    click.echo(json.dumps(result) if as_json else scores.describe_comparison(result))
 
 
 @main.command()

@@ -12,7 +12,8 @@ from manyheads.checkpoint.progress import Progress
 from manyheads.checkpoint.retention import saved_progress
 from manyheads.checkpoint.run_folder import RunFolder
 from manyheads.config.schema import Config
-from manyheads.data.manifest import Manifest
+from manyheads.data.corpus import evaluation_corpora, validation_corpora
+from manyheads.data.manifest import MANIFEST_FILE, Manifest
 from manyheads.data.prepare import prepare
 from manyheads.data.tokenizer import TOKENIZER_FILE
 from manyheads.errors import Damaged, Failure, RankCrashed, Stopped, UserError
@@ -34,12 +35,17 @@ _FREE_WHEN_FINE_TUNING = ("dropout", "attention_dropout")
 
 
 def check_run(config: Config) -> Path | None:
-    """What can be known before any data is read. Returns the tokenizer that `train.init_from` brings, if set."""
+    """What can be known before any data is read. Returns the tokenizer, if one is given."""
     run = RunFolder(config.run_dir)
     run.check_can_hold(config)
+    for corpus in [*validation_corpora(config.data), *evaluation_corpora(config.data).values()]:
+        bleu_metric(corpus.languages[1] or "")
     bleu_metric(config.data.target_lang or "")
     if config.train.init_from is None:
-        return None
+        given, prepared = config.data.tokenizer, config.data_dir / TOKENIZER_FILE
+        return prepared if given and not given.exists() and prepared.exists() else given
+    if config.data.tokenizer:
+        raise UserError("train.init_from brings its own tokenizer: leave data.tokenizer out")
     if run.steps():  # the run no longer depends on where it started
         prepared = config.data_dir / TOKENIZER_FILE
         return prepared if prepared.exists() else ModelFolder.find(run.path).tokenizer_file
@@ -72,7 +78,8 @@ def with_planned_layout(config: Config, job: LocalJob) -> Config:
     """Settle `parallel: auto` for the GPUs at hand. On a CPU there is nothing to plan beyond `data: auto`."""
     if not config.parallel.auto or not (gpus := job.once(gpu_count)):
         return config
-    job.once(partial(prepare_data, config))  # the plan is better for knowing the sentences' lengths
+    if not job.once((config.data_dir / MANIFEST_FILE).exists):
+        job.once(partial(prepare_data, config))  # the plan is better for knowing the sentences' lengths
     return job.once(lambda: settle_auto(config, Hardware.of(*first_gpu(), gpus), job.ranks or gpus))
 
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 from shutil import copyfileobj
 from typing import BinaryIO
@@ -16,7 +16,7 @@ import torch
 
 from manyheads.checkpoint.model_folder import ModelFolder
 from manyheads.config.schema import Config, DecodeConfig
-from manyheads.data.text import decode_lines, read_lines
+from manyheads.data.formats.text import lines_as_they_come, read_lines
 from manyheads.data.tokenizer import Tokenizer
 from manyheads.errors import UserError, on_out_of_memory
 from manyheads.evaluation.evaluate import Evaluation
@@ -85,7 +85,11 @@ class TranslateFile:
     def _on_rank(self, grid: Grid) -> None:
         inference = load_for_inference(self.model, grid, self.spread.precision)
         tokenizer = Tokenizer(self.model.tokenizer_file)
-        lines = read_lines(self.input) if self.input else decode_lines(sys.stdin.buffer, "standard input")
+        lines = (
+            read_lines(self.input)
+            if self.input
+            else chain.from_iterable(lines_as_they_come(sys.stdin.buffer, "standard input"))
+        )
         typed = not self.input and sys.stdin.isatty()
         size = 1 if typed else self.decode.batch_size * grid.data.size * _BATCHES_READ_AHEAD
         with ExitStack() as stack:
@@ -130,6 +134,6 @@ def _translate_test_sets(evaluation: Evaluation, precision: str, grid: Grid) -> 
     inference = load_for_inference(evaluation.model, grid, precision)
     tokenizer, decode = Tokenizer(evaluation.model.tokenizer_file), evaluation.config.decode
     return {
-        name: [best.text for (best,) in translate_lines(inference, tokenizer, [source for source, _ in pairs], decode)]
-        for name, pairs in evaluation.test_sets.items()
+        name: [best.text for (best,) in translate_lines(inference, tokenizer, test_set.sources, decode)]
+        for name, test_set in evaluation.test_sets.items()
     }

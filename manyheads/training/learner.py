@@ -9,6 +9,7 @@ from manyheads.checkpoint.model_folder import ModelFolder
 from manyheads.checkpoint.tensors import TensorReader
 from manyheads.config.schema import Config
 from manyheads.data.manifest import Manifest
+from manyheads.data.order import Order
 from manyheads.data.prefetch import prefetch
 from manyheads.data.stream import MicroBatch, training_steps
 from manyheads.model.batch import Batch
@@ -69,7 +70,7 @@ class Learner:
         """The steps after step `done`, which ended at `position` of the data, built ahead of their use."""
         config, data = self.config, self.grid.data
         sizes = (config.train.batch_tokens, config.train.micro_batch_tokens)
-        stream = training_steps(config.data_dir, config.seed, position, *sizes, data.rank, data.size)
+        stream = training_steps(Order.of(config), position, *sizes, data.rank, data.size)
         return prefetch(
             Step(
                 number,

@@ -57,7 +57,7 @@ class Monitor:
             "train/grad_norm": float(result.grad_norm) if result.applied else torch.inf,
             "train/lr": learning_rate(learner.config, step.number),
             "train/tokens": step.target_tokens,
-            "train/epoch": step.next_position / learner.manifest.examples,
+            "train/epoch": step.next_position / sum(learner.manifest.per_epoch),
             "train/skipped": int(not result.applied),
             **({"train/loss_scale": loss_scale["cur_scale"]} if loss_scale else {}),
             **self._speed_metrics(),

@@ -7,7 +7,7 @@ import torch
 
 from manyheads.checkpoint.progress import Validation
 from manyheads.data.examples import Examples
-from manyheads.data.manifest import VALID_FILE, ValidationSet
+from manyheads.data.manifest import VALID_FILE, HeldOut
 from manyheads.data.stream import share_examples
 from manyheads.data.tokenizer import TOKENIZER_FILE, Tokenizer
 from manyheads.evaluation.scores import score
@@ -26,7 +26,8 @@ class Validator:
     def __init__(self, learner: Learner) -> None:
         self._learner = learner
         config = learner.config
-        self._pairs = ValidationSet.read(config.data_dir / VALID_FILE).pairs
+        self._set = HeldOut.read(config.data_dir / VALID_FILE)
+        self._pairs = [(source, target) for source, target, *_ in self._set.rows]
         self._tokenizer = Tokenizer(config.data_dir / TOKENIZER_FILE)
         self._translations: list[str] = []
 
@@ -34,8 +35,7 @@ class Validator:
         validation = Validation(step=step, loss=self._loss(self._pairs))
         self._translations = self._translate(self._pairs)
         if self._translations:
-            lang = self._learner.config.data.target_lang or ""
-            scores = score(self._translations, [[target for _, target in self._pairs]], lang)
+            scores = score(self._translations, self._set.references, self._set.target_lang)
             validation.bleu, validation.chrf = scores["bleu"], scores["chrf"]
         return validation
 

@@ -7,7 +7,7 @@ from typing import Annotated, Literal, Self
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from manyheads.config.parsing import read_yaml, validate
-from manyheads.config.schema import Section
+from manyheads.config.section import Section
 from manyheads.launcher.planner.workload import Hardware
 from manyheads.parallel.gpus import gpu_kind
 

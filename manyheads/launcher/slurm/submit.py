@@ -7,9 +7,9 @@ from shutil import which
 
 from manyheads.checkpoint.run_folder import RunFolder
 from manyheads.config.schema import Config
-from manyheads.data.corpus import local_files, read_pairs
+from manyheads.data.corpus import training_corpora, validation_corpora
 from manyheads.data.manifest import MANIFEST_FILE, Manifest
-from manyheads.data.prepare import check_inputs, check_prepared, check_test_sets
+from manyheads.data.prepare import check_inputs, check_prepared, check_test_sets, fetch_prepared
 from manyheads.errors import UserError
 from manyheads.files import write_text
 from manyheads.launcher.layout import choose_layout
@@ -74,6 +74,7 @@ def _check(runs: Runs, ranks: int, hardware: Hardware | None, dry_run: bool) -> 
         )
     tokenizers = [check_run(config) for config in runs.configs]
     manifest = None
+    fetch_prepared(first.data, first.data_dir)
     if (first.data_dir / MANIFEST_FILE).exists():
         manifest = check_prepared(first.data, first.data_dir, tokenizers[0])
     else:
@@ -93,9 +94,9 @@ def _check(runs: Runs, ranks: int, hardware: Hardware | None, dry_run: bool) -> 
 
 
 def _read_text(config: Config) -> None:
-    for corpus in filter(None, [*config.data.train, config.data.valid]):
-        if sum(path.stat().st_size for path in local_files(corpus)) < _QUICK_TO_READ_BYTES:
-            for _ in read_pairs(corpus):
+    for corpus in [*training_corpora(config.data), *validation_corpora(config.data)]:
+        if corpus.size() < _QUICK_TO_READ_BYTES:
+            for _ in corpus.rows():
                 pass
 
 

@@ -10,7 +10,8 @@ from pydantic import Field, RootModel
 
 from manyheads.config.loading import load_config, shipped_folder
 from manyheads.config.parsing import read_yaml, validate
-from manyheads.config.schema import Config, FileName
+from manyheads.config.schema import Config
+from manyheads.config.section import FileName
 from manyheads.errors import UserError
 
 _SweepFile = RootModel[Annotated[dict[FileName, list[str]], Field(min_length=1)]]
@@ -61,7 +62,7 @@ def _variants(sweep: str) -> list[tuple[str, list[str]]]:
 
 def _check_data_is_shared(configs: list[Config]) -> None:
     def data_settings(config: Config) -> dict[str, object]:
-        settings = {f"data.{key}": value for key, value in config.data if key != "test"}
+        settings = {f"data.{key}": value for key, value in config.data if key not in ("test", "subword_dropout")}
         return settings | {"train.init_from": config.train.init_from}  # it brings the tokenizer
 
     for config in configs:

@@ -1,0 +1,117 @@
+"""The config's entries for corpora: where the text is, and how to read it."""
+
+import codecs
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import AfterValidator, BeforeValidator, Discriminator, Field, PositiveFloat, Tag, model_validator
+
+from manyheads.config.section import AbsolutePath, Section
+
+Format = Literal["text", "tsv", "csv", "jsonl", "parquet", "tmx", "sgml", "wmt-xml", "iwslt-tags", "webdataset"]
+
+
+class Download(Section):
+    url: Annotated[str, Field(pattern=r"^https?://")]
+    sha256: Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")] | None = None
+    md5: Annotated[str, Field(pattern=r"^[0-9a-f]{32}$")] | None = None  # for files published with no other sum
+    name: Annotated[str, Field(pattern=r"^\w[\w.+-]*(/\w[\w.+-]*)*$")]  # its place in the cache
+    member: str | None = None
+
+    @property
+    def checksum(self) -> tuple[str, str]:
+        """The algorithm and the digest."""
+        return ("sha256", self.sha256) if self.sha256 else ("md5", self.md5 or "")
+
+    @model_validator(mode="after")
+    def _can_be_checked(self) -> Self:
+        if not (self.sha256 or self.md5):
+            raise ValueError(f"the download {self.url} needs its sha256")
+        return self
+
+
+def _file_kind(value: Any) -> str:
+    return "<download>" if isinstance(value, dict | Download) else "<path>"
+
+
+File = Annotated[
+    Annotated[AbsolutePath, Tag("<path>")] | Annotated[Download, Tag("<download>")], Discriminator(_file_kind)
+]
+
+
+def _text_codec(name: str) -> str:
+    try:
+        b"\0\0\0\0".decode(name, "ignore")
+    except (LookupError, UnicodeError):
+        raise ValueError(f"encoding={name} is not a known one, such as utf-8, latin-1, cp1252 or gb18030") from None
+    return codecs.lookup(name).name
+
+
+class Reading(Section):
+    """What is left out is worked out from the file."""
+
+    format: Format | None = None
+    encoding: Annotated[str, AfterValidator(_text_codec)] | None = None
+    columns: Annotated[list[Annotated[str, BeforeValidator(str)]], Field(min_length=1)] | None = None
+    header: bool | None = None
+    delimiter: Annotated[str, Field(pattern=r'^[^"\r\n]$')] | None = None
+    quoted: bool | None = None
+    skip_ragged_rows: bool = False
+
+
+class _Role(Section):
+    weight: PositiveFloat = 1.0
+    tag: Annotated[str, Field(pattern=r"^\S+$")] | None = None
+    source_lang: str | None = None
+    target_lang: str | None = None
+
+
+class PairedFiles(Reading, _Role):
+    source: File
+    target: File
+    references: list[File] = []  # besides the target
+
+    @property
+    def files(self) -> list[Path | Download]:
+        return [self.source, self.target, *self.references]
+
+    @model_validator(mode="after")
+    def _has_a_column_a_file(self) -> Self:
+        if self.columns and len(self.columns) != len(self.files):
+            raise ValueError(f"columns={self.columns} must name one column for each of the {len(self.files)} files")
+        return self
+
+
+class OneFile(Reading, _Role):
+    path: File
+
+    @property
+    def files(self) -> list[Path | Download]:
+        return [self.path]
+
+    @model_validator(mode="after")
+    def _has_both_sides(self) -> Self:
+        if self.columns and len(self.columns) < 2:
+            raise ValueError(f"columns={self.columns} must name the source's column and then the target's")
+        return self
+
+
+class Synthetic(_Role):
+    synthetic: Literal["train", "valid", "test"]
+
+    @property
+    def files(self) -> list[Path | Download]:
+        return []
+
+
+def _corpus_kind(value: Any) -> str:
+    keys = value if isinstance(value, dict) else getattr(value, "__dict__", ())
+    return "<synthetic>" if "synthetic" in keys else "<one>" if "path" in keys else "<paired>"
+
+
+CorpusConfig = Annotated[
+    Annotated[PairedFiles, Tag("<paired>")]
+    | Annotated[OneFile, Tag("<one>")]
+    | Annotated[Synthetic, Tag("<synthetic>")],
+    Discriminator(_corpus_kind),
+]

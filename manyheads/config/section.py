@@ -1,0 +1,31 @@
+"""The base of every part of the schema, and the types that the parts share."""
+
+import re
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import AfterValidator, BaseModel, BeforeValidator, Field
+
+
+def is_address(value: Any) -> bool:
+    return isinstance(value, str) and bool(re.match(r"\w+://", value))
+
+
+def _not_an_address(value: Any) -> Any:
+    if is_address(value):
+        raise ValueError(
+            f"{value} is an address, where a path is needed. A file to download is given as {{url, sha256, name}}, "
+            "and object storage for prepared data as data.store"
+        )
+    return value
+
+
+Fraction = Annotated[float, Field(ge=0, lt=1)]
+FileName = Annotated[str, Field(pattern=r"^\w[\w.+-]*$")]
+AbsolutePath = Annotated[
+    Path, BeforeValidator(_not_an_address), AfterValidator(lambda path: path.expanduser().absolute())
+]
+
+
+class Section(BaseModel, extra="forbid", frozen=True, allow_inf_nan=False):
+    pass

@@ -1,0 +1,206 @@
+"""Files to read: plain or compressed, on disk or in an archive. Nothing is ever extracted."""
+
+import bz2
+import gzip
+import io
+import lzma
+import posixpath
+import re
+import sys
+import tarfile
+import zipfile
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from fnmatch import fnmatchcase
+from pathlib import Path, PurePosixPath
+from typing import Any, NamedTuple
+
+from manyheads.errors import UserError
+
+if sys.version_info >= (3, 14):
+    from compression import zstd
+else:
+    from backports import zstd
+
+MAX_EXPANSION = 300  # text shrinks 3 to 30 times
+FREE_EXPANSION_BYTES = 64 << 20
+_CHUNK = 1 << 20
+
+_DECOMPRESSORS: dict[bytes, Callable[[Any], Any]] = {  # by how the file starts
+    rb"\x1f\x8b": gzip.open,
+    rb"BZh[1-9](1AY&SY|\x17rE8P\x90)": bz2.open,
+    rb"\xfd7zXZ\x00": lzma.open,
+    rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18": zstd.open,
+}
+_COMPRESSED_SUFFIX = r"(\.(gz|bz2|xz|zst|zstd))+$"
+_DAMAGE = (EOFError, zlib.error, lzma.LZMAError, zstd.ZstdError, tarfile.TarError, zipfile.BadZipFile)
+
+
+class Input(NamedTuple):
+    path: Path
+    member: str | None = None
+
+    def __str__(self) -> str:
+        return f"{self.path}/{self.member}" if self.member else str(self.path)
+
+    @property
+    def name(self) -> PurePosixPath:
+        """In lower case, and without the suffix of its compression."""
+        return PurePosixPath(re.sub(_COMPRESSED_SUFFIX, "", posixpath.basename(str(self)).lower()))
+
+    @property
+    def is_archive(self) -> bool:
+        return self.name.suffix in (".zip", ".tar", ".tgz", ".tbz2", ".txz", ".tzst")
+
+    def check_expansion(self, size: int) -> None:
+        if size > FREE_EXPANSION_BYTES and self.path.is_file() and size > MAX_EXPANSION * self.path.stat().st_size:
+            raise UserError(
+                f"{self} expands to over {MAX_EXPANSION} times its size, which is the limit. "
+                "If it really is a corpus, unpack it first"
+            )
+
+    @contextmanager
+    def open(self) -> Iterator[io.BufferedReader]:
+        """The decompressed bytes."""
+        with self._explaining(), ExitStack() as stack:
+            file: Any = stack.enter_context(self.path.open("rb"))
+            if self.member is None:
+                yield self._decompressed(file)
+            elif zipfile.is_zipfile(self.path) and file.peek(2).startswith(b"PK"):
+                yield self._decompressed(_zip_member(self, stack.enter_context(zipfile.ZipFile(file))))
+            else:
+                tar = self._decompressed(file)
+                member = next((content for name, content in _tar_files(tar) if name == self.member), None)
+                if member is None:
+                    raise _no_member(self)
+                yield self._decompressed(member)
+                _drain(tar)
+
+    def members(self) -> Iterator[str]:
+        """The names of this archive's files."""
+        with self._explaining():
+            if self.member is None and self.name.suffix == ".zip":
+                with zipfile.ZipFile(self.path) as archive:
+                    yield from _zip_files(archive)
+            else:
+                yield from (name for name, _ in self.tar_files())
+
+    def tar_files(self) -> Iterator[tuple[str, Any]]:
+        """Each file's name, and its content to be read before the next."""
+        with self.open() as tar:
+            yield from _tar_files(tar)
+            _drain(tar)
+
+    def _decompressed(self, file: Any) -> io.BufferedReader:
+        head = file.peek(16)
+        opener = next((opener for magic, opener in _DECOMPRESSORS.items() if re.match(magic, head)), None)
+        return io.BufferedReader(_Checked(opener(file) if opener else file, self), _CHUNK)
+
+    @contextmanager
+    def _explaining(self) -> Iterator[None]:
+        try:
+            yield
+        except (*_DAMAGE, OSError) as error:
+            if isinstance(error, OSError) and error.strerror:
+                raise UserError(f"cannot read {self}: {error.strerror}") from None
+            raise UserError(f"{self} is damaged or cut short: {error}") from None
+
+
+class _Checked(io.RawIOBase):
+    """Holds a stream to the limit on expansion, and explains its errors wherever it is read."""
+
+    def __init__(self, stream: Any, origin: Input) -> None:
+        self._stream, self._origin, self._size = stream, origin, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        with self._origin._explaining():
+            chunk = self._stream.read1(len(buffer))
+        buffer[: len(chunk)] = chunk
+        self._size += len(chunk)
+        self._origin.check_expansion(self._size)
+        return len(chunk)
+
+
+class _StrictTarInfo(tarfile.TarInfo):
+    """`tarfile` takes a damaged or missing header for the end of the archive."""
+
+    @classmethod
+    def fromtarfile(cls, archive: tarfile.TarFile) -> Any:
+        try:
+            return super().fromtarfile(archive)
+        except tarfile.HeaderError as error:
+            if type(error).__name__ == "EOFHeaderError":
+                raise
+            raise tarfile.ReadError(f"not a whole tar archive ({error})") from None
+
+
+def _tar_files(stream: Any) -> Iterator[tuple[str, Any]]:
+    # Not closed: a member is read after this has been left, and the stream's owner closes the file.
+    archive: Any = tarfile.open(fileobj=stream, mode="r|", bufsize=1 << 16, tarinfo=_StrictTarInfo)  # noqa: SIM115
+    while entry := archive.next():
+        archive.members.clear()  # a shard may have millions
+        if entry.isfile() and not _is_hidden(entry.name):
+            yield posixpath.normpath(entry.name), archive.extractfile(entry)
+
+
+def _zip_files(archive: zipfile.ZipFile) -> dict[str, zipfile.ZipInfo]:
+    entries = (entry for entry in archive.infolist() if not (entry.is_dir() or _is_hidden(entry.filename)))
+    return {posixpath.normpath(entry.filename): entry for entry in entries}
+
+
+def _zip_member(file: Input, archive: zipfile.ZipFile) -> Any:
+    if (entry := _zip_files(archive).get(file.member or "")) is None:
+        raise _no_member(file)
+    file.check_expansion(entry.file_size)
+    try:
+        return archive.open(entry)
+    except RuntimeError:  # a password, or a method that Python lacks
+        raise UserError(f"cannot read {file}: it is encrypted or oddly compressed. Unpack it first") from None
+
+
+def _is_hidden(name: str) -> bool:
+    """Such as the `._name` that macOS adds beside each file."""
+    return posixpath.basename(name).startswith(".")
+
+
+def _drain(stream: Any) -> None:
+    """A compressed file's checksum is at its end."""
+    while stream.read(_CHUNK):
+        pass
+
+
+def _no_member(file: Input) -> UserError:
+    names = list(Input(file.path).members())
+    return UserError(f"{file.path} has no member {file.member}. It has {', '.join(names[:12]) or 'none'}")
+
+
+def find_inputs(pattern: Path) -> list[Input]:
+    """The files that a path or a glob names, in order of name. An archive counts as a folder."""
+    return list(_matches(Path(pattern.anchor), pattern.parts[bool(pattern.anchor) :]))
+
+
+def members_matching(archive: Path, pattern: str) -> list[Input]:
+    if not re.search(r"[*?[]", pattern):
+        return [Input(archive, posixpath.normpath(pattern))]
+    names = set(Input(archive).members())
+    matching = [pattern] if pattern in names else sorted(name for name in names if fnmatchcase(name, pattern))
+    if not matching:
+        raise _no_member(Input(archive, pattern))
+    return [Input(archive, name) for name in matching]
+
+
+def _matches(start: Path, parts: tuple[str, ...]) -> Iterator[Input]:
+    if not parts:
+        yield from [] if start.is_dir() else [Input(start)]
+    elif start.is_file():
+        yield from members_matching(start, "/".join(parts)) if Input(start).is_archive else []
+    elif (start / parts[0]).exists():  # a name that is there is never a pattern
+        yield from _matches(start / parts[0], parts[1:])
+    elif start.is_dir():
+        pattern = parts[0] if parts[0] == "**" else re.sub(r"\*+", "*", parts[0])
+        for path in sorted(start.glob(pattern)):
+            yield from [] if _is_hidden(path.name) and path != start else _matches(path, parts[1:])

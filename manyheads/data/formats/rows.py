@@ -1,0 +1,123 @@
+"""Any supported file as rows of text, one value for each side that is asked for."""
+
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain, islice, zip_longest
+
+from manyheads.config.corpora import Format, Reading
+from manyheads.data.formats import markup, records
+from manyheads.data.formats.columns import Side
+from manyheads.data.formats.inputs import Input
+from manyheads.data.formats.tables import read_table
+from manyheads.data.formats.text import read_lines
+from manyheads.errors import UserError
+
+Row = tuple[str, ...]
+
+_BY_SUFFIX: dict[str, Format] = {
+    ".tsv": "tsv",
+    ".csv": "csv",
+    ".jsonl": "jsonl",
+    ".ndjson": "jsonl",
+    ".json": "jsonl",
+    ".parquet": "parquet",
+    ".tmx": "tmx",
+    ".sgm": "sgml",
+    ".sgml": "sgml",
+}
+_FEW_MEMBERS = 20  # a tar with more is a WebDataset shard
+
+
+def read_rows(file: Input, sides: Sequence[Side], reading: Reading) -> Iterator[Row]:
+    if file.is_archive and reading.format != "webdataset" and (members := _corpus_in(file, sides)):
+        if len(members) == 1:
+            return read_rows(members[0], sides, reading)
+        return read_side_by_side([[member] for member in members], sides, reading)
+    encoding = reading.encoding
+    match kind := reading.format or _format_of(file, sides):
+        case "tsv" | "csv":
+            return read_table(file, sides, reading, kind == "csv")
+        case "jsonl":
+            return records.select(file, records.json_lines(file, encoding), sides)
+        case "parquet":
+            return records.parquet_rows(file, sides)
+        case "webdataset":
+            return records.select(file, records.webdataset_samples(file), sides)
+        case "tmx":
+            return records.select(file, markup.tmx_units(file, encoding), sides, may_lack=True)
+        case "wmt-xml":
+            return records.select(file, markup.wmt_segments(file, encoding), sides, may_lack=True)
+    if len(sides) > 1:
+        raise UserError(f"{file} holds one language: give the corpus as `source` and `target`, and not as `path`")
+    if kind == "sgml":
+        return ((text,) for _, text in markup.sgml_segments(file, encoding))
+    return zip(markup.untagged_lines(file, encoding) if kind == "iwslt-tags" else read_lines(file, encoding))
+
+
+def read_side_by_side(files: Sequence[Sequence[Input]], sides: Sequence[Side], reading: Reading) -> Iterator[Row]:
+    """Row n of each side's files together. One side may end in more blank lines than another."""
+    if len(set(map(len, files))) > 1:
+        counts = " but ".join(f"{len(side)} like {side[0]}" for side in files)
+        raise UserError(f"the patterns must match as many files each, and match {counts}")
+    for group in zip(*files, strict=True):
+        if all((reading.format or _format_of(file, sides[:1])) == "sgml" for file in group):
+            _check_segments_pair(group, reading)
+        columns = [
+            chain.from_iterable(read_rows(file, [side], reading)) for file, side in zip(group, sides, strict=True)
+        ]
+        rows = zip_longest(*columns)
+        for whole_rows, row in enumerate(rows):
+            if None in row:
+                _check_the_rest(group, whole_rows, chain([row], rows))
+                break
+            yield row
+
+
+def _check_the_rest(files: Sequence[Input], whole_rows: int, rest: Iterable[Row]) -> None:
+    counts, has_text = [whole_rows] * len(files), False
+    for row in rest:
+        counts = [count + (line is not None) for count, line in zip(counts, row, strict=True)]
+        has_text |= any(line and line.strip() for line in row)
+    if has_text:
+        sizes = " but ".join(f"{file} has {count} lines" for file, count in zip(files, counts, strict=True))
+        raise UserError(f"{sizes}: these files must pair line by line")
+
+
+def _check_segments_pair(files: Sequence[Input], reading: Reading) -> None:
+    for segments in zip(*(markup.sgml_segments(file, reading.encoding) for file in files), strict=False):
+        if len({place for place, _ in segments}) > 1:
+            places = " but ".join(f"{file} has {place}" for file, (place, _) in zip(files, segments, strict=True))
+            raise UserError(f"at the same point, {places}: these files must hold the same documents in the same order")
+
+
+def _format_of(file: Input, sides: Sequence[Side]) -> Format:
+    if file.is_archive:
+        return "webdataset"
+    if file.name.suffix == ".xml":
+        with file.open() as stream:
+            head = stream.read(1 << 16).replace(b"\0", b"")
+        return "tmx" if b"<tmx" in head else "wmt-xml" if b"<dataset" in head else "sgml"
+    if file.name.suffix in _BY_SUFFIX:
+        return _BY_SUFFIX[file.name.suffix]
+    if len(sides) > 1 or sides[0].column:
+        return "tsv"
+    return "iwslt-tags" if file.name.name.startswith("train.tags.") else "text"
+
+
+def _corpus_in(archive: Input, sides: Sequence[Side]) -> list[Input]:
+    """Its only corpus file, or a file for each language as OPUS packs them. None for a WebDataset shard."""
+    if archive.member and archive.name.suffix == ".zip":
+        raise UserError(f"{archive} is an archive within an archive: unpack the outer one first")
+    if archive.member:
+        return []
+    names = list(islice(archive.members(), _FEW_MEMBERS + 1))
+    members = [Input(archive.path, name) for name in names]
+    members = [member for member in members if not re.match("readme|licen[cs]e|_about", member.name.name)]
+    by_side = [side.candidates([member.name.name for member in members]) for side in sides]
+    if len(members) == 1:
+        return members
+    if len(names) <= _FEW_MEMBERS and all(len(places) == 1 for places in by_side):
+        return [members[place] for (place,) in by_side]
+    if archive.name.suffix == ".zip":
+        raise UserError(f"{archive} holds {', '.join(names) or 'nothing'}: name a member, as in {archive}/NAME")
+    return []

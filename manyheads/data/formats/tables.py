@@ -1,0 +1,144 @@
+"""TSV and CSV, with or without a header, a title, or a spreadsheet's quoting."""
+
+import csv
+import logging
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from itertools import chain, islice
+
+from manyheads.config.corpora import Reading
+from manyheads.data.formats.columns import Side, choose, not_found
+from manyheads.data.formats.inputs import Input
+from manyheads.data.formats.text import MAX_LINE_CHARACTERS, read_lines
+from manyheads.errors import UserError
+
+log = logging.getLogger(__name__)
+
+_SAMPLE_ROWS = 200
+_HEADER_ROWS = 10  # a header is among the first of them
+_QUOTED_CELL = r'"(?:[^"]|"")*+"'
+
+_Row = tuple[int, list[str]]  # its first line's number, and its cells
+
+csv.field_size_limit(MAX_LINE_CHARACTERS)
+
+
+def read_table(file: Input, sides: Sequence[Side], reading: Reading, is_csv: bool) -> Iterator[tuple[str, ...]]:
+    lines = read_lines(file, reading.encoding)
+    head = list(islice(lines, _SAMPLE_ROWS))
+    delimiter = reading.delimiter
+    if head and (hint := re.fullmatch("sep=(.)", head[0])):  # Excel's
+        head[0], delimiter = "", delimiter or hint[1]
+    delimiter = delimiter or _find_delimiter(head, is_csv, file)
+    quoted = reading.quoted
+    if quoted is None:
+        quoted = delimiter != "\t" or _has_quoting(read_lines(file, reading.encoding))
+    rows = (row for row in _split(chain(head, lines), delimiter, quoted, file) if any(map(str.strip, row[1])))
+    if not (first := list(islice(rows, _SAMPLE_ROWS))):
+        return
+    start, places, width = _find_columns(first, sides, reading, file)
+    skipped = 0
+    for line, cells in chain(first[start:], rows):
+        # A surplus cell may be half of a sentence, and then every column after it has moved.
+        if len(cells) > max(places) and not any(map(str.strip, cells[width:])):
+            yield tuple(cells[place] for place in places)
+        elif reading.skip_ragged_rows:
+            skipped += 1
+        else:
+            raise UserError(
+                f"{file}, line {line} has {len(cells)} cell{'s' * (len(cells) > 1)}, and the others have {width}. "
+                f"Is there a {delimiter!r} or a line break in a sentence? Mend the line, set `quoted`, or for "
+                "training data set `skip_ragged_rows: true`"
+            )
+    if skipped:
+        log.warning("%s: left out %d ragged rows", file, skipped)
+
+
+def _find_delimiter(head: list[str], is_csv: bool, file: Input) -> str:
+    """The one that cuts the most rows into the same count of cells."""
+    lines = [line.replace("\r", " ") for line in head if line.strip()]
+    if not is_csv and 2 * sum("\t" in line for line in lines) >= len(lines):
+        return "\t"
+    evenness = {}
+    for delimiter in ",;\t|":
+        widths: Counter[int] = Counter()
+        with suppress(csv.Error):
+            for row in csv.reader(lines, delimiter=delimiter, strict=delimiter != "\t"):
+                widths[len(row)] += len(row) > 1
+        evenness[delimiter] = max(widths.values(), default=0)
+    best = [delimiter for delimiter, rows in evenness.items() if rows == max(evenness.values()) > 0]
+    if len(best) > 1:
+        raise UserError(f"{file}: the delimiter could be {' or '.join(map(repr, best))}. Set `delimiter`")
+    return best[0] if best else "," if is_csv else "\t"
+
+
+def _has_quoting(lines: Iterable[str]) -> bool:
+    """Whether a TSV's quotation marks are a spreadsheet's, and not part of its sentences.
+
+    They are if they always wrap whole cells within a line, and either some hide a quote or a tab, or all cells
+    have them. So an unpaired quote never joins rows.
+    """
+    well_formed = re.compile(rf'(?:{_QUOTED_CELL}|[^"\t]*+)(?:\t(?:{_QUOTED_CELL}|[^"\t]*+))*+')
+    hides_something, all_quoted = False, True
+    for line in filter(str.strip, lines):
+        if '"' not in line:
+            all_quoted = False
+        elif not well_formed.fullmatch(line):
+            return False
+        else:
+            hides_something |= any(re.search('["\t]', cell[1:-1]) for cell in re.findall(_QUOTED_CELL, line))
+            all_quoted &= not re.sub(_QUOTED_CELL, "", line).strip()
+    return hides_something or all_quoted
+
+
+def _split(lines: Iterable[str], delimiter: str, quoted: bool, file: Input) -> Iterator[_Row]:
+    if not quoted:
+        yield from enumerate((line.split(delimiter) for line in lines), 1)
+        return
+    reader = csv.reader((line.replace("\r", " ") + "\n" for line in lines), delimiter=delimiter, strict=True)
+    line = 1
+    try:
+        for cells in reader:
+            yield line, cells
+            line = reader.line_num + 1
+    except csv.Error as error:
+        raise UserError(
+            f"{file}, line {line}: a quoted cell does not end as it should ({error}). "
+            "If the file's quotation marks are plain text, set `quoted: false`"
+        ) from None
+
+
+def _find_columns(rows: list[_Row], sides: Sequence[Side], reading: Reading, file: Input) -> tuple[int, list[int], int]:
+    """How many rows come before the text, each side's column, and the count of columns."""
+    counts = Counter(len(cells) for _, cells in rows)
+    width = max(counts, key=lambda cells: (cells >= len(sides), counts[cells], -cells))
+    title = next(number for number, (_, cells) in enumerate(rows) if len(cells) >= min(width, 2))
+    numbered = all(side.number is not None for side in sides)
+    for number, (line, cells) in enumerate(rows[:_HEADER_ROWS] if reading.header is not False else []):
+        # Only a title may stand above a header: a later row that looks like one is text.
+        is_header = not numbered or (_names_all(cells, sides) and not _names_all(rows[-1][1], sides))
+        if is_header and (places := choose(cells, sides, f"{file}, line {line}")):
+            return number + 1, places, len(cells)
+        if sum(map(bool, map(str.strip, cells))) >= min(width, 2):
+            break
+    line, cells = rows[title]
+    if numbered:
+        places = choose([""] * width, sides, "")
+    elif width <= 2 and not any(side.column for side in sides):
+        places = [int(side.role == "target" and width == 2) for side in sides]
+    else:
+        places = None
+    if not places or len(set(places)) < len(sides):
+        raise not_found(cells, sides, f"{file}, line {line}")
+    if title > _HEADER_ROWS:
+        title = 0  # these are ragged rows, and will be reported as such
+    for line, cells in rows[:title]:
+        log.warning("%s, line %d is taken for a title: %s", file, line, cells[0][:60])
+    return title + bool(reading.header), places, width
+
+
+def _names_all(cells: list[str], sides: Sequence[Side]) -> bool:
+    """A header does; and so does every row of a table that has columns of language codes."""
+    return all(any(map(side.is_heading, cells)) for side in sides)

@@ -1,0 +1,34 @@
+"""The files of the `score` and `compare` commands."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from manyheads.config.corpora import Reading
+from manyheads.config.parsing import validate
+from manyheads.data.formats.columns import Side
+from manyheads.data.formats.inputs import find_inputs
+from manyheads.data.formats.rows import read_rows
+from manyheads.errors import UserError
+
+
+def read_for_scoring(
+    hyps: Sequence[Path],
+    refs: Sequence[Path],
+    lang: str,
+    hyp_column: str | None,
+    ref_columns: Sequence[str],
+    encoding: str | None,
+) -> tuple[list[list[str]], list[list[str]]]:
+    """The lines of each system and of each reference, all of one length."""
+    reading = validate(Reading, {"encoding": encoding}, "--encoding")
+    columns: Sequence[str | None] = [*ref_columns] or [None]
+    wanted = [(path, hyp_column) for path in hyps] + [(path, column) for path in refs for column in columns]
+    texts = []
+    for path, column in wanted:
+        if not (files := find_inputs(path)):
+            raise UserError(f"there is no file {path}")
+        texts.append([text for file in files for (text,) in read_rows(file, [Side("target", lang, column)], reading)])
+    if len(set(map(len, texts))) > 1:
+        sizes = " but ".join(f"{path} has {len(text)} lines" for (path, _), text in zip(wanted, texts, strict=True))
+        raise UserError(f"{sizes}: these files must pair line by line")
+    return texts[: len(hyps)], texts[len(hyps) :]
