@@ -172,6 +172,7 @@ def test_quotes_in_a_plain_tsv_are_text(pairs, save, heading):
         ("named.tsv", raw_tsv([("b", "n", "a"), *((t, "1", s) for s, t in PAIRS)]), {"columns": ["a", "b"]}),
         ("numbered.tsv", raw_tsv([("u", "de", "en"), *(("u", t, s) for s, t in PAIRS)]), {"columns": [3, 2]}),
         ("codes.tsv", raw_tsv([("en", "de", *pair) for pair in PAIRS]), {"columns": [3, 4]}),
+        ("padded.csv", spreadsheet([("My corpus", "", ""), *((*pair, "") for pair in PAIRS)]), {}),
         ("ragged.tsv", raw_tsv([("a", "b", "c"), *PAIRS, ("d",)]), {"skip_ragged_rows": True}),
         ("chinese.tsv", raw_tsv(PAIRS).encode("gb18030"), {"encoding": "GB18030"}),
         ("unnamed", tmx(PAIRS).encode("utf-16"), {"format": "tmx"}),

@@ -114,26 +114,27 @@ def _find_columns(rows: list[_Row], sides: Sequence[Side], reading: Reading, fil
     """How many rows come before the text, each side's column, and the count of columns."""
     counts = Counter(len(cells) for _, cells in rows)
     width = max(counts, key=lambda cells: (cells >= len(sides), counts[cells], -cells))
-    title = next(number for number, (_, cells) in enumerate(rows) if len(cells) >= min(width, 2))
+    title = next((number for number, (_, cells) in enumerate(rows) if width == 1 or any(map(str.strip, cells[1:]))), 0)
     numbered = all(side.number is not None for side in sides)
     for number, (line, cells) in enumerate(rows[:_HEADER_ROWS] if reading.header is not False else []):
         # Only a title may stand above a header: a later row that looks like one is text.
         is_header = not numbered or (_names_all(cells, sides) and not _names_all(rows[-1][1], sides))
         if is_header and (places := choose(cells, sides, f"{file}, line {line}")):
             return number + 1, places, len(cells)
-        if sum(map(bool, map(str.strip, cells))) >= min(width, 2):
+        if number == title:
             break
     line, cells = rows[title]
     if numbered:
         places = choose([""] * width, sides, "")
-    elif width <= 2 and not any(side.column for side in sides):
+    elif not any(side.column for side in sides) and not any("".join(row[2:width]).strip() for _, row in rows):
+        width = min(width, 2)
         places = [int(side.role == "target" and width == 2) for side in sides]
     else:
         places = None
     if not places or len(set(places)) < len(sides):
         raise not_found(cells, sides, f"{file}, line {line}")
     if title > _HEADER_ROWS:
-        title = 0  # these are ragged rows, and will be reported as such
+        title = 0  # too many for a title: they are text with no translation, or ragged rows
     for line, cells in rows[:title]:
         log.warning("%s, line %d is taken for a title: %s", file, line, cells[0][:60])
     return title + bool(reading.header), places, width
