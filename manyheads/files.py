@@ -96,6 +96,18 @@ def atomic_folder(folder: Path) -> Iterator[Path]:
         shutil.rmtree(partial, ignore_errors=True)
 
 
+@contextmanager
+def new_folder(folder: Path) -> Iterator[Path]:
+    """As `atomic_folder`, for a place that the user chose: what is there already is never replaced."""
+    folder = folder.resolve()
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise UserError(f"{folder} is there already: remove it, or choose another --output")
+    with atomic_folder(folder) as partial:
+        yield partial
+        for path in partial.iterdir():
+            sync(path)
+
+
 class Record(BaseModel, ser_json_inf_nan="constants"):
     """A JSON file with a format version and a checksum of its own content."""
 

@@ -126,6 +126,7 @@ def test_with_all_mixing_on_a_run_is_the_same_on_any_layout_and_after_a_stop(pro
     assert Command("train", project, *BOTH_WAYS, before=term_at(13)).finish().code == 143
     manyheads("train", project, *BOTH_WAYS)
     assert_same_state(Path("runs/small"), Path("whole"))
+    assert "give one as the prefix (<2de>, <2en>)" in manyheads("translate", "whole", stdin="a").err
     manyheads("train", project, *BOTH_WAYS, "run_dir=split", *layout("pipeline=2 data=2"))
     assert_follows(Path("split"), Path("whole"))
     assert "different data.train" in refused("train", project, *BOTH_WAYS, "data.train.1.weight=2")

@@ -1,19 +1,29 @@
 import itertools
+from collections import Counter
 
 import pytest
 import reference
 import torch
 from toy import inference, random_model, random_pairs
 
+from manyheads.config.schema import DecodeConfig
 from manyheads.data.examples import Sentences
 from manyheads.data.tokenizer import BOS, EOS
 from manyheads.evaluation.beam import beam_search
+from manyheads.evaluation.sampling import sample
 from manyheads.model.inference import Decoding
 
 
-def search(model, sources, limits, beam, alpha=0.6, n_best=1):
+def search(model, sources, limits, beam, alpha=0.6, n_best=1, form="paper"):
     decoding = Decoding(inference(model), Sentences.from_ids(sources))
-    return beam_search(decoding, limits, beam, alpha, n_best, torch.device("cpu"))
+    return beam_search(
+        decoding,
+        limits,
+        beam,
+        DecodeConfig(length_penalty=alpha, length_penalty_form=form).penalty,
+        n_best,
+        torch.device("cpu"),
+    )
 
 
 def uncached(weights, model, source, target):
@@ -50,16 +60,16 @@ def test_cached_decoding_matches_uncached_as_hypotheses_fork_and_sentences_leave
         torch.testing.assert_close(decoding.step(torch.tensor(tokens), torch.tensor(parents)), expected.float())
 
 
-@pytest.mark.parametrize("alpha", [0, 0.6, 3])
-def test_a_wide_beam_matches_exhaustive_search(alpha):
+@pytest.mark.parametrize(("alpha", "form"), [(0, "paper"), (0.6, "paper"), (3, "paper"), (1, "power")])
+def test_a_wide_beam_matches_exhaustive_search(alpha, form):
     model, weights = random_model(vocab_size=7, encoder_layers=1, decoder_layers=1)
     sources, limits = [[4, 5], [6, 6, 4, 5]], [5, 4]
-    for source, limit, found in zip(sources, limits, search(model, sources, limits, 120, alpha, 6), strict=True):
+    for source, limit, found in zip(sources, limits, search(model, sources, limits, 120, alpha, 6, form), strict=True):
         scored = []
         for length in range(1, limit):
             for target in map(list, itertools.product([4, 5, 6], repeat=length)):
                 total = uncached(weights, model, source, target)[range(length + 1), [*target, EOS]].sum().item()
-                scored.append((total / ((5 + length + 1) / 6) ** alpha, target))
+                scored.append((total / ((5 + length + 1) / 6 if form == "paper" else length + 1) ** alpha, target))
         best = sorted(scored, reverse=True)[:6]
         assert [hypothesis.ids for hypothesis in found] == [target for _, target in best]
         assert [hypothesis.score for hypothesis in found] == pytest.approx([score for score, _ in best], abs=1e-5)
@@ -84,3 +94,38 @@ def test_a_model_that_has_diverged_gives_no_hypothesis_and_ends():
     model, _ = random_model()
     model.embeddings["shared"].weight.data.fill_(torch.nan)
     assert search(model, [[4, 5]], [9], 4) == [[]]
+    assert sampled(model, [[4, 5]], [9], 2, temperature=1) == [[]]
+
+
+def sampled(model, sources, limits, count, **settings):
+    decoding = Decoding(inference(model), Sentences.from_ids(sources))
+    return sample(decoding, limits, range(len(sources)), count, DecodeConfig(**settings), torch.device("cpu"))
+
+
+@pytest.mark.parametrize("settings", [{"temperature": 1}, {"temperature": 0.5, "top_k": 3}, {"top_p": 0.6}], ids=str)
+def test_samples_come_as_often_as_transformers_warpers_say(settings):
+    from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
+
+    model, weights = random_model(vocab_size=9, encoder_layers=1, decoder_layers=1)
+    warpers = {"temperature": TemperatureLogitsWarper, "top_k": TopKLogitsWarper, "top_p": TopPLogitsWarper}
+
+    def chances(target):
+        scores = uncached(weights, model, [4, 5], target)[-1:]
+        scores[:, : EOS + (not target)] = -torch.inf
+        for key, value in settings.items():
+            scores = warpers[key](float(value) if key == "temperature" else value)(None, scores)
+        return scores[0].softmax(-1).tolist()
+
+    expected = {
+        (first, second)[: 2 - (second == EOS)]: chance * then
+        for first, chance in enumerate(chances([]))
+        for second, then in enumerate(chances([first]))
+        if chance * then
+    }
+    found, _ = sampled(model, [[4, 5], [6]], [3, 2], 3000, **settings)
+    counts = Counter(tuple(hypothesis.ids) for hypothesis in found)
+    assert set(counts) <= set(expected)
+    assert {ids: counts[ids] / 3000 for ids in expected} == pytest.approx(expected, abs=0.025)
+    ids, score = found[0]
+    total = uncached(weights, model, [4, 5], ids)[range(len(ids) + 1), [*ids, EOS]].sum().item()
+    assert score == pytest.approx(total / ((6 + len(ids)) / 6) ** 0.6, abs=1e-5)

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 from harness import ROOT, assert_follows
 
-ROOMS = ["launcher", "training", "evaluation", "checkpoint", "model", "parallel", "data", "config"]
+ROOMS = ["launcher", "training", "interop", "evaluation", "checkpoint", "model", "parallel", "data", "config"]
 
 
 def python(*arguments, **options):

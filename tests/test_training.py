@@ -164,7 +164,9 @@ def test_a_different_run_is_refused_by_name_and_can_start_from_these_weights(sma
     for name, values in tensors(checkpoints(Path("new"))[-1]).items():
         np.testing.assert_allclose(values, tensors(checkpoints(RUN)[-1])[name], atol=1e-7)
     manyheads("prepare", small, start, "run_dir=on-the-same-data")
-    assert "train.init_from has model.d_ff=64" in refused("train", small, start, "run_dir=other", "model.d_ff=32")
+    assert (
+        "the config's model.d_ff are not used" in manyheads("prepare", small, start, "run_dir=b", "model.d_ff=32").err
+    )
 
 
 @pytest.mark.parametrize("name", ["train.de", "valid.de"])
@@ -177,7 +179,7 @@ def test_data_prepared_again_from_other_text_is_not_taken_for_the_runs(project, 
 
 
 def test_a_missing_test_set_is_found_before_training_on_prepared_data(small):
-    assert "cannot read" in refused("run", small, "data.test.held-out.source=absent")
+    assert "there is no file" in refused("run", small, "data.test.held-out.source=absent")
     assert not RUN.exists()
 
 

@@ -1,4 +1,5 @@
 import json
+import os
 import shutil
 from pathlib import Path
 
@@ -6,7 +7,7 @@ import numpy as np
 import pytest
 import sacrebleu
 import torch
-from harness import checkpoints, flip_a_bit, manyheads, metric, refused, tensors
+from harness import Command, checkpoints, flip_a_bit, manyheads, metric, refused, tensors, wait_until, write_pairs
 from safetensors.numpy import load_file
 
 from manyheads import Translator, UserError
@@ -159,3 +160,56 @@ def test_evaluate_over_ranks_and_on_another_test_set(run, small):
     ]
     assert "other (7 sentences)" in manyheads("evaluate", run, "--tensor", 2, "--data", 2, *other).out
     assert json.loads((run / "scores.json").read_text())["held-out"] == before["held-out"]
+
+
+def test_samples_depend_on_the_seed_and_the_line_alone(trained):
+    translator = Translator(trained, temperature=1.5)
+    samples = translator.translate(SOURCES)
+    out = manyheads("translate", trained, "--temperature=1.5", "--batch-size=1", "--data=2", stdin=TEXT).out
+    assert out.splitlines() == samples != translator.translate(SOURCES, seed=2)
+    assert translator.translate(SOURCES, top_k=1) == Translator(trained, beam=1).translate(SOURCES)
+    assert len(set(translator.n_best(SOURCES[:1], 9)[0])) > 4
+
+
+def test_given_pairs_get_the_scores_that_the_search_gave_them_on_any_ranks(trained):
+    best = [translations[0] for translations in Translator(trained).n_best(SOURCES[:20], 1)]
+    pairs = [*((source, text) for source, (text, _) in zip(SOURCES, best, strict=False)), ("", "")]
+    scores = Translator(trained).score(pairs)
+    # A search may spell its text in other pieces than the tokenizer would.
+    assert sum(abs(given.score - score) < 1e-4 for given, (_, score) in zip(scores, best, strict=False)) > 15
+    write_pairs(Path("pairs"), pairs)
+    out = manyheads("rescore", trained, "--source=pairs.en", "--target=pairs.de", "--tensor=2", "--pipeline=2").out
+    np.testing.assert_allclose(np.loadtxt(out.splitlines()), scores, atol=2e-4)
+    assert "or else --pairs" in refused("rescore", trained, "--source=pairs.en")
+
+
+def test_an_ensemble_takes_the_mean_of_its_models_probabilities(trained, unbroken):
+    models = [trained, unbroken()]
+    (first,), (second,), (both,) = (Translator(some).score([(SOURCES[0], "")]) for some in (*models, models))
+    assert np.exp(both.log_probability) == pytest.approx(np.exp([first[1], second[1]]).mean(), rel=1e-4)
+    together = Translator(models).n_best(SOURCES[:10], 1)
+    pairs = [(source, best.text) for source, (best,) in zip(SOURCES, together, strict=False)]
+    found = Translator(models).score(pairs)
+    assert sum(abs(given.score - best.score) < 1e-4 for given, (best,) in zip(found, together, strict=True)) > 5
+    out = manyheads("translate", *models, "--tensor=2", stdin="\n".join(SOURCES[:10])).out
+    assert out.splitlines() == [text for _, text in pairs]
+
+
+@pytest.mark.parametrize("flags", [[], ["--tensor=2"]])
+def test_a_line_that_is_piped_in_is_answered_while_the_pipe_stays_open(trained, flags):
+    os.mkfifo("pipe")
+    pipe = os.open("pipe", os.O_RDWR)
+
+    def before():
+        os.close(pipe)
+        os.dup2(os.open("pipe", os.O_RDONLY), 0)
+        os.dup2(os.open("out", os.O_WRONLY), 1)
+
+    Path("out").touch()
+    command = Command("translate", trained, *flags, before=before)
+    for count, source in enumerate(SOURCES[:2], 1):
+        os.write(pipe, f"{source}\n".encode())
+        wait_until(lambda count=count: Path("out").read_text().count("\n") == count, 60)
+    os.close(pipe)
+    assert command.finish().code == 0
+    assert Path("out").read_text().splitlines() == Translator(trained).translate(SOURCES[:2])

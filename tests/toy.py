@@ -3,7 +3,11 @@
 import numpy as np
 import torch
 
+from manyheads.checkpoint.model_folder import ModelCard
+from manyheads.checkpoint.tensors import WEIGHTS, Piece, write_index, write_pieces
 from manyheads.config.schema import ModelConfig
+from manyheads.data.tokenizer import Tokenizer
+from manyheads.files import sha256_of_file
 from manyheads.model.inference import Inference
 from manyheads.model.spans import SpanBuilder
 from manyheads.model.transformer import Transformer
@@ -40,3 +44,21 @@ def as_pairs(examples):
         for side in (examples.source, examples.target)
     )
     return list(zip(*sides, strict=True))
+
+
+def write_random_model(folder, tokenizer, **options):
+    """A model folder whose every weight, biases and norms included, is random."""
+    model, weights = random_model(len(Tokenizer(tokenizer)), **{"d_model": 24, "max_positions": 80} | options)
+    folder.mkdir()
+    pieces = (Piece(name, values.shape, 0, values.detach().float().numpy().ravel()) for name, values in weights.items())
+    write_index(folder, WEIGHTS, [write_pieces(folder, WEIGHTS, 0, pieces)])
+    ModelCard(
+        model=model.config,
+        decode={},
+        vocab_size=model.vocab_size,
+        tokenizer_sha256=sha256_of_file(tokenizer),
+        source_lang="en",
+        target_lang="de",
+        steps=[],
+        trained_to=0,
+    ).write_with_tokenizer(folder, tokenizer)

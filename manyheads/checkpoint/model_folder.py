@@ -20,6 +20,8 @@ class ModelCard(Record):
     tokenizer_sha256: str
     source_lang: str | None
     target_lang: str | None
+    prefix: str | None = None  # goes before every source
+    tags: list[str] = []  # set if every training source had one of them
     steps: list[int]  # of the checkpoints that these weights are the mean of
     trained_to: int  # the last step that the run had saved when they were written
 

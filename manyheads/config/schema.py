@@ -88,11 +88,24 @@ class ModelConfig(Section):
     norm: Literal["post", "pre"] = "post"
     norm_type: Literal["layer", "rms"] = "layer"
     qk_norm: bool = False
-    activation: Literal["relu", "gelu", "swish", "swiglu"] = "relu"
+    activation: Literal["relu", "gelu", "swish", "swiglu", "geglu"] = "relu"
+    bias: bool = True  # in the feed-forward
     positions: Literal["sinusoidal", "learned", "rotary", "relative"] = "sinusoidal"
     init: Literal["xavier", "depth_scaled"] = "xavier"
     max_positions: Annotated[int, Field(ge=2)] = 1024
-    tie_embeddings: bool = True
+    tie_embeddings: bool | Literal["inputs"] = True
+    scale_embeddings: bool = True
+    scale_attention: bool = True
+    scale_output: bool = False
+
+    @property
+    def is_gated(self) -> bool:
+        return self.activation.endswith("glu")
+
+    def matrix_of(self, role: str) -> str:
+        """The name of the vocabulary matrix that serves as `source`, `target` or `output`."""
+        is_own = not self.tie_embeddings or (self.tie_embeddings == "inputs" and role == "output")
+        return role if is_own else "shared"
 
     @property
     def key_size(self) -> int:
@@ -152,11 +165,14 @@ class TrainConfig(Section):
     keep_checkpoints: PositiveInt = 5
     max_skipped_steps: PositiveInt = 25
     init_from: AbsolutePath | None = None
+    freeze: Annotated[list[str], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)] = []
 
     @model_validator(mode="after")
     def _best_is_measured(self) -> Self:
         if self.best_by == "bleu" and not self.valid_beam:
             raise ValueError("train.valid_beam=0 turns validation BLEU off: also set train.best_by=loss")
+        if self.freeze and not self.init_from:
+            raise ValueError("train.freeze keeps weights as they start, so it needs train.init_from")
         if self.profile and self.profile[0] > self.profile[1]:
             raise ValueError(f"train.profile={list(self.profile)} must be a first step and a last one")
         return self
@@ -182,8 +198,24 @@ class AverageConfig(Section):
 class DecodeConfig(Section):
     beam: PositiveInt = 4
     length_penalty: Annotated[float, Field(ge=0, le=10)] = 0.6
+    length_penalty_form: Literal["paper", "power"] = "paper"
     max_extra_tokens: NonNegativeInt = 50
     batch_size: PositiveInt = 64
+    temperature: PositiveFloat | None = None
+    top_k: PositiveInt | None = None
+    top_p: Annotated[float, Field(gt=0, le=1)] | None = None
+    seed: NonNegativeInt = 1
+
+    @property
+    def samples(self) -> bool:
+        return bool(self.temperature or self.top_k or self.top_p)
+
+    def penalty(self, length: int) -> float:
+        """What the log-probability of this many tokens is divided by."""
+        return ((5 + length) / 6 if self.length_penalty_form == "paper" else length) ** self.length_penalty
+
+    def searching(self, beam: int) -> Self:
+        return self.model_copy(update={"beam": beam, "temperature": None, "top_k": None, "top_p": None})
 
 
 class ScoreConfig(Section):

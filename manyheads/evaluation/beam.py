@@ -1,6 +1,6 @@
-"""Batched beam search with the paper's length penalty."""
+"""Batched beam search with a length penalty."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol
 
 import torch
@@ -22,12 +22,8 @@ class Stepper(Protocol):
     def keep(self, sentences: Tensor) -> None: ...
 
 
-def length_penalty(length: int, alpha: float) -> float:
-    return ((5 + length) / 6) ** alpha
-
-
 def beam_search(
-    model: Stepper, limits: Sequence[int], beam: int, alpha: float, n_best: int, device: torch.device
+    model: Stepper, limits: Sequence[int], beam: int, penalty: Callable[[int], float], n_best: int, device: torch.device
 ) -> list[list[Hypothesis]]:
     """Each sentence's `n_best` hypotheses, best first. Lengths and `limits` count the end-of-sentence token.
 
@@ -42,7 +38,7 @@ def beam_search(
     while True:
         length, width = history.shape[1], scores.shape[1]
         log_probs = model.step(history[:, -1], parents).unflatten(0, scores.shape)
-        _forbid(log_probs, length, [row for row, sentence in enumerate(active) if length >= limits[sentence]])
+        forbid(log_probs, length, [row for row, sentence in enumerate(active) if length >= limits[sentence]])
 
         # Each hypothesis ends in one way only, so twice the beam holds a beam of candidates that go on.
         best, tokens = log_probs.topk(min(beam + 1, log_probs.shape[2]))
@@ -54,7 +50,7 @@ def beam_search(
         for row, ids, total in zip(
             ends[0].tolist(), history[origins[ends], 1:].tolist(), totals[ends].tolist(), strict=True
         ):
-            finished[active[row]].append(Hypothesis(ids, total / length_penalty(length, alpha)))
+            finished[active[row]].append(Hypothesis(ids, total / penalty(length)))
             finished[active[row]].sort(key=lambda hypothesis: -hypothesis.score)
 
         scores, going_on = totals.masked_fill(tokens == EOS, -torch.inf).topk(min(beam, totals.shape[1]))
@@ -62,7 +58,7 @@ def beam_search(
             row
             for row, (sentence, score) in enumerate(zip(active, scores[:, 0].tolist(), strict=True))
             if not (beam == 1 and finished[sentence])
-            and score / length_penalty(limits[sentence], alpha) > _score_to_beat(finished[sentence], n_best)
+            and score / penalty(limits[sentence]) > _score_to_beat(finished[sentence], n_best)
         ]
         if not rows:
             return [hypotheses[:n_best] for hypotheses in finished]
@@ -74,7 +70,7 @@ def beam_search(
         history = torch.cat([history[parents], tokens.gather(1, going_on)[kept].reshape(-1, 1)], dim=1)
 
 
-def _forbid(log_probs: Tensor, length: int, at_limit: list[int]) -> None:
+def forbid(log_probs: Tensor, length: int, at_limit: list[int]) -> None:
     """No special token is output, no translation is empty, and each ends at its limit."""
     log_probs.nan_to_num_(nan=-torch.inf, neginf=-torch.inf)
     log_probs[:, :, [PAD, UNK, BOS]] = -torch.inf

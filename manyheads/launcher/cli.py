@@ -70,10 +70,10 @@ def main() -> None:
 
 
 def _load(name: str, overrides: tuple[str, ...], job: "LocalJob") -> "Config":
-    from manyheads.config.loading import load_config
+    from manyheads.checkpoint.fine_tuning import load_run_config
     from manyheads.launcher.stages import with_planned_layout
 
-    config = load_config(name, overrides)
+    config = load_run_config(name, overrides)
     job.timeout = config.parallel.timeout_seconds
     return with_planned_layout(config, job)
 
@@ -141,29 +141,55 @@ def evaluate(job: "LocalJob", run_dir: Path, overrides: tuple[str, ...], **sprea
     _say(job, chain.describe_scores(scores))
 
 
+_decoding_options = _options(
+    click.argument("models", nargs=-1, required=True, type=_PATH, metavar="MODEL..."),
+    click.option("--output", type=_PATH, help="[default: standard output]"),
+    click.option("--prefix", help="Text, or a tag, to put before each source.  [default: the model's]"),
+    click.option("--length-penalty", type=float, help="Its exponent.  [default: the model's]"),
+    click.option(
+        "--length-penalty-form",
+        type=click.Choice(["paper", "power"]),
+        help="Of (5 + n) / 6, or of n as in transformers.  [default: the model's]",
+    ),
+    click.option("--batch-size", type=_COUNT, help="Sentences at once.  [default: the model's]"),
+    _spread_options,
+)
+
+
 @main.command()
-@click.argument("model", type=_PATH)
-@click.option("--input", type=_PATH, help="One sentence a line, plain or gzip.  [default: standard input]")
-@click.option("--output", type=_PATH, help="[default: standard output]")
+@click.option("--input", type=_PATH, help="One sentence a line, plain or compressed.  [default: standard input]")
 @click.option("--beam", type=_COUNT, help="1 is greedy.  [default: the model's]")
-@click.option("--length-penalty", type=float, help="The exponent of the paper's penalty.  [default: the model's]")
-@click.option("--batch-size", type=_COUNT, help="Sentences decoded at once.  [default: the model's]")
 @click.option("--n-best", type=_COUNT, metavar="N", help="Write N lines for each: line number, score, text.")
-@_spread_options
+@click.option("--temperature", type=_AMOUNT, help="Sample at this temperature, and do not search.")
+@click.option("--top-k", type=_COUNT, metavar="K", help="Sample from the K likeliest tokens.")
+@click.option("--top-p", type=float, metavar="P", help="Sample from the fewest tokens that hold this probability.")
+@click.option("--seed", type=click.IntRange(min=0), help="Of sampling.  [default: 1]")
+@_decoding_options
 @click.pass_obj
-def translate(
-    job: "LocalJob", model: Path, input: Path | None, output: Path | None, n_best: int | None, **flags: Any
+def translate(job: "LocalJob", input: Path | None, n_best: int | None, **flags: Any) -> None:
+    """Translate lines with a model folder, a checkpoint or a run folder; or with several, as an ensemble."""
+    from manyheads.launcher.streaming import Streaming
+
+    Streaming.of(**flags).translate(input, n_best, job)
+
+
+@main.command()
+@click.option("--source", type=_PATH, help="One sentence a line.")
+@click.option("--target", type=_PATH, help="Their translations.")
+@click.option("--pairs", type=_PATH, help="Or both in one file, such as a TSV.")
+@click.option("--columns", nargs=2, metavar="SOURCE TARGET", help="Names, or numbers from 1.")
+@_decoding_options
+@click.pass_obj
+def rescore(
+    job: "LocalJob", source: Path | None, target: Path | None, pairs: Path | None, columns: Any, **flags: Any
 ) -> None:
-    """Translate lines with a model folder, a checkpoint or a run folder."""
-    from manyheads.checkpoint.model_folder import ModelFolder
+    """Write each given pair's score, log-probability and tokens, for reranking and filtering."""
+    from manyheads.launcher.streaming import Streaming
 
-    folder = ModelFolder.find(model)
-
-    from manyheads.evaluation.translator import with_settings
-    from manyheads.launcher.translating import Spread, TranslateFile
-
-    settings = {key: value for key in ("beam", "length_penalty", "batch_size") if (value := flags.pop(key)) is not None}
-    TranslateFile(folder, with_settings(folder.card.decode, settings), Spread(**flags), n_best, input, output).run(job)
+    if bool(source) != bool(target) or bool(source) == bool(pairs):
+        raise UserError("give --source and --target, or else --pairs")
+    files = {"path": pairs} if pairs else {"source": source, "target": target}
+    Streaming.of(**flags).rescore(files | {"columns": columns}, job)
 
 
 _scoring_options = _options(
@@ -211,6 +237,29 @@ def compare(hyps: tuple[Path, ...], ter: bool, as_json: bool, **files: Any) -> N
     click.echo(json.dumps(result) if as_json else scores.describe_comparison(result))
 
 
+@main.command("import")
+@click.argument("name", metavar="NAME_OR_DIR")
+@click.option("--output", type=_PATH, required=True, help="The model folder to make.")
+@click.option("--prefix", help='Kept as the model\'s own, such as "translate English to German:".')
+def import_(name: str, output: Path, prefix: str | None) -> None:
+    """Make a model folder from a T5 model of transformers, on the hub or in a folder."""
+    from manyheads.interop.t5 import import_t5
+
+    click.echo(import_t5(name, output, prefix))
+
+
+@main.command()
+@click.argument("model", type=_PATH)
+@click.option("--format", "target", type=click.Choice(["huggingface", "ctranslate2"]), required=True)
+@click.option("--output", type=_PATH, required=True, help="The folder to make.")
+@click.option("--precision", type=click.Choice(["fp32", "fp16", "int8"]), default="fp32", help="For CTranslate2.")
+def export(model: Path, target: str, output: Path, precision: str) -> None:
+    """Write a model for transformers or CTranslate2, and check it there."""
+    from manyheads.interop.export import export
+
+    click.echo(export(model, target, output, precision))
+
+
 @main.command()
 @_config_arguments
 @click.option("--steps", type=_COUNT, default=10, show_default=True)
@@ -234,12 +283,12 @@ def verify(job: "LocalJob", name: str, overrides: tuple[str, ...], steps: int) -
 @click.option("--json", "as_json", is_flag=True)
 def plan(name: str, overrides: tuple[str, ...], gpus: int, as_json: bool, **flags: Any) -> None:
     """Estimate which layouts fit on some GPUs, and which is fastest."""
-    from manyheads.config.loading import load_config
+    from manyheads.checkpoint.fine_tuning import load_run_config
     from manyheads.launcher.planner import report
     from manyheads.launcher.planner.workload import Hardware
 
     keys = ("gpu", "gpu_memory", "gpus_per_node", "link_bandwidth", "network_bandwidth")
-    found = report.plan(load_config(name, overrides), Hardware.of(*(flags[key] for key in keys)), gpus)
+    found = report.plan(load_run_config(name, overrides), Hardware.of(*(flags[key] for key in keys)), gpus)
     click.echo(json.dumps(found) if as_json else report.describe(found))
 
 
@@ -255,10 +304,10 @@ def plan(name: str, overrides: tuple[str, ...], gpus: int, as_json: bool, **flag
 )
 def rehearse(name: str, overrides: tuple[str, ...], ranks: tuple[int, ...]) -> None:
     """Run one step of ranks of any layout here, on fake tensors."""
-    from manyheads.config.loading import load_config
+    from manyheads.checkpoint.fine_tuning import load_run_config
     from manyheads.launcher.rehearsal import rehearse
 
-    for line in rehearse(load_config(name, overrides), ranks):
+    for line in rehearse(load_run_config(name, overrides), ranks):
         click.echo(line)
 
 

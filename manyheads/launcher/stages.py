@@ -24,6 +24,7 @@ from manyheads.launcher.logs import log_to_file
 from manyheads.launcher.machine import first_gpu, gpu_count, reuse_freed_memory
 from manyheads.launcher.planner.search import settle_auto
 from manyheads.launcher.planner.workload import Hardware
+from manyheads.parallel.names import is_among
 
 if TYPE_CHECKING:
     from manyheads.parallel.grid import Grid
@@ -31,7 +32,6 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 TRAINING_MODULES = ("manyheads.training.loop", "torch._dynamo", "torch.utils.tensorboard")
-_FREE_WHEN_FINE_TUNING = ("dropout", "attention_dropout")
 
 
 def check_run(config: Config) -> Path | None:
@@ -50,10 +50,11 @@ def check_run(config: Config) -> Path | None:
         prepared = config.data_dir / TOKENIZER_FILE
         return prepared if prepared.exists() else ModelFolder.find(run.path).tokenizer_file
     start = ModelFolder.find(config.train.init_from)
-    for key, value in start.card.model:
-        if key not in _FREE_WHEN_FINE_TUNING and value != getattr(config.model, key):
+    for pattern in config.train.freeze:
+        if not any(is_among(name, [pattern]) for name in start.weights.index.tensors):
             raise UserError(
-                f"train.init_from has model.{key}={value}, but this config has {getattr(config.model, key)}"
+                f"train.freeze: no parameter is named {pattern}. Names are like encoder, decoder.0, embeddings and "
+                f"decoder.*.norms; {start.path / 'weights.json'} has them all"
             )
     start.weights.verify()
     return start.tokenizer_file

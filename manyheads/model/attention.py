@@ -35,12 +35,17 @@ class _Attention(nn.Module):
     def __init__(self, config: ModelConfig, group: Group, place: str, gain: float) -> None:
         super().__init__()
         self.rate, self.place = config.attention_dropout, f"{place} {group.rank}"
+        self.query_gain = 1 if config.scale_attention else config.key_size**0.5  # the kernels divide by this
         width = config.heads * config.value_size
         init = Init("uniform", (gain * xavier_bound(width, config.d_model),))
         self.out = SplitInputLinear(width, config.d_model, init, group)
         self.query_norm, self.key_norm = (
             RMSNorm(config.key_size, group) if config.qk_norm else nn.Identity() for _ in range(2)
         )
+
+    def finish_queries(self, queries: Tensor) -> Tensor:
+        queries = self.query_norm(queries)
+        return queries if self.query_gain == 1 else queries * self.query_gain
 
     def attend(
         self, queries: Tensor, keys: Tensor, values: Tensor, spans: Spans, tokens: Tokens, bias: Tensor | None = None
@@ -90,7 +95,7 @@ class SelfAttention(_Attention):
 
     def _project(self, x: Tensor, tokens: Tokens) -> tuple[Tensor, Tensor, Tensor]:
         queries, keys, values = self.qkv.heads(x)
-        queries, keys = self.query_norm(queries), self.key_norm(keys)
+        queries, keys = self.finish_queries(queries), self.key_norm(keys)
         if tokens.rotation is not None:
             queries, keys = rotate(queries, tokens.rotation), rotate(keys, tokens.rotation)
         return queries, keys, values
@@ -120,7 +125,7 @@ class CrossAttention(_Attention):
         return self.out(F.scaled_dot_product_attention(queries, keys, values, mask).transpose(1, 2).reshape(len(x), -1))
 
     def _queries(self, x: Tensor) -> Tensor:
-        return self.query_norm(self.q.heads(x)[0])
+        return self.finish_queries(self.q.heads(x)[0])
 
     def _keys_and_values(self, memory: Tensor) -> tuple[Tensor, Tensor]:
         keys, values = self.kv.heads(memory)

@@ -14,7 +14,7 @@ LOSS_CHUNK_TOKENS = 256  # at least, since each chunk reads the whole matrix
 
 def hidden_features(config: ModelConfig) -> int:
     """Out of the feed-forward's first matrix."""
-    return config.d_ff * (2 if config.activation == "swiglu" else 1)
+    return config.d_ff * (1 + config.is_gated)
 
 
 def vocabulary_roles(config: ModelConfig, layers: range) -> list[str]:
@@ -62,12 +62,12 @@ def parameter_count(config: ModelConfig, vocab_size: int, layers: range | None =
     attentions, feed_forwards, roles = encoders + 2 * decoders, encoders + decoders, vocabulary_roles(config, layers)
     attention, feed_forward = _matrix_sizes(config)
     sides = len(position_roles(config, layers))
-    split = attentions * attention + feed_forwards * (feed_forward + hidden_features(config))
-    split += vocab_size * d * (bool(roles) if config.tie_embeddings else len(roles))
+    split = attentions * attention + feed_forwards * (feed_forward + hidden_features(config) * config.bias)
+    split += vocab_size * d * len(set(map(config.matrix_of, roles)))
     split += sides * config.heads * RELATIVE_BUCKETS * (config.positions == "relative")
     final_norms = (config.norm == "pre") * ((config.encoder_layers - 1 in layers) + ("output" in roles))
     whole = (attentions + feed_forwards + final_norms) * d * (2 if config.norm_type == "layer" else 1)
-    whole += feed_forwards * d + attentions * 2 * config.key_size * config.qk_norm
+    whole += feed_forwards * d * config.bias + attentions * 2 * config.key_size * config.qk_norm
     whole += sides * config.max_positions * d * (config.positions == "learned")
     return split // tensor + whole
 

@@ -29,16 +29,26 @@ class Inference:
     spans: SpanBuilder
     lockstep: Group = ALONE  # data ranks that share weights under ZeRO 3, and so must make the same calls
 
-    @torch.no_grad()
     def loss(self, batch: Batch) -> Tensor:
         """The summed negative log-likelihood on the last stage, and zero on the others."""
+        output = self._forward(batch, by_token=False)
+        return torch.zeros((), device=self.grid.device) if output is None else output
+
+    def label_log_probabilities(self, batch: Batch) -> Tensor:
+        """[target tokens]"""
+        if (output := self._forward(batch, by_token=True)) is None:
+            output = torch.empty(len(batch.labels), device=self.grid.device)
+        return self.grid.pipeline.broadcast_(output, self.grid.pipeline.size - 1)
+
+    @torch.no_grad()
+    def _forward(self, batch: Batch, by_token: bool) -> Tensor | None:
         beat()
         tokens = sum(self.model.carried_tokens(batch))
-        output = self.model(batch, self.receive(tokens) if tokens else None)
+        output = self.model(batch, self.receive(tokens) if tokens else None, by_token)
         if "output" in self.model.roles:
             return output
         self.grid.pipeline.send_on(output)
-        return torch.zeros((), device=self.grid.device)
+        return None
 
     def receive(self, tokens: int) -> Tensor:
         buffer = torch.empty(tokens, self.model.config.d_model, dtype=self.spans.dtype, device=self.grid.device)

@@ -1,6 +1,7 @@
 """The encoder and decoder layers (sections 3.1 and 3.3). Every tensor here is [tokens, d_model]."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch.nn.functional as F
@@ -18,17 +19,18 @@ from manyheads.parallel.parameters import Init, xavier_bound
 from manyheads.parallel.tensor import SplitInputLinear, SplitOutputLinear
 
 
-def _swiglu(x: Tensor) -> Tensor:
+def _gated(gate: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
     """Each unit's gate and value are neighbours, so a tensor split keeps them together."""
     gates, values = x.unflatten(-1, (-1, 2)).unbind(-1)
-    return F.silu(gates) * values
+    return gate(gates) * values
 
 
 _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "relu": F.relu,
     "gelu": F.gelu,
     "swish": F.silu,
-    "swiglu": _swiglu,
+    "swiglu": partial(_gated, F.silu),
+    "geglu": partial(_gated, partial(F.gelu, approximate="tanh")),
 }
 
 
@@ -36,9 +38,9 @@ class FeedForward(nn.Module):
     def __init__(self, config: ModelConfig, group: Group, gain: float) -> None:
         super().__init__()
         d_model, d_ff, bound = config.d_model, config.d_ff, xavier_bound(config.d_model, config.d_ff)
-        self.up = SplitOutputLinear(d_model, hidden_features(config), Init("uniform", (bound,)), group, bias=True)
+        self.up = SplitOutputLinear(d_model, hidden_features(config), Init("uniform", (bound,)), group, config.bias)
         self.activation = _ACTIVATIONS[config.activation]
-        self.down = SplitInputLinear(d_ff, d_model, Init("uniform", (gain * bound,)), group, bias=True)
+        self.down = SplitInputLinear(d_ff, d_model, Init("uniform", (gain * bound,)), group, config.bias)
 
     def forward(self, x: Tensor) -> Tensor:
         return self.down(self.activation(self.up(x)))

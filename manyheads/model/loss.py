@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from manyheads.model.costs import LOSS_CHUNK_LOGITS, LOSS_CHUNK_TOKENS
-from manyheads.parallel.tensor import SplitVocabulary, fan_out
+from manyheads.parallel.tensor import SplitVocabulary, fan_out, log_probabilities
 
 _LOG2_E = math.log2(math.e)
 
@@ -29,6 +29,12 @@ def summed_loss(vocabulary: SplitVocabulary, x: Tensor, labels: Tensor, objectiv
     """[tokens, d_model] and [tokens] -> the fp32 sum of the tokens' losses, on every tensor rank."""
     x = fan_out(x, vocabulary.group)
     return _FusedLoss.apply(x, vocabulary.weight, (labels, objective, tally, vocabulary, torch.is_grad_enabled()))
+
+
+def label_log_probabilities(vocabulary: SplitVocabulary, x: Tensor, labels: Tensor) -> Tensor:
+    """[tokens, d_model] and [tokens] -> fp32 [tokens], with no gradient."""
+    chunks = zip(x.split(LOSS_CHUNK_TOKENS), labels[:, None].split(LOSS_CHUNK_TOKENS), strict=True)
+    return torch.cat([log_probabilities(vocabulary, part).gather(1, wanted)[:, 0] for part, wanted in chunks])
 
 
 class _FusedLoss(torch.autograd.Function):

@@ -18,7 +18,7 @@ from manyheads.model.batch import Batch, Tokens
 from manyheads.model.costs import position_roles, vocabulary_roles
 from manyheads.model.dropout import dropout
 from manyheads.model.layers import DecoderLayer, EncoderLayer
-from manyheads.model.loss import summed_loss
+from manyheads.model.loss import label_log_probabilities, summed_loss
 from manyheads.model.norms import NORMS
 from manyheads.model.positions import new_positions
 from manyheads.model.spans import Spans
@@ -31,7 +31,9 @@ def tied_parameters(config: ModelConfig, stages: Sequence[range]) -> dict[str, l
     """Each parameter that several layers use, with the stages that hold it."""
     tied = {}
     if config.tie_embeddings:
-        tied["embeddings.shared.weight"] = [n for n, layers in enumerate(stages) if vocabulary_roles(config, layers)]
+        tied["embeddings.shared.weight"] = [
+            n for n, layers in enumerate(stages) if "shared" in map(config.matrix_of, vocabulary_roles(config, layers))
+        ]
     for side in ("source", "target") if config.positions == "relative" else ():
         tied[f"positions.{side}.weight"] = [
             n for n, layers in enumerate(stages) if side in position_roles(config, layers)
@@ -53,7 +55,7 @@ class Transformer(nn.Module):
         self.layers = layers = layers or range(config.depth)
         self.roles = vocabulary_roles(config, layers)
         seam = config.encoder_layers
-        matrices = dict.fromkeys("shared" if config.tie_embeddings else role for role in self.roles)
+        matrices = dict.fromkeys(map(config.matrix_of, self.roles))
         self.embeddings = nn.ModuleDict({name: SplitVocabulary(vocab_size, config.d_model, group) for name in matrices})
         sides = position_roles(config, layers)
         self.positions = nn.ModuleDict({side: new_positions(config, group, causal=side == "target") for side in sides})
@@ -68,8 +70,11 @@ class Transformer(nn.Module):
             NORMS[config.norm_type](config.d_model) if config.norm == "pre" and "output" in self.roles else None
         )
 
-    def forward(self, batch: Batch, carried: Tensor | None = None) -> Tensor:
-        """The summed loss; or, before the last stage, what is carried to the next: [carried tokens, d_model]."""
+    def forward(self, batch: Batch, carried: Tensor | None = None, by_token: bool = False) -> Tensor:
+        """The summed loss, or each label's log-probability.
+
+        Before the last stage, what is carried to the next: [carried tokens, d_model].
+        """
         memory, x = self._unpack(carried, batch)
         memory = self.encode(batch.source, batch.encoder_spans, memory)
         if "target" in self.roles:
@@ -77,6 +82,8 @@ class Transformer(nn.Module):
         target = self.locate("target", batch.target, batch.decoder_spans.width)
         for layer in self.decoder.values():
             x = self._run(layer, x, memory, target, batch)
+        if "output" in self.roles and by_token:
+            return self.project(label_log_probabilities, x, batch.labels)
         if "output" in self.roles:
             return self.project(summed_loss, x, batch.labels, batch.objective, batch.tally) * (not batch.is_filler)
         return torch.cat(
@@ -85,7 +92,8 @@ class Transformer(nn.Module):
 
     def embed(self, role: str, tokens: Tokens) -> Tensor:
         """[tokens] -> [tokens, d_model]"""
-        words, scale = self._vocabulary(role)(look_up, tokens.ids), math.sqrt(self.config.d_model)
+        words = self._vocabulary(role)(look_up, tokens.ids)
+        scale = math.sqrt(self.config.d_model) if self.config.scale_embeddings else 1
         if self.config.positions in ("sinusoidal", "learned"):
             x = self.positions[role](tokens.positions).to(words.dtype).add(words, alpha=scale)
         else:
@@ -110,7 +118,10 @@ class Transformer(nn.Module):
 
     def project(self, use: Any, x: Tensor, *arguments: Any) -> Tensor:
         """Hand the decoder's output and the output matrix to `use`."""
-        return self._vocabulary("output")(use, self.decoder_norm(x) if self.decoder_norm else x, *arguments)
+        x = self.decoder_norm(x) if self.decoder_norm else x
+        return self._vocabulary("output")(
+            use, x * self.config.d_model**-0.5 if self.config.scale_output else x, *arguments
+        )
 
     def crossing(self, cut: int) -> tuple[bool, bool]:
         """Whether the source side and the target side cross a cut just before layer `cut`."""
@@ -125,7 +136,7 @@ class Transformer(nn.Module):
         return (None, None) if carried is None else carried.split(self.carried_tokens(batch))
 
     def _vocabulary(self, role: str) -> nn.Module:
-        return self.embeddings["shared" if self.config.tie_embeddings else role]
+        return self.embeddings[self.config.matrix_of(role)]
 
     def _run(self, layer: nn.Module, *arguments: Any) -> Tensor:
         if self.recompute and torch.is_grad_enabled():

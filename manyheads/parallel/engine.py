@@ -21,6 +21,7 @@ from manyheads.parallel.deepspeed_internals import (
 )
 from manyheads.parallel.engine_settings import deepspeed_settings
 from manyheads.parallel.grid import Grid, Group, rank_table
+from manyheads.parallel.names import is_among
 from manyheads.parallel.parameters import Placement, placement_of
 from manyheads.parallel.precision import DTYPES
 from manyheads.parallel.stopwatch import Stopwatch
@@ -107,7 +108,10 @@ class Engine:
         with building:
             self.model = build()
         module = self._stage = _Stage(self.model, grid.pipeline, self.stopwatch)
-        adam = _adam(self._stage, () if mpu else self._tied, config.optimizer)
+        frozen = {name for name, _ in self.model.named_parameters() if is_among(name, config.train.freeze)}
+        for name in frozen:  # Adam never moves a weight whose gradients are all zero, and it is saved as any other
+            self.model.get_parameter(name).register_hook(torch.zeros_like)
+        adam = _adam(self._stage, () if mpu else self._tied, frozen, config.optimizer)
         if not mpu:  # one layer a stage: the model has already been cut
             layers = [self._stage if stage == grid.pipeline.rank else None for stage in range(grid.pipeline.size)]
             module = pipe.PipelineModule(layers, topology=topology, partition_method="uniform", dynamic_shape=True)
@@ -163,19 +167,22 @@ class Engine:
                 yield Fragment(name, placement, start, weights, [values for _, values in moments], is_copy)
 
 
-def _adam(stage: _Stage, tied: Collection[str], config: OptimizerConfig) -> torch.optim.AdamW:
-    """Weight decay is for matrices. A tied one has a group to itself, so that every stage partitions it alike."""
-    groups: dict[str, list[nn.Parameter]] = {kind: [] for kind in ("matrices", "vectors", *tied)}
+def _adam(stage: _Stage, tied: Collection[str], frozen: set[str], config: OptimizerConfig) -> torch.optim.AdamW:
+    """Weight decay is for matrices that learn.
+
+    A tied one has a group to itself, so that every stage partitions it alike.
+    """
+    groups: dict[str, list[nn.Parameter]] = {kind: [] for kind in ("decaying", "others", *tied)}
     for name, parameter in stage.model.named_parameters():
-        is_vector = len(placement_of(parameter).shape) == 1
-        groups[name if name in tied else "vectors" if is_vector else "matrices"].append(parameter)
+        decays = len(placement_of(parameter).shape) > 1 and name not in frozen
+        groups[name if name in tied else "decaying" if decays else "others"].append(parameter)
     for number, members in enumerate(groups.values()):
         if not members:  # each group's norm is a collective over all stages, so every stage needs every group
             members.append(nn.Parameter(torch.zeros(1)))
             stage.register_parameter(f"placeholder_{number}", members[0])
     return torch.optim.AdamW(
         [
-            {"params": members, "weight_decay": config.weight_decay * (kind != "vectors")}
+            {"params": members, "weight_decay": config.weight_decay * (kind not in ("others", *frozen))}
             for kind, members in groups.items()
         ],
         betas=config.betas,

@@ -97,6 +97,7 @@ class Checkpoints:
         for kind in (WEIGHTS, OPTIMIZER):
             write_index(partial, kind, [indexes[kind] for indexes in written])
         config, manifest = self._learner.config, self._learner.manifest
+        tags = {corpus.tag for corpus in config.data.train}
         card = ModelCard(
             model=config.model,
             decode=config.decode,
@@ -104,6 +105,8 @@ class Checkpoints:
             tokenizer_sha256=manifest.tokenizer_sha256,
             source_lang=config.data.source_lang,
             target_lang=config.data.target_lang,
+            prefix=config.data.prefix,
+            tags=sorted(filter(None, tags)) if all(tags) else [],
             steps=[progress.step],
             trained_to=progress.step,
         )

@@ -10,8 +10,8 @@ from manyheads.data.examples import Examples
 from manyheads.data.manifest import VALID_FILE, HeldOut
 from manyheads.data.stream import share_examples
 from manyheads.data.tokenizer import TOKENIZER_FILE, Tokenizer
+from manyheads.evaluation.ensemble import Ensemble
 from manyheads.evaluation.scores import score
-from manyheads.evaluation.translator import translate_lines
 from manyheads.model.batch import Batch
 from manyheads.training.attention_maps import AttentionMap, attention_maps
 from manyheads.training.learner import Learner
@@ -68,9 +68,9 @@ class Validator:
         config = self._learner.config
         if not config.train.valid_beam:
             return []
-        decode = config.decode.model_copy(update={"beam": config.train.valid_beam})
+        decode = config.decode.searching(config.train.valid_beam)
         with self._learner.inference() as inference:
-            translations = translate_lines(inference, self._tokenizer, [source for source, _ in pairs], decode)
+            translations = Ensemble([inference], self._tokenizer).translate([source for source, _ in pairs], decode)
         return [best.text for (best,) in translations]
 
 

@@ -27,7 +27,7 @@ def saved_bytes(work: Workload, tensor: int) -> tuple[float, float]:
     # Outside CUDA, RMSNorm is not one kernel: it works in fp32 and keeps its input and its result.
     rms = size if work.on_gpu else 8
     sublayer = model.d_model * ((rms if model.norm_type == "rms" else size) + size + (model.dropout > 0))
-    feed_forward = size * model.d_ff / tensor * {"relu": 1, "swiglu": 4}.get(model.activation, 2)
+    feed_forward = size * model.d_ff / tensor * {"relu": 1, "swiglu": 4, "geglu": 4}.get(model.activation, 2)
     keys, values = (model.heads * width / tensor for width in (model.key_size, model.value_size))
     padding = 1 if work.has_flash else _PADDING
     per_query = size * (padding * (keys + values) + values * (not work.has_flash)) + model.qk_norm * rms * keys

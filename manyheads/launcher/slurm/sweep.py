@@ -8,7 +8,8 @@ from typing import Annotated, NamedTuple
 
 from pydantic import Field, RootModel
 
-from manyheads.config.loading import load_config, shipped_folder
+from manyheads.checkpoint.fine_tuning import load_run_config
+from manyheads.config.loading import shipped_folder
 from manyheads.config.parsing import read_yaml, validate
 from manyheads.config.schema import Config
 from manyheads.config.section import FileName
@@ -29,7 +30,7 @@ class Runs(NamedTuple):
 def plan_runs(arguments: Sequence[str], sweeps: Sequence[str]) -> Runs:
     names = [arguments[0], *(word for word in arguments[1:] if "=" not in word)]
     overrides = [word for word in arguments[1:] if "=" in word]
-    first = load_config(names[0], overrides)
+    first = load_run_config(names[0], overrides)
     if len(names) == 1 and not sweeps:
         return Runs(first.run_dir, [first])
 
@@ -41,7 +42,7 @@ def plan_runs(arguments: Sequence[str], sweeps: Sequence[str]) -> Runs:
         if label in (*configs, "data", "logs", "slurm"):
             raise UserError(f"two things in {first.run_dir} would be called {label}: rename a config, or drop a value")
         places = [f"run_dir={first.run_dir / label}", f"data.dir={first.data_dir}"]
-        configs[label] = load_config(name, [*overrides, *settings, *places])
+        configs[label] = load_run_config(name, [*overrides, *settings, *places])
     _check_data_is_shared(list(configs.values()))
     return Runs(first.run_dir, list(configs.values()))
 

@@ -1,0 +1,73 @@
+"""Imported t5-small against transformers on newstest2014, English to German.
+
+python benchmarks/t5.py SOURCES REFERENCES WORK_FOLDER
+
+Translations are kept in the folder, so a second call does only what is missing.
+"""
+
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+from manyheads.data.formats.text import read_lines
+from manyheads.evaluation.scores import describe, score
+
+NAME, PREFIX = "google-t5/t5-small", "translate English to German:"
+BEAM, LENGTH_PENALTY, BATCH, GREEDY_SENTENCES = 4, 0.6, 32, 200
+
+
+def theirs(lines: list[str], beam: int) -> list[str]:
+    from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
+
+    model, tokenizer = AutoModelForSeq2SeqLM.from_pretrained(NAME), AutoTokenizer.from_pretrained(NAME)
+    order, found = sorted(range(len(lines)), key=lambda line: -len(lines[line])), {}
+    settings = {"num_beams": beam, "length_penalty": LENGTH_PENALTY} if beam > 1 else {}
+    for start in range(0, len(order), BATCH):
+        numbers = order[start : start + BATCH]
+        batch = tokenizer([f"{PREFIX} {lines[line]}" for line in numbers], padding=True, return_tensors="pt")
+        ids = model.generate(**batch, max_new_tokens=batch.input_ids.shape[1] + 50, **settings)
+        texts = tokenizer.batch_decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+        found |= dict(zip(numbers, texts, strict=True))
+    return [" ".join(found[line].split()) for line in range(len(lines))]
+
+
+def ours(model: Path, lines: list[str], beam: int, *flags: str) -> list[str]:
+    command = [sys.executable, "-m", "manyheads"]
+    if not model.exists():
+        subprocess.run([*command, "import", NAME, "--output", model], check=True)
+    model.with_name("input").write_text("".join(f"{line}\n" for line in lines), encoding="utf-8")
+    flags += (f"--input={model.with_name('input')}", f"--prefix={PREFIX}", f"--beam={beam}", f"--batch-size={BATCH}")
+    output = subprocess.run([*command, "translate", model, *flags], stdout=subprocess.PIPE, check=True).stdout
+    return output.decode().split("\n")[:-1]
+
+
+def kept(path: Path, translate: Callable[[], list[str]]) -> list[str]:
+    if not path.exists():
+        start = time.perf_counter()
+        path.write_text("".join(f"{line}\n" for line in translate()), encoding="utf-8")
+        print(f"{path.name}: {time.perf_counter() - start:.0f} s", flush=True)
+    return list(read_lines(path))
+
+
+def same(one: list[str], other: list[str]) -> str:
+    return f"{sum(a == b for a, b in zip(one, other, strict=True))} of {len(one)} lines are the same"
+
+
+def main(sources: Path, references: Path, work: Path) -> None:
+    lines, wanted, model = list(read_lines(sources)), list(read_lines(references)), work / "t5-small"
+    work.mkdir(exist_ok=True)
+    their_beam = kept(work / "transformers-beam", partial(theirs, lines, BEAM))
+    their_greedy = kept(work / "transformers-greedy", partial(theirs, lines[:GREEDY_SENTENCES], 1))
+    print("transformers\n" + describe(score(their_beam, [wanted], "de")), flush=True)
+    print("Greedy:", same(their_greedy, kept(work / "greedy", partial(ours, model, lines[:GREEDY_SENTENCES], 1))))
+    beam = kept(work / "beam", partial(ours, model, lines, BEAM))
+    print("manyheads\n" + describe(score(beam, [wanted], "de")))
+    print("Against transformers:", same(beam, their_beam))
+    print("Split over two ranks:", same(beam, kept(work / "split", partial(ours, model, lines, BEAM, "--tensor=2"))))
+
+
+if __name__ == "__main__":
+    main(*map(Path, sys.argv[1:]))

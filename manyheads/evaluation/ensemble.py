@@ -1,0 +1,151 @@
+"""One model or several with one vocabulary, from text to text: N results for N lines, in order."""
+
+import logging
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, Self, TypeVar
+
+import torch
+from torch import Tensor
+
+from manyheads.checkpoint.model_folder import ModelFolder
+from manyheads.config.schema import DecodeConfig
+from manyheads.data.examples import Examples, Sentences
+from manyheads.data.stream import MicroBatch
+from manyheads.data.tokenizer import Tokenizer
+from manyheads.errors import UserError
+from manyheads.evaluation.beam import Hypothesis, beam_search
+from manyheads.evaluation.loading import load_for_inference
+from manyheads.evaluation.sampling import sample
+from manyheads.model.batch import Batch
+from manyheads.model.inference import Decoding, Inference
+from manyheads.parallel.grid import Grid
+
+log = logging.getLogger(__name__)
+
+Result = TypeVar("Result")
+
+
+class Translation(NamedTuple):
+    text: str
+    score: float  # log-probability over the length penalty
+
+
+class PairScore(NamedTuple):
+    score: float  # as a translation's
+    log_probability: float
+    tokens: int  # of the target, with its end token
+
+
+@dataclass(frozen=True)
+class Ensemble:
+    """A token's probability is the mean of the models'.
+
+    Every rank passes the same text and gets all the results; the data ranks share the work.
+    """
+
+    models: Sequence[Inference]
+    tokenizer: Tokenizer
+
+    @classmethod
+    def load(cls, folders: Sequence[ModelFolder], grid: Grid, precision: str = "auto") -> Self:
+        for folder in folders:
+            if folder.card.tokenizer_sha256 != folders[0].card.tokenizer_sha256:
+                raise UserError(f"{folder.path} and {folders[0].path} have other tokenizers, so they make no ensemble")
+        return cls([load_for_inference(f, grid, precision) for f in folders], Tokenizer(folders[0].tokenizer_file))
+
+    def translate(
+        self, lines: Sequence[str], decode: DecodeConfig, n_best: int = 1, first_line: int = 1
+    ) -> list[list[Translation]]:
+        if n_best < 1 or (n_best > decode.beam and not decode.samples):
+            raise UserError(f"the n-best list must hold from 1 to {decode.beam} translations (the beam), not {n_best}")
+        sources = self._encode(lines, first_line)
+
+        def search(own: list[int]) -> list[list[Hypothesis]]:
+            # A rank with no sentence decodes an empty one, since ZeRO 3 needs it to take part.
+            numbers = [first_line + line for line in own] or [0]
+            return self._search([sources[line] for line in own] or [[]], numbers, decode, n_best)
+
+        found = self._in_batches({line: len(ids) for line, ids in enumerate(sources) if ids}, decode, search)
+        results = []
+        for line, ids in enumerate(sources):
+            texts = [Translation(self.tokenizer.decode(ids), score) for ids, score in found.get(line, [])]
+            results.append(texts + [Translation("", -math.inf if ids else 0.0)] * (n_best - len(texts)))
+        return results
+
+    def score(self, pairs: Sequence[Sequence[str]], decode: DecodeConfig, first_line: int = 1) -> list[PairScore]:
+        return [
+            PairScore(sum(values) / decode.penalty(len(values)), sum(values), len(values))
+            for values in self.log_probabilities(pairs, decode, first_line)
+        ]
+
+    def log_probabilities(
+        self, pairs: Sequence[Sequence[str]], decode: DecodeConfig, first_line: int = 1
+    ) -> list[list[float]]:
+        """Of each token of each target, its end token included."""
+        sources, targets = (self._encode([pair[side] for pair in pairs], first_line) for side in (0, 1))
+
+        def by_token(own: list[int]) -> list[list[float]]:
+            if not own:
+                return []
+            micro = MicroBatch(Examples.from_ids([sources[line] for line in own], [targets[line] for line in own]))
+            values = _mean([model.label_log_probabilities(Batch.of(micro, model.spans)) for model in self.models])
+            return [part.tolist() for part in values.cpu().split(micro.examples.target.lengths.tolist())]
+
+        found = self._in_batches(dict(enumerate(map(len, targets))), decode, by_token)
+        return [found[line] for line in range(len(pairs))]
+
+    @property
+    def _most_positions(self) -> int:
+        return min(model.model.config.max_positions for model in self.models)
+
+    def _encode(self, lines: Sequence[str], first_line: int) -> list[list[int]]:
+        encoded, room = self.tokenizer.encode(lines), self._most_positions - 1
+        for number, ids in enumerate(encoded, first_line):
+            if len(ids) > room:
+                log.warning("Line %d has %d tokens: only its first %d are used", number, len(ids), room)
+                del ids[room:]
+        return encoded
+
+    def _in_batches(
+        self, lengths: dict[int, int], decode: DecodeConfig, work: Callable[[list[int]], list[Result]]
+    ) -> dict[int, Result]:
+        """`work` on batches of lines of like length, and its results by line."""
+        data, longest_first = self.models[0].grid.data, sorted(lengths, key=lambda line: -lengths[line])
+        found: dict[int, Result] = {}
+        for start in range(0, len(longest_first), decode.batch_size * data.size):
+            own = longest_first[start : start + decode.batch_size * data.size][data.rank :: data.size]
+            found.update(zip(own, work(own), strict=False))
+        for share in data.gather(found):
+            found |= share
+        return found
+
+    def _search(
+        self, sources: list[list[int]], lines: list[int], decode: DecodeConfig, n_best: int
+    ) -> list[list[Hypothesis]]:
+        limits = [min(len(ids) + decode.max_extra_tokens + 1, self._most_positions) for ids in sources]
+        together = _Together([Decoding(model, Sentences.from_ids(sources)) for model in self.models])
+        device = self.models[0].grid.device
+        if decode.samples:
+            hypotheses = sample(together, limits, lines, n_best, decode, device)
+        else:
+            hypotheses = beam_search(together, limits, decode.beam, decode.penalty, n_best, device)
+        for decoding in together.decodings:
+            decoding.finish()
+        return hypotheses
+
+
+class _Together(NamedTuple):
+    decodings: list[Decoding]
+
+    def step(self, tokens: Tensor, parents: Tensor) -> Tensor:
+        return _mean([decoding.step(tokens, parents) for decoding in self.decodings])
+
+    def keep(self, sentences: Tensor) -> None:
+        for decoding in self.decodings:
+            decoding.keep(sentences)
+
+
+def _mean(log_probs: list[Tensor]) -> Tensor:
+    return torch.stack(log_probs).logsumexp(0) - math.log(len(log_probs)) if log_probs[1:] else log_probs[0]

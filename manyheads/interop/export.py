@@ -1,0 +1,106 @@
+"""`manyheads export`: write a model for another library, and hold what that library makes of it against ours."""
+
+import sys
+import tempfile
+from collections.abc import Iterable
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Protocol
+
+import numpy as np
+import sentencepiece
+
+from manyheads.checkpoint.model_folder import ModelFolder
+from manyheads.config.schema import ModelConfig
+from manyheads.data.tokenizer import Tokenizer, ordinary_pieces, read_proto, with_prefix
+from manyheads.errors import Failure, UserError
+from manyheads.evaluation.ensemble import Ensemble
+from manyheads.files import new_folder
+from manyheads.interop import to_ctranslate2, to_transformers
+from manyheads.parallel.grid import Grid
+
+# The most that the tokens' log-probabilities may differ, as a share of their norm.
+TOLERANCES = {"fp32": 2e-4, "fp16": 5e-3, "int8": 8e-2}
+_SENTENCES = ["The dog sees a small cat.", "Two  people\u00a0(from Köln) paid\t12,50 € for it!"]
+_GREEDY_TOKENS = 24
+
+
+class Exported(Protocol):
+    """A model in the other library, from raw text."""
+
+    def log_probabilities(self, source: str, target: str) -> list[float]: ...
+
+    def greedy(self, source: str, most_tokens: int) -> list[int]: ...
+
+
+def export(model: Path, target: str, output: Path, precision: str) -> str:
+    folder = ModelFolder.find(model)
+    library = {"huggingface": to_transformers, "ctranslate2": to_ctranslate2}[target]
+    if target == "huggingface" and precision != "fp32":
+        raise UserError("--precision is for CTranslate2: transformers takes its dtype as it loads a model")
+    if unfit := _unfit(folder.card.model, library.requirements(folder.card.model)):
+        raise UserError(f"{library.PACKAGE} cannot express this model: {'; '.join(unfit)}")
+    if not find_spec(library.PACKAGE):
+        raise UserError(f"this export needs {library.PACKAGE}: pip install {library.PACKAGE}")
+    folder.weights.verify()
+    with new_folder(output) as partial:
+        library.write(folder, _standalone_tokenizer(folder.tokenizer_file), partial, precision)
+        verdict = _check(folder, library.Loaded(partial), precision)
+    prefix = f"\nPut this before each source: {folder.card.prefix}" if folder.card.prefix else ""
+    return f"Exported to {output}. {verdict}{prefix}"
+
+
+def _unfit(model: ModelConfig, requirements: dict[str, Iterable]) -> list[str]:
+    values = model.model_dump() | {"d_k": model.key_size, "d_v": model.value_size}
+    return [
+        f"model.{key}={values[key]} (it takes {' or '.join(map(str, allowed))})".replace("True", "true").replace(
+            "False", "false"
+        )
+        for key, allowed in requirements.items()
+        if values[key] not in allowed
+    ]
+
+
+def _standalone_tokenizer(path: Path) -> bytes:
+    """With a rule that makes all white space a space, which manyheads does outside SentencePiece."""
+    proto = read_proto(path)
+    if not proto.normalizer_spec.precompiled_charsmap:
+        spaces = [code for code in range(sys.maxunicode) if chr(code).isspace() and code != ord(" ")]
+        with tempfile.NamedTemporaryFile("w") as rules:
+            rules.write("".join(f"{code:X}\t20\n" for code in spaces))
+            rules.flush()
+            sentencepiece.set_min_log_level(2)
+            rule = sentencepiece.SentencePieceNormalizer(rule_tsv=rules.name).serialized_model_proto()
+        proto.normalizer_spec.precompiled_charsmap = type(proto).FromString(rule).normalizer_spec.precompiled_charsmap
+    return proto.SerializeToString()
+
+
+def _check(folder: ModelFolder, theirs: Exported, precision: str) -> str:
+    """On plain sentences, and on random pieces of the model's own vocabulary, whatever its languages."""
+    ours, tokenizer = Ensemble.load([folder], Grid(), "fp32"), Tokenizer(folder.tokenizer_file)
+    ordinary = [id_ for id_, piece in enumerate(ordinary_pieces(folder.tokenizer_file)) if piece]
+    rng, room = np.random.default_rng(0), folder.card.model.max_positions - 1
+    texts = [*_SENTENCES, *(tokenizer.decode(rng.choice(ordinary, length).tolist()) for length in (1, 5, 15, 40))]
+    sources = [with_prefix(folder.card.prefix, text) for text in texts]
+    sources = [text for text, ids in zip(sources, tokenizer.encode(sources), strict=True) if 0 < len(ids) <= room]
+    pairs = list(zip(sources, sources[1:] + sources[:1], strict=True))
+    decode = folder.card.decode.searching(1)
+
+    expected = np.concatenate(ours.log_probabilities(pairs, decode))
+    found = np.concatenate([theirs.log_probabilities(*pair) for pair in pairs])
+    if found.shape != expected.shape:
+        raise Failure("the exported tokenizer cuts text differently from ours, so nothing was exported")
+    difference = np.linalg.norm(found - expected) / np.linalg.norm(expected)
+    if not difference <= TOLERANCES[precision]:
+        raise Failure(
+            f"the exported model's log-probabilities differ from ours by {difference:.1e}, and {precision} allows "
+            f"{TOLERANCES[precision]:.0e}, so nothing was exported"
+        )
+    verdict = f"On {len(expected)} tokens its log-probabilities are within {difference:.1e} of ours"
+    if precision != "fp32":
+        return f"{verdict}."
+    decode = decode.model_copy(update={"max_extra_tokens": _GREEDY_TOKENS})
+    for source, ids, (best,) in zip(sources, tokenizer.encode(sources), ours.translate(sources, decode), strict=True):
+        if tokenizer.decode(theirs.greedy(source, min(len(ids) + _GREEDY_TOKENS, room))) != best.text:
+            raise Failure(f"the exported model translates {source!r} differently from ours, so nothing was exported")
+    return f"{verdict}, and its {len(sources)} greedy translations are ours."

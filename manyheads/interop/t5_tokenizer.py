@@ -1,0 +1,60 @@
+"""T5's tokenizer as one of ours."""
+
+import base64
+import json
+from pathlib import Path
+from typing import Any
+
+from manyheads.data.tokenizer import adopt_tokenizer, read_proto
+from manyheads.errors import UserError
+
+_SENTINELS = 100
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        if isinstance(content := json.loads(path.read_bytes()), dict):
+            return content
+    except OSError as error:
+        raise UserError(f"cannot read {path}: {error.strerror}") from None
+    except ValueError:
+        pass
+    raise UserError(f"{path} is not a JSON object")
+
+
+def t5_tokenizer(folder: Path, rows: int, output: Path) -> list[int | None]:
+    """Write a tokenizer with a piece for each of the embedding's rows. Returns each new id's row."""
+    described = read_json(folder / "tokenizer.json") if (folder / "tokenizer.json").exists() else {}
+    own = next((path for name in ("spiece.model", "source.spm") if (path := folder / name).exists()), None)
+    output.write_bytes(own.read_bytes() if own else _from_description(described, folder))
+    pieces = [piece.piece for piece in read_proto(output).pieces]
+    if len(pieces) > rows:
+        raise UserError(f"{folder}: the tokenizer has {len(pieces)} pieces, and the model only {rows}")
+    added = {token["id"]: token["content"] for token in described.get("added_tokens", [])}
+    if not added and not any("<extra_id_0>" in piece for piece in pieces):
+        added = {len(pieces) + n: f"<extra_id_{_SENTINELS - 1 - n}>" for n in range(_SENTINELS)}
+    content, old_ids = adopt_tokenizer(output, [added.get(id_, f"<unused_{id_}>") for id_ in range(len(pieces), rows)])
+    output.write_bytes(content)
+    return old_ids
+
+
+def _from_description(described: dict[str, Any], folder: Path) -> bytes:
+    """transformers 5 saves only `tokenizer.json`, which holds all that the SentencePiece model did."""
+    from sentencepiece.sentencepiece_model_pb2 import ModelProto  # type: ignore[attr-defined]
+
+    model, normaliser = described.get("model") or {}, described.get("normalizer") or {}
+    if model.get("type") != "Unigram":
+        raise UserError(f"{folder} has neither spiece.model nor a tokenizer.json of the Unigram kind")
+    proto = ModelProto(trainer_spec={"byte_fallback": bool(model.get("byte_fallback"))})
+    special = {token["content"] for token in described.get("added_tokens", [])}
+    for piece, score in model["vocab"]:
+        kind = {"<unk>": "UNKNOWN", "<pad>": "CONTROL", "</s>": "CONTROL", "<s>": "CONTROL"}.get(piece, "NORMAL")
+        if kind == "NORMAL" and piece in special:
+            kind = "USER_DEFINED"
+        elif proto.trainer_spec.byte_fallback and piece.startswith("<0x"):
+            kind = "BYTE"
+        proto.pieces.add(piece=piece, score=score, type=kind)
+    for step in normaliser.get("normalizers", [normaliser]):
+        if step.get("precompiled_charsmap"):
+            proto.normalizer_spec.precompiled_charsmap = base64.b64decode(step["precompiled_charsmap"])
+    return proto.SerializeToString()

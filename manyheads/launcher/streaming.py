@@ -1,0 +1,138 @@
+"""The `translate` and `rescore` commands: a chunk of input at a time, each answered before more is awaited."""
+
+import os
+import sys
+import threading
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import partial
+from itertools import islice
+from multiprocessing.connection import Connection
+from pathlib import Path
+from queue import Empty, Queue
+from typing import Any, BinaryIO, Self
+
+from manyheads.checkpoint.model_folder import ModelFolder
+from manyheads.config.parsing import validate
+from manyheads.config.schema import DataConfig, DecodeConfig
+from manyheads.data.corpus import Corpus
+from manyheads.data.formats.text import lines_as_they_come, read_lines
+from manyheads.data.tokenizer import with_prefix
+from manyheads.errors import UserError
+from manyheads.evaluation.ensemble import Ensemble
+from manyheads.evaluation.translator import with_settings
+from manyheads.files import atomic_file
+from manyheads.launcher.job import LocalJob
+from manyheads.launcher.translating import Spread
+from manyheads.parallel.grid import Grid
+from manyheads.parallel.watchdog import beat
+
+_BATCHES_READ_AHEAD = 32  # sorted by length together
+_PATIENCE_SECONDS = 1.0
+
+_Read = Callable[[int], Iterator[list]]  # from the most items in a chunk, to the chunks
+_Answer = Callable[[Ensemble, list, int], Iterable[str]]  # from a chunk and its first line's number, to lines
+
+
+@dataclass(frozen=True)
+class Streaming:
+    models: list[ModelFolder]
+    decode: DecodeConfig
+    prefix: str | None
+    spread: Spread
+    output: Path | None
+
+    @classmethod
+    def of(cls, models: Sequence[Path], output: Path | None, **flags: Any) -> Self:
+        folders = [ModelFolder.find(path) for path in models]
+        spread = Spread(*(flags.pop(key) for key in ("tensor", "pipeline", "data", "precision")))
+        settings = {key: value for key, value in flags.items() if value is not None}
+        return cls(folders, *with_settings(folders[0].card, settings), spread, output)
+
+    def translate(self, input: Path | None, n_best: int | None, job: LocalJob) -> None:
+        answer = partial(self._translations, n_best)
+        if input and input.is_file():
+            return self._run(partial(_chunks, partial(read_lines, input)), answer, job)
+        try:
+            descriptor = os.open(input, os.O_RDONLY) if input else os.dup(sys.stdin.fileno())
+        except OSError as error:
+            raise UserError(f"cannot read {input}: {error.strerror}") from None
+        # A rank that is started here has no standard input, but is handed a connection's descriptor.
+        with Connection(descriptor, writable=False) as pipe:
+            return self._run(partial(_as_it_comes, pipe, input or "standard input"), answer, job)
+
+    def rescore(self, entry: dict[str, Any], job: LocalJob) -> None:
+        card = self.models[0].card
+        values = {"source_lang": card.source_lang, "target_lang": card.target_lang, "train": [entry]}
+        data = validate(DataConfig, values, "rescore")
+        self._run(partial(_chunks, Corpus("rescore", data.train[0], data).rows), self._scores, job)
+
+    def _translations(self, n_best: int | None, ensemble: Ensemble, lines: list[str], first: int) -> Iterator[str]:
+        sources = [with_prefix(self.prefix, line) for line in lines]
+        for number, translations in enumerate(ensemble.translate(sources, self.decode, n_best or 1, first), first):
+            for text, score in translations:
+                yield f"{number}\t{score:.4f}\t{text}" if n_best else text
+
+    def _scores(self, ensemble: Ensemble, rows: list[tuple[str, str]], first: int) -> Iterator[str]:
+        pairs = [(with_prefix(self.prefix, source), target) for source, target in rows]
+        return ("{:.4f}\t{:.4f}\t{}".format(*score) for score in ensemble.score(pairs, self.decode, first))
+
+    def _run(self, read: _Read, answer: _Answer, job: LocalJob) -> None:
+        self.spread.run(partial(self._on_rank, read, answer), self.models, job)
+
+    def _on_rank(self, read: _Read, answer: _Answer, grid: Grid) -> None:
+        ensemble = Ensemble.load(self.models, grid, self.spread.precision)
+        chunks = read(self.decode.batch_size * grid.data.size * _BATCHES_READ_AHEAD)
+        with ExitStack() as stack:
+            output = self._open_output(stack) if grid.is_main else None
+            done = 0
+            while (chunk := grid.world.from_first(lambda: next(chunks, None))) is not None:
+                beat()
+                text = "".join(f"{line}\n" for line in answer(ensemble, chunk, done + 1))
+                if output:
+                    output.write(text.encode())
+                    output.flush()
+                done += len(chunk)
+
+    def _open_output(self, stack: ExitStack) -> BinaryIO:
+        if self.output is None:
+            return sys.stdout.buffer
+        is_open_already = self.output.parent in (Path("/dev"), Path("/dev/fd"))  # such as /dev/stdout
+        if is_open_already or (self.output.exists() and not self.output.is_file()):
+            return stack.enter_context(self.output.open("ab"))
+        if not self.output.resolve().parent.is_dir():
+            raise UserError(f"cannot write {self.output}: there is no folder {self.output.parent}")
+        return stack.enter_context(stack.enter_context(atomic_file(self.output.resolve())).open("wb"))
+
+
+def _chunks(read: Callable[[], Iterator], size: int) -> Iterator[list]:
+    items = read()
+    while chunk := list(islice(items, size)):
+        yield chunk
+
+
+def _as_it_comes(pipe: Connection, origin: object, size: int) -> Iterator[list[str]]:
+    """Whatever lines have come. While none do, empty chunks keep the ranks from taking the wait for a hang."""
+    arrivals: Queue[list[str] | Exception | None] = Queue(maxsize=2)
+
+    def listen() -> None:
+        try:
+            for lines in lines_as_they_come(os.fdopen(os.dup(pipe.fileno()), "rb"), origin):
+                for start in range(0, len(lines), size):
+                    arrivals.put(lines[start : start + size])
+            arrivals.put(None)
+        except Exception as error:
+            arrivals.put(error)
+
+    threading.Thread(target=listen, daemon=True).start()
+    while True:
+        try:
+            arrival = arrivals.get(timeout=_PATIENCE_SECONDS)
+        except Empty:
+            arrival = []
+        if isinstance(arrival, Exception):
+            raise arrival
+        if arrival is None:
+            return
+        yield arrival

@@ -1,0 +1,12 @@
+"""Parts of a model, by the names of their parameters."""
+
+from collections.abc import Iterable
+from fnmatch import fnmatchcase
+
+_STACKS = {"encoder": ("encoder_norm", "positions.source"), "decoder": ("decoder_norm", "positions.target")}
+
+
+def is_among(parameter: str, parts: Iterable[str]) -> bool:
+    """A part is a parameter's name, the start of one, or a glob. A stack has its last norm and its positions."""
+    names = (name for part in parts for name in (part, *_STACKS.get(part, ())))
+    return any(fnmatchcase(parameter, name) or fnmatchcase(parameter, f"{name}.*") for name in names)
