@@ -4,7 +4,8 @@ from pathlib import Path
 
 # One thread: a pool of them would not survive the forks that start commands and ranks.
 os.environ["OMP_NUM_THREADS"] = "1"
-os.environ["CUDA_VISIBLE_DEVICES"] = ""
+if not os.environ.get("MANYHEADS_TEST_GPU"):
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
 os.environ["no_proxy"] = ",".join(filter(None, [os.environ.get("no_proxy"), "127.0.0.1"]))
 
 import pytest

@@ -187,11 +187,40 @@ def test_a_dead_nodes_lease_expires_and_its_holder_learns_of_the_loss(monkeypatc
         ours.check()
 
 
+def ahead_of_the_second_save(fault):
+    return on_rank(1, 10, lambda: (wait_until(lambda: saved_steps(RUN)), fault()))
+
+
+@pytest.mark.parametrize("budget", [8, 0])
+def test_training_goes_on_while_a_copy_is_written_and_waits_if_there_is_no_room_for_one(small, unbroken, budget):
+    def slow_disk():
+        save = tensor_files._save
+
+        def slowly(path, pieces):
+            if "step-00000005" in str(path) and path.name.startswith("weights"):
+                wait_until(lambda: steps_done(RUN) == 9) if budget else time.sleep(1)
+                print(steps_done(RUN), flush=True)
+            save(path, pieces)
+
+        tensor_files._save = slowly
+
+    def before():
+        slow_disk()
+        at_step(lambda _, step: step.number == 10 and wait_until(lambda: saved_steps(RUN)))()
+
+    out = manyheads("train", small, "parallel.data=2", f"train.checkpoint_copy_gib={budget}", before=before).out
+    assert out.split() == ["9" if budget else "5"] * 2
+    np.testing.assert_equal(tensors(checkpoints(RUN)[0]), tensors(checkpoints(unbroken("parallel.data=2"))[0]))
+    assert Progress.of(checkpoints(RUN)[0]).step == 5
+
+
 def test_a_kill_during_a_save_leaves_the_earlier_checkpoint_usable(small, unbroken):
     def die_in_the_save():
         tensor_files.sha256_of_file = lambda _: os.killpg(0, signal.SIGKILL)
 
-    assert Command("train", small, "parallel.data=2", before=on_rank(1, 10, die_in_the_save)).finish().code == -9
+    assert (
+        Command("train", small, "parallel.data=2", before=ahead_of_the_second_save(die_in_the_save)).finish().code == -9
+    )
     assert saved_steps(RUN) == [5]
     assert list(RUN.glob("checkpoints/.step-00000010.partial/*"))
     manyheads("train", small, "parallel.data=2")
@@ -204,7 +233,7 @@ def fill_the_disk():
 
 
 def test_a_write_that_fails_during_a_save_leaves_the_earlier_checkpoint_usable(small, unbroken):
-    outcome = Command("train", small, "parallel.data=2", before=on_rank(1, 10, fill_the_disk)).finish()
+    outcome = Command("train", small, "parallel.data=2", before=ahead_of_the_second_save(fill_the_disk)).finish()
     assert outcome.code == 1
     assert "step-00000010: rank 1" in outcome.err
     assert "Traceback" not in outcome.err
@@ -243,7 +272,7 @@ def test_no_micro_batch_is_larger_than_the_one_tried(small):
     def print_sizes():
         forward = transformer.Transformer.forward
 
-        def patched(model, batch, carried=None):
+        def patched(model, batch, carried=None, by_token=False):
             print(max(len(batch.source.ids), len(batch.labels)))
             return forward(model, batch, carried)
 

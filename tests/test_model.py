@@ -1,6 +1,5 @@
 import math
 import re
-from functools import partial
 
 import numpy as np
 import pytest
@@ -10,16 +9,15 @@ import torch.nn.attention.varlen
 import torch.nn.functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
-from toy import SPANS, random_model, random_pairs
+from toy import SPANS, batch_of, random_model, random_pairs
 
 from manyheads.config.loading import load_config, shipped_folder
 from manyheads.config.schema import ModelConfig
-from manyheads.data.examples import Examples
-from manyheads.data.stream import MicroBatch
 from manyheads.model import loss, transformer
-from manyheads.model.batch import Batch, Tokens
+from manyheads.model.batch import Tokens
 from manyheads.model.costs import layer_flops, parameter_count, pipeline_stages
-from manyheads.model.dropout import dropout, fused_hashed_mask, hashed_mask, skip_ahead_mask
+from manyheads.model.dropout import Place, dropout, hashed_mask, skip_ahead_mask
+from manyheads.model.noise import noise_key, token_keys
 from manyheads.model.positions import RelativeBias
 from manyheads.model.spans import SpanBuilder
 from manyheads.model.transformer import Transformer
@@ -35,10 +33,6 @@ OPTIONS = [
     {"positions": "relative", "norm_type": "rms"},
 ]
 PAIRS = [*random_pairs(8), ([5, 6, 7] * 12, [8, 9] * 19)]
-
-
-def batch_of(pairs, spans=SPANS, offsets=(0, 0), **options):
-    return Batch.of(MicroBatch(Examples.from_ids(*zip(*pairs, strict=True)), *offsets), spans, **options)
 
 
 @pytest.mark.parametrize("options", OPTIONS, ids=str)
@@ -176,35 +170,26 @@ def test_initial_values_have_the_right_spread_and_any_range_of_them_agrees():
     assert (whole["encoder.0.feed_forward.up.weight"] != whole["decoder.0.feed_forward.up.weight"]).all()
 
 
-@pytest.mark.parametrize("draw", [skip_ahead_mask, hashed_mask])
+def skipping(step, place, offset, tokens):
+    return skip_ahead_mask(noise_key(1, step, place), offset, tokens, 131, 1 << 14).double()
+
+
+def hashing(step, place, offset, tokens):
+    return hashed_mask(Place(place).key, torch.from_numpy(token_keys((1, step), offset, tokens)), 131, 1 << 14).double()
+
+
+@pytest.mark.parametrize("draw", [skipping, hashing])
 def test_dropout_masks_are_fair_and_depend_on_the_tokens_offset_alone(draw):
-    x = torch.empty(2000, 131)
-    mask = draw(2**55 + 5, 0, x, 1 << 14).double()
-    assert torch.equal(draw(2**55 + 5, 777, x[:100], 1 << 14).double(), mask[777:877])
+    mask = draw(1, "a", 0, 2000)
+    assert torch.equal(draw(1, "a", 777, 100), mask[777:877])
     assert mask.mean() == pytest.approx(0.75, abs=0.005)
-    for other in (draw(2**55 + 6, 0, x, 1 << 14).double(), mask.roll(1, 0), mask.roll(1, 1)):
+    for other in (draw(2, "a", 0, 2000), draw(1, "b", 0, 2000), mask.roll(1, 0), mask.roll(1, 1)):
         assert (mask * other).mean() == pytest.approx(0.75**2, abs=0.005)
-
-
-def test_the_hashed_mask_traces_once_for_all_shapes_and_runs_eagerly_where_nothing_compiles(monkeypatch):
-    graphs, compile_ = [], torch.compile
-
-    def with_backend(backend):
-        torch.compiler.reset()
-        monkeypatch.setattr(torch, "compile", partial(compile_, backend=backend, fullgraph=True))
-        return fused_hashed_mask.__wrapped__(torch.device("cpu"))
-
-    traced = with_backend(lambda graph, _: graphs.append(graph) or graph)
-    for tokens in (30, 41, 52):
-        arguments = (2**55 + tokens, 9 * tokens, torch.empty(tokens, 16), 1 << 14)
-        assert torch.equal(traced(*arguments), hashed_mask(*arguments))
-    assert len(graphs) == 1
-    assert with_backend(lambda *_: 1 / 0) is hashed_mask
 
 
 def test_dropout_keeps_the_mean_and_differs_by_step_and_place():
     def dropped(step, place):
-        return dropout(torch.ones(500, 64), 0.3, Tokens(None, None, 0, (1, step)), place)
+        return dropout(torch.ones(500, 64), 0.3, Tokens(None, None, 0, (1, step)), Place(place))
 
     assert dropped(1, "a").mean() == pytest.approx(1, abs=0.02)
     assert (dropped(1, "a") == 0).float().mean() == pytest.approx(0.3, abs=0.01)

@@ -1,13 +1,20 @@
 """Small models with random weights, and their examples as plain lists."""
 
+from contextlib import nullcontext
+
 import numpy as np
+import pytest
 import torch
 
 from manyheads.checkpoint.model_folder import ModelCard
 from manyheads.checkpoint.tensors import WEIGHTS, Piece, write_index, write_pieces
 from manyheads.config.schema import ModelConfig
+from manyheads.data.examples import Examples
+from manyheads.data.stream import MicroBatch
 from manyheads.data.tokenizer import Tokenizer
 from manyheads.files import sha256_of_file
+from manyheads.model import compiling, loss
+from manyheads.model.batch import Batch
 from manyheads.model.inference import Inference
 from manyheads.model.spans import SpanBuilder
 from manyheads.model.transformer import Transformer
@@ -62,3 +69,33 @@ def write_random_model(folder, tokenizer, **options):
         steps=[],
         trained_to=0,
     ).write_with_tokenizer(folder, tokenizer)
+
+
+def batch_of(pairs, spans=SPANS, offsets=(0, 0), **options):
+    return Batch.of(MicroBatch(Examples.from_ids(*zip(*pairs, strict=True)), *offsets), spans, **options)
+
+
+LARGE_OPTIONS = {"norm": "pre", "norm_type": "rms", "qk_norm": True, "activation": "swiglu", "positions": "rotary"}
+
+
+def assert_compiles_once(device, backend, options, around_later_passes=nullcontext):
+    """bf16 passes with flash attention and dropout: after the first, no new shape, offset or step compiles."""
+    model, _ = random_model(d_model=32, heads=2, **options)
+    model.to(device, torch.bfloat16).compile_layers = True
+    spans, counters = SpanBuilder(device, torch.bfloat16, flash=True), torch._dynamo.utils.counters
+    torch.compiler.reset()
+    counters.clear()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(compiling, "_backend", None)
+        patch.setitem(loss.LOSS_CHUNK_LOGITS, "meta", 1 << 27)
+        compiling.use_backend(backend)
+        graphs = []
+        for step in range(4):
+            pairs = random_pairs(3 + 2 * step, seed=step) if step else [([4] * 9, [4] * 9)] * 2
+            batch = batch_of(pairs, spans, (17 * step, 5 * step), noise=(1, step), objective=loss.Objective(0.1))
+            with around_later_passes() if step else nullcontext():
+                model(batch).backward()
+            graphs.append(counters["stats"]["unique_graphs"])
+    assert graphs == [4] * 4  # the encoder layer, the decoder layer, the embeddings' mask and the softmax
+    assert not counters["graph_break"]
+    assert all(parameter.grad is not None for parameter in model.parameters())

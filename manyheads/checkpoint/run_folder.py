@@ -23,12 +23,15 @@ FREE_KEYS = (
     "decode",
     "score",
     *(f"data.{key}" for key in ("dir", "store", "train", "valid", "test", "tokenizer")),
-    *(f"train.{key}" for key in ("steps", "micro_batch_tokens", "precision", "patience", "max_skipped_steps")),
+    *(
+        f"train.{key}"
+        for key in ("steps", "micro_batch_tokens", "precision", "compile", "patience", "max_skipped_steps")
+    ),
     *(
         f"train.{key}"
         for key in ("log_every", "layer_norms_every", "samples", "profile", "validate_every", "valid_beam")
     ),
-    *(f"train.{key}" for key in ("checkpoint_every", "checkpoint_minutes", "keep_checkpoints")),
+    *(f"train.{key}" for key in ("checkpoint_every", "checkpoint_minutes", "checkpoint_copy_gib", "keep_checkpoints")),
 )
 
 

@@ -152,6 +152,7 @@ class TrainConfig(Section):
     label_smoothing: Fraction = 0.1
     z_loss: NonNegativeFloat = 0.0
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
+    compile: bool = True
     log_every: PositiveInt = 50
     layer_norms_every: NonNegativeInt = 500
     samples: NonNegativeInt = 5
@@ -162,6 +163,7 @@ class TrainConfig(Section):
     patience: PositiveInt | None = None
     checkpoint_every: NonNegativeInt = 1000
     checkpoint_minutes: PositiveFloat | None = None
+    checkpoint_copy_gib: NonNegativeFloat = 8
     keep_checkpoints: PositiveInt = 5
     max_skipped_steps: PositiveInt = 25
     init_from: AbsolutePath | None = None

@@ -49,7 +49,7 @@ class Rank:
         store = next(dist.rendezvous(address, number, count, timeout=timedelta(seconds=seconds)))[0]
         notes = store.clone()  # its own connection, since the main thread can block on the first
         with watching(notes, number, count, seconds, lambda message: on_hang(Failure(message))):
-            if not on_gpu and count > int(os.environ["LOCAL_WORLD_SIZE"]):
+            if count > int(os.environ["LOCAL_WORLD_SIZE"]):  # beside NCCL too: saves use gloo
                 choose_gloo_interface(store, number, count)
             backend, shared = "nccl" if on_gpu else "gloo", dist.PrefixStore("default_pg", store)
             dist.init_process_group(backend, store=shared, rank=number, world_size=count, timeout=_NO_TIMEOUT)

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from manyheads.config.schema import ModelConfig
 from manyheads.model.batch import Tokens
-from manyheads.model.dropout import noise_key
+from manyheads.model.noise import noise_key
 from manyheads.model.norms import RMSNorm
 from manyheads.model.positions import rotate
 from manyheads.model.spans import Rows, Spans

@@ -11,6 +11,7 @@ from manyheads.data.examples import Sentences, positions
 from manyheads.data.stream import MicroBatch
 from manyheads.data.tokenizer import BOS
 from manyheads.model.loss import LIKELIHOOD, Objective
+from manyheads.model.noise import is_hashed, token_keys
 from manyheads.model.spans import SpanBuilder, Spans, to_device
 
 
@@ -20,15 +21,16 @@ class Tokens:
     positions: Tensor  # [tokens]: places within sentences
     offset: int = 0  # tokens before these in the step's whole batch
     noise: tuple[int, int] | None = None  # the seed and step that dropout draws from; none turns it off
+    keys: Tensor | None = None  # [tokens]: a hash of the seed, the step and each one's offset, for dropout on a GPU
     # What self-attention is to know of positions, if the model tells it: see `Transformer.locate`.
     rotation: Tensor | None = None  # [tokens, d_k]
     bias: Tensor | None = None  # [heads, queries, keys]
 
     @classmethod
     def of(cls, side: Sentences, device: torch.device, offset: int = 0, noise: tuple[int, int] | None = None) -> Self:
-        return cls(
-            to_device(side.tokens.astype(np.int64), device), to_device(positions(side.lengths), device), offset, noise
-        )
+        ids, places = to_device(side.tokens.astype(np.int64), device), to_device(positions(side.lengths), device)
+        keys = to_device(token_keys(noise, offset, len(ids)), device) if noise and is_hashed(device) else None
+        return cls(ids, places, offset, noise, keys)
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from manyheads.config.schema import ModelConfig
 from manyheads.model.attention import CrossAttention, Past, SelfAttention
 from manyheads.model.batch import Batch, Tokens
 from manyheads.model.costs import hidden_features
-from manyheads.model.dropout import dropout
+from manyheads.model.dropout import Place, dropout
 from manyheads.model.norms import NORMS
 from manyheads.model.spans import Spans
 from manyheads.parallel.grid import Group
@@ -49,7 +49,8 @@ class FeedForward(nn.Module):
 class _Layer(nn.Module):
     def __init__(self, config: ModelConfig, group: Group, place: str, sublayers: list[str], depth: int) -> None:
         super().__init__()
-        self.config, self.place = config, place
+        self.rate, self.pre_norm = config.dropout, config.norm == "pre"
+        self.places = {name: Place(f"{place}.{name}") for name in sublayers}
         # With this on each sublayer's last matrix, a stack adds as much variance at any depth.
         self.gain = (len(sublayers) * depth) ** -0.5 if config.init == "depth_scaled" else 1.0
         self.self_attention = SelfAttention(config, group, f"{place}.self_attention", self.gain)
@@ -58,10 +59,10 @@ class _Layer(nn.Module):
 
     def residual(self, name: str, x: Tensor, tokens: Tokens, sublayer: Callable[..., Tensor], *context: Any) -> Tensor:
         """`LayerNorm(x + Dropout(Sublayer(x)))`, or with pre-norm `x + Dropout(Sublayer(LayerNorm(x)))`."""
-        norm, pre_norm = self.norms[name], self.config.norm == "pre"
-        y = sublayer(norm(x) if pre_norm else x, *context)
-        x = dropout(y, self.config.dropout, tokens, f"{self.place}.{name}", add_to=x)
-        return x if pre_norm else norm(x)
+        norm = self.norms[name]
+        y = sublayer(norm(x) if self.pre_norm else x, *context)
+        x = dropout(y, self.rate, tokens, self.places[name], add_to=x)
+        return x if self.pre_norm else norm(x)
 
 
 class EncoderLayer(_Layer):

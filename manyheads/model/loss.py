@@ -11,7 +11,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from manyheads.model.compiling import compiled
 from manyheads.model.costs import LOSS_CHUNK_LOGITS, LOSS_CHUNK_TOKENS
+from manyheads.parallel.grid import Group
 from manyheads.parallel.tensor import SplitVocabulary, fan_out, log_probabilities
 
 _LOG2_E = math.log2(math.e)
@@ -37,10 +39,29 @@ def label_log_probabilities(vocabulary: SplitVocabulary, x: Tensor, labels: Tens
     return torch.cat([log_probabilities(vocabulary, part).gather(1, wanted)[:, 0] for part, wanted in chunks])
 
 
+def _softmax(
+    logits: Tensor, row: Tensor, is_here: Tensor, real: int, group: Group, objective: Objective, learn: bool
+) -> tuple[Tensor, Tensor]:
+    """What the loss needs to know of each token, and if `learn` the gradient of the logits, which it overwrites."""
+    z = logits.to(is_here.dtype)
+    label_logit = z.gather(1, row)
+    z[:, real:] = -torch.inf
+    peak = group.max_(z.amax(1, keepdim=True))
+    torch.add(peak * -_LOG2_E, z, alpha=_LOG2_E, out=z).exp2_()  # exp(z - peak), in half the time of `exp`
+    total = group.sum_(z.sum(1, keepdim=True))
+    normaliser = peak + total.log()
+    measures = torch.cat([normaliser, normaliser**2, label_logit * is_here, (label_logit == peak) * is_here], 1)
+    if not learn:
+        return measures, logits
+    z.mul_((1 + 2 * objective.z_loss * normaliser) / total)
+    return measures, z.scatter_add_(1, row, is_here * (objective.smoothing - 1)).to(logits.dtype)
+
+
 class _FusedLoss(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, given: tuple) -> Tensor:
-        labels, (smoothing, z_loss), tally, vocabulary, learn = given
+        labels, objective, tally, vocabulary, learn = given
+        smoothing, z_loss = objective
         group, real = vocabulary.group, vocabulary.real_rows
         exact = torch.promote_types(x.dtype, torch.float32)
         rows, here = vocabulary.locate(labels[:, None])
@@ -53,19 +74,9 @@ class _FusedLoss(torch.autograd.Function):
         grad_weight = weight.new_zeros(weight.shape if learn else 0, dtype=exact)
         grad_x, by_token = [], []
         for part, row, is_here in zip(*(t.tensor_split(chunks) for t in (x, rows, here.to(exact))), strict=True):
-            z = (part @ weight.T).to(exact)
-            label_logit = z.gather(1, row)
-            z[:, real:] = -torch.inf
-            peak = group.max_(z.amax(1, keepdim=True))
-            torch.add(peak * -_LOG2_E, z, alpha=_LOG2_E, out=z).exp2_()  # exp(z - peak), in half the time of `exp`
-            total = group.sum_(z.sum(1, keepdim=True))
-            normaliser = peak + total.log()
-            by_token.append(
-                torch.cat([normaliser, normaliser**2, label_logit * is_here, (label_logit == peak) * is_here], 1)
-            )
+            measures, grad_z = compiled(_softmax)(part @ weight.T, row, is_here, real, group, objective, learn)
+            by_token.append(measures)
             if learn:
-                z.div_(total / (1 + 2 * z_loss * normaliser))
-                grad_z = z.scatter_add_(1, row, is_here * (smoothing - 1)).to(x.dtype)
                 grad_x.append(grad_z @ weight)
                 if x.dtype == exact:
                     grad_weight.addmm_(grad_z.T, part)

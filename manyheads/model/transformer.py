@@ -7,6 +7,7 @@ with the layer after it. Parameter names do not depend on the slice.
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any, cast
 
 import torch
@@ -15,8 +16,9 @@ from torch.utils.checkpoint import checkpoint
 
 from manyheads.config.schema import ModelConfig
 from manyheads.model.batch import Batch, Tokens
+from manyheads.model.compiling import compiled
 from manyheads.model.costs import position_roles, vocabulary_roles
-from manyheads.model.dropout import dropout
+from manyheads.model.dropout import Place, dropout
 from manyheads.model.layers import DecoderLayer, EncoderLayer
 from manyheads.model.loss import label_log_probabilities, summed_loss
 from manyheads.model.norms import NORMS
@@ -49,9 +51,16 @@ class Transformer(nn.Module):
         group: Group = ALONE,
         layers: range | None = None,
         recompute: bool = False,
+        compile_layers: bool = False,
     ) -> None:
         super().__init__()
-        self.config, self.vocab_size, self.recompute = config, vocab_size, recompute
+        self.config, self.vocab_size, self.recompute, self.compile_layers = (
+            config,
+            vocab_size,
+            recompute,
+            compile_layers,
+        )
+        self._places = {role: Place(role) for role in ("source", "target")}
         self.layers = layers = layers or range(config.depth)
         self.roles = vocabulary_roles(config, layers)
         seam = config.encoder_layers
@@ -98,7 +107,7 @@ class Transformer(nn.Module):
             x = self.positions[role](tokens.positions).to(words.dtype).add(words, alpha=scale)
         else:
             x = words * scale
-        return dropout(x, self.config.dropout, tokens, role)
+        return dropout(x, self.config.dropout, tokens, self._places[role])
 
     def locate(self, side: str, tokens: Tokens, keys: int, first_query: int = 0) -> Tokens:
         """The tokens with what this stage's self-attention needs to know of their positions."""
@@ -139,6 +148,9 @@ class Transformer(nn.Module):
         return self.embeddings[self.config.matrix_of(role)]
 
     def _run(self, layer: nn.Module, *arguments: Any) -> Tensor:
-        if self.recompute and torch.is_grad_enabled():
-            return checkpoint(layer, *arguments, use_reentrant=False, preserve_rng_state=False)
-        return layer(*arguments)
+        if not torch.is_grad_enabled():
+            return layer(*arguments)
+        run = partial(compiled(type(layer).forward), layer) if self.compile_layers else layer
+        if self.recompute:
+            return checkpoint(run, *arguments, use_reentrant=False, preserve_rng_state=False)
+        return run(*arguments)

@@ -86,7 +86,7 @@ class Engine:
         self._grid, self._tied = grid, tied
         self._tied_copies = {name for name, stages in tied.items() if grid.pipeline.rank != stages[0]}
         self.stopwatch = Stopwatch(grid.device)
-        settings = deepspeed_settings(config, precision)
+        settings = deepspeed_settings(config, precision, grid.device.type == "cuda")
         start_deepspeed(grid.device)
         with redirect_stdout(io.StringIO()):  # DeepSpeed prints its topology
             self._engine = self._initialize(build, config, settings, DTYPES[precision])

@@ -10,7 +10,7 @@ def bucket_size(model: ModelConfig, tensor: int) -> int:
     return min(max(16 * model.d_model * model.d_ff // tensor, 1 << 22), 1 << 27)
 
 
-def deepspeed_settings(config: Config, precision: Precision) -> dict[str, Any]:
+def deepspeed_settings(config: Config, precision: Precision, on_gpu: bool) -> dict[str, Any]:
     parallel, bucket = config.parallel, bucket_size(config.model, config.parallel.tensor)
     return {
         # Placeholders: micro-batches are sized in tokens, and their count is set at each step.
@@ -24,6 +24,7 @@ def deepspeed_settings(config: Config, precision: Precision) -> dict[str, Any]:
         "zero_optimization": {
             "stage": parallel.zero,
             "reduce_scatter": parallel.zero == 3,  # in stages 1 and 2 it is the same all-reduce, with more copies
+            "overlap_comm": on_gpu and parallel.pipeline == 1,  # on a second stream, beside the backward pass
             "reduce_bucket_size": bucket,
             "stage3_prefetch_bucket_size": bucket // 4,
             "stage3_max_live_parameters": bucket,

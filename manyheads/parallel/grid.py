@@ -23,11 +23,11 @@ class Group:
     handle: Any = None
 
     @classmethod
-    def among(cls, partition: Iterable[Sequence[int]]) -> Self:
+    def among(cls, partition: Iterable[Sequence[int]], backend: str | None = None) -> Self:
         """This rank's group of the given ones. Every rank of the job must call this with the same argument."""
         own = cls((dist.get_rank(),))
         for members in partition:
-            handle = dist.new_group(list(members)) if len(members) > 1 else None
+            handle = dist.new_group(list(members), backend=backend) if len(members) > 1 else None
             if dist.get_rank() in members:
                 own = cls(tuple(members), list(members).index(dist.get_rank()), handle)
         return own

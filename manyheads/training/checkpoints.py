@@ -1,11 +1,15 @@
 """Saving and resuming, by all ranks together. Each writes and reads only what it holds."""
 
 import logging
+import os
 import shutil
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from pathlib import Path
 from typing import Any
+
+import psutil
 
 from manyheads.checkpoint.model_folder import ModelCard, ModelFolder
 from manyheads.checkpoint.progress import PROGRESS_FILE, Progress
@@ -23,21 +27,44 @@ from manyheads.training.learner import Learner
 
 log = logging.getLogger(__name__)
 
+_KINDS = (WEIGHTS, OPTIMIZER)
+_Pieces = dict[str, Iterable[Piece]]  # by kind
+
 
 class Checkpoints:
+    """A thread on each rank does the saving, one checkpoint at a time. The threads have a group of their own."""
+
     def __init__(self, run: RunFolder, lease: Lease, learner: Learner) -> None:
         self._run, self._lease, self._learner = run, lease, learner
-        self._world = learner.grid.world
+        self._world = Group.among([learner.grid.world.members], "gloo")
+        self._writer = ThreadPoolExecutor(1, "checkpoint")
+        self._saving: Future | None = None
 
-    def save(self, progress: Progress) -> None:
-        folder = self._run.checkpoint(progress.step)
-        self._write(folder, progress)
-        self._on_main(folder, self._publish, folder)
+    def save(self, progress: Progress, in_background: bool) -> None:
+        """Training goes on once this rank's state is copied, or else, if there is no room for a copy, written."""
+        self.finish()
+        has_copy = in_background and self._has_room_for_a_copy()
+        self._saving = self._writer.submit(self._save, self._with_counters(progress), self._state(has_copy))
+        if not has_copy:
+            wait([self._saving])
+
+    @property
+    def has_failed(self) -> bool:
+        return bool(self._saving and self._saving.done() and self._saving.exception())
+
+    def finish(self) -> None:
+        """Wait for the save that is under way. If it failed, this raises, on every rank."""
+        if self._saving:
+            self._saving.result()
+
+    def close(self) -> None:
+        """Whatever ended the training, a save that has begun is seen to its end."""
+        self._writer.shutdown()
 
     def try_saving(self, progress: Progress) -> None:
         """Write a whole checkpoint, and throw it away."""
         folder = self._run.checkpoint(progress.step)
-        self._write(folder, progress)
+        self._write(folder, progress, self._state(copy=False))
         self._on_main(folder, shutil.rmtree, partial_folder(folder))
 
     def restore(self, progress: Progress) -> None:
@@ -49,18 +76,32 @@ class Checkpoints:
             learner.start_afresh()
         learner.engine.state.restart(progress.adam_steps, progress.loss_scale)
 
-    def _write(self, folder: Path, progress: Progress) -> None:
-        partial, state = partial_folder(folder), self._learner.engine.state
+    def _has_room_for_a_copy(self) -> bool:
+        size = sum(3 * part.weights.nbytes for part in self._learner.engine.fragments() if not part.is_copy)
+        free = psutil.virtual_memory().available / int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+        return size <= min(self._learner.config.train.checkpoint_copy_gib * 2**30, free / 2)
+
+    def _with_counters(self, progress: Progress) -> Progress:
+        state = self._learner.engine.state
+        return progress.model_copy(update={"adam_steps": state.adam_steps, "loss_scale": state.loss_scale}, deep=True)
+
+    def _state(self, copy: bool) -> _Pieces:
+        """Without a copy, pieces leave the device one at a time, as they are written."""
+        return {kind: list(self._pieces(kind, True)) if copy else self._pieces(kind, False) for kind in _KINDS}
+
+    def _save(self, progress: Progress, state: _Pieces) -> None:
+        folder = self._run.checkpoint(progress.step)
+        self._write(folder, progress, state)
+        self._on_main(folder, self._publish, folder)
+
+    def _write(self, folder: Path, progress: Progress, state: _Pieces) -> None:
+        partial = partial_folder(folder)
         self._on_main(folder, self._make_room, partial)
         written: dict[str, TensorIndex] | OSError
         try:
-            written = {
-                kind: write_pieces(partial, kind, self._world.rank, self._pieces(kind), beat)
-                for kind in (WEIGHTS, OPTIMIZER)
-            }
+            written = {kind: write_pieces(partial, kind, self._world.rank, state.pop(kind), beat) for kind in _KINDS}
         except OSError as error:
             written = error
-        progress = progress.model_copy(update={"adam_steps": state.adam_steps, "loss_scale": state.loss_scale})
         self._on_main(folder, self._describe, partial, self._world.gather(written), progress)
 
     def _on_main(self, folder: Path, action: Callable[..., None], *arguments: Any) -> None:
@@ -75,14 +116,14 @@ class Checkpoints:
 
         self._world.from_first(attempt)
 
-    def _pieces(self, kind: str) -> Iterator[Piece]:
+    def _pieces(self, kind: str, copy: bool) -> Iterator[Piece]:
         for fragment in self._learner.engine.fragments():
             moments = {
                 f"{fragment.name}.{name}": values for name, values in zip(MOMENTS, fragment.moments, strict=True)
             }
             for name, values in ({fragment.name: fragment.weights} if kind == WEIGHTS else moments).items():
                 if not fragment.is_copy:
-                    yield Piece(name, fragment.placement.shape, fragment.start, values.cpu().numpy())
+                    yield Piece(name, fragment.placement.shape, fragment.start, values.to("cpu", copy=copy).numpy())
 
     def _make_room(self, partial: Path) -> None:
         self._lease.check()
@@ -94,7 +135,7 @@ class Checkpoints:
         for rank, outcome in enumerate(written):
             if isinstance(outcome, OSError):
                 raise OSError(f"rank {rank}: {outcome.strerror}")
-        for kind in (WEIGHTS, OPTIMIZER):
+        for kind in _KINDS:
             write_index(partial, kind, [indexes[kind] for indexes in written])
         config, manifest = self._learner.config, self._learner.manifest
         tags = {corpus.tag for corpus in config.data.train}

@@ -13,6 +13,7 @@ from manyheads.data.order import Order
 from manyheads.data.prefetch import prefetch
 from manyheads.data.stream import MicroBatch, training_steps
 from manyheads.model.batch import Batch
+from manyheads.model.compiling import start_compiling
 from manyheads.model.costs import pipeline_stages
 from manyheads.model.inference import Inference
 from manyheads.model.loss import Objective
@@ -41,7 +42,12 @@ class Learner:
         self._spans = SpanBuilder.best(config.model, grid.device, DTYPES[self.precision])
         vocab_size, recompute = self.manifest.vocab_size, config.parallel.activation_checkpointing
         self.stages = pipeline_stages(config.model, vocab_size, grid.pipeline.size, config.parallel.cuts)
-        build = partial(Transformer, config.model, vocab_size, grid.tensor, self.stages[grid.pipeline.rank], recompute)
+        if config.train.compile:
+            start_compiling(grid.device)
+        # ZeRO 3's hooks and the seeding of attention dropout cannot be traced; there only the loss and masks compile.
+        whole_layers = config.parallel.zero < 3 and not config.model.attention_dropout
+        layers = self.stages[grid.pipeline.rank]
+        build = partial(Transformer, config.model, vocab_size, grid.tensor, layers, recompute, whole_layers)
         self.engine = Engine(build, tied_parameters(config.model, self.stages), config, self.precision, grid)
 
     def start_afresh(self) -> None:

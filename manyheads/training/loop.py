@@ -5,6 +5,7 @@ import time
 from contextlib import ExitStack, closing
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
 from manyheads.checkpoint.progress import Progress
@@ -13,6 +14,7 @@ from manyheads.config.schema import Config
 from manyheads.data.manifest import Manifest
 from manyheads.errors import Failure, Stopped, on_out_of_memory
 from manyheads.model.costs import parameter_count
+from manyheads.model.spans import to_device
 from manyheads.parallel.engine import StepResult
 from manyheads.parallel.grid import Grid
 from manyheads.training.checkpoints import Checkpoints, find_progress
@@ -51,7 +53,7 @@ def train(config: Config, grid: Grid, accelerator: Any) -> None:
         with on_out_of_memory(_MODEL_ADVICE):
             learner = Learner(config, grid)
         _announce(learner, progress)
-        checkpoints = Checkpoints(run, lease, learner)
+        checkpoints = stack.enter_context(closing(Checkpoints(run, lease, learner)))
         validator = Validator(learner) if config.data.valid and config.train.validate_every else None
         with on_out_of_memory(_STEP_ADVICE):
             try_largest_step(learner)
@@ -83,7 +85,9 @@ def _loop(
         is_logged = _is_due(number, train.log_every) or by_layer or number == train.steps
         with profiler.step(number):
             step, result = monitor.update(steps, is_logged, by_layer)
-        agreed = _agree(learner, result, saved_at)
+        agreed = _agree(learner, result, saved_at, checkpoints.has_failed)
+        if agreed.save_failed:
+            checkpoints.finish()
         progress.step, progress.position = number, step.next_position
         progress.skipped_in_a_row = 0 if result.applied else progress.skipped_in_a_row + 1
 
@@ -109,9 +113,12 @@ def _loop(
         progress.scheduled = _is_due(number, train.checkpoint_every) or agreed.save_by_clock
         is_among_best = number in progress.ranked_steps(train.best_by)[: config.average.best or 1]
         is_healthy = progress.skipped_in_a_row < 2  # a diverged run must not push out its good checkpoints
-        if ((progress.scheduled or is_among_best) and is_healthy) or agreed.stop or progress.is_finished(train):
+        is_last = agreed.stop or progress.is_finished(train)
+        if ((progress.scheduled or is_among_best) and is_healthy) or is_last:
             with monitor.stopwatch("checkpoint"):
-                checkpoints.save(progress)
+                checkpoints.save(progress, in_background=not is_last)
+        if is_last:
+            checkpoints.finish()
         if progress.scheduled:
             saved_at = time.monotonic()
         if agreed.stop and not progress.is_finished(train):
@@ -123,18 +130,20 @@ def _loop(
 class _Agreed(NamedTuple):
     loss: float
     save_by_clock: bool
+    save_failed: bool
     stop: bool
     signal: int
 
 
-def _agree(learner: Learner, result: StepResult, saved_at: float) -> _Agreed:
-    """One collective settles all that differs between ranks: their losses, clocks and signals."""
+def _agree(learner: Learner, result: StepResult, saved_at: float, save_failed: bool) -> _Agreed:
+    """One collective settles all that differs between ranks: their losses, clocks, saves and signals."""
     grid, minutes = learner.grid, learner.config.train.checkpoint_minutes
     is_late = grid.is_main and minutes is not None and time.monotonic() - saved_at >= 60 * minutes
     signal = stop_signal()
-    votes = torch.tensor([is_late, grid.is_main and stop_file_exists(), signal > 0, signal], device=grid.device)
-    loss, late, stop_file, signalled, signals = grid.world.sum_(torch.cat([result.loss[None], votes])).tolist()
-    return _Agreed(loss, late > 0, stop_file + signalled > 0, round(signals / max(signalled, 1)))
+    votes = [is_late, save_failed, grid.is_main and stop_file_exists(), signal > 0, signal]
+    together = torch.cat([result.loss[None], to_device(np.array(votes, np.float32), grid.device)])
+    loss, late, failed, stop_file, signalled, signals = grid.world.sum_(together).tolist()
+    return _Agreed(loss, late > 0, failed > 0, stop_file + signalled > 0, round(signals / max(signalled, 1)))
 
 
 def _is_due(step: int, every: int) -> bool:

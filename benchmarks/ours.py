@@ -1,0 +1,82 @@
+"""What `speed.py` times of manyheads. Each function runs on every rank."""
+
+import os
+import resource
+import time
+from contextlib import closing
+from pathlib import Path
+
+import torch
+
+from manyheads.checkpoint.model_folder import ModelFolder
+from manyheads.checkpoint.progress import Progress
+from manyheads.checkpoint.run_folder import RunFolder
+from manyheads.config.schema import Config, DecodeConfig
+from manyheads.evaluation.ensemble import Ensemble
+from manyheads.launcher.layout import cpu_model_bytes
+from manyheads.launcher.machine import reuse_freed_memory
+from manyheads.parallel.grid import Grid
+from manyheads.training.checkpoints import Checkpoints
+from manyheads.training.learner import Learner
+from manyheads.training.trial import try_largest_step
+
+
+def training(config: Config, warm_up: int, steps: int, one_core: bool, grid: Grid) -> dict[str, float]:
+    """Target tokens a second, with loading and the optimizer; and the peak resident MiB."""
+    if one_core:
+        os.sched_setaffinity(0, [sorted(os.sched_getaffinity(0))[grid.world.rank]])
+        torch.set_num_threads(1)
+    reuse_freed_memory(cpu_model_bytes(config))
+    learner = Learner(config, grid)
+    if not warm_up:  # steps too long to spare one: the trial that every run begins with serves
+        try_largest_step(learner)
+    learner.start_afresh()
+    batches, tokens = learner.steps(0, 0), 0
+    for number in range(-warm_up, steps):
+        if number == 0:
+            grid.world.gather(None)
+            start, tokens = time.perf_counter(), 0
+        step = next(batches)
+        grid.world.sum_(learner.update(step).loss).item()
+        tokens += step.target_tokens
+    speed = tokens / (time.perf_counter() - start)
+    return {"speed": speed, "memory": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024}
+
+
+def saving(config: Config, grid: Grid) -> dict[str, float]:
+    """Seconds that training waits for a save, with a copy and without. The initial weights stay as a checkpoint."""
+    learner, run, seconds = Learner(config, grid), RunFolder(config.run_dir), {}
+    learner.start_afresh()
+    with run.lease() as lease, closing(Checkpoints(run, lease, learner)) as checkpoints:
+        for name, in_background in {"copy": True, "no copy": False}.items():
+            start = time.perf_counter()
+            checkpoints.save(Progress(data_fingerprint="", step=1), in_background)
+            seconds[name] = time.perf_counter() - start
+            checkpoints.finish()
+    return seconds
+
+
+def decoding(model: Path, sources: list[list[int]], batch: int, grid: Grid) -> dict[str, float]:
+    """Sentences a second. An untrained model runs each to its limit: the source's length, and the end token."""
+    ensemble, decode = Ensemble.load([ModelFolder.find(model)], grid), DecodeConfig(max_extra_tokens=0)
+    batches = [sources[start : start + batch] for start in range(0, len(sources), batch)][
+        grid.data.rank :: grid.data.size
+    ]
+    ensemble._search(batches[0], [], decode, 1)
+    grid.world.gather(None)
+    start = time.perf_counter()
+    found = [best for some in batches for (best,) in ensemble._search(some, [], decode, 1)]
+    grid.world.gather(None)
+    assert all(len(best.ids) == len(sources[0]) for best in found)
+    return {"speed": len(sources) / (time.perf_counter() - start)}
+
+
+def product_peak(grid: Grid) -> float:
+    """GFLOP/s of large fp32 products, on all ranks at once: the sum of each one's median."""
+    matrix, seconds = torch.randn(1024, 1024), []
+    grid.world.gather(None)
+    for _ in range(21):
+        start = time.perf_counter()
+        matrix @ matrix
+        seconds.append(time.perf_counter() - start)
+    return sum(grid.world.gather(2 * 1024**3 / sorted(seconds)[10] / 1e9))

@@ -1,0 +1,90 @@
+"""transformers' MarianMT in a bare loop with fused Adam, which is faster than its Trainer. See ../speed.py.
+
+Its batches are built beforehand, and from sentences of like length, so that little of them is padding.
+"""
+
+import json
+import os
+import random
+import resource
+import sys
+import time
+from contextlib import nullcontext
+from pathlib import Path
+
+import torch
+from torch.nn.utils.rnn import pad_sequence
+from transformers import MarianConfig, MarianMTModel
+
+PAD, BOS, EOS = 0, 2, 3
+
+
+def batches(pairs: list, tokens: int) -> list[list]:
+    """Each has at most this many real tokens on a side, as ours do."""
+    found, used = [[]], (0, 0)
+    for pair in sorted(pairs, key=lambda pair: (max(map(len, pair)), len(pair[1]))):
+        used = [count + len(side) for count, side in zip(used, pair, strict=True)]
+        if max(used) > tokens:
+            found.append([])
+            used = list(map(len, pair))
+        found[-1].append(pair)
+    return found[:-1]
+
+
+def main(job: dict) -> None:
+    rank, ranks = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
+    shape, device = job["model"], torch.device(job["device"])
+    sizes = {"attention_heads": shape["heads"], "ffn_dim": shape["d_ff"]}
+    config = MarianConfig(
+        vocab_size=job["vocab_size"],
+        d_model=shape["d_model"],
+        dropout=shape["dropout"],
+        activation_function="relu",
+        scale_embedding=True,
+        use_cache=False,
+        **{"pad_token_id": PAD, "eos_token_id": EOS, "decoder_start_token_id": BOS},
+        **{f"{stack}_{key}": value for stack in ("encoder", "decoder") for key, value in sizes.items()},
+        **{key: shape[key] for key in ("encoder_layers", "decoder_layers")},
+    )
+    model = forward = MarianMTModel(config).to(device).train()
+    if ranks > 1:
+        torch.distributed.init_process_group(
+            "gloo", f"file://{job['folder']}/store-{os.getppid()}-{job['round']}", rank=rank, world_size=ranks
+        )
+        forward = torch.nn.parallel.DistributedDataParallel(
+            model, broadcast_buffers=False, gradient_as_bucket_view=True
+        )
+    adam = torch.optim.AdamW(model.parameters(), 1e-4, (0.9, 0.98), 1e-9, fused=True)
+
+    every = batches(json.loads(Path(job["folder"], "pairs.json").read_text()), job["batch_tokens"])
+    spread = [every[len(every) * (2 * n + 1) // (2 * job["steps"])] for n in range(job["steps"])]  # over all lengths
+    random.Random(0).shuffle(spread)
+    steps = []
+    for batch in [every[len(every) // 2]] * job["warm_up"] + spread:
+        source, labels = (
+            pad_sequence([torch.tensor(pair[side]) for pair in batch[rank::ranks]], True, padding).to(device)
+            for side, padding in ((0, PAD), (1, -100))
+        )
+        steps.append((source, labels, sum(len(target) for _, target in batch)))
+
+    for number, (source, labels, tokens) in enumerate(steps):
+        if number == job["warm_up"]:
+            start = time.perf_counter()
+        with torch.autocast("cuda", torch.bfloat16) if device.type == "cuda" else nullcontext():
+            shifted = model.prepare_decoder_input_ids_from_labels(labels)
+            logits = forward(input_ids=source, attention_mask=source != PAD, decoder_input_ids=shifted).logits
+            loss = torch.nn.functional.cross_entropy(
+                logits.flatten(0, 1), labels.flatten(), reduction="sum", label_smoothing=0.1
+            )
+        del logits
+        (loss / tokens).backward()
+        if job["clip_norm"]:
+            torch.nn.utils.clip_grad_norm_(model.parameters(), job["clip_norm"])
+        adam.step()
+        adam.zero_grad()
+        loss.item()
+    speed = sum(tokens for *_, tokens in steps[job["warm_up"] :]) / (time.perf_counter() - start)
+    print(json.dumps({"speed": speed, "memory": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024}))
+
+
+main(json.loads(sys.argv[1]))

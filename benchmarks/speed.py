@@ -1,0 +1,178 @@
+"""manyheads and its peers in turn, on the same model size, vocabulary, sentences and precision.
+
+python benchmarks/speed.py [--rounds 3] [CASE ...]
+
+The cases are tiny, base, memory, decode, scaling and checkpoint; on a GPU, gpu-base and gpu-big. Training speeds are
+real target tokens over wall time, with the optimizer. What the peers need is installed from PyPI into the cache.
+"""
+
+import argparse
+import json
+import statistics
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import ours
+from news_like import write_corpus
+from peer_runner import run_peer
+from tabulate import tabulate
+
+from manyheads.config.loading import load_config
+from manyheads.config.schema import Config
+from manyheads.data.manifest import Manifest
+from manyheads.data.order import Order
+from manyheads.launcher.job import LocalJob
+from manyheads.launcher.layout import Layout, choose_layout
+from manyheads.launcher.machine import core_count, first_gpu, gpu_count
+from manyheads.launcher.stages import TRAINING_MODULES, prepare_data
+from manyheads.model.costs import layer_flops
+from manyheads.parallel.gpus import GPUS, gpu_kind
+
+Runners = dict[str, Callable[[int], dict[str, float]]]  # each takes the round's number
+
+on_ranks = partial(LocalJob().on_ranks, preload=TRAINING_MODULES)
+
+
+def config_of(size: str, folder: Path, text: str, *overrides: str) -> Config:
+    """On Multi30k with 8,000 pieces, or on synthetic ids of news length with 32,000. Post-norm, as MarianMT is."""
+    places = [f"run_dir={folder / size}", f"data.dir={folder / text}", "model.norm=post", "model.dropout=0.1"]
+    config = load_config(size, [*places, *overrides])
+    if text == "multi30k":
+        config = config.model_copy(update={"data": load_config(text, [places[1], "data.vocab_size=8000"]).data})
+        config = config.model_copy(update={"data": config.data.model_copy(update={"subword_dropout": 0.0})})
+        prepare_data(config)
+    elif not config.data_dir.exists():
+        config.data_dir.mkdir()
+        write_corpus(config.data_dir, 64_000)
+    return config
+
+
+def training(config: Config, warm_up: int, steps: int, peers: list[str], layout: Layout | None = None) -> Runners:
+    manifest = Manifest.of(config.data_dir)
+    window, _ = next(Order.of(config).windows(0))
+    sides = (
+        [ids.tolist() for ids in np.split(side.tokens, side.starts[1:])] for side in (window.source, window.target)
+    )
+    (config.data_dir.parent / "pairs.json").write_text(json.dumps(list(zip(*sides, strict=True))))
+    job = {
+        "folder": str(config.data_dir.parent),
+        "device": "cuda" if gpu_count() else "cpu",
+        "model": config.model.model_dump(),
+        "vocab_size": manifest.vocab_size,
+        "batch_tokens": config.train.batch_tokens,
+        "clip_norm": config.optimizer.clip_norm,
+        "warm_up": warm_up,
+        "steps": steps,
+    }
+
+    def peer(name: str, script: str, processes: int, number: int) -> dict[str, float]:
+        return run_peer(name, script, job | {"round": number}, processes=processes)
+
+    layout = layout or choose_layout(config, manifest)
+    everyone = {
+        "MarianMT": partial(peer, "transformers", "marian.py", 1),
+        "MarianMT, a process a core": partial(peer, "transformers", "marian.py", core_count()),
+        "Eole": partial(peer, "eole", "eole_train.py", 1),
+    }
+    work = partial(ours.training, config, warm_up, steps, False)
+    return {"manyheads": lambda _: on_ranks(work, layout), **{name: everyone[name] for name in peers}}
+
+
+def scaling(folder: Path) -> Runners:
+    def run(layout: Layout, _: int) -> dict[str, float]:
+        config = config_of("base", folder, "multi30k", "train.batch_tokens=8192", "train.micro_batch_tokens=1080")
+        parallel = config.parallel.model_copy(update=layout._asdict())
+        return on_ranks(partial(ours.training, config.model_copy(update={"parallel": parallel}), 0, 1, True), layout)
+
+    names = ("tensor", "pipeline", "data")
+    return {"one rank": partial(run, Layout()), **{f"{n}=2": partial(run, Layout(**{n: 2})) for n in names}}
+
+
+def decoding(folder: Path) -> Runners:
+    config, batch, length = config_of("base", folder, "multi30k"), 32, 20
+    on_ranks(partial(ours.saving, config), Layout())
+    for target in ("huggingface", "ctranslate2"):
+        command = ["export", config.run_dir, "--format", target, "--output", folder / target]
+        subprocess.run([sys.executable, "-m", "manyheads", *command], check=True)
+    sources = np.random.default_rng(0).integers(300, 8000, (4 * batch, length - 1)).tolist()
+    (folder / "sources.json").write_text(json.dumps(sources))
+    job = {"folder": str(folder), "batch": batch, "length": length, "cores": core_count()}
+    work = partial(ours.decoding, config.run_dir, sources, batch)
+    return {
+        "manyheads": lambda _: on_ranks(work, Layout()),
+        "manyheads, a rank a core": lambda _: on_ranks(work, Layout(data=core_count())),
+        "transformers": lambda _: run_peer("transformers", "decode.py", job, "huggingface", 1),
+        "CTranslate2": lambda _: run_peer("ctranslate2", "decode.py", job, "ctranslate2", 1),
+        "CTranslate2, a worker a core": lambda _: run_peer(
+            "ctranslate2", "decode.py", job, "ctranslate2", core_count()
+        ),
+    }
+
+
+def report(runners: Runners, rounds: int, measure: str = "speed", config: Config | None = None) -> None:
+    """Medians, ranges, and the median over rounds of the first runner's figure over each other's."""
+    peaks, results = [], []
+    for number in range(rounds):
+        if gpu_count():
+            peaks.append(GPUS[gpu_kind(first_gpu()[0]) or "a100"].teraflops * 1e3)
+        else:
+            peaks.append(on_ranks(ours.product_peak, Layout(data=core_count())))
+        results.append({name: run(number)[measure] for name, run in runners.items()})
+    first, rows = next(iter(runners)), []
+    for name in runners:
+        values = [result[name] for result in results]
+        ratio = statistics.median(result[first] / result[name] for result in results)
+        rows.append([name, statistics.median(values), min(values), max(values), ratio, 1 / ratio])
+    print(tabulate(rows, ["", measure, "lowest", "highest", f"{first} / this", "inverse"], floatfmt=",.2f"))
+    print(f"Matrix-product peak: {statistics.median(peaks):,.0f} GFLOP/s ({min(peaks):,.0f} to {max(peaks):,.0f})")
+    if config:
+        manifest = Manifest.of(config.data_dir)
+        source, target = manifest.source_tokens / manifest.examples, manifest.target_tokens / manifest.examples
+        work = 3 * sum(layer_flops(config.model, manifest.vocab_size, source, target)) / target / 1e9
+        share = statistics.median(result[first] * work / peak for result, peak in zip(results, peaks, strict=True))
+        print(f"{first} trains at {share:.0%} of it")
+
+
+def run_case(case: str, rounds: int, folder: Path) -> None:
+    if case in ("tiny", "base"):
+        config = config_of(case, folder, "multi30k", "train.batch_tokens=2048")
+        counts = (3, 20) if case == "tiny" else (1, 3)
+        report(training(config, *counts, ["MarianMT", "MarianMT, a process a core", "Eole"]), rounds, config=config)
+    elif case in ("gpu-base", "gpu-big"):
+        config = config_of(case[4:], folder, "news", "train.micro_batch_tokens=25000")
+        report(training(config, 5, 30, ["MarianMT"], Layout()), rounds, config=config)
+    elif case == "memory":
+        config = config_of("base", folder, "news", "train.batch_tokens=4096")
+        report(training(config, 1, 1, ["MarianMT"], Layout()), 1, "memory")
+    elif case == "decode":
+        report(decoding(folder), rounds)
+    elif case == "scaling":
+        report(scaling(folder), rounds)
+    elif case == "checkpoint":
+        found = [on_ranks(partial(ours.saving, config_of("base", folder, "multi30k")), Layout()) for _ in range(rounds)]
+        for name in found[0]:
+            print(f"Training waits, with {name}:", ", ".join(f"{seconds[name]:.2f} s" for seconds in found))
+
+
+def main() -> None:
+    on_cpu = ["tiny", "base", "memory", "decode", "scaling", "checkpoint"]
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("cases", nargs="*", default=on_cpu)
+    options = parser.parse_args()
+    for case in options.cases:
+        if case not in (["gpu-base", "gpu-big"] if gpu_count() else on_cpu):
+            parser.error(f"{case} is not a case for this machine, which has {gpu_count()} GPUs in sight")
+    with tempfile.TemporaryDirectory() as scratch:
+        for case in options.cases:
+            print(f"\n== {case}", flush=True)
+            run_case(case, options.rounds, Path(scratch))
+
+
+if __name__ == "__main__":
+    main()
