@@ -104,8 +104,8 @@ def decoding(folder: Path) -> Runners:
     job = {"folder": str(folder), "batch": batch, "length": length, "cores": core_count()}
     work = partial(ours.decoding, config.run_dir, sources, batch)
     return {
-        "manyheads": lambda _: on_ranks(work, Layout()),
-        "manyheads, a rank a core": lambda _: on_ranks(work, Layout(data=core_count())),
+        "manyheads": lambda _: on_ranks(work, Layout(data=core_count())),  # as `translate` takes a long file
+        "manyheads, one process": lambda _: on_ranks(work, Layout()),
         "transformers": lambda _: run_peer("transformers", "decode.py", job, "huggingface", 1),
         "CTranslate2": lambda _: run_peer("ctranslate2", "decode.py", job, "ctranslate2", 1),
         "CTranslate2, a worker a core": lambda _: run_peer(

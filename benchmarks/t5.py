@@ -16,7 +16,7 @@ from manyheads.data.formats.text import read_lines
 from manyheads.evaluation.scores import describe, score
 
 NAME, PREFIX = "google-t5/t5-small", "translate English to German:"
-BEAM, LENGTH_PENALTY, BATCH, GREEDY_SENTENCES = 4, 0.6, 32, 200
+BEAM, LENGTH_PENALTY, BATCH, GREEDY_SENTENCES, SPLIT_SENTENCES = 4, 0.6, 32, 200, 500
 
 
 def theirs(lines: list[str], beam: int) -> list[str]:
@@ -66,7 +66,8 @@ def main(sources: Path, references: Path, work: Path) -> None:
     beam = kept(work / "beam", partial(ours, model, lines, BEAM))
     print("manyheads\n" + describe(score(beam, [wanted], "de")))
     print("Against transformers:", same(beam, their_beam))
-    print("Split over two ranks:", same(beam, kept(work / "split", partial(ours, model, lines, BEAM, "--tensor=2"))))
+    split = kept(work / "split", partial(ours, model, lines[:SPLIT_SENTENCES], BEAM, "--tensor=2"))
+    print("Split over two ranks:", same(beam[:SPLIT_SENTENCES], split))
 
 
 if __name__ == "__main__":

@@ -55,6 +55,7 @@ def test_text_stays_text_and_survives_the_run_folder(tmp_path):
         ("seed: 1\n  x: [", [], "c.yaml, line 2"),
         ("- 1", [], "must hold `key: value`"),
         ("extends: c.yaml", [], "extends itself"),
+        ("extends: ~nobody-here/a.yaml", [], "no config file"),
         ("extends: tinny", [], "did you mean tiny"),
         ("data: {test: {../x: {source: a, target: b}}}", [], "should match pattern"),
     ],

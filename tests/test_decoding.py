@@ -8,16 +8,20 @@ from toy import inference, random_model, random_pairs
 
 from manyheads.config.schema import DecodeConfig
 from manyheads.data.examples import Sentences
-from manyheads.data.tokenizer import BOS, EOS
+from manyheads.data.tokenizer import BOS, EOS, PAD, UNK
 from manyheads.evaluation.beam import beam_search
+from manyheads.evaluation.ensemble import Writer
 from manyheads.evaluation.sampling import sample
 from manyheads.model.inference import Decoding
 
 
+def writer(model, sources):
+    return Writer([Decoding(inference(model), Sentences.from_ids(sources))], [PAD, UNK, BOS])
+
+
 def search(model, sources, limits, beam, alpha=0.6, n_best=1, form="paper"):
-    decoding = Decoding(inference(model), Sentences.from_ids(sources))
     return beam_search(
-        decoding,
+        writer(model, sources),
         limits,
         beam,
         DecodeConfig(length_penalty=alpha, length_penalty_form=form).penalty,
@@ -98,8 +102,9 @@ def test_a_model_that_has_diverged_gives_no_hypothesis_and_ends():
 
 
 def sampled(model, sources, limits, count, **settings):
-    decoding = Decoding(inference(model), Sentences.from_ids(sources))
-    return sample(decoding, limits, range(len(sources)), count, DecodeConfig(**settings), torch.device("cpu"))
+    return sample(
+        writer(model, sources), limits, range(len(sources)), count, DecodeConfig(**settings), torch.device("cpu")
+    )
 
 
 @pytest.mark.parametrize("settings", [{"temperature": 1}, {"temperature": 0.5, "top_k": 3}, {"top_p": 0.6}], ids=str)

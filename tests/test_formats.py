@@ -173,6 +173,7 @@ def test_quotes_in_a_plain_tsv_are_text(pairs, save, heading):
         ("numbered.tsv", raw_tsv([("u", "de", "en"), *(("u", t, s) for s, t in PAIRS)]), {"columns": [3, 2]}),
         ("codes.tsv", raw_tsv([("en", "de", *pair) for pair in PAIRS]), {"columns": [3, 4]}),
         ("padded.csv", spreadsheet([("My corpus", "", ""), *((*pair, "") for pair in PAIRS)]), {}),
+        ("no-mark.tmx", tmx(PAIRS).encode("utf-16-le"), {"encoding": "utf-16-le"}),
         ("ragged.tsv", raw_tsv([("a", "b", "c"), *PAIRS, ("d",)]), {"skip_ragged_rows": True}),
         ("chinese.tsv", raw_tsv(PAIRS).encode("gb18030"), {"encoding": "GB18030"}),
         ("unnamed", tmx(PAIRS).encode("utf-16"), {"format": "tmx"}),
@@ -281,6 +282,14 @@ REFUSALS = {
     "one.sgm": (sgml(PAIRS, 0), "holds one language"),
     "at-a-sample.tar": (SHARD[: len(SHARD) // 4096 // 2 * 4096], "damaged or cut short"),
     "flipped.tar": (SHARD[:-20480] + bytes([SHARD[-20480] ^ 1]) * 600 + SHARD[-19880:], "damaged or cut short"),
+    "reversed.csv": ("Deutsch;Englisch\nHund;dog\n", "cannot find en and de among 'Deutsch', 'Englisch'"),
+    "french.csv": ("en,fr\ndog,chien\n", "cannot find en and de"),
+    "comma.csv": ("en,de,note\na,b,\nc,d,\nYes, please,Ja bitte,\n", "line 4 has 4 cells"),
+    "no-id.tsv": ("id\ten\tde\tscore\n1\ta\tb\t1\n2\tc\td\t1\ncat\tKatze\t0.8\n", "line 4 has 3 cells"),
+    "returns.tsv": ("a\tb\rc\td\re\tf\n", "only carriage returns"),
+    "splits.tar": (tar({f"{a}.{b}": b"x\ny\n" for a in ("train", "valid") for b in ("de", "en")}), "holds whole files"),
+    "tables.tar": (tar({"a.tsv": b"a\tb\n", "b.tsv": b"c\td\n"}), "name a member"),
+    "joined.tar": (SHARD * 2, "two archives were joined"),
     "many.zip": (zipped({"a.tsv": "", "b.tsv": ""}), "name a member"),
     **{
         f"cut.tsv{suffix}": (pack(b"a\tb\n" * 99)[:-5], "damaged or cut short")
@@ -312,12 +321,44 @@ def test_an_archive_that_expands_too_far_is_refused(name, monkeypatch):
         read(write(name, packs[Path(name).suffix](content)))
 
 
+def test_row_numbers_are_not_taken_for_indonesian():
+    assert read(write("a.csv", "id,English,Indonesian\n1,dog,anjing\n"), ("en", "id")) == [("dog", "anjing")]
+    assert read(write("a.csv", "id,en\nanjing,dog\n"), ("en", "id")) == [("dog", "anjing")]
+
+
+def test_a_tsv_that_is_quoted_only_around_commas_loses_the_quotes():
+    assert read(write("a.tsv", 'a\tb\n"Yes, please"\tJa\n')) == [("a", "b"), ("Yes, please", "Ja")]
+
+
+def test_no_side_drops_a_row_by_itself():
+    files = {"source": write("a.csv", "one\n\nthree\nfour\n"), "target": write("b.csv", "eins\nzwei\ndrei\n\n")}
+    assert read(files) == [("one", "eins"), ("", "zwei"), ("three", "drei"), ("four", "")]
+    write("m.tmx", tmx(PAIRS).replace("en-GB", "fr", 1))
+    with pytest.raises(UserError, match="cannot find en"):
+        read({"source": "m.tmx", "target": "m.tmx"})
+
+
+def test_globs_pair_files_by_name_whatever_their_suffixes_do_to_the_order():
+    for name in ("a.en", "a.dev.en", "a.de", "a.dev.de"):
+        write(name, name)
+    assert read({"source": "*.en", "target": "*.de"}) == [("a.en", "a.de"), ("a.dev.en", "a.dev.de")]
+
+
+def test_a_table_in_a_pipe_and_a_segment_that_never_closes_are_refused():
+    os.mkfifo("pipe.tsv")
+    with pytest.raises(UserError, match="is a pipe"):
+        read("pipe.tsv")
+    write("a.sgm", '<seg id="1">' + "some more words\n" * 100_000)
+    with pytest.raises(UserError, match="line 1: this <seg> is not closed"):
+        read({"source": "a.sgm", "target": "a.sgm"})
+
+
 def test_paired_files_must_agree():
     write("a.sgm", sgml(PAIRS, 0))
     write("b.sgm", sgml(PAIRS, 1, "other"))
     with pytest.raises(UserError, match=r"a\.sgm has segment 0 of d but .*b\.sgm has segment 0 of other"):
         read({"source": "a.sgm", "target": "b.sgm"})
-    with pytest.raises(UserError, match="must match as many files each"):
+    with pytest.raises(UserError, match=r"would pair .*a\.sgm and .*b\.sgm"):
         read({"source": "*.sgm", "target": "b.sgm"})
 
 

@@ -82,7 +82,10 @@ def test_t5_small_from_the_hub_has_transformers_logits_and_greedy_output(public_
     except OSError as error:
         pytest.skip(f"{name} cannot be fetched: {error}")
     manyheads("import", name, "--output", "model", "--prefix", PREFIX)
-    sources, targets = (list(read_lines(public_data / f"newstest/newstest2014.en-de.{n}.gz"))[:4] for n in ("en", "de"))
+    sources, targets = (
+        list(read_lines(public_data / f"newstest/newstest2014.en-de.{n}.gz"))[161:165] for n in ("en", "de")
+    )
+    assert sources[0].startswith("Ö")  # which T5 does not know, and writes as an unknown
     found = Translator("model", beam=1).translate(sources)
     sources = [f"{PREFIX} {source}" for source in sources]
     model, tokenizer = assert_logits_match(name, "model", zip(sources, targets, strict=True), monkeypatch)

@@ -117,6 +117,7 @@ def test_prepared_data_works_without_its_text(project, small):
     shutil.copytree(small.parent / "data", DATA)
     Path("train.en").unlink()
     assert "taken to match" in manyheads("prepare", project).err
+    assert "different data.train setting" in refused("prepare", project, "data.train.0.weight=2")
 
 
 def test_a_newer_format_is_refused_as_such(project, monkeypatch):

@@ -96,15 +96,20 @@ def test_score_steps_around_sacrebleus_traps():
     assert "BLEU 100.00" in manyheads("score", "--hyp", "bom", "--ref", "ref", "--lang", "de").out
     assert "short has 1 lines but ref has 2" in refused("score", "--hyp", "short", "--ref", "ref", "--lang", "de")
     assert "longer has 3 lines" in refused("score", "--hyp", "longer", "--ref", "ref", "--lang", "de")
+    for name, order in {"ab.sgm": "ab", "ba.sgm": "ba"}.items():
+        Path(name).write_text("".join(f'<doc docid="{doc}"><seg id="1">{doc}</seg></doc>\n' for doc in order))
+    assert "the same order" in refused("score", "--hyp", "ab.sgm", "--ref", "ba.sgm", "--lang", "de")
     assert "no sentences" in refused("score", "--hyp", "empty", "--ref", "empty", "--lang", "de")
 
 
-@pytest.mark.parametrize("lang", ["zh", "zh-CN", "ZH_tw", "zho_Hans", "cmn", "chi", "Chinese", "yue"])
+@pytest.mark.parametrize(
+    "lang", ["zh", "zh-CN", "ZH_tw", "zho_Hans", "cmn", "chi", "Chinese", "yue", "en-zh", "zh_CN.UTF-8"]
+)
 def test_chinese_gets_its_tokeniser_however_it_is_spelt(lang):
     assert "tok:zh" in score(["你好世界"], [["你好世界"]], lang)["signature"]
 
 
-@pytest.mark.parametrize("lang", ["de", "deu_Latn", "German", "no", "src", "made up"])
+@pytest.mark.parametrize("lang", ["de", "deu_Latn", "German", "no", "src", "made up", "zh-en"])
 def test_other_languages_get_the_usual_tokeniser(lang):
     assert bleu_metric(lang).tokenizer_signature == "13a"
 

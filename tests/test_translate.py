@@ -180,6 +180,8 @@ def test_given_pairs_get_the_scores_that_the_search_gave_them_on_any_ranks(train
     write_pairs(Path("pairs"), pairs)
     out = manyheads("rescore", trained, "--source=pairs.en", "--target=pairs.de", "--tensor=2", "--pipeline=2").out
     np.testing.assert_allclose(np.loadtxt(out.splitlines()), scores, atol=2e-4)
+    Path("pairs.tsv").write_text("alone\t\n\t\na\tb\n")
+    assert len(manyheads("rescore", trained, "--pairs=pairs.tsv").out.splitlines()) == 3
     assert "or else --pairs" in refused("rescore", trained, "--source=pairs.en")
 
 

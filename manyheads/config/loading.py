@@ -7,7 +7,7 @@ from typing import Any
 
 from manyheads.config.parsing import NULLS, parse_yaml, read_yaml, validate
 from manyheads.config.schema import Config
-from manyheads.config.section import is_address
+from manyheads.config.section import is_address, with_home
 from manyheads.errors import UserError
 
 _PATH_KEYS = {"source", "target", "references", "path", "tokenizer", "dir", "init_from"}
@@ -29,7 +29,7 @@ def load_config(name: str | Path, overrides: Sequence[str] = ()) -> Config:
 
 
 def _find(name: str, folder: Path) -> Path:
-    path = folder / Path(name).expanduser()
+    path = folder / with_home(name)
     shipped = {path.stem: path for path in sorted(shipped_folder("configs").glob("*.yaml"))}
     if path.is_file():
         return path
@@ -65,7 +65,7 @@ def _anchor_paths(value: Any, folder: Path, key: str = "") -> Any:
     if isinstance(value, list):
         return [_anchor_paths(item, folder, key) for item in value]
     if isinstance(value, str) and key in _PATH_KEYS and not is_address(value):
-        return str(folder / Path(value).expanduser())
+        return str(folder / with_home(value))
     return value
 
 

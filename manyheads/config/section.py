@@ -1,10 +1,15 @@
 """The base of every part of the schema, and the types that the parts share."""
 
+import os
 import re
 from pathlib import Path
 from typing import Annotated, Any
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, Field
+
+
+def with_home(path: str | Path) -> Path:
+    return Path(os.path.expanduser(path))  # noqa: PTH111 (pathlib raises if ~name is no user)
 
 
 def is_address(value: Any) -> bool:
@@ -23,7 +28,7 @@ def _not_an_address(value: Any) -> Any:
 Fraction = Annotated[float, Field(ge=0, lt=1)]
 FileName = Annotated[str, Field(pattern=r"^\w[\w.+-]*$")]
 AbsolutePath = Annotated[
-    Path, BeforeValidator(_not_an_address), AfterValidator(lambda path: path.expanduser().absolute())
+    Path, BeforeValidator(_not_an_address), AfterValidator(lambda path: with_home(path).absolute())
 ]
 
 

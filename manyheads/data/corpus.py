@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from itertools import chain, repeat
 from pathlib import Path
+from typing import Any
 
 from manyheads.config.corpora import CorpusConfig, Download, OneFile, Reading, Synthetic
 from manyheads.config.schema import DataConfig
@@ -48,7 +49,7 @@ class Corpus:
         """On disk, in bytes."""
         return sum(path.stat().st_size for path in {file.path for files in self.inputs() for file in files})
 
-    def rows(self) -> Iterator[Row]:
+    def rows(self, keep_all: bool = False) -> Iterator[Row]:
         """The source, the target and any further references, without the prefix."""
         entry = self.entry
         if isinstance(entry, Synthetic):
@@ -56,7 +57,9 @@ class Corpus:
         source, *targets = entry.columns or repeat(None, max(len(entry.files), 2))
         sides = [Side("source", self.languages[0], source), *(Side("target", self.languages[1], t) for t in targets)]
         if isinstance(entry, OneFile):
-            rows: Iterator[Row] = chain.from_iterable(read_rows(file, sides, entry) for file in self.inputs()[0])
+            rows: Iterator[Row] = chain.from_iterable(
+                read_rows(file, sides, entry, keep_all) for file in self.inputs()[0]
+            )
         else:
             rows = read_side_by_side(self.inputs(), sides, entry)
         return (tuple(map(single_spaced, row)) for row in rows)
@@ -68,20 +71,23 @@ class Corpus:
             raise UserError(f"{self.key} has no sentences")
         return HeldOut(rows=rows, target_lang=self.languages[1] or "")
 
+    @property
+    def settings(self) -> dict[str, Any]:
+        """All but where its files are."""
+        keys = {*Reading.model_fields, *Synthetic.model_fields}
+        return self.entry.model_dump(mode="json", include=keys, exclude_defaults=True)
+
     def fingerprint(self) -> str:
-        """Changes with the files' content and with how they are read, and not with their place."""
-        settings = self.entry.model_dump(
-            include={*Reading.model_fields, *Synthetic.model_fields}, exclude_defaults=True
-        )
+        """Changes with the files' content, and not with their place."""
         if isinstance(self.entry, Synthetic):
-            return sha256_of_json([settings, synthetic_corpus()[self.entry.synthetic]])
+            return sha256_of_json(synthetic_corpus()[self.entry.synthetic])
         contents = [
             [file.checksum, file.member]
             if isinstance(file, Download)
             else [[sha256_of_file(match.path), match.member] for match in find_inputs(file)]
             for file in self.entry.files
         ]
-        return sha256_of_json([settings, contents])
+        return sha256_of_json(contents)
 
 
 def _downloaded(file: Download) -> list[Input]:

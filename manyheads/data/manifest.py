@@ -49,7 +49,14 @@ class Manifest(Record):
     def fingerprint(self) -> str:
         """Of all that a run depends on. Scores on two validation sets could not be ranked together."""
         shards = [shard.sha256 for shard in self.shards]
-        return sha256_of_json([self.tokenizer_sha256, shards, self.per_epoch, self.made_from["data.valid"]])
+        return sha256_of_json(
+            [
+                self.tokenizer_sha256,
+                shards,
+                self.per_epoch,
+                *(self.made_from[key] for key in ("data.valid", "data.valid setting")),
+            ]
+        )
 
     @property
     def mean_length(self) -> float:

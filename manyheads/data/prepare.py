@@ -44,6 +44,9 @@ def check_inputs(data: DataConfig, folder: Path) -> None:
     for corpus in [*training_corpora(data), *validation_corpora(data), *evaluation_corpora(data).values()]:
         for path in corpus.missing_files():
             raise UserError(f"{corpus.key}: there is no file {path}")
+        for file in corpus.entry.files:
+            if isinstance(file, Path) and file.is_fifo():
+                raise UserError(f"{corpus.key}: {file} is a pipe, and a corpus is read more than once")
     _check_is_empty(folder)
 
 
@@ -85,6 +88,7 @@ def _made_from(data: DataConfig, tokenizer: Path | None) -> dict[str, Any]:
     if given := _given(tokenizer):
         made_from["tokenizer"] = hashlib.sha256(given).hexdigest()
     for key, corpora in {"data.train": training_corpora(data), "data.valid": validation_corpora(data)}.items():
+        made_from[f"{key} setting"] = [corpus.settings for corpus in corpora]
         # Prepared data may travel without its text.
         if absent := [path for corpus in corpora for path in corpus.missing_files()]:
             log.warning("%s: there is no file %s, so the prepared data is taken to match it", key, absent[0])

@@ -22,6 +22,12 @@ class Tokenizer:
     def __len__(self) -> int:
         return self._pieces.vocab_size()
 
+    @property
+    def never_written(self) -> list[int]:
+        """Unknown text is among these only if bytes stand in for it: T5 writes an unknown for each `Ö`."""
+        has_bytes = self._pieces.is_byte(self._pieces.piece_to_id("<0x00>"))
+        return [PAD, UNK, BOS] if has_bytes else [PAD, BOS]
+
     def encode(self, texts: Sequence[str]) -> list[list[int]]:
         """Ids without an end-of-sentence token. Blank text gives none."""
         return self._pieces.encode([single_spaced(text) for text in texts]) if texts else []
@@ -30,8 +36,8 @@ class Tokenizer:
         return self._pieces.id_to_piece(list(ids))
 
     def decode(self, ids: Sequence[int]) -> str:
-        """One line of text, even if a byte piece stands for a line break."""
-        return single_spaced(self._pieces.decode(list(ids)))
+        """One line of text, even if a byte piece stands for a line break. An unknown is left out."""
+        return single_spaced(self._pieces.decode([id_ for id_ in ids if id_ != UNK]))
 
 
 def with_prefix(prefix: str | None, text: str) -> str:

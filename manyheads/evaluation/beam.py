@@ -6,7 +6,7 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from manyheads.data.tokenizer import BOS, EOS, PAD, UNK
+from manyheads.data.tokenizer import BOS, EOS
 
 
 class Hypothesis(NamedTuple):
@@ -15,7 +15,7 @@ class Hypothesis(NamedTuple):
 
 
 class Stepper(Protocol):
-    """What the search needs of a model: see `Decoding`."""
+    """What the search needs of a model: see `Writer`."""
 
     def step(self, tokens: Tensor, parents: Tensor) -> Tensor: ...
 
@@ -71,13 +71,12 @@ def beam_search(
 
 
 def forbid(log_probs: Tensor, length: int, at_limit: list[int]) -> None:
-    """No special token is output, no translation is empty, and each ends at its limit."""
+    """No translation is empty, and each ends at its limit."""
     log_probs.nan_to_num_(nan=-torch.inf, neginf=-torch.inf)
-    log_probs[:, :, [PAD, UNK, BOS]] = -torch.inf
     if length == 1:
         log_probs[:, :, EOS] = -torch.inf
     if at_limit:
-        log_probs[at_limit, :, EOS + 1 :] = -torch.inf
+        log_probs[at_limit, :, :EOS] = log_probs[at_limit, :, EOS + 1 :] = -torch.inf
 
 
 def _score_to_beat(finished: list[Hypothesis], n_best: int) -> float:

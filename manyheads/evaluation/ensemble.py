@@ -125,22 +125,28 @@ class Ensemble:
         self, sources: list[list[int]], lines: list[int], decode: DecodeConfig, n_best: int
     ) -> list[list[Hypothesis]]:
         limits = [min(len(ids) + decode.max_extra_tokens + 1, self._most_positions) for ids in sources]
-        together = _Together([Decoding(model, Sentences.from_ids(sources)) for model in self.models])
+        decodings = [Decoding(model, Sentences.from_ids(sources)) for model in self.models]
+        writer = Writer(decodings, self.tokenizer.never_written)
         device = self.models[0].grid.device
         if decode.samples:
-            hypotheses = sample(together, limits, lines, n_best, decode, device)
+            hypotheses = sample(writer, limits, lines, n_best, decode, device)
         else:
-            hypotheses = beam_search(together, limits, decode.beam, decode.penalty, n_best, device)
-        for decoding in together.decodings:
+            hypotheses = beam_search(writer, limits, decode.beam, decode.penalty, n_best, device)
+        for decoding in decodings:
             decoding.finish()
         return hypotheses
 
 
-class _Together(NamedTuple):
+class Writer(NamedTuple):
+    """The models' next tokens, as the searches see them."""
+
     decodings: list[Decoding]
+    never_written: list[int]
 
     def step(self, tokens: Tensor, parents: Tensor) -> Tensor:
-        return _mean([decoding.step(tokens, parents) for decoding in self.decodings])
+        log_probs = _mean([decoding.step(tokens, parents) for decoding in self.decodings])
+        log_probs[:, self.never_written] = -torch.inf
+        return log_probs
 
     def keep(self, sentences: Tensor) -> None:
         for decoding in self.decodings:

@@ -12,6 +12,7 @@ from manyheads.model.transformer import Transformer
 from manyheads.parallel.grid import Grid
 from manyheads.parallel.parameters import fill, placement_of
 from manyheads.parallel.precision import DTYPES, choose_precision
+from manyheads.parallel.tensor import Matrix
 from manyheads.parallel.watchdog import beat
 
 
@@ -28,4 +29,15 @@ def load_for_inference(folder: ModelFolder, grid: Grid, precision: str = "auto")
         fill(real, start, partial(folder.weights.read, name))
         owner, _, attribute = name.rpartition(".")
         setattr(model.get_submodule(owner), attribute, torch.nn.Parameter(values, requires_grad=False))
+    if grid.device.type == "cpu" and dtype == torch.float32 and torch.backends.mkldnn.is_available():
+        _pack_for_decoding(model)
     return Inference(model, grid, SpanBuilder.best(card.model, grid.device, dtype))
+
+
+def _pack_for_decoding(model: Transformer) -> None:
+    for module in model.decoder.modules():
+        if isinstance(module, Matrix):
+            module.pack()
+            del module.weight
+    if "output" in model.roles:
+        model.vocabulary("output").pack()

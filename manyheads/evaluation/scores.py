@@ -1,5 +1,6 @@
 """Scores from sacreBLEU, each with its signature."""
 
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -23,7 +24,9 @@ _DEFAULTS = ScoreConfig()
 
 def _code(lang: str) -> str:
     """sacreBLEU picks its tokeniser by the bare code, and takes `zh-CN` or `zho` for a language with spaces."""
-    code = language_code(lang) if lang else ""
+    if re.fullmatch(r"[a-z]{2}-(zh|ja|ko|en)|(zh|ja|ko)-(de|fr|es|ru|cs|it|pt)", lang):  # a pair, as sacreBLEU takes
+        lang = lang[3:]
+    code = language_code(lang.partition(".")[0]) if lang else ""
     return "zh" if code in _WRITTEN_AS_CHINESE else {"jp": "ja", "cn": "zh"}.get(code, code)
 
 

@@ -8,7 +8,7 @@ import sentencepiece
 
 from manyheads.checkpoint.model_folder import ModelFolder
 from manyheads.config.schema import ModelConfig
-from manyheads.data.tokenizer import BOS, EOS, PAD, TOKENIZER_FILE, UNK, Tokenizer
+from manyheads.data.tokenizer import BOS, EOS, TOKENIZER_FILE, UNK, Tokenizer
 from manyheads.interop.t5 import FIXED
 from manyheads.interop.weights import SIDES, Affine, Sublayer, Weights
 
@@ -107,6 +107,7 @@ class Loaded:
         ctranslate2.set_log_level(40)  # it warns that a CPU computes fp16 weights in fp32
         self._translator = ctranslate2.Translator(str(folder))
         self._pieces = sentencepiece.SentencePieceProcessor(model_file=str(folder / TOKENIZER_FILE))
+        self._never_written = Tokenizer(folder / TOKENIZER_FILE).never_written
 
     def _cut(self, text: str) -> list[list[str]]:
         return [self._pieces.encode(text, out_type=str)]
@@ -115,7 +116,7 @@ class Loaded:
         return self._translator.score_batch(self._cut(source), self._cut(target))[0].log_probs
 
     def greedy(self, source: str, most_tokens: int) -> list[int]:
-        special = [[self._pieces.id_to_piece(id_)] for id_ in (PAD, UNK, BOS)]
+        special = [[self._pieces.id_to_piece(id_)] for id_ in self._never_written]
         (result,) = self._translator.translate_batch(
             self._cut(source), beam_size=1, max_decoding_length=most_tokens, suppress_sequences=special
         )

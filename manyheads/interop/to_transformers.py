@@ -51,7 +51,7 @@ def write(folder: ModelFolder, tokenizer: bytes, output: Path, precision: str) -
             "num_beams": card.decode.beam,
             **({"length_penalty": card.decode.length_penalty} if card.decode.beam > 1 else {}),
             "max_length": card.model.max_positions,
-            "suppress_tokens": [PAD, UNK, BOS],
+            "suppress_tokens": Tokenizer(folder.tokenizer_file).never_written,
             "begin_suppress_tokens": [EOS],
         },
         # Marian's tokenizer is the one that runs any SentencePiece model as it is.

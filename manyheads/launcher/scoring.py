@@ -7,7 +7,7 @@ from manyheads.config.corpora import Reading
 from manyheads.config.parsing import validate
 from manyheads.data.formats.columns import Side
 from manyheads.data.formats.inputs import find_inputs
-from manyheads.data.formats.rows import read_rows
+from manyheads.data.formats.rows import check_segments_pair, read_rows
 from manyheads.errors import UserError
 
 
@@ -31,4 +31,6 @@ def read_for_scoring(
     if len(set(map(len, texts))) > 1:
         sizes = " but ".join(f"{path} has {len(text)} lines" for (path, _), text in zip(wanted, texts, strict=True))
         raise UserError(f"{sizes}: these files must pair line by line")
+    for together in zip(*map(find_inputs, [*hyps, *refs]), strict=False):
+        check_segments_pair(together, reading)
     return texts[: len(hyps)], texts[len(hyps) :]

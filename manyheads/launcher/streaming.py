@@ -5,7 +5,7 @@ import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import islice
 from multiprocessing.connection import Connection
@@ -53,7 +53,8 @@ class Streaming:
     def translate(self, input: Path | None, n_best: int | None, job: LocalJob) -> None:
         answer = partial(self._translations, n_best)
         if input and input.is_file():
-            return self._run(partial(_chunks, partial(read_lines, input)), answer, job)
+            spread = self.spread.for_file(input, self.models, job)
+            return replace(self, spread=spread)._run(partial(_chunks, partial(read_lines, input)), answer, job)
         try:
             descriptor = os.open(input, os.O_RDONLY) if input else os.dup(sys.stdin.fileno())
         except OSError as error:
@@ -66,7 +67,9 @@ class Streaming:
         card = self.models[0].card
         values = {"source_lang": card.source_lang, "target_lang": card.target_lang, "train": [entry]}
         data = validate(DataConfig, values, "rescore")
-        self._run(partial(_chunks, Corpus("rescore", data.train[0], data).rows), self._scores, job)
+        self._run(
+            partial(_chunks, partial(Corpus("rescore", data.train[0], data).rows, keep_all=True)), self._scores, job
+        )
 
     def _translations(self, n_best: int | None, ensemble: Ensemble, lines: list[str], first: int) -> Iterator[str]:
         sources = [with_prefix(self.prefix, line) for line in lines]

@@ -2,8 +2,9 @@
 
 import logging
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
+from pathlib import Path
 
 import torch
 
@@ -14,11 +15,14 @@ from manyheads.evaluation.ensemble import Ensemble
 from manyheads.evaluation.evaluate import Evaluation
 from manyheads.launcher.job import LocalJob
 from manyheads.launcher.layout import Layout, split_problems
-from manyheads.launcher.machine import gpu_count, has_cuda, reuse_freed_memory
+from manyheads.launcher.machine import core_count, free_memory, gpu_count, has_cuda, reuse_freed_memory
 from manyheads.launcher.rank import Result
+from manyheads.model.costs import parameter_count
 from manyheads.parallel.grid import Grid
 
 log = logging.getLogger(__name__)
+
+_FEWEST_BYTES_A_CORE = 16 << 10
 
 
 @dataclass(frozen=True)
@@ -29,6 +33,18 @@ class Spread:
     pipeline: int = 1
     data: int | None = None
     precision: str = "auto"
+
+    def for_file(self, path: Path, models: Sequence[ModelFolder], job: LocalJob) -> "Spread":
+        """On a CPU a rank a core beats threads, if there is text enough for each and the copies fit in memory."""
+        if self.data or job.ranks or gpu_count():
+            return self
+        weights = sum(4 * parameter_count(model.card.model, model.card.vocab_size) for model in models)
+        limits = (
+            core_count() // (self.tensor * self.pipeline),
+            path.stat().st_size // _FEWEST_BYTES_A_CORE,
+            free_memory() // (2 * weights + (1 << 30)),
+        )
+        return replace(self, data=max(min(limits), 1))
 
     def run(self, work: Callable[[Grid], Result], models: Sequence[ModelFolder], job: LocalJob) -> Result:
         data = self.data or max((job.ranks or 1) // (self.tensor * self.pipeline), 1)

@@ -101,7 +101,7 @@ class Transformer(nn.Module):
 
     def embed(self, role: str, tokens: Tokens) -> Tensor:
         """[tokens] -> [tokens, d_model]"""
-        words = self._vocabulary(role)(look_up, tokens.ids)
+        words = self.vocabulary(role)(look_up, tokens.ids)
         scale = math.sqrt(self.config.d_model) if self.config.scale_embeddings else 1
         if self.config.positions in ("sinusoidal", "learned"):
             x = self.positions[role](tokens.positions).to(words.dtype).add(words, alpha=scale)
@@ -128,7 +128,7 @@ class Transformer(nn.Module):
     def project(self, use: Any, x: Tensor, *arguments: Any) -> Tensor:
         """Hand the decoder's output and the output matrix to `use`."""
         x = self.decoder_norm(x) if self.decoder_norm else x
-        return self._vocabulary("output")(
+        return self.vocabulary("output")(
             use, x * self.config.d_model**-0.5 if self.config.scale_output else x, *arguments
         )
 
@@ -144,8 +144,8 @@ class Transformer(nn.Module):
     def _unpack(self, carried: Tensor | None, batch: Batch) -> tuple[Any, ...]:
         return (None, None) if carried is None else carried.split(self.carried_tokens(batch))
 
-    def _vocabulary(self, role: str) -> nn.Module:
-        return self.embeddings[self.config.matrix_of(role)]
+    def vocabulary(self, role: str) -> SplitVocabulary:
+        return cast(SplitVocabulary, self.embeddings[self.config.matrix_of(role)])
 
     def _run(self, layer: nn.Module, *arguments: Any) -> Tensor:
         if not torch.is_grad_enabled():

@@ -43,7 +43,26 @@ def sum_parts(x: Tensor, group: Group) -> Tensor:
     return _SumParts.apply(x, group) if group.size > 1 else x
 
 
-class SplitOutputLinear(nn.Module):
+class Matrix(nn.Module):
+    """A weight that multiplies each token: [outputs, inputs], or `is_transposed`."""
+
+    weight: nn.Parameter
+    is_transposed = False
+    packed: Tensor | None = None
+
+    def pack(self) -> None:
+        """For decoding on a CPU. Each product would otherwise lay the matrix out anew, for only a few tokens."""
+        self.packed = torch.ops.mkldnn._reorder_linear_weight(
+            self.weight.T.contiguous() if self.is_transposed else self.weight
+        )
+
+    def times(self, x: Tensor, bias: Tensor | None = None) -> Tensor:
+        if self.packed is not None:
+            return torch.ops.mkldnn._linear_pointwise(x, self.packed, bias, "none", [], "")
+        return F.linear(x, self.weight.T if self.is_transposed else self.weight, bias)
+
+
+class SplitOutputLinear(Matrix):
     """[tokens, inputs] -> [tokens, this rank's outputs]. The weight is [outputs, inputs]."""
 
     def __init__(self, inputs: int, outputs: int, init: Init, group: Group, bias: bool = False) -> None:
@@ -53,11 +72,13 @@ class SplitOutputLinear(nn.Module):
         self.bias = new_parameter((outputs,), ZEROS, group) if bias else None
 
     def forward(self, x: Tensor) -> Tensor:
-        return F.linear(fan_out(x, self.group), self.weight, self.bias)
+        return self.times(fan_out(x, self.group), self.bias)
 
 
-class SplitInputLinear(nn.Module):
+class SplitInputLinear(Matrix):
     """[tokens, this rank's inputs] -> [tokens, outputs]. The weight is [inputs, outputs], to be cut by rows too."""
+
+    is_transposed = True
 
     def __init__(self, inputs: int, outputs: int, init: Init, group: Group, bias: bool = False) -> None:
         super().__init__()
@@ -66,11 +87,11 @@ class SplitInputLinear(nn.Module):
         self.bias = new_parameter((outputs,), ZEROS) if bias else None
 
     def forward(self, x: Tensor) -> Tensor:
-        y = sum_parts(x @ self.weight, self.group)
+        y = sum_parts(self.times(x), self.group)
         return y if self.bias is None else y + self.bias
 
 
-class SplitVocabulary(nn.Module):
+class SplitVocabulary(Matrix):
     """A [vocabulary, d_model] matrix, cut into equal parts by padding it with rows that stay zero."""
 
     def __init__(self, size: int, d_model: int, group: Group) -> None:
@@ -102,8 +123,9 @@ def look_up(vocabulary: SplitVocabulary, ids: Tensor) -> Tensor:
 
 def log_probabilities(vocabulary: SplitVocabulary, x: Tensor) -> Tensor:
     """[tokens, d_model] -> fp32 [tokens, whole vocabulary], on every rank. For decoding: it has no gradient."""
-    logits = F.linear(x, vocabulary.weight)
+    logits = vocabulary.times(x)
     if vocabulary.group.size > 1:
         after = (vocabulary.group.size - 1) * logits.shape[1] - vocabulary.first_id
         logits = vocabulary.group.sum_(F.pad(logits, (vocabulary.first_id, after)))
-    return logits[:, : vocabulary.size].log_softmax(-1, dtype=torch.float32)
+    logits[:, vocabulary.size :] = -torch.inf  # cutting the padding off first would cost a copy
+    return logits.log_softmax(-1, dtype=torch.float32)[:, : vocabulary.size]

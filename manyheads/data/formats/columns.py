@@ -12,6 +12,7 @@ _ROLE_WORDS = {
     "target": {"target", "tgt", "trg", "translation", "output", "reference", "ref", "hypothesis", "hyp"},
 }
 _FILLER_WORDS = {"text", "txt", "sentence", "sentences", "segment"}
+_OFTEN_ROW_NUMBERS = ("id", "no", "nr")  # and also Indonesian, Norwegian and Ndebele
 _LONGEST_NAME = 60
 
 
@@ -46,11 +47,13 @@ class Side(NamedTuple):
             return 0
         words = set(re.findall(r"[^\W_]+", last)) - _FILLER_WORDS
         of_role, of_language = _ROLE_WORDS[self.role], language_words(self.lang) if self.lang else frozenset()
+        if self.lang and code_of_tag(last) == language_code(self.lang) and name in _OFTEN_ROW_NUMBERS:
+            return 1
         if self.lang and last.replace("_", "-") == self.lang.casefold().replace("_", "-"):
-            return 3
+            return 4
         if self.lang and code_of_tag(last) == language_code(self.lang):
-            return 2
-        return (2 if words & of_language else 1) if words and words <= of_role | of_language else 0
+            return 3
+        return (3 if words & of_language else 2) if words and words <= of_role | of_language else 0
 
 
 def choose(names: Sequence[str], sides: Sequence[Side], where: str) -> list[int] | None:

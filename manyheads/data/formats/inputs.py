@@ -90,7 +90,6 @@ class Input(NamedTuple):
         """Each file's name, and its content to be read before the next."""
         with self.open() as tar:
             yield from _tar_files(tar)
-            _drain(tar)
 
     def _decompressed(self, file: Any) -> io.BufferedReader:
         head = file.peek(16)
@@ -145,6 +144,9 @@ def _tar_files(stream: Any) -> Iterator[tuple[str, Any]]:
         archive.members.clear()  # a shard may have millions
         if entry.isfile() and not _is_hidden(entry.name):
             yield posixpath.normpath(entry.name), archive.extractfile(entry)
+    while rest := archive.fileobj.read(_CHUNK):
+        if rest.strip(b"\0"):
+            raise tarfile.ReadError("there is more after its end, as if two archives were joined")
 
 
 def _zip_files(archive: zipfile.ZipFile) -> dict[str, zipfile.ZipInfo]:

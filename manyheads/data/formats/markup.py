@@ -1,5 +1,6 @@
 """TMX, WMT's XML, and the SGML of older WMT and IWSLT sets."""
 
+import codecs
 import html
 import re
 from collections.abc import Iterator
@@ -13,6 +14,7 @@ from manyheads.data.formats.text import MAX_LINE_CHARACTERS, read_lines
 from manyheads.errors import UserError
 
 _XML_LANG = "{http://www.w3.org/XML/1998/namespace}lang"
+_TALK_TAGS = "doc|url|keywords|speaker|talkid|title|description|reviewer|translator"
 _NATIVE_CODE = ("{*}bpt", "{*}ept", "{*}it", "{*}ph", "{*}ut")  # the formatting of the document that was translated
 
 
@@ -42,7 +44,10 @@ def _elements(file: Input, name: str, encoding: str | None) -> Iterator[Any]:
     """Each is dropped once used. Nothing outside the file is read, and libxml2 limits the depth to 256."""
     safely = {"resolve_entities": False, "load_dtd": False, "no_network": True, "huge_tree": False}
     with file.open() as stream:
-        events = etree.iterparse(stream, tag=f"{{*}}{name}", encoding=encoding, remove_comments=True, **safely)
+        source = codecs.EncodedFile(stream, "utf-8", encoding) if encoding else stream  # libxml2 knows fewer
+        events = etree.iterparse(
+            source, tag=f"{{*}}{name}", encoding=encoding and "utf-8", remove_comments=True, **safely
+        )
         try:
             for _, element in events:
                 for entity in element.iter(etree.Entity):
@@ -53,6 +58,8 @@ def _elements(file: Input, name: str, encoding: str | None) -> Iterator[Any]:
                     del element.getparent()[0]
         except etree.XMLSyntaxError as error:
             raise UserError(f"{file}, line {error.lineno}: cannot be read as XML: {error.msg}") from None
+        except UnicodeError:
+            raise UserError(f"{file} is not valid {encoding}") from None
 
 
 def sgml_segments(file: Input, encoding: str | None) -> Iterator[tuple[str, str]]:
@@ -62,7 +69,11 @@ def sgml_segments(file: Input, encoding: str | None) -> Iterator[tuple[str, str]
     """
     document, pending, opened_at = "", "", 0
     for number, line in enumerate(read_lines(file, encoding), 1):
-        pending, opened_at, end = f"{pending} {line}", opened_at if pending else number, 0
+        is_within_segment = pending and len(pending) <= MAX_LINE_CHARACTERS and "seg" not in line.lower()
+        opened_at, end = opened_at if pending else number, 0
+        pending += f" {line}"
+        if is_within_segment:
+            continue
         for found in re.finditer(r"<doc\b([^<>]*)>|<seg\b([^<>]*?)(?:/>|>(.*?)(</seg\s*>|$))", pending, re.I | re.S):
             if found[1] is not None:
                 document = _attribute(found[1], "docid")
@@ -88,4 +99,4 @@ def _attribute(attributes: str, name: str) -> str:
 
 def untagged_lines(file: Input, encoding: str | None) -> Iterator[str]:
     """IWSLT's `train.tags` files: plain sentences, among lines that describe each talk."""
-    return (line for line in read_lines(file, encoding) if not re.match(r"\s*</?[a-z]+[\s>].*(?<=>)\s*$", line))
+    return (line for line in read_lines(file, encoding) if not re.match(rf"\s*</?({_TALK_TAGS})[\s/>]", line))

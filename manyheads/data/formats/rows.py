@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, islice, zip_longest
+from os.path import commonprefix
 
 from manyheads.config.corpora import Format, Reading
 from manyheads.data.formats import markup, records
@@ -24,29 +25,34 @@ _BY_SUFFIX: dict[str, Format] = {
     ".tmx": "tmx",
     ".sgm": "sgml",
     ".sgml": "sgml",
+    ".xml": "sgml",  # or what its first tag says
 }
 _FEW_MEMBERS = 20  # a tar with more is a WebDataset shard
 
 
-def read_rows(file: Input, sides: Sequence[Side], reading: Reading) -> Iterator[Row]:
+def read_rows(file: Input, sides: Sequence[Side], reading: Reading, keep_all: bool = False) -> Iterator[Row]:
+    """With `keep_all`, a row's number matters: none is left out as blank, as a title or for lack of a side."""
+    if not file.path.is_file() and (reading.format or _format_by_name(file, sides)) != "text":
+        raise UserError(f"{file} is a pipe, and only plain text can be read from one: save it as a file")
     if file.is_archive and reading.format != "webdataset" and (members := _corpus_in(file, sides)):
         if len(members) == 1:
-            return read_rows(members[0], sides, reading)
+            return read_rows(members[0], sides, reading, keep_all)
         return read_side_by_side([[member] for member in members], sides, reading)
     encoding = reading.encoding
-    match kind := reading.format or _format_of(file, sides):
+    match kind := _format_of(file, sides, reading):
         case "tsv" | "csv":
-            return read_table(file, sides, reading, kind == "csv")
+            return read_table(file, sides, reading, kind == "csv", keep_all)
         case "jsonl":
             return records.select(file, records.json_lines(file, encoding), sides)
         case "parquet":
             return records.parquet_rows(file, sides)
         case "webdataset":
-            return records.select(file, records.webdataset_samples(file), sides)
+            rows = records.select(file, records.webdataset_samples(file), sides)
+            return rows if reading.format else _of_one_line(file, rows)
         case "tmx":
-            return records.select(file, markup.tmx_units(file, encoding), sides, may_lack=True)
+            return records.select(file, markup.tmx_units(file, encoding), sides, may_lack=not keep_all)
         case "wmt-xml":
-            return records.select(file, markup.wmt_segments(file, encoding), sides, may_lack=True)
+            return records.select(file, markup.wmt_segments(file, encoding), sides, may_lack=not keep_all)
     if len(sides) > 1:
         raise UserError(f"{file} holds one language: give the corpus as `source` and `target`, and not as `path`")
     if kind == "sgml":
@@ -56,14 +62,11 @@ def read_rows(file: Input, sides: Sequence[Side], reading: Reading) -> Iterator[
 
 def read_side_by_side(files: Sequence[Sequence[Input]], sides: Sequence[Side], reading: Reading) -> Iterator[Row]:
     """Row n of each side's files together. One side may end in more blank lines than another."""
-    if len(set(map(len, files))) > 1:
-        counts = " but ".join(f"{len(side)} like {side[0]}" for side in files)
-        raise UserError(f"the patterns must match as many files each, and match {counts}")
-    for group in zip(*files, strict=True):
-        if all((reading.format or _format_of(file, sides[:1])) == "sgml" for file in group):
-            _check_segments_pair(group, reading)
+    for group in _matched_up(files, sides):
+        check_segments_pair(group, reading)
         columns = [
-            chain.from_iterable(read_rows(file, [side], reading)) for file, side in zip(group, sides, strict=True)
+            chain.from_iterable(read_rows(file, [side], reading, keep_all=True))
+            for file, side in zip(group, sides, strict=True)
         ]
         rows = zip_longest(*columns)
         for whole_rows, row in enumerate(rows):
@@ -71,6 +74,31 @@ def read_side_by_side(files: Sequence[Sequence[Input]], sides: Sequence[Side], r
                 _check_the_rest(group, whole_rows, chain([row], rows))
                 break
             yield row
+
+
+def _matched_up(files: Sequence[Sequence[Input]], sides: Sequence[Side]) -> list[tuple[Input, ...]]:
+    """By the part of their names that the wildcards stand for, without any language in it."""
+    languages = "|".join(re.escape(side.lang) for side in sides if side.lang)
+    by_name = []
+    for matches in files:
+        names = [re.sub(rf"(?<![a-z])({languages})(?![a-z])", "", str(file)) for file in matches]
+        head, tail = (len(commonprefix([name[::step] for name in names])) for step in (1, -1))  # noqa: RUF071
+        by_name.append(sorted(zip((name[head : max(len(name) - tail, head)] for name in names), matches, strict=True)))
+    for entries in zip_longest(*by_name):
+        if None in entries or len({name for name, _ in entries}) > 1:
+            found = " and ".join(str(entry[1]) if entry else "nothing" for entry in entries)
+            raise UserError(f"the patterns must match files of like names, and would pair {found}")
+    return list(zip(*([file for _, file in entries] for entries in by_name), strict=True))
+
+
+def _of_one_line(archive: Input, rows: Iterable[Row]) -> Iterator[Row]:
+    for row in rows:
+        if all("\n" in text.strip() for text in row):
+            raise UserError(
+                f"{archive} holds whole files, and not a sentence in each: name its members, as in {archive}/NAME. "
+                "If it is a WebDataset shard of paragraphs, set `format: webdataset`"
+            )
+        yield row
 
 
 def _check_the_rest(files: Sequence[Input], whole_rows: int, rest: Iterable[Row]) -> None:
@@ -83,20 +111,26 @@ def _check_the_rest(files: Sequence[Input], whole_rows: int, rest: Iterable[Row]
         raise UserError(f"{sizes}: these files must pair line by line")
 
 
-def _check_segments_pair(files: Sequence[Input], reading: Reading) -> None:
+def check_segments_pair(files: Sequence[Input], reading: Reading) -> None:
+    """Of those among the files that are SGML."""
+    files = [file for file in files if file.path.is_file() and _format_of(file, [Side("target")], reading) == "sgml"]
     for segments in zip(*(markup.sgml_segments(file, reading.encoding) for file in files), strict=False):
         if len({place for place, _ in segments}) > 1:
             places = " but ".join(f"{file} has {place}" for file, (place, _) in zip(files, segments, strict=True))
             raise UserError(f"at the same point, {places}: these files must hold the same documents in the same order")
 
 
-def _format_of(file: Input, sides: Sequence[Side]) -> Format:
+def _format_of(file: Input, sides: Sequence[Side], reading: Reading) -> Format:
+    if reading.format or file.name.suffix != ".xml":
+        return reading.format or _format_by_name(file, sides)
+    with file.open() as stream:
+        head = stream.read(1 << 16).replace(b"\0", b"")
+    return "tmx" if b"<tmx" in head else "wmt-xml" if b"<dataset" in head else "sgml"
+
+
+def _format_by_name(file: Input, sides: Sequence[Side]) -> Format:
     if file.is_archive:
         return "webdataset"
-    if file.name.suffix == ".xml":
-        with file.open() as stream:
-            head = stream.read(1 << 16).replace(b"\0", b"")
-        return "tmx" if b"<tmx" in head else "wmt-xml" if b"<dataset" in head else "sgml"
     if file.name.suffix in _BY_SUFFIX:
         return _BY_SUFFIX[file.name.suffix]
     if len(sides) > 1 or sides[0].column:
@@ -113,11 +147,11 @@ def _corpus_in(archive: Input, sides: Sequence[Side]) -> list[Input]:
     names = list(islice(archive.members(), _FEW_MEMBERS + 1))
     members = [Input(archive.path, name) for name in names]
     members = [member for member in members if not re.match("readme|licen[cs]e|_about", member.name.name)]
-    by_side = [side.candidates([member.name.name for member in members]) for side in sides]
+    by_side = [side._replace(column=None).candidates([member.name.name for member in members]) for side in sides]
     if len(members) == 1:
         return members
     if len(names) <= _FEW_MEMBERS and all(len(places) == 1 for places in by_side):
         return [members[place] for (place,) in by_side]
-    if archive.name.suffix == ".zip":
+    if archive.name.suffix == ".zip" or any(member.name.suffix in (".tsv", ".csv") for member in members):
         raise UserError(f"{archive} holds {', '.join(names) or 'nothing'}: name a member, as in {archive}/NAME")
     return []

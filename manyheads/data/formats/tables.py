@@ -12,6 +12,7 @@ from manyheads.config.corpora import Reading
 from manyheads.data.formats.columns import Side, choose, not_found
 from manyheads.data.formats.inputs import Input
 from manyheads.data.formats.text import MAX_LINE_CHARACTERS, read_lines
+from manyheads.data.languages import code_of_tag
 from manyheads.errors import UserError
 
 log = logging.getLogger(__name__)
@@ -25,7 +26,9 @@ _Row = tuple[int, list[str]]  # its first line's number, and its cells
 csv.field_size_limit(MAX_LINE_CHARACTERS)
 
 
-def read_table(file: Input, sides: Sequence[Side], reading: Reading, is_csv: bool) -> Iterator[tuple[str, ...]]:
+def read_table(
+    file: Input, sides: Sequence[Side], reading: Reading, is_csv: bool, keep_all: bool
+) -> Iterator[tuple[str, ...]]:
     lines = read_lines(file, reading.encoding)
     head = list(islice(lines, _SAMPLE_ROWS))
     delimiter = reading.delimiter
@@ -35,14 +38,20 @@ def read_table(file: Input, sides: Sequence[Side], reading: Reading, is_csv: boo
     quoted = reading.quoted
     if quoted is None:
         quoted = delimiter != "\t" or _has_quoting(read_lines(file, reading.encoding))
-    rows = (row for row in _split(chain(head, lines), delimiter, quoted, file) if any(map(str.strip, row[1])))
-    if not (first := list(islice(rows, _SAMPLE_ROWS))):
+    rows = _split(chain(head, lines), delimiter, quoted, file)
+    first = list(islice(rows, _SAMPLE_ROWS))
+    while not any(_has_text(cells) for _, cells in first) and (more := list(islice(rows, _SAMPLE_ROWS))):
+        first = first + more if keep_all else more
+    if not (sample := [row for row in first if _has_text(row[1])]):
         return
-    start, places, width = _find_columns(first, sides, reading, file)
+    last_heading, places, width = _find_columns(sample, sides, reading, file, may_have_title=not keep_all)
+    lengths = {width, _usual_length([row for row in sample if row[0] > last_heading] or sample, sides)}
     skipped = 0
-    for line, cells in chain(first[start:], rows):
-        # A surplus cell may be half of a sentence, and then every column after it has moved.
-        if len(cells) > max(places) and not any(map(str.strip, cells[width:])):
+    for line, cells in chain(first, rows):
+        if line <= last_heading or not _has_text(cells):
+            yield from [("",) * len(sides)] * (keep_all and line > last_heading)
+        # A cell more or less moves every column after it, and may be half of a sentence.
+        elif len(cells) > max(places) and (len(cells) in lengths or width <= 2) and not _has_text(cells[width:]):
             yield tuple(cells[place] for place in places)
         elif reading.skip_ragged_rows:
             skipped += 1
@@ -54,6 +63,15 @@ def read_table(file: Input, sides: Sequence[Side], reading: Reading, is_csv: boo
             )
     if skipped:
         log.warning("%s: left out %d ragged rows", file, skipped)
+
+
+def _has_text(cells: list[str]) -> bool:
+    return any(map(str.strip, cells))
+
+
+def _usual_length(rows: list[_Row], sides: Sequence[Side]) -> int:
+    counts = Counter(len(cells) for _, cells in rows)
+    return max(counts, key=lambda length: (length >= len(sides), counts[length], -length))
 
 
 def _find_delimiter(head: list[str], is_csv: bool, file: Input) -> str:
@@ -78,19 +96,18 @@ def _has_quoting(lines: Iterable[str]) -> bool:
     """Whether a TSV's quotation marks are a spreadsheet's, and not part of its sentences.
 
     They are if they always wrap whole cells within a line, and either some hide a quote or a tab, or all cells
-    have them. So an unpaired quote never joins rows.
+    have them, or just those with a comma do. So an unpaired quote never joins rows.
     """
     well_formed = re.compile(rf'(?:{_QUOTED_CELL}|[^"\t]*+)(?:\t(?:{_QUOTED_CELL}|[^"\t]*+))*+')
-    hides_something, all_quoted = False, True
+    hides_something, all_quoted, only_commas = False, True, True
     for line in filter(str.strip, lines):
-        if '"' not in line:
-            all_quoted = False
-        elif not well_formed.fullmatch(line):
+        if '"' in line and not well_formed.fullmatch(line):
             return False
-        else:
-            hides_something |= any(re.search('["\t]', cell[1:-1]) for cell in re.findall(_QUOTED_CELL, line))
-            all_quoted &= not re.sub(_QUOTED_CELL, "", line).strip()
-    return hides_something or all_quoted
+        wrapped, bare = (re.findall(_QUOTED_CELL, line), re.sub(_QUOTED_CELL, "", line)) if '"' in line else ([], line)
+        hides_something = hides_something or any(re.search('["\t]', cell[1:-1]) for cell in wrapped)
+        all_quoted = all_quoted and not bare.strip()
+        only_commas = only_commas and "," not in bare and all("," in cell for cell in wrapped)
+    return hides_something or all_quoted or only_commas
 
 
 def _split(lines: Iterable[str], delimiter: str, quoted: bool, file: Input) -> Iterator[_Row]:
@@ -110,34 +127,42 @@ def _split(lines: Iterable[str], delimiter: str, quoted: bool, file: Input) -> I
         ) from None
 
 
-def _find_columns(rows: list[_Row], sides: Sequence[Side], reading: Reading, file: Input) -> tuple[int, list[int], int]:
-    """How many rows come before the text, each side's column, and the count of columns."""
-    counts = Counter(len(cells) for _, cells in rows)
-    width = max(counts, key=lambda cells: (cells >= len(sides), counts[cells], -cells))
-    title = next((number for number, (_, cells) in enumerate(rows) if width == 1 or any(map(str.strip, cells[1:]))), 0)
+def _find_columns(
+    rows: list[_Row], sides: Sequence[Side], reading: Reading, file: Input, may_have_title: bool
+) -> tuple[int, list[int], int]:
+    """The line of the header or title, if any; each side's column; and the count of columns."""
+    width = _usual_length(rows, sides)
+    # A title has only its first cell. Many such rows are sentences with no translation.
+    start = next((n for n, (_, cells) in enumerate(rows[:_HEADER_ROWS]) if width == 1 or _has_text(cells[1:])), 0)
     numbered = all(side.number is not None for side in sides)
-    for number, (line, cells) in enumerate(rows[:_HEADER_ROWS] if reading.header is not False else []):
-        # Only a title may stand above a header: a later row that looks like one is text.
+    for line, cells in rows[: start + 1] if reading.header is not False else []:
         is_header = not numbered or (_names_all(cells, sides) and not _names_all(rows[-1][1], sides))
         if is_header and (places := choose(cells, sides, f"{file}, line {line}")):
-            return number + 1, places, len(cells)
-        if number == title:
-            break
-    line, cells = rows[title]
+            return line, places, len(cells)
+    line, cells = rows[start]
+    places = None
     if numbered:
         places = choose([""] * width, sides, "")
-    elif not any(side.column for side in sides) and not any("".join(row[2:width]).strip() for _, row in rows):
+    elif not any(side.column for side in sides) and not any(_has_text(row[2:width]) for _, row in rows):
         width = min(width, 2)
-        places = [int(side.role == "target" and width == 2) for side in sides]
-    else:
-        places = None
+        if reading.header is not None or not _is_another_header(cells[:2], sides):
+            places = [int(side.role == "target" and width == 2) for side in sides]
     if not places or len(set(places)) < len(sides):
         raise not_found(cells, sides, f"{file}, line {line}")
-    if title > _HEADER_ROWS:
-        title = 0  # too many for a title: they are text with no translation, or ragged rows
-    for line, cells in rows[:title]:
+    if reading.header:
+        return line, places, width
+    titles = rows[:start] if may_have_title else []
+    for line, cells in titles:
         log.warning("%s, line %d is taken for a title: %s", file, line, cells[0][:60])
-    return title + bool(reading.header), places, width
+    return (titles[-1][0] if titles else 0), places, width
+
+
+def _is_another_header(cells: list[str], sides: Sequence[Side]) -> bool:
+    """One that names a side in the other's place, or beside a language that was not asked for."""
+    if len(cells) < 2 or len(sides) < 2:
+        return False
+    is_reversed = any(map(Side.is_heading, sides, cells[::-1]))
+    return is_reversed or (any(map(Side.is_heading, sides, cells)) and all(map(code_of_tag, cells)))
 
 
 def _names_all(cells: list[str], sides: Sequence[Side]) -> bool:

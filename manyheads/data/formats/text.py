@@ -2,7 +2,7 @@
 
 import codecs
 from collections.abc import Iterable, Iterator
-from itertools import chain
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +22,11 @@ _BYTE_ORDER_MARKS = {
 
 def read_lines(file: Path | Input, encoding: str | None = None) -> Iterator[str]:
     with (file if isinstance(file, Input) else Input(file)).open() as stream:
-        yield from chain.from_iterable(lines_as_they_come(stream, file, encoding))
+        lines = chain.from_iterable(lines_as_they_come(stream, file, encoding))
+        first = list(islice(lines, 2))
+        if len(first) == 1 and first[0].count("\r") > 1:
+            raise UserError(f"{file} ends in a line feed, but has only carriage returns before it: use one kind")
+        yield from chain(first, lines)
 
 
 def lines_as_they_come(stream: Any, origin: object, encoding: str | None = None) -> Iterator[list[str]]:
