@@ -60,7 +60,8 @@ def measure(config: Config, grid: Grid) -> dict[str, float]:
         with peak(results, "step", baseline):
             learner.update(next(steps))
         with peak(results, "save", baseline):
-            checkpoints.save(progress)
+            checkpoints.save(progress, in_background=False)
+            checkpoints.finish()
     with peak(results, "load", baseline):
         checkpoints.restore(progress)
     everyone = grid.world.gather(results)

@@ -1,12 +1,13 @@
 # English-German on Multi30k (Elliott et al., 2016; for research and education), sized for 2 CPU cores.
 extends: tiny
-model: {dropout: 0.2}
-optimizer: {lr: 0.006, warmup_steps: 400, schedule: linear, decay_fraction: 0.7, weight_decay: 0.05}
+# transformers has no model with rotary positions and SwiGLU: this one exports to CTranslate2 only.
+model: {decoder_layers: 3, d_ff: 224, positions: rotary, activation: swiglu, dropout: 0.2}
+optimizer: {lr: 0.006, warmup_steps: 400, schedule: linear, decay_fraction: 0.7, weight_decay: 0.1}
 train:
-  steps: 4900
+  steps: 6600
   batch_tokens: 1536
   log_every: 100
-  validate_every: 1000
+  validate_every: 2200
   checkpoint_every: 100
 decode: {length_penalty: 1.4}
 score: {tokenised: lower-cased}
