@@ -116,4 +116,4 @@ class Decoding:
             scores = model.project(log_probabilities, x)
         else:
             scores = torch.empty(len(parents), model.vocab_size, device=parents.device)
-        return pipeline.broadcast_(scores, pipeline.size - 1)
+        return pipeline.broadcast_(scores.contiguous(), pipeline.size - 1) if pipeline.size > 1 else scores
