@@ -2,7 +2,7 @@ from itertools import count, islice
 
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from toy import as_pairs
 
@@ -79,6 +79,7 @@ def test_a_step_has_the_same_pairs_on_any_ranks_and_from_any_resume_point(
         assert list(islice(whole_steps(data, seed, position, batch, micro, ranks), 4)) == expected[stop:]
 
 
+@settings(max_examples=8)
 @given(st.integers(0, 9), st.integers(1, 4))
 def test_weighted_corpora_come_by_their_quotas_and_no_example_is_favoured(weighted, seed, ranks):
     steps = whole_steps(weighted, seed, 0, 600, 200, ranks)

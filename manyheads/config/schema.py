@@ -167,7 +167,7 @@ class TrainConfig(Section):
     keep_checkpoints: PositiveInt = 5
     max_skipped_steps: PositiveInt = 25
     init_from: AbsolutePath | None = None
-    freeze: Annotated[list[str], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)] = []
+    freeze: Annotated[tuple[str, ...], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)] = ()
 
     @model_validator(mode="after")
     def _best_is_measured(self) -> Self:
