@@ -9,7 +9,7 @@ train:
   log_every: 100
   validate_every: 2000
   checkpoint_every: 100
-decode: {length_penalty: 1.4}
+decode: {beam: 6, length_penalty: 1.4}
 score: {tokenised: lower-cased}
 data:
   source_lang: en
