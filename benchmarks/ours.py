@@ -21,11 +21,15 @@ from manyheads.training.learner import Learner
 from manyheads.training.trial import try_largest_step
 
 
+def keep_to_one_core(grid: Grid) -> None:
+    os.sched_setaffinity(0, [sorted(os.sched_getaffinity(0))[grid.world.rank]])
+    torch.set_num_threads(1)
+
+
 def training(config: Config, warm_up: int, steps: int, one_core: bool, grid: Grid) -> dict[str, float]:
     """Target tokens a second, with loading and the optimizer; and the peak resident MiB."""
     if one_core:
-        os.sched_setaffinity(0, [sorted(os.sched_getaffinity(0))[grid.world.rank]])
-        torch.set_num_threads(1)
+        keep_to_one_core(grid)
     reuse_freed_memory(cpu_model_bytes(config))
     learner = Learner(config, grid)
     if not warm_up:  # steps too long to spare one: the trial that every run begins with serves
@@ -73,6 +77,7 @@ def decoding(model: Path, sources: list[list[int]], batch: int, grid: Grid) -> d
 
 def product_peak(grid: Grid) -> float:
     """GFLOP/s of large fp32 products, on all ranks at once: the sum of each one's median."""
+    keep_to_one_core(grid)  # new processes can share one for longer than this takes
     matrix, seconds = torch.randn(1024, 1024), []
     grid.world.gather(None)
     for _ in range(21):

@@ -40,7 +40,8 @@ on_ranks = partial(LocalJob().on_ranks, preload=TRAINING_MODULES)
 
 def config_of(size: str, folder: Path, text: str, *overrides: str) -> Config:
     """On Multi30k with 8,000 pieces, or on synthetic ids of news length with 32,000. Post-norm, as MarianMT is."""
-    places = [f"run_dir={folder / size}", f"data.dir={folder / text}", "model.norm=post", "model.dropout=0.1"]
+    run_dir = tempfile.mkdtemp(dir=folder)
+    places = [f"run_dir={run_dir}", f"data.dir={folder / text}", "model.norm=post", "model.dropout=0.1"]
     config = load_config(size, [*places, *overrides])
     if text == "multi30k":
         config = config.model_copy(update={"data": load_config(text, [places[1], "data.vocab_size=8000"]).data})
