@@ -68,8 +68,12 @@ def _save(path: Path, pieces: list[Piece]) -> None:
     arrays = {
         name: values.reshape(shape) if len(values) == math.prod(shape) else values for name, shape, _, values in pieces
     }
+    save_arrays(arrays, path)
+
+
+def save_arrays(arrays: dict[str, np.ndarray], path: Path, metadata: dict[str, str] | None = None) -> None:
     try:
-        save_file(arrays, path)
+        save_file(arrays, path, metadata)
     except SafetensorError as error:
         raise OSError(errno.EIO, str(error), str(path)) from None
     path.chmod(path.parent.stat().st_mode & 0o666)  # safetensors makes its files private

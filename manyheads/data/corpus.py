@@ -39,10 +39,13 @@ class Corpus:
     def missing_files(self) -> list[Path]:
         return [file for file in self.entry.files if isinstance(file, Path) and not find_inputs(file)]
 
-    def inputs(self) -> list[list[Input]]:
-        """For each file of the entry, what it matches on this machine, downloaded if need be."""
+    def check_files_are_there(self) -> None:
         for path in self.missing_files():
             raise UserError(f"{self.key}: there is no file {path}")
+
+    def inputs(self) -> list[list[Input]]:
+        """For each file of the entry, what it matches on this machine, downloaded if need be."""
+        self.check_files_are_there()
         return [_downloaded(file) if isinstance(file, Download) else find_inputs(file) for file in self.entry.files]
 
     def size(self) -> int:

@@ -42,8 +42,7 @@ def check_inputs(data: DataConfig, folder: Path) -> None:
         if not getattr(data, name):
             raise UserError(f"data.{name} is not set. A config needs data.source_lang, target_lang and train")
     for corpus in [*training_corpora(data), *validation_corpora(data), *evaluation_corpora(data).values()]:
-        for path in corpus.missing_files():
-            raise UserError(f"{corpus.key}: there is no file {path}")
+        corpus.check_files_are_there()
         for file in corpus.entry.files:
             if isinstance(file, Path) and file.is_fifo():
                 raise UserError(f"{corpus.key}: {file} is a pipe, and a corpus is read more than once")

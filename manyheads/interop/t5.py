@@ -15,14 +15,14 @@ from manyheads.data.tokenizer import BOS, EOS, PAD, TOKENIZER_FILE
 from manyheads.errors import UserError
 from manyheads.files import new_folder, sha256_of_file
 from manyheads.interop.t5_tokenizer import read_json, t5_tokenizer
-from manyheads.interop.weights import SUBLAYERS, fuse
-from manyheads.model.costs import RELATIVE_BUCKETS, parameter_count
+from manyheads.interop.weights import SIDES, SUBLAYERS, fuse
+from manyheads.model.costs import RELATIVE_BUCKETS, RELATIVE_REACH, parameter_count
 
 ACTIVATIONS = {"relu": "relu", "gelu": "gelu", "silu": "swish", "gated-gelu": "geglu", "gated-silu": "swiglu"}
 MODULES = {"self_attention": "SelfAttention", "cross_attention": "EncDecAttention", "feed_forward": "DenseReluDense"}
 FIXED = {
     "relative_attention_num_buckets": RELATIVE_BUCKETS,
-    "relative_attention_max_distance": 128,
+    "relative_attention_max_distance": RELATIVE_REACH,
     "layer_norm_epsilon": 1e-6,
 }
 _FILES = ["config.json", "model*.safetensors", "model.safetensors.index.json", "spiece.model", "tokenizer.json"]
@@ -143,7 +143,7 @@ def _weights(tensors: _Tensors, model: ModelConfig, rows: list[Any]) -> Iterator
     yield "embeddings.shared.weight", tensors["shared.weight"][rows]
     if model.tie_embeddings == "inputs":
         yield "embeddings.output.weight", tensors["lm_head.weight"][rows]
-    for stack, side in (("encoder", "source"), ("decoder", "target")):
+    for stack, side in SIDES.items():
         yield f"{stack}_norm.weight", tensors[f"{stack}.final_layer_norm.weight"]
         bias = tensors[f"{stack}.block.0.layer.0.SelfAttention.relative_attention_bias.weight"]
         yield f"positions.{side}.weight", bias.T

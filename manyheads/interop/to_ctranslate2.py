@@ -9,8 +9,8 @@ import sentencepiece
 from manyheads.checkpoint.model_folder import ModelFolder
 from manyheads.config.schema import ModelConfig
 from manyheads.data.tokenizer import BOS, EOS, TOKENIZER_FILE, UNK, Tokenizer
-from manyheads.interop.t5 import FIXED
 from manyheads.interop.weights import SIDES, Affine, Sublayer, Weights
+from manyheads.model.costs import RELATIVE_REACH
 
 PACKAGE = "ctranslate2"
 
@@ -96,7 +96,7 @@ def _set_sublayer(layer: Any, sublayer: Sublayer, weights: Weights) -> None:
         spec.queries_scale = model.key_size**-0.5
         if is_self and model.positions == "relative":
             spec.relative_attention_bias = np.ascontiguousarray(weights.positions(sublayer.stack))
-            spec.relative_attention_max_distance = np.int32(FIXED["relative_attention_max_distance"])
+            spec.relative_attention_max_distance = np.int32(RELATIVE_REACH)
     _set_norm(spec.layer_norm, sublayer.norm)
 
 

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from manyheads.checkpoint.model_folder import ModelFolder
-from manyheads.checkpoint.tensors import FILE_BYTES
+from manyheads.checkpoint.tensors import FILE_BYTES, save_arrays
 from manyheads.config.schema import ModelConfig
 from manyheads.data.tokenizer import BOS, EOS, PAD, UNK, Tokenizer
 from manyheads.interop import t5
@@ -43,7 +43,8 @@ def write(folder: ModelFolder, tokenizer: bytes, output: Path, precision: str) -
     weights, card = Weights(folder), folder.card
     config, tensors = (_t5 if card.model.positions == "relative" else _marian_family)(weights)
     _save_shards(tensors, output)
-    pieces = Tokenizer(folder.tokenizer_file).pieces(range(card.vocab_size))
+    ours = Tokenizer(folder.tokenizer_file)
+    pieces = ours.pieces(range(card.vocab_size))
     files = {
         "config": config | _SPECIAL_IDS | {"vocab_size": card.vocab_size, "is_encoder_decoder": True},
         "generation_config": {
@@ -51,7 +52,7 @@ def write(folder: ModelFolder, tokenizer: bytes, output: Path, precision: str) -
             "num_beams": card.decode.beam,
             **({"length_penalty": card.decode.length_penalty} if card.decode.beam > 1 else {}),
             "max_length": card.model.max_positions,
-            "suppress_tokens": Tokenizer(folder.tokenizer_file).never_written,
+            "suppress_tokens": ours.never_written,
             "begin_suppress_tokens": [EOS],
         },
         # Marian's tokenizer is the one that runs any SentencePiece model as it is.
@@ -148,15 +149,12 @@ def _t5_tensors(weights: Weights, is_tied: bool) -> _Tensors:
 
 
 def _save_shards(tensors: Iterable[tuple[str, np.ndarray]], output: Path) -> None:
-    from safetensors.numpy import save_file
-
     files: dict[str, str] = {}
     pending: dict[str, np.ndarray] = {}
 
     def flush() -> None:
         path = output / f"model-{len(set(files.values())) + 1:05d}.safetensors"
-        save_file(pending, path, {"format": "pt"})
-        path.chmod(output.stat().st_mode & 0o666)  # safetensors makes its files private
+        save_arrays(pending, path, {"format": "pt"})
         files.update(dict.fromkeys(pending, path.name))
         pending.clear()
 

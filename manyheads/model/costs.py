@@ -7,6 +7,7 @@ import numpy as np
 from manyheads.config.schema import ModelConfig
 
 RELATIVE_BUCKETS = 32
+RELATIVE_REACH = 128  # beyond this, all distances share a bucket
 # Logits in a chunk of the loss: on a CPU few enough for its cache, on a GPU enough to fill it.
 LOSS_CHUNK_LOGITS = {"cpu": 1 << 21, "cuda": 1 << 27}
 LOSS_CHUNK_TOKENS = 256  # at least, since each chunk reads the whole matrix

@@ -6,12 +6,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from manyheads.config.schema import ModelConfig
-from manyheads.model.costs import RELATIVE_BUCKETS
+from manyheads.model.costs import RELATIVE_BUCKETS, RELATIVE_REACH
 from manyheads.model.spans import to_device
 from manyheads.parallel.grid import Group
 from manyheads.parallel.parameters import Init, new_parameter
-
-_RELATIVE_REACH = 128  # beyond this, all distances share a bucket
 
 
 def new_positions(config: ModelConfig, group: Group, causal: bool) -> nn.Module:
@@ -70,7 +68,7 @@ class RelativeBias(nn.Module):
         count = RELATIVE_BUCKETS if self.causal else RELATIVE_BUCKETS // 2
         distance = np.maximum(-ahead, 0) if self.causal else abs(ahead)
         near = count // 2  # each of these has a bucket; further ones share buckets that widen geometrically
-        far = near + np.log(np.maximum(distance, near) / near) / np.log(_RELATIVE_REACH / near) * near + 1e-9
+        far = near + np.log(np.maximum(distance, near) / near) / np.log(RELATIVE_REACH / near) * near + 1e-9
         bucket = np.where(distance < near, distance, np.minimum(far.astype(np.int64), count - 1))
         bucket += count * (ahead > 0) * (not self.causal)
         return F.embedding(to_device(bucket, self.weight.device), self.weight.T).permute(2, 0, 1)
