@@ -2,8 +2,8 @@
 
 python benchmarks/speed.py [--rounds 3] [CASE ...]
 
-The cases are tiny, base, memory, decode, scaling and checkpoint; on a GPU, gpu-base and gpu-big. Training speeds are
-real target tokens over wall time, with the optimizer. What the peers need is installed from PyPI into the cache.
+The cases are tiny, base, same-batches, memory, decode, scaling and checkpoint; on a GPU, gpu-base and gpu-big.
+Speeds are real target tokens over wall time, with the optimizer. The peers come from PyPI, into the cache.
 """
 
 import argparse
@@ -55,7 +55,8 @@ def config_of(size: str, folder: Path, text: str, *overrides: str) -> Config:
 
 def training(config: Config, warm_up: int, steps: int, peers: list[str], layout: Layout | None = None) -> Runners:
     manifest = Manifest.of(config.data_dir)
-    window, _ = next(Order.of(config).windows(0))
+    window, order = next(Order.of(config).windows(0))
+    window = window.take(order)
     sides = (
         [ids.tolist() for ids in np.split(side.tokens, side.starts[1:])] for side in (window.source, window.target)
     )
@@ -78,6 +79,7 @@ def training(config: Config, warm_up: int, steps: int, peers: list[str], layout:
     everyone = {
         "MarianMT": partial(peer, "transformers", "marian.py", 1),
         "MarianMT, a process a core": partial(peer, "transformers", "marian.py", core_count()),
+        "MarianMT, our batches": lambda n: run_peer("transformers", "marian.py", job | {"round": n}, "same"),
         "Eole": partial(peer, "eole", "eole_train.py", 1),
     }
     work = partial(ours.training, config, warm_up, steps, False)
@@ -144,6 +146,9 @@ def run_case(case: str, rounds: int, folder: Path) -> None:
         config = config_of(case, folder, "multi30k", "train.batch_tokens=2048")
         counts = (3, 20) if case == "tiny" else (1, 3)
         report(training(config, *counts, ["MarianMT", "MarianMT, a process a core", "Eole"]), rounds, config=config)
+    elif case == "same-batches":
+        config = config_of("tiny", folder, "multi30k", "train.batch_tokens=2048")
+        report(training(config, 3, 20, ["MarianMT, our batches"]), rounds)
     elif case in ("gpu-base", "gpu-big"):
         config = config_of(case[4:], folder, "news", "train.micro_batch_tokens=25000")
         report(training(config, 5, 30, ["MarianMT"], Layout()), rounds, config=config)
@@ -161,7 +166,7 @@ def run_case(case: str, rounds: int, folder: Path) -> None:
 
 
 def main() -> None:
-    on_cpu = ["tiny", "base", "memory", "decode", "scaling", "checkpoint"]
+    on_cpu = ["tiny", "base", "same-batches", "memory", "decode", "scaling", "checkpoint"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("cases", nargs="*", default=on_cpu)

@@ -1,6 +1,7 @@
 """transformers' MarianMT in a bare loop with fused Adam, which is faster than its Trainer. See ../speed.py.
 
-Its batches are built beforehand, and from sentences of like length, so that little of them is padding.
+Its batches are built beforehand, and from sentences of like length, so that little of them is padding; or,
+with the argument `same`, they are those of manyheads, each padded whole.
 """
 
 import json
@@ -22,7 +23,7 @@ PAD, BOS, EOS = 0, 2, 3
 def batches(pairs: list, tokens: int) -> list[list]:
     """Each has at most this many real tokens on a side, as ours do."""
     found, used = [[]], (0, 0)
-    for pair in sorted(pairs, key=lambda pair: (max(map(len, pair)), len(pair[1]))):
+    for pair in pairs:
         used = [count + len(side) for count, side in zip(used, pair, strict=True)]
         if max(used) > tokens:
             found.append([])
@@ -56,11 +57,16 @@ def main(job: dict) -> None:
         )
     adam = torch.optim.AdamW(model.parameters(), 1e-4, (0.9, 0.98), 1e-9, fused=True)
 
-    every = batches(json.loads(Path(job["folder"], "pairs.json").read_text()), job["batch_tokens"])
-    spread = [every[len(every) * (2 * n + 1) // (2 * job["steps"])] for n in range(job["steps"])]  # over all lengths
-    random.Random(0).shuffle(spread)
+    pairs = json.loads(Path(job["folder"], "pairs.json").read_text())
+    if sys.argv[2:] == ["same"]:
+        chosen = batches(pairs, job["batch_tokens"])[: job["warm_up"] + job["steps"]]
+    else:
+        every = batches(sorted(pairs, key=lambda pair: (max(map(len, pair)), len(pair[1]))), job["batch_tokens"])
+        spread = [every[len(every) * (2 * n + 1) // (2 * job["steps"])] for n in range(job["steps"])]  # all lengths
+        random.Random(0).shuffle(spread)
+        chosen = [every[len(every) // 2]] * job["warm_up"] + spread
     steps = []
-    for batch in [every[len(every) // 2]] * job["warm_up"] + spread:
+    for batch in chosen:
         source, labels = (
             pad_sequence([torch.tensor(pair[side]) for pair in batch[rank::ranks]], True, padding).to(device)
             for side, padding in ((0, PAD), (1, -100))
