@@ -39,7 +39,7 @@ def slurm(cluster):
 def run(tmp_path):
     yield tmp_path / "run"
     for log in tmp_path.rglob("*.out"):  # pytest shows these if the test has failed
-        print(f"==> {log}\n{log.read_text()[-12000:]}")
+        print(f"==> {log}\n" + re.sub(r"(?m)^(step .*\n)+", r"\1", log.read_text())[-12000:])
 
 
 def try_submit(slurm, config, run, *arguments, **settings):
@@ -115,6 +115,15 @@ def test_a_time_limit_warning_costs_no_step(slurm, small, unbroken, run):
     send(ranks, signal.SIGCONT)
     wait_for_the_end(slurm)
     assert_ends_as_unbroken(slurm, run, unbroken, repeated_steps=False)
+
+
+def test_a_launcher_that_fails_once_training_is_done_costs_no_restart(slurm, small, run):
+    # `start_node` ends by becoming torchrun. Here it waits for it instead, and then fails.
+    submit(slurm, small, run, "train.steps=2", setup=['exec() { "$@"; exit 7; }', "export -f exec"])
+    wait_for_the_end(slurm)
+    assert "exit code 7" in log_of(run)
+    (found,) = status(slurm, run)
+    assert (found["state"], found["restarts"]) == ("finished", 0)
 
 
 def test_a_job_that_misses_the_warning_is_requeued_at_the_limit(slurm, small, unbroken, run):

@@ -42,14 +42,15 @@ class _Commands(click.Group):
     def list_commands(self, context: click.Context) -> list[str]:
         return list(self.commands)
 
-    def invoke(self, context: click.Context) -> Any:
+    def invoke(self, context: click.Context) -> None:
         from manyheads.launcher.job import current_job
         from manyheads.launcher.logs import log_to_console
 
         job = context.obj = current_job()
         log_to_console(job.rank)
         try:
-            return super().invoke(context)
+            super().invoke(context)
+            job.finish()
         except Failure as failure:
             job.fail(failure)
         except KeyboardInterrupt:

@@ -15,6 +15,7 @@ from manyheads.training.stopping import leave_marker
 if TYPE_CHECKING:  # these import torch, which a command may never need
     from manyheads.launcher.layout import Layout
     from manyheads.launcher.rank import Rank, Work
+    from manyheads.parallel.grid import Group
 
 log = logging.getLogger(__name__)
 
@@ -42,6 +43,9 @@ class LocalJob:
 
         return start_local_ranks(work, layout, self.timeout, preload)
 
+    def finish(self) -> None:
+        """The command has done its work."""
+
     def fail(self, failure: Failure) -> NoReturn:
         _report(failure)
         sys.exit(failure.exit_code)
@@ -59,13 +63,24 @@ class TorchrunJob(LocalJob):
         check_devices()
         return Rank.join("env://", self.timeout, self.fail)
 
-    def once(self, action: Callable[[], Result]) -> Result:
+    @property
+    def _everyone(self) -> "Group":
         from manyheads.parallel.grid import Group
 
-        return self._explained(lambda: Group(tuple(range(self._member.count)), self.rank).from_first(action))
+        return Group(tuple(range(self._member.count)), self.rank)
+
+    def once(self, action: Callable[[], Result]) -> Result:
+        return self._explained(lambda: self._everyone.from_first(action))
 
     def on_ranks(self, work: "Work[Result]", layout: "Layout", preload: Sequence[str] = ()) -> Result:
         return self._explained(lambda: self._member.work(work, layout, self.timeout))
+
+    def finish(self) -> None:
+        leave_marker("done")
+        if "_member" in vars(self):
+            self._explained(lambda: self._everyone.gather(None))  # no rank leaves while another may talk to it
+        sys.stdout.flush()
+        os._exit(0)  # a crash as Python tears down the process groups' threads would fail a job that is done
 
     def fail(self, failure: Failure) -> NoReturn:
         if isinstance(failure, Stopped | UserError):

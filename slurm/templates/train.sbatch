@@ -25,7 +25,7 @@ job=${job:-$SLURM_JOB_ID}
 number=${SLURM_RESTART_COUNT:-0}
 echo "=== attempt $((number + 1)) of job $job on $SLURM_JOB_NODELIST, $(date)"
 
-# This script and the ranks talk through files here: it writes `stop`, and they write `stopped` or `refused`.
+# This script and the ranks talk through files here: it writes `stop`; they write `done`, `stopped` or `refused`.
 attempts=$run/slurm/attempts/$job
 attempt=$attempts/$number
 export MANYHEADS_ATTEMPT=$attempt
@@ -108,7 +108,7 @@ if [[ -e $attempt/cancelled ]]; then
     exit 1
 elif [[ -e $attempt/stopped ]]; then
     requeue "saved and stopped"
-elif ((status == 0)); then
+elif ((status == 0)) || [[ -e $attempt/done ]]; then
     exit 0
 elif [[ -e $attempt/refused ]]; then
     echo "Not retrying: the error above would come again"
