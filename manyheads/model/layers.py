@@ -21,7 +21,7 @@ from manyheads.parallel.tensor import SplitInputLinear, SplitOutputLinear
 
 def _gated(gate: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
     """Each unit's gate and value are neighbours, so a tensor split keeps them together."""
-    gates, values = x.unflatten(-1, (-1, 2)).unbind(-1)
+    gates, values = x.unflatten(-1, (-1, 2)).movedim(-1, 0).contiguous()  # a CPU is slow on every other number
     return gate(gates) * values
 
 

@@ -50,7 +50,10 @@ class LearnedPositions(nn.Module):
 def rotate(x: Tensor, sinusoids: Tensor) -> Tensor:
     """Rotary positions: turn each pair of features of [tokens, heads, d_k] by its token's angle for that pair."""
     sin, cos = sinusoids[:, None].unflatten(-1, (-1, 2)).unbind(-1)
-    even, odd = x.unflatten(-1, (-1, 2)).unbind(-1)
+    pairs = x.unflatten(-1, (-1, 2))
+    if x.is_cpu and x.dtype == torch.float32 and not torch.compiler.is_compiling():  # in one pass, and not in seven
+        return torch.view_as_real(torch.view_as_complex(pairs.contiguous()) * torch.complex(cos, sin)).flatten(-2)
+    even, odd = pairs.unbind(-1)
     return torch.stack([even * cos - odd * sin, even * sin + odd * cos], -1).flatten(-2).to(x.dtype)
 
 

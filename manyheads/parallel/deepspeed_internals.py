@@ -8,7 +8,10 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
+
+from manyheads.parallel.grid import Group
 
 # DeepSpeed warns, as it is imported, about each accelerator that the machine lacks.
 logging.getLogger("DeepSpeed").addFilter(lambda record: record.levelno >= logging.ERROR)
@@ -19,6 +22,7 @@ import deepspeed  # noqa: E402
 import deepspeed.runtime.zero.muon.muon_optimizer  # noqa: E402 (else every forked rank imports it in step 1)
 from deepspeed.accelerator import get_accelerator  # noqa: E402
 from deepspeed.runtime.pipe import schedule  # noqa: E402
+from deepspeed.runtime.zero import stage_1_and_2  # noqa: E402
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
 GATHERED_BYTES = 2 << 30  # under ZeRO 3, weights up to this size are kept whole during validation
@@ -30,7 +34,20 @@ def start_deepspeed(device: torch.device) -> None:
     deepspeed.ops.__compatible_ops__ = defaultdict(bool)  # finding out, or using one, would call a C++ compiler
     if device.type == "cpu":
         get_accelerator().is_fp16_supported = lambda: True  # slow without the instructions, but right
+        stage_1_and_2.all_gather_dp_groups = _broadcast_partitions
     deepspeed.init_distributed()
+
+
+def _broadcast_partitions(partitioned_param_groups: list[list[Tensor]], dp_process_group: list[Any], **_: Any) -> None:
+    """gloo's all-gather goes by way of a second copy of the weights, and its broadcast does not."""
+    transfers = [
+        dist.broadcast(partition, group=group, group_src=owner, async_op=True)
+        for partitions, group in zip(partitioned_param_groups, dp_process_group, strict=False)
+        for owner, partition in enumerate(partitions)
+        if len(partitions) > 1
+    ]
+    for transfer in transfers:
+        transfer.wait()
 
 
 def sum_tied_gradients_with(engine: Any, tied: list[nn.Parameter], sum_: Callable[[Any, Tensor], Any]) -> None:
@@ -49,6 +66,41 @@ def mark_for_norm(parameter: Any, is_split: bool, is_tied_copy: bool) -> None:
     """The gradient norm must count every part of a split parameter, and one copy of any other."""
     parameter.tensor_model_parallel = is_split
     parameter.ds_pipe_replicated = is_tied_copy
+
+
+class InPlaceZero:
+    """ZeRO 1 in fp32 with no copies, which on a CPU take a tenth of a step.
+
+    DeepSpeed copies each gradient three times on its way to Adam, and keeps the weights twice. Here gradients add up
+    in one buffer that is laid out as the weights are, and Adam works on this rank's part of both where they lie.
+    """
+
+    def __init__(self, engine: Any, data: Group) -> None:
+        self._zero = zero = engine.optimizer
+        self._data = data
+        for master, working in zip(
+            zero.single_partition_of_fp32_groups, zero.parallel_partitioned_bit16_groups, strict=True
+        ):
+            master.data = working[data.rank].data
+        zero._link_all_hp_params()
+        self._buffers = [torch.zeros_like(weights) for weights in zero.bit16_groups_flat]
+        zero.reduce_gradients = self._reduce
+
+    def clear_gradients(self) -> None:
+        """Before each step."""
+        for buffer, parameters in zip(self._buffers, self._zero.bit16_groups, strict=True):
+            buffer.zero_()
+            for parameter in parameters:
+                parameter.grad = buffer.as_strided(parameter.shape, parameter.stride(), parameter.storage_offset())
+
+    def _reduce(self, **_: Any) -> None:
+        for number, buffer in enumerate(self._buffers):
+            own = self._data.sum_(buffer).view(self._data.size, -1)[self._data.rank]
+            if self._data.size > 1:
+                own /= self._data.size
+            places = (parameter._hp_mapping.hp_fragment_address for parameter in self._zero.params_in_partition[number])
+            parts = [own.narrow(0, place.start, place.numel) for place in places]
+            self._zero.averaged_gradients[number] = stage_1_and_2.GradPartitionBufferGroup(parts, own)
 
 
 class OptimizerState:
@@ -93,7 +145,7 @@ class OptimizerState:
         """The offset of this rank's share in the parameter, the flat partition that holds it, and where."""
         if self._is_stage_3:
             index, start, size = self._zero.grad_position[self._zero.get_param_id(parameter)]
-            offset = size * torch.distributed.get_rank(self._zero.dp_process_group)
+            offset = size * dist.get_rank(self._zero.dp_process_group)
             size = max(min(size, parameter.ds_numel - offset), 0)
         elif (mapping := parameter._hp_mapping) is not None:
             index, offset = mapping.param_group_index, mapping.lp_fragment_address.start

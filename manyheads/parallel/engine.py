@@ -13,13 +13,14 @@ from torch import Tensor, nn
 
 from manyheads.config.schema import Config, OptimizerConfig, Precision
 from manyheads.parallel.deepspeed_internals import (
+    InPlaceZero,
     OptimizerState,
     deepspeed,
     mark_for_norm,
     start_deepspeed,
     sum_tied_gradients_with,
 )
-from manyheads.parallel.engine_settings import deepspeed_settings
+from manyheads.parallel.engine_settings import deepspeed_settings, works_in_place
 from manyheads.parallel.grid import Grid, Group, rank_table
 from manyheads.parallel.names import is_among
 from manyheads.parallel.parameters import Placement, placement_of
@@ -90,6 +91,8 @@ class Engine:
         start_deepspeed(grid.device)
         with redirect_stdout(io.StringIO()):  # DeepSpeed prints its topology
             self._engine = self._initialize(build, config, settings, DTYPES[precision])
+        in_place = works_in_place(config.parallel, precision, grid.device.type == "cuda")
+        self._in_place = InPlaceZero(self._engine, grid.data) if in_place else None
         self.state = OptimizerState(self._engine)
         self._engine.optimizer.step = self.stopwatch("optimizer")(self._engine.optimizer.step)
         if grid.pipeline.size > 1:
@@ -143,6 +146,8 @@ class Engine:
         engine.set_train_batch_size(shares)
         for group in engine.optimizer.param_groups:
             group["lr"] = learning_rate
+        if self._in_place:
+            self._in_place.clear_gradients()
         stage.queue, stage.losses = deque(micro_batches), []
         stage.loss_factor = shares / tokens  # DeepSpeed takes the mean over micro-batches and data ranks
         nothing = torch.zeros((), device=grid.device)
