@@ -4,10 +4,10 @@ extends: tiny
 model: {decoder_layers: 3, d_ff: 224, positions: rotary, activation: swiglu, dropout: 0.2}
 optimizer: {lr: 0.006, warmup_steps: 400, schedule: linear, decay_fraction: 0.7, weight_decay: 0.1}
 train:
-  steps: 5600
+  steps: 6400
   batch_tokens: 2048
   log_every: 100
-  validate_every: 2800
+  validate_every: 3200
   checkpoint_every: 100
 decode: {beam: 6, length_penalty: 1.4}
 score: {tokenised: lower-cased}

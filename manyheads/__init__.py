@@ -5,9 +5,9 @@ from typing import TYPE_CHECKING, Any
 from manyheads.errors import UserError
 
 if TYPE_CHECKING:
-    from manyheads.evaluation.translator import PairScore, Translation, Translator
+    from manyheads.evaluation.translator import PairScore, Prediction, Predictor, Translation, Translator
 
-__all__ = ["PairScore", "Translation", "Translator", "UserError"]
+__all__ = ["PairScore", "Prediction", "Predictor", "Translation", "Translator", "UserError"]
 
 
 def __getattr__(name: str) -> Any:

@@ -7,6 +7,7 @@ import shutil
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
@@ -18,6 +19,16 @@ from manyheads.errors import Damaged, UserError
 def digest_of_file(path: Path, algorithm: str) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, algorithm).hexdigest()
+
+
+def remembered_digest(path: Path, algorithm: str) -> str:
+    """One archive of gigabytes is asked for once for each of its members."""
+    return _digest_as_of(path, algorithm, path.stat().st_ctime_ns, path.stat().st_size)
+
+
+@cache
+def _digest_as_of(path: Path, algorithm: str, *_state: int) -> str:
+    return digest_of_file(path, algorithm)
 
 
 def sha256_of_file(path: Path) -> str:

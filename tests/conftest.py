@@ -44,6 +44,10 @@ decode: {max_extra_tokens: 2}
 """
 
 
+def pytest_addoption(parser):
+    parser.addoption("--every-layout", action="store_true", help="Train each task on every layout, not on a share.")
+
+
 @pytest.fixture(autouse=True)
 def _own_folders(tmp_path, monkeypatch):
     monkeypatch.setenv("MANYHEADS_CACHE", str(tmp_path / "cache"))

@@ -14,16 +14,19 @@ def t5_bucket(ahead, causal):
     return min(distance, near) + far + (16 if ahead > 0 and not causal else 0)
 
 
-def logits(weights, config, source, target, seen=None):
+def logits(weights, config, source, target, seen=None, may_see=None):
     """For ids without special tokens: [len(target) + 1, vocabulary], the last row predicting the end.
 
-    `seen` gets each attention's weights, by head.
+    With no decoder, `target` is spans of the source, and each has a row. `seen` gets each attention's weights, by
+    head. `may_see(length, causal)` is a mask for self-attention.
     """
     seen = {} if seen is None else seen
     d, pre_norm = config.d_model, config.norm == "pre"
     d_k, d_v = config.d_k or d // config.heads, config.d_v or d // config.heads
 
     def matrix(role):
+        if config.labels and role != "source":
+            return weights["embeddings.labels.weight"]
         return weights[f"embeddings.{'shared' if config.tie_embeddings else role}.weight"]
 
     def embed(ids, role):
@@ -77,6 +80,8 @@ def logits(weights, config, source, target, seen=None):
                 )
             if causal:
                 scores = scores + torch.full_like(scores, -math.inf).triu(1)
+            if may_see and memory is None:
+                scores = scores.masked_fill(~may_see(len(x), causal), -math.inf)
             seen.setdefault(name, []).append(scores.softmax(-1))
             heads.append(scores.softmax(-1) @ (context @ w_v.T))
         return torch.cat(heads, -1) @ weights[f"{name}.out.weight"]
@@ -95,25 +100,29 @@ def logits(weights, config, source, target, seen=None):
             return x + sublayer(norm(x, f"{layer}.norms.{name}"), f"{layer}.{name}", **options)
         return norm(x + sublayer(x, f"{layer}.{name}", **options), f"{layer}.norms.{name}")
 
-    memory = embed([*source, EOS], "source")
+    memory = embed([*source, EOS], "source") if config.encoder_layers else None
     for n in range(config.encoder_layers):
         memory = add(memory, f"encoder.{n}", "self_attention", attention)
         memory = add(memory, f"encoder.{n}", "feed_forward", feed_forward)
-    memory = norm(memory, "encoder_norm") if pre_norm else memory
+    memory = norm(memory, "encoder_norm") if pre_norm and config.encoder_layers else memory
+    if not config.decoder_layers:
+        return torch.stack([memory[start:stop].mean(0) for _, start, stop in target]) @ matrix("output").T
     x = embed([BOS, *target], "target")
     for n in range(config.decoder_layers):
         x = add(x, f"decoder.{n}", "self_attention", attention, causal=True)
-        x = add(x, f"decoder.{n}", "cross_attention", attention, memory=memory)
+        if config.encoder_layers:
+            x = add(x, f"decoder.{n}", "cross_attention", attention, memory=memory)
         x = add(x, f"decoder.{n}", "feed_forward", feed_forward)
     return (norm(x, "decoder_norm") if pre_norm else x) @ matrix("output").T
 
 
-def summed_loss(weights, config, pairs, smoothing, z_loss=0):
+def summed_loss(weights, config, pairs, smoothing, z_loss=0, may_see=None):
     total = 0
     for source, target in pairs:
-        z = logits(weights, config, source, target)
+        z = logits(weights, config, source, target, may_see=may_see)
+        labels = [*target, EOS] if config.decoder_layers else [label for label, *_ in target]
         log_probs, total = z.log_softmax(-1), total + z_loss * z.logsumexp(-1).square().sum()
         wanted = torch.full_like(log_probs, smoothing / log_probs.shape[1])
-        wanted[range(len(target) + 1), [*target, EOS]] += 1 - smoothing
+        wanted[range(len(labels)), labels] += 1 - smoothing
         total = total - (wanted * log_probs).sum()
     return total

@@ -53,33 +53,33 @@ def assert_copies_are_identical(overrides):
     assert (max(map(len, copies.values())) > 1) == has_copies
 
 
-@pytest.mark.parametrize(
-    ("precision", "text"),
-    [
-        ("fp32", "train.micro_batch_tokens=200"),
-        ("fp32", "data=2 train.micro_batch_tokens=32"),
-        ("fp32", f"data=2 zero=2 {ACCUMULATING}"),
-        ("fp32", f"data=2 zero=3 {ACCUMULATING}"),
-        ("fp32", f"data=2 offload=true {ACCUMULATING}"),
-        ("fp32", f"data=2 zero=2 offload=true {ACCUMULATING}"),
-        ("fp32", "data=2 zero=3 offload=true activation_checkpointing=true"),
-        ("fp32", "tensor=2"),
-        ("fp32", "tensor=4 train.micro_batch_tokens=200"),
-        ("fp32", "pipeline=2 cuts=[2]"),
-        ("fp32", "pipeline=3 cuts=[1,3] activation_checkpointing=true train.micro_batch_tokens=40"),
-        ("fp32", "pipeline=4 cuts=[1,2,4]"),
-        ("fp32", "pipeline=2 data=3"),
-        ("fp32", "tensor=2 data=2 zero=3"),
-        ("fp32", f"tensor=2 pipeline=2 data=2 {ACCUMULATING}"),
-        ("bf16", f"data=2 zero=2 {ACCUMULATING}"),
-        ("bf16", "data=2 zero=3"),
-        ("bf16", "pipeline=3 offload=true"),
-        ("bf16", "tensor=2 pipeline=2 data=2"),
-        ("fp16", "data=2 zero=2 offload=true"),
-        ("fp16", "data=2 zero=3"),
-        ("fp16", "tensor=2 pipeline=2 data=2"),
-    ],
-)
+LAYOUTS = [
+    ("fp32", "train.micro_batch_tokens=200"),
+    ("fp32", "data=2 train.micro_batch_tokens=32"),
+    ("fp32", f"data=2 zero=2 {ACCUMULATING}"),
+    ("fp32", f"data=2 zero=3 {ACCUMULATING}"),
+    ("fp32", f"data=2 offload=true {ACCUMULATING}"),
+    ("fp32", f"data=2 zero=2 offload=true {ACCUMULATING}"),
+    ("fp32", "data=2 zero=3 offload=true activation_checkpointing=true"),
+    ("fp32", "tensor=2"),
+    ("fp32", "tensor=4 train.micro_batch_tokens=200"),
+    ("fp32", "pipeline=2 cuts=[2]"),
+    ("fp32", "pipeline=3 cuts=[1,3] activation_checkpointing=true train.micro_batch_tokens=40"),
+    ("fp32", "pipeline=4 cuts=[1,2,4]"),
+    ("fp32", "pipeline=2 data=3"),
+    ("fp32", "tensor=2 data=2 zero=3"),
+    ("fp32", f"tensor=2 pipeline=2 data=2 {ACCUMULATING}"),
+    ("bf16", f"data=2 zero=2 {ACCUMULATING}"),
+    ("bf16", "data=2 zero=3"),
+    ("bf16", "pipeline=3 offload=true"),
+    ("bf16", "tensor=2 pipeline=2 data=2"),
+    ("fp16", "data=2 zero=2 offload=true"),
+    ("fp16", "data=2 zero=3"),
+    ("fp16", "tensor=2 pipeline=2 data=2"),
+]
+
+
+@pytest.mark.parametrize(("precision", "text"), LAYOUTS)
 def test_a_layout_follows_one_process(small, unbroken, precision, text):
     same = () if precision == "fp32" else (f"train.precision={precision}",)
     manyheads("train", small, *same, *layout(text), before=at_step(note_fragments))

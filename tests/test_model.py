@@ -133,7 +133,9 @@ def test_flops_match_torchs_counter(options):
 def test_relative_buckets_at_every_distance(causal):
     bias = RelativeBias(ModelConfig(), ALONE, causal)
     bias.weight.data[:] = torch.arange(32)
-    assert bias(150, 300)[0, 0].tolist() == [reference.t5_bucket(ahead, causal) for ahead in range(-150, 150)]
+    assert bias(torch.arange(-150, 150))[0].tolist() == [
+        reference.t5_bucket(ahead, causal) for ahead in range(-150, 150)
+    ]
 
 
 def test_depth_scaled_initialisation_shrinks_only_each_sublayers_last_matrix():

@@ -120,7 +120,7 @@ def test_a_terminal_gets_a_progress_bar(small):
 
 def scripted_validation(losses):
     def before():
-        Validator.validate = lambda _, step: Validation(step=step, loss=losses[step - 1], bleu=0)
+        Validator.validate = lambda _, step: Validation(step=step, loss=losses[step - 1], scores={"bleu": 0})
 
     return before
 

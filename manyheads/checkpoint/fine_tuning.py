@@ -3,39 +3,80 @@
 import logging
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+
+from pydantic import BaseModel
 
 from manyheads.checkpoint.model_folder import ModelFolder
 from manyheads.checkpoint.run_folder import RunFolder
-from manyheads.config.loading import load_config
+from manyheads.config.loading import read_values
 from manyheads.config.parsing import validate
 from manyheads.config.schema import Config
+from manyheads.config.section import AbsolutePath
+from manyheads.config.tasks import TASKS, TaskName
+from manyheads.errors import UserError
 
 log = logging.getLogger(__name__)
 
-_FREE = {"dropout", "attention_dropout", "init"}
+_FREE = {"dropout", "attention_dropout", "init", "window", "global_tokens", "random_blocks", "block_size"}
+_LABELS = "embeddings.labels.weight"
 
 
 def load_run_config(name: str | Path, overrides: Sequence[str] = ()) -> Config:
-    """With `train.init_from`, `model` is that model's but for dropout, and its prefix and decoding are the defaults."""
-    config = load_config(name, overrides)
-    if config.train.init_from is None:
-        return config
-    if (run := RunFolder(config.run_dir)).steps():  # the run no longer depends on where it started
+    """With `train.init_from`, `model` is that model's but for dropout and sparseness, and any stack that it lacks.
+
+    Its prefix and decoding are the defaults, if its task is the same.
+    """
+    values = read_values(name, overrides)
+    given = validate(_Start, values, name)
+    if given.train.init_from is None:
+        return validate(Config, values, name)
+    if (run := RunFolder(given.run_dir)).steps():  # the run no longer depends on where it started
         begun = run.read_config()
         if begun.train.init_from is None:
-            return config
-        model, decode, prefix, vocab_size = begun.model, begun.decode, begun.data.prefix, begun.data.vocab_size
+            return validate(Config, values, name)
+        task, model, decode = begun.task, begun.model, begun.decode
+        data = begun.data.model_dump(include={"prefix", "vocab_size"})
     else:
-        card = ModelFolder.find(config.train.init_from).card
-        model, decode, prefix, vocab_size = card.model, card.decode, card.prefix, card.vocab_size
+        card = ModelFolder.find(given.train.init_from).card
+        task, model, decode = card.task, card.model, card.decode
+        data = {"prefix": card.prefix, "vocab_size": card.vocab_size}
 
-    given: dict[str, Any] = config.model_dump(exclude_unset=True)
-    shape = given.get("model", {})
-    free = _FREE if model.positions == "learned" else {*_FREE, "max_positions"}
-    if unused := [f"model.{key}" for key, value in shape.items() if key not in free and value != getattr(model, key)]:
+    depths = {f"{stack}_layers": getattr(model, f"{stack}_layers") for stack in TASKS[given.task].stacks}
+    if not any(depths.values()):
+        raise UserError(f"train.init_from is a model for {task}, which has no layers that task={given.task} could use")
+    free = _FREE | {key for key in ("encoder_layers", "decoder_layers") if not depths.get(key)}
+    free |= set() if model.positions == "learned" else {"max_positions"}
+    wanted = values.get("model") or {}
+    kept = model.model_dump(exclude={"labels", *(key for key, depth in depths.items() if not depth)})
+    defaults = {"decode": decode.model_dump(), "data": data} if task == given.task else {}
+    values |= {section: settings | (values.get(section) or {}) for section, settings in defaults.items()}
+    values["data"] = (values.get("data") or {}) | {"vocab_size": data["vocab_size"]}
+    known = {key: value for key, value in wanted.items() if key in free or key not in kept}
+    config = validate(Config, values | {"model": kept | known}, name)
+    if unused := [f"model.{key}" for key in wanted if key not in known and not _is_same(wanted[key], kept[key])]:
         log.warning("The model is that of train.init_from, so the config's %s are not used", ", ".join(unused))
-    given["model"] = model.model_dump() | {key: value for key, value in shape.items() if key in free}
-    given["decode"] = decode.model_dump() | given.get("decode", {})
-    given["data"] = {"prefix": prefix} | given.get("data", {}) | {"vocab_size": vocab_size}
-    return validate(Config, given, name)
+    return config
+
+
+def taken_over(start: ModelFolder, labels: list[str]) -> set[str]:
+    """The parameters that a run with these labels reads from the model that it starts from, if it has them too."""
+    return set(start.weights.index.tensors) - (set() if start.card.labels == labels else {_LABELS})
+
+
+def _is_same(text: object, value: object) -> bool:
+    return str(text).lower() == str(value).lower()
+
+
+class _StartTrain(BaseModel):
+    init_from: AbsolutePath | None = None
+
+
+class _Start(BaseModel):
+    """What has to be known of a config before the rest can be checked."""
+
+    task: TaskName = "translation"
+    run_dir: AbsolutePath
+    train: _StartTrain = _StartTrain()
+    model: dict | None = None
+    data: dict | None = None
+    decode: dict | None = None

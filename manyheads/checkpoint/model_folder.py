@@ -6,6 +6,7 @@ from pathlib import Path
 from manyheads.checkpoint.run_folder import RunFolder
 from manyheads.checkpoint.tensors import WEIGHTS, TensorReader
 from manyheads.config.schema import DecodeConfig, ModelConfig
+from manyheads.config.tasks import TaskName
 from manyheads.data.tokenizer import TOKENIZER_FILE
 from manyheads.errors import UserError
 from manyheads.files import Record, check_file, sync
@@ -14,6 +15,9 @@ MODEL_FILE = "model.json"
 
 
 class ModelCard(Record):
+    task: TaskName = "translation"
+    labels: list[str] = []  # of the outputs, unless they are the tokenizer's pieces
+    max_length: int | None = None  # of its training examples
     model: ModelConfig
     decode: DecodeConfig
     vocab_size: int

@@ -2,11 +2,11 @@
 
 import math
 from pathlib import Path
-from typing import Literal
 
 from pydantic import BaseModel
 
 from manyheads.config.schema import TrainConfig
+from manyheads.config.tasks import LOWER_IS_BETTER
 from manyheads.files import Record
 
 PROGRESS_FILE = "progress.json"
@@ -15,8 +15,7 @@ PROGRESS_FILE = "progress.json"
 class Validation(BaseModel, ser_json_inf_nan="constants"):
     step: int
     loss: float
-    bleu: float | None = None
-    chrf: float | None = None
+    scores: dict[str, float] = {}
 
 
 class Progress(Record):
@@ -33,12 +32,12 @@ class Progress(Record):
     def of(cls, checkpoint: Path) -> "Progress":
         return cls.read(checkpoint / PROGRESS_FILE)
 
-    def ranked_steps(self, by: Literal["bleu", "loss"]) -> list[int]:
-        """The validated steps, best first. The loss settles a tie in BLEU, as when it is still zero."""
+    def ranked_steps(self, by: str) -> list[int]:
+        """The validated steps, best first. The loss settles a tie, as when BLEU is still zero."""
 
-        def badness(validation: Validation) -> tuple[float, float]:
-            loss = validation.loss if math.isfinite(validation.loss) else math.inf
-            return -(validation.bleu or 0) if by == "bleu" else 0, loss
+        def badness(validation: Validation) -> tuple[float, ...]:
+            found = (validation.scores.get(by, math.nan) * (1 if by in LOWER_IS_BETTER else -1), validation.loss)
+            return tuple(value if math.isfinite(value) else math.inf for value in found)
 
         return [validation.step for validation in sorted(self.validations, key=badness)]
 

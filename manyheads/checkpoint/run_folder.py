@@ -13,6 +13,7 @@ from manyheads.errors import UserError
 from manyheads.files import write_text
 from manyheads.lease import Lease
 
+SCORES_FILE = "scores.json"
 _HEADER = "# The resolved config of this run, written by manyheads.\n"
 
 # What may differ when a run is continued. The corpora may move: their content is compared, in the manifest.

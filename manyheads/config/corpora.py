@@ -4,11 +4,22 @@ import codecs
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BeforeValidator, Discriminator, Field, PositiveFloat, Tag, model_validator
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Discriminator,
+    Field,
+    PositiveFloat,
+    PositiveInt,
+    Tag,
+    model_validator,
+)
 
 from manyheads.config.section import AbsolutePath, Section
 
-Format = Literal["text", "tsv", "csv", "jsonl", "parquet", "tmx", "sgml", "wmt-xml", "iwslt-tags", "webdataset"]
+Format = Literal[
+    "text", "tsv", "csv", "jsonl", "parquet", "tmx", "sgml", "wmt-xml", "iwslt-tags", "webdataset", "conll", "trees"
+]
 
 
 class Download(Section):
@@ -57,6 +68,14 @@ class Reading(Section):
     delimiter: Annotated[str, Field(pattern=r'^[^"\r\n]$')] | None = None
     quoted: bool | None = None
     skip_ragged_rows: bool = False
+    documents: Literal["files", "paragraphs", "lines"] | None = None  # in plain text
+    rows: tuple[PositiveInt, PositiveInt] | None = None  # the first and the last to use
+
+    @model_validator(mode="after")
+    def _rows_rise(self) -> Self:
+        if self.rows and self.rows[0] > self.rows[1]:
+            raise ValueError(f"rows={list(self.rows)} must be a first row and a last one")
+        return self
 
 
 class _Role(Section):
@@ -88,12 +107,6 @@ class OneFile(Reading, _Role):
     @property
     def files(self) -> list[Path | Download]:
         return [self.path]
-
-    @model_validator(mode="after")
-    def _has_both_sides(self) -> Self:
-        if self.columns and len(self.columns) < 2:
-            raise ValueError(f"columns={self.columns} must name the source's column and then the target's")
-        return self
 
 
 class Synthetic(_Role):

@@ -20,12 +20,16 @@ def shipped_folder(name: str) -> Path:
 
 
 def load_config(name: str | Path, overrides: Sequence[str] = ()) -> Config:
+    return validate(Config, read_values(name, overrides), name)
+
+
+def read_values(name: str | Path, overrides: Sequence[str] = ()) -> dict[str, Any]:
     path = _find(str(name), Path())
     values = _read_with_parents(path, ())
     values.setdefault("run_dir", f"runs/{path.stem}")
     for override in overrides:
         _override(values, "parallel.auto=true" if override == "parallel=auto" else override)
-    return validate(Config, values, name)
+    return values
 
 
 def _find(name: str, folder: Path) -> Path:

@@ -1,7 +1,7 @@
 """Every config key, with its type and default. The defaults are the paper's base model."""
 
 from pathlib import Path
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     AfterValidator,
@@ -16,8 +16,9 @@ from pydantic import (
     model_validator,
 )
 
-from manyheads.config.corpora import CorpusConfig
+from manyheads.config.corpora import CorpusConfig, OneFile, Synthetic
 from manyheads.config.section import AbsolutePath, FileName, Fraction, Section
+from manyheads.config.tasks import TASKS, TaskName, with_task_defaults
 
 Precision = Literal["fp32", "bf16", "fp16"]
 Tokenised = Literal["compound-split", "lower-cased"]
@@ -48,6 +49,7 @@ _CorpusOrCount = Annotated[
 
 
 class DataConfig(Section):
+    task: TaskName = Field("translation", exclude=True)  # a copy of the config's
     source_lang: str | None = None
     target_lang: str | None = None
     train: Annotated[
@@ -59,6 +61,8 @@ class DataConfig(Section):
     temperature: PositiveFloat = 1.0
     prefix: str | None = None
     subword_dropout: Fraction = 0.0
+    labels: Annotated[list[str], Field(min_length=1)] | None = None
+    mask_rate: Annotated[float, Field(gt=0, lt=1)] = 0.15
     tokenizer: AbsolutePath | None = None
     vocab_size: PositiveInt = 37000
     vocab_type: Literal["bpe", "unigram"] = "bpe"
@@ -74,10 +78,35 @@ class DataConfig(Section):
                 raise ValueError(f"data.{key}: weight and skip_ragged_rows are for training corpora only")
         return self
 
+    @model_validator(mode="after")
+    def _suits_the_task(self) -> Self:
+        corpora = [corpus for corpus in (*self.train, self.valid, *self.test.values()) if isinstance(corpus, Section)]
+        needed = TASKS[self.task].columns
+        for corpus in corpora:
+            if isinstance(corpus, OneFile) and corpus.columns and len(corpus.columns) < needed:
+                raise ValueError(f"columns={corpus.columns} must name the source's column and then the target's")
+            if not isinstance(corpus, OneFile | Synthetic) and (needed == 1 or self.task == "parsing"):
+                raise ValueError(
+                    f"task={self.task} reads one file: give it as `path`, and not as `source` and `target`"
+                )
+        for what, is_set, tasks in (
+            ("data.prefix", self.prefix, ["translation"]),
+            ("a corpus's tag", any(corpus.tag for corpus in corpora), ["translation"]),
+            ("the synthetic corpus", any(isinstance(corpus, Synthetic) for corpus in corpora), ["translation"]),
+            ("a corpus's documents", any(getattr(c, "documents", None) for c in corpora), ["language_modeling"]),
+            ("data.labels", self.labels, ["classification", "tagging"]),
+            ("data.subword_dropout", self.subword_dropout, set(TASKS) - {"language_modeling"}),
+        ):
+            if is_set and self.task not in tasks:
+                raise ValueError(f"{what} is not for task={self.task}")
+        if self.labels and len(set(self.labels)) < len(self.labels):
+            raise ValueError("data.labels has a label twice")
+        return self
+
 
 class ModelConfig(Section):
-    encoder_layers: PositiveInt = 6
-    decoder_layers: PositiveInt = 6
+    encoder_layers: NonNegativeInt = 6
+    decoder_layers: NonNegativeInt = 6
     d_model: PositiveInt = 512
     d_ff: PositiveInt = 2048
     heads: PositiveInt = 8
@@ -97,6 +126,11 @@ class ModelConfig(Section):
     scale_embeddings: bool = True
     scale_attention: bool = True
     scale_output: bool = False
+    window: PositiveInt | None = None
+    global_tokens: NonNegativeInt = 0
+    random_blocks: NonNegativeInt = 0
+    block_size: PositiveInt = 64
+    labels: NonNegativeInt = 0  # outputs that are not the tokenizer's pieces: see `Config.with_labels`
 
     @property
     def is_gated(self) -> bool:
@@ -104,6 +138,8 @@ class ModelConfig(Section):
 
     def matrix_of(self, role: str) -> str:
         """The name of the vocabulary matrix that serves as `source`, `target` or `output`."""
+        if self.labels and role != "source":
+            return "labels"
         is_own = not self.tie_embeddings or (self.tie_embeddings == "inputs" and role == "output")
         return role if is_own else "shared"
 
@@ -131,6 +167,8 @@ class ModelConfig(Section):
             raise ValueError(
                 f"model.positions=rotary turns pairs of features, so model.d_k={self.key_size} must be even"
             )
+        if (self.global_tokens or self.random_blocks) and not self.window:
+            raise ValueError("model.global_tokens and model.random_blocks add to a window: also set model.window")
         return self
 
 
@@ -159,7 +197,7 @@ class TrainConfig(Section):
     profile: tuple[PositiveInt, PositiveInt] | None = None
     validate_every: NonNegativeInt = 1000
     valid_beam: NonNegativeInt = 1
-    best_by: Literal["bleu", "loss"] = "bleu"
+    best_by: str = "bleu"
     patience: PositiveInt | None = None
     checkpoint_every: NonNegativeInt = 1000
     checkpoint_minutes: PositiveFloat | None = None
@@ -171,8 +209,8 @@ class TrainConfig(Section):
 
     @model_validator(mode="after")
     def _best_is_measured(self) -> Self:
-        if self.best_by == "bleu" and not self.valid_beam:
-            raise ValueError("train.valid_beam=0 turns validation BLEU off: also set train.best_by=loss")
+        if self.best_by != "loss" and not self.valid_beam:
+            raise ValueError("train.valid_beam=0 turns the validation scores off: also set train.best_by=loss")
         if self.freeze and not self.init_from:
             raise ValueError("train.freeze keeps weights as they start, so it needs train.init_from")
         if self.profile and self.profile[0] > self.profile[1]:
@@ -228,6 +266,7 @@ class ScoreConfig(Section):
 
 class Config(Section):
     format: Annotated[int, Field(ge=1, le=1)] = 1
+    task: TaskName = "translation"
     run_dir: AbsolutePath
     seed: NonNegativeInt = 1
     data: DataConfig = DataConfig()
@@ -243,8 +282,25 @@ class Config(Section):
     def data_dir(self) -> Path:
         return self.data.dir or self.run_dir / "data"
 
+    def with_labels(self, count: int) -> Self:
+        """For building the model, once the data has shown how many labels there are."""
+        return self.model_copy(update={"model": self.model.model_copy(update={"labels": count})})
+
+    @model_validator(mode="before")
+    @classmethod
+    def _follows_the_task(cls, values: Any) -> Any:
+        return with_task_defaults(values)
+
     @model_validator(mode="after")
     def _sections_agree(self) -> Self:
+        kind = TASKS[self.task]
+        for stack in kind.stacks:
+            if not getattr(self.model, f"{stack}_layers"):
+                raise ValueError(f"task={self.task} needs model.{stack}_layers of 1 or more")
+        if self.model.labels:
+            raise ValueError("model.labels is counted from the data: leave it out, and list any labels as data.labels")
+        if self.train.best_by not in ("loss", *kind.scores):
+            raise ValueError(f"train.best_by={self.train.best_by} must be one of loss, {', '.join(kind.scores)}")
         if self.data.max_length > self.model.max_positions:
             raise ValueError(
                 f"data.max_length={self.data.max_length} is over model.max_positions={self.model.max_positions}"

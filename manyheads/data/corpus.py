@@ -1,9 +1,9 @@
 """A config's corpus entry as sentences."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import chain, repeat
+from itertools import repeat
 from pathlib import Path
 from typing import Any
 
@@ -11,14 +11,16 @@ from manyheads.config.corpora import CorpusConfig, Download, OneFile, Reading, S
 from manyheads.config.schema import DataConfig
 from manyheads.data.download import fetch
 from manyheads.data.formats.columns import Side
-from manyheads.data.formats.inputs import Input, find_inputs, members_matching
-from manyheads.data.formats.rows import Row, read_rows, read_side_by_side
+from manyheads.data.formats.inputs import Input, Row, find_inputs, members_matching
+from manyheads.data.formats.rows import read_side_by_side
 from manyheads.data.formats.text import single_spaced
 from manyheads.data.manifest import HeldOut
 from manyheads.data.synthetic import synthetic_corpus
+from manyheads.data.tasks import TASK_CLASSES
+from manyheads.data.tasks.base import Task, in_range
 from manyheads.data.tokenizer import with_prefix
 from manyheads.errors import UserError
-from manyheads.files import sha256_of_file, sha256_of_json
+from manyheads.files import remembered_digest, sha256_of_json
 
 
 @dataclass(frozen=True)
@@ -52,25 +54,31 @@ class Corpus:
         """On disk, in bytes."""
         return sum(path.stat().st_size for path in {file.path for files in self.inputs() for file in files})
 
-    def rows(self, keep_all: bool = False) -> Iterator[Row]:
-        """The source, the target and any further references, without the prefix."""
-        entry = self.entry
+    @property
+    def task(self) -> type[Task]:
+        return TASK_CLASSES[self.data.task]
+
+    def rows(self, keep_all: bool = False, labels: Sequence[str] | None = None) -> Iterator[Row]:
+        """The source, the target and any further references, without the prefix. `labels` are those allowed."""
+        entry, task = self.entry, self.task
         if isinstance(entry, Synthetic):
             return iter(synthetic_corpus()[entry.synthetic])
-        source, *targets = entry.columns or repeat(None, max(len(entry.files), 2))
-        sides = [Side("source", self.languages[0], source), *(Side("target", self.languages[1], t) for t in targets)]
+        columns = entry.columns or repeat(None, max(len(entry.files), len(task.roles)))
+        sides = [
+            Side(task.roles[min(number, len(task.roles) - 1)], self.languages[number > 0], column)
+            for number, column in enumerate(columns)
+        ][: None if task.text_columns is None else len(task.roles)]
         if isinstance(entry, OneFile):
-            rows: Iterator[Row] = chain.from_iterable(
-                read_rows(file, sides, entry, keep_all) for file in self.inputs()[0]
-            )
+            rows = task.read(self.inputs()[0], sides, entry, keep_all)
         else:
-            rows = read_side_by_side(self.inputs(), sides, entry)
-        return (tuple(map(single_spaced, row)) for row in rows)
+            rows = in_range(read_side_by_side(self.inputs()[: len(sides)], sides, entry), entry)
+        allowed = frozenset(known) if (known := labels or self.data.labels) else None
+        return (task.checked(place, row, allowed) for place, row in rows)
 
-    def held_out(self) -> HeldOut:
+    def held_out(self, labels: Sequence[str] | None = None) -> HeldOut:
         """As a validation or test set: small enough to hold, and never filtered."""
-        rows = [(with_prefix(self.prefix, source), *references) for source, *references in self.rows()]
-        if not any(row[1] for row in rows):
+        rows = [(with_prefix(self.prefix, source), *rest) for source, *rest in self.rows(labels=labels)]
+        if not any(all(map(str.strip, row[:2])) for row in rows):
             raise UserError(f"{self.key} has no sentences")
         return HeldOut(rows=rows, target_lang=self.languages[1] or "")
 
@@ -87,7 +95,7 @@ class Corpus:
         contents = [
             [file.checksum, file.member]
             if isinstance(file, Download)
-            else [[sha256_of_file(match.path), match.member] for match in find_inputs(file)]
+            else [[remembered_digest(match.path, "sha256"), match.member] for match in find_inputs(file)]
             for file in self.entry.files
         ]
         return sha256_of_json(contents)

@@ -3,7 +3,6 @@
 import logging
 import os
 import time
-from functools import cache
 from http import HTTPStatus
 from pathlib import Path
 
@@ -12,7 +11,7 @@ from tqdm import tqdm
 
 from manyheads.config.corpora import Download
 from manyheads.errors import UserError
-from manyheads.files import digest_of_file
+from manyheads.files import digest_of_file, remembered_digest
 from manyheads.lease import Lease
 
 log = logging.getLogger(__name__)
@@ -37,15 +36,9 @@ def fetch(file: Download) -> Path:
             if not path.exists():
                 _download(file, path)
                 return path
-    if _digest(path, file.checksum[0], path.stat().st_ctime_ns) != file.checksum[1]:
+    if remembered_digest(path, file.checksum[0]) != file.checksum[1]:
         raise UserError(f"{path} does not have the {_checksum(file)}. Remove it, or replace it with {file.url}")
     return path
-
-
-@cache
-def _digest(path: Path, algorithm: str, _changed_at: int) -> str:
-    """Remembered, since one archive of gigabytes is asked for once for each of its members."""
-    return digest_of_file(path, algorithm)
 
 
 def _checksum(file: Download) -> str:

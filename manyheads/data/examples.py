@@ -1,6 +1,10 @@
-"""Tokenised sentence pairs, packed end to end."""
+"""Tokenised examples, packed end to end.
 
-from collections.abc import Sequence
+For an encoder-decoder both sides are tokens. For a decoder alone the source is empty. For an encoder alone the
+target's rows are (label, start, stop): each label is predicted from that span of its example's source.
+"""
+
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import chain
@@ -10,10 +14,14 @@ import numpy as np
 
 from manyheads.data.tokenizer import EOS
 
+_LONG_SENTENCE = 256
+
+Labelled = tuple[list[int], list[tuple[int, int, int]]]  # a source without its end token, and its labelled spans
+
 
 @dataclass(frozen=True)
 class Sentences:
-    """One side of some pairs. Every sentence ends with the end-of-sentence token, which its length counts."""
+    """One side of some examples. A sentence's length counts its end token."""
 
     tokens: np.ndarray
     lengths: np.ndarray
@@ -50,6 +58,17 @@ class Examples:
         return cls(Sentences.from_ids(sources), Sentences.from_ids(targets))
 
     @classmethod
+    def from_targets(cls, target: Sentences) -> Self:
+        return cls(Sentences(target.tokens[:0], np.zeros_like(target.lengths)), target)
+
+    @classmethod
+    def from_labelled(cls, labelled: Iterable[Labelled]) -> Self:
+        examples = list(labelled)
+        spans = np.array([span for _, spans in examples for span in spans], np.int32).reshape(-1, 3)
+        counts = np.array([len(spans) for _, spans in examples], np.int64)
+        return cls(Sentences.from_ids([ids for ids, _ in examples]), Sentences(spans, counts))
+
+    @classmethod
     def join(cls, parts: Sequence["Examples"]) -> Self:
         return cls(Sentences.join([part.source for part in parts]), Sentences.join([part.target for part in parts]))
 
@@ -61,6 +80,15 @@ class Examples:
         """[examples, 2]: source and target."""
         return np.stack([self.source.lengths, self.target.lengths], axis=1)
 
+    @property
+    def has_spans(self) -> bool:
+        return self.target.tokens.ndim == 2
+
+    @property
+    def labels(self) -> np.ndarray:
+        """What the model is to predict."""
+        return self.target.tokens[:, 0] if self.has_spans else self.target.tokens
+
     def take(self, indices: np.ndarray) -> "Examples":
         return Examples(self.source.take(indices), self.target.take(indices))
 
@@ -71,3 +99,8 @@ class Examples:
 def positions(lengths: np.ndarray) -> np.ndarray:
     """Each packed token's place in its sentence."""
     return np.arange(lengths.sum()) - np.repeat(np.cumsum(lengths) - lengths, lengths)
+
+
+def fewer_if_long(count: int, mean_length: float) -> int:
+    """A count of examples to hold at once, lowered so that long ones take no more memory than sentences."""
+    return max(min(count, int(count * _LONG_SENTENCE / max(mean_length, 1))), 1)

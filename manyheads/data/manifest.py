@@ -30,6 +30,8 @@ class Shard(BaseModel):
 
 class Manifest(Record):
     made_from: dict[str, Any]  # by config key: a setting, or a fingerprint of the files that the key names
+    task: str = "translation"
+    labels: list[str] = []
     vocab_size: int
     tokenizer_sha256: str
     examples: int

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import count
 from pathlib import Path
 from typing import Self
@@ -11,12 +11,13 @@ from typing import Self
 import numpy as np
 
 from manyheads.config.schema import Config
-from manyheads.data.examples import Examples
+from manyheads.data.examples import Examples, fewer_if_long
 from manyheads.data.manifest import Block, Manifest
 from manyheads.data.prefetch import prefetch
 from manyheads.data.shards import read_block
 from manyheads.data.store import Store
 from manyheads.data.subword_dropout import SubwordDropout
+from manyheads.data.tasks import TASK_CLASSES, open_task
 from manyheads.data.tokenizer import TOKENIZER_FILE
 
 WINDOW_EXAMPLES = 64_000
@@ -37,11 +38,13 @@ class Order:
     seed: int
     store: Store | None = None
     subword_dropout: float = 0.0
+    mask_rate: float = 0.0
 
     @classmethod
     def of(cls, config: Config) -> Self:
         data = config.data
-        return cls(config.data_dir, config.seed, Store(data.store) if data.store else None, data.subword_dropout)
+        store = Store(data.store) if data.store else None
+        return cls(config.data_dir, config.seed, store, data.subword_dropout, data.mask_rate)
 
     def windows(self, position: int) -> Iterator[Run]:
         return prefetch(self._windows(position), 1) if self.store else self._windows(position)
@@ -59,12 +62,18 @@ class Order:
                 blocks[block.corpus].append((shard.name, block))
         return blocks
 
+    @cached_property
+    def _varied(self) -> Callable[[Examples, np.random.Generator], Examples]:
+        manifest, tokenizer = self._manifest, self.folder / TOKENIZER_FILE
+        if not (self.subword_dropout or TASK_CLASSES[manifest.task].always_varies):
+            return lambda examples, _: examples
+        task = open_task(manifest.task, tokenizer, manifest.labels, manifest.longest)
+        dropout = SubwordDropout(tokenizer, self.subword_dropout, manifest.longest) if self.subword_dropout else None
+        return partial(task.varied, dropout=dropout, mask_rate=self.mask_rate)
+
     def _windows(self, position: int) -> Iterator[Run]:
         quotas = self._manifest.per_epoch
-        windows = -(-sum(quotas) // WINDOW_EXAMPLES)
-        dropout = self.subword_dropout and SubwordDropout(
-            self.folder / TOKENIZER_FILE, self.subword_dropout, self._manifest.longest
-        )
+        windows = -(-sum(quotas) // fewer_if_long(WINDOW_EXAMPLES, self._manifest.mean_length))
         epoch, skip = divmod(position, sum(quotas))
         for number in count(epoch * windows):
             ranges = [(quota * number // windows, quota * (number + 1) // windows) for quota in quotas]
@@ -75,7 +84,7 @@ class Order:
                 )
                 rng = np.random.default_rng([self.seed, 0, number])
                 indices = rng.permutation(size)[skip:]
-                yield dropout.apply(window, rng) if dropout else window, indices
+                yield self._varied(window, rng), indices
             skip = max(skip - size, 0)
 
     def _slices(self, corpus: int, start: int, stop: int) -> Iterator[_Slice]:

@@ -38,9 +38,10 @@ def prepare(data: DataConfig, folder: Path, tokenizer: Path | None = None) -> Ma
 
 def check_inputs(data: DataConfig, folder: Path) -> None:
     """The checks that take no time, ahead of a first `prepare`."""
-    for name in ("train", "source_lang", "target_lang"):
+    needed = ("train", "source_lang", "target_lang") if data.task == "translation" else ("train",)
+    for name in needed:
         if not getattr(data, name):
-            raise UserError(f"data.{name} is not set. A config needs data.source_lang, target_lang and train")
+            raise UserError(f"data.{name} is not set. A config for {data.task} needs data.{', '.join(needed)}")
     for corpus in [*training_corpora(data), *validation_corpora(data), *evaluation_corpora(data).values()]:
         corpus.check_files_are_there()
         for file in corpus.entry.files:
@@ -49,17 +50,18 @@ def check_inputs(data: DataConfig, folder: Path) -> None:
     _check_is_empty(folder)
 
 
-def check_test_sets(data: DataConfig) -> None:
+def check_test_sets(data: DataConfig, folder: Path) -> None:
     """Read them through, so that a fault in one does not wait for the end of training."""
+    labels = Manifest.of(folder).labels if (folder / MANIFEST_FILE).exists() else None
     for corpus in evaluation_corpora(data).values():
-        corpus.held_out()
+        corpus.held_out(labels)
 
 
 def check_prepared(data: DataConfig, folder: Path, tokenizer: Path | None = None) -> Manifest:
     """Refuse a data folder that is damaged, or was made from other text or settings."""
     manifest = Manifest.of(folder)
     for key, value in _made_from(data, tokenizer).items():
-        if (manifest.made_from | {"tokenizer": manifest.tokenizer_sha256}).get(key) != value:
+        if (manifest.made_from | {"task": manifest.task, "tokenizer": manifest.tokenizer_sha256}).get(key) != value:
             raise UserError(
                 f"{data.store or folder} was prepared with a different {key}. For a new run choose another "
                 f"run_dir and data.{'store' if data.store else 'dir'}, or remove {folder} if no run needs it"
@@ -81,9 +83,9 @@ def _given(tokenizer: Path | None) -> bytes | None:
 
 
 def _made_from(data: DataConfig, tokenizer: Path | None) -> dict[str, Any]:
-    names = {"source_lang", "target_lang", "max_length", "seed", "clean", "temperature", "prefix"}
+    names = {"source_lang", "target_lang", "max_length", "seed", "clean", "temperature", "prefix", "labels"}
     settings = data.model_dump(mode="json", include=names if tokenizer else names | {"vocab_size", "vocab_type"})
-    made_from = {f"data.{name}": value for name, value in settings.items()}
+    made_from = {"task": data.task} | {f"data.{name}": value for name, value in settings.items()}
     if given := _given(tokenizer):
         made_from["tokenizer"] = hashlib.sha256(given).hexdigest()
     for key, corpora in {"data.train": training_corpora(data), "data.valid": validation_corpora(data)}.items():

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 from tabulate import tabulate
 
+from manyheads.data.formats.text import single_spaced
 from manyheads.data.shuffle import Pair
 
 REPORT_FILE = "report.txt"
@@ -67,8 +68,9 @@ class Report:
     def _reasons(self) -> Iterator[str]:
         for reason, count in self.dropped.items():
             examples = "".join(
-                f"\n  data.train.{corpus}\n    {source[:_EXAMPLE_CHARACTERS]}\n    {target[:_EXAMPLE_CHARACTERS]}"
-                for corpus, source, target in self._examples[reason]
+                f"\n  data.train.{corpus}"
+                + "".join(f"\n    {single_spaced(text[:_EXAMPLE_CHARACTERS])}" for text in row)
+                for corpus, *row in self._examples[reason]
             )
             if count:
                 yield f"{reason}: {count:,} {REASONS[reason]}, such as{examples}"

@@ -21,9 +21,9 @@ SHARD_BLOCKS = 500
 _END_OF_TAR = bytes(1024)
 
 
-def write_shards(blocks: Iterable[tuple[int, Examples]], folder: Path, vocab_size: int) -> list[Shard]:
-    """Each block comes with the number of its corpus."""
-    token_type = np.min_scalar_type(vocab_size - 1)
+def write_shards(blocks: Iterable[tuple[int, Examples]], folder: Path, id_count: int) -> list[Shard]:
+    """Each block comes with the number of its corpus. Tokens, labels and places are all below `id_count`."""
+    token_type = np.min_scalar_type(id_count - 1)
     numbered = enumerate(blocks)
     shards: list[Shard] = []
     for first in numbered:

@@ -8,12 +8,15 @@ from typing import NamedTuple
 
 _BUCKET_BYTES = 32 << 20
 _MOST_BUCKETS = 200  # open at once, so under the lowest usual limit on open files
+_HIDE, _SHOW = bytes.maketrans(b"\t\n", b"\xfe\xff"), bytes.maketrans(b"\xfe\xff", b"\t\n")  # bytes that UTF-8 lacks
 
 
 class Pair(NamedTuple):
+    """A row of any task. Only its source may hold a tab or a line feed."""
+
     corpus: int
-    source: str  # single-spaced, as the target is
-    target: str
+    source: str
+    target: str = ""
 
 
 class ShuffledPairs:
@@ -38,7 +41,7 @@ class ShuffledPairs:
         with ExitStack() as stack:
             files = [stack.enter_context(path.open("wb")) for path in self._buckets]
             for number, (corpus, source, target) in enumerate(pairs):
-                text = f"{source}\t{target}\n".encode()
+                text = source.encode().translate(_HIDE) + f"\t{target}\n".encode()
                 salt = f"{seed}\t{'' if find_duplicates else number}\t{prefixes[corpus]}\t".encode()
                 key = hashlib.blake2b(salt + text, digest_size=12).hexdigest()
                 files[int(key[:8], 16) * count >> 32].write(f"{key}\t{corpus:06d}\t".encode() + text)
@@ -50,6 +53,6 @@ class ShuffledPairs:
         for path in self._buckets:
             with path.open("rb") as file:
                 for line in sorted(file):
-                    key, corpus, source, target = line[:-1].decode().split("\t")
-                    yield Pair(int(corpus), source, target), key == last_key
+                    key, corpus, source, target = line[:-1].split(b"\t")
+                    yield Pair(int(corpus), source.translate(_SHOW).decode(), target.decode()), key == last_key
                     last_key = key

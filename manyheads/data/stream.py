@@ -8,8 +8,6 @@ import numpy as np
 from manyheads.data.examples import Examples
 from manyheads.data.order import Order, Run
 
-_FILLER = Examples.from_ids([[]], [[]])
-
 
 @dataclass(frozen=True)
 class MicroBatch:
@@ -89,11 +87,11 @@ def _cut(before: np.ndarray, limit: int, ranks: int) -> np.ndarray:
 
 def _share(runs: list[Run], lengths: np.ndarray, limit: int, rank: int, ranks: int) -> list[MicroBatch]:
     before = _tokens_before(lengths)
-    bounds = _cut(before, limit, ranks)
+    bounds, shortest = _cut(before, limit, ranks), int(np.diff(before.sum(axis=0)).argmin())
     return [
         MicroBatch(_take(runs, start, stop), int(before[0, start]), int(before[1, start]))
         if start < stop
-        else MicroBatch(_FILLER, is_filler=True)
+        else MicroBatch(_take(runs, shortest, shortest + 1), is_filler=True)
         for start, stop in zip(bounds[rank:-1:ranks], bounds[rank + 1 :: ranks], strict=True)
     ]
 

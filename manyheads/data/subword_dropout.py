@@ -10,6 +10,8 @@ import numpy as np
 from manyheads.data.examples import Examples, Sentences
 from manyheads.data.tokenizer import ordinary_pieces
 
+_NONE = np.zeros(0, np.int64)
+
 
 class SubwordDropout:
     def __init__(self, tokenizer: Path, rate: float, longest: int) -> None:
@@ -30,11 +32,25 @@ class SubwordDropout:
         self._halves = np.array([way for ways in splits for way in ways], np.int32).reshape(-1, 2)
 
     def apply(self, examples: Examples, rng: np.random.Generator) -> Examples:
-        return Examples(self._resplit(examples.source, rng), self._resplit(examples.target, rng))
+        return Examples(self._resplit(examples.source, rng)[0], self._resplit(examples.target, rng)[0])
 
-    def _resplit(self, side: Sentences, rng: np.random.Generator) -> Sentences:
-        """Each piece splits with the given chance, in any one of its ways, and so does each half."""
-        tokens, ends = side.tokens.astype(np.int32), side.starts + side.lengths
+    def apply_to_source(self, examples: Examples, rng: np.random.Generator) -> Examples:
+        """Labelled spans move with their text."""
+        source, target = examples.source, examples.target
+        if not examples.has_spans:
+            return Examples(self._resplit(source, rng)[0], target)
+        owners = np.repeat(np.arange(len(examples)), target.lengths)[:, None]
+        split, bounds = self._resplit(source, rng, owners, target.tokens[:, 1:].astype(np.int64))
+        return Examples(split, Sentences(np.hstack([target.tokens[:, :1], bounds]), target.lengths))
+
+    def _resplit(
+        self, side: Sentences, rng: np.random.Generator, owners: np.ndarray = _NONE, bounds: np.ndarray = _NONE
+    ) -> tuple[Sentences, np.ndarray]:
+        """Each piece splits with the given chance, in any one of its ways, and so does each half.
+
+        `bounds` are places within the sentences `owners`, and are returned as they are afterwards.
+        """
+        tokens, ends, marks = side.tokens.astype(np.int32), side.starts + side.lengths, side.starts[owners] + bounds
         untried = np.arange(len(tokens))
         while len(untried):
             chosen = untried[rng.random(len(untried), np.float32) < self._rate]
@@ -42,9 +58,11 @@ class SubwordDropout:
             ids = tokens[chosen]
             tokens[chosen], seconds = self._halves[self._firsts[ids] + rng.integers(self._counts[ids])].T
             tokens = np.insert(tokens, chosen + 1, seconds)
-            ends = ends + chosen.searchsorted(ends)
+            ends, marks = ends + chosen.searchsorted(ends), marks + chosen.searchsorted(marks)
             untried = ((chosen + np.arange(len(chosen)))[:, None] + [0, 1]).ravel()
         split = Sentences(tokens, np.diff(ends, prepend=0))
-        if (too_long := split.lengths > self._longest).any():
-            return Sentences.join([split, side]).take(np.arange(len(ends)) + len(ends) * too_long)
-        return split
+        too_long = split.lengths > self._longest
+        bounds = np.where(too_long[owners], bounds, marks - split.starts[owners])
+        if too_long.any():
+            split = Sentences.join([split, side]).take(np.arange(len(ends)) + len(ends) * too_long)
+        return split, bounds

@@ -16,7 +16,10 @@ TOKENIZER_FILE = "tokenizer.model"
 
 
 class Tokenizer:
-    def __init__(self, path: Path) -> None:
+    """Text is one line with single spaces, unless the tokenizer `keeps_spacing`."""
+
+    def __init__(self, path: Path, keeps_spacing: bool = False) -> None:
+        self._path, self._spaced = path, str if keeps_spacing else single_spaced
         self._pieces = sentencepiece.SentencePieceProcessor(model_proto=path.read_bytes())
 
     def __len__(self) -> int:
@@ -28,16 +31,20 @@ class Tokenizer:
         has_bytes = self._pieces.is_byte(self._pieces.piece_to_id("<0x00>"))
         return [PAD, UNK, BOS] if has_bytes else [PAD, BOS]
 
+    @property
+    def ordinary_ids(self) -> list[int]:
+        return [id_ for id_, piece in enumerate(ordinary_pieces(self._path)) if piece]
+
     def encode(self, texts: Sequence[str]) -> list[list[int]]:
         """Ids without an end-of-sentence token. Blank text gives none."""
-        return self._pieces.encode([single_spaced(text) for text in texts]) if texts else []
+        return self._pieces.encode([self._spaced(text) for text in texts]) if texts else []
 
     def pieces(self, ids: Sequence[int]) -> list[str]:
         return self._pieces.id_to_piece(list(ids))
 
     def decode(self, ids: Sequence[int]) -> str:
-        """One line of text, even if a byte piece stands for a line break. An unknown is left out."""
-        return single_spaced(self._pieces.decode([id_ for id_ in ids if id_ != UNK]))
+        """An unknown is left out."""
+        return self._spaced(self._pieces.decode([id_ for id_ in ids if id_ != UNK]))
 
 
 def with_prefix(prefix: str | None, text: str) -> str:
@@ -87,9 +94,16 @@ def adopt_tokenizer(path: Path, extra_pieces: Sequence[str] = ()) -> tuple[bytes
     return adopted.SerializeToString(), old_ids
 
 
-def learn_tokenizer(sentences: Iterable[str], vocab_size: int, vocab_type: str, tags: Sequence[str] = ()) -> bytes:
+def learn_tokenizer(
+    sentences: Iterable[str], vocab_size: int, vocab_type: str, tags: Sequence[str] = (), keeps_spacing: bool = False
+) -> bytes:
     """A SentencePiece model that has no unknown text and rewrites no character. Each tag is one piece."""
     model = io.BytesIO()
+    spacing: dict[str, Any] = {
+        "remove_extra_whitespaces": False,
+        "add_dummy_prefix": False,
+        "allow_whitespace_only_pieces": True,
+    }
     try:
         sentencepiece.SentencePieceTrainer.train(
             sentence_iterator=iter(sentences),
@@ -106,6 +120,7 @@ def learn_tokenizer(sentences: Iterable[str], vocab_size: int, vocab_type: str, 
             eos_id=EOS,
             num_threads=4,  # fixed, because the result depends on it and the model records it
             minloglevel=2,
+            **(spacing if keeps_spacing else {}),
         )
     except RuntimeError as error:
         problem = f"data.vocab_size={vocab_size} is too"

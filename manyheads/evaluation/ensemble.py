@@ -1,4 +1,4 @@
-"""One model or several with one vocabulary, from text to text: N results for N lines, in order."""
+"""One model or several with one vocabulary, as its searches and the tasks use it: N results for N lines, in order."""
 
 import logging
 import math
@@ -6,16 +6,17 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Self, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from manyheads.checkpoint.model_folder import ModelFolder
 from manyheads.config.schema import DecodeConfig
 from manyheads.data.examples import Examples, Sentences
-from manyheads.data.stream import MicroBatch
+from manyheads.data.stream import share_examples
 from manyheads.data.tokenizer import Tokenizer
 from manyheads.errors import UserError
-from manyheads.evaluation.beam import Hypothesis, beam_search
+from manyheads.evaluation.beam import Hypothesis, Stepper, beam_search
 from manyheads.evaluation.loading import load_for_inference
 from manyheads.evaluation.sampling import sample
 from manyheads.model.batch import Batch
@@ -25,6 +26,8 @@ from manyheads.parallel.grid import Grid
 log = logging.getLogger(__name__)
 
 Result = TypeVar("Result")
+
+_TOKENS_A_SENTENCE = 64  # for `decode.batch_size`, where examples are taken by their tokens
 
 
 class Translation(NamedTuple):
@@ -53,6 +56,10 @@ class Ensemble:
         for folder in folders:
             if folder.card.tokenizer_sha256 != folders[0].card.tokenizer_sha256:
                 raise UserError(f"{folder.path} and {folders[0].path} have other tokenizers, so they make no ensemble")
+            if (folder.card.task, folder.card.labels) != (folders[0].card.task, folders[0].card.labels):
+                raise UserError(
+                    f"{folder.path} and {folders[0].path} differ in task or labels, so they make no ensemble"
+                )
         return cls([load_for_inference(f, grid, precision) for f in folders], Tokenizer(folders[0].tokenizer_file))
 
     def translate(
@@ -67,7 +74,7 @@ class Ensemble:
             numbers = [first_line + line for line in own] or [0]
             return self._search([sources[line] for line in own] or [[]], numbers, decode, n_best)
 
-        found = self._in_batches({line: len(ids) for line, ids in enumerate(sources) if ids}, decode, search)
+        found = self.in_batches({line: len(ids) for line, ids in enumerate(sources) if ids}, decode, search)
         results = []
         for line, ids in enumerate(sources):
             texts = [Translation(self.tokenizer.decode(ids), score) for ids, score in found.get(line, [])]
@@ -86,15 +93,34 @@ class Ensemble:
         """Of each token of each target, its end token included."""
         sources, targets = (self._encode([pair[side] for pair in pairs], first_line) for side in (0, 1))
 
-        def by_token(own: list[int]) -> list[list[float]]:
-            if not own:
-                return []
-            micro = MicroBatch(Examples.from_ids([sources[line] for line in own], [targets[line] for line in own]))
-            values = _mean([model.label_log_probabilities(Batch.of(micro, model.spans)) for model in self.models])
-            return [part.tolist() for part in values.cpu().split(micro.examples.target.lengths.tolist())]
+        examples = Examples.from_ids(sources, targets)
+        values = self.label_log_probabilities(examples, decode)
+        return [part.tolist() for part in np.split(values, examples.target.starts[1:])] if pairs else []
 
-        found = self._in_batches(dict(enumerate(map(len, targets))), decode, by_token)
-        return [found[line] for line in range(len(pairs))]
+    def label_log_probabilities(self, examples: Examples, decode: DecodeConfig) -> np.ndarray:
+        return self._by_label(examples, decode, Inference.label_log_probabilities, lambda values: values)
+
+    def choose(self, examples: Examples, decode: DecodeConfig) -> tuple[np.ndarray, np.ndarray]:
+        """The likeliest output in the place of each label, and its log-probability."""
+
+        def likeliest(log_probs: Tensor) -> Tensor:
+            return torch.stack([part.double() for part in log_probs.max(1)], 1)
+
+        scores, best = self._by_label(examples, decode, Inference.log_probabilities, likeliest).reshape(-1, 2).T
+        return best.astype(np.int64), scores
+
+    def _by_label(self, examples: Examples, decode: DecodeConfig, read: Callable, reduce: Callable) -> np.ndarray:
+        """`reduce` of the mean of what `read(model, batch)` gives, for each label in turn."""
+        if not len(examples):
+            return np.zeros(0)
+        data, found = self.models[0].grid.data, {}
+        for micro in share_examples(examples, decode.batch_size * _TOKENS_A_SENTENCE, data.rank, data.size):
+            values = reduce(_mean([read(model, Batch.of(micro, model.spans)) for model in self.models]))
+            if not micro.is_filler:
+                found[micro.target_offset] = values.cpu().numpy()
+        for share in data.gather(found):
+            found |= share
+        return np.concatenate([found[offset] for offset in sorted(found)])
 
     @property
     def _most_positions(self) -> int:
@@ -108,7 +134,7 @@ class Ensemble:
                 del ids[room:]
         return encoded
 
-    def _in_batches(
+    def in_batches(
         self, lengths: dict[int, int], decode: DecodeConfig, work: Callable[[list[int]], list[Result]]
     ) -> dict[int, Result]:
         """`work` on batches of lines of like length, and its results by line."""
@@ -125,8 +151,20 @@ class Ensemble:
         self, sources: list[list[int]], lines: list[int], decode: DecodeConfig, n_best: int
     ) -> list[list[Hypothesis]]:
         limits = [min(len(ids) + decode.max_extra_tokens + 1, self._most_positions) for ids in sources]
-        decodings = [Decoding(model, Sentences.from_ids(sources)) for model in self.models]
-        writer = Writer(decodings, self.tokenizer.never_written)
+        return self.search(Sentences.from_ids(sources), limits, lines, decode, n_best)
+
+    def search(
+        self,
+        given: Sentences,
+        limits: list[int],
+        lines: list[int],
+        decode: DecodeConfig,
+        n_best: int,
+        steer: Callable[[Stepper], Stepper] = lambda writer: writer,
+    ) -> list[list[Hypothesis]]:
+        """On this data rank alone, by beam search or by sampling. `steer` may change what the search sees."""
+        decodings = [Decoding(model, given) for model in self.models]
+        writer = steer(Writer(decodings, self.tokenizer.never_written))
         device = self.models[0].grid.device
         if decode.samples:
             hypotheses = sample(writer, limits, lines, n_best, decode, device)

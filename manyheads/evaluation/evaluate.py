@@ -1,21 +1,23 @@
-"""A run's test sets, translated by its model and scored."""
+"""A run's test sets, answered by its model and scored."""
 
 import json
 import logging
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from manyheads.checkpoint.model_folder import ModelFolder
+from manyheads.checkpoint.run_folder import SCORES_FILE
 from manyheads.config.schema import Config
 from manyheads.data.corpus import evaluation_corpora
+from manyheads.data.formats.inputs import Row
 from manyheads.data.manifest import MANIFEST_FILE, VALID_FILE, HeldOut, Manifest
 from manyheads.errors import UserError
-from manyheads.evaluation.scores import score
+from manyheads.evaluation.tasks import SOLVERS
+from manyheads.evaluation.tasks.base import Verdict
 from manyheads.files import sha256_of_json, write_text
 
 log = logging.getLogger(__name__)
-
-SCORES_FILE = "scores.json"
 
 
 @dataclass(frozen=True)
@@ -27,8 +29,10 @@ class Evaluation:
     @classmethod
     def of(cls, config: Config) -> "Evaluation":
         """Of the test sets, or of the validation set if there are none."""
-        data = config.data
-        test_sets = {name: corpus.held_out() for name, corpus in evaluation_corpora(data).items()}
+        data, model = config.data, ModelFolder.find(config.run_dir)
+        if config.task != model.card.task:
+            raise UserError(f"{model.path} is a model for {model.card.task}, and not for task={config.task}")
+        test_sets = {name: corpus.held_out(model.card.labels) for name, corpus in evaluation_corpora(data).items()}
         if data.clean.overlap and (config.data_dir / MANIFEST_FILE).exists():
             kept_apart = Manifest.of(config.data_dir).kept_apart
             for name in [name for name, entry in test_sets.items() if entry.fingerprint not in kept_apart]:
@@ -37,32 +41,33 @@ class Evaluation:
             test_sets = {"valid": HeldOut.read(config.data_dir / VALID_FILE)}
         if not test_sets:
             raise UserError("there is nothing to evaluate on: add data.test.NAME.source=F data.test.NAME.target=F")
-        return cls(config, ModelFolder.find(config.run_dir), test_sets)
+        return cls(config, model, test_sets)
 
-    def translations_file(self, name: str) -> Path:
-        return self.config.run_dir / "translations" / f"{name}.txt"
+    def answers_file(self, name: str) -> Path:
+        """It is empty for a task that is scored by likelihood."""
+        folder = "translations" if self.config.task == "translation" else "predictions"
+        return self.config.run_dir / folder / f"{name}.txt"
 
     def saved_scores(self) -> dict[str, dict] | None:
         """Those in the run folder, if they are from these weights, sentences and settings."""
         try:
             saved = json.loads((self.config.run_dir / SCORES_FILE).read_bytes())
             is_current = all(
-                saved[name]["inputs"] == self._inputs(name) and self.translations_file(name).exists()
+                saved[name]["inputs"] == self._inputs(name) and self.answers_file(name).exists()
                 for name in self.test_sets
             )
         except (OSError, ValueError, KeyError, TypeError):
             return None
         return {name: saved[name] for name in self.test_sets} if is_current else None
 
-    def record(self, translations: dict[str, list[str]]) -> dict[str, dict]:
-        """Score the translations of each test set, and save both."""
+    def record(self, verdicts: dict[str, Verdict]) -> dict[str, dict]:
+        """Save each test set's answers and scores."""
         scores = {}
-        for name, lines in translations.items():
-            self.translations_file(name).parent.mkdir(exist_ok=True)
-            write_text(self.translations_file(name), "".join(f"{line}\n" for line in lines))
-            test_set = self.test_sets[name]
+        for name, (lines, found) in verdicts.items():
+            self.answers_file(name).parent.mkdir(exist_ok=True)
+            write_text(self.answers_file(name), "".join(f"{line}\n" for line in lines))
             scores[name] = {
-                **score(lines, test_set.references, test_set.target_lang, self.config.score),
+                **found,
                 "steps": self.model.card.steps,
                 "trained_to": self.model.card.trained_to,
                 "decode": self.config.decode.model_dump(),
@@ -81,3 +86,12 @@ class Evaluation:
                 self.config.decode.model_dump(),
             ]
         )
+
+
+def describe_samples(task: str, rows: Sequence[Row], answers: Sequence[str]) -> str:
+    """The first rows, as many as there are answers."""
+    given, answered = ("source:", "translation:") if task == "translation" else ("input:", "prediction:")
+    return "\n\n".join(
+        f"{given:<13}{row[0]}\n{answered:<13}{answer}\n{'reference:':<13}{SOLVERS[task].reference(row)}"
+        for row, answer in zip(rows, answers, strict=False)
+    )

@@ -21,7 +21,8 @@ def sample(
     history = torch.full((len(limits), count, steps + 1), BOS, device=device)
     totals = torch.zeros(len(limits), count, device=device)
     is_open = torch.ones(len(limits), count, dtype=torch.bool, device=device)
-    active, parents = torch.arange(len(limits), device=device), torch.arange(len(limits) * count, device=device)
+    active = torch.arange(len(limits), device=device)
+    parents = active.repeat_interleave(count)
     for length in range(1, steps + 1):
         log_probs = model.step(history[active, :, length - 1].flatten(), parents).unflatten(0, (-1, count))
         forbid(log_probs, length, [row for row, sentence in enumerate(active.tolist()) if length >= limits[sentence]])

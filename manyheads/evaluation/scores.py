@@ -10,6 +10,7 @@ from sacrebleu.significance import PairedTest
 from tabulate import tabulate
 
 from manyheads.config.schema import ScoreConfig
+from manyheads.config.tasks import TASKS, title_of
 from manyheads.data.languages import language_code
 from manyheads.errors import UserError
 from manyheads.evaluation.tokenised import tokenised_bleu
@@ -69,7 +70,14 @@ def score(hypotheses: Lines, references: Sequence[Lines], lang: str, wanted: Sco
     return scores | {"sentences": len(hypotheses)}
 
 
-def describe(scores: dict[str, Any]) -> str:
+def describe(scores: dict[str, Any], task: str = "translation") -> str:
+    if task != "translation":
+        shown = (
+            f"{title_of(name)} {scores[name]:.{3 if 'bits' in name else 2}f}"
+            for name in TASKS[task].scores
+            if name in scores
+        )
+        return f"{', '.join(shown)}  {scores['signature']}"
     lines = []
     for name, title in _TITLES.items():
         if name in scores:

@@ -12,14 +12,16 @@ from manyheads.config.parsing import validate
 from manyheads.config.schema import DecodeConfig
 from manyheads.data.tokenizer import with_prefix
 from manyheads.errors import UserError
-from manyheads.evaluation.ensemble import Ensemble, PairScore, Translation
+from manyheads.evaluation.ensemble import PairScore, Translation
+from manyheads.evaluation.tasks import load_solver
+from manyheads.evaluation.tasks.base import Prediction
 from manyheads.parallel.grid import Grid
 
 log = logging.getLogger(__name__)
 
 
-class Translator:
-    """Translates with a model folder, a checkpoint or a run folder, or with a list of them, in this process.
+class _Loaded:
+    """A model folder, a checkpoint or a run folder, or a list of them as an ensemble, in this process.
 
     `device` is CUDA by default if there is one. `settings` are `prefix` and the keys of the config's `decode`, by
     default the (first) model's own; they can also be given for one call.
@@ -34,11 +36,32 @@ class Translator:
     ) -> None:
         folders = [ModelFolder.find(Path(path)) for path in ([model] if isinstance(model, str | Path) else model)]
         if not folders:
-            raise UserError("a translator needs at least one model")
+            raise UserError("at least one model is needed")
         self._card, self._settings = folders[0].card, settings
+        if isinstance(self, Translator) and self._card.task != "translation":
+            raise UserError(f"{folders[0].path} is a model for {self._card.task}: use manyheads.Predictor")
         with_settings(self._card, settings | {"prefix": ""})
         grid = Grid(torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu")))
-        self._ensemble = Ensemble.load(folders, grid, precision)
+        self._solver = load_solver(folders, grid, precision)
+        self._ensemble = self._solver.ensemble
+
+    def _prepared(self, texts: Iterable[str], settings: dict[str, Any]) -> tuple[list[str], DecodeConfig]:
+        if isinstance(texts, str):
+            raise TypeError("expected a list of sentences, not one string")
+        decode, prefix = with_settings(self._card, self._settings | settings)
+        return [with_prefix(prefix, text) for text in texts], decode
+
+
+class Predictor(_Loaded):
+    """For a model of any task."""
+
+    def predict(self, texts: Iterable[str], **settings: Any) -> list[Prediction]:
+        """Each text's label, tags, tree, filled masks, continuation or translation. A blank gives a blank."""
+        return self._solver.answer(*self._prepared(texts, settings))
+
+
+class Translator(_Loaded):
+    """For a translation model."""
 
     def translate(self, sentences: Iterable[str], **settings: Any) -> list[str]:
         """The best translation of each sentence, or a sampled one. A blank gives a blank."""
@@ -46,10 +69,7 @@ class Translator:
 
     def n_best(self, sentences: Iterable[str], n: int, **settings: Any) -> list[list[Translation]]:
         """`n` translations of each sentence with their scores, best first."""
-        if isinstance(sentences, str):
-            raise TypeError("expected a list of sentences, not one string")
-        decode, prefix = with_settings(self._card, self._settings | settings)
-        return self._ensemble.translate([with_prefix(prefix, text) for text in sentences], decode, n)
+        return self._ensemble.translate(*self._prepared(sentences, settings), n)
 
     def score(self, pairs: Iterable[tuple[str, str]], **settings: Any) -> list[PairScore]:
         """How likely each target is as the translation of its source."""

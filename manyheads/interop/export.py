@@ -36,6 +36,10 @@ class Exported(Protocol):
 def export(model: Path, target: str, output: Path, precision: str) -> str:
     folder = ModelFolder.find(model)
     library = {"huggingface": to_transformers, "ctranslate2": to_ctranslate2}[target]
+    if folder.card.task != "translation":
+        raise UserError(f"only translation models can be exported, and {folder.path} is for {folder.card.task}")
+    if folder.card.model.window:
+        raise UserError(f"{library.PACKAGE} cannot express this model: it has a model.window")
     if target == "huggingface" and precision != "fp32":
         raise UserError("--precision is for CTranslate2: transformers takes its dtype as it loads a model")
     if unfit := _unfit(folder.card.model, library.requirements(folder.card.model)):

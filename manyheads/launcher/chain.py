@@ -9,7 +9,7 @@ from manyheads.config.schema import Config
 from manyheads.data.formats.text import read_lines
 from manyheads.data.manifest import MANIFEST_FILE
 from manyheads.data.prepare import check_test_sets
-from manyheads.evaluation.evaluate import Evaluation
+from manyheads.evaluation.evaluate import Evaluation, describe_samples
 from manyheads.evaluation.scores import describe
 from manyheads.launcher import stages
 from manyheads.launcher.job import LocalJob
@@ -24,7 +24,7 @@ _SYNTHETIC_NOTE = (
 
 def run(config: Config, job: LocalJob) -> str:
     if (config.data_dir / MANIFEST_FILE).exists():  # else `prepare` does it
-        job.once(partial(check_test_sets, config.data))
+        job.once(partial(check_test_sets, config.data, config.data_dir))
     ranks = stages.train(config, job).ranks
     model = job.once(partial(average, config, redo=False))
     summary = [f"The model is in {model.path}"]
@@ -32,20 +32,21 @@ def run(config: Config, job: LocalJob) -> str:
         from manyheads.launcher.translating import Spread, evaluate
 
         evaluation, scores = evaluate(config, Spread(*decoding_layout(config, ranks)), job, redo=False)
-        summary = [job.once(partial(_samples, evaluation)), describe_scores(scores), *summary]
+        summary = [job.once(partial(_samples, evaluation)), describe_scores(scores, config.task), *summary]
     if any(isinstance(corpus, Synthetic) for corpus in config.data.train):
         summary.append(_SYNTHETIC_NOTE)
-    return "\n\n".join(summary)
+    return "\n\n".join(filter(None, summary))
 
 
-def describe_scores(scores: dict[str, Any]) -> str:
-    return "\n\n".join(f"{name} ({entry['sentences']} sentences)\n{describe(entry)}" for name, entry in scores.items())
+def describe_scores(scores: dict[str, Any], task: str) -> str:
+    unit = "document" if task == "language_modeling" else "sentence"
+    return "\n\n".join(
+        f"{name} ({entry['sentences']} {unit}{'s' * (entry['sentences'] > 1)})\n{describe(entry, task)}"
+        for name, entry in scores.items()
+    )
 
 
 def _samples(evaluation: Evaluation) -> str:
     name, test_set = next(iter(evaluation.test_sets.items()))
-    translations = read_lines(evaluation.translations_file(name))
-    return "\n\n".join(
-        f"source:      {source}\ntranslation: {translation}\nreference:   {reference}"
-        for (source, reference, *_), translation in zip(test_set.rows[:_SAMPLES], translations, strict=False)
-    )
+    answers = list(read_lines(evaluation.answers_file(name)))
+    return describe_samples(evaluation.config.task, test_set.rows, answers[:_SAMPLES])

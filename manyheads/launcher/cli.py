@@ -97,11 +97,12 @@ def run(job: "LocalJob", name: str, overrides: tuple[str, ...]) -> None:
 @_config_arguments
 def prepare(job: "LocalJob", name: str, overrides: tuple[str, ...]) -> None:
     """Turn text into a vocabulary and training shards."""
+    from manyheads.data.tasks import TASK_CLASSES
     from manyheads.launcher import stages
 
     config = _load(name, overrides, job)
-    manifest = job.once(lambda: stages.prepare_data(config))
-    _say(job, f"{config.data_dir} holds {manifest.examples:,} pairs and a vocabulary of {manifest.vocab_size:,}")
+    manifest, unit = job.once(lambda: stages.prepare_data(config)), TASK_CLASSES[config.task].unit
+    _say(job, f"{config.data_dir} holds {manifest.examples:,} {unit}s and a vocabulary of {manifest.vocab_size:,}")
 
 
 @main.command()
@@ -134,18 +135,18 @@ def average(run_dir: Path, last: int | None, best: int | None) -> None:
 @_spread_options
 @click.pass_obj
 def evaluate(job: "LocalJob", run_dir: Path, overrides: tuple[str, ...], **spread: Any) -> None:
-    """Translate and score a run's test sets, into RUN_DIR/scores.json."""
+    """Answer and score a run's test sets, into RUN_DIR/scores.json."""
     from manyheads.checkpoint.run_folder import RunFolder
     from manyheads.launcher import chain, translating
 
-    _, scores = translating.evaluate(RunFolder(run_dir).read_config(overrides), translating.Spread(**spread), job)
-    _say(job, chain.describe_scores(scores))
+    config = RunFolder(run_dir).read_config(overrides)
+    _, scores = translating.evaluate(config, translating.Spread(**spread), job)
+    _say(job, chain.describe_scores(scores, config.task))
 
 
 _decoding_options = _options(
     click.argument("models", nargs=-1, required=True, type=_PATH, metavar="MODEL..."),
     click.option("--output", type=_PATH, help="[default: standard output]"),
-    click.option("--prefix", help="Text, or a tag, to put before each source.  [default: the model's]"),
     click.option("--length-penalty", type=float, help="Its exponent.  [default: the model's]"),
     click.option(
         "--length-penalty-form",
@@ -157,21 +158,54 @@ _decoding_options = _options(
 )
 
 
+_prefix_option = click.option("--prefix", help="Text, or a tag, to put before each source.  [default: the model's]")
+_beam_option = click.option("--beam", type=_COUNT, help="1 is greedy.  [default: the model's]")
+_sampling_options = _options(
+    click.option("--temperature", type=_AMOUNT, help="Sample at this temperature, and do not search."),
+    click.option("--top-k", type=_COUNT, metavar="K", help="Sample from the K likeliest tokens."),
+    click.option("--top-p", type=float, metavar="P", help="Sample from the fewest tokens that hold this probability."),
+    click.option("--seed", type=click.IntRange(min=0), help="Of sampling.  [default: 1]"),
+)
+
+
 @main.command()
 @click.option("--input", type=_PATH, help="One sentence a line, plain or compressed.  [default: standard input]")
-@click.option("--beam", type=_COUNT, help="1 is greedy.  [default: the model's]")
 @click.option("--n-best", type=_COUNT, metavar="N", help="Write N lines for each: line number, score, text.")
-@click.option("--temperature", type=_AMOUNT, help="Sample at this temperature, and do not search.")
-@click.option("--top-k", type=_COUNT, metavar="K", help="Sample from the K likeliest tokens.")
-@click.option("--top-p", type=float, metavar="P", help="Sample from the fewest tokens that hold this probability.")
-@click.option("--seed", type=click.IntRange(min=0), help="Of sampling.  [default: 1]")
-@_decoding_options
+@_options(_beam_option, _sampling_options, _prefix_option, _decoding_options)
 @click.pass_obj
 def translate(job: "LocalJob", input: Path | None, n_best: int | None, **flags: Any) -> None:
     """Translate lines with a model folder, a checkpoint or a run folder; or with several, as an ensemble."""
     from manyheads.launcher.streaming import Streaming
 
-    Streaming.of(**flags).translate(input, n_best, job)
+    Streaming.of("translate", **flags).translate(input, n_best, job)
+
+
+@main.command()
+@click.option("--prompt", help="Print this text and its continuation.")
+@click.option("--input", type=_PATH, help="Or a prompt a line, with \\n for a line break.  [default: standard input]")
+@click.option("--max-tokens", "max_extra_tokens", type=_COUNT, help="The most to add.  [default: the model's]")
+@_options(_beam_option, _sampling_options, _decoding_options)
+@click.pass_obj
+def generate(job: "LocalJob", prompt: str | None, input: Path | None, **flags: Any) -> None:
+    """Continue prompts with a language model."""
+    from manyheads.launcher.streaming import Streaming
+
+    if prompt is not None and (input or not prompt):
+        raise UserError("give a --prompt that is not empty, or else --input")
+    Streaming.of("generate", **flags).generate(prompt, input, job)
+
+
+@main.command()
+@click.option("--input", type=_PATH, help="A text a line, a table, CoNLL or trees.  [default: standard input]")
+@click.option("--column", metavar="NAME|N", help="That holds the text.  [default: found by its name]")
+@click.option("--scores", is_flag=True, help="Add each answer's log-probability, after a tab.")
+@_options(_beam_option, _decoding_options)
+@click.pass_obj
+def predict(job: "LocalJob", input: Path | None, column: str | None, scores: bool, **flags: Any) -> None:
+    """Write each input's label, tags or tree, or fill each <mask> in it."""
+    from manyheads.launcher.streaming import Streaming
+
+    Streaming.of("predict", **flags).predict(input, column, scores, job)
 
 
 @main.command()
@@ -179,7 +213,7 @@ def translate(job: "LocalJob", input: Path | None, n_best: int | None, **flags: 
 @click.option("--target", type=_PATH, help="Their translations.")
 @click.option("--pairs", type=_PATH, help="Or both in one file, such as a TSV.")
 @click.option("--columns", nargs=2, metavar="SOURCE TARGET", help="Names, or numbers from 1.")
-@_decoding_options
+@_options(_prefix_option, _decoding_options)
 @click.pass_obj
 def rescore(
     job: "LocalJob", source: Path | None, target: Path | None, pairs: Path | None, columns: Any, **flags: Any
@@ -190,7 +224,7 @@ def rescore(
     if bool(source) != bool(target) or bool(source) == bool(pairs):
         raise UserError("give --source and --target, or else --pairs")
     files = {"path": pairs} if pairs else {"source": source, "target": target}
-    Streaming.of(**flags).rescore(files | {"columns": columns}, job)
+    Streaming.of("translate", **flags).rescore(files | {"columns": columns}, job)
 
 
 _scoring_options = _options(

@@ -11,16 +11,15 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from manyheads.config.schema import Config
-from manyheads.data.examples import Examples
 from manyheads.data.stream import MicroBatch
-from manyheads.data.tokenizer import UNK
 from manyheads.errors import Failure, UserError
 from manyheads.launcher.layout import choose_layout
 from manyheads.launcher.planner.workload import Workload
-from manyheads.model.batch import Batch
+from manyheads.model.batch import Batch, stand_ins
 from manyheads.model.costs import pipeline_stages
 from manyheads.model.loss import Objective
 from manyheads.model.spans import SpanBuilder
+from manyheads.model.sparse import Pattern
 from manyheads.model.transformer import Transformer
 from manyheads.parallel.grid import Grid
 from manyheads.parallel.precision import DTYPES
@@ -48,19 +47,20 @@ def rehearse(config: Config, ranks: tuple[int, ...]) -> Iterator[str]:
 
 
 def _step(config: Config, grid: Grid) -> str:
-    model_config, train = config.model, config.train
-    vocab_size, dtype = Workload.of(config, None).vocab_size, DTYPES.get(train.precision, torch.bfloat16)
+    work, train = Workload.of(config, None), config.train
+    model_config, vocab_size, dtype = work.config.model, work.vocab_size, DTYPES.get(train.precision, torch.bfloat16)
     layers = pipeline_stages(model_config, vocab_size, grid.pipeline.size, config.parallel.cuts)[grid.pipeline.rank]
     # The sides differ in length, so that one cannot pass for the other.
     longest = min(config.data.max_length, train.micro_batch_tokens)
     count = max(min(train.micro_batch_tokens, train.batch_tokens // grid.data.size) // longest, 1)
-    examples = Examples.from_ids([[UNK] * (longest - 1)] * count, [[UNK] * (longest // 2)] * count)
+    examples = stand_ins(model_config, [(longest, longest // 2 + 1)] * count)
     objective = Objective(train.label_smoothing, train.z_loss)
     with FakeTensorMode(allow_non_fake_inputs=True):
         model = Transformer(model_config, vocab_size, grid.tensor, layers, config.parallel.activation_checkpointing)
         for parameter in model.parameters():
             parameter.data = parameter.data.to(dtype)
-        batch = Batch.of(MicroBatch(examples), SpanBuilder(grid.device, dtype), (config.seed, 1), objective)
+        spans = SpanBuilder(grid.device, dtype, pattern=Pattern.of(model_config))
+        batch = Batch.of(MicroBatch(examples), spans, (config.seed, 1), objective)
         carried = torch.zeros(sum(model.carried_tokens(batch)), model_config.d_model, dtype=dtype, requires_grad=True)
         output = model(batch, carried if len(carried) else None)
         output.backward(torch.ones_like(output))

@@ -38,9 +38,10 @@ def check_run(config: Config) -> Path | None:
     """What can be known before any data is read. Returns the tokenizer, if one is given."""
     run = RunFolder(config.run_dir)
     run.check_can_hold(config)
-    for corpus in [*validation_corpora(config.data), *evaluation_corpora(config.data).values()]:
-        bleu_metric(corpus.languages[1] or "")
-    bleu_metric(config.data.target_lang or "")
+    if config.task == "translation":
+        for corpus in [*validation_corpora(config.data), *evaluation_corpora(config.data).values()]:
+            bleu_metric(corpus.languages[1] or "")
+        bleu_metric(config.data.target_lang or "")
     if config.train.init_from is None:
         given, prepared = config.data.tokenizer, config.data_dir / TOKENIZER_FILE
         return prepared if given and not given.exists() and prepared.exists() else given

@@ -1,6 +1,7 @@
-"""The `translate` and `rescore` commands: a chunk of input at a time, each answered before more is awaited."""
+"""The commands that answer lines: a chunk of input at a time, each answered before more is awaited."""
 
 import os
+import re
 import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -14,13 +15,20 @@ from queue import Empty, Queue
 from typing import Any, BinaryIO, Self
 
 from manyheads.checkpoint.model_folder import ModelFolder
+from manyheads.config.corpora import Reading
 from manyheads.config.parsing import validate
 from manyheads.config.schema import DataConfig, DecodeConfig
+from manyheads.config.tasks import TASKS
 from manyheads.data.corpus import Corpus
+from manyheads.data.formats.columns import Side
+from manyheads.data.formats.inputs import Input
+from manyheads.data.formats.rows import read_rows
 from manyheads.data.formats.text import lines_as_they_come, read_lines
+from manyheads.data.tasks import TASK_CLASSES
 from manyheads.data.tokenizer import with_prefix
 from manyheads.errors import UserError
-from manyheads.evaluation.ensemble import Ensemble
+from manyheads.evaluation.tasks import load_solver
+from manyheads.evaluation.tasks.base import Solver
 from manyheads.evaluation.translator import with_settings
 from manyheads.files import atomic_file
 from manyheads.launcher.job import LocalJob
@@ -30,9 +38,10 @@ from manyheads.parallel.watchdog import beat
 
 _BATCHES_READ_AHEAD = 32  # sorted by length together
 _PATIENCE_SECONDS = 1.0
+_ESCAPES = {"\\": "\\\\", "\n": "\\n", "\r": "\\r"}
 
 _Read = Callable[[int], Iterator[list]]  # from the most items in a chunk, to the chunks
-_Answer = Callable[[Ensemble, list, int], Iterable[str]]  # from a chunk and its first line's number, to lines
+_Answer = Callable[[Solver, list, int], Iterable[str]]  # from a chunk and its first line's number, to lines
 
 
 @dataclass(frozen=True)
@@ -44,17 +53,36 @@ class Streaming:
     output: Path | None
 
     @classmethod
-    def of(cls, models: Sequence[Path], output: Path | None, **flags: Any) -> Self:
+    def of(cls, command: str, models: Sequence[Path], output: Path | None, **flags: Any) -> Self:
         folders = [ModelFolder.find(path) for path in models]
+        if (fitting := TASKS[task := folders[0].card.task].command) != command:
+            raise UserError(f"{folders[0].path} is a model for {task}: use manyheads {fitting}")
         spread = Spread(*(flags.pop(key) for key in ("tensor", "pipeline", "data", "precision")))
         settings = {key: value for key, value in flags.items() if value is not None}
+        if "beam" in settings:  # the model's own way may be to sample
+            settings = dict.fromkeys(("temperature", "top_k", "top_p")) | settings
         return cls(folders, *with_settings(folders[0].card, settings), spread, output)
 
     def translate(self, input: Path | None, n_best: int | None, job: LocalJob) -> None:
-        answer = partial(self._translations, n_best)
+        self._answer_lines(input, read_lines, partial(self._translations, n_best), job)
+
+    def generate(self, prompt: str | None, input: Path | None, job: LocalJob) -> None:
+        if prompt is None:
+            return self._answer_lines(input, read_lines, self._continuations, job)
+        return self._run(partial(_chunks, partial(iter, [prompt])), self._continued_prompt, job)
+
+    def predict(self, input: Path | None, column: str | None, with_scores: bool, job: LocalJob) -> None:
+        if column and not (input and input.is_file()):
+            raise UserError("--column is for a table, which must be a file: give it as --input")
+        side = Side(TASK_CLASSES[self.models[0].card.task].roles[0], column=column)
+        self._answer_lines(input, partial(_column, side), partial(self._predictions, with_scores), job)
+
+    def _answer_lines(
+        self, input: Path | None, read: Callable[[Path], Iterator], answer: _Answer, job: LocalJob
+    ) -> None:
         if input and input.is_file():
             spread = self.spread.for_file(input, self.models, job)
-            return replace(self, spread=spread)._run(partial(_chunks, partial(read_lines, input)), answer, job)
+            return replace(self, spread=spread)._run(partial(_chunks, partial(read, input)), answer, job)
         try:
             descriptor = os.open(input, os.O_RDONLY) if input else os.dup(sys.stdin.fileno())
         except OSError as error:
@@ -71,28 +99,42 @@ class Streaming:
             partial(_chunks, partial(Corpus("rescore", data.train[0], data).rows, keep_all=True)), self._scores, job
         )
 
-    def _translations(self, n_best: int | None, ensemble: Ensemble, lines: list[str], first: int) -> Iterator[str]:
+    def _translations(self, n_best: int | None, solver: Solver, lines: list[str], first: int) -> Iterator[str]:
         sources = [with_prefix(self.prefix, line) for line in lines]
-        for number, translations in enumerate(ensemble.translate(sources, self.decode, n_best or 1, first), first):
+        for number, translations in enumerate(
+            solver.ensemble.translate(sources, self.decode, n_best or 1, first), first
+        ):
             for text, score in translations:
                 yield f"{number}\t{score:.4f}\t{text}" if n_best else text
 
-    def _scores(self, ensemble: Ensemble, rows: list[tuple[str, str]], first: int) -> Iterator[str]:
+    def _scores(self, solver: Solver, rows: list[tuple[str, str]], first: int) -> Iterator[str]:
         pairs = [(with_prefix(self.prefix, source), target) for source, target in rows]
-        return ("{:.4f}\t{:.4f}\t{}".format(*score) for score in ensemble.score(pairs, self.decode, first))
+        return ("{:.4f}\t{:.4f}\t{}".format(*score) for score in solver.ensemble.score(pairs, self.decode, first))
+
+    def _continuations(self, solver: Solver, lines: list[str], first: int) -> Iterator[str]:
+        meanings = {escape: character for character, escape in _ESCAPES.items()}
+        prompts = [re.sub(r"\\[\\nr]", lambda escape: meanings[escape[0]], line) for line in lines]
+        return (text.translate(str.maketrans(_ESCAPES)) for text, _ in solver.answer(prompts, self.decode, first))
+
+    def _continued_prompt(self, solver: Solver, prompts: list[str], first: int) -> list[str]:
+        return [prompts[0] + solver.answer(prompts, self.decode, first)[0].text]
+
+    def _predictions(self, with_scores: bool, solver: Solver, lines: list[str], first: int) -> Iterator[str]:
+        answers = solver.answer(lines, self.decode, first)
+        return (f"{text}\t{score:.4f}" if with_scores else text for text, score in answers)
 
     def _run(self, read: _Read, answer: _Answer, job: LocalJob) -> None:
         self.spread.run(partial(self._on_rank, read, answer), self.models, job)
 
     def _on_rank(self, read: _Read, answer: _Answer, grid: Grid) -> None:
-        ensemble = Ensemble.load(self.models, grid, self.spread.precision)
+        solver = load_solver(self.models, grid, self.spread.precision)
         chunks = read(self.decode.batch_size * grid.data.size * _BATCHES_READ_AHEAD)
         with ExitStack() as stack:
             output = self._open_output(stack) if grid.is_main else None
             done = 0
             while (chunk := grid.world.from_first(lambda: next(chunks, None))) is not None:
                 beat()
-                text = "".join(f"{line}\n" for line in answer(ensemble, chunk, done + 1))
+                text = "".join(f"{line}\n" for line in answer(solver, chunk, done + 1))
                 if output:
                     output.write(text.encode())
                     output.flush()
@@ -107,6 +149,10 @@ class Streaming:
         if not self.output.resolve().parent.is_dir():
             raise UserError(f"cannot write {self.output}: there is no folder {self.output.parent}")
         return stack.enter_context(stack.enter_context(atomic_file(self.output.resolve())).open("wb"))
+
+
+def _column(side: Side, path: Path) -> Iterator[str]:
+    return (text for (text,) in read_rows(Input(path), [side], Reading(), keep_all=True))
 
 
 def _chunks(read: Callable[[], Iterator], size: int) -> Iterator[list]:

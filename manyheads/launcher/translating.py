@@ -11,8 +11,9 @@ import torch
 from manyheads.checkpoint.model_folder import ModelFolder
 from manyheads.config.schema import Config
 from manyheads.errors import UserError, on_out_of_memory
-from manyheads.evaluation.ensemble import Ensemble
 from manyheads.evaluation.evaluate import Evaluation
+from manyheads.evaluation.tasks import load_solver
+from manyheads.evaluation.tasks.base import Verdict
 from manyheads.launcher.job import LocalJob
 from manyheads.launcher.layout import Layout, split_problems
 from manyheads.launcher.machine import core_count, free_memory, gpu_count, has_cuda, reuse_freed_memory
@@ -74,16 +75,13 @@ def evaluate(config: Config, spread: Spread, job: LocalJob, redo: bool = True) -
 
     evaluation = job.once(partial(Evaluation.of, config))
     if redo or not (scores := job.once(evaluation.saved_scores)):
-        log.info("Translating %s with %s", ", ".join(evaluation.test_sets), evaluation.model.path)
-        translations = spread.run(partial(_translate_test_sets, evaluation, spread.precision), [evaluation.model], job)
-        scores = job.once(partial(evaluation.record, translations))
+        log.info("Scoring %s with %s", ", ".join(evaluation.test_sets), evaluation.model.path)
+        verdicts = spread.run(partial(_judge, evaluation, spread.precision), [evaluation.model], job)
+        scores = job.once(partial(evaluation.record, verdicts))
         job.once(partial(write_scores, config, scores, evaluation.model.card.trained_to))
     return evaluation, scores
 
 
-def _translate_test_sets(evaluation: Evaluation, precision: str, grid: Grid) -> dict[str, list[str]]:
-    ensemble = Ensemble.load([evaluation.model], grid, precision)
-    return {
-        name: [best.text for (best,) in ensemble.translate(test_set.sources, evaluation.config.decode)]
-        for name, test_set in evaluation.test_sets.items()
-    }
+def _judge(evaluation: Evaluation, precision: str, grid: Grid) -> dict[str, Verdict]:
+    solver = load_solver([evaluation.model], grid, precision)
+    return {name: solver.judge(test_set, evaluation.config) for name, test_set in evaluation.test_sets.items()}

@@ -59,24 +59,6 @@ class _Attention(nn.Module):
         return self.out(spans.attend(queries, keys, values, rate, bias).flatten(1))
 
 
-class Past:
-    """One layer's keys and values of the tokens decoded so far, each [time, hypotheses, heads, size]."""
-
-    def __init__(self) -> None:
-        self._tensors: list[Tensor] = []
-
-    def extend(self, parents: Tensor, *newest: Tensor) -> list[Tensor]:
-        """Give each hypothesis its parent's past, and add the newest token's, in one copy."""
-        time = len(self._tensors[0]) if self._tensors else 0
-        longer = [new.new_empty(time + 1, *new.shape) for new in newest]
-        for index, new in enumerate(newest):
-            if time:
-                torch.index_select(self._tensors[index], 1, parents, out=longer[index][:time])
-            longer[index][time] = new
-        self._tensors = longer
-        return longer
-
-
 class SelfAttention(_Attention):
     def __init__(self, config: ModelConfig, group: Group, place: str, gain: float) -> None:
         super().__init__(config, group, place, gain)
@@ -84,21 +66,11 @@ class SelfAttention(_Attention):
 
     def forward(self, x: Tensor, spans: Spans, tokens: Tokens) -> Tensor:
         """[tokens, d_model] -> the same"""
-        return self.attend(*self._project(x, tokens), spans, tokens, tokens.bias)
-
-    def step(self, x: Tensor, tokens: Tokens, past: Past, parents: Tensor) -> Tensor:
-        """[hypotheses, d_model] -> the same, for each one's newest token."""
-        queries, *newest = self._project(x, tokens)
-        keys, values = (tensor.permute(1, 2, 0, 3) for tensor in past.extend(parents, *newest))
-        bias = None if tokens.bias is None else tokens.bias[None]
-        return self.out(F.scaled_dot_product_attention(queries[:, :, None], keys, values, bias).flatten(1))
-
-    def _project(self, x: Tensor, tokens: Tokens) -> tuple[Tensor, Tensor, Tensor]:
         queries, keys, values = self.qkv.heads(x)
         queries, keys = self.finish_queries(queries), self.key_norm(keys)
         if tokens.rotation is not None:
             queries, keys = rotate(queries, tokens.rotation), rotate(keys, tokens.rotation)
-        return queries, keys, values
+        return self.attend(queries, keys, values, spans, tokens, tokens.bias)
 
 
 class CrossAttention(_Attention):

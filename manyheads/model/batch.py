@@ -1,5 +1,6 @@
 """A micro-batch as tensors. Tokens are packed end to end: only attention knows where sentences start."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
 
@@ -7,12 +8,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from manyheads.data.examples import Sentences, positions
+from manyheads.config.schema import ModelConfig
+from manyheads.data.examples import Examples, Sentences, positions
 from manyheads.data.stream import MicroBatch
-from manyheads.data.tokenizer import BOS
+from manyheads.data.tokenizer import BOS, UNK
+from manyheads.model.devices import to_device
 from manyheads.model.loss import LIKELIHOOD, Objective
 from manyheads.model.noise import is_hashed, token_keys
-from manyheads.model.spans import SpanBuilder, Spans, to_device
+from manyheads.model.spans import SpanBuilder, Spans
 
 
 @dataclass(frozen=True)
@@ -24,7 +27,7 @@ class Tokens:
     keys: Tensor | None = None  # [tokens]: a hash of the seed, the step and each one's offset, for dropout on a GPU
     # What self-attention is to know of positions, if the model tells it: see `Transformer.locate`.
     rotation: Tensor | None = None  # [tokens, d_k]
-    bias: Tensor | None = None  # [heads, queries, keys]
+    bias: Tensor | None = None  # [heads, ...]: as `Spans.ahead` lays out queries and keys
 
     @classmethod
     def of(cls, side: Sentences, device: torch.device, offset: int = 0, noise: tuple[int, int] | None = None) -> Self:
@@ -34,13 +37,39 @@ class Tokens:
 
 
 @dataclass(frozen=True)
+class Pooling:
+    """An encoder's output as one vector for each label: the mean over its span."""
+
+    tokens: Tensor  # those of each span in turn
+    labels: Tensor  # the label that each of them is for
+    sizes: Tensor  # [labels, 1]
+
+    @classmethod
+    def of(cls, examples: Examples, device: torch.device) -> Self:
+        _, starts, stops = examples.target.tokens.astype(np.int64).T
+        firsts, sizes = np.repeat(examples.source.starts, examples.target.lengths) + starts, stops - starts
+        arrays = (np.repeat(firsts, sizes) + positions(sizes), np.repeat(np.arange(len(sizes)), sizes), sizes[:, None])
+        return cls(*(to_device(array, device) for array in arrays))
+
+    def __call__(self, x: Tensor) -> Tensor:
+        """[source tokens, d_model] -> [labels, d_model]"""
+        chosen = x.index_select(0, self.tokens).to(torch.promote_types(x.dtype, torch.float32))
+        return (chosen.new_zeros(len(self.sizes), x.shape[1]).index_add(0, self.labels, chosen) / self.sizes).to(
+            x.dtype
+        )
+
+
+@dataclass(frozen=True)
 class Batch:
+    """A side that the model lacks has no tokens and no spans."""
+
     source: Tokens
     target: Tokens  # the decoder's input: the labels shifted right, behind a start token
-    labels: Tensor  # [target tokens]
-    encoder_spans: Spans
-    decoder_spans: Spans
-    cross_spans: Spans
+    labels: Tensor
+    encoder_spans: Spans | None
+    decoder_spans: Spans | None
+    cross_spans: Spans | None
+    pooling: Pooling | None  # in place of a decoder
     objective: Objective
     tally: Tensor  # the loss adds this rank's share of the negative log-likelihood, and of the right guesses
     is_filler: bool = False
@@ -53,18 +82,32 @@ class Batch:
         noise: tuple[int, int] | None = None,
         objective: Objective = LIKELIHOOD,
     ) -> Self:
-        source, target = micro.examples.source, micro.examples.target
-        shifted = np.roll(target.tokens, 1)
-        shifted[target.starts] = BOS
-        between = spans.plan(micro.examples.lengths)
+        examples, device = micro.examples, spans.device
+        encodes, decodes = len(examples.source.tokens) > 0, not examples.has_spans
+        written = examples.target if decodes else Sentences.from_ids([])
+        shifted = np.roll(written.tokens, 1)
+        shifted[written.starts] = BOS
+        between = spans.plan(examples.lengths * [encodes, decodes])
         return cls(
-            source=Tokens.of(source, spans.device, micro.source_offset, noise),
-            target=Tokens.of(Sentences(shifted, target.lengths), spans.device, micro.target_offset, noise),
-            labels=to_device(target.tokens.astype(np.int64), spans.device),
-            encoder_spans=between(0, 0, False),
-            decoder_spans=between(1, 1, True),
-            cross_spans=between(1, 0, False),
+            source=Tokens.of(examples.source, device, micro.source_offset, noise),
+            target=Tokens.of(Sentences(shifted, written.lengths), device, micro.target_offset, noise),
+            labels=to_device(examples.labels.astype(np.int64), device),
+            encoder_spans=between(0, 0, False) if encodes else None,
+            decoder_spans=between(1, 1, True) if decodes else None,
+            cross_spans=between(1, 0, False) if encodes and decodes else None,
+            pooling=None if decodes else Pooling.of(examples, device),
             objective=objective,
-            tally=torch.zeros(2, device=spans.device),
+            tally=torch.zeros(2, device=device),
             is_filler=micro.is_filler,
         )
+
+
+def stand_ins(model: ModelConfig, lengths: Sequence[tuple[int, int]]) -> Examples:
+    """Examples for this model with at most these lengths of source and target, to try its shapes and its memory."""
+    examples = Examples.from_ids(*([[UNK] * (length - 1) for length in side] for side in zip(*lengths, strict=True)))
+    if not model.decoder_layers:
+        return Examples.from_labelled(
+            ([UNK] * (source - 1), [(0, place, place + 1) for place in range(min(source, target))])
+            for source, target in lengths
+        )
+    return examples if model.encoder_layers else Examples.from_targets(examples.target)

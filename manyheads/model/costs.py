@@ -21,7 +21,28 @@ def hidden_features(config: ModelConfig) -> int:
 def vocabulary_roles(config: ModelConfig, layers: range) -> list[str]:
     """The uses that these layers have for a vocabulary matrix."""
     places = {"source": 0, "target": config.encoder_layers, "output": config.depth - 1}
-    return [role for role, layer in places.items() if layer in layers]
+    depths = {"source": config.encoder_layers, "target": config.decoder_layers, "output": 1}
+    return [role for role, layer in places.items() if layer in layers and depths[role]]
+
+
+def matrix_rows(config: ModelConfig, vocab_size: int, layers: range) -> dict[str, int]:
+    """The vocabulary matrices that these layers need, by name."""
+    names = map(config.matrix_of, vocabulary_roles(config, layers))
+    return {name: config.labels if name == "labels" else vocab_size for name in names}
+
+
+def final_norms(config: ModelConfig, layers: range) -> tuple[bool, bool]:
+    """Whether these layers have the norm that ends the encoder, and the one that ends the decoder."""
+    is_pre, has_output = config.norm == "pre", config.depth - 1 in layers
+    return is_pre and config.encoder_layers - 1 in layers, is_pre and has_output and config.decoder_layers > 0
+
+
+def keys_seen(config: ModelConfig, length: float, causal: bool) -> float:
+    """About how many each query of self-attention is multiplied with."""
+    if config.window is None:
+        return length
+    near = config.window * (1 if causal else 2) + config.block_size * (1 + config.random_blocks)
+    return min(near + 2 * config.global_tokens, length)
 
 
 def stack_sizes(config: ModelConfig, layers: range) -> tuple[int, int]:
@@ -60,26 +81,30 @@ def parameter_count(config: ModelConfig, vocab_size: int, layers: range | None =
     """Of the whole model; or on one tensor rank of the stage that has these layers, but for padding."""
     layers, d = layers or range(config.depth), config.d_model
     encoders, decoders = stack_sizes(config, layers)
-    attentions, feed_forwards, roles = encoders + 2 * decoders, encoders + decoders, vocabulary_roles(config, layers)
+    feed_forwards = encoders + decoders
+    attentions = feed_forwards + decoders * (config.encoder_layers > 0)
     attention, feed_forward = _matrix_sizes(config)
     sides = len(position_roles(config, layers))
     split = attentions * attention + feed_forwards * (feed_forward + hidden_features(config) * config.bias)
-    split += vocab_size * d * len(set(map(config.matrix_of, roles)))
+    split += d * sum(matrix_rows(config, vocab_size, layers).values())
     split += sides * config.heads * RELATIVE_BUCKETS * (config.positions == "relative")
-    final_norms = (config.norm == "pre") * ((config.encoder_layers - 1 in layers) + ("output" in roles))
-    whole = (attentions + feed_forwards + final_norms) * d * (2 if config.norm_type == "layer" else 1)
+    whole = (
+        (attentions + feed_forwards + sum(final_norms(config, layers))) * d * (2 if config.norm_type == "layer" else 1)
+    )
     whole += feed_forwards * d * config.bias + attentions * 2 * config.key_size * config.qk_norm
     whole += sides * config.max_positions * d * (config.positions == "learned")
     return split // tensor + whole
 
 
 def layer_flops(config: ModelConfig, vocab_size: int, source: float, target: float) -> list[float]:
-    """Each layer's work in the forward pass of one pair with these lengths. The backward pass is twice that."""
+    """Each layer's work in the forward pass of one example with these lengths. The backward pass is twice that."""
     attention, feed_forward = _matrix_sizes(config)
     pairing = config.heads * (config.key_size + config.value_size)  # of one query with one key
-    encoder = source * (attention + feed_forward + source * pairing)
-    decoder = target * (attention + feed_forward + (target + source) * pairing) + (target + source) * attention / 2
-    output = target * config.d_model * vocab_size
+    encoder = source * (attention + feed_forward + keys_seen(config, source, False) * pairing)
+    decoder = target * (attention + feed_forward + keys_seen(config, target, True) * pairing)
+    if config.encoder_layers:
+        decoder += target * source * pairing + (target + source) * attention / 2
+    output = target * config.d_model * (config.labels or vocab_size)
     return [
         2 * products for products in [encoder] * config.encoder_layers + [decoder] * config.decoder_layers + [output]
     ]

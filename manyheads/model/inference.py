@@ -1,8 +1,9 @@
-"""Running a model without gradients, on any layout: the loss of given pairs, and decoding with a cache.
+"""Running a model without gradients, on any layout: on given examples, or decoding with a cache.
 
 A pipeline's stages hand their work on here, with no engine. Every rank of a model gets the same results.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, cast
 
@@ -11,9 +12,10 @@ import torch
 from torch import Tensor
 
 from manyheads.data.examples import Sentences
-from manyheads.model.attention import Past
 from manyheads.model.batch import Batch, Tokens
+from manyheads.model.cache import Cache
 from manyheads.model.layers import DecoderLayer
+from manyheads.model.loss import label_log_probabilities
 from manyheads.model.spans import Rows, SpanBuilder
 from manyheads.model.transformer import Transformer
 from manyheads.parallel.grid import Grid, Group
@@ -31,20 +33,23 @@ class Inference:
 
     def loss(self, batch: Batch) -> Tensor:
         """The summed negative log-likelihood on the last stage, and zero on the others."""
-        output = self._forward(batch, by_token=False)
+        output = self._forward(batch, None)
         return torch.zeros((), device=self.grid.device) if output is None else output
 
     def label_log_probabilities(self, batch: Batch) -> Tensor:
-        """[target tokens]"""
-        if (output := self._forward(batch, by_token=True)) is None:
-            output = torch.empty(len(batch.labels), device=self.grid.device)
-        return self.grid.pipeline.broadcast_(output, self.grid.pipeline.size - 1)
+        """[labels]"""
+        output = self._forward(batch, lambda vocabulary, x: label_log_probabilities(vocabulary, x, batch.labels))
+        return self.from_last_stage(output, len(batch.labels))
+
+    def log_probabilities(self, batch: Batch) -> Tensor:
+        """[labels, the choices for each]"""
+        return self.from_last_stage(self._forward(batch, log_probabilities), len(batch.labels), self.model.outputs)
 
     @torch.no_grad()
-    def _forward(self, batch: Batch, by_token: bool) -> Tensor | None:
+    def _forward(self, batch: Batch, read_out: Callable | None) -> Tensor | None:
         beat()
         tokens = sum(self.model.carried_tokens(batch))
-        output = self.model(batch, self.receive(tokens) if tokens else None, by_token)
+        output = self.model(batch, self.receive(tokens) if tokens else None, read_out)
         if "output" in self.model.roles:
             return output
         self.grid.pipeline.send_on(output)
@@ -54,47 +59,63 @@ class Inference:
         buffer = torch.empty(tokens, self.model.config.d_model, dtype=self.spans.dtype, device=self.grid.device)
         return self.grid.pipeline.receive_(buffer)
 
+    def from_last_stage(self, output: Tensor | None, *shape: int) -> Tensor:
+        pipeline = self.grid.pipeline
+        if output is None:
+            output = torch.empty(shape, device=self.grid.device)
+        return pipeline.broadcast_(output.contiguous(), pipeline.size - 1) if pipeline.size > 1 else output
+
 
 class Decoding:
-    """A batch of source sentences being translated, one token a step. Call `finish` at the end."""
+    """A batch of sentences being written, one token a step. Call `finish` at the end.
+
+    `given` is their sources; or, for a model with no encoder, the tokens that each goes on from.
+    """
 
     @torch.no_grad()
-    def __init__(self, inference: Inference, sources: Sentences) -> None:
-        self._inference = inference
-        model, device = inference.model, inference.grid.device
-        self._layers = cast(list[DecoderLayer], list(model.decoder.values()))
-        self._pasts = [Past() for _ in self._layers]
-        self._time = 0
-        self._hypotheses = count = len(sources.lengths)
-
-        memory = inference.receive(len(sources.tokens)) if model.crossing(model.layers.start)[0] else None
-        spans = inference.spans.plan(sources.lengths[:, None])(0, 0, False)
-        memory = model.encode(Tokens.of(sources, device), spans, memory)
-        if model.crossing(model.layers.stop)[0]:
+    def __init__(self, inference: Inference, given: Sentences) -> None:
+        self._inference, self._model = inference, inference.model
+        self._layers = cast(list[DecoderLayer], list(self._model.decoder.values()))
+        self._sentences = count = len(given.lengths)
+        self._cache = self._new_cache()
+        self._remembered: list[list[Tensor]] = [[] for _ in self._layers]
+        device, has_encoder = inference.grid.device, bool(self._model.config.encoder_layers)
+        tokens, spans = Tokens.of(given, device), inference.spans.plan(given.lengths[:, None])(0, 0, not has_encoder)
+        rows = Rows.of(given.lengths, np.arange(count), np.zeros(count, np.int64), device)
+        if not has_encoder:
+            self._cache.fill(rows)
+            located = self._model.locate("target", tokens, spans.ahead)
+            self._decode(located, lambda layer: self._cache.filling(layer, rows, spans))
+            return
+        memory = inference.receive(len(given.tokens)) if self._model.crossing(self._model.layers.start)[0] else None
+        memory = self._model.encode(tokens, spans, memory)
+        if self._model.crossing(self._model.layers.stop)[0]:
             inference.grid.pipeline.send_on(memory)
-        rows = Rows.of(sources.lengths, np.arange(count), np.zeros(count, np.int64), device)
         self._remembered = [layer.cross_attention.remember(memory, rows) for layer in self._layers]
 
     def keep(self, sentences: Tensor) -> None:
         """Go on with these sentences only."""
+        self._sentences = len(sentences)
         self._remembered = [[tensor[sentences] for tensor in layer] for layer in self._remembered]
 
     def step(self, tokens: Tensor, parents: Tensor) -> Tensor:
-        """Extend hypothesis `parents[i]` of the last step by `tokens[i]`.
+        """Extend hypothesis `parents[i]` of the last step by `tokens[i]`. Before the first, each sentence has one.
 
         Returns log-probabilities, [hypotheses, vocabulary]. Every sentence has the same count of hypotheses,
         next to one another.
         """
         self._any_rank_goes_on(True)
-        self._hypotheses, self._time = len(tokens), self._time + 1
-        return self._advance(tokens, parents, self._time - 1)
+        return self._advance(tokens, parents)
 
     def finish(self) -> None:
         """Keep the ranks in lockstep company until the last of them is done."""
         while self._any_rank_goes_on(False):
-            self._pasts = [Past() for _ in self._layers]
-            idle = torch.zeros(self._hypotheses, dtype=torch.long, device=self._inference.grid.device)
-            self._advance(idle, idle, 0)
+            self._cache, idle = self._new_cache(), torch.arange(self._sentences, device=self._inference.grid.device)
+            self._advance(torch.zeros_like(idle), idle)
+
+    def _new_cache(self) -> Cache:
+        spans = self._inference.spans
+        return Cache(self._sentences, spans.pattern, spans.device, spans.dtype)
 
     def _any_rank_goes_on(self, this_one: bool) -> bool:
         beat()
@@ -102,18 +123,20 @@ class Decoding:
         return bool(group.max_(torch.tensor(int(this_one), device=device))) if group.size > 1 else this_one
 
     @torch.no_grad()
-    def _advance(self, tokens: Tensor, parents: Tensor, time: int) -> Tensor:
-        model, pipeline = self._inference.model, self._inference.grid.pipeline
-        newest = model.locate("target", Tokens(tokens, torch.full_like(tokens, time)), time + 1, time)
-        x: Any = self._inference.receive(len(parents)) if model.crossing(model.layers.start)[1] else None
+    def _advance(self, tokens: Tensor, parents: Tensor) -> Tensor:
+        model, places = self._model, self._cache.advance(parents, self._sentences)
+        x = self._decode(model.locate("target", Tokens(tokens, places), self._cache.ahead), self._cache.of_layer)
+        scores = model.project(log_probabilities, x) if "output" in model.roles else None
+        return self._inference.from_last_stage(scores, len(parents), model.outputs)
+
+    def _decode(self, tokens: Tokens, spans_of_layer: Callable) -> Tensor:
+        """This stage's part of the decoder."""
+        model = self._model
+        x: Any = self._inference.receive(len(tokens.ids)) if model.crossing(model.layers.start)[1] else None
         if "target" in model.roles:
-            x = model.embed("target", newest)
-        for layer, past, remembered in zip(self._layers, self._pasts, self._remembered, strict=True):
-            x = layer.step(x, newest, past, parents, remembered)
+            x = model.embed("target", tokens)
+        for number, (layer, remembered) in enumerate(zip(self._layers, self._remembered, strict=True)):
+            x = layer.step(x, tokens, spans_of_layer(number), remembered)
         if model.crossing(model.layers.stop)[1]:
-            pipeline.send_on(x)
-        if "output" in model.roles:
-            scores = model.project(log_probabilities, x)
-        else:
-            scores = torch.empty(len(parents), model.vocab_size, device=parents.device)
-        return pipeline.broadcast_(scores.contiguous(), pipeline.size - 1) if pipeline.size > 1 else scores
+            self._inference.grid.pipeline.send_on(x)
+        return x

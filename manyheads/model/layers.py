@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from manyheads.config.schema import ModelConfig
-from manyheads.model.attention import CrossAttention, Past, SelfAttention
+from manyheads.model.attention import CrossAttention, SelfAttention
 from manyheads.model.batch import Batch, Tokens
 from manyheads.model.costs import hidden_features
 from manyheads.model.dropout import Place, dropout
@@ -75,18 +75,24 @@ class EncoderLayer(_Layer):
 
 
 class DecoderLayer(_Layer):
+    """In a model with no encoder, it has no cross-attention."""
+
     def __init__(self, config: ModelConfig, group: Group, place: str) -> None:
-        sublayers = ["self_attention", "feed_forward", "cross_attention"]
+        self.has_memory = config.encoder_layers > 0
+        sublayers = ["self_attention", "feed_forward"] + ["cross_attention"] * self.has_memory
         super().__init__(config, group, place, sublayers, config.decoder_layers)
-        self.cross_attention = CrossAttention(config, group, f"{place}.cross_attention", self.gain)
+        if self.has_memory:
+            self.cross_attention = CrossAttention(config, group, f"{place}.cross_attention", self.gain)
 
     def forward(self, x: Tensor, memory: Tensor, target: Tokens, batch: Batch) -> Tensor:
         x = self.residual("self_attention", x, target, self.self_attention, batch.decoder_spans, target)
-        x = self.residual("cross_attention", x, target, self.cross_attention, memory, batch.cross_spans, target)
+        if self.has_memory:
+            x = self.residual("cross_attention", x, target, self.cross_attention, memory, batch.cross_spans, target)
         return self.residual("feed_forward", x, target, self.feed_forward)
 
-    def step(self, x: Tensor, newest: Tokens, past: Past, parents: Tensor, remembered: list[Tensor]) -> Tensor:
+    def step(self, x: Tensor, newest: Tokens, past: Spans, remembered: list[Tensor]) -> Tensor:
         """`forward` for the newest token of each hypothesis."""
-        x = self.residual("self_attention", x, newest, self.self_attention.step, newest, past, parents)
-        x = self.residual("cross_attention", x, newest, self.cross_attention.step, remembered)
+        x = self.residual("self_attention", x, newest, self.self_attention, past, newest)
+        if self.has_memory:
+            x = self.residual("cross_attention", x, newest, self.cross_attention.step, remembered)
         return self.residual("feed_forward", x, newest, self.feed_forward)

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from manyheads.config.schema import ModelConfig
 from manyheads.model.costs import RELATIVE_BUCKETS, RELATIVE_REACH
-from manyheads.model.spans import to_device
+from manyheads.model.devices import to_device
 from manyheads.parallel.grid import Group
 from manyheads.parallel.parameters import Init, new_parameter
 
@@ -62,16 +62,21 @@ class RelativeBias(nn.Module):
 
     def __init__(self, config: ModelConfig, group: Group, causal: bool) -> None:
         super().__init__()
-        self.causal = causal
+        self.buckets = _buckets(causal)
         self.weight = new_parameter((config.heads, RELATIVE_BUCKETS), Init("normal", (config.d_model**-0.5,)), group)
 
-    def forward(self, first_query: int, keys: int) -> Tensor:
-        """-> [heads, keys - first_query, keys]"""
-        ahead = np.arange(keys) - np.arange(first_query, keys)[:, None]
-        count = RELATIVE_BUCKETS if self.causal else RELATIVE_BUCKETS // 2
-        distance = np.maximum(-ahead, 0) if self.causal else abs(ahead)
-        near = count // 2  # each of these has a bucket; further ones share buckets that widen geometrically
-        far = near + np.log(np.maximum(distance, near) / near) / np.log(RELATIVE_REACH / near) * near + 1e-9
-        bucket = np.where(distance < near, distance, np.minimum(far.astype(np.int64), count - 1))
-        bucket += count * (ahead > 0) * (not self.causal)
-        return F.embedding(to_device(bucket, self.weight.device), self.weight.T).permute(2, 0, 1)
+    def forward(self, ahead: Tensor) -> Tensor:
+        """How far keys are ahead of queries, in any shape -> [heads, *that shape]"""
+        by_distance = F.embedding(to_device(self.buckets, ahead.device), self.weight.T)
+        return F.embedding(ahead.clamp(-RELATIVE_REACH, RELATIVE_REACH) + RELATIVE_REACH, by_distance).movedim(-1, 0)
+
+
+def _buckets(causal: bool) -> np.ndarray:
+    """For keys from the furthest behind to the furthest ahead."""
+    ahead = np.arange(-RELATIVE_REACH, RELATIVE_REACH + 1)
+    count = RELATIVE_BUCKETS if causal else RELATIVE_BUCKETS // 2
+    distance = np.maximum(-ahead, 0) if causal else abs(ahead)
+    near = count // 2  # each of these has a bucket; further ones share buckets that widen geometrically
+    far = near + np.log(np.maximum(distance, near) / near) / np.log(RELATIVE_REACH / near) * near + 1e-9
+    bucket = np.where(distance < near, distance, np.minimum(far.astype(np.int64), count - 1))
+    return bucket + count * (ahead > 0) * (not causal)

@@ -6,7 +6,8 @@ Queries, keys and values are [tokens, heads, size].
 import logging
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Self
+from functools import cache
+from typing import Any, Protocol, Self
 
 import numpy as np
 import torch
@@ -16,13 +17,19 @@ from torch import Tensor
 from manyheads.config.schema import ModelConfig
 from manyheads.data.examples import positions
 from manyheads.model.costs import flash_obstacle
+from manyheads.model.devices import additive_mask, to_device
+from manyheads.model.sparse import Pattern, SparseSpans
 
 log = logging.getLogger(__name__)
 
 
-def to_device(array: np.ndarray, device: torch.device) -> Tensor:
-    tensor = torch.from_numpy(array)
-    return (tensor.pin_memory() if device.type == "cuda" else tensor).to(device, non_blocking=True)
+class Spans(Protocol):
+    """Which keys each query sees."""
+
+    def ahead(self) -> Tensor:
+        """How far each key is ahead of each query. A bias for `attend` is [heads, *this shape]."""
+
+    def attend(self, queries: Tensor, keys: Tensor, values: Tensor, dropout: float, bias: Tensor | None) -> Tensor: ...
 
 
 @dataclass(frozen=True)
@@ -33,17 +40,16 @@ class FlashSpans:
     key_bounds: Tensor
     longest_query: int
     longest_key: int
-    causal: bool
+    reach: tuple[int, int]  # back and ahead; -1 is all the way
 
-    @property
-    def width(self) -> int:
-        return self.longest_key
+    def ahead(self) -> Tensor:
+        raise NotImplementedError("flash attention takes no bias")
 
     def attend(self, queries: Tensor, keys: Tensor, values: Tensor, dropout: float, bias: Tensor | None) -> Tensor:
         from torch.nn.attention.varlen import varlen_attn
 
         extent = (self.query_bounds, self.key_bounds, self.longest_query, self.longest_key)
-        output: Any = varlen_attn(queries, keys, values, *extent, window_size=(-1, 0) if self.causal else (-1, -1))
+        output: Any = varlen_attn(queries, keys, values, *extent, window_size=self.reach)
         return output
 
 
@@ -54,6 +60,7 @@ class Rows:
     token_at: Tensor  # [rows * width]; token 0 stands in for padding
     slot_of: Tensor  # [tokens]
     sentence_at: Tensor  # [rows, width]; -1 for padding
+    are_whole_sentences: bool  # one in each row, with no padding
 
     @classmethod
     def of(cls, lengths: np.ndarray, row: np.ndarray, column: np.ndarray, device: torch.device) -> Self:
@@ -63,7 +70,8 @@ class Rows:
         token_at, sentence_at = np.zeros(shape, np.int64), np.full(shape, -1)
         token_at.flat[slot_of] = np.arange(len(slot_of))
         sentence_at.flat[slot_of] = np.repeat(np.arange(len(lengths)), lengths)
-        return cls(*(to_device(array, device) for array in (token_at.ravel(), slot_of, sentence_at)))
+        token_ids, slots, sentences = (to_device(array, device) for array in (token_at.ravel(), slot_of, sentence_at))
+        return cls(token_ids, slots, sentences, bool((lengths == shape[1]).all()))
 
     def spread(self, x: Tensor) -> Tensor:
         """[tokens, heads, size] -> [rows, heads, width, size]"""
@@ -93,27 +101,29 @@ class PaddedSpans:
 
     queries: Rows
     keys: Rows
-    mask: Tensor  # [rows, 1, query width, key width]: 0 or -inf
+    mask: Tensor | None  # [rows, 1, query width, key width]; none is needed if each row is one whole sentence
+    causal: bool
 
     @classmethod
     def between(cls, queries: Rows, keys: Rows, causal: bool, dtype: torch.dtype) -> Self:
+        if queries.are_whole_sentences and keys.are_whole_sentences:
+            return cls(queries, keys, None, causal)
         asking = queries.sentence_at[:, None, :, None]
         allowed = (asking == keys.sentence_at[:, None, None, :]) | (asking < 0)  # no softmax over nothing
-        allowed = allowed.tril() if causal else allowed
-        return cls(queries, keys, torch.zeros_like(allowed, dtype=dtype).masked_fill_(~allowed, -torch.inf))
+        return cls(queries, keys, additive_mask(allowed.tril() if causal else allowed, dtype), causal)
 
-    @property
-    def width(self) -> int:
-        return self.mask.shape[-1]
+    def ahead(self) -> Tensor:
+        """A sentence is unbroken in its row, so this serves every row."""
+        places = torch.arange(self.keys.sentence_at.shape[1], device=self.keys.sentence_at.device)
+        return places - places[:, None]
 
     def attend(self, queries: Tensor, keys: Tensor, values: Tensor, dropout: float, bias: Tensor | None) -> Tensor:
-        """A sentence is unbroken in its row, so a bias by distance serves every row."""
         spread = (self.queries.spread(queries), self.keys.spread(keys), self.keys.spread(values))
-        mask = self.mask if bias is None else self.mask + bias
-        return self.queries.pack(F.scaled_dot_product_attention(*spread, mask, dropout))
-
-
-Spans = FlashSpans | PaddedSpans
+        mask = self.mask
+        if bias is not None:
+            hidden = torch.full_like(bias[:1], -torch.inf if self.causal else 0).triu(1)[None] if mask is None else mask
+            mask = hidden + bias
+        return self.queries.pack(F.scaled_dot_product_attention(*spread, mask, dropout, self.causal and mask is None))
 
 
 @dataclass(frozen=True)
@@ -121,26 +131,44 @@ class SpanBuilder:
     device: torch.device
     dtype: torch.dtype
     flash: bool = False
+    pattern: Pattern | None = None  # of self-attention
 
     @classmethod
     def best(cls, config: ModelConfig, device: torch.device, dtype: torch.dtype) -> Self:
         torch.backends.cuda.enable_cudnn_sdp(False)  # it plans anew for each shape, and ours change at every call
-        if device.type == "cuda" and (reason := _why_not_flash(config, device, dtype)):
+        if reason := device.type == "cuda" and _why_not_flash(config, device, dtype):
             log.info("Using padded attention, not flash attention: %s", reason)
-            return cls(device, dtype)
-        return cls(device, dtype, flash=device.type == "cuda")
+        return cls(device, dtype, device.type == "cuda" and not reason, Pattern.of(config))
+
+    @property
+    def may_be_sparse(self) -> bool:
+        """Flash attention has a window of its own."""
+        return self.pattern is not None and not (self.flash and self.pattern.is_only_a_window)
 
     def plan(self, lengths: np.ndarray) -> Callable[[int, int, bool], Spans]:
         """For lengths [sentences, sides], a function from (query side, key side, causal) to spans."""
-        if self.flash:
-            bounds = [to_device(np.cumsum([0, *side], dtype=np.int32), self.device) for side in lengths.T]
-            longest = lengths.max(axis=0).tolist()
-            return lambda query, key, causal: FlashSpans(
-                bounds[query], bounds[key], longest[query], longest[key], causal
-            )
-        row, columns = _fill_rows(lengths)
-        rows = [Rows.of(side, row, column, self.device) for side, column in zip(lengths.T, columns.T, strict=True)]
-        return lambda query, key, causal: PaddedSpans.between(rows[query], rows[key], causal, self.dtype)
+        longest = lengths.max(axis=0).tolist()
+
+        @cache
+        def bounds() -> list[Tensor]:
+            return [to_device(np.cumsum([0, *side], dtype=np.int32), self.device) for side in lengths.T]
+
+        @cache
+        def rows() -> dict[int, Rows]:
+            row, columns = _fill_rows(lengths)
+            return {n: Rows.of(side, row, columns[:, n], self.device) for n, side in enumerate(lengths.T) if side.any()}
+
+        def between(query: int, key: int, causal: bool) -> Spans:
+            pattern = self.pattern if query == key else None
+            if pattern and self.may_be_sparse and longest[key] > pattern.window + 1:
+                return SparseSpans.of(pattern, lengths[:, key], causal, self.device, self.dtype)
+            if not self.flash:
+                return PaddedSpans.between(rows()[query], rows()[key], causal, self.dtype)
+            reach = pattern.window if pattern else -1
+            extent = (bounds()[query], bounds()[key], longest[query], longest[key])
+            return FlashSpans(*extent, (reach, 0 if causal else reach))
+
+        return between
 
 
 def _aligned(width: Any) -> Any:

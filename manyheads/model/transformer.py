@@ -1,11 +1,12 @@
 """The whole model, or the slice of its layers that one pipeline stage holds.
 
-Layers are numbered through the encoder, then the decoder; the output projection is the last. An embedding goes
-with the layer after it. Parameter names do not depend on the slice.
+Layers are numbered through the encoder, then the decoder; the output projection is the last. Either stack may have
+none. An embedding goes with the layer after it. Parameter names do not depend on the slice.
 """
 
 import math
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any, cast
@@ -17,10 +18,10 @@ from torch.utils.checkpoint import checkpoint
 from manyheads.config.schema import ModelConfig
 from manyheads.model.batch import Batch, Tokens
 from manyheads.model.compiling import compiled
-from manyheads.model.costs import position_roles, vocabulary_roles
+from manyheads.model.costs import final_norms, matrix_rows, position_roles, vocabulary_roles
 from manyheads.model.dropout import Place, dropout
 from manyheads.model.layers import DecoderLayer, EncoderLayer
-from manyheads.model.loss import label_log_probabilities, summed_loss
+from manyheads.model.loss import summed_loss
 from manyheads.model.norms import NORMS
 from manyheads.model.positions import new_positions
 from manyheads.model.spans import Spans
@@ -31,16 +32,13 @@ from manyheads.parallel.tensor import SplitVocabulary, look_up
 
 def tied_parameters(config: ModelConfig, stages: Sequence[range]) -> dict[str, list[int]]:
     """Each parameter that several layers use, with the stages that hold it."""
-    tied = {}
-    if config.tie_embeddings:
-        tied["embeddings.shared.weight"] = [
-            n for n, layers in enumerate(stages) if "shared" in map(config.matrix_of, vocabulary_roles(config, layers))
-        ]
-    for side in ("source", "target") if config.positions == "relative" else ():
-        tied[f"positions.{side}.weight"] = [
-            n for n, layers in enumerate(stages) if side in position_roles(config, layers)
-        ]
-    return tied
+    tied: dict[str, list[int]] = defaultdict(list)
+    for stage, layers in enumerate(stages):
+        for name in {"shared", "labels"}.intersection(map(config.matrix_of, vocabulary_roles(config, layers))):
+            tied[f"embeddings.{name}.weight"].append(stage)
+        for side in position_roles(config, layers) if config.positions == "relative" else ():
+            tied[f"positions.{side}.weight"].append(stage)
+    return dict(sorted(tied.items()))
 
 
 class Transformer(nn.Module):
@@ -54,50 +52,44 @@ class Transformer(nn.Module):
         compile_layers: bool = False,
     ) -> None:
         super().__init__()
-        self.config, self.vocab_size, self.recompute, self.compile_layers = (
-            config,
-            vocab_size,
-            recompute,
-            compile_layers,
-        )
+        self.config, self.vocab_size, self.outputs = config, vocab_size, config.labels or vocab_size
+        self.recompute, self.compile_layers = recompute, compile_layers
         self._places = {role: Place(role) for role in ("source", "target")}
         self.layers = layers = layers or range(config.depth)
         self.roles = vocabulary_roles(config, layers)
         seam = config.encoder_layers
-        matrices = dict.fromkeys(map(config.matrix_of, self.roles))
-        self.embeddings = nn.ModuleDict({name: SplitVocabulary(vocab_size, config.d_model, group) for name in matrices})
+        matrices = matrix_rows(config, vocab_size, layers).items()
+        self.embeddings = nn.ModuleDict({name: SplitVocabulary(rows, config.d_model, group) for name, rows in matrices})
         sides = position_roles(config, layers)
         self.positions = nn.ModuleDict({side: new_positions(config, group, causal=side == "target") for side in sides})
         self.encoder = nn.ModuleDict({str(n): EncoderLayer(config, group, f"encoder.{n}") for n in layers if n < seam})
         decoder_numbers = [n - seam for n in layers if seam <= n < config.depth - 1]
         self.decoder = nn.ModuleDict({str(n): DecoderLayer(config, group, f"decoder.{n}") for n in decoder_numbers})
         # Pre-norm leaves each stack's output unnormalised.
-        self.encoder_norm = (
-            NORMS[config.norm_type](config.d_model) if config.norm == "pre" and seam - 1 in layers else None
-        )
-        self.decoder_norm = (
-            NORMS[config.norm_type](config.d_model) if config.norm == "pre" and "output" in self.roles else None
+        self.encoder_norm, self.decoder_norm = (
+            NORMS[config.norm_type](config.d_model) if is_here else None for is_here in final_norms(config, layers)
         )
 
-    def forward(self, batch: Batch, carried: Tensor | None = None, by_token: bool = False) -> Tensor:
-        """The summed loss, or each label's log-probability.
+    def forward(self, batch: Batch, carried: Tensor | None = None, read_out: Callable | None = None) -> Tensor:
+        """The summed loss, or else `read_out(output matrix, [labels, d_model])`.
 
         Before the last stage, what is carried to the next: [carried tokens, d_model].
         """
         memory, x = self._unpack(carried, batch)
-        memory = self.encode(batch.source, batch.encoder_spans, memory)
-        if "target" in self.roles:
-            x = self.embed("target", batch.target)
-        target = self.locate("target", batch.target, batch.decoder_spans.width)
-        for layer in self.decoder.values():
-            x = self._run(layer, x, memory, target, batch)
-        if "output" in self.roles and by_token:
-            return self.project(label_log_probabilities, x, batch.labels)
-        if "output" in self.roles:
-            return self.project(summed_loss, x, batch.labels, batch.objective, batch.tally) * (not batch.is_filler)
-        return torch.cat(
-            [part for part, crosses in zip((memory, x), self.crossing(self.layers.stop), strict=True) if crosses]
-        )
+        if batch.encoder_spans:
+            memory = self.encode(batch.source, batch.encoder_spans, memory)
+        if batch.decoder_spans:
+            x = self.embed("target", batch.target) if "target" in self.roles else x
+            target = self.locate("target", batch.target, batch.decoder_spans.ahead)
+            for layer in self.decoder.values():
+                x = self._run(layer, x, memory, target, batch)
+        if "output" not in self.roles:
+            crossing = self.crossing(self.layers.stop)
+            return torch.cat([part for part, crosses in zip((memory, x), crossing, strict=True) if crosses])
+        x = batch.pooling(memory) if batch.pooling else x
+        if read_out:
+            return self.project(read_out, x)
+        return self.project(summed_loss, x, batch.labels, batch.objective, batch.tally) * (not batch.is_filler)
 
     def embed(self, role: str, tokens: Tokens) -> Tensor:
         """[tokens] -> [tokens, d_model]"""
@@ -109,24 +101,24 @@ class Transformer(nn.Module):
             x = words * scale
         return dropout(x, self.config.dropout, tokens, self._places[role])
 
-    def locate(self, side: str, tokens: Tokens, keys: int, first_query: int = 0) -> Tokens:
+    def locate(self, side: str, tokens: Tokens, ahead: Callable[[], Tensor]) -> Tokens:
         """The tokens with what this stage's self-attention needs to know of their positions."""
         if side in self.positions and self.config.positions == "rotary":
             return replace(tokens, rotation=self.positions[side](tokens.positions))
         if side in self.positions and self.config.positions == "relative":
-            return replace(tokens, bias=self.positions[side](first_query, keys))
+            return replace(tokens, bias=self.positions[side](ahead()))
         return tokens
 
     def encode(self, source: Tokens, spans: Spans, x: Tensor | None = None) -> Tensor:
         """Run this stage's part of the encoder, if any, on `x` from the stage before: [source tokens, d_model]."""
         x = self.embed("source", source) if "source" in self.roles else cast(Tensor, x)
-        source = self.locate("source", source, spans.width)
+        source = self.locate("source", source, spans.ahead)
         for layer in self.encoder.values():
             x = self._run(layer, x, source, spans)
         return self.encoder_norm(x) if self.encoder_norm else x
 
     def project(self, use: Any, x: Tensor, *arguments: Any) -> Tensor:
-        """Hand the decoder's output and the output matrix to `use`."""
+        """Hand the last stack's output and the output matrix to `use`."""
         x = self.decoder_norm(x) if self.decoder_norm else x
         return self.vocabulary("output")(
             use, x * self.config.d_model**-0.5 if self.config.scale_output else x, *arguments
@@ -134,7 +126,9 @@ class Transformer(nn.Module):
 
     def crossing(self, cut: int) -> tuple[bool, bool]:
         """Whether the source side and the target side cross a cut just before layer `cut`."""
-        return 0 < cut < self.config.depth - 1, self.config.encoder_layers < cut < self.config.depth
+        config = self.config
+        last_reader = config.depth - 1 - (config.decoder_layers > 0)  # of the encoder's output
+        return config.encoder_layers > 0 and 0 < cut <= last_reader, config.encoder_layers < cut < config.depth
 
     def carried_tokens(self, batch: Batch) -> list[int]:
         """The source and target tokens in what this stage is handed."""

@@ -32,9 +32,8 @@ class _Recorder:
     causal: bool
     weights: list[np.ndarray] = field(default_factory=list)
 
-    @property
-    def width(self) -> int:
-        return self.spans.width
+    def ahead(self) -> Tensor:
+        return self.spans.ahead()
 
     def attend(self, queries: Tensor, keys: Tensor, values: Tensor, dropout: float, bias: Tensor | None) -> Tensor:
         scores = torch.einsum("qhd,khd->hqk", queries.float(), keys.float()) / queries.shape[-1] ** 0.5
@@ -47,7 +46,8 @@ class _Recorder:
 
 
 def attention_maps(inference: Inference, tokenizer: Tokenizer, source: str, target: str) -> dict[str, AttentionMap]:
-    room = min(_MOST_TOKENS, inference.model.config.max_positions - 1)
+    config = inference.model.config
+    room = min(_MOST_TOKENS, config.max_positions - 1, config.window or _MOST_TOKENS)  # so each token may see all
     source_ids, target_ids = (ids[:room] for ids in tokenizer.encode([source, target]))
     batch = Batch.of(MicroBatch(Examples.from_ids([source_ids], [target_ids])), inference.spans)
     recorders: dict[str, Any] = {

@@ -140,6 +140,9 @@ class Checkpoints:
         config, manifest = self._learner.config, self._learner.manifest
         tags = {corpus.tag for corpus in config.data.train}
         card = ModelCard(
+            task=config.task,
+            labels=manifest.labels,
+            max_length=config.data.max_length,
             model=config.model,
             decode=config.decode,
             vocab_size=manifest.vocab_size,

@@ -7,6 +7,7 @@ from torch.utils.tensorboard.summary import hparams
 
 from manyheads.checkpoint.run_folder import dump_config
 from manyheads.config.schema import Config
+from manyheads.config.tasks import TASKS
 from manyheads.training.attention_maps import draw
 from manyheads.training.validation import Samples
 
@@ -16,7 +17,7 @@ _LAYOUT = {
         "Loss": "(train|valid)/loss$",
         "Perplexity": "(train|valid)/perplexity",
         "Accuracy": "train/accuracy",
-        "Validation BLEU and chrF": "valid/(bleu|chrf)",
+        "Validation scores": "valid/(?!loss|perplexity)",
     },
     "2. Health": {
         "Learning rate": "train/lr",
@@ -52,16 +53,17 @@ def write_start(tracker: Any, config: Config, step: int) -> None:
         for section, values in sections.items()
         for key, value in values.items()
     }
-    final = [f"test/{name}/{score}" for name in config.data.test for score in ("bleu", "chrf")]
+    scores = TASKS[config.task].scores
+    final = [f"test/{name}/{score}" for name in config.data.test for score in scores]
+    final += [f"valid/{scores[0]}", "valid/loss"]
     # Not `add_hparams`, which would start a second run beside this one.
-    for summary in hparams({"seed": config.seed, **settings}, dict.fromkeys([*final, "valid/bleu", "valid/loss"], 0)):
+    for summary in hparams({"seed": config.seed, **settings}, dict.fromkeys(final, 0)):
         writer.file_writer.add_summary(summary, step)
 
 
 def write_samples(tracker: Any, samples: Samples, step: int) -> None:
-    if samples.translations:
-        form = "source:      {}\ntranslation: {}\nreference:   {}"
-        tracker.log({"valid/samples": _verbatim("\n\n".join(form.format(*row) for row in samples.translations))}, step)
+    if samples.answers:
+        tracker.log({"valid/samples": _verbatim(samples.answers)}, step)
     pictures = {f"attention/{kind}": draw(attention)[None] for kind, attention in samples.attention.items()}
     tracker.log_images(pictures, step, dataformats="NHWC")
 

@@ -1,10 +1,11 @@
 """One rank's part of a run: its slice of the model in the engine, and its share of each step's data."""
 
-from collections.abc import Generator, Iterator
+from collections.abc import Collection, Generator, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import NamedTuple
 
+from manyheads.checkpoint.fine_tuning import taken_over
 from manyheads.checkpoint.model_folder import ModelFolder
 from manyheads.checkpoint.tensors import TensorReader
 from manyheads.config.schema import Config
@@ -36,16 +37,17 @@ class Step(NamedTuple):
 
 class Learner:
     def __init__(self, config: Config, grid: Grid) -> None:
-        self.config, self.grid = config, grid
-        self.manifest = Manifest.of(config.data_dir)
+        self.grid, self.manifest = grid, Manifest.of(config.data_dir)
+        self.config = config = config.with_labels(len(self.manifest.labels))
         self.precision = choose_precision(config.train.precision, grid.device)
         self._spans = SpanBuilder.best(config.model, grid.device, DTYPES[self.precision])
         vocab_size, recompute = self.manifest.vocab_size, config.parallel.activation_checkpointing
         self.stages = pipeline_stages(config.model, vocab_size, grid.pipeline.size, config.parallel.cuts)
         if config.train.compile:
             start_compiling(grid.device)
-        # ZeRO 3's hooks and the seeding of attention dropout cannot be traced; there only the loss and masks compile.
-        whole_layers = config.parallel.zero < 3 and not config.model.attention_dropout
+        # ZeRO 3's hooks, the seeding of attention dropout and lists of tiles cannot be traced once for all.
+        # With those, only the loss and the masks compile.
+        whole_layers = config.parallel.zero < 3 and not (config.model.attention_dropout or self._spans.may_be_sparse)
         layers = self.stages[grid.pipeline.rank]
         build = partial(Transformer, config.model, vocab_size, grid.tensor, layers, recompute, whole_layers)
         self.engine = Engine(build, tied_parameters(config.model, self.stages), config, self.precision, grid)
@@ -53,16 +55,19 @@ class Learner:
     def start_afresh(self) -> None:
         """Initial weights, or those of `train.init_from`, and an optimizer with no history."""
         if self.config.train.init_from is None:
-            self.load(None, None)
-        else:
-            weights = ModelFolder.find(self.config.train.init_from).weights
-            self.load(weights, None)
+            return self.load(None, None)
+        start = ModelFolder.find(self.config.train.init_from)
+        self.load(start.weights, None, taken_over(start, self.manifest.labels))
 
-    def load(self, weights: TensorReader | None, optimizer: TensorReader | None) -> None:
+    def load(
+        self, weights: TensorReader | None, optimizer: TensorReader | None, only: Collection[str] | None = None
+    ) -> None:
+        """Parameters that are not among `only` get their initial values."""
         for fragment in self.engine.fragments():
             name, start = fragment.name, fragment.start
             initial = partial(initial_values, self.config.seed, name, fragment.placement)
-            fill(fragment.weights, start, partial(weights.read, name) if weights else initial)
+            is_stored = only is None or name in only
+            fill(fragment.weights, start, partial(weights.read, name) if weights and is_stored else initial)
             for moment, values in zip(MOMENTS, fragment.moments, strict=True):
                 if optimizer:
                     fill(values, start, partial(optimizer.read, f"{name}.{moment}"))

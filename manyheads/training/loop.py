@@ -14,7 +14,7 @@ from manyheads.config.schema import Config
 from manyheads.data.manifest import Manifest
 from manyheads.errors import Failure, Stopped, on_out_of_memory
 from manyheads.model.costs import parameter_count
-from manyheads.model.spans import to_device
+from manyheads.model.devices import to_device
 from manyheads.parallel.engine import StepResult
 from manyheads.parallel.grid import Grid
 from manyheads.training.checkpoints import Checkpoints, find_progress

@@ -6,6 +6,7 @@ from typing import Any
 from tqdm import tqdm
 
 from manyheads.config.schema import Config
+from manyheads.config.tasks import TASKS, title_of
 from manyheads.training import dashboard
 from manyheads.training.metrics import METRICS_FILE, append_metrics, rewind_metrics
 from manyheads.training.validation import Samples
@@ -17,7 +18,6 @@ _SHOWN = {
     "train/lr": "lr {:.2e}",
     "speed/tokens_per_second": "{:,.0f} tokens/s",
     "valid/loss": "valid loss {:.3f}",
-    "valid/bleu": "valid BLEU {:.2f}",
 }
 
 
@@ -26,6 +26,8 @@ class Reporter:
 
     def __init__(self, config: Config, accelerator: Any, done: int) -> None:
         self._file, self._accelerator, self._steps = config.run_dir / METRICS_FILE, accelerator, config.train.steps
+        chief = TASKS[config.task].scores[0]
+        self._shown = _SHOWN | {f"valid/{chief}": f"valid {title_of(chief)} {{:.2f}}"}
         self._is_main = accelerator.is_main_process
         # TensorBoard forgets what earlier event files hold from this step on, so that curves do not fold back.
         accelerator.init_trackers("tensorboard", init_kwargs={"tensorboard": {"purge_step": done + 1}})
@@ -45,7 +47,7 @@ class Reporter:
             return
         append_metrics(self._file, step, metrics)
         self._accelerator.log(metrics, step)
-        shown = "  ".join(form.format(metrics[tag]) for tag, form in _SHOWN.items() if tag in metrics)
+        shown = "  ".join(form.format(metrics[tag]) for tag, form in self._shown.items() if tag in metrics)
         in_bar = not self._bar.disable and "valid/loss" not in metrics
         if in_bar:
             self._bar.set_postfix_str(shown)

@@ -1,8 +1,7 @@
 """The work that needs most memory, tried before step 1 so that a run that cannot fit fails at once."""
 
-from manyheads.data.examples import Examples
 from manyheads.data.stream import MicroBatch
-from manyheads.data.tokenizer import UNK
+from manyheads.model.batch import stand_ins
 from manyheads.training.learner import Learner, Step
 
 
@@ -11,8 +10,8 @@ def try_largest_step(learner: Learner) -> None:
     train, grid, longest = learner.config.train, learner.grid, learner.manifest.longest
     share = train.batch_tokens // grid.data.size + longest  # ranks share a batch evenly, to within a sentence
     whole, rest = divmod(min(train.micro_batch_tokens, train.batch_tokens, share), longest)
-    sentences = [[UNK] * (length - 1) for length in [longest] * whole + [rest] if length]
-    batch = learner.batch(MicroBatch(Examples.from_ids(sentences, sentences), is_filler=True), 0)
+    lengths = [(length, length) for length in [longest] * whole + [rest] if length]
+    batch = learner.batch(MicroBatch(stand_ins(learner.config.model, lengths), is_filler=True), 0)
     # The first stage holds the activations of one micro-batch for each stage; a second pass meets old gradients.
     passes = min(-(-share // train.micro_batch_tokens), grid.pipeline.size + 1)
     learner.update(Step(1, [batch] * passes, 1, 0))

@@ -1,4 +1,4 @@
-"""Which column, key or part of a file holds the source, and which the target."""
+"""Which column, key or part of a file holds the source and which the target, or the text and its labels."""
 
 import re
 from collections.abc import Sequence
@@ -7,9 +7,17 @@ from typing import Literal, NamedTuple
 from manyheads.data.languages import code_of_tag, language_code, language_words
 from manyheads.errors import UserError
 
+Role = Literal["source", "target", "text", "label", "words", "tags"]
+
 _ROLE_WORDS = {
     "source": {"source", "src", "original", "input"},
     "target": {"target", "tgt", "trg", "translation", "output", "reference", "ref", "hypothesis", "hyp"},
+}
+_ROLE_NAMES = {  # of the roles that have no language
+    "text": {"text", "sentence", "document", "content", "query", "question", "utterance", "review", "tweet", "input"},
+    "label": {"label", "labels", "category", "class", "intent", "sentiment", "topic", "target", "output"},
+    "words": {"words", "tokens", "text", "sentence"},
+    "tags": {"tags", "labels", "ner_tags", "pos_tags", "ner", "upos"},
 }
 _FILLER_WORDS = {"text", "txt", "sentence", "sentences", "segment"}
 _OFTEN_ROW_NUMBERS = ("id", "no", "nr")  # and also Indonesian, Norwegian and Ndebele
@@ -17,13 +25,18 @@ _LONGEST_NAME = 60
 
 
 class Side(NamedTuple):
-    role: Literal["source", "target"]
+    role: Role
     lang: str | None = None
     column: str | None = None  # a name, or a number from 1
 
     @property
     def number(self) -> int | None:
         return int(self.column) if self.column and self.column.isdecimal() else None
+
+    @property
+    def is_second(self) -> bool:
+        """Of two columns with no header."""
+        return self.role in ("target", "label", "tags")
 
     def candidates(self, names: Sequence[str]) -> list[int]:
         """The places of the names that fit this side best. Nested keys are joined by dots."""
@@ -40,6 +53,8 @@ class Side(NamedTuple):
         if self.column:
             column = self.column.casefold()
             return 2 if name == column else int(f".{column}." in f".{name}.")
+        if self.role in _ROLE_NAMES:
+            return 2 if name == self.role else int(name in _ROLE_NAMES[self.role])
         if len(name) > _LONGEST_NAME or re.search(r"\s.*\.|\.(\s|$)", name):  # a sentence
             return 0
         *parents, last = [part for part in name.split(".") if part not in _FILLER_WORDS] or [""]

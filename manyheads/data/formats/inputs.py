@@ -10,7 +10,7 @@ import sys
 import tarfile
 import zipfile
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from fnmatch import fnmatchcase
 from pathlib import Path, PurePosixPath
@@ -104,6 +104,24 @@ class Input(NamedTuple):
             if isinstance(error, OSError) and error.strerror:
                 raise UserError(f"cannot read {self}: {error.strerror}") from None
             raise UserError(f"{self} is damaged or cut short: {error}") from None
+
+
+class Place(NamedTuple):
+    """Where a row is, for a message."""
+
+    file: Input
+    where: str
+    word_lines: Sequence[int] = ()  # if each word has a line
+
+    def __str__(self) -> str:
+        return f"{self.file}, {self.where}"
+
+    def of_word(self, number: int) -> str:
+        return f"{self.file}, line {self.word_lines[number]}" if self.word_lines else str(self)
+
+
+Row = tuple[str, ...]
+Placed = tuple[Place, Row]
 
 
 class _Checked(io.RawIOBase):

@@ -13,8 +13,8 @@ from typing import Any
 
 from manyheads.data.download import cache_folder
 from manyheads.data.formats.columns import Side, choose, not_found
-from manyheads.data.formats.inputs import Input
-from manyheads.data.formats.text import MAX_LINE_CHARACTERS, read_lines
+from manyheads.data.formats.inputs import Input, Place, Placed
+from manyheads.data.formats.text import MAX_LINE_CHARACTERS, one_word, read_lines
 from manyheads.errors import UserError
 
 log = logging.getLogger(__name__)
@@ -24,9 +24,7 @@ Record = tuple[str, dict[str, Any]]  # where it is in its file, and its fields
 _PARQUET_ROWS = 256
 
 
-def select(
-    file: Input, records: Iterable[Record], sides: Sequence[Side], may_lack: bool = False
-) -> Iterator[tuple[str, ...]]:
+def select(file: Input, records: Iterable[Record], sides: Sequence[Side], may_lack: bool = False) -> Iterator[Placed]:
     """Each record's text for these sides. With `may_lack`, a record that lacks one is left out, unless all do."""
 
     @lru_cache(maxsize=256)
@@ -37,7 +35,7 @@ def select(
     for where, fields in records:
         if keys := keys_among(tuple(fields)):
             whole += 1
-            yield tuple(_text(fields[key], key, file, where) for key in keys)
+            yield _row([fields[key] for key in keys], keys, sides, Place(file, where))
             continue
         lacking += 1
         refusal = refusal or not_found(list(fields), sides, f"{file}, {where}")
@@ -49,16 +47,24 @@ def select(
         log.warning("%s: %d of its %d segments lack one of the sides, and are left out", file, lacking, whole + lacking)
 
 
-def _text(value: Any, key: str, file: Input, where: str) -> str:
+def _row(values: Sequence[Any], keys: Sequence[str], sides: Sequence[Side], place: Place) -> Placed:
+    return place, tuple(_text(*field, place) for field in zip(values, keys, sides, strict=True))
+
+
+def _text(value: Any, key: str, side: Side, place: Place) -> str:
+    if isinstance(value, list) and side.role in ("words", "tags"):
+        return " ".join(one_word(_text(item, key, side._replace(role="label"), place)) for item in value)
+    if isinstance(value, bool) and side.role == "label":
+        return json.dumps(value)
     if isinstance(value, list | dict | bool):
-        raise UserError(f"{file}, {where}: {key} is not text")
+        raise UserError(f"{place}: {key} is not text")
     try:
         text = value.decode("utf-8-sig") if isinstance(value, bytes) else "" if value is None else str(value)
         text.encode()  # JSON can spell half of a surrogate pair
     except UnicodeError:
-        raise UserError(f"{file}, {where}: {key} is not valid UTF-8") from None
+        raise UserError(f"{place}: {key} is not valid UTF-8") from None
     if len(text) > MAX_LINE_CHARACTERS:
-        raise UserError(f"{file}, {where}: {key} is over the limit of {MAX_LINE_CHARACTERS:,} characters")
+        raise UserError(f"{place}: {key} is over the limit of {MAX_LINE_CHARACTERS:,} characters")
     return text
 
 
@@ -86,7 +92,7 @@ def json_lines(file: Input, encoding: str | None) -> Iterator[Record]:
             yield f"line {number}", _json_object(line, f"{file}, line {number}")
 
 
-def parquet_rows(file: Input, sides: Sequence[Side]) -> Iterator[tuple[str, ...]]:
+def parquet_rows(file: Input, sides: Sequence[Side]) -> Iterator[Placed]:
     import pyarrow.parquet
 
     with ExitStack() as stack:
@@ -108,7 +114,7 @@ def parquet_rows(file: Input, sides: Sequence[Side]) -> Iterator[tuple[str, ...]
                 keys = [table.column_names[place] for place in places]
                 for row in zip(*(table.column(place).to_pylist() for place in places), strict=True):
                     number += 1
-                    yield tuple(_text(value, key, file, f"row {number}") for key, value in zip(keys, row, strict=True))
+                    yield _row(row, keys, sides, Place(file, f"row {number}"))
         except (pyarrow.ArrowException, OSError, UnicodeError) as error:
             raise UserError(f"{file} is damaged, or is not Parquet: {error}") from None
 

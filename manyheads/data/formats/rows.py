@@ -8,12 +8,12 @@ from os.path import commonprefix
 from manyheads.config.corpora import Format, Reading
 from manyheads.data.formats import markup, records
 from manyheads.data.formats.columns import Side
-from manyheads.data.formats.inputs import Input
+from manyheads.data.formats.conll import read_conll
+from manyheads.data.formats.inputs import Input, Place, Placed, Row
 from manyheads.data.formats.tables import read_table
 from manyheads.data.formats.text import read_lines
+from manyheads.data.formats.trees import read_trees
 from manyheads.errors import UserError
-
-Row = tuple[str, ...]
 
 _BY_SUFFIX: dict[str, Format] = {
     ".tsv": "tsv",
@@ -22,6 +22,8 @@ _BY_SUFFIX: dict[str, Format] = {
     ".ndjson": "jsonl",
     ".json": "jsonl",
     ".parquet": "parquet",
+    **dict.fromkeys([".conll", ".conllu", ".iob", ".iob2", ".bio"], "conll"),
+    **dict.fromkeys([".trees", ".mrg", ".ptb"], "trees"),
     ".tmx": "tmx",
     ".sgm": "sgml",
     ".sgml": "sgml",
@@ -31,15 +33,19 @@ _FEW_MEMBERS = 20  # a tar with more is a WebDataset shard
 
 
 def read_rows(file: Input, sides: Sequence[Side], reading: Reading, keep_all: bool = False) -> Iterator[Row]:
+    return (row for _, row in placed_rows(file, sides, reading, keep_all))
+
+
+def placed_rows(file: Input, sides: Sequence[Side], reading: Reading, keep_all: bool = False) -> Iterator[Placed]:
     """With `keep_all`, a row's number matters: none is left out as blank, as a title or for lack of a side."""
     if not file.path.is_file() and (reading.format or _format_by_name(file, sides)) != "text":
         raise UserError(f"{file} is a pipe, and only plain text can be read from one: save it as a file")
     if file.is_archive and reading.format != "webdataset" and (members := _corpus_in(file, sides)):
         if len(members) == 1:
-            return read_rows(members[0], sides, reading, keep_all)
+            return placed_rows(members[0], sides, reading, keep_all)
         return read_side_by_side([[member] for member in members], sides, reading)
     encoding = reading.encoding
-    match kind := _format_of(file, sides, reading):
+    match kind := format_of(file, sides, reading):
         case "tsv" | "csv":
             return read_table(file, sides, reading, kind == "csv", keep_all)
         case "jsonl":
@@ -49,6 +55,10 @@ def read_rows(file: Input, sides: Sequence[Side], reading: Reading, keep_all: bo
         case "webdataset":
             rows = records.select(file, records.webdataset_samples(file), sides)
             return rows if reading.format else _of_one_line(file, rows)
+        case "conll":
+            return read_conll(file, sides, encoding)
+        case "trees":
+            return ((place, row[: len(sides)]) for place, row in read_trees(file, encoding))
         case "tmx":
             return records.select(file, markup.tmx_units(file, encoding), sides, may_lack=not keep_all)
         case "wmt-xml":
@@ -56,11 +66,12 @@ def read_rows(file: Input, sides: Sequence[Side], reading: Reading, keep_all: bo
     if len(sides) > 1:
         raise UserError(f"{file} holds one language: give the corpus as `source` and `target`, and not as `path`")
     if kind == "sgml":
-        return ((text,) for _, text in markup.sgml_segments(file, encoding))
-    return zip(markup.untagged_lines(file, encoding) if kind == "iwslt-tags" else read_lines(file, encoding))
+        return ((Place(file, where), (text,)) for where, text in markup.sgml_segments(file, encoding))
+    lines = markup.untagged_lines(file, encoding) if kind == "iwslt-tags" else read_lines(file, encoding)
+    return ((Place(file, f"line {number}"), (line,)) for number, line in enumerate(lines, 1))
 
 
-def read_side_by_side(files: Sequence[Sequence[Input]], sides: Sequence[Side], reading: Reading) -> Iterator[Row]:
+def read_side_by_side(files: Sequence[Sequence[Input]], sides: Sequence[Side], reading: Reading) -> Iterator[Placed]:
     """Row n of each side's files together. One side may end in more blank lines than another."""
     for group in _matched_up(files, sides):
         check_segments_pair(group, reading)
@@ -73,7 +84,7 @@ def read_side_by_side(files: Sequence[Sequence[Input]], sides: Sequence[Side], r
             if None in row:
                 _check_the_rest(group, whole_rows, chain([row], rows))
                 break
-            yield row
+            yield Place(group[-1], f"line {whole_rows + 1}"), row
 
 
 def _matched_up(files: Sequence[Sequence[Input]], sides: Sequence[Side]) -> list[tuple[Input, ...]]:
@@ -91,14 +102,14 @@ def _matched_up(files: Sequence[Sequence[Input]], sides: Sequence[Side]) -> list
     return list(zip(*([file for _, file in entries] for entries in by_name), strict=True))
 
 
-def _of_one_line(archive: Input, rows: Iterable[Row]) -> Iterator[Row]:
-    for row in rows:
+def _of_one_line(archive: Input, rows: Iterable[Placed]) -> Iterator[Placed]:
+    for place, row in rows:
         if all("\n" in text.strip() for text in row):
             raise UserError(
                 f"{archive} holds whole files, and not a sentence in each: name its members, as in {archive}/NAME. "
                 "If it is a WebDataset shard of paragraphs, set `format: webdataset`"
             )
-        yield row
+        yield place, row
 
 
 def _check_the_rest(files: Sequence[Input], whole_rows: int, rest: Iterable[Row]) -> None:
@@ -113,14 +124,14 @@ def _check_the_rest(files: Sequence[Input], whole_rows: int, rest: Iterable[Row]
 
 def check_segments_pair(files: Sequence[Input], reading: Reading) -> None:
     """Of those among the files that are SGML."""
-    files = [file for file in files if file.path.is_file() and _format_of(file, [Side("target")], reading) == "sgml"]
+    files = [file for file in files if file.path.is_file() and format_of(file, [Side("target")], reading) == "sgml"]
     for segments in zip(*(markup.sgml_segments(file, reading.encoding) for file in files), strict=False):
         if len({place for place, _ in segments}) > 1:
             places = " but ".join(f"{file} has {place}" for file, (place, _) in zip(files, segments, strict=True))
             raise UserError(f"at the same point, {places}: these files must hold the same documents in the same order")
 
 
-def _format_of(file: Input, sides: Sequence[Side], reading: Reading) -> Format:
+def format_of(file: Input, sides: Sequence[Side], reading: Reading) -> Format:
     if reading.format or file.name.suffix != ".xml":
         return reading.format or _format_by_name(file, sides)
     with file.open() as stream:
@@ -133,6 +144,8 @@ def _format_by_name(file: Input, sides: Sequence[Side]) -> Format:
         return "webdataset"
     if file.name.suffix in _BY_SUFFIX:
         return _BY_SUFFIX[file.name.suffix]
+    if sides[-1].role == "tags" and len(sides) > 1:
+        return "conll"
     if len(sides) > 1 or sides[0].column:
         return "tsv"
     return "iwslt-tags" if file.name.name.startswith("train.tags.") else "text"

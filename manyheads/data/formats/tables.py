@@ -10,7 +10,7 @@ from itertools import chain, islice
 
 from manyheads.config.corpora import Reading
 from manyheads.data.formats.columns import Side, choose, not_found
-from manyheads.data.formats.inputs import Input
+from manyheads.data.formats.inputs import Input, Place, Placed
 from manyheads.data.formats.text import MAX_LINE_CHARACTERS, read_lines
 from manyheads.data.languages import code_of_tag
 from manyheads.errors import UserError
@@ -26,9 +26,7 @@ _Row = tuple[int, list[str]]  # its first line's number, and its cells
 csv.field_size_limit(MAX_LINE_CHARACTERS)
 
 
-def read_table(
-    file: Input, sides: Sequence[Side], reading: Reading, is_csv: bool, keep_all: bool
-) -> Iterator[tuple[str, ...]]:
+def read_table(file: Input, sides: Sequence[Side], reading: Reading, is_csv: bool, keep_all: bool) -> Iterator[Placed]:
     lines = read_lines(file, reading.encoding)
     head = list(islice(lines, _SAMPLE_ROWS))
     delimiter = reading.delimiter
@@ -48,11 +46,12 @@ def read_table(
     lengths = {width, _usual_length([row for row in sample if row[0] > last_heading] or sample, sides)}
     skipped = 0
     for line, cells in chain(first, rows):
+        here = Place(file, f"line {line}")
         if line <= last_heading or not _has_text(cells):
-            yield from [("",) * len(sides)] * (keep_all and line > last_heading)
+            yield from [(here, ("",) * len(sides))] * (keep_all and line > last_heading)
         # A cell more or less moves every column after it, and may be half of a sentence.
         elif len(cells) > max(places) and (len(cells) in lengths or width <= 2) and not _has_text(cells[width:]):
-            yield tuple(cells[place] for place in places)
+            yield here, tuple(cells[place] for place in places)
         elif reading.skip_ragged_rows:
             skipped += 1
         else:
@@ -146,7 +145,7 @@ def _find_columns(
     elif not any(side.column for side in sides) and not any(_has_text(row[2:width]) for _, row in rows):
         width = min(width, 2)
         if reading.header is not None or not _is_another_header(cells[:2], sides):
-            places = [int(side.role == "target" and width == 2) for side in sides]
+            places = [int(side.is_second and width == 2) for side in sides]
     if not places or len(set(places)) < len(sides):
         raise not_found(cells, sides, f"{file}, line {line}")
     if reading.header:
@@ -158,11 +157,12 @@ def _find_columns(
 
 
 def _is_another_header(cells: list[str], sides: Sequence[Side]) -> bool:
-    """One that names a side in the other's place, or beside a language that was not asked for."""
+    """One that names a side in the other's place, or beside a language or a name that was not asked for."""
     if len(cells) < 2 or len(sides) < 2:
         return False
     is_reversed = any(map(Side.is_heading, sides, cells[::-1]))
-    return is_reversed or (any(map(Side.is_heading, sides, cells)) and all(map(code_of_tag, cells)))
+    is_likely = sides[0].role != "source" or all(map(code_of_tag, cells))
+    return is_reversed or (any(map(Side.is_heading, sides, cells)) and is_likely)
 
 
 def _names_all(cells: list[str], sides: Sequence[Side]) -> bool:

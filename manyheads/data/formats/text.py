@@ -81,3 +81,8 @@ def _check_lengths(lines: Iterable[str], origin: object, done: int) -> None:
 def single_spaced(text: str) -> str:
     """Every run of white space, line separators included, as one space."""
     return " ".join(text.split())
+
+
+def one_word(text: str) -> str:
+    """So that words can be joined by spaces, and cut there again."""
+    return "_".join(text.split()) or "_"

@@ -5,7 +5,14 @@ from typing import NamedTuple
 
 from manyheads.config.schema import ModelConfig
 from manyheads.launcher.planner.workload import Choice, Workload
-from manyheads.model.costs import LOSS_CHUNK_LOGITS, LOSS_CHUNK_TOKENS, parameter_count, stack_sizes, vocabulary_roles
+from manyheads.model.costs import (
+    LOSS_CHUNK_LOGITS,
+    LOSS_CHUNK_TOKENS,
+    keys_seen,
+    parameter_count,
+    stack_sizes,
+    vocabulary_roles,
+)
 from manyheads.parallel.engine_settings import bucket_size
 
 _PADDING = 1.15  # slots for each token, where attention needs rows
@@ -32,11 +39,13 @@ def saved_bytes(work: Workload, tensor: int) -> tuple[float, float]:
     padding = 1 if work.has_flash else _PADDING
     per_query = size * (padding * (keys + values) + values * (not work.has_flash)) + model.qk_norm * rms * keys
     per_key = size * padding * (keys + values) + model.qk_norm * rms * keys
+    seen = keys_seen(model, max(work.lengths), causal=not model.encoder_layers)
     if model.positions == "relative" or model.attention_dropout:  # the attention weights exist
-        per_query += 4 * padding * model.heads / tensor * 2 * max(work.lengths)
+        per_query += 4 * padding * model.heads / tensor * 2 * seen
+    copies = seen / model.block_size if seen < max(work.lengths) and not work.has_flash else 1  # in sparse tiles
     turned = 2 * size * keys * (work.has_flash and model.positions == "rotary" and not model.qk_norm)
-    layer = 2 * sublayer + feed_forward + per_query + per_key + turned
-    return source * layer, target * (layer + sublayer + per_query) + source * per_key
+    layer = 2 * sublayer + feed_forward + per_query + copies * per_key + turned
+    return source * layer, target * (layer + (sublayer + per_query) * (source > 0)) + source * per_key
 
 
 def peak_memory(work: Workload, choice: Choice) -> Memory:

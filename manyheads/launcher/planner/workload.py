@@ -6,12 +6,13 @@ from functools import cache
 from typing import NamedTuple, Self
 
 from manyheads.config.schema import Config, ModelConfig
+from manyheads.config.tasks import TASKS
 from manyheads.data.manifest import MANIFEST_FILE, Manifest
 from manyheads.errors import UserError
 from manyheads.model.costs import flash_obstacle, pipeline_stages
 from manyheads.parallel.gpus import GPUS, Gpu, gpu_kind
 
-_NEWS_SENTENCE = 28  # tokens, assumed until the data is prepared
+_NEWS_SENTENCE, _LABELS = 28, 100  # tokens and labels, assumed until the data is prepared
 _RESERVED_GIB, _USABLE = 2, 0.92  # CUDA's context and NCCL's buffers; then the allocator's fragments
 
 
@@ -54,7 +55,8 @@ class Workload:
     @classmethod
     def of(cls, config: Config, gpu: Gpu | None) -> Self:
         manifest = Manifest.of(config.data_dir) if (config.data_dir / MANIFEST_FILE).exists() else None
-        precision = config.train.precision
+        labels = manifest.labels if manifest else config.data.labels or range(_LABELS * TASKS[config.task].has_labels)
+        config, precision = config.with_labels(len(labels)), config.train.precision
         if precision == "auto":
             precision = "fp32" if gpu is None else "bf16" if gpu.has_bf16 else "fp16"
         return cls(config, manifest, 4 if precision == "fp32" else 2, precision == "bf16", gpu is not None)
@@ -68,11 +70,18 @@ class Workload:
         """Of the mean source and target sentence."""
         if manifest := self.manifest:
             return manifest.source_tokens / manifest.examples, manifest.target_tokens / manifest.examples
+        if not self.config.model.encoder_layers:
+            return 0, self.config.data.max_length
         return _NEWS_SENTENCE, _NEWS_SENTENCE
 
     @property
     def has_flash(self) -> bool:
-        return self.on_gpu and self.number_bytes == 2 and not flash_obstacle(self.config.model)
+        model = self.config.model
+        return (
+            self.on_gpu
+            and self.number_bytes == 2
+            and not (flash_obstacle(model) or model.global_tokens or model.random_blocks)
+        )
 
     def passes(self, choice: "Choice") -> int:
         """Of each data rank, in a step."""

@@ -9,8 +9,8 @@ from shutil import which
 from typing import Any
 
 from manyheads.checkpoint.retention import saved_progress
-from manyheads.checkpoint.run_folder import RunFolder
-from manyheads.evaluation.evaluate import SCORES_FILE
+from manyheads.checkpoint.run_folder import SCORES_FILE, RunFolder
+from manyheads.config.tasks import TASKS, title_of
 from manyheads.launcher.slurm.chain import Chain
 from manyheads.training.metrics import METRICS_FILE, read_metrics
 
@@ -28,7 +28,8 @@ def statuses(folder: Path) -> list[dict[str, Any]]:
 
 def _status(folder: Path) -> dict[str, Any]:
     run, chain = RunFolder(folder), Chain.of(folder)
-    train = run.read_config().train
+    config = run.read_config()
+    train, chief = config.train, TASKS[config.task].scores[0]
     rows, saved = read_metrics(run / METRICS_FILE), saved_progress(run)
     latest = {tag: value for row in rows for tag, value in row.items()}
     step = max([latest.get("step", 0), *saved])
@@ -44,8 +45,9 @@ def _status(folder: Path) -> dict[str, Any]:
         "steps": train.steps,
         "checkpoint": max(saved, default=None),
         "loss": latest.get("train/loss"),
-        "valid_bleu": latest.get("valid/bleu"),
-        "test_bleu": {name: [entry["bleu"], entry["signature"]] for name, entry in scores.items()},
+        "score": chief,
+        f"valid_{chief}": latest.get(f"valid/{chief}"),
+        f"test_{chief}": {name: [entry[chief], entry["signature"]] for name, entry in scores.items() if chief in entry},
         "tokens_per_second": latest.get("speed/tokens_per_second"),
         "seconds_left": None if is_trained else _seconds_left(rows, train.steps - step),
         "restarts": max(_log(folder, chain, "train").count(_ATTEMPT_HEADING) - 1, 0) if chain else 0,
@@ -109,6 +111,7 @@ def describe(status: dict[str, Any]) -> str:
     def shown(key: str, form: str) -> str | None:
         return None if status[key] is None else form.format(status[key])
 
+    chief, title = status["score"], title_of(status["score"])
     lines = {"run": status["run"], "state": status["state"]}
     for stage, job in status["jobs"].items():
         detail = {"PENDING": " ({reason})", "RUNNING": ", {time_left} to its limit"}.get(job["state"], "")
@@ -116,8 +119,8 @@ def describe(status: dict[str, Any]) -> str:
     lines |= {
         "step": f"{status['step']:,} of {status['steps']:,}" + (shown("checkpoint", ", saved at {:,}") or ""),
         "loss": shown("loss", "{:.3f}"),
-        "valid BLEU": shown("valid_bleu", "{:.2f}"),
-        **{f"BLEU on {name}": "{:.2f}  {}".format(*score) for name, score in status["test_bleu"].items()},
+        f"valid {title}": shown(f"valid_{chief}", "{:.2f}"),
+        **{f"{title} on {name}": "{:.2f}  {}".format(*score) for name, score in status[f"test_{chief}"].items()},
         "speed": shown("tokens_per_second", "{:,.0f} tokens/s"),
         "time left": status["seconds_left"] and f"about {timedelta(seconds=status['seconds_left'])} of training",
         "restarts": str(status["restarts"]),

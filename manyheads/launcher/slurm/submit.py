@@ -87,7 +87,7 @@ def _check(runs: Runs, ranks: int, hardware: Hardware | None, dry_run: bool) -> 
             check_fits(config, hardware, layout.data)
     if not dry_run:  # this downloads: compute nodes often cannot
         for config in runs.configs:
-            check_test_sets(config.data)
+            check_test_sets(config.data, config.data_dir)
         if not manifest:
             _read_text(first)
     return manifest

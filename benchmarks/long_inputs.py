@@ -1,0 +1,65 @@
+"""Time and memory of a forward and backward pass over one long example, with sparse attention and with full.
+
+python benchmarks/long_inputs.py
+
+Two layers of `tiny` in each stack, on one core, each case in a process of its own. The time is the least of three
+passes (one, if full attention takes seconds), with laying out the attention. The memory is the rise of the peak resident size.
+"""
+
+import os
+import resource
+import time
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import get_context
+
+import psutil
+import torch
+from tabulate import tabulate
+
+from manyheads.config.loading import load_config
+from manyheads.data.stream import MicroBatch
+from manyheads.launcher.machine import reuse_freed_memory
+from manyheads.model.batch import Batch, stand_ins
+from manyheads.model.spans import SpanBuilder
+from manyheads.model.transformer import Transformer
+
+LENGTHS = [1024, 2048, 4096, 8192, 16384]
+SUMMARY = 256  # the encoder-decoder's target
+WINDOW = ["model.window=128"]
+CASES = {
+    "Encoder, full": ["task=tagging"],
+    "Encoder, window": ["task=tagging", *WINDOW],
+    "Encoder, BigBird": ["task=tagging", *WINDOW, "model.global_tokens=16", "model.random_blocks=3"],
+    "Decoder, full": ["task=language_modeling"],
+    "Decoder, window": ["task=language_modeling", *WINDOW],
+    "Encoder-decoder, Longformer": [*WINDOW, "model.global_tokens=16"],
+}
+
+
+def measure(settings: list[str], length: int) -> str:
+    reuse_freed_memory(1 << 60)  # the opposite, so that the resident size follows the tensors
+    shape = ["model.encoder_layers=2", "model.decoder_layers=2", f"model.max_positions={LENGTHS[-1]}"]
+    config = load_config("tiny", [*shape, *settings]).model
+    model, spans = Transformer(config, 256), SpanBuilder.best(config, torch.device("cpu"), torch.float32)
+
+    def one_pass(length: int) -> float:
+        examples = stand_ins(config, [(length, SUMMARY if config.encoder_layers and config.decoder_layers else length)])
+        start = time.perf_counter()
+        model(Batch.of(MicroBatch(examples), spans)).backward()
+        return time.perf_counter() - start
+
+    one_pass(8)
+    before = psutil.Process(os.getpid()).memory_info().rss
+    seconds = min(one_pass(length) for _ in range(3 if config.window or length <= 4096 else 1))
+    return f"{seconds:.2f} s, {(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 - before) / 2**20:,.0f} MiB"
+
+
+def in_a_process(settings: list[str], length: int) -> str:
+    with ProcessPoolExecutor(1, get_context("fork")) as pool:
+        return pool.submit(measure, settings, length).result()
+
+
+if __name__ == "__main__":
+    torch.set_num_threads(1)
+    rows = [[name, *(in_a_process(settings, length) for length in LENGTHS)] for name, settings in CASES.items()]
+    print(tabulate(rows, ["Tokens", *(f"{length:,}" for length in LENGTHS)], "github"))

@@ -1,0 +1,81 @@
+"""Labels for an encoder's input: one for a text, or one for each word."""
+
+import logging
+from collections.abc import Iterable, Sequence
+from itertools import islice
+
+from manyheads.data.examples import Examples, Labelled
+from manyheads.data.formats.inputs import Place, Row
+from manyheads.data.tasks.base import Task
+from manyheads.data.tokenizer import UNK
+from manyheads.errors import UserError
+
+log = logging.getLogger(__name__)
+
+
+class Classification(Task):
+    roles = ("text", "label")
+
+    @classmethod
+    def checked(cls, place: Place, row: Row, labels: frozenset[str] | None) -> Row:
+        text, label = super().checked(place, row[:2], labels)
+        if labels is not None and (text or label) and label not in labels:
+            raise _unknown(label, str(place), labels)
+        return text, label
+
+    @classmethod
+    def labels_in(cls, target: str) -> Iterable[str]:
+        return [target]
+
+    def encode(self, rows: Sequence[Row]) -> Examples:
+        """A row to be predicted has no label, and gets the first."""
+        texts, room = self.tokenizer.encode([text for text, _ in rows]), self.max_length - 1
+        if any(len(ids) > room for ids in texts):
+            log.warning("Some texts are over data.max_length: only their first %d tokens are used", room)
+        return Examples.from_labelled(
+            (ids[:room], [(self.label_ids.get(label, 0), 0, min(len(ids), room) + 1)])
+            for ids, (_, label) in zip(texts, rows, strict=True)
+        )
+
+
+class Tagging(Task):
+    roles = ("words", "tags")
+    unit = "sentence"
+
+    @classmethod
+    def checked(cls, place: Place, row: Row, labels: frozenset[str] | None) -> Row:
+        words, tags = (column.split() for column in row[:2])
+        if len(words) != len(tags):
+            raise UserError(f"{place} has {len(words)} words but {len(tags)} tags")
+        for number, tag in enumerate(tags):
+            if labels is not None and tag not in labels:
+                raise _unknown(tag, place.of_word(number), labels)
+        return " ".join(words), " ".join(tags)
+
+    @classmethod
+    def labels_in(cls, target: str) -> Iterable[str]:
+        return target.split()
+
+    def encode(self, rows: Sequence[Row]) -> Examples:
+        """A long sentence is divided between words, so that every word has its tag."""
+        pieces = iter(self.tokenizer.encode([word for words, _ in rows for word in words.split()]))
+        parts: list[Labelled] = []
+        room = self.max_length - 1
+        for words, tags in rows:
+            given = iter(tags.split())
+            for number, ids in enumerate(islice(pieces, len(words.split()))):
+                ids = ids[:room] or [UNK]
+                if not number or len(parts[-1][0]) + len(ids) > room:
+                    parts.append(([], []))
+                source, spans = parts[-1]
+                spans.append((self.label_ids.get(next(given, ""), 0), len(source), len(source) + len(ids)))
+                source += ids
+        return Examples.from_labelled(parts)
+
+
+def _unknown(label: str, where: str, labels: frozenset[str]) -> UserError:
+    known = ", ".join(sorted(labels)[:12]) + ", ..." * (len(labels) > 12)
+    return UserError(
+        f"{where}: the label {label[:60]!r} is unknown. The labels are those of data.labels, or else of the "
+        f"training data: {known}"
+    )

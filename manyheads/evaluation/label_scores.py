@@ -1,0 +1,58 @@
+"""Accuracy, precision, recall and F1 of labels and of tagged spans, in per cent."""
+
+import re
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from statistics import fmean
+from typing import Any
+
+_MEASURES = ("precision", "recall", "f1")
+
+
+def f_scores(right: int, found: int, wanted: int) -> dict[str, float]:
+    """A share of nothing is 0."""
+    shares = (right / max(found, 1), right / max(wanted, 1), 2 * right / max(found + wanted, 1))
+    return {name: 100 * share for name, share in zip(_MEASURES, shares, strict=True)}
+
+
+def label_scores(found: Sequence[str], wanted: Sequence[str]) -> dict[str, Any]:
+    """Precision, recall and F1 are means over the labels that are on either side."""
+    right = Counter(label for label, reference in zip(found, wanted, strict=True) if label == reference)
+    guesses, references = Counter(found), Counter(wanted)
+    by_label = {
+        label: f_scores(right[label], guesses[label], references[label]) for label in sorted(guesses | references)
+    }
+    return {
+        "accuracy": 100 * right.total() / len(wanted),
+        **{name: fmean(scores[name] for scores in by_label.values()) for name in _MEASURES},
+        "signature": f"average:macro|labels:{len(by_label)}",
+        "by_label": by_label,
+    }
+
+
+def tagging_scores(found: Sequence[Sequence[str]], wanted: Sequence[Sequence[str]]) -> dict[str, Any]:
+    """Those of the words' tags; and of whole spans, if the references mark any."""
+    scores = label_scores(*([tag for tags in side for tag in tags] for side in (found, wanted)))
+    guesses, references = (
+        {(number, *span) for number, tags in enumerate(side) for span in _spans(tags)} for side in (found, wanted)
+    )
+    if references:
+        of_spans = f_scores(len(guesses & references), len(guesses), len(references))
+        scores |= {f"span_{name}": value for name, value in of_spans.items()}
+        scores["signature"] += "|spans:conlleval"
+    return scores | {"sentences": len(wanted)}
+
+
+def _spans(tags: Sequence[str]) -> Iterator[tuple[str, int, int]]:
+    """Each one's type, start and stop, from BIO, IOB1, BIOES or BILOU. As in conlleval, a stray I- begins one."""
+    kind, start = None, 0
+    for place, tag in enumerate([*tags, "O"]):
+        mark, new_kind = found.groups("") if (found := re.fullmatch(r"([BIESLU])(?:-(.*))?", tag)) else ("O", None)
+        if kind is not None and (mark in "BSUO" or new_kind != kind):
+            yield kind, start, place
+            kind = None
+        if kind is None:
+            kind, start = new_kind, place
+        if kind is not None and mark in "ESLU":
+            yield kind, start, place + 1
+            kind = None
