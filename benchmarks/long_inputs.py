@@ -3,7 +3,8 @@
 python benchmarks/long_inputs.py
 
 Two layers of `tiny` in each stack, on one core, each case in a process of its own. The time is the least of three
-passes (one, if full attention takes seconds), with laying out the attention. The memory is the rise of the peak resident size.
+passes, or that of one where full attention takes seconds, and includes laying out the attention. The memory is the
+rise of the peak resident size.
 """
 
 import os

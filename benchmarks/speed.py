@@ -147,18 +147,23 @@ def run_case(case: str, rounds: int, folder: Path) -> None:
         counts = (3, 20) if case == "tiny" else (1, 3)
         report(training(config, *counts, ["MarianMT", "MarianMT, a process a core", "Eole"]), rounds, config=config)
     elif case == "same-batches":
-        config = config_of("tiny", folder, "multi30k", "train.batch_tokens=2048")
-        report(training(config, 3, 20, ["MarianMT, our batches"]), rounds)
+        for size, counts in {"tiny": (3, 20), "base": (1, 2)}.items():
+            config = config_of(size, folder, "multi30k", "train.batch_tokens=2048")
+            report(training(config, *counts, ["MarianMT, our batches"]), rounds)
     elif case in ("gpu-base", "gpu-big"):
         config = config_of(case[4:], folder, "news", "train.micro_batch_tokens=25000")
         report(training(config, 5, 30, ["MarianMT"], Layout()), rounds, config=config)
     elif case == "memory":
         config = config_of("base", folder, "news", "train.batch_tokens=4096")
-        report(training(config, 1, 1, ["MarianMT"], Layout()), 1, "memory")
+        runners = training(config, 1, 1, ["MarianMT"], Layout())
+        config = config_of("base", folder, "news", "train.batch_tokens=4096", "parallel.activation_checkpointing=true")
+        report(runners | {"manyheads, recomputing": training(config, 1, 1, [], Layout())["manyheads"]}, 1, "memory")
     elif case == "decode":
         report(decoding(folder), rounds)
     elif case == "scaling":
         report(scaling(folder), rounds)
+        gains = [on_ranks(ours.product_peak, Layout(data=2)) / on_ranks(ours.product_peak, Layout()) for _ in range(5)]
+        print(f"Two cores multiply matrices {statistics.median(gains):.2f} times as fast as one")
     elif case == "checkpoint":
         found = [on_ranks(partial(ours.saving, config_of("base", folder, "multi30k")), Layout()) for _ in range(rounds)]
         for name in found[0]:

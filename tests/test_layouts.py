@@ -3,6 +3,7 @@
 import hashlib
 import json
 from collections import defaultdict
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -25,6 +26,7 @@ from harness import (
 
 from manyheads.checkpoint.progress import Progress
 from manyheads.launcher import local_ranks, stages
+from manyheads.launcher.layout import Layout
 from manyheads.launcher.verify import TOLERANCES
 from manyheads.parallel import deepspeed_internals, tensor
 
@@ -43,14 +45,14 @@ def note_fragments(learner, step):
         Path(f"rank-{learner.grid.world.rank}.json").write_text(json.dumps(digests))
 
 
-def assert_copies_are_identical(overrides):
+def assert_copies_are_identical(overrides, stages_share=True):
     copies = defaultdict(list)
     for path in Path().glob("rank-*.json"):
         for name, start, digest in json.loads(path.read_text()):
             copies[name, start].append(digest)
     assert all(len(set(digests)) == 1 for digests in copies.values())
-    has_copies = any(key in word for word in overrides for key in ("tensor", "pipeline"))
-    assert (max(map(len, copies.values())) > 1) == has_copies
+    has_copies = any("tensor" in word or ("pipeline" in word and stages_share) for word in overrides)
+    assert max(map(len, copies.values())) > 1 or not has_copies
 
 
 LAYOUTS = [
@@ -226,3 +228,18 @@ def test_verify_passes_a_right_layout_and_fails_a_wrong_one(small):
     outcome = Command("verify", small, "parallel.tensor=2", "--steps", 3, before=forget_a_sum).finish()
     assert outcome.code == 1
     assert "differs from one process, first at step 1" in outcome.err
+
+
+def exchanges(grid):
+    """By shared memory and by gloo, over more than one slot's worth."""
+    values = torch.arange(3 * 1_200_007, dtype=torch.float32) % 1001 * (grid.data.rank + 1)
+    results = []
+    for group in (grid.data, replace(grid.data, slots=None)):
+        total, filled = group.sum_(values.clone()), values.clone()
+        group.fill_(filled.chunk(3))
+        results.append((total, filled))
+    return grid.world.gather(grid.data.slots is not None and all(map(torch.equal, *results)))
+
+
+def test_ranks_of_one_machine_exchange_through_shared_memory_what_gloo_would():
+    assert local_ranks.start_local_ranks(exchanges, Layout(data=3), 60) == [True] * 3

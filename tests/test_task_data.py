@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from harness import manyheads, refused
+from harness import manyheads, refused, tar
 from toy_tasks import sentences, tags_of, write_task
 
 from manyheads.config.loading import load_config
@@ -47,6 +47,10 @@ def test_labelled_texts(name, content, settings):
         ("a.conllu", "# text = x\n1-2\tNY\t_\t_\n1\tNew\t_\tB\n2\tYork\t_\tI\n2.1\tx\t_\t_\n\n1\t#\t_\tO\n"),
         ("a.jsonl", '{"tokens": ["New", "York"], "ner_tags": ["B", "I"]}\n{"tokens": ["#"], "ner_tags": ["O"]}'),
         ("a.csv", "words,tags\nNew York,B I\n#,O\n"),
+        ("a.csv", """tokens,tags\n"['New', ""York""]",['B' 'I']\n['#'],['O']\n"""),
+        ("a.tsv", "Word\tTag\nNew\tB\nYork\tI\n\n#\tO\n"),
+        ("a.txt", "New York\tB I\n\n#\tO\n"),
+        ("a.iob2", "# sent_id = 1\nNew _ B\nYork _ I\n\n# id 2\n# _ O\n"),
     ],
 )
 def test_tagged_sentences(name, content):
@@ -93,12 +97,13 @@ def test_documents_keep_their_spacing(documents, expected):
         ("classification", "a.csv", 'text,label\n"a\nb",O\nc,B\n', "a.csv, line 4: the label 'B' is unknown"),
         ("classification", "a.csv", "text,label\na,O\nb,c,O\nd,O\n", "a.csv, line 3 has 3 cells"),
         ("classification", "a.csv", "text,kind\na,O\n", "a.csv, line 1: cannot find text and label"),
+        ("language_modeling", "a.csv", "id,body\n1,a\n2,b\n", "a.csv, line 1: cannot find text"),
         ("classification", "a.jsonl", '{"text": "a", "label": ["O"]}', "a.jsonl, line 1: label is not text"),
     ],
 )
 def test_a_fault_is_named_with_its_file_and_line(task, name, content, message):
     with pytest.raises(UserError, match=message):
-        rows(task, name, content, *["data.labels=[O]"] * (task != "parsing"))
+        rows(task, name, content, *["data.labels=[O]"] * (task in ("tagging", "classification")))
 
 
 @pytest.mark.parametrize(
@@ -109,6 +114,7 @@ def test_a_fault_is_named_with_its_file_and_line(task, name, content, message):
         ("task=tagging train.best_by=bleu", "must be one of loss, span_f1"),
         ("task=tagging data.prefix=a", "data.prefix is not for task=tagging"),
         ("task=parsing data.train.0.source=a data.train.0.target=b", "reads one file"),
+        ("task=classification data.train.0.path=a data.train.0.columns=[a,b,c]", "reads 2 columns"),
         ("model.global_tokens=1", "also set model.window"),
         ("model.labels=3", "data.labels"),
     ],
@@ -116,6 +122,22 @@ def test_a_fault_is_named_with_its_file_and_line(task, name, content, message):
 def test_settings_that_do_not_suit_the_task_are_refused(settings, message):
     with pytest.raises(UserError, match=message):
         load_config("tiny", settings.split())
+
+
+def test_a_text_file_in_an_archive_is_a_document():
+    Path("a.tar").write_bytes(tar({"a.txt": b"a\n\na\n"}))
+    config = load_config("tiny", ["task=language_modeling", "data.train.0.path=a.tar"])
+    assert [text for text, _ in training_corpora(config.data)[0].rows()] == ["a\n\na\n"]
+
+
+def test_texts_in_the_place_of_labels_are_refused():
+    config = write_task(".", "classification")
+    assert "labels that come once each" in refused("prepare", config, "data.train.0.columns=[category, text]")
+
+
+def test_a_tokenizer_from_another_task_keeps_a_language_models_spaces(small):
+    tokenizer = open_task("language_modeling", small.parent / "data/tokenizer.model", [], 9).tokenizer
+    assert tokenizer.decode(tokenizer.encode([text := "if a:\n    b  = 1 \n"])[0]) == text
 
 
 def test_a_label_that_training_lacks_is_refused_before_training_and_after():

@@ -1,4 +1,4 @@
-"""The promises of test_layouts.py, for the other tasks. Each takes a share of its layouts, or with --every-layout all."""
+"""The promises of test_layouts.py, for the other tasks. Each takes a share of the layouts, or all."""
 
 from pathlib import Path
 
@@ -54,7 +54,7 @@ def test_a_layout_follows_one_process(alone, task, precision, text):
     config, expected = alone(task, *same)
     manyheads("train", config, *same, *layout(text), before=at_step(note_fragments))
     assert_follows(RUN, expected, *TOLERANCES[precision])
-    assert_copies_are_identical(layout(text))
+    assert_copies_are_identical(layout(text), stages_share="modeling" in task)
     if precision == "fp32":
         assert_same_score(task, expected)
 

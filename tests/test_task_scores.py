@@ -44,7 +44,8 @@ def test_span_scores_are_seqevals_even_for_ill_formed_tags(marks, seed):
 
 
 def test_tags_that_mark_no_spans_have_no_span_scores():
-    assert "span_f1" not in tagging_scores([["NN", "-LRB-"]], [["NN", "IN"]])
+    assert "span_f1" not in tagging_scores([["S", "-LRB-"]], [["S", "IN"]])
+    assert tagging_scores([["B-X", "I-X", "I-X"]], [["B-X", "M-X", "E-X"]])["span_f1"] == 100
 
 
 def linear(trees):

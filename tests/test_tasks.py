@@ -67,7 +67,8 @@ def test_tagging(learnt):
     short, blank, whole, odd = Predictor(run).predict(["the dog sees a big cat", "", long, f"\u200b {'xyz' * 40} 猫"])
     assert (short.text, blank.text, len(odd.text.split())) == ("B-NP I-NP O B-NP I-NP I-NP", "", 3)
     assert np.mean([a == b for a, b in zip(whole.text.split(), tags_of(long.split()), strict=True)]) > 0.85
-    predicted = manyheads("predict", run, "--input", run.parent / "test.conll", "--pipeline=2").out
+    Path("test.txt").write_text((run.parent / "test.conll").read_text())
+    predicted = manyheads("predict", run, "--input=test.txt", "--pipeline=2").out
     assert predicted == (run / "predictions/held-out.txt").read_text()
 
 
@@ -120,16 +121,20 @@ def test_language_modeling_scores_are_the_references(learnt):
 
 def test_greedy_generation_is_the_references_and_ends_with_its_document(learnt):
     run = learnt("language_modeling")
-    tokenizer, prompts = Tokenizer(run / "model/tokenizer.model", keeps_spacing=True), ["the", "today a big dog has"]
-    for most in (2, 20):
-        lines = manyheads("generate", run, "--beam=1", f"--max-tokens={most}", stdin="\n".join([*prompts, "\n"])).out
+    tokenizer, prompts = (
+        Tokenizer(run / "model/tokenizer.model", keeps_spacing=True),
+        ["the", "today a big dog has", "the dog sees the cat\n"],
+    )
+    escaped = "".join(prompt.replace("\n", "\\n") + "\n" for prompt in [*prompts, ""])
+    for most in (2, 50):
+        lines = manyheads("generate", run, "--beam=1", f"--max-tokens={most}", stdin=escaped).out
         *found, blank = lines.splitlines()
         for prompt, line in zip(tokenizer.encode(prompts), found, strict=True):
             ids = list(prompt)
             while len(ids) < len(prompt) + most and (best := int(uncached(run, [], ids)[-1].argmax())) != EOS:
                 ids.append(best)
             assert line == tokenizer.decode(ids[len(prompt) :]).replace("\n", "\\n")
-        assert (blank, found[1].endswith("\\n")) == ("", most == 20)
+        assert (blank, found[1].endswith("\\n")) == ("", most == 50)
     printed = manyheads("generate", run, "--prompt", prompts[1], "--beam=1", "--max-tokens=20").out
     assert printed == prompts[1] + found[1].replace("\\n", "\n") + "\n"
 

@@ -84,7 +84,13 @@ class DataConfig(Section):
         needed = TASKS[self.task].columns
         for corpus in corpora:
             if isinstance(corpus, OneFile) and corpus.columns and len(corpus.columns) < needed:
-                raise ValueError(f"columns={corpus.columns} must name the source's column and then the target's")
+                raise ValueError(
+                    f"columns={corpus.columns} must name the source's column and then the target's or the label's"
+                )
+            if self.task != "translation" and len(getattr(corpus, "columns", None) or ()) > needed:
+                raise ValueError(
+                    f"task={self.task} reads {needed} column{'s' * (needed > 1)}, and `columns` names more"
+                )
             if not isinstance(corpus, OneFile | Synthetic) and (needed == 1 or self.task == "parsing"):
                 raise ValueError(
                     f"task={self.task} reads one file: give it as `path`, and not as `source` and `target`"

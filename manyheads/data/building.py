@@ -34,7 +34,7 @@ def build(data: DataConfig, folder: Path, given_tokenizer: bytes | None, made_fr
     from manyheads.data.shards import BLOCK_EXAMPLES, write_shards  # WebDataset brings in torch: seconds
 
     corpora, report = training_corpora(data), Report()
-    kind, found = corpora[0].task, set[str]()
+    kind, found = corpora[0].task, Counter[str]()
     held_out = [*validation_corpora(data), *evaluation_corpora(data).values()]
     unseen = Unseen((row for corpus in held_out for row in corpus.rows() if data.clean.overlap), kind)
     with tempfile.TemporaryDirectory(dir=folder) as scratch:
@@ -142,8 +142,8 @@ def _blocks(
 
 def _check_some_are_left(count: int, report: Report) -> None:
     if not count:
-        raise UserError(f"data.train has no pair to train on: {report.summary()}")
+        raise UserError(f"data.train has nothing to train on: {report.summary()}")
 
 
 def _progress(pairs: Iterable[Pair], label: str) -> Iterator[Pair]:
-    return iter(tqdm(pairs, label, unit=" pairs", unit_scale=True, leave=False, disable=None))
+    return iter(tqdm(pairs, label, unit=" rows", unit_scale=True, leave=False, disable=None))

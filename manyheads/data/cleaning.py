@@ -1,5 +1,6 @@
 """What is left out of the training data, and why. Validation and test sets never come through here."""
 
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 
 from manyheads.data.corpus import Corpus
@@ -22,7 +23,7 @@ class Unseen:
         )
 
 
-def clean_text(corpora: Sequence[Corpus], unseen: Unseen, labels: set[str], report: Report) -> Iterator[Pair]:
+def clean_text(corpora: Sequence[Corpus], unseen: Unseen, labels: Counter[str], report: Report) -> Iterator[Pair]:
     """The pairs that pass the checks that need no tokenizer and no other pair. `labels` gets those of every row."""
     for number, corpus in enumerate(corpora):
         # Within one language, as in correcting or simplifying, an unchanged sentence is a right answer.

@@ -20,7 +20,12 @@ class Tokenizer:
 
     def __init__(self, path: Path, keeps_spacing: bool = False) -> None:
         self._path, self._spaced = path, str if keeps_spacing else single_spaced
-        self._pieces = sentencepiece.SentencePieceProcessor(model_proto=path.read_bytes())
+        content = path.read_bytes()
+        if keeps_spacing:  # it may have been made for another task
+            proto = read_proto(path)
+            proto.normalizer_spec.remove_extra_whitespaces = False
+            content = proto.SerializeToString()
+        self._pieces = sentencepiece.SentencePieceProcessor(model_proto=content)
 
     def __len__(self) -> int:
         return self._pieces.vocab_size()

@@ -23,7 +23,13 @@ class Stepper(Protocol):
 
 
 def beam_search(
-    model: Stepper, limits: Sequence[int], beam: int, penalty: Callable[[int], float], n_best: int, device: torch.device
+    model: Stepper,
+    limits: Sequence[int],
+    beam: int,
+    penalty: Callable[[int], float],
+    n_best: int,
+    device: torch.device,
+    may_be_empty: bool = False,
 ) -> list[list[Hypothesis]]:
     """Each sentence's `n_best` hypotheses, best first. Lengths and `limits` count the end-of-sentence token.
 
@@ -38,7 +44,11 @@ def beam_search(
     while True:
         length, width = history.shape[1], scores.shape[1]
         log_probs = model.step(history[:, -1], parents).unflatten(0, scores.shape)
-        forbid(log_probs, length, [row for row, sentence in enumerate(active) if length >= limits[sentence]])
+        forbid(
+            log_probs,
+            length > 1 or may_be_empty,
+            [row for row, sentence in enumerate(active) if length >= limits[sentence]],
+        )
 
         # Each hypothesis ends in one way only, so twice the beam holds a beam of candidates that go on.
         best, tokens = log_probs.topk(min(beam + 1, log_probs.shape[2]))
@@ -70,10 +80,10 @@ def beam_search(
         history = torch.cat([history[parents], tokens.gather(1, going_on)[kept].reshape(-1, 1)], dim=1)
 
 
-def forbid(log_probs: Tensor, length: int, at_limit: list[int]) -> None:
-    """No translation is empty, and each ends at its limit."""
+def forbid(log_probs: Tensor, may_end: bool, at_limit: list[int]) -> None:
+    """Each sentence ends at its limit."""
     log_probs.nan_to_num_(nan=-torch.inf, neginf=-torch.inf)
-    if length == 1:
+    if not may_end:
         log_probs[:, :, EOS] = -torch.inf
     if at_limit:
         log_probs[at_limit, :, :EOS] = log_probs[at_limit, :, EOS + 1 :] = -torch.inf

@@ -165,11 +165,13 @@ class Ensemble:
         """On this data rank alone, by beam search or by sampling. `steer` may change what the search sees."""
         decodings = [Decoding(model, given) for model in self.models]
         writer = steer(Writer(decodings, self.tokenizer.never_written))
-        device = self.models[0].grid.device
+        device, is_continuation = self.models[0].grid.device, not self.models[0].model.config.encoder_layers
         if decode.samples:
-            hypotheses = sample(writer, limits, lines, n_best, decode, device)
+            hypotheses = sample(writer, limits, lines, n_best, decode, device, may_be_empty=is_continuation)
         else:
-            hypotheses = beam_search(writer, limits, decode.beam, decode.penalty, n_best, device)
+            hypotheses = beam_search(
+                writer, limits, decode.beam, decode.penalty, n_best, device, may_be_empty=is_continuation
+            )
         for decoding in decodings:
             decoding.finish()
         return hypotheses

@@ -40,7 +40,7 @@ class Evaluation:
         if not test_sets and data.valid:
             test_sets = {"valid": HeldOut.read(config.data_dir / VALID_FILE)}
         if not test_sets:
-            raise UserError("there is nothing to evaluate on: add data.test.NAME.source=F data.test.NAME.target=F")
+            raise UserError("there is nothing to evaluate on: add a corpus, such as data.test.NAME.path=FILE")
         return cls(config, model, test_sets)
 
     def answers_file(self, name: str) -> Path:

@@ -7,6 +7,7 @@ from statistics import fmean
 from typing import Any
 
 _MEASURES = ("precision", "recall", "f1")
+_MARKED = re.compile(r"([BIMESLU])(?:-(.*))?")
 
 
 def f_scores(right: int, found: int, wanted: int) -> dict[str, float]:
@@ -16,11 +17,12 @@ def f_scores(right: int, found: int, wanted: int) -> dict[str, float]:
 
 
 def label_scores(found: Sequence[str], wanted: Sequence[str]) -> dict[str, Any]:
-    """Precision, recall and F1 are means over the labels that are on either side."""
+    """Precision, recall and F1 are means over the labels that are on either side. A blank is just wrong."""
     right = Counter(label for label, reference in zip(found, wanted, strict=True) if label == reference)
     guesses, references = Counter(found), Counter(wanted)
     by_label = {
-        label: f_scores(right[label], guesses[label], references[label]) for label in sorted(guesses | references)
+        label: f_scores(right[label], guesses[label], references[label])
+        for label in sorted((guesses | references).keys() - {""})
     }
     return {
         "accuracy": 100 * right.total() / len(wanted),
@@ -36,7 +38,7 @@ def tagging_scores(found: Sequence[Sequence[str]], wanted: Sequence[Sequence[str
     guesses, references = (
         {(number, *span) for number, tags in enumerate(side) for span in _spans(tags)} for side in (found, wanted)
     )
-    if references:
+    if references and all(tag == "O" or _MARKED.fullmatch(tag) for tags in wanted for tag in tags):
         of_spans = f_scores(len(guesses & references), len(guesses), len(references))
         scores |= {f"span_{name}": value for name, value in of_spans.items()}
         scores["signature"] += "|spans:conlleval"
@@ -44,10 +46,10 @@ def tagging_scores(found: Sequence[Sequence[str]], wanted: Sequence[Sequence[str
 
 
 def _spans(tags: Sequence[str]) -> Iterator[tuple[str, int, int]]:
-    """Each one's type, start and stop, from BIO, IOB1, BIOES or BILOU. As in conlleval, a stray I- begins one."""
+    """Each one's type, start and stop, from BIO, IOB1, BIOES, BMES or BILOU. As in conlleval, a stray I- begins one."""
     kind, start = None, 0
     for place, tag in enumerate([*tags, "O"]):
-        mark, new_kind = found.groups("") if (found := re.fullmatch(r"([BIESLU])(?:-(.*))?", tag)) else ("O", None)
+        mark, new_kind = found.groups("") if (found := _MARKED.fullmatch(tag)) else ("O", None)
         if kind is not None and (mark in "BSUO" or new_kind != kind):
             yield kind, start, place
             kind = None

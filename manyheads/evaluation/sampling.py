@@ -12,7 +12,13 @@ from manyheads.evaluation.beam import Hypothesis, Stepper, forbid
 
 
 def sample(
-    model: Stepper, limits: Sequence[int], lines: Sequence[int], count: int, decode: DecodeConfig, device: torch.device
+    model: Stepper,
+    limits: Sequence[int],
+    lines: Sequence[int],
+    count: int,
+    decode: DecodeConfig,
+    device: torch.device,
+    may_be_empty: bool = False,
 ) -> list[list[Hypothesis]]:
     """`count` samples of each sentence, best first. Each depends on the seed and its line, and not on the batch."""
     steps = max(limits)
@@ -25,7 +31,8 @@ def sample(
     parents = active.repeat_interleave(count)
     for length in range(1, steps + 1):
         log_probs = model.step(history[active, :, length - 1].flatten(), parents).unflatten(0, (-1, count))
-        forbid(log_probs, length, [row for row, sentence in enumerate(active.tolist()) if length >= limits[sentence]])
+        at_limit = [row for row, sentence in enumerate(active.tolist()) if length >= limits[sentence]]
+        forbid(log_probs, length > 1 or may_be_empty, at_limit)
         tokens = _draw(log_probs, uniform[active, :, length - 1], decode).where(is_open[active], EOS)
         totals[active] += log_probs.gather(2, tokens[..., None])[..., 0].where(is_open[active], 0)
         history[active, :, length], is_open[active] = tokens, tokens != EOS

@@ -198,6 +198,8 @@ def generate(job: "LocalJob", prompt: str | None, input: Path | None, **flags: A
 @main.command()
 @click.option("--input", type=_PATH, help="A text a line, a table, CoNLL or trees.  [default: standard input]")
 @click.option("--column", metavar="NAME|N", help="That holds the text.  [default: found by its name]")
+@click.option("--format", help="As a corpus's, such as text or conll.  [default: by the file]")
+@click.option("--encoding", help="Of the file.  [default: UTF-8, or as a byte-order mark says]")
 @click.option("--scores", is_flag=True, help="Add each answer's log-probability, after a tab.")
 @_options(_beam_option, _decoding_options)
 @click.pass_obj
@@ -205,7 +207,8 @@ def predict(job: "LocalJob", input: Path | None, column: str | None, scores: boo
     """Write each input's label, tags or tree, or fill each <mask> in it."""
     from manyheads.launcher.streaming import Streaming
 
-    Streaming.of("predict", **flags).predict(input, column, scores, job)
+    reading = {key: flags.pop(key) for key in ("format", "encoding")} | {"columns": column and [column]}
+    Streaming.of("predict", **flags).predict(input, reading, scores, job)
 
 
 @main.command()

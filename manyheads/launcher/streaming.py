@@ -71,11 +71,14 @@ class Streaming:
             return self._answer_lines(input, read_lines, self._continuations, job)
         return self._run(partial(_chunks, partial(iter, [prompt])), self._continued_prompt, job)
 
-    def predict(self, input: Path | None, column: str | None, with_scores: bool, job: LocalJob) -> None:
-        if column and not (input and input.is_file()):
-            raise UserError("--column is for a table, which must be a file: give it as --input")
-        side = Side(TASK_CLASSES[self.models[0].card.task].roles[0], column=column)
-        self._answer_lines(input, partial(_column, side), partial(self._predictions, with_scores), job)
+    def predict(self, input: Path | None, settings: dict[str, Any], with_scores: bool, job: LocalJob) -> None:
+        if any(settings.values()) and not (input and input.is_file()):
+            raise UserError("--column, --format and --encoding are for a file: give it as --input")
+        reading = validate(Reading, settings, "predict")
+        side = Side(
+            TASK_CLASSES[self.models[0].card.task].roles[0], column=reading.columns[0] if reading.columns else None
+        )
+        self._answer_lines(input, partial(_column, side, reading), partial(self._predictions, with_scores), job)
 
     def _answer_lines(
         self, input: Path | None, read: Callable[[Path], Iterator], answer: _Answer, job: LocalJob
@@ -151,8 +154,8 @@ class Streaming:
         return stack.enter_context(stack.enter_context(atomic_file(self.output.resolve())).open("wb"))
 
 
-def _column(side: Side, path: Path) -> Iterator[str]:
-    return (text for (text,) in read_rows(Input(path), [side], Reading(), keep_all=True))
+def _column(side: Side, reading: Reading, path: Path) -> Iterator[str]:
+    return (text for (text,) in read_rows(Input(path), [side], reading, keep_all=True))
 
 
 def _chunks(read: Callable[[], Iterator], size: int) -> Iterator[list]:

@@ -3,6 +3,8 @@
 So every layout draws the same masks, a recomputed layer draws them again, and there is no random state to save.
 """
 
+from typing import Any
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -27,12 +29,37 @@ def dropout(x: Tensor, rate: float, tokens: Tokens, place: Place, add_to: Tensor
     if not rate or tokens.noise is None:
         return x if add_to is None else add_to + x
     threshold = min(round(rate * _LEVELS), _LEVELS - 1)
+    scale = _LEVELS / (_LEVELS - threshold)
     if tokens.keys is None:
         keep = skip_ahead_mask(noise_key(*tokens.noise, place.name), tokens.offset, len(x), x.shape[1], threshold)
-    else:
-        keep = compiled(hashed_mask)(place.key, tokens.keys, x.shape[1], threshold)
-    scale = _LEVELS / (_LEVELS - threshold)
+        return _Masked.apply(x, keep, scale, add_to)
+    keep = compiled(hashed_mask)(place.key, tokens.keys, x.shape[1], threshold)
     return x * keep * scale if add_to is None else torch.addcmul(add_to, x, keep, value=scale)
+
+
+class _Masked(torch.autograd.Function):
+    """`x * keep * scale + add_to` for the CPU, whose kernels would first copy the mask as floats: that copy is used
+    for the result."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, keep: Tensor, scale: float, add_to: Tensor | None) -> Tensor:
+        ctx.save_for_backward(keep)
+        ctx.scale, ctx.adds = scale, add_to is not None
+        return _masked(x, keep, scale, x.new_zeros(()) if add_to is None else add_to)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        return (
+            _masked(grad, ctx.saved_tensors[0], ctx.scale, grad.new_zeros(())),
+            None,
+            None,
+            grad if ctx.adds else None,
+        )
+
+
+def _masked(x: Tensor, keep: Tensor, scale: float, add_to: Tensor) -> Tensor:
+    result = keep.to(x.dtype)
+    return torch.addcmul(add_to, x, result, value=scale, out=result)
 
 
 def skip_ahead_mask(key: int, offset: int, tokens: int, features: int, threshold: int) -> Tensor:

@@ -26,7 +26,7 @@ def _gated(gate: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
 
 
 _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
-    "relu": F.relu,
+    "relu": F.relu_,
     "gelu": F.gelu,
     "swish": F.silu,
     "swiglu": partial(_gated, F.silu),
@@ -43,7 +43,7 @@ class FeedForward(nn.Module):
         self.down = SplitInputLinear(d_ff, d_model, Init("uniform", (gain * bound,)), group, config.bias)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.down(self.activation(self.up(x)))
+        return self.down(self.up(x, self.activation))
 
 
 class _Layer(nn.Module):

@@ -5,13 +5,14 @@ import logging
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from manyheads.parallel.grid import Group
+from manyheads.parallel.grid import Grid, Group
 
 # DeepSpeed warns, as it is imported, about each accelerator that the machine lacks.
 logging.getLogger("DeepSpeed").addFilter(lambda record: record.levelno >= logging.ERROR)
@@ -29,25 +30,19 @@ GATHERED_BYTES = 2 << 30  # under ZeRO 3, weights up to this size are kept whole
 _LOSS_SCALE_FIELDS = ("cur_scale", "cur_iter", "last_overflow_iter")
 
 
-def start_deepspeed(device: torch.device) -> None:
+def start_deepspeed(grid: Grid) -> None:
     """Join DeepSpeed to the process group that is already there."""
     deepspeed.ops.__compatible_ops__ = defaultdict(bool)  # finding out, or using one, would call a C++ compiler
-    if device.type == "cpu":
+    if grid.device.type == "cpu":
         get_accelerator().is_fp16_supported = lambda: True  # slow without the instructions, but right
-        stage_1_and_2.all_gather_dp_groups = _broadcast_partitions
+        stage_1_and_2.all_gather_dp_groups = partial(_exchange_weights, grid.data)
     deepspeed.init_distributed()
 
 
-def _broadcast_partitions(partitioned_param_groups: list[list[Tensor]], dp_process_group: list[Any], **_: Any) -> None:
-    """gloo's all-gather goes by way of a second copy of the weights, and its broadcast does not."""
-    transfers = [
-        dist.broadcast(partition, group=group, group_src=owner, async_op=True)
-        for partitions, group in zip(partitioned_param_groups, dp_process_group, strict=False)
-        for owner, partition in enumerate(partitions)
-        if len(partitions) > 1
-    ]
-    for transfer in transfers:
-        transfer.wait()
+def _exchange_weights(data: Group, partitioned_param_groups: list[list[Tensor]], **_: Any) -> None:
+    """gloo's all-gather goes by way of a second copy of the weights."""
+    for partitions in partitioned_param_groups:
+        data.fill_([partition.data for partition in partitions])
 
 
 def sum_tied_gradients_with(engine: Any, tied: list[nn.Parameter], sum_: Callable[[Any, Tensor], Any]) -> None:

@@ -87,11 +87,12 @@ class Engine:
         self._grid, self._tied = grid, tied
         self._tied_copies = {name for name, stages in tied.items() if grid.pipeline.rank != stages[0]}
         self.stopwatch = Stopwatch(grid.device)
-        settings = deepspeed_settings(config, precision, grid.device.type == "cuda")
-        start_deepspeed(grid.device)
+        on_gpu = grid.device.type == "cuda"
+        settings = deepspeed_settings(config, precision, on_gpu)
+        start_deepspeed(grid)
         with redirect_stdout(io.StringIO()):  # DeepSpeed prints its topology
             self._engine = self._initialize(build, config, settings, DTYPES[precision])
-        in_place = works_in_place(config.parallel, precision, grid.device.type == "cuda")
+        in_place = works_in_place(config.parallel.zero, config.parallel.offload, precision == "fp32", on_gpu)
         self._in_place = InPlaceZero(self._engine, grid.data) if in_place else None
         self.state = OptimizerState(self._engine)
         self._engine.optimizer.step = self.stopwatch("optimizer")(self._engine.optimizer.step)

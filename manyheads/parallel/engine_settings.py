@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from manyheads.config.schema import Config, ModelConfig, ParallelConfig, Precision
+from manyheads.config.schema import Config, ModelConfig, Precision
 
 
 def bucket_size(model: ModelConfig, tensor: int) -> int:
@@ -10,9 +10,9 @@ def bucket_size(model: ModelConfig, tensor: int) -> int:
     return min(max(16 * model.d_model * model.d_ff // tensor, 1 << 22), 1 << 27)
 
 
-def works_in_place(parallel: ParallelConfig, precision: Precision, on_gpu: bool) -> bool:
+def works_in_place(zero: int, offload: bool, is_fp32: bool, on_gpu: bool) -> bool:
     """Whether `InPlaceZero` takes the place of DeepSpeed's buckets."""
-    return precision == "fp32" and parallel.zero == 1 and not (on_gpu or parallel.offload)
+    return is_fp32 and zero == 1 and not (on_gpu or offload)
 
 
 def deepspeed_settings(config: Config, precision: Precision, on_gpu: bool) -> dict[str, Any]:
@@ -30,7 +30,7 @@ def deepspeed_settings(config: Config, precision: Precision, on_gpu: bool) -> di
             "stage": parallel.zero,
             "reduce_scatter": parallel.zero == 3,  # in stages 1 and 2 it is the same all-reduce, with more copies
             "overlap_comm": on_gpu and parallel.pipeline == 1,  # on a second stream, beside the backward pass
-            "contiguous_gradients": not works_in_place(parallel, precision, on_gpu),
+            "contiguous_gradients": not works_in_place(parallel.zero, parallel.offload, precision == "fp32", on_gpu),
             "reduce_bucket_size": bucket,
             "stage3_prefetch_bucket_size": bucket // 4,
             "stage3_max_live_parameters": bucket,

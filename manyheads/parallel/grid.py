@@ -1,7 +1,7 @@
 """The ranks of a job as a pipeline x data x tensor grid."""
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self, TypeVar
 
 import numpy as np
@@ -10,6 +10,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from manyheads.errors import Failure
+from manyheads.parallel.shared_memory import Slots
 
 Value = TypeVar("Value")
 
@@ -21,6 +22,7 @@ class Group:
     members: tuple[int, ...] = (0,)  # global ranks
     rank: int = 0  # this process's place among them
     handle: Any = None
+    slots: Slots | None = None
 
     @classmethod
     def among(cls, partition: Iterable[Sequence[int]], backend: str | None = None) -> Self:
@@ -32,14 +34,28 @@ class Group:
                 own = cls(tuple(members), list(members).index(dist.get_rank()), handle)
         return own
 
+    def with_shared_memory(self) -> Self:
+        """If its ranks are CPUs of one machine. Every member must call this."""
+        is_gloo = self.size > 1 and dist.get_backend(self.handle) == "gloo"
+        return replace(self, slots=Slots.among(self.handle)) if is_gloo else self
+
     @property
     def size(self) -> int:
         return len(self.members)
 
     def sum_(self, tensor: Tensor) -> Tensor:
-        if self.size > 1:
+        if self.slots and tensor.is_cpu and tensor.is_contiguous() and not torch.compiler.is_compiling():
+            self.slots.sum_(tensor)
+        elif self.size > 1:
             dist.all_reduce(tensor, group=self.handle)
         return tensor
+
+    def fill_(self, shares: Sequence[Tensor]) -> None:
+        """Of equal flat tensors, one for each member, fill the others' with theirs."""
+        if self.slots:
+            return self.slots.fill_(shares)
+        for owner, share in enumerate(shares):
+            self.broadcast_(share, owner)
 
     def max_(self, tensor: Tensor) -> Tensor:
         if self.size > 1:
@@ -103,7 +119,9 @@ class Grid:
             Group.among(np.moveaxis(table, axis, -1).reshape(-1, table.shape[axis]).tolist()) for axis in range(3)
         )
         world = Group(tuple(range(table.size)), dist.get_rank(), dist.group.WORLD)
-        return cls(device, world, tensor=shards, pipeline=stages, data=replicas)
+        return cls(
+            device, world, tensor=shards.with_shared_memory(), pipeline=stages, data=replicas.with_shared_memory()
+        )
 
     @property
     def is_main(self) -> bool:

@@ -71,8 +71,9 @@ class SplitOutputLinear(Matrix):
         self.weight = new_parameter((outputs, inputs), init, group)
         self.bias = new_parameter((outputs,), ZEROS, group) if bias else None
 
-    def forward(self, x: Tensor) -> Tensor:
-        return self.times(fan_out(x, self.group), self.bias)
+    def forward(self, x: Tensor, activation: Callable[[Tensor], Tensor] = lambda y: y) -> Tensor:
+        """The activation is applied here so that it may work in place: ZeRO 3 forbids that on a module's output."""
+        return activation(self.times(fan_out(x, self.group), self.bias))
 
 
 class SplitInputLinear(Matrix):
@@ -88,7 +89,7 @@ class SplitInputLinear(Matrix):
 
     def forward(self, x: Tensor) -> Tensor:
         y = sum_parts(self.times(x), self.group)
-        return y if self.bias is None else y + self.bias
+        return y if self.bias is None else y.add_(self.bias)
 
 
 class SplitVocabulary(Matrix):

@@ -1,5 +1,7 @@
 """CoNLL: a word a line, with its tags beside it, and a blank line after each sentence."""
 
+import re
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from itertools import groupby
 
@@ -7,6 +9,9 @@ from manyheads.data.formats.columns import Side
 from manyheads.data.formats.inputs import Input, Place, Placed
 from manyheads.data.formats.text import one_word, read_lines
 from manyheads.errors import UserError
+
+_PREAMBLE = re.compile(r"-DOCSTART-|# (id |[^\t]*=)")  # and not the word `#` with its tags
+_HEADER = re.compile(r"(word|token)s? (ner_|pos_)?(tag|label)s?", re.IGNORECASE)
 
 
 def read_conll(file: Input, sides: Sequence[Side], encoding: str | None) -> Iterator[Placed]:
@@ -20,9 +25,10 @@ def read_conll(file: Input, sides: Sequence[Side], encoding: str | None) -> Iter
     for is_sentence, lines in groupby(enumerate(read_lines(file, encoding), 1), lambda line: bool(line[1].strip())):
         words: dict[int, list[str]] = {}
         for number, line in lines if is_sentence else ():
-            cells = line.rstrip(" \t").split("\t") if "\t" in line else [cell for cell in line.split(" ") if cell]
-            if cells[0] == "-DOCSTART-" or (is_universal and _is_not_a_word(cells[0])):
-                continue
+            cells = _cells(line)
+            is_header = number == 1 and _HEADER.fullmatch(f"{cells[0]} {cells[-1]}")
+            if is_header or (not words and _PREAMBLE.match(line)) or (is_universal and not cells[0].isdecimal()):
+                continue  # CoNLL-U has ranges such as 3-4, and empty nodes such as 5.1
             width = width or max(len(cells), len(sides), max(places) + 1)
             if len(cells) != width:
                 raise UserError(
@@ -34,6 +40,13 @@ def read_conll(file: Input, sides: Sequence[Side], encoding: str | None) -> Iter
             yield Place(file, f"line {min(words)}", list(words)), row
 
 
-def _is_not_a_word(first_cell: str) -> bool:
-    """CoNLL-U's comments, its ranges such as 3-4, and its empty nodes such as 5.1."""
-    return first_cell.startswith("#") or first_cell.replace("-", ".").count(".") == 1
+def looks_like_conll(head: Sequence[str]) -> bool:
+    """Whether these first lines are all of one count of columns, with no space in a tag, and end a sentence."""
+    rows = [_cells(line) for line in head if line.strip() and not _PREAMBLE.match(line)]
+    widths = Counter(map(len, rows)).most_common(1)
+    is_even = bool(rows) and widths[0][0] > 1 and widths[0][1] > 0.7 * len(rows)  # the reader names a ragged one
+    return is_even and not any(" " in cells[-1] for cells in rows) and not all(map(str.strip, head))
+
+
+def _cells(line: str) -> list[str]:
+    return line.rstrip(" \t").split("\t") if "\t" in line else [cell for cell in line.split(" ") if cell]

@@ -8,7 +8,7 @@ from os.path import commonprefix
 from manyheads.config.corpora import Format, Reading
 from manyheads.data.formats import markup, records
 from manyheads.data.formats.columns import Side
-from manyheads.data.formats.conll import read_conll
+from manyheads.data.formats.conll import looks_like_conll, read_conll
 from manyheads.data.formats.inputs import Input, Place, Placed, Row
 from manyheads.data.formats.tables import read_table
 from manyheads.data.formats.text import read_lines
@@ -29,6 +29,7 @@ _BY_SUFFIX: dict[str, Format] = {
     ".sgml": "sgml",
     ".xml": "sgml",  # or what its first tag says
 }
+_FIRST_LINES = 500
 _FEW_MEMBERS = 20  # a tar with more is a WebDataset shard
 
 
@@ -40,7 +41,7 @@ def placed_rows(file: Input, sides: Sequence[Side], reading: Reading, keep_all: 
     """With `keep_all`, a row's number matters: none is left out as blank, as a title or for lack of a side."""
     if not file.path.is_file() and (reading.format or _format_by_name(file, sides)) != "text":
         raise UserError(f"{file} is a pipe, and only plain text can be read from one: save it as a file")
-    if file.is_archive and reading.format != "webdataset" and (members := _corpus_in(file, sides)):
+    if file.is_archive and reading.format != "webdataset" and (members := corpus_in(file, sides)):
         if len(members) == 1:
             return placed_rows(members[0], sides, reading, keep_all)
         return read_side_by_side([[member] for member in members], sides, reading)
@@ -132,6 +133,8 @@ def check_segments_pair(files: Sequence[Input], reading: Reading) -> None:
 
 
 def format_of(file: Input, sides: Sequence[Side], reading: Reading) -> Format:
+    if not reading.format and sides[0].role == "words" and _format_by_name(file, sides) in ("text", "tsv"):
+        return _format_of_words(file, sides, reading)
     if reading.format or file.name.suffix != ".xml":
         return reading.format or _format_by_name(file, sides)
     with file.open() as stream:
@@ -139,19 +142,26 @@ def format_of(file: Input, sides: Sequence[Side], reading: Reading) -> Format:
     return "tmx" if b"<tmx" in head else "wmt-xml" if b"<dataset" in head else "sgml"
 
 
+def _format_of_words(file: Input, sides: Sequence[Side], reading: Reading) -> Format:
+    """CoNLL and trees come under any name."""
+    head = list(islice(read_lines(file, reading.encoding), _FIRST_LINES))
+    if re.match(r"\s*\([^\s()]*\s*\(", "\n".join(head)):
+        return "trees"
+    has_no_table = len(sides) > 1 and not any("\t" in line or "," in line for line in head)
+    return "conll" if has_no_table or looks_like_conll(head) else _format_by_name(file, sides)
+
+
 def _format_by_name(file: Input, sides: Sequence[Side]) -> Format:
     if file.is_archive:
         return "webdataset"
     if file.name.suffix in _BY_SUFFIX:
         return _BY_SUFFIX[file.name.suffix]
-    if sides[-1].role == "tags" and len(sides) > 1:
-        return "conll"
     if len(sides) > 1 or sides[0].column:
         return "tsv"
     return "iwslt-tags" if file.name.name.startswith("train.tags.") else "text"
 
 
-def _corpus_in(archive: Input, sides: Sequence[Side]) -> list[Input]:
+def corpus_in(archive: Input, sides: Sequence[Side]) -> list[Input]:
     """Its only corpus file, or a file for each language as OPUS packs them. None for a WebDataset shard."""
     if archive.member and archive.name.suffix == ".zip":
         raise UserError(f"{archive} is an archive within an archive: unpack the outer one first")

@@ -1,17 +1,18 @@
 """TSV and CSV, with or without a header, a title, or a spreadsheet's quoting."""
 
+import ast
 import csv
 import logging
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from itertools import chain, islice
 
 from manyheads.config.corpora import Reading
 from manyheads.data.formats.columns import Side, choose, not_found
 from manyheads.data.formats.inputs import Input, Place, Placed
-from manyheads.data.formats.text import MAX_LINE_CHARACTERS, read_lines
+from manyheads.data.formats.text import MAX_LINE_CHARACTERS, one_word, read_lines
 from manyheads.data.languages import code_of_tag
 from manyheads.errors import UserError
 
@@ -20,6 +21,7 @@ log = logging.getLogger(__name__)
 _SAMPLE_ROWS = 200
 _HEADER_ROWS = 10  # a header is among the first of them
 _QUOTED_CELL = r'"(?:[^"]|"")*+"'
+_PYTHON_TEXT = "|".join(rf"{quote}(?:[^{quote}\\]|\\.)*+{quote}" for quote in "'\"")
 
 _Row = tuple[int, list[str]]  # its first line's number, and its cells
 
@@ -44,6 +46,7 @@ def read_table(file: Input, sides: Sequence[Side], reading: Reading, is_csv: boo
         return
     last_heading, places, width = _find_columns(sample, sides, reading, file, may_have_title=not keep_all)
     lengths = {width, _usual_length([row for row in sample if row[0] > last_heading] or sample, sides)}
+    readers = [_CELL_READERS.get(side.role, str) for side in sides]
     skipped = 0
     for line, cells in chain(first, rows):
         here = Place(file, f"line {line}")
@@ -51,7 +54,7 @@ def read_table(file: Input, sides: Sequence[Side], reading: Reading, is_csv: boo
             yield from [(here, ("",) * len(sides))] * (keep_all and line > last_heading)
         # A cell more or less moves every column after it, and may be half of a sentence.
         elif len(cells) > max(places) and (len(cells) in lengths or width <= 2) and not _has_text(cells[width:]):
-            yield here, tuple(cells[place] for place in places)
+            yield here, tuple(read(cells[place]) for read, place in zip(readers, places, strict=True))
         elif reading.skip_ragged_rows:
             skipped += 1
         else:
@@ -62,6 +65,21 @@ def read_table(file: Input, sides: Sequence[Side], reading: Reading, is_csv: boo
             )
     if skipped:
         log.warning("%s: left out %d ragged rows", file, skipped)
+
+
+def _words(cell: str) -> str:
+    """pandas writes a list into a cell as Python or NumPy shows it."""
+    if re.fullmatch(rf"\[(?:(?:{_PYTHON_TEXT})[,\s]*+)+\]", cell):
+        with suppress(SyntaxError, ValueError):
+            return " ".join(one_word(ast.literal_eval(item)) for item in re.findall(_PYTHON_TEXT, cell))
+    return cell
+
+
+def _tags(cell: str) -> str:
+    return " ".join(re.findall(r"\d+", cell)) if re.fullmatch(r"\[[\d,\s]+\]", cell) else _words(cell)
+
+
+_CELL_READERS: dict[str, Callable[[str], str]] = {"words": _words, "tags": _tags}
 
 
 def _has_text(cells: list[str]) -> bool:
@@ -144,7 +162,8 @@ def _find_columns(
         places = choose([""] * width, sides, "")
     elif not any(side.column for side in sides) and not any(_has_text(row[2:width]) for _, row in rows):
         width = min(width, 2)
-        if reading.header is not None or not _is_another_header(cells[:2], sides):
+        is_either = len(sides) < width and sides[0].role not in ("source", "target")
+        if not is_either and (reading.header is not None or not _is_another_header(cells[:2], sides)):
             places = [int(side.is_second and width == 2) for side in sides]
     if not places or len(set(places)) < len(sides):
         raise not_found(cells, sides, f"{file}, line {line}")

@@ -2,6 +2,7 @@
 
 import re
 from abc import ABC, abstractmethod
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain
 from pathlib import Path
@@ -49,8 +50,9 @@ class Task(ABC):
         return ()
 
     @classmethod
-    def label_list(cls, found: set[str]) -> list[str]:
-        return sorted(found)
+    def label_list(cls, found: Counter[str]) -> list[str]:
+        """From how often each is in the training data."""
+        return []
 
     @classmethod
     def sentences(cls, source: str, target: str) -> Iterable[str]:

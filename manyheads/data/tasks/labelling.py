@@ -1,7 +1,8 @@
 """Labels for an encoder's input: one for a text, or one for each word."""
 
 import logging
-from collections.abc import Iterable, Sequence
+from collections import Counter
+from collections.abc import Collection, Iterable, Sequence
 from itertools import islice
 
 from manyheads.data.examples import Examples, Labelled
@@ -12,14 +13,32 @@ from manyheads.errors import UserError
 
 log = logging.getLogger(__name__)
 
+_FEW_LABELS = 12
 
-class Classification(Task):
+
+class _Labelling(Task):
+    @classmethod
+    def label_list(cls, found: Counter[str]) -> list[str]:
+        """Labels that come once are the sign of a wrong column, or of a header that was taken for a row."""
+        once = [label for label, count in found.items() if count == 1]
+        if len(once) > max(found.total() / 2, _FEW_LABELS):
+            raise UserError(
+                f"data.train has {len(once):,} labels that come once each, such as {once[0][:60]!r}. "
+                "Set `columns` to the text's and then the label's; or if these are right, list them as data.labels"
+            )
+        if once:
+            log.warning("%d of the labels come only once, such as %r. Is that a header?", len(once), once[0][:60])
+        log.info("Found %d labels: %s", len(found), _some(found))
+        return sorted(found)
+
+
+class Classification(_Labelling):
     roles = ("text", "label")
 
     @classmethod
     def checked(cls, place: Place, row: Row, labels: frozenset[str] | None) -> Row:
         text, label = super().checked(place, row[:2], labels)
-        if labels is not None and (text or label) and label not in labels:
+        if labels is not None and label and label not in labels:
             raise _unknown(label, str(place), labels)
         return text, label
 
@@ -37,8 +56,11 @@ class Classification(Task):
             for ids, (_, label) in zip(texts, rows, strict=True)
         )
 
+    def for_scoring(self, rows: Sequence[Row], mask_rate: float) -> Examples:
+        return self.encode([row for row in rows if row[1]])
 
-class Tagging(Task):
+
+class Tagging(_Labelling):
     roles = ("words", "tags")
     unit = "sentence"
 
@@ -73,9 +95,12 @@ class Tagging(Task):
         return Examples.from_labelled(parts)
 
 
+def _some(labels: Collection[str]) -> str:
+    return ", ".join(sorted(labels)[:_FEW_LABELS]) + ", ..." * (len(labels) > _FEW_LABELS)
+
+
 def _unknown(label: str, where: str, labels: frozenset[str]) -> UserError:
-    known = ", ".join(sorted(labels)[:12]) + ", ..." * (len(labels) > 12)
     return UserError(
         f"{where}: the label {label[:60]!r} is unknown. The labels are those of data.labels, or else of the "
-        f"training data: {known}"
+        f"training data: {_some(labels)}"
     )

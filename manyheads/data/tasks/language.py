@@ -10,11 +10,12 @@ from manyheads.config.corpora import Reading
 from manyheads.data.examples import Examples, Sentences, positions
 from manyheads.data.formats.columns import Side
 from manyheads.data.formats.inputs import Input, Place, Placed, Row
-from manyheads.data.formats.rows import format_of
+from manyheads.data.formats.rows import corpus_in, format_of
 from manyheads.data.formats.text import read_lines
 from manyheads.data.subword_dropout import SubwordDropout
 from manyheads.data.tasks.base import Task, in_range
 from manyheads.data.tokenizer import EOS, PAD
+from manyheads.errors import UserError
 
 MASK = PAD  # tokens are packed, so nothing else uses it
 PASSAGE_CHARACTERS = 1 << 16
@@ -30,7 +31,12 @@ class LanguageModeling(Task):
 
     @classmethod
     def read(cls, files: Sequence[Input], sides: Sequence[Side], reading: Reading, keep_all: bool) -> Iterator[Placed]:
-        if any(file.is_archive or format_of(file, sides, reading) != "text" for file in files):
+        files = [member for file in files for member in (corpus_in(file, sides) if file.is_archive else []) or [file]]
+        if tables := [file for file in files if format_of(file, sides, reading) != "text"]:
+            if reading.documents or len(tables) < len(files):
+                raise UserError(
+                    f"each row of {tables[0]} is a document: give it an entry of its own, with no `documents`"
+                )
             return ((place, (text, _ENDS)) for place, (text,) in super().read(files, sides, reading, keep_all))
         lines = (
             (Place(file, f"line {number}"), (line,))

@@ -1,5 +1,6 @@
 """The tasks of the encoder-decoder: translation, and parsing as translation into a tree's symbols."""
 
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import compress
 
@@ -67,8 +68,8 @@ class Parsing(Task):
         return target.split()
 
     @classmethod
-    def label_list(cls, found: set[str]) -> list[str]:
-        return [*SPECIAL_SYMBOLS, CLOSE, *sorted(found - {CLOSE})]
+    def label_list(cls, found: Counter[str]) -> list[str]:
+        return [*SPECIAL_SYMBOLS, CLOSE, *sorted(found.keys() - {CLOSE})]
 
     def encode(self, rows: Sequence[Row]) -> Examples:
         return self._cut(rows, self.max_length - 1)

@@ -1,5 +1,6 @@
 """A decoder alone: it continues prompts, and is scored by how well it predicts text."""
 
+import logging
 import math
 from collections.abc import Sequence
 from functools import partial
@@ -15,6 +16,8 @@ from manyheads.data.tokenizer import BOS, EOS
 from manyheads.evaluation.beam import Hypothesis, Stepper
 from manyheads.evaluation.tasks.base import Prediction, Solver, Verdict
 
+log = logging.getLogger(__name__)
+
 
 class Generation(Solver):
     def answer(self, lines: Sequence[str], decode: DecodeConfig, first_line: int = 1) -> list[Prediction]:
@@ -23,6 +26,10 @@ class Generation(Solver):
         prompts = tokenizer.encode(lines)
         texts, scores = [list(ids) for ids in prompts], [0.0] * len(lines)
         wanted = {line: decode.max_extra_tokens for line, ids in enumerate(prompts) if ids and decode.max_extra_tokens}
+        for line in (line for line in wanted if len(prompts[line]) >= context):
+            log.warning(
+                "Line %d fills the model's context of %d tokens: only its end is used", first_line + line, context
+            )
 
         def write(decode: DecodeConfig, counts: dict[int, int], own: list[int]) -> list[list[Hypothesis]]:
             recent = [texts[line][-(context - counts[line]) :] for line in own]
@@ -30,7 +37,9 @@ class Generation(Solver):
             return self._continue(recent, [counts[line] for line in own], numbers, decode) if own else []
 
         while wanted:
-            counts = {line: min(left, max(context - len(texts[line]), context // 2)) for line, left in wanted.items()}
+            counts = {
+                line: min(left, max(context - len(texts[line]), 0) or context // 2) for line, left in wanted.items()
+            }
             found = self.ensemble.in_batches(counts, decode, partial(write, decode, counts))
             for line, hypotheses in found.items():
                 ids, score = hypotheses[0] if hypotheses else ([], -math.inf)

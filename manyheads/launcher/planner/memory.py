@@ -63,6 +63,8 @@ def _stage_memory(work: Workload, choice: Choice, saved: tuple[float, float], st
 
     activations = _activations(work, choice, saved, stage, layers, vocabulary)
     weights: float = size * count
+    if work.works_in_place(choice):
+        return Memory(weights, 4 * count, 8 * own, activations)
     if choice.zero == 3:  # a shard, and what is gathered or on its way
         weights = size * (count / choice.data + vocabulary + bucket / 4 + _largest_matrix(model, choice.tensor))
         gradients, scratch = 4 * own + 2 * 4 * bucket, 4 * min(own, 2 * bucket)

@@ -10,6 +10,7 @@ from manyheads.config.tasks import TASKS
 from manyheads.data.manifest import MANIFEST_FILE, Manifest
 from manyheads.errors import UserError
 from manyheads.model.costs import flash_obstacle, pipeline_stages
+from manyheads.parallel.engine_settings import works_in_place
 from manyheads.parallel.gpus import GPUS, Gpu, gpu_kind
 
 _NEWS_SENTENCE, _LABELS = 28, 100  # tokens and labels, assumed until the data is prepared
@@ -82,6 +83,9 @@ class Workload:
             and self.number_bytes == 2
             and not (flash_obstacle(model) or model.global_tokens or model.random_blocks)
         )
+
+    def works_in_place(self, choice: "Choice") -> bool:
+        return works_in_place(choice.zero, choice.offload, self.number_bytes == 4, self.on_gpu)
 
     def passes(self, choice: "Choice") -> int:
         """Of each data rank, in a step."""
