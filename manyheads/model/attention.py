@@ -12,7 +12,8 @@ from manyheads.model.batch import Tokens
 from manyheads.model.noise import noise_key
 from manyheads.model.norms import RMSNorm
 from manyheads.model.positions import rotate
-from manyheads.model.spans import Rows, Spans
+from manyheads.model.rows import Rows
+from manyheads.model.spans import Spans
 from manyheads.parallel.grid import Group
 from manyheads.parallel.parameters import Init, xavier_bound
 from manyheads.parallel.tensor import SplitInputLinear, SplitOutputLinear

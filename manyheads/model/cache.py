@@ -11,7 +11,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from manyheads.model.devices import additive_mask
-from manyheads.model.spans import Rows, Spans
+from manyheads.model.rows import Rows
+from manyheads.model.spans import Spans
 from manyheads.model.sparse import Pattern
 
 _STEPS_OF_ROOM = 8  # between two copies, unless sentences leave

@@ -16,7 +16,8 @@ from manyheads.model.batch import Batch, Tokens
 from manyheads.model.cache import Cache
 from manyheads.model.layers import DecoderLayer
 from manyheads.model.loss import label_log_probabilities
-from manyheads.model.spans import Rows, SpanBuilder
+from manyheads.model.rows import Rows
+from manyheads.model.spans import SpanBuilder
 from manyheads.model.transformer import Transformer
 from manyheads.parallel.grid import Grid, Group
 from manyheads.parallel.parameters import ALONE

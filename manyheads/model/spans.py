@@ -15,9 +15,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from manyheads.config.schema import ModelConfig
-from manyheads.data.examples import positions
 from manyheads.model.costs import flash_obstacle
 from manyheads.model.devices import additive_mask, to_device
+from manyheads.model.rows import SHORT_ROW, Rows, attend_in_short_rows, fill_rows
 from manyheads.model.sparse import Pattern, SparseSpans
 
 log = logging.getLogger(__name__)
@@ -54,48 +54,6 @@ class FlashSpans:
 
 
 @dataclass(frozen=True)
-class Rows:
-    """Packed tokens laid out in rows of one width. A row may hold several sentences."""
-
-    token_at: Tensor  # [rows * width]; token 0 stands in for padding
-    slot_of: Tensor  # [tokens]
-    sentence_at: Tensor  # [rows, width]; -1 for padding
-    are_whole_sentences: bool  # one in each row, with no padding
-
-    @classmethod
-    def of(cls, lengths: np.ndarray, row: np.ndarray, column: np.ndarray, device: torch.device) -> Self:
-        """Sentence i starts at `column[i]` of `row[i]`."""
-        shape = (row.max() + 1, _aligned((column + lengths).max()))
-        slot_of = np.repeat(row * shape[1] + column, lengths) + positions(lengths)
-        token_at, sentence_at = np.zeros(shape, np.int64), np.full(shape, -1)
-        token_at.flat[slot_of] = np.arange(len(slot_of))
-        sentence_at.flat[slot_of] = np.repeat(np.arange(len(lengths)), lengths)
-        token_ids, slots, sentences = (to_device(array, device) for array in (token_at.ravel(), slot_of, sentence_at))
-        return cls(token_ids, slots, sentences, bool((lengths == shape[1]).all()))
-
-    def spread(self, x: Tensor) -> Tensor:
-        """[tokens, heads, size] -> [rows, heads, width, size]"""
-        return _Spread.apply(x, self).unflatten(0, self.sentence_at.shape).transpose(1, 2)
-
-    def pack(self, x: Tensor) -> Tensor:
-        """[rows, heads, width, size] -> [tokens, heads, size]"""
-        return x.transpose(1, 2).flatten(0, 1).index_select(0, self.slot_of)
-
-
-class _Spread(torch.autograd.Function):
-    """Padding gets no gradient, so the backward pass is a gather too, and not a slow scatter."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, rows: Rows) -> Tensor:
-        ctx.rows = rows
-        return x.index_select(0, rows.token_at)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return grad.index_select(0, ctx.rows.slot_of), None
-
-
-@dataclass(frozen=True)
 class PaddedSpans:
     """For `scaled_dot_product_attention`, which runs anywhere but needs rectangles."""
 
@@ -118,8 +76,10 @@ class PaddedSpans:
         return places - places[:, None]
 
     def attend(self, queries: Tensor, keys: Tensor, values: Tensor, dropout: float, bias: Tensor | None) -> Tensor:
-        spread = (self.queries.spread(queries), self.keys.spread(keys), self.keys.spread(values))
         mask = self.mask
+        if mask is not None and bias is None and not dropout and _suits_short_rows(mask):
+            return attend_in_short_rows(queries, keys, values, (self.queries, self.keys), mask)
+        spread = (self.queries.spread(queries), self.keys.spread(keys), self.keys.spread(values))
         if bias is not None:
             hidden = torch.full_like(bias[:1], -torch.inf if self.causal else 0).triu(1)[None] if mask is None else mask
             mask = hidden + bias
@@ -155,7 +115,7 @@ class SpanBuilder:
 
         @cache
         def rows() -> dict[int, Rows]:
-            row, columns = _fill_rows(lengths)
+            row, columns = fill_rows(lengths)
             return {n: Rows.of(side, row, columns[:, n], self.device) for n, side in enumerate(lengths.T) if side.any()}
 
         def between(query: int, key: int, causal: bool) -> Spans:
@@ -171,21 +131,10 @@ class SpanBuilder:
         return between
 
 
-def _aligned(width: Any) -> Any:
-    """The attention kernels are a third faster on multiples of 8."""
-    return -(-width // 8) * 8
-
-
-def _fill_rows(lengths: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """First fit, longest first, in rows as wide as the longest sentence. A pair's sides share a row number."""
-    room = np.tile(_aligned(lengths.max(axis=0)), (len(lengths), 1))
-    width = room[0].copy()
-    row, columns = np.zeros(len(lengths), np.int64), np.zeros_like(lengths)
-    for sentence in np.argsort(-lengths.sum(axis=1), kind="stable"):
-        row[sentence] = chosen = (room >= lengths[sentence]).all(axis=1).argmax()
-        columns[sentence] = width - room[chosen]
-        room[chosen] -= lengths[sentence]
-    return row, columns
+def _suits_short_rows(mask: Tensor) -> bool:
+    """In 16 bits the kernel is the more exact, since its scores are fp32."""
+    is_eager_cpu = type(mask) is Tensor and mask.is_cpu and not torch.compiler.is_compiling()
+    return is_eager_cpu and mask.element_size() >= 4 and max(mask.shape[2:]) <= SHORT_ROW
 
 
 def _why_not_flash(config: ModelConfig, device: torch.device, dtype: torch.dtype) -> str | None:
