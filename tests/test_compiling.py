@@ -12,7 +12,7 @@ from manyheads.model import batch, compiling
 from manyheads.training import learner
 
 
-@pytest.mark.parametrize("options", [{}, LARGE_OPTIONS], ids=["paper", "large"])
+@pytest.mark.parametrize("options", [{}, LARGE_OPTIONS | {"window": 4}], ids=["paper", "large"])
 def test_flash_layers_trace_whole_and_once_and_never_wait_for_the_device(options):
     """A meta tensor has no values, so asking for one raises."""
     assert_compiles_once(torch.device("meta"), "aot_eager", options)

@@ -18,7 +18,6 @@ from manyheads.model.spans import SpanBuilder
 pytestmark = pytest.mark.gpu
 
 GPU = torch.device("cuda", 0)
-BOTH_KINDS = pytest.mark.parametrize("options", [{}, LARGE_OPTIONS], ids=["paper", "large"])
 
 
 @pytest.fixture(autouse=True, scope="module")
@@ -45,12 +44,14 @@ def reference(tmp_path_factory):
     return arguments, folder / "run"
 
 
-@BOTH_KINDS
+@pytest.mark.parametrize(
+    "options", [{}, LARGE_OPTIONS, {"window": 4}, {"window": 4, "global_tokens": 1, "random_blocks": 1, "block_size": 8}]
+)
 def test_flash_attention_in_bf16_has_the_cpus_loss_and_gradients(options):
     (on_cpu, _), (on_gpu, _) = (random_model(d_model=32, heads=2, **options) for _ in range(2))
     pairs = random_pairs(40, longest=30)
-    expected = on_cpu(batch_of(pairs))
-    found = on_gpu.to(GPU, torch.bfloat16)(batch_of(pairs, SpanBuilder(GPU, torch.bfloat16, flash=True)))
+    expected = on_cpu(batch_of(pairs, SpanBuilder.best(on_cpu.config, torch.device("cpu"), torch.float64)))
+    found = on_gpu.to(GPU, torch.bfloat16)(batch_of(pairs, SpanBuilder.best(on_gpu.config, GPU, torch.bfloat16)))
     assert found.item() == pytest.approx(expected.item(), rel=1e-2)
     ours, theirs = (
         torch.cat([gradient.flatten().double().cpu() for gradient in torch.autograd.grad(total, model.parameters())])
@@ -68,7 +69,7 @@ def never_waiting():
         torch.cuda.set_sync_debug_mode("default")
 
 
-@BOTH_KINDS
+@pytest.mark.parametrize("options", [{}, LARGE_OPTIONS], ids=["paper", "large"])
 def test_layers_compile_once_and_a_pass_never_waits_for_the_gpu(options):
     assert_compiles_once(GPU, "inductor", options, never_waiting)
 

@@ -17,6 +17,7 @@ from manyheads.model import compiling, loss
 from manyheads.model.batch import Batch
 from manyheads.model.inference import Inference
 from manyheads.model.spans import SpanBuilder
+from manyheads.model.sparse import Pattern
 from manyheads.model.transformer import Transformer
 from manyheads.parallel.grid import Grid
 
@@ -82,7 +83,7 @@ def assert_compiles_once(device, backend, options, around_later_passes=nullconte
     """bf16 passes with flash attention and dropout: after the first, no new shape, offset or step compiles."""
     model, _ = random_model(d_model=32, heads=2, **options)
     model.to(device, torch.bfloat16).compile_layers = True
-    spans, counters = SpanBuilder(device, torch.bfloat16, flash=True), torch._dynamo.utils.counters
+    spans, counters = SpanBuilder(device, torch.bfloat16, True, Pattern.of(model.config)), torch._dynamo.utils.counters
     torch.compiler.reset()
     counters.clear()
     with pytest.MonkeyPatch.context() as patch:

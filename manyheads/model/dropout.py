@@ -38,8 +38,7 @@ def dropout(x: Tensor, rate: float, tokens: Tokens, place: Place, add_to: Tensor
 
 
 class _Masked(torch.autograd.Function):
-    """`x * keep * scale + add_to` for the CPU, whose kernels would first copy the mask as floats: that copy is used
-    for the result."""
+    """`x * keep * scale + add_to` for the CPU. Its kernels need the mask as floats, and that copy takes the result."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, keep: Tensor, scale: float, add_to: Tensor | None) -> Tensor:
@@ -49,12 +48,8 @@ class _Masked(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return (
-            _masked(grad, ctx.saved_tensors[0], ctx.scale, grad.new_zeros(())),
-            None,
-            None,
-            grad if ctx.adds else None,
-        )
+        (keep,) = ctx.saved_tensors
+        return _masked(grad, keep, ctx.scale, grad.new_zeros(())), None, None, grad if ctx.adds else None
 
 
 def _masked(x: Tensor, keep: Tensor, scale: float, add_to: Tensor) -> Tensor:
