@@ -1,12 +1,14 @@
 # A parser from NLTK's 3,914 trees of the Penn Treebank (LDC; non-commercial use only), sized for 2 CPU cores.
 extends: tiny
 task: parsing
-model: {encoder_layers: 2, decoder_layers: 3, d_model: 96, d_ff: 192, dropout: 0.1}
-optimizer: {lr: 0.006, warmup_steps: 200, schedule: linear, decay_fraction: 0.5, weight_decay: 0.1}
-train: {steps: 7500, batch_tokens: 1536, log_every: 100, validate_every: 1500, checkpoint_every: 100}
+model:
+  {encoder_layers: 2, decoder_layers: 2, d_model: 96, d_ff: 192, dropout: 0.15, positions: rotary, word_positions: true}
+optimizer: {lr: 0.006, warmup_steps: 200, schedule: linear, decay_fraction: 0.7, weight_decay: 0.1}
+train: {steps: 3000, batch_tokens: 1536, log_every: 100, validate_every: 1000, checkpoint_every: 100}
 average: {last: 3}
 data:
-  vocab_size: 4000
+  vocab_size: 2000
+  subword_dropout: 0.05
   train:
     - rows: [1, 3400]
       path: &file

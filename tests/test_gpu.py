@@ -45,7 +45,8 @@ def reference(tmp_path_factory):
 
 
 @pytest.mark.parametrize(
-    "options", [{}, LARGE_OPTIONS, {"window": 4}, {"window": 4, "global_tokens": 1, "random_blocks": 1, "block_size": 8}]
+    "options",
+    [{}, LARGE_OPTIONS, {"window": 4}, {"window": 4, "global_tokens": 1, "random_blocks": 1, "block_size": 8}],
 )
 def test_flash_attention_in_bf16_has_the_cpus_loss_and_gradients(options):
     (on_cpu, _), (on_gpu, _) = (random_model(d_model=32, heads=2, **options) for _ in range(2))

@@ -15,7 +15,12 @@ from toy_tasks import label_of, sentences, tags_of, write_task
 
 from manyheads import Predictor, Translator, UserError
 from manyheads.checkpoint.model_folder import ModelFolder
+from manyheads.data.stream import MicroBatch
 from manyheads.data.tokenizer import EOS, Tokenizer
+from manyheads.evaluation.tasks import load_solver
+from manyheads.model.batch import Batch
+from manyheads.model.inference import Decoding
+from manyheads.parallel.grid import Grid
 
 LEARNING = layout(
     "train.steps=120 train.batch_tokens=400 train.micro_batch_tokens=400 train.validate_every=120 train.log_every=40 "
@@ -161,6 +166,22 @@ def test_parsing(learnt):
     assert scores_of(run)["f1"] > 70
     predicted = manyheads("predict", run, "--input", run.parent / "test.mrg", "--tensor=2").out
     assert predicted == (run / "predictions/held-out.txt").read_text()
+
+
+def test_word_positions_count_words_on_both_sides_and_decoding_counts_as_training_does(learnt):
+    solver = load_solver([ModelFolder.find(learnt("parsing"))], Grid(), "fp32")
+    (inference,), row = solver.ensemble.models, ("the xyz sees", "(S (NP DT NN ) X )")
+    examples = solver.task.encode([row, row])
+    batch, counter = Batch.of(MicroBatch(examples), inference.spans), inference.model.word_positions
+    sizes = [len(ids) for ids in solver.task.by_word([row[0].split()])[0]]
+    assert counter.count("source", batch.source.ids, batch.source.positions).tolist() == 2 * [
+        *np.repeat([0, 1, 2], sizes),
+        3,
+    ]
+    assert counter.count("target", batch.target.ids, batch.target.positions).tolist() == 2 * [0, 0, 0, 1, 2, 2, 3, 3]
+    decoding = Decoding(inference, examples.source.between(0, 1))
+    stepwise = torch.cat([decoding.step(token[None], torch.tensor([0])) for token in batch.target.ids[:8]])
+    torch.testing.assert_close(stepwise, inference.log_probabilities(batch)[:8], atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize("settings", [{"beam": 1}, {"beam": 5}, {"temperature": 9}, {"max_extra_tokens": 0}], ids=str)

@@ -26,7 +26,7 @@ data:
   max_length: 30
   dir: data
 model: {{encoder_layers: {layers}, decoder_layers: {layers}, d_model: 32, d_ff: 64, heads: 4, dropout: 0.1, norm: pre,
-  max_positions: 64}}
+  max_positions: 64, word_positions: {is_parser}}}
 optimizer: {{lr: 0.005, warmup_steps: 5, clip_norm: 0.9, weight_decay: 0.1}}
 train: {{steps: 20, batch_tokens: 200, micro_batch_tokens: 110, log_every: 1, validate_every: 20, checkpoint_every: 5}}
 parallel: {{data: 1}}
@@ -77,5 +77,6 @@ def write_task(folder, task):
         write_split(Path(folder, f"{split}.{SUFFIXES[task]}"), task, sentences(split))
     more = ", documents: lines" * (task == "language_modeling")
     config = Path(folder, "small.yaml")
-    config.write_text(CONFIG.format(task=task, suffix=SUFFIXES[task], more=more, layers=2 if task == "parsing" else 4))
+    shape = {"is_parser": task == "parsing", "layers": 2 if task == "parsing" else 4}
+    config.write_text(CONFIG.format(task=task, suffix=SUFFIXES[task], more=more, **shape))
     return config

@@ -47,7 +47,8 @@ def load_run_config(name: str | Path, overrides: Sequence[str] = ()) -> Config:
     free = _FREE | {key for key in ("encoder_layers", "decoder_layers") if not depths.get(key)}
     free |= set() if model.positions == "learned" else {"max_positions"}
     wanted = values.get("model") or {}
-    kept = model.model_dump(exclude={"labels", *(key for key, depth in depths.items() if not depth)})
+    of_its_task = ["labels", *["word_positions"] * (task != given.task)]
+    kept = model.model_dump(exclude={*of_its_task, *(key for key, depth in depths.items() if not depth)})
     defaults = {"decode": decode.model_dump(), "data": data} if task == given.task else {}
     values |= {section: settings | (values.get(section) or {}) for section, settings in defaults.items()}
     values["data"] = (values.get("data") or {}) | {"vocab_size": data["vocab_size"]}

@@ -126,6 +126,7 @@ class ModelConfig(Section):
     activation: Literal["relu", "gelu", "swish", "swiglu", "geglu"] = "relu"
     bias: bool = True  # in the feed-forward
     positions: Literal["sinusoidal", "learned", "rotary", "relative"] = "sinusoidal"
+    word_positions: bool = False
     init: Literal["xavier", "depth_scaled"] = "xavier"
     max_positions: Annotated[int, Field(ge=2)] = 1024
     tie_embeddings: bool | Literal["inputs"] = True
@@ -303,6 +304,8 @@ class Config(Section):
         for stack in kind.stacks:
             if not getattr(self.model, f"{stack}_layers"):
                 raise ValueError(f"task={self.task} needs model.{stack}_layers of 1 or more")
+        if self.model.word_positions and self.task != "parsing":
+            raise ValueError(f"model.word_positions is for task=parsing, and not for {self.task}")
         if self.model.labels:
             raise ValueError("model.labels is counted from the data: leave it out, and list any labels as data.labels")
         if self.train.best_by not in ("loss", *kind.scores):

@@ -5,6 +5,7 @@ from functools import partial
 import torch
 
 from manyheads.checkpoint.model_folder import ModelFolder
+from manyheads.data.tasks.sequences import word_marks
 from manyheads.model.costs import pipeline_stages
 from manyheads.model.inference import Inference
 from manyheads.model.spans import SpanBuilder
@@ -29,6 +30,8 @@ def load_for_inference(folder: ModelFolder, grid: Grid, precision: str = "auto")
         fill(real, start, partial(folder.weights.read, name))
         owner, _, attribute = name.rpartition(".")
         setattr(model.get_submodule(owner), attribute, torch.nn.Parameter(values, requires_grad=False))
+    if model.word_positions:
+        model.word_positions.use(word_marks(folder.tokenizer_file, card.labels))
     if grid.device.type == "cpu" and dtype == torch.float32 and torch.backends.mkldnn.is_available():
         _pack_for_decoding(model)
     return Inference(model, grid, SpanBuilder.best(card.model, grid.device, dtype))

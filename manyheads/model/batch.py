@@ -25,6 +25,7 @@ class Tokens:
     offset: int = 0  # tokens before these in the step's whole batch
     noise: tuple[int, int] | None = None  # the seed and step that dropout draws from; none turns it off
     keys: Tensor | None = None  # [tokens]: a hash of the seed, the step and each one's offset, for dropout on a GPU
+    words: Tensor | None = None  # [tokens]: for `WordPositions`, if these are not whole sentences
     # What self-attention is to know of positions, if the model tells it: see `Transformer.locate`.
     rotation: Tensor | None = None  # [tokens, d_k]
     bias: Tensor | None = None  # [heads, ...]: as `Spans.ahead` lays out queries and keys

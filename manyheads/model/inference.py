@@ -81,6 +81,7 @@ class Decoding:
         self._cache = self._new_cache()
         self._remembered: list[list[Tensor]] = [[] for _ in self._layers]
         device, has_encoder = inference.grid.device, bool(self._model.config.encoder_layers)
+        self._words = torch.zeros(count, dtype=torch.long, device=device)  # that each hypothesis has used up
         tokens, spans = Tokens.of(given, device), inference.spans.plan(given.lengths[:, None])(0, 0, not has_encoder)
         rows = Rows.of(given.lengths, np.arange(count), np.zeros(count, np.int64), device)
         if not has_encoder:
@@ -126,7 +127,10 @@ class Decoding:
     @torch.no_grad()
     def _advance(self, tokens: Tensor, parents: Tensor) -> Tensor:
         model, places = self._model, self._cache.advance(parents, self._sentences)
-        x = self._decode(model.locate("target", Tokens(tokens, places), self._cache.ahead), self._cache.of_layer)
+        if model.word_positions:
+            self._words = self._words[parents] + model.word_positions.moves("target", tokens)
+        newest = model.locate("target", Tokens(tokens, places, words=self._words), self._cache.ahead)
+        x = self._decode(newest, self._cache.of_layer)
         scores = model.project(log_probabilities, x) if "output" in model.roles else None
         return self._inference.from_last_stage(scores, len(parents), model.outputs)
 

@@ -47,6 +47,30 @@ class LearnedPositions(nn.Module):
         return F.embedding(places, self.weight)
 
 
+class WordPositions(nn.Module):
+    """For a parser: sinusoids of each piece's word, and of the next word at each symbol of the tree.
+
+    With them the decoder finds its place in the sentence without learning to count, which takes a large treebank.
+    """
+
+    def __init__(self, config: ModelConfig) -> None:
+        super().__init__()
+        self.sinusoids = Sinusoids(config.max_positions + 1, config.d_model)
+        self._marks: dict[str, np.ndarray] = {}
+
+    def use(self, marks: dict[str, np.ndarray]) -> None:
+        """By side and id, 1 for a token that moves on by a word. They follow from the vocabulary."""
+        self._marks = marks
+
+    def moves(self, side: str, ids: Tensor) -> Tensor:
+        return to_device(self._marks[side], ids.device)[ids] if self._marks else torch.zeros_like(ids)
+
+    def count(self, side: str, ids: Tensor, places: Tensor) -> Tensor:
+        """For whole sentences, packed: each token's word, from 0."""
+        total = self.moves(side, ids).cumsum(0)
+        return total - total[torch.arange(len(ids), device=ids.device) - places]
+
+
 def rotate(x: Tensor, sinusoids: Tensor) -> Tensor:
     """Rotary positions: turn each pair of features of [tokens, heads, d_k] by its token's angle for that pair."""
     sin, cos = sinusoids[:, None].unflatten(-1, (-1, 2)).unbind(-1)

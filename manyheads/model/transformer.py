@@ -23,7 +23,7 @@ from manyheads.model.dropout import Place, dropout
 from manyheads.model.layers import DecoderLayer, EncoderLayer
 from manyheads.model.loss import summed_loss
 from manyheads.model.norms import NORMS
-from manyheads.model.positions import new_positions
+from manyheads.model.positions import WordPositions, new_positions
 from manyheads.model.spans import Spans
 from manyheads.parallel.grid import Group
 from manyheads.parallel.parameters import ALONE
@@ -62,6 +62,7 @@ class Transformer(nn.Module):
         self.embeddings = nn.ModuleDict({name: SplitVocabulary(rows, config.d_model, group) for name, rows in matrices})
         sides = position_roles(config, layers)
         self.positions = nn.ModuleDict({side: new_positions(config, group, causal=side == "target") for side in sides})
+        self.word_positions = WordPositions(config) if config.word_positions else None
         self.encoder = nn.ModuleDict({str(n): EncoderLayer(config, group, f"encoder.{n}") for n in layers if n < seam})
         decoder_numbers = [n - seam for n in layers if seam <= n < config.depth - 1]
         self.decoder = nn.ModuleDict({str(n): DecoderLayer(config, group, f"decoder.{n}") for n in decoder_numbers})
@@ -99,6 +100,9 @@ class Transformer(nn.Module):
             x = self.positions[role](tokens.positions).to(words.dtype).add(words, alpha=scale)
         else:
             x = words * scale
+        if counter := self.word_positions:
+            numbers = counter.count(role, tokens.ids, tokens.positions) if tokens.words is None else tokens.words
+            x = x + counter.sinusoids(numbers).to(x.dtype)
         return dropout(x, self.config.dropout, tokens, self._places[role])
 
     def locate(self, side: str, tokens: Tokens, ahead: Callable[[], Tensor]) -> Tokens:

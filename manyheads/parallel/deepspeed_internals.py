@@ -80,6 +80,7 @@ class InPlaceZero:
         zero._link_all_hp_params()
         self._buffers = [torch.zeros_like(weights) for weights in zero.bit16_groups_flat]
         zero.reduce_gradients = self._reduce
+        zero._update_model_bit16_weights = lambda _: None  # it points each parameter where it points already
 
     def clear_gradients(self) -> None:
         """Before each step."""

@@ -116,10 +116,13 @@ class SplitVocabulary(Matrix):
 
 def look_up(vocabulary: SplitVocabulary, ids: Tensor) -> Tensor:
     """[tokens] -> [tokens, d_model]"""
+    weight = vocabulary.weight
+    # Where the rows' gradients can be added to one that is there, a CPU is spared a whole matrix of zeros.
+    sparse = weight.is_cpu and weight.dtype == torch.float32 and weight.grad is not None
     if vocabulary.group.size == 1:
-        return F.embedding(ids, vocabulary.weight)
+        return F.embedding(ids, weight, sparse=sparse)
     rows, here = vocabulary.locate(ids)
-    return sum_parts(F.embedding(rows, vocabulary.weight) * here[:, None], vocabulary.group)
+    return sum_parts(F.embedding(rows, weight, sparse=sparse) * here[:, None], vocabulary.group)
 
 
 def log_probabilities(vocabulary: SplitVocabulary, x: Tensor) -> Tensor:

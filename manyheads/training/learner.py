@@ -3,7 +3,7 @@
 from collections.abc import Collection, Generator, Iterator
 from contextlib import contextmanager
 from functools import partial
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from manyheads.checkpoint.fine_tuning import taken_over
 from manyheads.checkpoint.model_folder import ModelFolder
@@ -13,6 +13,8 @@ from manyheads.data.manifest import Manifest
 from manyheads.data.order import Order
 from manyheads.data.prefetch import prefetch
 from manyheads.data.stream import MicroBatch, training_steps
+from manyheads.data.tasks.sequences import word_marks
+from manyheads.data.tokenizer import TOKENIZER_FILE
 from manyheads.model.batch import Batch
 from manyheads.model.compiling import start_compiling
 from manyheads.model.costs import pipeline_stages
@@ -51,6 +53,9 @@ class Learner:
         layers = self.stages[grid.pipeline.rank]
         build = partial(Transformer, config.model, vocab_size, grid.tensor, layers, recompute, whole_layers)
         self.engine = Engine(build, tied_parameters(config.model, self.stages), config, self.precision, grid)
+        self._model = cast(Transformer, self.engine.model)
+        if self._model.word_positions:
+            self._model.word_positions.use(word_marks(config.data_dir / TOKENIZER_FILE, self.manifest.labels))
 
     def start_afresh(self) -> None:
         """Initial weights, or those of `train.init_from`, and an optimizer with no history."""
@@ -98,7 +103,6 @@ class Learner:
     @contextmanager
     def inference(self) -> Iterator[Inference]:
         """The model as it is now, on the ranks that hold it. Every rank must enter."""
-        model = self.engine.model
-        assert isinstance(model, Transformer)
+        lockstep = self.grid.data if self.config.parallel.zero == 3 else ALONE
         with self.engine.state.outside_training():
-            yield Inference(model, self.grid, self._spans, self.grid.data if self.config.parallel.zero == 3 else ALONE)
+            yield Inference(self._model, self.grid, self._spans, lockstep)

@@ -4,7 +4,7 @@ import re
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import chain
+from itertools import chain, islice
 from pathlib import Path
 from typing import ClassVar
 
@@ -20,7 +20,7 @@ from manyheads.data.formats.text import single_spaced
 from manyheads.data.report import Report
 from manyheads.data.shuffle import Pair
 from manyheads.data.subword_dropout import SubwordDropout
-from manyheads.data.tokenizer import Tokenizer
+from manyheads.data.tokenizer import UNK, Tokenizer
 from manyheads.errors import UserError
 
 
@@ -62,6 +62,11 @@ class Task(ABC):
     @abstractmethod
     def encode(self, rows: Sequence[Row]) -> Examples:
         """Every row, cut or divided to fit in `max_length`."""
+
+    def by_word(self, sentences: Sequence[Sequence[str]]) -> list[list[list[int]]]:
+        """Each word's pieces, of which it has one at least."""
+        pieces = iter(self.tokenizer.encode([word for words in sentences for word in words]))
+        return [[ids or [UNK] for ids in islice(pieces, len(words))] for words in sentences]
 
     def for_training(self, pairs: list[Pair], prefix: str, data: DataConfig, report: Report) -> Examples:
         """Some rows of one corpus, without those that their tokens rule out."""

@@ -3,12 +3,10 @@
 import logging
 from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
-from itertools import islice
 
 from manyheads.data.examples import Examples, Labelled
 from manyheads.data.formats.inputs import Place, Row
 from manyheads.data.tasks.base import Task
-from manyheads.data.tokenizer import UNK
 from manyheads.errors import UserError
 
 log = logging.getLogger(__name__)
@@ -80,13 +78,11 @@ class Tagging(_Labelling):
 
     def encode(self, rows: Sequence[Row]) -> Examples:
         """A long sentence is divided between words, so that every word has its tag."""
-        pieces = iter(self.tokenizer.encode([word for words, _ in rows for word in words.split()]))
         parts: list[Labelled] = []
         room = self.max_length - 1
-        for words, tags in rows:
+        for words, (_, tags) in zip(self.by_word([words.split() for words, _ in rows]), rows, strict=True):
             given = iter(tags.split())
-            for number, ids in enumerate(islice(pieces, len(words.split()))):
-                ids = ids[:room] or [UNK]
+            for number, ids in enumerate(ids[:room] for ids in words):
                 if not number or len(parts[-1][0]) + len(ids) > room:
                     parts.append(([], []))
                 source, spans = parts[-1]

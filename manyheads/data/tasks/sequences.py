@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import compress
+from pathlib import Path
 
 import numpy as np
 
@@ -11,12 +12,12 @@ from manyheads.config.schema import DataConfig
 from manyheads.data.examples import Examples
 from manyheads.data.formats.columns import Side
 from manyheads.data.formats.inputs import Input, Placed, Row
-from manyheads.data.formats.trees import CLOSE
+from manyheads.data.formats.trees import CLOSE, is_open
 from manyheads.data.report import Report
 from manyheads.data.shuffle import Pair
 from manyheads.data.subword_dropout import SubwordDropout
 from manyheads.data.tasks.base import Task
-from manyheads.data.tokenizer import UNK, with_prefix
+from manyheads.data.tokenizer import EOS, UNK, ordinary_pieces, with_prefix
 
 _SHORTEST_FOR_RATIO = 5  # tokens: "Hi." may well take four times as many in another language
 SPECIAL_SYMBOLS = ("< pad >", "< unknown >", "< start >", "< end >")  # a tree's own have no spaces
@@ -79,9 +80,17 @@ class Parsing(Task):
         return _without({"too_long": examples.lengths.max(axis=1) > self.max_length}, examples, pairs, report)
 
     def _cut(self, rows: Sequence[Row], most: int) -> Examples:
-        sources = self.tokenizer.encode([words for words, _ in rows])
+        by_word = self.by_word([words.split() for words, _ in rows])
+        sources = [[id_ for ids in words for id_ in ids] for words in by_word]
         targets = [[self.label_ids.get(symbol, UNK) for symbol in symbols.split()] for _, symbols in rows]
         return Examples.from_ids([ids[:most] for ids in sources], [ids[:most] for ids in targets])
+
+
+def word_marks(tokenizer_file: Path, labels: Sequence[str]) -> dict[str, np.ndarray]:
+    """For `model.word_positions`, by id: the pieces that begin a word, and the symbols that use one up."""
+    starts = [id_ == EOS or piece.startswith("\u2581") for id_, piece in enumerate(ordinary_pieces(tokenizer_file))]
+    tags = [not (id_ <= EOS or label == CLOSE or is_open(label)) for id_, label in enumerate(labels)]
+    return {"source": np.array(starts, np.int64), "target": np.array(tags, np.int64)}
 
 
 def _without(faults: dict[str, np.ndarray], examples: Examples, pairs: list[Pair], report: Report) -> Examples:

@@ -4,7 +4,7 @@ import logging
 import math
 from collections.abc import Sequence
 from functools import partial
-from itertools import accumulate, islice
+from itertools import accumulate
 
 import torch
 from torch import Tensor
@@ -49,10 +49,8 @@ class Parsing(Solver):
     ) -> list[tuple[list[str], float]]:
         """Each one's symbols and score. Words that the model has no room for go under TOP, untagged."""
         most = self.task.max_length
-        pieces = iter(self.task.tokenizer.encode([word for words in sentences for word in words]))
         sources, counts = [], []
-        for words in sentences:
-            by_word = list(islice(pieces, len(words)))
+        for by_word in self.task.by_word(sentences):
             fitting = sum(length < most for length in accumulate(map(len, by_word)))
             counts.append(max(min(fitting, most - _BESIDES_WORDS), 0))
             sources.append([id_ for ids in by_word[: counts[-1]] for id_ in ids])
