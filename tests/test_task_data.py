@@ -8,9 +8,13 @@ import pytest
 from harness import manyheads, refused, tar
 from toy_tasks import sentences, tags_of, write_task
 
+from manyheads.config.corpora import Reading
 from manyheads.config.loading import load_config
 from manyheads.data import building
 from manyheads.data.corpus import training_corpora
+from manyheads.data.formats.columns import Side
+from manyheads.data.formats.inputs import Input
+from manyheads.data.formats.rows import read_rows
 from manyheads.data.manifest import Manifest
 from manyheads.data.order import Order
 from manyheads.data.prepare import prepare
@@ -122,6 +126,12 @@ def test_a_fault_is_named_with_its_file_and_line(task, name, content, message):
 def test_settings_that_do_not_suit_the_task_are_refused(settings, message):
     with pytest.raises(UserError, match=message):
         load_config("tiny", settings.split())
+
+
+def test_a_few_sentences_of_one_length_are_not_taken_for_conll():
+    Path("a.txt").write_text("the dog runs\n\nthe cat sits\n")
+    found = read_rows(Input(Path("a.txt")), [Side("words")], Reading(), keep_all=True)
+    assert list(found) == [("the dog runs",), ("",), ("the cat sits",)]
 
 
 def test_a_text_file_in_an_archive_is_a_document():

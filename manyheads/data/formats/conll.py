@@ -11,6 +11,7 @@ from manyheads.data.formats.text import one_word, read_lines
 from manyheads.errors import UserError
 
 _PREAMBLE = re.compile(r"-DOCSTART-|# (id |[^\t]*=)")  # and not the word `#` with its tags
+_ENOUGH_LINES = 10
 _HEADER = re.compile(r"(word|token)s? (ner_|pos_)?(tag|label)s?", re.IGNORECASE)
 
 
@@ -43,6 +44,8 @@ def read_conll(file: Input, sides: Sequence[Side], encoding: str | None) -> Iter
 def looks_like_conll(head: Sequence[str]) -> bool:
     """Whether these first lines are all of one count of columns, with no space in a tag, and end a sentence."""
     rows = [_cells(line) for line in head if line.strip() and not _PREAMBLE.match(line)]
+    if len(rows) < _ENOUGH_LINES and not any("\t" in line for line in head):
+        return False  # a few sentences may well have as many words each
     widths = Counter(map(len, rows)).most_common(1)
     is_even = bool(rows) and widths[0][0] > 1 and widths[0][1] > 0.7 * len(rows)  # the reader names a ragged one
     return is_even and not any(" " in cells[-1] for cells in rows) and not all(map(str.strip, head))
