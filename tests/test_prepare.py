@@ -70,7 +70,7 @@ def append(name, content):
             [],
             ["train.en", "damaged or cut short"],
         ),
-        (lambda: write_pairs(Path("train"), [("a", " ")]), [], ["no pair to train on", "1 with an empty side"]),
+        (lambda: write_pairs(Path("train"), [("a", " ")]), [], ["nothing to train on", "1 with an empty side"]),
         (None, ["data.vocab_size=50000"], ["data.vocab_size=50000 is too large", "or less"]),
         (None, ["data.vocab_size=100"], ["data.vocab_size=100 is too small", "or more"]),
         (None, ["data.max_length=2"], ["200 over data.max_length"]),
