@@ -31,7 +31,8 @@ def clean_text(corpora: Sequence[Corpus], unseen: Unseen, labels: Counter[str], 
         labels_in = corpus.task.labels_in
         for row in corpus.rows():
             _, source, target = pair = Pair(number, *row[:2])
-            labels.update(labels_in(target) if target else ())
+            if target and (own := labels_in(target)):
+                labels.update(own)
             if not all(row[:2]) or source.isspace():
                 report.drop("empty", pair)
             elif drop_copies and source.casefold() == target.casefold():

@@ -17,7 +17,7 @@ def bracket_scores(found: Sequence[Sequence[str]], wanted: Sequence[Sequence[str
     """The reference's tags say what is punctuation, so no sentence is skipped for a disagreement about that."""
     totals: Counter[str] = Counter()
     for tree, reference in zip(found, wanted, strict=True):
-        tags = [(tag, right) for tag, right in zip(_tags(tree), _tags(reference), strict=True)]
+        tags = list(zip(_tags(tree), _tags(reference), strict=True))
         words_before = [0, *accumulate(right not in _PUNCTUATION for _, right in tags)]
         ours, theirs = _brackets(tree, words_before), _brackets(reference, words_before)
         totals.update(right=(ours & theirs).total(), found=ours.total(), wanted=theirs.total(), exact=ours == theirs)

@@ -12,7 +12,7 @@ import sentencepiece
 
 from manyheads.checkpoint.model_folder import ModelFolder
 from manyheads.config.schema import ModelConfig
-from manyheads.data.tokenizer import Tokenizer, ordinary_pieces, read_proto, with_prefix
+from manyheads.data.tokenizer import Tokenizer, read_proto, with_prefix
 from manyheads.errors import Failure, UserError
 from manyheads.evaluation.ensemble import Ensemble
 from manyheads.files import new_folder
@@ -82,7 +82,7 @@ def _standalone_tokenizer(path: Path) -> bytes:
 def _check(folder: ModelFolder, theirs: Exported, precision: str) -> str:
     """On plain sentences, and on random pieces of the model's own vocabulary, whatever its languages."""
     ours, tokenizer = Ensemble.load([folder], Grid(), "fp32"), Tokenizer(folder.tokenizer_file)
-    ordinary = [id_ for id_, piece in enumerate(ordinary_pieces(folder.tokenizer_file)) if piece]
+    ordinary = tokenizer.ordinary_ids
     rng, room = np.random.default_rng(0), folder.card.model.max_positions - 1
     texts = [*_SENTENCES, *(tokenizer.decode(rng.choice(ordinary, length).tolist()) for length in (1, 5, 15, 40))]
     sources = [with_prefix(folder.card.prefix, text) for text in texts]

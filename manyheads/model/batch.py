@@ -105,10 +105,10 @@ class Batch:
 
 def stand_ins(model: ModelConfig, lengths: Sequence[tuple[int, int]]) -> Examples:
     """Examples for this model with at most these lengths of source and target, to try its shapes and its memory."""
-    examples = Examples.from_ids(*([[UNK] * (length - 1) for length in side] for side in zip(*lengths, strict=True)))
     if not model.decoder_layers:
         return Examples.from_labelled(
             ([UNK] * (source - 1), [(0, place, place + 1) for place in range(min(source, target))])
             for source, target in lengths
         )
+    examples = Examples.from_ids(*([[UNK] * (length - 1) for length in side] for side in zip(*lengths, strict=True)))
     return examples if model.encoder_layers else Examples.from_targets(examples.target)

@@ -34,7 +34,7 @@ class Rows:
     @classmethod
     def of(cls, lengths: np.ndarray, row: np.ndarray, column: np.ndarray, device: torch.device) -> Self:
         """Sentence i starts at `column[i]` of `row[i]`."""
-        shape = (row.max() + 1, _aligned((column + lengths).max()))
+        shape = (row.max() + 1, aligned((column + lengths).max()))
         slot_of = np.repeat(row * shape[1] + column, lengths) + positions(lengths)
         token_at, sentence_at = np.zeros(shape, np.int64), np.full(shape, -1)
         token_at.flat[slot_of] = np.arange(len(slot_of))
@@ -109,14 +109,14 @@ class _ShortAttention(torch.autograd.Function):
         return asking.pack_heads(grad_scores @ k, heads), grad_keys, grad_values, None, None, None
 
 
-def _aligned(width: Any) -> Any:
+def aligned(width: Any) -> Any:
     """The attention kernels are a third faster on multiples of 8."""
     return -(-width // 8) * 8
 
 
 def fill_rows(lengths: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """First fit, longest first, in rows as wide as the longest sentence. A pair's sides share a row number."""
-    room = np.tile(_aligned(lengths.max(axis=0)), (len(lengths), 1))
+    room = np.tile(aligned(lengths.max(axis=0)), (len(lengths), 1))
     width = room[0].copy()
     row, columns = np.zeros(len(lengths), np.int64), np.zeros_like(lengths)
     for sentence in np.argsort(-lengths.sum(axis=1), kind="stable"):

@@ -16,6 +16,7 @@ from torch import Tensor
 from manyheads.config.schema import ModelConfig
 from manyheads.model.devices import additive_mask, to_device
 from manyheads.model.noise import mix
+from manyheads.model.rows import aligned
 
 
 class Pattern(NamedTuple):
@@ -86,7 +87,7 @@ class SparseSpans:
                 by_size[size].append((start + queries, start + keys, allowed))
         tiles, slot_of, slots = [], np.zeros(lengths.sum(), np.int64), 0
         for groups in by_size.values():
-            height, width = (-(-size // 8) * 8 for size in np.max([allowed.shape for *_, allowed in groups], axis=0))
+            height, width = aligned(np.max([allowed.shape for *_, allowed in groups], axis=0))
             query_at, key_at = (np.zeros((len(groups), size), np.int64) for size in (height, width))
             mask = np.zeros((len(groups), 1, height, width), bool)
             for number, (queries, keys, allowed) in enumerate(groups):
