@@ -13,6 +13,7 @@ from pathlib import Path
 import torch
 from news_like import write_corpus
 
+from manyheads.backends.generic import GENERIC
 from manyheads.config.loading import load_config
 from manyheads.config.schema import Config
 from manyheads.data.order import Order
@@ -26,7 +27,7 @@ CASES = [("base", 8), ("big", 8), ("750m", 64), ("3b", 64), ("11b", 1024), ("100
 
 
 def milliseconds_a_step(config: Config, micro_batch_tokens: int, data_ranks: int) -> float:
-    size, spans = config.train.batch_tokens, SpanBuilder(torch.device("cpu"), torch.bfloat16, flash=True)
+    size, spans = config.train.batch_tokens, SpanBuilder(GENERIC, torch.bfloat16, config.model.max_positions)
     steps = max(8_000_000 // size, 10)  # several windows of blocks, so that reading them counts
     start = time.perf_counter()
     for step in islice(training_steps(Order.of(config), 0, size, micro_batch_tokens, 0, data_ranks), steps):

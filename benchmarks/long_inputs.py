@@ -17,6 +17,7 @@ import psutil
 import torch
 from tabulate import tabulate
 
+from manyheads.backends.choice import choose_backend
 from manyheads.config.loading import load_config
 from manyheads.data.stream import MicroBatch
 from manyheads.launcher.machine import reuse_freed_memory
@@ -41,7 +42,8 @@ def measure(settings: list[str], length: int) -> str:
     reuse_freed_memory(1 << 60)  # the opposite, so that the resident size follows the tensors
     shape = ["model.encoder_layers=2", "model.decoder_layers=2", f"model.max_positions={LENGTHS[-1]}"]
     config = load_config("tiny", [*shape, *settings]).model
-    model, spans = Transformer(config, 256), SpanBuilder.best(config, torch.device("cpu"), torch.float32)
+    backend = choose_backend("cpu")
+    model, spans = Transformer(config, 256, backend=backend), SpanBuilder.best(config, backend, torch.float32)
 
     def one_pass(length: int) -> float:
         examples = stand_ins(config, [(length, SUMMARY if config.encoder_layers and config.decoder_layers else length)])

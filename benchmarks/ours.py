@@ -2,12 +2,16 @@
 
 import os
 import resource
+import statistics
 import time
+import timeit
 from contextlib import closing
+from functools import partial
 from pathlib import Path
 
 import torch
 
+from manyheads.backends.generic import DTYPES
 from manyheads.checkpoint.model_folder import ModelFolder
 from manyheads.checkpoint.progress import Progress
 from manyheads.checkpoint.run_folder import RunFolder
@@ -60,9 +64,9 @@ def saving(config: Config, grid: Grid) -> dict[str, float]:
     return seconds
 
 
-def decoding(model: Path, sources: list[list[int]], batch: int, grid: Grid) -> dict[str, float]:
+def decoding(model: Path, sources: list[list[int]], batch: int, precision: str, grid: Grid) -> dict[str, float]:
     """Sentences a second. An untrained model runs each to its limit: the source's length, and the end token."""
-    ensemble, decode = Ensemble.load([ModelFolder.find(model)], grid), DecodeConfig(max_extra_tokens=0)
+    ensemble, decode = Ensemble.load([ModelFolder.find(model)], grid, precision), DecodeConfig(max_extra_tokens=0)
     batches = [sources[start : start + batch] for start in range(0, len(sources), batch)][
         grid.data.rank :: grid.data.size
     ]
@@ -76,12 +80,18 @@ def decoding(model: Path, sources: list[list[int]], batch: int, grid: Grid) -> d
 
 
 def product_peak(grid: Grid) -> float:
-    """GFLOP/s of large fp32 products, on all ranks at once: the sum of each one's median."""
+    """GFLOP/s of large products by the fastest of torch's routes, on all ranks at once. Each gives its median."""
     keep_to_one_core(grid)  # new processes can share one for longer than this takes
-    matrix, seconds = torch.randn(1024, 1024), []
-    grid.world.gather(None)
-    for _ in range(21):
-        start = time.perf_counter()
-        matrix @ matrix
-        seconds.append(time.perf_counter() - start)
-    return sum(grid.world.gather(2 * 1024**3 / sorted(seconds)[10] / 1e9))
+    peaks = []
+    for dtype in dict.fromkeys([torch.float32, DTYPES[grid.backend.precision("auto")]]):
+        x, weight = torch.randn(2, 1024, 1024, dtype=dtype)
+        for multiply in (
+            partial(torch.mm, x, weight.T),
+            partial(grid.backend.linear, x, weight),
+            partial(grid.backend.linear, x, grid.backend.pack(weight)),
+        ):
+            grid.world.gather(None)
+            with torch.no_grad():
+                seconds = statistics.median(timeit.repeat(multiply, number=1, repeat=15))
+            peaks.append(sum(grid.world.gather(2 * 1024**3 / seconds / 1e9)))
+    return max(peaks)

@@ -23,6 +23,8 @@ PACKAGES = {
 
 
 def python_of(peer: str) -> Path:
+    if peer == "manyheads":
+        return Path(sys.executable)
     folder = cache_folder() / "peers" / peer
     python = folder / "bin" / "python"
     if not (folder / "ready").exists():
@@ -37,6 +39,8 @@ def python_of(peer: str) -> Path:
 def run_peer(peer: str, script: str, job: dict, *arguments: object, processes: int = 1) -> dict[str, float]:
     command = [python_of(peer), Path(__file__).parent / "peers" / script, json.dumps(job), *map(str, arguments)]
     shared = {"WORLD_SIZE": processes, "OMP_NUM_THREADS": core_count() // processes, "GLOO_SOCKET_IFNAME": "lo"}
+    if peer == "manyheads":  # it starts its own ranks
+        shared = {}
     started = [
         subprocess.Popen(
             command,

@@ -25,7 +25,7 @@ from manyheads.parallel.grid import Grid
 
 SHAPE = """
 model.d_model=256 model.d_ff=1024 model.encoder_layers=8 model.decoder_layers=8 model.dropout=0.1
-train.batch_tokens=1000 train.micro_batch_tokens=260 parallel.data=1
+train.batch_tokens=1000 train.micro_batch_tokens=260 parallel.data=1 train.precision=fp32
 """
 LARGE = "model.norm_type=rms model.qk_norm=true model.activation=swiglu model.positions=rotary"
 SIXTEEN_BITS = "train.batch_tokens=120 train.micro_batch_tokens=40"  # slow on a CPU without the instructions

@@ -15,6 +15,7 @@ from pathlib import Path
 
 import torch
 
+from manyheads.backends.generic import GENERIC
 from manyheads.config.loading import load_config
 from manyheads.config.schema import Config
 from manyheads.data.formats.text import read_lines
@@ -65,7 +66,7 @@ def timed_prepare(overrides: list[str]) -> tuple[float, float]:
 
 def loader_speed(config: Config, ranks: int) -> float:
     """The target tokens a second that one rank gets as tensors, for its own use."""
-    size, spans = config.train.batch_tokens, SpanBuilder(torch.device("cpu"), torch.bfloat16, flash=True)
+    size, spans = config.train.batch_tokens, SpanBuilder(GENERIC, torch.bfloat16, config.model.max_positions)
     start, tokens = time.perf_counter(), 0
     for step in islice(training_steps(Order.of(config), 0, size, size, 0, ranks), STEPS):
         tokens += sum(len(Batch.of(micro, spans).labels) for micro in step.micro_batches)

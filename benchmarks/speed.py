@@ -1,13 +1,15 @@
-"""manyheads and its peers in turn, on the same model size, vocabulary, sentences and precision.
+"""manyheads at its defaults and its peers in turn, on the same model size, vocabulary and sentences.
 
-python benchmarks/speed.py [--rounds 3] [CASE ...]
+python benchmarks/speed.py [--rounds 3] [--release COMMIT] [CASE ...]
 
-The cases are tiny, base, same-batches, memory, decode, scaling and checkpoint; on a GPU, gpu-base and gpu-big.
-Speeds are real target tokens over wall time, with the optimizer. The peers come from PyPI, into the cache.
+The cases are tiny, base, fp32, same-batches, memory, decode, scaling and checkpoint; on a GPU, gpu-base and gpu-big.
+Speeds are real target tokens over wall time, with the optimizer. The peers come from PyPI, into the cache. The case
+fp32 holds this tree against the commit that `--release` names.
 """
 
 import argparse
 import json
+import shutil
 import statistics
 import subprocess
 import sys
@@ -22,18 +24,24 @@ from news_like import write_corpus
 from peer_runner import run_peer
 from tabulate import tabulate
 
+from manyheads.backends.choice import first_gpu, gpu_count
+from manyheads.backends.gpus import GPUS, gpu_kind
+from manyheads.checkpoint.run_folder import dump_config
 from manyheads.config.loading import load_config
 from manyheads.config.schema import Config
 from manyheads.data.manifest import Manifest
 from manyheads.data.order import Order
 from manyheads.launcher.job import LocalJob
 from manyheads.launcher.layout import Layout, choose_layout
-from manyheads.launcher.machine import core_count, first_gpu, gpu_count
+from manyheads.launcher.machine import core_count
 from manyheads.launcher.stages import TRAINING_MODULES, prepare_data
 from manyheads.model.costs import layer_flops
-from manyheads.parallel.gpus import GPUS, gpu_kind
 
 Runners = dict[str, Callable[[int], dict[str, float]]]  # each takes the round's number
+
+PRECISIONS = ("fp32", "bf16")
+STEPS = {"tiny": (20, 20), "base": (2, 3)}  # to warm up with, and to time
+PEERS = [f"MarianMT, {precision}{ranks}" for precision in PRECISIONS for ranks in ("", ", a process a core")]
 
 on_ranks = partial(LocalJob().on_ranks, preload=TRAINING_MODULES)
 
@@ -72,18 +80,31 @@ def training(config: Config, warm_up: int, steps: int, peers: list[str], layout:
         "steps": steps,
     }
 
-    def peer(name: str, script: str, processes: int, number: int) -> dict[str, float]:
-        return run_peer(name, script, job | {"round": number}, processes=processes)
+    def marian(precision: str, processes: int, number: int, batches: str = "like") -> dict[str, float]:
+        settings = job | {"round": number, "precision": precision}
+        return run_peer("transformers", "marian.py", settings, batches, processes=processes)
 
     layout = layout or choose_layout(config, manifest)
     everyone = {
-        "MarianMT": partial(peer, "transformers", "marian.py", 1),
-        "MarianMT, a process a core": partial(peer, "transformers", "marian.py", core_count()),
-        "MarianMT, our batches": lambda n: run_peer("transformers", "marian.py", job | {"round": n}, "same"),
-        "Eole": partial(peer, "eole", "eole_train.py", 1),
+        **{f"MarianMT, {precision}": partial(marian, precision, 1) for precision in PRECISIONS},
+        **{
+            f"MarianMT, {precision}, a process a core": partial(marian, precision, core_count())
+            for precision in PRECISIONS
+        },
+        "MarianMT, our batches": partial(marian, "fp32", 1, batches="same"),
+        "Eole, fp32": lambda number: run_peer("eole", "eole_train.py", job | {"round": number}),
     }
     work = partial(ours.training, config, warm_up, steps, False)
     return {"manyheads": lambda _: on_ranks(work, layout), **{name: everyone[name] for name in peers}}
+
+
+def against_release(config: Config, warm_up: int, steps: int, commit: str) -> Runners:
+    tree, layout = config.run_dir / "release", choose_layout(config, Manifest.of(config.data_dir))
+    subprocess.run(["git", "archive", "-o", f"{tree}.tar", commit], cwd=Path(__file__).parents[1], check=True)
+    shutil.unpack_archive(f"{tree}.tar", tree)
+    (config.run_dir / "timed.yaml").write_text(dump_config(config))
+    job = {"config": str(config.run_dir / "timed.yaml"), "layout": layout, "warm_up": warm_up, "steps": steps}
+    return training(config, warm_up, steps, []) | {commit: lambda _: run_peer("manyheads", "release.py", job, tree)}
 
 
 def scaling(folder: Path) -> Runners:
@@ -107,8 +128,9 @@ def decoding(folder: Path) -> Runners:
     job = {"folder": str(folder), "batch": batch, "length": length, "cores": core_count()}
     work = partial(ours.decoding, config.run_dir, sources, batch)
     return {
-        "manyheads": lambda _: on_ranks(work, Layout(data=core_count())),  # as `translate` takes a long file
-        "manyheads, one process": lambda _: on_ranks(work, Layout()),
+        "manyheads": lambda _: on_ranks(partial(work, "auto"), Layout(data=core_count())),  # as for a long file
+        "manyheads, one process": lambda _: on_ranks(partial(work, "auto"), Layout()),
+        "manyheads, fp32": lambda _: on_ranks(partial(work, "fp32"), Layout(data=core_count())),
         "transformers": lambda _: run_peer("transformers", "decode.py", job, "huggingface", 1),
         "CTranslate2": lambda _: run_peer("ctranslate2", "decode.py", job, "ctranslate2", 1),
         "CTranslate2, a worker a core": lambda _: run_peer(
@@ -141,23 +163,27 @@ def report(runners: Runners, rounds: int, measure: str = "speed", config: Config
         print(f"{first} trains at {share:.0%} of it")
 
 
-def run_case(case: str, rounds: int, folder: Path) -> None:
+def run_case(case: str, rounds: int, release: str, folder: Path) -> None:
     if case in ("tiny", "base"):
         config = config_of(case, folder, "multi30k", "train.batch_tokens=2048")
-        counts = (3, 20) if case == "tiny" else (1, 3)
-        report(training(config, *counts, ["MarianMT", "MarianMT, a process a core", "Eole"]), rounds, config=config)
+        report(training(config, *STEPS[case], [*PEERS, "Eole, fp32"]), rounds, config=config)
+    elif case == "fp32":
+        for size, counts in STEPS.items():
+            config = config_of(size, folder, "multi30k", "train.batch_tokens=2048", "train.precision=fp32")
+            report(against_release(config, *counts, release), rounds)
     elif case == "same-batches":
-        for size, counts in {"tiny": (3, 20), "base": (1, 2)}.items():
+        for size, counts in STEPS.items():
             config = config_of(size, folder, "multi30k", "train.batch_tokens=2048")
             report(training(config, *counts, ["MarianMT, our batches"]), rounds)
     elif case in ("gpu-base", "gpu-big"):
         config = config_of(case[4:], folder, "news", "train.micro_batch_tokens=25000")
-        report(training(config, 5, 30, ["MarianMT"], Layout()), rounds, config=config)
+        report(training(config, 5, 30, ["MarianMT, bf16"], Layout()), rounds, config=config)
     elif case == "memory":
-        config = config_of("base", folder, "news", "train.batch_tokens=4096")
-        runners = training(config, 1, 1, ["MarianMT"], Layout())
-        config = config_of("base", folder, "news", "train.batch_tokens=4096", "parallel.activation_checkpointing=true")
-        report(runners | {"manyheads, recomputing": training(config, 1, 1, [], Layout())["manyheads"]}, 1, "memory")
+        for precision in PRECISIONS:
+            sizes = ("base", folder, "news", "train.batch_tokens=4096", f"train.precision={precision}")
+            runners = training(config_of(*sizes), 1, 1, [f"MarianMT, {precision}"], Layout())
+            recomputing = training(config_of(*sizes, "parallel.activation_checkpointing=true"), 1, 1, [], Layout())
+            report(runners | {"manyheads, recomputing": recomputing["manyheads"]}, rounds, "memory")
     elif case == "decode":
         report(decoding(folder), rounds)
     elif case == "scaling":
@@ -171,9 +197,10 @@ def run_case(case: str, rounds: int, folder: Path) -> None:
 
 
 def main() -> None:
-    on_cpu = ["tiny", "base", "same-batches", "memory", "decode", "scaling", "checkpoint"]
+    on_cpu = ["tiny", "base", "fp32", "same-batches", "memory", "decode", "scaling", "checkpoint"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--release", default="7368477")
     parser.add_argument("cases", nargs="*", default=on_cpu)
     options = parser.parse_args()
     for case in options.cases:
@@ -182,7 +209,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         for case in options.cases:
             print(f"\n== {case}", flush=True)
-            run_case(case, options.rounds, Path(scratch))
+            run_case(case, options.rounds, options.release, Path(scratch))
 
 
 if __name__ == "__main__":

@@ -15,11 +15,13 @@ pytest.register_assert_rewrite("harness")
 
 from harness import ROOT, manyheads, write_pairs  # noqa: E402
 
+from manyheads.backends.cpu.library import load_library  # noqa: E402
 from manyheads.data.synthetic import synthetic_corpus  # noqa: E402
 from manyheads.launcher.stages import TRAINING_MODULES  # noqa: E402
 
 for module in ("accelerate", *TRAINING_MODULES):
     importlib.import_module(module)
+load_library()  # once, since each test has a cache of its own
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
@@ -38,7 +40,7 @@ data:
 model: {encoder_layers: 2, decoder_layers: 2, d_model: 32, d_ff: 64, heads: 4, dropout: 0.1}
 optimizer: {lr: 0.005, warmup_steps: 5, clip_norm: 0.9, weight_decay: 0.1}
 train: {steps: 20, batch_tokens: 200, micro_batch_tokens: 110, log_every: 1, validate_every: 20, checkpoint_every: 5,
-  samples: 0}
+  samples: 0, precision: fp32}
 parallel: {data: 1}
 decode: {max_extra_tokens: 2}
 """
@@ -82,11 +84,12 @@ def unbroken(small, tmp_path_factory):
     runs = {}
 
     def run(*overrides):
-        if overrides not in runs:
+        key = (*overrides, os.environ.get("MANYHEADS_BACKEND"))
+        if key not in runs:
             folder = tmp_path_factory.mktemp("unbroken")
             manyheads("train", small, f"run_dir={folder}", *overrides)
-            runs[overrides] = folder
-        return runs[overrides]
+            runs[key] = folder
+        return runs[key]
 
     return run
 

@@ -7,6 +7,7 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 from toy import random_model, random_pairs
 
+from manyheads.backends.generic import GENERIC
 from manyheads.data.examples import Examples, Sentences
 from manyheads.data.stream import MicroBatch
 from manyheads.data.tokenizer import BOS
@@ -35,7 +36,7 @@ PATTERNS = {
 
 
 def spans_for(model):
-    return SpanBuilder.best(model.config, CPU, torch.float64)
+    return SpanBuilder.best(model.config, GENERIC, torch.float64)
 
 
 def examples_for(config, pairs):

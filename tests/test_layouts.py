@@ -24,11 +24,14 @@ from harness import (
     term_at,
 )
 
+from manyheads.backends.cpu.shared_memory import SharedMemory
+from manyheads.backends.exchange import Exchange
 from manyheads.checkpoint.progress import Progress
 from manyheads.launcher import local_ranks, stages
 from manyheads.launcher.layout import Layout
 from manyheads.launcher.verify import TOLERANCES
-from manyheads.parallel import deepspeed_internals, tensor
+from manyheads.parallel import tensor
+from manyheads.parallel.deepspeed import settings, zero3
 
 RUN = Path("runs/small")
 
@@ -78,6 +81,8 @@ LAYOUTS = [
     ("fp16", "data=2 zero=2 offload=true"),
     ("fp16", "data=2 zero=3"),
     ("fp16", "tensor=2 pipeline=2 data=2"),
+    ("bf16", f"data=2 {ACCUMULATING}"),
+    ("bf16", f"tensor=2 data=2 zero=3 activation_checkpointing=true {ACCUMULATING}"),
 ]
 
 
@@ -92,6 +97,18 @@ def test_a_layout_follows_one_process(small, unbroken, precision, text):
         expected = tensors(checkpoints(unbroken())[-1])
         for name, values in tensors(checkpoints(RUN)[-1]).items():
             assert np.linalg.norm(values - expected[name]) < 1e-3 * np.linalg.norm(values), name
+
+
+@pytest.mark.parametrize(("precision", "text"), LAYOUTS)
+def test_a_layout_follows_one_process_on_the_generic_backend(small, unbroken, monkeypatch, precision, text):
+    """With torch.distributed's collectives and the hashed masks, as on a GPU, and many buckets."""
+    monkeypatch.setenv("MANYHEADS_BACKEND", "generic")
+    same = layout(f"train.precision={precision} train.steps=6 train.valid_beam=0 train.best_by=loss")
+    expected = unbroken(*same)
+    monkeypatch.setattr(settings, "FEWEST_IN_A_BUCKET", 1)
+    manyheads("train", small, *same, *layout(text), before=at_step(note_fragments))
+    assert_follows(RUN, expected, *TOLERANCES[precision])
+    assert_copies_are_identical(layout(text))
 
 
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
@@ -146,7 +163,7 @@ def test_validation_under_zero_3_counts_each_sentence_once_with_uneven_shares(sm
     start = [f"train.init_from={trained}", "data.dir=data", "model.norm=pre", "model.max_positions=256"]
     start += ["train.steps=2", "optimizer.lr=0.0001", "train.valid_beam=2", "decode.batch_size=2"]
     manyheads("train", small, *start, "run_dir=one")
-    never_whole = partial(setattr, deepspeed_internals, "GATHERED_BYTES", 0)
+    never_whole = partial(setattr, zero3, "GATHERED_BYTES", 0)
     manyheads("train", small, *start, *layout("data=3 zero=3"), before=never_whole)
     assert_follows(RUN, Path("one"))
     assert metric(RUN, "valid/bleu") == metric(Path("one"), "valid/bleu")
@@ -234,11 +251,12 @@ def exchanges(grid):
     """By shared memory and by gloo, over more than one slot's worth."""
     values = torch.arange(3 * 1_200_007, dtype=torch.float32) % 1001 * (grid.data.rank + 1)
     results = []
-    for group in (grid.data, replace(grid.data, slots=None)):
-        total, filled = group.sum_(values.clone()), values.clone()
-        group.fill_(filled.chunk(3))
-        results.append((total, filled))
-    return grid.world.gather(grid.data.slots is not None and all(map(torch.equal, *results)))
+    for group in (grid.data, replace(grid.data, exchange=Exchange(grid.data.exchange.handle))):
+        total, reduced, gathered = group.sum_(values.clone()), values.clone(), values.clone()
+        group.reduce_scatter_(reduced)()
+        group.all_gather_(gathered)()
+        results.append((total, group.shard(reduced), gathered))
+    return grid.world.gather(isinstance(grid.data.exchange, SharedMemory) and all(map(torch.equal, *results)))
 
 
 def test_ranks_of_one_machine_exchange_through_shared_memory_what_gloo_would():

@@ -11,13 +11,12 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 from toy import SPANS, batch_of, random_model, random_pairs
 
+from manyheads.backends.choice import choose_backend
+from manyheads.backends.cuda import CudaBackend
 from manyheads.config.loading import load_config, shipped_folder
 from manyheads.config.schema import ModelConfig
 from manyheads.model import loss, transformer
-from manyheads.model.batch import Tokens
 from manyheads.model.costs import layer_flops, parameter_count, pipeline_stages
-from manyheads.model.dropout import Place, dropout, hashed_mask, skip_ahead_mask
-from manyheads.model.noise import noise_key, token_keys
 from manyheads.model.positions import RelativeBias
 from manyheads.model.spans import SpanBuilder
 from manyheads.model.transformer import Transformer
@@ -58,12 +57,15 @@ def test_gradients_match_the_papers_formulas(options):
         assert not parameter.grad[real:].any()
 
 
+@pytest.mark.parametrize("named", ["", "generic"])
 @pytest.mark.parametrize("smoothing", [0, 0.1])
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.float16, 3e-3), (torch.bfloat16, 2e-2)])
-def test_fused_loss_matches_cross_entropy_over_several_chunks(smoothing, dtype, tolerance, monkeypatch):
-    monkeypatch.setitem(loss.LOSS_CHUNK_LOGITS, "cpu", 1)
+def test_fused_loss_matches_cross_entropy_over_several_chunks(smoothing, dtype, tolerance, named, monkeypatch):
+    monkeypatch.setenv("MANYHEADS_BACKEND", named)
+    backend = choose_backend()
+    backend.loss_chunk_logits = 1
     torch.manual_seed(0)
-    vocabulary = SplitVocabulary(101, 16, ALONE).to(dtype)
+    vocabulary = SplitVocabulary(101, 16, ALONE, backend).to(dtype)
     vocabulary.weight.data[:101].normal_(std=0.5)
     x, labels = torch.randn(700, 16).to(dtype).requires_grad_(), torch.randint(101, (700,))
     found = loss.summed_loss(vocabulary, x, labels, loss.Objective(smoothing), tally := torch.zeros(2))
@@ -96,7 +98,7 @@ def test_flash_spans_mean_the_same_as_padded_ones(monkeypatch):
 
     monkeypatch.setattr(torch.nn.attention.varlen, "varlen_attn", by_sentence)
     model, _ = random_model()
-    flash = SpanBuilder(SPANS.device, SPANS.dtype, flash=True)
+    flash = SpanBuilder(CudaBackend(SPANS.device), SPANS.dtype, longest_packed=40)
     torch.testing.assert_close(model(batch_of(PAIRS, flash)), model(batch_of(PAIRS)))
 
 
@@ -123,8 +125,7 @@ def test_parameter_count_is_exact_for_the_shipped_configs(path):
 @pytest.mark.parametrize("options", OPTIONS, ids=str)
 def test_flops_match_torchs_counter(options):
     model, _ = random_model(vocab_size=32, **options)
-    in_place = {torch.ops.aten.addmm_: lambda _, a, b, **__: 2 * a[0] * a[1] * b[1]}
-    with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False, custom_mapping=in_place) as counter:
+    with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
         model(batch_of([([5] * 23, [6] * 15)] * 3)).backward()
     assert 3 * 3 * sum(layer_flops(model.config, 32, 24, 16)) == counter.get_total_flops()
 
@@ -172,33 +173,6 @@ def test_initial_values_have_the_right_spread_and_any_range_of_them_agrees():
     assert (whole["encoder.0.feed_forward.up.weight"] != whole["decoder.0.feed_forward.up.weight"]).all()
 
 
-def skipping(step, place, offset, tokens):
-    return skip_ahead_mask(noise_key(1, step, place), offset, tokens, 131, 1 << 14).double()
-
-
-def hashing(step, place, offset, tokens):
-    return hashed_mask(Place(place).key, torch.from_numpy(token_keys((1, step), offset, tokens)), 131, 1 << 14).double()
-
-
-@pytest.mark.parametrize("draw", [skipping, hashing])
-def test_dropout_masks_are_fair_and_depend_on_the_tokens_offset_alone(draw):
-    mask = draw(1, "a", 0, 2000)
-    assert torch.equal(draw(1, "a", 777, 100), mask[777:877])
-    assert mask.mean() == pytest.approx(0.75, abs=0.005)
-    for other in (draw(2, "a", 0, 2000), draw(1, "b", 0, 2000), mask.roll(1, 0), mask.roll(1, 1)):
-        assert (mask * other).mean() == pytest.approx(0.75**2, abs=0.005)
-
-
-def test_dropout_keeps_the_mean_and_differs_by_step_and_place():
-    def dropped(step, place):
-        return dropout(torch.ones(500, 64), 0.3, Tokens(None, None, 0, (1, step)), Place(place))
-
-    assert dropped(1, "a").mean() == pytest.approx(1, abs=0.02)
-    assert (dropped(1, "a") == 0).float().mean() == pytest.approx(0.3, abs=0.01)
-    assert not torch.equal(dropped(1, "a"), dropped(2, "a"))
-    assert not torch.equal(dropped(1, "a"), dropped(1, "b"))
-
-
 def test_micro_batches_with_dropout_add_up_to_the_whole_batch():
     model, _ = random_model(dropout=0.3)
     offsets = [sum(len(pair[side]) + 1 for pair in PAIRS[:4]) for side in (0, 1)]
@@ -215,7 +189,8 @@ def test_attention_dropout_repeats_and_survives_recomputation():
 
     kept = gradients(1)
     assert not torch.allclose(kept[0], gradients(2)[0])
-    model.recompute = True
+    for layer in model.blocks():
+        layer.recomputes = True
     torch.testing.assert_close(gradients(1), kept)
 
 

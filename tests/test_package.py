@@ -11,7 +11,18 @@ from pathlib import Path
 import pytest
 from harness import ROOT, assert_follows
 
-ROOMS = ["launcher", "training", "interop", "evaluation", "checkpoint", "model", "parallel", "data", "config"]
+ROOMS = [
+    "launcher",
+    "training",
+    "interop",
+    "evaluation",
+    "checkpoint",
+    "model",
+    "parallel",
+    "backends",
+    "data",
+    "config",
+]
 
 
 def python(*arguments, **options):
@@ -33,7 +44,7 @@ def test_a_room_imports_only_those_below_it_and_one_file_imports_deepspeed():
             assert not [
                 parts for parts in modules if parts[0] == "manyheads" and set(parts[1:2]) & set(ROOMS[:number])
             ], path
-            assert any(parts[0] == "deepspeed" for parts in modules) == (path.name == "deepspeed_internals.py"), path
+            assert any(parts[0] == "deepspeed" for parts in modules) == (path.match("deepspeed/library.py")), path
 
 
 @pytest.mark.parametrize(

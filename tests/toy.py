@@ -1,11 +1,9 @@
 """Small models with random weights, and their examples as plain lists."""
 
-from contextlib import nullcontext
-
 import numpy as np
-import pytest
 import torch
 
+from manyheads.backends.generic import GENERIC
 from manyheads.checkpoint.model_folder import ModelCard
 from manyheads.checkpoint.tensors import WEIGHTS, Piece, write_index, write_pieces
 from manyheads.config.schema import ModelConfig
@@ -13,21 +11,19 @@ from manyheads.data.examples import Examples
 from manyheads.data.stream import MicroBatch
 from manyheads.data.tokenizer import Tokenizer
 from manyheads.files import sha256_of_file
-from manyheads.model import compiling, loss
 from manyheads.model.batch import Batch
 from manyheads.model.inference import Inference
 from manyheads.model.spans import SpanBuilder
-from manyheads.model.sparse import Pattern
 from manyheads.model.transformer import Transformer
 from manyheads.parallel.grid import Grid
 
-SPANS = SpanBuilder(torch.device("cpu"), torch.float64)
+SPANS = SpanBuilder(GENERIC, torch.float64)
 
 
-def random_model(vocab_size=29, seed=0, **options):
+def random_model(vocab_size=29, seed=0, backend=GENERIC, **options):
     """A model in fp64, and a copy of its weights for the reference."""
     shape = {"encoder_layers": 2, "decoder_layers": 2, "d_model": 12, "d_ff": 20, "heads": 3, "max_positions": 40}
-    model = Transformer(ModelConfig(**shape | options), vocab_size).double()
+    model = Transformer(ModelConfig(**shape | options), vocab_size, backend=backend).double()
     generator = torch.Generator().manual_seed(seed)
     weights = {}
     for name, parameter in model.named_parameters():
@@ -77,26 +73,3 @@ def batch_of(pairs, spans=SPANS, offsets=(0, 0), **options):
 
 
 LARGE_OPTIONS = {"norm": "pre", "norm_type": "rms", "qk_norm": True, "activation": "swiglu", "positions": "rotary"}
-
-
-def assert_compiles_once(device, backend, options, around_later_passes=nullcontext):
-    """bf16 passes with flash attention and dropout: after the first, no new shape, offset or step compiles."""
-    model, _ = random_model(d_model=32, heads=2, **options)
-    model.to(device, torch.bfloat16).compile_layers = True
-    spans, counters = SpanBuilder(device, torch.bfloat16, True, Pattern.of(model.config)), torch._dynamo.utils.counters
-    torch.compiler.reset()
-    counters.clear()
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(compiling, "_backend", None)
-        patch.setitem(loss.LOSS_CHUNK_LOGITS, "meta", 1 << 27)
-        compiling.use_backend(backend)
-        graphs = []
-        for step in range(4):
-            pairs = random_pairs(3 + 2 * step, seed=step) if step else [([4] * 9, [4] * 9)] * 2
-            batch = batch_of(pairs, spans, (17 * step, 5 * step), noise=(1, step), objective=loss.Objective(0.1))
-            with around_later_passes() if step else nullcontext():
-                model(batch).backward()
-            graphs.append(counters["stats"]["unique_graphs"])
-    assert graphs == [4] * 4  # the encoder layer, the decoder layer, the embeddings' mask and the softmax
-    assert not counters["graph_break"]
-    assert all(parameter.grad is not None for parameter in model.parameters())

@@ -1,7 +1,8 @@
 """transformers' MarianMT in a bare loop with fused Adam, which is faster than its Trainer. See ../speed.py.
 
 Its batches are built beforehand, and from sentences of like length, so that little of them is padding; or,
-with the argument `same`, they are those of manyheads, each padded whole.
+with the argument `same`, they are those of manyheads, each padded whole. In bf16 it sees the timed batches once
+beforehand, so that it has its kernels for all their shapes.
 """
 
 import json
@@ -10,7 +11,6 @@ import random
 import resource
 import sys
 import time
-from contextlib import nullcontext
 from pathlib import Path
 
 import torch
@@ -65,6 +65,8 @@ def main(job: dict) -> None:
         spread = [every[len(every) * (2 * n + 1) // (2 * job["steps"])] for n in range(job["steps"])]  # all lengths
         random.Random(0).shuffle(spread)
         chosen = [every[len(every) // 2]] * job["warm_up"] + spread
+    if job["precision"] == "bf16":
+        chosen, job["warm_up"] = chosen[job["warm_up"] :] * 2, job["steps"]
     steps = []
     for batch in chosen:
         source, labels = (
@@ -76,7 +78,7 @@ def main(job: dict) -> None:
     for number, (source, labels, tokens) in enumerate(steps):
         if number == job["warm_up"]:
             start = time.perf_counter()
-        with torch.autocast("cuda", torch.bfloat16) if device.type == "cuda" else nullcontext():
+        with torch.autocast(device.type, torch.bfloat16, enabled=job["precision"] == "bf16"):
             shifted = model.prepare_decoder_input_ids_from_labels(labels)
             logits = forward(input_ids=source, attention_mask=source != PAD, decoder_input_ids=shifted).logits
             loss = torch.nn.functional.cross_entropy(

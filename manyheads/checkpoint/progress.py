@@ -5,7 +5,7 @@ from pathlib import Path
 
 from pydantic import BaseModel
 
-from manyheads.config.schema import TrainConfig
+from manyheads.config.schema import Precision, TrainConfig
 from manyheads.config.tasks import LOWER_IS_BETTER
 from manyheads.files import Record
 
@@ -23,6 +23,7 @@ class Progress(Record):
     step: int = 0
     position: int = 0  # examples consumed
     adam_steps: int = 0  # skipped steps do not count
+    precision: Precision = "fp32"  # of the last step; where it was not recorded, what `auto` then meant on a CPU
     skipped_in_a_row: int = 0
     loss_scale: dict[str, float] = {}
     validations: list[Validation] = []

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from manyheads.backends.choice import choose_backend
 from manyheads.checkpoint.model_folder import ModelCard, ModelFolder
 from manyheads.config.parsing import validate
 from manyheads.config.schema import DecodeConfig
@@ -41,7 +42,7 @@ class _Loaded:
         if isinstance(self, Translator) and self._card.task != "translation":
             raise UserError(f"{folders[0].path} is a model for {self._card.task}: use manyheads.Predictor")
         with_settings(self._card, settings | {"prefix": ""})
-        grid = Grid(torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu")))
+        grid = Grid(choose_backend(device))
         self._solver = load_solver(folders, grid, precision)
         self._ensemble = self._solver.ensemble
 

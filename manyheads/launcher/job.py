@@ -65,9 +65,7 @@ class TorchrunJob(LocalJob):
 
     @property
     def _everyone(self) -> "Group":
-        from manyheads.parallel.grid import Group
-
-        return Group(tuple(range(self._member.count)), self.rank)
+        return self._member.everyone
 
     def once(self, action: Callable[[], Result]) -> Result:
         return self._explained(lambda: self._everyone.from_first(action))

@@ -18,10 +18,10 @@ from typing import Any, NoReturn
 
 import psutil
 
+from manyheads.backends.choice import gpu_count
 from manyheads.errors import Failure, RankCrashed, Stopped
 from manyheads.launcher.layout import Layout
 from manyheads.launcher.logs import log_to_console
-from manyheads.launcher.machine import gpu_count
 from manyheads.launcher.rank import Rank, Result, Work, as_failure
 
 _GRACE_SECONDS = 2.0  # after a failure, for the others to end by themselves and so show which was the cause

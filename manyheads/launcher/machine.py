@@ -3,47 +3,12 @@
 import ctypes
 import os
 import platform
-from concurrent.futures import ProcessPoolExecutor
 from contextlib import suppress
-from multiprocessing import get_context
 from pathlib import Path
 
 import psutil
 
-from manyheads.errors import UserError
-
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
-
-
-def gpu_count() -> int:
-    import torch
-
-    return torch.cuda.device_count()
-
-
-def has_cuda() -> bool:
-    """Call it only where the GPU will be used: a process that has asked cannot fork one that uses it."""
-    import torch
-
-    if gpu_count() and not torch.cuda.is_available():
-        raise UserError(
-            f"this machine has GPUs, but torch {torch.__version__} cannot use them: is the driver too old for it? "
-            "To run on the CPU, set CUDA_VISIBLE_DEVICES to nothing"
-        )
-    return gpu_count() > 0
-
-
-def first_gpu() -> tuple[str, float]:
-    """Its name and GiB, asked in another process so that this one holds no CUDA context."""
-    with ProcessPoolExecutor(1, get_context("spawn")) as pool:
-        return pool.submit(_first_gpu).result()
-
-
-def _first_gpu() -> tuple[str, float]:
-    import torch
-
-    properties = torch.cuda.get_device_properties(0)
-    return properties.name, properties.total_memory / 2**30
 
 
 def core_count() -> int:

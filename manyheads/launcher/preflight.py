@@ -12,21 +12,22 @@ from typing import Any
 import psutil
 import torch
 
+from manyheads.backends.choice import working_gpu_count
+from manyheads.backends.generic import GENERIC, Backend
 from manyheads.errors import Failure
-from manyheads.launcher.machine import gpu_count
 from manyheads.parallel.grid import Grid, Group
 from manyheads.parallel.watchdog import beat
 
 log = logging.getLogger(__name__)
 
-_PROBE_BYTES = {"cpu": 4 << 20, "cuda": 256 << 20}
+_PROBE_BYTES = {"gloo": 4 << 20, "nccl": 256 << 20}  # enough to fill a link, by the library that uses it
 _SHARED_FOLDER_SECONDS = 65  # NFS may remember for a minute that a file was not there
 
 
 def check_devices() -> None:
     """Before the ranks meet, since a node that fell back to its CPU would leave the others waiting."""
     expected = int(os.environ.get("MANYHEADS_GPUS_PER_NODE", 0))
-    found = gpu_count() if torch.cuda.is_available() else 0
+    found = working_gpu_count()
     if (expected or found) and found < (needed := max(expected, int(os.environ["LOCAL_WORLD_SIZE"]))):
         raise Failure(f"node {socket.gethostname()} has {found} working GPUs, and the job needs {needed} on it")
 
@@ -50,7 +51,7 @@ def check_nodes(grid: Grid, run_dir: Path) -> None:
     if len(leaders) == 1:
         return
     _check_folder(grid, run_dir, hosts, leaders)
-    everyone = _bandwidth(grid.world, grid.device)
+    everyone = _bandwidth(grid.world, grid.backend)
     speeds = _node_bandwidths(grid, leaders)
     slowest = min(speeds, key=speeds.__getitem__)
     log.info(
@@ -97,15 +98,15 @@ def _node_bandwidths(grid: Grid, leaders: list[int]) -> dict[int, float]:
     """By each node's first rank, the better of its links to two neighbours: a bad node slows both, a good one one."""
     best = 0.0
     for ring in (leaders, [*leaders[1:], leaders[0]]):
-        pair = Group.among([sorted(ring[start : start + 2]) for start in range(0, len(ring) - 1, 2)])
-        best = max(best, _bandwidth(pair, grid.device) if pair.size > 1 else 0)
+        pair = Group.among([sorted(ring[start : start + 2]) for start in range(0, len(ring) - 1, 2)], GENERIC)
+        best = max(best, _bandwidth(pair, grid.backend) if pair.size > 1 else 0)
     everyones = grid.world.gather(best)
     return {rank: everyones[rank] for rank in leaders}
 
 
-def _bandwidth(group: Group, device: torch.device) -> float:
+def _bandwidth(group: Group, backend: Backend) -> float:
     """The bus bandwidth of an all-reduce in GB/s, as nccl-tests defines it. The best of a few tries."""
-    probe = torch.zeros(_PROBE_BYTES[device.type] // 4, device=device)
+    probe = torch.zeros(_PROBE_BYTES[backend.collectives] // 4, device=backend.device)
     seconds = []
     for _ in range(4):
         start = time.perf_counter()

@@ -11,11 +11,13 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
+from manyheads.backends.choice import choose_backend
+from manyheads.backends.generic import Backend
 from manyheads.errors import Failure, RankCrashed
 from manyheads.launcher.layout import Layout
-from manyheads.launcher.machine import core_count, has_cuda, reuse_freed_memory
+from manyheads.launcher.machine import core_count, reuse_freed_memory
 from manyheads.launcher.preflight import choose_gloo_interface
-from manyheads.parallel.grid import Grid
+from manyheads.parallel.grid import Grid, Group
 from manyheads.parallel.watchdog import watching
 
 Result = TypeVar("Result")
@@ -27,23 +29,22 @@ _NO_TIMEOUT = timedelta(days=7)  # the watchdog ends a hung job instead, and can
 @dataclass(frozen=True)
 class Rank:
     number: int
-    count: int
-    device: torch.device
+    everyone: Group
+    backend: Backend
     store: Any
     on_hang: Callable[[Failure], None]
 
     @classmethod
     def join(cls, address: str, seconds: float, on_hang: Callable[[Failure], None]) -> "Rank":
         """Meet the other ranks at `address`. The environment says which rank this is, as torchrun sets it."""
-        from accelerate import PartialState
-
         number, count = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
-        on_gpu = has_cuda()
+        backend = choose_backend(local_rank=int(os.environ["LOCAL_RANK"]))
+        backend.start_rank()
         threads = os.environ.setdefault(
             "OMP_NUM_THREADS", str(max(core_count() // int(os.environ["LOCAL_WORLD_SIZE"]), 1))
         )
         torch.set_num_threads(int(threads))
-        if not on_gpu:
+        if backend.on_host:
             os.environ["DS_ACCELERATOR"] = "cpu"
             reuse_freed_memory()
         store = next(dist.rendezvous(address, number, count, timeout=timedelta(seconds=seconds)))[0]
@@ -51,14 +52,17 @@ class Rank:
         with watching(notes, number, count, seconds, lambda message: on_hang(Failure(message))):
             if count > int(os.environ["LOCAL_WORLD_SIZE"]):  # beside NCCL too: saves use gloo
                 choose_gloo_interface(store, number, count)
-            backend, shared = "nccl" if on_gpu else "gloo", dist.PrefixStore("default_pg", store)
-            dist.init_process_group(backend, store=shared, rank=number, world_size=count, timeout=_NO_TIMEOUT)
-            device = PartialState(cpu=not on_gpu).device
-        return cls(number, count, device, notes, on_hang)
+            shared = dist.PrefixStore("default_pg", store)
+            dist.init_process_group(
+                backend.collectives, store=shared, rank=number, world_size=count, timeout=_NO_TIMEOUT
+            )
+        return cls(number, Group.of_all(), backend, notes, on_hang)
 
     def work(self, work: Work[Result], layout: Layout, seconds: float) -> Result:
-        with watching(self.store, self.number, self.count, seconds, lambda message: self.on_hang(Failure(message))):
-            grid = Grid.form(self.device, layout.tensor, layout.pipeline)
+        with watching(
+            self.store, self.number, self.everyone.size, seconds, lambda message: self.on_hang(Failure(message))
+        ):
+            grid = Grid.form(self.backend, layout.tensor, layout.pipeline)
             result = work(grid)
             grid.world.gather(None)  # no rank leaves while another may still talk to it
         return result

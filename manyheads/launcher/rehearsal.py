@@ -10,6 +10,7 @@ import torch.distributed as dist
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
+from manyheads.backends.generic import DTYPES, GENERIC
 from manyheads.config.schema import Config
 from manyheads.data.stream import MicroBatch
 from manyheads.errors import Failure, UserError
@@ -22,7 +23,6 @@ from manyheads.model.spans import SpanBuilder
 from manyheads.model.sparse import Pattern
 from manyheads.model.transformer import Transformer
 from manyheads.parallel.grid import Grid
-from manyheads.parallel.precision import DTYPES
 
 
 def rehearse(config: Config, ranks: tuple[int, ...]) -> Iterator[str]:
@@ -40,7 +40,7 @@ def rehearse(config: Config, ranks: tuple[int, ...]) -> Iterator[str]:
             raise UserError(f"--rank {rank} is not among this layout's {layout.ranks} ranks")
         dist.init_process_group("fake", store=FakeStore(), rank=rank, world_size=layout.ranks)
         try:
-            grid = Grid.form(torch.device("cpu"), layout.tensor, layout.pipeline)
+            grid = Grid.form(GENERIC, layout.tensor, layout.pipeline)
             yield f"rank {rank} (stage {grid.pipeline.rank}, tensor rank {grid.tensor.rank}): {_step(config, grid)}"
         finally:
             dist.destroy_process_group()
@@ -56,12 +56,14 @@ def _step(config: Config, grid: Grid) -> str:
     examples = stand_ins(model_config, [(longest, longest // 2 + 1)] * count)
     objective = Objective(train.label_smoothing, train.z_loss)
     with FakeTensorMode(allow_non_fake_inputs=True):
-        model = Transformer(model_config, vocab_size, grid.tensor, layers, config.parallel.activation_checkpointing)
+        model = Transformer(model_config, vocab_size, grid.tensor, layers)
+        for layer in model.blocks():
+            layer.recomputes = config.parallel.activation_checkpointing
         for parameter in model.parameters():
             parameter.data = parameter.data.to(dtype)
-        spans = SpanBuilder(grid.device, dtype, pattern=Pattern.of(model_config))
+        spans = SpanBuilder(grid.backend, dtype, pattern=Pattern.of(model_config))
         batch = Batch.of(MicroBatch(examples), spans, (config.seed, 1), objective)
-        carried = torch.zeros(sum(model.carried_tokens(batch)), model_config.d_model, dtype=dtype, requires_grad=True)
+        carried = torch.zeros(model.carried_shape(batch), dtype=dtype, requires_grad=True)
         output = model(batch, carried if len(carried) else None)
         output.backward(torch.ones_like(output))
         torch.optim.AdamW(model.parameters(), foreach=False).step()

@@ -7,6 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from manyheads.backends.choice import first_gpu, gpu_count
 from manyheads.checkpoint.model_folder import ModelFolder
 from manyheads.checkpoint.progress import Progress
 from manyheads.checkpoint.retention import saved_progress
@@ -21,7 +22,7 @@ from manyheads.evaluation.scores import bleu_metric
 from manyheads.launcher.job import LocalJob
 from manyheads.launcher.layout import Layout, choose_layout, cpu_model_bytes
 from manyheads.launcher.logs import log_to_file
-from manyheads.launcher.machine import first_gpu, gpu_count, reuse_freed_memory
+from manyheads.launcher.machine import reuse_freed_memory
 from manyheads.launcher.planner.search import settle_auto
 from manyheads.launcher.planner.workload import Hardware
 from manyheads.parallel.names import is_among
@@ -132,9 +133,9 @@ def _train_rank(config: Config, check_nodes: bool, grid: "Grid") -> None:
     from manyheads.launcher import preflight
     from manyheads.training.loop import train
 
-    if grid.device.type == "cpu":
+    if grid.backend.on_host:
         reuse_freed_memory(cpu_model_bytes(config))
-    accelerator = Accelerator(cpu=grid.device.type == "cpu", log_with="tensorboard", project_dir=config.run_dir)
+    accelerator = Accelerator(cpu=grid.backend.on_host, log_with="tensorboard", project_dir=config.run_dir)
     with log_to_file(config.run_dir / "logs" / "train.log"):
         if check_nodes:
             preflight.check_nodes(grid, config.run_dir)

@@ -6,8 +6,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
-import torch
-
+from manyheads.backends.choice import choose_backend, gpu_count
 from manyheads.checkpoint.model_folder import ModelFolder
 from manyheads.config.schema import Config
 from manyheads.errors import UserError, on_out_of_memory
@@ -16,7 +15,7 @@ from manyheads.evaluation.tasks import load_solver
 from manyheads.evaluation.tasks.base import Verdict
 from manyheads.launcher.job import LocalJob
 from manyheads.launcher.layout import Layout, split_problems
-from manyheads.launcher.machine import core_count, free_memory, gpu_count, has_cuda, reuse_freed_memory
+from manyheads.launcher.machine import core_count, free_memory, reuse_freed_memory
 from manyheads.launcher.rank import Result
 from manyheads.model.costs import parameter_count
 from manyheads.parallel.grid import Grid
@@ -62,7 +61,7 @@ class Spread:
         if layout.ranks > 1 or job.ranks:
             return job.on_ranks(partial(_with_advice, work), layout)
         reuse_freed_memory()
-        return _with_advice(work, Grid(torch.device("cuda" if has_cuda() else "cpu")))
+        return _with_advice(work, Grid(choose_backend()))
 
 
 def _with_advice(work: Callable[[Grid], Result], grid: Grid) -> Result:

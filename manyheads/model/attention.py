@@ -3,15 +3,16 @@
 Projections are fused, with their rows ordered by head: a head's query rows, then its key rows, then its value rows.
 """
 
-import torch
-import torch.nn.functional as F
+from collections.abc import Sequence
+
 from torch import Tensor, nn
 
+from manyheads.backends.arrays import additive_mask
+from manyheads.backends.generic import Backend
+from manyheads.backends.noise import noise_key
 from manyheads.config.schema import ModelConfig
 from manyheads.model.batch import Tokens
-from manyheads.model.noise import noise_key
 from manyheads.model.norms import RMSNorm
-from manyheads.model.positions import rotate
 from manyheads.model.rows import Rows
 from manyheads.model.spans import Spans
 from manyheads.parallel.grid import Group
@@ -22,9 +23,9 @@ from manyheads.parallel.tensor import SplitInputLinear, SplitOutputLinear
 class _Projection(SplitOutputLinear):
     """[tokens, d_model] -> [tokens, heads, size] for each of `sizes`, in one product."""
 
-    def __init__(self, config: ModelConfig, group: Group, *sizes: int) -> None:
+    def __init__(self, config: ModelConfig, group: Group, backend: Backend, *sizes: int) -> None:
         bounds = [xavier_bound(config.d_model, config.heads * size) for size in sizes for _ in range(size)]
-        super().__init__(config.d_model, config.heads * sum(sizes), Init("uniform", tuple(bounds)), group)
+        super().__init__(config.d_model, config.heads * sum(sizes), Init("uniform", tuple(bounds)), group, backend)
         self.sizes = sizes
 
     def heads(self, x: Tensor) -> tuple[Tensor, ...]:
@@ -33,13 +34,13 @@ class _Projection(SplitOutputLinear):
 
 
 class _Attention(nn.Module):
-    def __init__(self, config: ModelConfig, group: Group, place: str, gain: float) -> None:
+    def __init__(self, config: ModelConfig, group: Group, backend: Backend, place: str, gain: float) -> None:
         super().__init__()
-        self.rate, self.place = config.attention_dropout, f"{place} {group.rank}"
+        self.backend, self.rate, self.place = backend, config.attention_dropout, f"{place} {group.rank}"
         self.query_gain = 1 if config.scale_attention else config.key_size**0.5  # the kernels divide by this
         width = config.heads * config.value_size
         init = Init("uniform", (gain * xavier_bound(width, config.d_model),))
-        self.out = SplitInputLinear(width, config.d_model, init, group)
+        self.out = SplitInputLinear(width, config.d_model, init, group, backend)
         self.query_norm, self.key_norm = (
             RMSNorm(config.key_size, group) if config.qk_norm else nn.Identity() for _ in range(2)
         )
@@ -52,50 +53,47 @@ class _Attention(nn.Module):
         self, queries: Tensor, keys: Tensor, values: Tensor, spans: Spans, tokens: Tokens, bias: Tensor | None = None
     ) -> Tensor:
         rate = 0.0
-        if self.rate and tokens.noise is not None:
+        if self.rate and (noise := tokens.noise):
             # The kernel draws its own mask. Seeding it here makes a resumed run, on the same layout, draw the same.
-            rate, device = self.rate, queries.device
-            generator = torch.cuda.default_generators[device.index] if queries.is_cuda else torch.default_generator
-            generator.manual_seed(noise_key(*tokens.noise, tokens.offset, self.place))
+            rate = self.rate
+            self.backend.seed_attention_dropout(noise_key(noise.seed, noise.step, noise.offset, self.place))
         return self.out(spans.attend(queries, keys, values, rate, bias).flatten(1))
 
 
 class SelfAttention(_Attention):
-    def __init__(self, config: ModelConfig, group: Group, place: str, gain: float) -> None:
-        super().__init__(config, group, place, gain)
-        self.qkv = _Projection(config, group, config.key_size, config.key_size, config.value_size)
+    def __init__(self, config: ModelConfig, group: Group, backend: Backend, place: str, gain: float) -> None:
+        super().__init__(config, group, backend, place, gain)
+        self.qkv = _Projection(config, group, backend, config.key_size, config.key_size, config.value_size)
 
     def forward(self, x: Tensor, spans: Spans, tokens: Tokens) -> Tensor:
         """[tokens, d_model] -> the same"""
         queries, keys, values = self.qkv.heads(x)
         queries, keys = self.finish_queries(queries), self.key_norm(keys)
         if tokens.rotation is not None:
-            queries, keys = rotate(queries, tokens.rotation), rotate(keys, tokens.rotation)
+            queries, keys = (self.backend.rotate(part, tokens.rotation) for part in (queries, keys))
         return self.attend(queries, keys, values, spans, tokens, tokens.bias)
 
 
 class CrossAttention(_Attention):
-    def __init__(self, config: ModelConfig, group: Group, place: str, gain: float) -> None:
-        super().__init__(config, group, place, gain)
-        self.q = _Projection(config, group, config.key_size)
-        self.kv = _Projection(config, group, config.key_size, config.value_size)
+    def __init__(self, config: ModelConfig, group: Group, backend: Backend, place: str, gain: float) -> None:
+        super().__init__(config, group, backend, place, gain)
+        self.q = _Projection(config, group, backend, config.key_size)
+        self.kv = _Projection(config, group, backend, config.key_size, config.value_size)
 
     def forward(self, x: Tensor, memory: Tensor, spans: Spans, tokens: Tokens) -> Tensor:
         """[target tokens, d_model] and [source tokens, d_model] -> [target tokens, d_model]"""
         return self.attend(self._queries(x), *self._keys_and_values(memory), spans, tokens)
 
-    def remember(self, memory: Tensor, rows: Rows) -> list[Tensor]:
+    def remember(self, memory: Tensor, rows: Rows) -> tuple[Tensor, ...]:
         """What `step` needs of the source: keys and values [sentences, heads, width, size], and their mask."""
-        return [
-            *(rows.spread(part).contiguous() for part in self._keys_and_values(memory)),
-            rows.sentence_at[:, None, None] >= 0,
-        ]
+        keys, values = (rows.spread(part).contiguous() for part in self._keys_and_values(memory))
+        return keys, values, additive_mask(rows.sentence_at[:, None, None] >= 0, memory.dtype)
 
-    def step(self, x: Tensor, remembered: list[Tensor]) -> Tensor:
+    def step(self, x: Tensor, remembered: Sequence[Tensor]) -> Tensor:
         """[hypotheses, d_model] -> the same. A sentence's hypotheses are neighbours, and share its keys."""
         keys, values, mask = remembered
         queries = self._queries(x).unflatten(0, (len(keys), -1)).transpose(1, 2)
-        return self.out(F.scaled_dot_product_attention(queries, keys, values, mask).transpose(1, 2).reshape(len(x), -1))
+        return self.out(self.backend.attend_in_rows(queries, keys, values, mask).transpose(1, 2).reshape(len(x), -1))
 
     def _queries(self, x: Tensor) -> Tensor:
         return self.finish_queries(self.q.heads(x)[0])

@@ -8,13 +8,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from manyheads.backends.arrays import to_device
+from manyheads.backends.generic import Backend
+from manyheads.backends.noise import Noise
 from manyheads.config.schema import ModelConfig
 from manyheads.data.examples import Examples, Sentences, positions
 from manyheads.data.stream import MicroBatch
 from manyheads.data.tokenizer import BOS, UNK
-from manyheads.model.devices import to_device
 from manyheads.model.loss import LIKELIHOOD, Objective
-from manyheads.model.noise import is_hashed, token_keys
 from manyheads.model.spans import SpanBuilder, Spans
 
 
@@ -22,19 +23,18 @@ from manyheads.model.spans import SpanBuilder, Spans
 class Tokens:
     ids: Tensor  # [tokens]
     positions: Tensor  # [tokens]: places within sentences
-    offset: int = 0  # tokens before these in the step's whole batch
-    noise: tuple[int, int] | None = None  # the seed and step that dropout draws from; none turns it off
-    keys: Tensor | None = None  # [tokens]: a hash of the seed, the step and each one's offset, for dropout on a GPU
+    noise: Noise | None = None  # what dropout draws from; none turns it off
     words: Tensor | None = None  # [tokens]: for `WordPositions`, if these are not whole sentences
     # What self-attention is to know of positions, if the model tells it: see `Transformer.locate`.
     rotation: Tensor | None = None  # [tokens, d_k]
     bias: Tensor | None = None  # [heads, ...]: as `Spans.ahead` lays out queries and keys
 
     @classmethod
-    def of(cls, side: Sentences, device: torch.device, offset: int = 0, noise: tuple[int, int] | None = None) -> Self:
-        ids, places = to_device(side.tokens.astype(np.int64), device), to_device(positions(side.lengths), device)
-        keys = to_device(token_keys(noise, offset, len(ids)), device) if noise and is_hashed(device) else None
-        return cls(ids, places, offset, noise, keys)
+    def of(cls, side: Sentences, backend: Backend, offset: int = 0, noise: tuple[int, int] | None = None) -> Self:
+        """`noise` is the seed and the step, and `offset` the tokens before these in the step's whole batch."""
+        arrays = (side.tokens.astype(np.int64), positions(side.lengths))
+        ids, places = (to_device(array, backend.device) for array in arrays)
+        return cls(ids, places, backend.noise(*noise, offset, len(ids)) if noise else None)
 
 
 @dataclass(frozen=True)
@@ -90,8 +90,8 @@ class Batch:
         shifted[written.starts] = BOS
         between = spans.plan(examples.lengths * [encodes, decodes])
         return cls(
-            source=Tokens.of(examples.source, device, micro.source_offset, noise),
-            target=Tokens.of(Sentences(shifted, written.lengths), device, micro.target_offset, noise),
+            source=Tokens.of(examples.source, spans.backend, micro.source_offset, noise),
+            target=Tokens.of(Sentences(shifted, written.lengths), spans.backend, micro.target_offset, noise),
             labels=to_device(examples.labels.astype(np.int64), device),
             encoder_spans=between(0, 0, False) if encodes else None,
             decoder_spans=between(1, 1, True) if decodes else None,

@@ -10,7 +10,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from manyheads.model.devices import additive_mask
+from manyheads.backends.arrays import additive_mask
+from manyheads.backends.generic import Backend
 from manyheads.model.rows import Rows
 from manyheads.model.spans import Spans
 from manyheads.model.sparse import Pattern
@@ -19,8 +20,8 @@ _STEPS_OF_ROOM = 8  # between two copies, unless sentences leave
 
 
 class Cache:
-    def __init__(self, sentences: int, pattern: Pattern | None, device: torch.device, dtype: torch.dtype) -> None:
-        self._pattern, self._dtype = pattern, dtype
+    def __init__(self, sentences: int, pattern: Pattern | None, backend: Backend, dtype: torch.dtype) -> None:
+        self._pattern, self._backend, self._dtype, device = pattern, backend, dtype, backend.device
         self._seen = torch.zeros(sentences, 1, 0, dtype=torch.bool, device=device)  # [sentences, hypotheses, entries]
         self._places = torch.zeros(sentences, 0, dtype=torch.long, device=device)  # of each entry in its sentence
         self._newest = torch.full((sentences, 1), -1, device=device)  # the place of each sentence's last token
@@ -89,7 +90,7 @@ class Cache:
         asking = queries.unflatten(0, (sentences, width)).transpose(1, 2)
         keys, values = (stored[:, self._visible].transpose(1, 2) for stored in self._stored[layer])
         mask = self._mask if bias is None else self._mask + bias.transpose(0, 1)
-        return F.scaled_dot_product_attention(asking, keys, values, mask).transpose(1, 2).flatten(0, 1)
+        return self._backend.attend_in_rows(asking, keys, values, mask).transpose(1, 2).flatten(0, 1)
 
 
 @dataclass(frozen=True)

@@ -8,9 +8,7 @@ from manyheads.config.schema import ModelConfig
 
 RELATIVE_BUCKETS = 32
 RELATIVE_REACH = 128  # beyond this, all distances share a bucket
-# Logits in a chunk of the loss: on a CPU few enough for its cache, on a GPU enough to fill it.
-LOSS_CHUNK_LOGITS = {"cpu": 1 << 21, "cuda": 1 << 27}
-LOSS_CHUNK_TOKENS = 256  # at least, since each chunk reads the whole matrix
+LOSS_CHUNK_TOKENS = 256  # the fewest in a chunk of the loss, since each chunk reads the whole matrix
 
 
 def hidden_features(config: ModelConfig) -> int:
@@ -37,6 +35,12 @@ def final_norms(config: ModelConfig, layers: range) -> tuple[bool, bool]:
     return is_pre and config.encoder_layers - 1 in layers, is_pre and has_output and config.decoder_layers > 0
 
 
+def crossing(config: ModelConfig, cut: int) -> tuple[bool, bool]:
+    """Whether the source side and the target side cross a cut just before layer `cut`."""
+    last_reader = config.depth - 1 - (config.decoder_layers > 0)  # of the encoder's output
+    return config.encoder_layers > 0 and 0 < cut <= last_reader, config.encoder_layers < cut < config.depth
+
+
 def keys_seen(config: ModelConfig, length: float, causal: bool) -> float:
     """About how many each query of self-attention is multiplied with."""
     if config.window is None:
@@ -58,17 +62,6 @@ def position_roles(config: ModelConfig, layers: range) -> list[str]:
     if config.positions in ("sinusoidal", "learned"):
         return [role for role in vocabulary_roles(config, layers) if role != "output"]
     return [side for side, count in zip(("source", "target"), stack_sizes(config, layers), strict=True) if count]
-
-
-def flash_obstacle(config: ModelConfig) -> str | None:
-    """Why flash attention cannot serve this model, if it cannot."""
-    if config.attention_dropout:
-        return "it has no attention dropout"
-    if config.positions == "relative":
-        return "it takes no position bias"
-    if config.key_size != config.value_size or config.key_size % 8 or config.key_size > 256:
-        return "it needs d_k = d_v, a multiple of 8 up to 256"
-    return None
 
 
 def _matrix_sizes(config: ModelConfig) -> tuple[int, int]:

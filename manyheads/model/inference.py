@@ -3,9 +3,9 @@
 A pipeline's stages hand their work on here, with no engine. Every rank of a model gets the same results.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 import torch
@@ -14,7 +14,6 @@ from torch import Tensor
 from manyheads.data.examples import Sentences
 from manyheads.model.batch import Batch, Tokens
 from manyheads.model.cache import Cache
-from manyheads.model.layers import DecoderLayer
 from manyheads.model.loss import label_log_probabilities
 from manyheads.model.rows import Rows
 from manyheads.model.spans import SpanBuilder
@@ -76,13 +75,16 @@ class Decoding:
     @torch.no_grad()
     def __init__(self, inference: Inference, given: Sentences) -> None:
         self._inference, self._model = inference, inference.model
-        self._layers = cast(list[DecoderLayer], list(self._model.decoder.values()))
+        self._layers = list(self._model.decoder.values())
         self._sentences = count = len(given.lengths)
         self._cache = self._new_cache()
-        self._remembered: list[list[Tensor]] = [[] for _ in self._layers]
+        self._remembered: list[Sequence[Tensor]] = [[] for _ in self._layers]
         device, has_encoder = inference.grid.device, bool(self._model.config.encoder_layers)
         self._words = torch.zeros(count, dtype=torch.long, device=device)  # that each hypothesis has used up
-        tokens, spans = Tokens.of(given, device), inference.spans.plan(given.lengths[:, None])(0, 0, not has_encoder)
+        tokens, spans = (
+            Tokens.of(given, inference.grid.backend),
+            inference.spans.plan(given.lengths[:, None])(0, 0, not has_encoder),
+        )
         rows = Rows.of(given.lengths, np.arange(count), np.zeros(count, np.int64), device)
         if not has_encoder:
             self._cache.fill(rows)
@@ -93,7 +95,7 @@ class Decoding:
         memory = self._model.encode(tokens, spans, memory)
         if self._model.crossing(self._model.layers.stop)[0]:
             inference.grid.pipeline.send_on(memory)
-        self._remembered = [layer.cross_attention.remember(memory, rows) for layer in self._layers]
+        self._remembered = [layer(memory, rows, method="remember") for layer in self._layers]
 
     def keep(self, sentences: Tensor) -> None:
         """Go on with these sentences only."""
@@ -117,7 +119,7 @@ class Decoding:
 
     def _new_cache(self) -> Cache:
         spans = self._inference.spans
-        return Cache(self._sentences, spans.pattern, spans.device, spans.dtype)
+        return Cache(self._sentences, spans.pattern, spans.backend, spans.dtype)
 
     def _any_rank_goes_on(self, this_one: bool) -> bool:
         beat()
@@ -141,7 +143,7 @@ class Decoding:
         if "target" in model.roles:
             x = model.embed("target", tokens)
         for number, (layer, remembered) in enumerate(zip(self._layers, self._remembered, strict=True)):
-            x = layer.step(x, tokens, spans_of_layer(number), remembered)
+            x = layer(x, tokens, spans_of_layer(number), remembered, method="step")
         if model.crossing(model.layers.stop)[1]:
             self._inference.grid.pipeline.send_on(x)
         return x

@@ -5,18 +5,16 @@ hand. With smoothing e over V classes, a token's loss is `logsumexp(z) - (1 - e)
 z-loss, `c logsumexp(z)^2`.
 """
 
-import math
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from manyheads.model.compiling import compiled
-from manyheads.model.costs import LOSS_CHUNK_LOGITS, LOSS_CHUNK_TOKENS
+from manyheads.model.costs import LOSS_CHUNK_TOKENS
 from manyheads.parallel.grid import Group
 from manyheads.parallel.tensor import SplitVocabulary, fan_out, log_probabilities
 
-_LOG2_E = math.log2(math.e)
+_CHUNK_MULTIPLE = 64  # tokens: products are fastest on round sizes
 
 
 class Objective(NamedTuple):
@@ -39,58 +37,53 @@ def label_log_probabilities(vocabulary: SplitVocabulary, x: Tensor, labels: Tens
     return torch.cat([log_probabilities(vocabulary, part).gather(1, wanted)[:, 0] for part, wanted in chunks])
 
 
-def _softmax(
-    logits: Tensor, row: Tensor, is_here: Tensor, real: int, group: Group, objective: Objective, learn: bool
-) -> tuple[Tensor, Tensor]:
-    """What the loss needs to know of each token, and if `learn` the gradient of the logits, which it overwrites."""
-    z = logits.to(is_here.dtype)
-    label_logit = z.gather(1, row)
-    z[:, real:] = -torch.inf
-    peak = group.max_(z.amax(1, keepdim=True))
-    torch.add(peak * -_LOG2_E, z, alpha=_LOG2_E, out=z).exp2_()  # exp(z - peak), in half the time of `exp`
-    total = group.sum_(z.sum(1, keepdim=True))
-    normaliser = peak + total.log()
-    measures = torch.cat([normaliser, normaliser**2, label_logit * is_here, (label_logit == peak) * is_here], 1)
-    if not learn:
-        return measures, logits
-    z.mul_((1 + 2 * objective.z_loss * normaliser) / total)
-    return measures, z.scatter_add_(1, row, is_here * (objective.smoothing - 1)).to(logits.dtype)
+def _chunk_size(tokens: int, most: int) -> int:
+    """Of the fewest chunks of about `most` tokens or fewer, as even as can be."""
+    chunks = -(-tokens // max(most, LOSS_CHUNK_TOKENS))
+    return -(-tokens // (chunks * _CHUNK_MULTIPLE)) * _CHUNK_MULTIPLE
+
+
+def _over_the_group(normalisers: Tensor, peaks: Tensor, group: Group) -> tuple[Tensor, Tensor]:
+    """From those of this rank's classes to those of all."""
+    if group.size == 1:
+        return normalisers, peaks
+    peaks = group.max_(peaks)
+    return peaks + group.sum_((normalisers - peaks).exp()).log(), peaks
 
 
 class _FusedLoss(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, given: tuple) -> Tensor:
-        labels, objective, tally, vocabulary, learn = given
-        smoothing, z_loss = objective
-        group, real = vocabulary.group, vocabulary.real_rows
+        labels, (smoothing, z_loss), tally, vocabulary, learn = given
+        backend, group, real = vocabulary.backend, vocabulary.group, vocabulary.real_rows
         exact = torch.promote_types(x.dtype, torch.float32)
-        rows, here = vocabulary.locate(labels[:, None])
-        chunk = max(LOSS_CHUNK_LOGITS[x.device.type] // len(weight), LOSS_CHUNK_TOKENS)
-        chunks = -(-len(x) // chunk)
+        rows, here = vocabulary.locate(labels)
+        chunk = _chunk_size(len(x), backend.loss_chunk_logits // len(weight))
 
         # mean(z) is linear in x and in the matrix, so neither it nor its gradients need the logits.
         uniform = smoothing / vocabulary.size
         x_sum, weight_sum = x.sum(0, dtype=exact), weight[:real].sum(0, dtype=exact)
         grad_weight = weight.new_zeros(weight.shape if learn else 0, dtype=exact)
         grad_x, by_token = [], []
-        for part, row, is_here in zip(*(t.tensor_split(chunks) for t in (x, rows, here.to(exact))), strict=True):
-            measures, grad_z = compiled(_softmax)(part @ weight.T, row, is_here, real, group, objective, learn)
-            by_token.append(measures)
+        for part, row, own_label in zip(*(t.split(chunk) for t in (x, rows, rows.where(here, -1))), strict=True):
+            logits = backend.linear(part, weight)
+            normaliser, peak = _over_the_group(*backend.log_sum_exp(logits, real), group)
+            by_token.append(torch.stack([normaliser, peak, logits.gather(1, row[:, None])[:, 0].to(exact)]))
             if learn:
-                grad_x.append(grad_z @ weight)
-                if x.dtype == exact:
-                    grad_weight.addmm_(grad_z.T, part)
-                else:
-                    grad_weight += grad_z.T @ part
+                scale = 1 + 2 * z_loss * normaliser
+                grad_z = backend.softmax_gradient(logits, real, normaliser, scale, own_label, 1 - smoothing)
+                grad_x.append(backend.linear(grad_z, weight.T))
+                backend.add_outer_products_(grad_weight, grad_z, part)
         if learn:
             grad_weight[:real] -= uniform * x_sum
             ctx.save_for_backward(torch.cat(grad_x) - uniform * weight_sum, grad_weight)
         ctx.dtype = x.dtype
-        normalisers, squares, label_logits, right = torch.cat(by_token).sum(0)
-        tally += torch.stack([normalisers / group.size - label_logits, right])
-        credit = (1 - smoothing) * label_logits + uniform * x_sum.dot(weight_sum)
-        return normalisers + z_loss * squares - group.sum_(credit)
+        normalisers, peaks, label_logits = torch.cat(by_token, 1)
+        normaliser, label_logit = normalisers.sum(), label_logits.where(here, 0).sum()
+        tally += torch.stack([normaliser / group.size - label_logit, (here & (label_logits == peaks)).sum().to(exact)])
+        credit = (1 - smoothing) * label_logit + uniform * x_sum.dot(weight_sum)
+        return normaliser + z_loss * normalisers.dot(normalisers) - group.sum_(credit)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return *((saved * grad).to(ctx.dtype) for saved in ctx.saved_tensors), None
+        return *(saved.mul_(grad).to(ctx.dtype) for saved in ctx.saved_tensors), None

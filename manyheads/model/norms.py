@@ -3,19 +3,22 @@
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from manyheads.backends.generic import Backend
+from manyheads.config.schema import ModelConfig
 from manyheads.parallel.grid import Group
 from manyheads.parallel.parameters import ALONE, ONES, ZEROS, new_parameter
 from manyheads.parallel.tensor import fan_out
 
 
 class LayerNorm(nn.Module):
-    def __init__(self, size: int) -> None:
+    def __init__(self, size: int, backend: Backend) -> None:
         super().__init__()
+        self.backend = backend
         self.weight = new_parameter((size,), ONES)
         self.bias = new_parameter((size,), ZEROS)
 
     def forward(self, x: Tensor) -> Tensor:
-        return F.layer_norm(x, x.shape[-1:], self.weight, self.bias)
+        return self.backend.layer_norm(x, self.weight, self.bias)
 
 
 class RMSNorm(nn.Module):
@@ -30,4 +33,5 @@ class RMSNorm(nn.Module):
         return F.rms_norm(x, x.shape[-1:], fan_out(self.weight, self.group), eps=1e-6)
 
 
-NORMS = {"layer": LayerNorm, "rms": RMSNorm}
+def new_norm(config: ModelConfig, backend: Backend) -> nn.Module:
+    return LayerNorm(config.d_model, backend) if config.norm_type == "layer" else RMSNorm(config.d_model)

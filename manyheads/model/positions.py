@@ -5,9 +5,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from manyheads.backends.arrays import to_device
 from manyheads.config.schema import ModelConfig
 from manyheads.model.costs import RELATIVE_BUCKETS, RELATIVE_REACH
-from manyheads.model.devices import to_device
 from manyheads.parallel.grid import Group
 from manyheads.parallel.parameters import Init, new_parameter
 
@@ -33,7 +33,7 @@ class Sinusoids(nn.Module):
         self.register_buffer("table", torch.from_numpy(table).float(), persistent=False)
 
     def forward(self, places: Tensor) -> Tensor:
-        if self.table.device != places.device:  # ZeRO 3 moves parameters to the device, but not buffers
+        if self.table.device != places.device:  # it is made on the host, wherever the parameters are
             self.table = self.table.to(places.device)
         return F.embedding(places, self.table)
 
@@ -69,16 +69,6 @@ class WordPositions(nn.Module):
         """For whole sentences, packed: each token's word, from 0."""
         total = self.moves(side, ids).cumsum(0)
         return total - total[torch.arange(len(ids), device=ids.device) - places]
-
-
-def rotate(x: Tensor, sinusoids: Tensor) -> Tensor:
-    """Rotary positions: turn each pair of features of [tokens, heads, d_k] by its token's angle for that pair."""
-    sin, cos = sinusoids[:, None].unflatten(-1, (-1, 2)).unbind(-1)
-    pairs = x.unflatten(-1, (-1, 2))
-    if x.is_cpu and x.dtype == torch.float32 and not torch.compiler.is_compiling():  # in one pass, and not in seven
-        return torch.view_as_real(torch.view_as_complex(pairs.contiguous()) * torch.complex(cos, sin)).flatten(-2)
-    even, odd = pairs.unbind(-1)
-    return torch.stack([even * cos - odd * sin, even * sin + odd * cos], -1).flatten(-2).to(x.dtype)
 
 
 class RelativeBias(nn.Module):

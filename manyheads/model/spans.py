@@ -3,24 +3,21 @@
 Queries, keys and values are [tokens, heads, size].
 """
 
-import logging
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
-from typing import Any, Protocol, Self
+from typing import Protocol, Self
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from manyheads.backends.arrays import additive_mask, to_device
+from manyheads.backends.generic import Backend, Offsets
 from manyheads.config.schema import ModelConfig
-from manyheads.model.costs import flash_obstacle
-from manyheads.model.devices import additive_mask, to_device
-from manyheads.model.rows import SHORT_ROW, Rows, attend_in_short_rows, fill_rows
+from manyheads.model.rows import Rows, fill_rows
 from manyheads.model.sparse import Pattern, SparseSpans
-
-log = logging.getLogger(__name__)
 
 
 class Spans(Protocol):
@@ -33,24 +30,17 @@ class Spans(Protocol):
 
 
 @dataclass(frozen=True)
-class FlashSpans:
-    """For variable-length flash attention, which reads packed tokens as they are."""
+class PackedSpans:
+    """For a backend's kernel that reads packed tokens as they are, such as variable-length flash attention."""
 
-    query_bounds: Tensor  # int32 [sentences + 1]
-    key_bounds: Tensor
-    longest_query: int
-    longest_key: int
-    reach: tuple[int, int]  # back and ahead; -1 is all the way
+    backend: Backend
+    offsets: Offsets
 
     def ahead(self) -> Tensor:
-        raise NotImplementedError("flash attention takes no bias")
+        raise NotImplementedError("attention over packed tokens takes no bias")
 
     def attend(self, queries: Tensor, keys: Tensor, values: Tensor, dropout: float, bias: Tensor | None) -> Tensor:
-        from torch.nn.attention.varlen import varlen_attn
-
-        extent = (self.query_bounds, self.key_bounds, self.longest_query, self.longest_key)
-        output: Any = varlen_attn(queries, keys, values, *extent, window_size=self.reach)
-        return output
+        return self.backend.attend(queries, keys, values, self.offsets)
 
 
 @dataclass(frozen=True)
@@ -76,10 +66,7 @@ class PaddedSpans:
         return places - places[:, None]
 
     def attend(self, queries: Tensor, keys: Tensor, values: Tensor, dropout: float, bias: Tensor | None) -> Tensor:
-        mask = self.mask
-        if mask is not None and bias is None and not dropout and _suits_short_rows(mask):
-            return attend_in_short_rows(queries, keys, values, (self.queries, self.keys), mask)
-        spread = (self.queries.spread(queries), self.keys.spread(keys), self.keys.spread(values))
+        mask, spread = self.mask, (self.queries.spread(queries), self.keys.spread(keys), self.keys.spread(values))
         if bias is not None:
             hidden = torch.full_like(bias[:1], -torch.inf if self.causal else 0).triu(1)[None] if mask is None else mask
             mask = hidden + bias
@@ -88,22 +75,22 @@ class PaddedSpans:
 
 @dataclass(frozen=True)
 class SpanBuilder:
-    device: torch.device
+    backend: Backend
     dtype: torch.dtype
-    flash: bool = False
+    longest_packed: int = 0  # a batch with a longer sentence is padded
     pattern: Pattern | None = None  # of self-attention
 
     @classmethod
-    def best(cls, config: ModelConfig, device: torch.device, dtype: torch.dtype) -> Self:
-        torch.backends.cuda.enable_cudnn_sdp(False)  # it plans anew for each shape, and ours change at every call
-        if reason := device.type == "cuda" and _why_not_flash(config, device, dtype):
-            log.info("Using padded attention, not flash attention: %s", reason)
-        return cls(device, dtype, device.type == "cuda" and not reason, Pattern.of(config))
+    def best(cls, config: ModelConfig, backend: Backend, dtype: torch.dtype) -> Self:
+        return cls(backend, dtype, backend.longest_packed(config, dtype), Pattern.of(config))
 
     @property
-    def may_be_sparse(self) -> bool:
-        """Flash attention has a window of its own."""
-        return self.pattern is not None and not (self.flash and self.pattern.is_only_a_window)
+    def device(self) -> torch.device:
+        return self.backend.device
+
+    def needs_tiles(self, longest: int) -> bool:
+        """A kernel for packed tokens has a window of its own."""
+        return self.pattern is not None and not (longest <= self.longest_packed and self.pattern.is_only_a_window)
 
     def plan(self, lengths: np.ndarray) -> Callable[[int, int, bool], Spans]:
         """For lengths [sentences, sides], a function from (query side, key side, causal) to spans."""
@@ -120,26 +107,12 @@ class SpanBuilder:
 
         def between(query: int, key: int, causal: bool) -> Spans:
             pattern = self.pattern if query == key else None
-            if pattern and self.may_be_sparse and longest[key] > pattern.window + 1:
+            if pattern and self.needs_tiles(longest[key]) and longest[key] > pattern.window + 1:
                 return SparseSpans.of(pattern, lengths[:, key], causal, self.device, self.dtype)
-            if not self.flash:
+            if max(longest[query], longest[key]) > self.longest_packed:
                 return PaddedSpans.between(rows()[query], rows()[key], causal, self.dtype)
             reach = pattern.window if pattern else -1
             extent = (bounds()[query], bounds()[key], longest[query], longest[key])
-            return FlashSpans(*extent, (reach, 0 if causal else reach))
+            return PackedSpans(self.backend, Offsets(*extent, (reach, 0 if causal else reach)))
 
         return between
-
-
-def _suits_short_rows(mask: Tensor) -> bool:
-    """In 16 bits the kernel is the more exact, since its scores are fp32."""
-    is_eager_cpu = type(mask) is Tensor and mask.is_cpu and not torch.compiler.is_compiling()
-    return is_eager_cpu and mask.element_size() >= 4 and max(mask.shape[2:]) <= SHORT_ROW
-
-
-def _why_not_flash(config: ModelConfig, device: torch.device, dtype: torch.dtype) -> str | None:
-    if torch.cuda.get_device_capability(device) < (8, 0):
-        return "it needs an Ampere or later GPU"
-    if dtype == torch.float32:
-        return "it needs bf16 or fp16"
-    return flash_obstacle(config)

@@ -13,9 +13,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from manyheads.backends.arrays import additive_mask, to_device
+from manyheads.backends.noise import mix
 from manyheads.config.schema import ModelConfig
-from manyheads.model.devices import additive_mask, to_device
-from manyheads.model.noise import mix
 from manyheads.model.rows import aligned
 
 

@@ -8,21 +8,19 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import partial
 from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
 
+from manyheads.backends.generic import GENERIC, Backend
 from manyheads.config.schema import ModelConfig
 from manyheads.model.batch import Batch, Tokens
-from manyheads.model.compiling import compiled
-from manyheads.model.costs import final_norms, matrix_rows, position_roles, vocabulary_roles
-from manyheads.model.dropout import Place, dropout
-from manyheads.model.layers import DecoderLayer, EncoderLayer
+from manyheads.model.costs import crossing, final_norms, matrix_rows, position_roles, vocabulary_roles
+from manyheads.model.dropout import Dropout
+from manyheads.model.layers import DecoderLayer, EncoderLayer, Layer
 from manyheads.model.loss import summed_loss
-from manyheads.model.norms import NORMS
+from manyheads.model.norms import new_norm
 from manyheads.model.positions import WordPositions, new_positions
 from manyheads.model.spans import Spans
 from manyheads.parallel.grid import Group
@@ -48,27 +46,31 @@ class Transformer(nn.Module):
         vocab_size: int,
         group: Group = ALONE,
         layers: range | None = None,
-        recompute: bool = False,
-        compile_layers: bool = False,
+        backend: Backend = GENERIC,
     ) -> None:
         super().__init__()
         self.config, self.vocab_size, self.outputs = config, vocab_size, config.labels or vocab_size
-        self.recompute, self.compile_layers = recompute, compile_layers
-        self._places = {role: Place(role) for role in ("source", "target")}
+        self._dropouts = {role: Dropout(config.dropout, role, backend) for role in ("source", "target")}
         self.layers = layers = layers or range(config.depth)
         self.roles = vocabulary_roles(config, layers)
         seam = config.encoder_layers
         matrices = matrix_rows(config, vocab_size, layers).items()
-        self.embeddings = nn.ModuleDict({name: SplitVocabulary(rows, config.d_model, group) for name, rows in matrices})
+        self.embeddings = nn.ModuleDict(
+            {name: SplitVocabulary(rows, config.d_model, group, backend) for name, rows in matrices}
+        )
         sides = position_roles(config, layers)
         self.positions = nn.ModuleDict({side: new_positions(config, group, causal=side == "target") for side in sides})
         self.word_positions = WordPositions(config) if config.word_positions else None
-        self.encoder = nn.ModuleDict({str(n): EncoderLayer(config, group, f"encoder.{n}") for n in layers if n < seam})
+        self.encoder = nn.ModuleDict(
+            {str(n): EncoderLayer(config, group, backend, f"encoder.{n}") for n in layers if n < seam}
+        )
         decoder_numbers = [n - seam for n in layers if seam <= n < config.depth - 1]
-        self.decoder = nn.ModuleDict({str(n): DecoderLayer(config, group, f"decoder.{n}") for n in decoder_numbers})
+        self.decoder = nn.ModuleDict(
+            {str(n): DecoderLayer(config, group, backend, f"decoder.{n}") for n in decoder_numbers}
+        )
         # Pre-norm leaves each stack's output unnormalised.
         self.encoder_norm, self.decoder_norm = (
-            NORMS[config.norm_type](config.d_model) if is_here else None for is_here in final_norms(config, layers)
+            new_norm(config, backend) if is_here else None for is_here in final_norms(config, layers)
         )
 
     def forward(self, batch: Batch, carried: Tensor | None = None, read_out: Callable | None = None) -> Tensor:
@@ -83,10 +85,10 @@ class Transformer(nn.Module):
             x = self.embed("target", batch.target) if "target" in self.roles else x
             target = self.locate("target", batch.target, batch.decoder_spans.ahead)
             for layer in self.decoder.values():
-                x = self._run(layer, x, memory, target, batch)
+                x = layer(x, memory, target, batch)
         if "output" not in self.roles:
-            crossing = self.crossing(self.layers.stop)
-            return torch.cat([part for part, crosses in zip((memory, x), crossing, strict=True) if crosses])
+            parts = zip((memory, x), self.crossing(self.layers.stop), strict=True)
+            return torch.cat([part for part, crosses in parts if crosses])
         x = batch.pooling(memory) if batch.pooling else x
         if read_out:
             return self.project(read_out, x)
@@ -103,7 +105,7 @@ class Transformer(nn.Module):
         if counter := self.word_positions:
             numbers = counter.count(role, tokens.ids, tokens.positions) if tokens.words is None else tokens.words
             x = x + counter.sinusoids(numbers).to(x.dtype)
-        return dropout(x, self.config.dropout, tokens, self._places[role])
+        return self._dropouts[role](x, tokens)
 
     def locate(self, side: str, tokens: Tokens, ahead: Callable[[], Tensor]) -> Tokens:
         """The tokens with what this stage's self-attention needs to know of their positions."""
@@ -118,7 +120,7 @@ class Transformer(nn.Module):
         x = self.embed("source", source) if "source" in self.roles else cast(Tensor, x)
         source = self.locate("source", source, spans.ahead)
         for layer in self.encoder.values():
-            x = self._run(layer, x, source, spans)
+            x = layer(x, source, spans)
         return self.encoder_norm(x) if self.encoder_norm else x
 
     def project(self, use: Any, x: Tensor, *arguments: Any) -> Tensor:
@@ -129,15 +131,15 @@ class Transformer(nn.Module):
         )
 
     def crossing(self, cut: int) -> tuple[bool, bool]:
-        """Whether the source side and the target side cross a cut just before layer `cut`."""
-        config = self.config
-        last_reader = config.depth - 1 - (config.decoder_layers > 0)  # of the encoder's output
-        return config.encoder_layers > 0 and 0 < cut <= last_reader, config.encoder_layers < cut < config.depth
+        return crossing(self.config, cut)
 
     def carried_tokens(self, batch: Batch) -> list[int]:
         """The source and target tokens in what this stage is handed."""
         source, target = self.crossing(self.layers.start)
         return [len(batch.source.ids) * source, len(batch.target.ids) * target]
+
+    def carried_shape(self, batch: Batch) -> tuple[int, int]:
+        return sum(self.carried_tokens(batch)), self.config.d_model
 
     def _unpack(self, carried: Tensor | None, batch: Batch) -> tuple[Any, ...]:
         return (None, None) if carried is None else carried.split(self.carried_tokens(batch))
@@ -145,10 +147,5 @@ class Transformer(nn.Module):
     def vocabulary(self, role: str) -> SplitVocabulary:
         return cast(SplitVocabulary, self.embeddings[self.config.matrix_of(role)])
 
-    def _run(self, layer: nn.Module, *arguments: Any) -> Tensor:
-        if not torch.is_grad_enabled():
-            return layer(*arguments)
-        run = partial(compiled(type(layer).forward), layer) if self.compile_layers else layer
-        if self.recompute:
-            return checkpoint(run, *arguments, use_reentrant=False, preserve_rng_state=False)
-        return run(*arguments)
+    def blocks(self) -> list[Layer]:
+        return cast(list[Layer], [*self.encoder.values(), *self.decoder.values()])

@@ -1,9 +1,7 @@
 """One rank's part of a model under DeepSpeed: ZeRO, mixed precision and the pipeline schedule."""
 
-import io
 from collections import deque
-from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import nullcontext, redirect_stdout
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import repeat
 from typing import Any, NamedTuple
@@ -11,20 +9,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from manyheads.config.schema import Config, OptimizerConfig, Precision
-from manyheads.parallel.deepspeed_internals import (
-    InPlaceZero,
-    OptimizerState,
-    deepspeed,
-    mark_for_norm,
-    start_deepspeed,
-    sum_tied_gradients_with,
-)
-from manyheads.parallel.engine_settings import deepspeed_settings, works_in_place
+from manyheads.backends.generic import DTYPES
+from manyheads.config.schema import Config, Precision
+from manyheads.parallel.deepspeed.engines import start_engine
+from manyheads.parallel.deepspeed.settings import bucket_size, deepspeed_settings
+from manyheads.parallel.deepspeed.state import OptimizerState
 from manyheads.parallel.grid import Grid, Group, rank_table
 from manyheads.parallel.names import is_among
-from manyheads.parallel.parameters import Placement, placement_of
-from manyheads.parallel.precision import DTYPES
+from manyheads.parallel.parameters import ALONE, Placement, placement_of
 from manyheads.parallel.stopwatch import Stopwatch
 from manyheads.parallel.watchdog import beat
 
@@ -50,13 +42,18 @@ class Fragment:
 class _Stage(nn.Module):
     """Feeds the model its micro-batches. DeepSpeed runs a stage's forward passes in order, so a queue serves."""
 
-    def __init__(self, model: nn.Module, pipeline: Group, stopwatch: Stopwatch) -> None:
+    def __init__(self, model: Any, grid: Grid, dtype: torch.dtype, stopwatch: Stopwatch) -> None:
         super().__init__()
-        self.model, self.stopwatch = model, stopwatch
-        self.is_first, self.is_last = pipeline.rank == 0, pipeline.rank == pipeline.size - 1
+        self.model, self.stopwatch, self.blocks = model, stopwatch, model.blocks
+        self.is_first, self.is_last = grid.pipeline.rank == 0, grid.pipeline.rank == grid.pipeline.size - 1
+        self._device, self._dtype = grid.device, dtype
         self.queue: deque[Any] = deque()
         self.loss_factor = 1.0
         self.losses: list[Tensor] = []
+
+    def incoming(self) -> Tensor:
+        """Room for what the stage before hands on for the next micro-batch."""
+        return torch.empty(self.model.carried_shape(self.queue[0]), dtype=self._dtype, device=self._device)
 
     def forward(self, carried: Tensor) -> Tensor:
         beat()
@@ -72,8 +69,9 @@ class Engine:
     """Trains the model that `build` returns, called as `model(micro_batch, carried)`.
 
     The model returns its summed loss on the last stage, and on the others one float tensor, which is `carried` to
-    the next. `tied` names each parameter that several layers use, with the stages that hold a copy. Weights start
-    as zeros: fill `fragments()`, then call `state.update_working_copies()`.
+    the next and has its `carried_shape(micro_batch)`. Its `blocks()` are the modules that ZeRO 3 gathers whole.
+    `tied` names each parameter that several layers use, with the stages that hold a copy. Weights start as zeros:
+    fill `fragments()`, then call `state.update_working_copies()`.
     """
 
     def __init__(
@@ -84,61 +82,66 @@ class Engine:
         precision: Precision,
         grid: Grid,
     ) -> None:
-        self._grid, self._tied = grid, tied
-        self._tied_copies = {name for name, stages in tied.items() if grid.pipeline.rank != stages[0]}
-        self.stopwatch = Stopwatch(grid.device)
-        on_gpu = grid.device.type == "cuda"
-        settings = deepspeed_settings(config, precision, on_gpu)
-        start_deepspeed(grid)
-        with redirect_stdout(io.StringIO()):  # DeepSpeed prints its topology
-            self._engine = self._initialize(build, config, settings, DTYPES[precision])
-        in_place = works_in_place(config.parallel.zero, config.parallel.offload, precision == "fp32", on_gpu)
-        self._in_place = InPlaceZero(self._engine, grid.data) if in_place else None
-        self.state = OptimizerState(self._engine)
+        self._grid, self._tied, self._config, dtype = grid, tied, config, DTYPES[precision]
+        self.stopwatch = Stopwatch(grid.backend)
+        settings = deepspeed_settings(config, precision, grid.data.size)
+        self._engine, self._stage = start_engine(
+            lambda: _Stage(build(), grid, dtype, self.stopwatch), self._adam, settings, dtype, grid
+        )
+        self.model: nn.Module = self._stage.model
+        self.state = OptimizerState(self._engine.optimizer)
         self._engine.optimizer.step = self.stopwatch("optimizer")(self._engine.optimizer.step)
-        if grid.pipeline.size > 1:
-            self._tie()
 
-    def _initialize(self, build: Callable[[], nn.Module], config: Config, settings: dict, dtype: torch.dtype) -> Any:
-        grid, pipe = self._grid, deepspeed.runtime.pipe
-        topology = pipe.topology.PipeModelDataParallelTopology(grid.pipeline.size, grid.tensor.size, grid.data.size)
-        mpu = pipe.topology.PipelineParallelGrid(topology) if grid.pipeline.size == 1 else None
-        building: Any = nullcontext()
-        if mpu and config.parallel.zero == 3:  # each parameter is partitioned as soon as it is made
-            group = mpu.get_data_parallel_group()
-            building = deepspeed.zero.Init(
-                data_parallel_group=group, config_dict_or_path=settings, dtype=dtype, mpu=mpu
-            )
-        with building:
-            self.model = build()
-        module = self._stage = _Stage(self.model, grid.pipeline, self.stopwatch)
-        frozen = {name for name, _ in self.model.named_parameters() if is_among(name, config.train.freeze)}
-        for name in frozen:  # Adam never moves a weight whose gradients are all zero, and it is saved as any other
-            self.model.get_parameter(name).register_hook(torch.zeros_like)
-        adam = _adam(self._stage, () if mpu else self._tied, frozen, config.optimizer)
-        if not mpu:  # one layer a stage: the model has already been cut
-            layers = [self._stage if stage == grid.pipeline.rank else None for stage in range(grid.pipeline.size)]
-            module = pipe.PipelineModule(layers, topology=topology, partition_method="uniform", dynamic_shape=True)
-        for name, parameter in self.model.named_parameters():
-            mark_for_norm(parameter, placement_of(parameter).is_split, name in self._tied_copies)
-        return deepspeed.initialize(model=module, optimizer=adam, config=settings, mpu=mpu)[0]
+    def _adam(self, stage: Any) -> torch.optim.AdamW:
+        """Each parameter group is a bucket, and they come in the order that the backward pass fills them.
 
-    def _tie(self) -> None:
+        Weight decay is for matrices that learn. A tied one has a bucket to itself, so that every stage partitions
+        it alike.
+        """
+        config, tied = self._config, self._tied_groups()
+        most = bucket_size(config.model, config.parallel.tensor, config.parallel.zero)
+        groups: list[dict[str, Any]] = []
+        filling: dict[tuple, dict[str, Any]] = {}
+        for name, parameter in reversed(list(stage.model.named_parameters())):
+            if is_frozen := is_among(name, config.train.freeze):
+                parameter.register_hook(torch.zeros_like)  # Adam then never moves it, and it is saved as any other
+            placement = placement_of(parameter)
+            decay = config.optimizer.weight_decay if len(placement.shape) > 1 and not is_frozen else 0
+            kind = (decay, placement.is_split, name if name in tied else None)
+            group = filling.get(kind)
+            if not group or sum(member.numel() for member in (*group["params"], parameter)) > most:
+                group = filling[kind] = {"params": [], "weight_decay": decay}
+                group.update(is_copy=self._is_copy(name, parameter), tied=tied.get(name, ALONE))
+            groups = [other for other in groups if other is not group] + [group]
+            group["params"].append(parameter)
+        return torch.optim.AdamW(groups, betas=config.optimizer.betas, eps=config.optimizer.eps, fused=True)
+
+    def _tied_groups(self) -> dict[str, Group]:
+        """For each parameter that this stage shares with others, the ranks that hold the same shard of it."""
         grid = self._grid
         table = rank_table(grid.tensor.size, grid.pipeline.size, grid.data.size)
-        parameters = dict(self.model.named_parameters())
-        groups = {}
-        for name, stages in self._tied.items():
-            # The data ranks take part, so that ZeRO's later mean is over equal values and rounds alike on each
-            # stage. Otherwise the copies drift apart.
-            group = Group.among(table[stages].reshape(-1, grid.tensor.size).T.tolist() if stages[1:] else [])
-            if group.size > 1:
-                groups[parameters[name]] = group
-        sum_tied_gradients_with(
-            self._engine,
-            list(groups),
-            lambda parameter, gradient: groups[parameter].sum_(gradient).div_(grid.data.size),
-        )
+        groups = {
+            name: Group.among(table[stages].reshape(len(stages), -1).T.tolist(), grid.backend)
+            for name, stages in self._tied.items()
+            if len(stages) > 1
+        }
+        return {name: group for name, group in groups.items() if group.size > 1}
+
+    def _is_copy(self, name: str, parameter: nn.Parameter) -> bool:
+        """Whether an earlier stage or tensor rank holds the same values."""
+        is_tied_copy = name in self._tied and self._grid.pipeline.rank != self._tied[name][0]
+        return is_tied_copy or (self._grid.tensor.rank > 0 and not placement_of(parameter).is_split)
+
+    def warm_up(self, micro_batch: Any) -> None:
+        """Both passes through this stage alone, so that the stages compile side by side and not one after another."""
+        stage = self._stage
+        if stage.is_first and stage.is_last:
+            return
+        self._engine.optimizer.start_step(passes=2)  # so that no bucket fills
+        stage.queue = deque([micro_batch])
+        output = stage(stage.incoming().zero_().requires_grad_().clone())
+        output.backward(torch.zeros_like(output))
+        beat()
 
     def step(self, micro_batches: Sequence[Any], tokens: int, learning_rate: float) -> StepResult:
         """One update. `tokens` is the count that the loss is divided by, over all ranks."""
@@ -147,8 +150,7 @@ class Engine:
         engine.set_train_batch_size(shares)
         for group in engine.optimizer.param_groups:
             group["lr"] = learning_rate
-        if self._in_place:
-            self._in_place.clear_gradients()
+        engine.optimizer.start_step(len(micro_batches))
         stage.queue, stage.losses = deque(micro_batches), []
         stage.loss_factor = shares / tokens  # DeepSpeed takes the mean over micro-batches and data ranks
         nothing = torch.zeros((), device=grid.device)
@@ -168,30 +170,7 @@ class Engine:
                 continue
             placement = placement_of(parameter)
             (start, weights), *moments = (placement.clip(values, share[0]) for values in share[1])
-            is_copy = name in self._tied_copies or (self._grid.tensor.rank > 0 and not placement.is_split)
             if len(weights):
-                yield Fragment(name, placement, start, weights, [values for _, values in moments], is_copy)
-
-
-def _adam(stage: _Stage, tied: Collection[str], frozen: set[str], config: OptimizerConfig) -> torch.optim.AdamW:
-    """Weight decay is for matrices that learn.
-
-    A tied one has a group to itself, so that every stage partitions it alike.
-    """
-    groups: dict[str, list[nn.Parameter]] = {kind: [] for kind in ("decaying", "others", *tied)}
-    for name, parameter in stage.model.named_parameters():
-        decays = len(placement_of(parameter).shape) > 1 and name not in frozen
-        groups[name if name in tied else "decaying" if decays else "others"].append(parameter)
-    for number, members in enumerate(groups.values()):
-        if not members:  # each group's norm is a collective over all stages, so every stage needs every group
-            members.append(nn.Parameter(torch.zeros(1)))
-            stage.register_parameter(f"placeholder_{number}", members[0])
-    return torch.optim.AdamW(
-        [
-            {"params": members, "weight_decay": config.weight_decay * (kind not in ("others", *frozen))}
-            for kind, members in groups.items()
-        ],
-        betas=config.betas,
-        eps=config.eps,
-        fused=True,
-    )
+                yield Fragment(
+                    name, placement, start, weights, [values for _, values in moments], self._is_copy(name, parameter)
+                )

@@ -9,7 +9,7 @@ import math
 import zlib
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, TypeVar
 
 import numpy as np
 import torch
@@ -17,6 +17,8 @@ from torch import Tensor, nn
 
 from manyheads.parallel.grid import Group
 from manyheads.parallel.watchdog import beat
+
+Model = TypeVar("Model", bound=nn.Module)
 
 ALONE = Group()
 _CHUNK = 1 << 20
@@ -58,6 +60,18 @@ def new_parameter(shape: tuple[int, ...], init: Init, group: Group = ALONE, rows
 
 def placement_of(parameter: Tensor) -> Placement:
     return parameter.placement  # type: ignore[attr-defined]
+
+
+def build_on(device: torch.device, dtype: torch.dtype, build: Callable[[], Model]) -> Model:
+    """The model with its parameters as zeros, which never exist on another device or in another type."""
+    with torch.device("meta"):
+        model = build()
+    for module in model.modules():
+        for name, outline in list(module.named_parameters(recurse=False)):
+            parameter = nn.Parameter(torch.zeros(outline.shape, dtype=dtype, device=device))
+            vars(parameter).update(vars(outline))
+            module.register_parameter(name, parameter)
+    return model
 
 
 def fill(values: Tensor, start: int, read: Callable[[int, int], np.ndarray]) -> None:

@@ -1,28 +1,29 @@
 """Where a rank's time goes."""
 
-import time
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
-import torch
+from manyheads.backends.generic import Backend
 
 
 class Stopwatch:
-    """Adds up seconds by name. On a GPU they mean something only while `is_exact`, which costs a wait each time."""
+    """Adds up time by name, as the device saw it. Only reading it waits for the device."""
 
-    def __init__(self, device: torch.device) -> None:
-        self._device = device
-        self.is_exact = False
-        self.seconds: dict[str, float] = defaultdict(float)
+    def __init__(self, backend: Backend) -> None:
+        self._backend = backend
+        self._spans: dict[str, list[tuple[Any, Any]]] = defaultdict(list)
 
     @contextmanager
     def __call__(self, name: str) -> Iterator[None]:
-        start = self._now()
+        start = self._backend.now()
         yield
-        self.seconds[name] += self._now() - start
+        self._spans[name].append((start, self._backend.now()))
 
-    def _now(self) -> float:
-        if self.is_exact and self._device.type == "cuda":
-            torch.cuda.synchronize(self._device)
-        return time.perf_counter()
+    def seconds(self, name: str) -> float:
+        return sum(self._backend.seconds(*span) for span in self._spans[name])
+
+    def reset(self, *names: str) -> None:
+        for name in names:
+            self._spans[name].clear()

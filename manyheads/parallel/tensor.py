@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from manyheads.backends.generic import Backend
 from manyheads.parallel.grid import Group
 from manyheads.parallel.parameters import ZEROS, Init, new_parameter
 
@@ -50,30 +51,33 @@ class Matrix(nn.Module):
     is_transposed = False
     packed: Tensor | None = None
 
+    def __init__(self, group: Group, backend: Backend) -> None:
+        super().__init__()
+        self.group, self.backend = group, backend
+
     def pack(self) -> None:
-        """For decoding on a CPU. Each product would otherwise lay the matrix out anew, for only a few tokens."""
-        self.packed = torch.ops.mkldnn._reorder_linear_weight(
-            self.weight.T.contiguous() if self.is_transposed else self.weight
-        )
+        """For decoding, once the weight is loaded."""
+        self.packed = self.backend.pack(self._by_output())
 
     def times(self, x: Tensor, bias: Tensor | None = None) -> Tensor:
-        if self.packed is not None:
-            return torch.ops.mkldnn._linear_pointwise(x, self.packed, bias, "none", [], "")
-        return F.linear(x, self.weight.T if self.is_transposed else self.weight, bias)
+        return self.backend.linear(x, self._by_output() if self.packed is None else self.packed, bias)
+
+    def _by_output(self) -> Tensor:
+        return self.weight.T if self.is_transposed else self.weight
 
 
 class SplitOutputLinear(Matrix):
     """[tokens, inputs] -> [tokens, this rank's outputs]. The weight is [outputs, inputs]."""
 
-    def __init__(self, inputs: int, outputs: int, init: Init, group: Group, bias: bool = False) -> None:
-        super().__init__()
-        self.group = group
+    def __init__(
+        self, inputs: int, outputs: int, init: Init, group: Group, backend: Backend, bias: bool = False
+    ) -> None:
+        super().__init__(group, backend)
         self.weight = new_parameter((outputs, inputs), init, group)
         self.bias = new_parameter((outputs,), ZEROS, group) if bias else None
 
-    def forward(self, x: Tensor, activation: Callable[[Tensor], Tensor] = lambda y: y) -> Tensor:
-        """The activation is applied here so that it may work in place: ZeRO 3 forbids that on a module's output."""
-        return activation(self.times(fan_out(x, self.group), self.bias))
+    def forward(self, x: Tensor) -> Tensor:
+        return self.times(fan_out(x, self.group), self.bias)
 
 
 class SplitInputLinear(Matrix):
@@ -81,13 +85,16 @@ class SplitInputLinear(Matrix):
 
     is_transposed = True
 
-    def __init__(self, inputs: int, outputs: int, init: Init, group: Group, bias: bool = False) -> None:
-        super().__init__()
-        self.group = group
+    def __init__(
+        self, inputs: int, outputs: int, init: Init, group: Group, backend: Backend, bias: bool = False
+    ) -> None:
+        super().__init__(group, backend)
         self.weight = new_parameter((inputs, outputs), init, group)
         self.bias = new_parameter((outputs,), ZEROS) if bias else None
 
     def forward(self, x: Tensor) -> Tensor:
+        if self.group.size == 1:
+            return self.times(x, self.bias)
         y = sum_parts(self.times(x), self.group)
         return y if self.bias is None else y.add_(self.bias)
 
@@ -95,9 +102,9 @@ class SplitInputLinear(Matrix):
 class SplitVocabulary(Matrix):
     """A [vocabulary, d_model] matrix, cut into equal parts by padding it with rows that stay zero."""
 
-    def __init__(self, size: int, d_model: int, group: Group) -> None:
-        super().__init__()
-        self.size, self.group = size, group
+    def __init__(self, size: int, d_model: int, group: Group, backend: Backend) -> None:
+        super().__init__(group, backend)
+        self.size = size
         rows = -(-size // (group.size * _ROW_MULTIPLE)) * _ROW_MULTIPLE
         self.first_id = group.rank * rows
         self.real_rows = min(max(size - self.first_id, 0), rows)
@@ -116,13 +123,11 @@ class SplitVocabulary(Matrix):
 
 def look_up(vocabulary: SplitVocabulary, ids: Tensor) -> Tensor:
     """[tokens] -> [tokens, d_model]"""
-    weight = vocabulary.weight
-    # Where the rows' gradients can be added to one that is there, a CPU is spared a whole matrix of zeros.
-    sparse = weight.is_cpu and weight.dtype == torch.float32 and weight.grad is not None
+    weight, backend = vocabulary.weight, vocabulary.backend
     if vocabulary.group.size == 1:
-        return F.embedding(ids, weight, sparse=sparse)
+        return backend.look_up(weight, ids)
     rows, here = vocabulary.locate(ids)
-    return sum_parts(F.embedding(rows, weight, sparse=sparse) * here[:, None], vocabulary.group)
+    return sum_parts(backend.look_up(weight, rows) * here[:, None], vocabulary.group)
 
 
 def log_probabilities(vocabulary: SplitVocabulary, x: Tensor) -> Tensor:

@@ -11,6 +11,7 @@ from typing import Any
 
 import psutil
 
+from manyheads.backends.generic import GENERIC
 from manyheads.checkpoint.model_folder import ModelCard, ModelFolder
 from manyheads.checkpoint.progress import PROGRESS_FILE, Progress
 from manyheads.checkpoint.retention import RESUMABLE, prune
@@ -20,7 +21,7 @@ from manyheads.data.tokenizer import TOKENIZER_FILE
 from manyheads.errors import Damaged, Failure, UserError
 from manyheads.files import partial_folder, publish_folder
 from manyheads.lease import Lease
-from manyheads.parallel.deepspeed_internals import MOMENTS
+from manyheads.parallel.deepspeed.state import MOMENTS
 from manyheads.parallel.grid import Group
 from manyheads.parallel.watchdog import beat
 from manyheads.training.learner import Learner
@@ -36,7 +37,7 @@ class Checkpoints:
 
     def __init__(self, run: RunFolder, lease: Lease, learner: Learner) -> None:
         self._run, self._lease, self._learner = run, lease, learner
-        self._world = Group.among([learner.grid.world.members], "gloo")
+        self._world = Group.among([learner.grid.world.members], GENERIC, "gloo")
         self._writer = ThreadPoolExecutor(1, "checkpoint")
         self._saving: Future | None = None
 
@@ -83,7 +84,8 @@ class Checkpoints:
 
     def _with_counters(self, progress: Progress) -> Progress:
         state = self._learner.engine.state
-        return progress.model_copy(update={"adam_steps": state.adam_steps, "loss_scale": state.loss_scale}, deep=True)
+        counters = {"adam_steps": state.adam_steps, "loss_scale": state.loss_scale}
+        return progress.model_copy(update=counters | {"precision": self._learner.precision}, deep=True)
 
     def _state(self, copy: bool) -> _Pieces:
         """Without a copy, pieces leave the device one at a time, as they are written."""

@@ -5,10 +5,11 @@ from contextlib import contextmanager
 from functools import partial
 from typing import NamedTuple, cast
 
+from manyheads.backends.generic import DTYPES
 from manyheads.checkpoint.fine_tuning import taken_over
 from manyheads.checkpoint.model_folder import ModelFolder
 from manyheads.checkpoint.tensors import TensorReader
-from manyheads.config.schema import Config
+from manyheads.config.schema import Config, Precision
 from manyheads.data.manifest import Manifest
 from manyheads.data.order import Order
 from manyheads.data.prefetch import prefetch
@@ -16,17 +17,15 @@ from manyheads.data.stream import MicroBatch, training_steps
 from manyheads.data.tasks.sequences import word_marks
 from manyheads.data.tokenizer import TOKENIZER_FILE
 from manyheads.model.batch import Batch
-from manyheads.model.compiling import start_compiling
 from manyheads.model.costs import pipeline_stages
 from manyheads.model.inference import Inference
 from manyheads.model.loss import Objective
 from manyheads.model.spans import SpanBuilder
 from manyheads.model.transformer import Transformer, tied_parameters
-from manyheads.parallel.deepspeed_internals import MOMENTS
+from manyheads.parallel.deepspeed.state import MOMENTS
 from manyheads.parallel.engine import Engine, StepResult
 from manyheads.parallel.grid import Grid
 from manyheads.parallel.parameters import ALONE, fill, initial_values
-from manyheads.parallel.precision import DTYPES, choose_precision
 from manyheads.training.schedule import learning_rate
 
 
@@ -38,22 +37,25 @@ class Step(NamedTuple):
 
 
 class Learner:
-    def __init__(self, config: Config, grid: Grid) -> None:
+    def __init__(self, config: Config, grid: Grid, precision_so_far: Precision | None = None) -> None:
         self.grid, self.manifest = grid, Manifest.of(config.data_dir)
         self.config = config = config.with_labels(len(self.manifest.labels))
-        self.precision = choose_precision(config.train.precision, grid.device)
-        self._spans = SpanBuilder.best(config.model, grid.device, DTYPES[self.precision])
-        vocab_size, recompute = self.manifest.vocab_size, config.parallel.activation_checkpointing
+        self.precision = grid.backend.precision(config.train.precision, precision_so_far)
+        self._spans = SpanBuilder.best(config.model, grid.backend, DTYPES[self.precision])
+        vocab_size = self.manifest.vocab_size
         self.stages = pipeline_stages(config.model, vocab_size, grid.pipeline.size, config.parallel.cuts)
         if config.train.compile:
-            start_compiling(grid.device)
-        # ZeRO 3's hooks, the seeding of attention dropout and lists of tiles cannot be traced once for all.
-        # With those, only the loss and the masks compile.
-        whole_layers = config.parallel.zero < 3 and not (config.model.attention_dropout or self._spans.may_be_sparse)
-        layers = self.stages[grid.pipeline.rank]
-        build = partial(Transformer, config.model, vocab_size, grid.tensor, layers, recompute, whole_layers)
+            grid.backend.start_compiling()
+        build = partial(
+            Transformer, config.model, vocab_size, grid.tensor, self.stages[grid.pipeline.rank], grid.backend
+        )
         self.engine = Engine(build, tied_parameters(config.model, self.stages), config, self.precision, grid)
         self._model = cast(Transformer, self.engine.model)
+        for layer in self._model.blocks():
+            layer.recomputes = config.parallel.activation_checkpointing
+            # The seeding of attention dropout and lists of tiles cannot be traced once for all.
+            # With those, only the loss and the masks compile.
+            layer.compiles = not (config.model.attention_dropout or self._spans.needs_tiles(self.manifest.longest))
         if self._model.word_positions:
             self._model.word_positions.use(word_marks(config.data_dir / TOKENIZER_FILE, self.manifest.labels))
 

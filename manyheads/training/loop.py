@@ -8,13 +8,13 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from manyheads.backends.arrays import to_device
 from manyheads.checkpoint.progress import Progress
 from manyheads.checkpoint.run_folder import RunFolder
 from manyheads.config.schema import Config
 from manyheads.data.manifest import Manifest
 from manyheads.errors import Failure, Stopped, on_out_of_memory
 from manyheads.model.costs import parameter_count
-from manyheads.model.devices import to_device
 from manyheads.parallel.engine import StepResult
 from manyheads.parallel.grid import Grid
 from manyheads.training.checkpoints import Checkpoints, find_progress
@@ -51,7 +51,7 @@ def train(config: Config, grid: Grid, accelerator: Any) -> None:
         grid.world.from_first(claim)
         progress = find_progress(run, Manifest.of(config.data_dir).fingerprint, grid.world)
         with on_out_of_memory(_MODEL_ADVICE):
-            learner = Learner(config, grid)
+            learner = Learner(config, grid, progress.precision if progress.step else None)
         _announce(learner, progress)
         checkpoints = stack.enter_context(closing(Checkpoints(run, lease, learner)))
         validator = Validator(learner) if config.data.valid and config.train.validate_every else None
@@ -84,7 +84,7 @@ def _loop(
         by_layer = _is_due(number, train.layer_norms_every)
         is_logged = _is_due(number, train.log_every) or by_layer or number == train.steps
         with profiler.step(number):
-            step, result = monitor.update(steps, is_logged, by_layer)
+            step, result = monitor.update(steps, by_layer)
         agreed = _agree(learner, result, saved_at, checkpoints.has_failed)
         if agreed.save_failed:
             checkpoints.finish()

@@ -1,6 +1,5 @@
 """What is measured of a step for the logs. All ranks take part."""
 
-import resource
 import time
 from collections import defaultdict
 from collections.abc import Iterator
@@ -9,9 +8,9 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
+from manyheads.backends.generic import DTYPES
 from manyheads.model.costs import layer_flops
 from manyheads.parallel.engine import StepResult
-from manyheads.parallel.gpus import GPUS, gpu_kind
 from manyheads.training.learner import Learner, Step
 from manyheads.training.schedule import learning_rate
 
@@ -25,19 +24,17 @@ class Monitor:
         manifest, grid = learner.manifest, learner.grid
         source, target = manifest.source_tokens / manifest.examples, manifest.target_tokens / manifest.examples
         self._flops_a_token = 3 * sum(layer_flops(learner.config.model, manifest.vocab_size, source, target)) / target
-        self._peak_flops = sum(grid.world.gather(_peak_flops(grid.device)))
+        self._peak_flops = sum(grid.world.gather(grid.backend.peak_flops(DTYPES[learner.precision])))
         self._gradient_norms: dict[str, Tensor] = {}
         self._restart()
 
     def _restart(self) -> None:
         self._steps, self._tokens, self._since = 0, 0, time.monotonic()
-        self.stopwatch.seconds.clear()
+        self.stopwatch.reset("checkpoint", "validation")
 
-    def update(self, steps: Iterator[Step], is_logged: bool, by_layer: bool) -> tuple[Step, StepResult]:
+    def update(self, steps: Iterator[Step], by_layer: bool) -> tuple[Step, StepResult]:
         """Take the next step, and measure it."""
-        self.stopwatch.is_exact = is_logged
-        for name in ("data", "step", "forward", "optimizer"):
-            self.stopwatch.seconds[name] = 0
+        self.stopwatch.reset("data", "step", "forward", "optimizer")
         with self.stopwatch("data"):
             step = next(steps)
         with self.stopwatch("step"), self._watching_gradients(by_layer):
@@ -66,7 +63,7 @@ class Monitor:
     def _speed_metrics(self) -> dict[str, float]:
         grid, seconds = self._learner.grid, self.stopwatch.seconds
         speed = self._tokens / (time.monotonic() - self._since)
-        everyones = grid.world.gather((seconds["forward"], _peak_memory(grid.device)))
+        everyones = grid.world.gather((seconds("forward"), grid.backend.peak_memory()))
         forward, memory = torch.tensor(everyones).T.unflatten(1, (grid.pipeline.size, -1))
         lag = forward / forward.median(dim=1, keepdim=True).values  # stages differ by design: compare within each
         metrics = {
@@ -75,11 +72,11 @@ class Monitor:
             **({"speed/utilisation": speed * self._flops_a_token / self._peak_flops} if self._peak_flops else {}),
             "speed/slowest_rank": lag.argmax().item(),
             "speed/slowest_rank_lag": lag.max().item(),
-            "time/data": seconds["data"],
-            "time/compute": seconds["step"] - seconds["optimizer"],
-            "time/optimizer": seconds["optimizer"],
-            "time/checkpoint": seconds["checkpoint"] / self._steps,
-            "time/validation": seconds["validation"] / self._steps,
+            "time/data": seconds("data"),
+            "time/compute": seconds("step") - seconds("optimizer"),
+            "time/optimizer": seconds("optimizer"),
+            "time/checkpoint": seconds("checkpoint") / self._steps,
+            "time/validation": seconds("validation") / self._steps,
             **{f"memory/stage_{stage}": peak for stage, peak in enumerate(memory.amax(1).tolist())},
         }
         self._restart()
@@ -115,23 +112,3 @@ class Monitor:
             for tag, square in share.items():
                 totals[tag] += square
         return {tag: totals[tag] ** 0.5 for tag in sorted(totals)}
-
-
-def _peak_flops(device: torch.device) -> float:
-    """A known GPU's datasheet figure, or else 0; on a CPU, the speed of a large matrix product."""
-    if device.type == "cuda":
-        kind = gpu_kind(torch.cuda.get_device_name(device))
-        return GPUS[kind].teraflops * 1e12 if kind else 0
-    matrix, seconds = torch.ones(512, 512), []
-    for _ in range(5):
-        start = time.perf_counter()
-        matrix @ matrix
-        seconds.append(time.perf_counter() - start)
-    return 2 * 512**3 / min(seconds)
-
-
-def _peak_memory(device: torch.device) -> float:
-    """In GiB, since the process began: of tensors on a GPU, and resident on a CPU."""
-    if device.type == "cuda":
-        return torch.cuda.max_memory_allocated(device) / 2**30
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20

@@ -12,6 +12,7 @@ def try_largest_step(learner: Learner) -> None:
     whole, rest = divmod(min(train.micro_batch_tokens, train.batch_tokens, share), longest)
     lengths = [(length, length) for length in [longest] * whole + [rest] if length]
     batch = learner.batch(MicroBatch(stand_ins(learner.config.model, lengths), is_filler=True), 0)
+    learner.engine.warm_up(batch)
     # The first stage holds the activations of one micro-batch for each stage; a second pass meets old gradients.
     passes = min(-(-share // train.micro_batch_tokens), grid.pipeline.size + 1)
     learner.update(Step(1, [batch] * passes, 1, 0))

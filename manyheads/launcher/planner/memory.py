@@ -1,19 +1,18 @@
-"""The peak of tensors on a rank's device, by part. It follows what our layers save and what DeepSpeed allocates."""
+"""The peak of tensors on a rank's device, by part. It follows what our layers save and what ZeRO allocates."""
 
 from functools import cache
 from typing import NamedTuple
 
-from manyheads.config.schema import ModelConfig
+from manyheads.backends.gpus import CPU_LOSS_CHUNK_LOGITS, LOSS_CHUNK_LOGITS
 from manyheads.launcher.planner.workload import Choice, Workload
 from manyheads.model.costs import (
-    LOSS_CHUNK_LOGITS,
     LOSS_CHUNK_TOKENS,
     keys_seen,
     parameter_count,
     stack_sizes,
     vocabulary_roles,
 )
-from manyheads.parallel.engine_settings import bucket_size
+from manyheads.parallel.deepspeed.settings import bucket_size, zero_stage
 
 _PADDING = 1.15  # slots for each token, where attention needs rows
 
@@ -33,7 +32,8 @@ def saved_bytes(work: Workload, tensor: int) -> tuple[float, float]:
     source, target = (length / max(work.lengths) for length in work.lengths)
     # Outside CUDA, RMSNorm is not one kernel: it works in fp32 and keeps its input and its result.
     rms = size if work.on_gpu else 8
-    sublayer = model.d_model * ((rms if model.norm_type == "rms" else size) + size + (model.dropout > 0))
+    mask = (1 if work.on_gpu else 1 / 8) if model.dropout else 0
+    sublayer = model.d_model * ((rms if model.norm_type == "rms" else size) + size + mask)
     feed_forward = size * model.d_ff / tensor * {"relu": 1, "swiglu": 4, "geglu": 4}.get(model.activation, 2)
     keys, values = (model.heads * width / tensor for width in (model.key_size, model.value_size))
     padding = 1 if work.has_flash else _PADDING
@@ -58,25 +58,22 @@ def _stage_memory(work: Workload, choice: Choice, saved: tuple[float, float], st
     model, size = work.config.model, work.number_bytes
     count = rank_parameters(model, work.vocab_size, layers, choice.tensor)
     own = count / choice.data * (not (choice.offload and work.on_gpu))
-    bucket = bucket_size(model, choice.tensor)
+    zero = zero_stage(choice.zero, choice.data)
+    bucket = bucket_size(model, choice.tensor, choice.zero)
     vocabulary = work.vocab_size * model.d_model / choice.tensor * bool(vocabulary_roles(model, layers))
 
     activations = _activations(work, choice, saved, stage, layers, vocabulary)
-    weights: float = size * count
-    if work.works_in_place(choice):
-        return Memory(weights, 4 * count, 8 * own, activations)
-    if choice.zero == 3:  # a shard, and what is gathered or on its way
-        weights = size * (count / choice.data + vocabulary + bucket / 4 + _largest_matrix(model, choice.tensor))
-        gradients, scratch = 4 * own + 2 * 4 * bucket, 4 * min(own, 2 * bucket)
-    elif choice.zero == 2:
-        gradients, scratch = 4 * own * (2 if size == 4 else 1) + 4 * bucket, 4 * own
-    elif work.is_bf16 and not choice.offload:  # DeepSpeed's BF16_Optimizer: both formats, and a copy to reduce
-        gradients, scratch = 6 * count, 4 * min(count, 5e8)
+    if zero == 3:  # a shard; and what is gathered or on its way: the vocabulary, a layer, and those fetched ahead
+        layer = rank_parameters(model, work.vocab_size, range(model.depth - 2, model.depth - 1), choice.tensor)
+        weights = size * (count / choice.data + vocabulary + layer + bucket / 4)
+        return Memory(weights, 4 * own + 2 * 4 * bucket, 12 * own, max(activations, 4 * min(own, 2 * bucket)))
+    if zero == 2:  # a shard, and the buckets that are filling or on their way
+        gradients = 4 * own + 4 * min(2 * bucket + vocabulary, count)
     else:
-        gradients, scratch = 4 * count + 4 * bucket, 4 * own
+        gradients = 4 * count
         if work.passes(choice) == 1:  # the gradients appear only as the activations go
-            activations -= 4 * count
-    return Memory(weights, gradients, 12 * own, max(activations, scratch))
+            activations = max(activations - gradients, 2 * size * vocabulary)
+    return Memory(size * count, gradients, (8 if size == 4 else 12) * own, activations)  # fp32 needs no second copy
 
 
 def _activations(
@@ -94,10 +91,8 @@ def _activations(
     loss = 0.0
     if layers.stop == model.depth:
         rows = work.vocab_size / choice.tensor
-        chunk = min(tokens, max(LOSS_CHUNK_LOGITS["cuda" if work.on_gpu else "cpu"] / rows, LOSS_CHUNK_TOKENS))
-        loss = chunk * rows * 8 + 8 * vocabulary
+        chunk = min(
+            tokens, max((LOSS_CHUNK_LOGITS if work.on_gpu else CPU_LOSS_CHUNK_LOGITS) / rows, LOSS_CHUNK_TOKENS)
+        )
+        loss = chunk * rows * (8 if work.on_gpu else size) + (4 + size) * vocabulary
     return tokens * kept * in_flight + max(backward, loss)
-
-
-def _largest_matrix(model: ModelConfig, tensor: int) -> float:
-    return 2 * model.d_model * model.d_ff / tensor

@@ -3,7 +3,7 @@
 from typing import Any
 
 from manyheads.config.schema import Config
-from manyheads.launcher.planner.search import fewest_gpus, fitting_layouts, nothing_fits
+from manyheads.launcher.planner.search import fewest_gpus, fitting_layouts, nothing_fits, waste
 from manyheads.launcher.planner.workload import Hardware, Workload
 from manyheads.model.costs import parameter_count
 
@@ -21,6 +21,8 @@ def plan(config: Config, hardware: Hardware, gpus: int) -> dict[str, Any]:
             "traffic_gb": {kind: size / 1e9 for kind, size in speed.traffic.items()},
             "step_seconds": speed.step_seconds,
             "tokens_per_second": target_tokens / speed.step_seconds,
+            "utilisation": speed.utilisation,
+            "warning": waste(work, choice, speed),
             "gpu_hours": speed.step_seconds * config.train.steps * gpus / 3600,
             "overrides": choice.overrides(),
         }
@@ -43,14 +45,16 @@ def describe(plan: dict[str, Any]) -> str:
     if not plan["layouts"]:
         return f"{lines[0]}\n{nothing_fits(plan['gpus'], plan['fewest_gpus'])} (an estimate)."
     lines.append("All below are estimates, not measurements. Memory is GiB on the fullest GPU; traffic is GB a step.\n")
-    titles = "# tensor pipeline data zero weights gradients optimizer activations total bubble traffic s/step GPU-hours"
+    titles = (
+        "# tensor pipeline data zero weights gradients optimizer activations total bubble traffic s/step peak GPU-hours"
+    )
     rows = [titles.split()]
     for number, layout in enumerate(plan["layouts"][:_SHOWN], 1):
         rows.append(
             [str(value) for value in (number, *(layout[key] for key in ("tensor", "pipeline", "data", "zero")))]
             + [f"{size:.1f}" for size in layout["memory_gib"].values()]
             + [f"{layout['bubble']:.0%}", f"{sum(layout['traffic_gb'].values()):.1f}"]
-            + [f"{layout['step_seconds']:.3f}", f"{layout['gpu_hours']:,.0f}"]
+            + [f"{layout['step_seconds']:.3f}", f"{layout['utilisation']:.0%}", f"{layout['gpu_hours']:,.0f}"]
         )
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines += ["  ".join(map(str.rjust, row, widths)) for row in rows]
@@ -58,4 +62,6 @@ def describe(plan: dict[str, Any]) -> str:
     lines += [
         f"{number:>2}  {' '.join(layout['overrides'])}" for number, layout in enumerate(plan["layouts"][:_SHOWN], 1)
     ]
+    if warning := plan["layouts"][0]["warning"]:
+        lines += ["", warning]
     return "\n".join(lines)

@@ -16,6 +16,7 @@ from manyheads.model.costs import parameter_count
 log = logging.getLogger(__name__)
 
 MOST_GPUS = 8192
+_MOST_STARVED = 0.25
 _MICRO_BATCH_TOKENS = [2**power for power in range(15, 7, -1)]
 
 
@@ -88,6 +89,22 @@ def check_fits(config: Config, hardware: Hardware, data: int) -> None:
             f"this layout needs an estimated {needed / 2**30:.0f} GiB on a GPU, "
             f"and {hardware.usable_bytes / 2**30:.0f} are usable. {advice}. To submit it all the same, add --force"
         )
+    if warning := waste(work, choice, step_speed(work, choice, hardware)):
+        log.warning("%s", warning)
+
+
+def waste(work: Workload, choice: Choice, speed: Speed) -> str | None:
+    """A warning, if a pass is too small to keep its GPU busy."""
+    if speed.starved < _MOST_STARVED:
+        return None
+    is_whole_share = work.passes(choice) == 1
+    advice = (
+        "Use fewer GPUs, or raise train.batch_tokens" if is_whole_share else "Raise train.micro_batch_tokens if it fits"
+    )
+    return (
+        f"This wastes the GPUs: with {work.pass_tokens(choice):,.0f} tokens a pass, each waits an estimated "
+        f"{speed.starved:.0%} of the pass for the host to launch its kernels. {advice}."
+    )
 
 
 def nothing_fits(gpus: int, fewest: int | None) -> str:

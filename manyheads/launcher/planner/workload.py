@@ -5,13 +5,12 @@ from dataclasses import dataclass
 from functools import cache
 from typing import NamedTuple, Self
 
+from manyheads.backends.gpus import GPUS, Gpu, flash_obstacle, gpu_kind
 from manyheads.config.schema import Config, ModelConfig
 from manyheads.config.tasks import TASKS
 from manyheads.data.manifest import MANIFEST_FILE, Manifest
 from manyheads.errors import UserError
-from manyheads.model.costs import flash_obstacle, pipeline_stages
-from manyheads.parallel.engine_settings import works_in_place
-from manyheads.parallel.gpus import GPUS, Gpu, gpu_kind
+from manyheads.model.costs import pipeline_stages
 
 _NEWS_SENTENCE, _LABELS = 28, 100  # tokens and labels, assumed until the data is prepared
 _RESERVED_GIB, _USABLE = 2, 0.92  # CUDA's context and NCCL's buffers; then the allocator's fragments
@@ -50,7 +49,7 @@ class Workload:
     config: Config
     manifest: Manifest | None
     number_bytes: int
-    is_bf16: bool
+    has_flash: bool  # or on a CPU, our kernel for packed tokens
     on_gpu: bool
 
     @classmethod
@@ -58,9 +57,9 @@ class Workload:
         manifest = Manifest.of(config.data_dir) if (config.data_dir / MANIFEST_FILE).exists() else None
         labels = manifest.labels if manifest else config.data.labels or range(_LABELS * TASKS[config.task].has_labels)
         config, precision = config.with_labels(len(labels)), config.train.precision
-        if precision == "auto":
-            precision = "fp32" if gpu is None else "bf16" if gpu.has_bf16 else "fp16"
-        return cls(config, manifest, 4 if precision == "fp32" else 2, precision == "bf16", gpu is not None)
+        is_fp32, model = precision == "fp32" or (precision == "auto" and gpu is None), config.model
+        has_flash = not (flash_obstacle(model) or model.global_tokens or model.random_blocks or (gpu and is_fp32))
+        return cls(config, manifest, 4 if is_fp32 else 2, has_flash, gpu is not None)
 
     @property
     def vocab_size(self) -> int:
@@ -74,18 +73,6 @@ class Workload:
         if not self.config.model.encoder_layers:
             return 0, self.config.data.max_length
         return _NEWS_SENTENCE, _NEWS_SENTENCE
-
-    @property
-    def has_flash(self) -> bool:
-        model = self.config.model
-        return (
-            self.on_gpu
-            and self.number_bytes == 2
-            and not (flash_obstacle(model) or model.global_tokens or model.random_blocks)
-        )
-
-    def works_in_place(self, choice: "Choice") -> bool:
-        return works_in_place(choice.zero, choice.offload, self.number_bytes == 4, self.on_gpu)
 
     def passes(self, choice: "Choice") -> int:
         """Of each data rank, in a step."""

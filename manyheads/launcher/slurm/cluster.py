@@ -6,10 +6,10 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
+from manyheads.backends.gpus import gpu_kind
 from manyheads.config.parsing import read_yaml, validate
 from manyheads.config.section import Section
 from manyheads.launcher.planner.workload import Hardware
-from manyheads.parallel.gpus import gpu_kind
 
 Line = Annotated[str, Field(pattern=r"^[^\x00-\x1f\x7f]+$")]  # an #SBATCH line cannot hold a line break
 TimeLimit = Annotated[str, Field(pattern=r"^(\d+-)?\d+(:\d+){0,2}$")]

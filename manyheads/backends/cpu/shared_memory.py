@@ -6,7 +6,6 @@ gloo sends every byte through a socket, on the cores that the ranks compute with
 import mmap
 import os
 import socket
-from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, Self
@@ -15,22 +14,24 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from manyheads.backends.exchange import Exchange, Wait, done
+
 _SLOT_BYTES = 4 << 20  # all the slots stay in the cache
 _MOST_RANKS = 4  # each reads the slot of every other
 
 
-class Slots:
+class SharedMemory(Exchange):
     """Each rank writes to its own slot, and reads all. Two sets take turns, so one wait serves each exchange."""
 
-    def __init__(self, memory: mmap.mmap, handle: Any) -> None:
-        self._handle, self._rank = handle, dist.get_rank(handle)
+    def __init__(self, handle: Any, memory: mmap.mmap) -> None:
+        super().__init__(handle)
         self._sets = list(torch.frombuffer(memory, dtype=torch.uint8).view(2, -1, _SLOT_BYTES))
 
     @classmethod
     def among(cls, handle: Any) -> Self | None:
         """For all the ranks of a gloo group, or for none. The memory has no name, so a kill leaves nothing behind."""
         ranks = dist.get_world_size(handle)
-        if ranks > _MOST_RANKS or not hasattr(os, "memfd_create"):
+        if ranks > _MOST_RANKS or dist.get_backend(handle) != "gloo" or not hasattr(os, "memfd_create"):
             return None
         size, memory = 2 * ranks * _SLOT_BYTES, None
         with os.fdopen(os.memfd_create(name := f"manyheads-{os.urandom(8).hex()}"), "r+b") as own:
@@ -43,29 +44,44 @@ class Slots:
                     with path.open("r+b") as first:
                         memory = mmap.mmap(first.fileno(), size)
             is_shared = all(_gather(memory is not None, handle))
-        return cls(memory, handle) if memory and is_shared else None
+        return cls(handle, memory) if memory and is_shared else None
 
     def sum_(self, tensor: Tensor) -> None:
         """Every rank adds in the same order, and so gets the same bits."""
         for part in tensor.view(-1).split(_SLOT_BYTES // tensor.element_size()):
-            first, second, *others = self._exchange(part)
-            torch.add(first, second, out=part)
-            for other in others:
+            slots = self._slots(part.dtype, len(part))
+            slots[self.rank].copy_(part)
+            dist.barrier(self.handle)
+            torch.add(slots[0], slots[1], out=part)
+            for other in slots[2:]:
                 part += other
 
-    def fill_(self, shares: Sequence[Tensor]) -> None:
-        """Of equal flat tensors, one for each rank, fill the others' with theirs."""
-        for parts in zip(*(share.split(_SLOT_BYTES // share.element_size()) for share in shares), strict=True):
-            for rank, values in enumerate(self._exchange(parts[self._rank])):
-                if rank != self._rank:
-                    parts[rank].copy_(values)
+    def reduce_scatter_(self, flat: Tensor) -> Wait:
+        for shards in flat.view(self.size, -1).split(_SLOT_BYTES // flat.element_size() // self.size, dim=1):
+            slots = self._slots(flat.dtype, shards.numel()).unflatten(1, shards.shape)  # [sender, receiver, values]
+            for other in self._others:
+                slots[self.rank, other].copy_(shards[other])
+            dist.barrier(self.handle)
+            for other in self._others:
+                shards[self.rank].add_(slots[other, self.rank])
+        return done
 
-    def _exchange(self, values: Tensor) -> Tensor:
+    def all_gather_(self, flat: Tensor) -> Wait:
+        for shards in flat.view(self.size, -1).split(_SLOT_BYTES // flat.element_size(), dim=1):
+            slots = self._slots(flat.dtype, shards.shape[1])
+            slots[self.rank].copy_(shards[self.rank])
+            dist.barrier(self.handle)
+            for other in self._others:
+                shards[other].copy_(slots[other])
+        return done
+
+    @property
+    def _others(self) -> list[int]:
+        return [rank for rank in range(self.size) if rank != self.rank]
+
+    def _slots(self, dtype: torch.dtype, length: int) -> Tensor:
         self._sets.reverse()
-        slots = self._sets[0].view(values.dtype)[:, : len(values)]
-        slots[self._rank].copy_(values)
-        dist.barrier(self._handle)
-        return slots
+        return self._sets[0].view(dtype)[:, :length]
 
 
 def _gather(value: Any, handle: Any) -> list[Any]:

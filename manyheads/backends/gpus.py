@@ -1,6 +1,11 @@
-"""Datasheet figures of common GPUs, for estimates and for utilisation."""
+"""What is known of GPUs without one, and without torch: for the CUDA backend and for the planner."""
 
 from typing import NamedTuple
+
+from manyheads.config.schema import ModelConfig
+
+# Logits in a chunk of the loss: on a GPU enough to fill it, and on a CPU few enough for its cache.
+LOSS_CHUNK_LOGITS, CPU_LOSS_CHUNK_LOGITS = 1 << 27, 1 << 21
 
 
 class Gpu(NamedTuple):
@@ -25,3 +30,14 @@ GPUS = {
 def gpu_kind(name: str) -> str | None:
     """From a device's or a SLURM resource's name, such as `NVIDIA A100-SXM4-40GB`."""
     return next((kind for kind in GPUS if all(part in name.lower() for part in kind.split("-"))), None)
+
+
+def flash_obstacle(config: ModelConfig) -> str | None:
+    """Why flash attention cannot serve this model, if it cannot."""
+    if config.attention_dropout:
+        return "it has no attention dropout"
+    if config.positions == "relative":
+        return "it takes no position bias"
+    if config.key_size != config.value_size or config.key_size % 8 or config.key_size > 256:
+        return "it needs d_k = d_v, a multiple of 8 up to 256"
+    return None

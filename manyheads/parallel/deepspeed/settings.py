@@ -4,19 +4,21 @@ from typing import Any
 
 from manyheads.config.schema import Config, ModelConfig, Precision
 
-
-def bucket_size(model: ModelConfig, tensor: int) -> int:
-    """Elements that are reduced at once: a few layers'. DeepSpeed's default is 5e8, whatever the model."""
-    return min(max(16 * model.d_model * model.d_ff // tensor, 1 << 22), 1 << 27)
+FEWEST_IN_A_BUCKET = 1 << 22  # a smaller exchange is mostly latency
 
 
-def works_in_place(zero: int, offload: bool, is_fp32: bool, on_gpu: bool) -> bool:
-    """Whether `InPlaceZero` takes the place of DeepSpeed's buckets."""
-    return is_fp32 and zero == 1 and not (on_gpu or offload)
+def bucket_size(model: ModelConfig, tensor: int, zero: int) -> int:
+    """Elements that are reduced at once: a layer's, or under ZeRO 3 a few. DeepSpeed's default is 5e8."""
+    return min(max((16 if zero == 3 else 4) * model.d_model * model.d_ff // tensor, FEWEST_IN_A_BUCKET), 1 << 27)
 
 
-def deepspeed_settings(config: Config, precision: Precision, on_gpu: bool) -> dict[str, Any]:
-    parallel, bucket = config.parallel, bucket_size(config.model, config.parallel.tensor)
+def zero_stage(asked: int, data_ranks: int) -> int:
+    """One data rank has no weights to gather, and stage 3 would wait for the device at each of them."""
+    return asked if data_ranks > 1 else min(asked, 2)
+
+
+def deepspeed_settings(config: Config, precision: Precision, data_ranks: int) -> dict[str, Any]:
+    parallel, bucket = config.parallel, bucket_size(config.model, config.parallel.tensor, config.parallel.zero)
     return {
         # Placeholders: micro-batches are sized in tokens, and their count is set at each step.
         "train_micro_batch_size_per_gpu": 1,
@@ -27,17 +29,16 @@ def deepspeed_settings(config: Config, precision: Precision, on_gpu: bool) -> di
         "data_types": {"grad_accum_dtype": "fp32"},
         "communication_data_type": "fp32",
         "zero_optimization": {
-            "stage": parallel.zero,
-            "reduce_scatter": parallel.zero == 3,  # in stages 1 and 2 it is the same all-reduce, with more copies
-            "overlap_comm": on_gpu and parallel.pipeline == 1,  # on a second stream, beside the backward pass
-            "contiguous_gradients": not works_in_place(parallel.zero, parallel.offload, precision == "fp32", on_gpu),
+            "stage": zero_stage(parallel.zero, data_ranks),
+            "overlap_comm": True,  # on a second stream, beside the backward pass
+            "memory_efficient_linear": False,  # it patches torch for the whole process; `zero3.py` has our way
             "reduce_bucket_size": bucket,
             "stage3_prefetch_bucket_size": bucket // 4,
             "stage3_max_live_parameters": bucket,
             "stage3_max_reuse_distance": 0,
             "stage3_param_persistence_threshold": config.model.d_model,  # norms and biases
             "sub_group_size": bucket,
-            **({"offload_optimizer": {"device": "cpu"}} if parallel.offload else {}),
+            **({"offload_optimizer": {"device": "cpu", "pin_memory": True}} if parallel.offload else {}),
         },
         "zero_force_ds_cpu_optimizer": False,  # DeepSpeed's own Adam needs a compiler
         "pipeline": {"pipe_partitioned": False, "grad_partitioned": False},

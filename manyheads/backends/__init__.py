@@ -1,0 +1,1 @@
+"""All that differs by device. `generic.Backend` is the interface, and `choice` picks the one for this machine."""

@@ -1,0 +1,67 @@
+"""Which devices this machine has, and the backend for them. Nothing here imports torch until it is asked."""
+
+import os
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import get_context
+from typing import TYPE_CHECKING
+
+from manyheads.errors import UserError
+
+if TYPE_CHECKING:
+    import torch
+
+    from manyheads.backends.generic import Backend
+
+
+def choose_backend(device: "str | torch.device | None" = None, local_rank: int = 0) -> "Backend":
+    """By default on this rank's GPU, if there are any. A process that has called this cannot fork one that uses it."""
+    import torch
+
+    from manyheads.backends.cpu.fused import fastest_cpu_backend
+    from manyheads.backends.cuda import CudaBackend, SharedGpuBackend
+    from manyheads.backends.generic import Backend
+
+    if (named := os.environ.get("MANYHEADS_BACKEND", "")) not in ("", "generic"):
+        raise UserError(f"MANYHEADS_BACKEND={named} must be generic, or not set")
+    if device is None and working_gpu_count() < gpu_count():
+        raise UserError(
+            f"this machine has GPUs, but torch {torch.__version__} cannot use them: is the driver too old for it? "
+            "To run on the CPU, set CUDA_VISIBLE_DEVICES to nothing"
+        )
+    device = torch.device(device or (f"cuda:{0 if _sharing() else local_rank}" if gpu_count() else "cpu"))
+    if named or device.type not in ("cpu", "cuda"):
+        return Backend(device)
+    return fastest_cpu_backend() if device.type == "cpu" else (SharedGpuBackend if _sharing() else CudaBackend)(device)
+
+
+def gpu_count() -> int:
+    """Or the count of ranks that are to share the first."""
+    import torch
+
+    return torch.cuda.device_count() and (_sharing() or torch.cuda.device_count())
+
+
+def working_gpu_count() -> int:
+    import torch
+
+    return gpu_count() if torch.cuda.is_available() else 0
+
+
+def first_gpu() -> tuple[str, float]:
+    """Its name and GiB, asked in another process so that this one holds no CUDA context."""
+    with ProcessPoolExecutor(1, get_context("spawn")) as pool:
+        return pool.submit(_first_gpu).result()
+
+
+def _first_gpu() -> tuple[str, float]:
+    import torch
+
+    properties = torch.cuda.get_device_properties(0)
+    return properties.name, properties.total_memory / 2**30
+
+
+def _sharing() -> int:
+    ranks = os.environ.get("MANYHEADS_SHARE_GPU") or "0"
+    if not ranks.isdecimal():
+        raise UserError(f"MANYHEADS_SHARE_GPU={ranks} must be a count of ranks, such as 2")
+    return int(ranks)

@@ -1,0 +1,59 @@
+"""Builds `kernels.cpp` for this CPU, once, into the cache, and calls its functions."""
+
+import ctypes
+import hashlib
+import logging
+import os
+import subprocess
+import tempfile
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from manyheads.data.download import cache_folder
+
+log = logging.getLogger(__name__)
+
+SUFFIXES = {torch.float32: "fp32", torch.bfloat16: "bf16"}
+_FLAGS = ["-std=c++17", "-O3", "-march=native", "-fno-math-errno", "-fopenmp", "-shared", "-fPIC"]
+
+
+@cache
+def load_library() -> ctypes.CDLL | None:
+    compiler, source = [os.environ.get("CXX", "g++"), *_FLAGS], Path(__file__).with_name("kernels.cpp")
+    try:
+        # The compiler's macros name its version and this CPU's instructions: unlike nodes may share the cache.
+        macros = subprocess.run([*compiler, "-dM", "-E", "-xc++", os.devnull], capture_output=True, check=True).stdout
+        key = hashlib.sha256(b"\n".join([*sorted(macros.splitlines()), *map(str.encode, _FLAGS)]))
+        key.update(b"".join(path.read_bytes() for path in (source, source.with_name("vectors.h"))))
+        built = cache_folder() / "kernels" / f"{key.hexdigest()[:16]}.so"
+        if not built.exists():
+            built.parent.mkdir(parents=True, exist_ok=True)
+            with tempfile.TemporaryDirectory(dir=built.parent) as scratch:  # other ranks may be building it too
+                subprocess.run([*compiler, source, "-o", f"{scratch}/new.so"], capture_output=True, check=True)
+                Path(scratch, "new.so").replace(built)
+        return ctypes.CDLL(str(built))
+    except (OSError, subprocess.CalledProcessError) as error:
+        reason = error if isinstance(error, OSError) else f"{compiler[0]} failed"
+        log.info("Running without the fused CPU kernels, which need g++ and a cache to write to: %s", reason)
+        return None
+
+
+def call(kernel: str, first: Tensor, *others: Tensor | int | float | None) -> None:
+    """The kernel for the type of `first`. It gets a tensor's address, an int as a long and a float as a float."""
+    _function(f"{kernel}_{SUFFIXES[first.dtype]}")(*map(_as_c, (first, *others)))
+
+
+@cache
+def _function(name: str) -> Any:
+    library: Any = load_library()
+    return ctypes.CFUNCTYPE(None).in_dll(library, name)
+
+
+def _as_c(value: Tensor | int | float | None) -> Any:
+    if isinstance(value, int | float):
+        return ctypes.c_long(value) if isinstance(value, int) else ctypes.c_float(value)
+    return ctypes.c_void_p(None if value is None else value.data_ptr())

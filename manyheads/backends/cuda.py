@@ -1,0 +1,119 @@
+"""NVIDIA GPUs: flash attention, compiled layers and NCCL."""
+
+import logging
+import os
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from manyheads.backends.exchange import Exchange, Wait, done
+from manyheads.backends.generic import Backend, Offsets
+from manyheads.backends.gpus import GPUS, flash_obstacle, gpu_kind
+from manyheads.config.schema import ModelConfig, Precision
+from manyheads.errors import UserError
+
+log = logging.getLogger(__name__)
+
+
+class CudaBackend(Backend):
+    collectives = "nccl"
+
+    def start_rank(self) -> None:
+        torch.cuda.set_device(self.device)
+
+    def precision(self, asked: str, so_far: Precision | None = None) -> Precision:
+        if asked == "bf16" and self._fastest_precision(so_far) != "bf16":
+            raise UserError(f"{torch.cuda.get_device_name(self.device)} has no bf16: set the precision to fp16")
+        return super().precision(asked, so_far)
+
+    def _fastest_precision(self, so_far: Precision | None) -> Precision:
+        return "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
+
+    def longest_packed(self, model: ModelConfig, dtype: torch.dtype) -> int:
+        torch.backends.cuda.enable_cudnn_sdp(False)  # it plans anew for each shape, and ours change at every call
+        if torch.cuda.get_device_capability(self.device) < (8, 0):
+            obstacle: str | None = "it needs an Ampere or later GPU"
+        else:
+            obstacle = "it needs bf16 or fp16" if dtype == torch.float32 else flash_obstacle(model)
+        if obstacle:
+            log.info("Using padded attention, not flash attention: %s", obstacle)
+        return 0 if obstacle else model.max_positions
+
+    def attend(self, queries: Tensor, keys: Tensor, values: Tensor, offsets: Offsets) -> Tensor:
+        from torch.nn.attention.varlen import varlen_attn
+
+        extent = (offsets.queries, offsets.keys, offsets.longest_query, offsets.longest_key)
+        output: Any = varlen_attn(queries, keys, values, *extent, window_size=offsets.reach)
+        return output
+
+    def seed_attention_dropout(self, seed: int) -> None:
+        torch.cuda.manual_seed(seed)
+
+    def start_compiling(self, compiler: Any = "inductor") -> None:
+        try:
+            torch.compile(lambda x: (x + 1).relu(), backend=compiler)(torch.zeros(8, device=self.device))
+        except Exception as error:  # no C compiler, no Python headers, or a GPU too old for Triton
+            log.info("The layers run eagerly, because nothing can be compiled here (%s)", type(error).__name__)
+            return
+        log.info("Compiling the layers, which slows the first steps; train.compile=false turns that off")
+        from torch._inductor import config as inductor
+
+        self.compiler = compiler
+        torch._dynamo.config.suppress_errors = True  # what fails to compile runs eagerly, with a warning
+        torch._dynamo.config.specialize_float = True  # rates and scales are constants
+        torch.fx.experimental._config.use_duck_shape = False  # two sizes that are equal once need not stay so
+        inductor.triton.mix_order_reduction = False  # it guards on the count of tokens, and so compiles layers again
+
+    def now(self) -> Any:
+        event = torch.cuda.Event(enable_timing=True)
+        event.record()
+        return event
+
+    def seconds(self, start: Any, stop: Any) -> float:
+        stop.synchronize()
+        return start.elapsed_time(stop) / 1e3
+
+    def synchronize(self) -> None:
+        torch.cuda.synchronize(self.device)
+
+    def peak_flops(self, dtype: torch.dtype) -> float:
+        kind = gpu_kind(torch.cuda.get_device_name(self.device))
+        return GPUS[kind].teraflops * 1e12 if kind else 0
+
+    def peak_memory(self) -> float:
+        return torch.cuda.max_memory_allocated(self.device) / 2**30
+
+
+class SharedGpuBackend(CudaBackend):
+    """Several ranks on one GPU, to try a layout where there is no second. NCCL refuses that, so they use gloo."""
+
+    collectives = "gloo"
+
+    def start_rank(self) -> None:
+        os.environ["LOCAL_RANK"] = "0"  # DeepSpeed and accelerate take the GPU's number from it
+        super().start_rank()
+
+    def exchange(self, handle: Any) -> Exchange:
+        return _ThroughHost(handle)
+
+
+class _ThroughHost(Exchange):
+    """gloo sums and broadcasts a GPU's tensors by itself, and does the rest for the host's only."""
+
+    def send(self, tensor: Tensor, peer: int) -> None:
+        super().send(tensor.cpu(), peer)
+
+    def receive_(self, tensor: Tensor, peer: int) -> None:
+        super().receive_(received := torch.empty_like(tensor, device="cpu"), peer)
+        tensor.copy_(received)
+
+    def reduce_scatter_(self, flat: Tensor) -> Wait:
+        super().reduce_scatter_(copy := flat.cpu())()
+        self.shard(flat).copy_(self.shard(copy))
+        return done
+
+    def all_gather_(self, flat: Tensor) -> Wait:
+        super().all_gather_(copy := flat.cpu())()
+        flat.copy_(copy)
+        return done

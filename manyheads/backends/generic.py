@@ -1,0 +1,202 @@
+"""The backend in plain torch, which runs on any device. Each of the others overrides what it can do faster."""
+
+import resource
+import time
+from collections.abc import Callable
+from functools import cache
+from typing import Any, NamedTuple, cast
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from manyheads.backends.arrays import to_device
+from manyheads.backends.exchange import Exchange
+from manyheads.backends.gpus import LOSS_CHUNK_LOGITS
+from manyheads.backends.noise import Noise, Place, hashed_mask, threshold_and_scale, token_keys
+from manyheads.config.schema import ModelConfig, Precision
+from manyheads.errors import UserError
+
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+GATES: dict[str, Callable[[Tensor], Tensor]] = {"swiglu": F.silu, "geglu": lambda x: F.gelu(x, approximate="tanh")}
+
+
+class Offsets(NamedTuple):
+    """Where sentences start among packed tokens (`cu_seqlens`), and how far a query sees within its own."""
+
+    queries: Tensor  # int32 [sentences + 1]
+    keys: Tensor
+    longest_query: int
+    longest_key: int
+    reach: tuple[int, int]  # back and ahead; -1 is all the way
+
+
+class Backend:
+    collectives = "gloo"  # torch.distributed's name for the library that joins the ranks
+    loss_chunk_logits = LOSS_CHUNK_LOGITS
+    compiler: Any = None  # of torch.compile, once `start_compiling` has found that it works
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self.on_host = device.type == "cpu"
+
+    def start_rank(self) -> None:
+        """Make this process a rank on this device, before it meets the others."""
+
+    def exchange(self, handle: Any) -> Exchange:
+        """For a process group. Every member must call this."""
+        return Exchange(handle)
+
+    # Precision
+
+    def precision(self, asked: str, so_far: Precision | None = None) -> Precision:
+        """Settle `auto`. `so_far` is what a run that resumes has trained in."""
+        if asked != "auto" and asked not in DTYPES:
+            raise UserError(f"the precision must be auto, fp32, bf16 or fp16, not {asked!r}")
+        return self._fastest_precision(so_far) if asked == "auto" else cast(Precision, asked)
+
+    def _fastest_precision(self, so_far: Precision | None) -> Precision:
+        return "fp32"
+
+    # Attention
+
+    def longest_packed(self, model: ModelConfig, dtype: torch.dtype) -> int:
+        """The longest sentence that `attend` takes. The model pads a batch with a longer one into rows."""
+        return 0
+
+    def attend(self, queries: Tensor, keys: Tensor, values: Tensor, offsets: Offsets) -> Tensor:
+        """Over packed tokens, [tokens, heads, size]."""
+        raise NotImplementedError("plain torch attends over rows only")
+
+    def attend_in_rows(self, queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor) -> Tensor:
+        """For decoding: over [rows, heads, width, size], with a mask to add to the scores. It has no gradient."""
+        return F.scaled_dot_product_attention(queries, keys, values, mask)
+
+    def seed_attention_dropout(self, seed: int) -> None:
+        torch.manual_seed(seed)
+
+    # Products
+
+    def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        """[tokens, inputs] and [outputs, inputs] -> [tokens, outputs]"""
+        return F.linear(x, weight, bias)
+
+    def add_outer_products_(self, total: Tensor, left: Tensor, right: Tensor) -> None:
+        """Add `left.T @ right`, a sum over tokens, to `total`, which may be of a wider type. It has no gradient."""
+        total += left.T @ right
+
+    def pack(self, weight: Tensor) -> Tensor:
+        """A weight that will not change again, laid out as `linear` is fastest with it."""
+        return weight
+
+    def look_up(self, weight: Tensor, ids: Tensor) -> Tensor:
+        return F.embedding(ids, weight)
+
+    # Dropout
+
+    def noise(self, seed: int, step: int, offset: int, tokens: int) -> Noise:
+        return Noise(seed, step, offset, to_device(token_keys(seed, step, offset, tokens), self.device))
+
+    def dropout(self, x: Tensor, rate: float, noise: Noise, place: Place, add_to: Tensor | None = None) -> Tensor:
+        """[tokens, features] -> the same, plus `add_to` if given."""
+        threshold, scale = threshold_and_scale(rate)
+        return self._masked(x, self._mask(x, noise, place, threshold), scale, add_to)
+
+    def _mask(self, x: Tensor, noise: Noise, place: Place, threshold: int) -> Tensor:
+        return self.compiled(hashed_mask)(place.key, noise.keys, x.shape[1], threshold)
+
+    def _masked(self, x: Tensor, keep: Tensor, scale: float, add_to: Tensor | None) -> Tensor:
+        return x * keep * scale if add_to is None else torch.addcmul(add_to, x, keep, value=scale)
+
+    # Element-wise work
+
+    def layer_norm(self, x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+        return F.layer_norm(x, x.shape[-1:], weight, bias)
+
+    def gated(self, x: Tensor, kind: str) -> Tensor:
+        """[tokens, 2 d_ff] -> [tokens, d_ff]. Each unit's gate and value are neighbours."""
+        gates, values = x.unflatten(-1, (-1, 2)).movedim(-1, 0).contiguous()
+        return GATES[kind](gates) * values
+
+    def rotate(self, x: Tensor, sinusoids: Tensor) -> Tensor:
+        """Rotary positions: turn each pair of features of [tokens, heads, d_k] by its token's angle for that pair."""
+        sin, cos = sinusoids[:, None].unflatten(-1, (-1, 2)).unbind(-1)
+        even, odd = x.unflatten(-1, (-1, 2)).unbind(-1)
+        return torch.stack([even * cos - odd * sin, even * sin + odd * cos], -1).flatten(-2).to(x.dtype)
+
+    def log_sum_exp(self, logits: Tensor, classes: int) -> tuple[Tensor, Tensor]:
+        """Of each row's first `classes` logits, in at least fp32; and the largest of them."""
+        return self.compiled(_log_sum_exp)(logits, classes)
+
+    def softmax_gradient(
+        self, logits: Tensor, classes: int, normalisers: Tensor, scales: Tensor, labels: Tensor, pull: float
+    ) -> Tensor:
+        """`scale * exp(logit - normaliser)`, less `pull` at each row's label. It may overwrite the logits."""
+        return self.compiled(_softmax_gradient)(logits, classes, normalisers, scales, labels, pull)
+
+    # Compiling
+
+    def start_compiling(self) -> None:
+        """Have `compiled` compile from now on, if that pays on this device."""
+
+    def compiled(self, function: Callable) -> Callable:
+        if self.compiler is None or torch.compiler.is_compiling():
+            return function
+        return _compile(function, self.compiler)
+
+    # Measuring
+
+    def now(self) -> Any:
+        """A mark in the device's queue of work, made without waiting for it."""
+        return time.perf_counter()
+
+    def seconds(self, start: Any, stop: Any) -> float:
+        """Between two marks. This waits for the device to reach the second."""
+        return stop - start
+
+    def synchronize(self) -> None:
+        """Wait for the device to finish its queue."""
+        if not self.on_host:
+            torch.accelerator.synchronize(self.device)
+
+    def peak_flops(self, dtype: torch.dtype) -> float:
+        """What `speed/utilisation` is a share of: here, the speed of a large matrix product. 0 if it is not known."""
+        matrix, seconds = torch.ones(512, 512, dtype=dtype, device=self.device), []
+        for _ in range(5):
+            start = self.now()
+            self.linear(matrix, matrix)
+            self.synchronize()
+            seconds.append(self.seconds(start, self.now()))
+        return 2 * 512**3 / min(seconds)
+
+    def peak_memory(self) -> float:
+        """In GiB, since the process began."""
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
+
+
+GENERIC = Backend(torch.device("cpu"))
+
+
+@cache
+def _compile(function: Callable, compiler: Any) -> Callable:
+    return torch.compile(function, backend=compiler, dynamic=True)
+
+
+def _without_padding(logits: Tensor, classes: int) -> tuple[Tensor, Tensor]:
+    """Comparisons with the columns' numbers fuse into one kernel, where a slice or a scatter would write fp32 out."""
+    columns = torch.arange(logits.shape[1], device=logits.device)
+    return logits.to(torch.promote_types(logits.dtype, torch.float32)).where(columns < classes, -torch.inf), columns
+
+
+def _log_sum_exp(logits: Tensor, classes: int) -> tuple[Tensor, Tensor]:
+    z, _ = _without_padding(logits, classes)
+    return z.logsumexp(1), z.amax(1)
+
+
+def _softmax_gradient(
+    logits: Tensor, classes: int, normalisers: Tensor, scales: Tensor, labels: Tensor, pull: float
+) -> Tensor:
+    z, columns = _without_padding(logits, classes)
+    z.sub_(normalisers[:, None]).exp_().mul_(scales[:, None])
+    return torch.where(columns == labels[:, None], z - pull, z).to(logits.dtype)

@@ -1,0 +1,72 @@
+"""Random bits that depend on their coordinates and nothing else.
+
+A dropout mask follows from (seed, step, place in the model, token's offset in the step). So every layout draws the
+same masks, a recomputed layer draws them again, and there is no random state to save.
+"""
+
+import hashlib
+from dataclasses import dataclass
+from typing import TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+Integers = TypeVar("Integers", np.ndarray, Tensor)
+
+LEVELS = 1 << 16  # each element of a mask draws 16 bits
+
+
+@dataclass(frozen=True)
+class Noise:
+    """The coordinates of a micro-batch's tokens."""
+
+    seed: int
+    step: int
+    offset: int  # tokens before these in the step's whole batch
+    keys: Tensor | None = None  # [tokens]: a hash of the seed, the step and each one's offset
+
+
+class Place:
+    """Where in the model a mask is drawn. Its key is a tensor, so that one compiled graph serves every layer."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.key = torch.from_numpy(np.array(noise_key(name) % (1 << 32)))
+
+
+def noise_key(*parts: object) -> int:
+    return int.from_bytes(hashlib.blake2b(" ".join(map(str, parts)).encode(), digest_size=7).digest())
+
+
+def threshold_and_scale(rate: float) -> tuple[int, float]:
+    """An element is kept if its bits reach the threshold, and is then multiplied by the scale."""
+    threshold = min(round(rate * LEVELS), LEVELS - 1)
+    return threshold, LEVELS / (LEVELS - threshold)
+
+
+def token_keys(seed: int, step: int, offset: int, count: int) -> np.ndarray:
+    high, low = divmod(noise_key(seed, step), 1 << 28)
+    return mix(mix(np.arange(offset, offset + count) + low) + high)
+
+
+def hashed_mask(place_key: Tensor, token_keys: Tensor, features: int, threshold: int) -> Tensor:
+    """[tokens, features], from a hash of each element's coordinates. A compiler fuses it into what uses it."""
+    columns = mix(torch.arange(1, features + 1, device=token_keys.device))
+    return mix(mix(token_keys + place_key)[:, None] ^ columns) % LEVELS >= threshold
+
+
+def skip_ahead_mask(noise: Noise, place: Place, tokens: int, features: int, threshold: int) -> Tensor:
+    """[tokens, features], from a generator that jumps to the first token's place in its stream."""
+    words = -(-features // 4)
+    generator = np.random.PCG64(noise_key(noise.seed, noise.step, place.name)).advance(noise.offset * words)
+    return torch.from_numpy(generator.random_raw((tokens, words)).view(np.uint16)[:, :features] >= threshold)
+
+
+def mix(x: Integers) -> Integers:
+    """A 32-bit hash in int64, where no product overflows."""
+    for _ in range(2):
+        x = x & 0xFFFFFFFF
+        x = (x ^ (x >> 16)) * 0x45D9F3B
+    x = x & 0xFFFFFFFF
+    return x ^ (x >> 16)

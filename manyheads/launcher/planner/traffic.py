@@ -1,0 +1,49 @@
+"""The bytes that a rank sends in a step. A test holds them to what the engine's collectives carry."""
+
+from typing import NamedTuple
+
+from manyheads.launcher.planner.memory import rank_parameters
+from manyheads.launcher.planner.workload import Choice, Workload
+from manyheads.model.costs import crossing, matrix_rows, stack_sizes, vocabulary_roles
+from manyheads.parallel.deepspeed.settings import zero_stage
+
+
+class Traffic(NamedTuple):
+    tensor: float
+    pipeline: float
+    gradients: float  # reduce-scattered over the data ranks in fp32, and summed between stages that share a matrix
+    weights: float  # gathered from the data ranks, in the working type
+
+
+def stage_traffic(work: Workload, choice: Choice, layers: range) -> Traffic:
+    """Round a ring of n ranks, a reduce-scatter or a gather sends (n - 1) / n of a tensor. An all-reduce is both."""
+    model, size, passes = work.config.model, work.number_bytes, work.passes(choice)
+    tokens = passes * work.pass_tokens(choice) / max(work.lengths)
+    source, target = (tokens * length * model.d_model * size for length in work.lengths)  # a side's states
+
+    (encoders, decoders), roles = stack_sizes(model, layers), vocabulary_roles(model, layers)
+    sublayers = 2 * encoders * source + (3 if model.encoder_layers else 2) * decoders * target
+    reduced = sublayers * (2 + choice.activation_checkpointing) + decoders * source
+    reduced += sum(source if role == "source" else target for role in roles)
+    handed = sum(
+        side
+        for cut in (layers.start, layers.stop)
+        for side, crosses in zip((source, target), crossing(model, cut), strict=True)
+        if crosses
+    )
+
+    count, others = rank_parameters(model, work.vocab_size, layers, choice.tensor), 1 - 1 / choice.data
+    matrices = {
+        name: rows * model.d_model / choice.tensor for name, rows in matrix_rows(model, work.vocab_size, layers).items()
+    }
+    zero = zero_stage(choice.zero, choice.data)
+    gradients = 4 * count * others * (1 if zero == 1 else passes)
+    for name, elements in matrices.items():
+        holders = sum(name in matrix_rows(model, work.vocab_size, stage) for stage in work.stages(choice))
+        gradients += 2 * 4 * elements / choice.data * (1 - 1 / holders)
+    gathered: float = count
+    if zero == 3:  # for each use of a parameter, in each direction
+        gathered = (
+            2 * passes * (count - sum(matrices.values()) + sum(matrices[model.matrix_of(role)] for role in roles))
+        )
+    return Traffic(2 * reduced * (1 - 1 / choice.tensor), handed, gradients, size * gathered * others)

@@ -1,0 +1,116 @@
+"""ZeRO 1 and 2 in every precision, with one bucket for each of the optimizer's parameter groups.
+
+DeepSpeed flattens each group, partitions it and keeps its fp32 copy and the loss scale. Its own reduction is replaced:
+it all-reduces, after the backward pass under ZeRO 1 and with a wait for the device under ZeRO 2.
+"""
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from manyheads.parallel.buckets import Bucket, Reducer, ShardedBucket
+from manyheads.parallel.deepspeed.library import deepspeed
+from manyheads.parallel.grid import Grid
+
+_NORM_RUN = 4096  # values summed at a time: one fp32 sum over millions of squares loses the small ones
+
+
+class BucketedZero(deepspeed.runtime.zero.stage_1_and_2.DeepSpeedZeroOptimizer):
+    """Each group says whether another rank has its gradient too (`is_copy`), and which stages share it (`tied`)."""
+
+    def __init__(self, grid: Grid, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options)
+        self._grid, self.partitions = grid, self.single_partition_of_fp32_groups
+        self._shards = [grid.data.shard(flat) for flat in self.bit16_groups_flat]
+        self.param_buffer_of_bit16_for_cpu_offload_groups = self.temp_grad_buffer_for_gpu_offload = None
+        buckets = []
+        for parameters, flat, master, shard in zip(
+            self.bit16_groups, self.bit16_groups_flat, self.partitions, self._shards, strict=True
+        ):
+            if (master.dtype, master.device) == (shard.dtype, shard.device):
+                master.data = shard  # fp32 needs no second copy
+            if self.partition_gradients:
+                master.grad = torch.zeros_like(master) if master.grad is None else master.grad
+                buckets.append(ShardedBucket(parameters, flat, grid.data, master.grad))
+            else:
+                buckets.append(Bucket(parameters, flat, grid.data))
+        self._link_all_hp_params()
+        self._reducer = Reducer(buckets)
+
+    def _not_needed(self) -> None:
+        """These serve DeepSpeed's reduction, and their work grows with the count of ranks."""
+
+    create_gradient_handling_hooks = _not_needed
+    initialize_gradient_partitioning_data_structures = reset_partition_gradient_structures = _not_needed
+
+    def start_step(self, passes: int) -> None:
+        self._reducer.start_step(passes)
+
+    def overlapping_partition_gradients_reduce_epilogue(self) -> None:
+        self._reducer.flush()
+
+    def reduce_gradients(self, pipeline_parallel: bool = False) -> None:
+        self._reducer.flush()
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        """After a step. The parameters have none: the buckets took them."""
+        if not self.cpu_offload:  # or the host's pinned memory would be made again
+            for master in self.partitions:
+                master.grad = None
+
+    @torch.no_grad()
+    def step(self, closure: None = None) -> None:
+        grid, groups = self._grid, self.optimizer.param_groups
+        for master, bucket, group in zip(self.partitions, self._reducer.buckets, groups, strict=True):
+            gradient = group["tied"].sum_(bucket.reduced())
+            if gradient.device == master.device:
+                master.grad = gradient
+            else:
+                master.grad.copy_(gradient, non_blocking=True)
+        if self.cpu_offload:
+            grid.backend.synchronize()
+
+        # A copy is multiplied by zero, and not left out, so that an overflow in it is still seen.
+        squares = sum(_square_norm(group["params"][0].grad) * (0 if group["is_copy"] else 1) for group in groups)
+        divisor = self.loss_scale * grid.data.size
+        self._global_grad_norm = norm = math.sqrt(grid.world.sum_(squares.to(grid.device)).item()) / divisor
+        self.overflow = not math.isfinite(norm)
+        self._update_scale(self.overflow)
+        if self.overflow:
+            return
+        divisor *= max((norm + 1e-6) / self.clip_grad, 1) if self.clip_grad else 1
+        if divisor != 1:
+            torch._foreach_mul_([master.grad for master in self.partitions], 1 / divisor)
+        self.optimizer.step()
+        self.update_working_copies()
+
+    @torch.no_grad()
+    def update_working_copies(self) -> None:
+        waits = []
+        for flat, master, shard in zip(self.bit16_groups_flat, self.partitions, self._shards, strict=True):
+            if shard.data_ptr() != master.data_ptr():
+                shard.copy_(master, non_blocking=True)
+            waits.append(self._grid.data.all_gather_(flat))
+        for wait in waits:
+            wait()
+        if self.cpu_offload:  # the host's weights may be written next, and are still being read
+            self._grid.backend.synchronize()
+
+    def locate(self, parameter: Any) -> tuple[int, Tensor, slice] | None:
+        if (mapping := parameter._hp_mapping) is None:
+            return None
+        start, size = mapping.hp_fragment_address.start, mapping.hp_fragment_address.numel
+        return mapping.lp_fragment_address.start, self.partitions[mapping.param_group_index], slice(start, start + size)
+
+    @contextmanager
+    def outside_training(self) -> Iterator[None]:
+        yield
+
+
+def _square_norm(flat: Tensor) -> Any:
+    whole = len(flat) - len(flat) % _NORM_RUN
+    return flat[:whole].view(-1, _NORM_RUN).norm(dim=1).square().sum() + flat[whole:].square().sum()
