@@ -4,12 +4,15 @@ from pathlib import Path
 
 # One thread: a pool of them would not survive the forks that start commands and ranks.
 os.environ["OMP_NUM_THREADS"] = "1"
-if not os.environ.get("MANYHEADS_TEST_GPU"):
+GPU = os.environ.get("MANYHEADS_TEST_GPU")  # real or pretend
+if GPU == "pretend":
+    importlib.import_module("support.pretend_gpu").install()
+if GPU != "real":
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
 os.environ["no_proxy"] = ",".join(filter(None, [os.environ.get("no_proxy"), "127.0.0.1"]))
 
-import pytest
-from hypothesis import settings
+import pytest  # noqa: E402
+from hypothesis import settings  # noqa: E402
 
 pytest.register_assert_rewrite("harness")
 

@@ -164,6 +164,15 @@ def test_a_common_tokens_gradient_adds_up_in_fp32():
     assert weight.grad[:, 0].tolist() == [0, 1024, 1]
 
 
+@pytest.mark.parametrize("backend", [GENERIC, CpuBackend(), FUSED], ids=["generic", "eager", "fused"])
+def test_a_norms_gradient_adds_up_in_fp32(backend):
+    bias = torch.zeros(8, dtype=torch.bfloat16, requires_grad=True)
+    backend.layer_norm(torch.randn(2048, 8).bfloat16(), torch.ones_like(bias), bias).backward(
+        torch.ones(2048, 8).bfloat16()
+    )
+    assert bias.grad.tolist() == [2048] * 8
+
+
 @pytest.mark.parametrize("options", [{}, LARGE_OPTIONS], ids=["paper", "large"])
 def test_a_model_on_the_kernels_has_the_papers_loss_and_gradients(options):
     (model, weights), pairs = random_model(backend=FUSED, **options), random_pairs(30, longest=30)
@@ -214,7 +223,7 @@ def test_auto_is_bf16_where_the_cpu_has_it(monkeypatch, flags, expected):
 def test_a_run_that_auto_began_in_fp32_stays_in_it(small, unbroken):
     """Format 1 did not record the precision."""
     run = Path("runs/small")
-    manyheads("train", small, "train.steps=10", "train.validate_every=0")
+    manyheads("train", small, "train.steps=10")
     path = checkpoints(run)[-1] / "progress.json"
     content = {
         key: value for key, value in json.loads(path.read_text()).items() if key not in ("precision", "checksum")

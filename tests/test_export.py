@@ -42,7 +42,7 @@ def test_trained_models_give_the_same_greedy_translations_from_raw_text(request,
     run = request.getfixturevalue(model)
     manyheads("export", run, "--format", target, "--output", "out")
     sources = [source.replace(" ", "\u00a0 \t", 1) for source, _ in pairs_in(small.parent / "test")]
-    expected = Translator(run, beam=1, max_extra_tokens=50).translate(sources)
+    expected = Translator(run, precision="fp32", beam=1, max_extra_tokens=50).translate(sources)
     assert [" ".join(text.split()) for text in translate("out", sources)] == expected
     assert len(set(expected)) > 5
     assert not any("auto_map" in path.read_text() for path in Path("out").glob("*.json"))

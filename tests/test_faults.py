@@ -250,7 +250,7 @@ def test_a_checkpoint_write_is_tried_before_step_1(small):
 
 
 def too_much_memory(*_):
-    return torch.empty(1 << 60, dtype=torch.uint8)
+    return torch.empty(1 << 60, dtype=torch.uint8, device="cpu")
 
 
 @pytest.mark.parametrize(

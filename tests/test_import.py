@@ -86,7 +86,7 @@ def test_t5_small_from_the_hub_has_transformers_logits_and_greedy_output(public_
         list(read_lines(public_data / f"newstest/newstest2014.en-de.{n}.gz"))[161:165] for n in ("en", "de")
     )
     assert sources[0].startswith("Ö")  # which T5 does not know, and writes as an unknown
-    found = Translator("model", beam=1).translate(sources)
+    found = Translator("model", precision="fp32", beam=1).translate(sources)
     sources = [f"{PREFIX} {source}" for source in sources]
     model, tokenizer = assert_logits_match(name, "model", zip(sources, targets, strict=True), monkeypatch)
     ids = model.generate(**tokenizer(sources, padding=True, return_tensors="pt"), max_new_tokens=100)

@@ -117,4 +117,4 @@ def test_the_profile_covers_the_steps_asked_for(small):
         trace = json.loads((RUN / f"logs/profile-steps-2-3-rank-{rank}.json").read_text())
         names = {event["name"] for event in trace["traceEvents"]}
         assert {name for name in names if name.startswith("step ")} == {"step 2", "step 3"}
-        assert "aten::mm" in names
+        assert {"_FusedLoss" if rank else "aten::index_select", "Optimizer.step#AdamW.step"} <= names

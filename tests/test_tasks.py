@@ -51,11 +51,15 @@ def uncached(run, source, target):
 
 def test_classification(learnt):
     run, texts = learnt("classification"), sentences("test")
-    labels = manyheads("predict", run, "--input", run.parent / "test.csv", "--tensor=2", "--data=2").out.splitlines()
+    labels = manyheads(
+        "predict", run, "--input", run.parent / "test.csv", "--tensor=2", "--data=2", "--precision=fp32"
+    ).out.splitlines()
     accuracy = 100 * np.mean([label == label_of(text) for label, text in zip(labels, texts, strict=True)])
     assert scores_of(run)["accuracy"] == pytest.approx(accuracy) and accuracy > 90
     assert (run / "predictions/held-out.txt").read_text().splitlines() == labels
-    first, blank, _ = manyheads("predict", run, "--scores", stdin=f"{texts[0]}\n \n{'long ' * 99}").out.splitlines()
+    first, blank, _ = manyheads(
+        "predict", run, "--scores", "--precision=fp32", stdin=f"{texts[0]}\n \n{'long ' * 99}"
+    ).out.splitlines()
     (ids,) = Tokenizer(run / "model/tokenizer.model").encode(texts[:1])
     assert first == f"{labels[0]}\t{uncached(run, ids, [(0, 0, len(ids) + 1)]).max():.4f}"
     assert blank == "\t0.0000"
@@ -73,7 +77,7 @@ def test_tagging(learnt):
     assert (short.text, blank.text, len(odd.text.split())) == ("B-NP I-NP O B-NP I-NP I-NP", "", 3)
     assert np.mean([a == b for a, b in zip(whole.text.split(), tags_of(long.split()), strict=True)]) > 0.85
     Path("test.txt").write_text((run.parent / "test.conll").read_text())
-    predicted = manyheads("predict", run, "--input=test.txt", "--pipeline=2").out
+    predicted = manyheads("predict", run, "--input=test.txt", "--pipeline=2", "--precision=fp32").out
     assert predicted == (run / "predictions/held-out.txt").read_text()
 
 
@@ -164,7 +168,7 @@ def test_samples_run_past_the_context_and_do_not_depend_on_batches_or_ranks():
 def test_parsing(learnt):
     run = learnt("parsing")
     assert scores_of(run)["f1"] > 70
-    predicted = manyheads("predict", run, "--input", run.parent / "test.mrg", "--tensor=2").out
+    predicted = manyheads("predict", run, "--input", run.parent / "test.mrg", "--tensor=2", "--precision=fp32").out
     assert predicted == (run / "predictions/held-out.txt").read_text()
 
 

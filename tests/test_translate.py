@@ -36,16 +36,26 @@ def test_the_model_learns_and_its_scores_are_sacrebleus(trained, small):
 
 def test_validation_bleu_is_that_of_the_checkpoint(trained, small):
     sources, references = (list(read_lines(small.parent / name)) for name in ("valid.en", "valid.de"))
-    translations = Translator(checkpoints(trained)[-1], beam=1).translate(sources)
+    translations = Translator(checkpoints(trained)[-1], precision="fp32", beam=1).translate(sources)
     assert metric(trained, "valid/bleu")[240] == sacrebleu.corpus_bleu(translations, [references]).score
 
 
 def test_batch_size_1_gives_what_64_gives(trained):
-    alone, together = (Translator(trained).n_best(SOURCES, 3, batch_size=size) for size in (1, 64))
+    alone, together = (Translator(trained, precision="fp32").n_best(SOURCES, 3, batch_size=size) for size in (1, 64))
     assert [[text for text, _ in line] for line in alone] == [[text for text, _ in line] for line in together]
     np.testing.assert_allclose(
         [[s for _, s in line] for line in alone], [[s for _, s in line] for line in together], atol=1e-4
     )
+
+
+def test_bf16_gives_nearly_what_fp32_gives(trained):
+    exact, rounded = (Translator(trained, precision=precision) for precision in ("fp32", "bf16"))
+    expected = exact.translate(SOURCES)
+    assert sacrebleu.corpus_bleu(rounded.translate(SOURCES), [expected]).score > 90
+    pairs = list(zip(SOURCES, expected, strict=True))
+    one, other = ([score.log_probability / score.tokens for score in model.score(pairs)] for model in (exact, rounded))
+    assert one != other
+    np.testing.assert_allclose(one, other, atol=0.05)
 
 
 def test_n_lines_in_and_n_lines_out(trained):
@@ -72,8 +82,8 @@ def test_n_best_lists_have_line_numbers_and_falling_scores(trained):
 
 @pytest.mark.parametrize("flags", ["--data 3", "--tensor 2", "--pipeline 5", "--tensor 2 --pipeline 2 --data 2"])
 def test_ranks_give_the_same_text_as_one_process(trained, flags):
-    out = manyheads("translate", trained, "--batch-size", 22, *flags.split(), stdin=TEXT).out
-    assert out.splitlines() == Translator(trained).translate(SOURCES)
+    out = manyheads("translate", trained, "--batch-size", 22, "--precision=fp32", *flags.split(), stdin=TEXT).out
+    assert out.splitlines() == Translator(trained, precision="fp32").translate(SOURCES)
 
 
 def test_translate_refuses_bad_input_and_keeps_the_old_output(run):
@@ -163,22 +173,27 @@ def test_evaluate_over_ranks_and_on_another_test_set(run, small):
 
 
 def test_samples_depend_on_the_seed_and_the_line_alone(trained):
-    translator = Translator(trained, temperature=1.5)
+    translator = Translator(trained, precision="fp32", temperature=1.5)
     samples = translator.translate(SOURCES)
-    out = manyheads("translate", trained, "--temperature=1.5", "--batch-size=1", "--data=2", stdin=TEXT).out
+    out = manyheads(
+        "translate", trained, "--temperature=1.5", "--batch-size=1", "--data=2", "--precision=fp32", stdin=TEXT
+    ).out
     assert out.splitlines() == samples != translator.translate(SOURCES, seed=2)
-    assert translator.translate(SOURCES, top_k=1) == Translator(trained, beam=1).translate(SOURCES)
+    assert translator.translate(SOURCES, top_k=1) == Translator(trained, precision="fp32", beam=1).translate(SOURCES)
     assert len(set(translator.n_best(SOURCES[:1], 9)[0])) > 4
 
 
 def test_given_pairs_get_the_scores_that_the_search_gave_them_on_any_ranks(trained):
-    best = [translations[0] for translations in Translator(trained).n_best(SOURCES[:20], 1)]
+    translator = Translator(trained, precision="fp32")
+    best = [translations[0] for translations in translator.n_best(SOURCES[:20], 1)]
     pairs = [*((source, text) for source, (text, _) in zip(SOURCES, best, strict=False)), ("", "")]
-    scores = Translator(trained).score(pairs)
+    scores = translator.score(pairs)
     # A search may spell its text in other pieces than the tokenizer would.
     assert sum(abs(given.score - score) < 1e-4 for given, (_, score) in zip(scores, best, strict=False)) > 15
     write_pairs(Path("pairs"), pairs)
-    out = manyheads("rescore", trained, "--source=pairs.en", "--target=pairs.de", "--tensor=2", "--pipeline=2").out
+    out = manyheads(
+        "rescore", trained, "--source=pairs.en", "--target=pairs.de", "--tensor=2", "--pipeline=2", "--precision=fp32"
+    ).out
     np.testing.assert_allclose(np.loadtxt(out.splitlines()), scores, atol=2e-4)
     Path("pairs.tsv").write_text("alone\t\n\t\na\tb\n")
     assert len(manyheads("rescore", trained, "--pairs=pairs.tsv").out.splitlines()) == 3

@@ -28,7 +28,8 @@ data:
 model: {{encoder_layers: {layers}, decoder_layers: {layers}, d_model: 32, d_ff: 64, heads: 4, dropout: 0.1, norm: pre,
   max_positions: 64, word_positions: {is_parser}}}
 optimizer: {{lr: 0.005, warmup_steps: 5, clip_norm: 0.9, weight_decay: 0.1}}
-train: {{steps: 20, batch_tokens: 200, micro_batch_tokens: 110, log_every: 1, validate_every: 20, checkpoint_every: 5}}
+train: {{steps: 20, batch_tokens: 200, micro_batch_tokens: 110, log_every: 1, validate_every: 20, checkpoint_every: 5,
+  precision: fp32}}
 parallel: {{data: 1}}
 """
 

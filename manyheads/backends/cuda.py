@@ -2,9 +2,12 @@
 
 import logging
 import os
+from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from manyheads.backends.exchange import Exchange, Wait, done
@@ -14,6 +17,11 @@ from manyheads.config.schema import ModelConfig, Precision
 from manyheads.errors import UserError
 
 log = logging.getLogger(__name__)
+
+
+def compile_for_any_shape(function: Callable) -> Callable:
+    """Mixed-order reductions are chosen by the count of tokens, so with them a layer would compile again."""
+    return torch.compile(function, dynamic=True, options={"triton.mix_order_reduction": False})
 
 
 class CudaBackend(Backend):
@@ -50,20 +58,20 @@ class CudaBackend(Backend):
     def seed_attention_dropout(self, seed: int) -> None:
         torch.cuda.manual_seed(seed)
 
-    def start_compiling(self, compiler: Any = "inductor") -> None:
+    def layer_norm(self, x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+        return F.layer_norm(x, x.shape[-1:], weight, bias)
+
+    def start_compiling(self) -> None:
         try:
-            torch.compile(lambda x: (x + 1).relu(), backend=compiler)(torch.zeros(8, device=self.device))
+            compile_for_any_shape(lambda x: (x + 1).relu())(torch.zeros(8, device=self.device))
         except Exception as error:  # no C compiler, no Python headers, or a GPU too old for Triton
             log.info("The layers run eagerly, because nothing can be compiled here (%s)", type(error).__name__)
             return
         log.info("Compiling the layers, which slows the first steps; train.compile=false turns that off")
-        from torch._inductor import config as inductor
-
-        self.compiler = compiler
+        self._compiler = cache(compile_for_any_shape)
         torch._dynamo.config.suppress_errors = True  # what fails to compile runs eagerly, with a warning
         torch._dynamo.config.specialize_float = True  # rates and scales are constants
         torch.fx.experimental._config.use_duck_shape = False  # two sizes that are equal once need not stay so
-        inductor.triton.mix_order_reduction = False  # it guards on the count of tokens, and so compiles layers again
 
     def now(self) -> Any:
         event = torch.cuda.Event(enable_timing=True)

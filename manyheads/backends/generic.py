@@ -3,7 +3,6 @@
 import resource
 import time
 from collections.abc import Callable
-from functools import cache
 from typing import Any, NamedTuple, cast
 
 import torch
@@ -35,7 +34,7 @@ class Offsets(NamedTuple):
 class Backend:
     collectives = "gloo"  # torch.distributed's name for the library that joins the ranks
     loss_chunk_logits = LOSS_CHUNK_LOGITS
-    compiler: Any = None  # of torch.compile, once `start_compiling` has found that it works
+    _compiler: Callable | None = None  # once `start_compiling` has found that it works
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
@@ -112,7 +111,9 @@ class Backend:
     # Element-wise work
 
     def layer_norm(self, x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-        return F.layer_norm(x, x.shape[-1:], weight, bias)
+        """In at least fp32: in bf16, torch's CPU kernel stops adding up the weights' gradients after 256 rows."""
+        exact = torch.promote_types(x.dtype, torch.float32)
+        return F.layer_norm(x.to(exact), x.shape[-1:], weight.to(exact), bias.to(exact)).to(x.dtype)
 
     def gated(self, x: Tensor, kind: str) -> Tensor:
         """[tokens, 2 d_ff] -> [tokens, d_ff]. Each unit's gate and value are neighbours."""
@@ -141,9 +142,9 @@ class Backend:
         """Have `compiled` compile from now on, if that pays on this device."""
 
     def compiled(self, function: Callable) -> Callable:
-        if self.compiler is None or torch.compiler.is_compiling():
+        if self._compiler is None or torch.compiler.is_compiling():
             return function
-        return _compile(function, self.compiler)
+        return self._compiler(function)
 
     # Measuring
 
@@ -176,11 +177,6 @@ class Backend:
 
 
 GENERIC = Backend(torch.device("cpu"))
-
-
-@cache
-def _compile(function: Callable, compiler: Any) -> Callable:
-    return torch.compile(function, backend=compiler, dynamic=True)
 
 
 def _without_padding(logits: Tensor, classes: int) -> tuple[Tensor, Tensor]:

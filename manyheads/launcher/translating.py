@@ -72,6 +72,8 @@ def _with_advice(work: Callable[[Grid], Result], grid: Grid) -> Result:
 def evaluate(config: Config, spread: Spread, job: LocalJob, redo: bool = True) -> tuple[Evaluation, dict[str, dict]]:
     from manyheads.training.final_scores import write_scores
 
+    if spread.precision == "auto" and config.train.precision == "fp32":  # a run that asks for it is scored in it too
+        spread = replace(spread, precision="fp32")
     evaluation = job.once(partial(Evaluation.of, config))
     if redo or not (scores := job.once(evaluation.saved_scores)):
         log.info("Scoring %s with %s", ", ".join(evaluation.test_sets), evaluation.model.path)

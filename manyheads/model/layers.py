@@ -59,14 +59,14 @@ class Layer(nn.Module):
         self.norms = nn.ModuleDict({name: new_norm(config, backend) for name in sublayers})
 
     def forward(self, *arguments: Any, method: str = "compute") -> Any:
-        """Every use of a layer comes through here, because ZeRO 3 gathers its weights around `forward`."""
-        run = getattr(type(self), method)
+        """Every use of a layer comes through here, because ZeRO 3 gathers its weights around `forward`.
+
+        Decoding, which has no gradient, names another `method`.
+        """
         if not torch.is_grad_enabled():
-            return run(self, *arguments)
-        run = self.backend.compiled(run) if self.compiles else run
-        if self.recomputes:
-            return checkpoint(run, self, *arguments, use_reentrant=False, preserve_rng_state=False)
-        return run(self, *arguments)
+            return getattr(self, method)(*arguments)
+        run = _recomputed if self.recomputes else _computed
+        return (self.backend.compiled(run) if self.compiles else run)(self, *arguments)
 
     def residual(self, name: str, x: Tensor, tokens: Tokens, sublayer: Callable[..., Tensor], *context: Any) -> Tensor:
         """`LayerNorm(x + Dropout(Sublayer(x)))`, or with pre-norm `x + Dropout(Sublayer(LayerNorm(x)))`."""
@@ -74,6 +74,15 @@ class Layer(nn.Module):
         y = sublayer(norm(x) if self.pre_norm else x, *context)
         x = self.dropouts[name](y, tokens, add_to=x)
         return x if self.pre_norm else norm(x)
+
+
+def _computed(layer: Any, *arguments: Any) -> Tensor:
+    return layer.compute(*arguments)
+
+
+def _recomputed(layer: Any, *arguments: Any) -> Tensor:
+    """It is compiled with its checkpoint, so that the backward pass is one graph and never traces the layer again."""
+    return checkpoint(layer.compute, *arguments, use_reentrant=False, preserve_rng_state=False)
 
 
 class EncoderLayer(Layer):

@@ -142,7 +142,8 @@ class Transformer(nn.Module):
         return sum(self.carried_tokens(batch)), self.config.d_model
 
     def _unpack(self, carried: Tensor | None, batch: Batch) -> tuple[Any, ...]:
-        return (None, None) if carried is None else carried.split(self.carried_tokens(batch))
+        """Copies, since a compiled layer tells a view from the tensors that the layers after it get."""
+        return (None, None) if carried is None else tuple(map(torch.clone, carried.split(self.carried_tokens(batch))))
 
     def vocabulary(self, role: str) -> SplitVocabulary:
         return cast(SplitVocabulary, self.embeddings[self.config.matrix_of(role)])

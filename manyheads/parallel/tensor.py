@@ -57,7 +57,7 @@ class Matrix(nn.Module):
 
     def pack(self) -> None:
         """For decoding, once the weight is loaded."""
-        self.packed = self.backend.pack(self._by_output())
+        self.packed = self.backend.pack(self._by_output().detach())
 
     def times(self, x: Tensor, bias: Tensor | None = None) -> Tensor:
         return self.backend.linear(x, self._by_output() if self.packed is None else self.packed, bias)

@@ -65,7 +65,7 @@ def _stage_memory(work: Workload, choice: Choice, saved: tuple[float, float], st
     activations = _activations(work, choice, saved, stage, layers, vocabulary)
     if zero == 3:  # a shard; and what is gathered or on its way: the vocabulary, a layer, and those fetched ahead
         layer = rank_parameters(model, work.vocab_size, range(model.depth - 2, model.depth - 1), choice.tensor)
-        weights = size * (count / choice.data + vocabulary + layer + bucket / 4)
+        weights = size * (count / choice.data + vocabulary + min(layer + bucket, count))
         return Memory(weights, 4 * own + 2 * 4 * bucket, 12 * own, max(activations, 4 * min(own, 2 * bucket)))
     if zero == 2:  # a shard, and the buckets that are filling or on their way
         gradients = 4 * own + 4 * min(2 * bucket + vocabulary, count)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 from manyheads.launcher.planner.memory import rank_parameters
 from manyheads.launcher.planner.workload import Choice, Workload
 from manyheads.model.costs import crossing, matrix_rows, stack_sizes, vocabulary_roles
-from manyheads.parallel.deepspeed.settings import zero_stage
+from manyheads.parallel.deepspeed.settings import bucket_size, zero_stage
 
 
 class Traffic(NamedTuple):
@@ -42,8 +42,8 @@ def stage_traffic(work: Workload, choice: Choice, layers: range) -> Traffic:
         holders = sum(name in matrix_rows(model, work.vocab_size, stage) for stage in work.stages(choice))
         gradients += 2 * 4 * elements / choice.data * (1 - 1 / holders)
     gathered: float = count
-    if zero == 3:  # for each use of a parameter, in each direction
-        gathered = (
-            2 * passes * (count - sum(matrices.values()) + sum(matrices[model.matrix_of(role)] for role in roles))
-        )
+    if zero == 3:  # at each use, in each direction; but what was used last going forward is still there coming back
+        uses = count - sum(matrices.values()) + sum(matrices[model.matrix_of(role)] for role in roles)
+        kept = bucket_size(model, choice.tensor, zero) + matrices[model.matrix_of("output")]
+        gathered = passes * max(2 * uses - kept, count)
     return Traffic(2 * reduced * (1 - 1 / choice.tensor), handed, gradients, size * gathered * others)

@@ -2,7 +2,7 @@
 
 import io
 from collections.abc import Callable
-from contextlib import redirect_stdout
+from contextlib import ExitStack, redirect_stdout
 from typing import Any
 
 import torch
@@ -46,7 +46,12 @@ def start_engine(
 def _partitioned(build: Callable[[], Any], settings: dict[str, Any], dtype: torch.dtype, mpu: Any) -> Any:
     """Each parameter is made on the device, and partitioned at once."""
     group = mpu.get_data_parallel_group()
-    with deepspeed.zero.Init(data_parallel_group=group, config_dict_or_path=settings, dtype=dtype, mpu=mpu):
+    with ExitStack() as stack:
+        stack.callback(torch.set_default_dtype, torch.get_default_dtype())
+        torch.set_default_dtype(dtype)  # or each would be made in fp32 first
+        stack.enter_context(
+            deepspeed.zero.Init(data_parallel_group=group, config_dict_or_path=settings, dtype=dtype, mpu=mpu)
+        )
         stage = build()
     for block in stage.blocks():
         gather_whole(block)

@@ -36,7 +36,7 @@ def deepspeed_settings(config: Config, precision: Precision, data_ranks: int) ->
             "stage3_prefetch_bucket_size": bucket // 4,
             "stage3_max_live_parameters": bucket,
             "stage3_max_reuse_distance": 0,
-            "stage3_param_persistence_threshold": config.model.d_model,  # norms and biases
+            "stage3_param_persistence_threshold": 0,  # one that is kept whole costs a collective of its own each step
             "sub_group_size": bucket,
             **({"offload_optimizer": {"device": "cpu", "pin_memory": True}} if parallel.offload else {}),
         },

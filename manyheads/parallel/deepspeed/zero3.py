@@ -47,12 +47,19 @@ def _saving_by_reference(parameters: list[nn.Parameter]) -> Any:
     return torch.autograd.graph.saved_tensors_hooks(pack, unpack)
 
 
+def _reduce_scatter(whole: Tensor, shard: Tensor, group: Any = None) -> None:
+    """DeepSpeed's does it in place. For GPUs that talk over gloo, it then copies the input back over the result."""
+    deepspeed.comm.reduce_scatter_fn(reduced := torch.empty_like(shard), whole, group=group)
+    shard.copy_(reduced)
+
+
 class Zero3(deepspeed.runtime.zero.stage3.DeepSpeedZeroOptimizer_Stage3):
     @classmethod
     def extending(cls, zero: Any, grid: Grid) -> "Zero3":
         """The engine makes its own, from some forty settings."""
         zero.__class__, zero._grid = cls, grid
         zero.partitions = list(zero.fp32_partitioned_groups_flat)
+        deepspeed.runtime.comm.coalesced_collectives._torch_reduce_scatter_fn = _reduce_scatter
         if stream := zero.reduce_and_partition_stream:
             # After each backward pass DeepSpeed has the host wait for the reduction. The next kernels alone must.
             stream.synchronize = lambda: deepspeed.get_accelerator().current_stream().wait_stream(stream)
@@ -70,8 +77,6 @@ class Zero3(deepspeed.runtime.zero.stage3.DeepSpeedZeroOptimizer_Stage3):
         self._partition_all_parameters()
         for index in range(len(self.partitions)):
             self._reassign_or_swap_out_partitioned_parameters(index)
-        if persistent := self.persistent_parameters:
-            persistent[0].all_gather(persistent)
 
     def locate(self, parameter: Any) -> tuple[int, Tensor, slice] | None:
         index, start, size = self.grad_position[self.get_param_id(parameter)]
@@ -84,7 +89,7 @@ class Zero3(deepspeed.runtime.zero.stage3.DeepSpeedZeroOptimizer_Stage3):
         coordinator = self.parameter_offload.get_param_coordinator()
         if not coordinator.is_invalid_trace():
             coordinator._invalidate_trace()
-        sharded = [parameter for group in self.fp16_groups for parameter in group if not parameter.ds_persist]
+        sharded = [parameter for group in self.fp16_groups for parameter in group]
         fits = sum(parameter.ds_numel * parameter.element_size() for parameter in sharded) <= GATHERED_BYTES
         for parameter in sharded:
             parameter.ds_persist = fits  # once gathered it stays, and is not gathered again for each token

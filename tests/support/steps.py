@@ -1,0 +1,55 @@
+"""Steps of the real engine on a GPU, real or pretend, watched for what would slow them on a cluster."""
+
+from collections import Counter
+from itertools import islice
+
+import torch
+
+from manyheads.training.learner import Learner
+from manyheads.training.trial import try_largest_step
+
+
+def started(config, grid):
+    learner = Learner(config, grid)
+    torch._dynamo.config.suppress_errors = False
+    try_largest_step(learner)
+    learner.start_afresh()
+    return learner
+
+
+def assert_passes_never_wait(learner):
+    """From a step's first forward pass to its optimizer, while the next steps' batches are being built."""
+    zero = learner.engine._engine.optimizer
+    update = zero.step
+
+    def may_wait():
+        torch.cuda.set_sync_debug_mode("default")
+        update()
+
+    def may_not_wait(*_):
+        torch.cuda.set_sync_debug_mode("error")
+
+    zero.step = may_wait
+    with learner.engine.model.register_forward_pre_hook(may_not_wait):
+        for step in islice(learner.steps(0, 0), 3):
+            assert len(step.batches) > 1
+            learner.update(step)
+    zero.step = update
+
+
+def assert_compiled_once(learner):
+    """After the trial step, no batch compiles anything. There is a graph for each kind of layer, and beyond
+    those one for the trial of the compiler, one for the embeddings' masks and two for the softmax."""
+    counters, model = torch._dynamo.utils.counters, learner.engine.model
+    shapes, graphs = set(), counters["stats"]["unique_graphs"]
+    for step in islice(learner.steps(0, 0), 4):
+        learner.update(step)
+        shapes |= {(len(batch.source.ids), len(batch.target.ids)) for batch in step.batches}
+    assert len(shapes) > 3
+    assert not counters["graph_break"], "a layer did not compile whole"
+    assert counters["stats"]["unique_graphs"] == graphs, "a batch compiled again"
+    kinds = Counter(map(type, model.blocks()))
+    masks, softmax = bool({"source", "target"} & set(model.roles)), "output" in model.roles
+    assert graphs == 1 + len(kinds) + (1 if masks else 0) + (2 if softmax else 0), (
+        "the layers of a stack share no graph"
+    )
