@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: quickstart test test-slurm gpu lint
+.PHONY: quickstart test test-cuda test-slurm gpu lint
 
 quickstart: .venv/.installed
 	$(BIN)/manyheads run quickstart
@@ -13,9 +13,11 @@ test: .venv/.installed-dev
 test-slurm: .venv/.installed-dev
 	$(BIN)/pytest --numprocesses 2 --dist worksteal -m slurm
 
+test-cuda: .venv/.installed-dev
+	MANYHEADS_TEST_GPU=pretend $(BIN)/pytest --numprocesses 2 --dist worksteal tests/test_pretend_gpu.py tests/test_gpu.py
+
 gpu: .venv/.installed-dev
-	MANYHEADS_TEST_GPU=1 $(BIN)/pytest --numprocesses 4 tests/test_gpu.py
-	$(BIN)/python benchmarks/speed.py gpu-base gpu-big
+	$(BIN)/python benchmarks/gpu_report.py
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .

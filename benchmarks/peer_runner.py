@@ -1,4 +1,4 @@
-"""Runs a script of `peers/` in that peer's own environment, which is laid over ours so that torch is the same build."""
+"""Runs a script of `peers/`. A peer that the tests do not use gets an environment that is laid over ours."""
 
 import json
 import os
@@ -13,8 +13,6 @@ from manyheads.launcher.machine import core_count
 
 # Eole's full list would bring gigabytes that training does not use.
 PACKAGES = {
-    "transformers": [["transformers"]],
-    "ctranslate2": [["ctranslate2"]],
     "eole": [
         ["--no-deps", "eole==0.6.4"],
         ["configargparse", "pyonmttok", "rapidfuzz", "six", "pandas", "torch-optimi", "uvicorn", "fastapi", "datasets"],
@@ -23,7 +21,7 @@ PACKAGES = {
 
 
 def python_of(peer: str) -> Path:
-    if peer == "manyheads":
+    if peer not in PACKAGES:
         return Path(sys.executable)
     folder = cache_folder() / "peers" / peer
     python = folder / "bin" / "python"

@@ -3,7 +3,7 @@
 python benchmarks/speed.py [--rounds 3] [--release COMMIT] [CASE ...]
 
 The cases are tiny, base, fp32, same-batches, memory, decode, scaling and checkpoint; on a GPU, gpu-base and gpu-big.
-Speeds are real target tokens over wall time, with the optimizer. The peers come from PyPI, into the cache. The case
+Speeds are real target tokens over wall time, with the optimizer. Eole comes from PyPI, into the cache. The case
 fp32 holds this tree against the commit that `--release` names.
 """
 
@@ -39,6 +39,7 @@ from manyheads.model.costs import layer_flops
 
 Runners = dict[str, Callable[[int], dict[str, float]]]  # each takes the round's number
 
+_CONTENDER = 0.8
 PRECISIONS = ("fp32", "bf16")
 STEPS = {"tiny": (20, 20), "base": (2, 3)}  # to warm up with, and to time
 PEERS = [f"MarianMT, {precision}{ranks}" for precision in PRECISIONS for ranks in ("", ", a process a core")]
@@ -141,19 +142,24 @@ def decoding(folder: Path) -> Runners:
 
 def report(runners: Runners, rounds: int, measure: str = "speed", config: Config | None = None) -> None:
     """Medians, ranges, and the median over rounds of the first runner's figure over each other's."""
-    peaks, results = [], []
+    peaks, results, first = [], [], next(iter(runners))
     for number in range(rounds):
         if gpu_count():
             peaks.append(GPUS[gpu_kind(first_gpu()[0]) or "a100"].teraflops * 1e3)
         else:
             peaks.append(on_ranks(ours.product_peak, Layout(data=core_count())))
-        results.append({name: run(number)[measure] for name, run in runners.items()})
-    first, rows = next(iter(runners)), []
+        # A peer's set-up that was far behind its best in the first round is not run again.
+        best = (
+            max(figure for name, figure in results[0].items() if "manyheads" not in name) if results and config else 0
+        )
+        chosen = [name for name in runners if not best or name == first or results[0][name] > _CONTENDER * best]
+        results.append({name: runners[name](number)[measure] for name in chosen})
+    rows = []
     for name in runners:
-        values = [result[name] for result in results]
-        ratio = statistics.median(result[first] / result[name] for result in results)
-        rows.append([name, statistics.median(values), min(values), max(values), ratio, 1 / ratio])
-    print(tabulate(rows, ["", measure, "lowest", "highest", f"{first} / this", "inverse"], floatfmt=",.2f"))
+        values = [result[name] for result in results if name in result]
+        ratio = statistics.median(result[first] / result[name] for result in results if name in result)
+        rows.append([name, len(values), statistics.median(values), min(values), max(values), ratio])
+    print(tabulate(rows, ["", "rounds", measure, "lowest", "highest", f"{first} / this"], floatfmt=",.2f"))
     print(f"Matrix-product peak: {statistics.median(peaks):,.0f} GFLOP/s ({min(peaks):,.0f} to {max(peaks):,.0f})")
     if config:
         manifest = Manifest.of(config.data_dir)

@@ -116,7 +116,9 @@ def test_training_validating_and_resuming_follow_the_cpu(reference, precision, t
 
 
 def watch_steps(config, grid):
-    learner = steps.started(config, grid)
+    learner = steps.started(config, grid, before_any_exchange=(graphs := []).append)
+    if config.train.compile and grid.pipeline.size > 1:
+        assert graphs == [steps.graph_count()], "a stage compiled while another waited for it"
     if config.train.compile:
         steps.assert_compiled_once(learner)
     if grid.backend.collectives == "nccl" or grid.world.size == 1:  # gloo's exchanges go by way of the host

@@ -50,6 +50,15 @@ def test_the_table_says_that_it_is_estimated_and_a_slower_network_costs_time():
     assert "name one of the GPUs" in refused("plan", "3b", "--gpus", 8, "--gpu", "abacus")
 
 
+def test_a_batch_too_small_for_its_gpus_is_called_a_waste():
+    assert "This wastes the GPUs" in manyheads("plan", "base", "--gpus", 8, "--gpu", "h100").out
+    wasteful, *_ = plan("base", "--gpus", 8, "--gpu", "h100")["layouts"]
+    for arguments in (("base", "--gpus", 1), ("base", "train.batch_tokens=200000", "--gpus", 8)):
+        best, *_ = plan(*arguments, "--gpu", "h100")["layouts"]
+        assert best["warning"] is None
+        assert 2 * wasteful["utilisation"] < best["utilisation"] < 0.6
+
+
 @pytest.fixture
 def large(project):
     Path("large.yaml").write_text("extends: 11b\ndata: {source_lang: en, target_lang: de, train: [{synthetic: train}]}")

@@ -29,9 +29,9 @@ def choose_backend(device: "str | torch.device | None" = None, local_rank: int =
             "To run on the CPU, set CUDA_VISIBLE_DEVICES to nothing"
         )
     device = torch.device(device or (f"cuda:{0 if _sharing() else local_rank}" if gpu_count() else "cpu"))
-    if named or device.type not in ("cpu", "cuda"):
-        return Backend(device)
-    return fastest_cpu_backend() if device.type == "cpu" else (SharedGpuBackend if _sharing() else CudaBackend)(device)
+    if device.type == "cuda":
+        return SharedGpuBackend(device) if _sharing() else CudaBackend(device)
+    return fastest_cpu_backend() if device.type == "cpu" and not named else Backend(device)
 
 
 def gpu_count() -> int:

@@ -73,7 +73,7 @@ class Backend:
         return F.scaled_dot_product_attention(queries, keys, values, mask)
 
     def seed_attention_dropout(self, seed: int) -> None:
-        torch.manual_seed(seed)
+        (torch.default_generator.manual_seed if self.on_host else torch.manual_seed)(seed)
 
     # Products
 

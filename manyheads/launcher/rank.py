@@ -38,12 +38,12 @@ class Rank:
     def join(cls, address: str, seconds: float, on_hang: Callable[[Failure], None]) -> "Rank":
         """Meet the other ranks at `address`. The environment says which rank this is, as torchrun sets it."""
         number, count = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
-        backend = choose_backend(local_rank=int(os.environ["LOCAL_RANK"]))
-        backend.start_rank()
         threads = os.environ.setdefault(
             "OMP_NUM_THREADS", str(max(core_count() // int(os.environ["LOCAL_WORLD_SIZE"]), 1))
         )
         torch.set_num_threads(int(threads))
+        backend = choose_backend(local_rank=int(os.environ["LOCAL_RANK"]))
+        backend.start_rank()
         if backend.on_host:
             os.environ["DS_ACCELERATOR"] = "cpu"
             reuse_freed_memory()

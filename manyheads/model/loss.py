@@ -43,7 +43,7 @@ def _chunk_size(tokens: int, most: int) -> int:
     return -(-tokens // (chunks * _CHUNK_MULTIPLE)) * _CHUNK_MULTIPLE
 
 
-def _over_the_group(normalisers: Tensor, peaks: Tensor, group: Group) -> tuple[Tensor, Tensor]:
+def _over_the_group(group: Group, normalisers: Tensor, peaks: Tensor) -> tuple[Tensor, Tensor]:
     """From those of this rank's classes to those of all."""
     if group.size == 1:
         return normalisers, peaks
@@ -67,13 +67,14 @@ class _FusedLoss(torch.autograd.Function):
         grad_x, by_token = [], []
         for part, row, own_label in zip(*(t.split(chunk) for t in (x, rows, rows.where(here, -1))), strict=True):
             logits = backend.linear(part, weight)
-            normaliser, peak = _over_the_group(*backend.log_sum_exp(logits, real), group)
+            normaliser, peak = _over_the_group(group, *backend.log_sum_exp(logits, real))
             by_token.append(torch.stack([normaliser, peak, logits.gather(1, row[:, None])[:, 0].to(exact)]))
             if learn:
                 scale = 1 + 2 * z_loss * normaliser
-                grad_z = backend.softmax_gradient(logits, real, normaliser, scale, own_label, 1 - smoothing)
-                grad_x.append(backend.linear(grad_z, weight.T))
-                backend.add_outer_products_(grad_weight, grad_z, part)
+                logits = backend.softmax_gradient(logits, real, normaliser, scale, own_label, 1 - smoothing)
+                grad_x.append(backend.linear(logits, weight.T))
+                backend.add_outer_products_(grad_weight, logits, part)
+            del logits  # before the next chunk's are made
         if learn:
             grad_weight[:real] -= uniform * x_sum
             ctx.save_for_backward(torch.cat(grad_x) - uniform * weight_sum, grad_weight)

@@ -9,10 +9,16 @@ from manyheads.training.learner import Learner
 from manyheads.training.trial import try_largest_step
 
 
-def started(config, grid):
+def graph_count():
+    return torch._dynamo.utils.counters["stats"]["unique_graphs"]
+
+
+def started(config, grid, before_any_exchange=lambda graphs: None):
     learner = Learner(config, grid)
     torch._dynamo.config.suppress_errors = False
+    learner.update = lambda step: (before_any_exchange(graph_count()), Learner.update(learner, step))
     try_largest_step(learner)
+    del learner.update
     learner.start_afresh()
     return learner
 
@@ -41,13 +47,13 @@ def assert_compiled_once(learner):
     """After the trial step, no batch compiles anything. There is a graph for each kind of layer, and beyond
     those one for the trial of the compiler, one for the embeddings' masks and two for the softmax."""
     counters, model = torch._dynamo.utils.counters, learner.engine.model
-    shapes, graphs = set(), counters["stats"]["unique_graphs"]
+    shapes, graphs = set(), graph_count()
     for step in islice(learner.steps(0, 0), 4):
         learner.update(step)
         shapes |= {(len(batch.source.ids), len(batch.target.ids)) for batch in step.batches}
     assert len(shapes) > 3
     assert not counters["graph_break"], "a layer did not compile whole"
-    assert counters["stats"]["unique_graphs"] == graphs, "a batch compiled again"
+    assert graph_count() == graphs, "a batch compiled again"
     kinds = Counter(map(type, model.blocks()))
     masks, softmax = bool({"source", "target"} & set(model.roles)), "output" in model.roles
     assert graphs == 1 + len(kinds) + (1 if masks else 0) + (2 if softmax else 0), (

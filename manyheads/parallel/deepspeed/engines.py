@@ -62,7 +62,7 @@ def _partitioned(build: Callable[[], Any], settings: dict[str, Any], dtype: torc
 
 class _Engine(deepspeed.DeepSpeedEngine):
     def __init__(self, grid: Grid, **options: Any) -> None:
-        vars(self)["_ranks"] = grid  # before nn.Module can take attributes
+        self._ranks = grid
         super().__init__(**options)
 
     def _broadcast_model(self) -> None:
@@ -92,7 +92,7 @@ class _Engine(deepspeed.DeepSpeedEngine):
         )
 
 
-class _PipelineEngine(_Engine, pipe.engine.PipelineEngine):
+class _PipelineEngine(_Engine, deepspeed.PipelineEngine):
     """DeepSpeed sends each activation's shape ahead of it, and the receiver waits for the device to read that."""
 
     def _send_activations(self, buffer_id: int) -> None:
@@ -106,7 +106,7 @@ class _PipelineEngine(_Engine, pipe.engine.PipelineEngine):
     def _aggregate_total_loss(self) -> None:
         """The training loop sums it, with the ranks' votes."""
 
-    _INSTRUCTION_MAP = pipe.engine.PipelineEngine._INSTRUCTION_MAP | {
+    _INSTRUCTION_MAP = deepspeed.PipelineEngine._INSTRUCTION_MAP | {
         pipe.schedule.SendActivation: _send_activations,
         pipe.schedule.RecvActivation: _receive_activations,
     }

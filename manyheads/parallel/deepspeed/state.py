@@ -66,4 +66,4 @@ class OptimizerState:
         for partition in self._zero.partitions:
             self._adam.state[partition]["step"].fill_(adam_steps)
         if self._first_loss_scale:  # the loop, and not DeepSpeed, decides when overflows are too many
-            vars(self._zero.loss_scaler).update(loss_scale or self._first_loss_scale, raise_error_at_min_scale=False)
+            self._zero.loss_scaler.__dict__.update(loss_scale or self._first_loss_scale, raise_error_at_min_scale=False)

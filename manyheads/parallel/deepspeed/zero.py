@@ -27,7 +27,7 @@ class BucketedZero(deepspeed.runtime.zero.stage_1_and_2.DeepSpeedZeroOptimizer):
         self._grid, self.partitions = grid, self.single_partition_of_fp32_groups
         self._shards = [grid.data.shard(flat) for flat in self.bit16_groups_flat]
         self.param_buffer_of_bit16_for_cpu_offload_groups = self.temp_grad_buffer_for_gpu_offload = None
-        buckets = []
+        buckets: list[Bucket] = []
         for parameters, flat, master, shard in zip(
             self.bit16_groups, self.bit16_groups_flat, self.partitions, self._shards, strict=True
         ):
@@ -75,7 +75,7 @@ class BucketedZero(deepspeed.runtime.zero.stage_1_and_2.DeepSpeedZeroOptimizer):
             grid.backend.synchronize()
 
         # A copy is multiplied by zero, and not left out, so that an overflow in it is still seen.
-        squares = sum(_square_norm(group["params"][0].grad) * (0 if group["is_copy"] else 1) for group in groups)
+        squares: Any = sum(_square_norm(group["params"][0].grad) * (0 if group["is_copy"] else 1) for group in groups)
         divisor = self.loss_scale * grid.data.size
         self._global_grad_norm = norm = math.sqrt(grid.world.sum_(squares.to(grid.device)).item()) / divisor
         self.overflow = not math.isfinite(norm)
@@ -111,6 +111,6 @@ class BucketedZero(deepspeed.runtime.zero.stage_1_and_2.DeepSpeedZeroOptimizer):
         yield
 
 
-def _square_norm(flat: Tensor) -> Any:
+def _square_norm(flat: Tensor) -> Tensor:
     whole = len(flat) - len(flat) % _NORM_RUN
     return flat[:whole].view(-1, _NORM_RUN).norm(dim=1).square().sum() + flat[whole:].square().sum()
