@@ -70,6 +70,7 @@ class CudaBackend(Backend):
         log.info("Compiling the layers, which slows the first steps; train.compile=false turns that off")
         self._compiler = cache(compile_for_any_shape)
         torch._dynamo.config.suppress_errors = True  # what fails to compile runs eagerly, with a warning
+        torch._dynamo.config.recompile_limit = 32  # for all kinds of layer: padded rows may or may not need a mask
         torch._dynamo.config.specialize_float = True  # rates and scales are constants
         torch.fx.experimental._config.use_duck_shape = False  # two sizes that are equal once need not stay so
 

@@ -72,11 +72,13 @@ class Zero3(deepspeed.runtime.zero.stage3.DeepSpeedZeroOptimizer_Stage3):
         if self.offload_optimizer:  # the gradients are on their way to the host
             self._grid.backend.synchronize()
         super().step()
+        self._grid.backend.synchronize()  # gathers have a stream of their own, which does not wait for these weights
 
     def update_working_copies(self) -> None:
         self._partition_all_parameters()
         for index in range(len(self.partitions)):
             self._reassign_or_swap_out_partitioned_parameters(index)
+        self._grid.backend.synchronize()  # as after a step
 
     def locate(self, parameter: Any) -> tuple[int, Tensor, slice] | None:
         index, start, size = self.grad_position[self.get_param_id(parameter)]
