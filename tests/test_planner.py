@@ -72,6 +72,11 @@ def test_submit_refuses_a_layout_that_will_not_fit_unless_forced(large):
     manyheads(*large, "--force", before=without_slurm)
 
 
+def test_submit_warns_of_a_batch_that_wastes_the_gpus(large):
+    Path("large.yaml").write_text(Path("large.yaml").read_text().replace("11b", "base"))
+    assert "This wastes the GPUs" in manyheads(*large, before=without_slurm).err
+
+
 def test_a_model_that_only_zero_3_made_fit_is_split_for_evaluation(large):
     manyheads(*large, "parallel.zero=3", "data.valid.synthetic=valid", before=without_slurm)
     script = Path("runs/large/slurm/evaluate.sbatch").read_text()
