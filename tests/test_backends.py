@@ -24,6 +24,8 @@ from manyheads.checkpoint.progress import Progress
 from manyheads.files import sha256_of_json
 from manyheads.model.loss import Objective
 from manyheads.model.spans import PackedSpans, SpanBuilder
+from manyheads.parallel.parameters import ALONE
+from manyheads.parallel.tensor import SplitVocabulary, log_probabilities
 
 build_kernels = library.load_library.__wrapped__  # with no memory of an earlier build
 FUSED = FusedCpuBackend()
@@ -156,6 +158,15 @@ def test_products_with_padded_tokens(dtype, tolerance, tokens):
     backend.add_outer_products_(total, left, right)
     expected = 1 + left.double().T @ right.double()
     assert (total - expected).norm() < tolerance * expected.norm()
+
+
+def test_bf16_decoding_tells_apart_likely_tokens_whose_logits_round_alike():
+    vocabulary = SplitVocabulary(30, 2, ALONE, FUSED).bfloat16()
+    vocabulary.weight.data[:30] = torch.tensor([-40.0, 0])
+    vocabulary.weight.data[[7, 21]] = torch.tensor([[-20, 0], [-20, 1 / 32]]).bfloat16()
+    with torch.no_grad():
+        (found,) = log_probabilities(vocabulary, torch.ones(1, 2).bfloat16())
+    assert (found[21] - found[7]).item() == pytest.approx(1 / 32, abs=1e-5)
 
 
 def test_a_common_tokens_gradient_adds_up_in_fp32():

@@ -12,6 +12,7 @@ from manyheads.parallel.grid import Group
 from manyheads.parallel.parameters import ZEROS, Init, new_parameter
 
 _ROW_MULTIPLE = 8  # tensor cores need it
+_EXACT_LOGITS = 8  # of each token, on each tensor rank
 
 
 class _FanOut(torch.autograd.Function):
@@ -133,6 +134,10 @@ def look_up(vocabulary: SplitVocabulary, ids: Tensor) -> Tensor:
 def log_probabilities(vocabulary: SplitVocabulary, x: Tensor) -> Tensor:
     """[tokens, d_model] -> fp32 [tokens, whole vocabulary], on every rank. For decoding: it has no gradient."""
     logits = vocabulary.times(x)
+    if logits.element_size() == 2:  # 16 bits round a large logit enough to tip a search, so redo the likeliest
+        rows = logits[:, : vocabulary.real_rows].topk(min(_EXACT_LOGITS, vocabulary.real_rows), sorted=False).indices
+        exact = (F.embedding(rows, vocabulary.weight).float() * x[:, None]).sum(2)
+        logits = logits.float().scatter_(1, rows, exact)
     if vocabulary.group.size > 1:
         after = (vocabulary.group.size - 1) * logits.shape[1] - vocabulary.first_id
         logits = vocabulary.group.sum_(F.pad(logits, (vocabulary.first_id, after)))
