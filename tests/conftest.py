@@ -54,8 +54,9 @@ def pytest_addoption(parser):
 
 
 @pytest.fixture(autouse=True)
-def _own_folders(tmp_path, monkeypatch):
-    monkeypatch.setenv("MANYHEADS_CACHE", str(tmp_path / "cache"))
+def _own_folders(request, tmp_path, monkeypatch):
+    if not request.node.get_closest_marker("slurm"):  # its jobs download nothing, and would each build the kernels
+        monkeypatch.setenv("MANYHEADS_CACHE", str(tmp_path / "cache"))
     monkeypatch.chdir(tmp_path)
 
 

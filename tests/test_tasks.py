@@ -136,7 +136,7 @@ def test_greedy_generation_is_the_references_and_ends_with_its_document(learnt):
     )
     escaped = "".join(prompt.replace("\n", "\\n") + "\n" for prompt in [*prompts, ""])
     for most in (2, 50):
-        lines = manyheads("generate", run, "--beam=1", f"--max-tokens={most}", stdin=escaped).out
+        lines = manyheads("generate", run, "--precision=fp32", "--beam=1", f"--max-tokens={most}", stdin=escaped).out
         *found, blank = lines.splitlines()
         for prompt, line in zip(tokenizer.encode(prompts), found, strict=True):
             ids = list(prompt)
@@ -144,7 +144,7 @@ def test_greedy_generation_is_the_references_and_ends_with_its_document(learnt):
                 ids.append(best)
             assert line == tokenizer.decode(ids[len(prompt) :]).replace("\n", "\\n")
         assert (blank, found[1].endswith("\\n")) == ("", most == 50)
-    printed = manyheads("generate", run, "--prompt", prompts[1], "--beam=1", "--max-tokens=20").out
+    printed = manyheads("generate", run, "--prompt", prompts[1], "--precision=fp32", "--beam=1", "--max-tokens=20").out
     assert printed == prompts[1] + found[1].replace("\\n", "\n") + "\n"
 
 
@@ -158,7 +158,7 @@ def test_samples_run_past_the_context_and_do_not_depend_on_batches_or_ranks():
         "model.max_positions=16",
         "model.window=4",
     )
-    flags, prompts = ("--top-k=5", "--max-tokens=40"), f"the dog\\n\n{'a cat ' * 30}\nthe dog\\n\n"
+    flags, prompts = ("--precision=fp32", "--top-k=5", "--max-tokens=40"), f"the dog\\n\n{'a cat ' * 30}\nthe dog\\n\n"
     lines = manyheads("generate", "runs/small", *flags, stdin=prompts).out.splitlines()
     assert len(set(lines)) == 3 and min(map(len, lines)) >= 40
     split = manyheads("generate", "runs/small", *flags, "--batch-size=1", "--pipeline=2", "--data=2", stdin=prompts)

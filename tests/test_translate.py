@@ -27,7 +27,7 @@ def run(trained):
 def test_the_model_learns_and_its_scores_are_sacrebleus(trained, small):
     scores = json.loads((trained / "scores.json").read_text())["held-out"]
     sources, references = (list(read_lines(small.parent / name)) for name in ("test.en", "test.de"))
-    translations = Translator(trained / "model").translate(sources)
+    translations = Translator(trained / "model", precision="fp32").translate(sources)
     assert list(read_lines(trained / "translations/held-out.txt")) == translations
     assert scores["bleu"] == sacrebleu.corpus_bleu(translations, [references]).score > 20
     assert scores["chrf"] == sacrebleu.corpus_chrf(translations, [references]).score
@@ -60,10 +60,10 @@ def test_bf16_gives_nearly_what_fp32_gives(trained):
 
 def test_n_lines_in_and_n_lines_out(trained):
     lines = ["", SOURCES[0], " \t", "The dog\u2028sees\x85the\rcat.", "the dog " * 400, "\x00🙂", SOURCES[1]]
-    outcome = manyheads("translate", trained, "--beam", 1, stdin="\n".join(lines))
+    outcome = manyheads("translate", trained, "--beam", 1, "--precision=fp32", stdin="\n".join(lines))
     *out, end = outcome.out.split("\n")
     assert (end, [bool(line) for line in out[:5]], len(out)) == ("", [False, True, False, True, True], 7)
-    assert [out[1], out[3], out[6]] == Translator(trained, beam=1).translate(
+    assert [out[1], out[3], out[6]] == Translator(trained, precision="fp32", beam=1).translate(
         [SOURCES[0], "The dog sees the cat.", SOURCES[1]]
     )
     assert outcome.err.count("warning: ") == 1
@@ -202,13 +202,15 @@ def test_given_pairs_get_the_scores_that_the_search_gave_them_on_any_ranks(train
 
 def test_an_ensemble_takes_the_mean_of_its_models_probabilities(trained, unbroken):
     models = [trained, unbroken()]
-    (first,), (second,), (both,) = (Translator(some).score([(SOURCES[0], "")]) for some in (*models, models))
+    (first,), (second,), (both,) = (
+        Translator(some, precision="fp32").score([(SOURCES[0], "")]) for some in (*models, models)
+    )
     assert np.exp(both.log_probability) == pytest.approx(np.exp([first[1], second[1]]).mean(), rel=1e-4)
-    together = Translator(models).n_best(SOURCES[:10], 1)
+    together = Translator(models, precision="fp32").n_best(SOURCES[:10], 1)
     pairs = [(source, best.text) for source, (best,) in zip(SOURCES, together, strict=False)]
-    found = Translator(models).score(pairs)
+    found = Translator(models, precision="fp32").score(pairs)
     assert sum(abs(given.score - best.score) < 1e-4 for given, (best,) in zip(found, together, strict=True)) > 5
-    out = manyheads("translate", *models, "--tensor=2", stdin="\n".join(SOURCES[:10])).out
+    out = manyheads("translate", *models, "--tensor=2", "--precision=fp32", stdin="\n".join(SOURCES[:10])).out
     assert out.splitlines() == [text for _, text in pairs]
 
 
@@ -223,10 +225,10 @@ def test_a_line_that_is_piped_in_is_answered_while_the_pipe_stays_open(trained, 
         os.dup2(os.open("out", os.O_WRONLY), 1)
 
     Path("out").touch()
-    command = Command("translate", trained, *flags, before=before)
+    command = Command("translate", trained, "--precision=fp32", *flags, before=before)
     for count, source in enumerate(SOURCES[:2], 1):
         os.write(pipe, f"{source}\n".encode())
         wait_until(lambda count=count: Path("out").read_text().count("\n") == count, 60)
     os.close(pipe)
     assert command.finish().code == 0
-    assert Path("out").read_text().splitlines() == Translator(trained).translate(SOURCES[:2])
+    assert Path("out").read_text().splitlines() == Translator(trained, precision="fp32").translate(SOURCES[:2])

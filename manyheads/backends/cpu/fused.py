@@ -105,7 +105,8 @@ class _Masked(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return _masked(grad, *ctx.saved_tensors, ctx.scale, None), None, None, grad if ctx.needs_input_grad[3] else None
+        (bits,) = ctx.saved_tensors
+        return _masked(grad, bits, ctx.scale, None), None, None, grad if ctx.needs_input_grad[3] else None
 
 
 def _masked(x: Tensor, bits: Tensor, scale: float, add_to: Tensor | None) -> Tensor:
