@@ -28,7 +28,7 @@ from manyheads.parallel.grid import Grid
 
 DEFAULTS = """
 model.d_model=768 model.d_ff=3072 model.heads=12 model.encoder_layers=8 model.decoder_layers=8
-train.batch_tokens=160 train.micro_batch_tokens=48 parallel.data=1 train.precision=bf16
+train.batch_tokens=160 train.micro_batch_tokens=48 parallel.data=1 train.precision=fp32
 """
 LAYOUTS = ["", "tensor=2", "tensor=4", "pipeline=2", "pipeline=4"]
 LAYOUTS += [f"data=4 zero={zero}" for zero in (1, 2, 3)] + ["tensor=2 pipeline=2 data=2"]
@@ -69,8 +69,8 @@ def measure(config: Config, grid: Grid) -> dict[str, float]:
 
 
 def bytes_a_parameter(zero: int, data: int) -> tuple[float, float]:
-    """At rest: a working copy (2) beside the fp32 weights and moments (12). Then with the fp32 gradients."""
-    at_rest = 12 / data + 2 / (data if zero == 3 else 1)
+    """At rest, and with gradients. In fp32 DeepSpeed keeps a working copy (4) beside the weights and moments (12)."""
+    at_rest = 12 / data + 4 / (data if zero == 3 else 1)
     return at_rest, at_rest + 4 / (data if zero > 1 else 1)
 
 
@@ -98,7 +98,7 @@ def main() -> None:
             + " |",
             flush=True,
         )
-    print(f"MiB; {parameters:,} parameters in bf16")
+    print(f"MiB; {parameters:,} parameters in fp32")
 
 
 if __name__ == "__main__":

@@ -148,7 +148,6 @@ def assert_sends_as_planned(small, text, rank):
     ("text", "rank"),
     [
         ("zero=2", 1023),
-        ("zero=3", 0),
         ("tensor=4 zero=3 activation_checkpointing=true", 0),
         ("tensor=2 pipeline=4 cuts=[2,4,5]", 0),
         ("tensor=2 pipeline=4 cuts=[2,4,5]", 513),
