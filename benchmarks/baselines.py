@@ -12,13 +12,13 @@ import numpy as np
 
 from manyheads.checkpoint.run_folder import RunFolder
 from manyheads.config.schema import Config
-from manyheads.data.corpus import evaluation_corpora, training_corpora
-from manyheads.data.formats.inputs import Row
+from manyheads.data.corpora.corpus import evaluation_corpora, training_corpora
+from manyheads.data.corpora.inputs import Row
 from manyheads.data.manifest import VALID_FILE, HeldOut
 from manyheads.data.tasks import open_task
-from manyheads.data.tokenizer import TOKENIZER_FILE
-from manyheads.evaluation.bracket_scores import bracket_scores
-from manyheads.evaluation.label_scores import label_scores, tagging_scores
+from manyheads.data.tokenizers.sentence_piece import TOKENIZER_FILE
+from manyheads.metrics.brackets import bracket_scores
+from manyheads.metrics.labels import label_scores, tagging_scores
 
 
 def xz(_: Config, train: list[Row], test: list[Row]) -> dict[str, float]:

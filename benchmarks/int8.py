@@ -14,10 +14,10 @@ import sentencepiece
 
 from manyheads import Translator
 from manyheads.checkpoint.model_folder import ModelFolder
-from manyheads.data.formats.text import read_lines
-from manyheads.evaluation.scores import score
+from manyheads.data.corpora.text import read_lines
 from manyheads.interop.export import export
 from manyheads.launcher.machine import core_count
+from manyheads.metrics.bleu import score
 
 
 def main(model: Path, sources: Path, references: Path) -> None:

@@ -16,18 +16,18 @@ from news_like import write_corpus
 from manyheads.backends.generic import GENERIC
 from manyheads.config.loading import load_config
 from manyheads.config.schema import Config
-from manyheads.data.order import Order
-from manyheads.data.stream import training_steps
+from manyheads.data.loader.order import Order
+from manyheads.data.loader.stream import training_steps
 from manyheads.launcher.planner.search import fitting_layouts
 from manyheads.launcher.planner.workload import Hardware, Workload
+from manyheads.model.attention.sdpa import AttentionBuilder
 from manyheads.model.batch import Batch
-from manyheads.model.spans import SpanBuilder
 
 CASES = [("base", 8), ("big", 8), ("750m", 64), ("3b", 64), ("11b", 1024), ("100b", 1024)]
 
 
 def milliseconds_a_step(config: Config, micro_batch_tokens: int, data_ranks: int) -> float:
-    size, spans = config.train.batch_tokens, SpanBuilder(GENERIC, torch.bfloat16, config.model.max_positions)
+    size, spans = config.train.batch_tokens, AttentionBuilder(GENERIC, torch.bfloat16, config.model.max_positions)
     steps = max(8_000_000 // size, 10)  # several windows of blocks, so that reading them counts
     start = time.perf_counter()
     for step in islice(training_steps(Order.of(config), 0, size, micro_batch_tokens, 0, data_ranks), steps):

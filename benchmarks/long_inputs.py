@@ -19,10 +19,10 @@ from tabulate import tabulate
 
 from manyheads.backends.choice import choose_backend
 from manyheads.config.loading import load_config
-from manyheads.data.stream import MicroBatch
+from manyheads.data.loader.stream import MicroBatch
 from manyheads.launcher.machine import reuse_freed_memory
-from manyheads.model.batch import Batch, stand_ins
-from manyheads.model.spans import SpanBuilder
+from manyheads.model.attention.sdpa import AttentionBuilder
+from manyheads.model.batch import Batch, dummy_examples
 from manyheads.model.transformer import Transformer
 
 LENGTHS = [1024, 2048, 4096, 8192, 16384]
@@ -43,10 +43,12 @@ def measure(settings: list[str], length: int) -> str:
     shape = ["model.encoder_layers=2", "model.decoder_layers=2", f"model.max_positions={LENGTHS[-1]}"]
     config = load_config("tiny", [*shape, *settings]).model
     backend = choose_backend("cpu")
-    model, spans = Transformer(config, 256, backend=backend), SpanBuilder.best(config, backend, torch.float32)
+    model, spans = Transformer(config, 256, backend=backend), AttentionBuilder.best(config, backend, torch.float32)
 
     def one_pass(length: int) -> float:
-        examples = stand_ins(config, [(length, SUMMARY if config.encoder_layers and config.decoder_layers else length)])
+        examples = dummy_examples(
+            config, [(length, SUMMARY if config.encoder_layers and config.decoder_layers else length)]
+        )
         start = time.perf_counter()
         model(Batch.of(MicroBatch(examples), spans)).backward()
         return time.perf_counter() - start

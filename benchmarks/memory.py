@@ -48,17 +48,17 @@ def peak(results: dict[str, float], phase: str, baseline: float) -> Iterator[Non
 
 def measure(config: Config, grid: Grid) -> dict[str, float]:
     from manyheads.training.checkpoints import Checkpoints
-    from manyheads.training.learner import Learner
+    from manyheads.training.trainer import Trainer
 
     run, results, baseline = RunFolder(config.run_dir), {}, megabytes("VmRSS")
     with peak(results, "start", baseline):
-        learner = Learner(config, grid)
-        learner.start_afresh()
-    checkpoints, steps = Checkpoints(run, run.lease(), learner), learner.steps(0, 0)
+        trainer = Trainer(config, grid)
+        trainer.start_afresh()
+    checkpoints, steps = Checkpoints(run, run.lease(), trainer), trainer.steps(0, 0)
     progress = Progress(data_fingerprint="", scheduled=True)
     for progress.step in (1, 2):
         with peak(results, "step", baseline):
-            learner.update(next(steps))
+            trainer.update(next(steps))
         with peak(results, "save", baseline):
             checkpoints.save(progress, in_background=False)
             checkpoints.finish()

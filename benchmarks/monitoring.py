@@ -14,9 +14,9 @@ from manyheads.config.loading import load_config
 from manyheads.launcher import stages
 from manyheads.launcher.job import LocalJob
 from manyheads.training import loop
-from manyheads.training.learner import Learner
 from manyheads.training.monitor import Monitor
 from manyheads.training.reporter import Reporter
+from manyheads.training.trainer import Trainer
 from manyheads.training.validation import Validator
 
 # The quickstart's steps are short, which makes it a hard case. Its intervals are put back to the defaults.
@@ -38,9 +38,9 @@ def time_calls(owner: Any, name: str, label: str, sign: int = 1) -> None:
 
 
 def main() -> None:
-    time_calls(Learner, "update", "steps")
+    time_calls(Trainer, "update", "steps")
     time_calls(Monitor, "update", "around the steps, with the wait for data")
-    time_calls(Learner, "update", "around the steps, with the wait for data", -1)
+    time_calls(Trainer, "update", "around the steps, with the wait for data", -1)
     time_calls(Monitor, "step_metrics", "scalars")
     time_calls(Reporter, "report", "scalars")
     time_calls(Monitor, "layer_metrics", "layer norms")
@@ -48,11 +48,11 @@ def main() -> None:
     time_calls(Reporter, "show", "samples and attention maps")
     run_loop = loop._loop
 
-    def report(learner: Learner, *rest: Any) -> None:
+    def report(trainer: Trainer, *rest: Any) -> None:
         seconds.clear()
-        run_loop(learner, *rest)
+        run_loop(trainer, *rest)
         steps = seconds.pop("steps")
-        for label, spent in [*seconds.items(), ("all", seconds.total())] if learner.grid.is_main else []:
+        for label, spent in [*seconds.items(), ("all", seconds.total())] if trainer.grid.is_main else []:
             print(f"{label}: {spent / steps:.2%} of the steps' time")
 
     loop._loop = report

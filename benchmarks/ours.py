@@ -16,12 +16,12 @@ from manyheads.checkpoint.model_folder import ModelFolder
 from manyheads.checkpoint.progress import Progress
 from manyheads.checkpoint.run_folder import RunFolder
 from manyheads.config.schema import Config, DecodeConfig
-from manyheads.evaluation.ensemble import Ensemble
+from manyheads.decoding.ensemble import Ensemble
 from manyheads.launcher.layout import cpu_model_bytes
 from manyheads.launcher.machine import reuse_freed_memory
 from manyheads.parallel.grid import Grid
 from manyheads.training.checkpoints import Checkpoints
-from manyheads.training.learner import Learner
+from manyheads.training.trainer import Trainer
 from manyheads.training.trial import try_largest_step
 
 
@@ -35,17 +35,17 @@ def training(config: Config, warm_up: int, steps: int, one_core: bool, grid: Gri
     if one_core:
         keep_to_one_core(grid)
     reuse_freed_memory(cpu_model_bytes(config))
-    learner = Learner(config, grid)
+    trainer = Trainer(config, grid)
     if not warm_up:  # steps too long to spare one: the trial that every run begins with serves
-        try_largest_step(learner)
-    learner.start_afresh()
-    batches, tokens = learner.steps(0, 0), 0
+        try_largest_step(trainer)
+    trainer.start_afresh()
+    batches, tokens = trainer.steps(0, 0), 0
     for number in range(-warm_up, steps):
         if number == 0:
             grid.world.gather(None)
             start, tokens = time.perf_counter(), 0
         step = next(batches)
-        grid.world.sum_(learner.update(step).loss).item()
+        grid.world.sum_(trainer.update(step).loss).item()
         tokens += step.target_tokens
     speed = tokens / (time.perf_counter() - start)
     return {"speed": speed, "memory": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024}
@@ -53,9 +53,9 @@ def training(config: Config, warm_up: int, steps: int, one_core: bool, grid: Gri
 
 def saving(config: Config, grid: Grid) -> dict[str, float]:
     """Seconds that training waits for a save, with a copy and without. The initial weights stay as a checkpoint."""
-    learner, run, seconds = Learner(config, grid), RunFolder(config.run_dir), {}
-    learner.start_afresh()
-    with run.lease() as lease, closing(Checkpoints(run, lease, learner)) as checkpoints:
+    trainer, run, seconds = Trainer(config, grid), RunFolder(config.run_dir), {}
+    trainer.start_afresh()
+    with run.lease() as lease, closing(Checkpoints(run, lease, trainer)) as checkpoints:
         for name, in_background in {"copy": True, "no copy": False}.items():
             start = time.perf_counter()
             checkpoints.save(Progress(data_fingerprint="", step=1), in_background)

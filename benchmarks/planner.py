@@ -55,13 +55,13 @@ NVIDIA_BIG = {1: 82_059, 8: 551_599}  # target tokens a second on A100s in mixed
 
 def peak_of_tensors(config: Config, grid: Grid) -> int:
     """Over building the model and one step, on the rank where it is largest: from the allocator's own events."""
-    from manyheads.training.learner import Learner
+    from manyheads.training.trainer import Trainer
 
     with torch.profiler.profile(profile_memory=True) as profile:
-        learner = Learner(config, grid)
-        learner.start_afresh()
-        for step in islice(learner.steps(0, 0), 1):
-            learner.update(step)
+        trainer = Trainer(config, grid)
+        trainer.start_afresh()
+        for step in islice(trainer.steps(0, 0), 1):
+            trainer.update(step)
     with tempfile.TemporaryDirectory() as scratch:
         profile.export_chrome_trace(f"{scratch}/trace.json")
         events = json.loads(Path(scratch, "trace.json").read_text())["traceEvents"]

@@ -18,13 +18,13 @@ import torch
 from manyheads.backends.generic import GENERIC
 from manyheads.config.loading import load_config
 from manyheads.config.schema import Config
-from manyheads.data.formats.text import read_lines
+from manyheads.data.corpora.text import read_lines
+from manyheads.data.loader.order import Order
+from manyheads.data.loader.stream import training_steps
 from manyheads.data.manifest import Manifest
-from manyheads.data.order import Order
-from manyheads.data.stream import training_steps
 from manyheads.launcher.stages import prepare_data
+from manyheads.model.attention.sdpa import AttentionBuilder
 from manyheads.model.batch import Batch
-from manyheads.model.spans import SpanBuilder
 
 STEPS = 400
 
@@ -66,7 +66,7 @@ def timed_prepare(overrides: list[str]) -> tuple[float, float]:
 
 def loader_speed(config: Config, ranks: int) -> float:
     """The target tokens a second that one rank gets as tensors, for its own use."""
-    size, spans = config.train.batch_tokens, SpanBuilder(GENERIC, torch.bfloat16, config.model.max_positions)
+    size, spans = config.train.batch_tokens, AttentionBuilder(GENERIC, torch.bfloat16, config.model.max_positions)
     start, tokens = time.perf_counter(), 0
     for step in islice(training_steps(Order.of(config), 0, size, size, 0, ranks), STEPS):
         tokens += sum(len(Batch.of(micro, spans).labels) for micro in step.micro_batches)

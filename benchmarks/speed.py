@@ -29,8 +29,8 @@ from manyheads.backends.gpus import GPUS, gpu_kind
 from manyheads.checkpoint.run_folder import dump_config
 from manyheads.config.loading import load_config
 from manyheads.config.schema import Config
+from manyheads.data.loader.order import Order
 from manyheads.data.manifest import Manifest
-from manyheads.data.order import Order
 from manyheads.launcher.job import LocalJob
 from manyheads.launcher.layout import Layout, choose_layout
 from manyheads.launcher.machine import core_count

@@ -12,8 +12,8 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-from manyheads.data.formats.text import read_lines
-from manyheads.evaluation.scores import describe, score
+from manyheads.data.corpora.text import read_lines
+from manyheads.metrics.bleu import describe, score
 
 NAME, PREFIX = "google-t5/t5-small", "translate English to German:"
 BEAM, LENGTH_PENALTY, BATCH, GREEDY_SENTENCES, SPLIT_SENTENCES = 4, 0.6, 32, 200, 500

@@ -14,12 +14,12 @@ os.environ["no_proxy"] = ",".join(filter(None, [os.environ.get("no_proxy"), "127
 import pytest  # noqa: E402
 from hypothesis import settings  # noqa: E402
 
-pytest.register_assert_rewrite("harness")
+pytest.register_assert_rewrite("support")
 
-from harness import ROOT, manyheads, write_pairs  # noqa: E402
+from support.harness import ROOT, manyheads, write_pairs  # noqa: E402
 
 from manyheads.backends.cpu.library import load_library  # noqa: E402
-from manyheads.data.synthetic import synthetic_corpus  # noqa: E402
+from manyheads.data.corpora.synthetic import synthetic_corpus  # noqa: E402
 from manyheads.launcher.stages import TRAINING_MODULES  # noqa: E402
 
 for module in ("accelerate", *TRAINING_MODULES):

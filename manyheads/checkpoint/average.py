@@ -9,7 +9,7 @@ import numpy as np
 from manyheads.checkpoint.model_folder import ModelFolder
 from manyheads.checkpoint.retention import best_first, last_first, saved_progress
 from manyheads.checkpoint.run_folder import RunFolder
-from manyheads.checkpoint.tensors import WEIGHTS, Piece, write_index, write_pieces
+from manyheads.checkpoint.tensors import WEIGHTS, TensorShard, write_index, write_tensor_shards
 from manyheads.config.schema import Config
 from manyheads.errors import Damaged, UserError
 from manyheads.files import atomic_folder
@@ -33,7 +33,7 @@ def average(config: Config, redo: bool = True) -> ModelFolder:
             log.info("%s is up to date", existing.path)
             return existing
         with atomic_folder(run / "model") as folder:
-            write_index(folder, WEIGHTS, [write_pieces(folder, WEIGHTS, 0, _means(sources))])
+            write_index(folder, WEIGHTS, [write_tensor_shards(folder, WEIGHTS, 0, _means(sources))])
             card.write_with_tokenizer(folder, sources[-1].tokenizer_file)
     log.info("Averaged step%s %s into %s", "s" * (len(steps) > 1), ", ".join(map(str, steps)), run / "model")
     return ModelFolder(run / "model")
@@ -67,11 +67,11 @@ def _whole(path: Path) -> ModelFolder | None:
     return folder
 
 
-def _means(sources: list[ModelFolder]) -> Iterator[Piece]:
+def _means(sources: list[ModelFolder]) -> Iterator[TensorShard]:
     for name, tensor in sorted(sources[0].weights.index.tensors.items()):
         mean = np.empty(np.prod(tensor.shape), np.float32)
         for start in range(0, len(mean), _CHUNK):
             stop = min(start + _CHUNK, len(mean))
             total = sum(source.weights.read(name, start, stop).astype(np.float64) for source in sources)
             mean[start:stop] = total / len(sources)
-        yield Piece(name, tensor.shape, 0, mean)
+        yield TensorShard(name, tensor.shape, 0, mean)

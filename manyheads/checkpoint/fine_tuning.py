@@ -9,7 +9,7 @@ from pydantic import BaseModel
 from manyheads.checkpoint.model_folder import ModelFolder
 from manyheads.checkpoint.run_folder import RunFolder
 from manyheads.config.loading import read_values
-from manyheads.config.parsing import validate
+from manyheads.config.reading import validate
 from manyheads.config.schema import Config
 from manyheads.config.section import AbsolutePath
 from manyheads.config.tasks import TASKS, TaskName

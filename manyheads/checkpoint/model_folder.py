@@ -7,7 +7,7 @@ from manyheads.checkpoint.run_folder import RunFolder
 from manyheads.checkpoint.tensors import WEIGHTS, TensorReader
 from manyheads.config.schema import DecodeConfig, ModelConfig
 from manyheads.config.tasks import TaskName
-from manyheads.data.tokenizer import TOKENIZER_FILE
+from manyheads.data.tokenizers.sentence_piece import TOKENIZER_FILE
 from manyheads.errors import UserError
 from manyheads.files import Record, check_file, sync
 

@@ -1,6 +1,6 @@
-"""Named fp32 tensors in safetensors files, written in pieces by whoever holds them and read by range.
+"""Named fp32 tensors in safetensors files, written in shards by whoever holds them and read by range.
 
-A piece is a range of a tensor's flattened elements. An index file lists the pieces and each file's SHA-256.
+A shard is a range of a tensor's flattened elements. An index file lists the shards and each file's SHA-256.
 """
 
 import errno
@@ -18,10 +18,10 @@ from manyheads.errors import Damaged
 from manyheads.files import Record, check_file, sha256_of_file, sync
 
 WEIGHTS, OPTIMIZER = "weights", "optimizer"
-FILE_BYTES = 256 << 20  # a writer holds one file's pieces in host memory
+FILE_BYTES = 256 << 20  # a writer holds one file's shards in host memory
 
 
-class Piece(NamedTuple):
+class TensorShard(NamedTuple):
     name: str
     shape: tuple[int, ...]  # of the whole tensor
     start: int
@@ -30,7 +30,7 @@ class Piece(NamedTuple):
 
 class StoredTensor(BaseModel):
     shape: tuple[int, ...]
-    pieces: list[tuple[int, int, str]] = []  # start, stop, file
+    pieces: list[tuple[int, int, str]] = []  # the start, stop and file of each shard
 
 
 class TensorIndex(Record):
@@ -38,12 +38,12 @@ class TensorIndex(Record):
     tensors: dict[str, StoredTensor] = {}
 
 
-def write_pieces(
-    folder: Path, kind: str, writer: int, pieces: Iterable[Piece], on_file: Callable[[], Any] = lambda: None
+def write_tensor_shards(
+    folder: Path, kind: str, writer: int, shards: Iterable[TensorShard], on_file: Callable[[], Any] = lambda: None
 ) -> TensorIndex:
-    """Write one writer's pieces. `write_index` completes the set."""
+    """Write one writer's shards. `write_index` completes the set."""
     index = TensorIndex()
-    pending: list[Piece] = []
+    pending: list[TensorShard] = []
 
     def flush() -> None:
         path = folder / f"{kind}-{writer:05d}-{len(index.files):03d}.safetensors"
@@ -54,8 +54,8 @@ def write_pieces(
         pending.clear()
         on_file()
 
-    for piece in pieces:
-        pending.append(piece)
+    for shard in shards:
+        pending.append(shard)
         if sum(held.values.nbytes for held in pending) >= FILE_BYTES:
             flush()
     if pending:
@@ -63,10 +63,10 @@ def write_pieces(
     return index
 
 
-def _save(path: Path, pieces: list[Piece]) -> None:
+def _save(path: Path, shards: list[TensorShard]) -> None:
     # A whole tensor keeps its shape, so that other programs can read it.
     arrays = {
-        name: values.reshape(shape) if len(values) == math.prod(shape) else values for name, shape, _, values in pieces
+        name: values.reshape(shape) if len(values) == math.prod(shape) else values for name, shape, _, values in shards
     }
     save_arrays(arrays, path)
 
@@ -90,7 +90,7 @@ def write_index(folder: Path, kind: str, parts: Iterable[TensorIndex]) -> None:
         tensor.pieces.sort()
         starts, stops, _ = zip(*tensor.pieces, strict=True)
         if (*starts, math.prod(tensor.shape)) != (0, *stops):
-            raise RuntimeError(f"the pieces of {name} do not cover it exactly once: {tensor.pieces}")
+            raise RuntimeError(f"the shards of {name} do not cover it exactly once: {tensor.pieces}")
     index.write(folder / f"{kind}.json")
 
 
@@ -115,10 +115,10 @@ class TensorReader:
         for first, last, file in tensor.pieces:
             low, high = max(first, start), min(last, stop)
             if low < high:
-                values[low - start : high - start] = self._read_piece(file, name, low - first, high - first)
+                values[low - start : high - start] = self._read_shard(file, name, low - first, high - first)
         return values
 
-    def _read_piece(self, file: str, name: str, start: int, stop: int) -> np.ndarray:
+    def _read_shard(self, file: str, name: str, start: int, stop: int) -> np.ndarray:
         with safe_open(self._folder / file, "numpy") as opened:
             stored = opened.get_slice(name)
             row = math.prod(stored.get_shape()[1:])

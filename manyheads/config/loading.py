@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from manyheads.config.parsing import NULLS, parse_yaml, read_yaml, validate
+from manyheads.config.reading import NULLS, parse_yaml, read_yaml, validate
 from manyheads.config.schema import Config
 from manyheads.config.section import is_address, with_home
 from manyheads.errors import UserError

@@ -1,1 +1,1 @@
-"""Beam search, translation and scores."""
+"""x"""

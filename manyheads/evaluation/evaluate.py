@@ -9,8 +9,8 @@ from pathlib import Path
 from manyheads.checkpoint.model_folder import ModelFolder
 from manyheads.checkpoint.run_folder import SCORES_FILE
 from manyheads.config.schema import Config
-from manyheads.data.corpus import evaluation_corpora
-from manyheads.data.formats.inputs import Row
+from manyheads.data.corpora.corpus import evaluation_corpora
+from manyheads.data.corpora.inputs import Row
 from manyheads.data.manifest import MANIFEST_FILE, VALID_FILE, HeldOut, Manifest
 from manyheads.errors import UserError
 from manyheads.evaluation.tasks import SOLVERS

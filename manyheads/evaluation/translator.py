@@ -9,11 +9,11 @@ import torch
 
 from manyheads.backends.choice import choose_backend
 from manyheads.checkpoint.model_folder import ModelCard, ModelFolder
-from manyheads.config.parsing import validate
+from manyheads.config.reading import validate
 from manyheads.config.schema import DecodeConfig
-from manyheads.data.tokenizer import with_prefix
+from manyheads.data.tokenizers.sentence_piece import with_prefix
+from manyheads.decoding.ensemble import PairScore, Translation
 from manyheads.errors import UserError
-from manyheads.evaluation.ensemble import PairScore, Translation
 from manyheads.evaluation.tasks import load_solver
 from manyheads.evaluation.tasks.base import Prediction
 from manyheads.parallel.grid import Grid

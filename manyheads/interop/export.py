@@ -12,9 +12,9 @@ import sentencepiece
 
 from manyheads.checkpoint.model_folder import ModelFolder
 from manyheads.config.schema import ModelConfig
-from manyheads.data.tokenizer import Tokenizer, read_proto, with_prefix
+from manyheads.data.tokenizers.sentence_piece import Tokenizer, read_proto, with_prefix
+from manyheads.decoding.ensemble import Ensemble
 from manyheads.errors import Failure, UserError
-from manyheads.evaluation.ensemble import Ensemble
 from manyheads.files import new_folder
 from manyheads.interop import to_ctranslate2, to_transformers
 from manyheads.parallel.grid import Grid

@@ -8,10 +8,10 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 
 from manyheads.checkpoint.model_folder import MODEL_FILE, ModelCard
-from manyheads.checkpoint.tensors import WEIGHTS, Piece, write_index, write_pieces
-from manyheads.config.parsing import validate
+from manyheads.checkpoint.tensors import WEIGHTS, TensorShard, write_index, write_tensor_shards
+from manyheads.config.reading import validate
 from manyheads.config.schema import DecodeConfig, ModelConfig
-from manyheads.data.tokenizer import BOS, EOS, PAD, TOKENIZER_FILE
+from manyheads.data.tokenizers.sentence_piece import BOS, EOS, PAD, TOKENIZER_FILE
 from manyheads.errors import UserError
 from manyheads.files import new_folder, sha256_of_file
 from manyheads.interop.t5_tokenizer import read_json, t5_tokenizer
@@ -40,8 +40,8 @@ def import_t5(name: str, output: Path, prefix: str | None) -> str:
             raise UserError(f"{name}: the tokenizer's end token is not the config's eos_token_id")
         if rows[BOS] is None:  # T5 starts from its padding token
             rows[BOS] = theirs.get("decoder_start_token_id") or rows[PAD]
-        pieces = (Piece(key, values.shape, 0, values.ravel()) for key, values in _weights(tensors, model, rows))
-        written = write_pieces(folder, WEIGHTS, 0, pieces)
+        pieces = (TensorShard(key, values.shape, 0, values.ravel()) for key, values in _weights(tensors, model, rows))
+        written = write_tensor_shards(folder, WEIGHTS, 0, pieces)
         count = parameter_count(model, len(rows))
         if sum(np.prod(tensor.shape) for tensor in written.tensors.values()) != count:
             raise UserError(f"{name}: the weights do not have the sizes that config.json gives")

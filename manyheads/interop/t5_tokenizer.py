@@ -5,7 +5,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from manyheads.data.tokenizer import adopt_tokenizer, read_proto
+from manyheads.data.tokenizers.sentence_piece import adopt_tokenizer, read_proto
 from manyheads.errors import UserError
 
 _SENTINELS = 100

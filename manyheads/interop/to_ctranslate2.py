@@ -8,7 +8,7 @@ import sentencepiece
 
 from manyheads.checkpoint.model_folder import ModelFolder
 from manyheads.config.schema import ModelConfig
-from manyheads.data.tokenizer import BOS, EOS, TOKENIZER_FILE, UNK, Tokenizer
+from manyheads.data.tokenizers.sentence_piece import BOS, EOS, TOKENIZER_FILE, UNK, Tokenizer
 from manyheads.interop.weights import SIDES, Affine, Sublayer, Weights
 from manyheads.model.costs import RELATIVE_REACH
 

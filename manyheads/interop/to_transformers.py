@@ -11,7 +11,7 @@ import torch
 from manyheads.checkpoint.model_folder import ModelFolder
 from manyheads.checkpoint.tensors import FILE_BYTES, save_arrays
 from manyheads.config.schema import ModelConfig
-from manyheads.data.tokenizer import BOS, EOS, PAD, UNK, Tokenizer
+from manyheads.data.tokenizers.sentence_piece import BOS, EOS, PAD, UNK, Tokenizer
 from manyheads.interop import t5
 from manyheads.interop.weights import SUBLAYERS, Affine, Weights
 

@@ -6,14 +6,14 @@ from typing import Any
 from manyheads.checkpoint.average import average
 from manyheads.config.corpora import Synthetic
 from manyheads.config.schema import Config
-from manyheads.data.formats.text import read_lines
+from manyheads.data.corpora.text import read_lines
 from manyheads.data.manifest import MANIFEST_FILE
-from manyheads.data.prepare import check_test_sets
+from manyheads.data.prepare.data_folder import check_test_sets
 from manyheads.evaluation.evaluate import Evaluation, describe_samples
-from manyheads.evaluation.scores import describe
 from manyheads.launcher import stages
 from manyheads.launcher.job import LocalJob
 from manyheads.launcher.layout import decoding_layout
+from manyheads.metrics.bleu import describe
 
 _SAMPLES = 3
 _SYNTHETIC_NOTE = (

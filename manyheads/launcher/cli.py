@@ -251,8 +251,8 @@ _scoring_options = _options(
 def score(hyp: Path, ter: bool, confidence: bool, tokenised: Any, as_json: bool, **files: Any) -> None:
     """Score translations with sacreBLEU's BLEU and chrF."""
     from manyheads.config.schema import ScoreConfig
-    from manyheads.evaluation import scores
     from manyheads.launcher.scoring import read_for_scoring
+    from manyheads.metrics import bleu as scores
 
     (hypotheses,), references = read_for_scoring([hyp], **files)
     wanted = ScoreConfig(ter=ter, confidence=confidence, tokenised=tokenised)
@@ -265,8 +265,8 @@ def score(hyp: Path, ter: bool, confidence: bool, tokenised: Any, as_json: bool,
 @_scoring_options
 def compare(hyps: tuple[Path, ...], ter: bool, as_json: bool, **files: Any) -> None:
     """Test whether systems differ, by sacreBLEU's paired bootstrap."""
-    from manyheads.evaluation import scores
     from manyheads.launcher.scoring import read_for_scoring
+    from manyheads.metrics import bleu as scores
 
     if len(hyps) < 2:
         raise UserError("give --hyp at least twice: the baseline, then each system to compare with it")
@@ -322,7 +322,7 @@ def verify(job: "LocalJob", name: str, overrides: tuple[str, ...], steps: int) -
 def plan(name: str, overrides: tuple[str, ...], gpus: int, as_json: bool, **flags: Any) -> None:
     """Estimate which layouts fit on some GPUs, and which is fastest."""
     from manyheads.checkpoint.fine_tuning import load_run_config
-    from manyheads.launcher.planner import report
+    from manyheads.launcher.planner import plan as report
     from manyheads.launcher.planner.workload import Hardware
 
     keys = ("gpu", "gpu_memory", "gpus_per_node", "link_bandwidth", "network_bandwidth")

@@ -12,15 +12,15 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from manyheads.backends.generic import DTYPES, GENERIC
 from manyheads.config.schema import Config
-from manyheads.data.stream import MicroBatch
+from manyheads.data.loader.stream import MicroBatch
 from manyheads.errors import Failure, UserError
 from manyheads.launcher.layout import choose_layout
 from manyheads.launcher.planner.workload import Workload
-from manyheads.model.batch import Batch, stand_ins
+from manyheads.model.attention.sdpa import AttentionBuilder
+from manyheads.model.attention.sparse import Pattern
+from manyheads.model.batch import Batch, dummy_examples
 from manyheads.model.costs import pipeline_stages
 from manyheads.model.loss import Objective
-from manyheads.model.spans import SpanBuilder
-from manyheads.model.sparse import Pattern
 from manyheads.model.transformer import Transformer
 from manyheads.parallel.grid import Grid
 
@@ -53,7 +53,7 @@ def _step(config: Config, grid: Grid) -> str:
     # The sides differ in length, so that one cannot pass for the other.
     longest = min(config.data.max_length, train.micro_batch_tokens)
     count = max(min(train.micro_batch_tokens, train.batch_tokens // grid.data.size) // longest, 1)
-    examples = stand_ins(model_config, [(longest, longest // 2 + 1)] * count)
+    examples = dummy_examples(model_config, [(longest, longest // 2 + 1)] * count)
     objective = Objective(train.label_smoothing, train.z_loss)
     with FakeTensorMode(allow_non_fake_inputs=True):
         model = Transformer(model_config, vocab_size, grid.tensor, layers)
@@ -61,7 +61,7 @@ def _step(config: Config, grid: Grid) -> str:
             layer.recomputes = config.parallel.activation_checkpointing
         for parameter in model.parameters():
             parameter.data = parameter.data.to(dtype)
-        spans = SpanBuilder(grid.backend, dtype, pattern=Pattern.of(model_config))
+        spans = AttentionBuilder(grid.backend, dtype, pattern=Pattern.of(model_config))
         batch = Batch.of(MicroBatch(examples), spans, (config.seed, 1), objective)
         carried = torch.zeros(model.carried_shape(batch), dtype=dtype, requires_grad=True)
         output = model(batch, carried if len(carried) else None)

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from manyheads.config.corpora import Reading
-from manyheads.config.parsing import validate
-from manyheads.data.formats.columns import Side
-from manyheads.data.formats.inputs import find_inputs
-from manyheads.data.formats.rows import check_segments_pair, read_rows
+from manyheads.config.reading import validate
+from manyheads.data.corpora.columns import Side
+from manyheads.data.corpora.inputs import find_inputs
+from manyheads.data.corpora.rows import check_segments_pair, read_rows
 from manyheads.errors import UserError
 
 

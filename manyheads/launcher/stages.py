@@ -13,18 +13,18 @@ from manyheads.checkpoint.progress import Progress
 from manyheads.checkpoint.retention import saved_progress
 from manyheads.checkpoint.run_folder import RunFolder
 from manyheads.config.schema import Config
-from manyheads.data.corpus import evaluation_corpora, validation_corpora
+from manyheads.data.corpora.corpus import evaluation_corpora, validation_corpora
 from manyheads.data.manifest import MANIFEST_FILE, Manifest
-from manyheads.data.prepare import prepare
-from manyheads.data.tokenizer import TOKENIZER_FILE
+from manyheads.data.prepare.data_folder import prepare
+from manyheads.data.tokenizers.sentence_piece import TOKENIZER_FILE
 from manyheads.errors import Damaged, Failure, RankCrashed, Stopped, UserError
-from manyheads.evaluation.scores import bleu_metric
 from manyheads.launcher.job import LocalJob
 from manyheads.launcher.layout import Layout, choose_layout, cpu_model_bytes
 from manyheads.launcher.logs import log_to_file
 from manyheads.launcher.machine import reuse_freed_memory
 from manyheads.launcher.planner.search import settle_auto
 from manyheads.launcher.planner.workload import Hardware
+from manyheads.metrics.bleu import bleu_metric
 from manyheads.parallel.names import is_among
 
 if TYPE_CHECKING:

@@ -16,16 +16,16 @@ from typing import Any, BinaryIO, Self
 
 from manyheads.checkpoint.model_folder import ModelFolder
 from manyheads.config.corpora import Reading
-from manyheads.config.parsing import validate
+from manyheads.config.reading import validate
 from manyheads.config.schema import DataConfig, DecodeConfig
 from manyheads.config.tasks import TASKS
-from manyheads.data.corpus import Corpus
-from manyheads.data.formats.columns import Side
-from manyheads.data.formats.inputs import Input
-from manyheads.data.formats.rows import read_rows
-from manyheads.data.formats.text import lines_as_they_come, read_lines
+from manyheads.data.corpora.columns import Side
+from manyheads.data.corpora.corpus import Corpus
+from manyheads.data.corpora.inputs import Input
+from manyheads.data.corpora.rows import read_rows
+from manyheads.data.corpora.text import lines_as_they_come, read_lines
 from manyheads.data.tasks import TASK_CLASSES
-from manyheads.data.tokenizer import with_prefix
+from manyheads.data.tokenizers.sentence_piece import with_prefix
 from manyheads.errors import UserError
 from manyheads.evaluation.tasks import load_solver
 from manyheads.evaluation.tasks.base import Solver

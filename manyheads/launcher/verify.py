@@ -67,11 +67,11 @@ def compare(expected: Trace, found: Trace) -> Iterator[str]:
 
 
 def _trace(config: Config, steps: int, grid: Grid) -> Trace:
-    from manyheads.training.learner import Learner
+    from manyheads.training.trainer import Trainer
 
     with on_out_of_memory("in verify, where one process holds the whole model: try fewer layers"):
-        learner = Learner(config, grid)
-        learner.start_afresh()
-        results = map(learner.update, islice(learner.steps(0, 0), steps))
+        trainer = Trainer(config, grid)
+        trainer.start_afresh()
+        results = map(trainer.update, islice(trainer.steps(0, 0), steps))
         rows = [(grid.world.sum_(loss).item(), float(norm) if applied else None) for loss, norm, applied in results]
-    return Trace(learner.precision, rows)
+    return Trace(trainer.precision, rows)

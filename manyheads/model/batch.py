@@ -13,10 +13,10 @@ from manyheads.backends.generic import Backend
 from manyheads.backends.noise import Noise
 from manyheads.config.schema import ModelConfig
 from manyheads.data.examples import Examples, Sentences, positions
-from manyheads.data.stream import MicroBatch
-from manyheads.data.tokenizer import BOS, UNK
+from manyheads.data.loader.stream import MicroBatch
+from manyheads.data.tokenizers.sentence_piece import BOS, UNK
+from manyheads.model.attention.sdpa import AttentionBackend, AttentionBuilder
 from manyheads.model.loss import LIKELIHOOD, Objective
-from manyheads.model.spans import SpanBuilder, Spans
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,7 @@ class Tokens:
     words: Tensor | None = None  # [tokens]: for `WordPositions`, if these are not whole sentences
     # What self-attention is to know of positions, if the model tells it: see `Transformer.locate`.
     rotation: Tensor | None = None  # [tokens, d_k]
-    bias: Tensor | None = None  # [heads, ...]: as `Spans.ahead` lays out queries and keys
+    bias: Tensor | None = None  # [heads, ...]: as `AttentionBackend.ahead` lays out queries and keys
 
     @classmethod
     def of(cls, side: Sentences, backend: Backend, offset: int = 0, noise: tuple[int, int] | None = None) -> Self:
@@ -67,19 +67,19 @@ class Batch:
     source: Tokens
     target: Tokens  # the decoder's input: the labels shifted right, behind a start token
     labels: Tensor
-    encoder_spans: Spans | None
-    decoder_spans: Spans | None
-    cross_spans: Spans | None
+    encoder_sdpa: AttentionBackend | None
+    decoder_sdpa: AttentionBackend | None
+    cross_sdpa: AttentionBackend | None
     pooling: Pooling | None  # in place of a decoder
     objective: Objective
     tally: Tensor  # the loss adds this rank's share of the negative log-likelihood, and of the right guesses
-    is_filler: bool = False
+    is_dummy: bool = False
 
     @classmethod
     def of(
         cls,
         micro: MicroBatch,
-        spans: SpanBuilder,
+        spans: AttentionBuilder,
         noise: tuple[int, int] | None = None,
         objective: Objective = LIKELIHOOD,
     ) -> Self:
@@ -93,17 +93,17 @@ class Batch:
             source=Tokens.of(examples.source, spans.backend, micro.source_offset, noise),
             target=Tokens.of(Sentences(shifted, written.lengths), spans.backend, micro.target_offset, noise),
             labels=to_device(examples.labels.astype(np.int64), device),
-            encoder_spans=between(0, 0, False) if encodes else None,
-            decoder_spans=between(1, 1, True) if decodes else None,
-            cross_spans=between(1, 0, False) if encodes and decodes else None,
+            encoder_sdpa=between(0, 0, False) if encodes else None,
+            decoder_sdpa=between(1, 1, True) if decodes else None,
+            cross_sdpa=between(1, 0, False) if encodes and decodes else None,
             pooling=None if decodes else Pooling.of(examples, device),
             objective=objective,
             tally=torch.zeros(2, device=device),
-            is_filler=micro.is_filler,
+            is_dummy=micro.is_dummy,
         )
 
 
-def stand_ins(model: ModelConfig, lengths: Sequence[tuple[int, int]]) -> Examples:
+def dummy_examples(model: ModelConfig, lengths: Sequence[tuple[int, int]]) -> Examples:
     """Examples for this model with at most these lengths of source and target, to try its shapes and its memory."""
     if not model.decoder_layers:
         return Examples.from_labelled(

@@ -12,11 +12,11 @@ import torch
 from torch import Tensor
 
 from manyheads.data.examples import Sentences
+from manyheads.model.attention.cache import Cache
+from manyheads.model.attention.padding import Rows
+from manyheads.model.attention.sdpa import AttentionBuilder
 from manyheads.model.batch import Batch, Tokens
-from manyheads.model.cache import Cache
 from manyheads.model.loss import label_log_probabilities
-from manyheads.model.rows import Rows
-from manyheads.model.spans import SpanBuilder
 from manyheads.model.transformer import Transformer
 from manyheads.parallel.grid import Grid, Group
 from manyheads.parallel.parameters import ALONE
@@ -28,7 +28,7 @@ from manyheads.parallel.watchdog import beat
 class Inference:
     model: Transformer
     grid: Grid
-    spans: SpanBuilder
+    spans: AttentionBuilder
     lockstep: Group = ALONE  # data ranks that share weights under ZeRO 3, and so must make the same calls
 
     def loss(self, batch: Batch) -> Tensor:
@@ -83,7 +83,7 @@ class Decoding:
         self._words = torch.zeros(count, dtype=torch.long, device=device)  # that each hypothesis has used up
         tokens, spans = (
             Tokens.of(given, inference.grid.backend),
-            inference.spans.plan(given.lengths[:, None])(0, 0, not has_encoder),
+            inference.attention.plan(given.lengths[:, None])(0, 0, not has_encoder),
         )
         rows = Rows.of(given.lengths, np.arange(count), np.zeros(count, np.int64), device)
         if not has_encoder:
@@ -118,7 +118,7 @@ class Decoding:
             self._advance(torch.zeros_like(idle), idle)
 
     def _new_cache(self) -> Cache:
-        spans = self._inference.spans
+        spans = self._inference.attention
         return Cache(self._sentences, spans.pattern, spans.backend, spans.dtype)
 
     def _any_rank_goes_on(self, this_one: bool) -> bool:

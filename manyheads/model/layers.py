@@ -10,16 +10,16 @@ from torch.utils.checkpoint import checkpoint
 
 from manyheads.backends.generic import Backend
 from manyheads.config.schema import ModelConfig
-from manyheads.model.attention import CrossAttention, SelfAttention
+from manyheads.model.attention.multi_head import CrossAttention, SelfAttention
+from manyheads.model.attention.padding import Rows
+from manyheads.model.attention.sdpa import AttentionBackend
 from manyheads.model.batch import Batch, Tokens
 from manyheads.model.costs import hidden_features
 from manyheads.model.dropout import Dropout
 from manyheads.model.norms import new_norm
-from manyheads.model.rows import Rows
-from manyheads.model.spans import Spans
 from manyheads.parallel.grid import Group
 from manyheads.parallel.parameters import Init, xavier_bound
-from manyheads.parallel.tensor import SplitInputLinear, SplitOutputLinear
+from manyheads.parallel.tensor import ColumnParallelLinear, RowParallelLinear
 
 _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {"relu": F.relu_, "gelu": F.gelu, "swish": F.silu}
 
@@ -31,10 +31,10 @@ class FeedForward(nn.Module):
         super().__init__()
         self.backend, self.kind, self.is_gated = backend, config.activation, config.is_gated
         d_model, d_ff, bound = config.d_model, config.d_ff, xavier_bound(config.d_model, config.d_ff)
-        self.up = SplitOutputLinear(
+        self.up = ColumnParallelLinear(
             d_model, hidden_features(config), Init("uniform", (bound,)), group, backend, config.bias
         )
-        self.down = SplitInputLinear(d_ff, d_model, Init("uniform", (gain * bound,)), group, backend, config.bias)
+        self.down = RowParallelLinear(d_ff, d_model, Init("uniform", (gain * bound,)), group, backend, config.bias)
 
     def forward(self, x: Tensor) -> Tensor:
         hidden = self.up(x)
@@ -89,7 +89,7 @@ class EncoderLayer(Layer):
     def __init__(self, config: ModelConfig, group: Group, backend: Backend, place: str) -> None:
         super().__init__(config, group, backend, place, ["self_attention", "feed_forward"], config.encoder_layers)
 
-    def compute(self, x: Tensor, source: Tokens, spans: Spans) -> Tensor:
+    def compute(self, x: Tensor, source: Tokens, spans: AttentionBackend) -> Tensor:
         x = self.residual("self_attention", x, source, self.self_attention, spans, source)
         return self.residual("feed_forward", x, source, self.feed_forward)
 
@@ -105,15 +105,15 @@ class DecoderLayer(Layer):
             self.cross_attention = CrossAttention(config, group, backend, f"{place}.cross_attention", self.gain)
 
     def compute(self, x: Tensor, memory: Tensor, target: Tokens, batch: Batch) -> Tensor:
-        x = self.residual("self_attention", x, target, self.self_attention, batch.decoder_spans, target)
+        x = self.residual("self_attention", x, target, self.self_attention, batch.decoder_sdpa, target)
         if self.has_memory:
-            x = self.residual("cross_attention", x, target, self.cross_attention, memory, batch.cross_spans, target)
+            x = self.residual("cross_attention", x, target, self.cross_attention, memory, batch.cross_sdpa, target)
         return self.residual("feed_forward", x, target, self.feed_forward)
 
     def remember(self, memory: Tensor, rows: Rows) -> tuple[Tensor, ...]:
         return self.cross_attention.remember(memory, rows)
 
-    def step(self, x: Tensor, newest: Tokens, past: Spans, remembered: Sequence[Tensor]) -> Tensor:
+    def step(self, x: Tensor, newest: Tokens, past: AttentionBackend, remembered: Sequence[Tensor]) -> Tensor:
         """`compute` for the newest token of each hypothesis."""
         x = self.residual("self_attention", x, newest, self.self_attention, past, newest)
         if self.has_memory:

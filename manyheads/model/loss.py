@@ -12,7 +12,7 @@ from torch import Tensor
 
 from manyheads.model.costs import LOSS_CHUNK_TOKENS
 from manyheads.parallel.grid import Group
-from manyheads.parallel.tensor import SplitVocabulary, fan_out, log_probabilities
+from manyheads.parallel.tensor import VocabParallelEmbedding, copy_to_group, log_probabilities
 
 _CHUNK_MULTIPLE = 64  # tokens: products are fastest on round sizes
 
@@ -25,13 +25,15 @@ class Objective(NamedTuple):
 LIKELIHOOD = Objective()
 
 
-def summed_loss(vocabulary: SplitVocabulary, x: Tensor, labels: Tensor, objective: Objective, tally: Tensor) -> Tensor:
+def summed_loss(
+    vocabulary: VocabParallelEmbedding, x: Tensor, labels: Tensor, objective: Objective, tally: Tensor
+) -> Tensor:
     """[tokens, d_model] and [tokens] -> the fp32 sum of the tokens' losses, on every tensor rank."""
-    x = fan_out(x, vocabulary.group)
+    x = copy_to_group(x, vocabulary.group)
     return _FusedLoss.apply(x, vocabulary.weight, (labels, objective, tally, vocabulary, torch.is_grad_enabled()))
 
 
-def label_log_probabilities(vocabulary: SplitVocabulary, x: Tensor, labels: Tensor) -> Tensor:
+def label_log_probabilities(vocabulary: VocabParallelEmbedding, x: Tensor, labels: Tensor) -> Tensor:
     """[tokens, d_model] and [tokens] -> fp32 [tokens], with no gradient."""
     chunks = zip(x.split(LOSS_CHUNK_TOKENS), labels[:, None].split(LOSS_CHUNK_TOKENS), strict=True)
     return torch.cat([log_probabilities(vocabulary, part).gather(1, wanted)[:, 0] for part, wanted in chunks])

@@ -7,7 +7,7 @@ from manyheads.backends.generic import Backend
 from manyheads.config.schema import ModelConfig
 from manyheads.parallel.grid import Group
 from manyheads.parallel.parameters import ALONE, ONES, ZEROS, new_parameter
-from manyheads.parallel.tensor import fan_out
+from manyheads.parallel.tensor import copy_to_group
 
 
 class LayerNorm(nn.Module):
@@ -30,7 +30,7 @@ class RMSNorm(nn.Module):
         self.weight = new_parameter((size,), ONES)
 
     def forward(self, x: Tensor) -> Tensor:
-        return F.rms_norm(x, x.shape[-1:], fan_out(self.weight, self.group), eps=1e-6)
+        return F.rms_norm(x, x.shape[-1:], copy_to_group(self.weight, self.group), eps=1e-6)
 
 
 def new_norm(config: ModelConfig, backend: Backend) -> nn.Module:

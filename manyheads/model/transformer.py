@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from manyheads.backends.generic import GENERIC, Backend
 from manyheads.config.schema import ModelConfig
+from manyheads.model.attention.sdpa import AttentionBackend
 from manyheads.model.batch import Batch, Tokens
 from manyheads.model.costs import crossing, final_norms, matrix_rows, position_roles, vocabulary_roles
 from manyheads.model.dropout import Dropout
@@ -22,10 +23,9 @@ from manyheads.model.layers import DecoderLayer, EncoderLayer, Layer
 from manyheads.model.loss import summed_loss
 from manyheads.model.norms import new_norm
 from manyheads.model.positions import WordPositions, new_positions
-from manyheads.model.spans import Spans
 from manyheads.parallel.grid import Group
 from manyheads.parallel.parameters import ALONE
-from manyheads.parallel.tensor import SplitVocabulary, look_up
+from manyheads.parallel.tensor import VocabParallelEmbedding, look_up
 
 
 def tied_parameters(config: ModelConfig, stages: Sequence[range]) -> dict[str, list[int]]:
@@ -56,7 +56,7 @@ class Transformer(nn.Module):
         seam = config.encoder_layers
         matrices = matrix_rows(config, vocab_size, layers).items()
         self.embeddings = nn.ModuleDict(
-            {name: SplitVocabulary(rows, config.d_model, group, backend) for name, rows in matrices}
+            {name: VocabParallelEmbedding(rows, config.d_model, group, backend) for name, rows in matrices}
         )
         sides = position_roles(config, layers)
         self.positions = nn.ModuleDict({side: new_positions(config, group, causal=side == "target") for side in sides})
@@ -79,11 +79,11 @@ class Transformer(nn.Module):
         Before the last stage, what is carried to the next: [carried tokens, d_model].
         """
         memory, x = self._unpack(carried, batch)
-        if batch.encoder_spans:
-            memory = self.encode(batch.source, batch.encoder_spans, memory)
-        if batch.decoder_spans:
+        if batch.encoder_sdpa:
+            memory = self.encode(batch.source, batch.encoder_sdpa, memory)
+        if batch.decoder_sdpa:
             x = self.embed("target", batch.target) if "target" in self.roles else x
-            target = self.locate("target", batch.target, batch.decoder_spans.ahead)
+            target = self.locate("target", batch.target, batch.decoder_sdpa.ahead)
             for layer in self.decoder.values():
                 x = layer(x, memory, target, batch)
         if "output" not in self.roles:
@@ -92,7 +92,7 @@ class Transformer(nn.Module):
         x = batch.pooling(memory) if batch.pooling else x
         if read_out:
             return self.project(read_out, x)
-        return self.project(summed_loss, x, batch.labels, batch.objective, batch.tally) * (not batch.is_filler)
+        return self.project(summed_loss, x, batch.labels, batch.objective, batch.tally) * (not batch.is_dummy)
 
     def embed(self, role: str, tokens: Tokens) -> Tensor:
         """[tokens] -> [tokens, d_model]"""
@@ -115,7 +115,7 @@ class Transformer(nn.Module):
             return replace(tokens, bias=self.positions[side](ahead()))
         return tokens
 
-    def encode(self, source: Tokens, spans: Spans, x: Tensor | None = None) -> Tensor:
+    def encode(self, source: Tokens, spans: AttentionBackend, x: Tensor | None = None) -> Tensor:
         """Run this stage's part of the encoder, if any, on `x` from the stage before: [source tokens, d_model]."""
         x = self.embed("source", source) if "source" in self.roles else cast(Tensor, x)
         source = self.locate("source", source, spans.ahead)
@@ -145,8 +145,8 @@ class Transformer(nn.Module):
         """Copies, since a compiled layer tells a view from the tensors that the layers after it get."""
         return (None, None) if carried is None else tuple(map(torch.clone, carried.split(self.carried_tokens(batch))))
 
-    def vocabulary(self, role: str) -> SplitVocabulary:
-        return cast(SplitVocabulary, self.embeddings[self.config.matrix_of(role)])
+    def vocabulary(self, role: str) -> VocabParallelEmbedding:
+        return cast(VocabParallelEmbedding, self.embeddings[self.config.matrix_of(role)])
 
     def blocks(self) -> list[Layer]:
         return cast(list[Layer], [*self.encoder.values(), *self.decoder.values()])

@@ -33,8 +33,8 @@ class Init:
 ZEROS, ONES = Init("constant", (0.0,)), Init("constant", (1.0,))
 
 
-def xavier_bound(fan_in: int, fan_out: int) -> float:
-    return math.sqrt(6 / (fan_in + fan_out))
+def xavier_bound(fan_in: int, copy_to_group: int) -> float:
+    return math.sqrt(6 / (fan_in + copy_to_group))
 
 
 @dataclass(frozen=True)

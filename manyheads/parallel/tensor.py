@@ -15,7 +15,7 @@ _ROW_MULTIPLE = 8  # tensor cores need it
 _EXACT_LOGITS = 8  # of each token, on each tensor rank
 
 
-class _FanOut(torch.autograd.Function):
+class _CopyToGroup(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, group: Group) -> Tensor:
         ctx.group = group
@@ -26,7 +26,7 @@ class _FanOut(torch.autograd.Function):
         return ctx.group.sum_(grad.clone(memory_format=torch.contiguous_format)), None
 
 
-class _SumParts(torch.autograd.Function):
+class _ReduceFromGroup(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, group: Group) -> Tensor:
         return group.sum_(x.clone(memory_format=torch.contiguous_format))
@@ -36,13 +36,13 @@ class _SumParts(torch.autograd.Function):
         return grad, None
 
 
-def fan_out(x: Tensor, group: Group) -> Tensor:
+def copy_to_group(x: Tensor, group: Group) -> Tensor:
     """Hand the same `x` to each rank's part of a layer; their gradients add up."""
-    return _FanOut.apply(x, group) if group.size > 1 else x
+    return _CopyToGroup.apply(x, group) if group.size > 1 else x
 
 
-def sum_parts(x: Tensor, group: Group) -> Tensor:
-    return _SumParts.apply(x, group) if group.size > 1 else x
+def reduce_from_group(x: Tensor, group: Group) -> Tensor:
+    return _ReduceFromGroup.apply(x, group) if group.size > 1 else x
 
 
 class Matrix(nn.Module):
@@ -67,7 +67,7 @@ class Matrix(nn.Module):
         return self.weight.T if self.is_transposed else self.weight
 
 
-class SplitOutputLinear(Matrix):
+class ColumnParallelLinear(Matrix):
     """[tokens, inputs] -> [tokens, this rank's outputs]. The weight is [outputs, inputs]."""
 
     def __init__(
@@ -78,10 +78,10 @@ class SplitOutputLinear(Matrix):
         self.bias = new_parameter((outputs,), ZEROS, group) if bias else None
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.times(fan_out(x, self.group), self.bias)
+        return self.times(copy_to_group(x, self.group), self.bias)
 
 
-class SplitInputLinear(Matrix):
+class RowParallelLinear(Matrix):
     """[tokens, this rank's inputs] -> [tokens, outputs]. The weight is [inputs, outputs], to be cut by rows too."""
 
     is_transposed = True
@@ -96,11 +96,11 @@ class SplitInputLinear(Matrix):
     def forward(self, x: Tensor) -> Tensor:
         if self.group.size == 1:
             return self.times(x, self.bias)
-        y = sum_parts(self.times(x), self.group)
+        y = reduce_from_group(self.times(x), self.group)
         return y if self.bias is None else y.add_(self.bias)
 
 
-class SplitVocabulary(Matrix):
+class VocabParallelEmbedding(Matrix):
     """A [vocabulary, d_model] matrix, cut into equal parts by padding it with rows that stay zero."""
 
     def __init__(self, size: int, d_model: int, group: Group, backend: Backend) -> None:
@@ -122,16 +122,16 @@ class SplitVocabulary(Matrix):
         return rows * here, here
 
 
-def look_up(vocabulary: SplitVocabulary, ids: Tensor) -> Tensor:
+def look_up(vocabulary: VocabParallelEmbedding, ids: Tensor) -> Tensor:
     """[tokens] -> [tokens, d_model]"""
     weight, backend = vocabulary.weight, vocabulary.backend
     if vocabulary.group.size == 1:
         return backend.look_up(weight, ids)
     rows, here = vocabulary.locate(ids)
-    return sum_parts(backend.look_up(weight, rows) * here[:, None], vocabulary.group)
+    return reduce_from_group(backend.look_up(weight, rows) * here[:, None], vocabulary.group)
 
 
-def log_probabilities(vocabulary: SplitVocabulary, x: Tensor) -> Tensor:
+def log_probabilities(vocabulary: VocabParallelEmbedding, x: Tensor) -> Tensor:
     """[tokens, d_model] -> fp32 [tokens, whole vocabulary], on every rank. For decoding: it has no gradient."""
     logits = vocabulary.times(x)
     if logits.element_size() == 2:  # 16 bits round a large logit enough to tip a search, so redo the likeliest

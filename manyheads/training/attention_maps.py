@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 
 from manyheads.data.examples import Examples
-from manyheads.data.stream import MicroBatch
-from manyheads.data.tokenizer import BOS, EOS, Tokenizer
+from manyheads.data.loader.stream import MicroBatch
+from manyheads.data.tokenizers.sentence_piece import BOS, EOS, Tokenizer
+from manyheads.model.attention.sdpa import AttentionBackend
 from manyheads.model.batch import Batch
 from manyheads.model.inference import Inference
-from manyheads.model.spans import Spans
 
 _MOST_TOKENS = 40
 
@@ -28,7 +28,7 @@ class AttentionMap(NamedTuple):
 class _Recorder:
     """Stands in for the spans of one sentence, and keeps the weights of the last layer that used them."""
 
-    spans: Spans
+    spans: AttentionBackend
     causal: bool
     weights: list[np.ndarray] = field(default_factory=list)
 
@@ -49,7 +49,7 @@ def attention_maps(inference: Inference, tokenizer: Tokenizer, source: str, targ
     config = inference.model.config
     room = min(_MOST_TOKENS, config.max_positions - 1, config.window or _MOST_TOKENS)  # so each token may see all
     source_ids, target_ids = (ids[:room] for ids in tokenizer.encode([source, target]))
-    batch = Batch.of(MicroBatch(Examples.from_ids([source_ids], [target_ids])), inference.spans)
+    batch = Batch.of(MicroBatch(Examples.from_ids([source_ids], [target_ids])), inference.attention)
     recorders: dict[str, Any] = {
         f"{kind}_spans": _Recorder(getattr(batch, f"{kind}_spans"), kind == "decoder")
         for kind in ("encoder", "decoder", "cross")

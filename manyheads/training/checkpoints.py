@@ -16,28 +16,36 @@ from manyheads.checkpoint.model_folder import ModelCard, ModelFolder
 from manyheads.checkpoint.progress import PROGRESS_FILE, Progress
 from manyheads.checkpoint.retention import RESUMABLE, prune
 from manyheads.checkpoint.run_folder import RunFolder
-from manyheads.checkpoint.tensors import OPTIMIZER, WEIGHTS, Piece, TensorIndex, TensorReader, write_index, write_pieces
-from manyheads.data.tokenizer import TOKENIZER_FILE
+from manyheads.checkpoint.tensors import (
+    OPTIMIZER,
+    WEIGHTS,
+    TensorIndex,
+    TensorReader,
+    TensorShard,
+    write_index,
+    write_tensor_shards,
+)
+from manyheads.data.tokenizers.sentence_piece import TOKENIZER_FILE
 from manyheads.errors import Damaged, Failure, UserError
 from manyheads.files import partial_folder, publish_folder
 from manyheads.lease import Lease
 from manyheads.parallel.deepspeed.state import MOMENTS
 from manyheads.parallel.grid import Group
 from manyheads.parallel.watchdog import beat
-from manyheads.training.learner import Learner
+from manyheads.training.trainer import Trainer
 
 log = logging.getLogger(__name__)
 
 _KINDS = (WEIGHTS, OPTIMIZER)
-_Pieces = dict[str, Iterable[Piece]]  # by kind
+_Shards = dict[str, Iterable[TensorShard]]  # by kind
 
 
 class Checkpoints:
     """A thread on each rank does the saving, one checkpoint at a time. The threads have a group of their own."""
 
-    def __init__(self, run: RunFolder, lease: Lease, learner: Learner) -> None:
-        self._run, self._lease, self._learner = run, lease, learner
-        self._world = Group.among([learner.grid.world.members], GENERIC, "gloo")
+    def __init__(self, run: RunFolder, lease: Lease, trainer: Trainer) -> None:
+        self._run, self._lease, self._trainer = run, lease, trainer
+        self._world = Group.among([trainer.grid.world.members], GENERIC, "gloo")
         self._writer = ThreadPoolExecutor(1, "checkpoint")
         self._saving: Future | None = None
 
@@ -69,39 +77,41 @@ class Checkpoints:
         self._on_main(folder, shutil.rmtree, partial_folder(folder))
 
     def restore(self, progress: Progress) -> None:
-        learner = self._learner
+        trainer = self._trainer
         if progress.step:
             folder = self._run.checkpoint(progress.step)
-            learner.load(TensorReader(folder, WEIGHTS), TensorReader(folder, OPTIMIZER))
+            trainer.load(TensorReader(folder, WEIGHTS), TensorReader(folder, OPTIMIZER))
         else:
-            learner.start_afresh()
-        learner.engine.state.restart(progress.adam_steps, progress.loss_scale)
+            trainer.start_afresh()
+        trainer.engine.state.restart(progress.adam_steps, progress.loss_scale)
 
     def _has_room_for_a_copy(self) -> bool:
-        size = sum(3 * part.weights.nbytes for part in self._learner.engine.fragments() if not part.is_copy)
+        size = sum(3 * part.weights.nbytes for part in self._trainer.engine.fragments() if not part.is_copy)
         free = psutil.virtual_memory().available / int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-        return size <= min(self._learner.config.train.checkpoint_copy_gib * 2**30, free / 2)
+        return size <= min(self._trainer.config.train.checkpoint_copy_gib * 2**30, free / 2)
 
     def _with_counters(self, progress: Progress) -> Progress:
-        state = self._learner.engine.state
+        state = self._trainer.engine.state
         counters = {"adam_steps": state.adam_steps, "loss_scale": state.loss_scale}
-        return progress.model_copy(update=counters | {"precision": self._learner.precision}, deep=True)
+        return progress.model_copy(update=counters | {"precision": self._trainer.precision}, deep=True)
 
-    def _state(self, copy: bool) -> _Pieces:
-        """Without a copy, pieces leave the device one at a time, as they are written."""
-        return {kind: list(self._pieces(kind, True)) if copy else self._pieces(kind, False) for kind in _KINDS}
+    def _state(self, copy: bool) -> _Shards:
+        """Without a copy, shards leave the device one at a time, as they are written."""
+        return {kind: list(self._shards(kind, True)) if copy else self._shards(kind, False) for kind in _KINDS}
 
-    def _save(self, progress: Progress, state: _Pieces) -> None:
+    def _save(self, progress: Progress, state: _Shards) -> None:
         folder = self._run.checkpoint(progress.step)
         self._write(folder, progress, state)
         self._on_main(folder, self._publish, folder)
 
-    def _write(self, folder: Path, progress: Progress, state: _Pieces) -> None:
+    def _write(self, folder: Path, progress: Progress, state: _Shards) -> None:
         partial = partial_folder(folder)
         self._on_main(folder, self._make_room, partial)
         written: dict[str, TensorIndex] | OSError
         try:
-            written = {kind: write_pieces(partial, kind, self._world.rank, state.pop(kind), beat) for kind in _KINDS}
+            written = {
+                kind: write_tensor_shards(partial, kind, self._world.rank, state.pop(kind), beat) for kind in _KINDS
+            }
         except OSError as error:
             written = error
         self._on_main(folder, self._describe, partial, self._world.gather(written), progress)
@@ -118,14 +128,16 @@ class Checkpoints:
 
         self._world.from_first(attempt)
 
-    def _pieces(self, kind: str, copy: bool) -> Iterator[Piece]:
-        for fragment in self._learner.engine.fragments():
+    def _shards(self, kind: str, copy: bool) -> Iterator[TensorShard]:
+        for fragment in self._trainer.engine.fragments():
             moments = {
                 f"{fragment.name}.{name}": values for name, values in zip(MOMENTS, fragment.moments, strict=True)
             }
             for name, values in ({fragment.name: fragment.weights} if kind == WEIGHTS else moments).items():
                 if not fragment.is_copy:
-                    yield Piece(name, fragment.placement.shape, fragment.start, values.to("cpu", copy=copy).numpy())
+                    yield TensorShard(
+                        name, fragment.placement.shape, fragment.start, values.to("cpu", copy=copy).numpy()
+                    )
 
     def _make_room(self, partial: Path) -> None:
         self._lease.check()
@@ -139,7 +151,7 @@ class Checkpoints:
                 raise OSError(f"rank {rank}: {outcome.strerror}")
         for kind in _KINDS:
             write_index(partial, kind, [indexes[kind] for indexes in written])
-        config, manifest = self._learner.config, self._learner.manifest
+        config, manifest = self._trainer.config, self._trainer.manifest
         tags = {corpus.tag for corpus in config.data.train}
         card = ModelCard(
             task=config.task,
@@ -162,7 +174,7 @@ class Checkpoints:
     def _publish(self, folder: Path) -> None:
         self._lease.check()
         publish_folder(folder)
-        prune(self._run, self._learner.config)
+        prune(self._run, self._trainer.config)
 
 
 def find_progress(run: RunFolder, data_fingerprint: str, world: Group) -> Progress:

@@ -18,11 +18,11 @@ from manyheads.model.costs import parameter_count
 from manyheads.parallel.engine import StepResult
 from manyheads.parallel.grid import Grid
 from manyheads.training.checkpoints import Checkpoints, find_progress
-from manyheads.training.learner import Learner
 from manyheads.training.monitor import Monitor
 from manyheads.training.profiling import Profiler
 from manyheads.training.reporter import Reporter
 from manyheads.training.stopping import listen_for_stop, stop_file_exists, stop_signal
+from manyheads.training.trainer import Trainer
 from manyheads.training.trial import try_largest_step
 from manyheads.training.validation import Validator, validation_metrics
 
@@ -51,12 +51,12 @@ def train(config: Config, grid: Grid, accelerator: Any) -> None:
         grid.world.from_first(claim)
         progress = find_progress(run, Manifest.of(config.data_dir).fingerprint, grid.world)
         with on_out_of_memory(_MODEL_ADVICE):
-            learner = Learner(config, grid, progress.precision if progress.step else None)
-        _announce(learner, progress)
-        checkpoints = stack.enter_context(closing(Checkpoints(run, lease, learner)))
-        validator = Validator(learner) if config.data.valid and config.train.validate_every else None
+            trainer = Trainer(config, grid, progress.precision if progress.step else None)
+        _announce(trainer, progress)
+        checkpoints = stack.enter_context(closing(Checkpoints(run, lease, trainer)))
+        validator = Validator(trainer) if config.data.valid and config.train.validate_every else None
         with on_out_of_memory(_STEP_ADVICE):
-            try_largest_step(learner)
+            try_largest_step(trainer)
         checkpoints.restore(progress)
         if validator:
             with on_out_of_memory(_VALIDATION_ADVICE):
@@ -65,27 +65,27 @@ def train(config: Config, grid: Grid, accelerator: Any) -> None:
             checkpoints.try_saving(progress)
         reporter = stack.enter_context(closing(Reporter(config, accelerator, progress.step)))
         with on_out_of_memory(_STEP_ADVICE), closing(Profiler(config, grid)) as profiler:
-            _loop(learner, progress, checkpoints, validator, reporter, profiler)
+            _loop(trainer, progress, checkpoints, validator, reporter, profiler)
 
 
 def _loop(
-    learner: Learner,
+    trainer: Trainer,
     progress: Progress,
     checkpoints: Checkpoints,
     validator: Validator | None,
     reporter: Reporter,
     profiler: Profiler,
 ) -> None:
-    config, train = learner.config, learner.config.train
-    steps = learner.steps(progress.step, progress.position)
-    monitor, saved_at = Monitor(learner), time.monotonic()
+    config, train = trainer.config, trainer.config.train
+    steps = trainer.steps(progress.step, progress.position)
+    monitor, saved_at = Monitor(trainer), time.monotonic()
     while not progress.is_finished(train):
         number = progress.step + 1
         by_layer = _is_due(number, train.layer_norms_every)
         is_logged = _is_due(number, train.log_every) or by_layer or number == train.steps
         with profiler.step(number):
             step, result = monitor.update(steps, by_layer)
-        agreed = _agree(learner, result, saved_at, checkpoints.has_failed)
+        agreed = _agree(trainer, result, saved_at, checkpoints.has_failed)
         if agreed.save_failed:
             checkpoints.finish()
         progress.step, progress.position = number, step.next_position
@@ -135,9 +135,9 @@ class _Agreed(NamedTuple):
     signal: int
 
 
-def _agree(learner: Learner, result: StepResult, saved_at: float, save_failed: bool) -> _Agreed:
+def _agree(trainer: Trainer, result: StepResult, saved_at: float, save_failed: bool) -> _Agreed:
     """One collective settles all that differs between ranks: their losses, clocks, saves and signals."""
-    grid, minutes = learner.grid, learner.config.train.checkpoint_minutes
+    grid, minutes = trainer.grid, trainer.config.train.checkpoint_minutes
     is_late = grid.is_main and minutes is not None and time.monotonic() - saved_at >= 60 * minutes
     signal = stop_signal()
     votes = [is_late, save_failed, grid.is_main and stop_file_exists(), signal > 0, signal]
@@ -150,12 +150,12 @@ def _is_due(step: int, every: int) -> bool:
     return every > 0 and step % every == 0
 
 
-def _announce(learner: Learner, progress: Progress) -> None:
-    config, grid = learner.config, learner.grid
+def _announce(trainer: Trainer, progress: Progress) -> None:
+    config, grid = trainer.config, trainer.grid
     log.info(
         "Training %s parameters in %s on %s: tensor %d x pipeline %d x data %d, ZeRO %d",
-        f"{parameter_count(config.model, learner.manifest.vocab_size):,}",
-        learner.precision,
+        f"{parameter_count(config.model, trainer.manifest.vocab_size):,}",
+        trainer.precision,
         grid.device.type,
         grid.tensor.size,
         grid.pipeline.size,
@@ -163,6 +163,6 @@ def _announce(learner: Learner, progress: Progress) -> None:
         config.parallel.zero,
     )
     if grid.pipeline.size > 1:
-        log.info("Pipeline cuts: %s", [layers.start for layers in learner.stages[1:]])
+        log.info("Pipeline cuts: %s", [layers.start for layers in trainer.stages[1:]])
     if progress.step:
         log.info("Resuming from step %d", progress.step)

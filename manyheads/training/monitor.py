@@ -10,21 +10,21 @@ from torch import Tensor
 
 from manyheads.backends.generic import DTYPES
 from manyheads.model.costs import layer_flops
+from manyheads.optim.schedule import learning_rate
 from manyheads.parallel.engine import StepResult
-from manyheads.training.learner import Learner, Step
-from manyheads.training.schedule import learning_rate
+from manyheads.training.trainer import Step, Trainer
 
 _CHUNK = 1 << 22
 
 
 class Monitor:
-    def __init__(self, learner: Learner) -> None:
-        self._learner = learner
-        self.stopwatch = learner.engine.stopwatch
-        manifest, grid = learner.manifest, learner.grid
+    def __init__(self, trainer: Trainer) -> None:
+        self._trainer = trainer
+        self.stopwatch = trainer.engine.stopwatch
+        manifest, grid = trainer.manifest, trainer.grid
         source, target = manifest.source_tokens / manifest.examples, manifest.target_tokens / manifest.examples
-        self._flops_a_token = 3 * sum(layer_flops(learner.config.model, manifest.vocab_size, source, target)) / target
-        self._peak_flops = sum(grid.world.gather(grid.backend.peak_flops(DTYPES[learner.precision])))
+        self._flops_a_token = 3 * sum(layer_flops(trainer.config.model, manifest.vocab_size, source, target)) / target
+        self._peak_flops = sum(grid.world.gather(grid.backend.peak_flops(DTYPES[trainer.precision])))
         self._gradient_norms: dict[str, Tensor] = {}
         self._restart()
 
@@ -38,30 +38,30 @@ class Monitor:
         with self.stopwatch("data"):
             step = next(steps)
         with self.stopwatch("step"), self._watching_gradients(by_layer):
-            result = self._learner.update(step)
+            result = self._trainer.update(step)
         self._steps, self._tokens = self._steps + 1, self._tokens + step.target_tokens
         return step, result
 
     def step_metrics(self, step: Step, result: StepResult, loss: float) -> dict[str, float]:
-        learner, grid = self._learner, self._learner.grid
-        tally = sum((batch.tally for batch in step.batches if not batch.is_filler), torch.zeros(2, device=grid.device))
+        trainer, grid = self._trainer, self._trainer.grid
+        tally = sum((batch.tally for batch in step.batches if not batch.is_dummy), torch.zeros(2, device=grid.device))
         likelihood, accuracy = grid.world.sum_(tally) / step.target_tokens
-        loss_scale = learner.engine.state.loss_scale
+        loss_scale = trainer.engine.state.loss_scale
         return {
             "train/loss": loss,
             "train/perplexity": likelihood.exp().item(),
             "train/accuracy": accuracy.item(),
             "train/grad_norm": float(result.grad_norm) if result.applied else torch.inf,
-            "train/lr": learning_rate(learner.config, step.number),
+            "train/lr": learning_rate(trainer.config, step.number),
             "train/tokens": step.target_tokens,
-            "train/epoch": step.next_position / sum(learner.manifest.per_epoch),
+            "train/epoch": step.next_position / sum(trainer.manifest.per_epoch),
             "train/skipped": int(not result.applied),
             **({"train/loss_scale": loss_scale["cur_scale"]} if loss_scale else {}),
             **self._speed_metrics(),
         }
 
     def _speed_metrics(self) -> dict[str, float]:
-        grid, seconds = self._learner.grid, self.stopwatch.seconds
+        grid, seconds = self._trainer.grid, self.stopwatch.seconds
         speed = self._tokens / (time.monotonic() - self._since)
         everyones = grid.world.gather((seconds("forward"), grid.backend.peak_memory()))
         forward, memory = torch.tensor(everyones).T.unflatten(1, (grid.pipeline.size, -1))
@@ -87,13 +87,13 @@ class Monitor:
         if not by_layer:
             yield
             return
-        engine = self._learner.engine
+        engine = self._trainer.engine
         with engine.state.gradient_norms(dict(engine.model.named_parameters())) as self._gradient_norms:
             yield
 
     def layer_metrics(self, step: Step, result: StepResult) -> dict[str, float]:
         """Each layer's gradient norm before clipping, and the norm of Adam's update to it, without weight decay."""
-        config, engine = self._learner.config, self._learner.engine
+        config, engine = self._trainer.config, self._trainer.engine
         clip = config.optimizer.clip_norm
         unclip = max(float(result.grad_norm) / clip, 1) if clip else 1
         first, second = (1 - beta**engine.state.adam_steps for beta in config.optimizer.betas)
@@ -108,7 +108,7 @@ class Monitor:
                     update = mean / (variance / second).sqrt_().add_(config.optimizer.eps)
                     squares[f"update_norm/{layer}"].append((update.norm() * rate) ** 2)
         totals: dict[str, float] = defaultdict(float)
-        for share in self._learner.grid.world.gather({tag: float(sum(parts)) for tag, parts in squares.items()}):
+        for share in self._trainer.grid.world.gather({tag: float(sum(parts)) for tag, parts in squares.items()}):
             for tag, square in share.items():
                 totals[tag] += square
         return {tag: totals[tag] ** 0.5 for tag in sorted(totals)}

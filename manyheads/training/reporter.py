@@ -8,7 +8,7 @@ from tqdm import tqdm
 from manyheads.config.schema import Config
 from manyheads.config.tasks import TASKS, title_of
 from manyheads.training import dashboard
-from manyheads.training.metrics import METRICS_FILE, append_metrics, rewind_metrics
+from manyheads.training.metrics_file import METRICS_FILE, append_metrics, rewind_metrics
 from manyheads.training.validation import Samples
 
 log = logging.getLogger(__name__)

@@ -1,18 +1,18 @@
 """The work that needs most memory, tried before step 1 so that a run that cannot fit fails at once."""
 
-from manyheads.data.stream import MicroBatch
-from manyheads.model.batch import stand_ins
-from manyheads.training.learner import Learner, Step
+from manyheads.data.loader.stream import MicroBatch
+from manyheads.model.batch import dummy_examples
+from manyheads.training.trainer import Step, Trainer
 
 
-def try_largest_step(learner: Learner) -> None:
+def try_largest_step(trainer: Trainer) -> None:
     """A whole update on fillers, whose gradient is zero. Call it before the weights are loaded."""
-    train, grid, longest = learner.config.train, learner.grid, learner.manifest.longest
+    train, grid, longest = trainer.config.train, trainer.grid, trainer.manifest.longest
     share = train.batch_tokens // grid.data.size + longest  # ranks share a batch evenly, to within a sentence
     whole, rest = divmod(min(train.micro_batch_tokens, train.batch_tokens, share), longest)
     lengths = [(length, length) for length in [longest] * whole + [rest] if length]
-    batch = learner.batch(MicroBatch(stand_ins(learner.config.model, lengths), is_filler=True), 0)
-    learner.engine.warm_up(batch)
+    batch = trainer.batch(MicroBatch(dummy_examples(trainer.config.model, lengths), is_dummy=True), 0)
+    trainer.engine.warm_up(batch)
     # The first stage holds the activations of one micro-batch for each stage; a second pass meets old gradients.
     passes = min(-(-share // train.micro_batch_tokens), grid.pipeline.size + 1)
-    learner.update(Step(1, [batch] * passes, 1, 0))
+    trainer.update(Step(1, [batch] * passes, 1, 0))

@@ -5,7 +5,7 @@ from itertools import islice
 
 import torch
 
-from manyheads.training.learner import Learner
+from manyheads.training.trainer import Trainer
 from manyheads.training.trial import try_largest_step
 
 
@@ -14,18 +14,18 @@ def graph_count():
 
 
 def started(config, grid, before_any_exchange=lambda graphs: None):
-    learner = Learner(config, grid)
+    trainer = Trainer(config, grid)
     torch._dynamo.config.suppress_errors = False
-    learner.update = lambda step: (before_any_exchange(graph_count()), Learner.update(learner, step))
-    try_largest_step(learner)
-    del learner.update
-    learner.start_afresh()
-    return learner
+    trainer.update = lambda step: (before_any_exchange(graph_count()), Trainer.update(trainer, step))
+    try_largest_step(trainer)
+    del trainer.update
+    trainer.start_afresh()
+    return trainer
 
 
-def assert_passes_never_wait(learner):
+def assert_passes_never_wait(trainer):
     """From a step's first forward pass to its optimizer, while the next steps' batches are being built."""
-    zero = learner.engine._engine.optimizer
+    zero = trainer.engine._engine.optimizer
     update = zero.step
 
     def may_wait():
@@ -36,20 +36,20 @@ def assert_passes_never_wait(learner):
         torch.cuda.set_sync_debug_mode("error")
 
     zero.step = may_wait
-    with learner.engine.model.register_forward_pre_hook(may_not_wait):
-        for step in islice(learner.steps(0, 0), 3):
+    with trainer.engine.model.register_forward_pre_hook(may_not_wait):
+        for step in islice(trainer.steps(0, 0), 3):
             assert len(step.batches) > 1
-            learner.update(step)
+            trainer.update(step)
     zero.step = update
 
 
-def assert_compiled_once(learner):
+def assert_compiled_once(trainer):
     """After the trial step, no batch compiles anything. There is a graph for each kind of layer, and beyond
     those one for the trial of the compiler, one for the embeddings' masks and two for the softmax."""
-    counters, model = torch._dynamo.utils.counters, learner.engine.model
+    counters, model = torch._dynamo.utils.counters, trainer.engine.model
     shapes, graphs = set(), graph_count()
-    for step in islice(learner.steps(0, 0), 4):
-        learner.update(step)
+    for step in islice(trainer.steps(0, 0), 4):
+        trainer.update(step)
         shapes |= {(len(batch.source.ids), len(batch.target.ids)) for batch in step.batches}
     assert len(shapes) > 3
     assert not counters["graph_break"], "a layer did not compile whole"

@@ -12,15 +12,15 @@ import numpy as np
 
 from manyheads.config.corpora import Reading
 from manyheads.config.schema import DataConfig
+from manyheads.data.corpora.columns import Role, Side
+from manyheads.data.corpora.inputs import Input, Place, Placed, Row
+from manyheads.data.corpora.rows import placed_rows
+from manyheads.data.corpora.text import single_spaced
 from manyheads.data.examples import Examples
-from manyheads.data.formats.columns import Role, Side
-from manyheads.data.formats.inputs import Input, Place, Placed, Row
-from manyheads.data.formats.rows import placed_rows
-from manyheads.data.formats.text import single_spaced
-from manyheads.data.report import Report
-from manyheads.data.shuffle import Pair
-from manyheads.data.subword_dropout import SubwordDropout
-from manyheads.data.tokenizer import UNK, Tokenizer
+from manyheads.data.loader.subword_dropout import SubwordDropout
+from manyheads.data.prepare.report import Report
+from manyheads.data.prepare.shuffle import Pair
+from manyheads.data.tokenizers.sentence_piece import UNK, Tokenizer
 from manyheads.errors import UserError
 
 

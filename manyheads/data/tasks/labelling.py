@@ -4,8 +4,8 @@ import logging
 from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
 
+from manyheads.data.corpora.inputs import Place, Row
 from manyheads.data.examples import Examples, Labelled
-from manyheads.data.formats.inputs import Place, Row
 from manyheads.data.tasks.base import Task
 from manyheads.errors import UserError
 

@@ -7,14 +7,14 @@ from itertools import chain, groupby
 import numpy as np
 
 from manyheads.config.corpora import Reading
+from manyheads.data.corpora.columns import Side
+from manyheads.data.corpora.inputs import Input, Place, Placed, Row
+from manyheads.data.corpora.rows import corpus_in, format_of
+from manyheads.data.corpora.text import read_lines
 from manyheads.data.examples import Examples, Sentences, positions
-from manyheads.data.formats.columns import Side
-from manyheads.data.formats.inputs import Input, Place, Placed, Row
-from manyheads.data.formats.rows import corpus_in, format_of
-from manyheads.data.formats.text import read_lines
-from manyheads.data.subword_dropout import SubwordDropout
+from manyheads.data.loader.subword_dropout import SubwordDropout
 from manyheads.data.tasks.base import Task, in_range
-from manyheads.data.tokenizer import EOS, PAD
+from manyheads.data.tokenizers.sentence_piece import EOS, PAD
 from manyheads.errors import UserError
 
 MASK = PAD  # tokens are packed, so nothing else uses it

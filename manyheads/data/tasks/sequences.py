@@ -9,15 +9,15 @@ import numpy as np
 
 from manyheads.config.corpora import Reading
 from manyheads.config.schema import DataConfig
+from manyheads.data.corpora.columns import Side
+from manyheads.data.corpora.inputs import Input, Placed, Row
+from manyheads.data.corpora.trees import CLOSE, is_open
 from manyheads.data.examples import Examples
-from manyheads.data.formats.columns import Side
-from manyheads.data.formats.inputs import Input, Placed, Row
-from manyheads.data.formats.trees import CLOSE, is_open
-from manyheads.data.report import Report
-from manyheads.data.shuffle import Pair
-from manyheads.data.subword_dropout import SubwordDropout
+from manyheads.data.loader.subword_dropout import SubwordDropout
+from manyheads.data.prepare.report import Report
+from manyheads.data.prepare.shuffle import Pair
 from manyheads.data.tasks.base import Task
-from manyheads.data.tokenizer import EOS, UNK, ordinary_pieces, with_prefix
+from manyheads.data.tokenizers.sentence_piece import EOS, UNK, ordinary_pieces, with_prefix
 
 _SHORTEST_FOR_RATIO = 5  # tokens: "Hi." may well take four times as many in another language
 SPECIAL_SYMBOLS = ("< pad >", "< unknown >", "< start >", "< end >")  # a tree's own have no spaces

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from manyheads.checkpoint.model_folder import ModelFolder
 from manyheads.config.tasks import TASKS
 from manyheads.data.tasks import open_task
-from manyheads.evaluation.ensemble import Ensemble
+from manyheads.decoding.ensemble import Ensemble
 from manyheads.evaluation.tasks.base import Solver
 from manyheads.evaluation.tasks.generation import Generation
 from manyheads.evaluation.tasks.labelling import Classifying, Filling, Tagging

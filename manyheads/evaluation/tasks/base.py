@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from manyheads.config.schema import Config, DecodeConfig
-from manyheads.data.formats.inputs import Row
+from manyheads.data.corpora.inputs import Row
 from manyheads.data.manifest import HeldOut
 from manyheads.data.tasks.base import Task
-from manyheads.evaluation.ensemble import Ensemble
+from manyheads.decoding.ensemble import Ensemble
 
 
 class Prediction(NamedTuple):

@@ -12,8 +12,8 @@ from torch import Tensor
 from manyheads.config.schema import Config, DecodeConfig
 from manyheads.data.examples import Sentences
 from manyheads.data.manifest import HeldOut
-from manyheads.data.tokenizer import BOS, EOS
-from manyheads.evaluation.beam import Hypothesis, Stepper
+from manyheads.data.tokenizers.sentence_piece import BOS, EOS
+from manyheads.decoding.beam import Hypothesis, Stepper
 from manyheads.evaluation.tasks.base import Prediction, Solver, Verdict
 
 log = logging.getLogger(__name__)

@@ -10,8 +10,8 @@ from manyheads.config.schema import Config, DecodeConfig
 from manyheads.data.examples import Examples, Labelled
 from manyheads.data.manifest import HeldOut
 from manyheads.data.tasks.language import MASK
-from manyheads.evaluation.label_scores import label_scores, tagging_scores
 from manyheads.evaluation.tasks.base import BLANK, Prediction, Solver, Verdict
+from manyheads.metrics.labels import label_scores, tagging_scores
 
 MASK_TEXT = "<mask>"
 _NOT_A_SPACE = "\ue000"  # of private use, so in no piece

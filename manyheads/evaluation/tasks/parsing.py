@@ -10,14 +10,14 @@ import torch
 from torch import Tensor
 
 from manyheads.config.schema import Config, DecodeConfig
+from manyheads.data.corpora.inputs import Row
+from manyheads.data.corpora.trees import CLOSE, TOP, bracketed, escaped, is_open
 from manyheads.data.examples import Sentences
-from manyheads.data.formats.inputs import Row
-from manyheads.data.formats.trees import CLOSE, TOP, bracketed, escaped, is_open
 from manyheads.data.manifest import HeldOut
-from manyheads.data.tokenizer import EOS
-from manyheads.evaluation.beam import Hypothesis, Stepper
-from manyheads.evaluation.bracket_scores import bracket_scores
+from manyheads.data.tokenizers.sentence_piece import EOS
+from manyheads.decoding.beam import Hypothesis, Stepper
 from manyheads.evaluation.tasks.base import BLANK, Prediction, Solver, Verdict
+from manyheads.metrics.brackets import bracket_scores
 
 log = logging.getLogger(__name__)
 

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 from manyheads.config.schema import Config, DecodeConfig
 from manyheads.data.manifest import HeldOut
-from manyheads.evaluation.scores import score
 from manyheads.evaluation.tasks.base import Prediction, Solver, Verdict
+from manyheads.metrics.bleu import score
 
 
 class Translating(Solver):

@@ -7,7 +7,7 @@ from typing import Annotated, Literal, Self
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from manyheads.backends.gpus import gpu_kind
-from manyheads.config.parsing import read_yaml, validate
+from manyheads.config.reading import read_yaml, validate
 from manyheads.config.section import Section
 from manyheads.launcher.planner.workload import Hardware
 

@@ -9,7 +9,7 @@ from shlex import join, quote
 from string import Template
 
 from manyheads.config.loading import shipped_folder
-from manyheads.data.download import cache_folder
+from manyheads.data.corpora.download import cache_folder
 from manyheads.errors import UserError
 from manyheads.launcher.layout import decoding_layout
 from manyheads.launcher.slurm.chain import job_name

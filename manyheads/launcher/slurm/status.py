@@ -12,7 +12,7 @@ from manyheads.checkpoint.retention import saved_progress
 from manyheads.checkpoint.run_folder import SCORES_FILE, RunFolder
 from manyheads.config.tasks import TASKS, title_of
 from manyheads.launcher.slurm.chain import Chain
-from manyheads.training.metrics import METRICS_FILE, read_metrics
+from manyheads.training.metrics_file import METRICS_FILE, read_metrics
 
 _ATTEMPT_HEADING = "\n=== attempt "  # as the template writes it
 _OUR_ERROR = r"(?m)^error: (.*)"

@@ -7,9 +7,9 @@ from shutil import which
 
 from manyheads.checkpoint.run_folder import RunFolder
 from manyheads.config.schema import Config
-from manyheads.data.corpus import training_corpora, validation_corpora
+from manyheads.data.corpora.corpus import training_corpora, validation_corpora
 from manyheads.data.manifest import MANIFEST_FILE, Manifest
-from manyheads.data.prepare import check_inputs, check_prepared, check_test_sets, fetch_prepared
+from manyheads.data.prepare.data_folder import check_inputs, check_prepared, check_test_sets, fetch_prepared
 from manyheads.errors import UserError
 from manyheads.files import write_text
 from manyheads.launcher.layout import choose_layout

@@ -10,7 +10,7 @@ from pydantic import Field, RootModel
 
 from manyheads.checkpoint.fine_tuning import load_run_config
 from manyheads.config.loading import shipped_folder
-from manyheads.config.parsing import read_yaml, validate
+from manyheads.config.reading import read_yaml, validate
 from manyheads.config.schema import Config
 from manyheads.config.section import FileName
 from manyheads.errors import UserError

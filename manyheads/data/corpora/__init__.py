@@ -1,0 +1,1 @@
+"""Readers of corpora as people have them. `corpus` is the way in."""

@@ -1,0 +1,118 @@
+"""A config's corpus entry as sentences."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import repeat
+from pathlib import Path
+from typing import Any
+
+from manyheads.config.corpora import CorpusConfig, Download, OneFile, Reading, Synthetic
+from manyheads.config.schema import DataConfig
+from manyheads.data.corpora.columns import Side
+from manyheads.data.corpora.download import fetch
+from manyheads.data.corpora.inputs import Input, Row, find_inputs, members_matching
+from manyheads.data.corpora.rows import read_side_by_side
+from manyheads.data.corpora.synthetic import synthetic_corpus
+from manyheads.data.corpora.text import single_spaced
+from manyheads.data.manifest import HeldOut
+from manyheads.data.tasks import TASK_CLASSES
+from manyheads.data.tasks.base import Task, in_range
+from manyheads.data.tokenizers.sentence_piece import with_prefix
+from manyheads.errors import UserError
+from manyheads.files import remembered_digest, sha256_of_json
+
+
+@dataclass(frozen=True)
+class Corpus:
+    key: str  # in the config
+    entry: CorpusConfig
+    data: DataConfig
+
+    @property
+    def languages(self) -> tuple[str | None, str | None]:
+        return self.entry.source_lang or self.data.source_lang, self.entry.target_lang or self.data.target_lang
+
+    @cached_property
+    def prefix(self) -> str:
+        """What goes before each source sentence."""
+        return single_spaced(f"{self.data.prefix or ''} {self.entry.tag or ''}")
+
+    def missing_files(self) -> list[Path]:
+        return [file for file in self.entry.files if isinstance(file, Path) and not find_inputs(file)]
+
+    def check_files_are_there(self) -> None:
+        for path in self.missing_files():
+            raise UserError(f"{self.key}: there is no file {path}")
+
+    def inputs(self) -> list[list[Input]]:
+        """For each file of the entry, what it matches on this machine, downloaded if need be."""
+        self.check_files_are_there()
+        return [_downloaded(file) if isinstance(file, Download) else find_inputs(file) for file in self.entry.files]
+
+    def size(self) -> int:
+        """On disk, in bytes."""
+        return sum(path.stat().st_size for path in {file.path for files in self.inputs() for file in files})
+
+    @property
+    def task(self) -> type[Task]:
+        return TASK_CLASSES[self.data.task]
+
+    def rows(self, keep_all: bool = False, labels: Sequence[str] | None = None) -> Iterator[Row]:
+        """The source, the target and any further references, without the prefix. `labels` are those allowed."""
+        entry, task = self.entry, self.task
+        if isinstance(entry, Synthetic):
+            return iter(synthetic_corpus()[entry.synthetic])
+        columns = entry.columns or repeat(None, max(len(entry.files), len(task.roles)))
+        sides = [
+            Side(task.roles[min(number, len(task.roles) - 1)], self.languages[number > 0], column)
+            for number, column in enumerate(columns)
+        ][: None if task.text_columns is None else len(task.roles)]
+        if isinstance(entry, OneFile):
+            rows = task.read(self.inputs()[0], sides, entry, keep_all)
+        else:
+            rows = in_range(read_side_by_side(self.inputs()[: len(sides)], sides, entry), entry)
+        allowed = frozenset(known) if (known := labels or self.data.labels) else None
+        return (task.checked(place, row, allowed) for place, row in rows)
+
+    def held_out(self, labels: Sequence[str] | None = None) -> HeldOut:
+        """As a validation or test set: small enough to hold, and never filtered."""
+        rows = [(with_prefix(self.prefix, source), *rest) for source, *rest in self.rows(labels=labels)]
+        if not any(all(map(str.strip, row[:2])) for row in rows):
+            raise UserError(f"{self.key} has no sentences")
+        return HeldOut(rows=rows, target_lang=self.languages[1] or "")
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """All but where its files are."""
+        keys = {*Reading.model_fields, *Synthetic.model_fields}
+        return self.entry.model_dump(mode="json", include=keys, exclude_defaults=True)
+
+    def fingerprint(self) -> str:
+        """Changes with the files' content, and not with their place."""
+        if isinstance(self.entry, Synthetic):
+            return sha256_of_json(synthetic_corpus()[self.entry.synthetic])
+        contents = [
+            [file.checksum, file.member]
+            if isinstance(file, Download)
+            else [[remembered_digest(match.path, "sha256"), match.member] for match in find_inputs(file)]
+            for file in self.entry.files
+        ]
+        return sha256_of_json(contents)
+
+
+def _downloaded(file: Download) -> list[Input]:
+    return members_matching(fetch(file), file.member) if file.member else [Input(fetch(file))]
+
+
+def training_corpora(data: DataConfig) -> list[Corpus]:
+    return [Corpus(f"data.train.{number}", entry, data) for number, entry in enumerate(data.train)]
+
+
+def validation_corpora(data: DataConfig) -> list[Corpus]:
+    """One, unless there is no validation set or it is held out of the training data."""
+    return [] if data.valid is None or isinstance(data.valid, int) else [Corpus("data.valid", data.valid, data)]
+
+
+def evaluation_corpora(data: DataConfig) -> dict[str, Corpus]:
+    return {name: Corpus(f"data.test.{name}", entry, data) for name, entry in data.test.items()}

@@ -1,0 +1,134 @@
+"""Formats whose rows have named fields: JSON Lines, Parquet and WebDataset."""
+
+import json
+import logging
+import posixpath
+import shutil
+import tempfile
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack
+from functools import lru_cache
+from itertools import groupby
+from typing import Any
+
+from manyheads.data.corpora.columns import Side, choose, not_found
+from manyheads.data.corpora.download import cache_folder
+from manyheads.data.corpora.inputs import Input, Place, Placed
+from manyheads.data.corpora.text import MAX_LINE_CHARACTERS, one_word, read_lines
+from manyheads.errors import UserError
+
+log = logging.getLogger(__name__)
+
+Record = tuple[str, dict[str, Any]]  # where it is in its file, and its fields
+
+_PARQUET_ROWS = 256
+
+
+def select(file: Input, records: Iterable[Record], sides: Sequence[Side], may_lack: bool = False) -> Iterator[Placed]:
+    """Each record's text for these sides. With `may_lack`, a record that lacks one is left out, unless all do."""
+
+    @lru_cache(maxsize=256)
+    def keys_among(names: tuple[str, ...]) -> list[str]:
+        return [names[place] for place in choose(names, sides, str(file)) or []]
+
+    whole, lacking, refusal = 0, 0, None
+    for where, fields in records:
+        if keys := keys_among(tuple(fields)):
+            whole += 1
+            yield _row([fields[key] for key in keys], keys, sides, Place(file, where))
+            continue
+        lacking += 1
+        refusal = refusal or not_found(list(fields), sides, f"{file}, {where}")
+        if not may_lack:
+            raise refusal
+    if refusal and not whole:
+        raise refusal
+    if lacking:
+        log.warning("%s: %d of its %d segments lack one of the sides, and are left out", file, lacking, whole + lacking)
+
+
+def _row(values: Sequence[Any], keys: Sequence[str], sides: Sequence[Side], place: Place) -> Placed:
+    return place, tuple(_text(*field, place) for field in zip(values, keys, sides, strict=True))
+
+
+def _text(value: Any, key: str, side: Side, place: Place) -> str:
+    if isinstance(value, list) and side.role in ("words", "tags"):
+        return " ".join(one_word(_text(item, key, side._replace(role="label"), place)) for item in value)
+    if isinstance(value, bool) and side.role == "label":
+        return json.dumps(value)
+    if isinstance(value, list | dict | bool):
+        raise UserError(f"{place}: {key} is not text")
+    try:
+        text = value.decode("utf-8-sig") if isinstance(value, bytes) else "" if value is None else str(value)
+        text.encode()  # JSON can spell half of a surrogate pair
+    except UnicodeError:
+        raise UserError(f"{place}: {key} is not valid UTF-8") from None
+    if len(text) > MAX_LINE_CHARACTERS:
+        raise UserError(f"{place}: {key} is over the limit of {MAX_LINE_CHARACTERS:,} characters")
+    return text
+
+
+def _flat(fields: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    flat: dict[str, Any] = {}
+    for key, value in fields.items():
+        flat |= _flat(value, f"{prefix}{key}.") if isinstance(value, dict) else {prefix + key: value}
+    return flat
+
+
+def _json_object(text: str | bytes, where: str) -> dict[str, Any]:
+    try:
+        # Numbers stay as they were written.
+        if isinstance(value := json.loads(text, strict=False, parse_int=str, parse_float=str), dict):
+            return _flat(value)
+        problem = f"it is a {type(value).__name__}"
+    except (ValueError, RecursionError) as error:
+        problem = getattr(error, "msg", "it is nested too deeply, or is not UTF-8")
+    raise UserError(f"{where} is not a whole JSON object: {problem}")
+
+
+def json_lines(file: Input, encoding: str | None) -> Iterator[Record]:
+    for number, line in enumerate(read_lines(file, encoding), 1):
+        if line.strip():
+            yield f"line {number}", _json_object(line, f"{file}, line {number}")
+
+
+def parquet_rows(file: Input, sides: Sequence[Side]) -> Iterator[Placed]:
+    import pyarrow.parquet
+
+    with ExitStack() as stack:
+        source: Any = stack.enter_context(file.open())
+        if file.member is None and file.path.suffix.lower() == file.name.suffix:
+            source = stack.enter_context(file.path.open("rb"))
+        else:  # Parquet is read from its end
+            cache_folder().mkdir(parents=True, exist_ok=True)
+            copy = stack.enter_context(tempfile.TemporaryFile(dir=cache_folder()))
+            shutil.copyfileobj(source, copy)
+            source = copy
+        try:
+            size = number = 0
+            for batch in pyarrow.parquet.ParquetFile(source).iter_batches(_PARQUET_ROWS):
+                file.check_expansion(size := size + batch.nbytes)
+                table = pyarrow.Table.from_batches([batch]).flatten()
+                if (places := choose(table.column_names, sides, str(file))) is None:
+                    raise not_found(table.column_names, sides, str(file))
+                keys = [table.column_names[place] for place in places]
+                for row in zip(*(table.column(place).to_pylist() for place in places), strict=True):
+                    number += 1
+                    yield _row(row, keys, sides, Place(file, f"row {number}"))
+        except (pyarrow.ArrowException, OSError, UnicodeError) as error:
+            raise UserError(f"{file} is damaged, or is not Parquet: {error}") from None
+
+
+def webdataset_samples(file: Input) -> Iterator[Record]:
+    """Neighbouring files with one name before the first dot. Only text and JSON are decoded: nothing is unpickled."""
+
+    def key_of(entry: tuple[str, Any]) -> str:
+        folder, name = posixpath.split(entry[0])
+        return posixpath.join(folder, name.partition(".")[0])
+
+    for key, entries in groupby(file.tar_files(), key_of):
+        fields: dict[str, Any] = {}
+        for name, content in entries:
+            field, value = name[len(key) + 1 :], content.read(4 * MAX_LINE_CHARACTERS + 4)
+            fields |= _json_object(value, f"{file}/{name}") if field == "json" else {field: value}
+        yield f"sample {key}", fields

@@ -1,0 +1,180 @@
+"""Any supported file as rows of text, one value for each side that is asked for."""
+
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain, islice, zip_longest
+from os.path import commonprefix
+
+from manyheads.config.corpora import Format, Reading
+from manyheads.data.corpora import markup, records
+from manyheads.data.corpora.columns import Side
+from manyheads.data.corpora.conll import looks_like_conll, read_conll
+from manyheads.data.corpora.inputs import Input, Place, Placed, Row
+from manyheads.data.corpora.tables import read_table
+from manyheads.data.corpora.text import read_lines
+from manyheads.data.corpora.trees import read_trees
+from manyheads.errors import UserError
+
+_BY_SUFFIX: dict[str, Format] = {
+    ".tsv": "tsv",
+    ".csv": "csv",
+    ".jsonl": "jsonl",
+    ".ndjson": "jsonl",
+    ".json": "jsonl",
+    ".parquet": "parquet",
+    **dict.fromkeys([".conll", ".conllu", ".iob", ".iob2", ".bio"], "conll"),
+    **dict.fromkeys([".trees", ".mrg", ".ptb"], "trees"),
+    ".tmx": "tmx",
+    ".sgm": "sgml",
+    ".sgml": "sgml",
+    ".xml": "sgml",  # or what its first tag says
+}
+_FIRST_LINES = 500
+_FEW_MEMBERS = 20  # a tar with more is a WebDataset shard
+
+
+def read_rows(file: Input, sides: Sequence[Side], reading: Reading, keep_all: bool = False) -> Iterator[Row]:
+    return (row for _, row in placed_rows(file, sides, reading, keep_all))
+
+
+def placed_rows(file: Input, sides: Sequence[Side], reading: Reading, keep_all: bool = False) -> Iterator[Placed]:
+    """With `keep_all`, a row's number matters: none is left out as blank, as a title or for lack of a side."""
+    if not file.path.is_file() and (reading.format or _format_by_name(file, sides)) != "text":
+        raise UserError(f"{file} is a pipe, and only plain text can be read from one: save it as a file")
+    if file.is_archive and reading.format != "webdataset" and (members := corpus_in(file, sides)):
+        if len(members) == 1:
+            return placed_rows(members[0], sides, reading, keep_all)
+        return read_side_by_side([[member] for member in members], sides, reading)
+    encoding = reading.encoding
+    match kind := format_of(file, sides, reading):
+        case "tsv" | "csv":
+            return read_table(file, sides, reading, kind == "csv", keep_all)
+        case "jsonl":
+            return records.select(file, records.json_lines(file, encoding), sides)
+        case "parquet":
+            return records.parquet_rows(file, sides)
+        case "webdataset":
+            rows = records.select(file, records.webdataset_samples(file), sides)
+            return rows if reading.format else _of_one_line(file, rows)
+        case "conll":
+            return read_conll(file, sides, encoding)
+        case "trees":
+            return ((place, row[: len(sides)]) for place, row in read_trees(file, encoding))
+        case "tmx":
+            return records.select(file, markup.tmx_units(file, encoding), sides, may_lack=not keep_all)
+        case "wmt-xml":
+            return records.select(file, markup.wmt_segments(file, encoding), sides, may_lack=not keep_all)
+    if len(sides) > 1:
+        raise UserError(f"{file} holds one language: give the corpus as `source` and `target`, and not as `path`")
+    if kind == "sgml":
+        return ((Place(file, where), (text,)) for where, text in markup.sgml_segments(file, encoding))
+    lines = markup.untagged_lines(file, encoding) if kind == "iwslt-tags" else read_lines(file, encoding)
+    return ((Place(file, f"line {number}"), (line,)) for number, line in enumerate(lines, 1))
+
+
+def read_side_by_side(files: Sequence[Sequence[Input]], sides: Sequence[Side], reading: Reading) -> Iterator[Placed]:
+    """Row n of each side's files together. One side may end in more blank lines than another."""
+    for group in _matched_up(files, sides):
+        check_segments_pair(group, reading)
+        columns = [
+            chain.from_iterable(read_rows(file, [side], reading, keep_all=True))
+            for file, side in zip(group, sides, strict=True)
+        ]
+        rows = zip_longest(*columns)
+        for whole_rows, row in enumerate(rows):
+            if None in row:
+                _check_the_rest(group, whole_rows, chain([row], rows))
+                break
+            yield Place(group[-1], f"line {whole_rows + 1}"), row
+
+
+def _matched_up(files: Sequence[Sequence[Input]], sides: Sequence[Side]) -> list[tuple[Input, ...]]:
+    """By the part of their names that the wildcards stand for, without any language in it."""
+    languages = "|".join(re.escape(side.lang) for side in sides if side.lang)
+    by_name = []
+    for matches in files:
+        names = [re.sub(rf"(?<![a-z])({languages})(?![a-z])", "", str(file)) for file in matches]
+        head, tail = (len(commonprefix([name[::step] for name in names])) for step in (1, -1))  # noqa: RUF071
+        by_name.append(sorted(zip((name[head : max(len(name) - tail, head)] for name in names), matches, strict=True)))
+    for entries in zip_longest(*by_name):
+        if None in entries or len({name for name, _ in entries}) > 1:
+            found = " and ".join(str(entry[1]) if entry else "nothing" for entry in entries)
+            raise UserError(f"the patterns must match files of like names, and would pair {found}")
+    return list(zip(*([file for _, file in entries] for entries in by_name), strict=True))
+
+
+def _of_one_line(archive: Input, rows: Iterable[Placed]) -> Iterator[Placed]:
+    for place, row in rows:
+        if all("\n" in text.strip() for text in row):
+            raise UserError(
+                f"{archive} holds whole files, and not a sentence in each: name its members, as in {archive}/NAME. "
+                "If it is a WebDataset shard of paragraphs, set `format: webdataset`"
+            )
+        yield place, row
+
+
+def _check_the_rest(files: Sequence[Input], whole_rows: int, rest: Iterable[Row]) -> None:
+    counts, has_text = [whole_rows] * len(files), False
+    for row in rest:
+        counts = [count + (line is not None) for count, line in zip(counts, row, strict=True)]
+        has_text |= any(line and line.strip() for line in row)
+    if has_text:
+        sizes = " but ".join(f"{file} has {count} lines" for file, count in zip(files, counts, strict=True))
+        raise UserError(f"{sizes}: these files must pair line by line")
+
+
+def check_segments_pair(files: Sequence[Input], reading: Reading) -> None:
+    """Of those among the files that are SGML."""
+    files = [file for file in files if file.path.is_file() and format_of(file, [Side("target")], reading) == "sgml"]
+    for segments in zip(*(markup.sgml_segments(file, reading.encoding) for file in files), strict=False):
+        if len({place for place, _ in segments}) > 1:
+            places = " but ".join(f"{file} has {place}" for file, (place, _) in zip(files, segments, strict=True))
+            raise UserError(f"at the same point, {places}: these files must hold the same documents in the same order")
+
+
+def format_of(file: Input, sides: Sequence[Side], reading: Reading) -> Format:
+    if not reading.format and sides[0].role == "words" and _format_by_name(file, sides) in ("text", "tsv"):
+        return _format_of_words(file, sides, reading)
+    if reading.format or file.name.suffix != ".xml":
+        return reading.format or _format_by_name(file, sides)
+    with file.open() as stream:
+        head = stream.read(1 << 16).replace(b"\0", b"")
+    return "tmx" if b"<tmx" in head else "wmt-xml" if b"<dataset" in head else "sgml"
+
+
+def _format_of_words(file: Input, sides: Sequence[Side], reading: Reading) -> Format:
+    """CoNLL and trees come under any name."""
+    head = list(islice(read_lines(file, reading.encoding), _FIRST_LINES))
+    if re.match(r"\s*\([^\s()]*\s*\(", "\n".join(head)):
+        return "trees"
+    has_no_table = len(sides) > 1 and not any("\t" in line or "," in line for line in head)
+    return "conll" if has_no_table or looks_like_conll(head) else _format_by_name(file, sides)
+
+
+def _format_by_name(file: Input, sides: Sequence[Side]) -> Format:
+    if file.is_archive:
+        return "webdataset"
+    if file.name.suffix in _BY_SUFFIX:
+        return _BY_SUFFIX[file.name.suffix]
+    if len(sides) > 1 or sides[0].column:
+        return "tsv"
+    return "iwslt-tags" if file.name.name.startswith("train.tags.") else "text"
+
+
+def corpus_in(archive: Input, sides: Sequence[Side]) -> list[Input]:
+    """Its only corpus file, or a file for each language as OPUS packs them. None for a WebDataset shard."""
+    if archive.member and archive.name.suffix == ".zip":
+        raise UserError(f"{archive} is an archive within an archive: unpack the outer one first")
+    if archive.member:
+        return []
+    names = list(islice(archive.members(), _FEW_MEMBERS + 1))
+    members = [Input(archive.path, name) for name in names]
+    members = [member for member in members if not re.match("readme|licen[cs]e|_about", member.name.name)]
+    by_side = [side._replace(column=None).candidates([member.name.name for member in members]) for side in sides]
+    if len(members) == 1:
+        return members
+    if len(names) <= _FEW_MEMBERS and all(len(places) == 1 for places in by_side):
+        return [members[place] for (place,) in by_side]
+    if archive.name.suffix == ".zip" or any(member.name.suffix in (".tsv", ".csv") for member in members):
+        raise UserError(f"{archive} holds {', '.join(names) or 'nothing'}: name a member, as in {archive}/NAME")
+    return []

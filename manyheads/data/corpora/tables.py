@@ -1,0 +1,189 @@
+"""TSV and CSV, with or without a header, a title, or a spreadsheet's quoting."""
+
+import ast
+import csv
+import logging
+import re
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
+from itertools import chain, islice
+
+from manyheads.config.corpora import Reading
+from manyheads.data.corpora.columns import Side, choose, not_found
+from manyheads.data.corpora.inputs import Input, Place, Placed
+from manyheads.data.corpora.languages import code_of_tag
+from manyheads.data.corpora.text import MAX_LINE_CHARACTERS, one_word, read_lines
+from manyheads.errors import UserError
+
+log = logging.getLogger(__name__)
+
+_SAMPLE_ROWS = 200
+_HEADER_ROWS = 10  # a header is among the first of them
+_QUOTED_CELL = r'"(?:[^"]|"")*+"'
+_PYTHON_TEXT = "|".join(rf"{quote}(?:[^{quote}\\]|\\.)*+{quote}" for quote in "'\"")
+
+_Row = tuple[int, list[str]]  # its first line's number, and its cells
+
+csv.field_size_limit(MAX_LINE_CHARACTERS)
+
+
+def read_table(file: Input, sides: Sequence[Side], reading: Reading, is_csv: bool, keep_all: bool) -> Iterator[Placed]:
+    lines = read_lines(file, reading.encoding)
+    head = list(islice(lines, _SAMPLE_ROWS))
+    delimiter = reading.delimiter
+    if head and (hint := re.fullmatch("sep=(.)", head[0])):  # Excel's
+        head[0], delimiter = "", delimiter or hint[1]
+    delimiter = delimiter or _find_delimiter(head, is_csv, file)
+    quoted = reading.quoted
+    if quoted is None:
+        quoted = delimiter != "\t" or _has_quoting(read_lines(file, reading.encoding))
+    rows = _split(chain(head, lines), delimiter, quoted, file)
+    first = list(islice(rows, _SAMPLE_ROWS))
+    while not any(_has_text(cells) for _, cells in first) and (more := list(islice(rows, _SAMPLE_ROWS))):
+        first = first + more if keep_all else more
+    if not (sample := [row for row in first if _has_text(row[1])]):
+        return
+    last_heading, places, width = _find_columns(sample, sides, reading, file, may_have_title=not keep_all)
+    lengths = {width, _usual_length([row for row in sample if row[0] > last_heading] or sample, sides)}
+    readers = [_CELL_READERS.get(side.role, str) for side in sides]
+    skipped = 0
+    for line, cells in chain(first, rows):
+        here = Place(file, f"line {line}")
+        if line <= last_heading or not _has_text(cells):
+            yield from [(here, ("",) * len(sides))] * (keep_all and line > last_heading)
+        # A cell more or less moves every column after it, and may be half of a sentence.
+        elif len(cells) > max(places) and (len(cells) in lengths or width <= 2) and not _has_text(cells[width:]):
+            yield here, tuple(read(cells[place]) for read, place in zip(readers, places, strict=True))
+        elif reading.skip_ragged_rows:
+            skipped += 1
+        else:
+            raise UserError(
+                f"{file}, line {line} has {len(cells)} cell{'s' * (len(cells) > 1)}, and the others have {width}. "
+                f"Is there a {delimiter!r} or a line break in a sentence? Mend the line, set `quoted`, or for "
+                "training data set `skip_ragged_rows: true`"
+            )
+    if skipped:
+        log.warning("%s: left out %d ragged rows", file, skipped)
+
+
+def _words(cell: str) -> str:
+    """pandas writes a list into a cell as Python or NumPy shows it."""
+    if re.fullmatch(rf"\[(?:(?:{_PYTHON_TEXT})[,\s]*+)+\]", cell):
+        with suppress(SyntaxError, ValueError):
+            return " ".join(one_word(ast.literal_eval(item)) for item in re.findall(_PYTHON_TEXT, cell))
+    return cell
+
+
+def _tags(cell: str) -> str:
+    return " ".join(re.findall(r"\d+", cell)) if re.fullmatch(r"\[[\d,\s]+\]", cell) else _words(cell)
+
+
+_CELL_READERS: dict[str, Callable[[str], str]] = {"words": _words, "tags": _tags}
+
+
+def _has_text(cells: list[str]) -> bool:
+    return any(map(str.strip, cells))
+
+
+def _usual_length(rows: list[_Row], sides: Sequence[Side]) -> int:
+    counts = Counter(len(cells) for _, cells in rows)
+    return max(counts, key=lambda length: (length >= len(sides), counts[length], -length))
+
+
+def _find_delimiter(head: list[str], is_csv: bool, file: Input) -> str:
+    """The one that cuts the most rows into the same count of cells."""
+    lines = [line.replace("\r", " ") for line in head if line.strip()]
+    if not is_csv and 2 * sum("\t" in line for line in lines) >= len(lines):
+        return "\t"
+    evenness = {}
+    for delimiter in ",;\t|":
+        widths: Counter[int] = Counter()
+        with suppress(csv.Error):
+            for row in csv.reader(lines, delimiter=delimiter, strict=delimiter != "\t"):
+                widths[len(row)] += len(row) > 1
+        evenness[delimiter] = max(widths.values(), default=0)
+    best = [delimiter for delimiter, rows in evenness.items() if rows == max(evenness.values()) > 0]
+    if len(best) > 1:
+        raise UserError(f"{file}: the delimiter could be {' or '.join(map(repr, best))}. Set `delimiter`")
+    return best[0] if best else "," if is_csv else "\t"
+
+
+def _has_quoting(lines: Iterable[str]) -> bool:
+    """Whether a TSV's quotation marks are a spreadsheet's, and not part of its sentences.
+
+    They are if they always wrap whole cells within a line, and either some hide a quote or a tab, or all cells
+    have them, or just those with a comma do. So an unpaired quote never joins rows.
+    """
+    well_formed = re.compile(rf'(?:{_QUOTED_CELL}|[^"\t]*+)(?:\t(?:{_QUOTED_CELL}|[^"\t]*+))*+')
+    hides_something, all_quoted, only_commas = False, True, True
+    for line in filter(str.strip, lines):
+        if '"' in line and not well_formed.fullmatch(line):
+            return False
+        wrapped, bare = (re.findall(_QUOTED_CELL, line), re.sub(_QUOTED_CELL, "", line)) if '"' in line else ([], line)
+        hides_something = hides_something or any(re.search('["\t]', cell[1:-1]) for cell in wrapped)
+        all_quoted = all_quoted and not bare.strip()
+        only_commas = only_commas and "," not in bare and all("," in cell for cell in wrapped)
+    return hides_something or all_quoted or only_commas
+
+
+def _split(lines: Iterable[str], delimiter: str, quoted: bool, file: Input) -> Iterator[_Row]:
+    if not quoted:
+        yield from enumerate((line.split(delimiter) for line in lines), 1)
+        return
+    reader = csv.reader((line.replace("\r", " ") + "\n" for line in lines), delimiter=delimiter, strict=True)
+    line = 1
+    try:
+        for cells in reader:
+            yield line, cells
+            line = reader.line_num + 1
+    except csv.Error as error:
+        raise UserError(
+            f"{file}, line {line}: a quoted cell does not end as it should ({error}). "
+            "If the file's quotation marks are plain text, set `quoted: false`"
+        ) from None
+
+
+def _find_columns(
+    rows: list[_Row], sides: Sequence[Side], reading: Reading, file: Input, may_have_title: bool
+) -> tuple[int, list[int], int]:
+    """The line of the header or title, if any; each side's column; and the count of columns."""
+    width = _usual_length(rows, sides)
+    # A title has only its first cell. Many such rows are sentences with no translation.
+    start = next((n for n, (_, cells) in enumerate(rows[:_HEADER_ROWS]) if width == 1 or _has_text(cells[1:])), 0)
+    numbered = all(side.number is not None for side in sides)
+    for line, cells in rows[: start + 1] if reading.header is not False else []:
+        is_header = not numbered or (_names_all(cells, sides) and not _names_all(rows[-1][1], sides))
+        if is_header and (places := choose(cells, sides, f"{file}, line {line}")):
+            return line, places, len(cells)
+    line, cells = rows[start]
+    places = None
+    if numbered:
+        places = choose([""] * width, sides, "")
+    elif not any(side.column for side in sides) and not any(_has_text(row[2:width]) for _, row in rows):
+        width = min(width, 2)
+        is_either = len(sides) < width and sides[0].role not in ("source", "target")
+        if not is_either and (reading.header is not None or not _is_another_header(cells[:2], sides)):
+            places = [int(side.is_second and width == 2) for side in sides]
+    if not places or len(set(places)) < len(sides):
+        raise not_found(cells, sides, f"{file}, line {line}")
+    if reading.header:
+        return line, places, width
+    titles = rows[:start] if may_have_title else []
+    for line, cells in titles:
+        log.warning("%s, line %d is taken for a title: %s", file, line, cells[0][:60])
+    return (titles[-1][0] if titles else 0), places, width
+
+
+def _is_another_header(cells: list[str], sides: Sequence[Side]) -> bool:
+    """One that names a side in the other's place, or beside a language or a name that was not asked for."""
+    if len(cells) < 2 or len(sides) < 2:
+        return False
+    is_reversed = any(map(Side.is_heading, sides, cells[::-1]))
+    is_likely = sides[0].role != "source" or all(map(code_of_tag, cells))
+    return is_reversed or (any(map(Side.is_heading, sides, cells)) and is_likely)
+
+
+def _names_all(cells: list[str], sides: Sequence[Side]) -> bool:
+    """A header does; and so does every row of a table that has columns of language codes."""
+    return all(any(map(side.is_heading, cells)) for side in sides)

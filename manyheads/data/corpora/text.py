@@ -1,0 +1,88 @@
+"""Bytes to lines. A line feed ends a line; in a file that has none, a carriage return does."""
+
+import codecs
+from collections.abc import Iterable, Iterator
+from itertools import chain, islice
+from pathlib import Path
+from typing import Any
+
+from manyheads.data.corpora.inputs import Input
+from manyheads.errors import UserError
+
+MAX_LINE_CHARACTERS = 1 << 20
+_CHUNK = 1 << 18
+_BYTE_ORDER_MARKS = {
+    codecs.BOM_UTF32_LE: "utf-32-le",  # ahead of UTF-16's, which it begins with
+    codecs.BOM_UTF32_BE: "utf-32-be",
+    codecs.BOM_UTF16_LE: "utf-16-le",
+    codecs.BOM_UTF16_BE: "utf-16-be",
+    codecs.BOM_UTF8: "utf-8",
+}
+
+
+def read_lines(file: Path | Input, encoding: str | None = None) -> Iterator[str]:
+    with (file if isinstance(file, Input) else Input(file)).open() as stream:
+        lines = chain.from_iterable(lines_as_they_come(stream, file, encoding))
+        first = list(islice(lines, 2))
+        if len(first) == 1 and first[0].count("\r") > 1:
+            raise UserError(f"{file} ends in a line feed, but has only carriage returns before it: use one kind")
+        yield from chain(first, lines)
+
+
+def lines_as_they_come(stream: Any, origin: object, encoding: str | None = None) -> Iterator[list[str]]:
+    """The whole lines of each read. None waits for input that has not been written yet."""
+    done, pending, end = 0, "", None
+    try:
+        for text in _decode(stream, origin, encoding):
+            pending += text
+            if end is None and ("\n" in text or len(pending) > MAX_LINE_CHARACTERS):
+                end = "\n" if "\n" in text else "\r"
+            *lines, pending = pending.split(end) if end else [pending]
+            _check_lengths([*lines, pending], origin, done)
+            if lines:
+                yield _trimmed(lines)
+                done += len(lines)
+    except UnicodeDecodeError as error:
+        before = pending + error.object[: error.start].decode(error.encoding.replace("charmap", "latin-1"), "ignore")
+        line = done + 1 + before.count(end or ("\n" if "\n" in before else "\r"))
+        byte, name = error.object[error.start], (encoding or error.encoding).upper()
+        raise UserError(
+            f"{origin}, line {line}: byte 0x{byte:02x} is not valid {name}. "
+            "Save the file as UTF-8, or name its encoding"
+        ) from None
+    if pending := pending.lstrip("\ufeff"):
+        yield _trimmed([pending] if end else pending.removesuffix("\r").split("\r"))
+
+
+def _decode(stream: Any, origin: object, encoding: str | None) -> Iterator[str]:
+    head = stream.peek(64)[:64]
+    marked = next((codec for mark, codec in _BYTE_ORDER_MARKS.items() if head.startswith(mark)), None)
+    if not (marked or encoding) and head.count(0) > max(len(head) // 3, 2):
+        raise UserError(f"{origin} is not UTF-8 text. If it is UTF-16 with no byte-order mark, name its encoding")
+    if not marked and encoding in ("utf-16", "utf-32"):
+        raise UserError(f"{origin} has no byte-order mark: name its encoding as {encoding}-le or {encoding}-be")
+    decoder = codecs.getincrementaldecoder(marked or encoding or "utf-8")()
+    while chunk := stream.read1(_CHUNK):
+        yield decoder.decode(chunk)
+    yield decoder.decode(b"", final=True)
+
+
+def _trimmed(lines: list[str]) -> list[str]:
+    """Files that were joined end to end have byte-order marks further in, too."""
+    return [line.lstrip("\ufeff").rstrip("\r") for line in lines]
+
+
+def _check_lengths(lines: Iterable[str], origin: object, done: int) -> None:
+    for number, line in enumerate(lines, done + 1):
+        if len(line) > MAX_LINE_CHARACTERS:
+            raise UserError(f"{origin}, line {number} is over the limit of {MAX_LINE_CHARACTERS:,} characters")
+
+
+def single_spaced(text: str) -> str:
+    """Every run of white space, line separators included, as one space."""
+    return " ".join(text.split())
+
+
+def one_word(text: str) -> str:
+    """So that words can be joined by spaces, and cut there again."""
+    return "_".join(text.split()) or "_"

@@ -1,1 +1,0 @@
-"""Readers of corpora as people have them. `rows` is the way in."""

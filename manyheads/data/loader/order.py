@@ -1,0 +1,113 @@
+"""The endless, seeded order of training examples. A position in it is the count of examples before it."""
+
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import cached_property, partial
+from itertools import count
+from pathlib import Path
+from typing import Self
+
+import numpy as np
+
+from manyheads.config.schema import Config
+from manyheads.data.examples import Examples, fewer_if_long
+from manyheads.data.loader.prefetch import prefetch
+from manyheads.data.loader.subword_dropout import SubwordDropout
+from manyheads.data.manifest import Block, Manifest
+from manyheads.data.shards import read_block
+from manyheads.data.store import Store
+from manyheads.data.tasks import TASK_CLASSES, open_task
+from manyheads.data.tokenizers.sentence_piece import TOKENIZER_FILE
+
+WINDOW_EXAMPLES = 64_000
+_REQUESTS_AT_ONCE = 8
+
+Run = tuple[Examples, np.ndarray]  # some examples of a window, in order: the window, and indices into it
+_Slice = tuple[str, Block, int, int]  # a shard's name, a block, and a range of its examples
+
+
+@dataclass(frozen=True)
+class Order:
+    """Each corpus is an endless series of passes, each over its blocks in a new order.
+
+    An epoch takes each corpus's quota from its series, evenly over some windows. A window is shuffled whole.
+    """
+
+    folder: Path
+    seed: int
+    store: Store | None = None
+    subword_dropout: float = 0.0
+    mask_rate: float = 0.0
+
+    @classmethod
+    def of(cls, config: Config) -> Self:
+        data = config.data
+        store = Store(data.store) if data.store else None
+        return cls(config.data_dir, config.seed, store, data.subword_dropout, data.mask_rate)
+
+    def windows(self, position: int) -> Iterator[Run]:
+        return prefetch(self._windows(position), 1) if self.store else self._windows(position)
+
+    @cached_property
+    def _manifest(self) -> Manifest:
+        return Manifest.of(self.folder)
+
+    @cached_property
+    def _blocks(self) -> list[list[tuple[str, Block]]]:
+        """By corpus."""
+        blocks: list[list[tuple[str, Block]]] = [[] for _ in self._manifest.per_epoch]
+        for shard in self._manifest.shards:
+            for block in shard.blocks:
+                blocks[block.corpus].append((shard.name, block))
+        return blocks
+
+    @cached_property
+    def _varied(self) -> Callable[[Examples, np.random.Generator], Examples]:
+        manifest, tokenizer = self._manifest, self.folder / TOKENIZER_FILE
+        if not (self.subword_dropout or TASK_CLASSES[manifest.task].always_varies):
+            return lambda examples, _: examples
+        task = open_task(manifest.task, tokenizer, manifest.labels, manifest.longest)
+        dropout = SubwordDropout(tokenizer, self.subword_dropout, manifest.longest) if self.subword_dropout else None
+        return partial(task.varied, dropout=dropout, mask_rate=self.mask_rate)
+
+    def _windows(self, position: int) -> Iterator[Run]:
+        quotas = self._manifest.per_epoch
+        windows = -(-sum(quotas) // fewer_if_long(WINDOW_EXAMPLES, self._manifest.mean_length))
+        epoch, skip = divmod(position, sum(quotas))
+        for number in count(epoch * windows):
+            ranges = [(quota * number // windows, quota * (number + 1) // windows) for quota in quotas]
+            size = sum(stop - start for start, stop in ranges)
+            if skip < size:
+                window = self._read(
+                    [part for corpus, span in enumerate(ranges) for part in self._slices(corpus, *span)]
+                )
+                rng = np.random.default_rng([self.seed, 0, number])
+                indices = rng.permutation(size)[skip:]
+                yield self._varied(window, rng), indices
+            skip = max(skip - size, 0)
+
+    def _slices(self, corpus: int, start: int, stop: int) -> Iterator[_Slice]:
+        """Examples `start` to `stop` of a corpus's series."""
+        blocks = self._blocks[corpus]
+        sizes = np.array([block.examples for _, block in blocks], np.int64)
+        while start < stop:
+            passes, offset = divmod(start, int(sizes.sum()))
+            order = np.random.default_rng([self.seed, 1, corpus, passes]).permutation(len(blocks))
+            ends = sizes[order].cumsum()
+            for place in range(ends.searchsorted(offset, "right"), len(blocks)):
+                name, block = blocks[order[place]]
+                first = offset - int(ends[place]) + block.examples
+                taken = min(block.examples - first, stop - start)
+                yield name, block, first, first + taken
+                start, offset = start + taken, offset + taken
+                if start == stop:
+                    return
+
+    def _read(self, slices: list[_Slice]) -> Examples:
+        places = list(dict.fromkeys(part[:2] for part in slices))  # a small corpus may come round many times
+        with ThreadPoolExecutor(_REQUESTS_AT_ONCE) as pool:
+            each: Callable = pool.map if self.store else map
+            read = each(lambda place: read_block(self.store or self.folder, *place), places)
+            blocks = dict(zip(places, read, strict=True))
+        return Examples.join([blocks[name, block].between(start, stop) for name, block, start, stop in slices])

@@ -1,0 +1,104 @@
+"""The order of training examples, cut into steps and micro-batches."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from manyheads.data.examples import Examples
+from manyheads.data.loader.order import Order, Run
+
+
+@dataclass(frozen=True)
+class MicroBatch:
+    examples: Examples
+    source_offset: int = 0  # tokens before this micro-batch in the step's whole batch
+    target_offset: int = 0
+    is_dummy: bool = False  # counts for nothing; keeps a rank with no sentence in step with the others
+
+
+@dataclass(frozen=True)
+class StepData:
+    micro_batches: list[MicroBatch]  # this data rank's
+    target_tokens: int  # over all ranks
+    next_position: int
+
+
+def training_steps(
+    order: Order, position: int, batch_tokens: int, micro_batch_tokens: int, rank: int, ranks: int
+) -> Iterator[StepData]:
+    """Each step takes the next examples that fit in `batch_tokens` on both sides."""
+    for runs in _fill_batches(order.windows(position), batch_tokens):
+        lengths = np.concatenate([window.lengths[indices] for window, indices in runs])
+        position += len(lengths)
+        yield StepData(_share(runs, lengths, micro_batch_tokens, rank, ranks), int(lengths[:, 1].sum()), position)
+
+
+def share_examples(examples: Examples, micro_batch_tokens: int, rank: int, ranks: int) -> list[MicroBatch]:
+    """One data rank's micro-batches of `examples`. Every rank gets as many."""
+    return _share([(examples, np.arange(len(examples)))], examples.lengths, micro_batch_tokens, rank, ranks)
+
+
+def _fill_batches(windows: Iterator[Run], batch_tokens: int) -> Iterator[list[Run]]:
+    runs: list[Run] = []
+    room = np.full(2, batch_tokens)
+    for window, order in windows:
+        before = _tokens_before(window.lengths[order])
+        start = 0
+        while True:
+            stop = _furthest(before, start, room)
+            runs.append((window, order[start:stop]))
+            if stop == len(order):  # the batch runs on into the next window, or the next epoch
+                room -= before[:, stop] - before[:, start]
+                break
+            if not any(len(indices) for _, indices in runs):
+                raise ValueError(f"an example is longer than a batch of {batch_tokens} tokens")
+            yield runs
+            runs, room, start = [], np.full(2, batch_tokens), stop
+
+
+def _tokens_before(lengths: np.ndarray) -> np.ndarray:
+    """[2, examples + 1]: the source and target tokens before each example, and after the last."""
+    before = np.zeros((2, len(lengths) + 1), np.int64)
+    np.cumsum(lengths.T, axis=1, out=before[:, 1:])
+    return before
+
+
+def _furthest(before: np.ndarray, start: int, room: np.ndarray) -> int:
+    """Where the longest run of examples from `start` that fits in `room` stops."""
+    return min(
+        int(side.searchsorted(side[start] + limit, "right")) - 1 for side, limit in zip(before, room, strict=True)
+    )
+
+
+def _cut(before: np.ndarray, limit: int, ranks: int) -> np.ndarray:
+    """Bounds of the fewest micro-batches, a multiple of `ranks`, that keep within `limit`; as even as can be."""
+    examples = before.shape[1] - 1
+    full = [0]
+    while full[-1] < examples:
+        full.append(max(_furthest(before, full[-1], np.full(2, limit)), full[-1] + 1))
+    pieces = -(-(len(full) - 1) // ranks) * ranks
+    work = before.sum(axis=0)
+    even = np.searchsorted((work[:-1] + work[1:]) / 2, np.linspace(0, work[-1], pieces + 1))
+    if np.diff(before[:, even]).max() <= limit:
+        return even
+    return np.pad(full, (0, pieces + 1 - len(full)), mode="edge")
+
+
+def _share(runs: list[Run], lengths: np.ndarray, limit: int, rank: int, ranks: int) -> list[MicroBatch]:
+    before = _tokens_before(lengths)
+    bounds, shortest = _cut(before, limit, ranks), int(np.diff(before.sum(axis=0)).argmin())
+    return [
+        MicroBatch(_take(runs, start, stop), int(before[0, start]), int(before[1, start]))
+        if start < stop
+        else MicroBatch(_take(runs, shortest, shortest + 1), is_dummy=True)
+        for start, stop in zip(bounds[rank:-1:ranks], bounds[rank + 1 :: ranks], strict=True)
+    ]
+
+
+def _take(runs: list[Run], start: int, stop: int) -> Examples:
+    parts = []
+    for window, indices in runs:
+        parts.append(window.take(indices[max(start, 0) : max(stop, 0)]))
+        start, stop = start - len(indices), stop - len(indices)
+    return Examples.join(parts)

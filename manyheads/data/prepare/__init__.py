@@ -1,0 +1,1 @@
+"""From corpora to a data folder. `data_folder` is the way in."""

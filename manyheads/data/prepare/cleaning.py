@@ -1,0 +1,65 @@
+"""What is left out of the training data, and why. Validation and test sets never come through here."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+
+from manyheads.data.corpora.corpus import Corpus
+from manyheads.data.prepare.report import Report
+from manyheads.data.prepare.shuffle import Pair, ShuffledPairs
+from manyheads.data.tasks.base import Task
+from manyheads.errors import UserError
+
+
+class Unseen:
+    """The texts of some rows, which training must not have. Both sides count, since a corpus may run the other way."""
+
+    def __init__(self, rows: Iterable[Sequence[str]], task: type[Task]) -> None:
+        self._has_two_sides = task.text_columns is None
+        self._texts = {text.casefold() for row in rows for text in row[: task.text_columns]}
+
+    def __contains__(self, pair: Pair) -> bool:
+        return bool(self._texts) and (
+            pair.source.casefold() in self._texts or (self._has_two_sides and pair.target.casefold() in self._texts)
+        )
+
+
+def clean_text(corpora: Sequence[Corpus], unseen: Unseen, labels: Counter[str], report: Report) -> Iterator[Pair]:
+    """The pairs that pass the checks that need no tokenizer and no other pair. `labels` gets those of every row."""
+    for number, corpus in enumerate(corpora):
+        # Within one language, as in correcting or simplifying, an unchanged sentence is a right answer.
+        drop_copies = corpus.data.clean.copies and len(set(corpus.languages)) == 2
+        labels_in = corpus.task.labels_in
+        for row in corpus.rows():
+            _, source, target = pair = Pair(number, *row[:2])
+            if target and (own := labels_in(target)):
+                labels.update(own)
+            if not all(row[:2]) or source.isspace():
+                report.drop("empty", pair)
+            elif drop_copies and source.casefold() == target.casefold():
+                report.drop("copy", pair)
+            elif pair in unseen:
+                report.drop("overlap", pair)
+            else:
+                yield pair
+
+
+def hold_out(pairs: ShuffledPairs, count: int) -> list[Pair]:
+    """The first of the shuffled pairs, no two with one source."""
+    chosen: dict[str, Pair] = {}
+    for pair, _ in pairs:
+        chosen.setdefault(pair.source.casefold(), pair)
+        if len(chosen) > count:
+            return list(chosen.values())[:count]
+    raise UserError(f"data.valid={count} would leave nothing to train on: data.train has {len(chosen)} usable sources")
+
+
+def for_training(pairs: ShuffledPairs, held: list[Pair], task: type[Task], report: Report) -> Iterator[Pair]:
+    """Without duplicates, and without the held-out pairs or any that share a sentence with them."""
+    unseen, chosen = Unseen((pair[1:] for pair in held), task), set(held)
+    for pair, is_duplicate in pairs:
+        if is_duplicate:
+            report.drop("duplicate", pair)
+        elif pair in unseen:
+            report.drop("held_out" if pair in chosen else "overlap", pair)
+        else:
+            yield pair

@@ -1,0 +1,155 @@
+"""Making a data folder when it is not there, and checking it when it is."""
+
+import hashlib
+import logging
+from pathlib import Path
+from typing import Any
+
+from manyheads.config.schema import DataConfig
+from manyheads.data.corpora.corpus import evaluation_corpora, training_corpora, validation_corpora
+from manyheads.data.manifest import MANIFEST_FILE, VALID_FILE, HeldOut, Manifest
+from manyheads.data.prepare.building import build
+from manyheads.data.prepare.report import REPORT_FILE
+from manyheads.data.store import Store
+from manyheads.data.tokenizers.sentence_piece import TOKENIZER_FILE, adopt_tokenizer
+from manyheads.errors import Damaged, UserError
+from manyheads.files import atomic_folder, check_file, sync
+from manyheads.lease import Lease
+
+log = logging.getLogger(__name__)
+
+
+def prepare(data: DataConfig, folder: Path, tokenizer: Path | None = None) -> Manifest:
+    """Make the data folder, or check the one that is there. `tokenizer` is used in place of learning one."""
+    fetch_prepared(data, folder)
+    manifest = None
+    if not (folder / MANIFEST_FILE).exists():
+        check_inputs(data, folder)
+        folder = folder.resolve()  # a link to an empty folder on another disk stays a link
+        with _lease(folder):
+            if not (folder / MANIFEST_FILE).exists():
+                with atomic_folder(folder) as partial:
+                    manifest = build(data, partial, _given(tokenizer), _made_from(data, tokenizer))
+                log.info("%s has the details", folder / REPORT_FILE)
+    manifest = manifest or check_prepared(data, folder, tokenizer)
+    _move_to_store(data, folder, manifest)
+    return manifest
+
+
+def check_inputs(data: DataConfig, folder: Path) -> None:
+    """The checks that take no time, ahead of a first `prepare`."""
+    needed = ("train", "source_lang", "target_lang") if data.task == "translation" else ("train",)
+    for name in needed:
+        if not getattr(data, name):
+            raise UserError(f"data.{name} is not set. A config for {data.task} needs data.{', '.join(needed)}")
+    for corpus in [*training_corpora(data), *validation_corpora(data), *evaluation_corpora(data).values()]:
+        corpus.check_files_are_there()
+        for file in corpus.entry.files:
+            if isinstance(file, Path) and file.is_fifo():
+                raise UserError(f"{corpus.key}: {file} is a pipe, and a corpus is read more than once")
+    _check_is_empty(folder)
+
+
+def check_test_sets(data: DataConfig, folder: Path) -> None:
+    """Read them through, so that a fault in one does not wait for the end of training."""
+    labels = Manifest.of(folder).labels if (folder / MANIFEST_FILE).exists() else None
+    for corpus in evaluation_corpora(data).values():
+        corpus.held_out(labels)
+
+
+def check_prepared(data: DataConfig, folder: Path, tokenizer: Path | None = None) -> Manifest:
+    """Refuse a data folder that is damaged, or was made from other text or settings."""
+    manifest = Manifest.of(folder)
+    for key, value in _made_from(data, tokenizer).items():
+        if (manifest.made_from | {"task": manifest.task, "tokenizer": manifest.tokenizer_sha256}).get(key) != value:
+            raise UserError(
+                f"{data.store or folder} was prepared with a different {key}. For a new run choose another "
+                f"run_dir and data.{'store' if data.store else 'dir'}, or remove {folder} if no run needs it"
+            )
+    try:
+        check_file(folder / TOKENIZER_FILE, manifest.tokenizer_sha256)
+        if data.valid:
+            HeldOut.read(folder / VALID_FILE)
+        for shard in manifest.shards:
+            if not data.store or (folder / shard.name).exists():  # a store's blocks are checked as they are read
+                check_file(folder / shard.name, shard.sha256)
+    except Damaged as error:
+        raise Damaged(f"{error}. Remove {folder} and prepare again: the same text gives the same bytes") from None
+    return manifest
+
+
+def _given(tokenizer: Path | None) -> bytes | None:
+    return adopt_tokenizer(tokenizer)[0] if tokenizer else None
+
+
+def _made_from(data: DataConfig, tokenizer: Path | None) -> dict[str, Any]:
+    names = {"source_lang", "target_lang", "max_length", "seed", "clean", "temperature", "prefix", "labels"}
+    settings = data.model_dump(mode="json", include=names if tokenizer else names | {"vocab_size", "vocab_type"})
+    made_from = {"task": data.task} | {f"data.{name}": value for name, value in settings.items()}
+    if given := _given(tokenizer):
+        made_from["tokenizer"] = hashlib.sha256(given).hexdigest()
+    for key, corpora in {"data.train": training_corpora(data), "data.valid": validation_corpora(data)}.items():
+        made_from[f"{key} setting"] = [corpus.settings for corpus in corpora]
+        # Prepared data may travel without its text.
+        if absent := [path for corpus in corpora for path in corpus.missing_files()]:
+            log.warning("%s: there is no file %s, so the prepared data is taken to match it", key, absent[0])
+        else:
+            made_from[key] = [corpus.fingerprint() for corpus in corpora]
+    return made_from | ({"data.valid": data.valid} if isinstance(data.valid, int) else {})
+
+
+def _check_is_empty(folder: Path) -> None:
+    if folder.exists() and any(folder.iterdir()):
+        raise UserError(f"{folder} holds files but no {MANIFEST_FILE}. Empty it, or set data.dir to another folder")
+
+
+def _lease(folder: Path) -> Lease:
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    return Lease(folder.with_name(f".{folder.name}.lease"), wait=True)
+
+
+def _stored_manifest(store: Store) -> bytes | None:
+    try:
+        return store.read(MANIFEST_FILE)
+    except FileNotFoundError:
+        return None
+
+
+def fetch_prepared(data: DataConfig, folder: Path) -> None:
+    """If only `data.store` has the data, copy all but its shards to the folder."""
+    if not data.store or (folder / MANIFEST_FILE).exists():
+        return
+    store, folder = Store(data.store), folder.resolve()
+    with _lease(folder):
+        if (folder / MANIFEST_FILE).exists() or not (manifest := _stored_manifest(store)):
+            return
+        _check_is_empty(folder)
+        with atomic_folder(folder) as partial:
+            (partial / MANIFEST_FILE).write_bytes(manifest)
+            names = [TOKENIZER_FILE, REPORT_FILE] + [VALID_FILE] * bool(Manifest.of(partial).made_from["data.valid"])
+            for name in names:
+                (partial / name).write_bytes(store.read(name))
+            for path in partial.iterdir():
+                sync(path)
+
+
+def _move_to_store(data: DataConfig, folder: Path, manifest: Manifest) -> None:
+    """The manifest goes last, as it vouches for the rest. The shards here go only once it is there."""
+    if not data.store:
+        return
+    store, shards = Store(data.store), [folder / shard.name for shard in manifest.shards]
+    with _lease(folder.resolve()):
+        if (stored := _stored_manifest(store)) is None:
+            if not all(path.exists() for path in shards):
+                raise UserError(f"the shards are neither in {folder} nor in {data.store}. Is data.store right?")
+            log.info("Uploading %d shards to %s", len(shards), data.store)
+            for path in [
+                *shards,
+                *(folder / name for name in (TOKENIZER_FILE, REPORT_FILE, VALID_FILE, MANIFEST_FILE)),
+            ]:
+                if path.exists():
+                    store.upload(path)
+        elif stored != (folder / MANIFEST_FILE).read_bytes():
+            raise UserError(f"{data.store} holds other prepared data than {folder}: choose another data.store")
+        for path in shards:
+            path.unlink(missing_ok=True)

@@ -1,0 +1,137 @@
+"""The joint SentencePiece vocabulary."""
+
+import io
+import re
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+import sentencepiece
+
+from manyheads.data.corpora.text import single_spaced
+from manyheads.errors import UserError
+
+PAD, UNK, BOS, EOS = range(4)
+TOKENIZER_FILE = "tokenizer.model"
+
+
+class Tokenizer:
+    """Text is one line with single spaces, unless the tokenizer `keeps_spacing`."""
+
+    def __init__(self, path: Path, keeps_spacing: bool = False) -> None:
+        self._path, self._spaced = path, str if keeps_spacing else single_spaced
+        content = path.read_bytes()
+        if keeps_spacing:  # it may have been made for another task
+            proto = read_proto(path)
+            proto.normalizer_spec.remove_extra_whitespaces = False
+            content = proto.SerializeToString()
+        self._pieces = sentencepiece.SentencePieceProcessor(model_proto=content)
+
+    def __len__(self) -> int:
+        return self._pieces.vocab_size()
+
+    @property
+    def never_written(self) -> list[int]:
+        """Unknown text is among these only if bytes stand in for it: T5 writes an unknown for each `Ö`."""
+        has_bytes = self._pieces.is_byte(self._pieces.piece_to_id("<0x00>"))
+        return [PAD, UNK, BOS] if has_bytes else [PAD, BOS]
+
+    @property
+    def ordinary_ids(self) -> list[int]:
+        return [id_ for id_, piece in enumerate(ordinary_pieces(self._path)) if piece]
+
+    def encode(self, texts: Sequence[str]) -> list[list[int]]:
+        """Ids without an end-of-sentence token. Blank text gives none."""
+        return self._pieces.encode([self._spaced(text) for text in texts]) if texts else []
+
+    def pieces(self, ids: Sequence[int]) -> list[str]:
+        return self._pieces.id_to_piece(list(ids))
+
+    def decode(self, ids: Sequence[int]) -> str:
+        """An unknown is left out."""
+        return self._spaced(self._pieces.decode([id_ for id_ in ids if id_ != UNK]))
+
+
+def with_prefix(prefix: str | None, text: str) -> str:
+    """A blank stays a blank."""
+    return f"{prefix} {text}" if prefix and text.strip() else text
+
+
+def read_proto(path: Path) -> Any:
+    from sentencepiece.sentencepiece_model_pb2 import ModelProto  # type: ignore[attr-defined]
+
+    try:
+        content = path.read_bytes()
+        sentencepiece.SentencePieceProcessor(model_proto=content or b"\0")
+    except OSError as error:
+        raise UserError(f"cannot read the tokenizer {path}: {error.strerror}") from None
+    except (RuntimeError, ValueError):
+        raise UserError(f"{path} is not a SentencePiece model, such as spiece.model or tokenizer.model") from None
+    return ModelProto.FromString(content)
+
+
+def ordinary_pieces(path: Path) -> list[str]:
+    """By id. Special tokens, bytes and tags are blanks here."""
+    return [piece.piece if piece.type == piece.NORMAL else "" for piece in read_proto(path).pieces]
+
+
+def adopt_tokenizer(path: Path, extra_pieces: Sequence[str] = ()) -> tuple[bytes, list[int | None]]:
+    """Any SentencePiece model with our ids for the special tokens, and each id's old one. It cuts text as before.
+
+    `extra_pieces` take the old ids after the model's own.
+    """
+    proto = read_proto(path)
+    spec, pieces = proto.trainer_spec, proto.pieces
+    for piece in extra_pieces:
+        pieces.add(piece=piece, type=pieces[0].USER_DEFINED)
+    names = [spec.pad_piece, spec.unk_piece, spec.bos_piece, spec.eos_piece]
+    ids = {piece.piece: id_ for id_, piece in enumerate(pieces)}
+    specials = [ids.get(name) for name in names]
+    old_ids = [*specials, *(id_ for id_ in range(len(pieces)) if id_ not in specials)]
+    if specials == [PAD, UNK, BOS, EOS] and not extra_pieces:
+        return path.read_bytes(), old_ids
+    adopted = type(proto).FromString(proto.SerializeToString())
+    del adopted.pieces[:]
+    for new, old in enumerate(old_ids):
+        adopted.pieces.append(type(pieces[0])(piece=names[new], type="CONTROL") if old is None else pieces[old])
+    for role, id_ in {"pad": PAD, "unk": UNK, "bos": BOS, "eos": EOS}.items():
+        setattr(adopted.trainer_spec, f"{role}_id", id_)
+    return adopted.SerializeToString(), old_ids
+
+
+def learn_tokenizer(
+    sentences: Iterable[str], vocab_size: int, vocab_type: str, tags: Sequence[str] = (), keeps_spacing: bool = False
+) -> bytes:
+    """A SentencePiece model that has no unknown text and rewrites no character. Each tag is one piece."""
+    model = io.BytesIO()
+    spacing: dict[str, Any] = {
+        "remove_extra_whitespaces": False,
+        "add_dummy_prefix": False,
+        "allow_whitespace_only_pieces": True,
+    }
+    try:
+        sentencepiece.SentencePieceTrainer.train(
+            sentence_iterator=iter(sentences),
+            model_writer=model,
+            model_type=vocab_type,
+            vocab_size=vocab_size,
+            character_coverage=1.0,
+            byte_fallback=True,
+            normalization_rule_name="identity",
+            user_defined_symbols=[f"\u2581{tag}" for tag in tags],
+            pad_id=PAD,
+            unk_id=UNK,
+            bos_id=BOS,
+            eos_id=EOS,
+            num_threads=4,  # fixed, because the result depends on it and the model records it
+            minloglevel=2,
+            **(spacing if keeps_spacing else {}),
+        )
+    except RuntimeError as error:
+        problem = f"data.vocab_size={vocab_size} is too"
+        if most := re.search(r"value <= (\d+)", str(error)):
+            raise UserError(f"{problem} large for this corpus: set it to {most[1]} or less") from None
+        if least := re.search(r"required_chars\. \d+ vs (\d+)", str(error)):
+            raise UserError(f"{problem} small for this corpus's characters: set it to {least[1]} or more") from None
+        raise UserError(f"cannot learn data.vocab_size={vocab_size} pieces from data.train: {error}") from None
+    return model.getvalue()

@@ -1,0 +1,1 @@
+"""Beam search and sampling, with one model or an ensemble."""

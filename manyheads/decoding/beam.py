@@ -1,0 +1,93 @@
+"""Batched beam search with a length penalty."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from manyheads.data.tokenizers.sentence_piece import BOS, EOS
+
+
+class Hypothesis(NamedTuple):
+    ids: list[int]  # without the end-of-sentence token
+    score: float  # log-probability over the length penalty
+
+
+class Stepper(Protocol):
+    """What the search needs of a model: see `Writer`."""
+
+    def step(self, tokens: Tensor, parents: Tensor) -> Tensor: ...
+
+    def keep(self, sentences: Tensor) -> None: ...
+
+
+def beam_search(
+    model: Stepper,
+    limits: Sequence[int],
+    beam: int,
+    penalty: Callable[[int], float],
+    n_best: int,
+    device: torch.device,
+    may_be_empty: bool = False,
+) -> list[list[Hypothesis]]:
+    """Each sentence's `n_best` hypotheses, best first. Lengths and `limits` count the end-of-sentence token.
+
+    A hypothesis ends when its end token is among a step's `beam` best candidates. A sentence is done when no
+    open hypothesis can still reach its n best. A beam of one is greedy decoding.
+    """
+    finished: list[list[Hypothesis]] = [[] for _ in limits]
+    active = list(range(len(limits)))
+    scores = torch.zeros(len(limits), 1, device=device)  # [active sentences, open hypotheses]
+    history = torch.full((len(limits), 1), BOS, device=device)  # [hypotheses, length]
+    parents = torch.arange(len(limits), device=device)
+    while True:
+        length, width = history.shape[1], scores.shape[1]
+        log_probs = model.step(history[:, -1], parents).unflatten(0, scores.shape)
+        forbid(
+            log_probs,
+            length > 1 or may_be_empty,
+            [row for row, sentence in enumerate(active) if length >= limits[sentence]],
+        )
+
+        # Each hypothesis ends in one way only, so twice the beam holds a beam of candidates that go on.
+        best, tokens = log_probs.topk(min(beam + 1, log_probs.shape[2]))
+        totals, chosen = (scores[:, :, None] + best).flatten(1).topk(min(2 * beam, best[0].numel()))
+        tokens = tokens.flatten(1).gather(1, chosen)
+        origins = chosen // best.shape[2] + width * torch.arange(len(active), device=device)[:, None]
+
+        ends = ((tokens == EOS) & (totals > -torch.inf))[:, :beam].nonzero(as_tuple=True)
+        for row, ids, total in zip(
+            ends[0].tolist(), history[origins[ends], 1:].tolist(), totals[ends].tolist(), strict=True
+        ):
+            finished[active[row]].append(Hypothesis(ids, total / penalty(length)))
+            finished[active[row]].sort(key=lambda hypothesis: -hypothesis.score)
+
+        scores, going_on = totals.masked_fill(tokens == EOS, -torch.inf).topk(min(beam, totals.shape[1]))
+        rows = [
+            row
+            for row, (sentence, score) in enumerate(zip(active, scores[:, 0].tolist(), strict=True))
+            if not (beam == 1 and finished[sentence])
+            and score / penalty(limits[sentence]) > _score_to_beat(finished[sentence], n_best)
+        ]
+        if not rows:
+            return [hypotheses[:n_best] for hypotheses in finished]
+        kept = torch.tensor(rows, device=device)
+        if len(rows) < len(active):
+            model.keep(kept)
+        active, scores = [active[row] for row in rows], scores[kept]
+        parents = origins.gather(1, going_on)[kept].flatten()
+        history = torch.cat([history[parents], tokens.gather(1, going_on)[kept].reshape(-1, 1)], dim=1)
+
+
+def forbid(log_probs: Tensor, may_end: bool, at_limit: list[int]) -> None:
+    """Each sentence ends at its limit."""
+    log_probs.nan_to_num_(nan=-torch.inf, neginf=-torch.inf)
+    if not may_end:
+        log_probs[:, :, EOS] = -torch.inf
+    if at_limit:
+        log_probs[at_limit, :, :EOS] = log_probs[at_limit, :, EOS + 1 :] = -torch.inf
+
+
+def _score_to_beat(finished: list[Hypothesis], n_best: int) -> float:
+    return finished[n_best - 1].score if len(finished) >= n_best else -torch.inf

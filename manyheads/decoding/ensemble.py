@@ -1,0 +1,197 @@
+"""One model or several with one vocabulary, as its searches and the tasks use it: N results for N lines, in order."""
+
+import logging
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, Self, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from manyheads.checkpoint.model_folder import ModelFolder
+from manyheads.config.schema import DecodeConfig
+from manyheads.data.examples import Examples, Sentences
+from manyheads.data.loader.stream import share_examples
+from manyheads.data.tokenizers.sentence_piece import Tokenizer
+from manyheads.decoding.beam import Hypothesis, Stepper, beam_search
+from manyheads.decoding.restore import load_for_inference
+from manyheads.decoding.sampling import sample
+from manyheads.errors import UserError
+from manyheads.model.batch import Batch
+from manyheads.model.inference import Decoding, Inference
+from manyheads.parallel.grid import Grid
+
+log = logging.getLogger(__name__)
+
+Result = TypeVar("Result")
+
+_TOKENS_A_SENTENCE = 64  # for `decode.batch_size`, where examples are taken by their tokens
+
+
+class Translation(NamedTuple):
+    text: str
+    score: float  # log-probability over the length penalty
+
+
+class PairScore(NamedTuple):
+    score: float  # as a translation's
+    log_probability: float
+    tokens: int  # of the target, with its end token
+
+
+@dataclass(frozen=True)
+class Ensemble:
+    """A token's probability is the mean of the models'.
+
+    Every rank passes the same text and gets all the results; the data ranks share the work.
+    """
+
+    models: Sequence[Inference]
+    tokenizer: Tokenizer
+
+    @classmethod
+    def load(cls, folders: Sequence[ModelFolder], grid: Grid, precision: str = "auto") -> Self:
+        for folder in folders:
+            if folder.card.tokenizer_sha256 != folders[0].card.tokenizer_sha256:
+                raise UserError(f"{folder.path} and {folders[0].path} have other tokenizers, so they make no ensemble")
+            if (folder.card.task, folder.card.labels) != (folders[0].card.task, folders[0].card.labels):
+                raise UserError(
+                    f"{folder.path} and {folders[0].path} differ in task or labels, so they make no ensemble"
+                )
+        return cls([load_for_inference(f, grid, precision) for f in folders], Tokenizer(folders[0].tokenizer_file))
+
+    def translate(
+        self, lines: Sequence[str], decode: DecodeConfig, n_best: int = 1, first_line: int = 1
+    ) -> list[list[Translation]]:
+        if n_best < 1 or (n_best > decode.beam and not decode.samples):
+            raise UserError(f"the n-best list must hold from 1 to {decode.beam} translations (the beam), not {n_best}")
+        sources = self._encode(lines, first_line)
+
+        def search(own: list[int]) -> list[list[Hypothesis]]:
+            # A rank with no sentence decodes an empty one, since ZeRO 3 needs it to take part.
+            numbers = [first_line + line for line in own] or [0]
+            return self._search([sources[line] for line in own] or [[]], numbers, decode, n_best)
+
+        found = self.in_batches({line: len(ids) for line, ids in enumerate(sources) if ids}, decode, search)
+        results = []
+        for line, ids in enumerate(sources):
+            texts = [Translation(self.tokenizer.decode(ids), score) for ids, score in found.get(line, [])]
+            results.append(texts + [Translation("", -math.inf if ids else 0.0)] * (n_best - len(texts)))
+        return results
+
+    def score(self, pairs: Sequence[Sequence[str]], decode: DecodeConfig, first_line: int = 1) -> list[PairScore]:
+        return [
+            PairScore(sum(values) / decode.penalty(len(values)), sum(values), len(values))
+            for values in self.log_probabilities(pairs, decode, first_line)
+        ]
+
+    def log_probabilities(
+        self, pairs: Sequence[Sequence[str]], decode: DecodeConfig, first_line: int = 1
+    ) -> list[list[float]]:
+        """Of each token of each target, its end token included."""
+        sources, targets = (self._encode([pair[side] for pair in pairs], first_line) for side in (0, 1))
+
+        examples = Examples.from_ids(sources, targets)
+        values = self.label_log_probabilities(examples, decode)
+        return [part.tolist() for part in np.split(values, examples.target.starts[1:])] if pairs else []
+
+    def label_log_probabilities(self, examples: Examples, decode: DecodeConfig) -> np.ndarray:
+        return self._by_label(examples, decode, Inference.label_log_probabilities, lambda values: values)
+
+    def choose(self, examples: Examples, decode: DecodeConfig) -> tuple[np.ndarray, np.ndarray]:
+        """The likeliest output in the place of each label, and its log-probability."""
+
+        def likeliest(log_probs: Tensor) -> Tensor:
+            return torch.stack([part.double() for part in log_probs.max(1)], 1)
+
+        scores, best = self._by_label(examples, decode, Inference.log_probabilities, likeliest).reshape(-1, 2).T
+        return best.astype(np.int64), scores
+
+    def _by_label(self, examples: Examples, decode: DecodeConfig, read: Callable, reduce: Callable) -> np.ndarray:
+        """`reduce` of the mean of what `read(model, batch)` gives, for each label in turn."""
+        if not len(examples):
+            return np.zeros(0)
+        data, found = self.models[0].grid.data, {}
+        for micro in share_examples(examples, decode.batch_size * _TOKENS_A_SENTENCE, data.rank, data.size):
+            values = reduce(_mean([read(model, Batch.of(micro, model.attention)) for model in self.models]))
+            if not micro.is_dummy:
+                found[micro.target_offset] = values.cpu().numpy()
+        for share in data.gather(found):
+            found |= share
+        return np.concatenate([found[offset] for offset in sorted(found)])
+
+    @property
+    def _most_positions(self) -> int:
+        return min(model.model.config.max_positions for model in self.models)
+
+    def _encode(self, lines: Sequence[str], first_line: int) -> list[list[int]]:
+        encoded, room = self.tokenizer.encode(lines), self._most_positions - 1
+        for number, ids in enumerate(encoded, first_line):
+            if len(ids) > room:
+                log.warning("Line %d has %d tokens: only its first %d are used", number, len(ids), room)
+                del ids[room:]
+        return encoded
+
+    def in_batches(
+        self, lengths: dict[int, int], decode: DecodeConfig, work: Callable[[list[int]], list[Result]]
+    ) -> dict[int, Result]:
+        """`work` on batches of lines of like length, and its results by line."""
+        data, longest_first = self.models[0].grid.data, sorted(lengths, key=lambda line: -lengths[line])
+        found: dict[int, Result] = {}
+        for start in range(0, len(longest_first), decode.batch_size * data.size):
+            own = longest_first[start : start + decode.batch_size * data.size][data.rank :: data.size]
+            found.update(zip(own, work(own), strict=False))
+        for share in data.gather(found):
+            found |= share
+        return found
+
+    def _search(
+        self, sources: list[list[int]], lines: list[int], decode: DecodeConfig, n_best: int
+    ) -> list[list[Hypothesis]]:
+        limits = [min(len(ids) + decode.max_extra_tokens + 1, self._most_positions) for ids in sources]
+        return self.search(Sentences.from_ids(sources), limits, lines, decode, n_best)
+
+    def search(
+        self,
+        given: Sentences,
+        limits: list[int],
+        lines: list[int],
+        decode: DecodeConfig,
+        n_best: int,
+        steer: Callable[[Stepper], Stepper] = lambda writer: writer,
+    ) -> list[list[Hypothesis]]:
+        """On this data rank alone, by beam search or by sampling. `steer` may change what the search sees."""
+        decodings = [Decoding(model, given) for model in self.models]
+        writer = steer(Writer(decodings, self.tokenizer.never_written))
+        device, is_continuation = self.models[0].grid.device, not self.models[0].model.config.encoder_layers
+        if decode.samples:
+            hypotheses = sample(writer, limits, lines, n_best, decode, device, may_be_empty=is_continuation)
+        else:
+            hypotheses = beam_search(
+                writer, limits, decode.beam, decode.penalty, n_best, device, may_be_empty=is_continuation
+            )
+        for decoding in decodings:
+            decoding.finish()
+        return hypotheses
+
+
+class Writer(NamedTuple):
+    """The models' next tokens, as the searches see them."""
+
+    decodings: list[Decoding]
+    never_written: list[int]
+
+    def step(self, tokens: Tensor, parents: Tensor) -> Tensor:
+        log_probs = _mean([decoding.step(tokens, parents) for decoding in self.decodings])
+        log_probs[:, self.never_written] = -torch.inf
+        return log_probs
+
+    def keep(self, sentences: Tensor) -> None:
+        for decoding in self.decodings:
+            decoding.keep(sentences)
+
+
+def _mean(log_probs: list[Tensor]) -> Tensor:
+    return torch.stack(log_probs).logsumexp(0) - math.log(len(log_probs)) if log_probs[1:] else log_probs[0]

@@ -1,0 +1,1 @@
+"""Attention layers, and the backends that compute them over packed tokens."""

@@ -1,0 +1,119 @@
+"""Self-attention's keys and values of the tokens decoded so far.
+
+A sentence's hypotheses share one row of entries, and each sees those of its own ancestors. So a step of beam search
+reorders a small mask, and not every layer's tensors.
+"""
+
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from manyheads.backends.arrays import additive_mask
+from manyheads.backends.generic import Backend
+from manyheads.model.attention.padding import Rows
+from manyheads.model.attention.sdpa import AttentionBackend
+from manyheads.model.attention.sparse import Pattern
+
+_STEPS_OF_ROOM = 8  # between two copies, unless sentences leave
+
+
+class Cache:
+    def __init__(self, sentences: int, pattern: Pattern | None, backend: Backend, dtype: torch.dtype) -> None:
+        self._pattern, self._backend, self._dtype, device = pattern, backend, dtype, backend.device
+        self._seen = torch.zeros(sentences, 1, 0, dtype=torch.bool, device=device)  # [sentences, hypotheses, entries]
+        self._places = torch.zeros(sentences, 0, dtype=torch.long, device=device)  # of each entry in its sentence
+        self._newest = torch.full((sentences, 1), -1, device=device)  # the place of each sentence's last token
+        self._capacity = 0
+        self._stored: dict[int, list[Tensor]] = {}  # by layer: keys and values [sentences, capacity, heads, size]
+
+    def fill(self, rows: Rows) -> None:
+        """Begin with a prompt in each row. Each layer then runs on them with the spans of `filling`."""
+        self._seen = rows.sentence_at[:, None] >= 0
+        self._capacity = self._seen.shape[2]
+        self._places = torch.arange(self._capacity, device=self._seen.device).expand(len(self._seen), -1)
+        self._newest = self._seen.sum(2) - 1
+
+    def filling(self, layer: int, rows: Rows, spans: AttentionBackend) -> AttentionBackend:
+        return _Filling(self._stored.setdefault(layer, []), rows, spans)
+
+    def advance(self, parents: Tensor, sentences: int) -> Tensor:
+        """Begin a step, in which hypothesis i extends `parents[i]`. Returns the places of their new tokens."""
+        width = len(parents) // sentences
+        rows = parents[::width] // self._seen.shape[1]
+        self._seen = self._seen.flatten(0, 1)[parents].unflatten(0, (sentences, width))
+        has_all, self._places, self._newest = sentences == len(self._places), self._places[rows], self._newest[rows] + 1
+        if not has_all or self._seen.shape[2] + width > self._capacity:
+            self._compact(rows)
+        themselves = torch.eye(width, dtype=torch.bool, device=parents.device).expand(sentences, -1, -1)
+        self._seen = torch.cat([self._seen, themselves], 2)
+        self._places = torch.cat([self._places, self._newest.expand(-1, width)], 1)
+
+        allowed = self._seen
+        self._visible: slice | Tensor = slice(allowed.shape[2])
+        if self._pattern:
+            near = self._pattern.allows(self._newest.cpu().numpy(), self._places.cpu().numpy(), None)
+            allowed = allowed & torch.from_numpy(near).to(allowed.device)[:, None]
+            self._visible = allowed.flatten(0, 1).any(0).nonzero()[:, 0]
+        self._mask = additive_mask(allowed[:, None, :, self._visible], self._dtype)
+        return self._newest.expand(-1, width).flatten()
+
+    def _compact(self, rows: Tensor) -> None:
+        """Keep these rows, with only the entries that some hypothesis descends from, and make room for more."""
+        is_live, width = self._seen.any(1), self._seen.shape[1]
+        count = int(is_live.sum(1).max())
+        order = (~is_live).byte().argsort(dim=1, stable=True)[:, :count]
+        self._seen, self._places = (
+            self._seen.gather(2, order[:, None].expand(-1, width, -1)),
+            self._places.gather(1, order),
+        )
+        sources = rows[:, None] * self._capacity + F.pad(order, (0, max(_STEPS_OF_ROOM * width, count // 8)))
+        for tensors in self._stored.values():
+            tensors[:] = [
+                x.flatten(0, 1).index_select(0, sources.flatten()).unflatten(0, sources.shape) for x in tensors
+            ]
+        self._capacity = sources.shape[1]
+
+    def ahead(self) -> Tensor:
+        return (self._places[:, self._visible] - self._newest)[:, None]
+
+    def of_layer(self, layer: int) -> AttentionBackend:
+        return _Stepping(self, layer)
+
+    def attend(self, layer: int, queries: Tensor, keys: Tensor, values: Tensor, bias: Tensor | None) -> Tensor:
+        sentences, width, used = self._seen.shape
+        if layer not in self._stored:
+            self._stored[layer] = [x.new_empty(sentences, self._capacity, *x.shape[1:]) for x in (keys, values)]
+        for stored, newest in zip(self._stored[layer], (keys, values), strict=True):
+            stored[:, used - width : used] = newest.unflatten(0, (sentences, width))
+        asking = queries.unflatten(0, (sentences, width)).transpose(1, 2)
+        keys, values = (stored[:, self._visible].transpose(1, 2) for stored in self._stored[layer])
+        mask = self._mask if bias is None else self._mask + bias.transpose(0, 1)
+        return self._backend.attend_in_rows(asking, keys, values, mask).transpose(1, 2).flatten(0, 1)
+
+
+@dataclass(frozen=True)
+class _Stepping:
+    cache: Cache
+    layer: int
+
+    def ahead(self) -> Tensor:
+        return self.cache.ahead()
+
+    def attend(self, queries: Tensor, keys: Tensor, values: Tensor, dropout: float, bias: Tensor | None) -> Tensor:
+        return self.cache.attend(self.layer, queries, keys, values, bias)
+
+
+@dataclass(frozen=True)
+class _Filling:
+    stored: list[Tensor]
+    rows: Rows
+    spans: AttentionBackend
+
+    def ahead(self) -> Tensor:
+        return self.spans.ahead()
+
+    def attend(self, queries: Tensor, keys: Tensor, values: Tensor, dropout: float, bias: Tensor | None) -> Tensor:
+        self.stored.extend(self.rows.spread(x).transpose(1, 2) for x in (keys, values))
+        return self.spans.attend(queries, keys, values, dropout, bias)

@@ -1,0 +1,99 @@
+"""Exports, used as their libraries' own manuals use a model."""
+
+import json
+import sys
+from pathlib import Path
+
+import ctranslate2
+import pytest
+import sentencepiece
+from support.harness import Command, manyheads, pairs_in, refused
+from support.toy import write_random_model
+from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
+
+from manyheads import Translator
+from manyheads.interop import to_ctranslate2, weights
+
+T5_LIKE = {"norm": "pre", "norm_type": "rms", "positions": "relative", "bias": False, "activation": "swiglu"}
+
+
+@pytest.fixture(scope="module")
+def post_norm(unbroken):
+    return unbroken(
+        "train.steps=120", "optimizer.lr=0.01", "model.dropout=0", "train.validate_every=0", "train.checkpoint_every=0"
+    )
+
+
+def in_transformers(folder, sources):
+    model, tokenizer = AutoModelForSeq2SeqLM.from_pretrained(folder), AutoTokenizer.from_pretrained(folder)
+    ids = model.generate(**tokenizer(sources, padding=True, return_tensors="pt"), num_beams=1, max_length=60)
+    return tokenizer.batch_decode(ids, skip_special_tokens=True)
+
+
+def in_ctranslate2(folder, sources):
+    pieces = sentencepiece.SentencePieceProcessor(model_file=f"{folder}/tokenizer.model")
+    results = ctranslate2.Translator(folder).translate_batch(pieces.encode(sources, out_type=str), beam_size=1)
+    return [pieces.decode(result.hypotheses[0]) for result in results]
+
+
+@pytest.mark.parametrize("model", ["trained", "post_norm"])
+@pytest.mark.parametrize(("target", "translate"), [("huggingface", in_transformers), ("ctranslate2", in_ctranslate2)])
+def test_trained_models_give_the_same_greedy_translations_from_raw_text(request, small, model, target, translate):
+    run = request.getfixturevalue(model)
+    manyheads("export", run, "--format", target, "--output", "out")
+    sources = [source.replace(" ", "\u00a0 \t", 1) for source, _ in pairs_in(small.parent / "test")]
+    expected = Translator(run, precision="fp32", beam=1, max_extra_tokens=50).translate(sources)
+    assert [" ".join(text.split()) for text in translate("out", sources)] == expected
+    assert len(set(expected)) > 5
+    assert not any("auto_map" in path.read_text() for path in Path("out").glob("*.json"))
+
+
+@pytest.mark.parametrize(
+    ("target", "options"),
+    [
+        ("huggingface", {"activation": "gelu", "scale_attention": False, "bias": False}),
+        ("huggingface", {"norm": "pre", "positions": "learned", "activation": "swish", "scale_embeddings": False}),
+        ("huggingface", T5_LIKE),
+        ("ctranslate2", {"positions": "learned", "activation": "gelu", "tie_embeddings": False, "d_k": 6, "d_v": 6}),
+        ("ctranslate2", {"norm": "pre", "positions": "rotary", "activation": "swiglu"}),
+        ("ctranslate2", {"positions": "rotary", "norm_type": "rms", "activation": "geglu", "scale_output": True}),
+        ("ctranslate2", {"positions": "relative", "activation": "swish"}),
+    ],
+    ids=str,
+)
+def test_the_options_that_a_target_can_express_pass_its_check(small, target, options):
+    write_random_model(Path("model"), small.parent / "data/tokenizer.model", **options)
+    assert "greedy translations are ours" in manyheads("export", "model", "--format", target, "--output", "out").out
+
+
+def test_fp16_and_int8_are_smaller(trained):
+    for precision in ("fp32", "fp16", "int8"):
+        manyheads("export", trained, "--format=ctranslate2", "--precision", precision, "--output", precision)
+    fp32, fp16, int8 = (Path(name, "model.bin").stat().st_size for name in ("fp32", "fp16", "int8"))
+    assert int8 < fp16 < 0.6 * fp32
+    assert json.loads(Path("int8/config.json").read_text())["add_source_eos"]
+
+
+@pytest.mark.parametrize(("target", "precision"), [("huggingface", "fp32"), ("ctranslate2", "int8")])
+def test_an_export_that_is_wrong_fails_its_check_and_leaves_nothing(trained, target, precision):
+    def swap_keys_and_values():
+        unfuse = weights._unfuse
+        weights._unfuse = lambda *arguments: unfuse(*arguments)[::-1]
+
+    flags = ("--format", target, "--precision", precision, "--output", "out")
+    outcome = Command("export", trained, *flags, before=swap_keys_and_values).finish()
+    assert (outcome.code, "differ from ours" in outcome.err, list(Path().iterdir())) == (1, True, [])
+
+
+def test_what_a_target_cannot_express_or_lacks_is_named(small, trained):
+    write_random_model(Path("model"), small.parent / "data/tokenizer.model", positions="rotary", qk_norm=True)
+    message = refused("export", "model", "--format=huggingface", "--output=out")
+    assert "model.positions=rotary (it takes sinusoidal)" in message
+    assert "model.qk_norm=true" in refused("export", "model", "--format=ctranslate2", "--output=out")
+
+    def uninstall():
+        sys.modules[to_ctranslate2.PACKAGE] = None
+
+    assert "pip install ctranslate2" in refused(
+        "export", trained, "--format=ctranslate2", "--output=out", before=uninstall
+    )

@@ -1,0 +1,158 @@
+"""The CUDA path against fp32 on the CPU: on a GPU by `make gpu`, and on the pretend one by `make test-cuda`.
+
+The test process never touches the GPU itself, since neither CUDA nor autograd's threads survive a fork.
+"""
+
+import os
+import subprocess
+import sys
+from functools import partial
+from pathlib import Path
+
+import pytest
+import torch
+from conftest import GPU, write_project
+from support import steps
+from support.harness import assert_follows, layout, manyheads, metric
+from support.toy import LARGE_OPTIONS, batch_of, random_model, random_pairs
+
+from manyheads.backends.generic import GENERIC
+from manyheads.config.loading import load_config
+from manyheads.launcher.layout import Layout, choose_layout
+from manyheads.launcher.local_ranks import start_local_ranks
+from manyheads.launcher.verify import TOLERANCES
+from manyheads.model.attention.sdpa import AttentionBuilder, PackedAttention
+
+pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not GPU, reason="run `make gpu` or `make test-cuda`")]
+
+RUN = Path("runs/small")
+SHORT = layout("train.steps=8 train.checkpoint_every=4 train.micro_batch_tokens=60 train.samples=1")
+LARGE = " ".join(f"model.{key}={value}" for key, value in LARGE_OPTIONS.items())
+
+
+def in_a_new_process(*arguments, **variables):
+    command = [sys.executable, "-m", "manyheads", *map(str, arguments)]
+    done = subprocess.run(command, env=os.environ | variables, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return done.stdout, done.stderr
+
+
+on_the_cpu = partial(in_a_new_process, CUDA_VISIBLE_DEVICES="", MANYHEADS_BACKEND="generic")  # it has a GPU's masks
+
+
+def on_the_gpu(*arguments):
+    if GPU == "real":
+        return in_a_new_process(*arguments)
+    outcome = manyheads(*arguments)
+    return outcome.out, outcome.err
+
+
+def on_ranks(work, config):
+    start_local_ranks(partial(work, config), choose_layout(config, None), 480)
+
+
+@pytest.fixture(scope="module")
+def reference(tmp_path_factory):
+    """A config, and its run on the CPU."""
+    folder = tmp_path_factory.mktemp("reference")
+    on_the_cpu("train", config := write_project(folder), *SHORT, f"run_dir={folder}/run")
+    return config, folder / "run"
+
+
+@pytest.fixture(autouse=True)
+def _two_ranks_on_any_machine(monkeypatch):
+    if torch.cuda.device_count() == 1:
+        monkeypatch.setenv("MANYHEADS_SHARE_GPU", "2")
+
+
+def compare_with_the_cpu(options, grid):
+    (on_cpu, _), (on_gpu, _) = (
+        random_model(backend=one, d_model=32, heads=2, **options) for one in (GENERIC, grid.backend)
+    )
+    on_cpu.bfloat16().double()  # the same weights, so that only the arithmetic differs
+    pairs = random_pairs(40, longest=30)
+    expected = on_cpu(batch_of(pairs, AttentionBuilder.best(on_cpu.config, GENERIC, torch.float64)))
+    batch = batch_of(pairs, AttentionBuilder.best(on_gpu.config, grid.backend, torch.bfloat16))
+    assert isinstance(batch.cross_sdpa, PackedAttention)
+    found = on_gpu.to(grid.device, torch.bfloat16)(batch)
+    assert found.item() == pytest.approx(expected.item(), rel=1e-2)
+    ours, theirs = (
+        torch.cat([gradient.flatten().double().cpu() for gradient in torch.autograd.grad(total, model.parameters())])
+        for total, model in ((found, on_gpu), (expected, on_cpu))
+    )
+    assert (ours - theirs).norm() < 5e-2 * theirs.norm()
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{}, LARGE_OPTIONS, {"window": 4}, {"window": 4, "global_tokens": 1, "random_blocks": 1, "block_size": 8}],
+    ids=["paper", "large", "window", "bigbird"],
+)
+def test_flash_attention_in_bf16_has_the_cpus_loss_and_gradients(options):
+    start_local_ranks(partial(compare_with_the_cpu, options), Layout(), 480)
+
+
+@pytest.mark.parametrize(
+    ("precision", "text"),
+    [
+        ("fp32", "train.compile=false"),
+        ("fp16", "data=2 zero=2 offload=true train.compile=false"),
+        ("bf16", "data=2 train.compile=false"),
+        ("bf16", "data=2 zero=3 offload=true train.compile=false"),
+        ("bf16", "data=2 zero=3"),
+        ("bf16", "tensor=2 activation_checkpointing=true"),
+        ("bf16", "pipeline=2 train.compile=false"),
+    ],
+)
+def test_training_validating_and_resuming_follow_the_cpu(reference, precision, text):
+    config, expected = reference
+    settings = (config, *SHORT, f"train.precision={precision}", *layout(text))
+    _, log = on_the_gpu("train", *settings, "train.steps=4", "train.validate_every=0")
+    assert ("on cuda" in log, "Using padded attention" in log) == (True, precision == "fp32")
+    assert ("Compiling the layers" in log) == ("compile=false" not in text)
+    assert "Resuming from step 4" in on_the_gpu("train", *settings, "train.compile=false")[1]
+    assert_follows(RUN, expected, *TOLERANCES[precision])
+    assert min(metric(RUN, "time/compute").values()) > 0
+
+
+def watch_steps(config, grid):
+    trainer = steps.started(config, grid, before_any_exchange=(graphs := []).append)
+    if config.train.compile and grid.pipeline.size > 1:
+        assert graphs == [steps.graph_count()], "a stage compiled while another waited for it"
+    if config.train.compile:
+        steps.assert_compiled_once(trainer)
+    if grid.backend.collectives == "nccl" or grid.world.size == 1:  # gloo's exchanges go by way of the host
+        steps.assert_passes_never_wait(trainer)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "data=1",
+        f"pipeline=2 cuts=[3] {LARGE}",
+        "data=2 zero=3 activation_checkpointing=true",
+        *(
+            f"{text} train.compile=false"
+            for text in (
+                "tensor=2",
+                "data=2",
+                "data=2 zero=2",
+                "data=2 zero=2 offload=true",
+                "data=2 zero=3 offload=true",
+            )
+        ),
+    ],
+    ids=lambda text: text.replace(LARGE, "large"),
+)
+def test_layers_compile_once_and_no_pass_waits_for_the_gpu(reference, text):
+    on_ranks(watch_steps, load_config(reference[0], [*SHORT, "train.precision=auto", *layout(text)]))
+
+
+def test_translations_are_the_cpus_and_come_in_every_precision(reference):
+    config, run = reference
+    arguments = ("translate", run, "--input", config.with_name("test.en"))
+    expected, _ = on_the_cpu(*arguments)
+    assert on_the_gpu(*arguments, "--precision=fp32")[0] == expected
+    assert on_the_gpu(*arguments, "--precision=fp32", "--pipeline=2")[0] == expected
+    for precision in ("auto", "fp16"):
+        assert on_the_gpu(*arguments, "--precision", precision)[0].count("\n") == expected.count("\n")

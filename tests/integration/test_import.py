@@ -1,0 +1,142 @@
+"""T5 as transformers has it: imported, decoded, fine-tuned and exported again."""
+
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import sentencepiece
+import torch
+from support.harness import assert_follows, checkpoints, layout, manyheads, metric, pairs_in, refused, tensors
+from transformers import AutoModelForSeq2SeqLM, AutoTokenizer, T5Config, T5ForConditionalGeneration, T5Tokenizer
+
+from manyheads import Translator
+from manyheads.checkpoint.model_folder import ModelFolder
+from manyheads.data.corpora.text import read_lines
+from manyheads.data.examples import Examples
+from manyheads.data.loader.stream import MicroBatch
+from manyheads.data.tokenizers.sentence_piece import Tokenizer
+from manyheads.decoding.restore import load_for_inference
+from manyheads.model import transformer
+from manyheads.model.batch import Batch
+from manyheads.parallel.grid import Grid
+
+PREFIX = "translate English to German:"
+VARIANTS = {"original": {}, "gated": {"feed_forward_proj": "gated-gelu", "tie_word_embeddings": False, "d_kv": 6}}
+
+
+@pytest.fixture(scope="module")
+def t5(small, tmp_path_factory):
+    """Small random T5 models, as transformers saves them: the gated one in shards, with no spiece.model."""
+    folder = tmp_path_factory.mktemp("t5")
+    (folder / "original").mkdir()
+    sentencepiece.SentencePieceTrainer.train(
+        input=f"{small.parent}/train.en,{small.parent}/train.de",
+        model_prefix=folder / "original/spiece",
+        **{"vocab_size": 150, "pad_id": 0, "eos_id": 1, "unk_id": 2, "bos_id": -1, "minloglevel": 2},
+    )
+    T5Tokenizer.from_pretrained(folder / "original").save_pretrained(folder / "gated")
+    for name, options in VARIANTS.items():
+        torch.manual_seed(0)
+        shape = {"vocab_size": 256, "d_model": 32, "d_ff": 40, "num_layers": 2, "num_heads": 4, "d_kv": 8}
+        model = T5ForConditionalGeneration(T5Config(**shape | options, decoder_start_token_id=0))
+        if options:
+            model.lm_head.weight = torch.nn.Parameter(torch.randn(256, 32) / 6)
+        for parameter in model.parameters():
+            parameter.data += torch.randn_like(parameter) * 0.05
+        model.save_pretrained(folder / name, max_shard_size="50KB" if options else "1GB")
+    return folder
+
+
+def assert_logits_match(name, imported, pairs, monkeypatch):
+    model, their_tokenizer = AutoModelForSeq2SeqLM.from_pretrained(name), AutoTokenizer.from_pretrained(name)
+    folder = ModelFolder(Path(imported))
+    ours, tokenizer = load_for_inference(folder, Grid()), Tokenizer(folder.tokenizer_file)
+    rows = [0, 3, 1, *range(4, folder.card.vocab_size)]  # ours, by their ids: padding, end, unknown, the rest
+    monkeypatch.setattr(transformer, "summed_loss", lambda vocabulary, x, *_: x @ vocabulary.weight[rows].T)
+    for source, target in pairs:
+        expected = model(**their_tokenizer([source], text_target=[target], return_tensors="pt")).logits[0]
+        micro = MicroBatch(Examples.from_ids(tokenizer.encode([source]), tokenizer.encode([target])))
+        torch.testing.assert_close(ours.loss(Batch.of(micro, ours.spans)), expected.detach(), rtol=0, atol=1e-4)
+    return model, their_tokenizer
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_an_imported_model_has_transformers_logits_and_goes_back(t5, small, variant, monkeypatch):
+    assert (t5 / variant / "model.safetensors.index.json").exists() == (variant == "gated")
+    manyheads("import", t5 / variant, "--output", "model")
+    for target in ("huggingface", "ctranslate2"):
+        assert (
+            "greedy translations are ours" in manyheads("export", "model", "--format", target, "--output", target).out
+        )
+    pairs = pairs_in(small.parent / "train")
+    long = tuple(" ".join(side) for side in zip(*pairs[:20], strict=True))
+    assert_logits_match(t5 / variant, "model", [*pairs[:3], long], monkeypatch)
+
+
+def test_t5_small_from_the_hub_has_transformers_logits_and_greedy_output(public_data, monkeypatch):
+    name = "google-t5/t5-small"
+    try:
+        AutoTokenizer.from_pretrained(name)
+    except OSError as error:
+        pytest.skip(f"{name} cannot be fetched: {error}")
+    manyheads("import", name, "--output", "model", "--prefix", PREFIX)
+    sources, targets = (
+        list(read_lines(public_data / f"newstest/newstest2014.en-de.{n}.gz"))[161:165] for n in ("en", "de")
+    )
+    assert sources[0].startswith("Ö")  # which T5 does not know, and writes as an unknown
+    found = Translator("model", precision="fp32", beam=1).translate(sources)
+    sources = [f"{PREFIX} {source}" for source in sources]
+    model, tokenizer = assert_logits_match(name, "model", zip(sources, targets, strict=True), monkeypatch)
+    ids = model.generate(**tokenizer(sources, padding=True, return_tensors="pt"), max_new_tokens=100)
+    assert found == tokenizer.batch_decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+
+
+def test_fine_tuning_follows_one_process_and_leaves_frozen_parts_alone(t5, project):
+    manyheads("import", t5 / "gated", "--output", "start", "--prefix", "The dog:")
+    settings = layout("train.init_from=start train.freeze=[encoder,decoder.1.feed_forward,emb*.shared] train.steps=8")
+    manyheads("train", project, *settings, "run_dir=one", "train.steps=4")
+    start = tensors(Path("start"))
+    for name, text in {"split": "tensor=2 pipeline=2", "zero": "data=2 zero=3"}.items():
+        manyheads("train", project, *settings, f"run_dir={name}", *layout(text))
+    shutil.rmtree("start")  # a run that has begun no longer needs it
+    manyheads("train", project, *settings, "run_dir=one", "train.validate_every=8")
+    for run in map(Path, ("split", "zero")):
+        assert_follows(Path("one"), run)
+        for name, values in tensors(checkpoints(run)[-1]).items():
+            is_frozen = name.startswith(("encoder", "positions.source", "decoder.1.feed_forward", "embeddings.shared"))
+            assert np.array_equal(values, start[name]) == is_frozen, name
+    assert metric(Path("one"), "valid/loss")[8] < metric(Path("one"), "valid/loss")[4]
+    assert json.loads(Path("data/valid.json").read_text())["rows"][0][0].startswith("The dog: ")
+    kept, given = (
+        Translator("one", **prefix).score([(text, "Hund")])
+        for text, prefix in [("cat", {}), ("dog: cat", {"prefix": "The"})]
+    )
+    assert kept == given
+    assert "no parameter is named encoders" in refused("train", project, "train.init_from=one", "train.freeze=encoders")
+
+
+def edit_config(**changes):
+    path = Path("t5/config.json")
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+@pytest.mark.parametrize(
+    ("spoil", "message"),
+    [
+        (lambda: edit_config(model_type="bart"), "model_type=bart"),
+        (lambda: edit_config(relative_attention_num_buckets=64), "relative_attention_num_buckets=64"),
+        (lambda: edit_config(d_ff=20), "sizes that config.json gives"),
+        (lambda: edit_config(num_layers=3), "has no tensor encoder.block.2"),
+        (lambda: Path("t5/model.safetensors").rename("t5/pytorch_model.bin"), "Only safetensors"),
+        (lambda: Path("t5/model.safetensors").write_bytes(b"cut"), "is damaged"),
+        (lambda: Path("t5/spiece.model").unlink(), "neither spiece.model"),
+    ],
+)
+def test_what_cannot_be_imported_is_named_and_leaves_nothing(t5, spoil, message):
+    shutil.copytree(t5 / "original", "t5")
+    spoil()
+    assert message in refused("import", "t5", "--output", "model")
+    assert list(Path().iterdir()) == [Path("t5")]
+    assert "is there already" in refused("import", "t5", "--output", "t5")

@@ -1,0 +1,135 @@
+"""The package as installed, started afresh, and under real torchrun."""
+
+import ast
+import json
+import os
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from support.harness import ROOT, assert_follows
+
+ROOMS = [
+    "launcher",
+    "training",
+    "interop",
+    "evaluation",
+    "decoding",
+    "metrics",
+    "checkpoint",
+    "optim",
+    "model",
+    "parallel",
+    "backends",
+    "data",
+    "config",
+]
+
+
+def python(*arguments, **options):
+    return subprocess.run(
+        [sys.executable, *map(str, arguments)], capture_output=True, text=True, timeout=240, **options
+    )
+
+
+def imports_of(path):
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            yield from [node.module] if isinstance(node, ast.ImportFrom) else [alias.name for alias in node.names]
+
+
+def test_a_room_imports_only_those_below_it_and_one_file_imports_deepspeed():
+    for number, room in enumerate(ROOMS):
+        for path in (ROOT / "manyheads" / room).rglob("*.py"):
+            modules = [module.split(".") for module in imports_of(path)]
+            assert not [
+                parts for parts in modules if parts[0] == "manyheads" and set(parts[1:2]) & set(ROOMS[:number])
+            ], path
+            assert any(parts[0] == "deepspeed" for parts in modules) == (path.match("deepspeed/library.py")), path
+
+
+@pytest.mark.parametrize(
+    ("command", "absent"),
+    [("--help", "pydantic"), ("score --hyp f --ref f --lang de", "torch"), ("translate {} --input f", "deepspeed")],
+)
+def test_commands_import_no_more_than_they_need(trained, command, absent):
+    Path("f").write_text("The dog sees the cat.\n")
+    outcome = python("-X", "importtime", "-m", "manyheads", *command.format(trained).split())
+    assert outcome.returncode == 0
+    imported = {line.rpartition("|")[2].strip() for line in outcome.stderr.splitlines()}
+    assert "click" in imported
+    assert absent not in imported
+
+
+def test_the_wheel_runs_outside_the_checkout_with_no_compiler():
+    assert python("-m", "hatchling", "build", "-t", "wheel", "-d", Path.cwd(), cwd=ROOT).returncode == 0
+    (wheel,) = Path().glob("*.whl")
+    assert python("-m", "zipfile", "-e", wheel, "site").returncode == 0
+    assert Path("site/manyheads/slurm/templates/train.sbatch").exists()
+    bare = {
+        "PYTHONPATH": str(Path("site").absolute()),
+        "PATH": "/absent",
+        "HOME": str(Path.cwd()),
+        "CUDA_VISIBLE_DEVICES": "",
+    }
+    assert python("-c", "import manyheads; print(manyheads.__file__)", env=bare).stdout.startswith(bare["PYTHONPATH"])
+    outcome = python("-m", "manyheads", "run", "quickstart", "train.steps=3", "decode.max_extra_tokens=1", env=bare)
+    assert outcome.returncode == 0, outcome.stderr
+    assert all(words in outcome.stdout for words in ("translation:", "BLEU", "is synthetic", "manyheads run multi30k"))
+
+
+def torchrun(nodes, ranks_per_node, *arguments):
+    """One torchrun for each node, all on this machine. Returns their exit codes and all their output."""
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    flags = f"--nnodes {nodes} --nproc-per-node {ranks_per_node} --master-addr 127.0.0.1 --master-port {port}".split()
+    with Path("torchrun.log").open("w") as log:
+        launchers = [
+            subprocess.Popen(
+                [
+                    sys.executable,
+                    "-m",
+                    "torch.distributed.run",
+                    *flags,
+                    f"--node-rank={node}",
+                    "-m",
+                    "manyheads",
+                    *map(str, arguments),
+                ],
+                stdout=log,
+                stderr=log,
+                env=os.environ,
+            )
+            for node in range(nodes)
+        ]
+        try:
+            codes = [launcher.wait(240) for launcher in launchers]
+        finally:
+            for launcher in launchers:
+                launcher.terminate()
+    return codes, Path("torchrun.log").read_text()
+
+
+def test_run_under_two_torchruns_goes_from_text_to_scores(project, unbroken):
+    codes, output = torchrun(2, 1, "run", project, "parallel.pipeline=2")
+    assert codes == [0, 0], output
+    assert output.count("held-out (30 sentences)") == 1
+    assert "Checked 2 nodes" in output
+    assert_follows(Path("runs/small"), unbroken())
+    assert json.loads(Path("runs/small/scores.json").read_text())["held-out"]["sentences"] == 30
+
+
+def test_verify_under_torchrun(small):
+    codes, output = torchrun(1, 2, "verify", small, "parallel.tensor=2", "--steps", 2)
+    assert codes == [0], output
+    assert output.count("matches one process") == 1
+
+
+def test_a_wrong_rank_count_under_torchrun_is_refused_once(small):
+    codes, output = torchrun(1, 2, "train", small, "parallel.tensor=4")
+    assert codes != [0]
+    assert output.count("is 4 ranks, but the job has 2") == 1
+    assert "parallel.tensor=2 parallel.pipeline=1 parallel.data=1" in output

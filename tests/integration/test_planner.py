@@ -1,0 +1,136 @@
+import json
+from pathlib import Path
+
+import pytest
+from support.harness import Command, layout, manyheads, refused, without_slurm
+
+from manyheads.checkpoint.run_folder import RunFolder
+from manyheads.config.loading import load_config
+from manyheads.launcher import stages
+from manyheads.launcher.job import LocalJob
+from manyheads.launcher.layout import choose_layout
+from manyheads.model import transformer
+
+
+def plan(*arguments):
+    return json.loads(manyheads("plan", *arguments, "--json").out)
+
+
+@pytest.mark.parametrize(("name", "gpus"), [("base", 1), ("3b", 32), ("100b", 1024)])
+def test_every_layout_listed_fits_and_is_accepted_and_the_fastest_is_first(name, gpus):
+    found = plan(name, "--gpus", gpus, "--gpu", "h100")
+    seconds = [entry["step_seconds"] for entry in found["layouts"]]
+    assert seconds == sorted(seconds) != []
+    for entry in found["layouts"]:
+        assert choose_layout(load_config(name, entry["overrides"]), None, gpus).ranks == gpus
+        memory = entry["memory_gib"]
+        assert memory["total"] <= found["usable_gib"] < 80
+        assert (
+            entry["offload"] or entry["pipeline"] > 1 or memory["optimizer"] * 2**30 * gpus >= 12 * found["parameters"]
+        )
+        assert (entry["bubble"] > 1e-9) == (entry["pipeline"] > 1)
+        assert 6 * found["parameters"] * entry["tokens_per_second"] < 1.1 * 989e12 * gpus
+
+
+def test_when_nothing_fits_the_fewest_gpus_that_do_are_given():
+    found = plan("100b", "--gpus", 4, "--gpu-memory", 24)
+    assert found["layouts"] == []
+    assert plan("100b", "--gpus", found["fewest_gpus"], "--gpu-memory", 24)["layouts"]
+    assert not plan("100b", "--gpus", found["fewest_gpus"] - 8, "--gpu-memory", 24)["layouts"]
+    assert (
+        f"the fewest that do are {found['fewest_gpus']}"
+        in manyheads("plan", "100b", "--gpus", 4, "--gpu-memory", 24).out
+    )
+
+
+def test_the_table_says_that_it_is_estimated_and_a_slower_network_costs_time():
+    assert "estimates, not measurements" in manyheads("plan", "3b", "--gpus", 32, "--gpu", "a100").out
+    fast, slow = (plan("3b", "--gpus", 32, "--gpu", "a100", "--network-bandwidth", speed) for speed in (50, 1))
+    assert fast["layouts"][0]["step_seconds"] < slow["layouts"][0]["step_seconds"]
+    assert "name one of the GPUs" in refused("plan", "3b", "--gpus", 8, "--gpu", "abacus")
+
+
+def test_a_batch_too_small_for_its_gpus_is_called_a_waste():
+    assert "This wastes the GPUs" in manyheads("plan", "base", "--gpus", 8, "--gpu", "h100").out
+    wasteful, *_ = plan("base", "--gpus", 8, "--gpu", "h100")["layouts"]
+    for arguments in (("base", "--gpus", 1), ("base", "train.batch_tokens=200000", "--gpus", 8)):
+        best, *_ = plan(*arguments, "--gpu", "h100")["layouts"]
+        assert best["warning"] is None
+        assert 2 * wasteful["utilisation"] < best["utilisation"] < 0.6
+
+
+@pytest.fixture
+def large(project):
+    Path("large.yaml").write_text("extends: 11b\ndata: {source_lang: en, target_lang: de, train: [{synthetic: train}]}")
+    Path("cluster.yaml").write_text("time_limit: 1-0\ngpus_per_node: 8\ngpu_type: nvidia_a100")
+    return "submit", "large.yaml", "--cluster", "cluster.yaml", "--nodes", 2, "--dry-run"
+
+
+def test_submit_refuses_a_layout_that_will_not_fit_unless_forced(large):
+    message = refused(*large, before=without_slurm)
+    assert all(words in message for words in ("estimated", "Try parallel.tensor=", "--force"))
+    manyheads(*large, "--force", before=without_slurm)
+
+
+def test_submit_warns_of_a_batch_that_wastes_the_gpus(large):
+    Path("large.yaml").write_text(Path("large.yaml").read_text().replace("11b", "base"))
+    assert "This wastes the GPUs" in manyheads(*large, before=without_slurm).err
+
+
+def test_a_model_that_only_zero_3_made_fit_is_split_for_evaluation(large):
+    manyheads(*large, "parallel.zero=3", "data.valid.synthetic=valid", before=without_slurm)
+    script = Path("runs/large/slurm/evaluate.sbatch").read_text()
+    assert "--gres=gpu:nvidia_a100:4" in script
+    assert "--tensor 1 --pipeline 4" in script
+
+
+def test_parallel_auto_takes_the_plans_first_choice(large):
+    first = plan("large.yaml", "--gpus", 16, "--gpu", "a100")["layouts"][0]["overrides"]
+    manyheads(*large, "parallel=auto", before=without_slurm)
+    assert RunFolder(Path("runs/large")).read_config() == load_config("large.yaml", first)
+
+
+def test_parallel_auto_plans_for_the_gpus_of_this_machine(small, monkeypatch):
+    config = load_config(small, ["parallel=auto", "model.d_model=4096", "model.d_ff=65536"])
+    assert stages.with_planned_layout(config, LocalJob()) == config
+    monkeypatch.setattr(stages, "gpu_count", lambda: 4)
+    monkeypatch.setattr(stages, "first_gpu", lambda: ("Unheard-of 9000", 16))
+    planned = stages.with_planned_layout(config, LocalJob()).parallel
+    assert planned.tensor * planned.pipeline * planned.data == 4
+    assert planned.tensor * planned.pipeline > 1 or planned.zero == 3
+
+
+def test_the_papers_ablations_are_one_sweep(project):
+    Path("mine.yaml").write_text("extends: base\ndata: {source_lang: en, target_lang: de, train: [{synthetic: train}]}")
+    Path("cluster.yaml").write_text("time_limit: 1-0")
+    manyheads(
+        "submit",
+        "mine.yaml",
+        "--sweep",
+        "paper-ablations",
+        "--cluster",
+        "cluster.yaml",
+        "--dry-run",
+        before=without_slurm,
+    )
+    configs = {
+        path.parent.name: RunFolder(path.parent).read_config() for path in Path("runs/mine").glob("*/config.yaml")
+    }
+    assert len({(config.model, config.train) for config in configs.values()}) == 20
+    assert (configs["heads-32"].model.key_size, configs["d_k-16"].model.value_size) == (16, 64)
+    assert configs["big"].model == load_config("big").model
+
+
+def test_a_rehearsal_passes_a_large_layout_and_shows_a_split_error():
+    arguments = ("rehearse", "100b", *layout("tensor=8 pipeline=32 data=2"))
+    lines = manyheads(*arguments).out.splitlines()
+    assert [line.split()[1] for line in lines] == ["15", "271", "511"]
+    assert all(line.endswith("passed") for line in lines)
+
+    def lose_a_token():
+        forward = transformer.Transformer.forward
+        transformer.Transformer.forward = lambda *arguments: forward(*arguments)[1:]
+
+    outcome = Command(*arguments, "--rank", 400, before=lose_a_token).finish()
+    assert outcome.code == 1
+    assert "the next stage expects" in outcome.err

@@ -1,0 +1,77 @@
+"""The promises of test_layouts.py, for the other tasks. Each takes a share of the layouts, or all."""
+
+from pathlib import Path
+
+import pytest
+from support.harness import Command, assert_follows, assert_same_state, at_step, layout, manyheads, metric, term_at
+from support.toy_tasks import SUFFIXES, write_task
+from test_layouts import LAYOUTS, assert_copies_are_identical, note_fragments
+
+from manyheads.config.tasks import TASKS
+from manyheads.launcher.verify import TOLERANCES
+
+RUN = Path("runs/small")
+SHORT = ("train.steps=10", "train.samples=0")
+SPARSE = layout(
+    "model.window=3 model.global_tokens=1 model.random_blocks=1 model.block_size=4 model.positions=relative"
+)
+
+
+def pytest_generate_tests(metafunc):
+    if "precision" in metafunc.fixturenames:
+        every = metafunc.config.getoption("--every-layout")
+        cases = [
+            (task, *case)
+            for place, task in enumerate(SUFFIXES)
+            for number, case in enumerate(LAYOUTS)
+            if every or number % len(SUFFIXES) == place
+        ]
+        metafunc.parametrize(("task", "precision", "text"), cases)
+
+
+@pytest.fixture(scope="module")
+def alone(tmp_path_factory):
+    """A task's config, and its run on one process with some overrides."""
+    configs, runs = {}, {}
+
+    def run(task, *overrides):
+        config = configs[task] = configs.get(task) or write_task(tmp_path_factory.mktemp(task), task)
+        if (task, overrides) not in runs:
+            runs[task, overrides] = tmp_path_factory.mktemp("alone")
+            manyheads("train", config, f"run_dir={runs[task, overrides]}", *overrides)
+        return config, runs[task, overrides]
+
+    return run
+
+
+def assert_same_score(task, expected):
+    tag = f"valid/{TASKS[task].scores[0]}"
+    assert metric(RUN, tag)[10] == pytest.approx(metric(expected, tag)[10], rel=1e-4)
+
+
+def test_a_layout_follows_one_process(alone, task, precision, text):
+    same = (*SHORT, f"train.precision={precision}")
+    config, expected = alone(task, *same)
+    manyheads("train", config, *same, *layout(text), before=at_step(note_fragments))
+    assert_follows(RUN, expected, *TOLERANCES[precision])
+    assert_copies_are_identical(layout(text), stages_share="modeling" in task)
+    if precision == "fp32":
+        assert_same_score(task, expected)
+
+
+@pytest.mark.parametrize("task", ["language_modeling", "tagging", "parsing"])
+def test_a_sparse_run_moves_from_a_split_model_to_zero_3(alone, task):
+    config, expected = alone(task, *SHORT, *SPARSE)
+    manyheads("train", config, *SHORT, *SPARSE, *layout("tensor=2 pipeline=2 train.steps=4 train.validate_every=0"))
+    manyheads("train", config, *SHORT, *SPARSE, *layout("data=2 zero=3"))
+    assert_follows(RUN, expected)
+    assert_same_score(task, expected)
+
+
+@pytest.mark.parametrize("task", SUFFIXES)
+def test_a_stopped_run_resumes_bit_for_bit(alone, task):
+    settings = (*SHORT, "train.precision=fp32", *["data.subword_dropout=0.1"] * (task != "language_modeling"))
+    config, expected = alone(task, *settings)
+    assert Command("train", config, *settings, before=term_at(3)).finish().code == 143
+    manyheads("train", config, *settings)
+    assert_same_state(RUN, expected)

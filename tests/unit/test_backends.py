@@ -1,0 +1,253 @@
+"""The CPU's backends against the generic one in fp64, and what is left to a backend alone."""
+
+import ast
+import json
+import os
+import re
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from support import reference
+from support.harness import ROOT, assert_same_state, checkpoints, layout, manyheads, refused
+from support.toy import LARGE_OPTIONS, batch_of, random_model, random_pairs
+
+from manyheads.backends.choice import choose_backend
+from manyheads.backends.cpu import library
+from manyheads.backends.cpu.eager import CpuBackend
+from manyheads.backends.cpu.fused import FusedCpuBackend
+from manyheads.backends.generic import GENERIC, Offsets
+from manyheads.backends.noise import Place
+from manyheads.checkpoint.progress import Progress
+from manyheads.files import sha256_of_json
+from manyheads.model.attention.sdpa import AttentionBuilder, PackedAttention
+from manyheads.model.loss import Objective
+from manyheads.parallel.parameters import ALONE
+from manyheads.parallel.tensor import VocabParallelEmbedding, log_probabilities
+
+build_kernels = library.load_library.__wrapped__  # with no memory of an earlier build
+FUSED = FusedCpuBackend()
+TYPES = pytest.mark.parametrize(
+    ("dtype", "tolerance"), [(torch.float32, 2e-6), (torch.bfloat16, 5e-3)], ids=["fp32", "bf16"]
+)
+
+
+@pytest.fixture(params=["-march=native", "-march=x86-64-v2"], ids=["this CPU", "narrow vectors"], scope="module")
+def built(request, tmp_path_factory):
+    """Built for this CPU, and for one without the instructions that have code of their own."""
+    if "x86" in request.param and os.uname().machine != "x86_64":
+        pytest.skip("the flag is for x86")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("MANYHEADS_CACHE", str(tmp_path_factory.mktemp("kernels")))
+        patch.setattr(library, "_FLAGS", [*library._FLAGS, request.param])
+        return build_kernels() or pytest.fail("these tests need g++")
+
+
+@pytest.fixture
+def kernels(built, monkeypatch):
+    monkeypatch.setattr(library, "load_library", lambda: built)
+    monkeypatch.setattr(library, "_function", library._function.__wrapped__)
+
+
+def assert_same_function(ours, theirs, shapes, dtype, tolerance):
+    """Its value, and its gradient in each input, against fp64 on the same rounded inputs."""
+    torch.manual_seed(0)
+    inputs = [torch.randn(shape).to(dtype).requires_grad_() for shape in shapes]
+    exact = [x.detach().double().requires_grad_() for x in inputs]
+    found, expected = ours(*inputs), theirs(*exact)
+    assert (found.dtype, found.shape) == (dtype, expected.shape)
+    grad = torch.randn(found.shape).to(dtype)
+    grads = torch.autograd.grad(found, inputs, grad), torch.autograd.grad(expected, exact, grad.double())
+    for one, other in [(found, expected), *zip(*grads, strict=True)]:
+        assert (one - other).norm() <= tolerance * other.norm()
+
+
+@TYPES
+@pytest.mark.parametrize(("d_k", "d_v"), [(32, 32), (5, 39)])
+@pytest.mark.parametrize("reach", [(-1, -1), (-1, 0), (2, 2), (3, 0), "cross"], ids=str)
+def test_attention_over_packed_sentences(kernels, dtype, tolerance, d_k, d_v, reach):
+    asking = [1, 16, 7, 33, 2, 70]
+    seen, (back, ahead) = ([9, 1, 40, 17, 16, 3], (-1, -1)) if reach == "cross" else (asking, reach)
+    starts = [torch.tensor(np.cumsum([0, *side]), dtype=torch.int32) for side in (asking, seen)]
+
+    def ours(queries, fused):
+        return FUSED.attend(
+            queries, *fused.split([d_k, d_v], -1), Offsets(*starts, max(asking), max(seen), (back, ahead))
+        )
+
+    def by_sentence(queries, fused):
+        outputs = []
+        for q, both in zip(queries.transpose(0, 1).split(asking, 1), fused.transpose(0, 1).split(seen, 1), strict=True):
+            apart = torch.arange(both.shape[1]) - torch.arange(q.shape[1])[:, None]
+            mask = ((apart >= -back) | (back < 0)) & ((apart <= ahead) | (ahead < 0))
+            outputs.append(F.scaled_dot_product_attention(q, *both.split([d_k, d_v], -1), mask))
+        return torch.cat(outputs, 1).transpose(0, 1)
+
+    assert_same_function(ours, by_sentence, [(sum(asking), 3, d_k), (sum(seen), 3, d_k + d_v)], dtype, tolerance)
+
+
+@TYPES
+@pytest.mark.parametrize("mask_shape", [(5, 1, 1, 21), (5, 3, 18, 21)])
+def test_attention_in_rows(kernels, dtype, tolerance, mask_shape):
+    torch.manual_seed(0)
+    given = [torch.randn(5, count, 3, size).to(dtype).transpose(1, 2) for count, size in ((18, 20), (21, 20), (21, 7))]
+    mask = torch.randn(mask_shape).to(dtype).masked_fill(torch.rand(mask_shape) < 0.4, -torch.inf)
+    expected = GENERIC.attend_in_rows(*(x.double() for x in (*given, mask)))
+    assert (FUSED.attend_in_rows(*given, mask) - expected).norm() < tolerance * expected.norm()
+
+
+@TYPES
+@pytest.mark.parametrize("width", [6, 64, 70])
+def test_norms_gates_rotations_and_masks(kernels, dtype, tolerance, width):
+    angles, noise = torch.randn(301, width), FUSED.noise(1, 2, 3, 301)
+    cases = [
+        (lambda backend: backend.layer_norm, [(301, width), (width,), (width,)]),
+        (lambda backend: lambda x: backend.gated(4 * x, "swiglu"), [(301, width)]),
+        (lambda backend: lambda x: backend.gated(4 * x, "geglu"), [(301, width)]),
+        (lambda backend: lambda x: backend.rotate(x[..., :width], angles), [(301, 3, 2 * width)]),
+        (lambda backend: lambda x: backend.dropout(x, 0.3, noise, Place("a")), [(301, width)]),
+        (lambda backend: lambda x, y: backend.dropout(x, 0.3, noise, Place("a"), y), [(301, width)] * 2),
+    ]
+    for function, shapes in cases:
+        assert_same_function(function(FUSED), function(CpuBackend()), shapes, dtype, tolerance)
+
+
+@TYPES
+@pytest.mark.parametrize("classes", [0, 1, 37, 48])
+def test_the_softmax_leaves_out_the_padding(kernels, dtype, tolerance, classes):
+    torch.manual_seed(0)
+    logits, labels = (20 * torch.randn(9, 48)).to(dtype), torch.randint(-1, classes, (9,))
+    for backend in (FUSED, GENERIC):
+        normalisers, peaks = backend.log_sum_exp(logits, classes)
+        real = F.pad(logits.double()[:, :classes], (0, 48 - classes), value=-torch.inf)
+        torch.testing.assert_close((normalisers, peaks), (real.logsumexp(1).float(), real.amax(1).float()))
+        normalisers, scales = logits.float().logsumexp(1), torch.rand(9)
+        expected = (real - normalisers[:, None]).exp() * scales[:, None] - 0.9 * F.one_hot(labels + 1, 49)[:, 1:]
+        found = backend.softmax_gradient(logits.clone(), classes, normalisers, scales, labels, 0.9)
+        assert (found - expected).norm() <= tolerance * expected.norm()
+
+
+@pytest.mark.parametrize("bad", [torch.nan, torch.inf])
+def test_a_value_that_is_not_finite_comes_out_of_every_kernel(kernels, bad):
+    """Or a diverged run would go on, and not skip its steps."""
+    x, ones = torch.ones(2, 1, 40, dtype=torch.bfloat16), torch.ones(40, dtype=torch.bfloat16)
+    x[0, 0, 4] = bad
+    starts = torch.tensor([0, 2], dtype=torch.int32)
+    for result in (
+        FUSED.attend(x, x, torch.ones_like(x), Offsets(starts, starts, 2, 2, (-1, -1))),
+        FUSED.layer_norm(x[:, 0], ones, ones),
+        FUSED.gated(x[:, 0], "swiglu"),
+        FUSED.log_sum_exp(x[:, 0], 40)[0],
+    ):
+        assert not result.isfinite().all()
+
+
+@TYPES
+@pytest.mark.parametrize("tokens", [1, 64, 333])
+def test_products_with_padded_tokens(dtype, tolerance, tokens):
+    backend = CpuBackend()
+    backend._by_onednn = backend._packable
+    shapes = [(tokens, 24), (40, 24), (40,)]
+    assert_same_function(
+        lambda *given: backend.linear(*given).relu_(), lambda *given: F.linear(*given).relu(), shapes, dtype, tolerance
+    )
+    assert_same_function(lambda x, w: backend.linear(x, w.T), torch.mm, [(tokens, 24), (24, 40)], dtype, tolerance)
+    left, right, total = torch.randn(tokens, 2100).to(dtype), torch.randn(tokens, 24).to(dtype), torch.ones(2100, 24)
+    backend.add_outer_products_(total, left, right)
+    expected = 1 + left.double().T @ right.double()
+    assert (total - expected).norm() < tolerance * expected.norm()
+
+
+def test_bf16_decoding_tells_apart_likely_tokens_whose_logits_round_alike():
+    vocabulary = VocabParallelEmbedding(30, 2, ALONE, FUSED).bfloat16()
+    vocabulary.weight.data[:30] = torch.tensor([-40.0, 0])
+    vocabulary.weight.data[[7, 21]] = torch.tensor([[-20, 0], [-20, 1 / 32]]).bfloat16()
+    with torch.no_grad():
+        (found,) = log_probabilities(vocabulary, torch.ones(1, 2).bfloat16())
+    assert (found[21] - found[7]).item() == pytest.approx(1 / 32, abs=1e-5)
+
+
+def test_a_common_tokens_gradient_adds_up_in_fp32():
+    weight = torch.zeros(3, 4, dtype=torch.bfloat16, requires_grad=True)
+    CpuBackend().look_up(weight, torch.tensor([1] * 1024 + [2])).sum().backward()
+    assert weight.grad[:, 0].tolist() == [0, 1024, 1]
+
+
+@pytest.mark.parametrize("backend", [GENERIC, CpuBackend(), FUSED], ids=["generic", "eager", "fused"])
+def test_a_norms_gradient_adds_up_in_fp32(backend):
+    bias = torch.zeros(8, dtype=torch.bfloat16, requires_grad=True)
+    backend.layer_norm(torch.randn(2048, 8).bfloat16(), torch.ones_like(bias), bias).backward(
+        torch.ones(2048, 8).bfloat16()
+    )
+    assert bias.grad.tolist() == [2048] * 8
+
+
+@pytest.mark.parametrize("options", [{}, LARGE_OPTIONS], ids=["paper", "large"])
+def test_a_model_on_the_kernels_has_the_papers_loss_and_gradients(options):
+    (model, weights), pairs = random_model(backend=FUSED, **options), random_pairs(30, longest=30)
+    batch = batch_of(pairs, AttentionBuilder.best(model.config, FUSED, torch.float32), objective=Objective(0.1, 0.01))
+    assert isinstance(batch.cross_sdpa, PackedAttention)
+    found, expected = model.float()(batch), reference.summed_loss(weights, model.config, pairs, 0.1, 0.01)
+    assert found.item() == pytest.approx(expected.item(), rel=1e-6)
+    (found + expected).backward()
+    for name, parameter in model.named_parameters():
+        wanted = weights[name].grad
+        assert (parameter.grad[: len(wanted)] - wanted).norm() < 1e-4 * wanted.norm(), name
+
+
+@pytest.mark.parametrize("backend", [GENERIC, FUSED], ids=["hashed", "skipping"])
+def test_dropout_masks_are_fair_and_depend_on_the_tokens_offset_alone(backend):
+    def draw(step, place, offset, tokens):
+        dropped = backend.dropout(torch.ones(tokens, 131), 0.25, backend.noise(1, step, offset, tokens), Place(place))
+        assert dropped.unique().tolist() == pytest.approx([0, 1 / 0.75])
+        return dropped.double().sign()
+
+    mask = draw(1, "a", 0, 2000)
+    assert torch.equal(draw(1, "a", 777, 100), mask[777:877])
+    assert mask.mean() == pytest.approx(0.75, abs=0.005)
+    for other in (draw(2, "a", 0, 2000), draw(1, "b", 0, 2000), mask.roll(1, 0), mask.roll(1, 1)):
+        assert (mask * other).mean() == pytest.approx(0.75**2, abs=0.005)
+
+
+def test_with_no_compiler_the_cpu_goes_without_its_kernels(monkeypatch, caplog):
+    monkeypatch.setenv("CXX", "absent")
+    with caplog.at_level("INFO"):
+        assert build_kernels() is None
+    assert "without the fused CPU kernels" in caplog.text
+
+
+def test_a_backend_that_does_not_exist_is_refused(small, monkeypatch):
+    monkeypatch.setenv("MANYHEADS_BACKEND", "tpu")
+    assert "MANYHEADS_BACKEND=tpu must be generic" in refused("train", small)
+
+
+@pytest.mark.parametrize(
+    ("flags", "expected"), [({}, "fp32"), ({"avx512_bf16": True}, "bf16"), ({"amx_bf16": True}, "bf16")]
+)
+def test_auto_is_bf16_where_the_cpu_has_it(monkeypatch, flags, expected):
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"cpu_name": "any", **flags})
+    assert choose_backend().precision("auto") == expected
+
+
+def test_a_run_that_auto_began_in_fp32_stays_in_it(small, unbroken):
+    """Format 1 did not record the precision."""
+    run = Path("runs/small")
+    manyheads("train", small, "train.steps=10")
+    path = checkpoints(run)[-1] / "progress.json"
+    content = {
+        key: value for key, value in json.loads(path.read_text()).items() if key not in ("precision", "checksum")
+    }
+    path.write_text(json.dumps(content | {"checksum": sha256_of_json(content)}))
+    for steps in (15, 20):
+        assert "in fp32" in manyheads("train", small, *layout(f"train.precision=auto train.steps={steps}")).err
+    assert_same_state(run, unbroken())
+    manyheads("train", small, *layout("train.precision=auto train.steps=2"), "run_dir=new")
+    assert Progress.of(checkpoints(Path("new"))[-1]).precision == choose_backend().precision("auto")
+
+
+def test_only_a_backend_asks_which_device_it_is_on():
+    asks = re.compile(r"torch\.cuda|\.is_cuda|\.is_cpu|device\.type ?(==|!=|in |\])|mkldnn|['\"]cuda")
+    for path in (ROOT / "manyheads").rglob("*.py"):
+        assert "backends" in path.parts or not asks.search(ast.unparse(ast.parse(path.read_text()))), path
