@@ -15,8 +15,8 @@ from manyheads.config.schema import Config
 from manyheads.data.corpora.corpus import evaluation_corpora, training_corpora
 from manyheads.data.corpora.inputs import Row
 from manyheads.data.manifest import VALID_FILE, HeldOut
-from manyheads.data.tasks import open_task
-from manyheads.data.tokenizers.sentence_piece import TOKENIZER_FILE
+from manyheads.data.task_data import task_of
+from manyheads.data.tokenizers.base import TOKENIZER_FILE
 from manyheads.metrics.brackets import bracket_scores
 from manyheads.metrics.labels import label_scores, tagging_scores
 
@@ -33,11 +33,11 @@ def xz(_: Config, train: list[Row], test: list[Row]) -> dict[str, float]:
 
 
 def commonest_piece(config: Config, train: list[Row], test: list[Row]) -> dict[str, float]:
-    task = open_task(config.task, config.data_dir / TOKENIZER_FILE, [], config.data.max_length)
+    task = task_of(config.data).with_vocabulary(config.data_dir / TOKENIZER_FILE, [], config.data.max_length)
     counts = np.ones(len(task.tokenizer))
     for ids in task.tokenizer.encode([row[0] for row in train]):
         np.add.at(counts, ids, 1)
-    masked = task.for_scoring(test, config.data.mask_rate).labels
+    masked = task.for_scoring(test).labels
     return {
         "the commonest piece, accuracy": 100 * (masked == counts.argmax()).mean(),
         "the pieces' frequencies, perplexity": np.exp(-np.log(counts[masked] / counts.sum()).mean()),

@@ -14,10 +14,11 @@ import sentencepiece
 
 from manyheads import Translator
 from manyheads.checkpoint.model_folder import ModelFolder
+from manyheads.config.schema import ScoreConfig
 from manyheads.data.corpora.text import read_lines
 from manyheads.interop.export import export
 from manyheads.launcher.machine import core_count
-from manyheads.metrics.bleu import score
+from manyheads.metrics.base import measure
 
 
 def main(model: Path, sources: Path, references: Path) -> None:
@@ -35,7 +36,10 @@ def main(model: Path, sources: Path, references: Path) -> None:
                 seconds.append(time.perf_counter() - start)
                 if beam == 1:
                     same = sum(a == b for a, b in zip(found, ours, strict=True))
-            bleu, speed = score(found, [wanted], lang)["bleu"], len(lines) / statistics.median(seconds[1:])
+            bleu, speed = (
+                measure(["bleu"], found, [wanted], lang, ScoreConfig())["bleu"],
+                len(lines) / statistics.median(seconds[1:]),
+            )
             print(
                 f"{precision}: {(folder / 'model.bin').stat().st_size / 1e6:.1f} MB; at beam 4, "
                 f"BLEU {bleu:.2f} and {speed:.0f} "

@@ -24,6 +24,7 @@ from manyheads.launcher.machine import reuse_freed_memory
 from manyheads.model.attention.sdpa import AttentionBuilder
 from manyheads.model.batch import Batch, dummy_examples
 from manyheads.model.transformer import Transformer
+from manyheads.parallel.parameters import materialize
 
 LENGTHS = [1024, 2048, 4096, 8192, 16384]
 SUMMARY = 256  # the encoder-decoder's target
@@ -43,7 +44,10 @@ def measure(settings: list[str], length: int) -> str:
     shape = ["model.encoder_layers=2", "model.decoder_layers=2", f"model.max_positions={LENGTHS[-1]}"]
     config = load_config("tiny", [*shape, *settings]).model
     backend = choose_backend("cpu")
-    model, spans = Transformer(config, 256, backend=backend), AttentionBuilder.best(config, backend, torch.float32)
+    model, spans = (
+        materialize(Transformer(config, 256, backend=backend), backend.device, torch.float32),
+        AttentionBuilder.best(config, backend, torch.float32),
+    )
 
     def one_pass(length: int) -> float:
         examples = dummy_examples(

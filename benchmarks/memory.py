@@ -23,7 +23,7 @@ from manyheads.config.loading import load_config
 from manyheads.config.schema import Config
 from manyheads.launcher.job import LocalJob
 from manyheads.launcher.stages import TRAINING_MODULES, prepare_and_choose_layout
-from manyheads.model.costs import parameter_count
+from manyheads.model.description import describe
 from manyheads.parallel.grid import Grid
 
 DEFAULTS = """
@@ -89,7 +89,7 @@ def main() -> None:
             results = job.on_ranks(partial(measure, config), layout, TRAINING_MODULES)
             with peak(results, "average", megabytes("VmRSS")):
                 average(config.model_copy(update={"average": config.average.model_copy(update={"last": 2})}))
-        parameters = parameter_count(config.model, config.data.vocab_size)
+        parameters = describe(config.model, config.data.vocab_size).parameter_count()
         share = parameters / (layout.tensor * layout.pipeline) / 2**20
         theory = [share * size for size in bytes_a_parameter(config.parallel.zero, layout.data)]
         print(

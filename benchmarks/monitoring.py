@@ -14,8 +14,8 @@ from manyheads.config.loading import load_config
 from manyheads.launcher import stages
 from manyheads.launcher.job import LocalJob
 from manyheads.training import loop
+from manyheads.training.callbacks.tracking import Tracking
 from manyheads.training.monitor import Monitor
-from manyheads.training.reporter import Reporter
 from manyheads.training.trainer import Trainer
 from manyheads.training.validation import Validator
 
@@ -42,10 +42,10 @@ def main() -> None:
     time_calls(Monitor, "update", "around the steps, with the wait for data")
     time_calls(Trainer, "update", "around the steps, with the wait for data", -1)
     time_calls(Monitor, "step_metrics", "scalars")
-    time_calls(Reporter, "report", "scalars")
+    time_calls(Tracking, "on_step", "scalars")
     time_calls(Monitor, "layer_metrics", "layer norms")
     time_calls(Validator, "samples", "samples and attention maps")
-    time_calls(Reporter, "show", "samples and attention maps")
+    time_calls(Tracking, "on_validation", "samples and attention maps")
     run_loop = loop._loop
 
     def report(trainer: Trainer, *rest: Any) -> None:

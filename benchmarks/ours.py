@@ -16,10 +16,10 @@ from manyheads.checkpoint.model_folder import ModelFolder
 from manyheads.checkpoint.progress import Progress
 from manyheads.checkpoint.run_folder import RunFolder
 from manyheads.config.schema import Config, DecodeConfig
-from manyheads.decoding.ensemble import Ensemble
 from manyheads.launcher.layout import cpu_model_bytes
 from manyheads.launcher.machine import reuse_freed_memory
 from manyheads.parallel.grid import Grid
+from manyheads.tasks.trained import load_trained
 from manyheads.training.checkpoints import Checkpoints
 from manyheads.training.trainer import Trainer
 from manyheads.training.trial import try_largest_step
@@ -66,7 +66,10 @@ def saving(config: Config, grid: Grid) -> dict[str, float]:
 
 def decoding(model: Path, sources: list[list[int]], batch: int, precision: str, grid: Grid) -> dict[str, float]:
     """Sentences a second. An untrained model runs each to its limit: the source's length, and the end token."""
-    ensemble, decode = Ensemble.load([ModelFolder.find(model)], grid, precision), DecodeConfig(max_extra_tokens=0)
+    ensemble, decode = (
+        load_trained([ModelFolder.find(model)], grid, precision).ensemble,
+        DecodeConfig(max_extra_tokens=0),
+    )
     batches = [sources[start : start + batch] for start in range(0, len(sources), batch)][
         grid.data.rank :: grid.data.size
     ]

@@ -23,7 +23,7 @@ import psutil
 
 from manyheads.checkpoint.run_folder import RunFolder
 from manyheads.checkpoint.tensors import OPTIMIZER, WEIGHTS, TensorReader
-from manyheads.launcher.cli import main as manyheads
+from manyheads.cli import main as manyheads
 from manyheads.launcher.stages import TRAINING_MODULES
 from manyheads.training.metrics_file import METRICS_FILE, read_metrics
 

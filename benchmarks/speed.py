@@ -35,7 +35,7 @@ from manyheads.launcher.job import LocalJob
 from manyheads.launcher.layout import Layout, choose_layout
 from manyheads.launcher.machine import core_count
 from manyheads.launcher.stages import TRAINING_MODULES, prepare_data
-from manyheads.model.costs import layer_flops
+from manyheads.model.description import describe
 
 Runners = dict[str, Callable[[int], dict[str, float]]]  # each takes the round's number
 
@@ -164,7 +164,7 @@ def report(runners: Runners, rounds: int, measure: str = "speed", config: Config
     if config:
         manifest = Manifest.of(config.data_dir)
         source, target = manifest.source_tokens / manifest.examples, manifest.target_tokens / manifest.examples
-        work = 3 * sum(layer_flops(config.model, manifest.vocab_size, source, target)) / target / 1e9
+        work = 3 * sum(describe(config.model, manifest.vocab_size).flops(source, target)) / target / 1e9
         share = statistics.median(result[first] * work / peak for result, peak in zip(results, peaks, strict=True))
         print(f"{first} trains at {share:.0%} of it")
 

@@ -12,8 +12,9 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
+from manyheads.config.schema import ScoreConfig
 from manyheads.data.corpora.text import read_lines
-from manyheads.metrics.bleu import describe, score
+from manyheads.metrics.base import describe_scores, measure
 
 NAME, PREFIX = "google-t5/t5-small", "translate English to German:"
 BEAM, LENGTH_PENALTY, BATCH, GREEDY_SENTENCES, SPLIT_SENTENCES = 4, 0.6, 32, 200, 500
@@ -56,15 +57,20 @@ def same(one: list[str], other: list[str]) -> str:
     return f"{sum(a == b for a, b in zip(one, other, strict=True))} of {len(one)} lines are the same"
 
 
+def scores(found: list[str], wanted: list[str]) -> str:
+    names = ("bleu", "chrf")
+    return describe_scores(measure(names, found, [wanted], "de", ScoreConfig()), names)
+
+
 def main(sources: Path, references: Path, work: Path) -> None:
     lines, wanted, model = list(read_lines(sources)), list(read_lines(references)), work / "t5-small"
     work.mkdir(exist_ok=True)
     their_beam = kept(work / "transformers-beam", partial(theirs, lines, BEAM))
     their_greedy = kept(work / "transformers-greedy", partial(theirs, lines[:GREEDY_SENTENCES], 1))
-    print("transformers\n" + describe(score(their_beam, [wanted], "de")), flush=True)
+    print("transformers\n" + scores(their_beam, wanted), flush=True)
     print("Greedy:", same(their_greedy, kept(work / "greedy", partial(ours, model, lines[:GREEDY_SENTENCES], 1))))
     beam = kept(work / "beam", partial(ours, model, lines, BEAM))
-    print("manyheads\n" + describe(score(beam, [wanted], "de")))
+    print("manyheads\n" + scores(beam, wanted))
     print("Against transformers:", same(beam, their_beam))
     split = kept(work / "split", partial(ours, model, lines[:SPLIT_SENTENCES], BEAM, "--tensor=2"))
     print("Split over two ranks:", same(beam[:SPLIT_SENTENCES], split))

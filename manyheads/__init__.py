@@ -1,19 +1,60 @@
-"""Train the Transformer of "Attention Is All You Need", and translate with it."""
+"""Train the Transformer of "Attention Is All You Need", and translate with it. Only these names are public."""
 
+from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from manyheads.errors import UserError
+from manyheads.errors import Failure, UserError
+
+__version__ = "0.2.0"
 
 if TYPE_CHECKING:
-    from manyheads.evaluation.translator import PairScore, Prediction, Predictor, Translation, Translator
+    from manyheads.api import Run, evaluate, load, run, train
+    from manyheads.config.section import Settings
+    from manyheads.data.examples import Examples
+    from manyheads.data.tokenizers.base import Tokenizer
+    from manyheads.decoding.ensemble import PairScore, Translation
+    from manyheads.interop.families.base import Family
+    from manyheads.metrics.base import Metric
+    from manyheads.model.attention.base import Attention
+    from manyheads.model.attention.multi_head import MultiHeadAttention
+    from manyheads.model.batch import Tokens
+    from manyheads.model.feed_forward import Dense, FeedForward
+    from manyheads.model.loss import Loss, Output
+    from manyheads.model.sublayer import Site
+    from manyheads.optim.base import Optimizer
+    from manyheads.parallel.parameters import Init
+    from manyheads.tasks.base import Prediction, Task
+    from manyheads.tasks.sequence_to_sequence import SequenceToSequence
+    from manyheads.training.callbacks.base import Callback
+    from manyheads.translator import Predictor, Translator
 
-__all__ = ["PairScore", "Prediction", "Predictor", "Translation", "Translator", "UserError"]
+_HOMES = {
+    "api": ("Run", "evaluate", "load", "run", "train"),
+    "config.section": ("Settings",),
+    "data.examples": ("Examples",),
+    "data.tokenizers.base": ("Tokenizer",),
+    "decoding.ensemble": ("PairScore", "Translation"),
+    "interop.families.base": ("Family",),
+    "metrics.base": ("Metric",),
+    "model.attention.base": ("Attention",),
+    "model.attention.multi_head": ("MultiHeadAttention",),
+    "model.batch": ("Tokens",),
+    "model.feed_forward": ("Dense", "FeedForward"),
+    "model.loss": ("Loss", "Output"),
+    "model.sublayer": ("Site",),
+    "optim.base": ("Optimizer",),
+    "parallel.parameters": ("Init",),
+    "tasks.base": ("Prediction", "Task"),
+    "tasks.sequence_to_sequence": ("SequenceToSequence",),
+    "training.callbacks.base": ("Callback",),
+    "translator": ("Predictor", "Translator"),
+}
+__all__ = ["Failure", "UserError", "__version__", *(name for names in _HOMES.values() for name in names)]
 
 
 def __getattr__(name: str) -> Any:
     # Imported on first use, so that the command line starts without torch.
-    if name in __all__:
-        from manyheads.evaluation import translator
-
-        return getattr(translator, name)
+    for module, names in _HOMES.items():
+        if name in names:
+            return getattr(import_module(f"manyheads.{module}"), name)
     raise AttributeError(f"module 'manyheads' has no attribute {name!r}")

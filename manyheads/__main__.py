@@ -1,4 +1,4 @@
-from manyheads.launcher.cli import main
+from manyheads.cli import main
 
 if __name__ == "__main__":
     main()

@@ -1,7 +1,10 @@
 """The ways a command ends early, each with its exit code."""
 
+import signal
 from collections.abc import Iterator
 from contextlib import contextmanager
+
+TIMEOUT_SECONDS = 480.0  # by default, a job with no progress for this long has hung
 
 
 class Failure(Exception):
@@ -30,6 +33,19 @@ class Stopped(Failure):
     def __init__(self, message: str, signal: int = 0) -> None:
         super().__init__(message)
         self.exit_code = 128 + signal if signal else 0
+
+
+@contextmanager
+def explained() -> Iterator[None]:
+    """Ctrl-C, and a file that cannot be used, become failures with a message."""
+    try:
+        yield
+    except KeyboardInterrupt:
+        raise Stopped("Stopped", signal.SIGINT) from None
+    except BrokenPipeError:
+        raise  # click ends quietly, as `| head` expects
+    except OSError as error:
+        raise UserError(f"{error.filename}: {error.strerror}" if error.filename else str(error)) from None
 
 
 @contextmanager

@@ -22,7 +22,7 @@ from manyheads.backends.cpu.library import load_library  # noqa: E402
 from manyheads.data.corpora.synthetic import synthetic_corpus  # noqa: E402
 from manyheads.launcher.stages import TRAINING_MODULES  # noqa: E402
 
-for module in ("accelerate", *TRAINING_MODULES):
+for module in TRAINING_MODULES:
     importlib.import_module(module)
 load_library()  # once, since each test has a cache of its own
 

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from manyheads.backends.exchange import Exchange, Wait, done
 from manyheads.backends.generic import Backend, Offsets
@@ -39,7 +40,6 @@ class CudaBackend(Backend):
         return "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
 
     def longest_packed(self, model: ModelConfig, dtype: torch.dtype) -> int:
-        torch.backends.cuda.enable_cudnn_sdp(False)  # it plans anew for each shape, and ours change at every call
         if torch.cuda.get_device_capability(self.device) < (8, 0):
             obstacle: str | None = "it needs an Ampere or later GPU"
         else:
@@ -51,11 +51,23 @@ class CudaBackend(Backend):
     def attend(self, queries: Tensor, keys: Tensor, values: Tensor, offsets: Offsets) -> Tensor:
         from torch.nn.attention.varlen import varlen_attn
 
-        extent = (offsets.queries, offsets.keys, offsets.longest_query, offsets.longest_key)
-        output: Any = varlen_attn(queries, keys, values, *extent, window_size=offsets.reach)
+        output: Any = varlen_attn(queries, keys, values, *offsets[:4], window_size=offsets.window)
         return output
 
-    def seed_attention_dropout(self, seed: int) -> None:
+    def attend_padded(
+        self,
+        queries: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        mask: Tensor | None,
+        dropout: float = 0,
+        causal: bool = False,
+    ) -> Tensor:
+        """Without cuDNN, which plans anew for each shape: ours change at every call."""
+        with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]):
+            return super().attend_padded(queries, keys, values, mask, dropout, causal)
+
+    def seed_generator(self, seed: int) -> None:
         torch.cuda.manual_seed(seed)
 
     def layer_norm(self, x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:

@@ -1,14 +1,10 @@
 """How tensors pass between the ranks of a group. Peers are named by their global ranks."""
 
-import warnings
 from collections.abc import Callable
 from typing import Any
 
 import torch.distributed as dist
 from torch import Tensor
-
-# torch 2.13 renames two collectives, and 2.11 has only the old names. DeepSpeed calls them too.
-warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated", FutureWarning)
 
 Wait = Callable[[], object]  # for an exchange that has begun. On a GPU it holds up the stream, and not the host
 

@@ -22,13 +22,13 @@ GATES: dict[str, Callable[[Tensor], Tensor]] = {"swiglu": F.silu, "geglu": lambd
 
 
 class Offsets(NamedTuple):
-    """Where sentences start among packed tokens (`cu_seqlens`), and how far a query sees within its own."""
+    """Where sentences start among packed tokens, and how far a query sees within its own."""
 
-    queries: Tensor  # int32 [sentences + 1]
-    keys: Tensor
-    longest_query: int
-    longest_key: int
-    reach: tuple[int, int]  # back and ahead; -1 is all the way
+    cu_seqlens_q: Tensor  # int32 [sentences + 1]
+    cu_seqlens_k: Tensor
+    max_seqlen_q: int
+    max_seqlen_k: int
+    window: tuple[int, int]  # back and ahead; -1 is all the way
 
 
 class Backend:
@@ -68,11 +68,24 @@ class Backend:
         """Over packed tokens, [tokens, heads, size]."""
         raise NotImplementedError("plain torch attends over rows only")
 
-    def attend_in_rows(self, queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor) -> Tensor:
-        """For decoding: over [rows, heads, width, size], with a mask to add to the scores. It has no gradient."""
-        return F.scaled_dot_product_attention(queries, keys, values, mask)
+    def attend_padded(
+        self,
+        queries: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        mask: Tensor | None,
+        dropout: float = 0,
+        causal: bool = False,
+    ) -> Tensor:
+        """Over [rows, heads, width, size], with a mask to add to the scores."""
+        return F.scaled_dot_product_attention(queries, keys, values, mask, dropout, causal)
 
-    def seed_attention_dropout(self, seed: int) -> None:
+    def attend_in_rows(self, queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor) -> Tensor:
+        """The same for decoding, with no gradient."""
+        return self.attend_padded(queries, keys, values, mask)
+
+    def seed_generator(self, seed: int) -> None:
+        """Seed torch's own random numbers on this device."""
         (torch.default_generator.manual_seed if self.on_host else torch.manual_seed)(seed)
 
     # Products
@@ -140,6 +153,10 @@ class Backend:
 
     def start_compiling(self) -> None:
         """Have `compiled` compile from now on, if that pays on this device."""
+
+    @property
+    def compiles(self) -> bool:
+        return self._compiler is not None
 
     def compiled(self, function: Callable) -> Callable:
         if self._compiler is None or torch.compiler.is_compiling():

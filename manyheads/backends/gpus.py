@@ -6,6 +6,7 @@ from manyheads.config.schema import ModelConfig
 
 # Logits in a chunk of the loss: on a GPU enough to fill it, and on a CPU few enough for its cache.
 LOSS_CHUNK_LOGITS, CPU_LOSS_CHUNK_LOGITS = 1 << 27, 1 << 21
+LOSS_CHUNK_TOKENS = 256  # the fewest in a chunk, since each chunk reads the whole matrix
 
 
 class Gpu(NamedTuple):

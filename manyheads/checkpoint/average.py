@@ -1,6 +1,7 @@
 """The mean of several checkpoints, as a model folder."""
 
 import logging
+import math
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -35,7 +36,7 @@ def average(config: Config, redo: bool = True) -> ModelFolder:
         with atomic_folder(run / "model") as folder:
             write_index(folder, WEIGHTS, [write_tensor_shards(folder, WEIGHTS, 0, _means(sources))])
             card.write_with_tokenizer(folder, sources[-1].tokenizer_file)
-    log.info("Averaged step%s %s into %s", "s" * (len(steps) > 1), ", ".join(map(str, steps)), run / "model")
+    log.info("Averaged %s %s into %s", "steps" if steps[1:] else "step", ", ".join(map(str, steps)), run / "model")
     return ModelFolder(run / "model")
 
 
@@ -69,7 +70,7 @@ def _whole(path: Path) -> ModelFolder | None:
 
 def _means(sources: list[ModelFolder]) -> Iterator[TensorShard]:
     for name, tensor in sorted(sources[0].weights.index.tensors.items()):
-        mean = np.empty(np.prod(tensor.shape), np.float32)
+        mean = np.empty(math.prod(tensor.shape), np.float32)
         for start in range(0, len(mean), _CHUNK):
             stop = min(start + _CHUNK, len(mean))
             total = sum(source.weights.read(name, start, stop).astype(np.float64) for source in sources)

@@ -1,18 +1,16 @@
 """A config that starts from a trained model takes that model's shape."""
 
 import logging
-from collections.abc import Sequence
-from pathlib import Path
 
 from pydantic import BaseModel
 
 from manyheads.checkpoint.model_folder import ModelFolder
 from manyheads.checkpoint.run_folder import RunFolder
-from manyheads.config.loading import read_values
+from manyheads.config.choice import TaskChoice
+from manyheads.config.loading import Overrides, Source, origin_of, read_values
 from manyheads.config.reading import validate
 from manyheads.config.schema import Config
 from manyheads.config.section import AbsolutePath
-from manyheads.config.tasks import TASKS, TaskName
 from manyheads.errors import UserError
 
 log = logging.getLogger(__name__)
@@ -21,12 +19,12 @@ _FREE = {"dropout", "attention_dropout", "init", "window", "global_tokens", "ran
 _LABELS = "embeddings.labels.weight"
 
 
-def load_run_config(name: str | Path, overrides: Sequence[str] = ()) -> Config:
+def load_run_config(source: Source, overrides: Overrides = ()) -> Config:
     """With `train.init_from`, `model` is that model's but for dropout and sparseness, and any stack that it lacks.
 
     Its prefix and decoding are the defaults, if its task is the same.
     """
-    values = read_values(name, overrides)
+    values, name = read_values(source, overrides), origin_of(source)
     given = validate(_Start, values, name)
     if given.train.init_from is None:
         return validate(Config, values, name)
@@ -35,23 +33,23 @@ def load_run_config(name: str | Path, overrides: Sequence[str] = ()) -> Config:
         if begun.train.init_from is None:
             return validate(Config, values, name)
         task, model, decode = begun.task, begun.model, begun.decode
-        data = begun.data.model_dump(include={"prefix", "vocab_size"})
+        data = begun.data.model_dump(include={"prefix", "vocab_size", "vocab_type"})
     else:
         card = ModelFolder.find(given.train.init_from).card
         task, model, decode = card.task, card.model, card.decode
-        data = {"prefix": card.prefix, "vocab_size": card.vocab_size}
+        data = {"prefix": card.prefix, "vocab_size": card.vocab_size, "vocab_type": card.tokenizer.model_dump()}
 
-    depths = {f"{stack}_layers": getattr(model, f"{stack}_layers") for stack in TASKS[given.task].stacks}
+    depths = {f"{stack}_layers": getattr(model, f"{stack}_layers") for stack in given.task.cls.stacks}
     if not any(depths.values()):
         raise UserError(f"train.init_from is a model for {task}, which has no layers that task={given.task} could use")
     free = _FREE | {key for key in ("encoder_layers", "decoder_layers") if not depths.get(key)}
     free |= set() if model.positions == "learned" else {"max_positions"}
     wanted = values.get("model") or {}
-    of_its_task = ["labels", *["word_positions"] * (task != given.task)]
+    of_its_task = ["labels"] if task == given.task else ["labels", "word_positions"]
     kept = model.model_dump(exclude={*of_its_task, *(key for key, depth in depths.items() if not depth)})
     defaults = {"decode": decode.model_dump(), "data": data} if task == given.task else {}
     values |= {section: settings | (values.get(section) or {}) for section, settings in defaults.items()}
-    values["data"] = (values.get("data") or {}) | {"vocab_size": data["vocab_size"]}
+    values["data"] = (values.get("data") or {}) | {key: data[key] for key in ("vocab_size", "vocab_type")}
     known = {key: value for key, value in wanted.items() if key in free or key not in kept}
     config = validate(Config, values | {"model": kept | known}, name)
     if unused := [f"model.{key}" for key in wanted if key not in known and not _is_same(wanted[key], kept[key])]:
@@ -65,7 +63,8 @@ def taken_over(start: ModelFolder, labels: list[str]) -> set[str]:
 
 
 def _is_same(text: object, value: object) -> bool:
-    return str(text).lower() == str(value).lower()
+    """A choice at a seam goes by its name."""
+    return len({str(each.get("name") if isinstance(each, dict) else each).lower() for each in (text, value)}) == 1
 
 
 class _StartTrain(BaseModel):
@@ -75,7 +74,7 @@ class _StartTrain(BaseModel):
 class _Start(BaseModel):
     """What has to be known of a config before the rest can be checked."""
 
-    task: TaskName = "translation"
+    task: TaskChoice = TaskChoice()
     run_dir: AbsolutePath
     train: _StartTrain = _StartTrain()
     model: dict | None = None

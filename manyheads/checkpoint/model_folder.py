@@ -1,21 +1,27 @@
 """A model folder: weights, the model's config and its tokenizer. Every checkpoint is one too."""
 
+import logging
 import shutil
 from pathlib import Path
+from typing import Any
 
 from manyheads.checkpoint.run_folder import RunFolder
 from manyheads.checkpoint.tensors import WEIGHTS, TensorReader
+from manyheads.config.choice import TaskChoice, TokenizerChoice
+from manyheads.config.reading import validate
 from manyheads.config.schema import DecodeConfig, ModelConfig
-from manyheads.config.tasks import TaskName
-from manyheads.data.tokenizers.sentence_piece import TOKENIZER_FILE
+from manyheads.data.tokenizers.base import TOKENIZER_FILE
 from manyheads.errors import UserError
 from manyheads.files import Record, check_file, sync
+
+log = logging.getLogger(__name__)
 
 MODEL_FILE = "model.json"
 
 
 class ModelCard(Record):
-    task: TaskName = "translation"
+    task: TaskChoice = TaskChoice()
+    tokenizer: TokenizerChoice = TokenizerChoice()
     labels: list[str] = []  # of the outputs, unless they are the tokenizer's pieces
     max_length: int | None = None  # of its training examples
     model: ModelConfig
@@ -28,6 +34,17 @@ class ModelCard(Record):
     tags: list[str] = []  # set if every training source had one of them
     steps: list[int]  # of the checkpoints that these weights are the mean of
     trained_to: int  # the last step that the run had saved when they were written
+
+    def decoding(self, settings: dict[str, Any]) -> tuple[DecodeConfig, str | None]:
+        """The model's way to decode and its prefix, as `settings` change them."""
+        changes = dict(settings)
+        if "prefix" not in changes and self.tags:
+            log.warning(
+                "This model was trained with a tag before each source: give one as the prefix (%s)",
+                ", ".join(self.tags),
+            )
+        prefix = changes.pop("prefix", self.prefix)
+        return validate(DecodeConfig, self.decode.model_dump() | changes, "decoding"), prefix
 
     def write_with_tokenizer(self, folder: Path, tokenizer: Path) -> None:
         shutil.copyfile(tokenizer, folder / TOKENIZER_FILE)

@@ -9,7 +9,7 @@ from manyheads.config.schema import Config
 from manyheads.errors import Damaged
 from manyheads.files import remove_folder
 
-RESUMABLE = 2  # the newest keep Adam's moments: one to resume from, and one in case that is damaged
+RESUMABLE = 2  # the newest keep the optimizer's state: one to resume from, and one in case that is damaged
 
 
 def saved_progress(run: RunFolder) -> dict[int, Progress]:
@@ -27,7 +27,7 @@ def last_first(saved: dict[int, Progress]) -> list[int]:
 
 
 def best_first(saved: dict[int, Progress], config: Config) -> list[int]:
-    ranked = saved[max(saved)].ranked_steps(config.train.best_by) if saved else []
+    ranked = saved[max(saved)].ranked_steps(config) if saved else []
     return [step for step in ranked if step in saved]
 
 

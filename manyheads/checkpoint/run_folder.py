@@ -7,8 +7,9 @@ from typing import Any
 
 import yaml
 
-from manyheads.config.loading import load_config
+from manyheads.config.loading import Overrides, load_config
 from manyheads.config.schema import Config
+from manyheads.config.seams import IN_CONFIG
 from manyheads.errors import UserError
 from manyheads.files import write_text
 from manyheads.lease import Lease
@@ -19,6 +20,9 @@ _HEADER = "# The resolved config of this run, written by manyheads.\n"
 # What may differ when a run is continued. The corpora may move: their content is compared, in the manifest.
 FREE_KEYS = (
     "run_dir",
+    "imports",
+    "train.trackers",
+    "train.callbacks",
     "parallel",
     "average",
     "decode",
@@ -60,7 +64,7 @@ class RunFolder:
         self.path.mkdir(parents=True, exist_ok=True)
         return Lease(self.path / ".lease")
 
-    def read_config(self, overrides: tuple[str, ...] = ()) -> Config:
+    def read_config(self, overrides: Overrides = ()) -> Config:
         if not self.config_file.is_file():
             raise UserError(f"{self.path} is not a run folder: it has no config.yaml")
         return load_config(self.config_file, [*overrides, f"run_dir={self.path}"])
@@ -91,13 +95,14 @@ def dump_config(config: Config) -> str:
 
 
 def fixed_changes(old: Config, new: Config) -> Iterator[str]:
-    before = dict(_fixed_keys(old.model_dump(mode="json")))
-    for key, value in _fixed_keys(new.model_dump(mode="json")):
-        if value != before[key]:
-            yield f"{key} was {before[key]} and is now {value}"
+    before, now = (dict(_fixed_keys(config.model_dump(mode="json"))) for config in (old, new))
+    for key in now | before:
+        if before.get(key) != now.get(key):
+            yield f"{key} was {before.get(key)} and is now {now.get(key)}"
 
 
 def _fixed_keys(values: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for name, value in values.items():
+    for name, given in values.items():
+        value = {"name": given} if prefix + name in IN_CONFIG and isinstance(given, str) else given
         if prefix + name not in FREE_KEYS:
             yield from _fixed_keys(value, f"{prefix}{name}.") if isinstance(value, dict) else [(prefix + name, value)]

@@ -66,7 +66,8 @@ def write_tensor_shards(
 def _save(path: Path, shards: list[TensorShard]) -> None:
     # A whole tensor keeps its shape, so that other programs can read it.
     arrays = {
-        name: values.reshape(shape) if len(values) == math.prod(shape) else values for name, shape, _, values in shards
+        name: values.reshape(shape) if shape and len(values) == math.prod(shape) else values
+        for name, shape, _, values in shards
     }
     save_arrays(arrays, path)
 

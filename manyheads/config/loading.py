@@ -1,16 +1,21 @@
 """The one route to a config: `extends`, then the file, then `key=value`."""
 
 import difflib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
+from manyheads.config import seams
 from manyheads.config.reading import NULLS, parse_yaml, read_yaml, validate
 from manyheads.config.schema import Config
 from manyheads.config.section import is_address, with_home
 from manyheads.errors import UserError
 
 _PATH_KEYS = {"source", "target", "references", "path", "tokenizer", "dir", "init_from"}
+
+Source = str | Path | Mapping[str, Any]  # a file, the name of a shipped config, or what such a file would hold
+Overrides = Sequence[str | tuple[str, Any]]  # as `key=value`, or from Python as a key and its value
 
 
 def shipped_folder(name: str) -> Path:
@@ -19,17 +24,50 @@ def shipped_folder(name: str) -> Path:
     return package / name if (package / name).is_dir() else package.parent / name
 
 
-def load_config(name: str | Path, overrides: Sequence[str] = ()) -> Config:
-    return validate(Config, read_values(name, overrides), name)
+def load_config(source: Source, overrides: Overrides = ()) -> Config:
+    return validate(Config, read_values(source, overrides), origin_of(source))
 
 
-def read_values(name: str | Path, overrides: Sequence[str] = ()) -> dict[str, Any]:
-    path = _find(str(name), Path())
-    values = _read_with_parents(path, ())
-    values.setdefault("run_dir", f"runs/{path.stem}")
+def origin_of(source: Source) -> object:
+    return "the config" if isinstance(source, Mapping) else source
+
+
+def read_values(source: Source, overrides: Overrides = ()) -> dict[str, Any]:
+    """The values, unchecked. The modules that they name are imported."""
+    if isinstance(source, Mapping):
+        values, name = _with_parents(_plain(source), Path(), ()), "run"
+    else:
+        path = _find(str(source), Path())
+        values, name = _read(path, ()), path.stem
+    values.setdefault("run_dir", f"runs/{name}")
     for override in overrides:
-        _override(values, "parallel.auto=true" if override == "parallel=auto" else override)
+        key, value = _parsed(override) if isinstance(override, str) else _plain(override)
+        _set(values, *(("parallel.auto", True) if (key, value) == ("parallel", "auto") else (key, value)))
+    _import_named_modules(values)
     return values
+
+
+def _plain(value: Any) -> Any:
+    """Python's values as YAML would give them."""
+    if isinstance(value, Mapping):
+        return {key: _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    return seams.name_of(value) if isinstance(value, type) else str(value) if isinstance(value, Path) else value
+
+
+def _import_named_modules(values: dict[str, Any]) -> None:
+    def at(key: str) -> list:
+        node: Any = values
+        for part in key.split("."):
+            node = node.get(part) if isinstance(node, dict) else None
+        return node if isinstance(node, list) else [node]
+
+    names = [
+        choice.get("name") if isinstance(choice, dict) else choice for key in seams.IN_CONFIG for choice in at(key)
+    ]
+    for module in filter(None, [*at("imports"), *map(seams.module_of, names)]):
+        seams.import_module(str(module))
 
 
 def _find(name: str, folder: Path) -> Path:
@@ -44,20 +82,27 @@ def _find(name: str, folder: Path) -> Path:
     raise UserError(f"no config file {path}, and no shipped config of that name: {hint}")
 
 
-def _read_with_parents(path: Path, children: tuple[Path, ...]) -> dict[str, Any]:
+def _read(path: Path, children: tuple[Path, ...]) -> dict[str, Any]:
     if path.resolve() in children:
         raise UserError(f"{path} extends itself")
-    values = _anchor_paths(read_yaml(path), path.parent.absolute())
+    return _with_parents(read_yaml(path), path.parent, (*children, path.resolve()))
+
+
+def _with_parents(values: dict[str, Any], folder: Path, children: tuple[Path, ...]) -> dict[str, Any]:
+    if "data" in values:
+        values["data"] = _anchor_paths(values["data"], folder.absolute())
+    if isinstance(train := values.get("train"), dict) and "init_from" in train:
+        train["init_from"] = _anchor_paths(train["init_from"], folder.absolute(), "init_from")
     if values.get("parallel") == "auto":
         values["parallel"] = {"auto": True}
     parents = values.pop("extends", None) or []
-    merged: dict[str, Any] = {}
+    inherited: dict[str, Any] = {}
     for parent in parents if isinstance(parents, list) else [parents]:
-        merged = _merged(merged, _read_with_parents(_find(str(parent), path.parent), (*children, path.resolve())))
-    return _merged(merged, values)
+        inherited = merged(inherited, _read(_find(str(parent), folder), children))
+    return merged(inherited, values)
 
 
-def _merged(under: dict[str, Any], over: dict[str, Any]) -> dict[str, Any]:
+def merged(under: dict[str, Any], over: dict[str, Any]) -> dict[str, Any]:
     """Sections merge key by key. Below that, a corpus or a list is replaced whole."""
     sections = [key for key, value in over.items() if isinstance(value, dict) and isinstance(under.get(key), dict)]
     return under | over | {key: under[key] | over[key] for key in sections}
@@ -73,20 +118,31 @@ def _anchor_paths(value: Any, folder: Path, key: str = "") -> Any:
     return value
 
 
-def _override(values: dict[str, Any], override: str) -> None:
+def _parsed(override: str) -> tuple[str, Any]:
     key, equals, text = override.partition("=")
     if not equals or not key:
         raise UserError(f"expected key=value, such as train.steps=1000, not {override!r}")
-    *parents, last = key.split(".")
-    node: Any = values
-    for part, next_part in zip(parents, [*parents, last][1:], strict=True):
-        slot = _slot(node, part, key)
-        if not isinstance(node[slot], dict | list):
-            node[slot] = [] if next_part.isdigit() and part != "test" else {}
-        node = node[slot]
+    last = key.rpartition(".")[2]
     is_path = last == "run_dir" or (last in _PATH_KEYS - {"references"} and text[:1] + text[-1:] != "{}")
     is_yaml = text in NULLS or (text.startswith(("[", "{")) and not is_path)
-    node[_slot(node, last, key)] = parse_yaml(text, override) if is_yaml else text
+    return key, parse_yaml(text, override) if is_yaml else text
+
+
+def _set(values: dict[str, Any], key: str, value: Any) -> None:
+    parts = key.split(".")
+    node: Any = values
+    for depth, (part, next_part) in enumerate(pairwise(parts), 1):
+        slot = _slot(node, part, key)
+        is_choice = ".".join(word for word in parts[:depth] if not word.isdigit()) in (
+            *seams.IN_CONFIG,
+            "train.trackers",
+        )
+        if is_choice and isinstance(node[slot], str):  # a name alone is about to gain a setting
+            node[slot] = [node[slot]] if next_part.isdigit() else {"name": node[slot]}
+        elif not isinstance(node[slot], dict | list):
+            node[slot] = [] if next_part.isdigit() and part != "test" else {}
+        node = node[slot]
+    node[_slot(node, parts[-1], key)] = value
 
 
 def _slot(node: dict | list, part: str, key: str) -> Any:

@@ -1,5 +1,6 @@
 """Every config key, with its type and default. The defaults are the paper's base model."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -13,12 +14,25 @@ from pydantic import (
     PositiveFloat,
     PositiveInt,
     Tag,
+    ValidationError,
     model_validator,
 )
 
+from manyheads.config import seams
+from manyheads.config.choice import (
+    AttentionChoice,
+    CallbackChoice,
+    Choice,
+    FeedForwardChoice,
+    LossChoice,
+    MetricChoice,
+    TaskChoice,
+    TokenizerChoice,
+)
 from manyheads.config.corpora import CorpusConfig, OneFile, Synthetic
-from manyheads.config.section import AbsolutePath, FileName, Fraction, Section
-from manyheads.config.tasks import TASKS, TaskName, with_task_defaults
+from manyheads.config.section import AbsolutePath, FileName, Fraction, OneOrMore, Section
+from manyheads.errors import TIMEOUT_SECONDS
+from manyheads.wording import plural
 
 Precision = Literal["fp32", "bf16", "fp16"]
 Tokenised = Literal["compound-split", "lower-cased"]
@@ -49,7 +63,7 @@ _CorpusOrCount = Annotated[
 
 
 class DataConfig(Section):
-    task: TaskName = Field("translation", exclude=True)  # a copy of the config's
+    task: TaskChoice = Field(TaskChoice(), exclude=True)  # a copy of the config's
     source_lang: str | None = None
     target_lang: str | None = None
     train: Annotated[
@@ -65,7 +79,7 @@ class DataConfig(Section):
     mask_rate: Annotated[float, Field(gt=0, lt=1)] = 0.15
     tokenizer: AbsolutePath | None = None
     vocab_size: PositiveInt = 37000
-    vocab_type: Literal["bpe", "unigram"] = "bpe"
+    vocab_type: TokenizerChoice = TokenizerChoice()
     max_length: Annotated[int, Field(ge=2)] = 256
     seed: NonNegativeInt = 1
     dir: AbsolutePath | None = None
@@ -81,36 +95,33 @@ class DataConfig(Section):
     @model_validator(mode="after")
     def _suits_the_task(self) -> Self:
         corpora = [corpus for corpus in (*self.train, self.valid, *self.test.values()) if isinstance(corpus, Section)]
-        needed = TASKS[self.task].columns
+        task = self.task.cls
+        needed = len(task.roles)
         for corpus in corpora:
             if isinstance(corpus, OneFile) and corpus.columns and len(corpus.columns) < needed:
                 raise ValueError(
                     f"columns={corpus.columns} must name the source's column and then the target's or the label's"
                 )
-            if self.task != "translation" and len(getattr(corpus, "columns", None) or ()) > needed:
-                raise ValueError(
-                    f"task={self.task} reads {needed} column{'s' * (needed > 1)}, and `columns` names more"
-                )
-            if not isinstance(corpus, OneFile | Synthetic) and (needed == 1 or self.task == "parsing"):
+            if not task.target_is_text and len(getattr(corpus, "columns", None) or ()) > needed:
+                raise ValueError(f"task={self.task} reads {plural(needed, 'column')}, and `columns` names more")
+            if not isinstance(corpus, OneFile | Synthetic) and task.reads_one_file:
                 raise ValueError(
                     f"task={self.task} reads one file: give it as `path`, and not as `source` and `target`"
                 )
-        for what, is_set, tasks in (
-            ("data.prefix", self.prefix, ["translation"]),
-            ("a corpus's tag", any(corpus.tag for corpus in corpora), ["translation"]),
-            ("the synthetic corpus", any(isinstance(corpus, Synthetic) for corpus in corpora), ["translation"]),
-            ("a corpus's documents", any(getattr(c, "documents", None) for c in corpora), ["language_modeling"]),
-            ("data.labels", self.labels, ["classification", "tagging"]),
-            ("data.subword_dropout", self.subword_dropout, set(TASKS) - {"language_modeling"}),
-        ):
-            if is_set and self.task not in tasks:
-                raise ValueError(f"{what} is not for task={self.task}")
+        used = {f"data.{key}": getattr(self, key) for key in ("prefix", "labels", "subword_dropout")} | {
+            key: any(getattr(corpus, key, None) for corpus in corpora) for key in ("tag", "synthetic", "documents")
+        }
+        for key, is_used in used.items():
+            if is_used and key not in task.accepts:
+                raise ValueError(f"{key if '.' in key else f'a corpus with `{key}`'} is not for task={self.task}")
         if self.labels and len(set(self.labels)) < len(self.labels):
             raise ValueError("data.labels has a label twice")
         return self
 
 
 class ModelConfig(Section):
+    attention: AttentionChoice = AttentionChoice()
+    feed_forward: FeedForwardChoice = FeedForwardChoice()
     encoder_layers: NonNegativeInt = 6
     decoder_layers: NonNegativeInt = 6
     d_model: PositiveInt = 512
@@ -179,7 +190,9 @@ class ModelConfig(Section):
         return self
 
 
-class OptimizerConfig(Section):
+class OptimizerConfig(Choice):
+    seam = seams.OPTIMIZERS
+    name: str = "adamw"
     lr: PositiveFloat | None = None
     warmup_steps: NonNegativeInt = 4000
     schedule: Literal["inverse_sqrt", "linear", "cosine"] = "inverse_sqrt"
@@ -190,15 +203,29 @@ class OptimizerConfig(Section):
     clip_norm: NonNegativeFloat | None = None
 
 
+class TrackerConfig(Section, extra="allow"):
+    """One of accelerate's trackers. Other keys go to it as they are."""
+
+    name: str
+
+    @model_validator(mode="before")
+    @classmethod
+    def _by_name_alone(cls, given: Any) -> Any:
+        return {"name": given} if isinstance(given, str) else given
+
+
 class TrainConfig(Section):
     steps: PositiveInt = 100_000
     batch_tokens: PositiveInt = 25_000
     micro_batch_tokens: PositiveInt = 8192
+    loss: LossChoice = LossChoice()
     label_smoothing: Fraction = 0.1
     z_loss: NonNegativeFloat = 0.0
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
     compile: bool = True
     log_every: PositiveInt = 50
+    trackers: OneOrMore[TrackerConfig] = (TrackerConfig(name="tensorboard"),)
+    callbacks: OneOrMore[CallbackChoice] = ()
     layer_norms_every: NonNegativeInt = 500
     samples: NonNegativeInt = 5
     profile: tuple[PositiveInt, PositiveInt] | None = None
@@ -212,7 +239,7 @@ class TrainConfig(Section):
     keep_checkpoints: PositiveInt = 5
     max_skipped_steps: PositiveInt = 25
     init_from: AbsolutePath | None = None
-    freeze: Annotated[tuple[str, ...], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)] = ()
+    freeze: OneOrMore[str] = ()
 
     @model_validator(mode="after")
     def _best_is_measured(self) -> Self:
@@ -234,7 +261,7 @@ class ParallelConfig(Section):
     offload: bool = False
     activation_checkpointing: bool = False
     cuts: list[PositiveInt] | None = None
-    timeout_seconds: PositiveFloat = 480
+    timeout_seconds: PositiveFloat = TIMEOUT_SECONDS
 
 
 class AverageConfig(Section):
@@ -269,14 +296,24 @@ class ScoreConfig(Section):
     ter: bool = False
     confidence: bool = False
     tokenised: Tokenised | None = None
+    metrics: OneOrMore[MetricChoice] = ()
+
+    def metrics_beside(self, own: Sequence[str]) -> list[MetricChoice]:
+        """A task's own metrics, and then those that these settings add."""
+        switched_on = [name for name, is_on in {"ter": self.ter, "tokenised_bleu": self.tokenised}.items() if is_on]
+        names = [*own, *switched_on] if "bleu" in own else own  # the two switches are for translations
+        return list(
+            {choice.name: choice for choice in (*(MetricChoice(name=n) for n in names), *self.metrics)}.values()
+        )
 
 
 class Config(Section):
     format: Annotated[int, Field(ge=1, le=1)] = 1
-    task: TaskName = "translation"
+    imports: OneOrMore[str] = ()
+    task: TaskChoice = TaskChoice()
     run_dir: AbsolutePath
     seed: NonNegativeInt = 1
-    data: DataConfig = DataConfig()
+    data: DataConfig = Field(default_factory=DataConfig)
     model: ModelConfig = ModelConfig()
     optimizer: OptimizerConfig = OptimizerConfig()
     train: TrainConfig = TrainConfig()
@@ -289,6 +326,12 @@ class Config(Section):
     def data_dir(self) -> Path:
         return self.data.dir or self.run_dir / "data"
 
+    @property
+    def scores(self) -> dict[str, bool]:
+        """The names of this run's scores, the chief one first, and whether lower is better."""
+        scorers = [self.task.cls, *(metric.cls for metric in self.score.metrics_beside(self.task.cls.metrics))]
+        return {name: name in scorer.lower_is_better for scorer in scorers for name in scorer.scores}
+
     def with_labels(self, count: int) -> Self:
         """For building the model, once the data has shown how many labels there are."""
         return self.model_copy(update={"model": self.model.model_copy(update={"labels": count})})
@@ -296,20 +339,36 @@ class Config(Section):
     @model_validator(mode="before")
     @classmethod
     def _follows_the_task(cls, values: Any) -> Any:
-        return with_task_defaults(values)
+        """The task has its defaults, and leaves out a stack that it does not use. So any size serves any task."""
+        if not isinstance(values, dict):
+            return values
+        try:
+            choice = TaskChoice.model_validate(values.get("task", {}))
+        except ValidationError:  # it is reported with the other keys' mistakes
+            return values
+        fixed: dict[str, dict[str, Any]] = {
+            "data": {"task": choice},
+            "model": {f"{stack}_layers": 0 for stack in ("encoder", "decoder") if stack not in choice.cls.stacks},
+        }
+        return values | {
+            section: choice.cls.defaults.get(section, {}) | given | fixed.get(section, {})
+            for section in {*fixed, *choice.cls.defaults}
+            if isinstance(given := values.get(section, {}), dict)
+        }
 
     @model_validator(mode="after")
     def _sections_agree(self) -> Self:
-        kind = TASKS[self.task]
-        for stack in kind.stacks:
+        for stack in self.task.cls.stacks:
             if not getattr(self.model, f"{stack}_layers"):
                 raise ValueError(f"task={self.task} needs model.{stack}_layers of 1 or more")
-        if self.model.word_positions and self.task != "parsing":
-            raise ValueError(f"model.word_positions is for task=parsing, and not for {self.task}")
+        if self.model.word_positions and "model.word_positions" not in self.task.cls.accepts:
+            raise ValueError(f"model.word_positions is not for task={self.task}")
+        if self.score.metrics and not self.task.cls.metrics:
+            raise ValueError(f"task={self.task} is scored without answers, so it takes no score.metrics")
         if self.model.labels:
             raise ValueError("model.labels is counted from the data: leave it out, and list any labels as data.labels")
-        if self.train.best_by not in ("loss", *kind.scores):
-            raise ValueError(f"train.best_by={self.train.best_by} must be one of loss, {', '.join(kind.scores)}")
+        if self.train.best_by not in ("loss", *self.scores):
+            raise ValueError(f"train.best_by={self.train.best_by} must be one of loss, {', '.join(self.scores)}")
         if self.data.max_length > self.model.max_positions:
             raise ValueError(
                 f"data.max_length={self.data.max_length} is over model.max_positions={self.model.max_positions}"

@@ -3,7 +3,7 @@
 import os
 import re
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, TypeVar
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, Field
 
@@ -32,5 +32,14 @@ AbsolutePath = Annotated[
 ]
 
 
+Item = TypeVar("Item")
+OneOrMore = Annotated[
+    tuple[Item, ...], BeforeValidator(lambda value: [value] if isinstance(value, str | dict) else value)
+]
+
+
 class Section(BaseModel, extra="forbid", frozen=True, allow_inf_nan=False):
-    pass
+    """Typed settings, as the fields of a pydantic model. An unknown key is refused."""
+
+
+Settings = Section  # its public name, for the settings of a user's class

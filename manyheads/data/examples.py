@@ -12,7 +12,7 @@ from typing import Self
 
 import numpy as np
 
-from manyheads.data.tokenizers.sentence_piece import EOS
+from manyheads.data.tokenizers.base import EOS
 
 _LONG_SENTENCE = 256
 

@@ -1,19 +1,17 @@
 """A data folder's copy on object storage, through fsspec. Every request is retried."""
 
-import logging
-import time
 from collections.abc import Callable
 from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeVar
 
-from manyheads.errors import Failure, UserError
+from tenacity import Retrying, retry_if_exception, stop_after_attempt, wait_exponential
 
-log = logging.getLogger(__name__)
+from manyheads.errors import Failure, UserError
 
 Result = TypeVar("Result")
 
-RETRY_PAUSES = (0, 0.1, 0.2, 0.5, 1, 2, 4, 8, 15, 30)  # seconds
+TRIES, LONGEST_PAUSE = 11, 30  # the pauses double from 0.06 s, and come to a minute
 _HTTP_SILENCE_SECONDS = 60
 
 
@@ -54,19 +52,23 @@ class Store:
         self._retrying("write", path.name, lambda address: self._files.put_file(str(path), address, **options))
 
     def _retrying(self, verb: str, name: str, attempt: Callable[[str], Result]) -> Result:
-        address, pauses = f"{self.address}/{name}", iter(RETRY_PAUSES)
-        while True:
-            try:
-                return attempt(address)
-            except Failure:
+        def may_pass(error: BaseException) -> bool:
+            return not (isinstance(error, Failure | KeyboardInterrupt) or _is_refusal(error) or is_absent(error))
+
+        def is_absent(error: BaseException) -> bool:
+            return isinstance(error, FileNotFoundError) and verb == "read"
+
+        address, pauses = f"{self.address}/{name}", wait_exponential(0.06, LONGEST_PAUSE)
+        try:
+            return Retrying(
+                retry=retry_if_exception(may_pass), stop=stop_after_attempt(TRIES), wait=pauses, reraise=True
+            )(attempt, address)
+        except Exception as error:  # each kind of storage has its own
+            if isinstance(error, Failure) or is_absent(error):
                 raise
-            except Exception as error:  # each kind of storage has its own
-                if isinstance(error, FileNotFoundError) and verb == "read":
-                    raise
-                reason = f"cannot {verb} {address} ({type(error).__name__}: {error})"
-                if isinstance(error, PermissionError) or getattr(error, "status", 0) in (401, 403, 405):
-                    raise UserError(reason) from None
-                if (pause := next(pauses, None)) is None:
-                    raise Failure(f"{reason}, after {len(RETRY_PAUSES) + 1} tries") from None
-                log.debug("Trying again: %s", reason)
-                time.sleep(pause)
+            reason = f"cannot {verb} {address} ({type(error).__name__}: {error})"
+            raise (UserError(reason) if _is_refusal(error) else Failure(f"{reason}, after {TRIES} tries")) from None
+
+
+def _is_refusal(error: BaseException) -> bool:
+    return isinstance(error, PermissionError) or getattr(error, "status", 0) in (401, 403, 405)

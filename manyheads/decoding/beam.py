@@ -6,7 +6,7 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from manyheads.data.tokenizers.sentence_piece import BOS, EOS
+from manyheads.data.tokenizers.base import BOS, EOS
 
 
 class Hypothesis(NamedTuple):

@@ -4,24 +4,21 @@ import logging
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Self, TypeVar
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from manyheads.checkpoint.model_folder import ModelFolder
 from manyheads.config.schema import DecodeConfig
 from manyheads.data.examples import Examples, Sentences
 from manyheads.data.loader.stream import share_examples
-from manyheads.data.tokenizers.sentence_piece import Tokenizer
+from manyheads.data.tokenizers.base import Tokenizer
 from manyheads.decoding.beam import Hypothesis, Stepper, beam_search
-from manyheads.decoding.restore import load_for_inference
 from manyheads.decoding.sampling import sample
 from manyheads.errors import UserError
 from manyheads.model.batch import Batch
 from manyheads.model.inference import Decoding, Inference
-from manyheads.parallel.grid import Grid
 
 log = logging.getLogger(__name__)
 
@@ -50,17 +47,6 @@ class Ensemble:
 
     models: Sequence[Inference]
     tokenizer: Tokenizer
-
-    @classmethod
-    def load(cls, folders: Sequence[ModelFolder], grid: Grid, precision: str = "auto") -> Self:
-        for folder in folders:
-            if folder.card.tokenizer_sha256 != folders[0].card.tokenizer_sha256:
-                raise UserError(f"{folder.path} and {folders[0].path} have other tokenizers, so they make no ensemble")
-            if (folder.card.task, folder.card.labels) != (folders[0].card.task, folders[0].card.labels):
-                raise UserError(
-                    f"{folder.path} and {folders[0].path} differ in task or labels, so they make no ensemble"
-                )
-        return cls([load_for_inference(f, grid, precision) for f in folders], Tokenizer(folders[0].tokenizer_file))
 
     def translate(
         self, lines: Sequence[str], decode: DecodeConfig, n_best: int = 1, first_line: int = 1

@@ -4,30 +4,27 @@ from functools import partial
 
 from manyheads.backends.generic import DTYPES
 from manyheads.checkpoint.model_folder import ModelFolder
-from manyheads.data.tasks.sequences import word_marks
 from manyheads.model.attention.sdpa import AttentionBuilder
-from manyheads.model.costs import pipeline_stages
+from manyheads.model.description import describe
 from manyheads.model.inference import Inference
+from manyheads.model.positions import WordMarks
 from manyheads.model.transformer import Transformer
 from manyheads.parallel.grid import Grid
-from manyheads.parallel.parameters import build_on, fill, placement_of
+from manyheads.parallel.parameters import fill, materialize, placement_of
 from manyheads.parallel.tensor import Matrix
 from manyheads.parallel.watchdog import beat
 
 
-def load_for_inference(folder: ModelFolder, grid: Grid, precision: str = "auto") -> Inference:
+def load_for_inference(folder: ModelFolder, grid: Grid, precision: str, word_marks: WordMarks | None) -> Inference:
     card = folder.card
     dtype = DTYPES[grid.backend.precision(precision)]
     folder.weights.verify(grid.world.rank, grid.world.size, beat)
-    layers = pipeline_stages(card.model, card.vocab_size, grid.pipeline.size)[grid.pipeline.rank]
-    model = build_on(
-        grid.device, dtype, partial(Transformer, card.model, card.vocab_size, grid.tensor, layers, grid.backend)
-    )
+    layers = describe(card.model, card.vocab_size).stages(grid.pipeline.size)[grid.pipeline.rank]
+    model = Transformer(card.model, card.vocab_size, grid.tensor, layers, grid.backend, word_marks)
+    materialize(model, grid.device, dtype).eval()
     for name, parameter in model.requires_grad_(False).named_parameters():
         start, real = placement_of(parameter).clip(parameter.view(-1))
         fill(real, start, partial(folder.weights.read, name))
-    if model.word_positions:
-        model.word_positions.use(word_marks(folder.tokenizer_file, card.labels))
     _pack_for_decoding(model)
     return Inference(model, grid, AttentionBuilder.best(card.model, grid.backend, dtype))
 

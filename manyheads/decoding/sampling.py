@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from manyheads.config.schema import DecodeConfig
-from manyheads.data.tokenizers.sentence_piece import BOS, EOS
+from manyheads.data.tokenizers.base import BOS, EOS
 from manyheads.decoding.beam import Hypothesis, Stepper, forbid
 
 

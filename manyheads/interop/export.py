@@ -1,8 +1,9 @@
 """`manyheads export`: write a model for another library, and hold what that library makes of it against ours."""
 
+import json
 import sys
 import tempfile
-from collections.abc import Iterable
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Protocol
@@ -12,12 +13,14 @@ import sentencepiece
 
 from manyheads.checkpoint.model_folder import ModelFolder
 from manyheads.config.schema import ModelConfig
-from manyheads.data.tokenizers.sentence_piece import Tokenizer, read_proto, with_prefix
-from manyheads.decoding.ensemble import Ensemble
+from manyheads.data.tokenizers.base import with_prefix
+from manyheads.data.tokenizers.sentence_piece import SentencePiece, read_proto
 from manyheads.errors import Failure, UserError
 from manyheads.files import new_folder
 from manyheads.interop import to_ctranslate2, to_transformers
+from manyheads.interop.families.base import families
 from manyheads.parallel.grid import Grid
+from manyheads.tasks.trained import load_trained
 
 # The most that the tokens' log-probabilities may differ, as a share of their norm.
 TOLERANCES = {"fp32": 2e-4, "fp16": 5e-3, "int8": 8e-2}
@@ -33,36 +36,48 @@ class Exported(Protocol):
     def greedy(self, source: str, most_tokens: int) -> list[int]: ...
 
 
-def export(model: Path, target: str, output: Path, precision: str) -> str:
+def export(model: Path, target: str, output: Path, precision: str, family_name: str | None = None) -> str:
     folder = ModelFolder.find(model)
     library = {"huggingface": to_transformers, "ctranslate2": to_ctranslate2}[target]
-    if folder.card.task != "translation":
+    if folder.card.task.cls.command != "translate":
         raise UserError(f"only translation models can be exported, and {folder.path} is for {folder.card.task}")
-    if folder.card.model.window:
-        raise UserError(f"{library.PACKAGE} cannot express this model: it has a model.window")
+    if not issubclass(folder.card.tokenizer.cls, SentencePiece):
+        raise UserError(f"an export needs a SentencePiece tokenizer, and {folder.path} has {folder.card.tokenizer}")
+    if family_name and target != "huggingface":
+        raise UserError("--family is for --format huggingface")
     if target == "huggingface" and precision != "fp32":
         raise UserError("--precision is for CTranslate2: transformers takes its dtype as it loads a model")
-    if unfit := _unfit(folder.card.model, library.requirements(folder.card.model)):
-        raise UserError(f"{library.PACKAGE} cannot express this model: {'; '.join(unfit)}")
+    shape, write, requirements = folder.card.model, to_ctranslate2.write, to_ctranslate2.requirements
+    if target == "huggingface":  # the nearest family: first of all, one with the model's kind of positions
+        family = min(families(family_name), key=lambda one: _distance(_unfit(shape, one.requirements(shape))))
+        write, requirements = partial(to_transformers.write, family), family.requirements
+    if unfit := _unfit(shape, requirements(shape)):
+        raise UserError(f"{library.PACKAGE} cannot express this model: {'; '.join(unfit.values())}")
     if not find_spec(library.PACKAGE):
         raise UserError(f"this export needs {library.PACKAGE}: pip install {library.PACKAGE}")
     folder.weights.verify()
-    with new_folder(output) as partial:
-        library.write(folder, _standalone_tokenizer(folder.tokenizer_file), partial, precision)
-        verdict = _check(folder, library.Loaded(partial), precision)
+    with new_folder(output) as written:
+        write(folder, _standalone_tokenizer(folder.tokenizer_file), written, precision)
+        verdict = _check(folder, library.Loaded(written), precision)
     prefix = f"\nPut this before each source: {folder.card.prefix}" if folder.card.prefix else ""
     return f"Exported to {output}. {verdict}{prefix}"
 
 
-def _unfit(model: ModelConfig, requirements: dict[str, Iterable]) -> list[str]:
+def _unfit(model: ModelConfig, requirements: dict[str, list]) -> dict[str, str]:
+    def shown(value: object) -> str:
+        return value if isinstance(value, str) else json.dumps(value)
+
     values = model.model_dump() | {"d_k": model.key_size, "d_v": model.value_size}
-    return [
-        f"model.{key}={values[key]} (it takes {' or '.join(map(str, allowed))})".replace("True", "true").replace(
-            "False", "false"
-        )
+    values |= {"attention": model.attention.name, "feed_forward": model.feed_forward.name}
+    return {
+        key: f"model.{key}={shown(values[key])} (it takes {' or '.join(map(shown, allowed))})"
         for key, allowed in requirements.items()
         if values[key] not in allowed
-    ]
+    }
+
+
+def _distance(unfit: dict[str, str]) -> tuple[bool, int]:
+    return "positions" in unfit, len(unfit)
 
 
 def _standalone_tokenizer(path: Path) -> bytes:
@@ -81,7 +96,7 @@ def _standalone_tokenizer(path: Path) -> bytes:
 
 def _check(folder: ModelFolder, theirs: Exported, precision: str) -> str:
     """On plain sentences, and on random pieces of the model's own vocabulary, whatever its languages."""
-    ours, tokenizer = Ensemble.load([folder], Grid(), "fp32"), Tokenizer(folder.tokenizer_file)
+    ours, tokenizer = load_trained([folder], Grid(), "fp32").ensemble, SentencePiece(folder.tokenizer_file)
     ordinary = tokenizer.ordinary_ids
     rng, room = np.random.default_rng(0), folder.card.model.max_positions - 1
     texts = [*_SENTENCES, *(tokenizer.decode(rng.choice(ordinary, length).tolist()) for length in (1, 5, 15, 40))]

@@ -1,5 +1,6 @@
 """A model as CTranslate2's `TransformerSpec`, filled directly: its Marian loader would start from a zero vector."""
 
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -8,9 +9,12 @@ import sentencepiece
 
 from manyheads.checkpoint.model_folder import ModelFolder
 from manyheads.config.schema import ModelConfig
-from manyheads.data.tokenizers.sentence_piece import BOS, EOS, TOKENIZER_FILE, UNK, Tokenizer
-from manyheads.interop.weights import SIDES, Affine, Sublayer, Weights
-from manyheads.model.costs import RELATIVE_REACH
+from manyheads.data.tokenizers.base import BOS, EOS, TOKENIZER_FILE, UNK
+from manyheads.data.tokenizers.sentence_piece import SentencePiece
+from manyheads.interop.families.base import PAPERS_LAYERS
+from manyheads.interop.weights import Weights
+from manyheads.model.positions import RELATIVE_REACH
+from manyheads.model.structure import SIDES, stacks, sublayers
 
 PACKAGE = "ctranslate2"
 
@@ -19,7 +23,7 @@ _QUANTISATIONS = {"fp32": None, "fp16": "float16", "int8": "int8"}
 
 
 def requirements(model: ModelConfig) -> dict[str, list]:
-    return {"qk_norm": [False], "d_v": [model.key_size]}
+    return {**PAPERS_LAYERS, "d_v": [model.key_size]}
 
 
 def write(folder: ModelFolder, tokenizer: bytes, output: Path, precision: str) -> None:
@@ -34,14 +38,13 @@ def write(folder: ModelFolder, tokenizer: bytes, output: Path, precision: str) -
         elif model.positions == "rotary":
             vars(part).pop("position_encodings", None)  # the encoder's spec has them whatever it is told
         if model.norm == "pre":
-            _set_norm(part.layer_norm, weights.affine(f"{stack}_norm"))
+            _set_norm(part.layer_norm, weights, f"{stack}_norm")
+        for layer, kind in product(range(len(stacks(model)[stack])), sublayers(model, stack)):
+            _set_sublayer(part.layer[layer], weights, stack, layer, kind)
     spec.decoder.projection.weight = weights.matrix("output")
     if model.scale_output:
         spec.decoder.scale_outputs = weights.output_scale
-    for sublayer in weights.sublayers():
-        _set_sublayer(getattr(spec, sublayer.stack).layer[sublayer.layer], sublayer, weights)
-
-    pieces = Tokenizer(folder.tokenizer_file).pieces(range(folder.card.vocab_size))
+    pieces = SentencePiece(folder.tokenizer_file).pieces(range(folder.card.vocab_size))
     spec.register_source_vocabulary(pieces)
     spec.register_target_vocabulary(pieces)
     config = spec.config
@@ -72,32 +75,32 @@ def _empty_spec(model: ModelConfig) -> Any:
     )
 
 
-def _set_norm(spec: Any, norm: Affine) -> None:
-    spec.gamma = norm.weight
+def _set_norm(spec: Any, weights: Weights, name: str) -> None:
+    spec.gamma = weights[f"{name}.weight"]
     if hasattr(spec, "beta"):
-        spec.beta = norm.bias
+        spec.beta = weights.bias(name)
 
 
-def _set_sublayer(layer: Any, sublayer: Sublayer, weights: Weights) -> None:
-    model = weights.model
-    if sublayer.kind == "feed_forward":
-        spec = layer.ffn
-        linears = [spec.linear_0, *([spec.linear_0_noact] if model.is_gated else []), spec.linear_1]
-        for linear, (weight, bias) in zip(linears, sublayer.projections, strict=True):
-            linear.weight = np.ascontiguousarray(weight)
+def _set_sublayer(layer_spec: Any, weights: Weights, stack: str, layer: int, kind: str) -> None:
+    model, name = weights.model, f"{stack}.{layer}.{kind}"
+    if kind == "feed_forward":
+        spec = layer_spec.ffn
+        ups = {"gate": spec.linear_0, "up": spec.linear_0_noact} if model.is_gated else {"up": spec.linear_0}
+        for part, linear in (ups | {"down": spec.linear_1}).items():
+            linear.weight = np.ascontiguousarray(weights[f"{name}.{part}.weight"])
             if model.bias:
-                linear.bias = bias
+                linear.bias = weights.bias(f"{name}.{part}")
     else:
-        is_self = sublayer.kind == "self_attention"
-        spec = layer.self_attention if is_self else layer.attention
-        q, k, v, out = (projection.weight for projection in sublayer.projections)
+        is_self = kind == "self_attention"
+        spec = layer_spec.self_attention if is_self else layer_spec.attention
+        q, k, v, out = (weights[f"{name}.{part}.weight"] for part in ("query", "key", "value", "out"))
         for linear, parts in zip(spec.linear, [[q, k, v], [out]] if is_self else [[q], [k, v], [out]], strict=True):
             linear.weight = np.ascontiguousarray(np.concatenate(parts))
         spec.queries_scale = model.key_size**-0.5
         if is_self and model.positions == "relative":
-            spec.relative_attention_bias = np.ascontiguousarray(weights.positions(sublayer.stack))
+            spec.relative_attention_bias = np.ascontiguousarray(weights.positions(stack))
             spec.relative_attention_max_distance = np.int32(RELATIVE_REACH)
-    _set_norm(spec.layer_norm, sublayer.norm)
+    _set_norm(spec.layer_norm, weights, f"{stack}.{layer}.norms.{kind}")
 
 
 class Loaded:
@@ -107,7 +110,7 @@ class Loaded:
         ctranslate2.set_log_level(40)  # it warns that a CPU computes fp16 weights in fp32
         self._translator = ctranslate2.Translator(str(folder))
         self._pieces = sentencepiece.SentencePieceProcessor(model_file=str(folder / TOKENIZER_FILE))
-        self._never_written = Tokenizer(folder / TOKENIZER_FILE).never_written
+        self._never_written = SentencePiece(folder / TOKENIZER_FILE).never_written
 
     def _cut(self, text: str) -> list[list[str]]:
         return [self._pieces.encode(text, out_type=str)]

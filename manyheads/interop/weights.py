@@ -1,54 +1,73 @@
-"""A model's weights as other libraries hold them: projections apart, and every matrix as [outputs, inputs]."""
+"""A model's weights as other libraries hold them: projections apart, and every matrix as [outputs, inputs].
 
-from collections.abc import Iterator, Sequence
+Their names follow from the model's description. A fused matrix gives way to its parts, such as
+`encoder.0.self_attention.query.weight` and `decoder.1.feed_forward.gate.weight`.
+"""
+
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import numpy as np
 
 from manyheads.checkpoint.model_folder import ModelFolder
-from manyheads.model.positions import Sinusoids
-
-SUBLAYERS = {
-    "encoder": ("self_attention", "feed_forward"),
-    "decoder": ("self_attention", "cross_attention", "feed_forward"),
-}
-SIDES = {"encoder": "source", "decoder": "target"}
+from manyheads.model.description import Description, describe
+from manyheads.model.structure import SIDES
+from manyheads.parallel.parameters import placement_of
 
 
-def fuse(matrices: Sequence[np.ndarray], groups: int) -> np.ndarray:
-    """One matrix, with its rows in order of head (or of unit), as our layers have them."""
-    return np.concatenate([m.reshape(groups, -1, m.shape[1]) for m in matrices], axis=1).reshape(
-        -1, matrices[0].shape[1]
-    )
+class _Stored(NamedTuple):
+    name: str
+    shape: tuple[int, ...]
+    parts: dict[str, int]  # their names, and the rows that each has in turn
+    is_transposed: bool
 
 
-def _unfuse(fused: np.ndarray, groups: int, parts: int) -> list[np.ndarray]:
-    return [part.reshape(-1, *fused.shape[1:]) for part in np.split(fused.reshape(groups, -1), parts, axis=1)]
+def _stored(model: Description) -> Iterator[_Stored]:
+    for name, parameter in model.outline.named_parameters():
+        owner, _, kind = name.rpartition(".")
+        module, shape = model.outline.get_submodule(owner), placement_of(parameter).shape
+        parts = {
+            f"{owner.rpartition('.')[0]}.{part}.{kind}": rows for part, rows in getattr(module, "parts", {}).items()
+        }
+        yield _Stored(name, shape, parts or {name: 0}, kind == "weight" and getattr(module, "is_transposed", False))
 
 
-class Affine(NamedTuple):
-    """A projection or a norm. A bias that the model lacks is zeros."""
-
-    weight: np.ndarray
-    bias: np.ndarray
-
-
-class Sublayer(NamedTuple):
-    stack: str
-    layer: int
-    kind: str
-    norm: Affine
-    projections: list[Affine]  # query, key, value and output; or gate (if any), up and down
+def fused(model: Description, read: Callable[[str], np.ndarray]) -> Iterator[tuple[str, np.ndarray]]:
+    """Our tensors, from `read` of each name apart. One of another shape than the model's raises a ValueError."""
+    for name, shape, parts, is_transposed in _stored(model):
+        if len(parts) > 1:
+            by_turn = [read(part).reshape(-1, rows, *shape[1:]) for part, rows in parts.items()]
+            values = np.concatenate(by_turn, axis=1).reshape(-1, *shape[1:])
+        else:
+            values = read(*parts).T if is_transposed else read(*parts)
+        if values.shape != shape:
+            raise ValueError(f"{name} is {list(values.shape)}, and not {list(shape)}")
+        yield name, values
 
 
 class Weights:
-    """For models whose keys and values are of one size. Attention is to be scaled as in the paper."""
+    """Queries come scaled for attention that divides by sqrt(d_k), as the paper's does."""
 
     def __init__(self, folder: ModelFolder) -> None:
         self._tensors, self.model = folder.weights, folder.card.model
+        self.description = describe(self.model, folder.card.vocab_size)
+        self.names = {part: stored for stored in _stored(self.description) for part in stored.parts}
 
     def __getitem__(self, name: str) -> np.ndarray:
-        return self._tensors.read(name).reshape(self._tensors.index.tensors[name].shape)
+        stored = self.names[name]
+        values = self._tensors.read(stored.name).reshape(stored.shape)
+        if len(stored.parts) > 1:
+            owners = np.repeat(list(stored.parts), list(stored.parts.values()))
+            values = values[np.resize(owners == name, len(values))]
+        if name.endswith(".query.weight") and not self.model.scale_attention:
+            return values * self.model.key_size**0.5
+        return values.T if stored.is_transposed else values
+
+    def bias(self, module: str) -> np.ndarray:
+        """Zeros, if the model has none there."""
+        if f"{module}.bias" in self.names:
+            return self[f"{module}.bias"]
+        return np.zeros(len(self[f"{module}.weight"]), np.float32)
 
     @property
     def input_scale(self) -> float:
@@ -64,32 +83,5 @@ class Weights:
     def positions(self, stack: str) -> np.ndarray:
         """[places, d_model] to add to the embeddings, or a relative bias as [buckets, heads]."""
         if self.model.positions == "sinusoidal":
-            return Sinusoids(self.model.max_positions, self.model.d_model).table.numpy()
-        table = self[f"positions.{SIDES[stack]}.weight"]
-        return table.T if self.model.positions == "relative" else table
-
-    def affine(self, name: str, transposed: bool = False) -> Affine:
-        weight = self[f"{name}.weight"].T if transposed else self[f"{name}.weight"]
-        has_bias = f"{name}.bias" in self._tensors.index.tensors
-        return Affine(weight, self[f"{name}.bias"] if has_bias else np.zeros(len(weight), np.float32))
-
-    def sublayers(self) -> Iterator[Sublayer]:
-        for stack, kinds in SUBLAYERS.items():
-            for layer in range(getattr(self.model, f"{stack}_layers")):
-                for kind in kinds:
-                    norm = self.affine(f"{stack}.{layer}.norms.{kind}")
-                    yield Sublayer(stack, layer, kind, norm, self._projections(f"{stack}.{layer}.{kind}", kind))
-
-    def _projections(self, name: str, kind: str) -> list[Affine]:
-        def apart(part: str, groups: int, parts: int) -> list[Affine]:
-            return list(map(Affine, *(_unfuse(values, groups, parts) for values in self.affine(f"{name}.{part}"))))
-
-        model = self.model
-        if kind == "feed_forward":
-            return [*apart("up", model.d_ff, 1 + model.is_gated), self.affine(f"{name}.down", transposed=True)]
-        if kind == "self_attention":
-            query, *rest = apart("qkv", model.heads, 3)
-        else:
-            query, rest = self.affine(f"{name}.q"), apart("kv", model.heads, 2)
-        gain = 1.0 if model.scale_attention else model.key_size**0.5
-        return [query._replace(weight=query.weight * gain), *rest, self.affine(f"{name}.out", transposed=True)]
+            return self.description.outline.positions[SIDES[stack]].table.numpy()  # type: ignore[operator]
+        return self[f"positions.{SIDES[stack]}.weight"]

@@ -1,5 +1,6 @@
 """The processes that run a command: this one with ranks that it starts, or the ranks that torchrun started."""
 
+import hashlib
 import logging
 import os
 import sys
@@ -7,9 +8,7 @@ from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, NoReturn, TypeVar
 
-from manyheads.config.schema import ParallelConfig
-from manyheads.errors import Failure, Stopped, UserError
-from manyheads.files import sha256_of_json
+from manyheads.errors import TIMEOUT_SECONDS, Failure, Stopped, UserError
 from manyheads.training.stopping import leave_marker
 
 if TYPE_CHECKING:  # these import torch, which a command may never need
@@ -31,7 +30,7 @@ def current_job() -> "LocalJob":
 class LocalJob:
     rank = 0
     ranks: int | None = None  # any count can be started
-    timeout = ParallelConfig().timeout_seconds
+    timeout = TIMEOUT_SECONDS
 
     def once(self, action: Callable[[], Result]) -> Result:
         """Run `action` in one process, and give every process its result."""
@@ -42,6 +41,9 @@ class LocalJob:
         from manyheads.launcher.local_ranks import start_local_ranks
 
         return start_local_ranks(work, layout, self.timeout, preload)
+
+    def wait_for_all(self) -> None:
+        """No rank leaves while another may talk to it."""
 
     def finish(self) -> None:
         """The command has done its work."""
@@ -73,10 +75,13 @@ class TorchrunJob(LocalJob):
     def on_ranks(self, work: "Work[Result]", layout: "Layout", preload: Sequence[str] = ()) -> Result:
         return self._explained(lambda: self._member.work(work, layout, self.timeout))
 
+    def wait_for_all(self) -> None:
+        if "_member" in vars(self):
+            self._explained(lambda: self._everyone.gather(None))
+
     def finish(self) -> None:
         leave_marker("done")
-        if "_member" in vars(self):
-            self._explained(lambda: self._everyone.gather(None))  # no rank leaves while another may talk to it
+        self.wait_for_all()
         sys.stdout.flush()
         os._exit(0)  # a crash as Python tears down the process groups' threads would fail a job that is done
 
@@ -84,7 +89,10 @@ class TorchrunJob(LocalJob):
         if isinstance(failure, Stopped | UserError):
             leave_marker("stopped" if isinstance(failure, Stopped) else "refused")
         try:  # when several ranks have the same to say, one says it
-            is_first = "_member" not in vars(self) or self._member.store.add(sha256_of_json(str(failure)), 1) == 1
+            is_first = (
+                "_member" not in vars(self)
+                or self._member.store.add(hashlib.sha256(str(failure).encode(errors="replace")).hexdigest(), 1) == 1
+            )
         except RuntimeError:
             is_first = True
         if is_first:

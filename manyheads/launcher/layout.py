@@ -8,7 +8,7 @@ from manyheads.config.schema import Config, ModelConfig
 from manyheads.data.manifest import Manifest
 from manyheads.errors import UserError
 from manyheads.launcher.machine import core_count, free_memory
-from manyheads.model.costs import parameter_count
+from manyheads.model.description import describe
 
 _SHORTEST_SENTENCE = 2  # a token and the end token
 _DECODING_WEIGHT_BYTES = 8 << 30  # on one rank
@@ -63,7 +63,7 @@ def decoding_layout(config: Config, ranks: int) -> Layout:
     """Training's tensor split, and as few stages as leave room to decode. ZeRO, which decoding lacks, may have been
     all that let the model fit."""
     tensor = math.gcd(ranks, config.parallel.tensor)
-    weights = 2 * parameter_count(config.model, config.data.vocab_size)
+    weights = 2 * describe(config.model, config.data.vocab_size).parameter_count()
     usable = [
         layout for layout in layouts_of(ranks) if layout.tensor == tensor and layout.pipeline <= config.model.depth
     ]
@@ -125,8 +125,8 @@ def _nearest(config: Config, manifest: Manifest | None, wanted: Layout, ranks: i
 
 
 def cpu_model_bytes(config: Config) -> int:
-    """At the peak of an fp32 step: two copies of the weights, two of the gradients, and Adam's moments."""
-    return 24 * parameter_count(config.model, config.data.vocab_size)
+    """At the peak of an fp32 step: two copies of the weights, two of the gradients, and the optimizer's state."""
+    return (16 + 4 * len(config.optimizer.cls.state)) * describe(config.model, config.data.vocab_size).parameter_count()
 
 
 def _data_ranks_on_cpu(config: Config, manifest: Manifest | None) -> int:

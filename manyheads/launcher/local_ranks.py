@@ -8,7 +8,6 @@ import signal
 import socket
 import sys
 import tempfile
-import threading
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -19,9 +18,11 @@ from typing import Any, NoReturn
 import psutil
 
 from manyheads.backends.choice import gpu_count
+from manyheads.config import seams
 from manyheads.errors import Failure, RankCrashed, Stopped
 from manyheads.launcher.layout import Layout
 from manyheads.launcher.logs import log_to_console
+from manyheads.launcher.machine import end_with_parent
 from manyheads.launcher.rank import Rank, Result, Work, as_failure
 
 _GRACE_SECONDS = 2.0  # after a failure, for the others to end by themselves and so show which was the cause
@@ -33,7 +34,7 @@ def start_local_ranks(
 ) -> Result:
     """Run `work` on every rank and return rank 0's result. Ranks that are forked share the `preload` modules."""
     fork = can_fork and sys.platform == "linux" and not gpu_count()
-    for module in ("accelerate", *preload) if fork else ():
+    for module in preload if fork else ():
         importlib.import_module(module)
     context: Any = multiprocessing.get_context("fork" if fork else "spawn")
     ranks: dict[Connection, BaseProcess] = {}
@@ -41,7 +42,15 @@ def start_local_ranks(
         try:
             for number in range(layout.ranks):
                 receiver, sender = context.Pipe(duplex=False)
-                arguments = (work, layout, number, f"file://{scratch}/store", seconds, sender)
+                arguments = (
+                    work,
+                    layout,
+                    number,
+                    f"file://{scratch}/store",
+                    seconds,
+                    sender,
+                    seams.pack_user_classes(),
+                )
                 process = context.Process(target=_run_rank, args=arguments, name=f"rank {number}")
                 process.start()
                 ranks[receiver] = process
@@ -110,7 +119,9 @@ def _forwarding_signals(processes: list[BaseProcess]) -> Iterator[list[int]]:
             signal.signal(number, handler)
 
 
-def _run_rank(work: Work, layout: Layout, number: int, address: str, seconds: float, parent: Connection) -> NoReturn:
+def _run_rank(
+    work: Work, layout: Layout, number: int, address: str, seconds: float, parent: Connection, classes: dict[str, bytes]
+) -> NoReturn:
     def end(outcome: Any) -> NoReturn:
         with suppress(OSError):
             sys.stdout.flush()
@@ -119,21 +130,15 @@ def _run_rank(work: Work, layout: Layout, number: int, address: str, seconds: fl
 
     gc.freeze()  # a collection would touch, and so copy, every page of objects that a fork shares
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent passes it on as TERM
-    threading.Thread(target=_die_with_parent, daemon=True).start()
+    end_with_parent(getattr(multiprocessing.parent_process(), "pid", 0))
     log_to_console(number)
     count = str(layout.ranks)
     os.environ.update(RANK=str(number), LOCAL_RANK=str(number), WORLD_SIZE=count, LOCAL_WORLD_SIZE=count)
     loopback = next(name for name in psutil.net_if_addrs() if name in ("lo", "lo0"))
     os.environ.update(GLOO_SOCKET_IFNAME=loopback, NCCL_SOCKET_IFNAME=loopback)
     try:
+        seams.unpack_user_classes(classes)
         result = Rank.join(address, seconds, end).work(work, layout, seconds)
         end(None if number else result)
     except Exception as error:
         end(as_failure(error))
-
-
-def _die_with_parent() -> None:
-    parent = multiprocessing.parent_process()
-    while parent and os.getppid() == parent.pid:
-        time.sleep(0.2)
-    os._exit(1)

@@ -3,6 +3,8 @@
 import ctypes
 import os
 import platform
+import threading
+import time
 from contextlib import suppress
 from pathlib import Path
 
@@ -22,6 +24,15 @@ def core_count() -> int:
 
 def free_memory() -> int:
     return psutil.virtual_memory().available
+
+
+def end_with_parent(parent: int) -> None:
+    def watch() -> None:
+        while os.getppid() == parent:
+            time.sleep(0.2)
+        os._exit(1)
+
+    threading.Thread(target=watch, daemon=True).start()
 
 
 def reuse_freed_memory(needed_bytes: int = 0) -> None:

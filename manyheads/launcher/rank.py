@@ -3,6 +3,7 @@
 import os
 import socket
 import traceback
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import timedelta
@@ -37,6 +38,8 @@ class Rank:
     @classmethod
     def join(cls, address: str, seconds: float, on_hang: Callable[[Failure], None]) -> "Rank":
         """Meet the other ranks at `address`. The environment says which rank this is, as torchrun sets it."""
+        # torch 2.13 renames two collectives, and 2.11 has only the old names. DeepSpeed calls them too.
+        warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated", FutureWarning)
         number, count = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
         threads = os.environ.setdefault(
             "OMP_NUM_THREADS", str(max(core_count() // int(os.environ["LOCAL_WORLD_SIZE"]), 1))
@@ -48,7 +51,11 @@ class Rank:
             os.environ["DS_ACCELERATOR"] = "cpu"
             reuse_freed_memory()
         store = next(dist.rendezvous(address, number, count, timeout=timedelta(seconds=seconds)))[0]
-        notes = store.clone()  # its own connection, since the main thread can block on the first
+        call = os.environ.get("MANYHEADS_CALL", "")  # torchrun's store outlives each call from Python
+        notes = dist.PrefixStore(
+            call, store.clone()
+        )  # its own connection, since the main thread can block on the first
+        store = dist.PrefixStore(call, store)
         with watching(notes, number, count, seconds, lambda message: on_hang(Failure(message))):
             if count > int(os.environ["LOCAL_WORLD_SIZE"]):  # beside NCCL too: saves use gloo
                 choose_gloo_interface(store, number, count)

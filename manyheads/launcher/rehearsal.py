@@ -1,9 +1,10 @@
 """One step of one rank of any layout, on fake tensors and a fake process group: shapes are real, and values absent.
 
-It runs the model's own layers, splits and collectives, and Adam, but not the DeepSpeed engine.
+It runs the model's own layers, splits and collectives, and the optimizer, but not the DeepSpeed engine.
 """
 
 from collections.abc import Iterator
+from itertools import compress
 
 import torch
 import torch.distributed as dist
@@ -19,10 +20,9 @@ from manyheads.launcher.planner.workload import Workload
 from manyheads.model.attention.sdpa import AttentionBuilder
 from manyheads.model.attention.sparse import Pattern
 from manyheads.model.batch import Batch, dummy_examples
-from manyheads.model.costs import pipeline_stages
-from manyheads.model.loss import Objective
 from manyheads.model.transformer import Transformer
 from manyheads.parallel.grid import Grid
+from manyheads.parallel.parameters import materialize
 
 
 def rehearse(config: Config, ranks: tuple[int, ...]) -> Iterator[str]:
@@ -49,28 +49,24 @@ def rehearse(config: Config, ranks: tuple[int, ...]) -> Iterator[str]:
 def _step(config: Config, grid: Grid) -> str:
     work, train = Workload.of(config, None), config.train
     model_config, vocab_size, dtype = work.config.model, work.vocab_size, DTYPES.get(train.precision, torch.bfloat16)
-    layers = pipeline_stages(model_config, vocab_size, grid.pipeline.size, config.parallel.cuts)[grid.pipeline.rank]
+    layers = work.model.stages(grid.pipeline.size, config.parallel.cuts)[grid.pipeline.rank]
     # The sides differ in length, so that one cannot pass for the other.
     longest = min(config.data.max_length, train.micro_batch_tokens)
     count = max(min(train.micro_batch_tokens, train.batch_tokens // grid.data.size) // longest, 1)
     examples = dummy_examples(model_config, [(longest, longest // 2 + 1)] * count)
-    objective = Objective(train.label_smoothing, train.z_loss)
+    model = Transformer(model_config, vocab_size, grid.tensor, layers)
+    for layer in model.blocks():
+        layer.recomputes = config.parallel.activation_checkpointing
     with FakeTensorMode(allow_non_fake_inputs=True):
-        model = Transformer(model_config, vocab_size, grid.tensor, layers)
-        for layer in model.blocks():
-            layer.recomputes = config.parallel.activation_checkpointing
-        for parameter in model.parameters():
-            parameter.data = parameter.data.to(dtype)
-        spans = AttentionBuilder(grid.backend, dtype, pattern=Pattern.of(model_config))
-        batch = Batch.of(MicroBatch(examples), spans, (config.seed, 1), objective)
+        materialize(model, grid.device, dtype)
+        attention = AttentionBuilder(grid.backend, dtype, pattern=Pattern.of(model_config))
+        batch = Batch.of(MicroBatch(examples), attention, (config.seed, 1), train.loss.build(train))
         carried = torch.zeros(model.carried_shape(batch), dtype=dtype, requires_grad=True)
         output = model(batch, carried if len(carried) else None)
         output.backward(torch.ones_like(output))
-        torch.optim.AdamW(model.parameters(), foreach=False).step()
-    sent = sum(
-        len(side.ids) * crosses
-        for side, crosses in zip((batch.source, batch.target), model.crossing(layers.stop), strict=True)
-    )
+        optimizer, flat = config.optimizer.build(config.optimizer), torch.zeros(model_config.d_model)
+        optimizer.step(flat, flat.clone(), {name: flat.clone() for name in optimizer.state}, 1e-3, 0.1, 1)
+    sent = sum(compress((batch.source.count, batch.target.count), model.crossing(layers.stop)))
     if output.shape != ((sent, model_config.d_model) if sent else ()):
         raise Failure(f"rank {grid.world.rank} gives {list(output.shape)}, and the next stage expects {sent} tokens")
     needed = {**dict(model.named_parameters()), **({"its input": carried} if len(carried) else {})}

@@ -16,7 +16,7 @@ from manyheads.config.schema import Config
 from manyheads.data.corpora.corpus import evaluation_corpora, validation_corpora
 from manyheads.data.manifest import MANIFEST_FILE, Manifest
 from manyheads.data.prepare.data_folder import prepare
-from manyheads.data.tokenizers.sentence_piece import TOKENIZER_FILE
+from manyheads.data.tokenizers.base import TOKENIZER_FILE
 from manyheads.errors import Damaged, Failure, RankCrashed, Stopped, UserError
 from manyheads.launcher.job import LocalJob
 from manyheads.launcher.layout import Layout, choose_layout, cpu_model_bytes
@@ -24,25 +24,26 @@ from manyheads.launcher.logs import log_to_file
 from manyheads.launcher.machine import reuse_freed_memory
 from manyheads.launcher.planner.search import settle_auto
 from manyheads.launcher.planner.workload import Hardware
-from manyheads.metrics.bleu import bleu_metric
 from manyheads.parallel.names import is_among
+from manyheads.training.trackers import check_trackers
 
 if TYPE_CHECKING:
     from manyheads.parallel.grid import Grid
 
 log = logging.getLogger(__name__)
 
-TRAINING_MODULES = ("manyheads.training.loop", "torch._dynamo", "torch.utils.tensorboard")
+TRAINING_MODULES = ("manyheads.training.loop", "manyheads.training.callbacks.tracking", "accelerate", "torch._dynamo")
 
 
 def check_run(config: Config) -> Path | None:
     """What can be known before any data is read. Returns the tokenizer, if one is given."""
     run = RunFolder(config.run_dir)
     run.check_can_hold(config)
-    if config.task == "translation":
-        for corpus in [*validation_corpora(config.data), *evaluation_corpora(config.data).values()]:
-            bleu_metric(corpus.languages[1] or "")
-        bleu_metric(config.data.target_lang or "")
+    check_trackers(config)
+    held_out = [*validation_corpora(config.data), *evaluation_corpora(config.data).values()]
+    for metric in config.score.metrics_beside(config.task.cls.metrics):
+        for lang in {config.data.target_lang, *(corpus.languages[1] for corpus in held_out)}:
+            metric.build(lang or "", config.score)
     if config.train.init_from is None:
         given, prepared = config.data.tokenizer, config.data_dir / TOKENIZER_FILE
         return prepared if given and not given.exists() and prepared.exists() else given
@@ -79,6 +80,7 @@ def check_same_data(config: Config, manifest: Manifest) -> None:
 
 def with_planned_layout(config: Config, job: LocalJob) -> Config:
     """Settle `parallel: auto` for the GPUs at hand. On a CPU there is nothing to plan beyond `data: auto`."""
+    job.timeout = config.parallel.timeout_seconds
     if not config.parallel.auto or not (gpus := job.once(gpu_count)):
         return config
     if not job.once((config.data_dir / MANIFEST_FILE).exists):
@@ -93,6 +95,7 @@ def prepare_and_choose_layout(config: Config, job: LocalJob) -> Layout:
 
 
 def train(config: Config, job: LocalJob) -> Layout:
+    config = with_planned_layout(config, job)
     layout = prepare_and_choose_layout(config, job)
     if job.once(partial(_settle_if_trained, config)):
         return layout
@@ -109,7 +112,7 @@ def is_trained(config: Config) -> bool:
     run = RunFolder(config.run_dir)
     try:
         for step in run.steps()[-1:]:
-            if Progress.of(run.checkpoint(step)).is_finished(config.train):
+            if Progress.of(run.checkpoint(step)).is_finished(config):
                 ModelFolder(run.checkpoint(step)).weights.verify()
                 return True
     except Damaged:
@@ -128,18 +131,15 @@ def _settle_if_trained(config: Config) -> bool:
 
 
 def _train_rank(config: Config, check_nodes: bool, grid: "Grid") -> None:
-    from accelerate import Accelerator
-
     from manyheads.launcher import preflight
     from manyheads.training.loop import train
 
     if grid.backend.on_host:
         reuse_freed_memory(cpu_model_bytes(config))
-    accelerator = Accelerator(cpu=grid.backend.on_host, log_with="tensorboard", project_dir=config.run_dir)
     with log_to_file(config.run_dir / "logs" / "train.log"):
         if check_nodes:
             preflight.check_nodes(grid, config.run_dir)
-        train(config, grid, accelerator)
+        train(config, grid)
 
 
 def _note_in_log(config: Config, failure: Failure) -> None:

@@ -18,30 +18,26 @@ from manyheads.checkpoint.model_folder import ModelFolder
 from manyheads.config.corpora import Reading
 from manyheads.config.reading import validate
 from manyheads.config.schema import DataConfig, DecodeConfig
-from manyheads.config.tasks import TASKS
 from manyheads.data.corpora.columns import Side
 from manyheads.data.corpora.corpus import Corpus
 from manyheads.data.corpora.inputs import Input
 from manyheads.data.corpora.rows import read_rows
 from manyheads.data.corpora.text import lines_as_they_come, read_lines
-from manyheads.data.tasks import TASK_CLASSES
-from manyheads.data.tokenizers.sentence_piece import with_prefix
+from manyheads.data.tokenizers.base import with_prefix
 from manyheads.errors import UserError
-from manyheads.evaluation.tasks import load_solver
-from manyheads.evaluation.tasks.base import Solver
-from manyheads.evaluation.translator import with_settings
 from manyheads.files import atomic_file
 from manyheads.launcher.job import LocalJob
-from manyheads.launcher.translating import Spread
+from manyheads.launcher.spread import Spread
 from manyheads.parallel.grid import Grid
 from manyheads.parallel.watchdog import beat
+from manyheads.tasks.trained import Trained, load_trained
 
 _BATCHES_READ_AHEAD = 32  # sorted by length together
 _PATIENCE_SECONDS = 1.0
 _ESCAPES = {"\\": "\\\\", "\n": "\\n", "\r": "\\r"}
 
 _Read = Callable[[int], Iterator[list]]  # from the most items in a chunk, to the chunks
-_Answer = Callable[[Solver, list, int], Iterable[str]]  # from a chunk and its first line's number, to lines
+_Answer = Callable[[Trained, list, int], Iterable[str]]  # from a chunk and its first line's number, to lines
 
 
 @dataclass(frozen=True)
@@ -55,13 +51,13 @@ class Streaming:
     @classmethod
     def of(cls, command: str, models: Sequence[Path], output: Path | None, **flags: Any) -> Self:
         folders = [ModelFolder.find(path) for path in models]
-        if (fitting := TASKS[task := folders[0].card.task].command) != command:
+        if (fitting := (task := folders[0].card.task).cls.command) != command:
             raise UserError(f"{folders[0].path} is a model for {task}: use manyheads {fitting}")
         spread = Spread(*(flags.pop(key) for key in ("tensor", "pipeline", "data", "precision")))
         settings = {key: value for key, value in flags.items() if value is not None}
         if "beam" in settings:  # the model's own way may be to sample
             settings = dict.fromkeys(("temperature", "top_k", "top_p")) | settings
-        return cls(folders, *with_settings(folders[0].card, settings), spread, output)
+        return cls(folders, *folders[0].card.decoding(settings), spread, output)
 
     def translate(self, input: Path | None, n_best: int | None, job: LocalJob) -> None:
         self._answer_lines(input, read_lines, partial(self._translations, n_best), job)
@@ -75,9 +71,7 @@ class Streaming:
         if any(settings.values()) and not (input and input.is_file()):
             raise UserError("--column, --format and --encoding are for a file: give it as --input")
         reading = validate(Reading, settings, "predict")
-        side = Side(
-            TASK_CLASSES[self.models[0].card.task].roles[0], column=reading.columns[0] if reading.columns else None
-        )
+        side = Side(self.models[0].card.task.cls.roles[0], column=reading.columns[0] if reading.columns else None)
         self._answer_lines(input, partial(_column, side, reading), partial(self._predictions, with_scores), job)
 
     def _answer_lines(
@@ -102,42 +96,45 @@ class Streaming:
             partial(_chunks, partial(Corpus("rescore", data.train[0], data).rows, keep_all=True)), self._scores, job
         )
 
-    def _translations(self, n_best: int | None, solver: Solver, lines: list[str], first: int) -> Iterator[str]:
+    def _translations(self, n_best: int | None, model: Trained, lines: list[str], first: int) -> Iterator[str]:
         sources = [with_prefix(self.prefix, line) for line in lines]
         for number, translations in enumerate(
-            solver.ensemble.translate(sources, self.decode, n_best or 1, first), first
+            model.ensemble.translate(sources, self.decode, n_best or 1, first), first
         ):
             for text, score in translations:
                 yield f"{number}\t{score:.4f}\t{text}" if n_best else text
 
-    def _scores(self, solver: Solver, rows: list[tuple[str, str]], first: int) -> Iterator[str]:
+    def _scores(self, model: Trained, rows: list[tuple[str, str]], first: int) -> Iterator[str]:
         pairs = [(with_prefix(self.prefix, source), target) for source, target in rows]
-        return ("{:.4f}\t{:.4f}\t{}".format(*score) for score in solver.ensemble.score(pairs, self.decode, first))
+        return ("{:.4f}\t{:.4f}\t{}".format(*score) for score in model.ensemble.score(pairs, self.decode, first))
 
-    def _continuations(self, solver: Solver, lines: list[str], first: int) -> Iterator[str]:
+    def _continuations(self, model: Trained, lines: list[str], first: int) -> Iterator[str]:
         meanings = {escape: character for character, escape in _ESCAPES.items()}
         prompts = [re.sub(r"\\[\\nr]", lambda escape: meanings[escape[0]], line) for line in lines]
-        return (text.translate(str.maketrans(_ESCAPES)) for text, _ in solver.answer(prompts, self.decode, first))
+        return (
+            text.translate(str.maketrans(_ESCAPES))
+            for text, _ in model.task.predict(model.ensemble, prompts, self.decode, first)
+        )
 
-    def _continued_prompt(self, solver: Solver, prompts: list[str], first: int) -> list[str]:
-        return [prompts[0] + solver.answer(prompts, self.decode, first)[0].text]
+    def _continued_prompt(self, model: Trained, prompts: list[str], first: int) -> list[str]:
+        return [prompts[0] + model.task.predict(model.ensemble, prompts, self.decode, first)[0].text]
 
-    def _predictions(self, with_scores: bool, solver: Solver, lines: list[str], first: int) -> Iterator[str]:
-        answers = solver.answer(lines, self.decode, first)
+    def _predictions(self, with_scores: bool, model: Trained, lines: list[str], first: int) -> Iterator[str]:
+        answers = model.task.predict(model.ensemble, lines, self.decode, first)
         return (f"{text}\t{score:.4f}" if with_scores else text for text, score in answers)
 
     def _run(self, read: _Read, answer: _Answer, job: LocalJob) -> None:
         self.spread.run(partial(self._on_rank, read, answer), self.models, job)
 
     def _on_rank(self, read: _Read, answer: _Answer, grid: Grid) -> None:
-        solver = load_solver(self.models, grid, self.spread.precision)
+        model = load_trained(self.models, grid, self.spread.precision)
         chunks = read(self.decode.batch_size * grid.data.size * _BATCHES_READ_AHEAD)
         with ExitStack() as stack:
             output = self._open_output(stack) if grid.is_main else None
             done = 0
             while (chunk := grid.world.from_first(lambda: next(chunks, None))) is not None:
                 beat()
-                text = "".join(f"{line}\n" for line in answer(solver, chunk, done + 1))
+                text = "".join(f"{line}\n" for line in answer(model, chunk, done + 1))
                 if output:
                     output.write(text.encode())
                     output.flush()

@@ -6,12 +6,14 @@ from functools import partial
 from itertools import islice
 from typing import NamedTuple
 
+from tabulate import tabulate
+
 from manyheads.config.schema import Config, ParallelConfig
 from manyheads.errors import Failure, on_out_of_memory
 from manyheads.launcher.job import LocalJob
 from manyheads.launcher.layout import Layout
 from manyheads.launcher.local_ranks import start_local_ranks
-from manyheads.launcher.stages import TRAINING_MODULES, prepare_and_choose_layout
+from manyheads.launcher.stages import TRAINING_MODULES, prepare_and_choose_layout, with_planned_layout
 from manyheads.parallel.grid import Grid
 
 log = logging.getLogger(__name__)
@@ -27,6 +29,7 @@ class Trace(NamedTuple):
 
 def verify(config: Config, steps: int, job: LocalJob) -> Iterator[str]:
     """Yields the lines of the comparison; raises a failure after them if the two differ."""
+    config = with_planned_layout(config, job)
     layout = prepare_and_choose_layout(config, job)
     if config.model.attention_dropout:
         log.info("Attention dropout is turned off for this check: its masks depend on the layout")
@@ -40,37 +43,32 @@ def verify(config: Config, steps: int, job: LocalJob) -> Iterator[str]:
 
 
 def compare(expected: Trace, found: Trace) -> Iterator[str]:
-    yield f"{'step':>4}" + "".join(
-        f"{title:>14}{'on the layout':>15}{'difference':>12}" for title in ("loss", "grad norm")
-    )
-    tolerances = TOLERANCES[expected.precision]
-    failed, compared = [], 0
+    tolerances, table, failed = TOLERANCES[expected.precision], [], []
     for step, rows in enumerate(zip(expected.steps, found.steps, strict=True), 1):
-        line = f"{step:>4}"
+        cells: list[float | None] = [step]
+        table.append(cells)
         for one, other, tolerance in zip(*rows, tolerances, strict=True):
-            if one is None or other is None:
-                line += f"{'skipped' if one is None else 'applied':>14}{'skipped' if other is None else 'applied':>15}"
-                agrees = one is other
-            else:
-                difference = abs(other - one) / max(abs(one), 1e-12)
-                line += f"{one:>14.6f}{other:>15.6f}{difference:>12.1e}"
-                agrees = difference <= tolerance
-            failed += [] if agrees else [step]
-        compared += rows[0][1] is not None
-        yield line
+            difference = None if one is None or other is None else abs(other - one) / max(abs(one), 1e-12)
+            cells += [one, other, difference]
+            if not (one is other if difference is None else difference <= tolerance):
+                failed.append(step)
+    titles = ["step", *(cell for title in ("loss", "grad norm") for cell in (title, "on the layout", "difference"))]
+    yield tabulate(table, titles, "plain", floatfmt=["", *[".6f", ".6f", ".1e"] * 2], missingval="skipped")
     limits = "{:g} in loss and {:g} in gradient norm".format(*tolerances) + f" (relative, {expected.precision})"
     if failed:
         raise Failure(f"the layout differs from one process, first at step {failed[0]}; the limits are {limits}")
-    if not compared:
+    if all(norm is None for _, norm in expected.steps):
         raise Failure("every step was skipped for a gradient that was not finite, so none was compared: raise --steps")
     yield f"The layout matches one process to within {limits}."
 
 
 def _trace(config: Config, steps: int, grid: Grid) -> Trace:
+    from manyheads.training.loop import callbacks_of
     from manyheads.training.trainer import Trainer
 
     with on_out_of_memory("in verify, where one process holds the whole model: try fewer layers"):
         trainer = Trainer(config, grid)
+        callbacks_of(trainer)  # for their hooks
         trainer.start_afresh()
         results = map(trainer.update, islice(trainer.steps(0, 0), steps))
         rows = [(grid.world.sum_(loss).item(), float(norm) if applied else None) for loss, norm, applied in results]

@@ -1,11 +1,13 @@
-"""Labelled bracket scores, under the conventions of evalb with Collins's parameters. Trees are in their linear form."""
+"""Labelled bracket scores, under the conventions of evalb with Collins's parameters."""
 
+import re
 from collections import Counter
 from collections.abc import Sequence
 from itertools import accumulate
 from typing import Any
 
 from manyheads.data.corpora.trees import CLOSE, TOP, is_open
+from manyheads.metrics.base import Lines, Metric
 from manyheads.metrics.labels import f_scores
 
 _PUNCTUATION = {",", ":", "``", "''", "."}
@@ -13,15 +15,28 @@ _SAME_LABEL = {"(PRT": "(ADVP"}
 _SIGNATURE = "evalb:collins|punctuation:by-reference|lengths:all"
 
 
+class BracketScores(Metric):
+    scores = ("f1", "precision", "recall", "exact_match", "tag_accuracy")
+
+    def __call__(self, answers: Lines, references: Sequence[Lines]) -> dict[str, Any]:
+        return bracket_scores(*([_symbols(tree) for tree in side] for side in (answers, references[0])))
+
+
+def _symbols(tree: str) -> list[str]:
+    """Its linear form, in which a word and its brackets are just the tag."""
+    return re.sub(r"\(([^\s()]+) [^\s()]+\)", r"\1", tree).replace(CLOSE, f" {CLOSE}").split()
+
+
 def bracket_scores(found: Sequence[Sequence[str]], wanted: Sequence[Sequence[str]]) -> dict[str, Any]:
     """The reference's tags say what is punctuation, so no sentence is skipped for a disagreement about that."""
     totals: Counter[str] = Counter()
     for tree, reference in zip(found, wanted, strict=True):
         tags = list(zip(_tags(tree), _tags(reference), strict=True))
-        words_before = [0, *accumulate(right not in _PUNCTUATION for _, right in tags)]
+        words_before = [0, *accumulate(0 if right in _PUNCTUATION else 1 for _, right in tags)]
         ours, theirs = _brackets(tree, words_before), _brackets(reference, words_before)
-        totals.update(right=(ours & theirs).total(), found=ours.total(), wanted=theirs.total(), exact=ours == theirs)
-        totals.update(words=words_before[-1], tags=sum(tag == right not in _PUNCTUATION for tag, right in tags))
+        totals.update(right=(ours & theirs).total(), found=ours.total(), wanted=theirs.total(), words=words_before[-1])
+        totals.update("tags" for tag, right in tags if tag == right and right not in _PUNCTUATION)
+        totals.update(["exact"] if ours == theirs else [])
     return f_scores(totals["right"], totals["found"], totals["wanted"]) | {
         "exact_match": 100 * totals["exact"] / len(wanted),
         "tag_accuracy": 100 * totals["tags"] / max(totals["words"], 1),

@@ -6,8 +6,25 @@ from collections.abc import Iterator, Sequence
 from statistics import fmean
 from typing import Any
 
+from manyheads.metrics.base import Lines, Metric
+
 _MEASURES = ("precision", "recall", "f1")
 _MARKED = re.compile(r"([BIMESLU])(?:-(.*))?")
+
+
+class LabelScores(Metric):
+    scores = ("accuracy", *_MEASURES)
+
+    def __call__(self, answers: Lines, references: Sequence[Lines]) -> dict[str, Any]:
+        pairs = [(found, wanted) for found, wanted in zip(answers, references[0], strict=True) if wanted]
+        return label_scores(*zip(*pairs, strict=True)) | {"sentences": len(pairs)}
+
+
+class TagScores(Metric):
+    scores = ("span_f1", "span_precision", "span_recall", *LabelScores.scores)
+
+    def __call__(self, answers: Lines, references: Sequence[Lines]) -> dict[str, Any]:
+        return tagging_scores(*([tags.split() for tags in side] for side in (answers, references[0])))
 
 
 def f_scores(right: int, found: int, wanted: int) -> dict[str, float]:

@@ -3,10 +3,13 @@
 import re
 from collections.abc import Sequence
 from importlib.metadata import version
+from typing import Any
 
 from sacrebleu.metrics import BLEU
 
 from manyheads.config.schema import Tokenised
+from manyheads.metrics.base import Lines, Metric
+from manyheads.metrics.bleu import bare_code
 
 
 def tokenise(lines: Sequence[str], lang: str, style: Tokenised) -> list[str]:
@@ -22,10 +25,14 @@ def tokenise(lines: Sequence[str], lang: str, style: Tokenised) -> list[str]:
     return tokenised
 
 
-def tokenised_bleu(
-    hypotheses: Sequence[str], references: Sequence[Sequence[str]], lang: str, style: Tokenised
-) -> tuple[float, str]:
-    """The score, unsmoothed as multi-bleu.perl's is, and its signature."""
-    found, *wanted = (tokenise(lines, lang, style) for lines in (hypotheses, *references))
-    score = BLEU(tokenize="none", smooth_method="none", force=True).corpus_score(found, wanted).score
-    return score, f"nrefs:{len(wanted)}|tok:moses-{lang}|style:{style}|smooth:none|sacremoses:{version('sacremoses')}"
+class TokenisedBleu(Metric):
+    """Unsmoothed, as multi-bleu.perl's is."""
+
+    scores = ("tokenised_bleu",)
+
+    def __call__(self, answers: Lines, references: Sequence[Lines]) -> dict[str, Any]:
+        lang, style = bare_code(self.lang), self.config.tokenised or "compound-split"
+        found, *wanted = (tokenise(lines, lang, style) for lines in (answers, *references))
+        score = BLEU(tokenize="none", smooth_method="none", force=True).corpus_score(found, wanted).score
+        signature = f"nrefs:{len(wanted)}|tok:moses-{lang}|style:{style}|smooth:none|sacremoses:{version('sacremoses')}"
+        return {"tokenised_bleu": score, "signature": signature}

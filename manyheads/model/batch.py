@@ -1,8 +1,8 @@
 """A micro-batch as tensors. Tokens are packed end to end: only attention knows where sentences start."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Self
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -14,27 +14,38 @@ from manyheads.backends.noise import Noise
 from manyheads.config.schema import ModelConfig
 from manyheads.data.examples import Examples, Sentences, positions
 from manyheads.data.loader.stream import MicroBatch
-from manyheads.data.tokenizers.sentence_piece import BOS, UNK
+from manyheads.data.tokenizers.base import BOS, UNK
 from manyheads.model.attention.sdpa import AttentionBackend, AttentionBuilder
-from manyheads.model.loss import LIKELIHOOD, Objective
+from manyheads.model.loss import Output
+from manyheads.model.terms import RunningSums, TakesTerms
 
 
 @dataclass(frozen=True)
-class Tokens:
+class Tokens(TakesTerms):
+    """One side of a micro-batch. A layer adds to the loss with `add_loss`, and to the logs with `log`."""
+
     ids: Tensor  # [tokens]
     positions: Tensor  # [tokens]: places within sentences
     noise: Noise | None = None  # what dropout draws from; none turns it off
     words: Tensor | None = None  # [tokens]: for `WordPositions`, if these are not whole sentences
     # What self-attention is to know of positions, if the model tells it: see `Transformer.locate`.
     rotation: Tensor | None = None  # [tokens, d_k]
-    bias: Tensor | None = None  # [heads, ...]: as `AttentionBackend.ahead` lays out queries and keys
+    bias: Tensor | None = None  # [heads, ...]: as `AttentionBackend.distances` lays out queries and keys
+    sums: RunningSums = field(default_factory=RunningSums)
+    share: float = 1.0  # of each token in a mean over the step; 0 in a dummy batch
 
     @classmethod
-    def of(cls, side: Sentences, backend: Backend, offset: int = 0, noise: tuple[int, int] | None = None) -> Self:
+    def of(
+        cls, side: Sentences, backend: Backend, offset: int = 0, noise: tuple[int, int] | None = None, **more: Any
+    ) -> Self:
         """`noise` is the seed and the step, and `offset` the tokens before these in the step's whole batch."""
         arrays = (side.tokens.astype(np.int64), positions(side.lengths))
         ids, places = (to_device(array, backend.device) for array in arrays)
-        return cls(ids, places, backend.noise(*noise, offset, len(ids)) if noise else None)
+        return cls(ids, places, backend.noise(*noise, offset, len(ids)) if noise else None, **more)
+
+    @property
+    def count(self) -> int:
+        return self.ids.shape[0]
 
 
 @dataclass(frozen=True)
@@ -62,7 +73,7 @@ class Pooling:
 
 @dataclass(frozen=True)
 class Batch:
-    """A side that the model lacks has no tokens and no spans."""
+    """A side that the model lacks has no tokens and no attention backend."""
 
     source: Tokens
     target: Tokens  # the decoder's input: the labels shifted right, behind a start token
@@ -71,35 +82,36 @@ class Batch:
     decoder_sdpa: AttentionBackend | None
     cross_sdpa: AttentionBackend | None
     pooling: Pooling | None  # in place of a decoder
-    objective: Objective
-    tally: Tensor  # the loss adds this rank's share of the negative log-likelihood, and of the right guesses
-    is_dummy: bool = False
+    loss: Callable[[Output], Tensor]
+    sums: RunningSums
 
     @classmethod
     def of(
         cls,
         micro: MicroBatch,
-        spans: AttentionBuilder,
+        attention: AttentionBuilder,
         noise: tuple[int, int] | None = None,
-        objective: Objective = LIKELIHOOD,
+        loss: Callable[[Output], Tensor] = Output.cross_entropy,
+        step_tokens: tuple[int, int] = (1, 1),
     ) -> Self:
-        examples, device = micro.examples, spans.device
+        """`step_tokens` are the source tokens and the labels of the whole step, which sums are divided by."""
+        examples, backend, sums = micro.examples, attention.backend, RunningSums()
         encodes, decodes = len(examples.source.tokens) > 0, not examples.has_spans
         written = examples.target if decodes else Sentences.from_ids([])
-        shifted = np.roll(written.tokens, 1)
-        shifted[written.starts] = BOS
-        between = spans.plan(examples.lengths * [encodes, decodes])
+        shifted = Sentences(np.roll(written.tokens, 1), written.lengths)
+        shifted.tokens[written.starts] = BOS
+        between = attention.plan(np.where([encodes, decodes], examples.lengths, 0))
+        source_share, target_share = (0.0 if micro.is_dummy else 1 / max(count, 1) for count in step_tokens)
         return cls(
-            source=Tokens.of(examples.source, spans.backend, micro.source_offset, noise),
-            target=Tokens.of(Sentences(shifted, written.lengths), spans.backend, micro.target_offset, noise),
-            labels=to_device(examples.labels.astype(np.int64), device),
+            source=Tokens.of(examples.source, backend, micro.source_offset, noise, sums=sums, share=source_share),
+            target=Tokens.of(shifted, backend, micro.target_offset, noise, sums=sums, share=target_share),
+            labels=to_device(examples.labels.astype(np.int64), backend.device),
             encoder_sdpa=between(0, 0, False) if encodes else None,
             decoder_sdpa=between(1, 1, True) if decodes else None,
             cross_sdpa=between(1, 0, False) if encodes and decodes else None,
-            pooling=None if decodes else Pooling.of(examples, device),
-            objective=objective,
-            tally=torch.zeros(2, device=device),
-            is_dummy=micro.is_dummy,
+            pooling=None if decodes else Pooling.of(examples, backend.device),
+            loss=loss,
+            sums=sums,
         )
 
 

@@ -1,9 +1,13 @@
-"""Residual dropout (section 5.4), whose masks are the same on any layout: see `backends/noise.py`."""
+"""Dropout (section 5.4), whose masks are the same on any layout: see `backends/noise.py`."""
 
+from typing import Any
+
+import torch.nn.functional as F
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 from manyheads.backends.generic import Backend
-from manyheads.backends.noise import Place
+from manyheads.backends.noise import Noise, Place, noise_key
 from manyheads.model.batch import Tokens
 
 
@@ -16,3 +20,23 @@ class Dropout:
         if not self.rate or tokens.noise is None:
             return x if add_to is None else add_to + x
         return self.backend.dropout(x, self.rate, tokens.noise, self.place, add_to)
+
+
+class RepeatableRandomness(TorchFunctionMode):
+    """For ordinary torch code. Its dropout over tokens becomes ours, and so is the same on any layout.
+
+    Its other draws are seeded, so that they agree between tensor ranks, in a recomputation and after a resume.
+    """
+
+    def __init__(self, place: str, tokens: Tokens, noise: Noise, backend: Backend) -> None:
+        super().__init__()
+        self._place, self._tokens, self._backend, self._calls = place, tokens, backend, 0
+        backend.seed_generator(noise_key(noise.seed, noise.step, noise.offset, place))
+
+    def __torch_function__(self, function: Any, types: Any, arguments: Any = (), options: Any = None) -> Any:
+        if function is not F.dropout or not options["training"] or arguments[0].shape[:1] != self._tokens.ids.shape:
+            return function(*arguments, **options or {})
+        x, self._calls = arguments[0], self._calls + 1
+        dropout = Dropout(options["p"], f"{self._place}.dropout.{self._calls}", self._backend)
+        dropped = dropout(x.reshape(len(x), -1).contiguous(), self._tokens).view(x.shape)
+        return x.copy_(dropped) if options["inplace"] else dropped

@@ -3,7 +3,7 @@
 A pipeline's stages hand their work on here, with no engine. Every rank of a model gets the same results.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,11 +12,11 @@ import torch
 from torch import Tensor
 
 from manyheads.data.examples import Sentences
-from manyheads.model.attention.cache import Cache
+from manyheads.model.attention.cache import Cache, SourceCache
 from manyheads.model.attention.padding import Rows
 from manyheads.model.attention.sdpa import AttentionBuilder
 from manyheads.model.batch import Batch, Tokens
-from manyheads.model.loss import label_log_probabilities
+from manyheads.model.fused_loss import label_log_probabilities
 from manyheads.model.transformer import Transformer
 from manyheads.parallel.grid import Grid, Group
 from manyheads.parallel.parameters import ALONE
@@ -28,7 +28,7 @@ from manyheads.parallel.watchdog import beat
 class Inference:
     model: Transformer
     grid: Grid
-    spans: AttentionBuilder
+    attention: AttentionBuilder
     lockstep: Group = ALONE  # data ranks that share weights under ZeRO 3, and so must make the same calls
 
     def loss(self, batch: Batch) -> Tensor:
@@ -56,7 +56,7 @@ class Inference:
         return None
 
     def receive(self, tokens: int) -> Tensor:
-        buffer = torch.empty(tokens, self.model.config.d_model, dtype=self.spans.dtype, device=self.grid.device)
+        buffer = torch.empty(tokens, self.model.config.d_model, dtype=self.attention.dtype, device=self.grid.device)
         return self.grid.pipeline.receive_(buffer)
 
     def from_last_stage(self, output: Tensor | None, *shape: int) -> Tensor:
@@ -78,29 +78,31 @@ class Decoding:
         self._layers = list(self._model.decoder.values())
         self._sentences = count = len(given.lengths)
         self._cache = self._new_cache()
-        self._remembered: list[Sequence[Tensor]] = [[] for _ in self._layers]
+        self._memory: Tensor | None = None  # until the first step has made keys and values of it
         device, has_encoder = inference.grid.device, bool(self._model.config.encoder_layers)
         self._words = torch.zeros(count, dtype=torch.long, device=device)  # that each hypothesis has used up
-        tokens, spans = (
-            Tokens.of(given, inference.grid.backend),
+        backend = inference.grid.backend
+        tokens, sdpa = (
+            Tokens.of(given, backend),
             inference.attention.plan(given.lengths[:, None])(0, 0, not has_encoder),
         )
         rows = Rows.of(given.lengths, np.arange(count), np.zeros(count, np.int64), device)
+        self._sources = [SourceCache(rows, backend) for _ in self._layers]
         if not has_encoder:
             self._cache.fill(rows)
-            located = self._model.locate("target", tokens, spans.ahead)
-            self._decode(located, lambda layer: self._cache.filling(layer, rows, spans))
+            located = self._model.locate("target", tokens, sdpa.distances)
+            self._decode(located, lambda layer: self._cache.filling(layer, rows, sdpa))
             return
         memory = inference.receive(len(given.tokens)) if self._model.crossing(self._model.layers.start)[0] else None
-        memory = self._model.encode(tokens, spans, memory)
+        self._memory = self._model.encode(tokens, sdpa, memory)
         if self._model.crossing(self._model.layers.stop)[0]:
-            inference.grid.pipeline.send_on(memory)
-        self._remembered = [layer(memory, rows, method="remember") for layer in self._layers]
+            inference.grid.pipeline.send_on(self._memory)
 
     def keep(self, sentences: Tensor) -> None:
         """Go on with these sentences only."""
         self._sentences = len(sentences)
-        self._remembered = [[tensor[sentences] for tensor in layer] for layer in self._remembered]
+        for source in self._sources:
+            source.keep(sentences)
 
     def step(self, tokens: Tensor, parents: Tensor) -> Tensor:
         """Extend hypothesis `parents[i]` of the last step by `tokens[i]`. Before the first, each sentence has one.
@@ -112,14 +114,14 @@ class Decoding:
         return self._advance(tokens, parents)
 
     def finish(self) -> None:
-        """Keep the ranks in lockstep company until the last of them is done."""
+        """Under ZeRO 3 every rank must run as many passes, so one that is done decodes dummy tokens until all are."""
         while self._any_rank_goes_on(False):
             self._cache, idle = self._new_cache(), torch.arange(self._sentences, device=self._inference.grid.device)
             self._advance(torch.zeros_like(idle), idle)
 
     def _new_cache(self) -> Cache:
-        spans = self._inference.attention
-        return Cache(self._sentences, spans.pattern, spans.backend, spans.dtype)
+        attention = self._inference.attention
+        return Cache(self._sentences, attention.pattern, attention.backend, attention.dtype)
 
     def _any_rank_goes_on(self, this_one: bool) -> bool:
         beat()
@@ -131,19 +133,20 @@ class Decoding:
         model, places = self._model, self._cache.advance(parents, self._sentences)
         if model.word_positions:
             self._words = self._words[parents] + model.word_positions.moves("target", tokens)
-        newest = model.locate("target", Tokens(tokens, places, words=self._words), self._cache.ahead)
+        newest = model.locate("target", Tokens(tokens, places, words=self._words), self._cache.distances)
         x = self._decode(newest, self._cache.of_layer)
         scores = model.project(log_probabilities, x) if "output" in model.roles else None
         return self._inference.from_last_stage(scores, len(parents), model.outputs)
 
-    def _decode(self, tokens: Tokens, spans_of_layer: Callable) -> Tensor:
+    def _decode(self, tokens: Tokens, sdpa_of_layer: Callable) -> Tensor:
         """This stage's part of the decoder."""
         model = self._model
         x: Any = self._inference.receive(len(tokens.ids)) if model.crossing(model.layers.start)[1] else None
         if "target" in model.roles:
             x = model.embed("target", tokens)
-        for number, (layer, remembered) in enumerate(zip(self._layers, self._remembered, strict=True)):
-            x = layer(x, tokens, spans_of_layer(number), remembered, method="step")
+        for number, (layer, source) in enumerate(zip(self._layers, self._sources, strict=True)):
+            x = layer(x, tokens, sdpa_of_layer(number), source, self._memory)
+        self._memory = None
         if model.crossing(model.layers.stop)[1]:
             self._inference.grid.pipeline.send_on(x)
         return x

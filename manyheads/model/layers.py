@@ -1,121 +1,92 @@
-"""The encoder and decoder layers (sections 3.1 and 3.3). Every tensor here is [tokens, d_model]."""
+"""A layer of the encoder or the decoder (section 3.1). Every tensor here is [tokens, d_model]."""
 
-from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from manyheads.backends.generic import Backend
 from manyheads.config.schema import ModelConfig
-from manyheads.model.attention.multi_head import CrossAttention, SelfAttention
-from manyheads.model.attention.padding import Rows
+from manyheads.model.attention.multi_head import CrossAttention
 from manyheads.model.attention.sdpa import AttentionBackend
-from manyheads.model.batch import Batch, Tokens
-from manyheads.model.costs import hidden_features
-from manyheads.model.dropout import Dropout
+from manyheads.model.batch import Tokens
+from manyheads.model.dropout import Dropout, RepeatableRandomness
 from manyheads.model.norms import new_norm
+from manyheads.model.structure import stacks, sublayers
+from manyheads.model.sublayer import Site, Sublayer, has_hooks
+from manyheads.model.terms import Term
 from manyheads.parallel.grid import Group
-from manyheads.parallel.parameters import Init, xavier_bound
-from manyheads.parallel.tensor import ColumnParallelLinear, RowParallelLinear
-
-_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {"relu": F.relu_, "gelu": F.gelu, "swish": F.silu}
-
-
-class FeedForward(nn.Module):
-    """With a gate, each unit's gate and value are neighbours, so that a tensor split keeps them together."""
-
-    def __init__(self, config: ModelConfig, group: Group, backend: Backend, gain: float) -> None:
-        super().__init__()
-        self.backend, self.kind, self.is_gated = backend, config.activation, config.is_gated
-        d_model, d_ff, bound = config.d_model, config.d_ff, xavier_bound(config.d_model, config.d_ff)
-        self.up = ColumnParallelLinear(
-            d_model, hidden_features(config), Init("uniform", (bound,)), group, backend, config.bias
-        )
-        self.down = RowParallelLinear(d_ff, d_model, Init("uniform", (gain * bound,)), group, backend, config.bias)
-
-    def forward(self, x: Tensor) -> Tensor:
-        hidden = self.up(x)
-        return self.down(self.backend.gated(hidden, self.kind) if self.is_gated else _ACTIVATIONS[self.kind](hidden))
+from manyheads.parallel.parameters import outline_of
 
 
 class Layer(nn.Module):
     """The unit that is compiled, recomputed, and gathered by ZeRO 3."""
 
-    compiles = recomputes = False
-
-    def __init__(
-        self, config: ModelConfig, group: Group, backend: Backend, place: str, sublayers: list[str], depth: int
-    ) -> None:
+    def __init__(self, name: str, config: ModelConfig, group: Group, backend: Backend) -> None:
         super().__init__()
-        self.backend, self.pre_norm = backend, config.norm == "pre"
-        self.dropouts = {name: Dropout(config.dropout, f"{place}.{name}", backend) for name in sublayers}
+        self.stack, number = name.split(".")
+        self.kinds, self.tag = sublayers(config, self.stack), f"{self.stack}.{int(number):02d}"
+        self.backend, self.pre_norm, self.recomputes = backend, config.norm == "pre", False
         # With this on each sublayer's last matrix, a stack adds as much variance at any depth.
-        self.gain = (len(sublayers) * depth) ** -0.5 if config.init == "depth_scaled" else 1.0
-        self.self_attention = SelfAttention(config, group, backend, f"{place}.self_attention", self.gain)
-        self.feed_forward = FeedForward(config, group, backend, self.gain)
-        self.norms = nn.ModuleDict({name: new_norm(config, backend) for name in sublayers})
+        gain = (len(self.kinds) * len(stacks(config)[self.stack])) ** -0.5 if config.init == "depth_scaled" else 1.0
+        builders = {
+            "self_attention": config.attention.build,
+            "cross_attention": CrossAttention,
+            "feed_forward": config.feed_forward.build,
+        }
+        for kind in self.kinds:
+            site = Site(f"{name}.{kind}", config, group, backend, gain)
+            self.add_module(kind, outline_of(site.name, partial(builders[kind], site)))  # type: ignore[arg-type]
+        self.norms = nn.ModuleDict({kind: new_norm(config, backend) for kind in self.kinds})
+        self.dropouts = {kind: Dropout(config.dropout, f"{name}.{kind}", backend) for kind in self.kinds}
+        # The seeding of attention dropout cannot be traced once for all.
+        self.compiles = all(getattr(self, kind).compiles for kind in self.kinds) and not config.attention_dropout
 
-    def forward(self, *arguments: Any, method: str = "compute") -> Any:
-        """Every use of a layer comes through here, because ZeRO 3 gathers its weights around `forward`.
-
-        Decoding, which has no gradient, names another `method`.
-        """
+    def forward(self, x: Tensor, tokens: Tokens, sdpa: AttentionBackend, *source: Any) -> Tensor:
+        """With cross-attention, `source` is its attention backend and the encoder's output."""
         if not torch.is_grad_enabled():
-            return getattr(self, method)(*arguments)
+            return self.compute(x, tokens, sdpa, *source)
         run = _recomputed if self.recomputes else _computed
-        return (self.backend.compiled(run) if self.compiles else run)(self, *arguments)
+        # A compiled graph would not see a hook that came later, or one that only another layer has.
+        if self.compiles and self.backend.compiles and not any(map(has_hooks, list(self.modules())[1:])):
+            run = self.backend.compiled(run)
+        x, terms = run(self, x, tokens, sdpa, *source)
+        return tokens.sums.add(x, terms, tokens.share, f"{{}}/{self.tag}")
 
-    def residual(self, name: str, x: Tensor, tokens: Tokens, sublayer: Callable[..., Tensor], *context: Any) -> Tensor:
+    def compute(self, x: Tensor, tokens: Tokens, sdpa: AttentionBackend, *source: Any) -> Tensor:
+        x = self._residual("self_attention", x, tokens, sdpa)
+        if "cross_attention" in self.kinds:
+            x = self._residual("cross_attention", x, tokens, *source)
+        return self._residual("feed_forward", x, tokens)
+
+    def _residual(self, kind: str, x: Tensor, tokens: Tokens, *context: Any) -> Tensor:
         """`LayerNorm(x + Dropout(Sublayer(x)))`, or with pre-norm `x + Dropout(Sublayer(LayerNorm(x)))`."""
-        norm = self.norms[name]
-        y = sublayer(norm(x) if self.pre_norm else x, *context)
-        x = self.dropouts[name](y, tokens, add_to=x)
+        norm = self.norms[kind]
+        y = _called(getattr(self, kind), norm(x) if self.pre_norm else x, tokens, *context)
+        x = self.dropouts[kind](y, tokens, add_to=x)
         return x if self.pre_norm else norm(x)
 
+    def flops(self, source: float, target: float) -> float:
+        own = source if self.stack == "encoder" else target
+        return sum(getattr(self, kind).flops(own, source if kind == "cross_attention" else own) for kind in self.kinds)
 
-def _computed(layer: Any, *arguments: Any) -> Tensor:
-    return layer.compute(*arguments)
+
+def _called(sublayer: Sublayer, x: Tensor, tokens: Tokens, *context: Any) -> Tensor:
+    if sublayer.compiles or tokens.noise is None:
+        return sublayer(x, tokens, *context)
+    with RepeatableRandomness(sublayer.site.name, tokens, tokens.noise, sublayer.site.backend):
+        return sublayer(x, tokens, *context)
 
 
-def _recomputed(layer: Any, *arguments: Any) -> Tensor:
+def _computed(layer: Layer, x: Tensor, tokens: Tokens, *context: Any) -> tuple[Tensor, list[Term]]:
+    """The terms are returned, so that a recomputation does not count them again."""
+    terms: list[Term] = []
+    return layer.compute(x, replace(tokens, terms=terms), *context), terms
+
+
+def _recomputed(*arguments: Any) -> tuple[Tensor, list[Term]]:
     """It is compiled with its checkpoint, so that the backward pass is one graph and never traces the layer again."""
-    return checkpoint(layer.compute, *arguments, use_reentrant=False, preserve_rng_state=False)
-
-
-class EncoderLayer(Layer):
-    def __init__(self, config: ModelConfig, group: Group, backend: Backend, place: str) -> None:
-        super().__init__(config, group, backend, place, ["self_attention", "feed_forward"], config.encoder_layers)
-
-    def compute(self, x: Tensor, source: Tokens, spans: AttentionBackend) -> Tensor:
-        x = self.residual("self_attention", x, source, self.self_attention, spans, source)
-        return self.residual("feed_forward", x, source, self.feed_forward)
-
-
-class DecoderLayer(Layer):
-    """In a model with no encoder, it has no cross-attention."""
-
-    def __init__(self, config: ModelConfig, group: Group, backend: Backend, place: str) -> None:
-        self.has_memory = config.encoder_layers > 0
-        sublayers = ["self_attention", "feed_forward"] + ["cross_attention"] * self.has_memory
-        super().__init__(config, group, backend, place, sublayers, config.decoder_layers)
-        if self.has_memory:
-            self.cross_attention = CrossAttention(config, group, backend, f"{place}.cross_attention", self.gain)
-
-    def compute(self, x: Tensor, memory: Tensor, target: Tokens, batch: Batch) -> Tensor:
-        x = self.residual("self_attention", x, target, self.self_attention, batch.decoder_sdpa, target)
-        if self.has_memory:
-            x = self.residual("cross_attention", x, target, self.cross_attention, memory, batch.cross_sdpa, target)
-        return self.residual("feed_forward", x, target, self.feed_forward)
-
-    def remember(self, memory: Tensor, rows: Rows) -> tuple[Tensor, ...]:
-        return self.cross_attention.remember(memory, rows)
-
-    def step(self, x: Tensor, newest: Tokens, past: AttentionBackend, remembered: Sequence[Tensor]) -> Tensor:
-        """`compute` for the newest token of each hypothesis."""
-        x = self.residual("self_attention", x, newest, self.self_attention, past, newest)
-        if self.has_memory:
-            x = self.residual("cross_attention", x, newest, self.cross_attention.step, remembered)
-        return self.residual("feed_forward", x, newest, self.feed_forward)
+    return checkpoint(_computed, *arguments, use_reentrant=False, preserve_rng_state=False)

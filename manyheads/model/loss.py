@@ -1,92 +1,60 @@
-"""The output projection and label-smoothed cross-entropy as one operation, a chunk of tokens at a time.
+"""The loss's interface, and the paper's label-smoothed cross-entropy (section 5.4)."""
 
-The logits of a whole micro-batch never exist: each chunk's gradients are made at once, while its logits are at
-hand. With smoothing e over V classes, a token's loss is `logsumexp(z) - (1 - e) z[label] - e mean(z)`, plus any
-z-loss, `c logsumexp(z)^2`.
-"""
-
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from manyheads.model.costs import LOSS_CHUNK_TOKENS
-from manyheads.parallel.grid import Group
-from manyheads.parallel.tensor import VocabParallelEmbedding, copy_to_group, log_probabilities
-
-_CHUNK_MULTIPLE = 64  # tokens: products are fastest on round sizes
-
-
-class Objective(NamedTuple):
-    smoothing: float = 0.0
-    z_loss: float = 0.0
+from manyheads.config.choice import Configurable
+from manyheads.config.schema import TrainConfig
+from manyheads.model.fused_loss import fused_cross_entropy
+from manyheads.model.terms import TakesTerms, Term
+from manyheads.parallel.tensor import VocabParallelEmbedding, copy_to_group
 
 
-LIKELIHOOD = Objective()
+@dataclass(frozen=True)
+class Output(TakesTerms):
+    """The end of the model, for one micro-batch. Everything here is the same on every tensor rank."""
+
+    states: Tensor  # [labels, d_model]: the input of the output projection
+    labels: Tensor  # [labels]
+    vocabulary: VocabParallelEmbedding
+
+    @property
+    def count(self) -> int:
+        return self.labels.shape[0]
+
+    def cross_entropy(self, label_smoothing: float = 0.0, z_loss: float = 0.0) -> Tensor:
+        """Summed over the labels. It never holds all the logits at once."""
+        loss, *measures = fused_cross_entropy(self.vocabulary, self.states, self.labels, label_smoothing, z_loss)
+        self._measured(*measures)
+        return loss
+
+    def logits(self) -> Tensor:
+        """[labels, vocabulary], in at least fp32. They take far more memory than `cross_entropy` does."""
+        vocabulary = self.vocabulary
+        logits = vocabulary.gather(vocabulary.times(copy_to_group(self.states, vocabulary.group)))[:, : vocabulary.size]
+        logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
+        right = (logits.argmax(1) == self.labels).sum()
+        self._measured(F.cross_entropy(logits.detach(), self.labels, reduction="sum"), right)
+        return logits
+
+    def _measured(self, negative_log_likelihood: Tensor, right: Tensor) -> None:
+        if self.terms is not None and not any(term.name == "log_perplexity" for term in self.terms):
+            self.terms.extend([Term("log_perplexity", negative_log_likelihood, 0), Term("accuracy", right, 0)])
 
 
-def summed_loss(
-    vocabulary: VocabParallelEmbedding, x: Tensor, labels: Tensor, objective: Objective, tally: Tensor
-) -> Tensor:
-    """[tokens, d_model] and [tokens] -> the fp32 sum of the tokens' losses, on every tensor rank."""
-    x = copy_to_group(x, vocabulary.group)
-    return _FusedLoss.apply(x, vocabulary.weight, (labels, objective, tally, vocabulary, torch.is_grad_enabled()))
+class Loss(Configurable):
+    def __init__(self, config: TrainConfig, settings: Any = None) -> None:
+        self.config, self.settings = config, settings
+
+    def __call__(self, output: Output) -> Tensor:
+        """The loss summed over the micro-batch's labels. The trainer divides it by the labels of the whole step."""
+        raise NotImplementedError
 
 
-def label_log_probabilities(vocabulary: VocabParallelEmbedding, x: Tensor, labels: Tensor) -> Tensor:
-    """[tokens, d_model] and [tokens] -> fp32 [tokens], with no gradient."""
-    chunks = zip(x.split(LOSS_CHUNK_TOKENS), labels[:, None].split(LOSS_CHUNK_TOKENS), strict=True)
-    return torch.cat([log_probabilities(vocabulary, part).gather(1, wanted)[:, 0] for part, wanted in chunks])
-
-
-def _chunk_size(tokens: int, most: int) -> int:
-    """Of the fewest chunks of about `most` tokens or fewer, as even as can be."""
-    chunks = -(-tokens // max(most, LOSS_CHUNK_TOKENS))
-    return -(-tokens // (chunks * _CHUNK_MULTIPLE)) * _CHUNK_MULTIPLE
-
-
-def _over_the_group(group: Group, normalisers: Tensor, peaks: Tensor) -> tuple[Tensor, Tensor]:
-    """From those of this rank's classes to those of all."""
-    if group.size == 1:
-        return normalisers, peaks
-    peaks = group.max_(peaks)
-    return peaks + group.sum_((normalisers - peaks).exp()).log(), peaks
-
-
-class _FusedLoss(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, given: tuple) -> Tensor:
-        labels, (smoothing, z_loss), tally, vocabulary, learn = given
-        backend, group, real = vocabulary.backend, vocabulary.group, vocabulary.real_rows
-        exact = torch.promote_types(x.dtype, torch.float32)
-        rows, here = vocabulary.locate(labels)
-        chunk = _chunk_size(len(x), backend.loss_chunk_logits // len(weight))
-
-        # mean(z) is linear in x and in the matrix, so neither it nor its gradients need the logits.
-        uniform = smoothing / vocabulary.size
-        x_sum, weight_sum = x.sum(0, dtype=exact), weight[:real].sum(0, dtype=exact)
-        grad_weight = weight.new_zeros(weight.shape if learn else 0, dtype=exact)
-        grad_x, by_token = [], []
-        for part, row, own_label in zip(*(t.split(chunk) for t in (x, rows, rows.where(here, -1))), strict=True):
-            logits = backend.linear(part, weight)
-            normaliser, peak = _over_the_group(group, *backend.log_sum_exp(logits, real))
-            by_token.append(torch.stack([normaliser, peak, logits.gather(1, row[:, None])[:, 0].to(exact)]))
-            if learn:
-                scale = 1 + 2 * z_loss * normaliser
-                logits = backend.softmax_gradient(logits, real, normaliser, scale, own_label, 1 - smoothing)
-                grad_x.append(backend.linear(logits, weight.T))
-                backend.add_outer_products_(grad_weight, logits, part)
-            del logits  # before the next chunk's are made
-        if learn:
-            grad_weight[:real] -= uniform * x_sum
-            ctx.save_for_backward(torch.cat(grad_x) - uniform * weight_sum, grad_weight)
-        ctx.dtype = x.dtype
-        normalisers, peaks, label_logits = torch.cat(by_token, 1)
-        normaliser, label_logit = normalisers.sum(), label_logits.where(here, 0).sum()
-        tally += torch.stack([normaliser / group.size - label_logit, (here & (label_logits == peaks)).sum().to(exact)])
-        credit = (1 - smoothing) * label_logit + uniform * x_sum.dot(weight_sum)
-        return normaliser + z_loss * normalisers.dot(normalisers) - group.sum_(credit)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return *(saved.mul_(grad).to(ctx.dtype) for saved in ctx.saved_tensors), None
+class CrossEntropy(Loss):
+    def __call__(self, output: Output) -> Tensor:
+        return output.cross_entropy(self.config.label_smoothing, self.config.z_loss)

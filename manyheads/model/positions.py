@@ -1,5 +1,7 @@
 """Positional encodings: added to the embeddings (section 3.5), or given to self-attention."""
 
+from functools import cached_property
+
 import numpy as np
 import torch
 import torch.nn.functional as F
@@ -7,9 +9,13 @@ from torch import Tensor, nn
 
 from manyheads.backends.arrays import to_device
 from manyheads.config.schema import ModelConfig
-from manyheads.model.costs import RELATIVE_BUCKETS, RELATIVE_REACH
 from manyheads.parallel.grid import Group
 from manyheads.parallel.parameters import Init, new_parameter
+
+RELATIVE_BUCKETS = 32
+RELATIVE_REACH = 128  # beyond this, all distances share a bucket
+
+WordMarks = dict[str, np.ndarray]  # by side and id, 1 for a token that moves on by a word
 
 
 def new_positions(config: ModelConfig, group: Group, causal: bool) -> nn.Module:
@@ -23,14 +29,17 @@ def new_positions(config: ModelConfig, group: Group, causal: bool) -> nn.Module:
 class Sinusoids(nn.Module):
     """Places [tokens] -> fp32 [tokens, size]: sines on even features and cosines on odd ones."""
 
-    table: Tensor
-
     def __init__(self, places: int, size: int) -> None:
         super().__init__()
+        self._shape = places, size
+
+    @cached_property
+    def table(self) -> Tensor:
+        """Not a buffer, which would take the type of the weights."""
+        places, size = self._shape
         features = np.arange(size)
         angles = np.arange(places)[:, None] / 10000 ** (features // 2 * 2 / size)
-        table = np.where(features % 2 == 0, np.sin(angles), np.cos(angles))
-        self.register_buffer("table", torch.from_numpy(table).float(), persistent=False)
+        return torch.from_numpy(np.where(features % 2 == 0, np.sin(angles), np.cos(angles))).float()
 
     def forward(self, places: Tensor) -> Tensor:
         if self.table.device != places.device:  # it is made on the host, wherever the parameters are
@@ -53,13 +62,9 @@ class WordPositions(nn.Module):
     With them the decoder finds its place in the sentence without learning to count, which takes a large treebank.
     """
 
-    def __init__(self, config: ModelConfig) -> None:
+    def __init__(self, config: ModelConfig, marks: WordMarks | None) -> None:
         super().__init__()
         self.sinusoids = Sinusoids(config.max_positions + 1, config.d_model)
-        self._marks: dict[str, np.ndarray] = {}
-
-    def use(self, marks: dict[str, np.ndarray]) -> None:
-        """By side and id, 1 for a token that moves on by a word. They follow from the vocabulary."""
         self._marks = marks
 
     def moves(self, side: str, ids: Tensor) -> Tensor:
@@ -73,6 +78,8 @@ class WordPositions(nn.Module):
 
 class RelativeBias(nn.Module):
     """T5's bias on attention scores, by head and by bucket of distance. A stack's layers share it."""
+
+    is_transposed = True  # against other libraries, so that it is split by heads
 
     def __init__(self, config: ModelConfig, group: Group, causal: bool) -> None:
         super().__init__()
@@ -93,4 +100,4 @@ def _buckets(causal: bool) -> np.ndarray:
     near = count // 2  # each of these has a bucket; further ones share buckets that widen geometrically
     far = near + np.log(np.maximum(distance, near) / near) / np.log(RELATIVE_REACH / near) * near + 1e-9
     bucket = np.where(distance < near, distance, np.minimum(far.astype(np.int64), count - 1))
-    return bucket + count * (ahead > 0) * (not causal)
+    return bucket if causal else np.where(ahead > 0, bucket + count, bucket)

@@ -1,13 +1,13 @@
 """The whole model, or the slice of its layers that one pipeline stage holds.
 
-Layers are numbered through the encoder, then the decoder; the output projection is the last. Either stack may have
-none. An embedding goes with the layer after it. Parameter names do not depend on the slice.
+`structure.py` says which parts those are. Parameter names do not depend on the slice.
 """
 
 import math
-from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
+from itertools import compress
 from typing import Any, cast
 
 import torch
@@ -15,31 +15,24 @@ from torch import Tensor, nn
 
 from manyheads.backends.generic import GENERIC, Backend
 from manyheads.config.schema import ModelConfig
+from manyheads.errors import UserError
 from manyheads.model.attention.sdpa import AttentionBackend
 from manyheads.model.batch import Batch, Tokens
-from manyheads.model.costs import crossing, final_norms, matrix_rows, position_roles, vocabulary_roles
 from manyheads.model.dropout import Dropout
-from manyheads.model.layers import DecoderLayer, EncoderLayer, Layer
-from manyheads.model.loss import summed_loss
+from manyheads.model.layers import Layer
+from manyheads.model.loss import Output
 from manyheads.model.norms import new_norm
-from manyheads.model.positions import WordPositions, new_positions
+from manyheads.model.positions import WordMarks, WordPositions, new_positions
+from manyheads.model.structure import crossing, parts_of, vocabulary_roles
+from manyheads.model.terms import Term
 from manyheads.parallel.grid import Group
 from manyheads.parallel.parameters import ALONE
 from manyheads.parallel.tensor import VocabParallelEmbedding, look_up
 
 
-def tied_parameters(config: ModelConfig, stages: Sequence[range]) -> dict[str, list[int]]:
-    """Each parameter that several layers use, with the stages that hold it."""
-    tied: dict[str, list[int]] = defaultdict(list)
-    for stage, layers in enumerate(stages):
-        for name in {"shared", "labels"}.intersection(map(config.matrix_of, vocabulary_roles(config, layers))):
-            tied[f"embeddings.{name}.weight"].append(stage)
-        for side in position_roles(config, layers) if config.positions == "relative" else ():
-            tied[f"positions.{side}.weight"].append(stage)
-    return dict(sorted(tied.items()))
-
-
 class Transformer(nn.Module):
+    """Its parameters are on the meta device until `materialize` gives them memory."""
+
     def __init__(
         self,
         config: ModelConfig,
@@ -47,34 +40,31 @@ class Transformer(nn.Module):
         group: Group = ALONE,
         layers: range | None = None,
         backend: Backend = GENERIC,
+        word_marks: WordMarks | None = None,
     ) -> None:
         super().__init__()
         self.config, self.vocab_size, self.outputs = config, vocab_size, config.labels or vocab_size
         self._dropouts = {role: Dropout(config.dropout, role, backend) for role in ("source", "target")}
         self.layers = layers = layers or range(config.depth)
         self.roles = vocabulary_roles(config, layers)
-        seam = config.encoder_layers
-        matrices = matrix_rows(config, vocab_size, layers).items()
-        self.embeddings = nn.ModuleDict(
-            {name: VocabParallelEmbedding(rows, config.d_model, group, backend) for name, rows in matrices}
-        )
-        sides = position_roles(config, layers)
-        self.positions = nn.ModuleDict({side: new_positions(config, group, causal=side == "target") for side in sides})
-        self.word_positions = WordPositions(config) if config.word_positions else None
-        self.encoder = nn.ModuleDict(
-            {str(n): EncoderLayer(config, group, backend, f"encoder.{n}") for n in layers if n < seam}
-        )
-        decoder_numbers = [n - seam for n in layers if seam <= n < config.depth - 1]
-        self.decoder = nn.ModuleDict(
-            {str(n): DecoderLayer(config, group, backend, f"decoder.{n}") for n in decoder_numbers}
-        )
-        # Pre-norm leaves each stack's output unnormalised.
-        self.encoder_norm, self.decoder_norm = (
-            new_norm(config, backend) if is_here else None for is_here in final_norms(config, layers)
-        )
+        self.word_positions = WordPositions(config, word_marks) if config.word_positions else None
+        self.embeddings, self.positions, self.encoder, self.decoder = (nn.ModuleDict() for _ in range(4))
+        self.encoder_norm: nn.Module | None = None
+        self.decoder_norm: nn.Module | None = None
+        for part in parts_of(config, layers):
+            match part.split("."):
+                case ["embeddings", name]:
+                    rows = config.labels if name == "labels" else vocab_size
+                    self.embeddings[name] = VocabParallelEmbedding(rows, config.d_model, group, backend)
+                case ["positions", side]:
+                    self.positions[side] = new_positions(config, group, causal=side == "target")
+                case [stack, number]:
+                    getattr(self, stack)[number] = Layer(part, config, group, backend)
+                case [norm]:
+                    setattr(self, norm, new_norm(config, backend))
 
     def forward(self, batch: Batch, carried: Tensor | None = None, read_out: Callable | None = None) -> Tensor:
-        """The summed loss, or else `read_out(output matrix, [labels, d_model])`.
+        """This micro-batch's share of the step's loss, or else `read_out(output matrix, [labels, d_model])`.
 
         Before the last stage, what is carried to the next: [carried tokens, d_model].
         """
@@ -83,16 +73,13 @@ class Transformer(nn.Module):
             memory = self.encode(batch.source, batch.encoder_sdpa, memory)
         if batch.decoder_sdpa:
             x = self.embed("target", batch.target) if "target" in self.roles else x
-            target = self.locate("target", batch.target, batch.decoder_sdpa.ahead)
+            target = self.locate("target", batch.target, batch.decoder_sdpa.distances)
             for layer in self.decoder.values():
-                x = layer(x, memory, target, batch)
+                x = layer(x, target, batch.decoder_sdpa, batch.cross_sdpa, memory)
         if "output" not in self.roles:
-            parts = zip((memory, x), self.crossing(self.layers.stop), strict=True)
-            return torch.cat([part for part, crosses in parts if crosses])
+            return torch.cat(list(compress((memory, x), self.crossing(self.layers.stop))))
         x = batch.pooling(memory) if batch.pooling else x
-        if read_out:
-            return self.project(read_out, x)
-        return self.project(summed_loss, x, batch.labels, batch.objective, batch.tally) * (not batch.is_dummy)
+        return self.project(read_out or partial(_share_of_loss, batch), x)
 
     def embed(self, role: str, tokens: Tokens) -> Tensor:
         """[tokens] -> [tokens, d_model]"""
@@ -107,36 +94,34 @@ class Transformer(nn.Module):
             x = x + counter.sinusoids(numbers).to(x.dtype)
         return self._dropouts[role](x, tokens)
 
-    def locate(self, side: str, tokens: Tokens, ahead: Callable[[], Tensor]) -> Tokens:
+    def locate(self, side: str, tokens: Tokens, distances: Callable[[], Tensor]) -> Tokens:
         """The tokens with what this stage's self-attention needs to know of their positions."""
         if side in self.positions and self.config.positions == "rotary":
             return replace(tokens, rotation=self.positions[side](tokens.positions))
         if side in self.positions and self.config.positions == "relative":
-            return replace(tokens, bias=self.positions[side](ahead()))
+            return replace(tokens, bias=self.positions[side](distances()))
         return tokens
 
-    def encode(self, source: Tokens, spans: AttentionBackend, x: Tensor | None = None) -> Tensor:
+    def encode(self, source: Tokens, sdpa: AttentionBackend, x: Tensor | None = None) -> Tensor:
         """Run this stage's part of the encoder, if any, on `x` from the stage before: [source tokens, d_model]."""
         x = self.embed("source", source) if "source" in self.roles else cast(Tensor, x)
-        source = self.locate("source", source, spans.ahead)
+        source = self.locate("source", source, sdpa.distances)
         for layer in self.encoder.values():
-            x = layer(x, source, spans)
+            x = layer(x, source, sdpa)
         return self.encoder_norm(x) if self.encoder_norm else x
 
-    def project(self, use: Any, x: Tensor, *arguments: Any) -> Tensor:
+    def project(self, use: Callable, x: Tensor) -> Tensor:
         """Hand the last stack's output and the output matrix to `use`."""
         x = self.decoder_norm(x) if self.decoder_norm else x
-        return self.vocabulary("output")(
-            use, x * self.config.d_model**-0.5 if self.config.scale_output else x, *arguments
-        )
+        return self.vocabulary("output")(use, x * self.config.d_model**-0.5 if self.config.scale_output else x)
 
-    def crossing(self, cut: int) -> tuple[bool, bool]:
-        return crossing(self.config, cut)
+    def crossing(self, boundary: int) -> tuple[bool, bool]:
+        return crossing(self.config, boundary)
 
     def carried_tokens(self, batch: Batch) -> list[int]:
         """The source and target tokens in what this stage is handed."""
         source, target = self.crossing(self.layers.start)
-        return [len(batch.source.ids) * source, len(batch.target.ids) * target]
+        return [batch.source.count if source else 0, batch.target.count if target else 0]
 
     def carried_shape(self, batch: Batch) -> tuple[int, int]:
         return sum(self.carried_tokens(batch)), self.config.d_model
@@ -150,3 +135,11 @@ class Transformer(nn.Module):
 
     def blocks(self) -> list[Layer]:
         return cast(list[Layer], [*self.encoder.values(), *self.decoder.values()])
+
+
+def _share_of_loss(batch: Batch, vocabulary: VocabParallelEmbedding, x: Tensor) -> Tensor:
+    terms: list[Term] = []
+    total = batch.loss(Output(x, batch.labels, vocabulary, terms=terms))
+    if total.ndim:
+        raise UserError(f"a loss must return one number, its sum over the labels, and this has {list(total.shape)}")
+    return batch.sums.add(total * batch.target.share, terms, batch.target.share, "train/{}")

@@ -1,8 +1,9 @@
 """One rank's part of a model under DeepSpeed: ZeRO, mixed precision and the pipeline schedule."""
 
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import repeat
 from typing import Any, NamedTuple
 
@@ -13,7 +14,7 @@ from manyheads.backends.generic import DTYPES
 from manyheads.config.schema import Config, Precision
 from manyheads.parallel.deepspeed.engines import start_engine
 from manyheads.parallel.deepspeed.settings import bucket_size, deepspeed_settings
-from manyheads.parallel.deepspeed.state import OptimizerState
+from manyheads.parallel.deepspeed.state import OptimizerState, ShardedOptimizer
 from manyheads.parallel.grid import Grid, Group, rank_table
 from manyheads.parallel.names import is_among
 from manyheads.parallel.parameters import ALONE, Placement, placement_of
@@ -35,7 +36,7 @@ class Fragment:
     placement: Placement
     start: int  # in the whole parameter, flattened
     weights: Tensor
-    moments: list[Tensor]
+    state: dict[str, Tensor]  # the optimizer's
     is_copy: bool  # another rank holds the same values, and saves them
 
 
@@ -66,55 +67,48 @@ class _Stage(nn.Module):
 
 
 class Engine:
-    """Trains the model that `build` returns, called as `model(micro_batch, carried)`.
+    """Trains a model that is still on the meta device, called as `model(micro_batch, carried)`.
 
-    The model returns its summed loss on the last stage, and on the others one float tensor, which is `carried` to
+    The model returns its share of the loss on the last stage, and on the others one float tensor, which is `carried` to
     the next and has its `carried_shape(micro_batch)`. Its `blocks()` are the modules that ZeRO 3 gathers whole.
-    `tied` names each parameter that several layers use, with the stages that hold a copy. Weights start as zeros:
+    `rule` is a `manyheads.Optimizer`. `tied` names each
+    parameter that several layers use, with the stages that hold a copy. Weights start as zeros:
     fill `fragments()`, then call `state.update_working_copies()`.
     """
 
     def __init__(
-        self,
-        build: Callable[[], nn.Module],
-        tied: dict[str, list[int]],
-        config: Config,
-        precision: Precision,
-        grid: Grid,
+        self, model: nn.Module, tied: dict[str, list[int]], rule: Any, config: Config, precision: Precision, grid: Grid
     ) -> None:
-        self._grid, self._tied, self._config, dtype = grid, tied, config, DTYPES[precision]
+        self.model, self._grid, self._tied, self._config, dtype = model, grid, tied, config, DTYPES[precision]
         self.stopwatch = Stopwatch(grid.backend)
+        self._stage = _Stage(model, grid, dtype, self.stopwatch)
         settings = deepspeed_settings(config, precision, grid.data.size)
-        self._engine, self._stage = start_engine(
-            lambda: _Stage(build(), grid, dtype, self.stopwatch), self._adam, settings, dtype, grid
-        )
-        self.model: nn.Module = self._stage.model
+        self._engine = start_engine(self._stage, partial(self._optimizer, rule), settings, dtype, grid)
         self.state = OptimizerState(self._engine.optimizer)
         self._engine.optimizer.step = self.stopwatch("optimizer")(self._engine.optimizer.step)
 
-    def _adam(self, stage: Any) -> torch.optim.AdamW:
+    def _optimizer(self, rule: Any, stage: Any) -> ShardedOptimizer:
         """Each parameter group is a bucket, and they come in the order that the backward pass fills them.
 
-        Weight decay is for matrices that learn. A tied one has a bucket to itself, so that every stage partitions
-        it alike.
+        Weight decay is for matrices. A tied one has a bucket to itself, so that every stage partitions it alike.
         """
         config, tied = self._config, self._tied_groups()
         most = bucket_size(config.model, config.parallel.tensor, config.parallel.zero)
         groups: list[dict[str, Any]] = []
         filling: dict[tuple, dict[str, Any]] = {}
         for name, parameter in reversed(list(stage.model.named_parameters())):
-            if is_frozen := is_among(name, config.train.freeze):
-                parameter.register_hook(torch.zeros_like)  # Adam then never moves it, and it is saved as any other
             placement = placement_of(parameter)
-            decay = config.optimizer.weight_decay if len(placement.shape) > 1 and not is_frozen else 0
-            kind = (decay, placement.is_split, name if name in tied else None)
+            if is_frozen := placement.is_frozen or is_among(name, config.train.freeze):
+                parameter.register_hook(torch.zeros_like)  # it adds nothing to the norm, and is saved as any other
+            decay = config.optimizer.weight_decay if len(placement.shape) > 1 else 0
+            kind = (decay, is_frozen, placement.is_split, name if name in tied else None)
             group = filling.get(kind)
             if not group or sum(member.numel() for member in (*group["params"], parameter)) > most:
-                group = filling[kind] = {"params": [], "weight_decay": decay}
+                group = filling[kind] = {"params": [], "weight_decay": decay, "is_frozen": is_frozen}
                 group.update(is_copy=self._is_copy(name, parameter), tied=tied.get(name, ALONE))
             groups = [other for other in groups if other is not group] + [group]
             group["params"].append(parameter)
-        return torch.optim.AdamW(groups, betas=config.optimizer.betas, eps=config.optimizer.eps, fused=True)
+        return ShardedOptimizer(groups, rule)
 
     def _tied_groups(self) -> dict[str, Group]:
         """For each parameter that this stage shares with others, the ranks that hold the same shard of it."""
@@ -135,7 +129,7 @@ class Engine:
     def warm_up(self, micro_batch: Any) -> None:
         """Both passes through this stage alone, so that the stages compile side by side and not one after another."""
         stage = self._stage
-        if stage.is_first and stage.is_last:
+        if self._grid.pipeline.size == 1 or not self._grid.backend.compiles:
             return
         self._engine.optimizer.start_step(passes=2)  # so that no bucket fills
         stage.queue = deque([micro_batch])
@@ -143,8 +137,12 @@ class Engine:
         output.backward(torch.zeros_like(output))
         beat()
 
-    def step(self, micro_batches: Sequence[Any], tokens: int, learning_rate: float) -> StepResult:
-        """One update. `tokens` is the count that the loss is divided by, over all ranks."""
+    @property
+    def gradient_scale(self) -> float:
+        """What a micro-batch's share of the loss is multiplied by before its backward pass."""
+        return self._grid.data.size * self.state.loss_scale.get("cur_scale", 1.0)
+
+    def step(self, micro_batches: Sequence[Any], learning_rate: float) -> StepResult:
         engine, stage, grid = self._engine, self._stage, self._grid
         shares = len(micro_batches) * grid.data.size
         engine.set_train_batch_size(shares)
@@ -152,7 +150,7 @@ class Engine:
             group["lr"] = learning_rate
         engine.optimizer.start_step(len(micro_batches))
         stage.queue, stage.losses = deque(micro_batches), []
-        stage.loss_factor = shares / tokens  # DeepSpeed takes the mean over micro-batches and data ranks
+        stage.loss_factor = shares  # DeepSpeed takes the mean over micro-batches and data ranks
         nothing = torch.zeros((), device=grid.device)
         if grid.pipeline.size > 1:
             engine.train_batch(repeat((nothing, nothing)))
@@ -161,16 +159,17 @@ class Engine:
                 engine.set_gradient_accumulation_boundary(len(stage.queue) == 1)
                 engine.backward(engine(nothing))
                 engine.step()
-        loss = sum(stage.losses, nothing) / (tokens * grid.tensor.size)
+        if engine.was_step_applied():
+            self.state.optimizer.updates += 1
+        loss = sum(stage.losses, nothing) / grid.tensor.size
         return StepResult(loss, engine.get_global_grad_norm(), engine.was_step_applied())
 
     def fragments(self) -> Iterator[Fragment]:
         for name, parameter in self.model.named_parameters():
             if (share := self.state.share_of(parameter)) is None:
                 continue
-            placement = placement_of(parameter)
-            (start, weights), *moments = (placement.clip(values, share[0]) for values in share[1])
+            placement, (offset, weights, state) = placement_of(parameter), share
+            start, weights = placement.clip(weights, offset)
             if len(weights):
-                yield Fragment(
-                    name, placement, start, weights, [values for _, values in moments], self._is_copy(name, parameter)
-                )
+                state = {key: values[: len(weights)] for key, values in state.items()}
+                yield Fragment(name, placement, start, weights, state, self._is_copy(name, parameter))

@@ -8,13 +8,16 @@ loading all work on such ranges, and none of them needs to know the layout.
 import math
 import zlib
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import lru_cache, partial
 from typing import Literal, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from manyheads.backends.noise import noise_key
+from manyheads.errors import UserError
 from manyheads.parallel.grid import Group
 from manyheads.parallel.watchdog import beat
 
@@ -26,6 +29,8 @@ _CHUNK = 1 << 20
 
 @dataclass(frozen=True)
 class Init:
+    """Initial values of which any range can be drawn alone."""
+
     kind: Literal["constant", "uniform", "normal"]
     scales: tuple[float, ...]  # the value, bound or deviation of each row, repeating
 
@@ -33,8 +38,8 @@ class Init:
 ZEROS, ONES = Init("constant", (0.0,)), Init("constant", (1.0,))
 
 
-def xavier_bound(fan_in: int, copy_to_group: int) -> float:
-    return math.sqrt(6 / (fan_in + copy_to_group))
+def xavier(fan_in: int, fan_out: int, gain: float = 1.0) -> Init:
+    return Init("uniform", (gain * math.sqrt(6 / (fan_in + fan_out)),))
 
 
 @dataclass(frozen=True)
@@ -42,7 +47,9 @@ class Placement:
     shape: tuple[int, ...]  # of the whole parameter
     start: int  # of this tensor rank's part, in flattened elements
     is_split: bool
-    init: Init
+    init: Init | Callable[[int], np.ndarray]  # or from the seed to all the values, flat
+    can_split: bool = False
+    is_frozen: bool = False
 
     def clip(self, values: Tensor, offset: int = 0) -> tuple[int, Tensor]:
         """For flat values at `offset` in this rank's part: their start in the whole, and them without padding."""
@@ -50,11 +57,20 @@ class Placement:
         return start, values[: max(math.prod(self.shape) - start, 0)]
 
 
-def new_parameter(shape: tuple[int, ...], init: Init, group: Group = ALONE, rows: int | None = None) -> nn.Parameter:
-    """This rank's part of a parameter, as zeros. `rows` is each rank's count of rows, if some are padding."""
-    part = (rows or shape[0] // group.size, *shape[1:])
-    parameter = nn.Parameter(torch.zeros(part))
-    parameter.placement = Placement(shape, group.rank * math.prod(part), group.size > 1, init)  # type: ignore[attr-defined]
+def new_parameter(shape: tuple[int, ...], init: Init, group: Group | None = None, rows: int = 0) -> nn.Parameter:
+    """This rank's part of a parameter, on the meta device. `rows` is each rank's count, if some are padding."""
+    rank, ranks = (group.rank, group.size) if group else (0, 1)
+    if shape[0] % ranks and not rows:
+        raise UserError(f"parallel.tensor={ranks} does not divide a layer's {shape[0]} features")
+    part = (rows or shape[0] // ranks, *shape[1:])
+    return _placed(
+        torch.empty(part, device="meta"), Placement(shape, rank * math.prod(part), ranks > 1, init, bool(group))
+    )
+
+
+def _placed(values: Tensor, placement: Placement) -> nn.Parameter:
+    parameter = nn.Parameter(values)
+    parameter.placement = placement  # type: ignore[attr-defined]
     return parameter
 
 
@@ -62,15 +78,60 @@ def placement_of(parameter: Tensor) -> Placement:
     return parameter.placement  # type: ignore[attr-defined]
 
 
-def build_on(device: torch.device, dtype: torch.dtype, build: Callable[[], Model]) -> Model:
-    """The model with its parameters as zeros, which never exist on another device or in another type."""
-    with torch.device("meta"):
-        model = build()
+def outline_of(name: str, construct: Callable[[], Model]) -> Model:
+    """A module whose ordinary parameters become ours: whole on each tensor rank, and on the meta device for now.
+
+    They keep their own initialisation: when their values are needed, the module is constructed again under a seed.
+    """
+
+    def adopt(path: str, parameter: nn.Parameter) -> nn.Parameter:
+        if not hasattr(parameter, "placement"):
+            placement = Placement(tuple(parameter.shape), 0, False, partial(_own_values, construct, name, path))
+            frozen = replace(placement, is_frozen=not parameter.requires_grad)
+            return _placed(torch.empty(parameter.shape, device="meta"), frozen)
+        if parameter._version:
+            raise UserError(
+                f"{name}.{path} is split between ranks, so it cannot be written to: give its layer an `init`"
+            )
+        return parameter
+
+    return _replace_parameters(_construct(construct, name), adopt)
+
+
+def _construct(construct: Callable[[], Model], *key: object) -> Model:
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(noise_key(*key))
+        return construct()
+
+
+_last_constructed = lru_cache(maxsize=1)(_construct)
+
+
+def _own_values(construct: Callable[[], nn.Module], name: str, path: str, seed: int) -> np.ndarray:
+    return _last_constructed(construct, name, seed).get_parameter(path).detach().float().flatten().numpy()
+
+
+def materialize(
+    model: Model, device: torch.device, dtype: torch.dtype, then: Callable[[nn.Parameter], object] = id
+) -> Model:
+    """Give each parameter memory, as zeros that never exist on another device or in another type."""
+
+    def allocate(_: str, outline: nn.Parameter) -> nn.Parameter:
+        then(parameter := _placed(torch.zeros(outline.shape, dtype=dtype, device=device), placement_of(outline)))
+        return parameter
+
     for module in model.modules():
-        for name, outline in list(module.named_parameters(recurse=False)):
-            parameter = nn.Parameter(torch.zeros(outline.shape, dtype=dtype, device=device))
-            vars(parameter).update(vars(outline))
-            module.register_parameter(name, parameter)
+        for name, buffer in module.named_buffers(recurse=False):
+            setattr(module, name, buffer.to(device, dtype if buffer.is_floating_point() else None))
+    return _replace_parameters(model, allocate)
+
+
+def _replace_parameters(model: Model, new: Callable[[str, nn.Parameter], nn.Parameter]) -> Model:
+    """One that several modules share stays shared."""
+    replacements = {parameter: new(path, parameter) for path, parameter in model.named_parameters()}
+    for module in model.modules():
+        for name, parameter in list(module.named_parameters(recurse=False, remove_duplicate=False)):
+            module.register_parameter(name, replacements[parameter])
     return model
 
 
@@ -85,6 +146,8 @@ def fill(values: Tensor, start: int, read: Callable[[int, int], np.ndarray]) -> 
 def initial_values(seed: int, name: str, placement: Placement, start: int, stop: int) -> np.ndarray:
     """Elements `start` to `stop` of a parameter. They depend on nothing but the seed and the name."""
     init = placement.init
+    if not isinstance(init, Init):
+        return init(seed)[start:stop]
     rows = np.arange(start, stop) // math.prod(placement.shape[1:])
     values = np.array(init.scales)[rows % len(init.scales)]
     if init.kind != "constant":

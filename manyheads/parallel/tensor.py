@@ -50,6 +50,7 @@ class Matrix(nn.Module):
 
     weight: nn.Parameter
     is_transposed = False
+    parts: dict[str, int] = {}  # if it is several projections in one: the rows of each, which repeat in turn
     packed: Tensor | None = None
 
     def __init__(self, group: Group, backend: Backend) -> None:
@@ -115,11 +116,18 @@ class VocabParallelEmbedding(Matrix):
         """Every use of the matrix comes through here, because ZeRO 3 gathers weights around `forward`."""
         return use(self, *arguments)
 
+    def gather(self, logits: Tensor) -> Tensor:
+        """[tokens, this rank's rows] -> [tokens, every rank's rows]"""
+        if self.group.size == 1:
+            return logits
+        after = (self.group.size - 1) * logits.shape[1] - self.first_id
+        return reduce_from_group(F.pad(logits, (self.first_id, after)), self.group)
+
     def locate(self, ids: Tensor) -> tuple[Tensor, Tensor]:
         """Each id's row here (0 if another rank has it), and whether this rank has it."""
         rows = ids - self.first_id
         here = (rows >= 0) & (rows < self.real_rows)
-        return rows * here, here
+        return rows.where(here, 0), here
 
 
 def look_up(vocabulary: VocabParallelEmbedding, ids: Tensor) -> Tensor:
@@ -128,7 +136,7 @@ def look_up(vocabulary: VocabParallelEmbedding, ids: Tensor) -> Tensor:
     if vocabulary.group.size == 1:
         return backend.look_up(weight, ids)
     rows, here = vocabulary.locate(ids)
-    return reduce_from_group(backend.look_up(weight, rows) * here[:, None], vocabulary.group)
+    return reduce_from_group(backend.look_up(weight, rows).where(here[:, None], 0), vocabulary.group)
 
 
 def log_probabilities(vocabulary: VocabParallelEmbedding, x: Tensor) -> Tensor:
@@ -138,8 +146,6 @@ def log_probabilities(vocabulary: VocabParallelEmbedding, x: Tensor) -> Tensor:
         rows = logits[:, : vocabulary.real_rows].topk(min(_EXACT_LOGITS, vocabulary.real_rows), sorted=False).indices
         exact = (F.embedding(rows, vocabulary.weight).float() * x[:, None]).sum(2)
         logits = logits.float().scatter_(1, rows, exact)
-    if vocabulary.group.size > 1:
-        after = (vocabulary.group.size - 1) * logits.shape[1] - vocabulary.first_id
-        logits = vocabulary.group.sum_(F.pad(logits, (vocabulary.first_id, after)))
+    logits = vocabulary.gather(logits)
     logits[:, vocabulary.size :] = -torch.inf  # cutting the padding off first would cost a copy
     return logits.log_softmax(-1, dtype=torch.float32)[:, : vocabulary.size]

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from manyheads.data.examples import Examples
 from manyheads.data.loader.stream import MicroBatch
-from manyheads.data.tokenizers.sentence_piece import BOS, EOS, Tokenizer
+from manyheads.data.tokenizers.base import BOS, EOS, Tokenizer
 from manyheads.model.attention.sdpa import AttentionBackend
 from manyheads.model.batch import Batch
 from manyheads.model.inference import Inference
@@ -26,23 +26,25 @@ class AttentionMap(NamedTuple):
 
 @dataclass
 class _Recorder:
-    """Stands in for the spans of one sentence, and keeps the weights of the last layer that used them."""
+    """Stands in for one sentence's attention backend, and keeps the weights of the last layer that used it."""
 
-    spans: AttentionBackend
+    sdpa: AttentionBackend
     causal: bool
     weights: list[np.ndarray] = field(default_factory=list)
 
-    def ahead(self) -> Tensor:
-        return self.spans.ahead()
+    def distances(self) -> Tensor:
+        return self.sdpa.distances()
 
-    def attend(self, queries: Tensor, keys: Tensor, values: Tensor, dropout: float, bias: Tensor | None) -> Tensor:
+    def __call__(
+        self, queries: Tensor, keys: Tensor, values: Tensor, dropout: float = 0.0, bias: Tensor | None = None
+    ) -> Tensor:
         scores = torch.einsum("qhd,khd->hqk", queries.float(), keys.float()) / queries.shape[-1] ** 0.5
         if bias is not None:
             scores += bias[:, : len(queries), : len(keys)]
         if self.causal:
             scores += torch.full_like(scores, -torch.inf).triu(1)
         self.weights = [scores.softmax(-1).mean(0).cpu().numpy()]
-        return self.spans.attend(queries, keys, values, dropout, bias)
+        return self.sdpa(queries, keys, values, dropout, bias)
 
 
 def attention_maps(inference: Inference, tokenizer: Tokenizer, source: str, target: str) -> dict[str, AttentionMap]:
@@ -51,16 +53,16 @@ def attention_maps(inference: Inference, tokenizer: Tokenizer, source: str, targ
     source_ids, target_ids = (ids[:room] for ids in tokenizer.encode([source, target]))
     batch = Batch.of(MicroBatch(Examples.from_ids([source_ids], [target_ids])), inference.attention)
     recorders: dict[str, Any] = {
-        f"{kind}_spans": _Recorder(getattr(batch, f"{kind}_spans"), kind == "decoder")
+        f"{kind}_sdpa": _Recorder(getattr(batch, f"{kind}_sdpa"), kind == "decoder")
         for kind in ("encoder", "decoder", "cross")
     }
     inference.loss(replace(batch, **recorders))
     read, given, written = map(tokenizer.pieces, ([*source_ids, EOS], [BOS, *target_ids], [*target_ids, EOS]))
     maps, grid = {}, inference.grid
     for kind, labels in {"encoder": (read, read), "decoder": (written, given), "cross": (written, read)}.items():
-        by_stage = grid.pipeline.gather(recorders[f"{kind}_spans"].weights)
-        last_layer = [weights for stage in by_stage for weights in stage][-1]
-        maps[kind] = AttentionMap(np.mean(grid.tensor.gather(last_layer), axis=0), *labels)
+        by_stage = grid.pipeline.gather(recorders[f"{kind}_sdpa"].weights)
+        for last_layer in [weights for stage in by_stage for weights in stage][-1:]:  # a user's attention may have none
+            maps[kind] = AttentionMap(np.mean(grid.tensor.gather(last_layer), axis=0), *labels)
     return maps
 
 

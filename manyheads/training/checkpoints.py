@@ -25,11 +25,10 @@ from manyheads.checkpoint.tensors import (
     write_index,
     write_tensor_shards,
 )
-from manyheads.data.tokenizers.sentence_piece import TOKENIZER_FILE
+from manyheads.data.tokenizers.base import TOKENIZER_FILE
 from manyheads.errors import Damaged, Failure, UserError
 from manyheads.files import partial_folder, publish_folder
 from manyheads.lease import Lease
-from manyheads.parallel.deepspeed.state import MOMENTS
 from manyheads.parallel.grid import Group
 from manyheads.parallel.watchdog import beat
 from manyheads.training.trainer import Trainer
@@ -49,11 +48,14 @@ class Checkpoints:
         self._writer = ThreadPoolExecutor(1, "checkpoint")
         self._saving: Future | None = None
 
-    def save(self, progress: Progress, in_background: bool) -> None:
-        """Training goes on once this rank's state is copied, or else, if there is no room for a copy, written."""
+    def save(self, progress: Progress, in_background: bool, then: Callable[[int, Path], object] | None = None) -> None:
+        """Training goes on once this rank's state is copied, or else, if there is no room for a copy, written.
+
+        `then` is given the step and the folder, once that is whole.
+        """
         self.finish()
         has_copy = in_background and self._has_room_for_a_copy()
-        self._saving = self._writer.submit(self._save, self._with_counters(progress), self._state(has_copy))
+        self._saving = self._writer.submit(self._save, self._with_counters(progress), self._state(has_copy), then)
         if not has_copy:
             wait([self._saving])
 
@@ -86,23 +88,26 @@ class Checkpoints:
         trainer.engine.state.restart(progress.adam_steps, progress.loss_scale)
 
     def _has_room_for_a_copy(self) -> bool:
-        size = sum(3 * part.weights.nbytes for part in self._trainer.engine.fragments() if not part.is_copy)
+        saved = (part for part in self._trainer.engine.fragments() if not part.is_copy)
+        size = sum((1 + len(part.state)) * part.weights.nbytes for part in saved)
         free = psutil.virtual_memory().available / int(os.environ.get("LOCAL_WORLD_SIZE", 1))
         return size <= min(self._trainer.config.train.checkpoint_copy_gib * 2**30, free / 2)
 
     def _with_counters(self, progress: Progress) -> Progress:
         state = self._trainer.engine.state
-        counters = {"adam_steps": state.adam_steps, "loss_scale": state.loss_scale}
+        counters = {"adam_steps": state.optimizer.updates, "loss_scale": state.loss_scale}
         return progress.model_copy(update=counters | {"precision": self._trainer.precision}, deep=True)
 
     def _state(self, copy: bool) -> _Shards:
         """Without a copy, shards leave the device one at a time, as they are written."""
         return {kind: list(self._shards(kind, True)) if copy else self._shards(kind, False) for kind in _KINDS}
 
-    def _save(self, progress: Progress, state: _Shards) -> None:
+    def _save(self, progress: Progress, state: _Shards, then: Callable | None) -> None:
         folder = self._run.checkpoint(progress.step)
         self._write(folder, progress, state)
         self._on_main(folder, self._publish, folder)
+        if then:
+            then(progress.step, folder)
 
     def _write(self, folder: Path, progress: Progress, state: _Shards) -> None:
         partial = partial_folder(folder)
@@ -130,10 +135,8 @@ class Checkpoints:
 
     def _shards(self, kind: str, copy: bool) -> Iterator[TensorShard]:
         for fragment in self._trainer.engine.fragments():
-            moments = {
-                f"{fragment.name}.{name}": values for name, values in zip(MOMENTS, fragment.moments, strict=True)
-            }
-            for name, values in ({fragment.name: fragment.weights} if kind == WEIGHTS else moments).items():
+            state = {f"{fragment.name}.{key}": values for key, values in fragment.state.items()}
+            for name, values in ({fragment.name: fragment.weights} if kind == WEIGHTS else state).items():
                 if not fragment.is_copy:
                     yield TensorShard(
                         name, fragment.placement.shape, fragment.start, values.to("cpu", copy=copy).numpy()
@@ -155,6 +158,7 @@ class Checkpoints:
         tags = {corpus.tag for corpus in config.data.train}
         card = ModelCard(
             task=config.task,
+            tokenizer=config.data.vocab_type,
             labels=manifest.labels,
             max_length=config.data.max_length,
             model=config.model,
@@ -190,7 +194,7 @@ def find_progress(run: RunFolder, data_fingerprint: str, world: Group) -> Progre
     else:
         if len(steps) > len(damaged):
             raise UserError(
-                f"{run.path} has no whole checkpoint with Adam's moments. To go on from older weights, "
+                f"{run.path} has no whole checkpoint with the optimizer's state. To go on from older weights, "
                 f"start a new run_dir with train.init_from={run.checkpoint(steps[-RESUMABLE - 1])}"
             )
         folder = None

@@ -7,8 +7,8 @@ from torch.utils.tensorboard.summary import hparams
 
 from manyheads.checkpoint.run_folder import dump_config
 from manyheads.config.schema import Config
-from manyheads.config.tasks import TASKS
 from manyheads.training.attention_maps import draw
+from manyheads.training.trackers import hyperparameters
 from manyheads.training.validation import Samples
 
 # Sections of charts, each of the tags that match a pattern.
@@ -47,17 +47,11 @@ def write_start(tracker: Any, config: Config, step: int) -> None:
         }
     )
     tracker.log({"config": _verbatim(dump_config(config))}, step)
-    sections = config.model_dump(mode="json", include={"model", "optimizer", "train", "parallel"})
-    settings = {
-        f"{section}.{key}": value if isinstance(value, int | float) else str(value)
-        for section, values in sections.items()
-        for key, value in values.items()
-    }
-    scores = TASKS[config.task].scores
+    scores = list(config.scores)
     final = [f"test/{name}/{score}" for name in config.data.test for score in scores]
     final += [f"valid/{scores[0]}", "valid/loss"]
     # Not `add_hparams`, which would start a second run beside this one.
-    for summary in hparams({"seed": config.seed, **settings}, dict.fromkeys(final, 0)):
+    for summary in hparams(hyperparameters(config), dict.fromkeys(final, 0)):
         writer.file_writer.add_summary(summary, step)
 
 

@@ -3,7 +3,8 @@
 import logging
 import time
 from contextlib import ExitStack, closing
-from typing import Any, NamedTuple
+from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -11,16 +12,16 @@ import torch
 from manyheads.backends.arrays import to_device
 from manyheads.checkpoint.progress import Progress
 from manyheads.checkpoint.run_folder import RunFolder
+from manyheads.config.choice import CallbackChoice
 from manyheads.config.schema import Config
+from manyheads.config.seams import CALLBACKS
 from manyheads.data.manifest import Manifest
 from manyheads.errors import Failure, Stopped, on_out_of_memory
-from manyheads.model.costs import parameter_count
 from manyheads.parallel.engine import StepResult
 from manyheads.parallel.grid import Grid
+from manyheads.training.callbacks.base import Callback
 from manyheads.training.checkpoints import Checkpoints, find_progress
 from manyheads.training.monitor import Monitor
-from manyheads.training.profiling import Profiler
-from manyheads.training.reporter import Reporter
 from manyheads.training.stopping import listen_for_stop, stop_file_exists, stop_signal
 from manyheads.training.trainer import Trainer
 from manyheads.training.trial import try_largest_step
@@ -36,7 +37,7 @@ _STEP_ADVICE = (
 _VALIDATION_ADVICE = "in validation: lower decode.batch_size or train.valid_beam"
 
 
-def train(config: Config, grid: Grid, accelerator: Any) -> None:
+def train(config: Config, grid: Grid) -> None:
     """Train from the newest whole checkpoint, or from the start, to the end or until asked to stop."""
     listen_for_stop()
     run = RunFolder(config.run_dir)
@@ -53,7 +54,7 @@ def train(config: Config, grid: Grid, accelerator: Any) -> None:
         with on_out_of_memory(_MODEL_ADVICE):
             trainer = Trainer(config, grid, progress.precision if progress.step else None)
         _announce(trainer, progress)
-        checkpoints = stack.enter_context(closing(Checkpoints(run, lease, trainer)))
+        checkpoints, callbacks = Checkpoints(run, lease, trainer), callbacks_of(trainer)
         validator = Validator(trainer) if config.data.valid and config.train.validate_every else None
         with on_out_of_memory(_STEP_ADVICE):
             try_largest_step(trainer)
@@ -63,9 +64,17 @@ def train(config: Config, grid: Grid, accelerator: Any) -> None:
                 validator.try_largest_batch()
         if not progress.step:
             checkpoints.try_saving(progress)
-        reporter = stack.enter_context(closing(Reporter(config, accelerator, progress.step)))
-        with on_out_of_memory(_STEP_ADVICE), closing(Profiler(config, grid)) as profiler:
-            _loop(trainer, progress, checkpoints, validator, reporter, profiler)
+        for callback in callbacks:
+            callback.on_start(progress.step)
+            stack.enter_context(closing(callback))
+        with on_out_of_memory(_STEP_ADVICE), closing(checkpoints):
+            _loop(trainer, progress, checkpoints, validator, callbacks)
+
+
+def callbacks_of(trainer: Trainer) -> list[Callback]:
+    """The built-in ones always run. They come last, to log what the config's have added."""
+    given = [choice for choice in trainer.config.train.callbacks if choice.name not in CALLBACKS.built_in]
+    return [choice.build(trainer) for choice in (*given, *(CallbackChoice(name=name) for name in CALLBACKS.built_in))]
 
 
 def _loop(
@@ -73,18 +82,22 @@ def _loop(
     progress: Progress,
     checkpoints: Checkpoints,
     validator: Validator | None,
-    reporter: Reporter,
-    profiler: Profiler,
+    callbacks: list[Callback],
 ) -> None:
+    def on_save(step: int, folder: Path) -> None:
+        for callback in callbacks:
+            callback.on_save(step, folder)
+
     config, train = trainer.config, trainer.config.train
     steps = trainer.steps(progress.step, progress.position)
     monitor, saved_at = Monitor(trainer), time.monotonic()
-    while not progress.is_finished(train):
+    while not progress.is_finished(config):
         number = progress.step + 1
         by_layer = _is_due(number, train.layer_norms_every)
         is_logged = _is_due(number, train.log_every) or by_layer or number == train.steps
-        with profiler.step(number):
-            step, result = monitor.update(steps, by_layer)
+        for callback in callbacks:
+            callback.before_step(number)
+        step, result = monitor.update(steps, by_layer)
         agreed = _agree(trainer, result, saved_at, checkpoints.has_failed)
         if agreed.save_failed:
             checkpoints.finish()
@@ -95,15 +108,16 @@ def _loop(
         if not result.applied:
             log.warning("Skipped step %d: a gradient was not finite", number)
         elif by_layer:
-            metrics |= monitor.layer_metrics(step, result)
+            metrics |= monitor.layer_metrics(result)
         if validator and (_is_due(number, train.validate_every) or number == train.steps):
             with monitor.stopwatch("validation"), on_out_of_memory(_VALIDATION_ADVICE):
                 progress.validations.append(validator.validate(number))
-                if train.samples:
-                    reporter.show(number, validator.samples())
-            metrics |= validation_metrics(progress.validations[-1])
-        reporter.report(number, metrics)
-
+                samples, scores = validator.samples(), validation_metrics(progress.validations[-1])
+                for callback in callbacks:
+                    callback.on_validation(number, scores, samples)
+            metrics |= scores
+        for callback in callbacks:
+            callback.on_step(number, metrics)
         if progress.skipped_in_a_row >= train.max_skipped_steps:
             raise Failure(
                 f"gradients were not finite for {progress.skipped_in_a_row} steps in a row (train.max_skipped_steps), "
@@ -111,19 +125,19 @@ def _loop(
                 "or a new run with a lower optimizer.lr"
             )
         progress.scheduled = _is_due(number, train.checkpoint_every) or agreed.save_by_clock
-        is_among_best = number in progress.ranked_steps(train.best_by)[: config.average.best or 1]
+        is_among_best = number in progress.ranked_steps(config)[: config.average.best or 1]
         is_healthy = progress.skipped_in_a_row < 2  # a diverged run must not push out its good checkpoints
-        is_last = agreed.stop or progress.is_finished(train)
+        is_last = agreed.stop or progress.is_finished(config)
         if ((progress.scheduled or is_among_best) and is_healthy) or is_last:
             with monitor.stopwatch("checkpoint"):
-                checkpoints.save(progress, in_background=not is_last)
+                checkpoints.save(progress, in_background=not is_last, then=on_save)
         if is_last:
             checkpoints.finish()
         if progress.scheduled:
             saved_at = time.monotonic()
-        if agreed.stop and not progress.is_finished(train):
+        if agreed.stop and not progress.is_finished(config):
             raise Stopped(f"Saved step {number} and stopped. The same command goes on from there", agreed.signal)
-    if progress.is_out_of_patience(train):
+    if progress.is_out_of_patience(config):
         log.info("Stopped early: no better validation %s in %d tries", train.best_by, train.patience)
 
 
@@ -154,7 +168,7 @@ def _announce(trainer: Trainer, progress: Progress) -> None:
     config, grid = trainer.config, trainer.grid
     log.info(
         "Training %s parameters in %s on %s: tensor %d x pipeline %d x data %d, ZeRO %d",
-        f"{parameter_count(config.model, trainer.manifest.vocab_size):,}",
+        f"{trainer.description.parameter_count():,}",
         trainer.precision,
         grid.device.type,
         grid.tensor.size,
@@ -163,6 +177,6 @@ def _announce(trainer: Trainer, progress: Progress) -> None:
         config.parallel.zero,
     )
     if grid.pipeline.size > 1:
-        log.info("Pipeline cuts: %s", [layers.start for layers in trainer.stages[1:]])
+        log.info("Stage boundaries (parallel.cuts): %s", [layers.start for layers in trainer.stages[1:]])
     if progress.step:
         log.info("Resuming from step %d", progress.step)

@@ -2,19 +2,16 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from manyheads.backends.generic import DTYPES
-from manyheads.model.costs import layer_flops
 from manyheads.optim.schedule import learning_rate
 from manyheads.parallel.engine import StepResult
 from manyheads.training.trainer import Step, Trainer
-
-_CHUNK = 1 << 22
 
 
 class Monitor:
@@ -23,9 +20,9 @@ class Monitor:
         self.stopwatch = trainer.engine.stopwatch
         manifest, grid = trainer.manifest, trainer.grid
         source, target = manifest.source_tokens / manifest.examples, manifest.target_tokens / manifest.examples
-        self._flops_a_token = 3 * sum(layer_flops(trainer.config.model, manifest.vocab_size, source, target)) / target
+        self._flops_a_token = 3 * sum(trainer.description.flops(source, target)) / target
         self._peak_flops = sum(grid.world.gather(grid.backend.peak_flops(DTYPES[trainer.precision])))
-        self._gradient_norms: dict[str, Tensor] = {}
+        self._norms: dict[str, tuple[Tensor, Tensor]] = {}
         self._restart()
 
     def _restart(self) -> None:
@@ -37,25 +34,28 @@ class Monitor:
         self.stopwatch.reset("data", "step", "forward", "optimizer")
         with self.stopwatch("data"):
             step = next(steps)
-        with self.stopwatch("step"), self._watching_gradients(by_layer):
+        watched = dict(self._trainer.model.named_parameters()) if by_layer else {}
+        with self.stopwatch("step"), self._trainer.engine.state.norms(watched) as self._norms:
             result = self._trainer.update(step)
         self._steps, self._tokens = self._steps + 1, self._tokens + step.target_tokens
         return step, result
 
     def step_metrics(self, step: Step, result: StepResult, loss: float) -> dict[str, float]:
         trainer, grid = self._trainer, self._trainer.grid
-        tally = sum((batch.tally for batch in step.batches if not batch.is_dummy), torch.zeros(2, device=grid.device))
-        likelihood, accuracy = grid.world.sum_(tally) / step.target_tokens
+        means = self._totals(
+            (tag, value / grid.tensor.size) for batch in step.batches for tag, value in batch.sums.means.items()
+        )
+        if "train/log_perplexity" in means:
+            means["train/perplexity"] = torch.tensor(means.pop("train/log_perplexity")).exp().item()
         loss_scale = trainer.engine.state.loss_scale
         return {
+            **means,
             "train/loss": loss,
-            "train/perplexity": likelihood.exp().item(),
-            "train/accuracy": accuracy.item(),
             "train/grad_norm": float(result.grad_norm) if result.applied else torch.inf,
             "train/lr": learning_rate(trainer.config, step.number),
             "train/tokens": step.target_tokens,
             "train/epoch": step.next_position / sum(trainer.manifest.per_epoch),
-            "train/skipped": int(not result.applied),
+            "train/skipped": 0 if result.applied else 1,
             **({"train/loss_scale": loss_scale["cur_scale"]} if loss_scale else {}),
             **self._speed_metrics(),
         }
@@ -82,33 +82,31 @@ class Monitor:
         self._restart()
         return metrics
 
-    @contextmanager
-    def _watching_gradients(self, by_layer: bool) -> Iterator[None]:
-        if not by_layer:
-            yield
-            return
-        engine = self._trainer.engine
-        with engine.state.gradient_norms(dict(engine.model.named_parameters())) as self._gradient_norms:
-            yield
-
-    def layer_metrics(self, step: Step, result: StepResult) -> dict[str, float]:
-        """Each layer's gradient norm before clipping, and the norm of Adam's update to it, without weight decay."""
-        config, engine = self._trainer.config, self._trainer.engine
-        clip = config.optimizer.clip_norm
+    def layer_metrics(self, result: StepResult) -> dict[str, float]:
+        """Each layer's gradient norm before clipping, and the norm of its update without weight decay."""
+        clip = self._trainer.config.optimizer.clip_norm
         unclip = max(float(result.grad_norm) / clip, 1) if clip else 1
-        first, second = (1 - beta**engine.state.adam_steps for beta in config.optimizer.betas)
-        rate = learning_rate(config, step.number) / first
-        squares: dict[str, list[Tensor]] = defaultdict(list)
-        for fragment in engine.fragments():
-            if not fragment.is_copy:
-                stack, number, *_ = fragment.name.split(".")
-                layer = f"{stack}.{int(number):02d}" if number.isdigit() else stack
-                squares[f"grad_norm/{layer}"].append((self._gradient_norms[fragment.name] * unclip) ** 2)
-                for mean, variance in zip(*(moment.split(_CHUNK) for moment in fragment.moments), strict=True):
-                    update = mean / (variance / second).sqrt_().add_(config.optimizer.eps)
-                    squares[f"update_norm/{layer}"].append((update.norm() * rate) ** 2)
+
+        def squares() -> Iterator[tuple[str, Tensor]]:
+            for fragment in self._trainer.engine.fragments():
+                if not fragment.is_copy and fragment.name in self._norms:
+                    stack, number, *_ = fragment.name.split(".")
+                    layer = f"{stack}.{int(number):02d}" if number.isdigit() else stack
+                    gradient, update = self._norms[fragment.name]
+                    yield from {
+                        f"grad_norm/{layer}": (gradient * unclip) ** 2,
+                        f"update_norm/{layer}": update**2,
+                    }.items()
+
+        return {tag: total**0.5 for tag, total in self._totals(squares()).items()}
+
+    def _totals(self, parts: Iterable[tuple[str, Tensor]]) -> dict[str, float]:
+        """By tag, over all ranks. Each stage has tags of its own."""
+        own: dict[str, Any] = defaultdict(float)
+        for tag, value in parts:
+            own[tag] += value
         totals: dict[str, float] = defaultdict(float)
-        for share in self._trainer.grid.world.gather({tag: float(sum(parts)) for tag, parts in squares.items()}):
-            for tag, square in share.items():
-                totals[tag] += square
-        return {tag: totals[tag] ** 0.5 for tag in sorted(totals)}
+        for share in self._trainer.grid.world.gather({tag: float(value) for tag, value in own.items()}):
+            for tag, number in share.items():
+                totals[tag] += number
+        return dict(sorted(totals.items()))

@@ -2,8 +2,8 @@
 
 from collections.abc import Collection, Generator, Iterator
 from contextlib import contextmanager
-from functools import partial
-from typing import NamedTuple, cast
+from functools import cached_property, partial
+from typing import NamedTuple
 
 from manyheads.backends.generic import DTYPES
 from manyheads.checkpoint.fine_tuning import taken_over
@@ -12,21 +12,20 @@ from manyheads.checkpoint.tensors import TensorReader
 from manyheads.config.schema import Config, Precision
 from manyheads.data.loader.order import Order
 from manyheads.data.loader.prefetch import prefetch
-from manyheads.data.loader.stream import MicroBatch, training_steps
+from manyheads.data.loader.stream import MicroBatch, StepData, training_steps
 from manyheads.data.manifest import Manifest
-from manyheads.data.tasks.sequences import word_marks
-from manyheads.data.tokenizers.sentence_piece import TOKENIZER_FILE
+from manyheads.data.task_data import task_of
+from manyheads.data.tokenizers.base import TOKENIZER_FILE
 from manyheads.model.attention.sdpa import AttentionBuilder
 from manyheads.model.batch import Batch
-from manyheads.model.costs import pipeline_stages
+from manyheads.model.description import describe
 from manyheads.model.inference import Inference
-from manyheads.model.loss import Objective
-from manyheads.model.transformer import Transformer, tied_parameters
+from manyheads.model.transformer import Transformer
 from manyheads.optim.schedule import learning_rate
-from manyheads.parallel.deepspeed.state import MOMENTS
 from manyheads.parallel.engine import Engine, StepResult
 from manyheads.parallel.grid import Grid
 from manyheads.parallel.parameters import ALONE, fill, initial_values
+from manyheads.tasks.base import Task
 
 
 class Step(NamedTuple):
@@ -37,27 +36,32 @@ class Step(NamedTuple):
 
 
 class Trainer:
+    """A callback may use its `config`, its `grid` of ranks, and `model`, which is this rank's part of the model."""
+
     def __init__(self, config: Config, grid: Grid, precision_so_far: Precision | None = None) -> None:
-        self.grid, self.manifest = grid, Manifest.of(config.data_dir)
+        self.grid, self.manifest, backend = grid, Manifest.of(config.data_dir), grid.backend
         self.config = config = config.with_labels(len(self.manifest.labels))
-        self.precision = grid.backend.precision(config.train.precision, precision_so_far)
-        self._spans = AttentionBuilder.best(config.model, grid.backend, DTYPES[self.precision])
-        vocab_size = self.manifest.vocab_size
-        self.stages = pipeline_stages(config.model, vocab_size, grid.pipeline.size, config.parallel.cuts)
+        self.precision = backend.precision(config.train.precision, precision_so_far)
+        self.description = describe(config.model, self.manifest.vocab_size)
+        self.stages = self.description.stages(grid.pipeline.size, config.parallel.cuts)
+        self._attention = AttentionBuilder.best(config.model, backend, DTYPES[self.precision])
+        self._loss = config.train.loss.build(config.train)
         if config.train.compile:
-            grid.backend.start_compiling()
-        build = partial(
-            Transformer, config.model, vocab_size, grid.tensor, self.stages[grid.pipeline.rank], grid.backend
-        )
-        self.engine = Engine(build, tied_parameters(config.model, self.stages), config, self.precision, grid)
-        self._model = cast(Transformer, self.engine.model)
-        for layer in self._model.blocks():
+            backend.start_compiling()
+
+        layers, marks = self.stages[grid.pipeline.rank], self.task.word_marks() if config.model.word_positions else None
+        self.model = Transformer(config.model, self.manifest.vocab_size, grid.tensor, layers, backend, marks)
+        for layer in self.model.blocks():
             layer.recomputes = config.parallel.activation_checkpointing
-            # The seeding of attention dropout and lists of tiles cannot be traced once for all.
-            # With those, only the loss and the masks compile.
-            layer.compiles = not (config.model.attention_dropout or self._spans.needs_tiles(self.manifest.longest))
-        if self._model.word_positions:
-            self._model.word_positions.use(word_marks(config.data_dir / TOKENIZER_FILE, self.manifest.labels))
+            layer.compiles &= not self._attention.needs_tiles(self.manifest.longest)  # no one graph serves all tiles
+        tied, optimizer = self.description.tied_parameters(self.stages), config.optimizer.build(config.optimizer)
+        self.engine = Engine(self.model, tied, optimizer, config, self.precision, grid)
+
+    @cached_property
+    def task(self) -> Task:
+        config, task = self.config, task_of(self.config.data)
+        limit = task.input_limit(config.data.max_length, config.model.max_positions)
+        return task.with_vocabulary(config.data_dir / TOKENIZER_FILE, self.manifest.labels, limit)
 
     def start_afresh(self) -> None:
         """Initial weights, or those of `train.init_from`, and an optimizer with no history."""
@@ -75,36 +79,38 @@ class Trainer:
             initial = partial(initial_values, self.config.seed, name, fragment.placement)
             is_stored = only is None or name in only
             fill(fragment.weights, start, partial(weights.read, name) if weights and is_stored else initial)
-            for moment, values in zip(MOMENTS, fragment.moments, strict=True):
-                if optimizer:
-                    fill(values, start, partial(optimizer.read, f"{name}.{moment}"))
+            for key, values in fragment.state.items():
+                fill(values, start, partial(optimizer.read, f"{name}.{key}")) if optimizer else values.zero_()
         self.engine.state.update_working_copies()
 
-    def batch(self, micro_batch: MicroBatch, step: int) -> Batch:
-        objective = Objective(self.config.train.label_smoothing, self.config.train.z_loss)
-        return Batch.of(micro_batch, self._spans, (self.config.seed, step), objective)
+    def batch(self, micro_batch: MicroBatch, step: int, step_tokens: tuple[int, int] = (1, 1)) -> Batch:
+        return Batch.of(micro_batch, self._attention, (self.config.seed, step), self._loss, step_tokens)
 
     def steps(self, done: int, position: int) -> Generator[Step, None, None]:
         """The steps after step `done`, which ended at `position` of the data, built ahead of their use."""
-        config, data = self.config, self.grid.data
+
+        def step(number: int, data: StepData) -> Step:
+            batches = [
+                self.batch(micro, number, (data.source_tokens, data.target_tokens)) for micro in data.micro_batches
+            ]
+            return Step(number, batches, data.target_tokens, data.next_position)
+
+        config, ranks = self.config, self.grid.data
         sizes = (config.train.batch_tokens, config.train.micro_batch_tokens)
-        stream = training_steps(Order.of(config), position, *sizes, data.rank, data.size)
-        return prefetch(
-            Step(
-                number,
-                [self.batch(micro, number) for micro in step.micro_batches],
-                step.target_tokens,
-                step.next_position,
-            )
-            for number, step in enumerate(stream, done + 1)
-        )
+        stream = training_steps(Order.of(config), position, *sizes, ranks.rank, ranks.size)
+        return prefetch(step(*numbered) for numbered in enumerate(stream, done + 1))
 
     def update(self, step: Step) -> StepResult:
-        return self.engine.step(step.batches, step.target_tokens, learning_rate(self.config, step.number))
+        for batch in step.batches:
+            batch.sums.gradient_scale = self.engine.gradient_scale
+        result = self.engine.step(step.batches, learning_rate(self.config, step.number))
+        terms = sum(batch.sums.loss for batch in step.batches) / self.grid.tensor.size
+        return result._replace(loss=result.loss + terms)
 
     @contextmanager
     def inference(self) -> Iterator[Inference]:
         """The model as it is now, on the ranks that hold it. Every rank must enter."""
         lockstep = self.grid.data if self.config.parallel.zero == 3 else ALONE
         with self.engine.state.outside_training():
-            yield Inference(self._model, self.grid, self._spans, lockstep)
+            yield Inference(self.model.eval(), self.grid, self._attention, lockstep)
+        self.model.train()

@@ -1,18 +1,26 @@
 """The work that needs most memory, tried before step 1 so that a run that cannot fit fails at once."""
 
 from manyheads.data.loader.stream import MicroBatch
+from manyheads.errors import UserError
 from manyheads.model.batch import dummy_examples
 from manyheads.training.trainer import Step, Trainer
 
 
 def try_largest_step(trainer: Trainer) -> None:
-    """A whole update on fillers, whose gradient is zero. Call it before the weights are loaded."""
+    """A whole update on dummy batches, whose gradient is zero. Call it before the weights are loaded."""
     train, grid, longest = trainer.config.train, trainer.grid, trainer.manifest.longest
     share = train.batch_tokens // grid.data.size + longest  # ranks share a batch evenly, to within a sentence
     whole, rest = divmod(min(train.micro_batch_tokens, train.batch_tokens, share), longest)
     lengths = [(length, length) for length in [longest] * whole + [rest] if length]
     batch = trainer.batch(MicroBatch(dummy_examples(trainer.config.model, lengths), is_dummy=True), 0)
+    buffers = {name: buffer.clone() for name, buffer in trainer.model.named_buffers()}
     trainer.engine.warm_up(batch)
     # The first stage holds the activations of one micro-batch for each stage; a second pass meets old gradients.
     passes = min(-(-share // train.micro_batch_tokens), grid.pipeline.size + 1)
     trainer.update(Step(1, [batch] * passes, 1, 0))
+    for name, buffer in trainer.model.named_buffers():
+        if name not in buffers or not buffer.equal(buffers[name]):
+            raise UserError(
+                f"the buffer {name} changes in training. It would differ between layouts and is not saved, so "
+                "buffers must be constants: use a parameter, or LayerNorm in place of BatchNorm"
+            )

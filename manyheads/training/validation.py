@@ -7,16 +7,11 @@ import torch
 
 from manyheads.checkpoint.progress import Validation
 from manyheads.config.schema import ScoreConfig
-from manyheads.config.tasks import TASKS
 from manyheads.data.loader.stream import share_examples
 from manyheads.data.manifest import VALID_FILE, HeldOut
-from manyheads.data.tasks import open_task
-from manyheads.data.tokenizers.sentence_piece import TOKENIZER_FILE
 from manyheads.decoding.ensemble import Ensemble
-from manyheads.evaluation.evaluate import describe_samples
-from manyheads.evaluation.tasks import SOLVERS
-from manyheads.evaluation.tasks.base import Verdict
 from manyheads.model.batch import Batch
+from manyheads.tasks.base import Scored
 from manyheads.training.attention_maps import AttentionMap, attention_maps
 from manyheads.training.trainer import Trainer
 
@@ -31,20 +26,21 @@ class Validator:
         self._trainer = trainer
         config = trainer.config
         self._set = HeldOut.read(config.data_dir / VALID_FILE)
-        limit = TASKS[config.task].input_limit(config.data.max_length, config.model.max_positions)
-        self._task = open_task(config.task, config.data_dir / TOKENIZER_FILE, trainer.manifest.labels, limit)
-        self._verdict = Verdict([], {})
+        self._task = trainer.task
+        self._scored = Scored([], {})
 
     def validate(self, step: int) -> Validation:
-        loss, self._verdict = self._loss(self._set), self._judge(self._set)
-        found, names = self._verdict.scores, TASKS[self._trainer.config.task].scores
+        loss, self._scored = self._loss(self._set), self._score(self._set)
+        found, names = self._scored.scores, self._trainer.config.scores
         return Validation(step=step, loss=loss, scores={name: found[name] for name in names if name in found})
 
     def samples(self) -> Samples:
         """From the last validation."""
         config = self._trainer.config
-        answers = describe_samples(config.task, self._set.rows, self._verdict.answers[: config.train.samples])
-        if config.task != "translation":
+        if not config.train.samples:
+            return Samples("", {})
+        answers = self._task.describe_samples(self._set.rows, self._scored.answers[: config.train.samples])
+        if not self._task.target_is_text:
             return Samples(answers, {})
         with self._trainer.inference() as inference:
             return Samples(answers, attention_maps(inference, self._task.tokenizer, *self._set.rows[0][:2]))
@@ -54,26 +50,31 @@ class Validator:
         rows = sorted(self._set.rows, key=lambda row: (not all(row[:2]), -len(row[0])))[:count]
         longest = self._set.model_copy(update={"rows": rows})
         self._loss(longest)
-        self._judge(longest)
+        self._score(longest)
 
     def _loss(self, held_out: HeldOut) -> float:
         """The negative log-likelihood of a target token or a label, without label smoothing."""
         config, grid = self._trainer.config, self._trainer.grid
-        examples = self._task.for_scoring(held_out.rows, config.data.mask_rate)
+        examples = self._task.for_scoring(held_out.rows)
         total = torch.zeros((), dtype=torch.float64, device=grid.device)
         with self._trainer.inference() as inference:
             for micro in share_examples(examples, config.train.micro_batch_tokens, grid.data.rank, grid.data.size):
                 total += inference.loss(Batch.of(micro, inference.attention))
         return grid.world.sum_(total).item() / grid.tensor.size / len(examples.labels)
 
-    def _judge(self, held_out: HeldOut) -> Verdict:
+    def _score(self, held_out: HeldOut) -> Scored:
         config = self._trainer.config
         if not config.train.valid_beam:
-            return Verdict([], {})
-        plain = {"decode": config.decode.searching(config.train.valid_beam), "score": ScoreConfig()}
+            return Scored([], {})
+        decode, wanted = config.decode.searching(config.train.valid_beam), self._wanted()
         with self._trainer.inference() as inference:
-            solver = SOLVERS[config.task](Ensemble([inference], self._task.tokenizer), self._task)
-            return solver.judge(held_out, config.model_copy(update=plain))
+            return self._task.score(Ensemble([inference], self._task.tokenizer), held_out, decode, wanted)
+
+    def _wanted(self) -> ScoreConfig:
+        """TER, tokenised BLEU and intervals are slow, so they wait for the test sets unless they choose the best."""
+        config = self._trainer.config
+        is_needed = config.train.best_by in ("ter", "tokenised_bleu")
+        return config.score if is_needed else ScoreConfig(metrics=config.score.metrics)
 
 
 def validation_metrics(validation: Validation) -> dict[str, float]:

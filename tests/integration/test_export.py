@@ -77,8 +77,8 @@ def test_fp16_and_int8_are_smaller(trained):
 @pytest.mark.parametrize(("target", "precision"), [("huggingface", "fp32"), ("ctranslate2", "int8")])
 def test_an_export_that_is_wrong_fails_its_check_and_leaves_nothing(trained, target, precision):
     def swap_keys_and_values():
-        unfuse = weights._unfuse
-        weights._unfuse = lambda *arguments: unfuse(*arguments)[::-1]
+        read = weights.Weights.__getitem__
+        weights.Weights.__getitem__ = lambda self, name: read(self, name.replace(".key.", ".value."))
 
     flags = ("--format", target, "--precision", precision, "--output", "out")
     outcome = Command("export", trained, *flags, before=swap_keys_and_values).finish()

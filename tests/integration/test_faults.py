@@ -34,8 +34,9 @@ from manyheads import lease
 from manyheads.checkpoint import tensors as tensor_files
 from manyheads.checkpoint.progress import Progress
 from manyheads.errors import Failure
-from manyheads.model import inference, transformer
+from manyheads.model import inference, loss, transformer
 from manyheads.parallel import watchdog
+from manyheads.parallel.deepspeed import engines
 
 RUN = Path("runs/small")
 ENDLESS = ("train.steps=100000", "train.validate_every=0")
@@ -99,7 +100,7 @@ def poison(steps):
         if grid.world.rank == grid.world.size - 1:
             trainer.is_poisoned = step.number in steps
             if not hasattr(trainer, "hook"):
-                weight = trainer.engine.model.decoder["1"].feed_forward.up.weight
+                weight = trainer.model.decoder["1"].feed_forward.up.weight
                 trainer.hook = weight.register_hook(lambda grad: grad + torch.inf if trainer.is_poisoned else grad)
 
     return at_step(action)
@@ -256,8 +257,8 @@ def too_much_memory(*_):
 @pytest.mark.parametrize(
     ("owner", "name", "setting"),
     [
-        (transformer, "EncoderLayer", "parallel.tensor"),
-        (transformer, "summed_loss", "train.micro_batch_tokens"),
+        (engines, "materialize", "parallel.tensor"),
+        (loss, "fused_cross_entropy", "train.micro_batch_tokens"),
         (inference, "log_probabilities", "decode.batch_size"),
     ],
 )

@@ -16,9 +16,8 @@ from manyheads.checkpoint.model_folder import ModelFolder
 from manyheads.data.corpora.text import read_lines
 from manyheads.data.examples import Examples
 from manyheads.data.loader.stream import MicroBatch
-from manyheads.data.tokenizers.sentence_piece import Tokenizer
+from manyheads.data.tokenizers.sentence_piece import SentencePiece
 from manyheads.decoding.restore import load_for_inference
-from manyheads.model import transformer
 from manyheads.model.batch import Batch
 from manyheads.parallel.grid import Grid
 
@@ -49,21 +48,21 @@ def t5(small, tmp_path_factory):
     return folder
 
 
-def assert_logits_match(name, imported, pairs, monkeypatch):
+def assert_logits_match(name, imported, pairs):
     model, their_tokenizer = AutoModelForSeq2SeqLM.from_pretrained(name), AutoTokenizer.from_pretrained(name)
     folder = ModelFolder(Path(imported))
-    ours, tokenizer = load_for_inference(folder, Grid()), Tokenizer(folder.tokenizer_file)
+    ours, tokenizer = load_for_inference(folder, Grid(), "fp32", None), SentencePiece(folder.tokenizer_file)
     rows = [0, 3, 1, *range(4, folder.card.vocab_size)]  # ours, by their ids: padding, end, unknown, the rest
-    monkeypatch.setattr(transformer, "summed_loss", lambda vocabulary, x, *_: x @ vocabulary.weight[rows].T)
     for source, target in pairs:
         expected = model(**their_tokenizer([source], text_target=[target], return_tensors="pt")).logits[0]
         micro = MicroBatch(Examples.from_ids(tokenizer.encode([source]), tokenizer.encode([target])))
-        torch.testing.assert_close(ours.loss(Batch.of(micro, ours.spans)), expected.detach(), rtol=0, atol=1e-4)
+        logits = ours.model(Batch.of(micro, ours.attention), read_out=lambda matrix, x: x @ matrix.weight[rows].T)
+        torch.testing.assert_close(logits, expected.detach(), rtol=0, atol=1e-4)
     return model, their_tokenizer
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
-def test_an_imported_model_has_transformers_logits_and_goes_back(t5, small, variant, monkeypatch):
+def test_an_imported_model_has_transformers_logits_and_goes_back(t5, small, variant):
     assert (t5 / variant / "model.safetensors.index.json").exists() == (variant == "gated")
     manyheads("import", t5 / variant, "--output", "model")
     for target in ("huggingface", "ctranslate2"):
@@ -72,10 +71,10 @@ def test_an_imported_model_has_transformers_logits_and_goes_back(t5, small, vari
         )
     pairs = pairs_in(small.parent / "train")
     long = tuple(" ".join(side) for side in zip(*pairs[:20], strict=True))
-    assert_logits_match(t5 / variant, "model", [*pairs[:3], long], monkeypatch)
+    assert_logits_match(t5 / variant, "model", [*pairs[:3], long])
 
 
-def test_t5_small_from_the_hub_has_transformers_logits_and_greedy_output(public_data, monkeypatch):
+def test_t5_small_from_the_hub_has_transformers_logits_and_greedy_output(public_data):
     name = "google-t5/t5-small"
     try:
         AutoTokenizer.from_pretrained(name)
@@ -88,7 +87,7 @@ def test_t5_small_from_the_hub_has_transformers_logits_and_greedy_output(public_
     assert sources[0].startswith("Ö")  # which T5 does not know, and writes as an unknown
     found = Translator("model", precision="fp32", beam=1).translate(sources)
     sources = [f"{PREFIX} {source}" for source in sources]
-    model, tokenizer = assert_logits_match(name, "model", zip(sources, targets, strict=True), monkeypatch)
+    model, tokenizer = assert_logits_match(name, "model", zip(sources, targets, strict=True))
     ids = model.generate(**tokenizer(sources, padding=True, return_tensors="pt"), max_new_tokens=100)
     assert found == tokenizer.batch_decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
 

@@ -173,7 +173,7 @@ def test_validation_under_zero_3_counts_each_sentence_once_with_uneven_shares(sm
 def test_a_pipeline_runs_one_backward_pass_a_micro_batch(small):
     def count_passes(trainer, step):
         if trainer.grid.pipeline.rank == 0:
-            weight = trainer.engine.model.encoder["0"].feed_forward.up.weight
+            weight = trainer.model.encoder["0"].feed_forward.up.weight
             weight.register_hook(lambda _: print("backward", flush=True))
             print("micro-batches", len(step.batches))
 
@@ -184,7 +184,7 @@ def test_a_pipeline_runs_one_backward_pass_a_micro_batch(small):
 def test_each_rank_holds_only_its_part(small):
     def report(trainer, step):
         held = sum(len(fragment.weights) for fragment in trainer.engine.fragments())
-        working = sum(parameter.numel() for parameter in trainer.engine.model.parameters())
+        working = sum(parameter.numel() for parameter in trainer.model.parameters())
         Path(f"rank-{trainer.grid.world.rank}.json").write_text(json.dumps([held, working]))
 
     manyheads(

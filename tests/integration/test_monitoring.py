@@ -19,7 +19,7 @@ from tensorboard.util.tensor_util import make_ndarray
 
 from manyheads.config.loading import load_config
 from manyheads.data.corpora.text import read_lines
-from manyheads.data.tokenizers.sentence_piece import Tokenizer
+from manyheads.data.tokenizers.sentence_piece import SentencePiece
 from manyheads.training import dashboard
 
 RUN = Path("runs/small")
@@ -90,7 +90,7 @@ def test_a_layout_logs_what_one_process_logs_and_the_references_attention(small,
     assert len(tags(RUN, "memory/")) == (3 if "pipeline" in text else 1)
 
     config, seen = load_config(small, WATCHED), {}
-    pair = Tokenizer(config.data_dir / "tokenizer.model").encode(
+    pair = SentencePiece(config.data_dir / "tokenizer.model").encode(
         [next(read_lines(small.parent / f"valid.{s}")) for s in ("en", "de")]
     )
     weights = {name: torch.from_numpy(values) for name, values in tensors(checkpoints(RUN)[-1]).items()}
@@ -104,7 +104,7 @@ def test_a_layout_logs_what_one_process_logs_and_the_references_attention(small,
 def test_the_slowest_rank_is_named_and_its_delay_shows_as_compute(small):
     def slow_down(trainer, step):
         if (trainer.grid.world.rank, step.number) == (2, 2):
-            trainer.engine.model.register_forward_pre_hook(lambda *_: time.sleep(0.5))
+            trainer.model.register_forward_pre_hook(lambda *_: time.sleep(0.5))
 
     manyheads("train", small, *layout("data=3 train.steps=2 train.validate_every=0"), before=at_step(slow_down))
     assert metric(RUN, "speed/slowest_rank")[2] == 2
@@ -117,4 +117,4 @@ def test_the_profile_covers_the_steps_asked_for(small):
         trace = json.loads((RUN / f"logs/profile-steps-2-3-rank-{rank}.json").read_text())
         names = {event["name"] for event in trace["traceEvents"]}
         assert {name for name in names if name.startswith("step ")} == {"step 2", "step 3"}
-        assert {"_FusedLoss" if rank else "aten::index_select", "Optimizer.step#AdamW.step"} <= names
+        assert {"_FusedLoss" if rank else "aten::index_select", "Optimizer.step#ShardedOptimizer.step"} <= names

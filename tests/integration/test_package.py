@@ -11,21 +11,8 @@ from pathlib import Path
 import pytest
 from support.harness import ROOT, assert_follows
 
-ROOMS = [
-    "launcher",
-    "training",
-    "interop",
-    "evaluation",
-    "decoding",
-    "metrics",
-    "checkpoint",
-    "optim",
-    "model",
-    "parallel",
-    "backends",
-    "data",
-    "config",
-]
+PACKAGES = "cli launcher training interop tasks decoding metrics checkpoint optim model parallel backends data config"
+PACKAGES = PACKAGES.split()
 
 
 def python(*arguments, **options):
@@ -40,12 +27,12 @@ def imports_of(path):
             yield from [node.module] if isinstance(node, ast.ImportFrom) else [alias.name for alias in node.names]
 
 
-def test_a_room_imports_only_those_below_it_and_one_file_imports_deepspeed():
-    for number, room in enumerate(ROOMS):
-        for path in (ROOT / "manyheads" / room).rglob("*.py"):
+def test_a_package_imports_only_those_below_it_and_one_file_imports_deepspeed():
+    for number, package in enumerate(PACKAGES):
+        for path in (ROOT / "manyheads" / package).rglob("*.py"):
             modules = [module.split(".") for module in imports_of(path)]
             assert not [
-                parts for parts in modules if parts[0] == "manyheads" and set(parts[1:2]) & set(ROOMS[:number])
+                parts for parts in modules if parts[0] == "manyheads" and set(parts[1:2]) & set(PACKAGES[:number])
             ], path
             assert any(parts[0] == "deepspeed" for parts in modules) == (path.match("deepspeed/library.py")), path
 

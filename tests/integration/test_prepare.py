@@ -14,7 +14,8 @@ from manyheads.data.corpora.synthetic import synthetic_corpus
 from manyheads.data.corpora.text import read_lines
 from manyheads.data.manifest import Manifest
 from manyheads.data.prepare import shuffle
-from manyheads.data.tokenizers.sentence_piece import UNK, Tokenizer
+from manyheads.data.tokenizers.base import UNK
+from manyheads.data.tokenizers.sentence_piece import SentencePiece
 from manyheads.errors import Damaged
 
 DATA = Path("data")
@@ -47,7 +48,7 @@ def test_only_a_line_feed_ends_a_line_and_no_character_is_rewritten(project):
     manyheads("prepare", project)
     assert {("a b c d", "e f g"), odd[1]} < set(stored_pairs())
     assert Manifest.of(DATA).examples == 202
-    tokenizer = Tokenizer(DATA / "tokenizer.model")
+    tokenizer = SentencePiece(DATA / "tokenizer.model")
     (unseen,) = tokenizer.encode(["🙂 ק"])
     assert UNK not in unseen
     assert tokenizer.decode(unseen) == "🙂 ק"

@@ -6,7 +6,6 @@ import re
 import weakref
 from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
-from functools import partial
 from itertools import islice
 
 import pytest
@@ -15,7 +14,7 @@ import torch.distributed as dist
 from conftest import GPU
 from support import steps
 from support.harness import Command, assert_follows, layout, manyheads
-from support.toy import LARGE_OPTIONS, batch_of, random_pairs
+from support.toy import LARGE_OPTIONS, batch_of, random_pairs, smoothed
 from test_gpu import LARGE, RUN, SHORT, on_ranks, reference, watch_steps  # noqa: F401
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -28,12 +27,11 @@ from manyheads.launcher.planner.traffic import stage_traffic
 from manyheads.launcher.planner.workload import Choice, Hardware, Workload
 from manyheads.launcher.verify import TOLERANCES
 from manyheads.model.attention.sdpa import AttentionBuilder
-from manyheads.model.layers import FeedForward
-from manyheads.model.loss import Objective
+from manyheads.model.feed_forward import Dense
 from manyheads.model.transformer import Transformer
 from manyheads.parallel.deepspeed import engines, settings, zero3
 from manyheads.parallel.grid import Grid
-from manyheads.parallel.parameters import build_on
+from manyheads.parallel.parameters import materialize
 from manyheads.training import loop
 from manyheads.training.trainer import Trainer
 
@@ -86,7 +84,7 @@ def test_a_stage_is_built_on_the_device_in_the_working_type(small, text):
 def assert_gathered_weights_go(config, grid):
     """Before the backward pass, no gathered matrix of the first layer is left."""
     trainer, gathered = steps.started(config, grid), []
-    model = trainer.engine.model
+    model = trainer.model
     model.encoder["0"].register_forward_pre_hook(
         lambda layer, _: gathered.extend(weakref.ref(p.untyped_storage()) for p in layer.parameters())
     )
@@ -117,7 +115,7 @@ def one_of_1024(config, rank):
     dist.init_process_group("absent", store=dist.HashStore(), rank=rank, world_size=1024)
     grid = Grid.form(choose_backend(), config.parallel.tensor, config.parallel.pipeline)
     trainer, before_gradient = steps.started(config, grid), []
-    for parameter in trainer.engine.model.parameters():
+    for parameter in trainer.model.parameters():
         parameter.register_hook(lambda _: before_gradient.append(len(SENT)))
     for step in islice(trainer.steps(0, 0), 2):
         SENT.clear()
@@ -183,13 +181,13 @@ def compile_for_an_h100(options, recomputes):
     assert graphs, "nothing compiles"
     torch._dynamo.config.suppress_errors = False
     config = ModelConfig(encoder_layers=1, decoder_layers=1, d_model=1024, d_ff=4096, heads=16, **options)
-    model = build_on(backend.device, torch.bfloat16, partial(Transformer, config, 500, backend=backend))
+    model = materialize(Transformer(config, 500, backend=backend), backend.device, torch.bfloat16)
     for layer in model.blocks():
         layer.compiles, layer.recomputes = True, recomputes
     spans, counts = AttentionBuilder.best(config, backend, torch.bfloat16), []
     for step, sentences in enumerate([None, 100, 300, 2]):  # the trial's; then fewer and more than 5 x 2^20 activations
         pairs = random_pairs(sentences, seed=step, longest=56) if sentences else [([4] * 255, [4] * 255)] * 32
-        model(batch_of(pairs, spans, (17 * step, 5 * step), noise=(1, step), objective=Objective(0.1))).backward()
+        model(batch_of(pairs, spans, (17 * step, 5 * step), noise=(1, step), loss=smoothed(0.1))).backward()
         counts.append(len(graphs))
     assert not torch._dynamo.utils.counters["graph_break"]
     return (
@@ -255,8 +253,8 @@ def test_a_batch_in_memory_that_is_not_pinned_is_caught_waiting(small, monkeypat
     ids=["by shape", "in parts"],
 )
 def test_a_layer_that_compiles_badly_is_caught(small, monkeypatch, mistake, message):
-    forward = FeedForward.forward
-    monkeypatch.setattr(FeedForward, "forward", lambda self, x: forward(self, mistake(x)))
+    forward = Dense.forward
+    monkeypatch.setattr(Dense, "forward", lambda self, x, tokens: forward(self, mistake(x), tokens))
     assert message in with_a_mistake(small, "train.compile=true model.decoder_layers=1")
 
 

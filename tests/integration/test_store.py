@@ -60,7 +60,8 @@ class Storage(BaseHTTPRequestHandler):
 
 @pytest.fixture
 def server(monkeypatch):
-    monkeypatch.setattr(store, "RETRY_PAUSES", (0,) * 25)
+    monkeypatch.setattr(store, "TRIES", 26)
+    monkeypatch.setattr(store, "LONGEST_PAUSE", 0)
     with serving(Storage) as server:
         rng = random.Random(0)
         server.files, server.faults = {}, set()

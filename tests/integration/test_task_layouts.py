@@ -7,7 +7,7 @@ from support.harness import Command, assert_follows, assert_same_state, at_step,
 from support.toy_tasks import SUFFIXES, write_task
 from test_layouts import LAYOUTS, assert_copies_are_identical, note_fragments
 
-from manyheads.config.tasks import TASKS
+from manyheads.config.loading import load_config
 from manyheads.launcher.verify import TOLERANCES
 
 RUN = Path("runs/small")
@@ -45,7 +45,7 @@ def alone(tmp_path_factory):
 
 
 def assert_same_score(task, expected):
-    tag = f"valid/{TASKS[task].scores[0]}"
+    tag = f"valid/{next(iter(load_config('base', [f'task={task}']).scores))}"
     assert metric(RUN, tag)[10] == pytest.approx(metric(expected, tag)[10], rel=1e-4)
 
 

@@ -16,11 +16,12 @@ from support.toy_tasks import label_of, sentences, tags_of, write_task
 from manyheads import Predictor, Translator, UserError
 from manyheads.checkpoint.model_folder import ModelFolder
 from manyheads.data.loader.stream import MicroBatch
-from manyheads.data.tokenizers.sentence_piece import EOS, Tokenizer
-from manyheads.evaluation.tasks import load_solver
+from manyheads.data.tokenizers.base import EOS
+from manyheads.data.tokenizers.sentence_piece import SentencePiece
 from manyheads.model.batch import Batch
 from manyheads.model.inference import Decoding
 from manyheads.parallel.grid import Grid
+from manyheads.tasks.trained import load_trained
 
 LEARNING = layout(
     "train.steps=120 train.batch_tokens=400 train.micro_batch_tokens=400 train.validate_every=120 train.log_every=40 "
@@ -60,7 +61,7 @@ def test_classification(learnt):
     first, blank, _ = manyheads(
         "predict", run, "--scores", "--precision=fp32", stdin=f"{texts[0]}\n \n{'long ' * 99}"
     ).out.splitlines()
-    (ids,) = Tokenizer(run / "model/tokenizer.model").encode(texts[:1])
+    (ids,) = SentencePiece(run / "model/tokenizer.model").encode(texts[:1])
     assert first == f"{labels[0]}\t{uncached(run, ids, [(0, 0, len(ids) + 1)]).max():.4f}"
     assert blank == "\t0.0000"
     assert "accuracy on held-out" in manyheads("status", run).out
@@ -120,7 +121,7 @@ def test_a_head_is_kept_only_for_the_same_labels(learnt):
 def test_language_modeling_scores_are_the_references(learnt):
     run = learnt("language_modeling")
     text = (run.parent / "test.txt").read_text()
-    ids = [*Tokenizer(run / "model/tokenizer.model", keeps_spacing=True).encode([text])[0], EOS]
+    ids = [*SentencePiece(run / "model/tokenizer.model", keeps_spacing=True).encode([text])[0], EOS]
     contexts = [ids[start : start + 30] for start in range(0, len(ids), 30)]
     nats = -sum(uncached(run, [], part[:-1])[range(len(part)), part].sum().item() for part in contexts)
     scores = scores_of(run)
@@ -131,7 +132,7 @@ def test_language_modeling_scores_are_the_references(learnt):
 def test_greedy_generation_is_the_references_and_ends_with_its_document(learnt):
     run = learnt("language_modeling")
     tokenizer, prompts = (
-        Tokenizer(run / "model/tokenizer.model", keeps_spacing=True),
+        SentencePiece(run / "model/tokenizer.model", keeps_spacing=True),
         ["the", "today a big dog has", "the dog sees the cat\n"],
     )
     escaped = "".join(prompt.replace("\n", "\\n") + "\n" for prompt in [*prompts, ""])
@@ -173,11 +174,11 @@ def test_parsing(learnt):
 
 
 def test_word_positions_count_words_on_both_sides_and_decoding_counts_as_training_does(learnt):
-    solver = load_solver([ModelFolder.find(learnt("parsing"))], Grid(), "fp32")
-    (inference,), row = solver.ensemble.models, ("the xyz sees", "(S (NP DT NN ) X )")
-    examples = solver.task.encode([row, row])
+    loaded = load_trained([ModelFolder.find(learnt("parsing"))], Grid(), "fp32")
+    (inference,), row = loaded.ensemble.models, ("the xyz sees", "(S (NP DT NN ) X )")
+    examples = loaded.task.encode([row, row])
     batch, counter = Batch.of(MicroBatch(examples), inference.attention), inference.model.word_positions
-    sizes = [len(ids) for ids in solver.task.by_word([row[0].split()])[0]]
+    sizes = [len(ids) for ids in loaded.task.by_word([row[0].split()])[0]]
     assert counter.count("source", batch.source.ids, batch.source.positions).tolist() == 2 * [
         *np.repeat([0, 1, 2], sizes),
         3,

@@ -30,7 +30,7 @@ from manyheads.config.loading import load_config
 from manyheads.data.corpora.text import read_lines
 from manyheads.data.loader.order import Order
 from manyheads.data.loader.stream import training_steps
-from manyheads.data.tokenizers.sentence_piece import Tokenizer
+from manyheads.data.tokenizers.sentence_piece import SentencePiece
 from manyheads.model.transformer import Transformer
 from manyheads.parallel.parameters import initial_values
 from manyheads.training.validation import Validator
@@ -64,7 +64,7 @@ def test_the_engine_follows_a_plain_torch_loop_around_the_reference_model(small)
     for name, values in tensors(checkpoints(RUN)[-1]).items():
         np.testing.assert_allclose(values, weights[name].detach(), atol=5e-5, err_msg=name)
 
-    tokenizer = Tokenizer(config.data_dir / "tokenizer.model")
+    tokenizer = SentencePiece(config.data_dir / "tokenizer.model")
     pairs = list(
         zip(*(tokenizer.encode(list(read_lines(small.parent / f"valid.{lang}"))) for lang in ("en", "de")), strict=True)
     )

@@ -20,10 +20,10 @@ import numpy as np
 import psutil
 
 from manyheads.checkpoint.tensors import TensorReader
+from manyheads.cli import main
 from manyheads.data import shards
 from manyheads.data.manifest import Manifest
-from manyheads.data.tokenizers.sentence_piece import Tokenizer
-from manyheads.launcher.cli import main
+from manyheads.data.tokenizers.sentence_piece import SentencePiece
 from support.toy import as_pairs
 
 ROOT = Path(__file__).parents[2]
@@ -206,7 +206,7 @@ def pairs_in(stem):
 
 
 def stored_pairs(folder=Path("data")):
-    tokenizer = Tokenizer(folder / "tokenizer.model")
+    tokenizer = SentencePiece(folder / "tokenizer.model")
     blocks = [shards.read_block(folder, shard.name, b) for shard in Manifest.of(folder).shards for b in shard.blocks]
     return [tuple(map(tokenizer.decode, pair)) for block in blocks for pair in as_pairs(block)]
 

@@ -36,7 +36,7 @@ def assert_passes_never_wait(trainer):
         torch.cuda.set_sync_debug_mode("error")
 
     zero.step = may_wait
-    with trainer.engine.model.register_forward_pre_hook(may_not_wait):
+    with trainer.model.register_forward_pre_hook(may_not_wait):
         for step in islice(trainer.steps(0, 0), 3):
             assert len(step.batches) > 1
             trainer.update(step)
@@ -46,7 +46,7 @@ def assert_passes_never_wait(trainer):
 def assert_compiled_once(trainer):
     """After the trial step, no batch compiles anything. There is a graph for each kind of layer, and beyond
     those one for the trial of the compiler, one for the embeddings' masks and two for the softmax."""
-    counters, model = torch._dynamo.utils.counters, trainer.engine.model
+    counters, model = torch._dynamo.utils.counters, trainer.model
     shapes, graphs = set(), graph_count()
     for step in islice(trainer.steps(0, 0), 4):
         trainer.update(step)
@@ -54,7 +54,7 @@ def assert_compiled_once(trainer):
     assert len(shapes) > 3
     assert not counters["graph_break"], "a layer did not compile whole"
     assert graph_count() == graphs, "a batch compiled again"
-    kinds = Counter(map(type, model.blocks()))
+    kinds = Counter(layer.kinds for layer in model.blocks())
     masks, softmax = bool({"source", "target"} & set(model.roles)), "output" in model.roles
     assert graphs == 1 + len(kinds) + (1 if masks else 0) + (2 if softmax else 0), (
         "the layers of a stack share no graph"

@@ -9,21 +9,23 @@ from manyheads.checkpoint.tensors import WEIGHTS, TensorShard, write_index, writ
 from manyheads.config.schema import ModelConfig
 from manyheads.data.examples import Examples
 from manyheads.data.loader.stream import MicroBatch
-from manyheads.data.tokenizers.sentence_piece import Tokenizer
+from manyheads.data.tokenizers.sentence_piece import SentencePiece
 from manyheads.files import sha256_of_file
 from manyheads.model.attention.sdpa import AttentionBuilder
 from manyheads.model.batch import Batch
 from manyheads.model.inference import Inference
 from manyheads.model.transformer import Transformer
 from manyheads.parallel.grid import Grid
+from manyheads.parallel.parameters import materialize
 
+CPU = torch.device("cpu")
 ATTENTION = AttentionBuilder(GENERIC, torch.float64)
 
 
 def random_model(vocab_size=29, seed=0, backend=GENERIC, **options):
     """A model in fp64, and a copy of its weights for the reference."""
     shape = {"encoder_layers": 2, "decoder_layers": 2, "d_model": 12, "d_ff": 20, "heads": 3, "max_positions": 40}
-    model = Transformer(ModelConfig(**shape | options), vocab_size, backend=backend).double()
+    model = materialize(Transformer(ModelConfig(**shape | options), vocab_size, backend=backend), CPU, torch.float64)
     generator = torch.Generator().manual_seed(seed)
     weights = {}
     for name, parameter in model.named_parameters():
@@ -31,6 +33,10 @@ def random_model(vocab_size=29, seed=0, backend=GENERIC, **options):
         parameter.data[: len(values)] = values
         weights[name] = values.requires_grad_()
     return model, weights
+
+
+def smoothed(smoothing, z_loss=0):
+    return lambda output: output.cross_entropy(smoothing, z_loss)
 
 
 def inference(model):
@@ -52,7 +58,7 @@ def as_pairs(examples):
 
 def write_random_model(folder, tokenizer, **options):
     """A model folder whose every weight, biases and norms included, is random."""
-    model, weights = random_model(len(Tokenizer(tokenizer)), **{"d_model": 24, "max_positions": 80} | options)
+    model, weights = random_model(len(SentencePiece(tokenizer)), **{"d_model": 24, "max_positions": 80} | options)
     folder.mkdir()
     pieces = (
         TensorShard(name, values.shape, 0, values.detach().float().numpy().ravel()) for name, values in weights.items()

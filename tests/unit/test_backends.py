@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from support import reference
 from support.harness import ROOT, assert_same_state, checkpoints, layout, manyheads, refused
-from support.toy import LARGE_OPTIONS, batch_of, random_model, random_pairs
+from support.toy import LARGE_OPTIONS, batch_of, random_model, random_pairs, smoothed
 
 from manyheads.backends.choice import choose_backend
 from manyheads.backends.cpu import library
@@ -23,8 +23,7 @@ from manyheads.backends.noise import Place
 from manyheads.checkpoint.progress import Progress
 from manyheads.files import sha256_of_json
 from manyheads.model.attention.sdpa import AttentionBuilder, PackedAttention
-from manyheads.model.loss import Objective
-from manyheads.parallel.parameters import ALONE
+from manyheads.parallel.parameters import ALONE, materialize
 from manyheads.parallel.tensor import VocabParallelEmbedding, log_probabilities
 
 build_kernels = library.load_library.__wrapped__  # with no memory of an earlier build
@@ -161,7 +160,7 @@ def test_products_with_padded_tokens(dtype, tolerance, tokens):
 
 
 def test_bf16_decoding_tells_apart_likely_tokens_whose_logits_round_alike():
-    vocabulary = VocabParallelEmbedding(30, 2, ALONE, FUSED).bfloat16()
+    vocabulary = materialize(VocabParallelEmbedding(30, 2, ALONE, FUSED), FUSED.device, torch.bfloat16)
     vocabulary.weight.data[:30] = torch.tensor([-40.0, 0])
     vocabulary.weight.data[[7, 21]] = torch.tensor([[-20, 0], [-20, 1 / 32]]).bfloat16()
     with torch.no_grad():
@@ -187,7 +186,7 @@ def test_a_norms_gradient_adds_up_in_fp32(backend):
 @pytest.mark.parametrize("options", [{}, LARGE_OPTIONS], ids=["paper", "large"])
 def test_a_model_on_the_kernels_has_the_papers_loss_and_gradients(options):
     (model, weights), pairs = random_model(backend=FUSED, **options), random_pairs(30, longest=30)
-    batch = batch_of(pairs, AttentionBuilder.best(model.config, FUSED, torch.float32), objective=Objective(0.1, 0.01))
+    batch = batch_of(pairs, AttentionBuilder.best(model.config, FUSED, torch.float32), loss=smoothed(0.1, 0.01))
     assert isinstance(batch.cross_sdpa, PackedAttention)
     found, expected = model.float()(batch), reference.summed_loss(weights, model.config, pairs, 0.1, 0.01)
     assert found.item() == pytest.approx(expected.item(), rel=1e-6)

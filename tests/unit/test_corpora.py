@@ -36,7 +36,7 @@ from manyheads.data.loader.order import Order
 from manyheads.data.loader.stream import training_steps
 from manyheads.data.loader.subword_dropout import SubwordDropout
 from manyheads.data.manifest import HeldOut, Manifest
-from manyheads.data.tokenizers.sentence_piece import Tokenizer
+from manyheads.data.tokenizers.sentence_piece import SentencePiece
 
 DATA = Path("data")
 
@@ -101,7 +101,7 @@ def test_weights_and_temperature_set_each_corpus_share(project, settings, per_ep
     write_pairs(Path("train"), pairs[:160])
     Path("more.tsv").write_text("".join(f"{source}\t{target}\n" for source, target in pairs[150:]))
     manyheads("prepare", project, "data.train.1.path=more.tsv", *settings)
-    tokenizer = Tokenizer(DATA / "tokenizer.model")
+    tokenizer = SentencePiece(DATA / "tokenizer.model")
     window, _ = next(Order(DATA, 1).windows(0))
     sources = Counter(tokenizer.decode(source) for source, _ in as_pairs(window))
     assert [sum(sources[source] for source, _ in part) for part in (pairs[:160], pairs[160:])] == per_epoch
@@ -118,7 +118,7 @@ BOTH_WAYS = [
 
 def test_with_all_mixing_on_a_run_is_the_same_on_any_layout_and_after_a_stop(project):
     manyheads("train", project, *BOTH_WAYS, "run_dir=whole")
-    tokenizer = Tokenizer(DATA / "tokenizer.model")
+    tokenizer = SentencePiece(DATA / "tokenizer.model")
     assert [len(ids) for ids in tokenizer.encode(["<2de>", "<2en>"])] == [1, 1]
     assert Counter(source.split()[0] for source, _ in stored_pairs()) == {"<2de>": 200, "<2en>": 200}
     assert HeldOut.read(DATA / "valid.json").sources[0].startswith("<2de> ")
@@ -135,13 +135,17 @@ def test_with_all_mixing_on_a_run_is_the_same_on_any_layout_and_after_a_stop(pro
 
 def test_subword_dropout_respells_the_same_text_at_the_rate_asked(small):
     path = small.parent / "data/tokenizer.model"
-    tokenizer, pairs = Tokenizer(path), pairs_in(small.parent / "train")
+    tokenizer, pairs = SentencePiece(path), pairs_in(small.parent / "train")
     plain = Examples.from_ids(*(tokenizer.encode(side) for side in zip(*pairs, strict=True)))
-    first, second = (SubwordDropout(path, 0.1, 999).apply(plain, np.random.default_rng(seed)) for seed in (1, 2))
+    first, second = (
+        SubwordDropout(SentencePiece(path), 0.1, 999).apply(plain, np.random.default_rng(seed)) for seed in (1, 2)
+    )
     assert [tuple(map(tokenizer.decode, pair)) for pair in as_pairs(first)] == pairs
     assert as_pairs(first) != as_pairs(second)
     assert 1.06 < first.lengths.sum() / plain.lengths.sum() < 1.125  # 0.1 / (1 - 2 x 0.1) if every piece could split
-    bounded = SubwordDropout(path, 0.5, longest := plain.lengths.max()).apply(plain, np.random.default_rng(0))
+    bounded = SubwordDropout(SentencePiece(path), 0.5, longest := plain.lengths.max()).apply(
+        plain, np.random.default_rng(0)
+    )
     assert bounded.lengths.max() == longest
     assert [tuple(map(tokenizer.decode, pair)) for pair in as_pairs(bounded)] == pairs
 
@@ -158,7 +162,10 @@ def test_a_given_tokenizer_with_other_special_ids_cuts_text_as_it_did(project, s
         minloglevel=2,
     )
     manyheads("prepare", project, "data.tokenizer=mine.model")
-    ours, theirs = Tokenizer(DATA / "tokenizer.model"), sentencepiece.SentencePieceProcessor(model_file="mine.model")
+    ours, theirs = (
+        SentencePiece(DATA / "tokenizer.model"),
+        sentencepiece.SentencePieceProcessor(model_file="mine.model"),
+    )
     assert len(ours) == 122
     for _, target in pairs_in("train"):
         assert ours.pieces(ours.encode([target])[0]) == theirs.id_to_piece(theirs.encode(target))

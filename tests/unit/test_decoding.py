@@ -8,7 +8,7 @@ from support.toy import inference, random_model, random_pairs
 
 from manyheads.config.schema import DecodeConfig
 from manyheads.data.examples import Sentences
-from manyheads.data.tokenizers.sentence_piece import BOS, EOS, PAD, UNK
+from manyheads.data.tokenizers.base import BOS, EOS, PAD, UNK
 from manyheads.decoding.beam import beam_search
 from manyheads.decoding.ensemble import Writer
 from manyheads.decoding.sampling import sample

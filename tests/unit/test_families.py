@@ -4,22 +4,20 @@ import numpy as np
 import pytest
 import torch
 from support import reference
-from support.toy import random_model, random_pairs
+from support.toy import random_model, random_pairs, smoothed
 from torch.utils.flop_counter import FlopCounterMode
 
 from manyheads.backends.generic import GENERIC
 from manyheads.data.examples import Examples, Sentences
 from manyheads.data.loader.stream import MicroBatch
-from manyheads.data.tokenizers.sentence_piece import BOS
+from manyheads.data.tokenizers.base import BOS
 from manyheads.model.attention.sdpa import AttentionBuilder
 from manyheads.model.attention.sparse import Pattern, SparseAttention
 from manyheads.model.batch import Batch
-from manyheads.model.costs import layer_flops, parameter_count
+from manyheads.model.description import describe
 from manyheads.model.inference import Decoding, Inference
-from manyheads.model.loss import Objective
 from manyheads.parallel.grid import Grid
 
-CPU = torch.device("cpu")
 FAMILIES = {
     "encoder-decoder": {},
     "parser": {"labels": 29},
@@ -78,7 +76,7 @@ def dense_mask(config):
 def test_loss_and_gradients_are_those_of_dense_attention_under_the_same_mask(family, pattern, options):
     model, weights = random_model(**FAMILIES[family] | PATTERNS[pattern] | options)
     pairs, examples = examples_for(model.config, [*random_pairs(3, longest=30), ([4], [5]), ([6] * 33, [7] * 29)])
-    batch = Batch.of(MicroBatch(examples), spans_for(model), objective=Objective(0.1))
+    batch = Batch.of(MicroBatch(examples), spans_for(model), loss=smoothed(0.1))
     assert isinstance(batch.encoder_sdpa or batch.decoder_sdpa, SparseAttention) == (pattern != "dense")
     found = model(batch)
     expected = reference.summed_loss(weights, model.config, pairs, 0.1, may_see=dense_mask(model.config))
@@ -86,7 +84,7 @@ def test_loss_and_gradients_are_those_of_dense_attention_under_the_same_mask(fam
     (found + expected).backward()
     for name, parameter in model.named_parameters():
         torch.testing.assert_close(parameter.grad[: len(weights[name])], weights[name].grad, msg=name)
-    assert parameter_count(model.config, 29) == sum(values.numel() for values in weights.values())
+    assert describe(model.config, 29).parameter_count() == sum(values.numel() for values in weights.values())
 
 
 @pytest.mark.parametrize("positions", ["rotary", "relative"])
@@ -112,7 +110,7 @@ def test_random_blocks_differ_by_block_and_a_causal_one_is_never_ahead():
 def test_the_scores_that_are_computed_grow_as_the_length_does(pattern, causal):
     def scores(*lengths):
         settings = {"global_tokens": 0, "random_blocks": 0} | PATTERNS[pattern]
-        spans = SparseAttention.of(Pattern(**settings), np.array(lengths), causal, CPU, torch.float32)
+        spans = SparseAttention.of(Pattern(**settings), np.array(lengths), causal, GENERIC, torch.float32)
         return sum(tiles.mask.numel() for tiles in spans.tiles)
 
     assert scores(2048) == pytest.approx(4 * scores(512), rel=0.02)  # but for the ends
@@ -129,7 +127,7 @@ def test_the_planners_flops_are_torchs(family):
         FlopCounterMode(display=False) as counter,
     ):
         model(Batch.of(MicroBatch(examples), spans_for(model)))
-    assert counter.get_total_flops() == sum(layer_flops(model.config, 32, *examples.lengths[0]))
+    assert counter.get_total_flops() == sum(describe(model.config, 32).flops(*examples.lengths[0]))
 
 
 @pytest.mark.parametrize("family", ["encoder-decoder", "decoder"])

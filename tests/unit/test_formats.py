@@ -260,7 +260,7 @@ REFUSALS = {
     "open.csv": ('a,b\nc,d\n"e,f\ng,h\n', "line 3: a quoted cell does not end"),
     "either.csv": ("a,b;c\nd,e;f\n", "could be ',' or ';'"),
     "latin.tsv": ("a\tb\nc\tgrün\n".encode("latin-1"), "line 2: byte 0xfc is not valid UTF-8"),
-    "bare.tsv": (raw_tsv(PAIRS).encode("utf-16-le"), "UTF-16 with no byte-order mark"),
+    "bare.tsv": (raw_tsv(PAIRS).encode("utf-16-le"), "has no byte-order mark: name its encoding"),
     "long.tsv": (f"a\tb\n{LONG}", "line 2 is over the limit"),
     "endless.tsv": (LONG * 2, "line 1 is over the limit"),
     "cut.jsonl": ('{"en": "a", "de": "b"}\n{"en": "a', "line 2 is not a whole JSON object"),

@@ -7,7 +7,7 @@ import torch
 import torch.nn.attention.varlen
 import torch.nn.functional as F
 from support import reference
-from support.toy import ATTENTION, batch_of, random_model, random_pairs
+from support.toy import ATTENTION, CPU, batch_of, random_model, random_pairs, smoothed
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -15,12 +15,12 @@ from manyheads.backends.choice import choose_backend
 from manyheads.backends.cuda import CudaBackend
 from manyheads.config.loading import load_config, shipped_folder
 from manyheads.config.schema import ModelConfig
-from manyheads.model import loss, transformer
+from manyheads.model import fused_loss
 from manyheads.model.attention.sdpa import AttentionBuilder
-from manyheads.model.costs import layer_flops, parameter_count, pipeline_stages
+from manyheads.model.description import describe
 from manyheads.model.positions import RelativeBias
 from manyheads.model.transformer import Transformer
-from manyheads.parallel.parameters import ALONE, initial_values
+from manyheads.parallel.parameters import ALONE, initial_values, materialize
 from manyheads.parallel.tensor import VocabParallelEmbedding
 
 OPTIONS = [
@@ -35,18 +35,19 @@ PAIRS = [*random_pairs(8), ([5, 6, 7] * 12, [8, 9] * 19)]
 
 
 @pytest.mark.parametrize("options", OPTIONS, ids=str)
-def test_logits_match_the_papers_formulas(options, monkeypatch):
+def test_logits_match_the_papers_formulas(options):
     model, weights = random_model(**options)
-    monkeypatch.setattr(transformer, "summed_loss", lambda vocabulary, x, *_: x @ vocabulary.weight[:29].T)
     expected = torch.cat([reference.logits(weights, model.config, *pair) for pair in PAIRS])
-    torch.testing.assert_close(model(batch_of(PAIRS)), expected, rtol=0, atol=1e-6)
+    torch.testing.assert_close(
+        model(batch_of(PAIRS), read_out=lambda matrix, x: x @ matrix.weight[:29].T), expected, rtol=0, atol=1e-6
+    )
 
 
 @pytest.mark.parametrize("options", OPTIONS, ids=str)
 def test_gradients_match_the_papers_formulas(options):
     model, weights = random_model(**options)
     found, expected = (
-        model(batch_of(PAIRS, objective=loss.Objective(0.1, 0.01))),
+        model(batch_of(PAIRS, loss=smoothed(0.1, 0.01))),
         reference.summed_loss(weights, model.config, PAIRS, 0.1, 0.01),
     )
     torch.testing.assert_close(found, expected)
@@ -65,15 +66,17 @@ def test_fused_loss_matches_cross_entropy_over_several_chunks(smoothing, dtype, 
     backend = choose_backend()
     backend.loss_chunk_logits = 1
     torch.manual_seed(0)
-    vocabulary = VocabParallelEmbedding(101, 16, ALONE, backend).to(dtype)
+    vocabulary = materialize(VocabParallelEmbedding(101, 16, ALONE, backend), CPU, dtype)
     vocabulary.weight.data[:101].normal_(std=0.5)
     x, labels = torch.randn(700, 16).to(dtype).requires_grad_(), torch.randint(101, (700,))
-    found = loss.summed_loss(vocabulary, x, labels, loss.Objective(smoothing), tally := torch.zeros(2))
+    found, likelihood, right = fused_loss.fused_cross_entropy(vocabulary, x, labels, smoothing, 0)
     logits = x.double() @ vocabulary.weight[:101].double().T
     expected = F.cross_entropy(logits, labels, reduction="sum", label_smoothing=smoothing)
     assert found.item() == pytest.approx(expected.item(), rel=tolerance / 10)
-    assert tally[0].item() == pytest.approx(F.cross_entropy(logits, labels, reduction="sum").item(), rel=tolerance / 10)
-    assert tally[1] == (logits.argmax(1) == labels).sum() > 0
+    assert likelihood.item() == pytest.approx(
+        F.cross_entropy(logits, labels, reduction="sum").item(), rel=tolerance / 10
+    )
+    assert right == (logits.argmax(1) == labels).sum() > 0
     for ours, theirs in zip(
         *(torch.autograd.grad(3 * total, (x, vocabulary.weight)) for total in (found, expected)), strict=True
     ):
@@ -105,18 +108,19 @@ def test_flash_spans_mean_the_same_as_padded_ones(monkeypatch):
 @pytest.mark.parametrize("options", OPTIONS, ids=str)
 def test_parameter_count_is_exact(options):
     model, weights = random_model(**options)
-    assert parameter_count(model.config, 29) == sum(values.numel() for values in weights.values())
+    assert describe(model.config, 29).parameter_count() == sum(values.numel() for values in weights.values())
     for layers in (range(1), range(1, 3), range(2, 4), range(4, 5)):
         stage = Transformer(model.config, 32, layers=layers)
-        assert parameter_count(model.config, 32, layers) == sum(parameter.numel() for parameter in stage.parameters())
+        assert describe(model.config, 32).parameter_count(layers) == sum(
+            parameter.numel() for parameter in stage.parameters()
+        )
 
 
 @pytest.mark.parametrize("path", shipped_folder("configs").glob("*.yaml"), ids=lambda path: path.stem)
 def test_parameter_count_is_exact_for_the_shipped_configs(path):
     config = load_config(path)
-    with torch.device("meta"):
-        model = Transformer(config.model, config.data.vocab_size)
-    count = parameter_count(config.model, config.data.vocab_size)
+    model = Transformer(config.model, config.data.vocab_size)
+    count = describe(config.model, config.data.vocab_size).parameter_count()
     assert count == sum(math.prod(parameter.placement.shape) for parameter in model.parameters())
     if size := re.fullmatch(r"(\d+)([mb])", path.stem):
         assert count == pytest.approx(int(size[1]) * {"m": 1e6, "b": 1e9}[size[2]], rel=0.03)
@@ -127,12 +131,12 @@ def test_flops_match_torchs_counter(options):
     model, _ = random_model(vocab_size=32, **options)
     with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
         model(batch_of([([5] * 23, [6] * 15)] * 3)).backward()
-    assert 3 * 3 * sum(layer_flops(model.config, 32, 24, 16)) == counter.get_total_flops()
+    assert 3 * 3 * sum(describe(model.config, 32).flops(24, 16)) == counter.get_total_flops()
 
 
 @pytest.mark.parametrize("causal", [False, True])
 def test_relative_buckets_at_every_distance(causal):
-    bias = RelativeBias(ModelConfig(), ALONE, causal)
+    bias = materialize(RelativeBias(ModelConfig(), ALONE, causal), CPU, torch.float32)
     bias.weight.data[:] = torch.arange(32)
     assert bias(torch.arange(-150, 150))[0].tolist() == [
         reference.t5_bucket(ahead, causal) for ahead in range(-150, 150)
@@ -153,7 +157,7 @@ def test_depth_scaled_initialisation_shrinks_only_each_sublayers_last_matrix():
 @pytest.mark.parametrize(("name", "millions"), [("base", 63), ("big", 214)])
 def test_the_papers_sizes(name, millions):
     config = load_config(name)
-    assert round(parameter_count(config.model, config.data.vocab_size) / 1e6) == millions
+    assert round(describe(config.model, config.data.vocab_size).parameter_count() / 1e6) == millions
 
 
 def test_initial_values_have_the_right_spread_and_any_range_of_them_agrees():
@@ -196,8 +200,8 @@ def test_attention_dropout_repeats_and_survives_recomputation():
 
 def test_pipeline_cuts_weigh_the_output_projection():
     config = ModelConfig()
-    costs = layer_flops(config, 37000, 1, 1)
-    slowest = max(sum(costs[layer] for layer in stage) for stage in pipeline_stages(config, 37000, 3))
+    costs = describe(config, 37000).flops(1, 1)
+    slowest = max(sum(costs[layer] for layer in stage) for stage in describe(config, 37000).stages(3))
     assert slowest == min(max(sum(costs[:a]), sum(costs[a:b]), sum(costs[b:])) for a in range(13) for b in range(13))
-    assert pipeline_stages(config, 37000, 4)[-1] == range(12, 13)
-    assert pipeline_stages(config, 37000, 2, [6]) == [range(6), range(6, 13)]
+    assert describe(config, 37000).stages(4)[-1] == range(12, 13)
+    assert describe(config, 37000).stages(2, [6]) == [range(6), range(6, 13)]

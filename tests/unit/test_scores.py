@@ -9,8 +9,10 @@ from pathlib import Path
 import pytest
 from support.harness import manyheads, refused
 
+from manyheads.config.schema import ScoreConfig
 from manyheads.data.corpora.text import read_lines
-from manyheads.metrics.bleu import bleu_metric, score
+from manyheads.metrics.base import measure
+from manyheads.metrics.bleu import Bleu
 from manyheads.metrics.tokenised import tokenise
 
 
@@ -106,12 +108,12 @@ def test_score_steps_around_sacrebleus_traps():
     "lang", ["zh", "zh-CN", "ZH_tw", "zho_Hans", "cmn", "chi", "Chinese", "yue", "en-zh", "zh_CN.UTF-8"]
 )
 def test_chinese_gets_its_tokeniser_however_it_is_spelt(lang):
-    assert "tok:zh" in score(["你好世界"], [["你好世界"]], lang)["signature"]
+    assert "tok:zh" in measure(["bleu"], ["你好世界"], [["你好世界"]], lang, ScoreConfig())["signature"]
 
 
 @pytest.mark.parametrize("lang", ["de", "deu_Latn", "German", "no", "src", "made up", "zh-en"])
 def test_other_languages_get_the_usual_tokeniser(lang):
-    assert bleu_metric(lang).tokenizer_signature == "13a"
+    assert Bleu(lang, ScoreConfig()).metric.tokenizer_signature == "13a"
 
 
 def test_score_reads_tables_and_the_sgml_and_xml_of_wmt(public_data):

@@ -39,7 +39,7 @@ def write_corpus(folder, per_epoch):
 @pytest.fixture(scope="module", autouse=True)
 def _small_windows():
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("manyheads.data.order.WINDOW_EXAMPLES", 40)
+        patch.setattr("manyheads.data.loader.order.WINDOW_EXAMPLES", 40)
         yield
 
 

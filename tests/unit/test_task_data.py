@@ -10,6 +10,7 @@ from support.toy_tasks import sentences, tags_of, write_task
 
 from manyheads.config.corpora import Reading
 from manyheads.config.loading import load_config
+from manyheads.config.schema import DataConfig
 from manyheads.data.corpora.columns import Side
 from manyheads.data.corpora.corpus import training_corpora
 from manyheads.data.corpora.inputs import Input
@@ -18,9 +19,10 @@ from manyheads.data.loader.order import Order
 from manyheads.data.manifest import Manifest
 from manyheads.data.prepare import building
 from manyheads.data.prepare.data_folder import prepare
-from manyheads.data.tasks import language, open_task
-from manyheads.data.tokenizers.sentence_piece import EOS
+from manyheads.data.task_data import task_of
+from manyheads.data.tokenizers.base import EOS
 from manyheads.errors import UserError
+from manyheads.tasks import language_modeling, masked_language_modeling
 
 
 def rows(task, name, content, *settings):
@@ -113,7 +115,7 @@ def test_a_fault_is_named_with_its_file_and_line(task, name, content, message):
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ("task=parse", "task='parse'"),
+        ("task=parse", "task=parse must be one of"),
         ("task=tagging model.encoder_layers=0", "needs model.encoder_layers"),
         ("task=tagging train.best_by=bleu", "must be one of loss, span_f1"),
         ("task=tagging data.prefix=a", "data.prefix is not for task=tagging"),
@@ -146,7 +148,11 @@ def test_texts_in_the_place_of_labels_are_refused():
 
 
 def test_a_tokenizer_from_another_task_keeps_a_language_models_spaces(small):
-    tokenizer = open_task("language_modeling", small.parent / "data/tokenizer.model", [], 9).tokenizer
+    tokenizer = (
+        task_of(DataConfig(task="language_modeling"))
+        .with_vocabulary(small.parent / "data/tokenizer.model", [], 9)
+        .tokenizer
+    )
     assert tokenizer.decode(tokenizer.encode([text := "if a:\n    b  = 1 \n"])[0]) == text
 
 
@@ -162,7 +168,9 @@ def test_a_label_that_training_lacks_is_refused_before_training_and_after():
 def prepared(task, *settings):
     config = load_config(write_task(".", task), settings)
     manifest = prepare(config.data, config.data_dir)
-    task = open_task(task, config.data_dir / "tokenizer.model", manifest.labels, config.data.max_length)
+    task = task_of(config.data).with_vocabulary(
+        config.data_dir / "tokenizer.model", manifest.labels, config.data.max_length
+    )
     return task, Order.of(config).windows(0)
 
 
@@ -182,7 +190,7 @@ def test_packed_documents_fill_their_contexts_and_lose_nothing():
 
 
 def test_a_long_document_is_read_in_passages_and_no_context_joins_two(monkeypatch):
-    monkeypatch.setattr(language, "PASSAGE_CHARACTERS", 500)
+    monkeypatch.setattr(language_modeling, "PASSAGE_CHARACTERS", 500)
     monkeypatch.setattr(building, "_CHUNK_CHARACTERS", 3000)
     task, windows = prepared("language_modeling", "data.train.0.documents=files")
     contexts, whole = split(next(windows)[0].target), Path("train.txt").read_text()
@@ -200,7 +208,13 @@ def test_masks_are_berts_and_new_in_each_epoch():
         for ids, spans in zip(split(examples.source), split(examples.target), strict=True):
             assert spans and ids[-1] == EOS
             for label, place, _ in spans:
-                fates.append("masked" if ids[place] == language.MASK else "kept" if ids[place] == label else "other")
+                fates.append(
+                    "masked"
+                    if ids[place] == masked_language_modeling.MASK
+                    else "kept"
+                    if ids[place] == label
+                    else "other"
+                )
                 ids[place] = label
             texts.append(task.tokenizer.decode(ids))
         assert sorted(texts) == sorted(sentences("train"))

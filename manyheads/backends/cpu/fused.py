@@ -82,8 +82,8 @@ class _Attention(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, queries: Tensor, keys: Tensor, values: Tensor, offsets: Offsets) -> Tensor:
         ctx.save_for_backward(queries, keys, values)
-        sizes = (len(offsets.queries) - 1, *queries.shape[1:], values.shape[2])
-        ctx.extent = (*sizes, *offsets[:4], *offsets.reach)
+        sizes = (len(offsets.cu_seqlens_q) - 1, *queries.shape[1:], values.shape[2])
+        ctx.extent = (*sizes, *offsets[:4], *offsets.window)
         output = queries.new_empty(*queries.shape[:2], values.shape[2])
         call("attention", *_strided(queries, keys, values), *ctx.extent, output, None, None, None)
         return output

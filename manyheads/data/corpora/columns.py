@@ -52,9 +52,9 @@ class Side(NamedTuple):
     def _fit(self, name: str) -> int:
         if self.column:
             column = self.column.casefold()
-            return 2 if name == column else int(f".{column}." in f".{name}.")
+            return 2 if name == column else 1 if f".{column}." in f".{name}." else 0
         if self.role in _ROLE_NAMES:
-            return 2 if name == self.role else int(name in _ROLE_NAMES[self.role])
+            return 2 if name == self.role else 1 if name in _ROLE_NAMES[self.role] else 0
         if len(name) > _LONGEST_NAME or re.search(r"\s.*\.|\.(\s|$)", name):  # a sentence
             return 0
         *parents, last = [part for part in name.split(".") if part not in _FILLER_WORDS] or [""]

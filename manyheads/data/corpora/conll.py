@@ -9,6 +9,7 @@ from manyheads.data.corpora.columns import Side
 from manyheads.data.corpora.inputs import Input, Place, Placed
 from manyheads.data.corpora.text import one_word, read_lines
 from manyheads.errors import UserError
+from manyheads.wording import plural
 
 _PREAMBLE = re.compile(r"-DOCSTART-|# (id |[^\t]*=)")  # and not the word `#` with its tags
 _ENOUGH_LINES = 10
@@ -21,7 +22,7 @@ def read_conll(file: Input, sides: Sequence[Side], encoding: str | None) -> Iter
     if named := [side.column for side in sides if side.column and not side.number]:
         raise UserError(f"{file} has no header, so give `columns` by number from 1, and not as {named[0]}")
     defaults = (1, 3) if is_universal else (0, -1)
-    places = [side.number - 1 if side.number else defaults[side.is_second] for side in sides]
+    places = [side.number - 1 if side.number else defaults[1 if side.is_second else 0] for side in sides]
     width = 0
     for is_sentence, lines in groupby(enumerate(read_lines(file, encoding), 1), lambda line: bool(line[1].strip())):
         words: dict[int, list[str]] = {}
@@ -32,9 +33,7 @@ def read_conll(file: Input, sides: Sequence[Side], encoding: str | None) -> Iter
                 continue  # CoNLL-U has ranges such as 3-4, and empty nodes such as 5.1
             width = width or max(len(cells), len(sides), max(places) + 1)
             if len(cells) != width:
-                raise UserError(
-                    f"{file}, line {number} has {len(cells)} column{'s' * (len(cells) > 1)}, where {width} are expected"
-                )
+                raise UserError(f"{file}, line {number} has {plural(len(cells), 'column')}, where {width} are expected")
             words[number] = [one_word(cells[place]) for place in places]
         if words:
             row = tuple(" ".join(column) for column in zip(*words.values(), strict=True))

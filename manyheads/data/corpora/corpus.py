@@ -16,9 +16,8 @@ from manyheads.data.corpora.rows import read_side_by_side
 from manyheads.data.corpora.synthetic import synthetic_corpus
 from manyheads.data.corpora.text import single_spaced
 from manyheads.data.manifest import HeldOut
-from manyheads.data.tasks import TASK_CLASSES
-from manyheads.data.tasks.base import Task, in_range
-from manyheads.data.tokenizers.sentence_piece import with_prefix
+from manyheads.data.task_data import TaskData, in_range, task_of
+from manyheads.data.tokenizers.base import with_prefix
 from manyheads.errors import UserError
 from manyheads.files import remembered_digest, sha256_of_json
 
@@ -54,9 +53,9 @@ class Corpus:
         """On disk, in bytes."""
         return sum(path.stat().st_size for path in {file.path for files in self.inputs() for file in files})
 
-    @property
-    def task(self) -> type[Task]:
-        return TASK_CLASSES[self.data.task]
+    @cached_property
+    def task(self) -> TaskData:
+        return task_of(self.data)
 
     def rows(self, keep_all: bool = False, labels: Sequence[str] | None = None) -> Iterator[Row]:
         """The source, the target and any further references, without the prefix. `labels` are those allowed."""
@@ -65,9 +64,9 @@ class Corpus:
             return iter(synthetic_corpus()[entry.synthetic])
         columns = entry.columns or repeat(None, max(len(entry.files), len(task.roles)))
         sides = [
-            Side(task.roles[min(number, len(task.roles) - 1)], self.languages[number > 0], column)
+            Side(task.roles[min(number, len(task.roles) - 1)], self.languages[min(number, 1)], column)
             for number, column in enumerate(columns)
-        ][: None if task.text_columns is None else len(task.roles)]
+        ][: None if task.target_is_text else len(task.roles)]
         if isinstance(entry, OneFile):
             rows = task.read(self.inputs()[0], sides, entry, keep_all)
         else:

@@ -2,11 +2,11 @@
 
 import logging
 import os
-import time
 from http import HTTPStatus
 from pathlib import Path
 
 import requests
+from tenacity import Retrying, retry_if_exception_type, stop_after_attempt, wait_incrementing
 from tqdm import tqdm
 
 from manyheads.config.corpora import Download
@@ -16,7 +16,12 @@ from manyheads.lease import Lease
 
 log = logging.getLogger(__name__)
 
-_FRUITLESS_ATTEMPTS = 3
+_retrying = Retrying(
+    retry=retry_if_exception_type(requests.RequestException),
+    stop=stop_after_attempt(3),
+    wait=wait_incrementing(0.5, 0.5),
+    reraise=True,
+)
 
 
 def cache_folder() -> Path:
@@ -49,25 +54,30 @@ def _download(file: Download, path: Path) -> None:
     log.info("Downloading %s", file.url)
     partial = path.with_name(path.name + ".partial")
     partial.touch()
-    fruitless = furthest = 0
-    while True:
-        try:
-            _append_the_rest(file.url, partial)
-            break
-        except requests.RequestException as error:
-            size = partial.stat().st_size
-            fruitless = 0 if size > furthest else fruitless + 1
-            furthest = max(furthest, size)
-            if fruitless == _FRUITLESS_ATTEMPTS:
-                reason = error if isinstance(error, requests.HTTPError) else type(error).__name__
-                raise UserError(
-                    f"cannot download {file.url} ({reason}). Run again to resume, or copy the file to {path} by hand"
-                ) from None
-            time.sleep(0.5 * fruitless)
+    try:
+        while not _retrying(_gets_further, file.url, partial):
+            log.debug("Resuming %s", file.url)
+    except requests.RequestException as error:
+        reason = error if isinstance(error, requests.HTTPError) else type(error).__name__
+        raise UserError(
+            f"cannot download {file.url} ({reason}). Run again to resume, or copy the file to {path} by hand"
+        ) from None
     if digest_of_file(partial, file.checksum[0]) != file.checksum[1]:
         partial.unlink()
         raise UserError(f"{file.url} does not have the {_checksum(file)}, so the download was discarded")
     partial.rename(path)
+
+
+def _gets_further(url: str, partial: Path) -> bool:
+    """Whether the file is whole now. A connection that breaks counts as a failure only if it brought nothing new."""
+    before = partial.stat().st_size
+    try:
+        _append_the_rest(url, partial)
+    except requests.RequestException:
+        if partial.stat().st_size <= before:
+            raise
+        return False
+    return True
 
 
 def _append_the_rest(url: str, partial: Path) -> None:

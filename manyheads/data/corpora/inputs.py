@@ -200,7 +200,7 @@ def _no_member(file: Input) -> UserError:
 
 def find_inputs(pattern: Path) -> list[Input]:
     """The files that a path or a glob names, in order of name. An archive counts as a folder."""
-    return list(_matches(Path(pattern.anchor), pattern.parts[bool(pattern.anchor) :]))
+    return list(_matches(Path(pattern.anchor), pattern.relative_to(pattern.anchor).parts))
 
 
 def members_matching(archive: Path, pattern: str) -> list[Input]:

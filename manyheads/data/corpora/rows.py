@@ -116,7 +116,7 @@ def _of_one_line(archive: Input, rows: Iterable[Placed]) -> Iterator[Placed]:
 def _check_the_rest(files: Sequence[Input], whole_rows: int, rest: Iterable[Row]) -> None:
     counts, has_text = [whole_rows] * len(files), False
     for row in rest:
-        counts = [count + (line is not None) for count, line in zip(counts, row, strict=True)]
+        counts = [count if line is None else count + 1 for count, line in zip(counts, row, strict=True)]
         has_text |= any(line and line.strip() for line in row)
     if has_text:
         sizes = " but ".join(f"{file} has {count} lines" for file, count in zip(files, counts, strict=True))

@@ -15,6 +15,7 @@ from manyheads.data.corpora.inputs import Input, Place, Placed
 from manyheads.data.corpora.languages import code_of_tag
 from manyheads.data.corpora.text import MAX_LINE_CHARACTERS, one_word, read_lines
 from manyheads.errors import UserError
+from manyheads.wording import plural
 
 log = logging.getLogger(__name__)
 
@@ -25,10 +26,9 @@ _PYTHON_TEXT = "|".join(rf"{quote}(?:[^{quote}\\]|\\.)*+{quote}" for quote in "'
 
 _Row = tuple[int, list[str]]  # its first line's number, and its cells
 
-csv.field_size_limit(MAX_LINE_CHARACTERS)
-
 
 def read_table(file: Input, sides: Sequence[Side], reading: Reading, is_csv: bool, keep_all: bool) -> Iterator[Placed]:
+    csv.field_size_limit(MAX_LINE_CHARACTERS)
     lines = read_lines(file, reading.encoding)
     head = list(islice(lines, _SAMPLE_ROWS))
     delimiter = reading.delimiter
@@ -51,7 +51,8 @@ def read_table(file: Input, sides: Sequence[Side], reading: Reading, is_csv: boo
     for line, cells in chain(first, rows):
         here = Place(file, f"line {line}")
         if line <= last_heading or not _has_text(cells):
-            yield from [(here, ("",) * len(sides))] * (keep_all and line > last_heading)
+            if keep_all and line > last_heading:
+                yield here, ("",) * len(sides)
         # A cell more or less moves every column after it, and may be half of a sentence.
         elif len(cells) > max(places) and (len(cells) in lengths or width <= 2) and not _has_text(cells[width:]):
             yield here, tuple(read(cells[place]) for read, place in zip(readers, places, strict=True))
@@ -59,7 +60,7 @@ def read_table(file: Input, sides: Sequence[Side], reading: Reading, is_csv: boo
             skipped += 1
         else:
             raise UserError(
-                f"{file}, line {line} has {len(cells)} cell{'s' * (len(cells) > 1)}, and the others have {width}. "
+                f"{file}, line {line} has {plural(len(cells), 'cell')}, and the others have {width}. "
                 f"Is there a {delimiter!r} or a line break in a sentence? Mend the line, set `quoted`, or for "
                 "training data set `skip_ragged_rows: true`"
             )
@@ -94,14 +95,14 @@ def _usual_length(rows: list[_Row], sides: Sequence[Side]) -> int:
 def _find_delimiter(head: list[str], is_csv: bool, file: Input) -> str:
     """The one that cuts the most rows into the same count of cells."""
     lines = [line.replace("\r", " ") for line in head if line.strip()]
-    if not is_csv and 2 * sum("\t" in line for line in lines) >= len(lines):
+    if not is_csv and 2 * len([line for line in lines if "\t" in line]) >= len(lines):
         return "\t"
     evenness = {}
     for delimiter in ",;\t|":
         widths: Counter[int] = Counter()
         with suppress(csv.Error):
             for row in csv.reader(lines, delimiter=delimiter, strict=delimiter != "\t"):
-                widths[len(row)] += len(row) > 1
+                widths[len(row)] += 1 if len(row) > 1 else 0
         evenness[delimiter] = max(widths.values(), default=0)
     best = [delimiter for delimiter, rows in evenness.items() if rows == max(evenness.values()) > 0]
     if len(best) > 1:
@@ -164,7 +165,7 @@ def _find_columns(
         width = min(width, 2)
         is_either = len(sides) < width and sides[0].role not in ("source", "target")
         if not is_either and (reading.header is not None or not _is_another_header(cells[:2], sides)):
-            places = [int(side.is_second and width == 2) for side in sides]
+            places = [1 if side.is_second and width == 2 else 0 for side in sides]
     if not places or len(set(places)) < len(sides):
         raise not_found(cells, sides, f"{file}, line {line}")
     if reading.header:

@@ -1,7 +1,9 @@
 """Bytes to lines. A line feed ends a line; in a file that has none, a carriage return does."""
 
 import codecs
+import json
 from collections.abc import Iterable, Iterator
+from functools import partial
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any
@@ -11,13 +13,6 @@ from manyheads.errors import UserError
 
 MAX_LINE_CHARACTERS = 1 << 20
 _CHUNK = 1 << 18
-_BYTE_ORDER_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32-le",  # ahead of UTF-16's, which it begins with
-    codecs.BOM_UTF32_BE: "utf-32-be",
-    codecs.BOM_UTF16_LE: "utf-16-le",
-    codecs.BOM_UTF16_BE: "utf-16-be",
-    codecs.BOM_UTF8: "utf-8",
-}
 
 
 def read_lines(file: Path | Input, encoding: str | None = None) -> Iterator[str]:
@@ -56,15 +51,11 @@ def lines_as_they_come(stream: Any, origin: object, encoding: str | None = None)
 
 def _decode(stream: Any, origin: object, encoding: str | None) -> Iterator[str]:
     head = stream.peek(64)[:64]
-    marked = next((codec for mark, codec in _BYTE_ORDER_MARKS.items() if head.startswith(mark)), None)
-    if not (marked or encoding) and head.count(0) > max(len(head) // 3, 2):
-        raise UserError(f"{origin} is not UTF-8 text. If it is UTF-16 with no byte-order mark, name its encoding")
-    if not marked and encoding in ("utf-16", "utf-32"):
-        raise UserError(f"{origin} has no byte-order mark: name its encoding as {encoding}-le or {encoding}-be")
-    decoder = codecs.getincrementaldecoder(marked or encoding or "utf-8")()
-    while chunk := stream.read1(_CHUNK):
-        yield decoder.decode(chunk)
-    yield decoder.decode(b"", final=True)
+    found = json.detect_encoding(head)
+    marked = found if found in ("utf-8-sig", "utf-16", "utf-32") else None  # a byte-order mark outranks `encoding`
+    if not marked and (encoding in ("utf-16", "utf-32") or (not encoding and head.count(0) > max(len(head) // 3, 2))):
+        raise UserError(f"{origin} is not UTF-8 and has no byte-order mark: name its encoding, such as utf-16-le")
+    return codecs.iterdecode(iter(partial(stream.read1, _CHUNK), b""), marked or encoding or "utf-8")
 
 
 def _trimmed(lines: list[str]) -> list[str]:

@@ -9,8 +9,10 @@ from collections.abc import Iterator, Sequence
 from manyheads.data.corpora.inputs import Input, Place, Placed
 from manyheads.data.corpora.text import read_lines
 from manyheads.errors import UserError
+from manyheads.wording import plural
 
 CLOSE, TOP = ")", "(TOP"
+_NESTING = {"(": 1, ")": -1}
 _ROOTS = ("", "TOP", "ROOT", "S1")
 
 
@@ -26,14 +28,14 @@ def read_trees(file: Input, encoding: str | None) -> Iterator[Placed]:
                 problem = "has a ) too many" if token == ")" else f"has {token[:40]!r} outside any tree"
                 raise UserError(f"{file}, line {number} {problem}")
             tokens.append((number, token))
-            depth += (token == "(") - (token == ")")
+            depth += _NESTING.get(token, 0)
             if not depth:
                 words, symbols = _linearise(file, tokens)
                 yield Place(file, f"line {tokens[0][0]}"), (" ".join(words), " ".join(symbols))
                 tokens = []
     if depth:
         raise UserError(
-            f"{file}, line {tokens[0][0]}: this tree lacks {depth} closing bracket{'s' * (depth > 1)}. "
+            f"{file}, line {tokens[0][0]}: this tree lacks {plural(depth, 'closing bracket')}. "
             "If it goes on over several lines, indent all but its first"
         )
 
@@ -80,7 +82,7 @@ def _with_one_root(symbols: list[str]) -> list[str]:
     if symbols[0] == TOP and is_open(symbols[1]):
         depth = 0
         for number, symbol in enumerate(symbols[1:], 1):
-            depth += is_open(symbol) - (symbol == CLOSE)
+            depth += _NESTING.get(symbol[0], 0)
             if not depth:
                 return symbols[1:-1] if number == len(symbols) - 2 else symbols
     return symbols

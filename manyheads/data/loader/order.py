@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property, partial
 from itertools import count
 from pathlib import Path
@@ -10,15 +10,15 @@ from typing import Self
 
 import numpy as np
 
-from manyheads.config.schema import Config
+from manyheads.config.schema import Config, DataConfig
 from manyheads.data.examples import Examples, fewer_if_long
 from manyheads.data.loader.prefetch import prefetch
 from manyheads.data.loader.subword_dropout import SubwordDropout
 from manyheads.data.manifest import Block, Manifest
 from manyheads.data.shards import read_block
 from manyheads.data.store import Store
-from manyheads.data.tasks import TASK_CLASSES, open_task
-from manyheads.data.tokenizers.sentence_piece import TOKENIZER_FILE
+from manyheads.data.task_data import task_of
+from manyheads.data.tokenizers.base import TOKENIZER_FILE
 
 WINDOW_EXAMPLES = 64_000
 _REQUESTS_AT_ONCE = 8
@@ -36,15 +36,15 @@ class Order:
 
     folder: Path
     seed: int
-    store: Store | None = None
-    subword_dropout: float = 0.0
-    mask_rate: float = 0.0
+    data: DataConfig = field(default_factory=DataConfig)
 
     @classmethod
     def of(cls, config: Config) -> Self:
-        data = config.data
-        store = Store(data.store) if data.store else None
-        return cls(config.data_dir, config.seed, store, data.subword_dropout, data.mask_rate)
+        return cls(config.data_dir, config.seed, config.data)
+
+    @cached_property
+    def store(self) -> Store | None:
+        return Store(self.data.store) if self.data.store else None
 
     def windows(self, position: int) -> Iterator[Run]:
         return prefetch(self._windows(position), 1) if self.store else self._windows(position)
@@ -64,12 +64,11 @@ class Order:
 
     @cached_property
     def _varied(self) -> Callable[[Examples, np.random.Generator], Examples]:
-        manifest, tokenizer = self._manifest, self.folder / TOKENIZER_FILE
-        if not (self.subword_dropout or TASK_CLASSES[manifest.task].always_varies):
+        manifest, rate = self._manifest, self.data.subword_dropout
+        if not (rate or self.data.task.cls.always_varies):
             return lambda examples, _: examples
-        task = open_task(manifest.task, tokenizer, manifest.labels, manifest.longest)
-        dropout = SubwordDropout(tokenizer, self.subword_dropout, manifest.longest) if self.subword_dropout else None
-        return partial(task.varied, dropout=dropout, mask_rate=self.mask_rate)
+        task = task_of(self.data).with_vocabulary(self.folder / TOKENIZER_FILE, manifest.labels, manifest.longest)
+        return partial(task.varied, dropout=SubwordDropout(task.tokenizer, rate, manifest.longest) if rate else None)
 
     def _windows(self, position: int) -> Iterator[Run]:
         quotas = self._manifest.per_epoch

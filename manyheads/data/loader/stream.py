@@ -20,7 +20,8 @@ class MicroBatch:
 @dataclass(frozen=True)
 class StepData:
     micro_batches: list[MicroBatch]  # this data rank's
-    target_tokens: int  # over all ranks
+    source_tokens: int  # these two over all ranks
+    target_tokens: int
     next_position: int
 
 
@@ -31,7 +32,8 @@ def training_steps(
     for runs in _fill_batches(order.windows(position), batch_tokens):
         lengths = np.concatenate([window.lengths[indices] for window, indices in runs])
         position += len(lengths)
-        yield StepData(_share(runs, lengths, micro_batch_tokens, rank, ranks), int(lengths[:, 1].sum()), position)
+        source_tokens, target_tokens = lengths.sum(axis=0).tolist()
+        yield StepData(_share(runs, lengths, micro_batch_tokens, rank, ranks), source_tokens, target_tokens, position)
 
 
 def share_examples(examples: Examples, micro_batch_tokens: int, rank: int, ranks: int) -> list[MicroBatch]:
@@ -77,12 +79,12 @@ def _cut(before: np.ndarray, limit: int, ranks: int) -> np.ndarray:
     full = [0]
     while full[-1] < examples:
         full.append(max(_furthest(before, full[-1], np.full(2, limit)), full[-1] + 1))
-    pieces = -(-(len(full) - 1) // ranks) * ranks
+    count = -(-(len(full) - 1) // ranks) * ranks
     work = before.sum(axis=0)
-    even = np.searchsorted((work[:-1] + work[1:]) / 2, np.linspace(0, work[-1], pieces + 1))
+    even = np.searchsorted((work[:-1] + work[1:]) / 2, np.linspace(0, work[-1], count + 1))
     if np.diff(before[:, even]).max() <= limit:
         return even
-    return np.pad(full, (0, pieces + 1 - len(full)), mode="edge")
+    return np.pad(full, (0, count + 1 - len(full)), mode="edge")
 
 
 def _share(runs: list[Run], lengths: np.ndarray, limit: int, rank: int, ranks: int) -> list[MicroBatch]:

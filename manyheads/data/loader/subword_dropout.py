@@ -3,21 +3,19 @@
 SentencePiece's own sampling draws from a generator that cannot be placed, so a resumed run could not repeat it.
 """
 
-from pathlib import Path
-
 import numpy as np
 
 from manyheads.data.examples import Examples, Sentences
-from manyheads.data.tokenizers.sentence_piece import ordinary_pieces
+from manyheads.data.tokenizers.base import Tokenizer
 
 _NONE = np.zeros(0, np.int64)
 
 
 class SubwordDropout:
-    def __init__(self, tokenizer: Path, rate: float, longest: int) -> None:
+    def __init__(self, tokenizer: Tokenizer, rate: float, longest: int) -> None:
         """A sentence that would grow beyond `longest` tokens stays as it is."""
         self._rate, self._longest = rate, longest
-        pieces = ordinary_pieces(tokenizer)
+        pieces = tokenizer.ordinary_pieces()
         ids = {piece: id_ for id_, piece in enumerate(pieces) if piece}
         splits = [
             [
@@ -64,5 +62,5 @@ class SubwordDropout:
         too_long = split.lengths > self._longest
         bounds = np.where(too_long[owners], bounds, marks - split.starts[owners])
         if too_long.any():
-            split = Sentences.join([split, side]).take(np.arange(len(ends)) + len(ends) * too_long)
+            split = Sentences.join([split, side]).take(np.arange(len(ends)) + np.where(too_long, len(ends), 0))
         return split, bounds

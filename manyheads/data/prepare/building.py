@@ -1,7 +1,6 @@
 """Text to a data folder: a tokenizer, shuffled shards, the validation set, a report and a manifest."""
 
 import logging
-import math
 import tempfile
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
@@ -17,8 +16,8 @@ from manyheads.data.manifest import MANIFEST_FILE, VALID_FILE, HeldOut, Manifest
 from manyheads.data.prepare.cleaning import Unseen, clean_text, for_training, hold_out
 from manyheads.data.prepare.report import REPORT_FILE, Report
 from manyheads.data.prepare.shuffle import Pair, ShuffledPairs
-from manyheads.data.tasks.base import Task
-from manyheads.data.tokenizers.sentence_piece import TOKENIZER_FILE, learn_tokenizer, with_prefix
+from manyheads.data.task_data import TaskData
+from manyheads.data.tokenizers.base import TOKENIZER_FILE, with_prefix
 from manyheads.errors import UserError
 from manyheads.files import sha256_of_file, sync, write_text
 
@@ -56,21 +55,21 @@ def build(data: DataConfig, folder: Path, given_tokenizer: bytes | None, made_fr
 
         (folder / TOKENIZER_FILE).write_bytes(given_tokenizer or _learn(data, kind, pairs, held))
         sync(folder / TOKENIZER_FILE)
-        task = kind(folder / TOKENIZER_FILE, labels, data.max_length)
+        task = kind.with_vocabulary(folder / TOKENIZER_FILE, labels, data.max_length)
         kept = _progress(for_training(pairs, held, kind, report), "Encoding")
         id_count = max(len(task.tokenizer), len(labels), data.max_length + 1)
         shards = write_shards(_blocks(kept, corpora, task, BLOCK_EXAMPLES, report), folder, id_count)
     _check_some_are_left(report.kept.total(), report)
     manifest = Manifest(
         made_from=made_from,
-        task=data.task,
+        task=data.task.name,
         labels=labels,
         vocab_size=len(task.tokenizer),
         tokenizer_sha256=sha256_of_file(folder / TOKENIZER_FILE),
         examples=report.kept.total(),
         per_epoch=quotas(data, [report.kept[number] for number in range(len(corpora))]),
         source_tokens=report.tokens[0],
-        target_tokens=report.tokens[1] or math.ceil(data.mask_rate * report.tokens[0]),  # masks are not stored
+        target_tokens=task.targets_an_epoch(*report.tokens),
         longest=report.longest,
         dropped=report.dropped,
         kept_apart=[entry.fingerprint for entry in sets] if data.clean.overlap else [],
@@ -96,7 +95,7 @@ def quotas(data: DataConfig, sizes: Sequence[int]) -> list[int]:
     ]
 
 
-def _learn(data: DataConfig, kind: type[Task], pairs: ShuffledPairs, held: list[Pair]) -> bytes:
+def _learn(data: DataConfig, kind: TaskData, pairs: ShuffledPairs, held: list[Pair]) -> bytes:
     """From a sample that is mixed as training will be, as far as it can be with no pair twice."""
     shares = quotas(data, pairs.sizes)
     room = [-(-_TOKENIZER_SAMPLE_PAIRS * share // sum(shares)) for share in shares]
@@ -112,11 +111,11 @@ def _learn(data: DataConfig, kind: type[Task], pairs: ShuffledPairs, held: list[
 
     log.info("Learning %d pieces", data.vocab_size)
     tags = sorted({entry.tag for entry in data.train if entry.tag})
-    return learn_tokenizer(sample(), data.vocab_size, data.vocab_type, tags, kind.keeps_spacing)
+    return data.vocab_type.cls.learn(sample(), data.vocab_size, tags, kind.keeps_spacing, data.vocab_type.settings)
 
 
 def _blocks(
-    pairs: Iterable[Pair], corpora: list[Corpus], task: Task, size: int, report: Report
+    pairs: Iterable[Pair], corpora: list[Corpus], task: TaskData, size: int, report: Report
 ) -> Iterator[tuple[int, Examples]]:
     """Each is of one corpus, and comes with its number. It has fewer than `size` examples if they are long."""
 
@@ -133,7 +132,7 @@ def _blocks(
 
     for chunk in chunks():
         number = chunk[0].corpus
-        examples = task.for_training(chunk, corpora[number].prefix, corpora[number].data, report)
+        examples = task.for_training(chunk, corpora[number].prefix, report)
         report.keep(number, examples.lengths)
         step = fewer_if_long(size, examples.lengths.max(axis=1, initial=0).sum() / max(len(examples), 1))
         for start in range(0, len(examples), step):

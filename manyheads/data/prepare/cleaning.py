@@ -6,16 +6,16 @@ from collections.abc import Iterable, Iterator, Sequence
 from manyheads.data.corpora.corpus import Corpus
 from manyheads.data.prepare.report import Report
 from manyheads.data.prepare.shuffle import Pair, ShuffledPairs
-from manyheads.data.tasks.base import Task
+from manyheads.data.task_data import TaskData
 from manyheads.errors import UserError
 
 
 class Unseen:
     """The texts of some rows, which training must not have. Both sides count, since a corpus may run the other way."""
 
-    def __init__(self, rows: Iterable[Sequence[str]], task: type[Task]) -> None:
-        self._has_two_sides = task.text_columns is None
-        self._texts = {text.casefold() for row in rows for text in row[: task.text_columns]}
+    def __init__(self, rows: Iterable[Sequence[str]], task: TaskData) -> None:
+        self._has_two_sides = task.target_is_text
+        self._texts = {text.casefold() for row in rows for text in (row if task.target_is_text else row[:1])}
 
     def __contains__(self, pair: Pair) -> bool:
         return bool(self._texts) and (
@@ -53,7 +53,7 @@ def hold_out(pairs: ShuffledPairs, count: int) -> list[Pair]:
     raise UserError(f"data.valid={count} would leave nothing to train on: data.train has {len(chosen)} usable sources")
 
 
-def for_training(pairs: ShuffledPairs, held: list[Pair], task: type[Task], report: Report) -> Iterator[Pair]:
+def for_training(pairs: ShuffledPairs, held: list[Pair], task: TaskData, report: Report) -> Iterator[Pair]:
     """Without duplicates, and without the held-out pairs or any that share a sentence with them."""
     unseen, chosen = Unseen((pair[1:] for pair in held), task), set(held)
     for pair, is_duplicate in pairs:

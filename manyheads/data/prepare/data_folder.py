@@ -5,13 +5,14 @@ import logging
 from pathlib import Path
 from typing import Any
 
+from manyheads.config.loading import merged
 from manyheads.config.schema import DataConfig
 from manyheads.data.corpora.corpus import evaluation_corpora, training_corpora, validation_corpora
 from manyheads.data.manifest import MANIFEST_FILE, VALID_FILE, HeldOut, Manifest
 from manyheads.data.prepare.building import build
 from manyheads.data.prepare.report import REPORT_FILE
 from manyheads.data.store import Store
-from manyheads.data.tokenizers.sentence_piece import TOKENIZER_FILE, adopt_tokenizer
+from manyheads.data.tokenizers.base import TOKENIZER_FILE
 from manyheads.errors import Damaged, UserError
 from manyheads.files import atomic_folder, check_file, sync
 from manyheads.lease import Lease
@@ -29,7 +30,7 @@ def prepare(data: DataConfig, folder: Path, tokenizer: Path | None = None) -> Ma
         with _lease(folder):
             if not (folder / MANIFEST_FILE).exists():
                 with atomic_folder(folder) as partial:
-                    manifest = build(data, partial, _given(tokenizer), _made_from(data, tokenizer))
+                    manifest = build(data, partial, _given(data, tokenizer), _made_from(data, tokenizer))
                 log.info("%s has the details", folder / REPORT_FILE)
     manifest = manifest or check_prepared(data, folder, tokenizer)
     _move_to_store(data, folder, manifest)
@@ -38,7 +39,7 @@ def prepare(data: DataConfig, folder: Path, tokenizer: Path | None = None) -> Ma
 
 def check_inputs(data: DataConfig, folder: Path) -> None:
     """The checks that take no time, ahead of a first `prepare`."""
-    needed = ("train", "source_lang", "target_lang") if data.task == "translation" else ("train",)
+    needed = data.task.cls.needs
     for name in needed:
         if not getattr(data, name):
             raise UserError(f"data.{name} is not set. A config for {data.task} needs data.{', '.join(needed)}")
@@ -60,8 +61,11 @@ def check_test_sets(data: DataConfig, folder: Path) -> None:
 def check_prepared(data: DataConfig, folder: Path, tokenizer: Path | None = None) -> Manifest:
     """Refuse a data folder that is damaged, or was made from other text or settings."""
     manifest = Manifest.of(folder)
+    # A setting that came after the data was prepared counts as having had its default.
+    defaults = _settings(DataConfig(), learns_tokenizer=True) | {"task": manifest.task}
+    recorded = merged(defaults, manifest.made_from) | {"tokenizer": manifest.tokenizer_sha256}
     for key, value in _made_from(data, tokenizer).items():
-        if (manifest.made_from | {"task": manifest.task, "tokenizer": manifest.tokenizer_sha256}).get(key) != value:
+        if recorded.get(key) != value:
             raise UserError(
                 f"{data.store or folder} was prepared with a different {key}. For a new run choose another "
                 f"run_dir and data.{'store' if data.store else 'dir'}, or remove {folder} if no run needs it"
@@ -78,15 +82,19 @@ def check_prepared(data: DataConfig, folder: Path, tokenizer: Path | None = None
     return manifest
 
 
-def _given(tokenizer: Path | None) -> bytes | None:
-    return adopt_tokenizer(tokenizer)[0] if tokenizer else None
+def _given(data: DataConfig, tokenizer: Path | None) -> bytes | None:
+    return data.vocab_type.cls.adopt(tokenizer) if tokenizer else None
+
+
+def _settings(data: DataConfig, learns_tokenizer: bool) -> dict[str, Any]:
+    names = {"source_lang", "target_lang", "max_length", "seed", "clean", "temperature", "prefix", "labels"}
+    settings = data.model_dump(mode="json", include=names | {"vocab_size", "vocab_type"} if learns_tokenizer else names)
+    return {"task": data.task.model_dump(mode="json")} | {f"data.{name}": value for name, value in settings.items()}
 
 
 def _made_from(data: DataConfig, tokenizer: Path | None) -> dict[str, Any]:
-    names = {"source_lang", "target_lang", "max_length", "seed", "clean", "temperature", "prefix", "labels"}
-    settings = data.model_dump(mode="json", include=names if tokenizer else names | {"vocab_size", "vocab_type"})
-    made_from = {"task": data.task} | {f"data.{name}": value for name, value in settings.items()}
-    if given := _given(tokenizer):
+    made_from = _settings(data, learns_tokenizer=tokenizer is None)
+    if given := _given(data, tokenizer):
         made_from["tokenizer"] = hashlib.sha256(given).hexdigest()
     for key, corpora in {"data.train": training_corpora(data), "data.valid": validation_corpora(data)}.items():
         made_from[f"{key} setting"] = [corpus.settings for corpus in corpora]
@@ -126,8 +134,8 @@ def fetch_prepared(data: DataConfig, folder: Path) -> None:
         _check_is_empty(folder)
         with atomic_folder(folder) as partial:
             (partial / MANIFEST_FILE).write_bytes(manifest)
-            names = [TOKENIZER_FILE, REPORT_FILE] + [VALID_FILE] * bool(Manifest.of(partial).made_from["data.valid"])
-            for name in names:
+            has_valid = Manifest.of(partial).made_from["data.valid"]
+            for name in (TOKENIZER_FILE, REPORT_FILE, VALID_FILE) if has_valid else (TOKENIZER_FILE, REPORT_FILE):
                 (partial / name).write_bytes(store.read(name))
             for path in partial.iterdir():
                 sync(path)

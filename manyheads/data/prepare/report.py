@@ -2,11 +2,13 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
+from itertools import compress
 
 import numpy as np
 from tabulate import tabulate
 
 from manyheads.data.corpora.text import single_spaced
+from manyheads.data.examples import Examples
 from manyheads.data.prepare.shuffle import Pair
 
 REPORT_FILE = "report.txt"
@@ -34,6 +36,15 @@ class Report:
         self._dropped[reason][pair.corpus] += 1
         if len(self._examples[reason]) < _EXAMPLES:
             self._examples[reason].append(pair)
+
+    def without(self, faults: dict[str, np.ndarray], examples: Examples, pairs: list[Pair]) -> Examples:
+        """Drop each example that has a fault, for the first reason that it has."""
+        kept = np.ones(len(pairs), bool)
+        for reason, has_fault in faults.items():
+            for pair in compress(pairs, has_fault & kept):
+                self.drop(reason, pair)
+            kept &= ~has_fault
+        return examples.take(kept.nonzero()[0])
 
     def keep(self, corpus: int, lengths: np.ndarray) -> None:
         self.kept[corpus] += len(lengths)

@@ -9,23 +9,64 @@ from typing import Any
 import sentencepiece
 
 from manyheads.data.corpora.text import single_spaced
+from manyheads.data.tokenizers.base import BOS, EOS, PAD, UNK, Tokenizer
 from manyheads.errors import UserError
 
-PAD, UNK, BOS, EOS = range(4)
-TOKENIZER_FILE = "tokenizer.model"
 
+class SentencePiece(Tokenizer):
+    model_type: str
 
-class Tokenizer:
-    """Text is one line with single spaces, unless the tokenizer `keeps_spacing`."""
-
-    def __init__(self, path: Path, keeps_spacing: bool = False) -> None:
-        self._path, self._spaced = path, str if keeps_spacing else single_spaced
+    def __init__(self, path: Path, keeps_spacing: bool = False, settings: Any = None) -> None:
+        super().__init__(path, keeps_spacing, settings)
+        self._spaced = str if keeps_spacing else single_spaced
         content = path.read_bytes()
         if keeps_spacing:  # it may have been made for another task
             proto = read_proto(path)
             proto.normalizer_spec.remove_extra_whitespaces = False
             content = proto.SerializeToString()
         self._pieces = sentencepiece.SentencePieceProcessor(model_proto=content)
+
+    @classmethod
+    def learn(
+        cls, sentences: Iterable[str], vocab_size: int, tags: Sequence[str], keeps_spacing: bool, settings: Any
+    ) -> bytes:
+        """A SentencePiece model that has no unknown text and rewrites no character. Each tag is one piece."""
+        model = io.BytesIO()
+        spacing: dict[str, Any] = {
+            "remove_extra_whitespaces": False,
+            "add_dummy_prefix": False,
+            "allow_whitespace_only_pieces": True,
+        }
+        try:
+            sentencepiece.SentencePieceTrainer.train(
+                sentence_iterator=iter(sentences),
+                model_writer=model,
+                model_type=cls.model_type,
+                vocab_size=vocab_size,
+                character_coverage=1.0,
+                byte_fallback=True,
+                normalization_rule_name="identity",
+                user_defined_symbols=[f"\u2581{tag}" for tag in tags],
+                pad_id=PAD,
+                unk_id=UNK,
+                bos_id=BOS,
+                eos_id=EOS,
+                num_threads=4,  # fixed, because the result depends on it and the model records it
+                minloglevel=2,
+                **(spacing if keeps_spacing else {}),
+            )
+        except RuntimeError as error:
+            problem = f"data.vocab_size={vocab_size} is too"
+            if most := re.search(r"value <= (\d+)", str(error)):
+                raise UserError(f"{problem} large for this corpus: set it to {most[1]} or less") from None
+            if least := re.search(r"required_chars\. \d+ vs (\d+)", str(error)):
+                raise UserError(f"{problem} small for this corpus's characters: set it to {least[1]} or more") from None
+            raise UserError(f"cannot learn data.vocab_size={vocab_size} pieces from data.train: {error}") from None
+        return model.getvalue()
+
+    @classmethod
+    def adopt(cls, path: Path) -> bytes:
+        return adopt_tokenizer(path)[0]
 
     def __len__(self) -> int:
         return self._pieces.vocab_size()
@@ -36,12 +77,10 @@ class Tokenizer:
         has_bytes = self._pieces.is_byte(self._pieces.piece_to_id("<0x00>"))
         return [PAD, UNK, BOS] if has_bytes else [PAD, BOS]
 
-    @property
-    def ordinary_ids(self) -> list[int]:
-        return [id_ for id_, piece in enumerate(ordinary_pieces(self._path)) if piece]
+    def ordinary_pieces(self) -> list[str]:
+        return [piece.piece if piece.type == piece.NORMAL else "" for piece in read_proto(self.path).pieces]
 
     def encode(self, texts: Sequence[str]) -> list[list[int]]:
-        """Ids without an end-of-sentence token. Blank text gives none."""
         return self._pieces.encode([self._spaced(text) for text in texts]) if texts else []
 
     def pieces(self, ids: Sequence[int]) -> list[str]:
@@ -52,9 +91,12 @@ class Tokenizer:
         return self._spaced(self._pieces.decode([id_ for id_ in ids if id_ != UNK]))
 
 
-def with_prefix(prefix: str | None, text: str) -> str:
-    """A blank stays a blank."""
-    return f"{prefix} {text}" if prefix and text.strip() else text
+class Bpe(SentencePiece):
+    model_type = "bpe"
+
+
+class Unigram(SentencePiece):
+    model_type = "unigram"
 
 
 def read_proto(path: Path) -> Any:
@@ -68,11 +110,6 @@ def read_proto(path: Path) -> Any:
     except (RuntimeError, ValueError):
         raise UserError(f"{path} is not a SentencePiece model, such as spiece.model or tokenizer.model") from None
     return ModelProto.FromString(content)
-
-
-def ordinary_pieces(path: Path) -> list[str]:
-    """By id. Special tokens, bytes and tags are blanks here."""
-    return [piece.piece if piece.type == piece.NORMAL else "" for piece in read_proto(path).pieces]
 
 
 def adopt_tokenizer(path: Path, extra_pieces: Sequence[str] = ()) -> tuple[bytes, list[int | None]]:
@@ -97,41 +134,3 @@ def adopt_tokenizer(path: Path, extra_pieces: Sequence[str] = ()) -> tuple[bytes
     for role, id_ in {"pad": PAD, "unk": UNK, "bos": BOS, "eos": EOS}.items():
         setattr(adopted.trainer_spec, f"{role}_id", id_)
     return adopted.SerializeToString(), old_ids
-
-
-def learn_tokenizer(
-    sentences: Iterable[str], vocab_size: int, vocab_type: str, tags: Sequence[str] = (), keeps_spacing: bool = False
-) -> bytes:
-    """A SentencePiece model that has no unknown text and rewrites no character. Each tag is one piece."""
-    model = io.BytesIO()
-    spacing: dict[str, Any] = {
-        "remove_extra_whitespaces": False,
-        "add_dummy_prefix": False,
-        "allow_whitespace_only_pieces": True,
-    }
-    try:
-        sentencepiece.SentencePieceTrainer.train(
-            sentence_iterator=iter(sentences),
-            model_writer=model,
-            model_type=vocab_type,
-            vocab_size=vocab_size,
-            character_coverage=1.0,
-            byte_fallback=True,
-            normalization_rule_name="identity",
-            user_defined_symbols=[f"\u2581{tag}" for tag in tags],
-            pad_id=PAD,
-            unk_id=UNK,
-            bos_id=BOS,
-            eos_id=EOS,
-            num_threads=4,  # fixed, because the result depends on it and the model records it
-            minloglevel=2,
-            **(spacing if keeps_spacing else {}),
-        )
-    except RuntimeError as error:
-        problem = f"data.vocab_size={vocab_size} is too"
-        if most := re.search(r"value <= (\d+)", str(error)):
-            raise UserError(f"{problem} large for this corpus: set it to {most[1]} or less") from None
-        if least := re.search(r"required_chars\. \d+ vs (\d+)", str(error)):
-            raise UserError(f"{problem} small for this corpus's characters: set it to {least[1]} or more") from None
-        raise UserError(f"cannot learn data.vocab_size={vocab_size} pieces from data.train: {error}") from None
-    return model.getvalue()

@@ -1,1 +1,1 @@
-"""Estimates of memory and time for a layout, from the config alone. Nothing here imports torch."""
+"""Estimates of memory and time for a layout, from the config alone."""

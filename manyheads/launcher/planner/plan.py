@@ -2,10 +2,11 @@
 
 from typing import Any
 
+from tabulate import tabulate
+
 from manyheads.config.schema import Config
 from manyheads.launcher.planner.search import fewest_gpus, fitting_layouts, nothing_fits, waste
 from manyheads.launcher.planner.workload import Hardware, Workload
-from manyheads.model.costs import parameter_count
 
 _SHOWN = 10
 
@@ -29,7 +30,7 @@ def plan(config: Config, hardware: Hardware, gpus: int) -> dict[str, Any]:
         for choice, memory, speed in fitting_layouts(work, hardware, gpus)
     ]
     return {
-        "parameters": parameter_count(config.model, work.vocab_size),
+        "parameters": work.model.parameter_count(),
         "gpus": gpus,
         "usable_gib": hardware.usable_bytes / 2**30,
         "estimated": True,
@@ -48,7 +49,7 @@ def describe(plan: dict[str, Any]) -> str:
     titles = (
         "# tensor pipeline data zero weights gradients optimizer activations total bubble traffic s/step peak GPU-hours"
     )
-    rows = [titles.split()]
+    rows = []
     for number, layout in enumerate(plan["layouts"][:_SHOWN], 1):
         rows.append(
             [str(value) for value in (number, *(layout[key] for key in ("tensor", "pipeline", "data", "zero")))]
@@ -56,9 +57,7 @@ def describe(plan: dict[str, Any]) -> str:
             + [f"{layout['bubble']:.0%}", f"{sum(layout['traffic_gb'].values()):.1f}"]
             + [f"{layout['step_seconds']:.3f}", f"{layout['utilisation']:.0%}", f"{layout['gpu_hours']:,.0f}"]
         )
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    lines += ["  ".join(map(str.rjust, row, widths)) for row in rows]
-    lines.append("")
+    lines += [tabulate(rows, titles.split(), "plain", disable_numparse=True, stralign="right"), ""]
     lines += [
         f"{number:>2}  {' '.join(layout['overrides'])}" for number, layout in enumerate(plan["layouts"][:_SHOWN], 1)
     ]

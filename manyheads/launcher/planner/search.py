@@ -11,7 +11,6 @@ from manyheads.launcher.layout import layout_problems, layouts_of
 from manyheads.launcher.planner.memory import Memory, peak_memory
 from manyheads.launcher.planner.speed import Speed, step_speed
 from manyheads.launcher.planner.workload import Choice, Hardware, Workload
-from manyheads.model.costs import parameter_count
 
 log = logging.getLogger(__name__)
 
@@ -39,7 +38,7 @@ def fitting_layouts(work: Workload, hardware: Hardware, gpus: int) -> list[Estim
 
 def fewest_gpus(work: Workload, hardware: Hardware) -> int | None:
     """Within a node any count, and beyond it whole nodes."""
-    weights = work.number_bytes * parameter_count(work.config.model, work.vocab_size)
+    weights = work.number_bytes * work.model.parameter_count()
     node = hardware.gpus_per_node
     for gpus in (*range(1, node), *range(node, MOST_GPUS + 1, node)):
         if gpus * hardware.usable_bytes > weights and any(

@@ -5,10 +5,10 @@ The constants are round figures from general experience of these GPUs. None was 
 
 from typing import NamedTuple
 
-from manyheads.launcher.planner.memory import rank_parameters, saved_bytes
+from manyheads.launcher.planner.memory import saved_bytes
 from manyheads.launcher.planner.traffic import Traffic, stage_traffic
 from manyheads.launcher.planner.workload import Choice, Hardware, Workload
-from manyheads.model.costs import layer_flops, matrix_rows, stack_sizes
+from manyheads.model.structure import stack_sizes
 from manyheads.parallel.deepspeed.settings import bucket_size
 
 _BEST_PRODUCT = 0.75  # of the datasheet's peak, for large matrices
@@ -49,7 +49,7 @@ def step_speed(work: Workload, choice: Choice, hardware: Hardware) -> Speed:
     seconds = in_passes + after + _STEP_HOST_SECONDS
 
     examples = work.config.train.batch_tokens / max(work.lengths)
-    flops = 3 * examples * sum(layer_flops(work.config.model, work.vocab_size, *work.lengths))
+    flops = 3 * examples * sum(work.model.flops(*work.lengths))
     peak = hardware.gpu.teraflops * 1e12 * choice.tensor * choice.pipeline * choice.data
     busiest = {
         "tensor": max(stage.tensor for stage in traffic),
@@ -65,14 +65,14 @@ def _pass(work: Workload, choice: Choice, hardware: Hardware, layers: range, tra
     width = min(model.d_model, model.d_ff / choice.tensor)
     rate = hardware.gpu.teraflops * 1e12 * _BEST_PRODUCT / (_FP32_SLOWDOWN if work.number_bytes == 4 else 1)
     rate *= width / (width + _HALF_SPEED_WIDTH) * tokens / (tokens + _HALF_SPEED_TOKENS)
-    flops = sum(layer_flops(model, work.vocab_size, *work.lengths)[layers.start : layers.stop])
+    flops = sum(work.model.flops(*work.lengths)[layers.start : layers.stop])
     (encoders, decoders), saved = stack_sizes(model, layers), saved_bytes(work, choice.tensor)
     moved = _PASSES_OVER_ACTIVATIONS * tokens * (encoders * saved[0] + decoders * saved[1])
     repeats = 4 / 3 if choice.activation_checkpointing else 1
     device = repeats * (3 * flops * tokens / max(work.lengths) / choice.tensor / rate + moved / _memory_rate(hardware))
-    device += _GRADIENT_BYTES * rank_parameters(model, work.vocab_size, layers, choice.tensor) / _memory_rate(hardware)
+    device += _GRADIENT_BYTES * work.model.parameter_count(layers, choice.tensor) / _memory_rate(hardware)
 
-    all_reduces = (2 * encoders + 3 * decoders) * (2 + choice.activation_checkpointing) + decoders + 1
+    all_reduces = (2 * encoders + 3 * decoders) * (3 if choice.activation_checkpointing else 2) + decoders + 1
     all_reduces = all_reduces if choice.tensor > 1 else 0
     device += traffic.tensor / passes / _link_rate(hardware, choice.tensor) + all_reduces * choice.tensor * _HOP_SECONDS
     device += 2 * traffic.pipeline / passes / _link_rate(hardware, choice.tensor * choice.data * choice.pipeline)
@@ -85,7 +85,7 @@ def _after_passes(
 ) -> float:
     """The optimizer, and what is left of the data ranks' exchanges once the passes are over."""
     model, passes = work.config.model, work.passes(choice)
-    count = rank_parameters(model, work.vocab_size, layers, choice.tensor)
+    count = work.model.parameter_count(layers, choice.tensor)
     bucket = bucket_size(model, choice.tensor, choice.zero)
     rate = _link_rate(hardware, choice.tensor * choice.data)
     latency = -(-count // bucket) * (choice.data - 1) * _HOP_SECONDS  # of sending each bucket once
@@ -93,7 +93,7 @@ def _after_passes(
     reducing = traffic.gradients / reductions / rate + latency
     gathering = traffic.weights / rate + latency * (2 * passes if choice.zero == 3 else 1)
     # The last bucket and the embeddings fill only as the backward pass ends, so nothing hides them.
-    embeddings = sum(matrix_rows(model, work.vocab_size, layers).values()) * model.d_model / choice.tensor
+    embeddings = sum(work.model.embedding_sizes(layers, choice.tensor).values())
     last = reducing * min((bucket + embeddings) / count, 1)
     if choice.zero == 3:  # weights are fetched ahead of their use, through both passes
         exposed = passes * max(reducing + gathering / passes - one_pass.seconds, last)

@@ -1,10 +1,10 @@
 """The bytes that a rank sends in a step. A test holds them to what the engine's collectives carry."""
 
+from itertools import compress
 from typing import NamedTuple
 
-from manyheads.launcher.planner.memory import rank_parameters
 from manyheads.launcher.planner.workload import Choice, Workload
-from manyheads.model.costs import crossing, matrix_rows, stack_sizes, vocabulary_roles
+from manyheads.model.structure import crossing, stack_sizes, vocabulary_roles
 from manyheads.parallel.deepspeed.settings import bucket_size, zero_stage
 
 
@@ -23,27 +23,19 @@ def stage_traffic(work: Workload, choice: Choice, layers: range) -> Traffic:
 
     (encoders, decoders), roles = stack_sizes(model, layers), vocabulary_roles(model, layers)
     sublayers = 2 * encoders * source + (3 if model.encoder_layers else 2) * decoders * target
-    reduced = sublayers * (2 + choice.activation_checkpointing) + decoders * source
+    reduced = sublayers * (3 if choice.activation_checkpointing else 2) + decoders * source
     reduced += sum(source if role == "source" else target for role in roles)
-    handed = sum(
-        side
-        for cut in (layers.start, layers.stop)
-        for side, crosses in zip((source, target), crossing(model, cut), strict=True)
-        if crosses
-    )
-
-    count, others = rank_parameters(model, work.vocab_size, layers, choice.tensor), 1 - 1 / choice.data
-    matrices = {
-        name: rows * model.d_model / choice.tensor for name, rows in matrix_rows(model, work.vocab_size, layers).items()
-    }
+    handed = sum(sum(compress((source, target), crossing(model, edge))) for edge in (layers.start, layers.stop))
+    count, others = work.model.parameter_count(layers, choice.tensor), 1 - 1 / choice.data
+    matrices = work.model.embedding_sizes(layers, choice.tensor)
     zero = zero_stage(choice.zero, choice.data)
     gradients = 4 * count * others * (1 if zero == 1 else passes)
     for name, elements in matrices.items():
-        holders = sum(name in matrix_rows(model, work.vocab_size, stage) for stage in work.stages(choice))
+        holders = len(work.tied(choice).get(f"{name}.weight", [0]))
         gradients += 2 * 4 * elements / choice.data * (1 - 1 / holders)
     gathered: float = count
     if zero == 3:  # at each use, in each direction; but what was used last going forward is still there coming back
-        uses = count - sum(matrices.values()) + sum(matrices[model.matrix_of(role)] for role in roles)
-        kept = bucket_size(model, choice.tensor, zero) + matrices[model.matrix_of("output")]
+        uses = count - sum(matrices.values()) + sum(matrices[f"embeddings.{model.matrix_of(role)}"] for role in roles)
+        kept = bucket_size(model, choice.tensor, zero) + matrices[f"embeddings.{model.matrix_of('output')}"]
         gathered = passes * max(2 * uses - kept, count)
     return Traffic(2 * reduced * (1 - 1 / choice.tensor), handed, gradients, size * gathered * others)

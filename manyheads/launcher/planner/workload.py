@@ -2,15 +2,14 @@
 
 import math
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, cached_property
 from typing import NamedTuple, Self
 
 from manyheads.backends.gpus import GPUS, Gpu, flash_obstacle, gpu_kind
-from manyheads.config.schema import Config, ModelConfig
-from manyheads.config.tasks import TASKS
+from manyheads.config.schema import Config
 from manyheads.data.manifest import MANIFEST_FILE, Manifest
 from manyheads.errors import UserError
-from manyheads.model.costs import pipeline_stages
+from manyheads.model.description import Description, describe
 
 _NEWS_SENTENCE, _LABELS = 28, 100  # tokens and labels, assumed until the data is prepared
 _RESERVED_GIB, _USABLE = 2, 0.92  # CUDA's context and NCCL's buffers; then the allocator's fragments
@@ -55,7 +54,9 @@ class Workload:
     @classmethod
     def of(cls, config: Config, gpu: Gpu | None) -> Self:
         manifest = Manifest.of(config.data_dir) if (config.data_dir / MANIFEST_FILE).exists() else None
-        labels = manifest.labels if manifest else config.data.labels or range(_LABELS * TASKS[config.task].has_labels)
+        labels = (
+            manifest.labels if manifest else config.data.labels or range(_LABELS if config.task.cls.has_labels else 0)
+        )
         config, precision = config.with_labels(len(labels)), config.train.precision
         is_fp32, model = precision == "fp32" or (precision == "auto" and gpu is None), config.model
         has_flash = not (flash_obstacle(model) or model.global_tokens or model.random_blocks or (gpu and is_fp32))
@@ -64,6 +65,15 @@ class Workload:
     @property
     def vocab_size(self) -> int:
         return self.manifest.vocab_size if self.manifest else self.config.data.vocab_size
+
+    @cached_property
+    def model(self) -> Description:
+        return describe(self.config.model, self.vocab_size)
+
+    @cached_property
+    def optimizer_bytes(self) -> int:
+        """Of its state, for a parameter."""
+        return 4 * len(self.config.optimizer.cls.state)
 
     @property
     def lengths(self) -> tuple[float, float]:
@@ -83,7 +93,10 @@ class Workload:
         return self.config.train.batch_tokens / choice.data / self.passes(choice)
 
     def stages(self, choice: "Choice") -> list[range]:
-        return _stages(self.config.model, self.vocab_size, choice.pipeline, choice.cuts)
+        return _stages(self.model, choice.pipeline, choice.cuts)
+
+    def tied(self, choice: "Choice") -> dict[str, list[int]]:
+        return _tied(self.model, tuple(self.stages(choice)))
 
 
 class Choice(NamedTuple):
@@ -116,6 +129,4 @@ class Choice(NamedTuple):
         return config.model_copy(update={"train": train, "parallel": config.parallel.model_copy(update=settings)})
 
 
-@cache
-def _stages(model: ModelConfig, vocab_size: int, count: int, cuts: tuple[int, ...] | None) -> list[range]:
-    return pipeline_stages(model, vocab_size, count, list(cuts) if cuts else None)
+_stages, _tied = cache(Description.stages), cache(Description.tied_parameters)

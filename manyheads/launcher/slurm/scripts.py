@@ -61,7 +61,7 @@ class Scripts:
         )
 
     def _evaluate(self) -> str:
-        """On one node: without gradients and Adam's state, the weights need an eighth of training's memory."""
+        """On one node: without gradients and the optimizer's state, the weights need an eighth of training's memory."""
         cluster, configs = self.cluster, self.runs.configs
         layouts = [decoding_layout(config, cluster.ranks) for config in configs]
         tensor = math.gcd(*(layout.tensor for layout in layouts))  # one script serves all the runs of a sweep
@@ -85,10 +85,10 @@ class Scripts:
             srun.append(f"--cpus-per-task={request.cpus_per_node}")
         if (container := cluster.container) and container.runtime == "pyxis":
             srun.append(f"--container-image={container.image}")
-            srun += [f"--container-mounts={','.join(container.mounts)}"] * bool(container.mounts)
+            srun += [f"--container-mounts={','.join(container.mounts)}"] if container.mounts else []
         elif container:
             binds = [f"--bind={mount}" for mount in container.mounts]
-            python = [container.runtime, "exec", *["--nv"] * bool(gpus), *binds, container.image, *python]
+            python = [container.runtime, "exec", *(["--nv"] if gpus else []), *binds, container.image, *python]
         configs = self.runs.configs[:1] if stage == "prepare" else self.runs.configs
         text = (shipped_folder("slurm") / "templates" / f"{template}.sbatch").read_text()
         return _Template(text).substitute(

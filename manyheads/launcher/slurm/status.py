@@ -8,10 +8,12 @@ from pathlib import Path
 from shutil import which
 from typing import Any
 
+from tabulate import tabulate
+
 from manyheads.checkpoint.retention import saved_progress
 from manyheads.checkpoint.run_folder import SCORES_FILE, RunFolder
-from manyheads.config.tasks import TASKS, title_of
 from manyheads.launcher.slurm.chain import Chain
+from manyheads.metrics.base import title_of
 from manyheads.training.metrics_file import METRICS_FILE, read_metrics
 
 _ATTEMPT_HEADING = "\n=== attempt "  # as the template writes it
@@ -29,11 +31,11 @@ def statuses(folder: Path) -> list[dict[str, Any]]:
 def _status(folder: Path) -> dict[str, Any]:
     run, chain = RunFolder(folder), Chain.of(folder)
     config = run.read_config()
-    train, chief = config.train, TASKS[config.task].scores[0]
+    train, chief = config.train, next(iter(config.scores))
     rows, saved = read_metrics(run / METRICS_FILE), saved_progress(run)
     latest = {tag: value for row in rows for tag, value in row.items()}
     step = max([latest.get("step", 0), *saved])
-    is_trained = bool(saved) and saved[max(saved)].is_finished(train)
+    is_trained = bool(saved) and saved[max(saved)].is_finished(config)
     jobs = _jobs(chain) if chain else {}
     scores = json.loads((run / SCORES_FILE).read_bytes()) if (run / SCORES_FILE).exists() else {}
     scores = {name: entry for name, entry in scores.items() if entry["trained_to"] >= step}  # else training went on
@@ -126,4 +128,4 @@ def describe(status: dict[str, Any]) -> str:
         "restarts": str(status["restarts"]),
         "last error": status["last_error"],
     }
-    return "\n".join(f"{label:<18} {value}" for label, value in lines.items() if value)
+    return tabulate([line for line in lines.items() if line[1]], tablefmt="plain", disable_numparse=True)

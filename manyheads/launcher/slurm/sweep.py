@@ -36,7 +36,7 @@ def plan_runs(arguments: Sequence[str], sweeps: Sequence[str]) -> Runs:
 
     configs: dict[str, Config] = {}
     for name, variants in product(names, product(*map(_variants, sweeps))):
-        parts = [Path(name).stem] * (len(names) > 1) + [label for label, _ in variants]
+        parts = ([Path(name).stem] if names[1:] else []) + [label for label, _ in variants]
         settings = [setting for _, changes in variants for setting in changes]
         label = re.sub(r"[^\w.=+-]|^\.", "_", "+".join(parts))
         if label in (*configs, "data", "logs", "slurm"):

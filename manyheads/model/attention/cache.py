@@ -1,4 +1,4 @@
-"""Self-attention's keys and values of the tokens decoded so far.
+"""Attention's keys and values in decoding: those of the source, and those of the tokens so far.
 
 A sentence's hypotheses share one row of entries, and each sees those of its own ancestors. So a step of beam search
 reorders a small mask, and not every layer's tensors.
@@ -19,6 +19,24 @@ from manyheads.model.attention.sparse import Pattern
 _STEPS_OF_ROOM = 8  # between two copies, unless sentences leave
 
 
+class SourceCache:
+    """One layer's, as its attention backend. A sentence's hypotheses are neighbours, and share them."""
+
+    def __init__(self, rows: Rows, backend: Backend) -> None:
+        self._rows, self._backend = rows, backend
+        self._stored: list[Tensor] = []  # keys and values [sentences, heads, width, size], and their mask
+
+    def keep(self, sentences: Tensor) -> None:
+        self._stored = [tensor[sentences] for tensor in self._stored]
+
+    def __call__(self, queries: Tensor, keys: Tensor | None, values: Tensor | None, dropout: float) -> Tensor:
+        if keys is not None and values is not None:
+            mask = additive_mask(self._rows.sentence_at[:, None, None] >= 0, keys.dtype)
+            self._stored = [self._rows.spread(keys).contiguous(), self._rows.spread(values).contiguous(), mask]
+        asking = queries.unflatten(0, (len(self._stored[0]), -1)).transpose(1, 2)
+        return self._backend.attend_in_rows(asking, *self._stored).transpose(1, 2).flatten(0, 1)
+
+
 class Cache:
     def __init__(self, sentences: int, pattern: Pattern | None, backend: Backend, dtype: torch.dtype) -> None:
         self._pattern, self._backend, self._dtype, device = pattern, backend, dtype, backend.device
@@ -29,14 +47,14 @@ class Cache:
         self._stored: dict[int, list[Tensor]] = {}  # by layer: keys and values [sentences, capacity, heads, size]
 
     def fill(self, rows: Rows) -> None:
-        """Begin with a prompt in each row. Each layer then runs on them with the spans of `filling`."""
+        """Begin with a prompt in each row. Each layer then runs on them with `filling` as its backend."""
         self._seen = rows.sentence_at[:, None] >= 0
         self._capacity = self._seen.shape[2]
         self._places = torch.arange(self._capacity, device=self._seen.device).expand(len(self._seen), -1)
         self._newest = self._seen.sum(2) - 1
 
-    def filling(self, layer: int, rows: Rows, spans: AttentionBackend) -> AttentionBackend:
-        return _Filling(self._stored.setdefault(layer, []), rows, spans)
+    def filling(self, layer: int, rows: Rows, sdpa: AttentionBackend) -> AttentionBackend:
+        return _Filling(self._stored.setdefault(layer, []), rows, sdpa)
 
     def advance(self, parents: Tensor, sentences: int) -> Tensor:
         """Begin a step, in which hypothesis i extends `parents[i]`. Returns the places of their new tokens."""
@@ -75,7 +93,7 @@ class Cache:
             ]
         self._capacity = sources.shape[1]
 
-    def ahead(self) -> Tensor:
+    def distances(self) -> Tensor:
         return (self._places[:, self._visible] - self._newest)[:, None]
 
     def of_layer(self, layer: int) -> AttentionBackend:
@@ -98,10 +116,12 @@ class _Stepping:
     cache: Cache
     layer: int
 
-    def ahead(self) -> Tensor:
-        return self.cache.ahead()
+    def distances(self) -> Tensor:
+        return self.cache.distances()
 
-    def attend(self, queries: Tensor, keys: Tensor, values: Tensor, dropout: float, bias: Tensor | None) -> Tensor:
+    def __call__(
+        self, queries: Tensor, keys: Tensor, values: Tensor, dropout: float = 0.0, bias: Tensor | None = None
+    ) -> Tensor:
         return self.cache.attend(self.layer, queries, keys, values, bias)
 
 
@@ -109,11 +129,13 @@ class _Stepping:
 class _Filling:
     stored: list[Tensor]
     rows: Rows
-    spans: AttentionBackend
+    sdpa: AttentionBackend
 
-    def ahead(self) -> Tensor:
-        return self.spans.ahead()
+    def distances(self) -> Tensor:
+        return self.sdpa.distances()
 
-    def attend(self, queries: Tensor, keys: Tensor, values: Tensor, dropout: float, bias: Tensor | None) -> Tensor:
+    def __call__(
+        self, queries: Tensor, keys: Tensor, values: Tensor, dropout: float = 0.0, bias: Tensor | None = None
+    ) -> Tensor:
         self.stored.extend(self.rows.spread(x).transpose(1, 2) for x in (keys, values))
-        return self.spans.attend(queries, keys, values, dropout, bias)
+        return self.sdpa(queries, keys, values, dropout, bias)

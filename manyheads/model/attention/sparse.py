@@ -10,10 +10,10 @@ from typing import NamedTuple, Self
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from manyheads.backends.arrays import additive_mask, to_device
+from manyheads.backends.generic import Backend
 from manyheads.backends.noise import mix
 from manyheads.config.schema import ModelConfig
 from manyheads.model.attention.padding import aligned
@@ -64,6 +64,14 @@ class Pattern(NamedTuple):
         return (mix(mix(blocks + 1) + draw) % choices for draw in range(self.random_blocks))
 
 
+def keys_seen(config: ModelConfig, length: float, causal: bool) -> float:
+    """About how many each query of self-attention is multiplied with."""
+    if config.window is None:
+        return length
+    near = config.window * (1 if causal else 2) + config.block_size * (1 + config.random_blocks)
+    return min(near + 2 * config.global_tokens, length)
+
+
 class _Tiles(NamedTuple):
     """Groups of queries and keys that are padded to one size."""
 
@@ -74,11 +82,13 @@ class _Tiles(NamedTuple):
 
 @dataclass(frozen=True)
 class SparseAttention:
+    backend: Backend
     tiles: list[_Tiles]
     slot_of: Tensor  # [tokens]: each one's place among the queries of all the tiles
 
     @classmethod
-    def of(cls, pattern: Pattern, lengths: np.ndarray, causal: bool, device: torch.device, dtype: torch.dtype) -> Self:
+    def of(cls, pattern: Pattern, lengths: np.ndarray, causal: bool, backend: Backend, dtype: torch.dtype) -> Self:
+        device = backend.device
         by_size = defaultdict(list)  # within a factor of two, so that a long sentence never pads a short one
         for start, length in zip((np.cumsum(lengths) - lengths).tolist(), lengths.tolist(), strict=True):
             for queries, keys in pattern.groups(length, causal):
@@ -98,12 +108,14 @@ class SparseAttention:
             slots += query_at.size
             places = (to_device(array, device) for array in (query_at, key_at))
             tiles.append(_Tiles(next(places), next(places), additive_mask(to_device(mask, device), dtype)))
-        return cls(tiles, to_device(slot_of, device))
+        return cls(backend, tiles, to_device(slot_of, device))
 
-    def ahead(self) -> Tensor:
+    def distances(self) -> Tensor:
         return torch.cat([(tiles.key_at[:, None] - tiles.query_at[..., None]).flatten() for tiles in self.tiles])
 
-    def attend(self, queries: Tensor, keys: Tensor, values: Tensor, dropout: float, bias: Tensor | None) -> Tensor:
+    def __call__(
+        self, queries: Tensor, keys: Tensor, values: Tensor, dropout: float = 0.0, bias: Tensor | None = None
+    ) -> Tensor:
         def gathered(x: Tensor, at: Tensor) -> Tensor:
             return x.index_select(0, at.flatten()).unflatten(0, at.shape).transpose(1, 2)
 
@@ -112,7 +124,7 @@ class SparseAttention:
             parts = zip(masks, bias.split([mask.numel() for mask in masks], dim=1), strict=True)
             masks = [mask + part.unflatten(1, mask[:, 0].shape).transpose(0, 1) for mask, part in parts]
         outputs = [
-            F.scaled_dot_product_attention(
+            self.backend.attend_padded(
                 gathered(queries, query_at), gathered(keys, key_at), gathered(values, key_at), mask, dropout
             )
             for (query_at, key_at, _), mask in zip(self.tiles, masks, strict=True)

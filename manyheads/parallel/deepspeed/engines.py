@@ -2,7 +2,7 @@
 
 import io
 from collections.abc import Callable
-from contextlib import ExitStack, redirect_stdout
+from contextlib import redirect_stdout
 from typing import Any
 
 import torch
@@ -12,47 +12,44 @@ from manyheads.parallel.deepspeed.library import deepspeed, start_deepspeed
 from manyheads.parallel.deepspeed.zero import BucketedZero
 from manyheads.parallel.deepspeed.zero3 import Zero3, gather_whole
 from manyheads.parallel.grid import Grid
-from manyheads.parallel.parameters import build_on, placement_of
+from manyheads.parallel.parameters import materialize, placement_of
 
 pipe = deepspeed.runtime.pipe
 
 
 def start_engine(
-    build: Callable[[], Any],
+    stage: Any,
     new_optimizer: Callable[[nn.Module], torch.optim.Optimizer],
     settings: dict[str, Any],
     dtype: torch.dtype,
     grid: Grid,
-) -> tuple[Any, Any]:
-    """The engine, and this rank's stage from `build`. That has `blocks()`, and with a pipeline `incoming()`."""
+) -> Any:
+    """For this rank's stage, which is on the meta device. It has `blocks()`, and with a pipeline `incoming()`."""
     start_deepspeed()
     topology = pipe.topology.PipeModelDataParallelTopology(grid.pipeline.size, grid.tensor.size, grid.data.size)
     with redirect_stdout(io.StringIO()):  # DeepSpeed prints its topology
         if grid.pipeline.size > 1:  # one layer a stage: the model has already been cut
-            stage = build_on(grid.device, dtype, build)
+            materialize(stage, grid.device, dtype)
             layers = [stage if number == grid.pipeline.rank else None for number in range(grid.pipeline.size)]
             module = pipe.PipelineModule(layers, topology=topology, partition_method="uniform", dynamic_shape=True)
             engine, mpu = _PipelineEngine, module.mpu()
         else:
             engine, mpu = _Engine, pipe.topology.PipelineParallelGrid(topology)
             is_partitioned = settings["zero_optimization"]["stage"] == 3
-            module = stage = (
-                _partitioned(build, settings, dtype, mpu) if is_partitioned else build_on(grid.device, dtype, build)
+            module = (
+                _partitioned(stage, settings, dtype, grid, mpu)
+                if is_partitioned
+                else materialize(stage, grid.device, dtype)
             )
         options = {"config": settings, "config_class": deepspeed.DeepSpeedConfig(settings, mpu), "mpu": mpu}
-        return engine(grid, args=None, model=module, optimizer=new_optimizer(stage), **options), stage
+        return engine(grid, args=None, model=module, optimizer=new_optimizer(stage), **options)
 
 
-def _partitioned(build: Callable[[], Any], settings: dict[str, Any], dtype: torch.dtype, mpu: Any) -> Any:
+def _partitioned(stage: Any, settings: dict[str, Any], dtype: torch.dtype, grid: Grid, mpu: Any) -> Any:
     """Each parameter is made on the device, and partitioned at once."""
     group = mpu.get_data_parallel_group()
-    with ExitStack() as stack:
-        stack.callback(torch.set_default_dtype, torch.get_default_dtype())
-        torch.set_default_dtype(dtype)  # or each would be made in fp32 first
-        stack.enter_context(
-            deepspeed.zero.Init(data_parallel_group=group, config_dict_or_path=settings, dtype=dtype, mpu=mpu)
-        )
-        stage = build()
+    zero = deepspeed.zero.Init(data_parallel_group=group, config_dict_or_path=settings, dtype=dtype, mpu=mpu)
+    materialize(stage, grid.device, dtype, lambda parameter: zero._convert_to_zero_parameters([parameter]))
     for block in stage.blocks():
         gather_whole(block)
     for parameter in stage.parameters():  # the norm must count every part of a split one, and one copy of any other

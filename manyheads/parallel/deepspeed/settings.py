@@ -40,7 +40,8 @@ def deepspeed_settings(config: Config, precision: Precision, data_ranks: int) ->
             "sub_group_size": bucket,
             **({"offload_optimizer": {"device": "cpu", "pin_memory": True}} if parallel.offload else {}),
         },
-        "zero_force_ds_cpu_optimizer": False,  # DeepSpeed's own Adam needs a compiler
+        "zero_force_ds_cpu_optimizer": False,
+        "zero_allow_untested_optimizer": True,
         "pipeline": {"pipe_partitioned": False, "grad_partitioned": False},
         "timers": {"throughput": {"enabled": False}},
     }

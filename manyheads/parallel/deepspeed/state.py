@@ -1,5 +1,6 @@
-"""The fp32 weights and Adam's state that this rank holds, under any stage of ZeRO."""
+"""The optimizer as DeepSpeed drives it, and the fp32 weights and state that this rank holds under any ZeRO stage."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -10,50 +11,61 @@ from torch import Tensor, nn
 from manyheads.parallel.deepspeed.zero import BucketedZero
 from manyheads.parallel.deepspeed.zero3 import Zero3
 
-MOMENTS = ("exp_avg", "exp_avg_sq")
 _LOSS_SCALE_FIELDS = ("cur_scale", "cur_iter", "last_overflow_iter")
+
+
+class ShardedOptimizer(torch.optim.Optimizer):
+    """Applies a `manyheads.Optimizer` to the flat partitions that DeepSpeed puts in its groups."""
+
+    def __init__(self, groups: list[dict[str, Any]], rule: Any) -> None:
+        super().__init__(groups, {"lr": 0.0})
+        self.rule, self.updates = rule, 0
+        self.watched: dict[Tensor, dict[str, slice]] = {}  # by partition, the parameters to take `norms` of
+        self.norms: dict[str, tuple[Tensor, Tensor]] = {}
+
+    @torch.no_grad()
+    def step(self, closure: None = None) -> None:  # type: ignore[override]
+        for group in self.param_groups:
+            for partition in () if group["is_frozen"] else group["params"]:
+                lr, decay, watched = group["lr"], group["weight_decay"], self.watched.get(partition, {})
+                gradient_norms = {name: partition.grad[span].norm() for name, span in watched.items()}
+                decayed = partition * (1 - lr * decay) if watched else partition
+                self.rule.step(partition.data, partition.grad, self.state[partition], lr, decay, self.updates + 1)
+                for name, span in watched.items():
+                    self.norms[name] = gradient_norms[name], (partition[span] - decayed[span]).norm()
 
 
 class OptimizerState:
     """`zero.locate` gives the offset of this rank's share in a parameter, the flat partition with it, and where."""
 
     def __init__(self, zero: BucketedZero | Zero3) -> None:
-        self._zero, self._adam = zero, zero.optimizer
-        self.outside_training = zero.outside_training
-        for partition in zero.partitions:  # Adam would make these in its first step: too late to load into
-            moments = {name: torch.zeros_like(partition) for name in MOMENTS}
-            self._adam.state[partition] = {"step": torch.zeros((), device=partition.device), **moments}
+        self._zero, self.optimizer = zero, zero.optimizer
+        self.outside_training, self.update_working_copies = zero.outside_training, zero.update_working_copies
+        for partition in zero.partitions:
+            self.optimizer.state[partition] = {name: torch.zeros_like(partition) for name in self.optimizer.rule.state}
         self._first_loss_scale = self.loss_scale
 
-    def share_of(self, parameter: Any) -> tuple[int, list[Tensor]] | None:
-        """This rank's offset in the flattened parameter, and views of the weights and both moments from there."""
+    def share_of(self, parameter: Any) -> tuple[int, Tensor, dict[str, Tensor]] | None:
+        """This rank's offset in the flattened parameter, and views of the weights and the state from there."""
         if (place := self._zero.locate(parameter)) is None:
             return None
         offset, partition, span = place
-        return offset, [
-            flat[span] for flat in (partition.data, *(self._adam.state[partition][name] for name in MOMENTS))
-        ]
+        return (
+            offset,
+            partition.data[span],
+            {name: flat[span] for name, flat in self.optimizer.state[partition].items()},
+        )
 
     @contextmanager
-    def gradient_norms(self, parameters: dict[str, nn.Parameter]) -> Iterator[dict[str, Tensor]]:
-        """Of this rank's share of each parameter, as Adam gets them in a step within the block: clipped."""
-        places: Any = {name: place for name, parameter in parameters.items() if (place := self._zero.locate(parameter))}
-        norms: dict[str, Tensor] = {}
-
-        def measure(adam: Any, *_: Any) -> None:
-            stepping = {partition for group in adam.param_groups for partition in group["params"]}
-            norms.update({name: flat.grad[span].norm() for name, (_, flat, span) in places.items() if flat in stepping})
-
-        with self._adam.register_step_pre_hook(measure):
-            yield norms
-
-    def update_working_copies(self) -> None:
-        """After the fp32 weights were written to. A collective."""
-        self._zero.update_working_copies()
-
-    @property
-    def adam_steps(self) -> int:
-        return int(self._adam.state[self._zero.partitions[0]]["step"])
+    def norms(self, parameters: dict[str, nn.Parameter]) -> Iterator[dict[str, tuple[Tensor, Tensor]]]:
+        """For a step within the block, of this rank's share of each parameter that learns: the norm of the clipped
+        gradient, and that of the update without its weight decay."""
+        self.optimizer.watched, self.optimizer.norms = defaultdict(dict), {}
+        for name, parameter in parameters.items():
+            if place := self._zero.locate(parameter):
+                self.optimizer.watched[place[1]][name] = place[2]
+        yield self.optimizer.norms
+        self.optimizer.watched = {}
 
     @property
     def loss_scale(self) -> dict[str, float]:
@@ -61,9 +73,8 @@ class OptimizerState:
         scaler = self._zero.loss_scaler
         return {name: getattr(scaler, name) for name in _LOSS_SCALE_FIELDS} if scaler.dynamic else {}
 
-    def restart(self, adam_steps: int, loss_scale: dict[str, float]) -> None:
+    def restart(self, updates: int, loss_scale: dict[str, float]) -> None:
         """Set the counters, as saved. With no saved loss scale, that starts afresh."""
-        for partition in self._zero.partitions:
-            self._adam.state[partition]["step"].fill_(adam_steps)
+        self.optimizer.updates = updates
         if self._first_loss_scale:  # the loop, and not DeepSpeed, decides when overflows are too many
             self._zero.loss_scaler.__dict__.update(loss_scale or self._first_loss_scale, raise_error_at_min_scale=False)

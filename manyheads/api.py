@@ -1,0 +1,95 @@
+"""The commands as Python functions.
+
+`config` is a YAML file, the name of a shipped config, or a dict of what such a file holds. An override is a key
+and its value, as in `seed=2` or `**{"train.steps": 100}`; or some keys of a section, as in `train={"steps": 100}`.
+A class may stand wherever a config takes `package.module:Name`.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from manyheads.checkpoint.fine_tuning import load_run_config
+from manyheads.checkpoint.model_folder import ModelFolder
+from manyheads.checkpoint.run_folder import RunFolder
+from manyheads.config.loading import Source
+from manyheads.config.schema import Config
+from manyheads.errors import UserError
+from manyheads.launcher import evaluation, stages, whole_run
+from manyheads.launcher.fresh_process import in_fresh_process
+from manyheads.launcher.job import LocalJob
+from manyheads.launcher.spread import Spread
+from manyheads.training.metrics_file import METRICS_FILE, read_metrics
+from manyheads.translator import Predictor, Translator
+
+
+@dataclass(frozen=True)
+class Run:
+    folder: Path
+    step: int  # the last that was trained
+    model: Path  # after `run` the average, and after `train` the newest weights
+    scores: dict[str, dict]  # by test set, as in scores.json; `train` gives none
+    metrics: list[dict] = field(repr=False)  # one for each logged step, as in metrics.jsonl
+
+
+def train(config: Source, **overrides: Any) -> Run:
+    """Prepare the data and train, or resume."""
+    loaded = load_run_config(config, list(_by_key(overrides)))
+    in_fresh_process(partial(stages.train, loaded))
+    return _run(loaded, ModelFolder.find(loaded.run_dir).path, {})
+
+
+def run(config: Source, **overrides: Any) -> Run:
+    """Prepare, train, average and evaluate, skipping what is done."""
+    loaded = load_run_config(config, list(_by_key(overrides)))
+    outcome = in_fresh_process(partial(whole_run.run, loaded))
+    return _run(loaded, outcome.model, outcome.scores)
+
+
+def evaluate(
+    run: Run | str | Path,
+    tensor: int = 1,
+    pipeline: int = 1,
+    copies: int | None = None,
+    precision: str = "auto",
+    **overrides: Any,
+) -> dict[str, dict]:
+    """The scores on each of a run's test sets. `copies` of the model share the text, as with `--data`."""
+    if not all(isinstance(count, int) and count > 0 for count in (tensor, pipeline, 1 if copies is None else copies)):
+        raise UserError("tensor, pipeline and copies must be whole numbers from 1")
+    config = RunFolder(run.folder if isinstance(run, Run) else Path(run)).read_config(list(_by_key(overrides)))
+    return in_fresh_process(partial(_scores, config, Spread(tensor, pipeline, copies, precision)))
+
+
+def load(
+    model: Run | str | Path | Sequence[str | Path],
+    device: str | torch.device | None = None,
+    precision: str = "auto",
+    **settings: Any,
+) -> Translator | Predictor:
+    """A `Translator` for a translation model, and a `Predictor` for any other. Several models make an ensemble."""
+    paths = [model.model] if isinstance(model, Run) else [model] if isinstance(model, str | Path) else model
+    translates = paths and ModelFolder.find(Path(paths[0])).card.task.cls.command == "translate"
+    return (Translator if translates else Predictor)(paths, device, precision, **settings)
+
+
+def _by_key(overrides: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
+    """A section's keys replace the config's one by one, as they do in a file that extends it."""
+    for key, value in overrides.items():
+        if isinstance(value, Mapping) and "." not in key and key != "task":
+            yield from ((f"{key}.{name}", item) for name, item in value.items())
+        else:
+            yield key, value
+
+
+def _run(config: Config, model: Path, scores: dict[str, dict]) -> Run:
+    folder = RunFolder(config.run_dir)
+    return Run(folder.path, folder.steps()[-1], model, scores, read_metrics(folder / METRICS_FILE))
+
+
+def _scores(config: Config, spread: Spread, job: LocalJob) -> dict[str, dict]:
+    return evaluation.evaluate(config, spread, job)[1]

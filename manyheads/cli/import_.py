@@ -1,0 +1,17 @@
+from pathlib import Path
+
+import click
+
+from manyheads.cli.options import PATH
+
+
+@click.command("import")
+@click.argument("name", metavar="NAME_OR_DIR")
+@click.option("--output", type=PATH, required=True, help="The model folder to make.")
+@click.option("--prefix", help='Kept as the model\'s own, such as "translate English to German:".')
+@click.option("--family", metavar="MODULE:NAME", help="A model family of yours.  [default: the one that fits]")
+def import_(name: str, output: Path, prefix: str | None, family: str | None) -> None:
+    """Make a model folder from a T5 model of transformers, on the hub or in a folder."""
+    from manyheads.interop.from_transformers import import_model
+
+    click.echo(import_model(name, output, prefix, family))

@@ -1,0 +1,85 @@
+"""Arguments and options that several commands share."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import click
+
+PATH = click.Path(path_type=Path)
+COUNT = click.IntRange(min=1)
+AMOUNT = click.FloatRange(min=0, min_open=True)
+overrides_argument = click.argument("overrides", nargs=-1, metavar="[KEY=VALUE]...")
+
+
+def options(*decorators: Callable) -> Callable:
+    def decorate(command: Callable) -> Callable:
+        for decorator in reversed(decorators):
+            command = decorator(command)
+        return command
+
+    return decorate
+
+
+config_arguments = options(click.argument("name", metavar="CONFIG"), overrides_argument, click.pass_obj)
+spread_options = options(
+    click.option("--tensor", type=COUNT, default=1, help="Split each layer over this many ranks."),
+    click.option("--pipeline", type=COUNT, default=1, help="Split the layers into this many stages."),
+    click.option("--data", type=COUNT, help="Share the sentences among this many copies of the model."),
+    click.option("--precision", type=click.Choice(["auto", "fp32", "bf16", "fp16"]), default="auto"),
+)
+
+
+def _import(_context: Any, _option: Any, modules: tuple[str, ...]) -> None:
+    from manyheads.config.seams import import_module
+
+    for module in modules:
+        import_module(module)
+
+
+import_option = click.option(
+    "--import",
+    metavar="MODULE",
+    multiple=True,
+    expose_value=False,
+    callback=_import,
+    help="Import a module of yours that the model needs; may be repeated.",
+)
+decoding_options = options(
+    click.argument("models", nargs=-1, required=True, type=PATH, metavar="MODEL..."),
+    click.option("--output", type=PATH, help="[default: standard output]"),
+    click.option("--length-penalty", type=float, help="Its exponent.  [default: the model's]"),
+    click.option(
+        "--length-penalty-form",
+        type=click.Choice(["paper", "power"]),
+        help="Of (5 + n) / 6, or of n as in transformers.  [default: the model's]",
+    ),
+    click.option("--batch-size", type=COUNT, help="Sentences at once.  [default: the model's]"),
+    spread_options,
+    import_option,
+)
+
+
+prefix_option = click.option("--prefix", help="Text, or a tag, to put before each source.  [default: the model's]")
+beam_option = click.option("--beam", type=COUNT, help="1 is greedy.  [default: the model's]")
+sampling_options = options(
+    click.option("--temperature", type=AMOUNT, help="Sample at this temperature, and do not search."),
+    click.option("--top-k", type=COUNT, metavar="K", help="Sample from the K likeliest tokens."),
+    click.option("--top-p", type=float, metavar="P", help="Sample from the fewest tokens that hold this probability."),
+    click.option("--seed", type=click.IntRange(min=0), help="Of sampling.  [default: 1]"),
+)
+scoring_options = options(
+    click.option("--ref", "refs", type=PATH, required=True, multiple=True, help="A reference; may be repeated."),
+    click.option("--lang", required=True, help="The target language, which picks the BLEU tokeniser."),
+    click.option("--hyp-column", metavar="NAME|N", help="If the translations are in a table.  [default: the target]"),
+    click.option("--ref-column", "ref_columns", metavar="NAME|N", multiple=True, help="Likewise; may be repeated."),
+    click.option("--encoding", help="Of all the files.  [default: UTF-8, or as a byte-order mark says]"),
+    click.option("--ter", is_flag=True, help="Add the translation edit rate."),
+    click.option("--json", "as_json", is_flag=True),
+)
+
+
+def say(text: str) -> None:
+    """Once, however many ranks run the command."""
+    if click.get_current_context().obj.rank == 0:
+        click.echo(text)

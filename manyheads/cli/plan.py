@@ -1,0 +1,31 @@
+import json
+from typing import Any
+
+import click
+
+from manyheads.cli.options import (
+    AMOUNT,
+    COUNT,
+    overrides_argument,
+)
+
+
+@click.command()
+@click.argument("name", metavar="CONFIG")
+@overrides_argument
+@click.option("--gpus", type=COUNT, required=True, help="How many in all.")
+@click.option("--gpu", metavar="KIND", help="v100, a100-40gb, a100, l40s, h100, h200 or b200.")
+@click.option("--gpu-memory", type=AMOUNT, metavar="GIB", help="For another kind, or to change this one's.")
+@click.option("--gpus-per-node", type=COUNT, default=8, show_default=True)
+@click.option("--link-bandwidth", type=AMOUNT, metavar="GB/S", help="Within a node.  [default: the GPU's]")
+@click.option("--network-bandwidth", type=AMOUNT, metavar="GB/S", help="Between nodes, for each GPU.  [default: 25]")
+@click.option("--json", "as_json", is_flag=True)
+def plan(name: str, overrides: tuple[str, ...], gpus: int, as_json: bool, **flags: Any) -> None:
+    """Estimate which layouts fit on some GPUs, and which is fastest."""
+    from manyheads.checkpoint.fine_tuning import load_run_config
+    from manyheads.launcher.planner import plan as planner
+    from manyheads.launcher.planner.workload import Hardware
+
+    keys = ("gpu", "gpu_memory", "gpus_per_node", "link_bandwidth", "network_bandwidth")
+    found = planner.plan(load_run_config(name, overrides), Hardware.of(*(flags[key] for key in keys)), gpus)
+    click.echo(json.dumps(found) if as_json else planner.describe(found))

@@ -1,0 +1,17 @@
+import click
+
+from manyheads.cli.options import config_arguments, say
+from manyheads.launcher.job import LocalJob
+
+
+@click.command()
+@config_arguments
+def prepare(job: LocalJob, name: str, overrides: tuple[str, ...]) -> None:
+    """Turn text into a vocabulary and training shards."""
+    from manyheads.checkpoint.fine_tuning import load_run_config
+    from manyheads.launcher import stages
+
+    config = load_run_config(name, overrides)
+    job.timeout = config.parallel.timeout_seconds
+    manifest, unit = job.once(lambda: stages.prepare_data(config)), config.task.cls.unit
+    say(f"{config.data_dir} holds {manifest.examples:,} {unit}s and a vocabulary of {manifest.vocab_size:,}")

@@ -1,0 +1,22 @@
+import click
+
+from manyheads.cli.options import overrides_argument
+
+
+@click.command()
+@click.argument("name", metavar="CONFIG")
+@overrides_argument
+@click.option(
+    "--rank",
+    "ranks",
+    type=click.IntRange(min=0),
+    multiple=True,
+    help="[default: one of the first, middle and last stage]",
+)
+def rehearse(name: str, overrides: tuple[str, ...], ranks: tuple[int, ...]) -> None:
+    """Run one step of ranks of any layout here, on fake tensors."""
+    from manyheads.checkpoint.fine_tuning import load_run_config
+    from manyheads.launcher.rehearsal import rehearse
+
+    for line in rehearse(load_run_config(name, overrides), ranks):
+        click.echo(line)

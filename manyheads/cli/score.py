@@ -1,0 +1,41 @@
+import json
+from pathlib import Path
+from typing import Any
+
+import click
+
+from manyheads.cli.options import (
+    PATH,
+    scoring_options,
+)
+
+
+@click.command()
+@click.option("--hyp", type=PATH, required=True, help="The translations.")
+@scoring_options
+@click.option("--confidence", is_flag=True, help="Add 95% intervals, from 1,000 resamples.")
+@click.option(
+    "--tokenised", type=click.Choice(["compound-split", "lower-cased"]), help="Add tokenised BLEU, as in papers."
+)
+@click.option(
+    "--metric", "metrics", multiple=True, metavar="MODULE:NAME", help="Add a metric of yours; may be repeated."
+)
+def score(
+    hyp: Path, metrics: tuple[str, ...], ter: bool, confidence: bool, tokenised: Any, as_json: bool, **files: Any
+) -> None:
+    """Score translations with sacreBLEU's BLEU and chrF."""
+    from manyheads.config.reading import validate
+    from manyheads.config.schema import ScoreConfig
+    from manyheads.config.seams import METRICS
+    from manyheads.launcher.scoring import read_for_scoring
+    from manyheads.metrics.base import describe_scores, measure
+
+    (hypotheses,), references = read_for_scoring([hyp], **files)
+    for name in metrics:
+        METRICS.load(name)
+    wanted = validate(
+        ScoreConfig, {"ter": ter, "confidence": confidence, "tokenised": tokenised, "metrics": metrics}, "--metric"
+    )
+    result = measure(own := ("bleu", "chrf"), hypotheses, references, files["lang"], wanted)
+    names = [name for metric in wanted.metrics_beside(own) for name in metric.cls.scores]
+    click.echo(json.dumps(result) if as_json else describe_scores(result, names))

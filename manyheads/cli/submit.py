@@ -1,0 +1,29 @@
+from pathlib import Path
+
+import click
+
+from manyheads.cli.options import COUNT
+
+
+@click.command()
+@click.argument("arguments", nargs=-1, required=True, metavar="CONFIG... [KEY=VALUE]...")
+@click.option("--cluster", required=True, metavar="FILE", help="The cluster file.")
+@click.option("--nodes", type=COUNT, help="[default: as last time, or the fewest that hold the layout]")
+@click.option(
+    "--sweep",
+    "sweeps",
+    multiple=True,
+    metavar="KEY=A,B,...",
+    help="A run for each value, or for each entry of a sweep file; may be repeated.",
+)
+@click.option("--dry-run", is_flag=True, help="Write and print the scripts, and submit nothing.")
+@click.option("--force", is_flag=True, help="Submit a layout even if it is estimated not to fit.")
+def submit(
+    arguments: tuple[str, ...], cluster: str, nodes: int | None, sweeps: tuple[str, ...], dry_run: bool, force: bool
+) -> None:
+    """Queue a run, or a sweep, on SLURM: from raw text to scores.json."""
+    from manyheads.launcher.slurm.cluster import load_cluster
+    from manyheads.launcher.slurm.submit import submit
+    from manyheads.launcher.slurm.sweep import plan_runs
+
+    click.echo(submit(plan_runs(arguments, sweeps), load_cluster(Path(cluster)), nodes, dry_run, force))

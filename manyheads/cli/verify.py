@@ -1,0 +1,16 @@
+import click
+
+from manyheads.cli.options import COUNT, config_arguments, say
+from manyheads.launcher.job import LocalJob
+
+
+@click.command()
+@config_arguments
+@click.option("--steps", type=COUNT, default=10, show_default=True)
+def verify(job: LocalJob, name: str, overrides: tuple[str, ...], steps: int) -> None:
+    """Compare a few steps on a layout with one process."""
+    from manyheads.checkpoint.fine_tuning import load_run_config
+    from manyheads.launcher.verify import verify
+
+    for line in verify(load_run_config(name, overrides), steps, job):
+        say(line)

@@ -1,0 +1,87 @@
+"""A config's choice at a seam: a name, or a mapping of the `name` and that class's settings."""
+
+from typing import Any, ClassVar
+
+from pydantic import model_serializer, model_validator
+
+from manyheads.config import seams
+from manyheads.config.section import Section
+
+
+class Configurable:
+    """The base of every seam's interface. A class with settings nests its own `Settings`, a `manyheads.Settings`."""
+
+    Settings: ClassVar[type[Section]] = Section
+    settings: Any
+
+
+class Choice(Section, extra="allow"):
+    seam: ClassVar[seams.Seam]
+    name: str
+
+    @property
+    def cls(self) -> Any:
+        return self.seam.find(self.name)
+
+    @property
+    def settings(self) -> Any:
+        return self.cls.Settings(**self.model_extra or {})
+
+    def build(self, *arguments: Any) -> Any:
+        return self.cls(*arguments, self.settings)
+
+    def __str__(self) -> str:
+        return self.name
+
+    @model_validator(mode="before")
+    @classmethod
+    def _with_checked_settings(cls, given: Any) -> Any:
+        """Defaults are filled in, so that a run records the values that it had."""
+        values = {"name": given} if isinstance(given, str) else given
+        default = cls.model_fields["name"].default
+        if not isinstance(values, dict) or not isinstance(name := values.get("name", default), str):
+            return values
+        settings = {key: value for key, value in values.items() if key not in cls.model_fields}
+        if name == default and not settings:  # these have none, and to import them would bring in torch
+            return values
+        schema = cls.seam.find(name).Settings
+        if schema.model_fields and (unknown := settings.keys() - schema.model_fields.keys()):
+            raise ValueError(f"{name} has no setting {min(unknown)}: it has {', '.join(schema.model_fields)}")
+        return values | schema.model_validate(settings).model_dump(mode="json")
+
+    @model_serializer(mode="wrap")
+    def _as_short_as_can_be(self, dump: Any) -> Any:
+        return self.name if (values := dump(self)).keys() == {"name"} else values
+
+
+class AttentionChoice(Choice):
+    seam = seams.ATTENTIONS
+    name: str = "multi_head"
+
+
+class FeedForwardChoice(Choice):
+    seam = seams.FEED_FORWARDS
+    name: str = "dense"
+
+
+class LossChoice(Choice):
+    seam = seams.LOSSES
+    name: str = "cross_entropy"
+
+
+class TaskChoice(Choice):
+    seam = seams.TASKS
+    name: str = "translation"
+
+
+class TokenizerChoice(Choice):
+    seam = seams.TOKENIZERS
+    name: str = "bpe"
+
+
+class MetricChoice(Choice):
+    seam = seams.METRICS
+
+
+class CallbackChoice(Choice):
+    seam = seams.CALLBACKS

@@ -1,0 +1,157 @@
+"""The parts of a run that can be replaced, each with its interface and its table of built-in names.
+
+Any class of the interface can also be named as `package.module:Name`. Finding such a name never imports anything:
+only `import_module` does, for the user's config or `--import`. So a model folder cannot make code run.
+"""
+
+import importlib
+import re
+import sys
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from pkgutil import resolve_name
+from typing import Any, NamedTuple
+
+import cloudpickle
+
+from manyheads.errors import UserError
+
+USER_CLASSES: dict[str, type] = {}  # by name, for new processes: those of a notebook cannot be imported there
+
+
+class Seam(NamedTuple):
+    key: str  # in the config
+    interface: str
+    built_in: dict[str, str]
+
+    def find(self, name: str) -> Any:
+        if name in self.built_in:
+            return resolve_name(f"manyheads.{self.built_in[name]}")
+        if not (module := module_of(name)):
+            raise UserError(f"{self.key}={name} must be one of {', '.join(self.built_in)}, or package.module:Name")
+        attribute = name.partition(":")[2]
+        found = getattr(sys.modules.get(module), "__dict__", {}).get(attribute) or USER_CLASSES.get(name)
+        if found is None and module in sys.modules:
+            raise UserError(f"{self.key}={name}: the module {module} has no class {attribute}")
+        if found is None:
+            raise UserError(
+                f"this model has {self.key}={name}, and a model folder may not import code. If you trust that module, "
+                f"add --import {module} to the command or `imports: [{module}]` to the config, or import it in Python"
+            )
+        interface = resolve_name(f"manyheads.{self.interface}")
+        if not (isinstance(found, type) and issubclass(found, interface)):
+            raise UserError(f"{self.key}={name} must be a subclass of manyheads.{interface.__name__}")
+        USER_CLASSES[name] = found
+        return found
+
+    def load(self, name: str) -> Any:
+        """`find`, for a name that the user gave on the command line."""
+        if module := module_of(name):
+            import_module(module)
+        return self.find(name)
+
+
+ATTENTIONS = Seam(
+    "model.attention", "model.attention.base:Attention", {"multi_head": "model.attention.multi_head:MultiHeadAttention"}
+)
+FEED_FORWARDS = Seam("model.feed_forward", "model.feed_forward:FeedForward", {"dense": "model.feed_forward:Dense"})
+LOSSES = Seam("train.loss", "model.loss:Loss", {"cross_entropy": "model.loss:CrossEntropy"})
+OPTIMIZERS = Seam("optimizer", "optim.base:Optimizer", {"adamw": "optim.adamw:AdamW"})
+TASKS = Seam(
+    "task",
+    "tasks.base:Task",
+    {
+        "translation": "tasks.translation:Translation",
+        "language_modeling": "tasks.language_modeling:LanguageModeling",
+        "masked_language_modeling": "tasks.masked_language_modeling:MaskedLanguageModeling",
+        "classification": "tasks.classification:Classification",
+        "tagging": "tasks.tagging:Tagging",
+        "parsing": "tasks.parsing.task:Parsing",
+    },
+)
+METRICS = Seam(
+    "score.metrics",
+    "metrics.base:Metric",
+    {
+        "bleu": "metrics.bleu:Bleu",
+        "chrf": "metrics.bleu:Chrf",
+        "ter": "metrics.bleu:Ter",
+        "tokenised_bleu": "metrics.tokenised:TokenisedBleu",
+        "labels": "metrics.labels:LabelScores",
+        "tags": "metrics.labels:TagScores",
+        "brackets": "metrics.brackets:BracketScores",
+    },
+)
+TOKENIZERS = Seam(
+    "data.vocab_type",
+    "data.tokenizers.base:Tokenizer",
+    {"bpe": "data.tokenizers.sentence_piece:Bpe", "unigram": "data.tokenizers.sentence_piece:Unigram"},
+)
+CALLBACKS = Seam(
+    "train.callbacks",
+    "training.callbacks.base:Callback",
+    {
+        "progress": "training.callbacks.progress_bar:ProgressBar",
+        "trackers": "training.callbacks.tracking:Tracking",
+        "profiler": "training.callbacks.profiler:Profiler",
+    },
+)
+FAMILIES = Seam(  # chosen by `import` and `export`, and not by a config
+    "--family",
+    "interop.families.base:Family",
+    {"t5": "interop.families.t5:T5", "marian": "interop.families.marian:Marian"},
+)
+IN_CONFIG = {
+    seam.key: seam for seam in (ATTENTIONS, FEED_FORWARDS, LOSSES, OPTIMIZERS, TASKS, METRICS, TOKENIZERS, CALLBACKS)
+}
+
+
+def module_of(name: object) -> str | None:
+    """Of a name such as `package.module:Name`."""
+    found = re.fullmatch(r"(\w[\w.]*):[\w.<>]+", str(name))
+    return found[1] if found else None
+
+
+def name_of(cls: type) -> str:
+    USER_CLASSES[name := f"{cls.__module__}:{cls.__qualname__}"] = cls
+    return name
+
+
+def pack_user_classes() -> dict[str, bytes]:
+    """For a process that this one starts. A class that can be imported goes by its name, and any other as its code."""
+    return {name: cloudpickle.dumps(cls) for name, cls in USER_CLASSES.items()}
+
+
+def unpack_user_classes(packed: dict[str, bytes]) -> None:
+    for name, content in packed.items():
+        with suppress(ImportError, AttributeError), searching_working_directory():  # it may be from an earlier call
+            USER_CLASSES[name] = cloudpickle.loads(content)
+
+
+def import_module(module: str) -> None:
+    """For code that the user has named."""
+    try:
+        with searching_working_directory():
+            importlib.import_module(module)
+    except Exception as error:
+        if isinstance(error, ModuleNotFoundError) and f"{module}.".startswith(f"{error.name}."):
+            raise UserError(
+                f"there is no module {module}: install it, add its folder to PYTHONPATH, or run from that folder"
+            ) from None
+        place = traceback.extract_tb(error.__traceback__)[-1]
+        where = "" if place.filename.startswith("<") else f" in {place.filename}, line {place.lineno}"
+        raise UserError(f"importing {module} failed{where}: {type(error).__name__}: {error}") from None
+
+
+@contextmanager
+def searching_working_directory() -> Iterator[None]:
+    """As `python -m` does, but last, so that a user's file never hides an installed package."""
+    sys.path.append(folder := str(Path.cwd()))
+    importlib.invalidate_caches()
+    try:
+        yield
+    finally:
+        with suppress(ValueError):
+            del sys.path[len(sys.path) - 1 - sys.path[::-1].index(folder)]

@@ -1,0 +1,113 @@
+"""The half of a task that concerns data: how rows are read and checked, and what examples are made of them."""
+
+import copy
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain, islice
+from pathlib import Path
+from typing import Any, ClassVar, Self
+
+import numpy as np
+
+from manyheads.config.choice import Configurable
+from manyheads.config.corpora import Reading
+from manyheads.config.schema import DataConfig
+from manyheads.data.corpora.columns import Role, Side
+from manyheads.data.corpora.inputs import Input, Place, Placed, Row
+from manyheads.data.corpora.rows import placed_rows
+from manyheads.data.corpora.text import single_spaced
+from manyheads.data.examples import Examples
+from manyheads.data.loader.subword_dropout import SubwordDropout
+from manyheads.data.prepare.report import Report
+from manyheads.data.prepare.shuffle import Pair
+from manyheads.data.tokenizers.base import UNK, Tokenizer
+from manyheads.errors import UserError
+
+
+class TaskData(Configurable):
+    roles: ClassVar[tuple[Role, ...]]  # of a file's columns
+    target_is_text: ClassVar[bool] = False  # and not labels; then further columns are further references
+    reads_one_file: ClassVar[bool] = False  # and never `source` and `target`
+    keeps_spacing: ClassVar[bool] = False
+    always_varies: ClassVar[bool] = False  # from epoch to epoch, even with no subword dropout
+    needs: ClassVar[tuple[str, ...]] = ("train",)  # the keys of `data` that must be set
+    unit: ClassVar[str] = "example"
+
+    # Set by `with_vocabulary`, and so not there while rows are read.
+    tokenizer: Tokenizer
+    labels: Sequence[str]
+    label_ids: dict[str, int]
+    max_length: int
+
+    def __init__(self, data: DataConfig, settings: Any = None) -> None:
+        self.data, self.settings = data, settings
+
+    def with_vocabulary(self, tokenizer_file: Path, labels: Sequence[str], max_length: int) -> Self:
+        task = copy.copy(self)
+        task.tokenizer = self.data.vocab_type.build(tokenizer_file, self.keeps_spacing)
+        task.labels, task.max_length = labels, max_length
+        task.label_ids = {label: id_ for id_, label in enumerate(labels)}
+        return task
+
+    def read(self, files: Sequence[Input], sides: Sequence[Side], reading: Reading, keep_all: bool) -> Iterator[Placed]:
+        return in_range(chain.from_iterable(placed_rows(file, sides, reading, keep_all) for file in files), reading)
+
+    def checked(self, place: Place, row: Row, labels: frozenset[str] | None) -> Row:
+        """The row as it is kept: an input and its target. `labels` are those that it may have, if known yet."""
+        return tuple(map(single_spaced, row))
+
+    def labels_in(self, target: str) -> Iterable[str]:
+        return ()
+
+    def label_list(self, found: Counter[str]) -> list[str]:
+        """From how often each is in the training data."""
+        return []
+
+    def sentences(self, source: str, target: str) -> Iterable[str]:
+        """To learn the vocabulary from. SentencePiece passes over long ones."""
+        return re.findall(r".{1,1000}(?!\S)|.{1,1000}", source)
+
+    def encode(self, rows: Sequence[Row]) -> Examples:
+        """Every row, cut or divided to fit in `max_length`."""
+        raise NotImplementedError
+
+    def by_word(self, sentences: Sequence[Sequence[str]]) -> list[list[list[int]]]:
+        """Each word's pieces, of which it has one at least."""
+        pieces = iter(self.tokenizer.encode([word for words in sentences for word in words]))
+        return [[ids or [UNK] for ids in islice(pieces, len(words))] for words in sentences]
+
+    def for_training(self, pairs: list[Pair], prefix: str, report: Report) -> Examples:
+        """Some rows of one corpus, without those that their tokens rule out."""
+        return self.encode([pair[1:] for pair in pairs])
+
+    def varied(self, examples: Examples, rng: np.random.Generator, dropout: SubwordDropout | None) -> Examples:
+        """Stored examples as one epoch sees them."""
+        return dropout.apply_to_source(examples, rng) if dropout else examples
+
+    def targets_an_epoch(self, source_tokens: int, target_tokens: int) -> int:
+        """From the counts that are stored."""
+        return target_tokens
+
+    def for_scoring(self, rows: Sequence[Row]) -> Examples:
+        """The same each time."""
+        return self.varied(self.encode(rows), np.random.default_rng(0), None)
+
+
+def task_of(data: DataConfig) -> Any:
+    return data.task.build(data)
+
+
+def in_range(rows: Iterable[Placed], reading: Reading) -> Iterator[Placed]:
+    """Those that the corpus's `rows` names."""
+    if reading.rows is None:
+        yield from rows
+        return
+    first, last = reading.rows
+    count = 0
+    for count, row in enumerate(rows, 1):
+        if count >= first:
+            yield row
+        if count == last:
+            return
+    raise UserError(f"rows=[{first}, {last}] is more than the {count:,} rows of its corpus")

@@ -1,0 +1,80 @@
+"""Continuing prompts with a decoder alone."""
+
+import logging
+import math
+from collections.abc import Sequence
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from manyheads.config.schema import DecodeConfig
+from manyheads.data.examples import Sentences
+from manyheads.data.tokenizers.base import BOS, EOS
+from manyheads.decoding.beam import Hypothesis, Stepper
+from manyheads.decoding.ensemble import Ensemble
+
+log = logging.getLogger(__name__)
+
+
+def continuations(
+    model: Ensemble, lines: Sequence[str], context: int, decode: DecodeConfig, first_line: int
+) -> list[tuple[str, float]]:
+    """Up to `decode.max_extra_tokens` more. When the context is full, a new round goes on from its last half."""
+    tokenizer = model.tokenizer
+    prompts = tokenizer.encode(lines)
+    texts, scores = [list(ids) for ids in prompts], [0.0] * len(lines)
+    wanted = {line: decode.max_extra_tokens for line, ids in enumerate(prompts) if ids and decode.max_extra_tokens}
+    for line in (line for line in wanted if len(prompts[line]) >= context):
+        log.warning("Line %d fills the model's context of %d tokens: only its end is used", first_line + line, context)
+
+    def write(decode: DecodeConfig, counts: dict[int, int], own: list[int]) -> list[list[Hypothesis]]:
+        recent = [texts[line][-(context - counts[line]) :] for line in own]
+        numbers = [first_line + line for line in own]
+        return _continue(model, recent, [counts[line] for line in own], numbers, decode) if own else []
+
+    while wanted:
+        counts = {line: min(left, max(context - len(texts[line]), 0) or context // 2) for line, left in wanted.items()}
+        found = model.in_batches(counts, decode, partial(write, decode, counts))
+        for line, hypotheses in found.items():
+            ids, score = hypotheses[0] if hypotheses else ([], -math.inf)
+            texts[line] += ids
+            scores[line] += score * decode.penalty(len(ids) + 1)
+            wanted[line] = wanted[line] - len(ids) if len(ids) == counts[line] else 0
+        wanted = {line: left for line, left in wanted.items() if left}
+        decode = decode.model_copy(update={"seed": decode.seed + (1 << 32)})  # other draws in the next round
+    return [
+        (tokenizer.decode(text)[len(tokenizer.decode(prompt)) :], score)
+        for prompt, text, score in zip(prompts, texts, scores, strict=True)
+    ]
+
+
+def _continue(
+    model: Ensemble, prompts: list[list[int]], counts: list[int], lines: list[int], decode: DecodeConfig
+) -> list[list[Hypothesis]]:
+    before_the_last = np.array([id_ for ids in prompts for id_ in (BOS, *ids[:-1])])
+    given = Sentences(before_the_last, np.array([len(ids) for ids in prompts]))
+    steer = partial(_FromPrompts, lasts=[ids[-1] for ids in prompts], counts=counts)
+    return model.search(given, [count + 1 for count in counts], lines, decode, 1, steer)
+
+
+class _FromPrompts:
+    """A search begins with a start token, and pays for an end token. This one begins with each prompt's last
+    token, and stops for nothing once it has written its count."""
+
+    def __init__(self, writer: Stepper, lasts: list[int], counts: list[int]) -> None:
+        self._writer = writer
+        self._lasts: Tensor | None = torch.tensor(lasts)
+        self._left = torch.tensor(counts)
+
+    def step(self, tokens: Tensor, parents: Tensor) -> Tensor:
+        if self._lasts is not None:
+            tokens, self._lasts = self._lasts.to(tokens.device)[parents], None
+        log_probs = self._writer.step(tokens, parents)
+        self._left = self._left.to(tokens.device)[parents] - 1
+        log_probs[:, EOS].masked_fill_(self._left < 0, 0)
+        return log_probs
+
+    def keep(self, sentences: Tensor) -> None:
+        self._writer.keep(sentences)

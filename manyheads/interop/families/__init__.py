@@ -1,0 +1,1 @@
+"""Kinds of model in transformers, one file each."""

@@ -1,0 +1,62 @@
+"""Decoding in this process or over ranks."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+
+from manyheads.backends.choice import choose_backend, gpu_count
+from manyheads.checkpoint.model_folder import ModelFolder
+from manyheads.errors import UserError, on_out_of_memory
+from manyheads.launcher.job import LocalJob
+from manyheads.launcher.layout import Layout, split_problems
+from manyheads.launcher.machine import core_count, free_memory, reuse_freed_memory
+from manyheads.launcher.rank import Result
+from manyheads.model.description import describe
+from manyheads.parallel.grid import Grid
+
+_FEWEST_BYTES_A_CORE = 16 << 10
+
+
+@dataclass(frozen=True)
+class Spread:
+    """How to decode: the ranks that share one model, the count of such models, and the number format."""
+
+    tensor: int = 1
+    pipeline: int = 1
+    data: int | None = None
+    precision: str = "auto"
+
+    def for_file(self, path: Path, models: Sequence[ModelFolder], job: LocalJob) -> "Spread":
+        """On a CPU a rank a core beats threads, if there is text enough for each and the copies fit in memory."""
+        if self.data or job.ranks or gpu_count():
+            return self
+        weights = sum(4 * describe(model.card.model, model.card.vocab_size).parameter_count() for model in models)
+        limits = (
+            core_count() // (self.tensor * self.pipeline),
+            path.stat().st_size // _FEWEST_BYTES_A_CORE,
+            free_memory() // (2 * weights + (1 << 30)),
+        )
+        return replace(self, data=max(min(limits), 1))
+
+    def run(self, work: Callable[[Grid], Result], models: Sequence[ModelFolder], job: LocalJob) -> Result:
+        data = self.data or max((job.ranks or 1) // (self.tensor * self.pipeline), 1)
+        layout, gpus = Layout(self.tensor, self.pipeline, data), gpu_count()
+        problems = [
+            text.replace("parallel.", "--") for model in models for text in split_problems(model.card.model, layout)
+        ]
+        if layout.ranks != (job.ranks or min(layout.ranks, gpus or layout.ranks)):
+            problems.append(
+                f"--tensor x --pipeline x --data is {layout.ranks} ranks, but there are {job.ranks or gpus}"
+            )
+        if problems:
+            raise UserError("; ".join(problems))
+        if layout.ranks > 1 or job.ranks:
+            return job.on_ranks(partial(_with_advice, work), layout)
+        reuse_freed_memory()
+        return _with_advice(work, Grid(choose_backend()))
+
+
+def _with_advice(work: Callable[[Grid], Result], grid: Grid) -> Result:
+    with on_out_of_memory("in decoding: lower the batch size, or split the model with --tensor or --pipeline"):
+        return work(grid)

@@ -1,0 +1,52 @@
+"""`manyheads run`: every stage in turn, and a summary of the result."""
+
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+from manyheads.checkpoint.average import average
+from manyheads.config.corpora import Synthetic
+from manyheads.config.schema import Config
+from manyheads.data.corpora.text import read_lines
+from manyheads.data.manifest import MANIFEST_FILE
+from manyheads.data.prepare.data_folder import check_test_sets
+from manyheads.data.task_data import task_of
+from manyheads.launcher import stages
+from manyheads.launcher.evaluation import Evaluation, describe_test_sets, evaluate
+from manyheads.launcher.job import LocalJob
+from manyheads.launcher.layout import decoding_layout
+from manyheads.launcher.spread import Spread
+
+_SAMPLES = 3
+_SYNTHETIC_NOTE = (
+    "This corpus is synthetic, made from a small grammar: its score says that the trainer works, not how well it "
+    "translates.\nNext, train on real text: manyheads run multi30k"
+)
+
+
+class Outcome(NamedTuple):
+    model: Path
+    scores: dict[str, dict]
+    summary: str
+
+
+def run(config: Config, job: LocalJob) -> Outcome:
+    config = stages.with_planned_layout(config, job)
+    if (config.data_dir / MANIFEST_FILE).exists():  # else `prepare` does it
+        job.once(partial(check_test_sets, config.data, config.data_dir))
+    ranks = stages.train(config, job).ranks
+    model = job.once(partial(average, config, redo=False))
+    summary = [f"The model is in {model.path}"]
+    scores: dict[str, dict] = {}
+    if config.data.test or config.data.valid:
+        evaluation, scores = evaluate(config, Spread(*decoding_layout(config, ranks)), job, redo=False)
+        summary = [job.once(partial(_samples, evaluation)), describe_test_sets(scores, config), *summary]
+    if any(isinstance(corpus, Synthetic) for corpus in config.data.train):
+        summary.append(_SYNTHETIC_NOTE)
+    return Outcome(model.path, scores, "\n\n".join(filter(None, summary)))
+
+
+def _samples(evaluation: Evaluation) -> str:
+    name, test_set = next(iter(evaluation.test_sets.items()))
+    answers = list(read_lines(evaluation.answers_file(name)))
+    return task_of(evaluation.config.data).describe_samples(test_set.rows, answers[:_SAMPLES])

@@ -1,0 +1,92 @@
+"""A model's size, work and pipeline stages, read off its own modules. They are built without memory for this."""
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from contextlib import ExitStack
+from functools import cache, cached_property
+from itertools import pairwise
+
+import numpy as np
+import torch
+
+from manyheads.config.schema import ModelConfig
+from manyheads.model.structure import parts_of, parts_of_layer
+from manyheads.model.transformer import Transformer
+from manyheads.parallel.parameters import Placement, placement_of
+
+
+class Description:
+    def __init__(self, config: ModelConfig, vocab_size: int) -> None:
+        self.config, self.vocab_size = config, vocab_size
+        self.parameter_count = cache(self._parameter_count)  # the planner asks for each many times
+        self.flops = cache(self._flops)
+
+    @cached_property
+    def outline(self) -> Transformer:
+        """On one thread: a user's module may compute as it is built, and a pool of threads would hang forked ranks."""
+        with ExitStack() as stack:
+            stack.callback(torch.set_num_threads, torch.get_num_threads())
+            torch.set_num_threads(1)
+            return Transformer(self.config, self.vocab_size)
+
+    @cached_property
+    def parts(self) -> dict[str, dict[str, Placement]]:
+        """By part, its parameters by their whole names."""
+        return {
+            part: {name: placement_of(each) for name, each in self.outline.get_submodule(part).named_parameters(part)}
+            for part in parts_of(self.config, range(self.config.depth))
+        }
+
+    def size_of(self, part: str, tensor: int = 1) -> int:
+        """On one tensor rank, but for padding."""
+        return sum(math.prod(each.shape) // (tensor if each.can_split else 1) for each in self.parts[part].values())
+
+    def _parameter_count(self, layers: range | None = None, tensor: int = 1) -> int:
+        """Of the whole model, or on one tensor rank of the stage that has these layers."""
+        return sum(self.size_of(part, tensor) for part in parts_of(self.config, layers or range(self.config.depth)))
+
+    def embedding_sizes(self, layers: range, tensor: int) -> dict[str, int]:
+        return {part: self.size_of(part, tensor) for part in parts_of(self.config, layers) if "embeddings." in part}
+
+    def _flops(self, source: float, target: float) -> list[float]:
+        """Each layer's work in the forward pass of one example with these lengths. The backward pass is twice that."""
+        output = 2 * target * self.config.d_model * self.outline.outputs
+        return [*(layer.flops(source, target) for layer in self.outline.blocks()), output]
+
+    def stages(self, count: int, boundaries: Sequence[int] | None = None) -> list[range]:
+        """Each stage's layers: at the given boundaries, or else where the slowest stage is as fast as it can be."""
+        if boundaries is None:
+            boundaries = _balanced(self.flops(1, 1), count) if count > 1 else []
+        return [range(*bounds) for bounds in pairwise([0, *boundaries, self.config.depth])]
+
+    def tied_parameters(self, stages: Sequence[range]) -> dict[str, list[int]]:
+        """Each parameter that several layers use, with the stages that hold it."""
+        users = defaultdict(list)
+        for stage, layers in enumerate(stages):
+            for part in (part for layer in layers for part in parts_of_layer(self.config, layer)):
+                users[part].append(stage)
+        return {
+            name: sorted(set(users[part])) for part in sorted(users) if users[part][1:] for name in self.parts[part]
+        }
+
+
+describe = cache(Description)
+
+
+def _balanced(costs: list[float], stages: int) -> list[int]:
+    before = np.cumsum([0, *costs])
+    load = np.where(before > before[:, None], before - before[:, None], np.inf)  # of a stage [from, to)
+    slowest = load[0]
+    for _ in range(stages - 1):
+        slowest = np.maximum(slowest[:, None], load).min(axis=0)
+    # Of the ways to be that fast, the most even.
+    squares = np.where(load <= slowest[-1], load**2, np.inf)
+    best, last_boundaries = squares[0], []
+    for _ in range(stages - 1):
+        last_boundaries.append((best[:, None] + squares).argmin(axis=0))
+        best = (best[:, None] + squares).min(axis=0)
+    boundaries = [len(costs)]
+    for last in reversed(last_boundaries):
+        boundaries.insert(0, int(last[boundaries[0]]))
+    return boundaries[:-1]

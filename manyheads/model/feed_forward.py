@@ -1,0 +1,37 @@
+"""The feed-forward sublayer's interface, and the paper's (section 3.3)."""
+
+from typing import Any
+
+import torch.nn.functional as F
+from torch import Tensor
+
+from manyheads.model.batch import Tokens
+from manyheads.model.sublayer import Site, Sublayer, has_hooks
+from manyheads.parallel.parameters import xavier
+
+
+class FeedForward(Sublayer):
+    def forward(self, x: Tensor, tokens: Tokens) -> Tensor:
+        """[tokens, d_model] -> the same. Sentences are packed end to end, so treat each token by itself."""
+        raise NotImplementedError
+
+
+class Dense(FeedForward, compiles=True):
+    """With a gate, each unit's gate and value are neighbours, so that a tensor split keeps them together."""
+
+    def __init__(self, site: Site, settings: Any = None) -> None:
+        super().__init__(site, settings)
+        config = site.config
+        parts = {"gate": 1, "up": 1} if config.is_gated else {"up": 1}
+        init = xavier(config.d_model, config.d_ff)
+        self.up = site.column_parallel(config.d_model, len(parts) * config.d_ff, config.bias, init)
+        self.down = site.row_parallel(config.d_ff, config.d_model, config.bias)
+        self.up.parts, self.activation, self.is_gated = parts, config.activation, config.is_gated
+
+    def forward(self, x: Tensor, tokens: Tokens) -> Tensor:
+        hidden = self.up(x)
+        if self.is_gated:
+            return self.down(self.site.backend.gated(hidden, self.activation))
+        if self.activation == "relu":
+            return self.down(F.relu(hidden, inplace=not has_hooks(self.up)))  # a hook may keep what it saw
+        return self.down(F.gelu(hidden) if self.activation == "gelu" else F.silu(hidden))

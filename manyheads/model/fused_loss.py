@@ -1,0 +1,92 @@
+"""The output projection and label-smoothed cross-entropy as one operation, a chunk of tokens at a time.
+
+The logits of a whole micro-batch never exist: each chunk's gradients are made at once, while its logits are at
+hand. With smoothing e over V classes, a token's loss is `logsumexp(z) - (1 - e) z[label] - e mean(z)`, plus any
+z-loss, `c logsumexp(z)^2`.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from manyheads.backends.gpus import LOSS_CHUNK_TOKENS
+from manyheads.parallel.grid import Group
+from manyheads.parallel.tensor import VocabParallelEmbedding, copy_to_group, log_probabilities
+
+_CHUNK_MULTIPLE = 64  # tokens: products are fastest on round sizes
+
+
+def fused_cross_entropy(
+    vocabulary: VocabParallelEmbedding, x: Tensor, labels: Tensor, smoothing: float, z_loss: float
+) -> tuple[Tensor, Tensor, Tensor]:
+    """[tokens, d_model] and [tokens] -> fp32 sums over the tokens, on every tensor rank: the loss; and with no
+    gradient, the negative log-likelihood and the right guesses."""
+    x = copy_to_group(x, vocabulary.group)
+    return _FusedLoss.apply(x, vocabulary.weight, (labels, smoothing, z_loss, vocabulary, torch.is_grad_enabled()))
+
+
+def label_log_probabilities(vocabulary: VocabParallelEmbedding, x: Tensor, labels: Tensor) -> Tensor:
+    """[tokens, d_model] and [tokens] -> fp32 [tokens], with no gradient."""
+    chunks = zip(x.split(LOSS_CHUNK_TOKENS), labels[:, None].split(LOSS_CHUNK_TOKENS), strict=True)
+    return torch.cat([log_probabilities(vocabulary, part).gather(1, wanted)[:, 0] for part, wanted in chunks])
+
+
+def _chunk_size(tokens: int, most: int) -> int:
+    """Of the fewest chunks of about `most` tokens or fewer, as even as can be."""
+    chunks = -(-tokens // max(most, LOSS_CHUNK_TOKENS))
+    return -(-tokens // (chunks * _CHUNK_MULTIPLE)) * _CHUNK_MULTIPLE
+
+
+def _over_the_group(group: Group, normalisers: Tensor, peaks: Tensor) -> tuple[Tensor, Tensor]:
+    """From those of this rank's classes to those of all."""
+    if group.size == 1:
+        return normalisers, peaks
+    peaks = group.max_(peaks)
+    return peaks + group.sum_((normalisers - peaks).exp()).log(), peaks
+
+
+class _FusedLoss(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, given: tuple) -> tuple[Tensor, ...]:
+        labels, smoothing, z_loss, vocabulary, learn = given
+        backend, group, real = vocabulary.backend, vocabulary.group, vocabulary.real_rows
+        exact = torch.promote_types(x.dtype, torch.float32)
+        rows, here = vocabulary.locate(labels)
+        chunk = _chunk_size(len(x), backend.loss_chunk_logits // len(weight))
+
+        # mean(z) is linear in x and in the matrix, so neither it nor its gradients need the logits.
+        uniform = smoothing / vocabulary.size
+        x_sum, weight_sum = x.sum(0, dtype=exact), weight[:real].sum(0, dtype=exact)
+        grad_weight = weight.new_zeros(weight.shape if learn else 0, dtype=exact)
+        grad_x, by_token = [], []
+        for part, row, own_label in zip(*(t.split(chunk) for t in (x, rows, rows.where(here, -1))), strict=True):
+            logits = backend.linear(part, weight)
+            normaliser, peak = _over_the_group(group, *backend.log_sum_exp(logits, real))
+            by_token.append(torch.stack([normaliser, peak, logits.gather(1, row[:, None])[:, 0].to(exact)]))
+            if learn:
+                scale = 1 + 2 * z_loss * normaliser
+                logits = backend.softmax_gradient(logits, real, normaliser, scale, own_label, 1 - smoothing)
+                grad_x.append(backend.linear(logits, weight.T))
+                backend.add_outer_products_(grad_weight, logits, part)
+            del logits  # before the next chunk's are made
+        if learn:
+            grad_weight[:real] -= uniform * x_sum
+            ctx.save_for_backward(torch.cat(grad_x) - uniform * weight_sum, grad_weight)
+        ctx.dtype = x.dtype
+        normalisers, peaks, label_logits = torch.cat(by_token, 1)
+        own = [
+            label_logits.where(here, 0).sum(),
+            x_sum.dot(weight_sum),
+            (here & (label_logits == peaks)).sum(dtype=exact),
+        ]
+        (label_logit, logit_sum, right), normaliser = group.sum_(torch.stack(own)), normalisers.sum()
+        loss = (
+            normaliser + z_loss * normalisers.dot(normalisers) - ((1 - smoothing) * label_logit + uniform * logit_sum)
+        )
+        ctx.mark_non_differentiable(*(measures := (normaliser - label_logit, right.clone())))
+        return loss, *measures
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
+        return *(saved.mul_(grad).to(ctx.dtype) for saved in ctx.saved_tensors), None

@@ -1,0 +1,57 @@
+"""Which parts a model has, and which of its layers use each. The modules, costs and exports all follow from this.
+
+Layers are numbered through the encoder, then the decoder; the output projection is the last. Either stack may have
+none. An embedding goes with the layer after it.
+"""
+
+from manyheads.config.schema import ModelConfig
+
+SIDES = {"encoder": "source", "decoder": "target"}
+
+
+def stacks(config: ModelConfig) -> dict[str, range]:
+    """The numbers of each one's layers."""
+    return {"encoder": range(config.encoder_layers), "decoder": range(config.encoder_layers, config.depth - 1)}
+
+
+def sublayers(config: ModelConfig, stack: str) -> tuple[str, ...]:
+    """In the order that they run."""
+    if stack == "decoder" and config.encoder_layers:
+        return "self_attention", "cross_attention", "feed_forward"
+    return "self_attention", "feed_forward"
+
+
+def parts_of_layer(config: ModelConfig, layer: int) -> list[str]:
+    """The modules that a layer uses, by their names in the model. Pre-norm adds a norm at the end of each stack."""
+    parts = [f"embeddings.{config.matrix_of(role)}" for role in vocabulary_roles(config, range(layer, layer + 1))]
+    for stack, numbers in stacks(config).items():
+        if layer in numbers:
+            parts.append(f"{stack}.{layer - numbers.start}")
+            if layer == numbers.start or config.positions in ("rotary", "relative"):
+                parts.append(f"positions.{SIDES[stack]}")
+        if config.norm == "pre" and numbers and layer == (numbers[-1] if stack == "encoder" else numbers.stop):
+            parts.append(f"{stack}_norm")
+    return parts
+
+
+def parts_of(config: ModelConfig, layers: range) -> list[str]:
+    return list(dict.fromkeys(part for layer in layers for part in parts_of_layer(config, layer)))
+
+
+def vocabulary_roles(config: ModelConfig, layers: range) -> list[str]:
+    """The uses that these layers have for a vocabulary matrix."""
+    users = {SIDES[stack]: numbers.start for stack, numbers in stacks(config).items() if numbers}
+    return [role for role, layer in (users | {"output": config.depth - 1}).items() if layer in layers]
+
+
+def stack_sizes(config: ModelConfig, layers: range) -> tuple[int, ...]:
+    """How many of these layers are the encoder's, and how many the decoder's."""
+    return tuple(
+        len(range(max(layers.start, own.start), min(layers.stop, own.stop))) for own in stacks(config).values()
+    )
+
+
+def crossing(config: ModelConfig, boundary: int) -> tuple[bool, bool]:
+    """Whether the source side and the target side cross a stage boundary just before this layer."""
+    last_reader = config.depth - (2 if config.decoder_layers else 1)  # of the encoder's output
+    return config.encoder_layers > 0 and 0 < boundary <= last_reader, config.encoder_layers < boundary < config.depth

@@ -1,0 +1,74 @@
+"""What attention and feed-forward modules have in common: where they stand, and what they cost."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+from torch import nn
+
+from manyheads.backends.generic import Backend
+from manyheads.config.choice import Configurable
+from manyheads.config.schema import ModelConfig
+from manyheads.parallel.grid import Group
+from manyheads.parallel.parameters import Init, placement_of, xavier
+from manyheads.parallel.tensor import ColumnParallelLinear, RowParallelLinear
+
+
+@dataclass(frozen=True)
+class Site:
+    """A sublayer's place in the model, and this rank's place in the job."""
+
+    name: str  # such as `decoder.3.self_attention`
+    config: ModelConfig
+    group: Group  # the ranks of the tensor split
+    backend: Backend
+    gain: float  # for the initial values of the sublayer's last matrix
+
+    @property
+    def is_causal(self) -> bool:
+        return self.name.startswith("decoder")
+
+    def column_parallel(
+        self, inputs: int, outputs: int, bias: bool = False, init: Init | None = None
+    ) -> ColumnParallelLinear:
+        """A linear layer of which each tensor rank computes some of the outputs."""
+        return ColumnParallelLinear(inputs, outputs, init or xavier(inputs, outputs), self.group, self.backend, bias)
+
+    def row_parallel(
+        self, inputs: int, outputs: int, bias: bool = False, init: Init | None = None
+    ) -> RowParallelLinear:
+        """A linear layer that takes each tensor rank's part of the inputs, and gives all the outputs."""
+        init = init or xavier(inputs, outputs, self.gain)
+        return RowParallelLinear(inputs, outputs, init, self.group, self.backend, bias)
+
+
+class Sublayer(nn.Module, Configurable):
+    """It may hold any torch modules. Those are whole on each tensor rank, so give them whole tensors.
+
+    A class declared with `compiles=True` promises that torch.compile can trace it, and that it leaves torch's random
+    numbers alone. A subclass does not inherit the promise.
+    """
+
+    compiles = False
+
+    def __init_subclass__(cls, compiles: bool = False) -> None:
+        cls.compiles = compiles
+
+    def __init__(self, site: Site, settings: Any = None) -> None:
+        super().__init__()
+        self.site, self.settings = site, settings
+
+    def flops(self, tokens: float, keys: float) -> float:
+        """Of the forward pass for one sentence that attends to `keys` tokens. By default, each matrix is used once."""
+        return 2 * tokens * matrix_elements(self)
+
+
+def matrix_elements(module: nn.Module) -> int:
+    shapes = (placement_of(parameter).shape for parameter in module.parameters())
+    return sum(math.prod(shape) for shape in shapes if len(shape) > 1)
+
+
+def has_hooks(module: nn.Module) -> bool:
+    return bool(
+        module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks
+    )

@@ -1,0 +1,74 @@
+"""The task's interface. `TaskData` has the half that reads rows and encodes them."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
+
+import numpy as np
+
+from manyheads.config.schema import DecodeConfig, ScoreConfig
+from manyheads.data.corpora.inputs import Row
+from manyheads.data.manifest import HeldOut
+from manyheads.data.task_data import TaskData
+from manyheads.metrics.base import measure
+
+if TYPE_CHECKING:  # reading a config imports its task, and should not bring in torch
+    from manyheads.decoding.ensemble import Ensemble
+
+
+class Prediction(NamedTuple):
+    text: str
+    score: float  # its log-probability; after a search, over the length penalty
+
+
+BLANK = Prediction("", 0.0)
+
+
+class Scored(NamedTuple):
+    answers: list[str]  # one for each row, or none if the scores need none
+    scores: dict[str, Any]
+
+
+class Task(TaskData):
+    """In `predict` and `score`, every rank passes the same text and gets all the results."""
+
+    stacks: ClassVar[tuple[str, ...]] = ("encoder",)
+    has_labels: ClassVar[bool] = False  # as its outputs, in place of the tokenizer's pieces
+    command: ClassVar[str] = "predict"  # that uses the trained model
+    accepts: ClassVar[set[str]] = {"data.subword_dropout"}  # of the config's keys that only some tasks take
+    defaults: ClassVar[dict[str, dict[str, Any]]] = {}  # by section, where they are not the schema's
+    metrics: ClassVar[tuple[str, ...]] = ()  # that score its answers, the chief one first
+    scores: ClassVar[tuple[str, ...]] = ()  # or else, the names of those that its own `score` gives
+    lower_is_better: ClassVar[tuple[str, ...]] = ()
+    nouns: ClassVar[tuple[str, str, str]] = ("sentence", "input", "prediction")  # for a row, its input and its answer
+
+    def predict(
+        self, model: "Ensemble", lines: Sequence[str], decode: DecodeConfig, first_line: int = 1
+    ) -> list[Prediction]:
+        """One for each line. A blank gives a blank."""
+        raise NotImplementedError
+
+    def score(self, model: "Ensemble", held_out: HeldOut, decode: DecodeConfig, wanted: ScoreConfig) -> Scored:
+        answers = [text for text, _ in self.predict(model, held_out.sources, decode)]
+        references = list(zip(*map(self.references, held_out.rows), strict=True))
+        return Scored(answers, measure(self.metrics, answers, references, held_out.target_lang, wanted))
+
+    def references(self, row: Row) -> Sequence[str]:
+        """The right answers, written as the model's are."""
+        return row[1:]
+
+    def word_marks(self) -> dict[str, np.ndarray] | None:
+        """For `model.word_positions`: by side and id, 1 for a token that moves on by a word."""
+        return None
+
+    @classmethod
+    def input_limit(cls, trained_length: int | None, max_positions: int) -> int:
+        """A single stack divides a long text into the lengths that it knows. A translation cannot be divided."""
+        return max_positions if cls.stacks[1:] else trained_length or max_positions
+
+    def describe_samples(self, rows: Sequence[Row], answers: Sequence[str]) -> str:
+        """The first rows, as many as there are answers."""
+        given, answered = (f"{noun}:" for noun in self.nouns[1:])
+        return "\n\n".join(
+            f"{given:<13}{row[0]}\n{answered:<13}{answer}\n{'reference:':<13}{self.references(row)[0]}"
+            for row, answer in zip(rows, answers, strict=False)
+        )

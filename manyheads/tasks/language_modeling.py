@@ -1,0 +1,112 @@
+"""Language modelling: a decoder alone continues prompts, and is scored by how well it predicts text."""
+
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain, groupby
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from manyheads.config.corpora import Reading
+from manyheads.config.schema import DecodeConfig, ScoreConfig
+from manyheads.data.corpora.columns import Side
+from manyheads.data.corpora.inputs import Input, Place, Placed, Row
+from manyheads.data.corpora.rows import corpus_in, format_of
+from manyheads.data.corpora.text import read_lines
+from manyheads.data.examples import Examples, Sentences
+from manyheads.data.manifest import HeldOut
+from manyheads.data.task_data import in_range
+from manyheads.data.tokenizers.base import EOS
+from manyheads.errors import UserError
+from manyheads.tasks.base import Prediction, Scored, Task
+
+if TYPE_CHECKING:  # reading a config imports its task, and should not bring in torch
+    from manyheads.decoding.ensemble import Ensemble
+
+PASSAGE_CHARACTERS = 1 << 16
+_ENDS, _GOES_ON = "ends", "goes on"
+
+
+class LanguageModeling(Task):
+    """A row is a document, or a passage of a long one, and whether the document ends there."""
+
+    roles = ("text",)
+    stacks, command, accepts = ("decoder",), "generate", {"documents"}
+    reads_one_file = keeps_spacing = True
+    scores = lower_is_better = ("bits_per_byte", "perplexity")
+    nouns = ("document", "prompt", "continuation")
+    defaults = {"train": {"best_by": "loss", "label_smoothing": 0}}
+    unit = "context"
+
+    def read(self, files: Sequence[Input], sides: Sequence[Side], reading: Reading, keep_all: bool) -> Iterator[Placed]:
+        files = [member for file in files for member in (corpus_in(file, sides) if file.is_archive else []) or [file]]
+        if tables := [file for file in files if format_of(file, sides, reading) != "text"]:
+            if reading.documents or len(tables) < len(files):
+                raise UserError(
+                    f"each row of {tables[0]} is a document: give it an entry of its own, with no `documents`"
+                )
+            return ((place, (text, _ENDS)) for place, (text,) in super().read(files, sides, reading, keep_all))
+        lines = (
+            (Place(file, f"line {number}"), (line,))
+            for file in files
+            for number, line in enumerate(read_lines(file, reading.encoding), 1)
+        )
+        documents = _documents(in_range(lines, reading), reading.documents or "files")
+        return chain.from_iterable(map(_passages, documents))
+
+    def checked(self, place: Place, row: Row, labels: frozenset[str] | None) -> Row:
+        return row
+
+    def encode(self, rows: Sequence[Row]) -> Examples:
+        """Documents run on, each with an end token, and are cut into contexts. None spans a break in the text."""
+        lengths: list[int] = []
+        tokens: list[int] = []
+        start = 0
+        for number, ids in enumerate(self.tokenizer.encode([text for text, _ in rows])):
+            tokens += [*ids, EOS] if rows[number][1] == _ENDS else ids
+            if rows[number][1] == _GOES_ON or number == len(rows) - 1:
+                whole, rest = divmod(len(tokens) - start, self.max_length)
+                lengths += [self.max_length] * whole + ([rest] if rest else [])
+                start = len(tokens)
+        return Examples.from_targets(Sentences(np.array(tokens, np.int32), np.array(lengths, np.int64)))
+
+    def predict(
+        self, model: "Ensemble", lines: Sequence[str], decode: DecodeConfig, first_line: int = 1
+    ) -> list[Prediction]:
+        from manyheads.decoding.prompts import continuations
+
+        context = max(self.max_length - 1, 2)
+        return [Prediction(*found) for found in continuations(model, lines, context, decode, first_line)]
+
+    def score(self, model: "Ensemble", held_out: HeldOut, decode: DecodeConfig, wanted: ScoreConfig) -> Scored:
+        """Over contexts that do not overlap. The bytes are those that the tokens spell."""
+        tokenizer, examples = self.tokenizer, self.encode(held_out.rows)
+        nats = -float(model.label_log_probabilities(examples, decode).sum(dtype=np.float64))
+        size = sum(len(tokenizer.decode(ids).encode()) for ids in tokenizer.encode(held_out.sources))
+        tokens = len(examples.labels)
+        scores = {"bits_per_byte": nats / math.log(2) / size, "perplexity": math.exp(min(nats / tokens, 100))}
+        signature = f"context:{self.max_length}|bytes:{size}|tokens:{tokens}|vocabulary:{len(tokenizer)}"
+        return Scored([], scores | {"signature": signature, "sentences": len(held_out.rows)})
+
+
+def _documents(lines: Iterable[Placed], unit: str) -> Iterator[Iterable[Placed]]:
+    for _, of_file in groupby(lines, lambda line: line[0].file):
+        if unit == "files":
+            yield of_file
+            continue
+        for has_text, paragraph in groupby(of_file, lambda line: bool(line[1][0].strip())):
+            if has_text:
+                yield from [paragraph] if unit == "paragraphs" else ([line] for line in paragraph)
+
+
+def _passages(document: Iterable[Placed]) -> Iterator[Placed]:
+    """So that no document is ever held whole."""
+    lines: list[str] = []
+    size = 0
+    for place, (line,) in document:
+        if size >= PASSAGE_CHARACTERS:
+            yield place, ("".join(lines), _GOES_ON)
+            lines, size = [], 0
+        lines.append(f"{line}\n")
+        size += len(line) + 1
+    yield place, ("".join(lines), _ENDS)

@@ -1,0 +1,1 @@
+"""Constituency parsing, as translation into a tree's symbols."""

@@ -1,0 +1,57 @@
+"""The base of tasks that write a text for a text, with an encoder and a decoder."""
+
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, ClassVar
+
+import numpy as np
+
+from manyheads.config.schema import DecodeConfig
+from manyheads.data.corpora.columns import Role
+from manyheads.data.corpora.inputs import Row
+from manyheads.data.examples import Examples
+from manyheads.data.loader.subword_dropout import SubwordDropout
+from manyheads.data.prepare.report import Report
+from manyheads.data.prepare.shuffle import Pair
+from manyheads.data.tokenizers.base import with_prefix
+from manyheads.tasks.base import Prediction, Task
+
+if TYPE_CHECKING:  # reading a config imports its task, and should not bring in torch
+    from manyheads.decoding.ensemble import Ensemble
+
+_SHORTEST_FOR_RATIO = 5  # tokens: "Hi." may well take four times as many in another language
+
+
+class SequenceToSequence(Task):
+    stacks = ("encoder", "decoder")
+    roles: ClassVar[tuple[Role, ...]] = ("source", "target")
+    target_is_text = True
+    unit = "pair"
+    accepts = {"data.subword_dropout", "data.prefix", "tag", "synthetic"}
+    metrics: ClassVar[tuple[str, ...]] = ("bleu", "chrf")
+
+    def sentences(self, source: str, target: str) -> Iterable[str]:
+        return source, target
+
+    def encode(self, rows: Sequence[Row]) -> Examples:
+        sides = (self.tokenizer.encode([row[side] for row in rows]) for side in (0, 1))
+        return Examples.from_ids(*([ids[: self.max_length - 1] for ids in side] for side in sides))
+
+    def for_training(self, pairs: list[Pair], prefix: str, report: Report) -> Examples:
+        sources = self.tokenizer.encode([with_prefix(prefix, pair.source) for pair in pairs])
+        examples = Examples.from_ids(sources, self.tokenizer.encode([pair.target for pair in pairs]))
+        own = examples.lengths - [len(self.tokenizer.encode([prefix])[0]) + 1, 1]  # less the prefix and end token
+        shorter, longer = own.min(axis=1), own.max(axis=1)
+        faults = {
+            "empty": shorter <= 0,
+            "too_long": examples.lengths.max(axis=1) > self.max_length,
+            "ratio": longer > (self.data.clean.max_ratio or np.inf) * np.maximum(shorter, _SHORTEST_FOR_RATIO),
+        }
+        return report.without(faults, examples, pairs)
+
+    def varied(self, examples: Examples, rng: np.random.Generator, dropout: SubwordDropout | None) -> Examples:
+        return dropout.apply(examples, rng) if dropout else examples
+
+    def predict(
+        self, model: "Ensemble", lines: Sequence[str], decode: DecodeConfig, first_line: int = 1
+    ) -> list[Prediction]:
+        return [Prediction(*best) for (best,) in model.translate(lines, decode, 1, first_line)]

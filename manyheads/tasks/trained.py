@@ -1,0 +1,35 @@
+"""Trained models with their task, ready to answer."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from manyheads.checkpoint.model_folder import ModelFolder
+from manyheads.config.schema import DataConfig
+from manyheads.data.task_data import task_of
+from manyheads.decoding.ensemble import Ensemble
+from manyheads.decoding.restore import load_for_inference
+from manyheads.errors import UserError
+from manyheads.parallel.grid import Grid
+from manyheads.tasks.base import Task
+
+
+class Trained(NamedTuple):
+    task: Task
+    ensemble: Ensemble
+
+
+def load_trained(
+    folders: Sequence[ModelFolder], grid: Grid, precision: str = "auto", data: DataConfig | None = None
+) -> Trained:
+    """`data` is the config of the run that the model is from, if it is at hand."""
+    first, card = folders[0], folders[0].card
+    for folder in folders:
+        if folder.card.tokenizer_sha256 != card.tokenizer_sha256:
+            raise UserError(f"{folder.path} and {first.path} have other tokenizers, so they make no ensemble")
+        if (folder.card.task, folder.card.labels) != (card.task, card.labels):
+            raise UserError(f"{folder.path} and {first.path} differ in task or labels, so they make no ensemble")
+    limit = min(card.task.cls.input_limit(each.card.max_length, each.card.model.max_positions) for each in folders)
+    task = task_of(data or DataConfig(task=card.task, vocab_type=card.tokenizer))
+    task = task.with_vocabulary(first.tokenizer_file, card.labels, limit)
+    models = [load_for_inference(folder, grid, precision, task.word_marks()) for folder in folders]
+    return Trained(task, Ensemble(models, task.tokenizer))

@@ -1,0 +1,9 @@
+"""Translation, scored by sacreBLEU."""
+
+from manyheads.tasks.sequence_to_sequence import SequenceToSequence
+
+
+class Translation(SequenceToSequence):
+    command = "translate"
+    needs = ("train", "source_lang", "target_lang")
+    nouns = ("sentence", "source", "translation")

@@ -1,0 +1,1 @@
+"""What watches a run. All that decides its course is in the loop."""

@@ -1,0 +1,36 @@
+"""The callback's interface."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from manyheads.config.choice import Configurable
+
+if TYPE_CHECKING:  # reading a config imports its callbacks, and should not bring in DeepSpeed
+    from manyheads.training.trainer import Trainer
+    from manyheads.training.validation import Samples
+
+
+class Callback(Configurable):
+    """Every rank has one, and gets every event. Write files only if `self.is_main`."""
+
+    def __init__(self, trainer: "Trainer", settings: Any = None) -> None:
+        """The model is built but not yet loaded. This is the place to register hooks on `trainer.model`."""
+        self.trainer, self.settings, self.is_main = trainer, settings, trainer.grid.is_main
+
+    def on_start(self, step: int) -> None:
+        """The weights are those after `step`, which is 0 unless the run resumes."""
+
+    def before_step(self, step: int) -> None:
+        pass
+
+    def on_validation(self, step: int, metrics: dict[str, float], samples: "Samples") -> None:
+        pass
+
+    def on_step(self, step: int, metrics: dict[str, float]) -> None:
+        """After the step and its validation. `metrics` is empty unless the step is logged; add to it to log more."""
+
+    def on_save(self, step: int, folder: Path) -> None:
+        """The checkpoint is whole. This runs in the thread that wrote it, so it must not exchange with other ranks."""
+
+    def close(self) -> None:
+        """However the training ended, once `on_start` has run."""

@@ -1,0 +1,37 @@
+"""A progress bar on a terminal, and plain lines anywhere else."""
+
+import logging
+
+from tqdm import tqdm
+
+from manyheads.metrics.base import title_of
+from manyheads.training.callbacks.base import Callback
+
+log = logging.getLogger(__name__)
+
+_SHOWN = {
+    "train/loss": "loss {:.3f}",
+    "train/lr": "lr {:.2e}",
+    "speed/tokens_per_second": "{:,.0f} tokens/s",
+    "valid/loss": "valid loss {:.3f}",
+}
+
+
+class ProgressBar(Callback):
+    def on_start(self, step: int) -> None:
+        self._steps, chief = self.trainer.config.train.steps, next(iter(self.trainer.config.scores))
+        self._shown = _SHOWN | {f"valid/{chief}": f"valid {title_of(chief)} {{:.2f}}"}
+        hidden = None if self.is_main else True
+        self._bar = tqdm(total=self._steps, initial=step, unit="step", dynamic_ncols=True, disable=hidden)
+
+    def on_step(self, step: int, metrics: dict[str, float]) -> None:
+        self._bar.update()
+        if not (shown := "  ".join(form.format(metrics[tag]) for tag, form in self._shown.items() if tag in metrics)):
+            return
+        in_bar = not self._bar.disable and "valid/loss" not in metrics
+        if in_bar:
+            self._bar.set_postfix_str(shown)
+        log.log(logging.DEBUG if in_bar else logging.INFO, "step %d/%d  %s", step, self._steps, shown)
+
+    def close(self) -> None:
+        self._bar.close()

@@ -1,0 +1,34 @@
+"""A run's metrics, to `metrics.jsonl` and the trackers."""
+
+from manyheads.training import dashboard
+from manyheads.training.callbacks.base import Callback
+from manyheads.training.metrics_file import METRICS_FILE, append_metrics, rewind_metrics
+from manyheads.training.trackers import Trackers
+from manyheads.training.validation import Samples
+
+
+class Tracking(Callback):
+    _trackers: Trackers | None = None  # on the main rank only
+
+    def on_start(self, step: int) -> None:
+        if not self.is_main:
+            return
+        config = self.trainer.config
+        self._trackers, self._file = Trackers(config, step), config.run_dir / METRICS_FILE
+        rewind_metrics(self._file, step)
+        if tensorboard := self._trackers.by_name.get("tensorboard"):
+            dashboard.write_start(tensorboard, config, step)
+
+    def on_validation(self, step: int, metrics: dict[str, float], samples: Samples) -> None:
+        if self._trackers and (tensorboard := self._trackers.by_name.get("tensorboard")):
+            dashboard.write_samples(tensorboard, samples, step)
+
+    def on_step(self, step: int, metrics: dict[str, float]) -> None:
+        if self._trackers and metrics:
+            numbers = {tag: value if isinstance(value, int) else float(value) for tag, value in metrics.items()}
+            append_metrics(self._file, step, numbers)
+            self._trackers.log(numbers, step)
+
+    def close(self) -> None:
+        if self._trackers:
+            self._trackers.close()

@@ -1,0 +1,73 @@
+"""The Python interface to a trained model."""
+
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from manyheads.backends.choice import choose_backend
+from manyheads.checkpoint.model_folder import ModelFolder
+from manyheads.config.schema import DecodeConfig
+from manyheads.data.tokenizers.base import with_prefix
+from manyheads.decoding.ensemble import PairScore, Translation
+from manyheads.errors import UserError
+from manyheads.parallel.grid import Grid
+from manyheads.tasks.base import Prediction
+from manyheads.tasks.trained import load_trained
+
+
+class _Loaded:
+    """A model folder, a checkpoint or a run folder, or a list of them as an ensemble, in this process.
+
+    `device` is CUDA by default if there is one. `settings` are `prefix` and the keys of the config's `decode`, by
+    default the (first) model's own; they can also be given for one call.
+    """
+
+    def __init__(
+        self,
+        model: str | Path | Sequence[str | Path],
+        device: str | torch.device | None = None,
+        precision: str = "auto",
+        **settings: Any,
+    ) -> None:
+        folders = [ModelFolder.find(Path(path)) for path in ([model] if isinstance(model, str | Path) else model)]
+        if not folders:
+            raise UserError("at least one model is needed")
+        self._card, self._settings = folders[0].card, settings
+        if isinstance(self, Translator) and self._card.task.cls.command != "translate":
+            raise UserError(f"{folders[0].path} is a model for {self._card.task}: use manyheads.Predictor")
+        self._card.decoding(settings | {"prefix": ""})
+        grid = Grid(choose_backend(device))
+        self._task, self._ensemble = load_trained(folders, grid, precision)
+
+    def _prepared(self, texts: Iterable[str], settings: dict[str, Any]) -> tuple[list[str], DecodeConfig]:
+        if isinstance(texts, str):
+            raise TypeError("expected a list of sentences, not one string")
+        decode, prefix = self._card.decoding(self._settings | settings)
+        return [with_prefix(prefix, text) for text in texts], decode
+
+
+class Predictor(_Loaded):
+    """For a model of any task."""
+
+    def predict(self, texts: Iterable[str], **settings: Any) -> list[Prediction]:
+        """Each text's label, tags, tree, filled masks, continuation or translation. A blank gives a blank."""
+        return self._task.predict(self._ensemble, *self._prepared(texts, settings))
+
+
+class Translator(_Loaded):
+    """For a translation model."""
+
+    def translate(self, sentences: Iterable[str], **settings: Any) -> list[str]:
+        """The best translation of each sentence, or a sampled one. A blank gives a blank."""
+        return [translations[0].text for translations in self.n_best(sentences, 1, **settings)]
+
+    def n_best(self, sentences: Iterable[str], n: int, **settings: Any) -> list[list[Translation]]:
+        """`n` translations of each sentence with their scores, best first."""
+        return self._ensemble.translate(*self._prepared(sentences, settings), n)
+
+    def score(self, pairs: Iterable[tuple[str, str]], **settings: Any) -> list[PairScore]:
+        """How likely each target is as the translation of its source."""
+        decode, prefix = self._card.decoding(self._settings | settings)
+        return self._ensemble.score([(with_prefix(prefix, source), target) for source, target in pairs], decode)
