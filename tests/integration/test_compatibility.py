@@ -1,0 +1,91 @@
+"""What users made with a release, by that release's own code: see tests/fixtures/make.sh."""
+
+import json
+from pathlib import Path
+
+import pytest
+from support.harness import copy_of_release, layout, manyheads, metric, refused
+
+import manyheads as package
+from manyheads.backends.choice import choose_backend
+from manyheads.checkpoint.progress import Progress
+from manyheads.cli import main
+from manyheads.config import schema
+from manyheads.config.loading import load_config
+from manyheads.config.reading import known_keys
+from manyheads.data.prepare.data_folder import check_prepared
+from manyheads.errors import UserError
+from manyheads.launcher.slurm.cluster import Cluster
+
+TASKS = pytest.mark.parametrize("task", ["translation", "classification"])
+
+
+@pytest.fixture(autouse=True)
+def _release(tmp_path):
+    copy_of_release("format-1", tmp_path)
+
+
+def test_every_command_flag_key_and_export_is_still_offered():
+    offered = json.loads(Path("offered.json").read_text())
+    for name, flags in offered["commands"].items():
+        assert set(flags) <= {flag for parameter in main.commands[name].params for flag in parameter.opts}
+    assert set(offered["config"]) <= set(known_keys(schema.Config))
+    assert set(offered["cluster"]) <= set(known_keys(Cluster))
+    assert all(getattr(package, name).__name__ == name for name in offered["exports"])
+
+
+@TASKS
+def test_a_model_gives_the_same_answers_and_scores(task):
+    command = {
+        "translation": "translate --input test.en --n-best 1",
+        "classification": "predict --input test.tsv --column 1 --scores",
+    }
+    lines = manyheads(*command[task].split(), f"runs/{task}/model", "--precision=fp32").out.splitlines()
+    for line, expected in zip(lines, Path(f"{task}.answers").read_text().splitlines(), strict=True):
+        cells, wanted = line.split("\t"), expected.split("\t")
+        assert float(cells.pop(1)) == pytest.approx(float(wanted.pop(1)), abs=2e-4)
+        assert cells == wanted
+    before = json.loads(Path(f"runs/{task}/scores.json").read_text())["held-out"]
+    assert "Training is done" in manyheads("run", f"{task}.yaml", "train.precision=fp32").err
+    after = json.loads(Path(f"runs/{task}/scores.json").read_text())["held-out"]
+    assert {**after, "inputs": None} == {**before, "inputs": None}
+    assert json.loads(manyheads("status", f"runs/{task}", "--json").out)["state"] == "finished"
+
+
+@TASKS
+def test_a_run_resumes_on_its_own_data_and_curve(task):
+    """Format 1 did not record the precision, and `auto` then meant fp32 on a CPU."""
+    run = Path("runs", task)
+    log = manyheads("train", f"{task}.yaml", *layout("train.steps=210 train.log_every=1")).err
+    assert "in fp32" in log and "Resuming from step 200" in log and "Learning" not in log
+    expected = [json.loads(line) for line in Path(f"{task}.continued.jsonl").read_text().splitlines()]
+    for tag in ("train/tokens", "train/lr", "train/loss", "train/perplexity", "train/grad_norm", "valid/loss"):
+        assert metric(run, tag) == pytest.approx({row["step"]: row[tag] for row in expected if tag in row}, rel=1e-4)
+
+
+def test_a_new_run_can_start_from_an_old_model_in_todays_precision():
+    start = ("train.init_from=runs/translation/model", "run_dir=new", "data.dir=runs/translation/data")
+    manyheads("train", "translation.yaml", *start, "train.steps=1", "optimizer.lr=1e-9")
+    assert metric(Path("new"), "valid/loss")[1] == pytest.approx(
+        metric(Path("runs/translation"), "valid/loss")[200], rel=2e-2
+    )
+    assert Progress.of(Path("new/checkpoints/step-00000001")).precision == choose_backend().precision("auto")
+
+
+def test_a_new_config_key_does_not_invalidate_prepared_data(monkeypatch):
+    class Clean(schema.CleanConfig):
+        language: bool = True
+
+    class Data(schema.DataConfig):
+        clean: Clean = Clean()
+
+    monkeypatch.setattr("manyheads.data.prepare.data_folder.DataConfig", Data)
+    config = load_config("translation.yaml")
+    assert check_prepared(Data(**config.data.model_dump()), config.data_dir).examples > 150
+    with pytest.raises(UserError, match=r"a different data\.clean"):
+        check_prepared(Data(**config.data.model_dump() | {"clean": {"language": False}}), config.data_dir)
+
+
+def test_a_backend_that_does_not_exist_is_refused(small, monkeypatch):
+    monkeypatch.setenv("MANYHEADS_BACKEND", "tpu")
+    assert "MANYHEADS_BACKEND=tpu must be generic" in refused("train", small)
