@@ -2,13 +2,19 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: quickstart test test-cuda test-slurm gpu lint
+.PHONY: quickstart check test test-docs test-cuda test-slurm gpu lint
 
 quickstart: .venv/.installed
 	$(BIN)/manyheads run quickstart
 
+check: lint
+	$(BIN)/pytest --quiet --numprocesses 2 --dist worksteal tests/unit
+
 test: .venv/.installed-dev
-	$(BIN)/pytest --numprocesses 2 --dist worksteal -m "not slurm and not gpu"
+	$(BIN)/pytest --numprocesses 2 --dist worksteal -m "not slurm and not gpu and not docs"
+
+test-docs: .venv/.installed-dev
+	$(BIN)/pytest --numprocesses 2 --dist worksteal tests/integration/test_tutorials.py
 
 test-slurm: .venv/.installed-dev
 	$(BIN)/pytest --numprocesses 2 --dist worksteal -m slurm

@@ -1,5 +1,6 @@
 import importlib
 import os
+import sys
 from pathlib import Path
 
 # One thread: a pool of them would not survive the forks that start commands and ranks.
@@ -18,13 +19,17 @@ pytest.register_assert_rewrite("support")
 
 from support.harness import ROOT, manyheads, write_pairs  # noqa: E402
 
+sys.path.append(str(ROOT))  # for `examples`
+
 from manyheads.backends.cpu.library import load_library  # noqa: E402
+from manyheads.data.corpora.download import cache_folder  # noqa: E402
 from manyheads.data.corpora.synthetic import synthetic_corpus  # noqa: E402
 from manyheads.launcher.stages import TRAINING_MODULES  # noqa: E402
 
 for module in TRAINING_MODULES:
     importlib.import_module(module)
-load_library()  # once, since each test has a cache of its own
+load_library()
+KERNELS = cache_folder() / "kernels"  # built once, since each test has a cache of its own
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
@@ -51,6 +56,12 @@ decode: {max_extra_tokens: 2}
 
 def pytest_addoption(parser):
     parser.addoption("--every-layout", action="store_true", help="Train each task on every layout, not on a share.")
+
+
+@pytest.fixture
+def built_kernels(monkeypatch):
+    """For a test that starts Python afresh, and downloads nothing."""
+    monkeypatch.setenv("MANYHEADS_CACHE", str(KERNELS.parent))
 
 
 @pytest.fixture(autouse=True)

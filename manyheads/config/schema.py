@@ -350,9 +350,14 @@ class Config(Section):
             "data": {"task": choice},
             "model": {f"{stack}_layers": 0 for stack in ("encoder", "decoder") if stack not in choice.cls.stacks},
         }
+        task = choice.cls
+        chief = (
+            (task.scores or MetricChoice(name=task.metrics[0]).cls.scores)[0] if task.scores or task.metrics else "loss"
+        )
+        defaults = task.defaults | {"train": {"best_by": chief} | task.defaults.get("train", {})}
         return values | {
-            section: choice.cls.defaults.get(section, {}) | given | fixed.get(section, {})
-            for section in {*fixed, *choice.cls.defaults}
+            section: defaults.get(section, {}) | given | fixed.get(section, {})
+            for section in {*fixed, *defaults}
             if isinstance(given := values.get(section, {}), dict)
         }
 
@@ -363,6 +368,8 @@ class Config(Section):
                 raise ValueError(f"task={self.task} needs model.{stack}_layers of 1 or more")
         if self.model.word_positions and "model.word_positions" not in self.task.cls.accepts:
             raise ValueError(f"model.word_positions is not for task={self.task}")
+        if not (self.task.cls.metrics or self.task.cls.scores):
+            raise ValueError(f"task={self.task} must name its `metrics`, or the `scores` that it gives itself")
         if self.score.metrics and not self.task.cls.metrics:
             raise ValueError(f"task={self.task} is scored without answers, so it takes no score.metrics")
         if self.model.labels:

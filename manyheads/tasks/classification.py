@@ -19,7 +19,6 @@ log = logging.getLogger(__name__)
 class Classification(Labelling):
     roles = ("text", "label")
     metrics = ("labels",)
-    defaults = {"train": {"best_by": "accuracy"}}
 
     def checked(self, place: Place, row: Row, labels: frozenset[str] | None) -> Row:
         text, label = super().checked(place, row[:2], labels)

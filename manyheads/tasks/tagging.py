@@ -19,7 +19,6 @@ class Tagging(Labelling):
     roles = ("words", "tags")
     unit = "sentence"
     metrics = ("tags",)
-    defaults = {"train": {"best_by": "span_f1"}}
 
     def checked(self, place: Place, row: Row, labels: frozenset[str] | None) -> Row:
         words, tags = (column.split() for column in row[:2])

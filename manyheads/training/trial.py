@@ -13,13 +13,14 @@ def try_largest_step(trainer: Trainer) -> None:
     whole, rest = divmod(min(train.micro_batch_tokens, train.batch_tokens, share), longest)
     lengths = [(length, length) for length in [longest] * whole + [rest] if length]
     batch = trainer.batch(MicroBatch(dummy_examples(trainer.config.model, lengths), is_dummy=True), 0)
-    buffers = {name: buffer.clone() for name, buffer in trainer.model.named_buffers()}
+    buffers = {name: (buffer.clone(), buffer._version) for name, buffer in trainer.model.named_buffers()}
     trainer.engine.warm_up(batch)
     # The first stage holds the activations of one micro-batch for each stage; a second pass meets old gradients.
     passes = min(-(-share // train.micro_batch_tokens), grid.pipeline.size + 1)
     trainer.update(Step(1, [batch] * passes, 1, 0))
     for name, buffer in trainer.model.named_buffers():
-        if name not in buffers or not buffer.equal(buffers[name]):
+        values, version = buffers.get(name, (buffer, None))  # the weights are zeros, so a write may change no value
+        if version != buffer._version or not buffer.equal(values):
             raise UserError(
                 f"the buffer {name} changes in training. It would differ between layouts and is not saved, so "
                 "buffers must be constants: use a parameter, or LayerNorm in place of BatchNorm"

@@ -139,3 +139,14 @@ def test_what_cannot_be_imported_is_named_and_leaves_nothing(t5, spoil, message)
     assert message in refused("import", "t5", "--output", "model")
     assert list(Path().iterdir()) == [Path("t5")]
     assert "is there already" in refused("import", "t5", "--output", "t5")
+
+
+def test_a_users_family_imports_and_exports(t5):
+    shutil.copytree(t5 / "gated", "theirs")
+    config = json.loads(Path("theirs/config.json").read_text())
+    Path("theirs/config.json").write_text(json.dumps(config | {"model_type": "my_t5"}))
+    assert "only t5 and mt5" in refused("import", "theirs", "--output=model")
+    family = "--family=support.plugins:RenamedT5"
+    manyheads("import", "theirs", "--output=model", family)
+    assert "translations are ours" in manyheads("export", "model", "--format=huggingface", "--output=out", family).out
+    assert json.loads(Path("out/config.json").read_text())["made_by"] == "my family"

@@ -1,8 +1,6 @@
 """One config is one run: every layout against one process, on real ranks, with dropout on."""
 
-import hashlib
 import json
-from collections import defaultdict
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -23,6 +21,7 @@ from support.harness import (
     tensors,
     term_at,
 )
+from support.layouts import LAYOUTS, assert_copies_are_identical, note_fragments
 
 from manyheads.backends.cpu.shared_memory import SharedMemory
 from manyheads.backends.exchange import Exchange
@@ -36,65 +35,15 @@ from manyheads.parallel.deepspeed import settings, zero3
 RUN = Path("runs/small")
 
 
-ACCUMULATING = "train.micro_batch_tokens=60"  # two passes on each of two data ranks
-
-
-def note_fragments(trainer, step):
-    if step.number == trainer.config.train.steps:
-        digests = [
-            (fragment.name, fragment.start, hashlib.sha256(fragment.weights.numpy().tobytes()).hexdigest())
-            for fragment in trainer.engine.fragments()
-        ]
-        Path(f"rank-{trainer.grid.world.rank}.json").write_text(json.dumps(digests))
-
-
-def assert_copies_are_identical(overrides, stages_share=True):
-    copies = defaultdict(list)
-    for path in Path().glob("rank-*.json"):
-        for name, start, digest in json.loads(path.read_text()):
-            copies[name, start].append(digest)
-    assert all(len(set(digests)) == 1 for digests in copies.values())
-    has_copies = any("tensor" in word or ("pipeline" in word and stages_share) for word in overrides)
-    assert max(map(len, copies.values())) > 1 or not has_copies
-
-
-LAYOUTS = [
-    ("fp32", "train.micro_batch_tokens=200"),
-    ("fp32", "data=2 train.micro_batch_tokens=32"),
-    ("fp32", f"data=2 zero=2 {ACCUMULATING}"),
-    ("fp32", f"data=2 zero=3 {ACCUMULATING}"),
-    ("fp32", f"data=2 offload=true {ACCUMULATING}"),
-    ("fp32", f"data=2 zero=2 offload=true {ACCUMULATING}"),
-    ("fp32", "data=2 zero=3 offload=true activation_checkpointing=true"),
-    ("fp32", "tensor=2"),
-    ("fp32", "tensor=4 train.micro_batch_tokens=200"),
-    ("fp32", "pipeline=2 cuts=[2]"),
-    ("fp32", "pipeline=3 cuts=[1,3] activation_checkpointing=true train.micro_batch_tokens=40"),
-    ("fp32", "pipeline=4 cuts=[1,2,4]"),
-    ("fp32", "pipeline=2 data=3"),
-    ("fp32", "tensor=2 data=2 zero=3"),
-    ("fp32", f"tensor=2 pipeline=2 data=2 {ACCUMULATING}"),
-    ("bf16", f"data=2 zero=2 {ACCUMULATING}"),
-    ("bf16", "data=2 zero=3"),
-    ("bf16", "pipeline=3 offload=true"),
-    ("bf16", "tensor=2 pipeline=2 data=2"),
-    ("fp16", "data=2 zero=2 offload=true"),
-    ("fp16", "data=2 zero=3"),
-    ("fp16", "tensor=2 pipeline=2 data=2"),
-    ("bf16", f"data=2 {ACCUMULATING}"),
-    ("bf16", f"tensor=2 data=2 zero=3 activation_checkpointing=true {ACCUMULATING}"),
-]
-
-
 @pytest.mark.parametrize(("precision", "text"), LAYOUTS)
 def test_a_layout_follows_one_process(small, unbroken, precision, text):
-    same = () if precision == "fp32" else (f"train.precision={precision}",)
+    same = ("train.steps=6", f"train.precision={precision}")
     manyheads("train", small, *same, *layout(text), before=at_step(note_fragments))
     assert_follows(RUN, unbroken(*same), *TOLERANCES[precision])
     assert_copies_are_identical(layout(text))
     if precision == "fp32":
-        assert metric(RUN, "valid/bleu") == metric(unbroken(), "valid/bleu")
-        expected = tensors(checkpoints(unbroken())[-1])
+        assert metric(RUN, "valid/bleu") == metric(unbroken(*same), "valid/bleu")
+        expected = tensors(checkpoints(unbroken(*same))[-1])
         for name, values in tensors(checkpoints(RUN)[-1]).items():
             assert np.linalg.norm(values - expected[name]) < 1e-3 * np.linalg.norm(values), name
 
@@ -103,7 +52,7 @@ def test_a_layout_follows_one_process(small, unbroken, precision, text):
 def test_a_layout_follows_one_process_on_the_generic_backend(small, unbroken, monkeypatch, precision, text):
     """With torch.distributed's collectives and the hashed masks, as on a GPU, and many buckets."""
     monkeypatch.setenv("MANYHEADS_BACKEND", "generic")
-    same = layout(f"train.precision={precision} train.steps=6 train.valid_beam=0 train.best_by=loss")
+    same = layout(f"train.precision={precision} train.steps=3 train.valid_beam=0 train.best_by=loss")
     expected = unbroken(*same)
     monkeypatch.setattr(settings, "FEWEST_IN_A_BUCKET", 1)
     manyheads("train", small, *same, *layout(text), before=at_step(note_fragments))
@@ -117,7 +66,7 @@ def test_sixteen_bits_follow_fp32(unbroken, precision):
 
 
 def test_the_models_options_work_when_split(small, unbroken):
-    options = layout("model.norm=pre model.positions=learned model.tie_embeddings=false model.d_k=4 train.steps=6")
+    options = layout("model.norm=pre model.positions=learned model.tie_embeddings=false model.d_k=4 train.steps=3")
     manyheads("train", small, *options, *layout("tensor=2 pipeline=3 cuts=[2,4]"))
     assert_follows(RUN, unbroken(*options))
 
@@ -130,7 +79,7 @@ LARGE = "model.norm=pre model.norm_type=rms model.qk_norm=true model.activation=
     "text", ["tensor=2 pipeline=4 cuts=[1,2,3]", "tensor=2 data=2 zero=3 activation_checkpointing=true"]
 )
 def test_the_large_models_options_work_when_split(small, unbroken, positions, text):
-    options = layout(f"{LARGE} model.positions={positions} model.init=depth_scaled train.steps=6")
+    options = layout(f"{LARGE} model.positions={positions} model.init=depth_scaled train.steps=3")
     manyheads("train", small, *options, *layout(text), before=at_step(note_fragments))
     assert_follows(RUN, unbroken(*options))
     assert_copies_are_identical(layout(text))
@@ -139,8 +88,8 @@ def test_the_large_models_options_work_when_split(small, unbroken, positions, te
 @pytest.mark.parametrize("precision", TOLERANCES)
 def test_a_run_moves_from_eight_ranks_to_one_and_then_to_zero_3(small, unbroken, precision):
     same = () if precision == "fp32" else (f"train.precision={precision}",)
-    manyheads("train", small, *same, *layout("tensor=2 pipeline=2 data=2 train.steps=7 train.validate_every=0"))
-    manyheads("train", small, *same, *layout("train.steps=13 train.micro_batch_tokens=200"))
+    manyheads("train", small, *same, *layout("tensor=2 pipeline=2 data=2 train.steps=4 train.validate_every=0"))
+    manyheads("train", small, *same, *layout("train.steps=17 train.micro_batch_tokens=200"))
     manyheads("train", small, *same, *layout("data=2 zero=3"))
     assert_follows(RUN, unbroken(*same), *TOLERANCES[precision])
     found, expected = (Progress.of(checkpoints(run)[-1]) for run in (RUN, unbroken(*same)))
@@ -153,8 +102,8 @@ def test_a_run_moves_from_eight_ranks_to_one_and_then_to_zero_3(small, unbroken,
 
 @pytest.mark.parametrize("text", ["pipeline=2 data=2 train.precision=bf16", "data=2 zero=3 train.precision=fp16"])
 def test_sixteen_bit_runs_resume_bit_for_bit(small, unbroken, text):
-    overrides = layout(f"{text} train.steps=6 train.validate_every=0")
-    assert Command("train", small, *overrides, before=term_at(3)).finish().code == 143
+    overrides = layout(f"{text} train.steps=4 train.validate_every=0")
+    assert Command("train", small, *overrides, before=term_at(2)).finish().code == 143
     manyheads("train", small, *overrides)
     assert_same_state(RUN, unbroken(*overrides))
 

@@ -11,6 +11,8 @@ from pathlib import Path
 import pytest
 from support.harness import ROOT, assert_follows
 
+pytestmark = pytest.mark.usefixtures("built_kernels")
+
 PACKAGES = "cli launcher training interop tasks decoding metrics checkpoint optim model parallel backends data config"
 PACKAGES = PACKAGES.split()
 
@@ -39,7 +41,12 @@ def test_a_package_imports_only_those_below_it_and_one_file_imports_deepspeed():
 
 @pytest.mark.parametrize(
     ("command", "absent"),
-    [("--help", "pydantic"), ("score --hyp f --ref f --lang de", "torch"), ("translate {} --input f", "deepspeed")],
+    [
+        ("--help", "pydantic"),
+        ("score --hyp f --ref f --lang de", "torch"),
+        ("status {}", "torch"),
+        ("translate {} --input f", "deepspeed"),
+    ],
 )
 def test_commands_import_no_more_than_they_need(trained, command, absent):
     Path("f").write_text("The dog sees the cat.\n")
@@ -101,11 +108,11 @@ def torchrun(nodes, ranks_per_node, *arguments):
 
 
 def test_run_under_two_torchruns_goes_from_text_to_scores(project, unbroken):
-    codes, output = torchrun(2, 1, "run", project, "parallel.pipeline=2")
+    codes, output = torchrun(2, 1, "run", project, "parallel.pipeline=2", "train.steps=6")
     assert codes == [0, 0], output
     assert output.count("held-out (30 sentences)") == 1
     assert "Checked 2 nodes" in output
-    assert_follows(Path("runs/small"), unbroken())
+    assert_follows(Path("runs/small"), unbroken("train.steps=6", "train.precision=fp32"))
     assert json.loads(Path("runs/small/scores.json").read_text())["held-out"]["sentences"] == 30
 
 

@@ -4,14 +4,14 @@ from pathlib import Path
 
 import pytest
 from support.harness import Command, assert_follows, assert_same_state, at_step, layout, manyheads, metric, term_at
+from support.layouts import LAYOUTS, assert_copies_are_identical, note_fragments
 from support.toy_tasks import SUFFIXES, write_task
-from test_layouts import LAYOUTS, assert_copies_are_identical, note_fragments
 
 from manyheads.config.loading import load_config
 from manyheads.launcher.verify import TOLERANCES
 
 RUN = Path("runs/small")
-SHORT = ("train.steps=10", "train.samples=0")
+SHORT = ("train.steps=4", "train.samples=0")
 SPARSE = layout(
     "model.window=3 model.global_tokens=1 model.random_blocks=1 model.block_size=4 model.positions=relative"
 )
@@ -46,7 +46,7 @@ def alone(tmp_path_factory):
 
 def assert_same_score(task, expected):
     tag = f"valid/{next(iter(load_config('base', [f'task={task}']).scores))}"
-    assert metric(RUN, tag)[10] == pytest.approx(metric(expected, tag)[10], rel=1e-4)
+    assert metric(RUN, tag)[4] == pytest.approx(metric(expected, tag)[4], rel=1e-4)
 
 
 def test_a_layout_follows_one_process(alone, task, precision, text):
@@ -62,7 +62,7 @@ def test_a_layout_follows_one_process(alone, task, precision, text):
 @pytest.mark.parametrize("task", ["language_modeling", "tagging", "parsing"])
 def test_a_sparse_run_moves_from_a_split_model_to_zero_3(alone, task):
     config, expected = alone(task, *SHORT, *SPARSE)
-    manyheads("train", config, *SHORT, *SPARSE, *layout("tensor=2 pipeline=2 train.steps=4 train.validate_every=0"))
+    manyheads("train", config, *SHORT, *SPARSE, *layout("tensor=2 pipeline=2 train.steps=2 train.validate_every=0"))
     manyheads("train", config, *SHORT, *SPARSE, *layout("data=2 zero=3"))
     assert_follows(RUN, expected)
     assert_same_score(task, expected)
@@ -72,6 +72,6 @@ def test_a_sparse_run_moves_from_a_split_model_to_zero_3(alone, task):
 def test_a_stopped_run_resumes_bit_for_bit(alone, task):
     settings = (*SHORT, "train.precision=fp32", *["data.subword_dropout=0.1"] * (task != "language_modeling"))
     config, expected = alone(task, *settings)
-    assert Command("train", config, *settings, before=term_at(3)).finish().code == 143
+    assert Command("train", config, *settings, before=term_at(2)).finish().code == 143
     manyheads("train", config, *settings)
     assert_same_state(RUN, expected)

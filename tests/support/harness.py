@@ -5,6 +5,7 @@ import io
 import json
 import multiprocessing
 import os
+import shutil
 import signal
 import sys
 import tarfile
@@ -154,6 +155,15 @@ def assert_follows(run, reference, loss=1e-4, grad_norm=1e-3):
         assert steps
         np.testing.assert_allclose(
             [found[step] for step in steps], [expected[step] for step in steps], tolerance, err_msg=tag
+        )
+
+
+def copy_of_release(name, folder):
+    """A project as a released version left it."""
+    shutil.copytree(ROOT / "tests/fixtures" / name, folder, dirs_exist_ok=True)
+    for path in (*folder.rglob("*.yaml"), *folder.rglob("*.sbatch")):
+        path.write_text(
+            path.read_text().replace("/project", str(folder)).replace("python=(python)", f"python=({sys.executable})")
         )
 
 

@@ -1,17 +1,15 @@
 """The CPU's backends against the generic one in fp64, and what is left to a backend alone."""
 
 import ast
-import json
 import os
 import re
-from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
 from support import reference
-from support.harness import ROOT, assert_same_state, checkpoints, layout, manyheads, refused
+from support.harness import ROOT
 from support.toy import LARGE_OPTIONS, batch_of, random_model, random_pairs, smoothed
 
 from manyheads.backends.choice import choose_backend
@@ -20,8 +18,6 @@ from manyheads.backends.cpu.eager import CpuBackend
 from manyheads.backends.cpu.fused import FusedCpuBackend
 from manyheads.backends.generic import GENERIC, Offsets
 from manyheads.backends.noise import Place
-from manyheads.checkpoint.progress import Progress
-from manyheads.files import sha256_of_json
 from manyheads.model.attention.sdpa import AttentionBuilder, PackedAttention
 from manyheads.parallel.parameters import ALONE, materialize
 from manyheads.parallel.tensor import VocabParallelEmbedding, log_probabilities
@@ -217,33 +213,12 @@ def test_with_no_compiler_the_cpu_goes_without_its_kernels(monkeypatch, caplog):
     assert "without the fused CPU kernels" in caplog.text
 
 
-def test_a_backend_that_does_not_exist_is_refused(small, monkeypatch):
-    monkeypatch.setenv("MANYHEADS_BACKEND", "tpu")
-    assert "MANYHEADS_BACKEND=tpu must be generic" in refused("train", small)
-
-
 @pytest.mark.parametrize(
     ("flags", "expected"), [({}, "fp32"), ({"avx512_bf16": True}, "bf16"), ({"amx_bf16": True}, "bf16")]
 )
 def test_auto_is_bf16_where_the_cpu_has_it(monkeypatch, flags, expected):
     monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"cpu_name": "any", **flags})
     assert choose_backend().precision("auto") == expected
-
-
-def test_a_run_that_auto_began_in_fp32_stays_in_it(small, unbroken):
-    """Format 1 did not record the precision."""
-    run = Path("runs/small")
-    manyheads("train", small, "train.steps=10")
-    path = checkpoints(run)[-1] / "progress.json"
-    content = {
-        key: value for key, value in json.loads(path.read_text()).items() if key not in ("precision", "checksum")
-    }
-    path.write_text(json.dumps(content | {"checksum": sha256_of_json(content)}))
-    for steps in (15, 20):
-        assert "in fp32" in manyheads("train", small, *layout(f"train.precision=auto train.steps={steps}")).err
-    assert_same_state(run, unbroken())
-    manyheads("train", small, *layout("train.precision=auto train.steps=2"), "run_dir=new")
-    assert Progress.of(checkpoints(Path("new"))[-1]).precision == choose_backend().precision("auto")
 
 
 def test_only_a_backend_asks_which_device_it_is_on():

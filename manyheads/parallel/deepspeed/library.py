@@ -1,14 +1,21 @@
 """DeepSpeed, imported quietly and started."""
 
 import logging
+import sys
 from collections import defaultdict
 
 # DeepSpeed warns, as it is imported, about each accelerator that the machine lacks.
 logging.getLogger("DeepSpeed").addFilter(lambda record: record.levelno >= logging.ERROR)
 
+# It would also import MLflow, if that is installed, for its autotuner. That takes over a second on every rank.
+_mlflow = sys.modules.setdefault("mlflow", None)  # type: ignore[arg-type]
+
 import deepspeed  # noqa: E402
 import deepspeed.runtime.zero.muon.muon_optimizer  # noqa: E402 (else every forked rank imports it in step 1)
 import deepspeed.runtime.zero.stage3  # noqa: E402
+
+if _mlflow is None:
+    del sys.modules["mlflow"]
 
 
 def start_deepspeed() -> None:

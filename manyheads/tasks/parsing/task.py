@@ -30,7 +30,7 @@ class Parsing(Task):
     stacks, unit, metrics = ("encoder", "decoder"), "tree", ("brackets",)
     reads_one_file = has_labels = True
     accepts = {"data.subword_dropout", "model.word_positions"}
-    defaults = {"train": {"best_by": "f1"}, "decode": {"max_extra_tokens": 300}}
+    defaults = {"decode": {"max_extra_tokens": 300}}
 
     def read(self, files: Sequence[Input], sides: Sequence[Side], reading: Reading, keep_all: bool) -> Iterator[Placed]:
         return super().read(files, sides, reading.model_copy(update={"format": "trees"}), keep_all)

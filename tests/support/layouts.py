@@ -1,0 +1,55 @@
+"""The layouts that runs are tried on, and a check of the weights that several ranks hold."""
+
+import hashlib
+import json
+from collections import defaultdict
+from pathlib import Path
+
+ACCUMULATING = "train.micro_batch_tokens=60"  # two passes on each of two data ranks
+
+
+def note_fragments(trainer, step):
+    if step.number == trainer.config.train.steps:
+        digests = [
+            (fragment.name, fragment.start, hashlib.sha256(fragment.weights.numpy().tobytes()).hexdigest())
+            for fragment in trainer.engine.fragments()
+        ]
+        Path(f"rank-{trainer.grid.world.rank}.json").write_text(json.dumps(digests))
+
+
+def assert_copies_are_identical(overrides, stages_share=True):
+    copies = defaultdict(list)
+    for path in Path().glob("rank-*.json"):
+        for name, start, digest in json.loads(path.read_text()):
+            copies[name, start].append(digest)
+    assert all(len(set(digests)) == 1 for digests in copies.values())
+    has_copies = any("tensor" in word or ("pipeline" in word and stages_share) for word in overrides)
+    assert max(map(len, copies.values())) > 1 or not has_copies
+
+
+LAYOUTS = [
+    ("fp32", "train.micro_batch_tokens=200"),
+    ("fp32", "data=2 train.micro_batch_tokens=32"),
+    ("fp32", f"data=2 zero=2 {ACCUMULATING}"),
+    ("fp32", f"data=2 zero=3 {ACCUMULATING}"),
+    ("fp32", f"data=2 offload=true {ACCUMULATING}"),
+    ("fp32", f"data=2 zero=2 offload=true {ACCUMULATING}"),
+    ("fp32", "data=2 zero=3 offload=true activation_checkpointing=true"),
+    ("fp32", "tensor=2"),
+    ("fp32", "tensor=4 train.micro_batch_tokens=200"),
+    ("fp32", "pipeline=2 cuts=[2]"),
+    ("fp32", "pipeline=3 cuts=[1,3] activation_checkpointing=true train.micro_batch_tokens=40"),
+    ("fp32", "pipeline=4 cuts=[1,2,4]"),
+    ("fp32", "pipeline=2 data=3"),
+    ("fp32", "tensor=2 data=2 zero=3"),
+    ("fp32", f"tensor=2 pipeline=2 data=2 {ACCUMULATING}"),
+    ("bf16", f"data=2 zero=2 {ACCUMULATING}"),
+    ("bf16", "data=2 zero=3"),
+    ("bf16", "pipeline=3 offload=true"),
+    ("bf16", "tensor=2 pipeline=2 data=2"),
+    ("fp16", "data=2 zero=2 offload=true"),
+    ("fp16", "data=2 zero=3"),
+    ("fp16", "tensor=2 pipeline=2 data=2"),
+    ("bf16", f"data=2 {ACCUMULATING}"),
+    ("bf16", f"tensor=2 data=2 zero=3 activation_checkpointing=true {ACCUMULATING}"),
+]

@@ -1,0 +1,117 @@
+"""Classes as a user would write them, for the seams that `examples/` does not show, and for what can go wrong."""
+
+import json
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import manyheads
+from manyheads.interop.families.t5 import T5
+
+
+class PlainAttention(manyheads.Attention):
+    """Nothing but torch: its own initialisation, a scalar, a random constant, and functional dropout."""
+
+    def __init__(self, site, settings):
+        super().__init__(site, settings)
+        width = site.config.d_model
+        self.qkv, self.out = nn.Linear(width, 3 * width, bias=False), nn.Linear(width, width)
+        nn.init.orthogonal_(self.qkv.weight)
+        self.temperature = nn.Parameter(torch.tensor(0.75))
+        self.register_buffer("signs", torch.randn(width).sign())
+
+    def forward(self, x, tokens, sdpa):
+        queries, keys, values = self.qkv(x * self.signs).unflatten(1, (3, self.site.config.heads, -1)).unbind(1)
+        return self.out(F.dropout(sdpa(queries * self.temperature, keys, values), 0.1, self.training).flatten(1))
+
+
+class PlainFeedForward(manyheads.FeedForward):
+    """With a loss term, a matrix that is used twice, a frozen one, and a split one."""
+
+    class Settings(manyheads.Settings):
+        weight: float = 0.5
+        dropout: float = 0.2
+
+    def __init__(self, site, settings):
+        super().__init__(site, settings)
+        width = site.config.d_model
+        self.body = nn.Sequential(
+            nn.Linear(width, width), nn.Tanh(), nn.Dropout(settings.dropout), nn.Linear(width, width)
+        )
+        self.body[3].weight = self.body[0].weight
+        self.fixed = nn.Linear(width, width, bias=False).requires_grad_(False)
+        self.up, self.down = site.column_parallel(width, 16), site.row_parallel(16, width)
+
+    def forward(self, x, tokens):
+        y = self.body(x) + self.fixed(x) + self.down(self.up(x).tanh())
+        tokens.add_loss("energy", y.float().square().mean(1), self.settings.weight)
+        return y
+
+
+class Noisy(manyheads.Dense):
+    def forward(self, x, tokens):
+        return super().forward(x + 0.1 * torch.randn_like(x) if self.training else x, tokens)
+
+
+class WithBatchNorm(manyheads.FeedForward):
+    def __init__(self, site, settings):
+        super().__init__(site, settings)
+        self.norm = nn.BatchNorm1d(site.config.d_model)
+
+    def forward(self, x, tokens):
+        return self.norm(x)
+
+
+class WithAMean(manyheads.Dense):
+    def forward(self, x, tokens):
+        tokens.add_loss("energy", x.square().mean())
+        return x
+
+
+class WritesToASplitWeight(manyheads.Dense):
+    def __init__(self, site, settings):
+        super().__init__(site, settings)
+        nn.init.zeros_(self.down.weight)
+
+
+class Sgd(manyheads.Optimizer):
+    def step(self, weights, gradient, state, lr, weight_decay, count):
+        weights -= lr * gradient
+
+
+class Words(manyheads.Tokenizer):
+    @classmethod
+    def learn(cls, sentences, vocab_size, tags, keeps_spacing, settings):
+        return json.dumps(["", "", "", "", *sorted({word for text in sentences for word in text.split()})]).encode()
+
+    def __init__(self, path, keeps_spacing, settings):
+        super().__init__(path, keeps_spacing, settings)
+        self.words = json.loads(path.read_bytes())
+        self.ids = {word: id_ for id_, word in enumerate(self.words)}
+
+    def __len__(self):
+        return len(self.words)
+
+    def encode(self, texts):
+        return [[self.ids.get(word, 1) for word in text.split()] for text in texts]
+
+    def decode(self, ids):
+        return " ".join(self.words[id_] for id_ in ids)
+
+
+class LengthGap(manyheads.Metric):
+    scores = lower_is_better = ("length_gap",)
+
+    def __call__(self, answers, references):
+        return {"length_gap": abs(len("".join(answers)) - len("".join(references[0])))}
+
+
+class RenamedT5(T5):
+    model_types = ("my_t5",)
+
+    def our_config(self, theirs, tensors):
+        return super().our_config(theirs | {"model_type": "t5"}, tensors)
+
+    def their_config(self, model):
+        return super().their_config(model) | {"made_by": "my family"}
