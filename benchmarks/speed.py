@@ -2,9 +2,9 @@
 
 python benchmarks/speed.py [--rounds 3] [--release COMMIT] [CASE ...]
 
-The cases are tiny, base, fp32, same-batches, memory, decode, scaling and checkpoint; on a GPU, gpu-base and gpu-big.
-Speeds are real target tokens over wall time, with the optimizer. Eole comes from PyPI, into the cache. The case
-fp32 holds this tree against the commit that `--release` names.
+The cases: tiny, base, fp32, bf16, same-batches, memory, decode, scaling, checkpoint; on a GPU, gpu-base, gpu-big.
+Speeds are real target tokens over wall time, with the optimizer. Eole comes from PyPI, into the cache. The cases
+fp32 and bf16 hold this tree against the commit that `--release` names.
 """
 
 import argparse
@@ -26,7 +26,6 @@ from tabulate import tabulate
 
 from manyheads.backends.choice import first_gpu, gpu_count
 from manyheads.backends.gpus import GPUS, gpu_kind
-from manyheads.checkpoint.run_folder import dump_config
 from manyheads.config.loading import load_config
 from manyheads.config.schema import Config
 from manyheads.data.loader.order import Order
@@ -103,7 +102,9 @@ def against_release(config: Config, warm_up: int, steps: int, commit: str) -> Ru
     tree, layout = config.run_dir / "release", choose_layout(config, Manifest.of(config.data_dir))
     subprocess.run(["git", "archive", "-o", f"{tree}.tar", commit], cwd=Path(__file__).parents[1], check=True)
     shutil.unpack_archive(f"{tree}.tar", tree)
-    (config.run_dir / "timed.yaml").write_text(dump_config(config))
+    (config.run_dir / "timed.yaml").write_text(
+        json.dumps(config.model_dump(mode="json", exclude_defaults=True))
+    )  # with no new key
     job = {"config": str(config.run_dir / "timed.yaml"), "layout": layout, "warm_up": warm_up, "steps": steps}
     return training(config, warm_up, steps, []) | {commit: lambda _: run_peer("manyheads", "release.py", job, tree)}
 
@@ -173,9 +174,9 @@ def run_case(case: str, rounds: int, release: str, folder: Path) -> None:
     if case in ("tiny", "base"):
         config = config_of(case, folder, "multi30k", "train.batch_tokens=2048")
         report(training(config, *STEPS[case], [*PEERS, "Eole, fp32"]), rounds, config=config)
-    elif case == "fp32":
+    elif case in PRECISIONS:
         for size, counts in STEPS.items():
-            config = config_of(size, folder, "multi30k", "train.batch_tokens=2048", "train.precision=fp32")
+            config = config_of(size, folder, "multi30k", "train.batch_tokens=2048", f"train.precision={case}")
             report(against_release(config, *counts, release), rounds)
     elif case == "same-batches":
         for size, counts in STEPS.items():
@@ -203,7 +204,7 @@ def run_case(case: str, rounds: int, release: str, folder: Path) -> None:
 
 
 def main() -> None:
-    on_cpu = ["tiny", "base", "fp32", "same-batches", "memory", "decode", "scaling", "checkpoint"]
+    on_cpu = ["tiny", "base", "fp32", "bf16", "same-batches", "memory", "decode", "scaling", "checkpoint"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--release", default="7368477")

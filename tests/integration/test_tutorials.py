@@ -1,0 +1,46 @@
+"""Each tutorial as a reader follows it: a block that begins with a file name is saved, and shell blocks are run."""
+
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from support.harness import ROOT
+
+pytestmark = [pytest.mark.docs, pytest.mark.usefixtures("built_kernels")]
+
+
+def follow(name):
+    Path("docs").symlink_to(ROOT / "docs")
+    variables, printed = os.environ | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}, ""
+    for kind, text in re.findall(r"(?ms)^```(\w+)\n(.*?)^```", Path(f"docs/tutorials/{name}.md").read_text()):
+        if kind != "sh":
+            Path(re.match(r"# (\S+)\n", text)[1]).write_text(text)
+            continue
+        done = subprocess.run(["bash", "-eo", "pipefail", "-c", text], env=variables, capture_output=True, text=True)
+        if "cannot be fetched from the hub" in done.stderr:
+            pytest.skip(done.stderr)
+        assert done.returncode == 0, done.stderr
+        printed += done.stdout
+    print(printed)
+    return printed
+
+
+def test_fine_tuning():
+    before, after = (float(bleu) for bleu in re.findall(r"(?m)^\w+\.de +([\d.]+) ±", follow("fine-tuning")))
+    assert after > before + 5
+
+
+def test_your_corpus():
+    printed = follow("your-corpus")
+    assert min(map(float, re.findall(r"BLEU ([\d.]+)", printed))) > 70
+    assert "Served: ['Der Hund sieht eine kleine Katze.']" in printed
+
+
+def test_your_layer():
+    printed = follow("your-layer")
+    assert "matches one process" in printed
+    assert 0 < float(re.search(r"Imbalance: (\S+)", printed)[1]) < 0.25
+    assert printed.splitlines()[-1].endswith(".")
