@@ -5,7 +5,8 @@ and its value, as in `seed=2` or `**{"train.steps": 100}`; or some keys of a sec
 A class may stand wherever a config takes `package.module:Name`.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -16,7 +17,7 @@ import torch
 from manyheads.checkpoint.fine_tuning import load_run_config
 from manyheads.checkpoint.model_folder import ModelFolder
 from manyheads.checkpoint.run_folder import RunFolder
-from manyheads.config.loading import Source
+from manyheads.config.loading import Overrides, Source
 from manyheads.config.schema import Config
 from manyheads.errors import UserError
 from manyheads.launcher import evaluation, stages, whole_run
@@ -38,14 +39,14 @@ class Run:
 
 def train(config: Source, **overrides: Any) -> Run:
     """Prepare the data and train, or resume."""
-    loaded = load_run_config(config, list(_by_key(overrides)))
+    loaded = _read(partial(load_run_config, config), overrides)
     in_fresh_process(partial(stages.train, loaded))
     return _run(loaded, ModelFolder.find(loaded.run_dir).path, {})
 
 
 def run(config: Source, **overrides: Any) -> Run:
     """Prepare, train, average and evaluate, skipping what is done."""
-    loaded = load_run_config(config, list(_by_key(overrides)))
+    loaded = _read(partial(load_run_config, config), overrides)
     outcome = in_fresh_process(partial(whole_run.run, loaded))
     return _run(loaded, outcome.model, outcome.scores)
 
@@ -61,20 +62,30 @@ def evaluate(
     """The scores on each of a run's test sets. `copies` of the model share the text, as with `--data`."""
     if not all(isinstance(count, int) and count > 0 for count in (tensor, pipeline, 1 if copies is None else copies)):
         raise UserError("tensor, pipeline and copies must be whole numbers from 1")
-    config = RunFolder(run.folder if isinstance(run, Run) else Path(run)).read_config(list(_by_key(overrides)))
+    config = _read(RunFolder(run.folder if isinstance(run, Run) else Path(run)).read_config, overrides)
     return in_fresh_process(partial(_scores, config, Spread(tensor, pipeline, copies, precision)))
 
 
 def load(
-    model: Run | str | Path | Sequence[str | Path],
+    model: Run | str | Path | Sequence[Run | str | Path],
     device: str | torch.device | None = None,
     precision: str = "auto",
     **settings: Any,
 ) -> Translator | Predictor:
     """A `Translator` for a translation model, and a `Predictor` for any other. Several models make an ensemble."""
-    paths = [model.model] if isinstance(model, Run) else [model] if isinstance(model, str | Path) else model
+    given = [model] if isinstance(model, Run | str | Path) else model
+    paths = [each.model if isinstance(each, Run) else each for each in given]
     translates = paths and ModelFolder.find(Path(paths[0])).card.task.cls.command == "translate"
     return (Translator if translates else Predictor)(paths, device, precision, **settings)
+
+
+def _read(read: Callable[[Overrides], Config], overrides: Mapping[str, Any]) -> Config:
+    """Importing a config's modules adds the working directory to `sys.path`, and that is undone."""
+    path = list(sys.path)
+    try:
+        return read(list(_by_key(overrides)))
+    finally:
+        sys.path[:] = path
 
 
 def _by_key(overrides: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:

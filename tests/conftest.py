@@ -15,7 +15,7 @@ os.environ["no_proxy"] = ",".join(filter(None, [os.environ.get("no_proxy"), "127
 import pytest  # noqa: E402
 from hypothesis import settings  # noqa: E402
 
-pytest.register_assert_rewrite("support")
+pytest.register_assert_rewrite("support.harness", "support.layouts", "support.steps")
 
 from support.harness import ROOT, manyheads, write_pairs  # noqa: E402
 
@@ -24,11 +24,7 @@ sys.path.append(str(ROOT))  # for `examples`
 from manyheads.backends.cpu.library import load_library  # noqa: E402
 from manyheads.data.corpora.download import cache_folder  # noqa: E402
 from manyheads.data.corpora.synthetic import synthetic_corpus  # noqa: E402
-from manyheads.launcher.stages import TRAINING_MODULES  # noqa: E402
 
-for module in TRAINING_MODULES:
-    importlib.import_module(module)
-load_library()
 KERNELS = cache_folder() / "kernels"  # built once, since each test has a cache of its own
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
@@ -52,6 +48,21 @@ train: {steps: 20, batch_tokens: 200, micro_batch_tokens: 110, log_every: 1, val
 parallel: {data: 1}
 decode: {max_extra_tokens: 2}
 """
+
+
+def pytest_collection_finish(session):
+    """What every forked command would otherwise import and build for itself."""
+    load_library()
+    if any("integration" in item.path.parts for item in session.items):
+        from manyheads.launcher.stages import TRAINING_MODULES
+
+        for module in (
+            *TRAINING_MODULES,
+            "manyheads.launcher.whole_run",
+            "manyheads.launcher.streaming",
+            "manyheads.metrics.bleu",
+        ):
+            importlib.import_module(module)
 
 
 def pytest_addoption(parser):

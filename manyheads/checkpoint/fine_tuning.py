@@ -5,22 +5,33 @@ import logging
 from pydantic import BaseModel
 
 from manyheads.checkpoint.model_folder import ModelFolder
-from manyheads.checkpoint.run_folder import RunFolder
+from manyheads.checkpoint.run_folder import WITHOUT_WATCHERS, RunFolder
 from manyheads.config.choice import TaskChoice
 from manyheads.config.loading import Overrides, Source, origin_of, read_values
 from manyheads.config.reading import validate
 from manyheads.config.schema import Config
 from manyheads.config.section import AbsolutePath
 from manyheads.errors import UserError
+from manyheads.wording import plural
 
 log = logging.getLogger(__name__)
 
-_FREE = {"dropout", "attention_dropout", "init", "window", "global_tokens", "random_blocks", "block_size"}
+_FREE = {
+    "attention",
+    "feed_forward",
+    "dropout",
+    "attention_dropout",
+    "init",
+    "window",
+    "global_tokens",
+    "random_blocks",
+    "block_size",
+}
 _LABELS = "embeddings.labels.weight"
 
 
 def load_run_config(source: Source, overrides: Overrides = ()) -> Config:
-    """With `train.init_from`, `model` is that model's but for dropout and sparseness, and any stack that it lacks.
+    """With `train.init_from`, `model` is that model's but for the keys in `_FREE`, and any stack that it lacks.
 
     Its prefix and decoding are the defaults, if its task is the same.
     """
@@ -29,7 +40,7 @@ def load_run_config(source: Source, overrides: Overrides = ()) -> Config:
     if given.train.init_from is None:
         return validate(Config, values, name)
     if (run := RunFolder(given.run_dir)).steps():  # the run no longer depends on where it started
-        begun = run.read_config()
+        begun = run.read_config(WITHOUT_WATCHERS)
         if begun.train.init_from is None:
             return validate(Config, values, name)
         task, model, decode = begun.task, begun.model, begun.decode
@@ -57,14 +68,17 @@ def load_run_config(source: Source, overrides: Overrides = ()) -> Config:
     return config
 
 
-def taken_over(start: ModelFolder, labels: list[str]) -> set[str]:
-    """The parameters that a run with these labels reads from the model that it starts from, if it has them too."""
-    return set(start.weights.index.tensors) - (set() if start.card.labels == labels else {_LABELS})
+def taken_over(start: ModelFolder, labels: list[str], shapes: dict[str, tuple[int, ...]]) -> set[str]:
+    """Those of a run's parameters that it reads from the model that it starts from."""
+    same = {name for name, stored in start.weights.index.tensors.items() if shapes.get(name) == stored.shape}
+    taken = same if start.card.labels == labels else same - {_LABELS}
+    if new := sorted(shapes.keys() - taken):
+        log.info("Not in train.init_from, so newly initialised: %s, such as %s", plural(len(new), "tensor"), new[0])
+    return taken
 
 
 def _is_same(text: object, value: object) -> bool:
-    """A choice at a seam goes by its name."""
-    return len({str(each.get("name") if isinstance(each, dict) else each).lower() for each in (text, value)}) == 1
+    return str(text).lower() == str(value).lower()
 
 
 class _StartTrain(BaseModel):

@@ -38,6 +38,7 @@ FREE_KEYS = (
     ),
     *(f"train.{key}" for key in ("checkpoint_every", "checkpoint_minutes", "checkpoint_copy_gib", "keep_checkpoints")),
 )
+WITHOUT_WATCHERS = ("imports=[]", "train.callbacks=[]")  # to read a run's config when their modules may be gone
 
 
 @dataclass(frozen=True)
@@ -82,7 +83,7 @@ class RunFolder:
                         f"{self / name} is not from a manyheads run and would be overwritten: set another run_dir"
                     )
         elif (self.steps() or (self / "model").exists()) and (
-            changes := list(fixed_changes(self.read_config(), config))
+            changes := list(fixed_changes(self.read_config(WITHOUT_WATCHERS), config))
         ):
             raise UserError(
                 f"{self.path} holds a different run: {', '.join(changes)}. For a new run set another run_dir, "

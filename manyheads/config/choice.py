@@ -1,8 +1,10 @@
 """A config's choice at a seam: a name, or a mapping of the `name` and that class's settings."""
 
+import json
+import re
 from typing import Any, ClassVar
 
-from pydantic import model_serializer, model_validator
+from pydantic import ValidationError, model_serializer, model_validator
 
 from manyheads.config import seams
 from manyheads.config.section import Section
@@ -47,11 +49,29 @@ class Choice(Section, extra="allow"):
         schema = cls.seam.find(name).Settings
         if schema.model_fields and (unknown := settings.keys() - schema.model_fields.keys()):
             raise ValueError(f"{name} has no setting {min(unknown)}: it has {', '.join(schema.model_fields)}")
-        return values | schema.model_validate(settings).model_dump(mode="json")
+        if taken := schema.model_fields.keys() & cls.model_fields.keys():
+            raise ValueError(f"{name} has a setting {min(taken)}, but {cls.seam.key}.{min(taken)} is a key already")
+        try:  # a config's values come as text, which a field such as `Literal[1, 2]` or `list` would not convert
+            checked = schema.model_validate(_typed(settings))
+        except ValidationError as error:
+            as_text = settings.keys() & {problem["loc"][0] for problem in error.errors() if problem["loc"]}
+            checked = schema.model_validate(_typed(settings) | {key: settings[key] for key in as_text})
+        return values | checked.model_dump(mode="json")
 
     @model_serializer(mode="wrap")
     def _as_short_as_can_be(self, dump: Any) -> Any:
         return self.name if (values := dump(self)).keys() == {"name"} else values
+
+
+def _typed(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _typed(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_typed(item) for item in value]
+    is_literal = isinstance(value, str) and re.fullmatch(
+        r"true|false|-?(0|[1-9]\d*)(\.\d+)?([eE][-+]?\d+)?", value, re.ASCII
+    )
+    return json.loads(value) if is_literal else value
 
 
 class AttentionChoice(Choice):

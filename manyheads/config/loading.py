@@ -42,7 +42,10 @@ def read_values(source: Source, overrides: Overrides = ()) -> dict[str, Any]:
     values.setdefault("run_dir", f"runs/{name}")
     for override in overrides:
         key, value = _parsed(override) if isinstance(override, str) else _plain(override)
-        _set(values, *(("parallel.auto", True) if (key, value) == ("parallel", "auto") else (key, value)))
+        if (spelt_out := _spelt_out({key: value})) != {key: value}:
+            values = merged(values, spelt_out)
+        else:
+            _set(values, key, value)
     _import_named_modules(values)
     return values
 
@@ -93,13 +96,18 @@ def _with_parents(values: dict[str, Any], folder: Path, children: tuple[Path, ..
         values["data"] = _anchor_paths(values["data"], folder.absolute())
     if isinstance(train := values.get("train"), dict) and "init_from" in train:
         train["init_from"] = _anchor_paths(train["init_from"], folder.absolute(), "init_from")
-    if values.get("parallel") == "auto":
-        values["parallel"] = {"auto": True}
+    values = _spelt_out(values)
     parents = values.pop("extends", None) or []
     inherited: dict[str, Any] = {}
     for parent in parents if isinstance(parents, list) else [parents]:
         inherited = merged(inherited, _read(_find(str(parent), folder), children))
     return merged(inherited, values)
+
+
+def _spelt_out(values: dict[str, Any]) -> dict[str, Any]:
+    """Two sections may be given as one word, which must not replace their other keys."""
+    auto = {"parallel": {"auto": True}} if values.get("parallel") == "auto" else {}
+    return values | auto | ({"optimizer": {"name": name}} if isinstance(name := values.get("optimizer"), str) else {})
 
 
 def merged(under: dict[str, Any], over: dict[str, Any]) -> dict[str, Any]:

@@ -5,11 +5,11 @@ only `import_module` does, for the user's config or `--import`. So a model folde
 """
 
 import importlib
+import logging
 import re
 import sys
 import traceback
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any, NamedTuple
@@ -17,6 +17,8 @@ from typing import Any, NamedTuple
 import cloudpickle
 
 from manyheads.errors import UserError
+
+log = logging.getLogger(__name__)
 
 USER_CLASSES: dict[str, type] = {}  # by name, for new processes: those of a notebook cannot be imported there
 
@@ -115,26 +117,37 @@ def module_of(name: object) -> str | None:
 
 
 def name_of(cls: type) -> str:
-    USER_CLASSES[name := f"{cls.__module__}:{cls.__qualname__}"] = cls
+    name = f"{cls.__module__}:{cls.__qualname__}"
+    while "<locals>" in name and USER_CLASSES.get(name, cls) is not cls:  # one function may make several
+        name += "_"
+    USER_CLASSES[name] = cls
     return name
 
 
 def pack_user_classes() -> dict[str, bytes]:
     """For a process that this one starts. A class that can be imported goes by its name, and any other as its code."""
-    return {name: cloudpickle.dumps(cls) for name, cls in USER_CLASSES.items()}
+    packed = {}
+    for name, cls in list(USER_CLASSES.items()):
+        try:
+            packed[name] = cloudpickle.dumps(cls)
+        except Exception as error:  # it may be from an earlier call, and not needed now
+            del USER_CLASSES[name]
+            log.warning("%s cannot be sent to another process, so put it in a module to use it: %s", name, error)
+    return packed
 
 
 def unpack_user_classes(packed: dict[str, bytes]) -> None:
     for name, content in packed.items():
-        with suppress(ImportError, AttributeError), searching_working_directory():  # it may be from an earlier call
+        _search_working_directory()
+        with suppress(ImportError, AttributeError):  # as above
             USER_CLASSES[name] = cloudpickle.loads(content)
 
 
 def import_module(module: str) -> None:
     """For code that the user has named."""
     try:
-        with searching_working_directory():
-            importlib.import_module(module)
+        _search_working_directory()
+        importlib.import_module(module)
     except Exception as error:
         if isinstance(error, ModuleNotFoundError) and f"{module}.".startswith(f"{error.name}."):
             raise UserError(
@@ -145,13 +158,8 @@ def import_module(module: str) -> None:
         raise UserError(f"importing {module} failed{where}: {type(error).__name__}: {error}") from None
 
 
-@contextmanager
-def searching_working_directory() -> Iterator[None]:
+def _search_working_directory() -> None:
     """As `python -m` does, but last, so that a user's file never hides an installed package."""
-    sys.path.append(folder := str(Path.cwd()))
+    if str(Path.cwd()) not in sys.path:
+        sys.path.append(str(Path.cwd()))
     importlib.invalidate_caches()
-    try:
-        yield
-    finally:
-        with suppress(ValueError):
-            del sys.path[len(sys.path) - 1 - sys.path[::-1].index(folder)]

@@ -4,8 +4,10 @@ from functools import partial
 
 from manyheads.backends.generic import DTYPES
 from manyheads.checkpoint.model_folder import ModelFolder
+from manyheads.model.attention.multi_head import CrossAttention, MultiHeadAttention
 from manyheads.model.attention.sdpa import AttentionBuilder
 from manyheads.model.description import describe
+from manyheads.model.feed_forward import Dense
 from manyheads.model.inference import Inference
 from manyheads.model.positions import WordMarks
 from manyheads.model.transformer import Transformer
@@ -30,9 +32,11 @@ def load_for_inference(folder: ModelFolder, grid: Grid, precision: str, word_mar
 
 
 def _pack_for_decoding(model: Transformer) -> None:
-    for module in model.decoder.modules():
-        if isinstance(module, Matrix):
-            module.pack()
-            del module.weight
+    """Packing replaces a weight, so it is left to sublayers of ours: a user's may read its weights itself."""
+    for sublayer in model.decoder.modules():
+        for matrix in sublayer.children() if type(sublayer) in (MultiHeadAttention, CrossAttention, Dense) else ():
+            if isinstance(matrix, Matrix):
+                matrix.pack()
+                del matrix.weight
     if "output" in model.roles:
         model.vocabulary("output").pack()

@@ -10,8 +10,9 @@ from torch.utils.checkpoint import checkpoint
 
 from manyheads.backends.generic import Backend
 from manyheads.config.schema import ModelConfig
+from manyheads.errors import UserError
 from manyheads.model.attention.multi_head import CrossAttention
-from manyheads.model.attention.sdpa import AttentionBackend
+from manyheads.model.attention.sdpa import AttentionBackend, CheckedAttention
 from manyheads.model.batch import Tokens
 from manyheads.model.dropout import Dropout, RepeatableRandomness
 from manyheads.model.norms import new_norm
@@ -19,7 +20,8 @@ from manyheads.model.structure import stacks, sublayers
 from manyheads.model.sublayer import Site, Sublayer, has_hooks
 from manyheads.model.terms import Term
 from manyheads.parallel.grid import Group
-from manyheads.parallel.parameters import outline_of
+from manyheads.parallel.parameters import outline_of, placement_of
+from manyheads.parallel.tensor import with_one_gradient
 
 
 class Layer(nn.Module):
@@ -39,7 +41,9 @@ class Layer(nn.Module):
         }
         for kind in self.kinds:
             site = Site(f"{name}.{kind}", config, group, backend, gain)
-            self.add_module(kind, outline_of(site.name, partial(builders[kind], site)))  # type: ignore[arg-type]
+            sublayer: Sublayer = outline_of(site.name, partial(builders[kind], site))  # type: ignore[arg-type]
+            sublayer.has_ordinary_parameters = any(placement_of(each).is_ordinary for each in sublayer.parameters())
+            self.add_module(kind, sublayer)
         self.norms = nn.ModuleDict({kind: new_norm(config, backend) for kind in self.kinds})
         self.dropouts = {kind: Dropout(config.dropout, f"{name}.{kind}", backend) for kind in self.kinds}
         # The seeding of attention dropout cannot be traced once for all.
@@ -57,7 +61,7 @@ class Layer(nn.Module):
         return tokens.sums.add(x, terms, tokens.share, f"{{}}/{self.tag}")
 
     def compute(self, x: Tensor, tokens: Tokens, sdpa: AttentionBackend, *source: Any) -> Tensor:
-        x = self._residual("self_attention", x, tokens, sdpa)
+        x = self._residual("self_attention", x, tokens, CheckedAttention(sdpa, x))
         if "cross_attention" in self.kinds:
             x = self._residual("cross_attention", x, tokens, *source)
         return self._residual("feed_forward", x, tokens)
@@ -66,7 +70,7 @@ class Layer(nn.Module):
         """`LayerNorm(x + Dropout(Sublayer(x)))`, or with pre-norm `x + Dropout(Sublayer(LayerNorm(x)))`."""
         norm = self.norms[kind]
         y = _called(getattr(self, kind), norm(x) if self.pre_norm else x, tokens, *context)
-        x = self.dropouts[kind](y, tokens, add_to=x)
+        x = self.dropouts[kind](y.to(x.dtype), tokens, add_to=x)
         return x if self.pre_norm else norm(x)
 
     def flops(self, source: float, target: float) -> float:
@@ -75,10 +79,17 @@ class Layer(nn.Module):
 
 
 def _called(sublayer: Sublayer, x: Tensor, tokens: Tokens, *context: Any) -> Tensor:
+    site = sublayer.site
+    if sublayer.has_ordinary_parameters:
+        x = with_one_gradient(x, site.group)
     if sublayer.compiles or tokens.noise is None:
-        return sublayer(x, tokens, *context)
-    with RepeatableRandomness(sublayer.site.name, tokens, tokens.noise, sublayer.site.backend):
-        return sublayer(x, tokens, *context)
+        y = sublayer(x, tokens, *context)
+    else:
+        with RepeatableRandomness(site.name, tokens, tokens.noise, site.backend):
+            y = sublayer(x, tokens, *context)
+    if y.shape != x.shape:
+        raise UserError(f"{site.name} must return the shape that it is given, {list(x.shape)}, and not {list(y.shape)}")
+    return y
 
 
 def _computed(layer: Layer, x: Tensor, tokens: Tokens, *context: Any) -> tuple[Tensor, list[Term]]:

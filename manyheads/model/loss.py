@@ -9,9 +9,23 @@ from torch import Tensor
 
 from manyheads.config.choice import Configurable
 from manyheads.config.schema import TrainConfig
+from manyheads.errors import UserError
 from manyheads.model.fused_loss import fused_cross_entropy
 from manyheads.model.terms import TakesTerms, Term
 from manyheads.parallel.tensor import VocabParallelEmbedding, copy_to_group
+
+_TAKEN = (
+    "loss",
+    "accuracy",
+    "perplexity",
+    "log_perplexity",
+    "grad_norm",
+    "lr",
+    "tokens",
+    "epoch",
+    "skipped",
+    "loss_scale",
+)
 
 
 @dataclass(frozen=True)
@@ -25,6 +39,11 @@ class Output(TakesTerms):
     @property
     def count(self) -> int:
         return self.labels.shape[0]
+
+    def add_loss(self, name: str, values: Tensor, weight: float = 1.0) -> None:
+        if name in _TAKEN:
+            raise UserError(f"the trainer logs train/{name} itself, so give your value another name")
+        super().add_loss(name, values, weight)
 
     def cross_entropy(self, label_smoothing: float = 0.0, z_loss: float = 0.0) -> Tensor:
         """Summed over the labels. It never holds all the logits at once."""

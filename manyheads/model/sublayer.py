@@ -49,7 +49,7 @@ class Sublayer(nn.Module, Configurable):
     numbers alone. A subclass does not inherit the promise.
     """
 
-    compiles = False
+    compiles = has_ordinary_parameters = False
 
     def __init_subclass__(cls, compiles: bool = False) -> None:
         cls.compiles = compiles

@@ -92,7 +92,7 @@ class Engine:
 
         Weight decay is for matrices. A tied one has a bucket to itself, so that every stage partitions it alike.
         """
-        config, tied = self._config, self._tied_groups()
+        config, tied, tensor = self._config, self._tied_groups(), self._grid.tensor
         most = bucket_size(config.model, config.parallel.tensor, config.parallel.zero)
         groups: list[dict[str, Any]] = []
         filling: dict[tuple, dict[str, Any]] = {}
@@ -100,6 +100,8 @@ class Engine:
             placement = placement_of(parameter)
             if is_frozen := placement.is_frozen or is_among(name, config.train.freeze):
                 parameter.register_hook(torch.zeros_like)  # it adds nothing to the norm, and is saved as any other
+            elif placement.is_ordinary and tensor.size > 1:  # as `with_one_gradient` does for its input
+                parameter.register_hook(lambda gradient: tensor.sum_((gradient / tensor.size).contiguous()))
             decay = config.optimizer.weight_decay if len(placement.shape) > 1 else 0
             kind = (decay, is_frozen, placement.is_split, name if name in tied else None)
             group = filling.get(kind)

@@ -51,6 +51,11 @@ class Placement:
     can_split: bool = False
     is_frozen: bool = False
 
+    @property
+    def is_ordinary(self) -> bool:
+        """Whether torch made it, in a user's module."""
+        return not isinstance(self.init, Init)
+
     def clip(self, values: Tensor, offset: int = 0) -> tuple[int, Tensor]:
         """For flat values at `offset` in this rank's part: their start in the whole, and them without padding."""
         start = self.start + offset
@@ -85,15 +90,19 @@ def outline_of(name: str, construct: Callable[[], Model]) -> Model:
     """
 
     def adopt(path: str, parameter: nn.Parameter) -> nn.Parameter:
-        if not hasattr(parameter, "placement"):
+        if hasattr(parameter, "placement"):
+            if parameter._version:
+                raise UserError(f"{name}.{path} has no values to write to yet: give its layer an `init`")
+            placement = placement_of(parameter)
+        elif parameter.is_meta:
+            raise UserError(f"{name}.{path} has no values: construct each module anew, and do not deepcopy it")
+        elif not parameter.is_floating_point():
+            raise UserError(f"{name}.{path} holds {parameter.dtype}: make it a buffer")
+        else:
             placement = Placement(tuple(parameter.shape), 0, False, partial(_own_values, construct, name, path))
-            frozen = replace(placement, is_frozen=not parameter.requires_grad)
-            return _placed(torch.empty(parameter.shape, device="meta"), frozen)
-        if parameter._version:
-            raise UserError(
-                f"{name}.{path} is split between ranks, so it cannot be written to: give its layer an `init`"
-            )
-        return parameter
+        return _placed(
+            torch.empty(parameter.shape, device="meta"), replace(placement, is_frozen=not parameter.requires_grad)
+        )
 
     return _replace_parameters(_construct(construct, name), adopt)
 

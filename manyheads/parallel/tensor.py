@@ -17,13 +17,13 @@ _EXACT_LOGITS = 8  # of each token, on each tensor rank
 
 class _CopyToGroup(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, group: Group) -> Tensor:
-        ctx.group = group
+    def forward(ctx: Any, x: Tensor, group: Group, share: float) -> Tensor:
+        ctx.group, ctx.share = group, share
         return x.view_as(x)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return ctx.group.sum_(grad.clone(memory_format=torch.contiguous_format)), None
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        return ctx.group.sum_((grad * ctx.share).contiguous()), None, None
 
 
 class _ReduceFromGroup(torch.autograd.Function):
@@ -38,7 +38,12 @@ class _ReduceFromGroup(torch.autograd.Function):
 
 def copy_to_group(x: Tensor, group: Group) -> Tensor:
     """Hand the same `x` to each rank's part of a layer; their gradients add up."""
-    return _CopyToGroup.apply(x, group) if group.size > 1 else x
+    return _CopyToGroup.apply(x, group, 1.0) if group.size > 1 else x
+
+
+def with_one_gradient(x: Tensor, group: Group) -> Tensor:
+    """For work that every rank repeats. A GPU may round it differently each time, and the ranks would drift apart."""
+    return _CopyToGroup.apply(x, group, 1 / group.size) if group.size > 1 else x
 
 
 def reduce_from_group(x: Tensor, group: Group) -> Tensor:

@@ -11,6 +11,7 @@ from manyheads.files import write_text
 log = logging.getLogger(__name__)
 
 _IDS_FILE = "trackers.json"  # so that a resumed run, and its test scores, go to the tracker's same run
+_WORLD_SIZES = ("WORLD_SIZE", "PMI_SIZE", "OMPI_COMM_WORLD_SIZE", "MV2_COMM_WORLD_SIZE")
 _ID_OPTIONS = {"wandb": "id", "mlflow": "run_id"}
 
 
@@ -45,8 +46,10 @@ class Trackers:
     def _start(self, choice: TrackerConfig) -> Any:
         from accelerate import PartialState
         from accelerate.tracking import LOGGER_TYPE_TO_CLASS
+        from accelerate.utils import patch_environment
 
-        PartialState(cpu=True)  # the trackers ask it for the rank, and it exchanges nothing
+        with patch_environment(**dict.fromkeys(_WORLD_SIZES, 1)):
+            PartialState(cpu=True)  # the trackers need it, and it must not look for other ranks
         name, run_dir, given = choice.name, self._config.run_dir, dict(choice.model_extra or {})
         kind, project = LOGGER_TYPE_TO_CLASS[name], given.pop("project", "manyheads")
         defaults: dict[str, dict[str, Any]] = {

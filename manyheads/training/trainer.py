@@ -68,7 +68,8 @@ class Trainer:
         if self.config.train.init_from is None:
             return self.load(None, None)
         start = ModelFolder.find(self.config.train.init_from)
-        self.load(start.weights, None, taken_over(start, self.manifest.labels))
+        shapes = {name: each.shape for part in self.description.parts.values() for name, each in part.items()}
+        self.load(start.weights, None, taken_over(start, self.manifest.labels, shapes))
 
     def load(
         self, weights: TensorReader | None, optimizer: TensorReader | None, only: Collection[str] | None = None

@@ -76,9 +76,14 @@ def test_evaluate_returns_the_scores_and_mistakes_are_raised(trained, small):
 
 def test_an_interrupt_saves_and_is_raised(small):
     endless = {"steps": 10**6, "checkpoint_every": 0, "validate_every": 0}
-    script = f"import manyheads, sys; manyheads.train(sys.argv[1], train={endless})"
+    listen = "signal.signal(signal.SIGINT, signal.default_int_handler)"  # a background job inherits ignoring it
+    script = f"import manyheads, signal, sys; {listen}; manyheads.train(sys.argv[1], train={endless})"
     with subprocess.Popen([sys.executable, "-c", script, small], stderr=Path("err").open("w")) as process:
-        wait_until(lambda: steps_done(Path("runs/small")) or process.poll() is not None)
-        process.send_signal(signal.SIGINT)
+        try:
+            wait_until(lambda: steps_done(Path("runs/small")) or process.poll() is not None)
+            process.send_signal(signal.SIGINT)
+            process.wait(120)
+        finally:
+            process.kill()
     assert "KeyboardInterrupt" in Path("err").read_text()
     assert saved_steps(Path("runs/small")) == [steps_done(Path("runs/small"))]

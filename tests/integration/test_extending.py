@@ -110,6 +110,28 @@ def test_other_random_numbers_agree_between_tensor_ranks_and_after_a_resume(smal
     assert_copies_are_identical(["tensor"])
 
 
+def test_a_users_layer_goes_into_a_trained_model_and_its_copies_stay_identical(small, unbroken, monkeypatch):
+    settings = (f"train.init_from={unbroken()}", "model.feed_forward=support.plugins:Adapted", "train.steps=3")
+    log = manyheads("train", small, *settings, "parallel.tensor=2", before=at_step(note_fragments)).err
+    assert "newly initialised: 8 tensors, such as decoder.0.feed_forward.adapter" in log
+    assert_copies_are_identical(["tensor"])
+    before, after = (tensors(checkpoints(run)[-1]) for run in (unbroken(), RUN))
+    assert {name for name in before if (before[name] == after[name]).all()} == {
+        name for name in before if ".up." in name
+    }
+    monkeypatch.setenv("WORLD_SIZE", "2")  # as some clusters set it for every job
+    assert "scores.json only" not in manyheads("evaluate", RUN).err
+
+
+def test_a_run_goes_on_without_a_callback_whose_module_is_gone(small):
+    Path("mine.py").write_text("import manyheads\nclass A(manyheads.Callback):\n  def close(self): import helper")
+    Path("helper.py").write_text("print('imported late')")
+    assert "imported late" in manyheads("train", small, "train.steps=1", "train.callbacks=mine:A").out
+    Path("mine.py").unlink()
+    manyheads("status", RUN)
+    assert "Resuming from step 1" in manyheads("train", small, "train.steps=2").err
+
+
 def test_a_buffer_that_changes_is_refused_before_step_1(small):
     assert "changes in training" in refused("train", small, "model.feed_forward=support.plugins:WithBatchNorm")
 

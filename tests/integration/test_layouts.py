@@ -189,7 +189,7 @@ def test_verify_passes_a_right_layout_and_fails_a_wrong_one(small):
     assert not RUN.exists()
 
     def forget_a_sum():
-        tensor._CopyToGroup.backward = staticmethod(lambda _, grad: (torch.clone(grad), None))
+        tensor._CopyToGroup.backward = staticmethod(lambda _, grad: (torch.clone(grad), None, None))
 
     outcome = Command("verify", small, "parallel.tensor=2", "--steps", 3, before=forget_a_sum).finish()
     assert outcome.code == 1

@@ -147,3 +147,8 @@ def test_the_multi30k_recipe_prepares_from_a_cache_filled_by_hand(public_data):
 
 def test_next_line_characters_in_a_real_corpus_end_no_line(public_data):
     assert sum(1 for _ in read_lines(public_data / "ende-mix" / "train.de.gz")) == 55507
+
+
+def test_data_with_a_given_tokenizer_is_not_taken_for_data_that_learns_one(project, small):
+    manyheads("prepare", project, f"data.tokenizer={small.parent}/data/tokenizer.model")
+    assert "a different data.vocab_" in refused("prepare", project, "data.vocab_size=37000")

@@ -1,6 +1,8 @@
 """Classes as a user would write them, for the seams that `examples/` does not show, and for what can go wrong."""
 
+import copy
 import json
+from typing import Literal
 
 import torch
 import torch.nn.functional as F
@@ -47,6 +49,57 @@ class PlainFeedForward(manyheads.FeedForward):
         y = self.body(x) + self.fixed(x) + self.down(self.up(x).tanh())
         tokens.add_loss("energy", y.float().square().mean(1), self.settings.weight)
         return y
+
+
+class Alibi(manyheads.Attention):
+    """With one head of keys and values for all the heads of queries, and in another type."""
+
+    def __init__(self, site, settings):
+        super().__init__(site, settings)
+        self.q, self.kv = nn.Linear(12, 12), nn.Linear(12, 8)
+
+    def forward(self, x, tokens, sdpa):
+        bias = torch.stack([-slope * sdpa.distances().abs() for slope in (0.5, 0.25, 0.125)])
+        keys, values = self.kv(x)[:, None].double().chunk(2, -1)
+        return sdpa(self.q(x).unflatten(1, (3, 4)), keys, values, bias=bias).flatten(1).double()
+
+
+class WithoutHeads(manyheads.Attention):
+    def forward(self, x, tokens, sdpa):
+        return sdpa(x, x, x)
+
+
+class Adapted(manyheads.Dense):
+    """It reads a weight of ours, freezes one, and rounds its gradients otherwise on each rank, as a GPU may."""
+
+    def __init__(self, site, settings):
+        super().__init__(site, settings)
+        self.up.requires_grad_(False)
+        self.adapter = nn.Linear(site.config.d_model, site.config.d_model)
+
+    def forward(self, x, tokens):
+        extra = self.adapter(x).to(self.up.weight.dtype)
+        if extra.requires_grad:
+            extra.register_hook(lambda gradient: gradient * (1 + 1e-3 * self.site.group.rank))
+        return super().forward(x, tokens) + extra
+
+
+class Copied(manyheads.FeedForward):
+    def __init__(self, site, settings):
+        super().__init__(site, settings)
+        self.expert = copy.deepcopy(site.column_parallel(4, 4))
+
+
+class Typed(manyheads.Loss):
+    class Settings(manyheads.Settings):
+        order: Literal[1, 2] = 2
+        sizes: list = [1, 0.5, True]
+        version: str = "1.10"
+
+
+class OwnBetas(manyheads.Optimizer):
+    class Settings(manyheads.Settings):
+        betas: tuple[float, float] = (0.9, 0.99)
 
 
 class Noisy(manyheads.Dense):

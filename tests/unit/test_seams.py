@@ -4,6 +4,7 @@ import ast
 import math
 import re
 import sys
+import threading
 from pathlib import Path
 
 import numpy as np
@@ -15,13 +16,17 @@ from support.toy import batch_of, inference, random_model, random_pairs, smoothe
 
 import manyheads
 from manyheads import UserError
+from manyheads.backends.cpu.fused import FusedCpuBackend
+from manyheads.backends.generic import GENERIC
 from manyheads.checkpoint.run_folder import RunFolder, fixed_changes
 from manyheads.config import seams
 from manyheads.config.loading import load_config
 from manyheads.config.schema import ModelConfig, OptimizerConfig, TrainConfig
 from manyheads.data.examples import Sentences
+from manyheads.model.attention.sdpa import AttentionBuilder, PackedAttention
 from manyheads.model.description import describe
-from manyheads.model.inference import Decoding
+from manyheads.model.inference import Decoding, Inference
+from manyheads.parallel.grid import Grid
 from manyheads.parallel.parameters import initial_values
 
 PLAIN = {"attention": "support.plugins:PlainAttention", "feed_forward": "support.plugins:PlainFeedForward"}
@@ -60,22 +65,79 @@ def test_settings_are_typed_filled_in_and_survive_the_run_folder():
         ("train.callbacks=[needy:A]", "ModuleNotFoundError: No module named 'absent'"),
         (f"model.feed_forward={PLAIN['feed_forward']} model.feed_forward.wait=1", "no setting wait: it has weight, d"),
         (f"model.feed_forward={PLAIN['feed_forward']} model.feed_forward.weight=a", "model.feed_forward.weight='a'"),
+        ("optimizer=support.plugins:OwnBetas", "optimizer.betas is a key already"),
         ("model.attention.rank=4", "model.attention.rank"),
         ("optimizer.warmup=4", r"unknown key optimizer.warmup \(did you mean optimizer.warmup_steps"),
         ("task=language_modeling score.metrics=chrf", "takes no score.metrics"),
         ("train.best_by=length_gap", "must be one of loss, bleu, chrf"),
     ],
 )
-def test_a_wrong_choice_is_named(overrides, message):
+def test_a_wrong_choice_is_named(overrides, message, monkeypatch):
     Path("broken.py").write_text("x = 1\n1 / 0")
     Path("needy.py").write_text("import absent")
-    path = list(sys.path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
     with pytest.raises(UserError, match=message):
         load_config("tiny", overrides.split())
-    assert sys.path == path
 
 
-def test_a_setting_that_is_named_like_a_path_stays_text():
+def test_settings_of_any_type_read_back_as_they_were_written():
+    config = load_config("tiny", ["train.loss=support.plugins:Typed", "run_dir=."])
+    RunFolder(config.run_dir).write_config(config)
+    settings = RunFolder(config.run_dir).read_config().train.loss.settings
+    assert (settings.order, settings.sizes, settings.version) == (2, [1, 0.5, True], "1.10")
+
+
+def test_an_optimizer_by_its_name_alone_keeps_the_sections_other_keys():
+    Path("c.yaml").write_text("extends: tiny\noptimizer: support.plugins:Sgd")
+    for config in (load_config("c.yaml"), load_config("tiny", [("optimizer", plugins.Sgd)])):
+        assert (config.optimizer.cls, config.optimizer.warmup_steps) == (plugins.Sgd, 500)
+
+
+def test_classes_from_one_function_stay_apart_and_one_that_cannot_be_sent_spoils_nothing(monkeypatch, caplog):
+    def make(held):
+        class Made(manyheads.Callback):
+            value = held
+
+        return Made
+
+    monkeypatch.setattr(seams, "USER_CLASSES", {})
+    config = load_config("tiny", [("train.callbacks", [make(1), make(2), make(threading.Lock())])])
+    assert [choice.cls.value for choice in config.train.callbacks[:2]] == [1, 2]
+    assert list(seams.pack_user_classes()) == [choice.name for choice in config.train.callbacks[:2]]
+    assert "cannot be sent to another process" in caplog.text
+
+
+def test_a_bias_and_grouped_queries_mean_the_same_with_the_kernels_without_them_and_in_decoding():
+    plain, fused = (
+        random_model(attention="support.plugins:Alibi", backend=each)[0] for each in (GENERIC, FusedCpuBackend())
+    )
+    seen = []
+    plain.decoder["0"].self_attention.register_forward_hook(lambda module, given, y: seen.extend([module, given[0], y]))
+    expected = inference(plain).log_probabilities(batch_of(PAIRS[:1]))
+    module, x, y = seen[:3]
+    apart = torch.arange(len(x))[:, None] - torch.arange(len(x))
+    keys, values = module.kv(x).chunk(2, -1)
+    for head, queries in enumerate(module.q(x).split(4, 1)):
+        scores = (queries @ keys.T / 2 - 0.5 ** (head + 1) * apart).masked_fill(apart < 0, -torch.inf)
+        torch.testing.assert_close(y.split(4, 1)[head], scores.softmax(1) @ values)
+    backend = fused.encoder["0"].backend
+    on_kernels = Inference(fused.float(), Grid(backend), AttentionBuilder.best(fused.config, backend, torch.float32))
+    batch, decoding = batch_of(PAIRS, on_kernels.attention), Decoding(on_kernels, Sentences.from_ids([PAIRS[0][0]]))
+    assert isinstance(batch.decoder_sdpa, PackedAttention)
+    stepwise = torch.cat([decoding.step(token[None], torch.tensor([0])) for token in batch.target.ids[: len(x)]])
+    for found in (on_kernels.log_probabilities(batch)[: len(x)], stepwise):
+        torch.testing.assert_close(found, expected, atol=1e-4, rtol=0)
+
+
+def test_wrong_shapes_and_taken_names_are_refused():
+    with pytest.raises(UserError, match=r"sdpa takes \[\d+ tokens, heads, size\]"):
+        random_model(attention="support.plugins:WithoutHeads")[0](batch_of(PAIRS))
+    with pytest.raises(UserError, match="logs train/accuracy itself"):
+        random_model()[0](batch_of(PAIRS, loss=lambda output: output.log("accuracy", output.labels)))
+
+
+def test_a_setting_that_is_named_like_a_path_stays_text(monkeypatch):
+    monkeypatch.setattr(sys, "path", list(sys.path))
     Path("named.py").write_text(
         "import manyheads\nclass A(manyheads.Loss):\n    class Settings(manyheads.Settings):\n        source: str"
     )
@@ -159,7 +221,8 @@ def test_hooks_fire_on_every_module_in_training_and_in_decoding():
 
 
 @pytest.mark.parametrize(
-    ("name", "message"), [("WithAMean", "energy must have a value for each of"), ("WritesToASplitWeight", "`init`")]
+    ("name", "message"),
+    [("WithAMean", "energy must have a value for each of"), ("WritesToASplitWeight", "`init`"), ("Copied", "deepcopy")],
 )
 def test_what_would_depend_on_the_layout_is_refused(name, message):
     with pytest.raises(UserError, match=message):

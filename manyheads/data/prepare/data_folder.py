@@ -62,7 +62,7 @@ def check_prepared(data: DataConfig, folder: Path, tokenizer: Path | None = None
     """Refuse a data folder that is damaged, or was made from other text or settings."""
     manifest = Manifest.of(folder)
     # A setting that came after the data was prepared counts as having had its default.
-    defaults = _settings(DataConfig(), learns_tokenizer=True) | {"task": manifest.task}
+    defaults = _settings(DataConfig(), learns_tokenizer="tokenizer" not in manifest.made_from) | {"task": manifest.task}
     recorded = merged(defaults, manifest.made_from) | {"tokenizer": manifest.tokenizer_sha256}
     for key, value in _made_from(data, tokenizer).items():
         if recorded.get(key) != value:

@@ -11,7 +11,7 @@ from typing import Any
 from tabulate import tabulate
 
 from manyheads.checkpoint.retention import saved_progress
-from manyheads.checkpoint.run_folder import SCORES_FILE, RunFolder
+from manyheads.checkpoint.run_folder import SCORES_FILE, WITHOUT_WATCHERS, RunFolder
 from manyheads.launcher.slurm.chain import Chain
 from manyheads.metrics.base import title_of
 from manyheads.training.metrics_file import METRICS_FILE, read_metrics
@@ -30,7 +30,7 @@ def statuses(folder: Path) -> list[dict[str, Any]]:
 
 def _status(folder: Path) -> dict[str, Any]:
     run, chain = RunFolder(folder), Chain.of(folder)
-    config = run.read_config()
+    config = run.read_config(WITHOUT_WATCHERS)
     train, chief = config.train, next(iter(config.scores))
     rows, saved = read_metrics(run / METRICS_FILE), saved_progress(run)
     latest = {tag: value for row in rows for tag, value in row.items()}

@@ -5,7 +5,7 @@ Queries, keys and values are [tokens, heads, size].
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from typing import Protocol, Self
 
 import numpy as np
@@ -15,6 +15,7 @@ from torch import Tensor
 from manyheads.backends.arrays import additive_mask, to_device
 from manyheads.backends.generic import Backend, Offsets
 from manyheads.config.schema import ModelConfig
+from manyheads.errors import UserError
 from manyheads.model.attention.padding import Rows, fill_rows
 from manyheads.model.attention.sparse import Pattern, SparseAttention
 
@@ -36,14 +37,42 @@ class PackedAttention:
 
     backend: Backend
     offsets: Offsets
+    head_sizes: tuple[int, int] | None  # d_k and d_v, if the kernel is known to take only those
+    general: Callable[[], AttentionBackend]  # for what the kernel cannot do, which a user's attention may ask for
 
     def distances(self) -> Tensor:
-        raise NotImplementedError("attention over packed tokens takes no bias")
+        return self.general().distances()
 
     def __call__(
         self, queries: Tensor, keys: Tensor, values: Tensor, dropout: float = 0.0, bias: Tensor | None = None
     ) -> Tensor:
+        if dropout or bias is not None or self.head_sizes not in (None, (keys.shape[2], values.shape[2])):
+            return self.general()(queries, keys, values, dropout, bias)
         return self.backend.attend(queries, keys, values, self.offsets)
+
+
+class CheckedAttention:
+    """What a self-attention module is given. The kernels trust their inputs, so this checks them."""
+
+    def __init__(self, sdpa: AttentionBackend, x: Tensor) -> None:
+        self._sdpa, self._tokens, self._dtype = sdpa, x.shape[0], x.dtype
+
+    def distances(self) -> Tensor:
+        return self._sdpa.distances()
+
+    def __call__(
+        self, queries: Tensor, keys: Tensor, values: Tensor, dropout: float = 0.0, bias: Tensor | None = None
+    ) -> Tensor:
+        q, k, v = queries.shape, keys.shape, values.shape
+        is_packed = len(q) == len(k) == len(v) == 3 and q[0] == k[0] == v[0] == self._tokens
+        if not (is_packed and q[2] == k[2] and k[1] == v[1] and q[1] % k[1] == 0):
+            raise UserError(f"sdpa takes [{self._tokens} tokens, heads, size], and got {list(q)}, {list(k)}, {list(v)}")
+        if k[1] < q[1]:  # grouped queries
+            keys, values = (x.repeat_interleave(q[1] // k[1], dim=1) for x in (keys, values))
+        dtype = self._dtype
+        return self._sdpa(
+            queries.to(dtype), keys.to(dtype), values.to(dtype), dropout, bias if bias is None else bias.to(dtype)
+        )
 
 
 @dataclass(frozen=True)
@@ -85,10 +114,17 @@ class AttentionBuilder:
     dtype: torch.dtype
     longest_packed: int = 0  # a batch with a longer sentence is padded
     pattern: Pattern | None = None  # of self-attention
+    head_sizes: tuple[int, int] | None = None
 
     @classmethod
     def best(cls, config: ModelConfig, backend: Backend, dtype: torch.dtype) -> Self:
-        return cls(backend, dtype, backend.longest_packed(config, dtype), Pattern.of(config))
+        return cls(
+            backend,
+            dtype,
+            backend.longest_packed(config, dtype),
+            Pattern.of(config),
+            (config.key_size, config.value_size),
+        )
 
     @property
     def device(self) -> torch.device:
@@ -111,14 +147,20 @@ class AttentionBuilder:
             row, columns = fill_rows(lengths)
             return {n: Rows.of(side, row, columns[:, n], self.device) for n, side in enumerate(lengths.T) if side.any()}
 
+        @cache
+        def general(query: int, key: int, causal: bool) -> AttentionBackend:
+            if self.pattern and query == key and longest[key] > self.pattern.window + 1:
+                return SparseAttention.of(self.pattern, lengths[:, key], causal, self.backend, self.dtype)
+            return PaddedAttention.between(self.backend, rows()[query], rows()[key], causal, self.dtype)
+
         def between(query: int, key: int, causal: bool) -> AttentionBackend:
             pattern = self.pattern if query == key else None
-            if pattern and self.needs_tiles(longest[key]) and longest[key] > pattern.window + 1:
-                return SparseAttention.of(pattern, lengths[:, key], causal, self.backend, self.dtype)
-            if max(longest[query], longest[key]) > self.longest_packed:
-                return PaddedAttention.between(self.backend, rows()[query], rows()[key], causal, self.dtype)
+            is_tiled = pattern and self.needs_tiles(longest[key]) and longest[key] > pattern.window + 1
+            if is_tiled or max(longest[query], longest[key]) > self.longest_packed:
+                return general(query, key, causal)
             reach = pattern.window if pattern else -1
             extent = (cu_seqlens()[query], cu_seqlens()[key], longest[query], longest[key])
-            return PackedAttention(self.backend, Offsets(*extent, (reach, 0 if causal else reach)))
+            offsets = Offsets(*extent, (reach, 0 if causal else reach))
+            return PackedAttention(self.backend, offsets, self.head_sizes, partial(general, query, key, causal))
 
         return between
