@@ -47,9 +47,10 @@ class Trackers:
         from accelerate import PartialState
         from accelerate.tracking import LOGGER_TYPE_TO_CLASS
         from accelerate.utils import patch_environment
+        from torch.distributed import is_initialized
 
-        with patch_environment(**dict.fromkeys(_WORLD_SIZES, 1)):
-            PartialState(cpu=True)  # the trackers need it, and it must not look for other ranks
+        with patch_environment(**{} if is_initialized() else dict.fromkeys(_WORLD_SIZES, 1)):
+            PartialState(cpu=True)  # the trackers need it, and a lone process must not look for other ranks
         name, run_dir, given = choice.name, self._config.run_dir, dict(choice.model_extra or {})
         kind, project = LOGGER_TYPE_TO_CLASS[name], given.pop("project", "manyheads")
         defaults: dict[str, dict[str, Any]] = {

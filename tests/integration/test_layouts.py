@@ -35,7 +35,14 @@ from manyheads.parallel.deepspeed import settings, zero3
 RUN = Path("runs/small")
 
 
-@pytest.mark.parametrize(("precision", "text"), LAYOUTS)
+def pytest_generate_tests(metafunc):
+    """On the CPU's own backend, the other tasks run every layout between them, so translation takes a third."""
+    if metafunc.function is test_a_layout_follows_one_process:
+        metafunc.parametrize(
+            ("precision", "text"), LAYOUTS if metafunc.config.getoption("--every-layout") else LAYOUTS[1::3]
+        )
+
+
 def test_a_layout_follows_one_process(small, unbroken, precision, text):
     same = ("train.steps=6", f"train.precision={precision}")
     manyheads("train", small, *same, *layout(text), before=at_step(note_fragments))
@@ -74,9 +81,14 @@ def test_the_models_options_work_when_split(small, unbroken):
 LARGE = "model.norm=pre model.norm_type=rms model.qk_norm=true model.activation=swiglu train.z_loss=0.01"
 
 
-@pytest.mark.parametrize("positions", ["rotary", "relative"])
 @pytest.mark.parametrize(
-    "text", ["tensor=2 pipeline=4 cuts=[1,2,3]", "tensor=2 data=2 zero=3 activation_checkpointing=true"]
+    ("positions", "text"),
+    [
+        ("relative", "tensor=2 pipeline=4 cuts=[1,2,3]"),
+        ("relative", "data=2 zero=3"),
+        ("rotary", "pipeline=2 cuts=[1]"),
+        ("rotary", "tensor=2 data=2 zero=3 activation_checkpointing=true"),
+    ],
 )
 def test_the_large_models_options_work_when_split(small, unbroken, positions, text):
     options = layout(f"{LARGE} model.positions={positions} model.init=depth_scaled train.steps=3")

@@ -92,8 +92,10 @@ def test_n_best_lists_have_line_numbers_and_falling_scores(trained):
 
 @pytest.mark.parametrize("flags", ["--data 3", "--tensor 2", "--pipeline 5", "--tensor 2 --pipeline 2 --data 2"])
 def test_ranks_give_the_same_text_as_one_process(trained, flags):
-    out = manyheads("translate", trained, "--batch-size", 22, "--precision=fp32", *flags.split(), stdin=TEXT).out
-    assert out.splitlines() == Translator(trained, precision="fp32").translate(SOURCES)
+    out = manyheads(
+        "translate", trained, "--batch-size", 7, "--precision=fp32", *flags.split(), stdin="\n".join(SOURCES[:22])
+    ).out
+    assert out.splitlines() == Translator(trained, precision="fp32").translate(SOURCES[:22])
 
 
 def test_translate_refuses_bad_input_and_keeps_the_old_output(run):

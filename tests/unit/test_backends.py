@@ -144,11 +144,11 @@ def test_a_value_that_is_not_finite_comes_out_of_every_kernel(kernels, bad):
 def test_products_with_padded_tokens(dtype, tolerance, tokens):
     backend = CpuBackend()
     backend._by_onednn = backend._packable
-    shapes = [(tokens, 24), (40, 24), (40,)]
+    shapes = [(tokens, 24), (200, 24), (200,)]
     assert_same_function(
         lambda *given: backend.linear(*given).relu_(), lambda *given: F.linear(*given).relu(), shapes, dtype, tolerance
     )
-    assert_same_function(lambda x, w: backend.linear(x, w.T), torch.mm, [(tokens, 24), (24, 40)], dtype, tolerance)
+    assert_same_function(lambda x, w: backend.linear(x, w.T), torch.mm, [(tokens, 24), (24, 200)], dtype, tolerance)
     left, right, total = torch.randn(tokens, 2100).to(dtype), torch.randn(tokens, 24).to(dtype), torch.ones(2100, 24)
     backend.add_outer_products_(total, left, right)
     expected = 1 + left.double().T @ right.double()

@@ -13,6 +13,7 @@ from manyheads.backends.gpus import CPU_LOSS_CHUNK_LOGITS
 from manyheads.backends.noise import Noise, Place, skip_ahead_mask
 from manyheads.config.schema import Precision
 
+_TINY_MATRIX = 4096  # elements: oneDNN takes longer to generate code for such a product than MKL does to compute it
 _OUTER_ROWS = 2048  # of a product that is added up, so that it is still in the cache then
 
 
@@ -39,7 +40,8 @@ class CpuBackend(Backend):
         return "bf16" if self._has_bf16 and so_far != "fp32" else "fp32"
 
     def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-        if x.dtype not in self._by_onednn and not weight.is_mkldnn:
+        is_tiny = x.dtype == torch.float32 and weight.numel() <= _TINY_MATRIX
+        if (is_tiny or x.dtype not in self._by_onednn) and not weight.is_mkldnn:
             return super().linear(x, weight, bias)
         return (products.Linear.apply if torch.is_grad_enabled() else products.linear)(x, weight, bias)
 
