@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: quickstart check test test-docs test-cuda test-slurm gpu lint
+.PHONY: quickstart check test test-e2e test-cuda test-slurm gpu lint
 
 quickstart: .venv/.installed
 	$(BIN)/manyheads run quickstart
@@ -11,10 +11,10 @@ check: lint
 	$(BIN)/pytest --quiet --numprocesses 2 --dist worksteal tests/unit
 
 test: .venv/.installed-dev
-	$(BIN)/pytest --numprocesses 2 --dist worksteal -m "not slurm and not gpu and not docs"
+	$(BIN)/pytest --numprocesses 2 --dist worksteal -m "not slurm and not gpu and not e2e"
 
-test-docs: .venv/.installed-dev
-	$(BIN)/pytest --numprocesses 2 --dist worksteal tests/integration/test_tutorials.py
+test-e2e: .venv/.installed-dev
+	$(BIN)/pytest --numprocesses 2 --dist worksteal -m e2e
 
 test-slurm: .venv/.installed-dev
 	$(BIN)/pytest --numprocesses 2 --dist worksteal -m slurm

@@ -27,12 +27,12 @@ CASES = [("base", 8), ("big", 8), ("750m", 64), ("3b", 64), ("11b", 1024), ("100
 
 
 def milliseconds_a_step(config: Config, micro_batch_tokens: int, data_ranks: int) -> float:
-    size, spans = config.train.batch_tokens, AttentionBuilder(GENERIC, torch.bfloat16, config.model.max_positions)
+    size, attention = config.train.batch_tokens, AttentionBuilder(GENERIC, torch.bfloat16, config.model.max_positions)
     steps = max(8_000_000 // size, 10)  # several windows of blocks, so that reading them counts
     start = time.perf_counter()
     for step in islice(training_steps(Order.of(config), 0, size, micro_batch_tokens, 0, data_ranks), steps):
         for micro_batch in step.micro_batches:
-            Batch.of(micro_batch, spans)
+            Batch.of(micro_batch, attention)
     return (time.perf_counter() - start) / steps * 1e3
 
 

@@ -44,7 +44,7 @@ def measure(settings: list[str], length: int) -> str:
     shape = ["model.encoder_layers=2", "model.decoder_layers=2", f"model.max_positions={LENGTHS[-1]}"]
     config = load_config("tiny", [*shape, *settings]).model
     backend = choose_backend("cpu")
-    model, spans = (
+    model, attention = (
         materialize(Transformer(config, 256, backend=backend), backend.device, torch.float32),
         AttentionBuilder.best(config, backend, torch.float32),
     )
@@ -54,7 +54,7 @@ def measure(settings: list[str], length: int) -> str:
             config, [(length, SUMMARY if config.encoder_layers and config.decoder_layers else length)]
         )
         start = time.perf_counter()
-        model(Batch.of(MicroBatch(examples), spans)).backward()
+        model(Batch.of(MicroBatch(examples), attention)).backward()
         return time.perf_counter() - start
 
     one_pass(8)

@@ -66,10 +66,10 @@ def timed_prepare(overrides: list[str]) -> tuple[float, float]:
 
 def loader_speed(config: Config, ranks: int) -> float:
     """The target tokens a second that one rank gets as tensors, for its own use."""
-    size, spans = config.train.batch_tokens, AttentionBuilder(GENERIC, torch.bfloat16, config.model.max_positions)
+    size, attention = config.train.batch_tokens, AttentionBuilder(GENERIC, torch.bfloat16, config.model.max_positions)
     start, tokens = time.perf_counter(), 0
     for step in islice(training_steps(Order.of(config), 0, size, size, 0, ranks), STEPS):
-        tokens += sum(len(Batch.of(micro, spans).labels) for micro in step.micro_batches)
+        tokens += sum(len(Batch.of(micro, attention).labels) for micro in step.micro_batches)
     return tokens / (time.perf_counter() - start)
 
 

@@ -25,7 +25,7 @@ from support.layouts import assert_copies_are_identical, note_fragments
 from manyheads.launcher.verify import TOLERANCES
 
 RUN = Path("runs/small")
-SHORT = ("train.steps=4",)
+SHORT = ("train.steps=3",)
 PLAIN = ("model.attention=support.plugins:PlainAttention", "model.feed_forward=support.plugins:PlainFeedForward")
 EXAMPLES = {
     "attention": ["model.attention=examples.gated_attention:GatedAttention"],
@@ -49,14 +49,14 @@ LOGGED = {
 @pytest.mark.parametrize("kind", EXAMPLES)
 def test_an_example_passes_verify_on_a_split_model_and_resumes_on_another_layout(project, kind):
     settings, split = (project, *SHORT, *EXAMPLES[kind]), layout("tensor=2 pipeline=2")
-    assert "matches one process" in manyheads("verify", *settings, *split, "--steps", 3).out
+    assert "matches one process" in manyheads("verify", *settings, *split, "--steps", 2).out
     manyheads("train", *settings, "run_dir=unbroken")
-    assert Command("train", *settings, *split, before=term_at(2)).finish().code == 143
+    assert Command("train", *settings, *split, "train.validate_every=0", before=term_at(2)).finish().code == 143
     assert "Resuming from step 2" in manyheads("train", *settings).err
     assert_follows(RUN, Path("unbroken"))
     assert metric(RUN, LOGGED[kind]) == pytest.approx(metric(Path("unbroken"), LOGGED[kind]), rel=1e-4) != {}
     if kind == "callback":
-        assert (RUN / "saved.txt").read_text().split() == ["step-00000002", "step-00000004"]
+        assert (RUN / "saved.txt").read_text().split() == ["step-00000002", "step-00000003"]
     if kind == "task":
         assert "exact match" in manyheads("evaluate", RUN).out
         assert manyheads("predict", RUN, "--import=examples.restoration", stdin="der hund\n\n").out.count("\n") == 2

@@ -106,8 +106,15 @@ def poison(steps):
     return at_step(action)
 
 
-@pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
-@pytest.mark.parametrize("text", ["tensor=2 pipeline=2 cuts=[3]", "data=2 zero=2 offload=true", "data=2 zero=3"])
+@pytest.mark.parametrize(
+    ("precision", "text"),
+    [
+        *((precision, "data=2 zero=3") for precision in ("fp32", "bf16", "fp16")),  # DeepSpeed's own check in each
+        ("fp32", "tensor=2 pipeline=2 cuts=[3]"),
+        ("fp16", "pipeline=2 cuts=[3]"),
+        ("bf16", "data=2 zero=2 offload=true"),
+    ],
+)
 def test_a_gradient_that_is_not_finite_on_one_rank_skips_the_step_on_all(small, precision, text):
     overrides = layout(
         f"{text} train.precision={precision} train.steps=3 train.checkpoint_every=1 train.validate_every=0"

@@ -13,7 +13,7 @@ import pytest
 import torch
 from conftest import GPU, write_project
 from support import steps
-from support.harness import assert_follows, layout, manyheads, metric
+from support.harness import ROOT, assert_follows, layout, manyheads, metric
 from support.toy import LARGE_OPTIONS, batch_of, random_model, random_pairs
 
 from manyheads.backends.generic import GENERIC
@@ -115,6 +115,17 @@ def test_training_validating_and_resuming_follow_the_cpu(reference, precision, t
     assert min(metric(RUN, "time/compute").values()) > 0
 
 
+def test_a_users_layers_and_loss_follow_the_cpu(reference, monkeypatch):
+    monkeypatch.setenv(
+        "PYTHONPATH", os.pathsep.join([str(ROOT), str(ROOT / "tests"), os.environ.get("PYTHONPATH", "")])
+    )
+    settings = ["model.attention=support.plugins:PlainAttention", "model.feed_forward=support.plugins:PlainFeedForward"]
+    settings += [*SHORT, "train.steps=3", "train.loss=examples.confidence_penalty:ConfidencePenalty"]
+    on_the_cpu("train", reference[0], *settings, "run_dir=cpu")
+    on_the_gpu("train", reference[0], *settings, *layout("tensor=2 train.precision=bf16 train.compile=false"))
+    assert_follows(RUN, Path("cpu"), *TOLERANCES["bf16"])
+
+
 def watch_steps(config, grid):
     trainer = steps.started(config, grid, before_any_exchange=(graphs := []).append)
     if config.train.compile and grid.pipeline.size > 1:
@@ -130,7 +141,7 @@ def watch_steps(config, grid):
     [
         "data=1",
         f"pipeline=2 cuts=[3] {LARGE}",
-        "data=2 zero=3 activation_checkpointing=true",
+        "data=2 zero=3 activation_checkpointing=true model.feed_forward=support.plugins:Traceable",
         *(
             f"{text} train.compile=false"
             for text in (

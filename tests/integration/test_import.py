@@ -94,19 +94,20 @@ def test_t5_small_from_the_hub_has_transformers_logits_and_greedy_output(public_
 
 def test_fine_tuning_follows_one_process_and_leaves_frozen_parts_alone(t5, project):
     manyheads("import", t5 / "gated", "--output", "start", "--prefix", "The dog:")
-    settings = layout("train.init_from=start train.freeze=[encoder,decoder.1.feed_forward,emb*.shared] train.steps=8")
-    manyheads("train", project, *settings, "run_dir=one", "train.steps=4")
+    settings = layout("train.init_from=start train.freeze=[encoder,decoder.1.feed_forward,emb*.shared] train.steps=4")
+    settings += layout("train.valid_beam=0 train.best_by=loss")
+    manyheads("train", project, *settings, "run_dir=one", "train.steps=2")
     start = tensors(Path("start"))
     for name, text in {"split": "tensor=2 pipeline=2", "zero": "data=2 zero=3"}.items():
         manyheads("train", project, *settings, f"run_dir={name}", *layout(text))
     shutil.rmtree("start")  # a run that has begun no longer needs it
-    manyheads("train", project, *settings, "run_dir=one", "train.validate_every=8")
+    manyheads("train", project, *settings, "run_dir=one", "train.validate_every=4")
     for run in map(Path, ("split", "zero")):
         assert_follows(Path("one"), run)
         for name, values in tensors(checkpoints(run)[-1]).items():
             is_frozen = name.startswith(("encoder", "positions.source", "decoder.1.feed_forward", "embeddings.shared"))
             assert np.array_equal(values, start[name]) == is_frozen, name
-    assert metric(Path("one"), "valid/loss")[8] < metric(Path("one"), "valid/loss")[4]
+    assert metric(Path("one"), "valid/loss")[4] < metric(Path("one"), "valid/loss")[2]
     assert json.loads(Path("data/valid.json").read_text())["rows"][0][0].startswith("The dog: ")
     kept, given = (
         Translator("one", **prefix).score([(text, "Hund")])

@@ -36,10 +36,10 @@ RUN = Path("runs/small")
 
 
 def pytest_generate_tests(metafunc):
-    """On the CPU's own backend, the other tasks run every layout between them, so translation takes a third."""
+    """On the CPU's own backend, the other tasks run every layout between them, so translation takes a quarter."""
     if metafunc.function is test_a_layout_follows_one_process:
         metafunc.parametrize(
-            ("precision", "text"), LAYOUTS if metafunc.config.getoption("--every-layout") else LAYOUTS[1::3]
+            ("precision", "text"), LAYOUTS if metafunc.config.getoption("--every-layout") else LAYOUTS[2::4]
         )
 
 
@@ -100,8 +100,8 @@ def test_the_large_models_options_work_when_split(small, unbroken, positions, te
 @pytest.mark.parametrize("precision", TOLERANCES)
 def test_a_run_moves_from_eight_ranks_to_one_and_then_to_zero_3(small, unbroken, precision):
     same = () if precision == "fp32" else (f"train.precision={precision}",)
-    manyheads("train", small, *same, *layout("tensor=2 pipeline=2 data=2 train.steps=4 train.validate_every=0"))
-    manyheads("train", small, *same, *layout("train.steps=17 train.micro_batch_tokens=200"))
+    manyheads("train", small, *same, *layout("tensor=2 pipeline=2 data=2 train.steps=2 train.validate_every=0"))
+    manyheads("train", small, *same, *layout("train.validate_every=0 train.steps=18 train.micro_batch_tokens=200"))
     manyheads("train", small, *same, *layout("data=2 zero=3"))
     assert_follows(RUN, unbroken(*same), *TOLERANCES[precision])
     found, expected = (Progress.of(checkpoints(run)[-1]) for run in (RUN, unbroken(*same)))

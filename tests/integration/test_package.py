@@ -57,6 +57,7 @@ def test_commands_import_no_more_than_they_need(trained, command, absent):
     assert absent not in imported
 
 
+@pytest.mark.e2e
 def test_the_wheel_runs_outside_the_checkout_with_no_compiler():
     assert python("-m", "hatchling", "build", "-t", "wheel", "-d", Path.cwd(), cwd=ROOT).returncode == 0
     (wheel,) = Path().glob("*.whl")
@@ -74,7 +75,7 @@ def test_the_wheel_runs_outside_the_checkout_with_no_compiler():
     assert all(words in outcome.stdout for words in ("translation:", "BLEU", "is synthetic", "manyheads run multi30k"))
 
 
-def torchrun(nodes, ranks_per_node, *arguments):
+def torchrun(nodes, ranks_per_node, *arguments, program=("-m", "manyheads")):
     """One torchrun for each node, all on this machine. Returns their exit codes and all their output."""
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
@@ -89,8 +90,7 @@ def torchrun(nodes, ranks_per_node, *arguments):
                     "torch.distributed.run",
                     *flags,
                     f"--node-rank={node}",
-                    "-m",
-                    "manyheads",
+                    *program,
                     *map(str, arguments),
                 ],
                 stdout=log,
@@ -107,6 +107,7 @@ def torchrun(nodes, ranks_per_node, *arguments):
     return codes, Path("torchrun.log").read_text()
 
 
+@pytest.mark.e2e
 def test_run_under_two_torchruns_goes_from_text_to_scores(project, unbroken):
     codes, output = torchrun(2, 1, "run", project, "parallel.pipeline=2", "train.steps=6")
     assert codes == [0, 0], output
@@ -116,14 +117,29 @@ def test_run_under_two_torchruns_goes_from_text_to_scores(project, unbroken):
     assert json.loads(Path("runs/small/scores.json").read_text())["held-out"]["sentences"] == 30
 
 
+@pytest.mark.e2e
 def test_verify_under_torchrun(small):
-    codes, output = torchrun(1, 2, "verify", small, "parallel.tensor=2", "--steps", 2)
+    """Its one process is spawned, as every rank on a GPU is, so it must import the user's module again."""
+    Path("mine.py").write_text((ROOT / "examples/gated_attention.py").read_text())
+    codes, output = torchrun(
+        1, 2, "verify", small, "model.attention=mine:GatedAttention", "parallel.tensor=2", "--steps", 2
+    )
     assert codes == [0], output
     assert output.count("matches one process") == 1
 
 
+@pytest.mark.e2e
 def test_a_wrong_rank_count_under_torchrun_is_refused_once(small):
     codes, output = torchrun(1, 2, "train", small, "parallel.tensor=4")
     assert codes != [0]
     assert output.count("is 4 ranks, but the job has 2") == 1
     assert "parallel.tensor=2 parallel.pipeline=1 parallel.data=1" in output
+
+
+@pytest.mark.e2e
+def test_a_script_under_torchrun_can_call_the_python_interface_twice(small):
+    call = f"manyheads.train({str(small)!r}, train={{'steps': steps}}, parallel={{'data': 2}})"
+    script = f"import manyheads\nfor steps in (1, 2): {call}"
+    codes, output = torchrun(1, 2, "-c", script, program=("--no-python", sys.executable))
+    assert codes == [0], output
+    assert output.count("Resuming from step 1") == 1

@@ -184,10 +184,10 @@ def compile_for_an_h100(options, recomputes):
     model = materialize(Transformer(config, 500, backend=backend), backend.device, torch.bfloat16)
     for layer in model.blocks():
         layer.compiles, layer.recomputes = True, recomputes
-    spans, counts = AttentionBuilder.best(config, backend, torch.bfloat16), []
+    attention, counts = AttentionBuilder.best(config, backend, torch.bfloat16), []
     for step, sentences in enumerate([None, 100, 300, 2]):  # the trial's; then fewer and more than 5 x 2^20 activations
         pairs = random_pairs(sentences, seed=step, longest=56) if sentences else [([4] * 255, [4] * 255)] * 32
-        model(batch_of(pairs, spans, (17 * step, 5 * step), noise=(1, step), loss=smoothed(0.1))).backward()
+        model(batch_of(pairs, attention, (17 * step, 5 * step), noise=(1, step), loss=smoothed(0.1))).backward()
         counts.append(len(graphs))
     assert not torch._dynamo.utils.counters["graph_break"]
     return (

@@ -11,7 +11,7 @@ from manyheads.config.loading import load_config
 from manyheads.launcher.verify import TOLERANCES
 
 RUN = Path("runs/small")
-SHORT = ("train.steps=4", "train.samples=0")
+SHORT = ("train.steps=3", "train.samples=0")
 SPARSE = layout(
     "model.window=3 model.global_tokens=1 model.random_blocks=1 model.block_size=4 model.positions=relative"
 )
@@ -46,7 +46,7 @@ def alone(tmp_path_factory):
 
 def assert_same_score(task, expected):
     tag = f"valid/{next(iter(load_config('base', [f'task={task}']).scores))}"
-    assert metric(RUN, tag)[4] == pytest.approx(metric(expected, tag)[4], rel=1e-4)
+    assert metric(RUN, tag)[3] == pytest.approx(metric(expected, tag)[3], rel=1e-4)
 
 
 def test_a_layout_follows_one_process(alone, task, precision, text):

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 from support.harness import ROOT
 
-pytestmark = [pytest.mark.docs, pytest.mark.usefixtures("built_kernels")]
+pytestmark = [pytest.mark.e2e, pytest.mark.usefixtures("built_kernels")]
 
 
 def follow(name):

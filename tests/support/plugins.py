@@ -102,6 +102,13 @@ class OwnBetas(manyheads.Optimizer):
         betas: tuple[float, float] = (0.9, 0.99)
 
 
+class Traceable(manyheads.Dense, compiles=True):
+    def forward(self, x, tokens):
+        y = super().forward(x, tokens)
+        tokens.add_loss("energy", y.float().square().mean(1), 0.5)
+        return y
+
+
 class Noisy(manyheads.Dense):
     def forward(self, x, tokens):
         return super().forward(x + 0.1 * torch.randn_like(x) if self.training else x, tokens)

@@ -76,8 +76,8 @@ def write_random_model(folder, tokenizer, **options):
     ).write_with_tokenizer(folder, tokenizer)
 
 
-def batch_of(pairs, spans=ATTENTION, offsets=(0, 0), **options):
-    return Batch.of(MicroBatch(Examples.from_ids(*zip(*pairs, strict=True)), *offsets), spans, **options)
+def batch_of(pairs, attention=ATTENTION, offsets=(0, 0), **options):
+    return Batch.of(MicroBatch(Examples.from_ids(*zip(*pairs, strict=True)), *offsets), attention, **options)
 
 
 LARGE_OPTIONS = {"norm": "pre", "norm_type": "rms", "qk_norm": True, "activation": "swiglu", "positions": "rotary"}

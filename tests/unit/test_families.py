@@ -33,7 +33,7 @@ PATTERNS = {
 }
 
 
-def spans_for(model):
+def attention_for(model):
     return AttentionBuilder.best(model.config, GENERIC, torch.float64)
 
 
@@ -76,7 +76,7 @@ def dense_mask(config):
 def test_loss_and_gradients_are_those_of_dense_attention_under_the_same_mask(family, pattern, options):
     model, weights = random_model(**FAMILIES[family] | PATTERNS[pattern] | options)
     pairs, examples = examples_for(model.config, [*random_pairs(3, longest=30), ([4], [5]), ([6] * 33, [7] * 29)])
-    batch = Batch.of(MicroBatch(examples), spans_for(model), loss=smoothed(0.1))
+    batch = Batch.of(MicroBatch(examples), attention_for(model), loss=smoothed(0.1))
     assert isinstance(batch.encoder_sdpa or batch.decoder_sdpa, SparseAttention) == (pattern != "dense")
     found = model(batch)
     expected = reference.summed_loss(weights, model.config, pairs, 0.1, may_see=dense_mask(model.config))
@@ -92,7 +92,7 @@ def test_loss_and_gradients_are_those_of_dense_attention_under_the_same_mask(fam
 def test_rows_that_are_whole_sentences_need_no_mask(family, positions):
     model, weights = random_model(**FAMILIES[family], positions=positions)
     pairs, examples = examples_for(model.config, [(list(range(n, n + 7)), list(range(n, n + 15))) for n in (4, 9)])
-    batch = Batch.of(MicroBatch(examples), spans_for(model))
+    batch = Batch.of(MicroBatch(examples), attention_for(model))
     assert batch.decoder_sdpa.mask is None
     torch.testing.assert_close(model(batch), reference.summed_loss(weights, model.config, pairs, 0))
 
@@ -110,8 +110,8 @@ def test_random_blocks_differ_by_block_and_a_causal_one_is_never_ahead():
 def test_the_scores_that_are_computed_grow_as_the_length_does(pattern, causal):
     def scores(*lengths):
         settings = {"global_tokens": 0, "random_blocks": 0} | PATTERNS[pattern]
-        spans = SparseAttention.of(Pattern(**settings), np.array(lengths), causal, GENERIC, torch.float32)
-        return sum(tiles.mask.numel() for tiles in spans.tiles)
+        attention = SparseAttention.of(Pattern(**settings), np.array(lengths), causal, GENERIC, torch.float32)
+        return sum(tiles.mask.numel() for tiles in attention.tiles)
 
     assert scores(2048) == pytest.approx(4 * scores(512), rel=0.02)  # but for the ends
     assert scores(2048, *[6] * 50) <= 1.1 * (scores(2048) + 50 * scores(6))
@@ -126,7 +126,7 @@ def test_the_planners_flops_are_torchs(family):
         torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH),
         FlopCounterMode(display=False) as counter,
     ):
-        model(Batch.of(MicroBatch(examples), spans_for(model)))
+        model(Batch.of(MicroBatch(examples), attention_for(model)))
     assert counter.get_total_flops() == sum(describe(model.config, 32).flops(*examples.lengths[0]))
 
 
@@ -141,9 +141,12 @@ def test_a_long_search_with_a_cache_matches_uncached(family, pattern, positions)
     rng, texts = np.random.default_rng(0), [[4, 9, 5, 6, 7, 8, 9, 10, 11], [], [12, 5, 20]]
     if family == "decoder":
         given = Sentences(np.array([id_ for ids in texts for id_ in (BOS, *ids)]), np.array([10, 1, 4]))
-        decoding, hypotheses = Decoding(Inference(model, Grid(), spans_for(model)), given), [([], ids) for ids in texts]
+        decoding, hypotheses = (
+            Decoding(Inference(model, Grid(), attention_for(model)), given),
+            [([], ids) for ids in texts],
+        )
     else:
-        decoding = Decoding(Inference(model, Grid(), spans_for(model)), Sentences.from_ids(texts))
+        decoding = Decoding(Inference(model, Grid(), attention_for(model)), Sentences.from_ids(texts))
         decoding.step(torch.full((3,), BOS), torch.arange(3))
         hypotheses = [(ids, []) for ids in texts]
     sentences, width = [0, 1, 2], 1
