@@ -12,7 +12,7 @@ from support.harness import assert_follows, saved_steps, steps_done, wait_until
 
 import manyheads
 
-pytestmark = pytest.mark.usefixtures("built_kernels")
+pytestmark = [pytest.mark.e2e, pytest.mark.usefixtures("built_kernels")]
 
 CELLS = """
 import csv, io, logging, os, signal, sys, warnings, contextlib
@@ -51,7 +51,6 @@ assert after == before, [pair for pair in zip([*before[0], *before[1:]], [*after
 """
 
 
-@pytest.mark.e2e
 def test_a_class_from_a_cell_trains_resumes_and_loads_and_the_process_is_left_as_it_was(small, unbroken, monkeypatch):
     monkeypatch.delenv("OMP_NUM_THREADS")
     done = subprocess.run(
@@ -75,7 +74,6 @@ def test_evaluate_returns_the_scores_and_mistakes_are_raised(trained, small):
     assert manyheads.__version__ == version("manyheads")
 
 
-@pytest.mark.e2e
 def test_an_interrupt_saves_and_is_raised(small):
     endless = {"steps": 10**6, "checkpoint_every": 0, "validate_every": 0}
     listen = "signal.signal(signal.SIGINT, signal.default_int_handler)"  # a background job inherits ignoring it

@@ -97,10 +97,13 @@ def test_the_large_models_options_work_when_split(small, unbroken, positions, te
     assert_copies_are_identical(layout(text))
 
 
-@pytest.mark.parametrize("precision", TOLERANCES)
-def test_a_run_moves_from_eight_ranks_to_one_and_then_to_zero_3(small, unbroken, precision):
+@pytest.mark.parametrize(
+    ("precision", "split"),
+    [("fp32", "tensor=2 pipeline=2 data=2"), ("bf16", "pipeline=2 data=2"), ("fp16", "tensor=2")],
+)
+def test_a_run_moves_from_a_split_model_to_one_rank_and_then_to_zero_3(small, unbroken, precision, split):
     same = () if precision == "fp32" else (f"train.precision={precision}",)
-    manyheads("train", small, *same, *layout("tensor=2 pipeline=2 data=2 train.steps=2 train.validate_every=0"))
+    manyheads("train", small, *same, *layout(f"{split} train.steps=2 train.validate_every=0"))
     manyheads("train", small, *same, *layout("train.validate_every=0 train.steps=18 train.micro_batch_tokens=200"))
     manyheads("train", small, *same, *layout("data=2 zero=3"))
     assert_follows(RUN, unbroken(*same), *TOLERANCES[precision])

@@ -48,6 +48,7 @@ def test_a_package_imports_only_those_below_it_and_one_file_imports_deepspeed():
         ("translate {} --input f", "deepspeed"),
     ],
 )
+@pytest.mark.e2e
 def test_commands_import_no_more_than_they_need(trained, command, absent):
     Path("f").write_text("The dog sees the cat.\n")
     outcome = python("-X", "importtime", "-m", "manyheads", *command.format(trained).split())

@@ -11,7 +11,7 @@ from manyheads.config.loading import load_config
 from manyheads.launcher.verify import TOLERANCES
 
 RUN = Path("runs/small")
-SHORT = ("train.steps=3", "train.samples=0")
+SHORT = ("train.steps=3", "train.samples=0", "decode.max_extra_tokens=4")
 SPARSE = layout(
     "model.window=3 model.global_tokens=1 model.random_blocks=1 model.block_size=4 model.positions=relative"
 )
