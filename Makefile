@@ -20,7 +20,7 @@ test-slurm: .venv/.installed-dev
 	$(BIN)/pytest --numprocesses 2 --dist worksteal -m slurm
 
 test-cuda: .venv/.installed-dev
-	MANYHEADS_TEST_GPU=pretend $(BIN)/pytest --numprocesses 2 --dist worksteal tests/test_pretend_gpu.py tests/test_gpu.py
+	MANYHEADS_TEST_GPU=pretend $(BIN)/pytest --numprocesses 2 --dist worksteal tests/integration/test_pretend_gpu.py tests/integration/test_gpu.py
 
 gpu: .venv/.installed-dev
 	$(BIN)/python benchmarks/gpu_report.py
