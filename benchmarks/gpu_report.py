@@ -19,7 +19,17 @@ PARTS = {
     "Machine": ([sys.executable, "-m", "torch.utils.collect_env"], 25),
     "Packages": ([sys.executable, "-c", PACKAGES], 5),
     "Tests": (
-        [sys.executable, "-m", "pytest", "-v", "--tb=short", "-n", "auto", "--maxprocesses=6", "tests/test_gpu.py"],
+        [
+            sys.executable,
+            "-m",
+            "pytest",
+            "-v",
+            "--tb=short",
+            "-n",
+            "auto",
+            "--maxprocesses=6",
+            "tests/integration/test_gpu.py",
+        ],
         330,
     ),
     "Speed": ([sys.executable, "benchmarks/speed.py", "--rounds=1", "gpu-big"], 235),
