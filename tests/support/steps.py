@@ -24,7 +24,7 @@ def started(config, grid, before_any_exchange=lambda graphs: None):
 
 
 def assert_passes_never_wait(trainer):
-    """From a step's first forward pass to its optimizer, while the next steps' batches are being built."""
+    """From a step's first forward pass to its optimizer, and in the building of batches, which goes on meanwhile."""
     zero = trainer.engine._engine.optimizer
     update = zero.step
 
@@ -35,6 +35,9 @@ def assert_passes_never_wait(trainer):
     def may_not_wait(*_):
         torch.cuda.set_sync_debug_mode("error")
 
+    may_not_wait()
+    next(trainer.steps(0, 0))  # within a step, the prefetching thread may happen to be idle
+    torch.cuda.set_sync_debug_mode("default")
     zero.step = may_wait
     with trainer.model.register_forward_pre_hook(may_not_wait):
         for step in islice(trainer.steps(0, 0), 3):
