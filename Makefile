@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: quickstart check test test-e2e test-cuda test-slurm gpu lint
+.PHONY: quickstart check test test-e2e test-cuda test-slurm test-oldest gpu lint
 
 quickstart: .venv/.installed
 	$(BIN)/manyheads run quickstart
@@ -21,6 +21,14 @@ test-slurm: .venv/.installed-dev
 
 test-cuda: .venv/.installed-dev
 	MANYHEADS_TEST_GPU=pretend $(BIN)/pytest --numprocesses 2 --dist worksteal tests/integration/test_pretend_gpu.py tests/integration/test_gpu.py
+
+# Each lower bound of pyproject.toml as the very version, in an environment of its own.
+test-oldest: OLDEST ?= .venv-oldest
+test-oldest:
+	test -x $(OLDEST)/bin/python || $(PYTHON) -m venv $(OLDEST)
+	grep -oP '(?<=")[a-z][][\w.-]*>=[\d.]+' pyproject.toml | sed 's/\[.*]//; s/>=/==/' >$(OLDEST)/constraints.txt
+	$(OLDEST)/bin/python -m pip install --quiet --constraint $(OLDEST)/constraints.txt --editable ".[dev]"
+	$(OLDEST)/bin/pytest --numprocesses 2 --dist worksteal -m "not slurm and not gpu"
 
 gpu: .venv/.installed-dev
 	$(BIN)/python benchmarks/gpu_report.py

@@ -25,7 +25,7 @@ from peer_runner import run_peer
 from tabulate import tabulate
 
 from manyheads.backends.choice import first_gpu, gpu_count
-from manyheads.backends.gpus import GPUS, gpu_kind
+from manyheads.backends.gpus import GPUS, find_gpu
 from manyheads.config.loading import load_config
 from manyheads.config.schema import Config
 from manyheads.data.loader.order import Order
@@ -146,7 +146,7 @@ def report(runners: Runners, rounds: int, measure: str = "speed", config: Config
     peaks, results, first = [], [], next(iter(runners))
     for number in range(rounds):
         if gpu_count():
-            peaks.append(GPUS[gpu_kind(first_gpu()[0]) or "a100"].teraflops * 1e3)
+            peaks.append((find_gpu(first_gpu()[0]) or GPUS["a100"]).teraflops * 1e3)
         else:
             peaks.append(on_ranks(ours.product_peak, Layout(data=core_count())))
         # A peer's set-up that was far behind its best in the first round is not run again.

@@ -1,6 +1,7 @@
 """The ways a command ends early, each with its exit code."""
 
 import signal
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -46,6 +47,23 @@ def explained() -> Iterator[None]:
         raise  # click ends quietly, as `| head` expects
     except OSError as error:
         raise UserError(f"{error.filename}: {error.strerror}" if error.filename else str(error)) from None
+
+
+@contextmanager
+def unwinding_on_term() -> Iterator[None]:
+    """TERM raises, as Ctrl-C does, so that what is half written is cleared away. Another's handler stays in charge."""
+
+    def stop(number: int, _frame: object) -> None:
+        raise Stopped("Stopped", number)
+
+    if threading.current_thread() is not threading.main_thread() or signal.getsignal(signal.SIGTERM) != signal.SIG_DFL:
+        yield
+        return
+    signal.signal(signal.SIGTERM, stop)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
 
 
 @contextmanager

@@ -13,7 +13,7 @@ from typing import Any, ClassVar, Self
 
 from pydantic import BaseModel, ValidationError
 
-from manyheads.errors import Damaged, UserError
+from manyheads.errors import Damaged, UserError, unwinding_on_term
 
 
 def digest_of_file(path: Path, algorithm: str) -> str:
@@ -56,12 +56,24 @@ def sync(path: Path) -> None:
 
 
 @contextmanager
+def naming(path: object) -> Iterator[None]:
+    """The system names no file when a write to an open one fails, as on a full disk."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno and not error.filename:
+            error.filename = str(path)
+        raise
+
+
+@contextmanager
 def atomic_file(path: Path) -> Iterator[Path]:
     """Yield a scratch path that replaces `path` if the block succeeds."""
     scratch = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}")
     try:
-        yield scratch
-        sync(scratch)
+        with naming(path), unwinding_on_term():
+            yield scratch
+            sync(scratch)
         scratch.replace(path)
     finally:
         scratch.unlink(missing_ok=True)
@@ -101,8 +113,9 @@ def atomic_folder(folder: Path) -> Iterator[Path]:
     shutil.rmtree(partial, ignore_errors=True)
     partial.mkdir(parents=True)
     try:
-        yield partial
-        publish_folder(folder)
+        with naming(folder), unwinding_on_term():
+            yield partial
+            publish_folder(folder)
     finally:
         shutil.rmtree(partial, ignore_errors=True)
 
@@ -134,7 +147,7 @@ class Record(BaseModel, ser_json_inf_nan="constants"):
             content = json.loads(path.read_bytes())
         except FileNotFoundError:
             raise Damaged(f"{path} is missing") from None
-        except ValueError as error:
+        except (ValueError, RecursionError) as error:
             raise Damaged(f"{path} is damaged: {error}") from None
         if not isinstance(content, dict) or content.pop("checksum", None) != sha256_of_json(content):
             raise Damaged(f"{path} is damaged or was edited: its checksum does not match")

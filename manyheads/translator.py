@@ -9,7 +9,6 @@ import torch
 from manyheads.backends.choice import choose_backend
 from manyheads.checkpoint.model_folder import ModelFolder
 from manyheads.config.schema import DecodeConfig
-from manyheads.data.tokenizers.base import with_prefix
 from manyheads.decoding.ensemble import PairScore, Translation
 from manyheads.errors import UserError
 from manyheads.parallel.grid import Grid
@@ -34,18 +33,18 @@ class _Loaded:
         folders = [ModelFolder.find(Path(path)) for path in ([model] if isinstance(model, str | Path) else model)]
         if not folders:
             raise UserError("at least one model is needed")
-        self._card, self._settings = folders[0].card, settings
-        if isinstance(self, Translator) and self._card.task.cls.command != "translate":
-            raise UserError(f"{folders[0].path} is a model for {self._card.task}: use manyheads.Predictor")
-        self._card.decoding(settings | {"prefix": ""})
+        self._first, self._settings = folders[0], settings
+        if isinstance(self, Translator) and (task := self._first.card.task).cls.command != "translate":
+            raise UserError(f"{self._first.path} is a model for {task}: use manyheads.Predictor")
+        self._first.decoding(settings)
         grid = Grid(choose_backend(device))
         self._task, self._ensemble = load_trained(folders, grid, precision)
 
     def _prepared(self, texts: Iterable[str], settings: dict[str, Any]) -> tuple[list[str], DecodeConfig]:
         if isinstance(texts, str):
             raise TypeError("expected a list of sentences, not one string")
-        decode, prefix = self._card.decoding(self._settings | settings)
-        return [with_prefix(prefix, text) for text in texts], decode
+        decode, prefix = self._first.decoding(self._settings | settings)
+        return self._first.sources(texts, prefix), decode
 
 
 class Predictor(_Loaded):
@@ -69,5 +68,6 @@ class Translator(_Loaded):
 
     def score(self, pairs: Iterable[tuple[str, str]], **settings: Any) -> list[PairScore]:
         """How likely each target is as the translation of its source."""
-        decode, prefix = self._card.decoding(self._settings | settings)
-        return self._ensemble.score([(with_prefix(prefix, source), target) for source, target in pairs], decode)
+        given = list(pairs)
+        sources, decode = self._prepared([source for source, _ in given], settings)
+        return self._ensemble.score(list(zip(sources, [target for _, target in given], strict=True)), decode)

@@ -19,6 +19,10 @@ trap 'rm -r "$MANYHEADS_ATTEMPT"' EXIT
 trap 'touch "$MANYHEADS_ATTEMPT/stop"' USR1
 trap : TERM
 
+# srun refuses two kinds of memory request, and one may be inherited from the job that submitted this one.
+unset SLURM_MEM_PER_CPU SLURM_MEM_PER_GPU SLURM_MEM_PER_NODE "${!SLURM_CPU_BIND@}"
+export TORCH_ELASTIC_SHUTDOWN_TIMEOUT=300 # seconds to save in, once torchrun is told to end
+
 first_node=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | head -n 1)
 address=$(scontrol show node "$first_node" | sed -n 's/.*NodeAddr=\([^ ]*\).*/\1/p')
 

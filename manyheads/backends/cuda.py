@@ -13,7 +13,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from manyheads.backends.exchange import Exchange, Wait, done
 from manyheads.backends.generic import Backend, Offsets
-from manyheads.backends.gpus import GPUS, flash_obstacle, gpu_kind
+from manyheads.backends.gpus import find_gpu, flash_obstacle
 from manyheads.config.schema import ModelConfig, Precision
 from manyheads.errors import UserError
 
@@ -99,8 +99,8 @@ class CudaBackend(Backend):
         torch.cuda.synchronize(self.device)
 
     def peak_flops(self, dtype: torch.dtype) -> float:
-        kind = gpu_kind(torch.cuda.get_device_name(self.device))
-        return GPUS[kind].teraflops * 1e12 if kind else 0
+        gpu = find_gpu(torch.cuda.get_device_name(self.device))
+        return gpu.teraflops * 1e12 if gpu else 0
 
     def peak_memory(self) -> float:
         return torch.cuda.max_memory_allocated(self.device) / 2**30

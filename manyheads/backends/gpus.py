@@ -1,5 +1,7 @@
 """What is known of GPUs without one, and without torch: for the CUDA backend and for the planner."""
 
+import math
+import re
 from typing import NamedTuple
 
 from manyheads.config.schema import ModelConfig
@@ -14,23 +16,43 @@ class Gpu(NamedTuple):
     teraflops: float  # dense, in 16 bits
     memory_bandwidth: float  # GB/s
     link_bandwidth: float  # GB/s each way to the node's other GPUs: NVLink, or PCIe where there is none
-    has_bf16: bool = True
+    is_ampere_or_later: bool = True  # and so has bf16 and flash attention
 
 
 GPUS = {
-    "v100": Gpu(32, 125, 900, 150, has_bf16=False),
-    "a100-40gb": Gpu(40, 312, 1555, 300),
+    "v100": Gpu(32, 125, 900, 150, is_ampere_or_later=False),
     "a100": Gpu(80, 312, 2039, 300),
+    "a100-40gb": Gpu(40, 312, 1555, 300),
     "l40s": Gpu(45, 362, 864, 32),
     "h100": Gpu(80, 989, 3350, 450),
+    "h100-pcie": Gpu(80, 756, 2000, 64),
+    "h100-nvl": Gpu(93, 835, 3900, 64),
     "h200": Gpu(140, 989, 4800, 450),
+    "gh200": Gpu(95, 989, 4000, 450),
     "b200": Gpu(178, 2250, 8000, 900),
 }
 
 
-def gpu_kind(name: str) -> str | None:
-    """From a device's or a SLURM resource's name, such as `NVIDIA A100-SXM4-40GB`."""
-    return next((kind for kind in GPUS if all(part in name.lower() for part in kind.split("-"))), None)
+_PCIE_BANDWIDTH = 32
+_MIG_SLICES = 7
+
+
+def find_gpu(name: str) -> Gpu | None:
+    """By a device's or a SLURM resource's name, such as `NVIDIA A100-SXM4-40GB`, `v100_16` or `a100_3g.20gb`."""
+    chips = "|".join(kind for kind in GPUS if "-" not in kind)
+    if not (found := re.search(rf"({chips})(?=\D|$|\d\dg)(.*)", name.lower())):  # an A1000 is no A100
+        return None
+    chip, rest = found.groups()
+    sizes = re.findall(r"(?<!\d)(\d+) ?gi?b|(?<![\d.])(\d{2,3})(?:g|\b|_)", rest)
+    memory = int("".join(sizes[-1])) if sizes else math.inf
+    variants = [f"{chip}-{word}" for word in (f"{memory}gb", *re.findall("[a-z]+", rest))]
+    gpu = next((GPUS[variant] for variant in variants if variant in GPUS), GPUS[chip])
+    if "pcie" in rest and f"{chip}-pcie" not in GPUS:
+        gpu = gpu._replace(link_bandwidth=_PCIE_BANDWIDTH)
+    if mig := re.search(r"([1-7])g[._-]\d+gb", rest):
+        share = int(mig[1]) / _MIG_SLICES
+        gpu = gpu._replace(teraflops=gpu.teraflops * share, memory_bandwidth=gpu.memory_bandwidth * share)
+    return gpu._replace(memory=min(gpu.memory, memory))  # a name's GB are more than the GiB that can be used
 
 
 def flash_obstacle(config: ModelConfig) -> str | None:

@@ -35,7 +35,7 @@ def average(config: Config, redo: bool = True) -> ModelFolder:
             return existing
         with atomic_folder(run / "model") as folder:
             write_index(folder, WEIGHTS, [write_tensor_shards(folder, WEIGHTS, 0, _means(sources))])
-            card.write_with_tokenizer(folder, sources[-1].tokenizer_file)
+            card.write_with_tokenizer(folder, sources[-1].tokenizer_file.read_bytes())
     log.info("Averaged %s %s into %s", "steps" if steps[1:] else "step", ", ".join(map(str, steps)), run / "model")
     return ModelFolder(run / "model")
 

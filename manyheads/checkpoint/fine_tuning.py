@@ -12,7 +12,6 @@ from manyheads.config.reading import validate
 from manyheads.config.schema import Config
 from manyheads.config.section import AbsolutePath
 from manyheads.errors import UserError
-from manyheads.wording import plural
 
 log = logging.getLogger(__name__)
 
@@ -27,7 +26,6 @@ _FREE = {
     "random_blocks",
     "block_size",
 }
-_LABELS = "embeddings.labels.weight"
 
 
 def load_run_config(source: Source, overrides: Overrides = ()) -> Config:
@@ -66,15 +64,6 @@ def load_run_config(source: Source, overrides: Overrides = ()) -> Config:
     if unused := [f"model.{key}" for key in wanted if key not in known and not _is_same(wanted[key], kept[key])]:
         log.warning("The model is that of train.init_from, so the config's %s are not used", ", ".join(unused))
     return config
-
-
-def taken_over(start: ModelFolder, labels: list[str], shapes: dict[str, tuple[int, ...]]) -> set[str]:
-    """Those of a run's parameters that it reads from the model that it starts from."""
-    same = {name for name, stored in start.weights.index.tensors.items() if shapes.get(name) == stored.shape}
-    taken = same if start.card.labels == labels else same - {_LABELS}
-    if new := sorted(shapes.keys() - taken):
-        log.info("Not in train.init_from, so newly initialised: %s, such as %s", plural(len(new), "tensor"), new[0])
-    return taken
 
 
 def _is_same(text: object, value: object) -> bool:

@@ -1,7 +1,9 @@
 """A model folder: weights, the model's config and its tokenizer. Every checkpoint is one too."""
 
+import difflib
 import logging
-import shutil
+from collections.abc import Iterable
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -10,9 +12,10 @@ from manyheads.checkpoint.tensors import WEIGHTS, TensorReader
 from manyheads.config.choice import TaskChoice, TokenizerChoice
 from manyheads.config.reading import validate
 from manyheads.config.schema import DecodeConfig, ModelConfig
-from manyheads.data.tokenizers.base import TOKENIZER_FILE
+from manyheads.data.tokenizers.base import TOKENIZER_FILE, with_prefix
 from manyheads.errors import UserError
 from manyheads.files import Record, check_file, sync
+from manyheads.wording import shortened, some_lines
 
 log = logging.getLogger(__name__)
 
@@ -35,20 +38,9 @@ class ModelCard(Record):
     steps: list[int]  # of the checkpoints that these weights are the mean of
     trained_to: int  # the last step that the run had saved when they were written
 
-    def decoding(self, settings: dict[str, Any]) -> tuple[DecodeConfig, str | None]:
-        """The model's way to decode and its prefix, as `settings` change them."""
-        changes = dict(settings)
-        if "prefix" not in changes and self.tags:
-            log.warning(
-                "This model was trained with a tag before each source: give one as the prefix (%s)",
-                ", ".join(self.tags),
-            )
-        prefix = changes.pop("prefix", self.prefix)
-        return validate(DecodeConfig, self.decode.model_dump() | changes, "decoding"), prefix
-
-    def write_with_tokenizer(self, folder: Path, tokenizer: Path) -> None:
-        shutil.copyfile(tokenizer, folder / TOKENIZER_FILE)
-        check_file(tokenizer, self.tokenizer_sha256)
+    def write_with_tokenizer(self, folder: Path, tokenizer: bytes) -> None:
+        (folder / TOKENIZER_FILE).write_bytes(tokenizer)
+        check_file(folder / TOKENIZER_FILE, self.tokenizer_sha256)
         sync(folder / TOKENIZER_FILE)
         self.write(folder / MODEL_FILE)
 
@@ -60,6 +52,40 @@ class ModelFolder:
         self.tokenizer_file = path / TOKENIZER_FILE
         check_file(self.tokenizer_file, self.card.tokenizer_sha256)
         self.weights = TensorReader(path, WEIGHTS)
+
+    @cached_property
+    def tags(self) -> list[str]:
+        """Those that it was trained with, or has a piece for."""
+        return sorted({*self.card.tags, *self.card.tokenizer.build(self.tokenizer_file, False).tags})
+
+    def decoding(self, settings: dict[str, Any]) -> tuple[DecodeConfig, str | None]:
+        """The model's way to decode and its prefix, as `settings` change them."""
+        changes = dict(settings)
+        if (prefix := changes.pop("prefix", self.card.prefix)) != self.card.prefix:
+            self.check_prefix(prefix or "", "the prefix")
+        return validate(DecodeConfig, self.card.decode.model_dump() | changes, "decoding"), prefix
+
+    def check_prefix(self, prefix: str, origin: str) -> None:
+        """Refuse one that misspells a tag, or has none where the model needs one."""
+        if not (words := prefix.split()) or self._has_tag(prefix):
+            return
+        if self.card.tags or difflib.get_close_matches(words[-1].lower(), [*map(str.lower, self.tags)], cutoff=0.7):
+            raise UserError(f"{origin} {prefix!r} has none of this model's tags, which are {', '.join(self.tags)}")
+
+    def sources(self, lines: Iterable[str], prefix: str | None, first_line: int = 1) -> list[str]:
+        """The lines with their prefix. Each may bring its own tag."""
+        sources = [with_prefix(prefix, line) for line in lines]
+        checked = enumerate(sources) if self.card.tags else ()
+        if bad := {n: repr(shortened(text)) for n, text in checked if text.strip() and not self._has_tag(text)}:
+            log.warning(
+                "This model was trained with a tag before each source, and there is none in %s: "
+                "give one as the prefix (%s)",
+                *(some_lines(bad, len(sources), first_line), ", ".join(self.card.tags)),
+            )
+        return sources
+
+    def _has_tag(self, text: str) -> bool:
+        return not set(text.split()).isdisjoint(self.tags)
 
     @classmethod
     def find(cls, path: Path) -> "ModelFolder":

@@ -6,9 +6,11 @@ from pathlib import Path
 from pydantic import BaseModel
 
 from manyheads.config.schema import Config, Precision
+from manyheads.errors import Failure
 from manyheads.files import Record
 
 PROGRESS_FILE = "progress.json"
+DIVERGENCE_ADVICE = "The checkpoints are intact. Try another train.precision, or a new run with a lower optimizer.lr"
 
 
 class Validation(BaseModel, ser_json_inf_nan="constants"):
@@ -24,6 +26,7 @@ class Progress(Record):
     adam_steps: int = 0  # the updates of any optimizer: skipped steps do not count
     precision: Precision = "fp32"  # of the last step; where it was not recorded, what `auto` then meant on a CPU
     skipped_in_a_row: int = 0
+    loss: float = 0  # of the last step
     loss_scale: dict[str, float] = {}
     validations: list[Validation] = []
     scheduled: bool = False  # saved at an interval of the config, and not because the run stopped here
@@ -32,10 +35,17 @@ class Progress(Record):
     def of(cls, checkpoint: Path) -> "Progress":
         return cls.read(checkpoint / PROGRESS_FILE)
 
-    def ranked_steps(self, config: Config) -> list[int]:
-        """The validated steps, best first. The loss settles a tie, as when BLEU is still zero."""
+    def advance(self, position: int, loss: float, applied: bool) -> None:
+        """By one step."""
+        self.step, self.position, self.loss = self.step + 1, position, loss
+        if applied:
+            self.adam_steps, self.skipped_in_a_row = self.adam_steps + 1, 0
+        else:
+            self.skipped_in_a_row += 1
 
-        by = config.train.best_by
+    def ranked_steps(self, config: Config, by: str | None = None) -> list[int]:
+        """The validated steps, best first. The loss settles a tie, as when BLEU is still zero."""
+        by = by or config.train.ranks_by
         sign = 1 if config.scores.get(by) else -1
 
         def badness(validation: Validation) -> tuple[float, ...]:
@@ -47,8 +57,25 @@ class Progress(Record):
     def is_out_of_patience(self, config: Config) -> bool:
         if not (config.train.patience and self.validations):
             return False
-        best = self.ranked_steps(config)[0]
-        return len([validation for validation in self.validations if validation.step > best]) >= config.train.patience
+        best, by = self.ranked_steps(config)[0], config.train.ranks_by
+        tries = [each for each in self.validations if each.step > best and by in ("loss", *each.scores)]
+        return len(tries) >= config.train.patience
 
     def is_finished(self, config: Config) -> bool:
         return self.step >= config.train.steps or self.is_out_of_patience(config)
+
+    @property
+    def divergence(self) -> str | None:
+        """Why a run that ends here has failed, if it has."""
+        if 2 * (skipped := self.step - self.adam_steps) > self.step:
+            return f"{skipped:,} of its {self.step:,} steps were skipped for gradients that were not finite"
+        if not math.isfinite(self.loss):
+            return f"the loss of step {self.step:,} is {self.loss}"
+        for last in self.validations[-1:]:
+            if not math.isfinite(last.loss):
+                return f"the validation loss of step {last.step:,} is {last.loss}"
+        return None
+
+    def check_has_not_diverged(self) -> None:
+        if self.divergence:
+            raise Failure(f"training has diverged: {self.divergence}. {DIVERGENCE_ADVICE}")

@@ -26,8 +26,8 @@ def last_first(saved: dict[int, Progress]) -> list[int]:
     return [step for step in reversed(saved) if saved[step].scheduled or step == max(saved)]
 
 
-def best_first(saved: dict[int, Progress], config: Config) -> list[int]:
-    ranked = saved[max(saved)].ranked_steps(config) if saved else []
+def best_first(saved: dict[int, Progress], config: Config, by: str | None = None) -> list[int]:
+    ranked = saved[max(saved)].ranked_steps(config, by) if saved else []
     return [step for step in ranked if step in saved]
 
 
@@ -36,7 +36,9 @@ def prune(run: RunFolder, config: Config) -> None:
     resumable = list(saved)[-RESUMABLE:]
     scheduled = [step for step in saved if saved[step].scheduled]
     last = scheduled[-max(config.train.keep_checkpoints, config.average.last) :]
-    keep = {*resumable, *last, *best_first(saved, config)[: config.average.best or 1]}
+    keep = {*resumable, *last}
+    for by in {config.train.ranks_by, config.train.best_by}:  # turning the scores off must not cost the best by them
+        keep.update(best_first(saved, config, by)[: config.average.best or 1])
     for step in saved:
         if step not in keep:
             remove_folder(run.checkpoint(step))

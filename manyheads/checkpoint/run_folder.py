@@ -1,5 +1,6 @@
 """The layout of a run folder, and the rule that it holds one run only."""
 
+import json
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -27,10 +28,10 @@ FREE_KEYS = (
     "average",
     "decode",
     "score",
-    *(f"data.{key}" for key in ("dir", "store", "train", "valid", "test", "tokenizer")),
+    *(f"data.{key}" for key in ("dir", "store", "train", "valid", "test", "tokenizer", "max_lost")),
     *(
         f"train.{key}"
-        for key in ("steps", "micro_batch_tokens", "precision", "compile", "patience", "max_skipped_steps")
+        for key in ("steps", "micro_batch_tokens", "precision", "compile", "patience", "best_by", "max_skipped_steps")
     ),
     *(
         f"train.{key}"
@@ -61,6 +62,10 @@ class RunFolder:
             int(path.name.removeprefix("step-")) for path in self.path.glob("checkpoints/step-" + "[0-9]" * 8)
         )
 
+    @property
+    def has_weights(self) -> bool:
+        return bool(self.steps()) or (self / "model").exists()
+
     def lease(self) -> Lease:
         self.path.mkdir(parents=True, exist_ok=True)
         return Lease(self.path / ".lease")
@@ -69,6 +74,14 @@ class RunFolder:
         if not self.config_file.is_file():
             raise UserError(f"{self.path} is not a run folder: it has no config.yaml")
         return load_config(self.config_file, [*overrides, f"run_dir={self.path}"])
+
+    def read_scores(self) -> dict[str, dict]:
+        """By test set. There are none if the file is damaged, since `evaluate` can make it again."""
+        try:
+            scores = json.loads((self / SCORES_FILE).read_bytes())
+            return {name: entry for name, entry in scores.items() if entry["trained_to"] >= 0}
+        except (OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError):
+            return {}
 
     def write_config(self, config: Config) -> None:
         write_text(self.config_file, dump_config(config))
@@ -82,9 +95,7 @@ class RunFolder:
                     raise UserError(
                         f"{self / name} is not from a manyheads run and would be overwritten: set another run_dir"
                     )
-        elif (self.steps() or (self / "model").exists()) and (
-            changes := list(fixed_changes(self.read_config(WITHOUT_WATCHERS), config))
-        ):
+        elif self.has_weights and (changes := list(fixed_changes(self.read_config(WITHOUT_WATCHERS), config))):
             raise UserError(
                 f"{self.path} holds a different run: {', '.join(changes)}. For a new run set another run_dir, "
                 f"and add train.init_from={self.path} to start it from these weights"

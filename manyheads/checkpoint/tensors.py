@@ -19,6 +19,7 @@ from manyheads.files import Record, check_file, sha256_of_file, sync
 
 WEIGHTS, OPTIMIZER = "weights", "optimizer"
 FILE_BYTES = 256 << 20  # a writer holds one file's shards in host memory
+QUICK_TO_HASH_BYTES = 2 << 30
 
 
 class TensorShard(NamedTuple):
@@ -105,6 +106,20 @@ class TensorReader:
         for name, sha256 in sorted(self.index.files.items())[rank::ranks]:
             check_file(self._folder / name, sha256)
             on_file()
+
+    def glance(self) -> None:
+        """As `verify` if that is quick. Of more bytes, check only that each file is there at its full length."""
+        paths = [self._folder / name for name in self.index.files]
+        for path in paths:
+            if not path.is_file():
+                raise Damaged(f"{path} is missing")
+        if sum(path.stat().st_size for path in paths) <= QUICK_TO_HASH_BYTES:
+            return self.verify()
+        for path in paths:
+            try:
+                safe_open(path, "numpy")
+            except SafetensorError as error:
+                raise Damaged(f"{path} is damaged: {error}") from None
 
     def read(self, name: str, start: int = 0, stop: int | None = None) -> np.ndarray:
         """A range of a tensor's flattened elements."""

@@ -14,13 +14,16 @@ from manyheads.errors import UserError
 @click.command()
 @click.option("--hyp", "hyps", type=PATH, required=True, multiple=True, help="The baseline, then each other system.")
 @scoring_options
-def compare(hyps: tuple[Path, ...], ter: bool, as_json: bool, **files: Any) -> None:
+def compare(hyps: tuple[Path, ...], tokenize: str | None, ter: bool, as_json: bool, **files: Any) -> None:
     """Test whether systems differ, by sacreBLEU's paired bootstrap."""
+    from manyheads.config.reading import validate
+    from manyheads.config.schema import ScoreConfig
     from manyheads.launcher.scoring import read_for_scoring
     from manyheads.metrics import significance
 
     if len(hyps) < 2:
         raise UserError("give --hyp at least twice: the baseline, then each system to compare with it")
+    wanted = validate(ScoreConfig, {"tokenize": tokenize, "ter": ter}, "compare")
     systems, references = read_for_scoring(hyps, **files)
-    result = significance.compare(list(zip(map(str, hyps), systems, strict=True)), references, files["lang"], ter)
+    result = significance.compare(list(zip(map(str, hyps), systems, strict=True)), references, files["lang"], wanted)
     click.echo(json.dumps(result) if as_json else significance.describe_comparison(result))

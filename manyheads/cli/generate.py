@@ -3,7 +3,16 @@ from typing import Any
 
 import click
 
-from manyheads.cli.options import COUNT, PATH, beam_option, decoding_options, options, sampling_options
+from manyheads.cli.options import (
+    COUNT,
+    PATH,
+    beam_option,
+    decoding_options,
+    options,
+    pop_reading,
+    reading_options,
+    sampling_options,
+)
 from manyheads.errors import UserError
 from manyheads.launcher.job import LocalJob
 
@@ -11,6 +20,7 @@ from manyheads.launcher.job import LocalJob
 @click.command()
 @click.option("--prompt", help="Print this text and its continuation.")
 @click.option("--input", type=PATH, help="Or a prompt a line, with \\n for a line break.  [default: standard input]")
+@reading_options
 @click.option("--max-tokens", "max_extra_tokens", type=COUNT, help="The most to add.  [default: the model's]")
 @options(beam_option, sampling_options, decoding_options)
 @click.pass_obj
@@ -20,4 +30,5 @@ def generate(job: LocalJob, prompt: str | None, input: Path | None, **flags: Any
 
     if prompt is not None and (input or not prompt):
         raise UserError("give a --prompt that is not empty, or else --input")
-    Streaming.of("generate", **flags).generate(prompt, input, job)
+    reading = pop_reading(flags)
+    Streaming.of("generate", **flags).generate(prompt, input, reading, job)

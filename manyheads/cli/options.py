@@ -6,8 +6,12 @@ from typing import Any
 
 import click
 
+from manyheads.config import limits
+
 PATH = click.Path(path_type=Path)
 COUNT = click.IntRange(min=1)
+RANKS = click.IntRange(1, limits.MOST_RANKS)
+RANKS_OF_A_NODE = click.IntRange(1, limits.MOST_RANKS_A_NODE)
 AMOUNT = click.FloatRange(min=0, min_open=True)
 overrides_argument = click.argument("overrides", nargs=-1, metavar="[KEY=VALUE]...")
 
@@ -23,9 +27,9 @@ def options(*decorators: Callable) -> Callable:
 
 config_arguments = options(click.argument("name", metavar="CONFIG"), overrides_argument, click.pass_obj)
 spread_options = options(
-    click.option("--tensor", type=COUNT, default=1, help="Split each layer over this many ranks."),
-    click.option("--pipeline", type=COUNT, default=1, help="Split the layers into this many stages."),
-    click.option("--data", type=COUNT, help="Share the sentences among this many copies of the model."),
+    click.option("--tensor", type=RANKS_OF_A_NODE, default=1, help="Split each layer over this many ranks."),
+    click.option("--pipeline", type=RANKS_OF_A_NODE, default=1, help="Split the layers into this many stages."),
+    click.option("--data", type=RANKS, help="Share the sentences among this many copies of the model."),
     click.option("--precision", type=click.Choice(["auto", "fp32", "bf16", "fp16"]), default="auto"),
 )
 
@@ -47,7 +51,9 @@ import_option = click.option(
 )
 decoding_options = options(
     click.argument("models", nargs=-1, required=True, type=PATH, metavar="MODEL..."),
-    click.option("--output", type=PATH, help="[default: standard output]"),
+    click.option(
+        "--output", type=PATH, help="Compressed if it ends in .gz, .bz2, .xz or .zst.  [default: standard output]"
+    ),
     click.option("--length-penalty", type=float, help="Its exponent.  [default: the model's]"),
     click.option(
         "--length-penalty-form",
@@ -61,7 +67,14 @@ decoding_options = options(
 
 
 prefix_option = click.option("--prefix", help="Text, or a tag, to put before each source.  [default: the model's]")
-beam_option = click.option("--beam", type=COUNT, help="1 is greedy.  [default: the model's]")
+beam_option = click.option(
+    "--beam", type=click.IntRange(1, limits.MOST_BEAM), help="1 is greedy.  [default: the model's]"
+)
+reading_options = options(
+    click.option("--column", metavar="NAME|N", help="That holds the text.  [default: found by its name]"),
+    click.option("--format", help="As a corpus's, such as text or jsonl.  [default: by the file's name]"),
+    click.option("--encoding", help="Of the file.  [default: UTF-8, or as a byte-order mark says]"),
+)
 sampling_options = options(
     click.option("--temperature", type=AMOUNT, help="Sample at this temperature, and do not search."),
     click.option("--top-k", type=COUNT, metavar="K", help="Sample from the K likeliest tokens."),
@@ -74,9 +87,16 @@ scoring_options = options(
     click.option("--hyp-column", metavar="NAME|N", help="If the translations are in a table.  [default: the target]"),
     click.option("--ref-column", "ref_columns", metavar="NAME|N", multiple=True, help="Likewise; may be repeated."),
     click.option("--encoding", help="Of all the files.  [default: UTF-8, or as a byte-order mark says]"),
+    click.option("--tokenize", metavar="NAME", help="BLEU's tokeniser, such as intl or char.  [default: by --lang]"),
     click.option("--ter", is_flag=True, help="Add the translation edit rate."),
     click.option("--json", "as_json", is_flag=True),
 )
+
+
+def pop_reading(flags: dict[str, Any]) -> dict[str, Any]:
+    """Those of `reading_options`, as a corpus's settings."""
+    column = flags.pop("column")
+    return {key: flags.pop(key) for key in ("format", "encoding")} | {"columns": column and [column]}
 
 
 def say(text: str) -> None:

@@ -5,7 +5,8 @@ import click
 
 from manyheads.cli.options import (
     AMOUNT,
-    COUNT,
+    RANKS,
+    RANKS_OF_A_NODE,
     overrides_argument,
 )
 
@@ -13,10 +14,10 @@ from manyheads.cli.options import (
 @click.command()
 @click.argument("name", metavar="CONFIG")
 @overrides_argument
-@click.option("--gpus", type=COUNT, required=True, help="How many in all.")
-@click.option("--gpu", metavar="KIND", help="v100, a100-40gb, a100, l40s, h100, h200 or b200.")
+@click.option("--gpus", type=RANKS, required=True, help="How many in all.")
+@click.option("--gpu", metavar="KIND", help="Such as v100-16gb, a100, l40s, h100, h200 or b200.")
 @click.option("--gpu-memory", type=AMOUNT, metavar="GIB", help="For another kind, or to change this one's.")
-@click.option("--gpus-per-node", type=COUNT, default=8, show_default=True)
+@click.option("--gpus-per-node", type=RANKS_OF_A_NODE, default=8, show_default=True)
 @click.option("--link-bandwidth", type=AMOUNT, metavar="GB/S", help="Within a node.  [default: the GPU's]")
 @click.option("--network-bandwidth", type=AMOUNT, metavar="GB/S", help="Between nodes, for each GPU.  [default: 25]")
 @click.option("--json", "as_json", is_flag=True)

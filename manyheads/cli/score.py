@@ -20,9 +20,7 @@ from manyheads.cli.options import (
 @click.option(
     "--metric", "metrics", multiple=True, metavar="MODULE:NAME", help="Add a metric of yours; may be repeated."
 )
-def score(
-    hyp: Path, metrics: tuple[str, ...], ter: bool, confidence: bool, tokenised: Any, as_json: bool, **files: Any
-) -> None:
+def score(hyp: Path, as_json: bool, **flags: Any) -> None:
     """Score translations with sacreBLEU's BLEU and chrF."""
     from manyheads.config.reading import validate
     from manyheads.config.schema import ScoreConfig
@@ -30,12 +28,10 @@ def score(
     from manyheads.launcher.scoring import read_for_scoring
     from manyheads.metrics.base import describe_scores, measure
 
-    (hypotheses,), references = read_for_scoring([hyp], **files)
-    for name in metrics:
+    for name in flags["metrics"]:
         METRICS.load(name)
-    wanted = validate(
-        ScoreConfig, {"ter": ter, "confidence": confidence, "tokenised": tokenised, "metrics": metrics}, "--metric"
-    )
-    result = measure(own := ("bleu", "chrf"), hypotheses, references, files["lang"], wanted)
+    wanted = validate(ScoreConfig, {key: flags.pop(key) for key in ScoreConfig.model_fields}, "score")
+    (hypotheses,), references = read_for_scoring([hyp], **flags)
+    result = measure(own := ("bleu", "chrf"), hypotheses, references, flags["lang"], wanted)
     names = [name for metric in wanted.metrics_beside(own) for name in metric.cls.scores]
     click.echo(json.dumps(result) if as_json else describe_scores(result, names))

@@ -1,14 +1,14 @@
-from pathlib import Path
-
 import click
 
-from manyheads.cli.options import COUNT
+from manyheads.cli.options import RANKS
 
 
 @click.command()
 @click.argument("arguments", nargs=-1, required=True, metavar="CONFIG... [KEY=VALUE]...")
-@click.option("--cluster", required=True, metavar="FILE", help="The cluster file.")
-@click.option("--nodes", type=COUNT, help="[default: as last time, or the fewest that hold the layout]")
+@click.option(
+    "--cluster", required=True, metavar="FILE", help="The cluster file, or an example's name: cpu, gpu, container."
+)
+@click.option("--nodes", type=RANKS, help="[default: as last time, or the fewest that hold the layout]")
 @click.option(
     "--sweep",
     "sweeps",
@@ -26,4 +26,4 @@ def submit(
     from manyheads.launcher.slurm.submit import submit
     from manyheads.launcher.slurm.sweep import plan_runs
 
-    click.echo(submit(plan_runs(arguments, sweeps), load_cluster(Path(cluster)), nodes, dry_run, force))
+    click.echo(submit(plan_runs(arguments, sweeps), load_cluster(cluster), nodes, dry_run, force))

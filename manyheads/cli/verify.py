@@ -1,12 +1,13 @@
 import click
 
-from manyheads.cli.options import COUNT, config_arguments, say
+from manyheads.cli.options import config_arguments, say
+from manyheads.config.limits import MOST_COUNT
 from manyheads.launcher.job import LocalJob
 
 
 @click.command()
 @config_arguments
-@click.option("--steps", type=COUNT, default=10, show_default=True)
+@click.option("--steps", type=click.IntRange(1, MOST_COUNT), default=10, show_default=True)
 def verify(job: LocalJob, name: str, overrides: tuple[str, ...], steps: int) -> None:
     """Compare a few steps on a layout with one process."""
     from manyheads.checkpoint.fine_tuning import load_run_config

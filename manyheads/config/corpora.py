@@ -9,16 +9,28 @@ from pydantic import (
     BeforeValidator,
     Discriminator,
     Field,
-    PositiveFloat,
-    PositiveInt,
     Tag,
     model_validator,
 )
 
-from manyheads.config.section import AbsolutePath, Section
+from manyheads.config import limits
+from manyheads.config.section import AbsolutePath, Count, Section
 
 Format = Literal[
-    "text", "tsv", "csv", "jsonl", "parquet", "tmx", "sgml", "wmt-xml", "iwslt-tags", "webdataset", "conll", "trees"
+    "text",
+    "tsv",
+    "csv",
+    "jsonl",
+    "json",
+    "parquet",
+    "tmx",
+    "xliff",
+    "sgml",
+    "wmt-xml",
+    "iwslt-tags",
+    "webdataset",
+    "conll",
+    "trees",
 ]
 
 
@@ -69,7 +81,7 @@ class Reading(Section):
     quoted: bool | None = None
     skip_ragged_rows: bool = False
     documents: Literal["files", "paragraphs", "lines"] | None = None  # in plain text
-    rows: tuple[PositiveInt, PositiveInt] | None = None  # the first and the last to use
+    rows: tuple[Count, Count] | None = None  # the first and the last to use
 
     @model_validator(mode="after")
     def _rows_rise(self) -> Self:
@@ -79,7 +91,7 @@ class Reading(Section):
 
 
 class _Role(Section):
-    weight: PositiveFloat = 1.0
+    weight: Annotated[float, Field(gt=0, le=limits.MOST_WEIGHT)] = 1.0
     tag: Annotated[str, Field(pattern=r"^\S+$")] | None = None
     source_lang: str | None = None
     target_lang: str | None = None

@@ -1,16 +1,18 @@
 """The one route to a config: `extends`, then the file, then `key=value`."""
 
 import difflib
-from collections.abc import Mapping, Sequence
-from itertools import pairwise
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import count, pairwise
 from pathlib import Path
 from typing import Any
 
 from manyheads.config import seams
+from manyheads.config.limits import MOST_EXTENDED_FILES, MOST_YAML_DEPTH
 from manyheads.config.reading import NULLS, parse_yaml, read_yaml, validate
 from manyheads.config.schema import Config
 from manyheads.config.section import is_address, with_home
 from manyheads.errors import UserError
+from manyheads.wording import shortened
 
 _PATH_KEYS = {"source", "target", "references", "path", "tokenizer", "dir", "init_from"}
 
@@ -24,6 +26,18 @@ def shipped_folder(name: str) -> Path:
     return package / name if (package / name).is_dir() else package.parent / name
 
 
+def find_shipped(name: str, path: Path, folder: Path, kind: str) -> Path:
+    """The file `path`, or else the YAML file called `name` in one of our own folders."""
+    shipped = {path.stem: path for path in sorted(folder.glob("*.yaml"))}
+    if path.exists() and not path.is_dir():
+        return path
+    if name in shipped:
+        return shipped[name]
+    nearest = difflib.get_close_matches(name, shipped, n=1)
+    hint = f"did you mean {nearest[0]}?" if nearest else f"the shipped {kind}s are {', '.join(shipped)}"
+    raise UserError(f"no {kind} file {path}, and no shipped {kind} of that name: {hint}")
+
+
 def load_config(source: Source, overrides: Overrides = ()) -> Config:
     return validate(Config, read_values(source, overrides), origin_of(source))
 
@@ -35,10 +49,10 @@ def origin_of(source: Source) -> object:
 def read_values(source: Source, overrides: Overrides = ()) -> dict[str, Any]:
     """The values, unchecked. The modules that they name are imported."""
     if isinstance(source, Mapping):
-        values, name = _with_parents(_plain(source), Path(), ()), "run"
+        values, name = _with_parents(_plain(source), Path(), (), count()), "run"
     else:
         path = _find(str(source), Path())
-        values, name = _read(path, ()), path.stem
+        values, name = _read(path, (), count()), path.stem
     values.setdefault("run_dir", f"runs/{name}")
     for override in overrides:
         key, value = _parsed(override) if isinstance(override, str) else _plain(override)
@@ -74,24 +88,20 @@ def _import_named_modules(values: dict[str, Any]) -> None:
 
 
 def _find(name: str, folder: Path) -> Path:
-    path = folder / with_home(name)
-    shipped = {path.stem: path for path in sorted(shipped_folder("configs").glob("*.yaml"))}
-    if path.is_file():
-        return path
-    if name in shipped:
-        return shipped[name]
-    nearest = difflib.get_close_matches(name, shipped, n=1)
-    hint = f"did you mean {nearest[0]}?" if nearest else f"the shipped configs are {', '.join(shipped)}"
-    raise UserError(f"no config file {path}, and no shipped config of that name: {hint}")
+    return find_shipped(name, folder / with_home(name), shipped_folder("configs"), "config")
 
 
-def _read(path: Path, children: tuple[Path, ...]) -> dict[str, Any]:
+def _read(path: Path, children: tuple[Path, ...], files: Iterator[int]) -> dict[str, Any]:
     if path.resolve() in children:
         raise UserError(f"{path} extends itself")
-    return _with_parents(read_yaml(path), path.parent, (*children, path.resolve()))
+    if next(files) > MOST_EXTENDED_FILES:
+        raise UserError(f"with {path}, the config extends more than the limit of {MOST_EXTENDED_FILES} files")
+    return _with_parents(read_yaml(path), path.parent, (*children, path.resolve()), files)
 
 
-def _with_parents(values: dict[str, Any], folder: Path, children: tuple[Path, ...]) -> dict[str, Any]:
+def _with_parents(
+    values: dict[str, Any], folder: Path, children: tuple[Path, ...], files: Iterator[int]
+) -> dict[str, Any]:
     if "data" in values:
         values["data"] = _anchor_paths(values["data"], folder.absolute())
     if isinstance(train := values.get("train"), dict) and "init_from" in train:
@@ -100,7 +110,7 @@ def _with_parents(values: dict[str, Any], folder: Path, children: tuple[Path, ..
     parents = values.pop("extends", None) or []
     inherited: dict[str, Any] = {}
     for parent in parents if isinstance(parents, list) else [parents]:
-        inherited = merged(inherited, _read(_find(str(parent), folder), children))
+        inherited = merged(inherited, _read(_find(str(parent), folder), children, files))
     return merged(inherited, values)
 
 
@@ -133,11 +143,13 @@ def _parsed(override: str) -> tuple[str, Any]:
     last = key.rpartition(".")[2]
     is_path = last == "run_dir" or (last in _PATH_KEYS - {"references"} and text[:1] + text[-1:] != "{}")
     is_yaml = text in NULLS or (text.startswith(("[", "{")) and not is_path)
-    return key, parse_yaml(text, override) if is_yaml else text
+    return key, parse_yaml(text, shortened(override, 200)) if is_yaml else text
 
 
 def _set(values: dict[str, Any], key: str, value: Any) -> None:
     parts = key.split(".")
+    if len(parts) > MOST_YAML_DEPTH:
+        raise UserError(f"{shortened(key)} is nested deeper than the limit of {MOST_YAML_DEPTH}")
     node: Any = values
     for depth, (part, next_part) in enumerate(pairwise(parts), 1):
         slot = _slot(node, part, key)

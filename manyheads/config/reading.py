@@ -2,20 +2,56 @@
 
 import difflib
 from collections.abc import Iterator
+from itertools import chain
 from pathlib import Path
-from typing import Any, TypeVar, get_args
+from typing import Any, TypeVar, get_args, get_origin
 
 import yaml
 from pydantic import BaseModel, ValidationError
 
+from manyheads.config.limits import MOST_ALIASED_CHARACTERS, MOST_YAML_BYTES, MOST_YAML_DEPTH
 from manyheads.errors import UserError
+from manyheads.wording import shortened
 
 Model = TypeVar("Model", bound=BaseModel)
 NULLS = ("null", "~", "")
+_INDEX, _NAME = "0", "NAME"
+_MOST_PROBLEMS = 20  # in one message
 
 
 class _TextLoader(yaml.BaseLoader):
     """Leaves scalars as text for the schema to type: YAML itself reads Norwegian `no` as false."""
+
+    def __init__(self, stream: Any) -> None:
+        super().__init__(stream)
+        self._depth = self._aliased = 0
+
+    def compose_node(self, parent: Any, index: Any) -> Any:
+        """An alias counts as all that it stands for: a few lines of them can stand for billions of values."""
+        event = self.peek_event()
+        self._depth += 1
+        self._check(self._depth, event.start_mark)
+        node = super().compose_node(parent, index)
+        if isinstance(event, yaml.AliasEvent):
+            self._count(node, self._depth, event.start_mark)
+        self._depth -= 1
+        return node
+
+    def _count(self, node: Any, depth: int, mark: Any) -> None:
+        is_scalar = isinstance(node, yaml.ScalarNode)
+        self._aliased += 4 + (len(node.value) if is_scalar else 0)  # with what would stand between values
+        self._check(depth, mark)
+        for child in () if is_scalar else chain(*node.value) if isinstance(node, yaml.MappingNode) else node.value:
+            self._count(child, depth + 1, mark)
+
+    def _check(self, depth: int, mark: Any) -> None:
+        if depth > MOST_YAML_DEPTH:
+            problem = f"values are nested deeper than the limit of {MOST_YAML_DEPTH}"
+        elif self._aliased > MOST_ALIASED_CHARACTERS:
+            problem = f"its aliases stand for more than the limit of {MOST_ALIASED_CHARACTERS:,} characters"
+        else:
+            return
+        raise yaml.MarkedYAMLError(problem=problem, problem_mark=mark)
 
     def construct_scalar(self, node: Any) -> Any:
         return None if node.style is None and node.value in NULLS else node.value
@@ -41,10 +77,13 @@ def parse_yaml(text: str | bytes, origin: object) -> Any:
 
 def read_yaml(path: Path) -> dict[str, Any]:
     try:
-        content = parse_yaml(path.read_bytes(), path) or {}
+        with path.open("rb") as file:
+            text = file.read(MOST_YAML_BYTES + 1)
     except OSError as error:
         raise UserError(f"cannot read {path}: {error.strerror}") from None
-    if not isinstance(content, dict):
+    if len(text) > MOST_YAML_BYTES:
+        raise UserError(f"{path} is over the limit of {MOST_YAML_BYTES >> 20} MiB for a config")
+    if not isinstance(content := parse_yaml(text, path) or {}, dict):
         raise UserError(f"{path} must hold `key: value` lines")
     return content
 
@@ -55,7 +94,8 @@ def validate(schema: type[Model], values: dict[str, Any], origin: object) -> Mod
     except ValidationError as error:
         problems: dict[str, str] = {}
         # A misspelt key also shows as a missing one: the misspelling comes first.
-        for problem in sorted(error.errors(), key=lambda problem: problem["type"] != "extra_forbidden"):
+        found = sorted(error.errors(), key=lambda problem: problem["type"] != "extra_forbidden")
+        for problem in found[:_MOST_PROBLEMS]:
             key, text = _explain(schema, problem)
             problems.setdefault(key, text)
         raise UserError(f"{origin}: " + "; ".join(problems.values())) from None
@@ -64,7 +104,7 @@ def validate(schema: type[Model], values: dict[str, Any], origin: object) -> Mod
 def _explain(schema: type[BaseModel], problem: Any) -> tuple[str, str]:
     # Besides keys and list indices, pydantic's location holds the names of a union's members.
     path = [str(part) for part in problem["loc"] if not str(part).startswith(("<", "[", "constrained-", "literal["))]
-    key = ".".join(path)
+    key, given = ".".join(path), shortened(repr(problem["input"]), 200)
     match problem["type"]:
         case "extra_forbidden":
             return key, f"unknown key {key}{_suggestion(schema, path)}"
@@ -73,23 +113,38 @@ def _explain(schema: type[BaseModel], problem: Any) -> tuple[str, str]:
         case "value_error":
             return key, str(problem["ctx"]["error"])
         case "model_type" | "dict_type":
-            return key, f"{key} must be a mapping of keys to values, not {problem['input']!r}"
-    return key, f"{key}={problem['input']!r}: {problem['msg'][0].lower()}{problem['msg'][1:]}"
+            return key, f"{key} must be a mapping of keys to values, not {given}"
+        case "less_than_equal" if problem["ctx"]["le"] > 1000:
+            return key, f"{key}={given} is over the limit of {problem['ctx']['le']:,.0f}"
+    return key, f"{key}={given}: {problem['msg'][0].lower()}{problem['msg'][1:]}"
 
 
 def _suggestion(schema: type[BaseModel], path: list[str]) -> str:
-    keys = list(dict.fromkeys(known_keys(schema)))
+    """A key that can be typed as it is. One deep in another section, such as a download's `name`, is no help."""
+    keys = [_as_typed(key, path) for key in dict.fromkeys(known_keys(schema))]
+    keys = [key for key in keys if key.count(".") <= (len(path) + 1 if key.startswith(f"{path[0]}.") else 1)]
     misplaced = [key for key in keys if key.rpartition(".")[2] == path[-1]]
-    wanted = ".".join(part for part in path if not part.isdigit())
-    nearest = difflib.get_close_matches(wanted, misplaced or keys, n=1, cutoff=0 if misplaced else 0.5)
+    nearest = difflib.get_close_matches(".".join(path), misplaced or keys, n=1, cutoff=0 if misplaced else 0.5)
     return f" (did you mean {nearest[0]}?)" if nearest else ""
 
 
+def _as_typed(key: str, path: list[str]) -> str:
+    """With the user's own indices and names, as far as `path` goes the same way."""
+    parts = key.split(".")
+    for place, (part, theirs) in enumerate(zip(parts, path[:-1], strict=False)):
+        if part not in (theirs, _NAME) and not (part == _INDEX and theirs.isdigit()):
+            break
+        parts[place] = theirs
+    return ".".join(parts)
+
+
 def known_keys(annotation: Any, prefix: str = "") -> Iterator[str]:
-    """The dotted keys of a schema, without list indices and the names that users choose."""
+    """The dotted keys of a schema. `0` stands for an index into a list, and `NAME` for a name that users choose."""
     if isinstance(annotation, type) and issubclass(annotation, BaseModel):
         for name, field in annotation.model_fields.items():
-            yield prefix + name
-            yield from known_keys(field.annotation, f"{prefix}{name}.")
+            if not field.exclude:
+                yield prefix + name
+                yield from known_keys(field.annotation, f"{prefix}{name}.")
+    step = {list: f"{_INDEX}.", tuple: f"{_INDEX}.", dict: f"{_NAME}."}.get(get_origin(annotation), "")
     for argument in get_args(annotation):
-        yield from known_keys(argument, prefix)
+        yield from known_keys(argument, prefix + step)

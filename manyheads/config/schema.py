@@ -10,15 +10,13 @@ from pydantic import (
     Discriminator,
     Field,
     NonNegativeFloat,
-    NonNegativeInt,
     PositiveFloat,
-    PositiveInt,
     Tag,
     ValidationError,
     model_validator,
 )
 
-from manyheads.config import seams
+from manyheads.config import limits, seams
 from manyheads.config.choice import (
     AttentionChoice,
     CallbackChoice,
@@ -30,12 +28,20 @@ from manyheads.config.choice import (
     TokenizerChoice,
 )
 from manyheads.config.corpora import CorpusConfig, OneFile, Synthetic
-from manyheads.config.section import AbsolutePath, FileName, Fraction, OneOrMore, Section
+from manyheads.config.section import AbsolutePath, Count, CountOrZero, FileName, Fraction, OneOrMore, Section, as_list
 from manyheads.errors import TIMEOUT_SECONDS
 from manyheads.wording import plural
 
 Precision = Literal["fp32", "bf16", "fp16"]
 Tokenised = Literal["compound-split", "lower-cased"]
+BleuTokenizer = Literal["13a", "intl", "char", "zh", "ja-mecab", "ko-mecab", "flores101", "flores200", "none"]
+Seed = Annotated[int, Field(ge=0)]
+
+_Layers = Annotated[int, Field(ge=0, le=limits.MOST_LAYERS)]
+_Width = Annotated[int, Field(gt=0, le=limits.MOST_WIDTH)]
+_Length = Annotated[int, Field(ge=2, le=limits.MOST_WIDTH)]
+_Tokens = Annotated[int, Field(gt=0, le=limits.MOST_TOKENS)]
+_Parts = Annotated[int, Field(gt=0, le=limits.MOST_RANKS_A_NODE)]
 
 # No others, and no chains: some of fsspec's file systems run programs, or unpickle what they find.
 _STORE_PROTOCOLS = ("s3", "gs", "gcs", "az", "abfs", "http", "https", "file")
@@ -49,6 +55,13 @@ def _store_address(address: str) -> str:
     return address.rstrip("/")
 
 
+def _without_nulls(sets: Any) -> Any:
+    """`null` takes away one that is inherited, or all."""
+    if isinstance(sets, dict):
+        return {name: entry for name, entry in sets.items() if entry is not None}
+    return {} if sets is None else sets
+
+
 class CleanConfig(Section):
     max_ratio: Annotated[float, Field(gt=1)] | None = 3.0
     copies: bool = True
@@ -57,7 +70,7 @@ class CleanConfig(Section):
 
 
 _CorpusOrCount = Annotated[
-    Annotated[CorpusConfig, Tag("<corpus>")] | Annotated[PositiveInt, Tag("<count>")],
+    Annotated[CorpusConfig, Tag("<corpus>")] | Annotated[Count, Tag("<count>")],
     Discriminator(lambda value: "<count>" if str(value).lstrip("-").isdigit() else "<corpus>"),
 ]
 
@@ -66,24 +79,27 @@ class DataConfig(Section):
     task: TaskChoice = Field(TaskChoice(), exclude=True)  # a copy of the config's
     source_lang: str | None = None
     target_lang: str | None = None
-    train: Annotated[
-        list[CorpusConfig], BeforeValidator(lambda value: [value] if isinstance(value, dict) else value)
-    ] = []
+    train: Annotated[list[CorpusConfig], BeforeValidator(as_list)] = []
     valid: _CorpusOrCount | None = None
-    test: dict[FileName, CorpusConfig] = {}
+    test: Annotated[dict[FileName, CorpusConfig], BeforeValidator(_without_nulls)] = {}
     clean: CleanConfig = CleanConfig()
+    max_lost: Annotated[float, Field(ge=0, le=1)] = 0.5
     temperature: PositiveFloat = 1.0
     prefix: str | None = None
     subword_dropout: Fraction = 0.0
     labels: Annotated[list[str], Field(min_length=1)] | None = None
     mask_rate: Annotated[float, Field(gt=0, lt=1)] = 0.15
     tokenizer: AbsolutePath | None = None
-    vocab_size: PositiveInt = 37000
+    vocab_size: Annotated[int, Field(gt=0, le=limits.MOST_PIECES)] = 37000
     vocab_type: TokenizerChoice = TokenizerChoice()
-    max_length: Annotated[int, Field(ge=2)] = 256
-    seed: NonNegativeInt = 1
+    max_length: _Length = 256
+    seed: Seed = 1
     dir: AbsolutePath | None = None
     store: Annotated[str, AfterValidator(_store_address)] | None = None
+
+    @property
+    def tags(self) -> list[str]:
+        return sorted({entry.tag for entry in self.train if entry.tag})
 
     @model_validator(mode="after")
     def _held_out_sets_stay_whole(self) -> Self:
@@ -122,13 +138,13 @@ class DataConfig(Section):
 class ModelConfig(Section):
     attention: AttentionChoice = AttentionChoice()
     feed_forward: FeedForwardChoice = FeedForwardChoice()
-    encoder_layers: NonNegativeInt = 6
-    decoder_layers: NonNegativeInt = 6
-    d_model: PositiveInt = 512
-    d_ff: PositiveInt = 2048
-    heads: PositiveInt = 8
-    d_k: PositiveInt | None = None
-    d_v: PositiveInt | None = None
+    encoder_layers: _Layers = 6
+    decoder_layers: _Layers = 6
+    d_model: _Width = 512
+    d_ff: _Width = 2048
+    heads: _Width = 8
+    d_k: _Width | None = None
+    d_v: _Width | None = None
     dropout: Fraction = 0.1
     attention_dropout: Fraction = 0.0
     norm: Literal["post", "pre"] = "post"
@@ -139,16 +155,16 @@ class ModelConfig(Section):
     positions: Literal["sinusoidal", "learned", "rotary", "relative"] = "sinusoidal"
     word_positions: bool = False
     init: Literal["xavier", "depth_scaled"] = "xavier"
-    max_positions: Annotated[int, Field(ge=2)] = 1024
+    max_positions: _Length = 1024
     tie_embeddings: bool | Literal["inputs"] = True
     scale_embeddings: bool = True
     scale_attention: bool = True
     scale_output: bool = False
-    window: PositiveInt | None = None
-    global_tokens: NonNegativeInt = 0
-    random_blocks: NonNegativeInt = 0
-    block_size: PositiveInt = 64
-    labels: NonNegativeInt = 0  # outputs that are not the tokenizer's pieces: see `Config.with_labels`
+    window: _Width | None = None
+    global_tokens: Annotated[int, Field(ge=0, le=limits.MOST_WIDTH)] = 0
+    random_blocks: Annotated[int, Field(ge=0, le=limits.MOST_WIDTH)] = 0
+    block_size: _Width = 64
+    labels: CountOrZero = 0  # outputs that are not the tokenizer's pieces: see `Config.with_labels`
 
     @property
     def is_gated(self) -> bool:
@@ -194,7 +210,7 @@ class OptimizerConfig(Choice):
     seam = seams.OPTIMIZERS
     name: str = "adamw"
     lr: PositiveFloat | None = None
-    warmup_steps: NonNegativeInt = 4000
+    warmup_steps: CountOrZero = 4000
     schedule: Literal["inverse_sqrt", "linear", "cosine"] = "inverse_sqrt"
     decay_fraction: Annotated[float, Field(gt=0, le=1)] = 1.0
     betas: tuple[Fraction, Fraction] = (0.9, 0.98)
@@ -215,36 +231,39 @@ class TrackerConfig(Section, extra="allow"):
 
 
 class TrainConfig(Section):
-    steps: PositiveInt = 100_000
-    batch_tokens: PositiveInt = 25_000
-    micro_batch_tokens: PositiveInt = 8192
+    steps: Count = 100_000
+    batch_tokens: _Tokens = 25_000
+    micro_batch_tokens: _Tokens = 8192
     loss: LossChoice = LossChoice()
     label_smoothing: Fraction = 0.1
     z_loss: NonNegativeFloat = 0.0
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
     compile: bool = True
-    log_every: PositiveInt = 50
+    log_every: Count = 50
     trackers: OneOrMore[TrackerConfig] = (TrackerConfig(name="tensorboard"),)
     callbacks: OneOrMore[CallbackChoice] = ()
-    layer_norms_every: NonNegativeInt = 500
-    samples: NonNegativeInt = 5
-    profile: tuple[PositiveInt, PositiveInt] | None = None
-    validate_every: NonNegativeInt = 1000
-    valid_beam: NonNegativeInt = 1
+    layer_norms_every: CountOrZero = 500
+    samples: CountOrZero = 5
+    profile: tuple[Count, Count] | None = None
+    validate_every: CountOrZero = 1000
+    valid_beam: Annotated[int, Field(ge=0, le=limits.MOST_BEAM)] = 1
     best_by: str = "bleu"
-    patience: PositiveInt | None = None
-    checkpoint_every: NonNegativeInt = 1000
+    patience: Count | None = None
+    checkpoint_every: CountOrZero = 1000
     checkpoint_minutes: PositiveFloat | None = None
     checkpoint_copy_gib: NonNegativeFloat = 8
-    keep_checkpoints: PositiveInt = 5
-    max_skipped_steps: PositiveInt = 25
+    keep_checkpoints: Count = 5
+    max_skipped_steps: Count = 25
     init_from: AbsolutePath | None = None
     freeze: OneOrMore[str] = ()
 
+    @property
+    def ranks_by(self) -> str:
+        """Without decoding, validation has only the loss."""
+        return self.best_by if self.valid_beam else "loss"
+
     @model_validator(mode="after")
-    def _best_is_measured(self) -> Self:
-        if self.best_by != "loss" and not self.valid_beam:
-            raise ValueError("train.valid_beam=0 turns the validation scores off: also set train.best_by=loss")
+    def _keys_agree(self) -> Self:
         if self.freeze and not self.init_from:
             raise ValueError("train.freeze keeps weights as they start, so it needs train.init_from")
         if self.profile and self.profile[0] > self.profile[1]:
@@ -254,31 +273,31 @@ class TrainConfig(Section):
 
 class ParallelConfig(Section):
     auto: bool = False  # `parallel: auto` for short
-    tensor: PositiveInt = 1
-    pipeline: PositiveInt = 1
-    data: PositiveInt | Literal["auto"] = "auto"
+    tensor: _Parts = 1
+    pipeline: _Parts = 1
+    data: Annotated[int, Field(gt=0, le=limits.MOST_RANKS)] | Literal["auto"] = "auto"
     zero: Annotated[int, Field(ge=1, le=3)] = 1
     offload: bool = False
     activation_checkpointing: bool = False
-    cuts: list[PositiveInt] | None = None
-    timeout_seconds: PositiveFloat = TIMEOUT_SECONDS
+    cuts: list[Count] | None = None
+    timeout_seconds: Annotated[float, Field(gt=0, le=limits.MOST_SECONDS)] = TIMEOUT_SECONDS
 
 
 class AverageConfig(Section):
-    last: PositiveInt = 5
-    best: PositiveInt | None = None
+    last: Count = 5
+    best: Count | None = None
 
 
 class DecodeConfig(Section):
-    beam: PositiveInt = 4
+    beam: Annotated[int, Field(gt=0, le=limits.MOST_BEAM)] = 4
     length_penalty: Annotated[float, Field(ge=0, le=10)] = 0.6
     length_penalty_form: Literal["paper", "power"] = "paper"
-    max_extra_tokens: NonNegativeInt = 50
-    batch_size: PositiveInt = 64
+    max_extra_tokens: CountOrZero = 50
+    batch_size: _Tokens = 64
     temperature: PositiveFloat | None = None
-    top_k: PositiveInt | None = None
+    top_k: Count | None = None
     top_p: Annotated[float, Field(gt=0, le=1)] | None = None
-    seed: NonNegativeInt = 1
+    seed: Seed = 1
 
     @property
     def samples(self) -> bool:
@@ -293,6 +312,7 @@ class DecodeConfig(Section):
 
 
 class ScoreConfig(Section):
+    tokenize: BleuTokenizer | None = None  # by the language
     ter: bool = False
     confidence: bool = False
     tokenised: Tokenised | None = None
@@ -312,7 +332,7 @@ class Config(Section):
     imports: OneOrMore[str] = ()
     task: TaskChoice = TaskChoice()
     run_dir: AbsolutePath
-    seed: NonNegativeInt = 1
+    seed: Seed = 1
     data: DataConfig = Field(default_factory=DataConfig)
     model: ModelConfig = ModelConfig()
     optimizer: OptimizerConfig = OptimizerConfig()

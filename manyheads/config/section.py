@@ -7,6 +7,8 @@ from typing import Annotated, Any, TypeVar
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, Field
 
+from manyheads.config import limits
+
 
 def with_home(path: str | Path) -> Path:
     return Path(os.path.expanduser(path))  # noqa: PTH111 (pathlib raises if ~name is no user)
@@ -25,6 +27,13 @@ def _not_an_address(value: Any) -> Any:
     return value
 
 
+def as_list(value: Any) -> Any:
+    """One item may stand for a list, and `null` for an empty one."""
+    return [] if value is None else [value] if isinstance(value, str | dict) else value
+
+
+Count = Annotated[int, Field(gt=0, le=limits.MOST_COUNT)]
+CountOrZero = Annotated[int, Field(ge=0, le=limits.MOST_COUNT)]
 Fraction = Annotated[float, Field(ge=0, lt=1)]
 FileName = Annotated[str, Field(pattern=r"^\w[\w.+-]*$")]
 AbsolutePath = Annotated[
@@ -33,9 +42,7 @@ AbsolutePath = Annotated[
 
 
 Item = TypeVar("Item")
-OneOrMore = Annotated[
-    tuple[Item, ...], BeforeValidator(lambda value: [value] if isinstance(value, str | dict) else value)
-]
+OneOrMore = Annotated[tuple[Item, ...], BeforeValidator(as_list)]
 
 
 class Section(BaseModel, extra="forbid", frozen=True, allow_inf_nan=False):

@@ -68,7 +68,7 @@ def read_block(folder: Path | Store, shard: str, block: Block) -> Examples:
             content = file.read(block.size)
         if not is_whole(content):
             raise Damaged(
-                f"the shard {folder / shard} is damaged near byte {block.offset}. Remove {folder} and prepare again"
+                f"the shard {folder / shard} is damaged near byte {block.offset}. Move {folder} aside and prepare again"
             )
     arrays = {
         member["fname"].split(".")[1]: np.load(io.BytesIO(member["data"]), allow_pickle=False)

@@ -10,15 +10,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from manyheads.config.limits import MOST_SAMPLES
 from manyheads.config.schema import DecodeConfig
 from manyheads.data.examples import Examples, Sentences
 from manyheads.data.loader.stream import share_examples
-from manyheads.data.tokenizers.base import Tokenizer
+from manyheads.data.tokenizers.base import UNK, Tokenizer
 from manyheads.decoding.beam import Hypothesis, Stepper, beam_search
 from manyheads.decoding.sampling import sample
 from manyheads.errors import UserError
 from manyheads.model.batch import Batch
 from manyheads.model.inference import Decoding, Inference
+from manyheads.wording import plural, shortened, some_lines
 
 log = logging.getLogger(__name__)
 
@@ -47,13 +49,16 @@ class Ensemble:
 
     models: Sequence[Inference]
     tokenizer: Tokenizer
+    is_quiet: bool = False  # about lost text: a model that is still learning often runs into the length limit
 
     def translate(
         self, lines: Sequence[str], decode: DecodeConfig, n_best: int = 1, first_line: int = 1
     ) -> list[list[Translation]]:
+        if n_best > MOST_SAMPLES:
+            raise UserError(f"an n-best list of {n_best:,} is over the limit of {MOST_SAMPLES:,}")
         if n_best < 1 or (n_best > decode.beam and not decode.samples):
             raise UserError(f"the n-best list must hold from 1 to {decode.beam} translations (the beam), not {n_best}")
-        sources = self._encode(lines, first_line)
+        sources = self.encode(lines, first_line)
 
         def search(own: list[int]) -> list[list[Hypothesis]]:
             # A rank with no sentence decodes an empty one, since ZeRO 3 needs it to take part.
@@ -61,6 +66,8 @@ class Ensemble:
             return self._search([sources[line] for line in own] or [[]], numbers, decode, n_best)
 
         found = self.in_batches({line: len(ids) for line, ids in enumerate(sources) if ids}, decode, search)
+        best = {line: hypotheses[0].ids for line, hypotheses in sorted(found.items()) if hypotheses}
+        self._warn_of_outputs(best, sources, decode, first_line)
         results = []
         for line, ids in enumerate(sources):
             texts = [Translation(self.tokenizer.decode(ids), score) for ids, score in found.get(line, [])]
@@ -77,7 +84,7 @@ class Ensemble:
         self, pairs: Sequence[Sequence[str]], decode: DecodeConfig, first_line: int = 1
     ) -> list[list[float]]:
         """Of each token of each target, its end token included."""
-        sources, targets = (self._encode([pair[side] for pair in pairs], first_line) for side in (0, 1))
+        sources, targets = (self.encode([pair[side] for pair in pairs], first_line) for side in (0, 1))
 
         examples = Examples.from_ids(sources, targets)
         values = self.label_log_probabilities(examples, decode)
@@ -112,13 +119,36 @@ class Ensemble:
     def _most_positions(self) -> int:
         return min(model.model.config.max_positions for model in self.models)
 
-    def _encode(self, lines: Sequence[str], first_line: int) -> list[list[int]]:
-        encoded, room = self.tokenizer.encode(lines), self._most_positions - 1
-        for number, ids in enumerate(encoded, first_line):
-            if len(ids) > room:
-                log.warning("Line %d has %d tokens: only its first %d are used", number, len(ids), room)
-                del ids[room:]
-        return encoded
+    def encode(self, lines: Sequence[str], first_line: int, room: int | None = None) -> list[list[int]]:
+        """Each line's ids, cut to fit the model or else `room`, with a warning of any text that is lost."""
+        encoded, room = self.tokenizer.encode(lines), room or self._most_positions - 1
+        self.warn_of_unknown(lines, first_line)
+        long = {line: f"{len(ids)} tokens" for line, ids in enumerate(encoded) if len(ids) > room}
+        self._warn(f"Only the first {room} tokens are used in", long, len(lines), first_line)
+        return [ids[:room] for ids in encoded]
+
+    def warn_of_unknown(self, lines: Sequence[str], first_line: int) -> None:
+        unknown = {line: repr(shortened(words[0])) for line, words in self.tokenizer.unknown_words(lines).items()}
+        self._warn("The model cannot read text that its tokenizer does not know, in", unknown, len(lines), first_line)
+
+    def _warn_of_outputs(
+        self, outputs: dict[int, list[int]], sources: list[list[int]], decode: DecodeConfig, first_line: int
+    ) -> None:
+        limits = self._limits(sources, decode)
+        cut = {line: f"{len(ids)} tokens" for line, ids in outputs.items() if len(ids) + 1 >= limits[line]}
+        advice = (
+            "Raise --max-extra-tokens (decode.max_extra_tokens), unless the model is repeating itself"
+            if any(limits[line] < self._most_positions for line in cut)
+            else "That is model.max_positions: divide the input"
+        )
+        self._warn("The output was cut at the length limit in", cut, len(sources), first_line, advice)
+        unknown = {line: plural(ids.count(UNK), "token") for line, ids in outputs.items() if UNK in ids}
+        self._warn("The output lacks text that the tokenizer cannot write, in", unknown, len(sources), first_line)
+
+    def _warn(self, what: str, details: dict[int, str], total: int, first_line: int, advice: str = "") -> None:
+        """Once for all the lines that it concerns, which are the keys of `details`."""
+        if details and not self.is_quiet:
+            log.warning("%s %s%s", what, some_lines(details, total, first_line), advice and f". {advice}")
 
     def in_batches(
         self, lengths: dict[int, int], decode: DecodeConfig, work: Callable[[list[int]], list[Result]]
@@ -136,8 +166,11 @@ class Ensemble:
     def _search(
         self, sources: list[list[int]], lines: list[int], decode: DecodeConfig, n_best: int
     ) -> list[list[Hypothesis]]:
-        limits = [min(len(ids) + decode.max_extra_tokens + 1, self._most_positions) for ids in sources]
-        return self.search(Sentences.from_ids(sources), limits, lines, decode, n_best)
+        return self.search(Sentences.from_ids(sources), self._limits(sources, decode), lines, decode, n_best)
+
+    def _limits(self, sources: list[list[int]], decode: DecodeConfig) -> list[int]:
+        """On each output's tokens, its end token included."""
+        return [min(len(ids) + decode.max_extra_tokens + 1, self._most_positions) for ids in sources]
 
     def search(
         self,

@@ -24,6 +24,7 @@ def continuations(
     """Up to `decode.max_extra_tokens` more. When the context is full, a new round goes on from its last half."""
     tokenizer = model.tokenizer
     prompts = tokenizer.encode(lines)
+    model.warn_of_unknown(lines, first_line)
     texts, scores = [list(ids) for ids in prompts], [0.0] * len(lines)
     wanted = {line: decode.max_extra_tokens for line, ids in enumerate(prompts) if ids and decode.max_extra_tokens}
     for line in (line for line in wanted if len(prompts[line]) >= context):

@@ -3,6 +3,7 @@
 import json
 import sys
 import tempfile
+from dataclasses import replace
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
@@ -21,6 +22,7 @@ from manyheads.interop import to_ctranslate2, to_transformers
 from manyheads.interop.families.base import families
 from manyheads.parallel.grid import Grid
 from manyheads.tasks.trained import load_trained
+from manyheads.wording import plural
 
 # The most that the tokens' log-probabilities may differ, as a share of their norm.
 TOLERANCES = {"fp32": 2e-4, "fp16": 5e-3, "int8": 8e-2}
@@ -30,6 +32,8 @@ _GREEDY_TOKENS = 24
 
 class Exported(Protocol):
     """A model in the other library, from raw text."""
+
+    def ids(self, source: str) -> list[int]: ...
 
     def log_probabilities(self, source: str, target: str) -> list[float]: ...
 
@@ -58,9 +62,10 @@ def export(model: Path, target: str, output: Path, precision: str, family_name: 
     folder.weights.verify()
     with new_folder(output) as written:
         write(folder, _standalone_tokenizer(folder.tokenizer_file), written, precision)
-        verdict = _check(folder, library.Loaded(written), precision)
+        theirs = library.Loaded(written)
+        caveat, verdict = _check_tags(folder, theirs), _check(folder, theirs, precision)
     prefix = f"\nPut this before each source: {folder.card.prefix}" if folder.card.prefix else ""
-    return f"Exported to {output}. {verdict}{prefix}"
+    return f"Exported to {output}. {verdict}{caveat}{prefix}"
 
 
 def _unfit(model: ModelConfig, requirements: dict[str, list]) -> dict[str, str]:
@@ -94,9 +99,30 @@ def _standalone_tokenizer(path: Path) -> bytes:
     return proto.SerializeToString()
 
 
+def _check_tags(folder: ModelFolder, theirs: Exported) -> str:
+    """Every tag must be cut as we cut it. Returns a caveat if added tokens are not, since most text has none."""
+    ours = SentencePiece(folder.tokenizer_file)
+
+    def differs(text: str) -> bool:
+        return theirs.ids(text) != ours.encode([text])[0]
+
+    for tag in dict.fromkeys([*folder.card.tags, *ours.tags]):
+        if any(differs(with_prefix(prefix, f"{tag} {_SENTENCES[0]}")) for prefix in {None, folder.card.prefix}):
+            raise Failure(f"the exported tokenizer does not read the tag {tag} as ours does, so nothing was exported")
+    if not (tokens := [token for token in ours.added_tokens if differs(f"a {token} b{token}c")]):
+        return ""
+    return (
+        f"\nIts tokenizer treats the spaces around {plural(len(tokens), 'added token')}, such as {tokens[0]}, "
+        "differently from ours. Cut a text at each, and encode the parts between them one by one."
+    )
+
+
 def _check(folder: ModelFolder, theirs: Exported, precision: str) -> str:
     """On plain sentences, and on random pieces of the model's own vocabulary, whatever its languages."""
-    ours, tokenizer = load_trained([folder], Grid(), "fp32").ensemble, SentencePiece(folder.tokenizer_file)
+    ours, tokenizer = (
+        replace(load_trained([folder], Grid(), "fp32").ensemble, is_quiet=True),
+        SentencePiece(folder.tokenizer_file),
+    )
     ordinary = tokenizer.ordinary_ids
     rng, room = np.random.default_rng(0), folder.card.model.max_positions - 1
     texts = [*_SENTENCES, *(tokenizer.decode(rng.choice(ordinary, length).tolist()) for length in (1, 5, 15, 40))]

@@ -19,7 +19,7 @@ from manyheads.interop.families.t5_tokenizer import read_json
 from manyheads.interop.weights import fused
 from manyheads.model.description import describe
 
-_FILES = ["config.json", "model*.safetensors", "model.safetensors.index.json", "spiece.model", "tokenizer.json"]
+_FILES = ["config.json", "model*.safetensors", "model.safetensors.index.json", "spiece.model", "*token*.json"]
 
 
 def import_model(name: str, output: Path, prefix: str | None, family_name: str | None = None) -> str:

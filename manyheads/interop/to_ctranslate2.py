@@ -115,6 +115,9 @@ class Loaded:
     def _cut(self, text: str) -> list[list[str]]:
         return [self._pieces.encode(text, out_type=str)]
 
+    def ids(self, source: str) -> list[int]:
+        return self._pieces.encode(source)
+
     def log_probabilities(self, source: str, target: str) -> list[float]:
         return self._translator.score_batch(self._cut(source), self._cut(target))[0].log_probs
 

@@ -40,13 +40,23 @@ def write(family: Family, folder: ModelFolder, tokenizer: bytes, output: Path, p
             **{f"{role}_token": pieces[id_] for role, id_ in {"pad": PAD, "unk": UNK, "eos": EOS}.items()},
             "model_max_length": card.model.max_positions,
             "clean_up_tokenization_spaces": False,
+            "added_tokens_decoder": {
+                id_: {"content": token, "special": False, "normalized": False}
+                for token, id_ in ours.added_tokens.items()
+            },
         },
-        "vocab": {piece: id_ for id_, piece in enumerate(pieces)},
+        "vocab": _language_codes(ours) | {piece: id_ for id_, piece in enumerate(pieces)},
     }
     for name, content in files.items():
         (output / f"{name}.json").write_text(json.dumps(content, indent=1))
     for name in ("source.spm", "target.spm"):
         (output / name).write_bytes(tokenizer)
+
+
+def _language_codes(ours: SentencePiece) -> dict[str, int]:
+    """Marian's tokenizer takes a `>>de<<` off the front of a text, and looks it up as it stands."""
+    codes = [tag for tag in ours.tags if tag.startswith(">>") and tag.endswith("<<")]
+    return {code: ids[-1] for code, ids in zip(codes, ours.encode(codes), strict=True)}
 
 
 def _save_shards(tensors: Iterable[tuple[str, np.ndarray]], output: Path) -> None:
@@ -78,6 +88,9 @@ class Loaded:
         transformers.logging.set_verbosity_error()
         self._model = transformers.AutoModelForSeq2SeqLM.from_pretrained(folder)
         self._tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+
+    def ids(self, source: str) -> list[int]:
+        return self._tokenizer(source).input_ids[:-1]
 
     @torch.no_grad()
     def log_probabilities(self, source: str, target: str) -> list[float]:

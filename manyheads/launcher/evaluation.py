@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 
 from manyheads.checkpoint.model_folder import ModelFolder
-from manyheads.checkpoint.run_folder import SCORES_FILE
+from manyheads.checkpoint.run_folder import SCORES_FILE, RunFolder
 from manyheads.config.schema import Config
 from manyheads.data.corpora.corpus import evaluation_corpora
 from manyheads.data.manifest import MANIFEST_FILE, VALID_FILE, HeldOut, Manifest
@@ -31,13 +31,16 @@ class Evaluation:
     config: Config
     model: ModelFolder
     test_sets: dict[str, HeldOut]
+    precision: str
 
     @classmethod
-    def of(cls, config: Config) -> "Evaluation":
+    def of(cls, config: Config, precision: str) -> "Evaluation":
         """Of the test sets, or of the validation set if there are none."""
         data, model = config.data, ModelFolder.find(config.run_dir)
         if config.task.name != model.card.task.name:
             raise UserError(f"{model.path} is a model for {model.card.task}, and not for task={config.task}")
+        for corpus in evaluation_corpora(data).values():
+            model.check_prefix(corpus.entry.tag or "", f"{corpus.key}: the tag")
         test_sets = {name: corpus.held_out(model.card.labels) for name, corpus in evaluation_corpora(data).items()}
         if data.clean.overlap and (config.data_dir / MANIFEST_FILE).exists():
             kept_apart = Manifest.of(config.data_dir).kept_apart
@@ -47,7 +50,7 @@ class Evaluation:
             test_sets = {"valid": HeldOut.read(config.data_dir / VALID_FILE)}
         if not test_sets:
             raise UserError("there is nothing to evaluate on: add a corpus, such as data.test.NAME.path=FILE")
-        return cls(config, model, test_sets)
+        return cls(config, model, test_sets, precision)
 
     def answers_file(self, name: str) -> Path:
         """It is empty for a task that is scored by likelihood."""
@@ -56,14 +59,11 @@ class Evaluation:
 
     def saved_scores(self) -> dict[str, dict] | None:
         """Those in the run folder, if they are from these weights, sentences and settings."""
-        try:
-            saved = json.loads((self.config.run_dir / SCORES_FILE).read_bytes())
-            is_current = all(
-                saved[name]["inputs"] == self._inputs(name) and self.answers_file(name).exists()
-                for name in self.test_sets
-            )
-        except (OSError, ValueError, KeyError, TypeError):
-            return None
+        saved = RunFolder(self.config.run_dir).read_scores()
+        is_current = all(
+            saved.get(name, {}).get("inputs") == self._inputs(name) and self.answers_file(name).exists()
+            for name in self.test_sets
+        )
         return {name: saved[name] for name in self.test_sets} if is_current else None
 
     def record(self, results: dict[str, Scored]) -> dict[str, dict]:
@@ -90,6 +90,7 @@ class Evaluation:
                 self.test_sets[name].fingerprint,
                 self.config.score.model_dump(mode="json"),
                 self.config.decode.model_dump(),
+                self.precision,
             ]
         )
 
@@ -97,18 +98,18 @@ class Evaluation:
 def evaluate(config: Config, spread: Spread, job: LocalJob, redo: bool = True) -> tuple[Evaluation, dict[str, dict]]:
     if spread.precision == "auto" and config.train.precision == "fp32":  # a run that asks for it is scored in it too
         spread = replace(spread, precision="fp32")
-    evaluation = job.once(partial(Evaluation.of, config))
+    evaluation = job.once(partial(Evaluation.of, config, spread.precision))
     if redo or not (scores := job.once(evaluation.saved_scores)):
         log.info("Scoring %s with %s", ", ".join(evaluation.test_sets), evaluation.model.path)
-        results = spread.run(partial(_score, evaluation, spread.precision), [evaluation.model], job)
+        results = spread.run(partial(_score, evaluation), [evaluation.model], job)
         scores = job.once(partial(evaluation.record, results))
         job.once(partial(_track, config, scores, evaluation.model.card.trained_to))
     return evaluation, scores
 
 
-def _score(evaluation: Evaluation, precision: str, grid: Grid) -> dict[str, Scored]:
+def _score(evaluation: Evaluation, grid: Grid) -> dict[str, Scored]:
     config = evaluation.config
-    task, model = load_trained([evaluation.model], grid, precision, config.data)
+    task, model = load_trained([evaluation.model], grid, evaluation.precision, config.data)
     return {name: task.score(model, rows, config.decode, config.score) for name, rows in evaluation.test_sets.items()}
 
 

@@ -1,11 +1,15 @@
 """Choosing a layout of ranks, and refusing one that cannot work before any rank starts."""
 
 import math
+import tempfile
 from collections.abc import Iterator
+from pathlib import Path
 from typing import NamedTuple
 
+from manyheads.config.limits import MOST_RANKS, MOST_RANKS_A_NODE
 from manyheads.config.schema import Config, ModelConfig
 from manyheads.data.manifest import Manifest
+from manyheads.data.tokenizers.base import TOKENIZER_FILE
 from manyheads.errors import UserError
 from manyheads.launcher.machine import core_count, free_memory
 from manyheads.model.description import describe
@@ -37,6 +41,8 @@ def choose_layout(config: Config, manifest: Manifest | None, ranks: int | None =
         data = _data_ranks_on_cpu(config, manifest)
     layout = Layout(parallel.tensor, parallel.pipeline, data)
     _check_sizes(config, manifest)
+    if (ranks or 0) > MOST_RANKS:
+        raise UserError(f"{ranks:,} ranks are over the limit of {MOST_RANKS:,}")
 
     problems = list(layout_problems(config, manifest, layout, parallel.zero))
     shape = "tensor {} x pipeline {} x data {}".format(*layout)
@@ -44,8 +50,10 @@ def choose_layout(config: Config, manifest: Manifest | None, ranks: int | None =
         problems.append(f"{shape} is {layout.ranks} ranks, but the job has {ranks}")
     elif not ranks and 0 < gpus < layout.ranks:
         problems.append(f"{shape} is {layout.ranks} ranks, but this machine has {gpus} GPUs")
+    elif not ranks:
+        problems += local_problems(layout)
     if problems:
-        nearest = _nearest(config, manifest, layout, ranks or min(layout.ranks, gpus or layout.ranks))
+        nearest = _nearest(config, manifest, layout, ranks or min(layout.ranks, gpus or MOST_RANKS_A_NODE))
         raise UserError(
             f"this layout cannot work: {'; '.join(problems)}. The nearest that can:\n  " + "\n  ".join(nearest)
         )
@@ -63,7 +71,7 @@ def decoding_layout(config: Config, ranks: int) -> Layout:
     """Training's tensor split, and as few stages as leave room to decode. ZeRO, which decoding lacks, may have been
     all that let the model fit."""
     tensor = math.gcd(ranks, config.parallel.tensor)
-    weights = 2 * describe(config.model, config.data.vocab_size).parameter_count()
+    weights = 2 * describe(config.model, expected_vocab_size(config)).parameter_count()
     usable = [
         layout for layout in layouts_of(ranks) if layout.tensor == tensor and layout.pipeline <= config.model.depth
     ]
@@ -73,8 +81,17 @@ def decoding_layout(config: Config, ranks: int) -> Layout:
 
 
 def layouts_of(ranks: int) -> list[Layout]:
-    divisors = [number for number in range(1, ranks + 1) if ranks % number == 0]
-    return [Layout(t, p, ranks // (t * p)) for t in divisors for p in divisors if ranks % (t * p) == 0]
+    return [Layout(t, p, ranks // (t * p)) for t in _divisors(ranks) for p in _divisors(ranks // t)]
+
+
+def _divisors(number: int) -> list[int]:
+    small = [divisor for divisor in range(1, math.isqrt(number) + 1) if number % divisor == 0]
+    return sorted({*small, *(number // divisor for divisor in small)})
+
+
+def local_problems(layout: Layout) -> Iterator[str]:
+    if layout.ranks > MOST_RANKS_A_NODE:
+        yield f"{layout.ranks:,} ranks on one machine are over the limit of {MOST_RANKS_A_NODE:,}"
 
 
 def split_problems(model: ModelConfig, layout: Layout) -> Iterator[str]:
@@ -111,11 +128,14 @@ def _sentences_a_step(config: Config, manifest: Manifest | None) -> int:
 
 def _nearest(config: Config, manifest: Manifest | None, wanted: Layout, ranks: int) -> list[str]:
     """As overrides to paste. They use `ranks` ranks, or as nearly as many as can be used."""
-    for usable in range(ranks, 0, -1):
-        if workable := [
-            layout for layout in layouts_of(usable) if not any(layout_problems(config, manifest, layout, 1))
-        ]:
-            break
+    model, sentences = config.model, _sentences_a_step(config, manifest)
+    largest = [
+        Layout(tensor, pipeline, min(ranks // (tensor * pipeline), sentences))
+        for tensor in _divisors(math.gcd(model.heads, model.d_ff))
+        for pipeline in range(1, min(model.depth, ranks // tensor) + 1)
+    ]
+    usable = max(layout.ranks for layout in largest)
+    workable = [layout for layout in largest if layout.ranks == usable]
     workable.sort(key=lambda layout: sum(abs(math.log(a / b)) for a, b in zip(layout, wanted, strict=True)))
     return [
         "parallel.tensor={} parallel.pipeline={} parallel.data={}".format(*layout)
@@ -124,9 +144,23 @@ def _nearest(config: Config, manifest: Manifest | None, wanted: Layout, ranks: i
     ]
 
 
+def expected_vocab_size(config: Config) -> int:
+    """That of the tokenizer which the run has or is given, and otherwise the size that it will learn."""
+    data = config.data
+    if (prepared := config.data_dir / TOKENIZER_FILE).exists():
+        return len(data.vocab_type.build(prepared, False))
+    if data.tokenizer is None:
+        return data.vocab_size
+    with tempfile.TemporaryDirectory() as scratch:  # adopting it may add special tokens
+        (adopted := Path(scratch, TOKENIZER_FILE)).write_bytes(data.vocab_type.cls.adopt(data.tokenizer))
+        return len(data.vocab_type.build(adopted, False))
+
+
 def cpu_model_bytes(config: Config) -> int:
     """At the peak of an fp32 step: two copies of the weights, two of the gradients, and the optimizer's state."""
-    return (16 + 4 * len(config.optimizer.cls.state)) * describe(config.model, config.data.vocab_size).parameter_count()
+    return (16 + 4 * len(config.optimizer.cls.state)) * describe(
+        config.model, expected_vocab_size(config)
+    ).parameter_count()
 
 
 def _data_ranks_on_cpu(config: Config, manifest: Manifest | None) -> int:

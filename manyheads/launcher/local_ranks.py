@@ -130,6 +130,7 @@ def _run_rank(
 
     gc.freeze()  # a collection would touch, and so copy, every page of objects that a fork shares
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent passes it on as TERM
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)  # a fork has its parent's handler
     end_with_parent(getattr(multiprocessing.parent_process(), "pid", 0))
     log_to_console(number)
     count = str(layout.ranks)

@@ -7,7 +7,9 @@ from manyheads.config.corpora import Reading
 from manyheads.config.reading import validate
 from manyheads.data.corpora.columns import Side
 from manyheads.data.corpora.inputs import find_inputs
+from manyheads.data.corpora.references import check_references
 from manyheads.data.corpora.rows import check_segments_pair, read_rows
+from manyheads.data.corpora.tokenised import SCORE_ADVICE, warn_if_tokenised
 from manyheads.errors import UserError
 
 
@@ -33,4 +35,8 @@ def read_for_scoring(
         raise UserError(f"{sizes}: these files must pair line by line")
     for together in zip(*map(find_inputs, [*hyps, *refs]), strict=False):
         check_segments_pair(together, reading)
+    names = [f"{path}, column {column}," if column else str(path) for path, column in wanted]
+    for name, lines in zip(names[: len(hyps)], texts, strict=False):
+        warn_if_tokenised(lines, name, SCORE_ADVICE)
+    check_references(dict(zip(names[len(hyps) :], texts[len(hyps) :], strict=True)))
     return texts[: len(hyps)], texts[len(hyps) :]

@@ -9,7 +9,7 @@ from manyheads.backends.choice import choose_backend, gpu_count
 from manyheads.checkpoint.model_folder import ModelFolder
 from manyheads.errors import UserError, on_out_of_memory
 from manyheads.launcher.job import LocalJob
-from manyheads.launcher.layout import Layout, split_problems
+from manyheads.launcher.layout import Layout, local_problems, split_problems
 from manyheads.launcher.machine import core_count, free_memory, reuse_freed_memory
 from manyheads.launcher.rank import Result
 from manyheads.model.description import describe
@@ -49,6 +49,8 @@ class Spread:
             problems.append(
                 f"--tensor x --pipeline x --data is {layout.ranks} ranks, but there are {job.ranks or gpus}"
             )
+        elif not job.ranks:
+            problems += local_problems(layout)
         if problems:
             raise UserError("; ".join(problems))
         if layout.ranks > 1 or job.ranks:

@@ -2,7 +2,8 @@
 
 import logging
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -15,7 +16,7 @@ from manyheads.checkpoint.run_folder import RunFolder
 from manyheads.config.schema import Config
 from manyheads.data.corpora.corpus import evaluation_corpora, validation_corpora
 from manyheads.data.manifest import MANIFEST_FILE, Manifest
-from manyheads.data.prepare.data_folder import prepare
+from manyheads.data.prepare.data_folder import PreparedOtherwise, prepare
 from manyheads.data.tokenizers.base import TOKENIZER_FILE
 from manyheads.errors import Damaged, Failure, RankCrashed, Stopped, UserError
 from manyheads.launcher.job import LocalJob
@@ -24,7 +25,7 @@ from manyheads.launcher.logs import log_to_file
 from manyheads.launcher.machine import reuse_freed_memory
 from manyheads.launcher.planner.search import settle_auto
 from manyheads.launcher.planner.workload import Hardware
-from manyheads.parallel.names import is_among
+from manyheads.launcher.settings import check_freeze, check_tags, check_warm_up
 from manyheads.training.trackers import check_trackers
 
 if TYPE_CHECKING:
@@ -44,7 +45,10 @@ def check_run(config: Config) -> Path | None:
     for metric in config.score.metrics_beside(config.task.cls.metrics):
         for lang in {config.data.target_lang, *(corpus.languages[1] for corpus in held_out)}:
             metric.build(lang or "", config.score)
+    check_warm_up(config)
     if config.train.init_from is None:
+        if not run.steps():
+            check_tags(config, held_out, None)
         given, prepared = config.data.tokenizer, config.data_dir / TOKENIZER_FILE
         return prepared if given and not given.exists() and prepared.exists() else given
     if config.data.tokenizer:
@@ -53,20 +57,38 @@ def check_run(config: Config) -> Path | None:
         prepared = config.data_dir / TOKENIZER_FILE
         return prepared if prepared.exists() else ModelFolder.find(run.path).tokenizer_file
     start = ModelFolder.find(config.train.init_from)
-    for pattern in config.train.freeze:
-        if not any(is_among(name, [pattern]) for name in start.weights.index.tensors):
-            raise UserError(
-                f"train.freeze: no parameter is named {pattern}. Names are like encoder, decoder.0, embeddings and "
-                f"decoder.*.norms; {start.path / 'weights.json'} has them all"
-            )
+    check_tags(config, held_out, start)
+    check_freeze(config, start)
     start.weights.verify()
     return start.tokenizer_file
 
 
 def prepare_data(config: Config) -> Manifest:
-    manifest = prepare(config.data, config.data_dir, check_run(config))
+    adds_tags = bool(config.train.init_from) and not RunFolder(config.run_dir).steps()  # or its vocabulary is settled
+    with advice_on_other_data(config):
+        manifest = prepare(config.data, config.data_dir, check_run(config), adds_tags)
     check_same_data(config, manifest)
     return manifest
+
+
+@contextmanager
+def advice_on_other_data(config: Config) -> Iterator[None]:
+    try:
+        yield
+    except PreparedOtherwise as error:
+        data, fingerprint = config.data, Manifest.of(config.data_dir).fingerprint
+        places = "data.dir and data.store" if data.store else "data.dir"
+        if any(saved.data_fingerprint == fingerprint for saved in saved_progress(RunFolder(config.run_dir)).values()):
+            advice = (
+                "Keep it, since this run's checkpoints need it. To go on with the run, undo the change. To train on "
+                f"the new data from these weights, set another run_dir{f', {places}' if data.dir or data.store else ''}"
+                f" and train.init_from={config.run_dir}"
+            )
+        elif data.dir or data.store:
+            advice = f"Other runs may need it, so set another {places}"
+        else:
+            advice = "This run has no checkpoint that needs it: remove it, unless another run does"
+        raise UserError(f"{error}. {advice}") from None
 
 
 def check_same_data(config: Config, manifest: Manifest) -> None:
@@ -112,8 +134,9 @@ def is_trained(config: Config) -> bool:
     run = RunFolder(config.run_dir)
     try:
         for step in run.steps()[-1:]:
-            if Progress.of(run.checkpoint(step)).is_finished(config):
+            if (progress := Progress.of(run.checkpoint(step))).is_finished(config):
                 ModelFolder(run.checkpoint(step)).weights.verify()
+                progress.check_has_not_diverged()
                 return True
     except Damaged:
         pass  # training names it, and goes on from the checkpoint before

@@ -5,14 +5,14 @@ import re
 import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import islice
 from multiprocessing.connection import Connection
 from pathlib import Path
 from queue import Empty, Queue
-from typing import Any, BinaryIO, Self
+from typing import Any, Self
 
 from manyheads.checkpoint.model_folder import ModelFolder
 from manyheads.config.corpora import Reading
@@ -22,11 +22,10 @@ from manyheads.data.corpora.columns import Side
 from manyheads.data.corpora.corpus import Corpus
 from manyheads.data.corpora.inputs import Input
 from manyheads.data.corpora.rows import read_rows
-from manyheads.data.corpora.text import lines_as_they_come, read_lines
-from manyheads.data.tokenizers.base import with_prefix
+from manyheads.data.corpora.text import lines_as_they_come
 from manyheads.errors import UserError
-from manyheads.files import atomic_file
 from manyheads.launcher.job import LocalJob
+from manyheads.launcher.output import Output
 from manyheads.launcher.spread import Spread
 from manyheads.parallel.grid import Grid
 from manyheads.parallel.watchdog import beat
@@ -57,29 +56,29 @@ class Streaming:
         settings = {key: value for key, value in flags.items() if value is not None}
         if "beam" in settings:  # the model's own way may be to sample
             settings = dict.fromkeys(("temperature", "top_k", "top_p")) | settings
-        return cls(folders, *folders[0].card.decoding(settings), spread, output)
+        return cls(folders, *folders[0].decoding(settings), spread, output)
 
-    def translate(self, input: Path | None, n_best: int | None, job: LocalJob) -> None:
-        self._answer_lines(input, read_lines, partial(self._translations, n_best), job)
+    def translate(self, input: Path | None, reading: dict[str, Any], n_best: int | None, job: LocalJob) -> None:
+        self._answer_lines(input, reading, partial(self._translations, n_best), job)
 
-    def generate(self, prompt: str | None, input: Path | None, job: LocalJob) -> None:
+    def generate(self, prompt: str | None, input: Path | None, reading: dict[str, Any], job: LocalJob) -> None:
         if prompt is None:
-            return self._answer_lines(input, read_lines, self._continuations, job)
+            return self._answer_lines(input, reading, self._continuations, job)
         return self._run(partial(_chunks, partial(iter, [prompt])), self._continued_prompt, job)
 
-    def predict(self, input: Path | None, settings: dict[str, Any], with_scores: bool, job: LocalJob) -> None:
-        if any(settings.values()) and not (input and input.is_file()):
-            raise UserError("--column, --format and --encoding are for a file: give it as --input")
-        reading = validate(Reading, settings, "predict")
-        side = Side(self.models[0].card.task.cls.roles[0], column=reading.columns[0] if reading.columns else None)
-        self._answer_lines(input, partial(_column, side, reading), partial(self._predictions, with_scores), job)
+    def predict(self, input: Path | None, reading: dict[str, Any], with_scores: bool, job: LocalJob) -> None:
+        self._answer_lines(input, reading, partial(self._predictions, with_scores), job)
 
-    def _answer_lines(
-        self, input: Path | None, read: Callable[[Path], Iterator], answer: _Answer, job: LocalJob
-    ) -> None:
+    def _answer_lines(self, input: Path | None, settings: dict[str, Any], answer: _Answer, job: LocalJob) -> None:
         if input and input.is_file():
+            reading, card = validate(Reading, settings, input), self.models[0].card
+            side = Side(card.task.cls.roles[0], card.source_lang, reading.columns[0] if reading.columns else None)
             spread = self.spread.for_file(input, self.models, job)
-            return replace(self, spread=spread)._run(partial(_chunks, partial(read, input)), answer, job)
+            return replace(self, spread=spread)._run(
+                partial(_chunks, partial(_column, side, reading, input)), answer, job
+            )
+        if any(settings.values()):
+            raise UserError("--column, --format and --encoding are for a file: give it as --input")
         try:
             descriptor = os.open(input, os.O_RDONLY) if input else os.dup(sys.stdin.fileno())
         except OSError as error:
@@ -97,7 +96,7 @@ class Streaming:
         )
 
     def _translations(self, n_best: int | None, model: Trained, lines: list[str], first: int) -> Iterator[str]:
-        sources = [with_prefix(self.prefix, line) for line in lines]
+        sources = self.models[0].sources(lines, self.prefix, first)
         for number, translations in enumerate(
             model.ensemble.translate(sources, self.decode, n_best or 1, first), first
         ):
@@ -105,7 +104,8 @@ class Streaming:
                 yield f"{number}\t{score:.4f}\t{text}" if n_best else text
 
     def _scores(self, model: Trained, rows: list[tuple[str, str]], first: int) -> Iterator[str]:
-        pairs = [(with_prefix(self.prefix, source), target) for source, target in rows]
+        sources, targets = zip(*rows, strict=True)
+        pairs = list(zip(self.models[0].sources(sources, self.prefix, first), targets, strict=True))
         return ("{:.4f}\t{:.4f}\t{}".format(*score) for score in model.ensemble.score(pairs, self.decode, first))
 
     def _continuations(self, model: Trained, lines: list[str], first: int) -> Iterator[str]:
@@ -124,13 +124,13 @@ class Streaming:
         return (f"{text}\t{score:.4f}" if with_scores else text for text, score in answers)
 
     def _run(self, read: _Read, answer: _Answer, job: LocalJob) -> None:
-        self.spread.run(partial(self._on_rank, read, answer), self.models, job)
+        with Output.to(None if job.rank else self.output) as output:
+            self.spread.run(partial(self._on_rank, read, answer, output), self.models, job)
 
-    def _on_rank(self, read: _Read, answer: _Answer, grid: Grid) -> None:
+    def _on_rank(self, read: _Read, answer: _Answer, to: Output, grid: Grid) -> None:
         model = load_trained(self.models, grid, self.spread.precision)
         chunks = read(self.decode.batch_size * grid.data.size * _BATCHES_READ_AHEAD)
-        with ExitStack() as stack:
-            output = self._open_output(stack) if grid.is_main else None
+        with to.open() if grid.is_main else nullcontext() as output:
             done = 0
             while (chunk := grid.world.from_first(lambda: next(chunks, None))) is not None:
                 beat()
@@ -139,16 +139,6 @@ class Streaming:
                     output.write(text.encode())
                     output.flush()
                 done += len(chunk)
-
-    def _open_output(self, stack: ExitStack) -> BinaryIO:
-        if self.output is None:
-            return sys.stdout.buffer
-        is_open_already = self.output.parent in (Path("/dev"), Path("/dev/fd"))  # such as /dev/stdout
-        if is_open_already or (self.output.exists() and not self.output.is_file()):
-            return stack.enter_context(self.output.open("ab"))
-        if not self.output.resolve().parent.is_dir():
-            raise UserError(f"cannot write {self.output}: there is no folder {self.output.parent}")
-        return stack.enter_context(stack.enter_context(atomic_file(self.output.resolve())).open("wb"))
 
 
 def _column(side: Side, reading: Reading, path: Path) -> Iterator[str]:

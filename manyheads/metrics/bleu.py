@@ -1,5 +1,6 @@
 """BLEU, chrF and TER, from sacreBLEU."""
 
+import logging
 import re
 from collections.abc import Sequence
 from typing import Any
@@ -8,11 +9,16 @@ from sacrebleu.metrics import BLEU, CHRF, TER
 
 from manyheads.config.schema import ScoreConfig
 from manyheads.data.corpora.languages import language_code
+from manyheads.data.corpora.tokenised import SAMPLE_LINES, UNSPACED
 from manyheads.errors import UserError
 from manyheads.metrics.base import Lines, Metric
 
+log = logging.getLogger(__name__)
+
 RESAMPLES = 1000
 _WRITTEN_AS_CHINESE = ("yue", "wuu", "nan", "hak", "gan", "lzh")
+_WITHOUT_SPACES = ("th", "lo", "km", "my", "bo", "dz", "shn", "mnw")  # and without a segmenter in sacreBLEU
+_BY_SPACES = ("13a", "intl", "none")
 
 
 def bare_code(lang: str) -> str:
@@ -23,6 +29,25 @@ def bare_code(lang: str) -> str:
     return "zh" if code in _WRITTEN_AS_CHINESE else {"jp": "ja", "cn": "zh"}.get(code, code)
 
 
+def without_gaps(references: Sequence[Lines]) -> list[Any]:
+    """As sacreBLEU takes references that some sentences lack. A blank would be the nearest in length to any short
+    translation, and so turn off the brevity penalty."""
+    rows = [
+        [text if text.strip() else None for text in row] if any(map(str.strip, row)) else row
+        for row in zip(*references, strict=True)
+    ]
+    return list(zip(*rows, strict=True))
+
+
+def warn_if_unspaced(references: Sequence[Lines], score: str, advice: str) -> None:
+    """For a score that finds words by their spaces."""
+    sample = "".join(references[0][:SAMPLE_LINES])
+    if 2 * len(re.findall(f"[{UNSPACED}]", sample)) > len(sample):
+        log.warning(
+            "The references are in a script without spaces, so %s takes whole phrases for words. %s", score, advice
+        )
+
+
 class _FromSacreBleu(Metric):
     def __init__(self, lang: str, config: ScoreConfig, settings: Any = None) -> None:
         super().__init__(lang, config, settings)
@@ -31,8 +56,12 @@ class _FromSacreBleu(Metric):
     def _new(self, code: str) -> Any:
         raise NotImplementedError
 
+    def check(self, references: Sequence[Lines]) -> None:
+        """Warn if it does not suit them."""
+
     def __call__(self, answers: Lines, references: Sequence[Lines]) -> dict[str, Any]:
-        result = self.metric.corpus_score(answers, references, RESAMPLES if self.config.confidence else 1)
+        self.check(references)
+        result = self.metric.corpus_score(answers, without_gaps(references), RESAMPLES if self.config.confidence else 1)
         found = {self.scores[0]: result.score, "signature": str(self.metric.get_signature())}
         # sacreBLEU offers the interval rounded, in text, and in no other way.
         return found | ({f"{self.scores[0]}_confidence": float(result._ci)} if self.config.confidence else {})
@@ -42,10 +71,18 @@ class Bleu(_FromSacreBleu):
     scores = ("bleu",)
 
     def _new(self, code: str) -> BLEU:
+        name = self.config.tokenize or ("char" if code in _WITHOUT_SPACES else None)
         try:
-            return BLEU(trg_lang=code, force=True)
+            return BLEU(trg_lang="" if name else code, tokenize=name, force=True)
         except RuntimeError:
-            raise UserError(f"BLEU for {self.lang} needs a word segmenter: pip install 'sacrebleu[{code}]'") from None
+            extra = (name or code).partition("-")[0]
+            raise UserError(f"BLEU for {self.lang} needs a word segmenter: pip install 'sacrebleu[{extra}]'") from None
+        except (OSError, SystemExit) as error:  # sacreBLEU exits if the server's certificate is not trusted
+            raise UserError(f"sacreBLEU cannot download its tokeniser {name}: {error}") from None
+
+    def check(self, references: Sequence[Lines]) -> None:
+        if self.metric.tokenizer_signature in _BY_SPACES:
+            warn_if_unspaced(references, "BLEU", "Is the language right? Or set --tokenize (score.tokenize) to char")
 
 
 class Chrf(_FromSacreBleu):
@@ -60,3 +97,7 @@ class Ter(_FromSacreBleu):
 
     def _new(self, code: str) -> TER:
         return TER(normalized=code in ("zh", "ja"), asian_support=code in ("zh", "ja"))
+
+    def check(self, references: Sequence[Lines]) -> None:
+        if not self.metric.asian_support:
+            warn_if_unspaced(references, "TER", "Use chrF")

@@ -8,20 +8,24 @@ from tabulate import tabulate
 
 from manyheads.config.schema import ScoreConfig
 from manyheads.metrics.base import Lines, check_lengths, title_of
-from manyheads.metrics.bleu import RESAMPLES
+from manyheads.metrics.bleu import RESAMPLES, without_gaps
 
 
 def _signature_key(name: str) -> str:
     return "signature" if name == "bleu" else f"{name}_signature"
 
 
-def compare(systems: Sequence[tuple[str, Lines]], references: Sequence[Lines], lang: str, ter: bool) -> dict[str, Any]:
+def compare(
+    systems: Sequence[tuple[str, Lines]], references: Sequence[Lines], lang: str, wanted: ScoreConfig
+) -> dict[str, Any]:
     """sacreBLEU's paired bootstrap of each named system against the first."""
     for _, hypotheses in systems:
         check_lengths(hypotheses, references)
-    wanted = ScoreConfig(ter=ter)
-    metrics = {choice.name: choice.build(lang, wanted).metric for choice in wanted.metrics_beside(("bleu", "chrf"))}
-    signatures, results = PairedTest(list(systems), metrics, references, "bs", RESAMPLES)()
+    metrics = {}
+    for choice in wanted.metrics_beside(("bleu", "chrf")):
+        (ours := choice.build(lang, wanted)).check(references)
+        metrics[choice.name] = ours.metric
+    signatures, results = PairedTest(list(systems), metrics, without_gaps(references), "bs", RESAMPLES)()
     rows: list[dict[str, Any]] = [{"system": name} for name, _ in systems]
     comparison: dict[str, Any] = {"systems": rows}
     for name, (title, signature) in zip(metrics, signatures.items(), strict=True):

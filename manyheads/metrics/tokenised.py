@@ -9,7 +9,7 @@ from sacrebleu.metrics import BLEU
 
 from manyheads.config.schema import Tokenised
 from manyheads.metrics.base import Lines, Metric
-from manyheads.metrics.bleu import bare_code
+from manyheads.metrics.bleu import bare_code, warn_if_unspaced, without_gaps
 
 
 def tokenise(lines: Sequence[str], lang: str, style: Tokenised) -> list[str]:
@@ -32,7 +32,9 @@ class TokenisedBleu(Metric):
 
     def __call__(self, answers: Lines, references: Sequence[Lines]) -> dict[str, Any]:
         lang, style = bare_code(self.lang), self.config.tokenised or "compound-split"
+        warn_if_unspaced(references, "tokenised BLEU", "Use sacreBLEU's")
         found, *wanted = (tokenise(lines, lang, style) for lines in (answers, *references))
-        score = BLEU(tokenize="none", smooth_method="none", force=True).corpus_score(found, wanted).score
-        signature = f"nrefs:{len(wanted)}|tok:moses-{lang}|style:{style}|smooth:none|sacremoses:{version('sacremoses')}"
+        bleu = BLEU(tokenize="none", smooth_method="none", force=True)
+        score, count = bleu.corpus_score(found, without_gaps(wanted)).score, bleu.get_signature().info["nrefs"]
+        signature = f"nrefs:{count}|tok:moses-{lang}|style:{style}|smooth:none|sacremoses:{version('sacremoses')}"
         return {"tokenised_bleu": score, "signature": signature}

@@ -38,6 +38,10 @@ class Description:
             for part in parts_of(self.config, range(self.config.depth))
         }
 
+    @property
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        return {name: each.shape for part in self.parts.values() for name, each in part.items()}
+
     def size_of(self, part: str, tensor: int = 1) -> int:
         """On one tensor rank, but for padding."""
         return sum(math.prod(each.shape) // (tensor if each.can_split else 1) for each in self.parts[part].values())

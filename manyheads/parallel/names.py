@@ -3,10 +3,15 @@
 from collections.abc import Iterable
 from fnmatch import fnmatchcase
 
+HEAD = "embeddings.labels"
 _STACKS = {"encoder": ("encoder_norm", "positions.source"), "decoder": ("decoder_norm", "positions.target")}
 
 
 def is_among(parameter: str, parts: Iterable[str]) -> bool:
-    """A part is a parameter's name, the start of one, or a glob. A stack has its last norm and its positions."""
+    """A part is a parameter's name, the start of one, or a glob. A stack has its last norm and its positions.
+
+    A task's head is stored among the embeddings, but only a part that says `labels` has it.
+    """
+    parts = [part for part in parts if "labels" in part or not parameter.startswith(HEAD)]
     names = (name for part in parts for name in (part, *_STACKS.get(part, ())))
     return any(fnmatchcase(parameter, name) or fnmatchcase(parameter, f"{name}.*") for name in names)

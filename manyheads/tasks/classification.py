@@ -1,19 +1,18 @@
 """Classification: one label for a text, from the mean of the encoder's output."""
 
-import logging
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING
 
 from manyheads.config.schema import DecodeConfig
 from manyheads.data.corpora.inputs import Place, Row
 from manyheads.data.examples import Examples
+from manyheads.data.prepare.report import Report
+from manyheads.data.prepare.shuffle import Pair
 from manyheads.tasks.base import BLANK, Prediction
 from manyheads.tasks.labelling import Labelling, unknown_label
 
 if TYPE_CHECKING:  # reading a config imports its task, and should not bring in torch
     from manyheads.decoding.ensemble import Ensemble
-
-log = logging.getLogger(__name__)
 
 
 class Classification(Labelling):
@@ -31,12 +30,20 @@ class Classification(Labelling):
 
     def encode(self, rows: Sequence[Row]) -> Examples:
         """A row to be predicted has no label, and gets the first."""
-        texts, room = self.tokenizer.encode([text for text, _ in rows]), self.max_length - 1
-        if any(len(ids) > room for ids in texts):
-            log.warning("Some texts are over data.max_length: only their first %d tokens are used", room)
+        return self._examples(self.tokenizer.encode([text for text, _ in rows]), [label for _, label in rows])
+
+    def for_training(self, pairs: list[Pair], prefix: str, report: Report) -> Examples:
+        texts = self.tokenizer.encode([pair.source for pair in pairs])
+        for pair, ids in zip(pairs, texts, strict=True):
+            if len(ids) >= self.max_length:
+                report.harm("cut", pair, 1 - (self.max_length - 1) / len(ids))
+        return self._examples(texts, [pair.target for pair in pairs])
+
+    def _examples(self, texts: list[list[int]], labels: list[str]) -> Examples:
+        room = self.max_length - 1
         return Examples.from_labelled(
             (ids[:room], [(self.label_ids.get(label, 0), 0, min(len(ids), room) + 1)])
-            for ids, (_, label) in zip(texts, rows, strict=True)
+            for ids, label in zip(texts, labels, strict=True)
         )
 
     def for_scoring(self, rows: Sequence[Row]) -> Examples:
@@ -45,7 +52,8 @@ class Classification(Labelling):
     def predict(
         self, model: "Ensemble", lines: Sequence[str], decode: DecodeConfig, first_line: int = 1
     ) -> list[Prediction]:
-        best, scores = model.choose(self.encode([(line, "") for line in lines]), decode)
+        texts = model.encode(lines, first_line, self.max_length - 1)
+        best, scores = model.choose(self._examples(texts, [""] * len(lines)), decode)
         return [
             Prediction(self.labels[label], score) if line.strip() else BLANK
             for line, label, score in zip(lines, best.tolist(), scores.tolist(), strict=True)

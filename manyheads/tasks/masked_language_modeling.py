@@ -63,6 +63,7 @@ class MaskedLanguageModeling(Task):
         self, model: "Ensemble", lines: Sequence[str], decode: DecodeConfig, first_line: int = 1
     ) -> list[Prediction]:
         """Each `<mask>` becomes one piece."""
+        model.warn_of_unknown([line.replace(MASK_TEXT, " ") for line in lines], first_line)
         texts, room = [self._with_masks(line) for line in lines], self.max_length - 1
         parts: list[Labelled] = [
             (part, [(0, place, place + 1) for place, id_ in enumerate(part) if id_ == MASK])

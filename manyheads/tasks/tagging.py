@@ -49,6 +49,7 @@ class Tagging(Labelling):
     def predict(
         self, model: "Ensemble", lines: Sequence[str], decode: DecodeConfig, first_line: int = 1
     ) -> list[Prediction]:
+        model.warn_of_unknown(lines, first_line)
         best, scores = model.choose(self.encode([(line, "") for line in lines]), decode)
         coming = zip(best.tolist(), scores.tolist(), strict=True)
         sentences = (list(islice(coming, len(line.split()))) for line in lines)

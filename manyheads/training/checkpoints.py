@@ -12,6 +12,7 @@ from typing import Any
 import psutil
 
 from manyheads.backends.generic import GENERIC
+from manyheads.checkpoint.damage import refuse_to_start_over
 from manyheads.checkpoint.model_folder import ModelCard, ModelFolder
 from manyheads.checkpoint.progress import PROGRESS_FILE, Progress
 from manyheads.checkpoint.retention import RESUMABLE, prune
@@ -26,7 +27,7 @@ from manyheads.checkpoint.tensors import (
     write_tensor_shards,
 )
 from manyheads.data.tokenizers.base import TOKENIZER_FILE
-from manyheads.errors import Damaged, Failure, UserError
+from manyheads.errors import Damaged, Failure
 from manyheads.files import partial_folder, publish_folder
 from manyheads.lease import Lease
 from manyheads.parallel.grid import Group
@@ -47,6 +48,7 @@ class Checkpoints:
         self._world = Group.among([trainer.grid.world.members], GENERIC, "gloo")
         self._writer = ThreadPoolExecutor(1, "checkpoint")
         self._saving: Future | None = None
+        self._tokenizer = (trainer.config.data_dir / TOKENIZER_FILE).read_bytes()  # a save needs no other folder
 
     def save(self, progress: Progress, in_background: bool, then: Callable[[int, Path], object] | None = None) -> None:
         """Training goes on once this rank's state is copied, or else, if there is no room for a copy, written.
@@ -55,7 +57,7 @@ class Checkpoints:
         """
         self.finish()
         has_copy = in_background and self._has_room_for_a_copy()
-        self._saving = self._writer.submit(self._save, self._with_counters(progress), self._state(has_copy), then)
+        self._saving = self._writer.submit(self._save, self._snapshot(progress), self._state(has_copy), then)
         if not has_copy:
             wait([self._saving])
 
@@ -93,10 +95,9 @@ class Checkpoints:
         free = psutil.virtual_memory().available / int(os.environ.get("LOCAL_WORLD_SIZE", 1))
         return size <= min(self._trainer.config.train.checkpoint_copy_gib * 2**30, free / 2)
 
-    def _with_counters(self, progress: Progress) -> Progress:
-        state = self._trainer.engine.state
-        counters = {"adam_steps": state.optimizer.updates, "loss_scale": state.loss_scale}
-        return progress.model_copy(update=counters | {"precision": self._trainer.precision}, deep=True)
+    def _snapshot(self, progress: Progress) -> Progress:
+        settings = {"loss_scale": self._trainer.engine.state.loss_scale, "precision": self._trainer.precision}
+        return progress.model_copy(update=settings, deep=True)
 
     def _state(self, copy: bool) -> _Shards:
         """Without a copy, shards leave the device one at a time, as they are written."""
@@ -155,7 +156,6 @@ class Checkpoints:
         for kind in _KINDS:
             write_index(partial, kind, [indexes[kind] for indexes in written])
         config, manifest = self._trainer.config, self._trainer.manifest
-        tags = {corpus.tag for corpus in config.data.train}
         card = ModelCard(
             task=config.task,
             tokenizer=config.data.vocab_type,
@@ -168,11 +168,11 @@ class Checkpoints:
             source_lang=config.data.source_lang,
             target_lang=config.data.target_lang,
             prefix=config.data.prefix,
-            tags=sorted(filter(None, tags)) if all(tags) else [],
+            tags=config.data.tags if all(corpus.tag for corpus in config.data.train) else [],
             steps=[progress.step],
             trained_to=progress.step,
         )
-        card.write_with_tokenizer(partial, config.data_dir / TOKENIZER_FILE)
+        card.write_with_tokenizer(partial, self._tokenizer)
         progress.write(partial / PROGRESS_FILE)
 
     def _publish(self, folder: Path) -> None:
@@ -192,11 +192,7 @@ def find_progress(run: RunFolder, data_fingerprint: str, world: Group) -> Progre
         log.warning("Passing over the checkpoint %s: %s", folder.name, problems[0])
         damaged.append(folder)
     else:
-        if len(steps) > len(damaged):
-            raise UserError(
-                f"{run.path} has no whole checkpoint with the optimizer's state. To go on from older weights, "
-                f"start a new run_dir with train.init_from={run.checkpoint(steps[-RESUMABLE - 1])}"
-            )
+        world.from_first(lambda: refuse_to_start_over(run))
         folder = None
     world.from_first(lambda: [path.rename(f"{path}-{uuid.uuid4().hex[:4]}.damaged") for path in damaged])
     return Progress.of(folder) if folder else Progress(data_fingerprint=data_fingerprint)

@@ -10,11 +10,12 @@ import numpy as np
 import torch
 
 from manyheads.backends.arrays import to_device
-from manyheads.checkpoint.progress import Progress
+from manyheads.checkpoint.progress import DIVERGENCE_ADVICE, Progress
 from manyheads.checkpoint.run_folder import RunFolder
 from manyheads.config.choice import CallbackChoice
 from manyheads.config.schema import Config
 from manyheads.config.seams import CALLBACKS
+from manyheads.data.loader.prefetch import Lookahead
 from manyheads.data.manifest import Manifest
 from manyheads.errors import Failure, Stopped, on_out_of_memory
 from manyheads.parallel.engine import StepResult
@@ -47,10 +48,10 @@ def train(config: Config, grid: Grid) -> None:
         def claim() -> None:
             stack.enter_context(lease)
             run.check_can_hold(config)
-            run.write_config(config)
 
         grid.world.from_first(claim)
         progress = find_progress(run, Manifest.of(config.data_dir).fingerprint, grid.world)
+        grid.world.from_first(lambda: run.write_config(config))
         with on_out_of_memory(_MODEL_ADVICE):
             trainer = Trainer(config, grid, progress.precision if progress.step else None)
         _announce(trainer, progress)
@@ -62,6 +63,7 @@ def train(config: Config, grid: Grid) -> None:
         if validator:
             with on_out_of_memory(_VALIDATION_ADVICE):
                 validator.try_largest_batch()
+            validator.warn_of_lost_text()
         if not progress.step:
             checkpoints.try_saving(progress)
         for callback in callbacks:
@@ -89,7 +91,7 @@ def _loop(
             callback.on_save(step, folder)
 
     config, train = trainer.config, trainer.config.train
-    steps = trainer.steps(progress.step, progress.position)
+    steps = Lookahead(trainer.steps(progress.step, progress.position))
     monitor, saved_at = Monitor(trainer), time.monotonic()
     while not progress.is_finished(config):
         number = progress.step + 1
@@ -98,11 +100,12 @@ def _loop(
         for callback in callbacks:
             callback.before_step(number)
         step, result = monitor.update(steps, by_layer)
-        agreed = _agree(trainer, result, saved_at, checkpoints.has_failed)
+        with monitor.stopwatch("data"):
+            data_error = steps.coming_error() if number < train.steps else None
+        agreed = _agree(trainer, result, saved_at, checkpoints.has_failed, data_error is not None)
         if agreed.save_failed:
             checkpoints.finish()
-        progress.step, progress.position = number, step.next_position
-        progress.skipped_in_a_row = 0 if result.applied else progress.skipped_in_a_row + 1
+        progress.advance(step.next_position, agreed.loss, result.applied)
 
         metrics = monitor.step_metrics(step, result, agreed.loss) if is_logged or not result.applied else {}
         if not result.applied:
@@ -121,13 +124,14 @@ def _loop(
         if progress.skipped_in_a_row >= train.max_skipped_steps:
             raise Failure(
                 f"gradients were not finite for {progress.skipped_in_a_row} steps in a row (train.max_skipped_steps), "
-                f"up to step {number}. The checkpoints are intact. Try another train.precision, "
-                "or a new run with a lower optimizer.lr"
+                f"up to step {number}. {DIVERGENCE_ADVICE}"
             )
+        if is_finished := progress.is_finished(config):
+            progress.check_has_not_diverged()
         progress.scheduled = _is_due(number, train.checkpoint_every) or agreed.save_by_clock
         is_among_best = number in progress.ranked_steps(config)[: config.average.best or 1]
         is_healthy = progress.skipped_in_a_row < 2  # a diverged run must not push out its good checkpoints
-        is_last = agreed.stop or progress.is_finished(config)
+        is_last = agreed.stop or agreed.data_failed or is_finished
         if ((progress.scheduled or is_among_best) and is_healthy) or is_last:
             with monitor.stopwatch("checkpoint"):
                 checkpoints.save(progress, in_background=not is_last, then=on_save)
@@ -135,29 +139,41 @@ def _loop(
             checkpoints.finish()
         if progress.scheduled:
             saved_at = time.monotonic()
-        if agreed.stop and not progress.is_finished(config):
+        if agreed.data_failed and not is_finished:
+            raise _data_failure(trainer.grid, data_error, number)
+        if agreed.stop and not is_finished:
             raise Stopped(f"Saved step {number} and stopped. The same command goes on from there", agreed.signal)
     if progress.is_out_of_patience(config):
-        log.info("Stopped early: no better validation %s in %d tries", train.best_by, train.patience)
+        log.info("Stopped early: no better validation %s in %d tries", train.ranks_by, train.patience)
 
 
 class _Agreed(NamedTuple):
     loss: float
     save_by_clock: bool
     save_failed: bool
+    data_failed: bool
     stop: bool
     signal: int
 
 
-def _agree(trainer: Trainer, result: StepResult, saved_at: float, save_failed: bool) -> _Agreed:
-    """One collective settles all that differs between ranks: their losses, clocks, saves and signals."""
+def _agree(trainer: Trainer, result: StepResult, saved_at: float, save_failed: bool, data_failed: bool) -> _Agreed:
+    """One collective settles all that differs between ranks: their losses, clocks, saves, data and signals."""
     grid, minutes = trainer.grid, trainer.config.train.checkpoint_minutes
     is_late = grid.is_main and minutes is not None and time.monotonic() - saved_at >= 60 * minutes
     signal = stop_signal()
-    votes = [is_late, save_failed, grid.is_main and stop_file_exists(), signal > 0, signal]
+    votes = [is_late, save_failed, data_failed, grid.is_main and stop_file_exists(), signal > 0, signal]
     together = torch.cat([result.loss[None], to_device(np.array(votes, np.float32), grid.device)])
-    loss, late, failed, stop_file, signalled, signals = grid.world.sum_(together).tolist()
-    return _Agreed(loss, late > 0, failed > 0, stop_file + signalled > 0, round(signals / max(signalled, 1)))
+    loss, late, no_save, no_data, stop_file, signalled, signals = grid.world.sum_(together).tolist()
+    return _Agreed(
+        loss, late > 0, no_save > 0, no_data > 0, stop_file + signalled > 0, round(signals / max(signalled, 1))
+    )
+
+
+def _data_failure(grid: Grid, error: Exception | None, step: int) -> Failure:
+    """The first rank's that has one, on every rank."""
+    first = next(filter(None, grid.world.gather(error)))
+    kind = type(first) if isinstance(first, Failure) else Failure
+    return kind(f"{first}. Step {step} is saved, and the same command goes on from there")
 
 
 def _is_due(step: int, every: int) -> bool:

@@ -5,25 +5,38 @@ import math
 from contextlib import suppress
 from pathlib import Path
 
-from manyheads.files import write_text
+from manyheads.files import atomic_file, naming
 
 METRICS_FILE = "metrics.jsonl"
 
 
 def read_metrics(path: Path) -> list[dict]:
-    rows = []
-    for line in path.read_bytes().splitlines() if path.exists() else []:
-        with suppress(ValueError):  # a kill can cut the last line short
-            rows.append(json.loads(line))
-    return rows
+    """A line that is not a step's is passed over: a kill can cut one short, and anyone can add one."""
+    return list(filter(None, map(_row, _lines(path))))
 
 
 def append_metrics(path: Path, step: int, metrics: dict[str, float]) -> None:
     row = {tag: value if math.isfinite(value) else None for tag, value in metrics.items()}  # JSON has no NaN
-    with path.open("a") as file:
+    with naming(path), path.open("a") as file:
         file.write(json.dumps({"step": step, **row}) + "\n")
 
 
 def rewind_metrics(path: Path, step: int) -> None:
-    """Forget what came after the checkpoint of `step`, since it is about to happen again."""
-    write_text(path, "".join(json.dumps(row) + "\n" for row in read_metrics(path) if row["step"] <= step))
+    """Forget what came after the checkpoint of `step`, since it is about to happen again. Others' lines stay."""
+
+    def stays(line: bytes) -> bool:
+        return row["step"] <= step if (row := _row(line)) else line.endswith(b"}") or not line.startswith(b'{"step')
+
+    with atomic_file(path) as scratch:
+        scratch.write_bytes(b"".join(line + b"\n" for line in _lines(path) if stays(line)))
+
+
+def _lines(path: Path) -> list[bytes]:
+    return path.read_bytes().splitlines() if path.exists() else []
+
+
+def _row(line: bytes) -> dict | None:
+    with suppress(ValueError, RecursionError):
+        if isinstance(row := json.loads(line), dict) and type(row.get("step")) is int:
+            return {tag: value for tag, value in row.items() if isinstance(value, int | float | None)}
+    return None

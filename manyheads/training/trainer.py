@@ -1,13 +1,14 @@
 """One rank's part of a run: its slice of the model in the engine, and its share of each step's data."""
 
-from collections.abc import Collection, Generator, Iterator
+import logging
+from collections.abc import Callable, Generator, Iterator
 from contextlib import contextmanager
 from functools import cached_property, partial
 from typing import NamedTuple
 
 from manyheads.backends.generic import DTYPES
-from manyheads.checkpoint.fine_tuning import taken_over
 from manyheads.checkpoint.model_folder import ModelFolder
+from manyheads.checkpoint.starting_weights import Read, StartingWeights, taken_over
 from manyheads.checkpoint.tensors import TensorReader
 from manyheads.config.schema import Config, Precision
 from manyheads.data.loader.order import Order
@@ -26,6 +27,9 @@ from manyheads.parallel.engine import Engine, StepResult
 from manyheads.parallel.grid import Grid
 from manyheads.parallel.parameters import ALONE, fill, initial_values
 from manyheads.tasks.base import Task
+from manyheads.wording import plural
+
+log = logging.getLogger(__name__)
 
 
 class Step(NamedTuple):
@@ -66,20 +70,24 @@ class Trainer:
     def start_afresh(self) -> None:
         """Initial weights, or those of `train.init_from`, and an optimizer with no history."""
         if self.config.train.init_from is None:
-            return self.load(None, None)
+            return self._fill(lambda _, initial: initial)
         start = ModelFolder.find(self.config.train.init_from)
-        shapes = {name: each.shape for part in self.description.parts.values() for name, each in part.items()}
-        self.load(start.weights, None, taken_over(start, self.manifest.labels, shapes))
+        shapes = self.description.shapes
+        taken = taken_over(start, shapes, start.card.labels == self.manifest.labels)
+        if new := sorted(shapes.keys() - taken):
+            log.info("Not in train.init_from, so newly initialised: %s, such as %s", plural(len(new), "tensor"), new[0])
+        weights = StartingWeights(start, self.task.tokenizer)
+        return self._fill(lambda name, initial: partial(weights.read, name, initial) if name in taken else initial)
 
-    def load(
-        self, weights: TensorReader | None, optimizer: TensorReader | None, only: Collection[str] | None = None
-    ) -> None:
-        """Parameters that are not among `only` get their initial values."""
+    def load(self, weights: TensorReader, optimizer: TensorReader) -> None:
+        self._fill(lambda name, _: partial(weights.read, name), optimizer)
+
+    def _fill(self, source: Callable[[str, Read], Read], optimizer: TensorReader | None = None) -> None:
+        """`source` says where a parameter's values come from, given its name and its initial values."""
         for fragment in self.engine.fragments():
             name, start = fragment.name, fragment.start
             initial = partial(initial_values, self.config.seed, name, fragment.placement)
-            is_stored = only is None or name in only
-            fill(fragment.weights, start, partial(weights.read, name) if weights and is_stored else initial)
+            fill(fragment.weights, start, source(name, initial))
             for key, values in fragment.state.items():
                 fill(values, start, partial(optimizer.read, f"{name}.{key}")) if optimizer else values.zero_()
         self.engine.state.update_working_copies()

@@ -52,6 +52,12 @@ class Validator:
         self._loss(longest)
         self._score(longest)
 
+    def warn_of_lost_text(self) -> None:
+        """Once, and not at each validation."""
+        with self._trainer.inference() as inference:
+            model = Ensemble([inference], self._task.tokenizer)
+            (model.encode if self._task.target_is_text else model.warn_of_unknown)(self._set.sources, 1)
+
     def _loss(self, held_out: HeldOut) -> float:
         """The negative log-likelihood of a target token or a label, without label smoothing."""
         config, grid = self._trainer.config, self._trainer.grid
@@ -68,13 +74,15 @@ class Validator:
             return Scored([], {})
         decode, wanted = config.decode.searching(config.train.valid_beam), self._wanted()
         with self._trainer.inference() as inference:
-            return self._task.score(Ensemble([inference], self._task.tokenizer), held_out, decode, wanted)
+            return self._task.score(
+                Ensemble([inference], self._task.tokenizer, is_quiet=True), held_out, decode, wanted
+            )
 
     def _wanted(self) -> ScoreConfig:
         """TER, tokenised BLEU and intervals are slow, so they wait for the test sets unless they choose the best."""
         config = self._trainer.config
         is_needed = config.train.best_by in ("ter", "tokenised_bleu")
-        return config.score if is_needed else ScoreConfig(metrics=config.score.metrics)
+        return config.score if is_needed else ScoreConfig(tokenize=config.score.tokenize, metrics=config.score.metrics)
 
 
 def validation_metrics(validation: Validation) -> dict[str, float]:

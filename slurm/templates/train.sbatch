@@ -19,6 +19,9 @@ max_stalls=@@{max_stalls} # attempts in a row that save no new checkpoint
 export MANYHEADS_GPUS_PER_NODE=@@{gpus_per_node} MANYHEADS_MIN_BANDWIDTH=@@{min_bandwidth}
 export TORCH_ELASTIC_SHUTDOWN_TIMEOUT=@@{save_seconds}
 
+# srun refuses two kinds of memory request, and one may be inherited from the job that submitted this one.
+unset SLURM_MEM_PER_CPU SLURM_MEM_PER_GPU SLURM_MEM_PER_NODE "${!SLURM_CPU_BIND@}"
+
 # Requeueing an array's own id would restart every task.
 job=${SLURM_ARRAY_JOB_ID:+${SLURM_ARRAY_JOB_ID}_$SLURM_ARRAY_TASK_ID}
 job=${job:-$SLURM_JOB_ID}

@@ -1,6 +1,7 @@
 """What users made with a release, by that release's own code: see tests/fixtures/make.sh."""
 
 import json
+import re
 from pathlib import Path
 
 import pytest
@@ -29,8 +30,9 @@ def test_every_command_flag_key_and_export_is_still_offered():
     offered = json.loads(Path("offered.json").read_text())
     for name, flags in offered["commands"].items():
         assert set(flags) <= {flag for parameter in main.commands[name].params for flag in parameter.opts}
-    assert set(offered["config"]) <= set(known_keys(schema.Config))
-    assert set(offered["cluster"]) <= set(known_keys(Cluster))
+    for name, section in {"config": schema.Config, "cluster": Cluster}.items():
+        keys = {re.sub(r"\.(0|NAME)\b", "", key) for key in known_keys(section)}
+        assert set(offered[name]) - {"data.task"} <= keys  # a config's own value for it was always replaced
     assert all(getattr(package, name).__name__ == name for name in offered["exports"])
 
 

@@ -9,6 +9,7 @@ import pytest
 import sentencepiece
 import torch
 from support.harness import assert_follows, checkpoints, layout, manyheads, metric, pairs_in, refused, tensors
+from support.toy_tasks import write_task
 from transformers import AutoModelForSeq2SeqLM, AutoTokenizer, T5Config, T5ForConditionalGeneration, T5Tokenizer
 
 from manyheads import Translator
@@ -151,3 +152,61 @@ def test_a_users_family_imports_and_exports(t5):
     manyheads("import", "theirs", "--output=model", family)
     assert "translations are ours" in manyheads("export", "model", "--format=huggingface", "--output=out", family).out
     assert json.loads(Path("out/config.json").read_text())["made_by"] == "my family"
+
+
+ADDED = {"<ORG>": 250, "{": 251, "}": 252, "og": 253}
+WITH_ADDED = ["The <ORG> sees {the}cat", "The <extra_id_0> sees<extra_id_99>the cat <extra_id_1>", "<ORG><ORG> dogs"]
+
+
+@pytest.mark.parametrize("place", ["added_tokens.json", "tokenizer_config.json", "tokenizer.json"])
+def test_added_tokens_and_sentinels_are_cut_as_in_transformers(t5, place):
+    theirs = T5Tokenizer.from_pretrained(t5 / "original")
+    new = {token: id_ for token, id_ in ADDED.items() if token not in theirs.get_vocab()}
+    theirs.add_tokens(list(new))
+    assert theirs.convert_tokens_to_ids(list(new)) == list(new.values())
+    shutil.copytree(t5 / "original", "t5")
+    if place == "tokenizer.json":
+        theirs.backend_tokenizer.save("t5/tokenizer.json")
+    else:
+        listed = {"added_tokens_decoder": {id_: {"content": token} for token, id_ in new.items()}}
+        Path("t5", place).write_text(json.dumps(new if place == "added_tokens.json" else listed))
+    manyheads("import", "t5", "--output=model")
+    ours = SentencePiece(Path("model/tokenizer.model"))
+    encoded = ours.encode(WITH_ADDED)
+    assert [ours.pieces(ids) for ids in encoded] == [theirs.tokenize(text) for text in WITH_ADDED]
+    if place == "added_tokens.json":
+        assert "added token" not in manyheads("export", "model", "--format=huggingface", "--output=out").out
+        assert [ids[:-1] for ids in AutoTokenizer.from_pretrained("out")(WITH_ADDED).input_ids] == encoded
+        assert "added tokens, such as" in manyheads("export", "model", "--format=ctranslate2", "--output=ct2").out
+
+
+def test_a_new_tag_becomes_one_piece_of_a_fine_tuned_model_on_any_layout(t5, project):
+    manyheads("import", t5 / "gated", "--output=start")
+    settings = layout("train.init_from=start data.train.0.tag=<2de> data.valid.tag=<2de> train.steps=2")
+    settings += layout("train.valid_beam=0 optimizer.lr=1e-9")
+    manyheads("train", project, *settings, "run_dir=one")
+    manyheads("train", project, *settings, "run_dir=split", *layout("tensor=2 data=2"))
+    assert_follows(Path("split"), Path("one"))
+    old, new = (SentencePiece(Path(folder, "tokenizer.model")) for folder in ("start", "data"))
+    assert new.encode(["<2de> The dog"]) == [[len(old), *old.encode(["The dog"])[0]]]
+    before, after = tensors(Path("start")), tensors(checkpoints(Path("split"))[-1])
+    for name in ("embeddings.shared.weight", "embeddings.output.weight"):
+        np.testing.assert_allclose(after[name][:-1], before[name], atol=1e-6)
+        np.testing.assert_allclose(after[name][-1], before[name][old.encode(["<2de>"])[0]].mean(0), atol=0.1)
+    shutil.rmtree("data")
+    assert "Resuming from step 2" in manyheads("train", project, *settings, "run_dir=one", "train.steps=3").err
+
+
+def test_freezing_goes_by_the_trained_model_and_leaves_a_new_head_to_learn(t5):
+    manyheads("import", t5 / "gated", "--output=start")
+    config = (
+        write_task("task", "classification"),
+        "train.init_from=start",
+        "train.steps=2",
+        "train.checkpoint_every=1",
+    )
+    assert "no parameter is named decoder" in refused("train", *config, "train.freeze=decoder")
+    assert "nothing to train" in refused("train", *config, "train.freeze=[embeddings,encoder,embeddings.labels]")
+    manyheads("train", *config, "train.freeze=[embeddings,encoder]")
+    first, second = map(tensors, checkpoints(Path("runs/small")))
+    assert [name for name in first if not np.array_equal(first[name], second[name])] == ["embeddings.labels.weight"]

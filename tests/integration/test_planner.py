@@ -6,9 +6,13 @@ from support.harness import Command, layout, manyheads, refused, without_slurm
 
 from manyheads.checkpoint.run_folder import RunFolder
 from manyheads.config.loading import load_config
+from manyheads.errors import UserError
 from manyheads.launcher import stages
 from manyheads.launcher.job import LocalJob
 from manyheads.launcher.layout import choose_layout
+from manyheads.launcher.planner.memory import peak_memory
+from manyheads.launcher.planner.workload import Choice, Hardware, Workload
+from manyheads.launcher.slurm.cluster import Cluster
 from manyheads.model import transformer
 
 
@@ -134,3 +138,45 @@ def test_a_rehearsal_passes_a_large_layout_and_shows_a_split_error():
     outcome = Command(*arguments, "--rank", 400, before=lose_a_token).finish()
     assert outcome.code == 1
     assert "the next stage expects" in outcome.err
+
+
+def activations(gpu):
+    """Of one layout with one micro-batch size."""
+    work = Workload.of(load_config("big"), Hardware.of(gpu, None, 8).gpu)
+    return peak_memory(work, Choice.of(work.config, 1)).activations
+
+
+def test_a_v100_is_planned_with_padded_attention_and_without_bf16():
+    assert activations("v100") > activations("a100") == activations("h100")
+    assert "has no bf16" in refused("plan", "base", "train.precision=bf16", "--gpus=1", "--gpu=v100")
+
+
+def test_the_planner_counts_the_pieces_of_a_given_tokenizer(small):
+    given = plan("base", f"data.tokenizer={small.parent}/data/tokenizer.model", "--gpus=1", "--gpu=h100")
+    assert given["parameters"] == plan("base", "data.vocab_size=607", "--gpus=1", "--gpu=h100")["parameters"]
+
+
+def test_a_cluster_files_gpu_type_gives_the_memory():
+    assert Cluster(time_limit="10", gpus_per_node=4, gpu_type="a100-40g").hardware.gpu.memory == 40
+    assert Cluster(time_limit="10", gpus_per_node=4, gpu_type="rtx_a1000").hardware is None
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "plan base --gpu h100 --gpus 1000000007",
+        "plan base --gpu h100 --gpus 8 --gpus-per-node 1000000007",
+        "translate model --beam 5000",
+        "translate model --n-best 5000 --temperature 1",
+        "translate model --data 1000000007",
+        "submit base --cluster gpu --nodes 1000000007",
+    ],
+)
+def test_a_flag_past_its_limit_is_refused_before_anything_is_loaded(command):
+    outcome = Command(*command.split()).finish()
+    assert outcome.code == 2 and "is not in the range 1<=x<=" in outcome.err
+
+
+def test_a_huge_layout_is_refused_with_the_nearest_that_works():
+    with pytest.raises(UserError, match=r"over the limit of 1,024.*\n  parallel.tensor=\d "):
+        choose_layout(load_config("base", layout("tensor=1000 pipeline=1000 data=100000")), None)

@@ -2,11 +2,13 @@ import csv
 import gzip
 import json
 import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+from sacrebleu.metrics import BLEU
 from support.harness import manyheads, refused
 
 from manyheads.config.schema import ScoreConfig
@@ -123,3 +125,49 @@ def test_score_reads_tables_and_the_sgml_and_xml_of_wmt(public_data):
     assert (round(both["bleu"]), both["signature"][:7]) == (100, "nrefs:2")
     xml = public_data / "real-files/wmt-format.sample-src-ref.xml.gz"
     assert scored("--hyp", xml, "--hyp-column=ref.A", "--ref", xml, lang="ha")["chrf"] == 100
+
+
+def write_lines(**files):
+    for name, lines in files.items():
+        Path(name).write_text("".join(f"{line}\n" for line in lines))
+
+
+def test_a_script_without_spaces_is_scored_by_characters_and_any_tokeniser_can_be_chosen():
+    hyp, ref = ["แมวของผมชอบนอนอยู่บนเก้าอี้"], ["แมวของฉันชอบนอนอยู่บนเก้าอี้"]
+    write_lines(hyp=hyp, ref=ref)
+    expected = BLEU(tokenize="char").corpus_score(hyp, [ref]).score
+    assert scored("--hyp=hyp", "--ref=ref", lang="tha_Thai")["bleu"] == expected > 50
+    assert scored("--hyp=hyp", "--ref=ref", "--tokenize=char", lang="xx")["bleu"] == expected
+    compared = scored("--hyp=hyp", "--hyp=ref", "--ref=ref", "--tokenize=char", command="compare")
+    assert compared["systems"][0]["bleu"] == expected
+    said = manyheads("score", "--hyp=hyp", "--ref=ref", "--lang=en", "--ter").err
+    assert "so BLEU takes whole phrases" in said and "so TER takes whole phrases" in said
+
+
+def test_a_gap_in_a_second_reference_is_no_reference():
+    hyp, first, second = ["a b c d e", "f g h i"], ["a b c d e v w x y z", "f g h i j k l m n o"], ["z y x w v", " "]
+    write_lines(hyp=hyp, first=first, second=second)
+    files = ("--hyp=hyp", "--ref=first", "--ref=second")
+    expected = BLEU().corpus_score(hyp, [first, [second[0], None]]).score
+    found = scored(*files, "--tokenised=lower-cased")
+    assert found["bleu"] == found["tokenised_bleu"] == expected < 60
+    assert scored(*files, "--hyp=first", command="compare")["systems"][0]["bleu"] == expected
+    assert "second is blank in 1 of its 2 lines, such as line 2" in manyheads("score", *files, "--lang=en").err
+
+
+@pytest.mark.parametrize(
+    ("line", "kind"), [("Le bou@@ lan@@ ger voit", "cut into subwords"), ("Il voit la mer .", "tokenised")]
+)
+def test_scoring_tokenised_text_is_warned_of(line, kind):
+    write_lines(hyp=[line], ref=["Voit-il la mer ?"])
+    said = manyheads("score", "--hyp=hyp", "--ref=ref", "--lang=fr").err
+    assert f"hyp looks {kind}: 1 of its first 1 lines" in said and "ref looks" not in said
+    assert f"hyp looks {kind}" in manyheads("score", "--hyp=ref", "--ref=hyp", "--lang=fr").err
+
+
+def test_saved_scores_serve_only_for_the_precision_that_made_them(trained):
+    run = shutil.copytree(trained, "run")
+    again = ("run", "run/config.yaml", "run_dir=run")
+    assert "Scoring" not in manyheads(*again).err
+    manyheads("evaluate", run, "--precision=bf16")
+    assert "Scoring" in manyheads(*again).err

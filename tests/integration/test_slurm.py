@@ -91,13 +91,27 @@ def send(ranks, number):
         rank.send_signal(number)
 
 
-def test_raw_text_to_scores_with_a_pipeline_across_nodes_and_a_tensor_split_within(slurm, project, unbroken, run):
+def test_raw_text_to_scores_with_a_pipeline_across_nodes_and_a_tensor_split_within(
+    slurm, project, unbroken, run, monkeypatch
+):
+    """It is submitted from within another job, by a user whose profile sets sbatch's defaults."""
+    inherited = {"SLURM_MEM_PER_CPU": "1", "SLURM_MEM_PER_NODE": "1", "SLURM_ARRAY_TASK_ID": "3"}
+    for name, value in (inherited | {"SBATCH_PARTITION": "absent", "SBATCH_JOB_NAME": "other"}).items():
+        monkeypatch.setenv(name, value)
     run = run / "a b 'c' \"d\" $(touch e) `f` %j #;*"
     jobs = submit(
-        slurm, project, run, "--nodes", 2, *layout("tensor=2 pipeline=2"), ranks_per_node=2, network_interface="eth0"
+        slurm,
+        project,
+        run,
+        "--nodes",
+        2,
+        *layout("tensor=2 pipeline=2"),
+        ranks_per_node=2,
+        network_interface="eth0",
+        partition="main",
     )
     assert list(jobs) == ["prepare", "train", "evaluate"]
-    again = try_submit(slurm, project, run, *layout("tensor=2 pipeline=2"), ranks_per_node=2)
+    again = try_submit(slurm, project, run, *layout("tensor=2 pipeline=2"), ranks_per_node=2, partition="main")
     assert (again.code, "already queued or running" in again.err) == (2, True)
     ranks = wait_until(lambda: len(ranks := slurm.ranks(run)) == 4 and ranks)
     assert [rank.environ()["SLURMD_NODENAME"] for rank in ranks] == ["node1", "node1", "node2", "node2"]

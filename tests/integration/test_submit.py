@@ -130,3 +130,10 @@ def test_status_and_cancel_of_a_run_that_was_not_submitted(trained):
     assert all(words in out for words in ("finished", "240 of 240", "BLEU on held-out", "tok:13a", "tokens/s"))
     assert "never submitted" in refused("cancel", trained, before=without_slurm)
     assert "not a run folder" in refused("status", "absent", before=without_slurm)
+
+
+def test_the_examples_can_be_reached_by_name(project):
+    assert manyheads("example", "gpu").out == (ROOT / "slurm/clusters/gpu.yaml").read_text()
+    assert all(name in manyheads("example").out for name in ("by-hand", "paper-ablations", "multi30k"))
+    assert "--gres=gpu:8" in manyheads("submit", project, "parallel.data=auto", "--cluster=gpu", "--dry-run").out
+    assert "did you mean gpu?" in refused("submit", project, "--cluster=gpus")

@@ -77,7 +77,7 @@ def test_n_lines_in_and_n_lines_out(trained):
         [SOURCES[0], "The dog sees the cat.", SOURCES[1]]
     )
     assert outcome.err.count("warning: ") == 1
-    assert "Line 5 has" in outcome.err
+    assert "such as line 5 (800 tokens)" in outcome.err
     assert manyheads("translate", trained).out == ""
 
 

@@ -73,7 +73,7 @@ def write_random_model(folder, tokenizer, **options):
         target_lang="de",
         steps=[],
         trained_to=0,
-    ).write_with_tokenizer(folder, tokenizer)
+    ).write_with_tokenizer(folder, tokenizer.read_bytes())
 
 
 def batch_of(pairs, attention=ATTENTION, offsets=(0, 0), **options):

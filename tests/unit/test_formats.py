@@ -72,6 +72,20 @@ def tmx(pairs):
     return f'<!DOCTYPE tmx SYSTEM "tmx14.dtd"><tmx><body>{units}</body></tmx>'
 
 
+def xliff(pairs, source="en", target="de"):
+    unit = "<trans-unit><source>{}</source><target>{}</target><alt-trans><target>old</target></alt-trans></trans-unit>"
+    units = "".join(unit.format(*map(escape, pair)) for pair in pairs)
+    return f'<xliff><file source-language="{source}" target-language="{target}"><body>{units}</body></file></xliff>'
+
+
+def xliff_2(pairs):
+    segments = "".join(
+        "<segment><source>{}</source><target>{}</target></segment>".format(*map(escape, p)) for p in pairs
+    )
+    root = 'xmlns="urn:oasis:names:tc:xliff:document:2.0" srcLang="en" trgLang="de"'
+    return f"<xliff {root}><file><unit>{segments}</unit></file></xliff>"
+
+
 def wmt_xml(pairs):
     source, target = ("".join(f'<seg id="{n}">{escape(p[side])}</seg>' for n, p in enumerate(pairs)) for side in (0, 1))
     parts = f'<src lang="en">{source}</src><hyp system="S" lang="de">{source}</hyp>'
@@ -117,6 +131,11 @@ WRITERS = {
     "hub.parquet": lambda pairs: parquet({"translation": [{"de": t, "en": s} for s, t in pairs]}),
     "flat.parquet": lambda pairs: parquet(dict(zip(("eng_Latn", "deu_Latn"), zip(*pairs, strict=True), strict=True))),
     "memory.tmx": tmx,
+    "strings.xlf": xliff,
+    "reversed.xml": lambda pairs: xliff([pair[::-1] for pair in pairs], "de-DE", "en-US"),
+    "version-2.xliff": xliff_2,
+    "array.json": lambda pairs: json.dumps([{"translation": {"de": t, "en": s}} for s, t in pairs], indent=2),
+    "rows.json": lambda pairs: "\ufeff " + json.dumps(pairs, ensure_ascii=False),
     "wmt.xml": wmt_xml,
     "shard.tar": lambda pairs: shard([{"en.txt": s, "de.txt": t} for s, t in pairs]),
     "json-shard.tar": lambda pairs: shard([{"json": json.dumps({"en": s, "de": t})} for s, t in pairs]),
@@ -370,3 +389,99 @@ def test_the_sgml_newstest2014_equals_the_plain_one(public_data, lang):
     found = read({"source": f"{marked}-src.en.sgm.gz", "target": f"{marked}-ref.{lang}.sgm.gz"})
     assert len(found) == 3003
     assert found == read({"source": f"{plain}.en.gz", "target": f"{plain}.{lang}.gz"})
+
+
+SUBTITLES = "1\r\n00:00:01,000 --> 00:00:02,500\r\nHello, you.\r\n\r\n"
+GETTEXT = '# A comment\n#, fuzzy\nmsgid "Open, now"\nmsgstr "Auf, jetzt"\n'
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("film.en.SRT.gz", gzip.compress(SUBTITLES.encode()), "holds subtitles"),
+        ("film.txt", SUBTITLES, "holds subtitles"),
+        ("film", "WEBVTT\n\n00:01.000 --> 00:02.000\nHello, you.\n", "holds subtitles"),
+        ("app.po", GETTEXT, "gettext PO"),
+        ("app.txt", GETTEXT, "gettext PO"),
+        ("sheet.xlsx", zipped({"xl/workbook.xml": "<a/>"}), "is a spreadsheet"),
+        ("strings.txt", '<?xml version="1.0"?>\n' + xliff(PAIRS), "is XML"),
+        ("failed.txt", "<!DOCTYPE html>\n<p>Not found, sorry</p>\n", "web page"),
+    ],
+    ids=lambda value: value if isinstance(value, str) and len(value) < 20 else "",
+)
+def test_a_format_that_is_not_read_is_refused_by_its_name(name, content, message):
+    write(name, content)
+    for entry in ({"path": name, "skip_ragged_rows": True}, {"source": name, "target": name}):
+        with pytest.raises(UserError, match=message):
+            read(entry)
+
+
+def test_any_file_can_still_be_read_as_text():
+    write("film.srt", SUBTITLES)
+    assert len(read({"source": "film.srt", "target": "film.srt", "format": "text"})) == 4
+
+
+@pytest.mark.parametrize(
+    ("code", "expected"),
+    [
+        ('<ph type="lb">&lt;br/&gt;</ph>', "door Close"),
+        ('<ph type="lb"/>', "door Close"),
+        ("<ph>&lt;BR&gt;</ph>", "door Close"),
+        (r"<ph>\line </ph>", "door Close"),
+        (r"<ph>\n</ph>", "door Close"),
+        ("<ph>&amp;nbsp;</ph>", "door Close"),
+        ('<ept i="1">&lt;/li&gt;</ept>', "door Close"),
+        ('<x ctype="x-tab"/>', "door Close"),
+        ('<bpt i="1">&lt;b&gt;</bpt>', "doorClose"),
+        ("<ph>&lt;pre&gt;</ph>", "doorClose"),
+    ],
+)
+def test_a_code_leaves_a_space_if_it_stands_for_one_and_is_counted_if_not(code, expected, caplog):
+    for name, writer in {"a.tmx": tmx, "a.xlf": xliff}.items():
+        caplog.clear()
+        assert read(write(name, writer([("door|Close", "Tür")]).replace("|", code))) == [(expected, "Tür")]
+        assert ("left out 1 inline code, such as line 1" in caplog.text) == (" " not in expected)
+
+
+def test_a_json_array_may_be_one_long_line_in_any_encoding_and_may_hold_bare_texts(monkeypatch):
+    monkeypatch.setattr(text, "MAX_LINE_CHARACTERS", 100)
+    monkeypatch.setattr(text, "_CHUNK", 7)
+    assert read(write("a.json", json.dumps(PAIRS * 9, ensure_ascii=False).encode("utf-16"))) == clean(PAIRS * 9)
+    sides = {role: write(f"{role}.json", json.dumps([pair[n] for pair in PAIRS])) for n, role in enumerate(TWO)}
+    assert read(sides) == clean(PAIRS)
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.json", '[{"en": "a", "de": "b"}, {"en": "c"', "not one whole JSON array, after 1 item"),
+        ("a.json", "[" * 2000, "deeper than the limit of 256"),
+        ("a.json", '[["a", "b", "c"]]', "item 1: cannot find en and de"),
+        ("a.tmx", "<tmx>" + "<a>" * 300, "past a limit on XML"),
+        ("a.tmx", tmx([("a" * 10_100_000, "b")]), "past a limit on XML"),
+    ],
+    ids=["cut", "deep JSON", "three cells", "deep XML", "long XML"],
+)
+def test_a_refusal_advises_nothing_that_users_cannot_do(name, content, message):
+    with pytest.raises(UserError, match=message) as refusal:
+        read(write(name, content))
+    assert "XML_PARSE" not in str(refusal.value)
+
+
+@pytest.mark.parametrize(
+    ("source", "target", "said"),
+    [
+        ("train.de", "train.en", "say de to en, but the config says en to de. Swap"),
+        ("de/train.txt", "en/train.txt", "Swap"),
+        ("c.en-de.deu_Latn.gz", "c.en-de.eng_Latn.gz", "Swap"),
+        ("train.en", "train.fr", "say en to fr, but the config says en to de. Name other files"),
+        ("c.de-en.en", "c.de-en.de", None),
+        ("news-deen-src.en.sgm", "news-deen-ref.de.sgm", None),
+        ("train.src", "train.tgt", None),
+        ("train.tok.en", "train.tc.de", None),
+    ],
+)
+def test_names_that_contradict_the_languages_are_warned_of(source, target, said, caplog):
+    values = {"source_lang": "en", "target_lang": "de", "train": [{"source": source, "target": target}]}
+    training_corpora(validate(DataConfig, values, "config"))[0].warn_of_other_languages()
+    assert said in caplog.text if said else not caplog.text

@@ -1,5 +1,6 @@
 """A config's corpus entry as sentences."""
 
+import logging
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -7,19 +8,24 @@ from itertools import repeat
 from pathlib import Path
 from typing import Any
 
-from manyheads.config.corpora import CorpusConfig, Download, OneFile, Reading, Synthetic
+from manyheads.config.corpora import CorpusConfig, Download, OneFile, PairedFiles, Reading, Synthetic
 from manyheads.config.schema import DataConfig
 from manyheads.data.corpora.columns import Side
 from manyheads.data.corpora.download import fetch
 from manyheads.data.corpora.inputs import Input, Row, find_inputs, members_matching
+from manyheads.data.corpora.languages import language_code, languages_named
+from manyheads.data.corpora.references import check_references
 from manyheads.data.corpora.rows import read_side_by_side
 from manyheads.data.corpora.synthetic import synthetic_corpus
 from manyheads.data.corpora.text import single_spaced
+from manyheads.data.corpora.tokenised import RAW_TEXT_ADVICE, warn_if_tokenised
 from manyheads.data.manifest import HeldOut
 from manyheads.data.task_data import TaskData, in_range, task_of
 from manyheads.data.tokenizers.base import with_prefix
 from manyheads.errors import UserError
 from manyheads.files import remembered_digest, sha256_of_json
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -43,6 +49,23 @@ class Corpus:
     def check_files_are_there(self) -> None:
         for path in self.missing_files():
             raise UserError(f"{self.key}: there is no file {path}")
+
+    def warn_of_other_languages(self) -> None:
+        """If its files' names contradict the config. A corpus may be reversed on purpose, so it is not refused."""
+        if not (isinstance(self.entry, PairedFiles) and all(self.languages)):
+            return
+        names = [
+            str(file.member or file.name) if isinstance(file, Download) else str(file) for file in self.entry.files
+        ]
+        wanted = [language_code(str(lang)) for lang in self.languages]
+        named = [languages_named(names[side], names[1 - side], wanted) for side in (0, 1)]
+        if all(named) and any(code not in found for code, found in zip(wanted, named, strict=True)):
+            log.warning(
+                "%s: the names of the files say %s to %s, but the config says %s to %s. %s, or give this corpus "
+                "its own source_lang and target_lang",
+                *(self.key, *map(min, named), *self.languages),
+                "Swap source and target" if wanted[0] in named[1] and wanted[1] in named[0] else "Name other files",
+            )
 
     def inputs(self) -> list[list[Input]]:
         """For each file of the entry, what it matches on this machine, downloaded if need be."""
@@ -79,6 +102,11 @@ class Corpus:
         rows = [(with_prefix(self.prefix, source), *rest) for source, *rest in self.rows(labels=labels)]
         if not any(all(map(str.strip, row[:2])) for row in rows):
             raise UserError(f"{self.key} has no sentences")
+        self.warn_of_other_languages()
+        if self.task.target_is_text:
+            sources, *references = zip(*rows, strict=True)
+            warn_if_tokenised(sources, f"The source of {self.key}", RAW_TEXT_ADVICE)
+            check_references({f"Reference {n} of {self.key}": lines for n, lines in enumerate(references, 1)})
         return HeldOut(rows=rows, target_lang=self.languages[1] or "")
 
     @property

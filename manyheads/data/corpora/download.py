@@ -11,7 +11,7 @@ from tqdm import tqdm
 
 from manyheads.config.corpora import Download
 from manyheads.errors import UserError
-from manyheads.files import digest_of_file, remembered_digest
+from manyheads.files import digest_of_file, naming, remembered_digest
 from manyheads.lease import Lease
 
 log = logging.getLogger(__name__)
@@ -91,6 +91,6 @@ def _append_the_rest(url: str, partial: Path) -> None:
             have = 0
         total = have + int(response.headers.get("Content-Length", 0))
         bar = tqdm(initial=have, total=total, unit="B", unit_scale=True, leave=False, disable=None)
-        with bar, partial.open("ab" if have else "wb") as output:
+        with bar, naming(partial), partial.open("ab" if have else "wb") as output:
             for chunk in response.iter_content(1 << 16):
                 bar.update(output.write(chunk))

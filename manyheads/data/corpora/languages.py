@@ -1,5 +1,8 @@
 """Language tags, however they are spelt."""
 
+import re
+from collections import Counter
+from collections.abc import Collection
 from contextlib import suppress
 from functools import lru_cache
 
@@ -21,6 +24,16 @@ def language_code(tag_or_name: str) -> str:
     with suppress(LookupError):
         return code_of_tag(tag_or_name) or code_of_tag(str(langcodes.find(tag_or_name))) or ""
     return tag_or_name.lower()
+
+
+def languages_named(name: str, other: str, expected: Collection[str]) -> set[str]:
+    """By the words of a file's name that its partner's lacks: `de` for `train.de-en.de` beside `train.de-en.en`.
+
+    A word of three letters counts only if it is an expected language, since `src`, `dev` and `tok` are codes too.
+    """
+    own, others = (Counter(re.findall(r"[^\W_]+", text.lower())) for text in (name, other))
+    codes = {word: code_of_tag(word) for word in own - others if word.isalpha()}
+    return {code for word, code in codes.items() if code and (len(word) == 2 or code in expected)}
 
 
 @lru_cache(maxsize=1024)

@@ -1,9 +1,9 @@
-"""TMX, WMT's XML, and the SGML of older WMT and IWSLT sets."""
+"""XML as a stream of elements; WMT's XML; and the SGML of older WMT and IWSLT sets."""
 
 import codecs
 import html
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from lxml import etree
@@ -13,24 +13,15 @@ from manyheads.data.corpora.records import Record
 from manyheads.data.corpora.text import MAX_LINE_CHARACTERS, read_lines
 from manyheads.errors import UserError
 
-_XML_LANG = "{http://www.w3.org/XML/1998/namespace}lang"
 _TALK_TAGS = "doc|url|keywords|speaker|talkid|title|description|reviewer|translator"
-_NATIVE_CODE = ("{*}bpt", "{*}ept", "{*}it", "{*}ph", "{*}ut")  # the formatting of the document that was translated
-
-
-def tmx_units(file: Input, encoding: str | None) -> Iterator[Record]:
-    for unit in _elements(file, "tu", encoding):
-        etree.strip_elements(unit, *_NATIVE_CODE, with_tail=False)
-        fields: dict[str, str] = {}
-        for variant in unit.iterfind("{*}tuv"):
-            text = " ".join("".join(segment.itertext()) for segment in variant.iterfind("{*}seg"))
-            fields.setdefault(variant.get(_XML_LANG) or variant.get("lang") or "", text)
-        yield f"line {unit.sourceline}", fields
+_LIBXML2_ADVICE = r",? *(use|try|see) (XML_PARSE_\w+|xml[A-Z]\w+)( option)?\.?"  # for programmers
 
 
 def wmt_segments(file: Input, encoding: str | None) -> Iterator[Record]:
     """Fields are named as `src.en`, `ref.A.de` and `hyp.SYSTEM.de`."""
-    for document in _elements(file, "doc", encoding):
+    for document in elements(file, ["doc"], encoding):
+        for line_break in document.iter("br"):
+            line_break.text = " "
         segments: dict[str, dict[str, str]] = {}
         for part in document.iterchildren("src", "ref", "hyp"):
             name = ".".join(filter(None, [part.tag, part.get("translator") or part.get("system"), part.get("lang")]))
@@ -40,13 +31,17 @@ def wmt_segments(file: Input, encoding: str | None) -> Iterator[Record]:
             yield f"line {document.sourceline}", fields
 
 
-def _elements(file: Input, name: str, encoding: str | None) -> Iterator[Any]:
+def elements(file: Input, names: Sequence[str], encoding: str | None) -> Iterator[Any]:
     """Each is dropped once used. Nothing outside the file is read, and libxml2 limits the depth to 256."""
     safely = {"resolve_entities": False, "load_dtd": False, "no_network": True, "huge_tree": False}
     with file.open() as stream:
         source = codecs.EncodedFile(stream, "utf-8", encoding) if encoding else stream  # libxml2 knows fewer
         events = etree.iterparse(
-            source, tag=f"{{*}}{name}", encoding=encoding and "utf-8", remove_comments=True, **safely
+            source,
+            tag=[f"{{*}}{name}" for name in names],
+            encoding=encoding and "utf-8",
+            remove_comments=True,
+            **safely,
         )
         try:
             for _, element in events:
@@ -57,7 +52,8 @@ def _elements(file: Input, name: str, encoding: str | None) -> Iterator[Any]:
                 while element.getprevious() is not None:
                     del element.getparent()[0]
         except etree.XMLSyntaxError as error:
-            raise UserError(f"{file}, line {error.lineno}: cannot be read as XML: {error.msg}") from None
+            problem = re.sub(_LIBXML2_ADVICE, " (that is past a limit on XML)", " ".join(error.msg.split()))
+            raise UserError(f"{file}, line {error.lineno}: cannot be read as XML: {problem}") from None
         except UnicodeError:
             raise UserError(f"{file} is not valid {encoding}") from None
 

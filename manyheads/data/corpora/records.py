@@ -1,4 +1,4 @@
-"""Formats whose rows have named fields: JSON Lines, Parquet and WebDataset."""
+"""Formats whose rows have named fields: JSON, JSON Lines, Parquet and WebDataset."""
 
 import json
 import logging
@@ -8,20 +8,25 @@ import tempfile
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from functools import lru_cache
-from itertools import groupby
+from itertools import chain, groupby
 from typing import Any
+
+import ijson
 
 from manyheads.data.corpora.columns import Side, choose, not_found
 from manyheads.data.corpora.download import cache_folder
 from manyheads.data.corpora.inputs import Input, Place, Placed
-from manyheads.data.corpora.text import MAX_LINE_CHARACTERS, one_word, read_lines
+from manyheads.data.corpora.text import MAX_LINE_CHARACTERS, one_word, read_chunks, read_lines
 from manyheads.errors import UserError
+from manyheads.wording import plural
 
 log = logging.getLogger(__name__)
 
 Record = tuple[str, dict[str, Any]]  # where it is in its file, and its fields
 
 _PARQUET_ROWS = 256
+_DEEPEST_JSON = 256
+_NESTING = {"start_array": 1, "start_map": 1, "end_array": -1, "end_map": -1}
 
 
 def select(file: Input, records: Iterable[Record], sides: Sequence[Side], may_lack: bool = False) -> Iterator[Placed]:
@@ -31,20 +36,23 @@ def select(file: Input, records: Iterable[Record], sides: Sequence[Side], may_la
     def keys_among(names: tuple[str, ...]) -> list[str]:
         return [names[place] for place in choose(names, sides, str(file)) or []]
 
-    whole, lacking, refusal = 0, 0, None
+    whole, lacking, refusal, first = 0, 0, None, ""
     for where, fields in records:
         if keys := keys_among(tuple(fields)):
             whole += 1
             yield _row([fields[key] for key in keys], keys, sides, Place(file, where))
             continue
-        lacking += 1
+        lacking, first = lacking + 1, first or where
         refusal = refusal or not_found(list(fields), sides, f"{file}, {where}")
         if not may_lack:
             raise refusal
     if refusal and not whole:
         raise refusal
     if lacking:
-        log.warning("%s: %d of its %d segments lack one of the sides, and are left out", file, lacking, whole + lacking)
+        log.warning(
+            "%s: %d of its %d segments lack one of the sides, and are left out, such as the one at %s",
+            *(file, lacking, whole + lacking, first),
+        )
 
 
 def _row(values: Sequence[Any], keys: Sequence[str], sides: Sequence[Side], place: Place) -> Placed:
@@ -90,6 +98,47 @@ def json_lines(file: Input, encoding: str | None) -> Iterator[Record]:
     for number, line in enumerate(read_lines(file, encoding), 1):
         if line.strip():
             yield f"line {number}", _json_object(line, f"{file}, line {number}")
+
+
+def json_array(file: Input, encoding: str | None, sides: Sequence[Side]) -> Iterator[Record]:
+    """Its items are objects; or lists, as the rows of a table with no header; or texts, for a single side."""
+    number = 0
+    try:
+        for number, item in enumerate(_items(file, encoding), 1):
+            if isinstance(item, dict):
+                yield f"item {number}", _flat(item)
+                continue
+            cells = item if isinstance(item, list) and [side.role for side in sides] != ["words"] else [item]
+            is_in_order = len(cells) == len(sides) and not any(side.column for side in sides)
+            names = [side.role for side in sides] if is_in_order else map(str, range(1, len(cells) + 1))
+            yield f"item {number}", dict(zip(names, cells, strict=True))
+    except (ijson.JSONError, RecursionError, UnicodeError) as error:
+        problem = str(error).splitlines()[0] if isinstance(error, ijson.JSONError) else "it cannot be decoded"
+        raise UserError(f"{file} is not one whole JSON array, after {plural(number, 'item')}: {problem}") from None
+
+
+def _items(file: Input, encoding: str | None) -> Iterator[Any]:
+    """One at a time, however long the array is."""
+    found = ijson.sendable_list()
+    builder, size = ijson.ObjectBuilder(), 0
+    parser, depth = ijson.basic_parse_coro(found), 0
+    for text in chain(filter(None, read_chunks(file, encoding)), [""]):
+        parser.send(text.encode()) if text else parser.close()
+        size += len(text)
+        for event, value in found:
+            before, depth = depth, depth + _NESTING.get(event, 0)
+            if depth > _DEEPEST_JSON:
+                raise UserError(f"{file} is nested deeper than the limit of {_DEEPEST_JSON}")
+            if not before and event != "start_array":
+                raise UserError(f"{file} is not a JSON array. For an object a line, set `format: jsonl`")
+            if before and depth:
+                builder.event(event, value)
+                if depth == 1:
+                    yield builder.value
+                    builder, size = ijson.ObjectBuilder(), 0
+        found.clear()
+        if size > 4 * MAX_LINE_CHARACTERS:
+            raise UserError(f"{file} has an item over the limit of {4 * MAX_LINE_CHARACTERS:,} characters")
 
 
 def parquet_rows(file: Input, sides: Sequence[Side]) -> Iterator[Placed]:

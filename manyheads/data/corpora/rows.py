@@ -6,9 +6,10 @@ from itertools import chain, islice, zip_longest
 from os.path import commonprefix
 
 from manyheads.config.corpora import Format, Reading
-from manyheads.data.corpora import markup, records
+from manyheads.data.corpora import localisation, markup, records
 from manyheads.data.corpora.columns import Side
 from manyheads.data.corpora.conll import looks_like_conll, read_conll
+from manyheads.data.corpora.foreign import plain_lines, refuse_by_name
 from manyheads.data.corpora.inputs import Input, Place, Placed, Row
 from manyheads.data.corpora.tables import read_table
 from manyheads.data.corpora.text import read_lines
@@ -20,15 +21,17 @@ _BY_SUFFIX: dict[str, Format] = {
     ".csv": "csv",
     ".jsonl": "jsonl",
     ".ndjson": "jsonl",
-    ".json": "jsonl",
+    ".json": "json",  # or JSON Lines, by its first character
     ".parquet": "parquet",
     **dict.fromkeys([".conll", ".conllu", ".iob", ".iob2", ".bio"], "conll"),
     **dict.fromkeys([".trees", ".mrg", ".ptb"], "trees"),
     ".tmx": "tmx",
+    **dict.fromkeys([".xlf", ".xliff", ".sdlxliff", ".mqxliff", ".mxliff"], "xliff"),
     ".sgm": "sgml",
     ".sgml": "sgml",
     ".xml": "sgml",  # or what its first tag says
 }
+_BY_ROOT: dict[bytes, Format] = {b"<tmx": "tmx", b"<xliff": "xliff", b"<dataset": "wmt-xml"}
 _FIRST_LINES = 500
 _FEW_MEMBERS = 20  # a tar with more is a WebDataset shard
 
@@ -51,6 +54,8 @@ def placed_rows(file: Input, sides: Sequence[Side], reading: Reading, keep_all: 
             return read_table(file, sides, reading, kind == "csv", keep_all)
         case "jsonl":
             return records.select(file, records.json_lines(file, encoding), sides)
+        case "json":
+            return records.select(file, records.json_array(file, encoding, sides), sides)
         case "parquet":
             return records.parquet_rows(file, sides)
         case "webdataset":
@@ -61,7 +66,9 @@ def placed_rows(file: Input, sides: Sequence[Side], reading: Reading, keep_all: 
         case "trees":
             return ((place, row[: len(sides)]) for place, row in read_trees(file, encoding))
         case "tmx":
-            return records.select(file, markup.tmx_units(file, encoding), sides, may_lack=not keep_all)
+            return records.select(file, localisation.tmx_units(file, encoding), sides, may_lack=not keep_all)
+        case "xliff":
+            return records.select(file, localisation.xliff_units(file, encoding, sides), sides, may_lack=not keep_all)
         case "wmt-xml":
             return records.select(file, markup.wmt_segments(file, encoding), sides, may_lack=not keep_all)
     if len(sides) > 1:
@@ -69,6 +76,7 @@ def placed_rows(file: Input, sides: Sequence[Side], reading: Reading, keep_all: 
     if kind == "sgml":
         return ((Place(file, where), (text,)) for where, text in markup.sgml_segments(file, encoding))
     lines = markup.untagged_lines(file, encoding) if kind == "iwslt-tags" else read_lines(file, encoding)
+    lines = lines if reading.format else plain_lines(file, lines)
     return ((Place(file, f"line {number}"), (line,)) for number, line in enumerate(lines, 1))
 
 
@@ -133,13 +141,18 @@ def check_segments_pair(files: Sequence[Input], reading: Reading) -> None:
 
 
 def format_of(file: Input, sides: Sequence[Side], reading: Reading) -> Format:
-    if not reading.format and sides[0].role == "words" and _format_by_name(file, sides) in ("text", "tsv"):
+    if reading.format:
+        return reading.format
+    refuse_by_name(file)
+    if sides[0].role == "words" and _format_by_name(file, sides) in ("text", "tsv"):
         return _format_of_words(file, sides, reading)
-    if reading.format or file.name.suffix != ".xml":
-        return reading.format or _format_by_name(file, sides)
+    if file.name.suffix not in (".xml", ".json"):
+        return _format_by_name(file, sides)
     with file.open() as stream:
         head = stream.read(1 << 16).replace(b"\0", b"")
-    return "tmx" if b"<tmx" in head else "wmt-xml" if b"<dataset" in head else "sgml"
+    if file.name.suffix == ".json":
+        return "json" if re.match(rb"[\s\x80-\xff]*\[", head) else "jsonl"  # after any byte-order mark
+    return next((kind for tag, kind in _BY_ROOT.items() if tag in head), "sgml")
 
 
 def _format_of_words(file: Input, sides: Sequence[Side], reading: Reading) -> Format:

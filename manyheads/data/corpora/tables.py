@@ -11,11 +11,12 @@ from itertools import chain, islice
 
 from manyheads.config.corpora import Reading
 from manyheads.data.corpora.columns import Side, choose, not_found
+from manyheads.data.corpora.foreign import plain_lines
 from manyheads.data.corpora.inputs import Input, Place, Placed
 from manyheads.data.corpora.languages import code_of_tag
 from manyheads.data.corpora.text import MAX_LINE_CHARACTERS, one_word, read_lines
 from manyheads.errors import UserError
-from manyheads.wording import plural
+from manyheads.wording import plural, shortened
 
 log = logging.getLogger(__name__)
 
@@ -30,6 +31,7 @@ _Row = tuple[int, list[str]]  # its first line's number, and its cells
 def read_table(file: Input, sides: Sequence[Side], reading: Reading, is_csv: bool, keep_all: bool) -> Iterator[Placed]:
     csv.field_size_limit(MAX_LINE_CHARACTERS)
     lines = read_lines(file, reading.encoding)
+    lines = lines if reading.format else plain_lines(file, lines)
     head = list(islice(lines, _SAMPLE_ROWS))
     delimiter = reading.delimiter
     if head and (hint := re.fullmatch("sep=(.)", head[0])):  # Excel's
@@ -47,7 +49,7 @@ def read_table(file: Input, sides: Sequence[Side], reading: Reading, is_csv: boo
     last_heading, places, width = _find_columns(sample, sides, reading, file, may_have_title=not keep_all)
     lengths = {width, _usual_length([row for row in sample if row[0] > last_heading] or sample, sides)}
     readers = [_CELL_READERS.get(side.role, str) for side in sides]
-    skipped = 0
+    skipped, example = 0, ""
     for line, cells in chain(first, rows):
         here = Place(file, f"line {line}")
         if line <= last_heading or not _has_text(cells):
@@ -57,7 +59,7 @@ def read_table(file: Input, sides: Sequence[Side], reading: Reading, is_csv: boo
         elif len(cells) > max(places) and (len(cells) in lengths or width <= 2) and not _has_text(cells[width:]):
             yield here, tuple(read(cells[place]) for read, place in zip(readers, places, strict=True))
         elif reading.skip_ragged_rows:
-            skipped += 1
+            skipped, example = skipped + 1, example or f"line {line}: {shortened(delimiter.join(cells))!r}"
         else:
             raise UserError(
                 f"{file}, line {line} has {plural(len(cells), 'cell')}, and the others have {width}. "
@@ -65,7 +67,7 @@ def read_table(file: Input, sides: Sequence[Side], reading: Reading, is_csv: boo
                 "training data set `skip_ragged_rows: true`"
             )
     if skipped:
-        log.warning("%s: left out %d ragged rows", file, skipped)
+        log.warning("%s: left out %d ragged rows, such as %s", file, skipped, example)
 
 
 def _words(cell: str) -> str:

@@ -24,6 +24,15 @@ def read_lines(file: Path | Input, encoding: str | None = None) -> Iterator[str]
         yield from chain(first, lines)
 
 
+def read_chunks(file: Input, encoding: str | None) -> Iterator[str]:
+    """For a format whose lines may be of any length."""
+    with file.open() as stream:
+        try:
+            yield from _decode(stream, file, encoding)
+        except UnicodeDecodeError as error:
+            raise _not_valid(error, file, encoding) from None
+
+
 def lines_as_they_come(stream: Any, origin: object, encoding: str | None = None) -> Iterator[list[str]]:
     """The whole lines of each read. None waits for input that has not been written yet."""
     done, pending, end = 0, "", None
@@ -40,13 +49,14 @@ def lines_as_they_come(stream: Any, origin: object, encoding: str | None = None)
     except UnicodeDecodeError as error:
         before = pending + error.object[: error.start].decode(error.encoding.replace("charmap", "latin-1"), "ignore")
         line = done + 1 + before.count(end or ("\n" if "\n" in before else "\r"))
-        byte, name = error.object[error.start], (encoding or error.encoding).upper()
-        raise UserError(
-            f"{origin}, line {line}: byte 0x{byte:02x} is not valid {name}. "
-            "Save the file as UTF-8, or name its encoding"
-        ) from None
+        raise _not_valid(error, f"{origin}, line {line}", encoding) from None
     if pending := pending.lstrip("\ufeff"):
         yield _trimmed([pending] if end else pending.removesuffix("\r").split("\r"))
+
+
+def _not_valid(error: UnicodeDecodeError, where: object, encoding: str | None) -> UserError:
+    byte, name = error.object[error.start], (encoding or error.encoding).upper()
+    return UserError(f"{where}: byte 0x{byte:02x} is not valid {name}. Save the file as UTF-8, or name its encoding")
 
 
 def _decode(stream: Any, origin: object, encoding: str | None) -> Iterator[str]:

@@ -5,6 +5,8 @@ from collections.abc import Generator, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
+from manyheads.errors import Failure
+
 Item = TypeVar("Item")
 
 
@@ -15,3 +17,21 @@ def prefetch(endless: Iterator[Item], ahead: int = 2) -> Generator[Item, None, N
         while True:
             coming.append(worker.submit(endless.__next__))
             yield coming.popleft().result()
+
+
+class Lookahead(Iterator[Item]):
+    """An endless iterator that can be asked whether its next item cannot be read."""
+
+    def __init__(self, items: Iterator[Item]) -> None:
+        self._items = items
+        self._fetched: list[Item] = []
+
+    def __next__(self) -> Item:
+        return self._fetched.pop() if self._fetched else next(self._items)
+
+    def coming_error(self) -> Exception | None:
+        try:
+            self._fetched = [next(self)]
+        except (Failure, OSError) as error:
+            return error
+        return None

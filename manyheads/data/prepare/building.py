@@ -56,10 +56,12 @@ def build(data: DataConfig, folder: Path, given_tokenizer: bytes | None, made_fr
         (folder / TOKENIZER_FILE).write_bytes(given_tokenizer or _learn(data, kind, pairs, held))
         sync(folder / TOKENIZER_FILE)
         task = kind.with_vocabulary(folder / TOKENIZER_FILE, labels, data.max_length)
+        _warn_of_split_tags(data, task)
         kept = _progress(for_training(pairs, held, kind, report), "Encoding")
         id_count = max(len(task.tokenizer), len(labels), data.max_length + 1)
         shards = write_shards(_blocks(kept, corpora, task, BLOCK_EXAMPLES, report), folder, id_count)
     _check_some_are_left(report.kept.total(), report)
+    report.check_loss(data.max_lost)
     manifest = Manifest(
         made_from=made_from,
         task=data.task.name,
@@ -110,8 +112,15 @@ def _learn(data: DataConfig, kind: TaskData, pairs: ShuffledPairs, held: list[Pa
                 return
 
     log.info("Learning %d pieces", data.vocab_size)
-    tags = sorted({entry.tag for entry in data.train if entry.tag})
-    return data.vocab_type.cls.learn(sample(), data.vocab_size, tags, kind.keeps_spacing, data.vocab_type.settings)
+    return data.vocab_type.cls.learn(sample(), data.vocab_size, data.tags, kind.keeps_spacing, data.vocab_type.settings)
+
+
+def _warn_of_split_tags(data: DataConfig, task: TaskData) -> None:
+    for tag, ids in zip(data.tags, task.tokenizer.encode(data.tags), strict=True):
+        if len(ids) != 1:
+            log.warning("The tag %s is not one piece of this tokenizer, but %s", tag, task.tokenizer.pieces(ids))
+    for words in task.tokenizer.unknown_words([data.prefix or ""]).values():
+        log.warning("The tokenizer does not know all of %r, in data.prefix", words[0])
 
 
 def _blocks(
@@ -134,9 +143,21 @@ def _blocks(
         number = chunk[0].corpus
         examples = task.for_training(chunk, corpora[number].prefix, report)
         report.keep(number, examples.lengths)
+        _note_unknown(chunk, task, report)
         step = fewer_if_long(size, examples.lengths.max(axis=1, initial=0).sum() / max(len(examples), 1))
         for start in range(0, len(examples), step):
             yield number, examples.between(start, start + step)
+
+
+def _note_unknown(pairs: list[Pair], task: TaskData, report: Report) -> None:
+    """A pair is as harmed as its worse side."""
+    shares: dict[int, float] = {}
+    sides = [[pair.source for pair in pairs], [pair.target for pair in pairs if task.target_is_text]]
+    for texts in sides:
+        for row, words in task.tokenizer.unknown_words(texts).items():
+            shares[row] = max(shares.get(row, 0), len(words) / len(texts[row].split()))
+    for row in sorted(shares):
+        report.harm("unknown", pairs[row], shares[row])
 
 
 def _check_some_are_left(count: int, report: Report) -> None:

@@ -2,8 +2,10 @@
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain, islice
 
 from manyheads.data.corpora.corpus import Corpus
+from manyheads.data.corpora.tokenised import RAW_TEXT_ADVICE, SAMPLE_LINES, warn_if_tokenised, whatever_the_tokens
 from manyheads.data.prepare.report import Report
 from manyheads.data.prepare.shuffle import Pair, ShuffledPairs
 from manyheads.data.task_data import TaskData
@@ -15,12 +17,11 @@ class Unseen:
 
     def __init__(self, rows: Iterable[Sequence[str]], task: TaskData) -> None:
         self._has_two_sides = task.target_is_text
-        self._texts = {text.casefold() for row in rows for text in (row if task.target_is_text else row[:1])}
+        self._texts = {whatever_the_tokens(text) for row in rows for text in (row if task.target_is_text else row[:1])}
 
     def __contains__(self, pair: Pair) -> bool:
-        return bool(self._texts) and (
-            pair.source.casefold() in self._texts or (self._has_two_sides and pair.target.casefold() in self._texts)
-        )
+        sides = pair[1:] if self._has_two_sides else [pair.source]
+        return bool(self._texts) and not self._texts.isdisjoint(map(whatever_the_tokens, sides))
 
 
 def clean_text(corpora: Sequence[Corpus], unseen: Unseen, labels: Counter[str], report: Report) -> Iterator[Pair]:
@@ -28,8 +29,12 @@ def clean_text(corpora: Sequence[Corpus], unseen: Unseen, labels: Counter[str], 
     for number, corpus in enumerate(corpora):
         # Within one language, as in correcting or simplifying, an unchanged sentence is a right answer.
         drop_copies = corpus.data.clean.copies and len(set(corpus.languages)) == 2
-        labels_in = corpus.task.labels_in
-        for row in corpus.rows():
+        labels_in, rows = corpus.task.labels_in, corpus.rows()
+        corpus.warn_of_other_languages()
+        first = list(islice(rows, SAMPLE_LINES if corpus.task.target_is_text else 0))
+        for side, lines in zip(("source", "target"), zip(*first, strict=True), strict=False):
+            warn_if_tokenised(lines, f"The {side} of {corpus.key}", RAW_TEXT_ADVICE)
+        for row in chain(first, rows):
             _, source, target = pair = Pair(number, *row[:2])
             if target and (own := labels_in(target)):
                 labels.update(own)

@@ -2,12 +2,15 @@
 
 import hashlib
 import logging
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from manyheads.config.loading import merged
 from manyheads.config.schema import DataConfig
 from manyheads.data.corpora.corpus import evaluation_corpora, training_corpora, validation_corpora
+from manyheads.data.corpora.foreign import refuse_by_name
+from manyheads.data.corpora.inputs import Input
 from manyheads.data.manifest import MANIFEST_FILE, VALID_FILE, HeldOut, Manifest
 from manyheads.data.prepare.building import build
 from manyheads.data.prepare.report import REPORT_FILE
@@ -20,8 +23,15 @@ from manyheads.lease import Lease
 log = logging.getLogger(__name__)
 
 
-def prepare(data: DataConfig, folder: Path, tokenizer: Path | None = None) -> Manifest:
-    """Make the data folder, or check the one that is there. `tokenizer` is used in place of learning one."""
+class PreparedOtherwise(UserError):
+    """What to do about it depends on whether a run needs the data as it is."""
+
+
+def prepare(data: DataConfig, folder: Path, tokenizer: Path | None = None, adds_tags: bool = False) -> Manifest:
+    """Make the data folder, or check the one that is there.
+
+    `tokenizer` is used in place of learning one. With `adds_tags`, it gains a piece for each tag that it lacks.
+    """
     fetch_prepared(data, folder)
     manifest = None
     if not (folder / MANIFEST_FILE).exists():
@@ -30,7 +40,12 @@ def prepare(data: DataConfig, folder: Path, tokenizer: Path | None = None) -> Ma
         with _lease(folder):
             if not (folder / MANIFEST_FILE).exists():
                 with atomic_folder(folder) as partial:
-                    manifest = build(data, partial, _given(data, tokenizer), _made_from(data, tokenizer))
+                    manifest = build(
+                        data,
+                        partial,
+                        _given(data, tokenizer, data.tags if adds_tags else []),
+                        _made_from(data, tokenizer),
+                    )
                 log.info("%s has the details", folder / REPORT_FILE)
     manifest = manifest or check_prepared(data, folder, tokenizer)
     _move_to_store(data, folder, manifest)
@@ -48,6 +63,8 @@ def check_inputs(data: DataConfig, folder: Path) -> None:
         for file in corpus.entry.files:
             if isinstance(file, Path) and file.is_fifo():
                 raise UserError(f"{corpus.key}: {file} is a pipe, and a corpus is read more than once")
+            if isinstance(file, Path) and not getattr(corpus.entry, "format", None):
+                refuse_by_name(Input(file))
     _check_is_empty(folder)
 
 
@@ -63,13 +80,10 @@ def check_prepared(data: DataConfig, folder: Path, tokenizer: Path | None = None
     manifest = Manifest.of(folder)
     # A setting that came after the data was prepared counts as having had its default.
     defaults = _settings(DataConfig(), learns_tokenizer="tokenizer" not in manifest.made_from) | {"task": manifest.task}
-    recorded = merged(defaults, manifest.made_from) | {"tokenizer": manifest.tokenizer_sha256}
+    recorded = merged(defaults, manifest.made_from)
     for key, value in _made_from(data, tokenizer).items():
-        if recorded.get(key) != value:
-            raise UserError(
-                f"{data.store or folder} was prepared with a different {key}. For a new run choose another "
-                f"run_dir and data.{'store' if data.store else 'dir'}, or remove {folder} if no run needs it"
-            )
+        if recorded.get(key) != value and (key, value) != ("tokenizer", manifest.tokenizer_sha256):
+            raise PreparedOtherwise(f"{data.store or folder} was prepared with a different {key}")
     try:
         check_file(folder / TOKENIZER_FILE, manifest.tokenizer_sha256)
         if data.valid:
@@ -78,12 +92,13 @@ def check_prepared(data: DataConfig, folder: Path, tokenizer: Path | None = None
             if not data.store or (folder / shard.name).exists():  # a store's blocks are checked as they are read
                 check_file(folder / shard.name, shard.sha256)
     except Damaged as error:
-        raise Damaged(f"{error}. Remove {folder} and prepare again: the same text gives the same bytes") from None
+        raise Damaged(f"{error}. Move {folder} aside, and prepare again from the same text") from None
     return manifest
 
 
-def _given(data: DataConfig, tokenizer: Path | None) -> bytes | None:
-    return data.vocab_type.cls.adopt(tokenizer) if tokenizer else None
+def _given(data: DataConfig, tokenizer: Path | None, new_tags: Sequence[str] = ()) -> bytes | None:
+    kind = data.vocab_type.cls
+    return kind.with_tags(kind.adopt(tokenizer), new_tags) if tokenizer else None
 
 
 def _settings(data: DataConfig, learns_tokenizer: bool) -> dict[str, Any]:

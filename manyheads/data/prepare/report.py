@@ -1,5 +1,6 @@
-"""The account of a `prepare`: what was kept, what was left out and why, and how long the sentences are."""
+"""The account of a `prepare`: what was kept, what was left out or harmed and why, and how long the sentences are."""
 
+import logging
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from itertools import compress
@@ -10,6 +11,10 @@ from tabulate import tabulate
 from manyheads.data.corpora.text import single_spaced
 from manyheads.data.examples import Examples
 from manyheads.data.prepare.shuffle import Pair
+from manyheads.errors import UserError
+from manyheads.wording import plural, shortened
+
+log = logging.getLogger(__name__)
 
 REPORT_FILE = "report.txt"
 REASONS = {
@@ -21,6 +26,11 @@ REASONS = {
     "too_long": "over data.max_length",
     "ratio": "with one side much longer than the other (data.clean.max_ratio)",
 }
+HARMS = {  # no reasons to leave a row out
+    "unknown": "with text that the tokenizer does not know",
+    "cut": "cut short at data.max_length",
+}
+_LOSSES = ("empty", "copy", "too_long", "ratio")  # the other reasons leave out nothing that training should have
 _EXAMPLES, _EXAMPLE_CHARACTERS = 5, 150
 _BINS, _BAR = 16, 30
 
@@ -28,12 +38,26 @@ _BINS, _BAR = 16, 30
 class Report:
     def __init__(self) -> None:
         self.kept: Counter[int] = Counter()  # by corpus
+        self._blank = 0  # rows that were dropped with no text at all
         self._dropped: dict[str, Counter[int]] = {reason: Counter() for reason in REASONS}
+        self._harmed: Counter[str] = Counter()
+        self._shares: dict[str, float] = defaultdict(float)  # by harm, how many rows' worth of text it took
         self._examples: dict[str, list[Pair]] = defaultdict(list)
         self._lengths: tuple[Counter[int], ...] = (Counter(), Counter())  # by side
 
     def drop(self, reason: str, pair: Pair) -> None:
         self._dropped[reason][pair.corpus] += 1
+        if not (pair.source.strip() or pair.target):
+            self._blank += 1
+        self._note_example(reason, pair)
+
+    def harm(self, kind: str, pair: Pair, share: float) -> None:
+        """The row loses this share of its text."""
+        self._harmed[kind] += 1
+        self._shares[kind] += share
+        self._note_example(kind, pair)
+
+    def _note_example(self, reason: str, pair: Pair) -> None:
         if len(self._examples[reason]) < _EXAMPLES:
             self._examples[reason].append(pair)
 
@@ -68,6 +92,29 @@ class Report:
         reasons = [f"{count:,} {REASONS[reason]}" for reason, count in self.dropped.items() if count]
         return f"left out {'; '.join(reasons) or 'none'}"
 
+    def check_loss(self, most: float) -> None:
+        """Warn of harm, and refuse to go on if over this share of the text is lost."""
+        harms = [
+            f"{count:,} {HARMS[kind]}, losing {self._shares[kind] / count:.0%} of their text on average, "
+            f"such as {self._example(kind)}"
+            for kind, count in self._harmed.items()
+        ]
+        dropped = {reason: count for reason, count in self.dropped.items() if count and reason in _LOSSES}
+        lost = sum(dropped.values()) - self._blank
+        rows = self.kept.total() + lost
+        if (share := min((lost + sum(self._shares.values())) / rows, 1)) > most:
+            drops = [f"{count:,} {REASONS[why]}, such as {self._example(why)}" for why, count in dropped.items()]
+            raise UserError(
+                f"{share:.0%} of the text of data.train would be lost. Of its {plural(rows, 'row')}, there are "
+                f"{'; '.join([*drops, *harms])}. Mend the cause, or raise data.max_lost, which is {most:g}"
+            )
+        for harm in harms:
+            log.warning("Of the %s of data.train, there are %s", plural(rows, "row"), harm)
+
+    def _example(self, reason: str) -> str:
+        corpus, *row = self._examples[reason][0]
+        return f"{' and '.join(repr(shortened(text)) for text in row if text) or 'a blank'} in data.train.{corpus}"
+
     def text(self, per_epoch: Sequence[int]) -> str:
         rows = []
         for corpus, quota in enumerate(per_epoch):
@@ -77,14 +124,14 @@ class Report:
         return "\n\n".join([table, *self._reasons(), self._histogram()]) + "\n"
 
     def _reasons(self) -> Iterator[str]:
-        for reason, count in self.dropped.items():
+        for reason, count in (self.dropped | self._harmed).items():
             examples = "".join(
                 f"\n  data.train.{corpus}"
                 + "".join(f"\n    {single_spaced(text[:_EXAMPLE_CHARACTERS])}" for text in row)
                 for corpus, *row in self._examples[reason]
             )
             if count:
-                yield f"{reason}: {count:,} {REASONS[reason]}, such as{examples}"
+                yield f"{reason}: {count:,} {(REASONS | HARMS)[reason]}, such as{examples}"
 
     def _histogram(self) -> str:
         width = -(-self.longest // _BINS)

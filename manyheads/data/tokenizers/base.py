@@ -28,6 +28,11 @@ class Tokenizer(Configurable):
         """The content of its file, from one that the user gave as `data.tokenizer`."""
         return path.read_bytes()
 
+    @classmethod
+    def with_tags(cls, content: bytes, tags: Sequence[str]) -> bytes:
+        """The content of its file with a piece, after all others, for each of these tags that is not one yet."""
+        return content
+
     def __len__(self) -> int:
         raise NotImplementedError
 
@@ -37,6 +42,18 @@ class Tokenizer(Configurable):
 
     def decode(self, ids: Sequence[int]) -> str:
         raise NotImplementedError
+
+    def unknown_words(self, texts: Sequence[str]) -> dict[int, list[str]]:
+        """By the place of each text that has any, its words that no pieces spell in full."""
+        words = {place: texts[place].split() for place, ids in enumerate(self.encode(texts)) if UNK in ids}
+        distinct = list({word for some in words.values() for word in some})
+        unknown = {word for word, ids in zip(distinct, self.encode(distinct), strict=True) if UNK in ids}
+        return {place: found for place, some in words.items() if (found := [w for w in some if w in unknown])}
+
+    @property
+    def tags(self) -> list[str]:
+        """Those that it was given a piece for."""
+        return []
 
     def pieces(self, ids: Sequence[int]) -> list[str]:
         return [self.decode([id_]) for id_ in ids]

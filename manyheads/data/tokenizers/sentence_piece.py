@@ -2,7 +2,8 @@
 
 import io
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,11 @@ import sentencepiece
 from manyheads.data.corpora.text import single_spaced
 from manyheads.data.tokenizers.base import BOS, EOS, PAD, UNK, Tokenizer
 from manyheads.errors import UserError
+
+_SPACE = "\u2581"
+# The score that marks a piece as what transformers calls an added token. SentencePiece itself ignores the score of a
+# user-defined piece, and gives none a positive one.
+_ADDED = 1.0
 
 
 class SentencePiece(Tokenizer):
@@ -24,7 +30,7 @@ class SentencePiece(Tokenizer):
             proto = read_proto(path)
             proto.normalizer_spec.remove_extra_whitespaces = False
             content = proto.SerializeToString()
-        self._pieces = sentencepiece.SentencePieceProcessor(model_proto=content)
+        self._content, self._pieces = content, sentencepiece.SentencePieceProcessor(model_proto=content)
 
     @classmethod
     def learn(
@@ -46,7 +52,7 @@ class SentencePiece(Tokenizer):
                 character_coverage=1.0,
                 byte_fallback=True,
                 normalization_rule_name="identity",
-                user_defined_symbols=[f"\u2581{tag}" for tag in tags],
+                user_defined_symbols=[_SPACE + tag for tag in tags],
                 pad_id=PAD,
                 unk_id=UNK,
                 bos_id=BOS,
@@ -68,20 +74,65 @@ class SentencePiece(Tokenizer):
     def adopt(cls, path: Path) -> bytes:
         return adopt_tokenizer(path)[0]
 
+    @classmethod
+    def with_tags(cls, content: bytes, tags: Sequence[str]) -> bytes:
+        if not tags:
+            return content
+        proto = _parsed(content)
+        known = {piece.piece for piece in proto.pieces} | {_SPACE + p.piece for p in proto.pieces if _is_added(p)}
+        if not (new := [_SPACE + tag for tag in tags if _SPACE + tag not in known]):
+            return content
+        for piece in new:
+            proto.pieces.add(piece=piece, type="USER_DEFINED")
+        return proto.SerializeToString()
+
     def __len__(self) -> int:
         return self._pieces.vocab_size()
 
     @property
     def never_written(self) -> list[int]:
         """Unknown text is among these only if bytes stand in for it: T5 writes an unknown for each `Ö`."""
-        has_bytes = self._pieces.is_byte(self._pieces.piece_to_id("<0x00>"))
-        return [PAD, UNK, BOS] if has_bytes else [PAD, BOS]
+        return [PAD, UNK, BOS] if self._has_bytes else [PAD, BOS]
+
+    @property
+    def _has_bytes(self) -> bool:
+        return self._pieces.is_byte(self._pieces.piece_to_id("<0x00>"))
+
+    def unknown_words(self, texts: Sequence[str]) -> dict[int, list[str]]:
+        return {} if self._has_bytes else super().unknown_words(texts)
+
+    @property
+    def tags(self) -> list[str]:
+        pieces = _parsed(self._content).pieces
+        return [each.piece[1:] for each in pieces if each.type == each.USER_DEFINED and each.piece.startswith(_SPACE)]
+
+    @cached_property
+    def added_tokens(self) -> dict[str, int]:
+        """With their ids. Text is first cut at these, and each part between them is then encoded by itself."""
+        return {each.piece: id_ for id_, each in enumerate(_parsed(self._content).pieces) if _is_added(each)}
+
+    @cached_property
+    def _any_added(self) -> re.Pattern:
+        return re.compile(f"({'|'.join(map(re.escape, sorted(self.added_tokens, key=len, reverse=True)))})")
 
     def ordinary_pieces(self) -> list[str]:
-        return [piece.piece if piece.type == piece.NORMAL else "" for piece in read_proto(self.path).pieces]
+        return [piece.piece if piece.type == piece.NORMAL else "" for piece in _parsed(self._content).pieces]
 
     def encode(self, texts: Sequence[str]) -> list[list[int]]:
-        return self._pieces.encode([self._spaced(text) for text in texts]) if texts else []
+        spaced = [self._spaced(text) for text in texts]
+        encoded = self._pieces.encode(spaced) if texts else []
+        if not self.added_tokens or self.keeps_spacing:
+            return encoded
+        return [
+            self._in_parts(text) if self._any_added.search(text) else ids
+            for text, ids in zip(spaced, encoded, strict=True)
+        ]
+
+    def _in_parts(self, text: str) -> list[int]:
+        parts, added = self._any_added.split(text), self.added_tokens
+        return [
+            id_ for part in parts for id_ in ([added[part]] if part in added else self._pieces.encode(part.strip()))
+        ]
 
     def pieces(self, ids: Sequence[int]) -> list[str]:
         return self._pieces.id_to_piece(list(ids))
@@ -99,9 +150,17 @@ class Unigram(SentencePiece):
     model_type = "unigram"
 
 
-def read_proto(path: Path) -> Any:
+def _is_added(piece: Any) -> bool:
+    return piece.score == _ADDED and piece.type == piece.USER_DEFINED
+
+
+def _parsed(content: bytes) -> Any:
     from sentencepiece.sentencepiece_model_pb2 import ModelProto  # type: ignore[attr-defined]
 
+    return ModelProto.FromString(content)
+
+
+def read_proto(path: Path) -> Any:
     try:
         content = path.read_bytes()
         sentencepiece.SentencePieceProcessor(model_proto=content or b"\0")
@@ -109,13 +168,15 @@ def read_proto(path: Path) -> Any:
         raise UserError(f"cannot read the tokenizer {path}: {error.strerror}") from None
     except (RuntimeError, ValueError):
         raise UserError(f"{path} is not a SentencePiece model, such as spiece.model or tokenizer.model") from None
-    return ModelProto.FromString(content)
+    return _parsed(content)
 
 
-def adopt_tokenizer(path: Path, extra_pieces: Sequence[str] = ()) -> tuple[bytes, list[int | None]]:
+def adopt_tokenizer(
+    path: Path, extra_pieces: Sequence[str] = (), added_tokens: Collection[str] = ()
+) -> tuple[bytes, list[int | None]]:
     """Any SentencePiece model with our ids for the special tokens, and each id's old one. It cuts text as before.
 
-    `extra_pieces` take the old ids after the model's own.
+    `extra_pieces` take the old ids after the model's own. `added_tokens` are those of all these that are such.
     """
     proto = read_proto(path)
     spec, pieces = proto.trainer_spec, proto.pieces
@@ -124,8 +185,10 @@ def adopt_tokenizer(path: Path, extra_pieces: Sequence[str] = ()) -> tuple[bytes
     names = [spec.pad_piece, spec.unk_piece, spec.bos_piece, spec.eos_piece]
     ids = {piece.piece: id_ for id_, piece in enumerate(pieces)}
     specials = [ids.get(name) for name in names]
+    for id_ in {ids[token] for token in added_tokens if token in ids} - {*specials}:
+        pieces[id_].type, pieces[id_].score = pieces[0].USER_DEFINED, _ADDED
     old_ids = [*specials, *(id_ for id_ in range(len(pieces)) if id_ not in specials)]
-    if specials == [PAD, UNK, BOS, EOS] and not extra_pieces:
+    if specials == [PAD, UNK, BOS, EOS] and not (extra_pieces or added_tokens):
         return path.read_bytes(), old_ids
     adopted = type(proto).FromString(proto.SerializeToString())
     del adopted.pieces[:]

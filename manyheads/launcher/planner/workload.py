@@ -5,10 +5,11 @@ from dataclasses import dataclass
 from functools import cache, cached_property
 from typing import NamedTuple, Self
 
-from manyheads.backends.gpus import GPUS, Gpu, flash_obstacle, gpu_kind
+from manyheads.backends.gpus import GPUS, Gpu, find_gpu, flash_obstacle
 from manyheads.config.schema import Config
 from manyheads.data.manifest import MANIFEST_FILE, Manifest
 from manyheads.errors import UserError
+from manyheads.launcher.layout import expected_vocab_size
 from manyheads.model.description import Description, describe
 
 _NEWS_SENTENCE, _LABELS = 28, 100  # tokens and labels, assumed until the data is prepared
@@ -31,10 +32,10 @@ class Hardware:
         network: float | None = None,
     ) -> Self:
         """A GPU of an unknown kind needs its memory given, and is taken to be as fast as an A100."""
-        kind = gpu_kind(name or "")
-        if not kind and not memory:
+        known = find_gpu(name or "")
+        if not known and not memory:
             raise UserError(f"name one of the GPUs {', '.join(GPUS)}, or give the GPU's memory in GiB")
-        gpu = GPUS[kind or "a100"]
+        gpu = known or GPUS["a100"]
         gpu = gpu._replace(memory=memory or gpu.memory, link_bandwidth=link or gpu.link_bandwidth)
         return cls(gpu, gpus_per_node, network or cls.network_bandwidth)
 
@@ -59,12 +60,15 @@ class Workload:
         )
         config, precision = config.with_labels(len(labels)), config.train.precision
         is_fp32, model = precision == "fp32" or (precision == "auto" and gpu is None), config.model
-        has_flash = not (flash_obstacle(model) or model.global_tokens or model.random_blocks or (gpu and is_fp32))
+        if gpu and precision == "bf16" and not gpu.is_ampere_or_later:
+            raise UserError("this GPU has no bf16: set train.precision=fp16")
+        device_has_flash = gpu is None or (gpu.is_ampere_or_later and not is_fp32)
+        has_flash = device_has_flash and not (flash_obstacle(model) or model.global_tokens or model.random_blocks)
         return cls(config, manifest, 4 if is_fp32 else 2, has_flash, gpu is not None)
 
-    @property
+    @cached_property
     def vocab_size(self) -> int:
-        return self.manifest.vocab_size if self.manifest else self.config.data.vocab_size
+        return expected_vocab_size(self.config)
 
     @cached_property
     def model(self) -> Description:

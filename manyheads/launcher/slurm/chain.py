@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import suppress
 from pathlib import Path
 
@@ -49,11 +49,11 @@ def job_name(stage: str, name: str) -> str:
     return f"{stage}-{name}"
 
 
-def queue_held(scripts: dict[str, Path], is_sweep: bool, jobs: dict[str, str]) -> None:
+def queue_held(scripts: dict[str, Path], options: Collection[str], is_sweep: bool, jobs: dict[str, str]) -> None:
     """Submit each script to follow the one before, adding its id to `jobs`. The first is held until released."""
     order = ["--hold"]
     for stage, script in scripts.items():
-        jobs[stage] = call("sbatch", "--parsable", *order, str(script)).split()[-1].partition(";")[0]
+        jobs[stage] = call("sbatch", "--parsable", *order, str(script), options=options).split()[-1].partition(";")[0]
         after = "aftercorr" if is_sweep and stage == "train" else "afterok"
         order = [f"--dependency={after}:{jobs[stage]}", "--kill-on-invalid-dep=yes"]
 

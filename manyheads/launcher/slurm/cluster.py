@@ -6,7 +6,9 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
-from manyheads.backends.gpus import gpu_kind
+from manyheads.backends.gpus import find_gpu
+from manyheads.config.limits import MOST_RANKS_A_NODE
+from manyheads.config.loading import find_shipped, shipped_folder
 from manyheads.config.reading import read_yaml, validate
 from manyheads.config.section import Section
 from manyheads.launcher.planner.workload import Hardware
@@ -44,13 +46,13 @@ class Request(Section):
 
 class Cluster(Request):
     time_limit: TimeLimit
-    gpus_per_node: NonNegativeInt = 0
+    gpus_per_node: Annotated[int, Field(ge=0, le=MOST_RANKS_A_NODE)] = 0
     gpu_type: Line | None = None
     gpu: str | None = None  # this and the next three keys are for the planner
     gpu_memory: PositiveFloat | None = None
     link_bandwidth: PositiveFloat | None = None
     network_bandwidth: PositiveFloat | None = None
-    ranks_per_node: PositiveInt | None = None
+    ranks_per_node: Annotated[int, Field(gt=0, le=MOST_RANKS_A_NODE)] | None = None
     setup: list[str] = []
     python: Line | None = None
     container: Container | None = None
@@ -72,7 +74,7 @@ class Cluster(Request):
     @property
     def hardware(self) -> Hardware | None:
         """If the file says enough of its GPUs to plan for them."""
-        name = self.gpu or gpu_kind(self.gpu_type or "")
+        name = self.gpu or (self.gpu_type if find_gpu(self.gpu_type or "") else None)
         if not (self.gpus_per_node and (name or self.gpu_memory)):
             return None
         return Hardware.of(name, self.gpu_memory, self.gpus_per_node, self.link_bandwidth, self.network_bandwidth)
@@ -93,7 +95,9 @@ class Cluster(Request):
         return self
 
 
-def load_cluster(path: Path) -> Cluster:
+def load_cluster(name: str) -> Cluster:
+    """From a file, or from a shipped example by its name."""
+    path = find_shipped(name, Path(name), shipped_folder("slurm") / "clusters", "cluster")
     return validate(Cluster, read_yaml(path), path)
 
 

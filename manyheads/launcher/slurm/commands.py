@@ -1,9 +1,11 @@
 """SLURM's own commands. None of these needs its accounting database."""
 
 import subprocess
+from collections.abc import Collection
 from typing import NamedTuple
 
 from manyheads.errors import UserError
+from manyheads.launcher.slurm.environment import environment
 
 
 class QueuedJob(NamedTuple):
@@ -18,10 +20,12 @@ class QueuedJob(NamedTuple):
         return self.state not in ended.split()
 
 
-def call(*command: str, stdin: str = "") -> str:
-    """Run a SLURM command, with no shell. A refusal becomes an error that gives SLURM's reason."""
+def call(*command: str, stdin: str = "", options: Collection[str] = ()) -> str:
+    """Run a SLURM command, with no shell. `options` are those that its script sets. A refusal gives SLURM's reason."""
     try:
-        outcome = subprocess.run(command, input=stdin, capture_output=True, text=True, errors="replace")
+        outcome = subprocess.run(
+            command, input=stdin, capture_output=True, text=True, errors="replace", env=environment(options)
+        )
     except FileNotFoundError:
         raise UserError(
             f"there is no {command[0]} here: use a login node of the cluster, or submit --dry-run"

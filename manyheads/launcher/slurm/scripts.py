@@ -4,6 +4,7 @@ import math
 import re
 import sys
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from shlex import join, quote
 from string import Template
@@ -16,6 +17,8 @@ from manyheads.launcher.slurm.chain import job_name
 from manyheads.launcher.slurm.cluster import Cluster
 from manyheads.launcher.slurm.sweep import Runs
 
+DEFERRED_CONFIG = "slurm/config.yaml"
+
 
 class _Template(Template):
     delimiter = "@@"
@@ -26,6 +29,7 @@ class Scripts:
     runs: Runs
     cluster: Cluster
     nodes: int
+    defers_config: bool = False  # it becomes the run's only when a script runs
 
     def __post_init__(self) -> None:
         if re.search(r"[\x00-\x1f\x7f\\]", str(self.runs.folder)):
@@ -37,6 +41,17 @@ class Scripts:
     @property
     def name(self) -> str:
         return re.sub(r"[^A-Za-z0-9_.-]", "_", self.runs.folder.name)[:60]
+
+    @cached_property
+    def options(self) -> set[str]:
+        """Those of sbatch that the cluster file settles, for any of the jobs."""
+        gpus = self.cluster.gpus_per_node
+        lines = [
+            line
+            for stage in ("prepare", "train", "evaluate")
+            for line in (*self._directives(stage, self.nodes, gpus), *self.cluster.request(stage).sbatch)
+        ]
+        return {option for line in lines for option in re.findall(r"(?<!\S)(--[\w-]+|-\w)", line)}
 
     def render(self, stage: str) -> str:
         return {"prepare": self._prepare, "train": self._train, "evaluate": self._evaluate}[stage]()
@@ -90,13 +105,14 @@ class Scripts:
             binds = [f"--bind={mount}" for mount in container.mounts]
             python = [container.runtime, "exec", *(["--nv"] if gpus else []), *binds, container.image, *python]
         configs = self.runs.configs[:1] if stage == "prepare" else self.runs.configs
+        adoption = [f'cp "$run/{DEFERRED_CONFIG}" "$run/config.yaml"'] if self.defers_config else []
         text = (shipped_folder("slurm") / "templates" / f"{template}.sbatch").read_text()
         return _Template(text).substitute(
             directives="\n".join(
                 f"#SBATCH {line}" for line in [*self._directives(stage, nodes, gpus), *more, *request.sbatch]
             ),
             runs="\n".join(f"    {quote(str(config.run_dir))}" for config in configs),
-            setup="\n".join([*self._exports(stage), *cluster.setup]),
+            setup="\n".join([*self._exports(stage), *adoption, *cluster.setup]),
             srun=join(srun),
             python=join(python),
             **values,

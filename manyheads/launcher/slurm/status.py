@@ -1,6 +1,5 @@
 """`manyheads status`: from the run folder's files, and from the queue while SLURM remembers the jobs."""
 
-import json
 import re
 import statistics
 from datetime import timedelta
@@ -10,8 +9,9 @@ from typing import Any
 
 from tabulate import tabulate
 
+from manyheads.checkpoint.damage import damage_of
 from manyheads.checkpoint.retention import saved_progress
-from manyheads.checkpoint.run_folder import SCORES_FILE, WITHOUT_WATCHERS, RunFolder
+from manyheads.checkpoint.run_folder import WITHOUT_WATCHERS, RunFolder
 from manyheads.launcher.slurm.chain import Chain
 from manyheads.metrics.base import title_of
 from manyheads.training.metrics_file import METRICS_FILE, read_metrics
@@ -37,11 +37,14 @@ def _status(folder: Path) -> dict[str, Any]:
     step = max([latest.get("step", 0), *saved])
     is_trained = bool(saved) and saved[max(saved)].is_finished(config)
     jobs = _jobs(chain) if chain else {}
-    scores = json.loads((run / SCORES_FILE).read_bytes()) if (run / SCORES_FILE).exists() else {}
-    scores = {name: entry for name, entry in scores.items() if entry["trained_to"] >= step}  # else training went on
+    scores = {
+        name: entry for name, entry in run.read_scores().items() if entry["trained_to"] >= step
+    }  # or they are old
+    damage, divergence = _damage(run, is_trained), saved[max(saved)].divergence if is_trained else None
+    result = "damaged" if damage else "diverged" if divergence else "finished" if scores else "trained"
     return {
         "run": str(folder),
-        "state": _state(jobs, is_trained, bool(scores), (run / ".lease").exists() and not chain),
+        "state": _state(jobs, result if damage or is_trained else None, (run / ".lease").exists() and not chain),
         "jobs": jobs,
         "step": step,
         "steps": train.steps,
@@ -53,8 +56,15 @@ def _status(folder: Path) -> dict[str, Any]:
         "tokens_per_second": latest.get("speed/tokens_per_second"),
         "seconds_left": None if is_trained else _seconds_left(rows, train.steps - step),
         "restarts": max(_log(folder, chain, "train").count(_ATTEMPT_HEADING) - 1, 0) if chain else 0,
+        "problem": damage or divergence,
         "last_error": _last_error(folder, chain),
     }
+
+
+def _damage(run: RunFolder, is_trained: bool) -> str | None:
+    """Of the newest checkpoint, or else of the averaged model."""
+    found = [damage_of(run.checkpoint(step), to_resume=not is_trained) for step in run.steps()[-1:]]
+    return next(filter(None, found), None) or (damage_of(run / "model") if (run / "model").exists() else None)
 
 
 def _jobs(chain: Chain) -> dict[str, dict[str, Any]]:
@@ -68,20 +78,20 @@ def _jobs(chain: Chain) -> dict[str, dict[str, Any]]:
     return jobs
 
 
-def _state(jobs: dict[str, dict[str, Any]], is_trained: bool, is_scored: bool, is_held: bool) -> str:
+def _state(jobs: dict[str, dict[str, Any]], result: str | None, is_held: bool) -> str:
     for stage, job in jobs.items():
         if job["active"]:
             doing = {"prepare": "preparing", "train": "training", "evaluate": "evaluating"}[stage]
             return "queued" if job["state"] == "PENDING" else doing
-    if is_trained:
-        return "finished" if is_scored else "trained"
+    if result:
+        return result
     if any(job["state"] == "UNKNOWN" for job in jobs.values()):
         return "unknown: there is no squeue here"
     return "training, or killed" if is_held else "stopped"
 
 
 def _seconds_left(rows: list[dict], steps: int) -> int | None:
-    timed = [row for row in rows if row.get("speed/tokens_per_second")][-_RECENT_ROWS:]
+    timed = [row for row in rows if row.get("speed/tokens_per_second") and row.get("train/tokens")][-_RECENT_ROWS:]
     if not timed:
         return None
     return round(steps * statistics.mean(row["train/tokens"] / row["speed/tokens_per_second"] for row in timed))
@@ -126,6 +136,7 @@ def describe(status: dict[str, Any]) -> str:
         "speed": shown("tokens_per_second", "{:,.0f} tokens/s"),
         "time left": status["seconds_left"] and f"about {timedelta(seconds=status['seconds_left'])} of training",
         "restarts": str(status["restarts"]),
+        "problem": status["problem"],
         "last error": status["last_error"],
     }
     return tabulate([line for line in lines.items() if line[1]], tablefmt="plain", disable_numparse=True)

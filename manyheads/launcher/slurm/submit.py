@@ -5,7 +5,8 @@ from pathlib import Path
 from shlex import quote
 from shutil import which
 
-from manyheads.checkpoint.run_folder import RunFolder
+from manyheads.checkpoint.damage import check_can_resume
+from manyheads.checkpoint.run_folder import RunFolder, dump_config
 from manyheads.config.schema import Config
 from manyheads.data.corpora.corpus import training_corpora, validation_corpora
 from manyheads.data.manifest import MANIFEST_FILE, Manifest
@@ -18,9 +19,9 @@ from manyheads.launcher.planner.workload import Hardware
 from manyheads.launcher.slurm.chain import Chain, queue_held
 from manyheads.launcher.slurm.cluster import Cluster
 from manyheads.launcher.slurm.commands import call
-from manyheads.launcher.slurm.scripts import Scripts
+from manyheads.launcher.slurm.scripts import DEFERRED_CONFIG, Scripts
 from manyheads.launcher.slurm.sweep import Runs
-from manyheads.launcher.stages import check_run, check_same_data, is_trained
+from manyheads.launcher.stages import advice_on_other_data, check_run, check_same_data, is_trained
 from manyheads.lease import Lease
 
 _QUICK_TO_READ_BYTES = 64 << 20  # larger training text is left to the prepare job, to spare the login node
@@ -30,19 +31,23 @@ def submit(runs: Runs, cluster: Cluster, nodes: int | None, dry_run: bool, force
     previous = Chain.of(runs.folder)
     nodes = nodes or (previous.nodes if previous else _fewest_nodes(runs, cluster))
     runs = runs._replace(configs=[_planned(config, cluster, nodes) for config in runs.configs])
-    scripts = Scripts(runs, cluster, nodes)
+    defers_config = dry_run and any(RunFolder(config.run_dir).has_weights for config in runs.configs)
+    scripts = Scripts(runs, cluster, nodes, defers_config)
     manifest = _check(runs, nodes * cluster.ranks, None if force else cluster.hardware, dry_run)
-    needed = {"prepare": not manifest, "train": not (manifest and all(map(is_trained, runs.configs))), "evaluate": True}
+    untrained = [config for config in runs.configs if not is_trained(config)]
+    for config in untrained:
+        check_can_resume(RunFolder(config.run_dir))
+    needed = {"prepare": not manifest, "train": untrained or not manifest, "evaluate": True}
     texts = {stage: scripts.render(stage) for stage, is_needed in needed.items() if is_needed}
     if not dry_run:
         for text in texts.values():
-            call("sbatch", "--test-only", stdin=text)
+            call("sbatch", "--test-only", stdin=text, options=scripts.options)
 
     (runs.folder / "slurm").mkdir(parents=True, exist_ok=True)
     with Lease(runs.folder / "slurm" / ".lease", wait=True):
         if not dry_run or which("squeue"):
             _refuse_if_active(runs)
-        paths = _write(runs, texts)
+        paths = _write(runs, texts, defers_config)
         if dry_run:
             return "\n".join(f"==> {paths[stage]} <==\n{text}" for stage, text in texts.items())
         jobs = _queue(runs, scripts, paths)
@@ -76,7 +81,8 @@ def _check(runs: Runs, ranks: int, hardware: Hardware | None, dry_run: bool) -> 
     manifest = None
     fetch_prepared(first.data, first.data_dir)
     if (first.data_dir / MANIFEST_FILE).exists():
-        manifest = check_prepared(first.data, first.data_dir, tokenizers[0])
+        with advice_on_other_data(first):
+            manifest = check_prepared(first.data, first.data_dir, tokenizers[0])
     else:
         check_inputs(first.data, first.data_dir)
     for config in runs.configs:
@@ -109,13 +115,16 @@ def _refuse_if_active(runs: Runs) -> None:
             )
 
 
-def _write(runs: Runs, texts: dict[str, str]) -> dict[str, Path]:
+def _write(runs: Runs, texts: dict[str, str], defers_config: bool) -> dict[str, Path]:
     (runs.folder / "logs").mkdir(exist_ok=True)  # SLURM fails a job whose log folder is missing
     for config in runs.configs:
         run = RunFolder(config.run_dir)
-        with run.lease():
-            run.write_config(config)
-        (run / "slurm").mkdir(exist_ok=True)
+        (run / "slurm").mkdir(parents=True, exist_ok=True)
+        if defers_config:
+            write_text(run / DEFERRED_CONFIG, dump_config(config))
+        else:
+            with run.lease():
+                run.write_config(config)
     paths = {stage: runs.folder / "slurm" / f"{stage}.sbatch" for stage in texts}
     for stage, text in texts.items():
         write_text(paths[stage], text)
@@ -132,7 +141,7 @@ def _queue(runs: Runs, scripts: Scripts, paths: dict[str, Path]) -> dict[str, st
         members=[config.run_dir.name for config in runs.configs if runs.is_sweep],
     )
     try:
-        queue_held(paths, runs.is_sweep, chain.jobs)
+        queue_held(paths, scripts.options, runs.is_sweep, chain.jobs)
         chain.write(Chain.file(runs.folder))
         for index, member in enumerate(chain.members):
             chain.member(index).write(Chain.file(runs.folder / member))

@@ -67,6 +67,7 @@ class Parsing(Task):
     ) -> list[Prediction]:
         from manyheads.tasks.parsing.search import parse
 
+        model.warn_of_unknown(lines, first_line)
         sentences = [escaped(line).split() for line in lines]
         return [
             Prediction(bracketed(words, symbols), score) if words else BLANK

@@ -1,0 +1,84 @@
+"""TMX and XLIFF, as translators' tools write them: text with codes for the formatting of the translated document."""
+
+import logging
+import re
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from lxml import etree
+
+from manyheads.data.corpora.columns import Side
+from manyheads.data.corpora.inputs import Input
+from manyheads.data.corpora.markup import elements
+from manyheads.data.corpora.records import Record
+from manyheads.wording import plural, shortened
+
+log = logging.getLogger(__name__)
+
+_XML_LANG = "{http://www.w3.org/XML/1998/namespace}lang"
+_CODES = [f"{{*}}{name}" for name in ("bpt", "ept", "it", "ph", "ut", "x", "bx", "ex", "sc", "ec", "cp")]
+_TYPE_OF_SPACE = re.compile(r"(?i)\b(lb|cb|pb|br|tab|nbsp|(line|new|soft)[-_ ]?(break|feed|line|return)|space)\b")
+_CODE_OF_SPACE = re.compile(
+    r"(?i)^\s+$|<(\w+:)?(br|cr|tab|hr|line-break)\b|</?(p|div|li|td|tr|h\d)\b|&(nbsp|#0*(9|10|13|32|160)|#xa0);"
+    r"|\\(line|par|tab)\b|\\~|^(\\[nrt])+$"
+)
+
+
+class _Codes:
+    """Takes them out of the text, and keeps count."""
+
+    def __init__(self, file: Input) -> None:
+        self._file, self._count, self._example = file, 0, ""
+
+    def text_of(self, segment: Any) -> str:
+        """A code that stands for a break or a space leaves a space."""
+        for code in segment.iter(*_CODES):
+            native = "".join(code.itertext()) or code.get("equiv-text") or code.get("equiv") or ""
+            kind = " ".join(code.get(name, "") for name in ("type", "ctype", "subType"))
+            if _TYPE_OF_SPACE.search(kind) or _CODE_OF_SPACE.search(native):
+                code.tail = f" {code.tail or ''}"
+            else:
+                self._count += 1
+                self._example = self._example or f"line {code.sourceline}: {shortened(native or code.tag)!r}"
+        etree.strip_elements(segment, *_CODES, with_tail=False)
+        return "".join(segment.itertext())
+
+    def report(self) -> None:
+        if self._count:
+            log.warning("%s: left out %s, such as %s", self._file, plural(self._count, "inline code"), self._example)
+
+
+def tmx_units(file: Input, encoding: str | None) -> Iterator[Record]:
+    codes = _Codes(file)
+    for unit in elements(file, ["tu"], encoding):
+        fields: dict[str, str] = {}
+        for variant in unit.iterfind("{*}tuv"):
+            text = " ".join(map(codes.text_of, variant.iterfind("{*}seg")))
+            fields.setdefault(variant.get(_XML_LANG) or variant.get("lang") or "", text)
+        yield f"line {unit.sourceline}", fields
+    codes.report()
+
+
+def xliff_units(file: Input, encoding: str | None, sides: Sequence[Side]) -> Iterator[Record]:
+    """Of version 1 or 2. Fields are named as `source.en` and `target.de`, so a file serves in either direction."""
+    codes = _Codes(file)
+    for unit in elements(file, ["trans-unit", "segment"], encoding):
+        stated = {name: value for parent in unit.iterancestors() for name, value in parent.attrib.items()}
+        langs = {
+            "source": stated.get("source-language") or stated.get("srcLang"),
+            "target": stated.get("target-language") or stated.get("trgLang"),
+        }
+        yield (
+            f"line {unit.sourceline}",
+            {
+                f"{role}.{lang if _tells_apart(langs, sides) else role}": codes.text_of(part)
+                for role, lang in langs.items()
+                if (part := unit.find(f"{{*}}{role}")) is not None
+            },
+        )
+    codes.report()
+
+
+def _tells_apart(langs: dict[str, str | None], sides: Sequence[Side]) -> bool:
+    """Whether the sides can be found by their languages. Otherwise they are found as the source and the target."""
+    return all(langs.values()) and all(side.lang or side.column for side in sides)
