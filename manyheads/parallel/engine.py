@@ -93,7 +93,7 @@ class Engine:
         Weight decay is for matrices. A tied one has a bucket to itself, so that every stage partitions it alike.
         """
         config, tied, tensor = self._config, self._tied_groups(), self._grid.tensor
-        most = bucket_size(config.model, config.parallel.tensor, config.parallel.zero)
+        most = bucket_size(config.model, config.parallel.tensor)
         groups: list[dict[str, Any]] = []
         filling: dict[tuple, dict[str, Any]] = {}
         for name, parameter in reversed(list(stage.model.named_parameters())):
@@ -142,17 +142,18 @@ class Engine:
     @property
     def gradient_scale(self) -> float:
         """What a micro-batch's share of the loss is multiplied by before its backward pass."""
-        return self._grid.data.size * self.state.loss_scale.get("cur_scale", 1.0)
+        return self.state.loss_scale.get("cur_scale", 1.0)
 
     def step(self, micro_batches: Sequence[Any], learning_rate: float) -> StepResult:
         engine, stage, grid = self._engine, self._stage, self._grid
-        shares = len(micro_batches) * grid.data.size
-        engine.set_train_batch_size(shares)
+        engine.set_train_batch_size(len(micro_batches) * grid.data.size)
         for group in engine.optimizer.param_groups:
             group["lr"] = learning_rate
         engine.optimizer.start_step(len(micro_batches))
         stage.queue, stage.losses = deque(micro_batches), []
-        stage.loss_factor = shares  # DeepSpeed takes the mean over micro-batches and data ranks
+        # DeepSpeed takes the mean over micro-batches. Over data ranks our optimizers sum: to undo a mean here would
+        # make fp16 gradients overflow sooner on more ranks.
+        stage.loss_factor = len(micro_batches)
         nothing = torch.zeros((), device=grid.device)
         if grid.pipeline.size > 1:
             engine.train_batch(repeat((nothing, nothing)))

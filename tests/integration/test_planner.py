@@ -14,6 +14,7 @@ from manyheads.launcher.planner.memory import peak_memory
 from manyheads.launcher.planner.workload import Choice, Hardware, Workload
 from manyheads.launcher.slurm.cluster import Cluster
 from manyheads.model import transformer
+from manyheads.parallel.deepspeed.settings import deepspeed_settings
 
 
 def plan(*arguments):
@@ -180,3 +181,10 @@ def test_a_flag_past_its_limit_is_refused_before_anything_is_loaded(command):
 def test_a_huge_layout_is_refused_with_the_nearest_that_works():
     with pytest.raises(UserError, match=r"over the limit of 1,024.*\n  parallel.tensor=\d "):
         choose_layout(load_config("base", layout("tensor=1000 pipeline=1000 data=100000")), None)
+
+
+def test_zero_3_reduces_no_more_than_a_layer_at_once():
+    """It holds about three copies of that."""
+    config = load_config("3b", ["parallel.zero=3"])
+    layer = Workload.of(config, None).model.parameter_count(range(1, 2))
+    assert layer / 2 < deepspeed_settings(config, "bf16", 8)["zero_optimization"]["reduce_bucket_size"] <= layer

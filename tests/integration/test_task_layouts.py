@@ -75,3 +75,13 @@ def test_a_stopped_run_resumes_bit_for_bit(alone, task):
     assert Command("train", config, *settings, before=term_at(2)).finish().code == 143
     manyheads("train", config, *settings)
     assert_same_state(RUN, expected)
+
+
+@pytest.mark.parametrize("text", ["tensor=2 pipeline=2 data=2", "data=2 zero=3"])
+def test_fp16_overflows_no_sooner_on_more_data_ranks(alone, text):
+    """This seed comes within a factor of two of overflow at step 7. A ReLU would amplify the rounding of ten steps."""
+    same = ("seed=2", *layout("train.precision=fp16 train.steps=10 train.samples=0 model.activation=gelu"))
+    config, expected = alone("classification", *same)
+    manyheads("train", config, *same, *layout(text))
+    assert metric(RUN, "train/loss_scale") == metric(expected, "train/loss_scale")
+    assert_follows(RUN, expected, *TOLERANCES["fp16"])

@@ -6,7 +6,7 @@ from manyheads.backends.gpus import CPU_LOSS_CHUNK_LOGITS, LOSS_CHUNK_LOGITS, LO
 from manyheads.launcher.planner.workload import Choice, Workload
 from manyheads.model.attention.sparse import keys_seen
 from manyheads.model.structure import stack_sizes
-from manyheads.parallel.deepspeed.settings import bucket_size, zero_stage
+from manyheads.parallel.deepspeed.settings import bucket_size, gathered_size, zero_stage
 
 _PADDING = 1.15  # slots for each token, where attention needs rows
 
@@ -54,16 +54,16 @@ def _stage_memory(work: Workload, choice: Choice, saved: tuple[float, float], st
     count = work.model.parameter_count(layers, choice.tensor)
     own = 0 if choice.offload and work.on_gpu else count / choice.data
     zero = zero_stage(choice.zero, choice.data)
-    bucket = bucket_size(model, choice.tensor, choice.zero)
+    bucket = bucket_size(model, choice.tensor)
     vocabulary = max(work.model.embedding_sizes(layers, choice.tensor).values(), default=0)
 
     activations = _activations(work, choice, saved, stage, layers, vocabulary)
     if zero == 3:  # a shard; and what is gathered or on its way: the vocabulary, a layer, and those fetched ahead
         layer = work.model.parameter_count(range(model.depth - 2, model.depth - 1), choice.tensor)
-        weights = size * (count / choice.data + vocabulary + min(layer + bucket, count))
+        weights = size * (count / choice.data + vocabulary + min(layer + gathered_size(model, choice.tensor), count))
         return Memory(
             weights,
-            4 * own + 2 * 4 * bucket,
+            4 * own + 3 * 4 * bucket,
             (4 + work.optimizer_bytes) * own,
             max(activations, 4 * min(own, 2 * bucket)),
         )

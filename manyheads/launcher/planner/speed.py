@@ -86,7 +86,7 @@ def _after_passes(
     """The optimizer, and what is left of the data ranks' exchanges once the passes are over."""
     model, passes = work.config.model, work.passes(choice)
     count = work.model.parameter_count(layers, choice.tensor)
-    bucket = bucket_size(model, choice.tensor, choice.zero)
+    bucket = bucket_size(model, choice.tensor)
     rate = _link_rate(hardware, choice.tensor * choice.data)
     latency = -(-count // bucket) * (choice.data - 1) * _HOP_SECONDS  # of sending each bucket once
     reductions = 1 if choice.zero == 1 else passes

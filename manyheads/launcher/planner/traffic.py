@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from manyheads.launcher.planner.workload import Choice, Workload
 from manyheads.model.structure import crossing, stack_sizes, vocabulary_roles
-from manyheads.parallel.deepspeed.settings import bucket_size, zero_stage
+from manyheads.parallel.deepspeed.settings import gathered_size, zero_stage
 
 
 class Traffic(NamedTuple):
@@ -36,6 +36,6 @@ def stage_traffic(work: Workload, choice: Choice, layers: range) -> Traffic:
     gathered: float = count
     if zero == 3:  # at each use, in each direction; but what was used last going forward is still there coming back
         uses = count - sum(matrices.values()) + sum(matrices[f"embeddings.{model.matrix_of(role)}"] for role in roles)
-        kept = bucket_size(model, choice.tensor, zero) + matrices[f"embeddings.{model.matrix_of('output')}"]
+        kept = gathered_size(model, choice.tensor) + matrices[f"embeddings.{model.matrix_of('output')}"]
         gathered = passes * max(2 * uses - kept, count)
     return Traffic(2 * reduced * (1 - 1 / choice.tensor), handed, gradients, size * gathered * others)

@@ -7,9 +7,14 @@ from manyheads.config.schema import Config, ModelConfig, Precision
 FEWEST_IN_A_BUCKET = 1 << 22  # a smaller exchange is mostly latency
 
 
-def bucket_size(model: ModelConfig, tensor: int, zero: int) -> int:
-    """Elements that are reduced at once: a layer's, or under ZeRO 3 a few. DeepSpeed's default is 5e8."""
-    return min(max((16 if zero == 3 else 4) * model.d_model * model.d_ff // tensor, FEWEST_IN_A_BUCKET), 1 << 27)
+def bucket_size(model: ModelConfig, tensor: int, layers: int = 1) -> int:
+    """Elements that are reduced at once. ZeRO 3 holds about three copies of them, and DeepSpeed's default is 5e8."""
+    return min(max(layers * 4 * model.d_model * model.d_ff // tensor, FEWEST_IN_A_BUCKET), 1 << 27)
+
+
+def gathered_size(model: ModelConfig, tensor: int) -> int:
+    """Elements of the weights that ZeRO 3 may hold whole, ahead of their use."""
+    return bucket_size(model, tensor, layers=4)
 
 
 def zero_stage(asked: int, data_ranks: int) -> int:
@@ -18,7 +23,8 @@ def zero_stage(asked: int, data_ranks: int) -> int:
 
 
 def deepspeed_settings(config: Config, precision: Precision, data_ranks: int) -> dict[str, Any]:
-    parallel, bucket = config.parallel, bucket_size(config.model, config.parallel.tensor, config.parallel.zero)
+    parallel = config.parallel
+    bucket, gathered = bucket_size(config.model, parallel.tensor), gathered_size(config.model, parallel.tensor)
     return {
         # Placeholders: micro-batches are sized in tokens, and their count is set at each step.
         "train_micro_batch_size_per_gpu": 1,
@@ -33,8 +39,8 @@ def deepspeed_settings(config: Config, precision: Precision, data_ranks: int) ->
             "overlap_comm": True,  # on a second stream, beside the backward pass
             "memory_efficient_linear": False,  # it patches torch for the whole process; `zero3.py` has our way
             "reduce_bucket_size": bucket,
-            "stage3_prefetch_bucket_size": bucket // 4,
-            "stage3_max_live_parameters": bucket,
+            "stage3_prefetch_bucket_size": gathered // 4,
+            "stage3_max_live_parameters": gathered,
             "stage3_max_reuse_distance": 0,
             "stage3_param_persistence_threshold": 0,  # one that is kept whole costs a collective of its own each step
             "sub_group_size": bucket,

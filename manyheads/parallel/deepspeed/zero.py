@@ -76,7 +76,7 @@ class BucketedZero(deepspeed.runtime.zero.stage_1_and_2.DeepSpeedZeroOptimizer):
 
         # A copy is multiplied by zero, and not left out, so that an overflow in it is still seen.
         squares: Any = sum(_square_norm(group["params"][0].grad) * (0 if group["is_copy"] else 1) for group in groups)
-        divisor = self.loss_scale * grid.data.size
+        divisor = self.loss_scale
         self._global_grad_norm = norm = math.sqrt(grid.world.sum_(squares.to(grid.device)).item()) / divisor
         self.overflow = not math.isfinite(norm)
         self._update_scale(self.overflow)

@@ -48,9 +48,12 @@ def _saving_by_reference(parameters: list[nn.Parameter]) -> Any:
 
 
 def _reduce_scatter(whole: Tensor, shard: Tensor, group: Any = None) -> None:
-    """DeepSpeed's does it in place. For GPUs that talk over gloo, it then copies the input back over the result."""
+    """DeepSpeed's does it in place. For GPUs that talk over gloo, it then copies the input back over the result.
+
+    The input comes divided by the count of ranks, and we want the sum.
+    """
     deepspeed.comm.reduce_scatter_fn(reduced := torch.empty_like(shard), whole, group=group)
-    shard.copy_(reduced)
+    torch.mul(reduced, len(whole) // len(shard), out=shard)
 
 
 class Zero3(deepspeed.runtime.zero.stage3.DeepSpeedZeroOptimizer_Stage3):
