@@ -34,12 +34,45 @@ def verify(config: Config, steps: int, job: LocalJob) -> Iterator[str]:
     if config.model.attention_dropout:
         log.info("Attention dropout is turned off for this check: its masks depend on the layout")
         config = config.model_copy(update={"model": config.model.model_copy(update={"attention_dropout": 0.0})})
-    alone = partial(_trace, config.model_copy(update={"parallel": ParallelConfig()}), steps)
     log.info("Running %d steps on one process", steps)
-    expected = job.once(partial(start_local_ranks, alone, Layout(), job.timeout, TRAINING_MODULES, not job.ranks))
+    expected = _alone(config, steps, job)
     log.info("Running them on tensor %d x pipeline %d x data %d, ZeRO %d", *layout, config.parallel.zero)
     found = job.on_ranks(partial(_trace, config, steps), layout, TRAINING_MODULES)
-    yield from compare(expected, found)
+    try:
+        yield from compare(expected, found)
+    except _Mismatch as failure:
+        if failure.step == 1:  # it is from the same weights, so rounding has had no time to grow
+            raise
+        log.info("Running them on one process again, with other micro-batches, to see what rounding alone does")
+        control = _alone(_with_other_micro_batches(config), steps, job)
+        raise Failure(f"{failure}. {_rounding_verdict(expected, control)}") from None
+
+
+class _Mismatch(Failure):
+    def __init__(self, step: int, limits: str) -> None:
+        super().__init__(f"the layout differs from one process, first at step {step}; the limits are {limits}")
+        self.step = step
+
+
+def _alone(config: Config, steps: int, job: LocalJob) -> Trace:
+    work = partial(_trace, config.model_copy(update={"parallel": ParallelConfig()}), steps)
+    return job.once(partial(start_local_ranks, work, Layout(), job.timeout, TRAINING_MODULES, not job.ranks))
+
+
+def _with_other_micro_batches(config: Config) -> Config:
+    tokens = min(config.train.micro_batch_tokens, config.train.batch_tokens) // 2
+    return config.model_copy(update={"train": config.train.model_copy(update={"micro_batch_tokens": tokens})})
+
+
+def _rounding_verdict(expected: Trace, control: Trace) -> str:
+    try:
+        list(compare(expected, control))
+    except _Mismatch as mismatch:
+        return (
+            f"One process differs from itself too, first at step {mismatch.step}, when only its micro-batches change. "
+            "So this training amplifies rounding, as ReLU does: only a difference well before that step is a fault"
+        )
+    return "One process with other micro-batches stays within them"
 
 
 def compare(expected: Trace, found: Trace) -> Iterator[str]:
@@ -56,7 +89,7 @@ def compare(expected: Trace, found: Trace) -> Iterator[str]:
     yield tabulate(table, titles, "plain", floatfmt=["", *[".6f", ".6f", ".1e"] * 2], missingval="skipped")
     limits = "{:g} in loss and {:g} in gradient norm".format(*tolerances) + f" (relative, {expected.precision})"
     if failed:
-        raise Failure(f"the layout differs from one process, first at step {failed[0]}; the limits are {limits}")
+        raise _Mismatch(failed[0], limits)
     if all(norm is None for _, norm in expected.steps):
         raise Failure("every step was skipped for a gradient that was not finite, so none was compared: raise --steps")
     yield f"The layout matches one process to within {limits}."
