@@ -119,13 +119,13 @@ def _check_tags(folder: ModelFolder, theirs: Exported) -> str:
 
 def _check(folder: ModelFolder, theirs: Exported, precision: str) -> str:
     """On plain sentences, and on random pieces of the model's own vocabulary, whatever its languages."""
-    ours, tokenizer = (
-        replace(load_trained([folder], Grid(), "fp32").ensemble, is_quiet=True),
-        SentencePiece(folder.tokenizer_file),
-    )
+    ours = replace(load_trained([folder], Grid(), "fp32").ensemble, is_quiet=True)
+    tokenizer = SentencePiece(folder.tokenizer_file)
     ordinary = tokenizer.ordinary_ids
     rng, room = np.random.default_rng(0), folder.card.model.max_positions - 1
     texts = [*_SENTENCES, *(tokenizer.decode(rng.choice(ordinary, length).tolist()) for length in (1, 5, 15, 40))]
+    for token in tokenizer.added_tokens:  # `_check_tags` tries those
+        texts = [text.replace(token, " ") for text in texts]
     sources = [with_prefix(folder.card.prefix, text) for text in texts]
     sources = [text for text, ids in zip(sources, tokenizer.encode(sources), strict=True) if 0 < len(ids) <= room]
     pairs = list(zip(sources, sources[1:] + sources[:1], strict=True))
