@@ -119,7 +119,8 @@ def test_output_to_dev_stdout_is_appended_and_a_users_copy_of_a_checkpoint_is_ig
     assert outcome.out.splitlines() == ["earlier", *Translator(run / "model").translate(SOURCES[:1])]
 
 
-def test_gpus_that_torch_cannot_use_are_reported(trained):
+def test_gpus_that_torch_cannot_use_are_reported(trained, monkeypatch):
+    monkeypatch.delenv("PYTORCH_NVML_BASED_CUDA_CHECK", raising=False)  # other tests' import of DeepSpeed sets it
     assert "cannot use them" in refused(
         "translate", trained, before=lambda: setattr(torch.cuda, "device_count", lambda: 1)
     )
