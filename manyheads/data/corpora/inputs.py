@@ -33,7 +33,7 @@ _DECOMPRESSORS: dict[bytes, Callable[[Any], Any]] = {  # by how the file starts
     rb"\xfd7zXZ\x00": lzma.open,
     rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18": zstd.open,
 }
-COMPRESSORS: dict[str, Callable[[Any, str], Any]] = {  # by suffix, from an open file and a mode
+COMPRESSORS: dict[str, Callable[..., Any]] = {  # by suffix, from an open file and a mode
     ".gz": lambda file, mode: gzip.GzipFile("", mode, fileobj=file, mtime=0),
     ".bz2": bz2.open,
     ".xz": lzma.open,
