@@ -6,7 +6,7 @@ import numpy as np
 
 from manyheads.data.examples import Examples, Sentences
 from manyheads.data.manifest import MANIFEST_FILE, Manifest
-from manyheads.data.shards import BLOCK_EXAMPLES, write_shards
+from manyheads.data.shards import BLOCK_EXAMPLES, set_aside, write_shards
 
 MEAN_LENGTH = 28
 
@@ -20,6 +20,7 @@ def write_corpus(folder: Path, pairs: int) -> None:
             *(Sentences(rng.integers(4, 32000, side.sum()), side) for side in lengths.clip(2, 256).astype(int))
         )
 
+    blocks = ((number, 0, block()) for number in range(pairs // BLOCK_EXAMPLES))
     Manifest(
         made_from={},
         vocab_size=32000,
@@ -31,5 +32,5 @@ def write_corpus(folder: Path, pairs: int) -> None:
         dropped={},
         kept_apart=[],
         per_epoch=[pairs],
-        shards=write_shards(((0, block()) for _ in range(pairs // BLOCK_EXAMPLES)), folder, 32000),
+        shards=write_shards(set_aside(blocks, folder / "scratch", 32000), folder),
     ).write(folder / MANIFEST_FILE)

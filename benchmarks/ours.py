@@ -7,6 +7,7 @@ import time
 import timeit
 from contextlib import closing
 from functools import partial
+from itertools import islice
 from pathlib import Path
 
 import torch
@@ -98,3 +99,34 @@ def product_peak(grid: Grid) -> float:
                 seconds = statistics.median(timeit.repeat(multiply, number=1, repeat=15))
             peaks.append(sum(grid.world.gather(2 * 1024**3 / seconds / 1e9)))
     return max(peaks)
+
+
+def idle_time(config: Config, steps: int, grid: Grid) -> dict[str, float]:
+    """Seconds of a step in which a rank's core does nothing, as the mean over the ranks."""
+    keep_to_one_core(grid)
+    reuse_freed_memory(cpu_model_bytes(config))
+    trainer = Trainer(config, grid)
+    trainer.start_afresh()
+    idle = []
+    for step in list(islice(trainer.steps(0, 0), steps + 1)):
+        assert len(step.batches) == 4
+        grid.world.gather(None)
+        start, busy = time.perf_counter(), time.process_time()
+        grid.world.sum_(trainer.update(step).loss)
+        idle.append(time.perf_counter() - start - (time.process_time() - busy))
+    return {"idle seconds": statistics.mean(grid.world.gather(statistics.median(idle[1:])))}
+
+
+def activations(config: Config, grid: Grid) -> dict[str, float]:
+    """What a micro-batch's forward pass keeps for its backward pass, without the weights, on the fullest rank."""
+    trainer, kept = Trainer(config, grid), {}
+    weights = {parameter.untyped_storage().data_ptr() for parameter in trainer.model.parameters()}
+
+    def note(saved: torch.Tensor) -> torch.Tensor:
+        kept[saved.untyped_storage().data_ptr()] = saved.untyped_storage()
+        return saved
+
+    with torch.autograd.graph.saved_tensors_hooks(note, lambda saved: saved):
+        trainer.model(next(trainer.steps(0, 0)).batches[0])
+    size = sum(storage.nbytes() for address, storage in kept.items() if address not in weights)
+    return {"MiB": max(grid.world.gather(size)) / 2**20}

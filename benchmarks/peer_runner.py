@@ -8,7 +8,7 @@ import sys
 import venv
 from pathlib import Path
 
-from manyheads.data.corpora.download import cache_folder
+from manyheads.files import cache_folder
 from manyheads.launcher.machine import core_count
 
 # Eole's full list would bring gigabytes that training does not use.

@@ -6,7 +6,7 @@ import os
 import shutil
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
 from typing import Any, ClassVar, Self
@@ -15,15 +15,31 @@ from pydantic import BaseModel, ValidationError
 
 from manyheads.errors import Damaged, UserError, unwinding_on_term
 
+QUICK_TO_READ_BYTES = 8 << 20
+
 
 def digest_of_file(path: Path, algorithm: str) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, algorithm).hexdigest()
 
 
+def cache_folder() -> Path:
+    default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "manyheads"
+    return Path(os.environ.get("MANYHEADS_CACHE") or default).expanduser()
+
+
 def remembered_digest(path: Path, algorithm: str) -> str:
-    """One archive of gigabytes is asked for once for each of its members."""
-    return _digest_as_of(path, algorithm, path.stat().st_ctime_ns, path.stat().st_size)
+    """A large file is read once, and not at each start of a run, for as long as it is neither changed nor replaced."""
+    if (state := path.stat()).st_size < QUICK_TO_READ_BYTES:
+        return _digest_as_of(path, algorithm, state.st_ctime_ns, state.st_size)
+    note = cache_folder() / "digests" / f"{algorithm}-{state.st_ino}-{state.st_size}-{state.st_ctime_ns}"
+    with suppress(OSError):
+        return note.read_text()
+    digest = _digest_as_of(path, algorithm, state.st_ctime_ns, state.st_size)
+    with suppress(OSError):  # the cache may be read-only
+        note.parent.mkdir(parents=True, exist_ok=True)
+        write_text(note, digest)
+    return digest
 
 
 @cache
@@ -39,10 +55,11 @@ def sha256_of_json(value: Any) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
 
 
-def check_file(path: Path, sha256: str) -> None:
+def check_file(path: Path, sha256: str, once: bool = False) -> None:
+    """`once` is for a file that is checked again as it is used, since it does not see a disk's own faults."""
     if not path.is_file():
         raise Damaged(f"{path} is missing")
-    if sha256_of_file(path) != sha256:
+    if (remembered_digest if once else digest_of_file)(path, "sha256") != sha256:
         raise Damaged(f"{path} is damaged or was changed: its SHA-256 is not the recorded one")
 
 

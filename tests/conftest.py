@@ -22,8 +22,8 @@ from support.harness import ROOT, manyheads, write_pairs  # noqa: E402
 sys.path.append(str(ROOT))  # for `examples`
 
 from manyheads.backends.cpu.library import load_library  # noqa: E402
-from manyheads.data.corpora.download import cache_folder  # noqa: E402
 from manyheads.data.corpora.synthetic import synthetic_corpus  # noqa: E402
+from manyheads.files import cache_folder  # noqa: E402
 
 KERNELS = cache_folder() / "kernels"  # built once, since each test has a cache of its own
 

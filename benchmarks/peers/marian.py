@@ -1,4 +1,4 @@
-"""transformers' MarianMT in a bare loop with fused Adam, which is faster than its Trainer. See ../speed.py.
+"""transformers' MarianMT, or with experts its Switch, in a bare loop with fused Adam, which beats its Trainer.
 
 Its batches are built beforehand, and from sentences of like length, so that little of them is padding; or,
 with the argument `same`, they are those of manyheads, each padded whole. In bf16 it sees the timed batches once
@@ -18,6 +18,7 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import MarianConfig, MarianMTModel
 
 PAD, BOS, EOS = 0, 2, 3
+SPECIAL_IDS = {"pad_token_id": PAD, "eos_token_id": EOS, "decoder_start_token_id": BOS}
 
 
 def batches(pairs: list, tokens: int) -> list[list]:
@@ -32,28 +33,55 @@ def batches(pairs: list, tokens: int) -> list[list]:
     return found[:-1]
 
 
-def main(job: dict) -> None:
-    rank, ranks = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
-    shape, device = job["model"], torch.device(job["device"])
+def switch(shape: dict, vocab_size: int) -> torch.nn.Module:
+    """With room for every token, as ours has. Its balance loss is left out, which only saves it time."""
+    from transformers import SwitchTransformersConfig, SwitchTransformersForConditionalGeneration
+
+    config = SwitchTransformersConfig(
+        vocab_size=vocab_size,
+        **{key: shape[key] for key in ("d_model", "d_ff")},
+        d_kv=shape["d_model"] // shape["heads"],
+        num_heads=shape["heads"],
+        num_layers=shape["encoder_layers"],
+        num_decoder_layers=shape["decoder_layers"],
+        num_sparse_encoder_layers=shape["encoder_layers"] // shape["expert_every"],
+        num_sparse_decoder_layers=shape["decoder_layers"] // shape["expert_every"],
+        num_experts=shape["experts"],
+        expert_capacity=1024,
+        router_jitter_noise=0.0,
+        dropout_rate=shape["dropout"],
+        use_cache=False,
+        **SPECIAL_IDS,
+    )
+    return SwitchTransformersForConditionalGeneration(config)
+
+
+def marian(shape: dict, vocab_size: int) -> torch.nn.Module:
     sizes = {"attention_heads": shape["heads"], "ffn_dim": shape["d_ff"]}
     config = MarianConfig(
-        vocab_size=job["vocab_size"],
+        vocab_size=vocab_size,
         d_model=shape["d_model"],
         dropout=shape["dropout"],
         activation_function="relu",
         scale_embedding=True,
         use_cache=False,
-        **{"pad_token_id": PAD, "eos_token_id": EOS, "decoder_start_token_id": BOS},
+        **SPECIAL_IDS,
         **{f"{stack}_{key}": value for stack in ("encoder", "decoder") for key, value in sizes.items()},
         **{key: shape[key] for key in ("encoder_layers", "decoder_layers")},
     )
-    model = forward = MarianMTModel(config).to(device).train()
+    return MarianMTModel(config)
+
+
+def main(job: dict) -> None:
+    rank, ranks = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
+    has_experts, device = bool(job["model"]["experts"]), torch.device(job["device"])
+    model = forward = (switch if has_experts else marian)(job["model"], job["vocab_size"]).to(device).train()
     if ranks > 1:
         torch.distributed.init_process_group(
             "gloo", f"file://{job['folder']}/store-{os.getppid()}-{job['round']}", rank=rank, world_size=ranks
         )
         forward = torch.nn.parallel.DistributedDataParallel(
-            model, broadcast_buffers=False, gradient_as_bucket_view=True
+            model, broadcast_buffers=False, gradient_as_bucket_view=True, find_unused_parameters=has_experts
         )
     adam = torch.optim.AdamW(model.parameters(), 1e-4, (0.9, 0.98), 1e-9, fused=True)
 

@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from manyheads.backends.exchange import Exchange, Wait, done
+from manyheads.backends.fp8 import Fp8Linear
 from manyheads.backends.generic import Backend, Offsets
 from manyheads.backends.gpus import find_gpu, flash_obstacle
 from manyheads.config.schema import ModelConfig, Precision
@@ -27,6 +28,7 @@ def compile_for_any_shape(function: Callable) -> Callable:
 
 class CudaBackend(Backend):
     collectives = "nccl"
+    timed_size = 4096
 
     def start_rank(self) -> None:
         torch.cuda.set_device(self.device)
@@ -69,6 +71,22 @@ class CudaBackend(Backend):
 
     def seed_generator(self, seed: int) -> None:
         torch.cuda.manual_seed(seed)
+
+    def fp8_linear(self) -> Fp8Linear:
+        if torch.cuda.get_device_capability(self.device) < (8, 9):
+            raise UserError(f"{torch.cuda.get_device_name(self.device)} has no fp8: set train.fp8=false")
+        return Fp8Linear(emulate=False)
+
+    def grouped_linear(self, x: Tensor, weight: Tensor, bias: Tensor | None, counts: Tensor) -> Tensor:
+        """One kernel, which reads the counts on the device. It needs bf16, and rows of a multiple of 16 bytes."""
+        if x.dtype != torch.bfloat16 or weight.shape[1] % 8 or weight.shape[2] % 8 or not len(x):
+            return super().grouped_linear(x, weight, bias, counts)
+        y = F.grouped_mm(x, weight.mT, offs=counts.cumsum(0, dtype=torch.int32))
+        return y if bias is None else y + F.embedding(torch.repeat_interleave(counts, output_size=len(x)), bias)
+
+    def free_memory(self) -> int:
+        cached = torch.cuda.memory_reserved(self.device) - torch.cuda.memory_allocated(self.device)
+        return torch.cuda.mem_get_info(self.device)[0] + cached
 
     def layer_norm(self, x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
         return F.layer_norm(x, x.shape[-1:], weight, bias)
@@ -128,6 +146,17 @@ class _ThroughHost(Exchange):
     def receive_(self, tensor: Tensor, peer: int) -> None:
         super().receive_(received := torch.empty_like(tensor, device="cpu"), peer)
         tensor.copy_(received)
+
+    def begin_send(self, tensor: Tensor, peer: int) -> Wait:
+        self.send(tensor, peer)
+        return done
+
+    def begin_receive_(self, tensor: Tensor, peer: int) -> Wait:
+        self.receive_(tensor, peer)
+        return done
+
+    def all_to_all(self, rows: Tensor, sent: list[int], received: list[int]) -> Tensor:
+        return super().all_to_all(rows.cpu(), sent, received).to(rows.device)
 
     def reduce_scatter_(self, flat: Tensor) -> Wait:
         super().reduce_scatter_(copy := flat.cpu())()

@@ -1,16 +1,19 @@
 """The backend in plain torch, which runs on any device. Each of the others overrides what it can do faster."""
 
+import os
 import resource
 import time
 from collections.abc import Callable
 from typing import Any, NamedTuple, cast
 
+import psutil
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from manyheads.backends.arrays import to_device
 from manyheads.backends.exchange import Exchange
+from manyheads.backends.fp8 import Fp8Linear
 from manyheads.backends.gpus import LOSS_CHUNK_LOGITS
 from manyheads.backends.noise import Noise, Place, hashed_mask, threshold_and_scale, token_keys
 from manyheads.config.schema import ModelConfig, Precision
@@ -34,6 +37,7 @@ class Offsets(NamedTuple):
 class Backend:
     collectives = "gloo"  # torch.distributed's name for the library that joins the ranks
     loss_chunk_logits = LOSS_CHUNK_LOGITS
+    timed_size = 512  # of a square matrix that keeps the device busy
     _compiler: Callable | None = None  # once `start_compiling` has found that it works
 
     def __init__(self, device: torch.device) -> None:
@@ -94,8 +98,25 @@ class Backend:
         """[tokens, inputs] and [outputs, inputs] -> [tokens, outputs]"""
         return F.linear(x, weight, bias)
 
+    def fp8_linear(self) -> Fp8Linear:
+        return Fp8Linear(emulate=True)
+
+    def grouped_linear(self, x: Tensor, weight: Tensor, bias: Tensor | None, counts: Tensor) -> Tensor:
+        """`linear` with [groups, outputs, inputs] and [groups, outputs], each group for its count of tokens in turn."""
+        biases = [None] * len(weight) if bias is None else bias.unbind()
+        parts = zip(x.split(self.read_counts(counts, len(x))), weight.unbind(), biases, strict=True)
+        return torch.cat([(self.linear if len(part) else F.linear)(part, matrix, own) for part, matrix, own in parts])
+
+    def read_counts(self, counts: Tensor, rows: int) -> Any:
+        """As lists, each of about `rows` in all. This waits for the device."""
+        return counts.tolist()
+
+    def outer_products(self, left: Tensor, right: Tensor) -> Tensor:
+        """`left.T @ right`, a sum over tokens. It has no gradient."""
+        return left.T @ right
+
     def add_outer_products_(self, total: Tensor, left: Tensor, right: Tensor) -> None:
-        """Add `left.T @ right`, a sum over tokens, to `total`, which may be of a wider type. It has no gradient."""
+        """Add them to `total`, which may be of a wider type."""
         total += left.T @ right
 
     def pack(self, weight: Tensor) -> Tensor:
@@ -127,6 +148,9 @@ class Backend:
         """In at least fp32: in bf16, torch's CPU kernel stops adding up the weights' gradients after 256 rows."""
         exact = torch.promote_types(x.dtype, torch.float32)
         return F.layer_norm(x.to(exact), x.shape[-1:], weight.to(exact), bias.to(exact)).to(x.dtype)
+
+    def rms_norm(self, x: Tensor, weight: Tensor) -> Tensor:
+        return F.rms_norm(x, x.shape[-1:], weight, eps=1e-6)
 
     def gated(self, x: Tensor, kind: str) -> Tensor:
         """[tokens, 2 d_ff] -> [tokens, d_ff]. Each unit's gate and value are neighbours."""
@@ -179,14 +203,23 @@ class Backend:
             torch.accelerator.synchronize(self.device)
 
     def peak_flops(self, dtype: torch.dtype) -> float:
-        """What `speed/utilisation` is a share of: here, the speed of a large matrix product. 0 if it is not known."""
-        matrix, seconds = torch.ones(512, 512, dtype=dtype, device=self.device), []
-        for _ in range(5):
+        """What `speed/utilisation` is a share of. 0 if it is not known."""
+        return self.product_flops(dtype, tries=5)
+
+    def product_flops(self, dtype: torch.dtype, tries: int = 2) -> float:
+        """The speed of a large matrix product, at its best."""
+        size, seconds = self.timed_size, []
+        matrix = torch.ones(size, size, dtype=dtype, device=self.device)
+        for _ in range(tries):
             start = self.now()
             self.linear(matrix, matrix)
             self.synchronize()
             seconds.append(self.seconds(start, self.now()))
-        return 2 * 512**3 / min(seconds)
+        return 2 * size**3 / min(seconds)
+
+    def free_memory(self) -> int:
+        """The bytes that this rank may still take."""
+        return psutil.virtual_memory().available // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
 
     def peak_memory(self) -> float:
         """In GiB, since the process began."""

@@ -10,6 +10,7 @@ from typing import TypeVar
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 Integers = TypeVar("Integers", np.ndarray, Tensor)
@@ -25,6 +26,12 @@ class Noise:
     step: int
     offset: int  # tokens before these in the step's whole batch
     keys: Tensor | None = None  # [tokens]: a hash of the seed, the step and each one's offset
+
+    def of_shard(self, rank: int, ranks: int, tokens: int) -> "Noise":
+        """For one of equal shards of these tokens, the last ones padded."""
+        size = -(-tokens // ranks)
+        keys = None if self.keys is None else F.pad(self.keys, (0, -tokens % ranks))[rank * size :][:size].clone()
+        return Noise(self.seed, self.step, self.offset + rank * size, keys)
 
 
 class Place:

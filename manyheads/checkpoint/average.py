@@ -3,51 +3,68 @@
 import logging
 import math
 from collections.abc import Iterator
+from itertools import chain
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
+from manyheads.checkpoint import tensors
 from manyheads.checkpoint.model_folder import ModelFolder
 from manyheads.checkpoint.retention import best_first, last_first, saved_progress
 from manyheads.checkpoint.run_folder import RunFolder
-from manyheads.checkpoint.tensors import WEIGHTS, TensorShard, write_index, write_tensor_shards
+from manyheads.checkpoint.tensors import WEIGHTS, TensorIndex, TensorShard, write_index, write_tensor_file
 from manyheads.config.schema import Config
 from manyheads.errors import Damaged, UserError
-from manyheads.files import atomic_folder
+from manyheads.files import atomic_folder, partial_folder
 from manyheads.lease import Lease
+from manyheads.workers import ONE_WORKER, Workers
 
 log = logging.getLogger(__name__)
 
 _CHUNK = 1 << 22  # elements summed at once
+_LARGEST_PART = 1 << 29
 
 
-def average(config: Config, redo: bool = True) -> ModelFolder:
-    """Write the run's `model` folder. Without `redo`, keep one that is whole and from the same checkpoints."""
-    run = RunFolder(config.run_dir)
-    with Lease(run / ".model.lease", wait=True):
-        sources = _choose(run, config)
+class _Part(NamedTuple):
+    name: str
+    start: int
+    stop: int
+
+
+def average(config: Config, redo: bool = True, workers: Workers = ONE_WORKER) -> ModelFolder:
+    """Write the run's `model` folder. Without `redo`, keep one that is whole and from the same checkpoints.
+
+    Workers take turns at its files, which are the same however many they are.
+    """
+    run, target = RunFolder(config.run_dir), config.run_dir / "model"
+    with workers.held_by_first(Lease(run / ".model.lease", wait=True)):
+        sources = _choose(run, config, workers)
         steps = [source.card.steps[0] for source in sources]
         card = sources[-1].card.model_copy(
-            update={"steps": steps, "trained_to": run.steps()[-1], "decode": config.decode}
+            update={"steps": steps, "trained_to": workers.once(run.steps)[-1], "decode": config.decode}
         )
-        if not redo and (existing := _whole(run / "model")) and existing.card == card:
+        if not redo and (existing := _whole(target, workers)) and existing.card == card:
             log.info("%s is up to date", existing.path)
             return existing
-        with atomic_folder(run / "model") as folder:
-            write_index(folder, WEIGHTS, [write_tensor_shards(folder, WEIGHTS, 0, _means(sources))])
-            card.write_with_tokenizer(folder, sources[-1].tokenizer_file.read_bytes())
-    log.info("Averaged %s %s into %s", "steps" if steps[1:] else "step", ", ".join(map(str, steps)), run / "model")
-    return ModelFolder(run / "model")
+        with workers.held_by_first(atomic_folder(target)):
+            folder = partial_folder(target)
+            own = list(enumerate(_files(sources[0].weights.index)))[workers.rank :: workers.count]
+            written = workers.each(lambda: [(number, _write(folder, number, parts, sources)) for number, parts in own])
+            workers.once(lambda: write_index(folder, WEIGHTS, (index for _, index in sorted(chain(*written)))))
+            workers.once(lambda: card.write_with_tokenizer(folder, sources[-1].tokenizer_file.read_bytes()))
+    log.info("Averaged %s %s into %s", "steps" if steps[1:] else "step", ", ".join(map(str, steps)), target)
+    return workers.once(lambda: ModelFolder(target))
 
 
-def _choose(run: RunFolder, config: Config) -> list[ModelFolder]:
-    saved = saved_progress(run)
+def _choose(run: RunFolder, config: Config, workers: Workers) -> list[ModelFolder]:
+    saved = workers.once(lambda: saved_progress(run))
     for step in set(run.steps()) - set(saved):
         log.warning("Passing over %s: its progress record is damaged", run.checkpoint(step))
     wanted = config.average.best or config.average.last
     chosen: list[ModelFolder] = []
     for step in best_first(saved, config) if config.average.best else last_first(saved):
-        if len(chosen) < wanted and (source := _whole(run.checkpoint(step))):
+        if len(chosen) < wanted and (source := _whole(run.checkpoint(step), workers)):
             chosen.append(source)
     kind = "validated checkpoint" if config.average.best else "checkpoint"
     if not chosen:
@@ -57,10 +74,10 @@ def _choose(run: RunFolder, config: Config) -> list[ModelFolder]:
     return sorted(chosen, key=lambda source: source.card.steps)
 
 
-def _whole(path: Path) -> ModelFolder | None:
+def _whole(path: Path, workers: Workers) -> ModelFolder | None:
     try:
-        folder = ModelFolder(path)
-        folder.weights.verify()
+        folder = workers.once(lambda: ModelFolder(path))
+        workers.each(lambda: folder.weights.verify(workers.rank, workers.count))
     except Damaged as error:
         if path.exists():
             log.warning("Passing over %s: %s", path.name, error)
@@ -68,11 +85,27 @@ def _whole(path: Path) -> ModelFolder | None:
     return folder
 
 
-def _means(sources: list[ModelFolder]) -> Iterator[TensorShard]:
-    for name, tensor in sorted(sources[0].weights.index.tensors.items()):
-        mean = np.empty(math.prod(tensor.shape), np.float32)
-        for start in range(0, len(mean), _CHUNK):
-            stop = min(start + _CHUNK, len(mean))
+def _files(index: TensorIndex) -> Iterator[list[_Part]]:
+    """A tensor is cut only if it is too large to hold, as all of a layer's experts may be."""
+    pending: list[_Part] = []
+    for name, tensor in sorted(index.tensors.items()):
+        size = math.prod(tensor.shape)
+        for start in range(0, size, _LARGEST_PART):
+            pending.append(_Part(name, start, min(start + _LARGEST_PART, size)))
+            if pending[-1].stop < size or 4 * sum(part.stop - part.start for part in pending) >= tensors.FILE_BYTES:
+                yield pending
+                pending = []
+    if pending:
+        yield pending
+
+
+def _write(folder: Path, number: int, parts: list[_Part], sources: list[ModelFolder]) -> TensorIndex:
+    shards = []
+    for name, first, last in parts:
+        mean = np.empty(last - first, np.float32)
+        for start in range(first, last, _CHUNK):
+            stop = min(start + _CHUNK, last)
             total = sum(source.weights.read(name, start, stop).astype(np.float64) for source in sources)
-            mean[start:stop] = total / len(sources)
-        yield TensorShard(name, tensor.shape, 0, mean)
+            mean[start - first : stop - first] = total / len(sources)
+        shards.append(TensorShard(name, sources[0].weights.index.tensors[name].shape, first, mean))
+    return write_tensor_file(folder, WEIGHTS, 0, number, shards)

@@ -25,7 +25,9 @@ _FREE = {
     "global_tokens",
     "random_blocks",
     "block_size",
+    "expert_dropout",
 }
+_OF_EXPERTS = {"experts", "experts_per_token", "expert_every", "shared_experts"}  # free if the model has none yet
 
 
 def load_run_config(source: Source, overrides: Overrides = ()) -> Config:
@@ -52,6 +54,7 @@ def load_run_config(source: Source, overrides: Overrides = ()) -> Config:
     if not any(depths.values()):
         raise UserError(f"train.init_from is a model for {task}, which has no layers that task={given.task} could use")
     free = _FREE | {key for key in ("encoder_layers", "decoder_layers") if not depths.get(key)}
+    free |= set() if model.experts and not run.steps() else _OF_EXPERTS
     free |= set() if model.positions == "learned" else {"max_positions"}
     wanted = values.get("model") or {}
     of_its_task = ["labels"] if task == given.task else ["labels", "word_positions"]

@@ -3,6 +3,7 @@
 import math
 from pathlib import Path
 
+import numpy as np
 from pydantic import BaseModel
 
 from manyheads.config.schema import Config, Precision
@@ -10,6 +11,7 @@ from manyheads.errors import Failure
 from manyheads.files import Record
 
 PROGRESS_FILE = "progress.json"
+RECENT_STEPS, FEWEST_RECENT_STEPS = 128, 16  # against which a step is an outlier
 DIVERGENCE_ADVICE = "The checkpoints are intact. Try another train.precision, or a new run with a lower optimizer.lr"
 
 
@@ -29,19 +31,38 @@ class Progress(Record):
     loss: float = 0  # of the last step
     loss_scale: dict[str, float] = {}
     validations: list[Validation] = []
+    recent: list[tuple[float, float]] = []  # the losses and gradient norms of the last steps that were applied
+    # Of the checkpoints by `train.checkpoint_every`: the newest, and the newest whose weights went on to a good step.
+    newest_saved: int = 0
+    newest_sound: int = 0
+    rollbacks: list[tuple[int, int]] = []  # the step whose weights were taken up again, and the step at which they were
     scheduled: bool = False  # saved at an interval of the config, and not because the run stopped here
 
     @classmethod
     def of(cls, checkpoint: Path) -> "Progress":
         return cls.read(checkpoint / PROGRESS_FILE)
 
-    def advance(self, position: int, loss: float, applied: bool) -> None:
+    def advance(self, position: int, loss: float, grad_norm: float, applied: bool) -> None:
         """By one step."""
         self.step, self.position, self.loss = self.step + 1, position, loss
         if applied:
             self.adam_steps, self.skipped_in_a_row = self.adam_steps + 1, 0
+            self.recent, self.newest_sound = [*self.recent, (loss, grad_norm)][-RECENT_STEPS:], self.newest_saved
         else:
             self.skipped_in_a_row += 1
+
+    def outlier_limits(self, deviations: float | None) -> tuple[float, ...]:
+        """The most that the next loss and gradient norm may be, if there is any limit."""
+        if not deviations or len(self.recent) < FEWEST_RECENT_STEPS:
+            return ()
+        return tuple(np.mean(self.recent, axis=0) + deviations * np.std(self.recent, axis=0))
+
+    def roll_back_to(self, sound: "Progress") -> None:
+        """The step and the place in the data stay, so the steps in between count as skipped."""
+        self.rollbacks.append((sound.step, self.step))
+        self.adam_steps, self.loss, self.recent = sound.adam_steps, sound.loss, sound.recent
+        self.skipped_in_a_row, self.newest_saved = 0, sound.step
+        self.validations = [validation for validation in self.validations if validation.step <= sound.step]
 
     def ranked_steps(self, config: Config, by: str | None = None) -> list[int]:
         """The validated steps, best first. The loss settles a tie, as when BLEU is still zero."""
@@ -68,7 +89,10 @@ class Progress(Record):
     def divergence(self) -> str | None:
         """Why a run that ends here has failed, if it has."""
         if 2 * (skipped := self.step - self.adam_steps) > self.step:
-            return f"{skipped:,} of its {self.step:,} steps were skipped for gradients that were not finite"
+            return (
+                f"{skipped:,} of its {self.step:,} steps were skipped, as outliers or for gradients that were "
+                "not finite"
+            )
         if not math.isfinite(self.loss):
             return f"the loss of step {self.step:,} is {self.loss}"
         for last in self.validations[-1:]:

@@ -33,7 +33,15 @@ def best_first(saved: dict[int, Progress], config: Config, by: str | None = None
 
 def prune(run: RunFolder, config: Config) -> None:
     saved = saved_progress(run)
-    resumable = list(saved)[-RESUMABLE:]
+    if not saved:
+        return
+    newest = saved[max(saved)]
+    for step in [step for step in saved if any(sound < step < resumed for sound, resumed in newest.rollbacks)]:
+        remove_folder(run.checkpoint(step))  # its weights were given up
+        del saved[step]
+    resumable = list(saved)[-RESUMABLE:] + (
+        [newest.newest_sound, newest.newest_saved] if config.train.rollbacks else []
+    )
     scheduled = [step for step in saved if saved[step].scheduled]
     last = scheduled[-max(config.train.keep_checkpoints, config.average.last) :]
     keep = {*resumable, *last}

@@ -6,6 +6,7 @@ A shard is a range of a tensor's flattened elements. An index file lists the sha
 import errno
 import math
 from collections.abc import Callable, Iterable
+from functools import reduce
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -29,14 +30,62 @@ class TensorShard(NamedTuple):
     values: np.ndarray  # flat
 
 
+class Piece(NamedTuple):
+    """A shard, or a series of equal ones that follow one another. Ranks cut a tensor so, however many they are."""
+
+    start: int
+    stop: int  # of the first
+    file: str  # of the first
+    shards: int = 1
+    stride: int = 0  # from one's writer to the next's
+
+    @property
+    def end(self) -> int:
+        return self.start + self.shards * (self.stop - self.start)
+
+    def file_of(self, shard: int) -> str:
+        if not shard:
+            return self.file
+        kind, writer, rest = self.file.split("-")
+        return f"{kind}-{int(writer) + shard * self.stride:05d}-{rest}"
+
+    def followed_by(self, other: "Piece") -> "Piece | None":
+        """The two as one series, if they are one."""
+        if other.start != self.end or other.stop - other.start != self.stop - self.start:
+            return None
+        stride = self.stride or int(other.file.split("-")[1]) - int(self.file.split("-")[1])
+        joined = Piece(self.start, self.stop, self.file, self.shards + other.shards, stride)
+        return joined if other.stride in (0, stride) and joined.file_of(self.shards) == other.file else None
+
+
 class StoredTensor(BaseModel):
     shape: tuple[int, ...]
-    pieces: list[tuple[int, int, str]] = []  # the start, stop and file of each shard
+    pieces: list[Piece] = []
 
 
 class TensorIndex(Record):
+    FORMAT = 2  # 1 had no series
+
     files: dict[str, str] = {}
     tensors: dict[str, StoredTensor] = {}
+
+    def take_in(self, other: "TensorIndex") -> "TensorIndex":
+        self.files |= other.files
+        for name, tensor in other.tensors.items():
+            own = self.tensors.setdefault(name, tensor)
+            if own is not tensor:
+                own.pieces = _in_series(own.pieces + tensor.pieces)
+        return self
+
+
+def _in_series(pieces: list[Piece]) -> list[Piece]:
+    series: list[Piece] = []
+    for piece in sorted(pieces):
+        if series and (joined := series[-1].followed_by(piece)):
+            series[-1] = joined
+        else:
+            series.append(piece)
+    return series
 
 
 def write_tensor_shards(
@@ -47,11 +96,7 @@ def write_tensor_shards(
     pending: list[TensorShard] = []
 
     def flush() -> None:
-        path = folder / f"{kind}-{writer:05d}-{len(index.files):03d}.safetensors"
-        _save(path, pending)
-        index.files[path.name] = sha256_of_file(path)
-        for name, shape, start, values in pending:
-            index.tensors[name] = StoredTensor(shape=shape, pieces=[(start, start + len(values), path.name)])
+        index.take_in(write_tensor_file(folder, kind, writer, len(index.files), pending))
         pending.clear()
         on_file()
 
@@ -62,6 +107,19 @@ def write_tensor_shards(
     if pending:
         flush()
     return index
+
+
+def write_tensor_file(folder: Path, kind: str, writer: int, number: int, shards: list[TensorShard]) -> TensorIndex:
+    """With at most one shard of each tensor."""
+    _save(path := folder / f"{kind}-{writer:05d}-{number:03d}.safetensors", shards)
+    return TensorIndex(files={path.name: sha256_of_file(path)}, tensors=index_entries(path.name, shards))
+
+
+def index_entries(file: str, shards: Iterable[TensorShard]) -> dict[str, StoredTensor]:
+    return {
+        name: StoredTensor(shape=shape, pieces=[Piece(start, start + len(values), file)])
+        for name, shape, start, values in shards
+    }
 
 
 def _save(path: Path, shards: list[TensorShard]) -> None:
@@ -83,15 +141,10 @@ def save_arrays(arrays: dict[str, np.ndarray], path: Path, metadata: dict[str, s
 
 
 def write_index(folder: Path, kind: str, parts: Iterable[TensorIndex]) -> None:
-    index = TensorIndex()
-    for part in parts:
-        index.files |= part.files
-        for name, tensor in part.tensors.items():
-            index.tensors.setdefault(name, StoredTensor(shape=tensor.shape)).pieces += tensor.pieces
+    index = reduce(TensorIndex.take_in, parts, TensorIndex())
     for name, tensor in index.tensors.items():
-        tensor.pieces.sort()
-        starts, stops, _ = zip(*tensor.pieces, strict=True)
-        if (*starts, math.prod(tensor.shape)) != (0, *stops):
+        starts, ends = zip(*((piece.start, piece.end) for piece in tensor.pieces), strict=True)
+        if (*starts, math.prod(tensor.shape)) != (0, *ends):
             raise RuntimeError(f"the shards of {name} do not cover it exactly once: {tensor.pieces}")
     index.write(folder / f"{kind}.json")
 
@@ -128,10 +181,13 @@ class TensorReader:
         tensor = self.index.tensors[name]
         stop = math.prod(tensor.shape) if stop is None else stop
         values = np.empty(stop - start, np.float32)
-        for first, last, file in tensor.pieces:
-            low, high = max(first, start), min(last, stop)
-            if low < high:
-                values[low - start : high - start] = self._read_shard(file, name, low - first, high - first)
+        for piece in tensor.pieces:
+            low, end, size = max(piece.start, start), min(piece.end, stop), piece.stop - piece.start
+            while low < end:
+                shard, offset = divmod(low - piece.start, size)
+                count = min(size - offset, end - low)
+                values[low - start :][:count] = self._read_shard(piece.file_of(shard), name, offset, offset + count)
+                low += count
         return values
 
     def _read_shard(self, file: str, name: str, start: int, stop: int) -> np.ndarray:

@@ -13,5 +13,5 @@ def prepare(job: LocalJob, name: str, overrides: tuple[str, ...]) -> None:
 
     config = load_run_config(name, overrides)
     job.timeout = config.parallel.timeout_seconds
-    manifest, unit = job.once(lambda: stages.prepare_data(config)), config.task.cls.unit
+    manifest, unit = stages.prepare_data(config, job), config.task.cls.unit
     say(f"{config.data_dir} holds {manifest.examples:,} {unit}s and a vocabulary of {manifest.vocab_size:,}")

@@ -6,6 +6,7 @@ docs/config.md lists them. This file imports nothing, so that the command line's
 MOST_RANKS = 1 << 17
 MOST_RANKS_A_NODE = 1024
 MOST_LAYERS = 1024  # in a stack
+MOST_EXPERTS = 1 << 16  # in a layer
 MOST_WIDTH = 1 << 22  # features, and positions
 MOST_PIECES = 1 << 24
 MOST_BEAM = 1024

@@ -38,6 +38,7 @@ BleuTokenizer = Literal["13a", "intl", "char", "zh", "ja-mecab", "ko-mecab", "fl
 Seed = Annotated[int, Field(ge=0)]
 
 _Layers = Annotated[int, Field(ge=0, le=limits.MOST_LAYERS)]
+_Experts = Annotated[int, Field(ge=0, le=limits.MOST_EXPERTS)]
 _Width = Annotated[int, Field(gt=0, le=limits.MOST_WIDTH)]
 _Length = Annotated[int, Field(ge=2, le=limits.MOST_WIDTH)]
 _Tokens = Annotated[int, Field(gt=0, le=limits.MOST_TOKENS)]
@@ -143,6 +144,7 @@ class ModelConfig(Section):
     d_model: _Width = 512
     d_ff: _Width = 2048
     heads: _Width = 8
+    kv_heads: _Width | None = None
     d_k: _Width | None = None
     d_v: _Width | None = None
     dropout: Fraction = 0.1
@@ -164,6 +166,11 @@ class ModelConfig(Section):
     global_tokens: Annotated[int, Field(ge=0, le=limits.MOST_WIDTH)] = 0
     random_blocks: Annotated[int, Field(ge=0, le=limits.MOST_WIDTH)] = 0
     block_size: _Width = 64
+    experts: _Experts = 0
+    experts_per_token: Annotated[_Experts, Field(gt=0)] = 1
+    expert_every: Annotated[_Layers, Field(gt=0)] = 2
+    shared_experts: _Experts = 0
+    expert_dropout: Fraction = 0.0
     labels: CountOrZero = 0  # outputs that are not the tokenizer's pieces: see `Config.with_labels`
 
     @property
@@ -176,6 +183,17 @@ class ModelConfig(Section):
             return "labels"
         is_own = not self.tie_embeddings or (self.tie_embeddings == "inputs" and role == "output")
         return role if is_own else "shared"
+
+    def has_experts(self, number: int) -> bool:
+        """Whether the layer with this number in its stack has them."""
+        return self.experts > 0 and (number + 1) % self.expert_every == 0
+
+    def feed_forward_of(self, number: int) -> FeedForwardChoice:
+        return FeedForwardChoice(name="experts") if self.has_experts(number) else self.feed_forward
+
+    @property
+    def key_heads(self) -> int:
+        return self.kv_heads or self.heads
 
     @property
     def key_size(self) -> int:
@@ -201,8 +219,23 @@ class ModelConfig(Section):
             raise ValueError(
                 f"model.positions=rotary turns pairs of features, so model.d_k={self.key_size} must be even"
             )
+        if self.heads % self.key_heads:
+            raise ValueError(f"model.kv_heads={self.kv_heads} does not divide model.heads={self.heads}")
         if (self.global_tokens or self.random_blocks) and not self.window:
             raise ValueError("model.global_tokens and model.random_blocks add to a window: also set model.window")
+        return self
+
+    @model_validator(mode="after")
+    def _experts_are_there(self) -> Self:
+        if self.feed_forward.name == "experts":
+            raise ValueError("model.experts and model.expert_every choose the layers with experts: set those")
+        if not self.experts:
+            if self.experts_per_token > 1 or self.shared_experts or self.expert_dropout:
+                raise ValueError("model.experts_per_token, shared_experts and expert_dropout need model.experts")
+        elif self.experts_per_token > self.experts:
+            raise ValueError(f"model.experts_per_token={self.experts_per_token} is over model.experts={self.experts}")
+        elif self.expert_every > max(self.encoder_layers, self.decoder_layers):
+            raise ValueError(f"model.expert_every={self.expert_every} leaves no layer with experts: lower it")
         return self
 
 
@@ -238,6 +271,7 @@ class TrainConfig(Section):
     label_smoothing: Fraction = 0.1
     z_loss: NonNegativeFloat = 0.0
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
+    fp8: bool = False
     compile: bool = True
     log_every: Count = 50
     trackers: OneOrMore[TrackerConfig] = (TrackerConfig(name="tensorboard"),)
@@ -254,6 +288,8 @@ class TrainConfig(Section):
     checkpoint_copy_gib: NonNegativeFloat = 8
     keep_checkpoints: Count = 5
     max_skipped_steps: Count = 25
+    outlier_deviations: PositiveFloat | None = None
+    rollbacks: CountOrZero = 0
     init_from: AbsolutePath | None = None
     freeze: OneOrMore[str] = ()
 
@@ -266,6 +302,10 @@ class TrainConfig(Section):
     def _keys_agree(self) -> Self:
         if self.freeze and not self.init_from:
             raise ValueError("train.freeze keeps weights as they start, so it needs train.init_from")
+        if self.fp8 and self.precision == "fp16":
+            raise ValueError("train.fp8 works beside bf16, and not beside train.precision=fp16")
+        if self.rollbacks and not self.checkpoint_every:
+            raise ValueError("train.rollbacks goes back to a checkpoint of train.checkpoint_every, so that cannot be 0")
         if self.profile and self.profile[0] > self.profile[1]:
             raise ValueError(f"train.profile={list(self.profile)} must be a first step and a last one")
         return self
@@ -276,11 +316,40 @@ class ParallelConfig(Section):
     tensor: _Parts = 1
     pipeline: _Parts = 1
     data: Annotated[int, Field(gt=0, le=limits.MOST_RANKS)] | Literal["auto"] = "auto"
+    expert: Annotated[_Experts, Field(gt=0)] = 1
+    sequence: bool = False
+    virtual_stages: _Parts = 1
     zero: Annotated[int, Field(ge=1, le=3)] = 1
+    shard_group: Annotated[int, Field(ge=2, le=limits.MOST_RANKS)] | None = None
     offload: bool = False
     activation_checkpointing: bool = False
+    activation_gib: PositiveFloat | None = None
+    recomputed: tuple[int, ...] = Field((), exclude=True)  # the layers that the launcher chooses for that budget
     cuts: list[Count] | None = None
     timeout_seconds: Annotated[float, Field(gt=0, le=limits.MOST_SECONDS)] = TIMEOUT_SECONDS
+
+    @property
+    def refinements(self) -> dict[str, Any]:
+        """The keys that divide a layout's ranks or work further, where they are set."""
+        return self.model_dump(include={"expert", "sequence", "virtual_stages", "shard_group"}, exclude_defaults=True)
+
+    @property
+    def summary(self) -> str:
+        return ", ".join([f"ZeRO {self.zero}", *(f"{key}={str(on).lower()}" for key, on in self.refinements.items())])
+
+    @property
+    def stages(self) -> int:
+        """Over all the ranks of a pipeline."""
+        return self.pipeline * self.virtual_stages
+
+    @model_validator(mode="after")
+    def _keys_agree(self) -> Self:
+        if self.activation_gib and self.activation_checkpointing:
+            raise ValueError(
+                "parallel.activation_checkpointing recomputes every layer, and parallel.activation_gib only as many "
+                "as it must: set one of them"
+            )
+        return self
 
 
 class AverageConfig(Section):

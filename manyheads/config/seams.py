@@ -58,7 +58,11 @@ class Seam(NamedTuple):
 ATTENTIONS = Seam(
     "model.attention", "model.attention.base:Attention", {"multi_head": "model.attention.multi_head:MultiHeadAttention"}
 )
-FEED_FORWARDS = Seam("model.feed_forward", "model.feed_forward:FeedForward", {"dense": "model.feed_forward:Dense"})
+FEED_FORWARDS = Seam(
+    "model.feed_forward",
+    "model.feed_forward:FeedForward",
+    {"dense": "model.feed_forward:Dense", "experts": "model.experts:Experts"},
+)
 LOSSES = Seam("train.loss", "model.loss:Loss", {"cross_entropy": "model.loss:CrossEntropy"})
 OPTIMIZERS = Seam("optimizer", "optim.base:Optimizer", {"adamw": "optim.adamw:AdamW"})
 TASKS = Seam(

@@ -1,9 +1,14 @@
 """What a prepared data folder holds, and what it was made from."""
 
+import base64
+import zlib
+from collections.abc import Sequence
+from functools import lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from pydantic import BaseModel
+import numpy as np
+from pydantic import BaseModel, model_validator
 
 from manyheads.files import Record, sha256_of_json
 
@@ -21,14 +26,38 @@ class Block(NamedTuple):
     corpus: int
 
 
+def packed(blocks: Sequence[Block]) -> str:
+    """By column, compressed, as text. As JSON's own lists, a billion pairs' blocks take seconds to parse."""
+    return base64.b64encode(zlib.compress(np.array(blocks, "<u8").T.tobytes())).decode()
+
+
 class Shard(BaseModel):
     name: str
     size: int
     sha256: str
-    blocks: list[Block]
+    table: str  # its blocks, `packed`
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_format_1(cls, values: Any) -> Any:
+        return values | {"table": packed(values["blocks"])} if "blocks" in values else values
+
+    @property
+    def columns(self) -> np.ndarray:
+        """[the fields of a block, blocks]"""
+        return np.frombuffer(zlib.decompress(base64.b64decode(self.table)), "<u8").reshape(len(Block._fields), -1)
+
+    def block(self, number: int) -> Block:
+        return Block(*self.columns[:, number].tolist())
+
+    @property
+    def blocks(self) -> list[Block]:
+        return [Block(*fields) for fields in self.columns.T.tolist()]
 
 
 class Manifest(Record):
+    FORMAT = 2
+
     made_from: dict[str, Any]  # by config key: a setting, or a fingerprint of the files that the key names
     task: str = "translation"
     labels: list[str] = []
@@ -45,7 +74,9 @@ class Manifest(Record):
 
     @classmethod
     def of(cls, folder: Path) -> "Manifest":
-        return cls.read(folder / MANIFEST_FILE)
+        """It is parsed once, however often it is asked for. Do not change it."""
+        path = folder / MANIFEST_FILE
+        return _parsed(path.absolute(), path.read_bytes() if path.is_file() else None)
 
     @property
     def fingerprint(self) -> str:
@@ -64,6 +95,11 @@ class Manifest(Record):
     def mean_length(self) -> float:
         """Of the longer side, which is the one that fills a batch."""
         return max(self.source_tokens, self.target_tokens) / self.examples
+
+
+@lru_cache(maxsize=1)
+def _parsed(path: Path, _content: bytes | None) -> Manifest:
+    return Manifest.read(path)
 
 
 class HeldOut(Record):

@@ -2,54 +2,70 @@
 
 import io
 import zlib
-from collections.abc import Iterable
-from itertools import chain, islice
+from collections.abc import Iterable, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 from webdataset import TarWriter
 from webdataset.tariterators import tar_file_iterator
 
 from manyheads.data.examples import Examples, Sentences
-from manyheads.data.manifest import Block, Shard
+from manyheads.data.manifest import Block, Shard, packed
 from manyheads.data.store import Store
 from manyheads.errors import Damaged
-from manyheads.files import sha256_of_file, sync
+from manyheads.files import remembered_digest, sync
 
 BLOCK_EXAMPLES = 1000
 SHARD_BLOCKS = 500
 _END_OF_TAR = bytes(1024)
 
 
-def write_shards(blocks: Iterable[tuple[int, Examples]], folder: Path, id_count: int) -> list[Shard]:
-    """Each block comes with the number of its corpus. Tokens, labels and places are all below `id_count`."""
-    token_type = np.min_scalar_type(id_count - 1)
-    numbered = enumerate(blocks)
-    shards: list[Shard] = []
-    for first in numbered:
-        path = folder / f"train-{len(shards):05d}.tar"
-        shards.append(_write_shard(path, chain([first], islice(numbered, SHARD_BLOCKS - 1)), token_type))
-    return shards
+class SetAside(NamedTuple):
+    """A block that waits in a scratch file until its shard is known."""
+
+    chunk: int  # blocks go in the order of these
+    corpus: int
+    file: Path
+    offset: int
 
 
-def _write_shard(path: Path, blocks: Iterable[tuple[int, tuple[int, Examples]]], token_type: np.dtype) -> Shard:
+def set_aside(blocks: Iterable[tuple[int, int, Examples]], path: Path, id_count: int) -> list[SetAside]:
+    """Each block comes with its chunk and its corpus. Tokens, labels and places are all below `id_count`."""
+    token_type, places = np.min_scalar_type(id_count - 1), []
+    with path.open("wb") as file:
+        for chunk, corpus, block in blocks:
+            places.append(SetAside(chunk, corpus, path, file.tell()))
+            np.save(file, block.lengths.astype(np.uint32))
+            for side in (block.source, block.target):
+                np.save(file, side.tokens.astype(token_type))
+    return places
+
+
+def write_shards(blocks: Sequence[SetAside], folder: Path, writer: int = 0, writers: int = 1) -> list[Shard]:
+    """Writers take the shards in turn."""
+    return [
+        _write_shard(folder / f"train-{first // SHARD_BLOCKS:05d}.tar", first, blocks[first : first + SHARD_BLOCKS])
+        for first in range(writer * SHARD_BLOCKS, len(blocks), writers * SHARD_BLOCKS)
+    ]
+
+
+def _write_shard(path: Path, first: int, blocks: Sequence[SetAside]) -> Shard:
     spans = []
     with path.open("wb") as file, TarWriter(file, mtime=0) as writer:
-        for number, (corpus, block) in blocks:
+        for number, block in enumerate(blocks, first):
+            with block.file.open("rb") as scratch:
+                scratch.seek(block.offset)
+                arrays = {f"{name}.npy": np.load(scratch) for name in ("lengths", "source", "target")}
             start = writer.tarstream.offset
-            writer.write(
-                {
-                    "__key__": f"{number:08d}",
-                    "lengths.npy": block.lengths.astype(np.uint32),
-                    "source.npy": block.source.tokens.astype(token_type),
-                    "target.npy": block.target.tokens.astype(token_type),
-                }
-            )
-            spans.append((start, writer.tarstream.offset - start, len(block), corpus))
+            writer.write({"__key__": f"{number:08d}", **arrays})
+            spans.append((start, writer.tarstream.offset - start, len(arrays["lengths.npy"]), block.corpus))
     sync(path)
     with path.open("rb") as written:
         entries = [Block(offset, size, zlib.crc32(written.read(size)), *rest) for offset, size, *rest in spans]
-    return Shard(name=path.name, size=path.stat().st_size, sha256=sha256_of_file(path), blocks=entries)
+    return Shard(
+        name=path.name, size=path.stat().st_size, sha256=remembered_digest(path, "sha256"), table=packed(entries)
+    )
 
 
 def read_block(folder: Path | Store, shard: str, block: Block) -> Examples:

@@ -22,7 +22,7 @@ def load_for_inference(folder: ModelFolder, grid: Grid, precision: str, word_mar
     dtype = DTYPES[grid.backend.precision(precision)]
     folder.weights.verify(grid.world.rank, grid.world.size, beat)
     layers = describe(card.model, card.vocab_size).stages(grid.pipeline.size)[grid.pipeline.rank]
-    model = Transformer(card.model, card.vocab_size, grid.tensor, layers, grid.backend, word_marks)
+    model = Transformer(card.model, card.vocab_size, grid.tensor, [layers], grid.backend, word_marks)
     materialize(model, grid.device, dtype).eval()
     for name, parameter in model.requires_grad_(False).named_parameters():
         start, real = placement_of(parameter).clip(parameter.view(-1))

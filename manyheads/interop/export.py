@@ -1,25 +1,25 @@
 """`manyheads export`: write a model for another library, and hold what that library makes of it against ours."""
 
-import json
+import gc
 import sys
 import tempfile
 from dataclasses import replace
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
+import psutil
 import sentencepiece
 
 from manyheads.checkpoint.model_folder import ModelFolder
-from manyheads.config.schema import ModelConfig
 from manyheads.data.tokenizers.base import with_prefix
 from manyheads.data.tokenizers.sentence_piece import SentencePiece, read_proto
 from manyheads.errors import Failure, UserError
 from manyheads.files import new_folder
-from manyheads.interop import to_ctranslate2, to_transformers
-from manyheads.interop.families.base import families
+from manyheads.interop.formats import FORMATS, nearest_family, obstacle
+from manyheads.model.description import describe
 from manyheads.parallel.grid import Grid
 from manyheads.tasks.trained import load_trained
 from manyheads.wording import plural
@@ -40,49 +40,48 @@ class Exported(Protocol):
     def greedy(self, source: str, most_tokens: int) -> list[int]: ...
 
 
+class _Expected(NamedTuple):
+    pairs: list[tuple[str, str]]
+    log_probabilities: np.ndarray
+    translations: list[str]  # of the sources, greedily
+
+
 def export(model: Path, target: str, output: Path, precision: str, family_name: str | None = None) -> str:
-    folder = ModelFolder.find(model)
-    library = {"huggingface": to_transformers, "ctranslate2": to_ctranslate2}[target]
-    if folder.card.task.cls.command != "translate":
-        raise UserError(f"only translation models can be exported, and {folder.path} is for {folder.card.task}")
-    if not issubclass(folder.card.tokenizer.cls, SentencePiece):
-        raise UserError(f"an export needs a SentencePiece tokenizer, and {folder.path} has {folder.card.tokenizer}")
+    """Writing takes a file's worth of memory for transformers. The check takes a whole model's, for each in turn."""
+    folder, library = ModelFolder.find(model), FORMATS[target]
+    card = folder.card
     if family_name and target != "huggingface":
         raise UserError("--family is for --format huggingface")
     if target == "huggingface" and precision != "fp32":
         raise UserError("--precision is for CTranslate2: transformers takes its dtype as it loads a model")
-    shape, write, requirements = folder.card.model, to_ctranslate2.write, to_ctranslate2.requirements
-    if target == "huggingface":  # the nearest family: first of all, one with the model's kind of positions
-        family = min(families(family_name), key=lambda one: _distance(_unfit(shape, one.requirements(shape))))
-        write, requirements = partial(to_transformers.write, family), family.requirements
-    if unfit := _unfit(shape, requirements(shape)):
-        raise UserError(f"{library.PACKAGE} cannot express this model: {'; '.join(unfit.values())}")
+    if reason := obstacle(target, card.task, card.tokenizer, card.model, family_name):
+        raise UserError(reason)
     if not find_spec(library.PACKAGE):
         raise UserError(f"this export needs {library.PACKAGE}: pip install {library.PACKAGE}")
+    write = (
+        partial(library.write, nearest_family(card.model, family_name)) if target == "huggingface" else library.write
+    )
+    size, free = 4 * describe(card.model, card.vocab_size).parameter_count(), psutil.virtual_memory().available
+    if size > free and target == "ctranslate2":
+        raise UserError(
+            f"CTranslate2 writes a model whole, which takes {size / 2**30:.0f} GiB, and {free / 2**30:.0f} are free"
+        )
     folder.weights.verify()
+
     with new_folder(output) as written:
         write(folder, _standalone_tokenizer(folder.tokenizer_file), written, precision)
-        theirs = library.Loaded(written)
-        caveat, verdict = _check_tags(folder, theirs), _check(folder, theirs, precision)
-    prefix = f"\nPut this before each source: {folder.card.prefix}" if folder.card.prefix else ""
+        caveat, verdict = (
+            "",
+            f"It was not checked, which takes {size / 2**30:.0f} GiB of memory: {free / 2**30:.0f} are free.",
+        )
+        if size <= free:
+            gc.collect()  # models have cycles, and one must go before the next comes
+            expected = _ours(folder)
+            gc.collect()
+            theirs = library.Loaded(written)
+            caveat, verdict = _check_tags(folder, theirs), _check(folder, expected, theirs, precision)
+    prefix = f"\nPut this before each source: {card.prefix}" if card.prefix else ""
     return f"Exported to {output}. {verdict}{caveat}{prefix}"
-
-
-def _unfit(model: ModelConfig, requirements: dict[str, list]) -> dict[str, str]:
-    def shown(value: object) -> str:
-        return value if isinstance(value, str) else json.dumps(value)
-
-    values = model.model_dump() | {"d_k": model.key_size, "d_v": model.value_size}
-    values |= {"attention": model.attention.name, "feed_forward": model.feed_forward.name}
-    return {
-        key: f"model.{key}={shown(values[key])} (it takes {' or '.join(map(shown, allowed))})"
-        for key, allowed in requirements.items()
-        if values[key] not in allowed
-    }
-
-
-def _distance(unfit: dict[str, str]) -> tuple[bool, int]:
-    return "positions" in unfit, len(unfit)
 
 
 def _standalone_tokenizer(path: Path) -> bytes:
@@ -117,7 +116,7 @@ def _check_tags(folder: ModelFolder, theirs: Exported) -> str:
     )
 
 
-def _check(folder: ModelFolder, theirs: Exported, precision: str) -> str:
+def _ours(folder: ModelFolder) -> _Expected:
     """On plain sentences, and on random pieces of the model's own vocabulary, whatever its languages."""
     ours = replace(load_trained([folder], Grid(), "fp32").ensemble, is_quiet=True)
     tokenizer = SentencePiece(folder.tokenizer_file)
@@ -129,9 +128,14 @@ def _check(folder: ModelFolder, theirs: Exported, precision: str) -> str:
     sources = [with_prefix(folder.card.prefix, text) for text in texts]
     sources = [text for text, ids in zip(sources, tokenizer.encode(sources), strict=True) if 0 < len(ids) <= room]
     pairs = list(zip(sources, sources[1:] + sources[:1], strict=True))
-    decode = folder.card.decode.searching(1)
+    decode = folder.card.decode.searching(1).model_copy(update={"max_extra_tokens": _GREEDY_TOKENS})
+    translations = [best.text for (best,) in ours.translate(sources, decode)]
+    return _Expected(pairs, np.concatenate(ours.log_probabilities(pairs, decode)), translations)
 
-    expected = np.concatenate(ours.log_probabilities(pairs, decode))
+
+def _check(folder: ModelFolder, ours: _Expected, theirs: Exported, precision: str) -> str:
+    pairs, expected, translations = ours
+
     found = np.concatenate([theirs.log_probabilities(*pair) for pair in pairs])
     if found.shape != expected.shape:
         raise Failure("the exported tokenizer cuts text differently from ours, so nothing was exported")
@@ -144,8 +148,9 @@ def _check(folder: ModelFolder, theirs: Exported, precision: str) -> str:
     verdict = f"On {len(expected)} tokens its log-probabilities are within {difference:.1e} of ours"
     if precision != "fp32":
         return f"{verdict}."
-    decode = decode.model_copy(update={"max_extra_tokens": _GREEDY_TOKENS})
-    for source, ids, (best,) in zip(sources, tokenizer.encode(sources), ours.translate(sources, decode), strict=True):
-        if tokenizer.decode(theirs.greedy(source, min(len(ids) + _GREEDY_TOKENS, room))) != best.text:
+    tokenizer, sources = SentencePiece(folder.tokenizer_file), [source for source, _ in pairs]
+    room = folder.card.model.max_positions - 1
+    for source, ids, translation in zip(sources, tokenizer.encode(sources), translations, strict=True):
+        if tokenizer.decode(theirs.greedy(source, min(len(ids) + _GREEDY_TOKENS, room))) != translation:
             raise Failure(f"the exported model translates {source!r} differently from ours, so nothing was exported")
     return f"{verdict}, and its {len(sources)} greedy translations are ours."

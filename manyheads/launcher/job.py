@@ -6,10 +6,11 @@ import os
 import sys
 from collections.abc import Callable, Sequence
 from functools import cached_property
-from typing import TYPE_CHECKING, NoReturn, TypeVar
+from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
-from manyheads.errors import TIMEOUT_SECONDS, Failure, Stopped, UserError
+from manyheads.errors import TIMEOUT_SECONDS, Failure, Stopped, UserError, explained
 from manyheads.training.stopping import leave_marker
+from manyheads.workers import Workers
 
 if TYPE_CHECKING:  # these import torch, which a command may never need
     from manyheads.launcher.layout import Layout
@@ -27,14 +28,9 @@ def current_job() -> "LocalJob":
     )
 
 
-class LocalJob:
-    rank = 0
+class LocalJob(Workers):
     ranks: int | None = None  # any count can be started
     timeout = TIMEOUT_SECONDS
-
-    def once(self, action: Callable[[], Result]) -> Result:
-        """Run `action` in one process, and give every process its result."""
-        return action()
 
     def on_ranks(self, work: "Work[Result]", layout: "Layout", preload: Sequence[str] = ()) -> Result:
         """Run `work` on every rank of the layout."""
@@ -55,7 +51,8 @@ class LocalJob:
 
 class TorchrunJob(LocalJob):
     def __init__(self) -> None:
-        self.rank, self.ranks = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+        self.rank = int(os.environ["RANK"])
+        self.ranks = self.count = int(os.environ["WORLD_SIZE"])
 
     @cached_property
     def _member(self) -> "Rank":
@@ -71,6 +68,17 @@ class TorchrunJob(LocalJob):
 
     def once(self, action: Callable[[], Result]) -> Result:
         return self._explained(lambda: self._everyone.from_first(action))
+
+    def each(self, action: Callable[[], Result]) -> list[Result]:
+        try:
+            with explained():
+                outcome: Any = action()
+        except Failure as failure:
+            outcome = failure
+        outcomes = self._explained(lambda: self._everyone.gather(outcome))
+        if failure_of_any := next((each for each in outcomes if isinstance(each, Failure)), None):
+            raise failure_of_any
+        return outcomes
 
     def on_ranks(self, work: "Work[Result]", layout: "Layout", preload: Sequence[str] = ()) -> Result:
         return self._explained(lambda: self._member.work(work, layout, self.timeout))

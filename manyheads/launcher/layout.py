@@ -15,6 +15,7 @@ from manyheads.launcher.machine import core_count, free_memory
 from manyheads.model.description import describe
 
 _SHORTEST_SENTENCE = 2  # a token and the end token
+_SPLIT_SIZES = ("heads", "kv_heads", "d_ff", "experts")
 _DECODING_WEIGHT_BYTES = 8 << 30  # on one rank
 _FEWEST_TOKENS_A_CORE = 256  # with fewer, a CPU rank spends its step on the exchange of gradients
 
@@ -38,13 +39,14 @@ def choose_layout(config: Config, manifest: Manifest | None, ranks: int | None =
     elif ranks or gpus:
         data = max((ranks or gpus) // model_ranks, 1)
     else:
-        data = _data_ranks_on_cpu(config, manifest)
+        unit = parallel.shard_group or parallel.expert
+        data = max(_data_ranks_on_cpu(config, manifest) // unit, 1) * unit
     layout = Layout(parallel.tensor, parallel.pipeline, data)
     _check_sizes(config, manifest)
     if (ranks or 0) > MOST_RANKS:
         raise UserError(f"{ranks:,} ranks are over the limit of {MOST_RANKS:,}")
 
-    problems = list(layout_problems(config, manifest, layout, parallel.zero))
+    problems = [*layout_problems(config, manifest, layout, parallel.zero), *refinement_problems(config, layout)]
     shape = "tensor {} x pipeline {} x data {}".format(*layout)
     if ranks and layout.ranks != ranks:
         problems.append(f"{shape} is {layout.ranks} ranks, but the job has {ranks}")
@@ -58,11 +60,11 @@ def choose_layout(config: Config, manifest: Manifest | None, ranks: int | None =
             f"this layout cannot work: {'; '.join(problems)}. The nearest that can:\n  " + "\n  ".join(nearest)
         )
     if (cuts := parallel.cuts) is not None and (
-        len(cuts) != layout.pipeline - 1 or cuts != sorted(set(cuts)) or max(cuts, default=0) >= config.model.depth
+        len(cuts) != parallel.stages - 1 or cuts != sorted(set(cuts)) or max(cuts, default=0) >= config.model.depth
     ):
         raise UserError(
-            f"parallel.cuts={cuts} must be {layout.pipeline - 1} rising numbers from 1 to {config.model.depth - 1} "
-            f"for parallel.pipeline={layout.pipeline}. Set parallel.cuts=null to have them chosen"
+            f"parallel.cuts={cuts} must be {parallel.stages - 1} rising numbers from 1 to {config.model.depth - 1} "
+            f"for {parallel.stages} stages. Set parallel.cuts=null to have them chosen"
         )
     return layout
 
@@ -95,8 +97,8 @@ def local_problems(layout: Layout) -> Iterator[str]:
 
 
 def split_problems(model: ModelConfig, layout: Layout) -> Iterator[str]:
-    for key in ("heads", "d_ff"):
-        if getattr(model, key) % layout.tensor:
+    for key in _SPLIT_SIZES:
+        if (getattr(model, key) or 0) % layout.tensor:
             yield f"parallel.tensor={layout.tensor} does not divide model.{key}={getattr(model, key)}"
     if layout.pipeline > model.depth:
         yield f"parallel.pipeline={layout.pipeline} is more than the model's {model.depth} layers, the output included"
@@ -110,6 +112,30 @@ def layout_problems(config: Config, manifest: Manifest | None, layout: Layout, z
         yield (
             f"train.batch_tokens={config.train.batch_tokens} is about {sentences} sentences, "
             f"too few to feed {layout.data} data ranks"
+        )
+
+
+def refinement_problems(config: Config, layout: Layout) -> Iterator[str]:
+    model, parallel = config.model, config.parallel
+    expert, group, turns = parallel.expert, parallel.shard_group, parallel.virtual_stages
+    if expert > 1 and not model.experts:
+        yield f"parallel.expert={expert} needs model.experts"
+    elif expert > 1 and model.experts % (expert * layout.tensor):
+        holders = f"parallel.expert={expert} x parallel.tensor={layout.tensor}"
+        yield f"{holders} does not divide model.experts={model.experts}"
+    if (group or layout.data) % expert:
+        among = f"parallel.shard_group={group}" if group else f"the {layout.data} data ranks"
+        yield f"parallel.expert={expert} does not divide {among}"
+    if group and parallel.zero != 3:
+        yield f"parallel.shard_group={group} needs parallel.zero=3"
+    elif group and layout.data % group:
+        yield f"parallel.shard_group={group} does not divide the {layout.data} data ranks"
+    if turns > 1 and layout.pipeline == 1:
+        yield f"parallel.virtual_stages={turns} needs a pipeline"
+    elif turns > 1 and layout.pipeline * turns > model.depth:
+        yield (
+            f"parallel.pipeline={layout.pipeline} x parallel.virtual_stages={turns} is more than the model's "
+            f"{model.depth} layers, the output included"
         )
 
 
@@ -131,7 +157,7 @@ def _nearest(config: Config, manifest: Manifest | None, wanted: Layout, ranks: i
     model, sentences = config.model, _sentences_a_step(config, manifest)
     largest = [
         Layout(tensor, pipeline, min(ranks // (tensor * pipeline), sentences))
-        for tensor in _divisors(math.gcd(model.heads, model.d_ff))
+        for tensor in _divisors(math.gcd(*(getattr(model, key) or 0 for key in _SPLIT_SIZES)))
         for pipeline in range(1, min(model.depth, ranks // tensor) + 1)
     ]
     usable = max(layout.ranks for layout in largest)
@@ -140,8 +166,16 @@ def _nearest(config: Config, manifest: Manifest | None, wanted: Layout, ranks: i
     return [
         "parallel.tensor={} parallel.pipeline={} parallel.data={}".format(*layout)
         + f" parallel.zero={1 if layout.pipeline > 1 else config.parallel.zero}"
+        + _without_unfit_refinements(config, layout)
         for layout in workable[:3]
     ]
+
+
+def _without_unfit_refinements(config: Config, layout: Layout) -> str:
+    plain = {"expert": 1, "virtual_stages": 1, "shard_group": "null"}
+    if not any(refinement_problems(config, layout)) and not (config.parallel.shard_group and layout.pipeline > 1):
+        return ""
+    return "".join(f" parallel.{key}={value}" for key, value in plain.items() if key in config.parallel.refinements)
 
 
 def expected_vocab_size(config: Config) -> int:

@@ -38,8 +38,7 @@ class Rank:
     @classmethod
     def join(cls, address: str, seconds: float, on_hang: Callable[[Failure], None]) -> "Rank":
         """Meet the other ranks at `address`. The environment says which rank this is, as torchrun sets it."""
-        # torch 2.13 renames two collectives, and 2.11 has only the old names. DeepSpeed calls them too.
-        warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated", FutureWarning)
+        ignore_renamed_collectives()
         number, count = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
         threads = os.environ.setdefault(
             "OMP_NUM_THREADS", str(max(core_count() // int(os.environ["LOCAL_WORLD_SIZE"]), 1))
@@ -73,6 +72,11 @@ class Rank:
             result = work(grid)
             grid.world.gather(None)  # no rank leaves while another may still talk to it
         return result
+
+
+def ignore_renamed_collectives() -> None:
+    """torch 2.13 renames two, and 2.11 has only the old names. DeepSpeed calls them too."""
+    warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated", FutureWarning)
 
 
 def as_failure(error: BaseException) -> Failure:

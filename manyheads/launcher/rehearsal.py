@@ -1,28 +1,50 @@
-"""One step of one rank of any layout, on fake tensors and a fake process group: shapes are real, and values absent.
+"""One step of one rank of any layout, by the real engine, on fake tensors and a fake process group.
 
-It runs the model's own layers, splits and collectives, and the optimizer, but not the DeepSpeed engine.
+Shapes are real, and values absent. So a rank of any model fits here, and its memory and traffic can be counted.
 """
 
+import math
+import os
+import warnings
 from collections.abc import Iterator
-from itertools import compress
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
+from multiprocessing import get_context
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
-from manyheads.backends.generic import DTYPES, GENERIC
+from manyheads.backends.fake import FakeGpu, Meter
+from manyheads.backends.generic import DTYPES
+from manyheads.backends.gpus import GPUS
 from manyheads.config.schema import Config
 from manyheads.data.loader.stream import MicroBatch
 from manyheads.errors import Failure, UserError
-from manyheads.launcher.layout import choose_layout
-from manyheads.launcher.planner.workload import Workload
+from manyheads.launcher.layout import Layout, choose_layout
+from manyheads.launcher.planner.forecast import announce_forecast
+from manyheads.launcher.planner.memory import rank_memory
+from manyheads.launcher.planner.search import with_recomputation
+from manyheads.launcher.planner.traffic import rank_traffic
+from manyheads.launcher.planner.workload import Choice, Workload
+from manyheads.launcher.rank import ignore_renamed_collectives
 from manyheads.model.attention.sdpa import AttentionBuilder
-from manyheads.model.attention.sparse import Pattern
 from manyheads.model.batch import Batch, dummy_examples
 from manyheads.model.transformer import Transformer
 from manyheads.parallel.grid import Grid
-from manyheads.parallel.parameters import materialize
+
+_GPU = GPUS["h100"]
+
+
+class Rehearsed(NamedTuple):
+    parameters: int
+    passes: int
+    memory: float  # bytes, at the peak
+    planned_memory: float
+    traffic: float  # bytes that it sends in the step
+    planned_traffic: float
 
 
 def rehearse(config: Config, ranks: tuple[int, ...]) -> Iterator[str]:
@@ -30,48 +52,94 @@ def rehearse(config: Config, ranks: tuple[int, ...]) -> Iterator[str]:
     parallel = config.parallel
     if parallel.auto:
         raise UserError("a rehearsal needs a layout, and not parallel=auto: `manyheads plan` gives one to paste")
-    layout = choose_layout(
-        config, None, parallel.tensor * parallel.pipeline * (1 if parallel.data == "auto" else parallel.data)
-    )
+    data = (parallel.shard_group or parallel.expert) if parallel.data == "auto" else parallel.data
+    layout = choose_layout(config, None, parallel.tensor * parallel.pipeline * data)
     a_stage = layout.ranks // layout.pipeline
     stages = dict.fromkeys([0, layout.pipeline // 2, layout.pipeline - 1])
+    if beyond := [rank for rank in ranks if rank >= layout.ranks]:
+        raise UserError(f"--rank {beyond[0]} is not among this layout's {layout.ranks} ranks")
+    passes = Workload.of(config, _GPU).passes(Choice.of(config, layout.data))
     for rank in ranks or [(stage + 1) * a_stage - 1 for stage in stages]:
-        if rank >= layout.ranks:
-            raise UserError(f"--rank {rank} is not among this layout's {layout.ranks} ranks")
-        dist.init_process_group("fake", store=FakeStore(), rank=rank, world_size=layout.ranks)
-        try:
-            grid = Grid.form(GENERIC, layout.tensor, layout.pipeline)
-            yield f"rank {rank} (stage {grid.pipeline.rank}, tensor rank {grid.tensor.rank}): {_step(config, grid)}"
-        finally:
-            dist.destroy_process_group()
+        found = rehearse_rank(config, layout, rank)
+        yield (
+            f"rank {rank} (stage {rank // a_stage}, tensor rank {rank % layout.tensor}): {found.parameters:,} "
+            f"parameters, {found.memory / 2**30:.3g} GiB (planned {found.planned_memory / 2**30:.3g}), "
+            f"{found.traffic / 1e9:.3g} GB sent "
+            f"(planned {found.planned_traffic / 1e9:.3g}), {found.passes} of {passes} passes: passed"
+        )
+    announce_forecast(config)
 
 
-def _step(config: Config, grid: Grid) -> str:
-    work, train = Workload.of(config, None), config.train
-    model_config, vocab_size, dtype = work.config.model, work.vocab_size, DTYPES.get(train.precision, torch.bfloat16)
-    layers = work.model.stages(grid.pipeline.size, config.parallel.cuts)[grid.pipeline.rank]
-    # The sides differ in length, so that one cannot pass for the other.
-    longest = min(config.data.max_length, train.micro_batch_tokens)
-    count = max(min(train.micro_batch_tokens, train.batch_tokens // grid.data.size) // longest, 1)
-    examples = dummy_examples(model_config, [(longest, longest // 2 + 1)] * count)
-    model = Transformer(model_config, vocab_size, grid.tensor, layers)
-    for layer in model.blocks():
-        layer.recomputes = config.parallel.activation_checkpointing
-    with FakeTensorMode(allow_non_fake_inputs=True):
-        materialize(model, grid.device, dtype)
-        attention = AttentionBuilder(grid.backend, dtype, pattern=Pattern.of(model_config))
-        batch = Batch.of(MicroBatch(examples), attention, (config.seed, 1), train.loss.build(train))
-        carried = torch.zeros(model.carried_shape(batch), dtype=dtype, requires_grad=True)
-        output = model(batch, carried if len(carried) else None)
-        output.backward(torch.ones_like(output))
-        optimizer, flat = config.optimizer.build(config.optimizer), torch.zeros(model_config.d_model)
-        optimizer.step(flat, flat.clone(), {name: flat.clone() for name in optimizer.state}, 1e-3, 0.1, 1)
-    sent = sum(compress((batch.source.count, batch.target.count), model.crossing(layers.stop)))
-    if output.shape != ((sent, model_config.d_model) if sent else ()):
-        raise Failure(f"rank {grid.world.rank} gives {list(output.shape)}, and the next stage expects {sent} tokens")
-    needed = {**dict(model.named_parameters()), **({"its input": carried} if len(carried) else {})}
-    if unused := [name for name, tensor in needed.items() if tensor.grad is None]:
-        raise Failure(f"rank {grid.world.rank} has no gradient for {', '.join(unused)}")
+def rehearse_rank(config: Config, layout: Layout, rank: int) -> Rehearsed:
+    """In a process of its own, since DeepSpeed keeps its groups for good.
+
+    A long step is cut to the passes that fill the pipeline twice. Nothing is offloaded, as there is only the host.
+    """
+    os.environ["DS_ACCELERATOR"] = "cpu"
+    import manyheads.parallel.engine  # noqa: F401 (once for all the forks)
+
+    work, choice = Workload.of(config, _GPU), Choice.of(config, layout.data)
+    tokens = math.floor(work.pass_tokens(choice)) * min(work.passes(choice), 2 * layout.pipeline) * layout.data
+    shortened = {
+        "train": config.train.model_copy(
+            update={"batch_tokens": tokens, "micro_batch_tokens": math.floor(work.pass_tokens(choice))}
+        ),
+        "parallel": config.parallel.model_copy(update={"offload": False}),
+    }
+    config = with_recomputation(config.model_copy(update=shortened), layout.data, _GPU)
+    with ProcessPoolExecutor(1, get_context("fork")) as pool:
+        return pool.submit(_as_rank, config, layout, rank).result()
+
+
+def _as_rank(config: Config, layout: Layout, rank: int) -> Rehearsed:
+    ignore_renamed_collectives()
+    warnings.filterwarnings("ignore", "Accessing the data pointer")  # DeepSpeed checks its alignment
+    os.environ.update(RANK=str(rank), WORLD_SIZE=str(layout.ranks), LOCAL_RANK="0")
+    dist.init_process_group("fake", store=FakeStore(), rank=rank, world_size=layout.ranks)
+    grid = Grid.form(FakeGpu(), layout.tensor, layout.pipeline)
+    grid = grid.divided(config.parallel.expert, config.parallel.shard_group)
+    work, choice = Workload.of(config, _GPU), Choice.of(config, layout.data)
+    share = work.shares(choice)[grid.pipeline.rank]
+    model = Transformer.for_training(work.config, work.vocab_size, grid, share.stages)
     parameters = sum(parameter.numel() for parameter in model.parameters())
-    takes, gives = list(carried.shape) if len(carried) else "tokens", list(output.shape) or "the loss"
-    return f"layers {layers.start} to {layers.stop - 1}, {parameters:,} parameters, {takes} -> {gives}: passed"
+    tied = work.model.tied_parameters(work.model.stages(config.parallel.stages, config.parallel.cuts))
+
+    with FakeTensorMode(allow_non_fake_inputs=True), Meter() as meter:
+        _step(work, choice, model, tied, grid, meter)
+    planned = sum(rank_memory(work, choice, share)), sum(rank_traffic(work, choice, share))
+    return Rehearsed(parameters, work.passes(choice), meter.peak_bytes, planned[0], meter.sent_bytes, planned[1])
+
+
+def _step(work: Workload, choice: Choice, model: Transformer, tied: dict, grid: Grid, meter: Meter) -> None:
+    from manyheads.parallel.deepspeed.zero3 import skip_comparing_traces
+    from manyheads.parallel.engine import Engine
+
+    skip_comparing_traces()
+    config, train, rank = work.config, work.config.train, grid.world.rank
+    precision = "bf16" if train.precision == "auto" else train.precision
+    engine = Engine(model, tied, config.optimizer.build(config.optimizer), config, precision, grid)
+    unused = dict(model.named_parameters())
+    for name, parameter in unused.items():
+        parameter.register_hook(partial(_note_use, unused, name))
+    model.register_forward_hook(partial(_check_output, rank), with_kwargs=True)
+
+    # The sides differ in length, so that one cannot pass for the other.
+    source, target = (max(round(length), 2) for length in work.lengths)
+    count = max(round(work.pass_tokens(choice) / max(source, target)), 1)
+    examples = dummy_examples(config.model, [(source, target - 1), *[(source, target)] * (count - 1)])
+    attention = AttentionBuilder.best(config.model, grid.backend, DTYPES[precision])
+    batch = Batch.of(MicroBatch(examples), attention, (config.seed, 1), train.loss.build(train))
+    meter.sent_bytes = 0
+    engine.step([batch] * work.passes(choice), 1e-3, lambda *_: True)
+    if unused:
+        raise Failure(f"rank {rank} has no gradient for {', '.join(unused)}")
+
+
+def _note_use(unused: dict, name: str, _gradient: Any) -> None:
+    unused.pop(name, None)
+
+
+def _check_output(rank: int, model: Any, arguments: tuple, options: dict, output: torch.Tensor) -> None:
+    _, sent = model.carried_shapes(arguments[0], options["turn"])
+    if output.shape != (sent if sent[0] else ()):
+        raise Failure(f"rank {rank} gives {list(output.shape)}, and the next stage expects {sent[0]} tokens")

@@ -8,6 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from manyheads.backends import fp8
 from manyheads.backends.choice import first_gpu, gpu_count
 from manyheads.checkpoint.model_folder import ModelFolder
 from manyheads.checkpoint.progress import Progress
@@ -23,10 +24,11 @@ from manyheads.launcher.job import LocalJob
 from manyheads.launcher.layout import Layout, choose_layout, cpu_model_bytes
 from manyheads.launcher.logs import log_to_file
 from manyheads.launcher.machine import reuse_freed_memory
-from manyheads.launcher.planner.search import settle_auto
+from manyheads.launcher.planner.search import settle_auto, with_recomputation
 from manyheads.launcher.planner.workload import Hardware
 from manyheads.launcher.settings import check_freeze, check_tags, check_warm_up
 from manyheads.training.trackers import check_trackers
+from manyheads.workers import ONE_WORKER, Workers
 
 if TYPE_CHECKING:
     from manyheads.parallel.grid import Grid
@@ -41,6 +43,8 @@ def check_run(config: Config) -> Path | None:
     run = RunFolder(config.run_dir)
     run.check_can_hold(config)
     check_trackers(config)
+    if config.train.fp8:
+        fp8.check_is_installed()
     held_out = [*validation_corpora(config.data), *evaluation_corpora(config.data).values()]
     for metric in config.score.metrics_beside(config.task.cls.metrics):
         for lang in {config.data.target_lang, *(corpus.languages[1] for corpus in held_out)}:
@@ -63,11 +67,11 @@ def check_run(config: Config) -> Path | None:
     return start.tokenizer_file
 
 
-def prepare_data(config: Config) -> Manifest:
+def prepare_data(config: Config, workers: Workers = ONE_WORKER) -> Manifest:
     adds_tags = bool(config.train.init_from) and not RunFolder(config.run_dir).steps()  # or its vocabulary is settled
     with advice_on_other_data(config):
-        manifest = prepare(config.data, config.data_dir, check_run(config), adds_tags)
-    check_same_data(config, manifest)
+        manifest = prepare(config.data, config.data_dir, workers.once(partial(check_run, config)), adds_tags, workers)
+    workers.once(partial(check_same_data, config, manifest))
     return manifest
 
 
@@ -116,9 +120,18 @@ def prepare_and_choose_layout(config: Config, job: LocalJob) -> Layout:
     return choose_layout(config, job.once(partial(prepare_data, config)), job.ranks, gpus)
 
 
+def within_memory_budget(config: Config, layout: Layout, job: LocalJob) -> Config:
+    if not config.parallel.activation_gib:
+        return config
+    return job.once(
+        lambda: with_recomputation(config, layout.data, Hardware.of(*first_gpu(), 1).gpu if gpu_count() else None)
+    )
+
+
 def train(config: Config, job: LocalJob) -> Layout:
     config = with_planned_layout(config, job)
     layout = prepare_and_choose_layout(config, job)
+    config = within_memory_budget(config, layout, job)
     if job.once(partial(_settle_if_trained, config)):
         return layout
     try:

@@ -13,7 +13,13 @@ from manyheads.errors import Failure, on_out_of_memory
 from manyheads.launcher.job import LocalJob
 from manyheads.launcher.layout import Layout
 from manyheads.launcher.local_ranks import start_local_ranks
-from manyheads.launcher.stages import TRAINING_MODULES, prepare_and_choose_layout, with_planned_layout
+from manyheads.launcher.planner.forecast import announce_forecast
+from manyheads.launcher.stages import (
+    TRAINING_MODULES,
+    prepare_and_choose_layout,
+    with_planned_layout,
+    within_memory_budget,
+)
 from manyheads.parallel.grid import Grid
 
 log = logging.getLogger(__name__)
@@ -31,12 +37,14 @@ def verify(config: Config, steps: int, job: LocalJob) -> Iterator[str]:
     """Yields the lines of the comparison; raises a failure after them if the two differ."""
     config = with_planned_layout(config, job)
     layout = prepare_and_choose_layout(config, job)
+    config = within_memory_budget(config, layout, job)
+    job.once(partial(announce_forecast, config))
     if config.model.attention_dropout:
         log.info("Attention dropout is turned off for this check: its masks depend on the layout")
         config = config.model_copy(update={"model": config.model.model_copy(update={"attention_dropout": 0.0})})
     log.info("Running %d steps on one process", steps)
     expected = _alone(config, steps, job)
-    log.info("Running them on tensor %d x pipeline %d x data %d, ZeRO %d", *layout, config.parallel.zero)
+    log.info("Running them on tensor %d x pipeline %d x data %d, %s", *layout, config.parallel.summary)
     found = job.on_ranks(partial(_trace, config, steps), layout, TRAINING_MODULES)
     try:
         yield from compare(expected, found)
@@ -104,5 +112,5 @@ def _trace(config: Config, steps: int, grid: Grid) -> Trace:
         callbacks_of(trainer)  # for their hooks
         trainer.start_afresh()
         results = map(trainer.update, islice(trainer.steps(0, 0), steps))
-        rows = [(grid.world.sum_(loss).item(), float(norm) if applied else None) for loss, norm, applied in results]
+        rows = [(grid.world.sum_(each.loss).item(), each.grad_norm if each.applied else None) for each in results]
     return Trace(trainer.precision, rows)

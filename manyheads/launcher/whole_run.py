@@ -35,7 +35,7 @@ def run(config: Config, job: LocalJob) -> Outcome:
     if (config.data_dir / MANIFEST_FILE).exists():  # else `prepare` does it
         job.once(partial(check_test_sets, config.data, config.data_dir))
     ranks = stages.train(config, job).ranks
-    model = job.once(partial(average, config, redo=False))
+    model = average(config, redo=False, workers=job)
     summary = [f"The model is in {model.path}"]
     scores: dict[str, dict] = {}
     if config.data.test or config.data.valid:

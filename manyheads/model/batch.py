@@ -18,6 +18,7 @@ from manyheads.data.tokenizers.base import BOS, UNK
 from manyheads.model.attention.sdpa import AttentionBackend, AttentionBuilder
 from manyheads.model.loss import Output
 from manyheads.model.terms import RunningSums, TakesTerms
+from manyheads.parallel.grid import Group
 
 
 @dataclass(frozen=True)
@@ -28,9 +29,10 @@ class Tokens(TakesTerms):
     positions: Tensor  # [tokens]: places within sentences
     noise: Noise | None = None  # what dropout draws from; none turns it off
     words: Tensor | None = None  # [tokens]: for `WordPositions`, if these are not whole sentences
-    # What self-attention is to know of positions, if the model tells it: see `Transformer.locate`.
+    # What self-attention is to know of positions, if the model tells it: see `Transformer._located`.
     rotation: Tensor | None = None  # [tokens, d_k]
     bias: Tensor | None = None  # [heads, ...]: as `AttentionBackend.distances` lays out queries and keys
+    residual_noise: Noise | None = None  # `noise`, for the tokens that this rank has between sublayers
     sums: RunningSums = field(default_factory=RunningSums)
     share: float = 1.0  # of each token in a mean over the step; 0 in a dummy batch
 
@@ -46,6 +48,10 @@ class Tokens(TakesTerms):
     @property
     def count(self) -> int:
         return self.ids.shape[0]
+
+    def noise_of_shard(self, group: Group) -> Noise | None:
+        """For this rank's share of the tokens."""
+        return self.noise.of_shard(group.rank, group.size, self.count) if self.noise and group.size > 1 else self.noise
 
 
 @dataclass(frozen=True)

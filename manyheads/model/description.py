@@ -20,7 +20,7 @@ class Description:
     def __init__(self, config: ModelConfig, vocab_size: int) -> None:
         self.config, self.vocab_size = config, vocab_size
         self.parameter_count = cache(self._parameter_count)  # the planner asks for each many times
-        self.flops = cache(self._flops)
+        self.size_of, self.flops = cache(self._size_of), cache(self._flops)
 
     @cached_property
     def outline(self) -> Transformer:
@@ -42,15 +42,20 @@ class Description:
     def shapes(self) -> dict[str, tuple[int, ...]]:
         return {name: each.shape for part in self.parts.values() for name, each in part.items()}
 
-    def size_of(self, part: str, tensor: int = 1) -> int:
+    def _size_of(self, part: str, tensor: int = 1, only_experts: bool = False) -> int:
         """On one tensor rank, but for padding."""
-        return sum(math.prod(each.shape) // (tensor if each.can_split else 1) for each in self.parts[part].values())
+        counted = (each for each in self.parts[part].values() if each.is_expert or not only_experts)
+        return sum(math.prod(each.shape) // (tensor if each.can_split else 1) for each in counted)
 
-    def _parameter_count(self, layers: range | None = None, tensor: int = 1) -> int:
-        """Of the whole model, or on one tensor rank of the stage that has these layers."""
+    def _parameter_count(self, layers: Sequence[int] | None = None, tensor: int = 1) -> int:
+        """Of the whole model, or on one tensor rank of those that have these layers."""
         return sum(self.size_of(part, tensor) for part in parts_of(self.config, layers or range(self.config.depth)))
 
-    def embedding_sizes(self, layers: range, tensor: int) -> dict[str, int]:
+    def expert_count(self, layers: Sequence[int], tensor: int) -> int:
+        """Those of the same parameters that are experts'."""
+        return sum(self.size_of(part, tensor, True) for part in parts_of(self.config, layers))
+
+    def embedding_sizes(self, layers: Sequence[int], tensor: int) -> dict[str, int]:
         return {part: self.size_of(part, tensor) for part in parts_of(self.config, layers) if "embeddings." in part}
 
     def _flops(self, source: float, target: float) -> list[float]:

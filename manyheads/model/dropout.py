@@ -15,11 +15,11 @@ class Dropout:
     def __init__(self, rate: float, place: str, backend: Backend) -> None:
         self.rate, self.place, self.backend = rate, Place(place), backend
 
-    def __call__(self, x: Tensor, tokens: Tokens, add_to: Tensor | None = None) -> Tensor:
+    def __call__(self, x: Tensor, noise: Noise | None, add_to: Tensor | None = None) -> Tensor:
         """[tokens, features] -> the same, plus `add_to` if given."""
-        if not self.rate or tokens.noise is None:
+        if not self.rate or noise is None:
             return x if add_to is None else add_to + x
-        return self.backend.dropout(x, self.rate, tokens.noise, self.place, add_to)
+        return self.backend.dropout(x, self.rate, noise, self.place, add_to)
 
 
 class RepeatableRandomness(TorchFunctionMode):
@@ -38,5 +38,5 @@ class RepeatableRandomness(TorchFunctionMode):
             return function(*arguments, **options or {})
         x, self._calls = arguments[0], self._calls + 1
         dropout = Dropout(options["p"], f"{self._place}.dropout.{self._calls}", self._backend)
-        dropped = dropout(x.reshape(len(x), -1).contiguous(), self._tokens).view(x.shape)
+        dropped = dropout(x.reshape(len(x), -1).contiguous(), self._tokens.noise).view(x.shape)
         return x.copy_(dropped) if options["inplace"] else dropped

@@ -3,8 +3,9 @@
 from typing import Any
 
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
+from manyheads.backends.generic import GATES, Backend
 from manyheads.model.batch import Tokens
 from manyheads.model.sublayer import Site, Sublayer, has_hooks
 from manyheads.parallel.parameters import xavier
@@ -16,7 +17,7 @@ class FeedForward(Sublayer):
         raise NotImplementedError
 
 
-class Dense(FeedForward, compiles=True):
+class Dense(FeedForward, compiles=True, takes_shards=True):
     """With a gate, each unit's gate and value are neighbours, so that a tensor split keeps them together."""
 
     def __init__(self, site: Site, settings: Any = None) -> None:
@@ -29,9 +30,12 @@ class Dense(FeedForward, compiles=True):
         self.up.parts, self.activation, self.is_gated = parts, config.activation, config.is_gated
 
     def forward(self, x: Tensor, tokens: Tokens) -> Tensor:
-        hidden = self.up(x)
-        if self.is_gated:
-            return self.down(self.site.backend.gated(hidden, self.activation))
-        if self.activation == "relu":
-            return self.down(F.relu(hidden, inplace=not has_hooks(self.up)))  # a hook may keep what it saw
-        return self.down(F.gelu(hidden) if self.activation == "gelu" else F.silu(hidden))
+        return self.down(activated(self.up(x), self.activation, self.site.backend, self.up))
+
+
+def activated(hidden: Tensor, activation: str, backend: Backend, source: nn.Module) -> Tensor:
+    if activation in GATES:
+        return backend.gated(hidden, activation)
+    if activation == "relu":
+        return F.relu(hidden, inplace=not has_hooks(source))  # a hook may keep what it saw
+    return F.gelu(hidden) if activation == "gelu" else F.silu(hidden)

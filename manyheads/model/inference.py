@@ -5,7 +5,7 @@ A pipeline's stages hand their work on here, with no engine. Every rank of a mod
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -29,7 +29,7 @@ class Inference:
     model: Transformer
     grid: Grid
     attention: AttentionBuilder
-    lockstep: Group = ALONE  # data ranks that share weights under ZeRO 3, and so must make the same calls
+    lockstep: Group = ALONE  # data ranks that share weights or experts, and so must make the same calls
 
     def loss(self, batch: Batch) -> Tensor:
         """The summed negative log-likelihood on the last stage, and zero on the others."""
@@ -48,11 +48,12 @@ class Inference:
     @torch.no_grad()
     def _forward(self, batch: Batch, read_out: Callable | None) -> Tensor | None:
         beat()
-        tokens = sum(self.model.carried_tokens(batch))
-        output = self.model(batch, self.receive(tokens) if tokens else None, read_out)
-        if "output" in self.model.roles:
-            return output
-        self.grid.pipeline.send_on(output)
+        for turn, stage in enumerate(self.model.stages):
+            (tokens, _), _ = self.model.carried_shapes(batch, turn)
+            output = self.model(batch, self.receive(tokens) if tokens else None, read_out, turn)
+            if "output" in stage.roles:
+                return output
+            self.grid.pipeline.send_on(output)
         return None
 
     def receive(self, tokens: int) -> Tensor:
@@ -75,7 +76,6 @@ class Decoding:
     @torch.no_grad()
     def __init__(self, inference: Inference, given: Sentences) -> None:
         self._inference, self._model = inference, inference.model
-        self._layers = list(self._model.decoder.values())
         self._sentences = count = len(given.lengths)
         self._cache = self._new_cache()
         self._memory: Tensor | None = None  # until the first step has made keys and values of it
@@ -87,21 +87,22 @@ class Decoding:
             inference.attention.plan(given.lengths[:, None])(0, 0, not has_encoder),
         )
         rows = Rows.of(given.lengths, np.arange(count), np.zeros(count, np.int64), device)
-        self._sources = [SourceCache(rows, backend) for _ in self._layers]
+        self._sources = {int(number): SourceCache(rows, backend) for number in self._model.decoder}
         if not has_encoder:
             self._cache.fill(rows)
-            located = self._model.locate("target", tokens, sdpa.distances)
-            self._decode(located, lambda layer: self._cache.filling(layer, rows, sdpa))
+            self._decode(tokens, sdpa.distances, lambda layer: self._cache.filling(layer, rows, sdpa))
             return
-        memory = inference.receive(len(given.tokens)) if self._model.crossing(self._model.layers.start)[0] else None
-        self._memory = self._model.encode(tokens, sdpa, memory)
-        if self._model.crossing(self._model.layers.stop)[0]:
-            inference.grid.pipeline.send_on(self._memory)
+        for stage in self._model.stages:
+            if stage.takes[0] or "source" in stage.roles:
+                memory = inference.receive(tokens.count) if stage.takes[0] else None
+                self._memory = self._model.encode(stage, tokens, sdpa, memory)
+            if stage.gives[0]:
+                inference.grid.pipeline.send_on(cast(Tensor, self._memory))
 
     def keep(self, sentences: Tensor) -> None:
         """Go on with these sentences only."""
         self._sentences = len(sentences)
-        for source in self._sources:
+        for source in self._sources.values():
             source.keep(sentences)
 
     def step(self, tokens: Tensor, parents: Tensor) -> Tensor:
@@ -114,7 +115,7 @@ class Decoding:
         return self._advance(tokens, parents)
 
     def finish(self) -> None:
-        """Under ZeRO 3 every rank must run as many passes, so one that is done decodes dummy tokens until all are."""
+        """Ranks in lockstep must run as many passes, so one that is done decodes dummy tokens until all are."""
         while self._any_rank_goes_on(False):
             self._cache, idle = self._new_cache(), torch.arange(self._sentences, device=self._inference.grid.device)
             self._advance(torch.zeros_like(idle), idle)
@@ -133,20 +134,20 @@ class Decoding:
         model, places = self._model, self._cache.advance(parents, self._sentences)
         if model.word_positions:
             self._words = self._words[parents] + model.word_positions.moves("target", tokens)
-        newest = model.locate("target", Tokens(tokens, places, words=self._words), self._cache.distances)
-        x = self._decode(newest, self._cache.of_layer)
+        x = self._decode(Tokens(tokens, places, words=self._words), self._cache.distances, self._cache.of_layer)
         scores = model.project(log_probabilities, x) if "output" in model.roles else None
         return self._inference.from_last_stage(scores, len(parents), model.outputs)
 
-    def _decode(self, tokens: Tokens, sdpa_of_layer: Callable) -> Tensor:
-        """This stage's part of the decoder."""
-        model = self._model
-        x: Any = self._inference.receive(len(tokens.ids)) if model.crossing(model.layers.start)[1] else None
-        if "target" in model.roles:
-            x = model.embed("target", tokens)
-        for number, (layer, source) in enumerate(zip(self._layers, self._sources, strict=True)):
-            x = layer(x, tokens, sdpa_of_layer(number), source, self._memory)
+    def _decode(self, tokens: Tokens, distances: Callable, sdpa_of_layer: Callable) -> Tensor:
+        """This rank's parts of the decoder."""
+
+        def context(layer: int) -> tuple:
+            return sdpa_of_layer(layer), self._sources[layer], self._memory
+
+        for stage in self._model.stages:
+            x: Any = self._inference.receive(tokens.count) if stage.takes[1] else None
+            x = self._model.decode(stage, tokens, x, distances, context)
+            if stage.gives[1]:
+                self._inference.grid.pipeline.send_on(x)
         self._memory = None
-        if model.crossing(model.layers.stop)[1]:
-            self._inference.grid.pipeline.send_on(x)
         return x

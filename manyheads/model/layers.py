@@ -20,31 +20,33 @@ from manyheads.model.structure import stacks, sublayers
 from manyheads.model.sublayer import Site, Sublayer, has_hooks
 from manyheads.model.terms import Term
 from manyheads.parallel.grid import Group
-from manyheads.parallel.parameters import outline_of, placement_of
+from manyheads.parallel.parameters import ALONE, outline_of, placement_of
+from manyheads.parallel.sequence import shard_of, whole_of
 from manyheads.parallel.tensor import with_one_gradient
 
 
 class Layer(nn.Module):
     """The unit that is compiled, recomputed, and gathered by ZeRO 3."""
 
-    def __init__(self, name: str, config: ModelConfig, group: Group, backend: Backend) -> None:
+    def __init__(
+        self, name: str, config: ModelConfig, group: Group, backend: Backend, experts: Group, sequence: Group
+    ) -> None:
+        """Its input and output have only this rank's share of the tokens, of those of the ranks of `sequence`."""
         super().__init__()
+        self.sequence = sequence
         self.stack, number = name.split(".")
         self.kinds, self.tag = sublayers(config, self.stack), f"{self.stack}.{int(number):02d}"
         self.backend, self.pre_norm, self.recomputes = backend, config.norm == "pre", False
         # With this on each sublayer's last matrix, a stack adds as much variance at any depth.
         gain = (len(self.kinds) * len(stacks(config)[self.stack])) ** -0.5 if config.init == "depth_scaled" else 1.0
-        builders = {
-            "self_attention": config.attention.build,
-            "cross_attention": CrossAttention,
-            "feed_forward": config.feed_forward.build,
-        }
+        choices = {"self_attention": config.attention, "feed_forward": config.feed_forward_of(int(number))}
         for kind in self.kinds:
-            site = Site(f"{name}.{kind}", config, group, backend, gain)
-            sublayer: Sublayer = outline_of(site.name, partial(builders[kind], site))  # type: ignore[arg-type]
+            cls, settings = (choices[kind].cls, choices[kind].settings) if kind in choices else (CrossAttention, None)
+            site = Site(f"{name}.{kind}", config, group, backend, gain, experts, cls.takes_shards and sequence.size > 1)
+            sublayer: Sublayer = outline_of(site.name, partial(cls, site, settings))
             sublayer.has_ordinary_parameters = any(placement_of(each).is_ordinary for each in sublayer.parameters())
             self.add_module(kind, sublayer)
-        self.norms = nn.ModuleDict({kind: new_norm(config, backend) for kind in self.kinds})
+        self.norms = nn.ModuleDict({kind: new_norm(config, backend, sequence) for kind in self.kinds})
         self.dropouts = {kind: Dropout(config.dropout, f"{name}.{kind}", backend) for kind in self.kinds}
         # The seeding of attention dropout cannot be traced once for all.
         self.compiles = all(getattr(self, kind).compiles for kind in self.kinds) and not config.attention_dropout
@@ -61,16 +63,18 @@ class Layer(nn.Module):
         return tokens.sums.add(x, terms, tokens.share, f"{{}}/{self.tag}")
 
     def compute(self, x: Tensor, tokens: Tokens, sdpa: AttentionBackend, *source: Any) -> Tensor:
-        x = self._residual("self_attention", x, tokens, CheckedAttention(sdpa, x))
+        x = self._residual("self_attention", x, tokens, CheckedAttention(sdpa, tokens.count, x.dtype))
         if "cross_attention" in self.kinds:
             x = self._residual("cross_attention", x, tokens, *source)
         return self._residual("feed_forward", x, tokens)
 
     def _residual(self, kind: str, x: Tensor, tokens: Tokens, *context: Any) -> Tensor:
         """`LayerNorm(x + Dropout(Sublayer(x)))`, or with pre-norm `x + Dropout(Sublayer(LayerNorm(x)))`."""
-        norm = self.norms[kind]
-        y = _called(getattr(self, kind), norm(x) if self.pre_norm else x, tokens, *context)
-        x = self.dropouts[kind](y.to(x.dtype), tokens, add_to=x)
+        norm, sublayer = self.norms[kind], getattr(self, kind)
+        gathers = ALONE if sublayer.takes_shards else self.sequence
+        given = whole_of(norm(x) if self.pre_norm else x, gathers, tokens.count)
+        y = shard_of(_called(sublayer, given, tokens, *context), gathers)
+        x = self.dropouts[kind](y.to(x.dtype), tokens.residual_noise, add_to=x)
         return x if self.pre_norm else norm(x)
 
     def flops(self, source: float, target: float) -> float:
@@ -82,7 +86,7 @@ def _called(sublayer: Sublayer, x: Tensor, tokens: Tokens, *context: Any) -> Ten
     site = sublayer.site
     if sublayer.has_ordinary_parameters:
         x = with_one_gradient(x, site.group)
-    if sublayer.compiles or tokens.noise is None:
+    if sublayer.compiles or sublayer.takes_shards or tokens.noise is None:  # these draw nothing from torch
         y = sublayer(x, tokens, *context)
     else:
         with RepeatableRandomness(site.name, tokens, tokens.noise, site.backend):

@@ -1,6 +1,8 @@
-"""Normalisation over the last axis."""
+"""Normalisation over the last axis.
 
-import torch.nn.functional as F
+If the ranks of a `group` normalise different heads or tokens with one weight, its gradient is their sum.
+"""
+
 from torch import Tensor, nn
 
 from manyheads.backends.generic import Backend
@@ -11,27 +13,25 @@ from manyheads.parallel.tensor import copy_to_group
 
 
 class LayerNorm(nn.Module):
-    def __init__(self, size: int, backend: Backend) -> None:
+    def __init__(self, size: int, backend: Backend, group: Group = ALONE) -> None:
         super().__init__()
-        self.backend = backend
+        self.backend, self.group = backend, group
         self.weight = new_parameter((size,), ONES)
         self.bias = new_parameter((size,), ZEROS)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.backend.layer_norm(x, self.weight, self.bias)
+        return self.backend.layer_norm(x, copy_to_group(self.weight, self.group), copy_to_group(self.bias, self.group))
 
 
 class RMSNorm(nn.Module):
-    """If each rank of `group` normalises different heads with this one weight, its gradient is their sum."""
-
-    def __init__(self, size: int, group: Group = ALONE) -> None:
+    def __init__(self, size: int, backend: Backend, group: Group = ALONE) -> None:
         super().__init__()
-        self.group = group
+        self.backend, self.group = backend, group
         self.weight = new_parameter((size,), ONES)
 
     def forward(self, x: Tensor) -> Tensor:
-        return F.rms_norm(x, x.shape[-1:], copy_to_group(self.weight, self.group), eps=1e-6)
+        return self.backend.rms_norm(x, copy_to_group(self.weight, self.group))
 
 
-def new_norm(config: ModelConfig, backend: Backend) -> nn.Module:
-    return LayerNorm(config.d_model, backend) if config.norm_type == "layer" else RMSNorm(config.d_model)
+def new_norm(config: ModelConfig, backend: Backend, group: Group = ALONE) -> nn.Module:
+    return (LayerNorm if config.norm_type == "layer" else RMSNorm)(config.d_model, backend, group)

@@ -4,6 +4,9 @@ Layers are numbered through the encoder, then the decoder; the output projection
 none. An embedding goes with the layer after it.
 """
 
+from collections.abc import Iterable
+from typing import NamedTuple
+
 from manyheads.config.schema import ModelConfig
 
 SIDES = {"encoder": "source", "decoder": "target"}
@@ -34,7 +37,7 @@ def parts_of_layer(config: ModelConfig, layer: int) -> list[str]:
     return parts
 
 
-def parts_of(config: ModelConfig, layers: range) -> list[str]:
+def parts_of(config: ModelConfig, layers: Iterable[int]) -> list[str]:
     return list(dict.fromkeys(part for layer in layers for part in parts_of_layer(config, layer)))
 
 
@@ -55,3 +58,20 @@ def crossing(config: ModelConfig, boundary: int) -> tuple[bool, bool]:
     """Whether the source side and the target side cross a stage boundary just before this layer."""
     last_reader = config.depth - (2 if config.decoder_layers else 1)  # of the encoder's output
     return config.encoder_layers > 0 and 0 < boundary <= last_reader, config.encoder_layers < boundary < config.depth
+
+
+class Stage(NamedTuple):
+    """Layers that a rank runs one after another."""
+
+    roles: list[str]
+    encoder: list[str]  # the numbers of its layers there, as they are named
+    decoder: list[str]
+    ends_encoder: bool
+    takes: tuple[bool, bool]  # the source side and the target side, from the stage before
+    gives: tuple[bool, bool]
+
+    @classmethod
+    def of(cls, config: ModelConfig, layers: range) -> "Stage":
+        encoder, decoder = ([str(n - own.start) for n in layers if n in own] for own in stacks(config).values())
+        edges = (crossing(config, layers.start), crossing(config, layers.stop))
+        return cls(vocabulary_roles(config, layers), encoder, decoder, config.encoder_layers - 1 in layers, *edges)

@@ -10,7 +10,7 @@ from manyheads.backends.generic import Backend
 from manyheads.config.choice import Configurable
 from manyheads.config.schema import ModelConfig
 from manyheads.parallel.grid import Group
-from manyheads.parallel.parameters import Init, placement_of, xavier
+from manyheads.parallel.parameters import ALONE, Init, placement_of, xavier
 from manyheads.parallel.tensor import ColumnParallelLinear, RowParallelLinear
 
 
@@ -23,6 +23,8 @@ class Site:
     group: Group  # the ranks of the tensor split
     backend: Backend
     gain: float  # for the initial values of the sublayer's last matrix
+    experts: Group = ALONE  # the ranks between which experts are divided
+    takes_shards: bool = False  # under sequence parallelism, it is given and returns only this rank's tokens
 
     @property
     def is_causal(self) -> bool:
@@ -32,27 +34,31 @@ class Site:
         self, inputs: int, outputs: int, bias: bool = False, init: Init | None = None
     ) -> ColumnParallelLinear:
         """A linear layer of which each tensor rank computes some of the outputs."""
-        return ColumnParallelLinear(inputs, outputs, init or xavier(inputs, outputs), self.group, self.backend, bias)
+        linear = ColumnParallelLinear(inputs, outputs, init or xavier(inputs, outputs), self.group, self.backend, bias)
+        linear.takes_shards = self.takes_shards
+        return linear
 
     def row_parallel(
         self, inputs: int, outputs: int, bias: bool = False, init: Init | None = None
     ) -> RowParallelLinear:
         """A linear layer that takes each tensor rank's part of the inputs, and gives all the outputs."""
         init = init or xavier(inputs, outputs, self.gain)
-        return RowParallelLinear(inputs, outputs, init, self.group, self.backend, bias)
+        linear = RowParallelLinear(inputs, outputs, init, self.group, self.backend, bias)
+        linear.takes_shards = self.takes_shards
+        return linear
 
 
 class Sublayer(nn.Module, Configurable):
     """It may hold any torch modules. Those are whole on each tensor rank, so give them whole tensors.
 
     A class declared with `compiles=True` promises that torch.compile can trace it, and that it leaves torch's random
-    numbers alone. A subclass does not inherit the promise.
+    numbers alone. One with `takes_shards=True` heeds `site.takes_shards`. A subclass inherits neither promise.
     """
 
-    compiles = has_ordinary_parameters = False
+    compiles = takes_shards = has_ordinary_parameters = False
 
-    def __init_subclass__(cls, compiles: bool = False) -> None:
-        cls.compiles = compiles
+    def __init_subclass__(cls, compiles: bool = False, takes_shards: bool = False) -> None:
+        cls.compiles, cls.takes_shards = compiles, takes_shards
 
     def __init__(self, site: Site, settings: Any = None) -> None:
         super().__init__()
@@ -64,8 +70,7 @@ class Sublayer(nn.Module, Configurable):
 
 
 def matrix_elements(module: nn.Module) -> int:
-    shapes = (placement_of(parameter).shape for parameter in module.parameters())
-    return sum(math.prod(shape) for shape in shapes if len(shape) > 1)
+    return sum(math.prod(each.shape) for each in map(placement_of, module.parameters()) if each.is_matrix)
 
 
 def has_hooks(module: nn.Module) -> bool:

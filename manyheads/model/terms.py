@@ -14,7 +14,7 @@ from manyheads.errors import UserError
 
 
 class Term(NamedTuple):
-    name: str
+    name: str  # none is logged without one
     total: Tensor  # over a micro-batch's tokens
     weight: float  # in the loss
 
@@ -49,7 +49,7 @@ class RunningSums:
 
     def add(self, x: Tensor, terms: list[Term], share: float, tag: str) -> Tensor:
         """Returns `x`, whose backward pass now also starts the terms'. `tag` has `{}` for a term's name."""
-        for name, total, _ in terms:
+        for name, total, _ in (term for term in terms if term.name):
             self.means[tag.format(name)] = self.means.get(tag.format(name), 0) + total.detach() * share
         if not (weighted := [total * (weight * share) for _, total, weight in terms if weight]):
             return x

@@ -1,20 +1,20 @@
-"""The whole model, or the slice of its layers that one pipeline stage holds.
+"""The whole model, or the stages of it that one rank of a pipeline holds.
 
-`structure.py` says which parts those are. Parameter names do not depend on the slice.
+`structure.py` says which parts those are. Parameter names do not depend on the stages.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
-from itertools import compress
-from typing import Any, cast
+from itertools import chain, compress
+from typing import Any, Self, cast
 
 import torch
 from torch import Tensor, nn
 
 from manyheads.backends.generic import GENERIC, Backend
-from manyheads.config.schema import ModelConfig
+from manyheads.config.schema import Config, ModelConfig
 from manyheads.errors import UserError
 from manyheads.model.attention.sdpa import AttentionBackend
 from manyheads.model.batch import Batch, Tokens
@@ -23,11 +23,12 @@ from manyheads.model.layers import Layer
 from manyheads.model.loss import Output
 from manyheads.model.norms import new_norm
 from manyheads.model.positions import WordMarks, WordPositions, new_positions
-from manyheads.model.structure import crossing, parts_of, vocabulary_roles
+from manyheads.model.structure import Stage, parts_of
 from manyheads.model.terms import Term
-from manyheads.parallel.grid import Group
+from manyheads.parallel.grid import Grid, Group
 from manyheads.parallel.parameters import ALONE
-from manyheads.parallel.tensor import VocabParallelEmbedding, look_up
+from manyheads.parallel.sequence import shard_of, whole_of
+from manyheads.parallel.tensor import Matrix, VocabParallelEmbedding, look_up
 
 
 class Transformer(nn.Module):
@@ -38,20 +39,23 @@ class Transformer(nn.Module):
         config: ModelConfig,
         vocab_size: int,
         group: Group = ALONE,
-        layers: range | None = None,
+        stages: Sequence[range] = (),
         backend: Backend = GENERIC,
         word_marks: WordMarks | None = None,
+        experts: Group | None = None,
+        splits_sequence: bool = False,
     ) -> None:
         super().__init__()
         self.config, self.vocab_size, self.outputs = config, vocab_size, config.labels or vocab_size
         self._dropouts = {role: Dropout(config.dropout, role, backend) for role in ("source", "target")}
-        self.layers = layers = layers or range(config.depth)
-        self.roles = vocabulary_roles(config, layers)
+        stages, self.sequence = stages or [range(config.depth)], group if splits_sequence else ALONE
+        self.stages = [Stage.of(config, layers) for layers in stages]
+        self.roles = [role for stage in self.stages for role in stage.roles]
         self.word_positions = WordPositions(config, word_marks) if config.word_positions else None
         self.embeddings, self.positions, self.encoder, self.decoder = (nn.ModuleDict() for _ in range(4))
         self.encoder_norm: nn.Module | None = None
         self.decoder_norm: nn.Module | None = None
-        for part in parts_of(config, layers):
+        for part in parts_of(config, chain(*stages)):
             match part.split("."):
                 case ["embeddings", name]:
                     rows = config.labels if name == "labels" else vocab_size
@@ -59,27 +63,65 @@ class Transformer(nn.Module):
                 case ["positions", side]:
                     self.positions[side] = new_positions(config, group, causal=side == "target")
                 case [stack, number]:
-                    getattr(self, stack)[number] = Layer(part, config, group, backend)
+                    getattr(self, stack)[number] = Layer(part, config, group, backend, experts or group, self.sequence)
                 case [norm]:
                     setattr(self, norm, new_norm(config, backend))
 
-    def forward(self, batch: Batch, carried: Tensor | None = None, read_out: Callable | None = None) -> Tensor:
+    @classmethod
+    def for_training(
+        cls, config: Config, vocab_size: int, grid: Grid, stages: Sequence[range], word_marks: WordMarks | None = None
+    ) -> Self:
+        parallel, numbers = config.parallel, sorted(chain(*stages))
+        model = cls(
+            config.model, vocab_size, grid.tensor, stages, grid.backend, word_marks, grid.experts, parallel.sequence
+        )
+        linear = grid.backend.fp8_linear() if config.train.fp8 else None
+        for number, layer in zip(numbers, model.blocks(), strict=False):
+            layer.recomputes = parallel.activation_checkpointing or number in parallel.recomputed
+            for matrix in (module for module in layer.modules() if isinstance(module, Matrix)):
+                matrix.in_training = linear
+        return model
+
+    def forward(
+        self, batch: Batch, carried: Tensor | None = None, read_out: Callable | None = None, turn: int = 0
+    ) -> Tensor:
         """This micro-batch's share of the step's loss, or else `read_out(output matrix, [labels, d_model])`.
 
-        Before the last stage, what is carried to the next: [carried tokens, d_model].
+        Before the last stage, what is carried to the next: [carried tokens, d_model]. `turn` is which of this rank's
+        stages to run.
         """
-        memory, x = self._unpack(carried, batch)
+        stage = self.stages[turn]
+        memory, x = _unpacked(carried, batch, stage)
         if batch.encoder_sdpa:
-            memory = self.encode(batch.source, batch.encoder_sdpa, memory)
-        if batch.decoder_sdpa:
-            x = self.embed("target", batch.target) if "target" in self.roles else x
-            target = self.locate("target", batch.target, batch.decoder_sdpa.distances)
-            for layer in self.decoder.values():
-                x = layer(x, target, batch.decoder_sdpa, batch.cross_sdpa, memory)
-        if "output" not in self.roles:
-            return torch.cat(list(compress((memory, x), self.crossing(self.layers.stop))))
+            memory = self.encode(stage, batch.source, batch.encoder_sdpa, memory)
+        if sdpa := batch.decoder_sdpa:
+            x = self.decode(stage, batch.target, x, sdpa.distances, lambda _: (sdpa, batch.cross_sdpa, memory))
+        if "output" not in stage.roles:
+            return torch.cat(list(compress((memory, x), stage.gives)))
         x = batch.pooling(memory) if batch.pooling else x
         return self.project(read_out or partial(_share_of_loss, batch), x)
+
+    def encode(self, stage: Stage, source: Tokens, sdpa: AttentionBackend, x: Tensor | None) -> Tensor:
+        """Run the stage's part of the encoder, if any, on `x` from the stage before: [source tokens, d_model]."""
+        x = self.embed("source", source) if "source" in stage.roles else cast(Tensor, x)
+        if stage.encoder:
+            x, source = shard_of(x, self.sequence), self._located("source", source, sdpa.distances)
+            for number in stage.encoder:
+                x = self.encoder[number](x, source, sdpa)
+            x = whole_of(x, self.sequence, source.count)
+        return self.encoder_norm(x) if self.encoder_norm and stage.ends_encoder else x
+
+    def decode(
+        self, stage: Stage, target: Tokens, x: Tensor | None, distances: Callable, context: Callable[[int], tuple]
+    ) -> Tensor:
+        """The same for the decoder. `context` gives a layer's two attention backends and the encoder's output."""
+        x = self.embed("target", target) if "target" in stage.roles else cast(Tensor, x)
+        if stage.decoder:
+            x, target = shard_of(x, self.sequence), self._located("target", target, distances)
+            for number in stage.decoder:
+                x = self.decoder[number](x, target, *context(int(number)))
+            x = whole_of(x, self.sequence, target.count)
+        return x
 
     def embed(self, role: str, tokens: Tokens) -> Tensor:
         """[tokens] -> [tokens, d_model]"""
@@ -92,49 +134,40 @@ class Transformer(nn.Module):
         if counter := self.word_positions:
             numbers = counter.count(role, tokens.ids, tokens.positions) if tokens.words is None else tokens.words
             x = x + counter.sinusoids(numbers).to(x.dtype)
-        return self._dropouts[role](x, tokens)
+        return self._dropouts[role](x, tokens.noise)
 
-    def locate(self, side: str, tokens: Tokens, distances: Callable[[], Tensor]) -> Tokens:
-        """The tokens with what this stage's self-attention needs to know of their positions."""
-        if side in self.positions and self.config.positions == "rotary":
+    def _located(self, side: str, tokens: Tokens, distances: Callable[[], Tensor]) -> Tokens:
+        """The tokens with what the layers need to know of their positions."""
+        tokens = replace(tokens, residual_noise=tokens.noise_of_shard(self.sequence))
+        if self.config.positions == "rotary":
             return replace(tokens, rotation=self.positions[side](tokens.positions))
-        if side in self.positions and self.config.positions == "relative":
+        if self.config.positions == "relative":
             return replace(tokens, bias=self.positions[side](distances()))
         return tokens
-
-    def encode(self, source: Tokens, sdpa: AttentionBackend, x: Tensor | None = None) -> Tensor:
-        """Run this stage's part of the encoder, if any, on `x` from the stage before: [source tokens, d_model]."""
-        x = self.embed("source", source) if "source" in self.roles else cast(Tensor, x)
-        source = self.locate("source", source, sdpa.distances)
-        for layer in self.encoder.values():
-            x = layer(x, source, sdpa)
-        return self.encoder_norm(x) if self.encoder_norm else x
 
     def project(self, use: Callable, x: Tensor) -> Tensor:
         """Hand the last stack's output and the output matrix to `use`."""
         x = self.decoder_norm(x) if self.decoder_norm else x
         return self.vocabulary("output")(use, x * self.config.d_model**-0.5 if self.config.scale_output else x)
 
-    def crossing(self, boundary: int) -> tuple[bool, bool]:
-        return crossing(self.config, boundary)
-
-    def carried_tokens(self, batch: Batch) -> list[int]:
-        """The source and target tokens in what this stage is handed."""
-        source, target = self.crossing(self.layers.start)
-        return [batch.source.count if source else 0, batch.target.count if target else 0]
-
-    def carried_shape(self, batch: Batch) -> tuple[int, int]:
-        return sum(self.carried_tokens(batch)), self.config.d_model
-
-    def _unpack(self, carried: Tensor | None, batch: Batch) -> tuple[Any, ...]:
-        """Copies, since a compiled layer tells a view from the tensors that the layers after it get."""
-        return (None, None) if carried is None else tuple(map(torch.clone, carried.split(self.carried_tokens(batch))))
+    def carried_shapes(self, batch: Batch, turn: int = 0) -> tuple[tuple[int, int], ...]:
+        """Of what a stage is handed, and of what it hands on."""
+        stage, counts = self.stages[turn], (batch.source.count, batch.target.count)
+        return tuple((sum(compress(counts, sides)), self.config.d_model) for sides in (stage.takes, stage.gives))
 
     def vocabulary(self, role: str) -> VocabParallelEmbedding:
         return cast(VocabParallelEmbedding, self.embeddings[self.config.matrix_of(role)])
 
     def blocks(self) -> list[Layer]:
         return cast(list[Layer], [*self.encoder.values(), *self.decoder.values()])
+
+
+def _unpacked(carried: Tensor | None, batch: Batch, stage: Stage) -> tuple[Any, ...]:
+    """Copies, since a compiled layer tells a view from the tensors that the layers after it get."""
+    if carried is None:
+        return None, None
+    source = batch.source.count if stage.takes[0] else 0
+    return tuple(map(torch.clone, carried.split([source, len(carried) - source])))
 
 
 def _share_of_loss(batch: Batch, vocabulary: VocabParallelEmbedding, x: Tensor) -> Tensor:

@@ -15,8 +15,9 @@ class Bucket:
     As ZeRO 1 has it: their gradients add up in fp32 over a step's passes, and are reduced once.
     """
 
-    def __init__(self, parameters: Sequence[nn.Parameter], weights: Tensor, data: Group) -> None:
-        self.parameters, self._weights, self._data = parameters, weights, data
+    def __init__(self, parameters: Sequence[nn.Parameter], weights: Tensor, data: Group, uses: int = 1) -> None:
+        """`uses` counts this rank's stages that have these parameters, each with a backward pass of its own."""
+        self.parameters, self._weights, self._data, self._uses = parameters, weights, data, uses
         self._gradients: Tensor | None = None
         self._written: set[nn.Parameter] = set()
         self._has_padding = sum(parameter.numel() for parameter in parameters) < len(weights)
@@ -24,7 +25,7 @@ class Bucket:
         self._wait: Wait | None = None
 
     def start_step(self, passes: int) -> None:
-        self._missing = passes * len(self.parameters)
+        self._missing = passes * self._uses * len(self.parameters)
         self._written.clear()
 
     def add(self, parameter: nn.Parameter) -> None:

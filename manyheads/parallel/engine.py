@@ -1,9 +1,9 @@
 """One rank's part of a model under DeepSpeed: ZeRO, mixed precision and the pipeline schedule."""
 
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from itertools import repeat
 from typing import Any, NamedTuple
 
@@ -24,8 +24,9 @@ from manyheads.parallel.watchdog import beat
 
 class StepResult(NamedTuple):
     loss: Tensor  # this rank's share: over all ranks, the shares add up to the step's loss
-    grad_norm: float | Tensor  # before clipping
-    applied: bool  # false on every rank if a gradient on any rank was not finite
+    grad_norm: float  # before clipping
+    applied: bool  # the same on every rank
+    is_finite: bool = True  # on all ranks, the gradient. If it is and the step was not applied, it was refused
 
 
 @dataclass(frozen=True)
@@ -46,40 +47,52 @@ class _Stage(nn.Module):
     def __init__(self, model: Any, grid: Grid, dtype: torch.dtype, stopwatch: Stopwatch) -> None:
         super().__init__()
         self.model, self.stopwatch, self.blocks = model, stopwatch, model.blocks
-        self.is_first, self.is_last = grid.pipeline.rank == 0, grid.pipeline.rank == grid.pipeline.size - 1
+        self.is_first, self.turns = grid.pipeline.rank == 0, len(model.stages)
         self._device, self._dtype = grid.device, dtype
         self.queue: deque[Any] = deque()
         self.loss_factor = 1.0
         self.losses: list[Tensor] = []
 
+    def _apply(self, *_: Any, **__: Any) -> "_Stage":
+        """DeepSpeed would move and cast it. It is made where it belongs, and a fake tensor cannot be moved."""
+        return self
+
     def incoming(self) -> Tensor:
         """Room for what the stage before hands on for the next micro-batch."""
-        return torch.empty(self.model.carried_shape(self.queue[0]), dtype=self._dtype, device=self._device)
+        return self.room(self.queue[0], 0)
+
+    def room(self, micro_batch: Any, turn: int, for_gradient: bool = False) -> Tensor:
+        taken, given = self.model.carried_shapes(micro_batch, turn)
+        return torch.empty(given if for_gradient else taken, dtype=self._dtype, device=self._device)
 
     def forward(self, carried: Tensor) -> Tensor:
+        return self.run(self.queue.popleft(), None if self.is_first else carried, 0)
+
+    def run(self, micro_batch: Any, carried: Tensor | None, turn: int) -> Tensor:
         beat()
         with self.stopwatch("forward"):
-            output = self.model(self.queue.popleft(), None if self.is_first else carried)
-        if not self.is_last:
+            output = self.model(micro_batch, carried, turn=turn)
+        if output.ndim:
             return output
         self.losses.append(output.detach())
         return output * self.loss_factor
 
 
 class Engine:
-    """Trains a model that is still on the meta device, called as `model(micro_batch, carried)`.
+    """Trains a model that is still on the meta device, called as `model(micro_batch, carried, turn=...)` for each of
+    this rank's `stages`.
 
     The model returns its share of the loss on the last stage, and on the others one float tensor, which is `carried` to
-    the next and has its `carried_shape(micro_batch)`. Its `blocks()` are the modules that ZeRO 3 gathers whole.
-    `rule` is a `manyheads.Optimizer`. `tied` names each
-    parameter that several layers use, with the stages that hold a copy. Weights start as zeros:
-    fill `fragments()`, then call `state.update_working_copies()`.
+    the next: see its `carried_shapes`. Its `blocks()` are the modules that ZeRO 3 gathers whole. `rule` is a
+    `manyheads.Optimizer`. `tied` names each parameter that several layers use, with the stages that do. Weights start
+    as zeros: fill `fragments()`, then call `state.update_working_copies()`.
     """
 
     def __init__(
         self, model: nn.Module, tied: dict[str, list[int]], rule: Any, config: Config, precision: Precision, grid: Grid
     ) -> None:
-        self.model, self._grid, self._tied, self._config, dtype = model, grid, tied, config, DTYPES[precision]
+        self.model, self._grid, self._config, dtype = model, grid, config, DTYPES[precision]
+        self._tied = {name: [stage % grid.pipeline.size for stage in stages] for name, stages in tied.items()}
         self.stopwatch = Stopwatch(grid.backend)
         self._stage = _Stage(model, grid, dtype, self.stopwatch)
         settings = deepspeed_settings(config, precision, grid.data.size)
@@ -92,7 +105,7 @@ class Engine:
 
         Weight decay is for matrices. A tied one has a bucket to itself, so that every stage partitions it alike.
         """
-        config, tied, tensor = self._config, self._tied_groups(), self._grid.tensor
+        config, tied, grid, tensor = self._config, self._tied_groups(), self._grid, self._grid.tensor
         most = bucket_size(config.model, config.parallel.tensor)
         groups: list[dict[str, Any]] = []
         filling: dict[tuple, dict[str, Any]] = {}
@@ -102,41 +115,51 @@ class Engine:
                 parameter.register_hook(torch.zeros_like)  # it adds nothing to the norm, and is saved as any other
             elif placement.is_ordinary and tensor.size > 1:  # as `with_one_gradient` does for its input
                 parameter.register_hook(lambda gradient: tensor.sum_((gradient / tensor.size).contiguous()))
-            decay = config.optimizer.weight_decay if len(placement.shape) > 1 else 0
-            kind = (decay, is_frozen, placement.is_split, name if name in tied else None)
+            decay = config.optimizer.weight_decay if placement.is_matrix else 0
+            uses = self._tied[name].count(grid.pipeline.rank) if name in self._tied else 1
+            kind = (
+                decay,
+                is_frozen,
+                placement.is_split,
+                placement.is_expert,
+                name if name in tied or uses > 1 else None,
+            )
             group = filling.get(kind)
             if not group or sum(member.numel() for member in (*group["params"], parameter)) > most:
                 group = filling[kind] = {"params": [], "weight_decay": decay, "is_frozen": is_frozen}
-                group.update(is_copy=self._is_copy(name, parameter), tied=tied.get(name, ALONE))
+                group.update(is_copy=self._is_copy(name, parameter), tied=tied.get(name, ALONE), uses=uses)
+                group["shards"] = grid.shards_of(placement.is_expert)
             groups = [other for other in groups if other is not group] + [group]
             group["params"].append(parameter)
         return ShardedOptimizer(groups, rule)
 
     def _tied_groups(self) -> dict[str, Group]:
-        """For each parameter that this stage shares with others, the ranks that hold the same shard of it."""
+        """For each parameter that several ranks of the pipeline have, the ranks that hold the same shard of it."""
         grid = self._grid
         table = rank_table(grid.tensor.size, grid.pipeline.size, grid.data.size)
         groups = {
-            name: Group.among(table[stages].reshape(len(stages), -1).T.tolist(), grid.backend)
-            for name, stages in self._tied.items()
-            if len(stages) > 1
+            name: Group.among(table[holders].reshape(len(holders), -1).T.tolist(), grid.backend)
+            for name, users in self._tied.items()
+            if len(holders := sorted(set(users))) > 1
         }
         return {name: group for name, group in groups.items() if group.size > 1}
 
     def _is_copy(self, name: str, parameter: nn.Parameter) -> bool:
-        """Whether an earlier stage or tensor rank holds the same values."""
-        is_tied_copy = name in self._tied and self._grid.pipeline.rank != self._tied[name][0]
-        return is_tied_copy or (self._grid.tensor.rank > 0 and not placement_of(parameter).is_split)
+        """Whether an earlier stage, replica or tensor rank holds the same values."""
+        grid = self._grid
+        is_tied_copy = name in self._tied and grid.pipeline.rank != self._tied[name][0]
+        return is_tied_copy or grid.replicas.rank > 0 or (grid.tensor.rank > 0 and not placement_of(parameter).is_split)
 
     def warm_up(self, micro_batch: Any) -> None:
-        """Both passes through this stage alone, so that the stages compile side by side and not one after another."""
+        """Both passes through this rank's stages alone, so that they compile side by side and not in turn."""
         stage = self._stage
         if self._grid.pipeline.size == 1 or not self._grid.backend.compiles:
             return
         self._engine.optimizer.start_step(passes=2)  # so that no bucket fills
-        stage.queue = deque([micro_batch])
-        output = stage(stage.incoming().zero_().requires_grad_().clone())
-        output.backward(torch.zeros_like(output))
+        for turn in range(stage.turns):
+            carried = stage.room(micro_batch, turn).zero_().requires_grad_().clone()
+            output = stage.run(micro_batch, carried if len(carried) else None, turn)
+            output.backward(torch.zeros_like(output))
         beat()
 
     @property
@@ -144,8 +167,19 @@ class Engine:
         """What a micro-batch's share of the loss is multiplied by before its backward pass."""
         return self.state.loss_scale.get("cur_scale", 1.0)
 
-    def step(self, micro_batches: Sequence[Any], learning_rate: float) -> StepResult:
-        engine, stage, grid = self._engine, self._stage, self._grid
+    def step(
+        self, micro_batches: Sequence[Any], learning_rate: float, accepts: Callable[[Tensor, float], bool]
+    ) -> StepResult:
+        """`accepts` is asked, with this rank's share of the loss and the gradient's norm, if that is finite."""
+
+        def loss() -> Tensor:
+            return sum(stage.losses, nothing) / grid.tensor.size
+
+        def norm() -> float:
+            return float(engine.optimizer._global_grad_norm)
+
+        engine, stage, grid, optimizer = self._engine, self._stage, self._grid, self.state.optimizer
+        optimizer.may_update = cache(lambda: accepts(loss(), norm()))
         engine.set_train_batch_size(len(micro_batches) * grid.data.size)
         for group in engine.optimizer.param_groups:
             group["lr"] = learning_rate
@@ -162,10 +196,9 @@ class Engine:
                 engine.set_gradient_accumulation_boundary(len(stage.queue) == 1)
                 engine.backward(engine(nothing))
                 engine.step()
-        if engine.was_step_applied():
-            self.state.optimizer.updates += 1
-        loss = sum(stage.losses, nothing) / grid.tensor.size
-        return StepResult(loss, engine.get_global_grad_norm(), engine.was_step_applied())
+        if applied := (is_finite := engine.was_step_applied()) and optimizer.may_update():
+            optimizer.updates += 1
+        return StepResult(loss(), norm() if is_finite else torch.inf, applied, is_finite)
 
     def fragments(self) -> Iterator[Fragment]:
         for name, parameter in self.model.named_parameters():

@@ -1,7 +1,8 @@
 """The ranks of a job as a pipeline x data x tensor grid."""
 
+import math
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self, TypeVar, cast
 
 import numpy as np
@@ -70,8 +71,12 @@ class Group:
         """Begin to fill the other members' shards with theirs."""
         return self.exchange.all_gather_(flat) if self.exchange else done
 
+    def all_to_all(self, rows: Tensor, sent: list[int], received: list[int]) -> Tensor:
+        return self.exchange.all_to_all(rows.contiguous(), sent, received) if self.exchange else rows
+
     def send_on(self, tensor: Tensor) -> None:
-        cast(Exchange, self.exchange).send(tensor.contiguous(), self.members[self.rank + 1])
+        """To the next rank, and from the last to the first."""
+        cast(Exchange, self.exchange).send(tensor.contiguous(), self.members[(self.rank + 1) % self.size])
 
     def receive_(self, tensor: Tensor) -> Tensor:
         """Fill `tensor` with what the rank before this one sends on."""
@@ -84,6 +89,33 @@ class Group:
         if self.exchange:
             dist.all_gather_object(values, value, group=self.exchange.handle)
         return values
+
+    def table(self, numbers: list[float], device: torch.device) -> Tensor:
+        """[members, numbers], on the host of every member."""
+        rows = torch.zeros(self.size, len(numbers), dtype=torch.float64)
+        rows[self.rank] = torch.tensor(numbers, dtype=torch.float64)
+        return self.sum_(rows.to(device)).cpu()
+
+    def merged(self, value: Value, merge: Callable[[Value, Value], Value]) -> Value:
+        """All members' values, in order, on the first member. They meet in pairs, so none handles more than a few."""
+        distance = 1
+        while self.exchange and distance < self.size:
+            if self.rank & distance:
+                dist.send_object_list([value], self.members[self.rank - distance], self.exchange.handle)
+                break
+            if self.rank + distance < self.size:
+                received: list[Any] = [None]
+                dist.recv_object_list(received, self.members[self.rank + distance], self.exchange.handle)
+                value = merge(value, received[0])
+            distance *= 2
+        return value
+
+    def scatter(self, values: list[Value] | None, source: int) -> Value:
+        """This member's, of the values that `source` has for all."""
+        own: list[Any] = list(values) if values else [None]
+        if self.exchange:
+            dist.scatter_object_list(own, values, self.members[source], self.exchange.handle)
+        return cast(Value, own[0])
 
     def from_first(self, compute: Callable[[], Value]) -> Value:
         """Run `compute` on the first member alone. Every member gets its result, or its failure."""
@@ -105,6 +137,12 @@ def rank_table(tensor: int, pipeline: int, data: int) -> np.ndarray:
     return np.arange(pipeline * data * tensor).reshape(pipeline, data, tensor)
 
 
+def _along(table: np.ndarray, axes: list[int], backend: Backend, library: str | None = None) -> Group:
+    """Of the ranks that differ only on these axes."""
+    last = np.moveaxis(table, axes, range(-len(axes), 0))
+    return Group.among(last.reshape(-1, math.prod(last.shape[-len(axes) :])).tolist(), backend, library)
+
+
 @dataclass(frozen=True)
 class Grid:
     """This rank's groups. The default is one process on the CPU, and needs no `torch.distributed`."""
@@ -114,15 +152,41 @@ class Grid:
     tensor: Group = Group()
     pipeline: Group = Group()
     data: Group = Group()
+    # Parts of the above. Tensor ranks hold different experts too, and no expert is cut up.
+    experts: Group = Group()  # holds each of a layer's experts once
+    shards: Group = Group()  # the data ranks between which ZeRO divides a weight
+    expert_shards: Group = Group()  # those of them that have the same experts
+    replicas: Group = Group()  # the data ranks that have the same shards
 
     @classmethod
     def form(cls, backend: Backend, tensor: int, pipeline: int) -> Self:
         table = rank_table(tensor, pipeline, dist.get_world_size() // (tensor * pipeline))
-        stages, replicas, shards = (
-            Group.among(np.moveaxis(table, axis, -1).reshape(-1, table.shape[axis]).tolist(), backend)
-            for axis in range(3)
+        stages, data, split = (_along(table, [axis], backend) for axis in range(3))
+        return cls(backend, Group.of_all(), split, stages, data, experts=split, shards=data, expert_shards=data)
+
+    def divided(self, expert: int, shard_group: int | None) -> Self:
+        """With the data ranks in groups for hybrid sharding, and those in groups for expert parallelism."""
+        sizes = (self.pipeline.size, -1, (shard_group or self.data.size) // expert, expert, self.tensor.size)
+        table, backend = np.arange(self.world.size).reshape(sizes), self.backend
+        shards = _along(table, [2, 3], backend) if table.shape[1] > 1 else self.data
+        return replace(
+            self,
+            experts=_along(table, [3, 4], backend) if expert > 1 else self.tensor,
+            shards=shards,
+            expert_shards=_along(table, [2], backend) if expert > 1 else shards,
+            replicas=_along(table, [1], backend),
         )
-        return cls(backend, Group.of_all(), tensor=shards, pipeline=stages, data=replicas)
+
+    def shards_of(self, is_expert: bool) -> Group:
+        return self.expert_shards if is_expert else self.shards
+
+    def on_the_host(self) -> Group:
+        """A new group of all ranks, for Python's values. Each thread that exchanges needs one of its own."""
+        return Group.among([self.world.members], GENERIC, "gloo")
+
+    def data_on_the_host(self) -> Group:
+        """The same, of this rank's data ranks."""
+        return _along(rank_table(self.tensor.size, self.pipeline.size, self.data.size), [1], GENERIC, "gloo")
 
     @property
     def device(self) -> torch.device:

@@ -50,6 +50,11 @@ class Placement:
     init: Init | Callable[[int], np.ndarray]  # or from the seed to all the values, flat
     can_split: bool = False
     is_frozen: bool = False
+    is_expert: bool = False  # its first axis is a layer's experts
+
+    @property
+    def is_matrix(self) -> bool:
+        return len(self.shape) > (2 if self.is_expert else 1)
 
     @property
     def is_ordinary(self) -> bool:
@@ -71,6 +76,11 @@ def new_parameter(shape: tuple[int, ...], init: Init, group: Group | None = None
     return _placed(
         torch.empty(part, device="meta"), Placement(shape, rank * math.prod(part), ranks > 1, init, bool(group))
     )
+
+
+def new_expert_parameter(shape: tuple[int, ...], init: Init, group: Group) -> nn.Parameter:
+    parameter = new_parameter(shape, init, group)
+    return _placed(parameter.data, replace(placement_of(parameter), is_expert=True))
 
 
 def _placed(values: Tensor, placement: Placement) -> nn.Parameter:

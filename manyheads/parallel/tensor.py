@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from manyheads.backends.generic import Backend
 from manyheads.parallel.grid import Group
 from manyheads.parallel.parameters import ZEROS, Init, new_parameter
+from manyheads.parallel.sequence import gathered, scattered, shard_of_sum
 
 _ROW_MULTIPLE = 8  # tensor cores need it
 _EXACT_LOGITS = 8  # of each token, on each tensor rank
@@ -36,6 +37,23 @@ class _ReduceFromGroup(torch.autograd.Function):
         return grad, None
 
 
+class _TimesGathered(torch.autograd.Function):
+    """It keeps only the shard, and gathers the tokens again for the weight's gradient."""
+
+    @staticmethod
+    def forward(ctx: Any, shard: Tensor, weight: Tensor, bias: Tensor | None, matrix: "Matrix") -> Tensor:
+        ctx.save_for_backward(shard, weight)
+        ctx.matrix, ctx.has_bias = matrix, bias is not None
+        return matrix.linear(gathered(shard, matrix.group), weight, bias)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        (shard, weight), matrix, grad = ctx.saved_tensors, ctx.matrix, grad.contiguous()
+        grad_weight = matrix.backend.outer_products(grad, gathered(shard, matrix.group))
+        grad_shard = scattered(matrix.linear(grad, weight.T), matrix.group, sums=True)
+        return grad_shard, grad_weight, grad.sum(0) if ctx.has_bias else None, None
+
+
 def copy_to_group(x: Tensor, group: Group) -> Tensor:
     """Hand the same `x` to each rank's part of a layer; their gradients add up."""
     return _CopyToGroup.apply(x, group, 1.0) if group.size > 1 else x
@@ -57,6 +75,8 @@ class Matrix(nn.Module):
     is_transposed = False
     parts: dict[str, int] = {}  # if it is several projections in one: the rows of each, which repeat in turn
     packed: Tensor | None = None
+    takes_shards = False  # under sequence parallelism, its side that is not split has only this rank's tokens
+    in_training: Callable[..., Tensor] | None = None  # another `linear` than the backend's
 
     def __init__(self, group: Group, backend: Backend) -> None:
         super().__init__()
@@ -67,7 +87,10 @@ class Matrix(nn.Module):
         self.packed = self.backend.pack(self._by_output().detach())
 
     def times(self, x: Tensor, bias: Tensor | None = None) -> Tensor:
-        return self.backend.linear(x, self._by_output() if self.packed is None else self.packed, bias)
+        return self.linear(x, self._by_output() if self.packed is None else self.packed, bias)
+
+    def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        return (self.in_training if self.training and self.in_training else self.backend.linear)(x, weight, bias)
 
     def _by_output(self) -> Tensor:
         return self.weight.T if self.is_transposed else self.weight
@@ -84,6 +107,8 @@ class ColumnParallelLinear(Matrix):
         self.bias = new_parameter((outputs,), ZEROS, group) if bias else None
 
     def forward(self, x: Tensor) -> Tensor:
+        if self.takes_shards:
+            return _TimesGathered.apply(x, self.weight, self.bias, self)
         return self.times(copy_to_group(x, self.group), self.bias)
 
 
@@ -102,6 +127,9 @@ class RowParallelLinear(Matrix):
     def forward(self, x: Tensor) -> Tensor:
         if self.group.size == 1:
             return self.times(x, self.bias)
+        if self.takes_shards:
+            y = shard_of_sum(self.times(x), self.group)
+            return y if self.bias is None else y + copy_to_group(self.bias, self.group)
         y = reduce_from_group(self.times(x), self.group)
         return y if self.bias is None else y.add_(self.bias)
 

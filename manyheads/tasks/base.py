@@ -1,6 +1,7 @@
 """The task's interface. `TaskData` has the half that reads rows and encodes them."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 import numpy as np
@@ -50,7 +51,8 @@ class Task(TaskData):
     def score(self, model: "Ensemble", held_out: HeldOut, decode: DecodeConfig, wanted: ScoreConfig) -> Scored:
         answers = [text for text, _ in self.predict(model, held_out.sources, decode)]
         references = list(zip(*map(self.references, held_out.rows), strict=True))
-        return Scored(answers, measure(self.metrics, answers, references, held_out.target_lang, wanted))
+        measured = partial(measure, self.metrics, answers, references, held_out.target_lang, wanted)
+        return Scored(answers, model.models[0].grid.world.from_first(measured))
 
     def references(self, row: Row) -> Sequence[str]:
         """The right answers, written as the model's are."""

@@ -11,6 +11,7 @@ from torch import Tensor
 from manyheads.data.examples import Examples
 from manyheads.data.loader.stream import MicroBatch
 from manyheads.data.tokenizers.base import BOS, EOS, Tokenizer
+from manyheads.model.attention.padding import for_each_query
 from manyheads.model.attention.sdpa import AttentionBackend
 from manyheads.model.batch import Batch
 from manyheads.model.inference import Inference
@@ -38,6 +39,7 @@ class _Recorder:
     def __call__(
         self, queries: Tensor, keys: Tensor, values: Tensor, dropout: float = 0.0, bias: Tensor | None = None
     ) -> Tensor:
+        keys, values = for_each_query(queries, keys, values)
         scores = torch.einsum("qhd,khd->hqk", queries.float(), keys.float()) / queries.shape[-1] ** 0.5
         if bias is not None:
             scores += bias[:, : len(queries), : len(keys)]

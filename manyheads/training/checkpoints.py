@@ -3,6 +3,7 @@
 import logging
 import os
 import shutil
+import time
 import uuid
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
@@ -11,7 +12,6 @@ from typing import Any
 
 import psutil
 
-from manyheads.backends.generic import GENERIC
 from manyheads.checkpoint.damage import refuse_to_start_over
 from manyheads.checkpoint.model_folder import ModelCard, ModelFolder
 from manyheads.checkpoint.progress import PROGRESS_FILE, Progress
@@ -38,6 +38,7 @@ log = logging.getLogger(__name__)
 
 _KINDS = (WEIGHTS, OPTIMIZER)
 _Shards = dict[str, Iterable[TensorShard]]  # by kind
+_Written = dict[str, TensorIndex] | OSError
 
 
 class Checkpoints:
@@ -45,9 +46,10 @@ class Checkpoints:
 
     def __init__(self, run: RunFolder, lease: Lease, trainer: Trainer) -> None:
         self._run, self._lease, self._trainer = run, lease, trainer
-        self._world = Group.among([trainer.grid.world.members], GENERIC, "gloo")
+        self._world = trainer.grid.on_the_host()
         self._writer = ThreadPoolExecutor(1, "checkpoint")
         self._saving: Future | None = None
+        self.saved_at = time.monotonic()
         self._tokenizer = (trainer.config.data_dir / TOKENIZER_FILE).read_bytes()  # a save needs no other folder
 
     def save(self, progress: Progress, in_background: bool, then: Callable[[int, Path], object] | None = None) -> None:
@@ -60,6 +62,7 @@ class Checkpoints:
         self._saving = self._writer.submit(self._save, self._snapshot(progress), self._state(has_copy), then)
         if not has_copy:
             wait([self._saving])
+        self.saved_at = time.monotonic()
 
     @property
     def has_failed(self) -> bool:
@@ -89,6 +92,21 @@ class Checkpoints:
             trainer.start_afresh()
         trainer.engine.state.restart(progress.adam_steps, progress.loss_scale)
 
+    def roll_back(self, progress: Progress) -> None:
+        """To the newest checkpoint that is known to be sound, or else to the run's first weights."""
+        self.finish()
+        folder, world = self._run.checkpoint(progress.newest_sound), self._world
+        sound = Progress(data_fingerprint=progress.data_fingerprint)
+        if progress.newest_sound:
+            if problem := _problem(folder, world):
+                raise Failure(f"training has diverged at step {progress.step}, and cannot roll back: {problem}")
+            sound = Progress.of(folder)
+        self.restore(sound)
+        progress.roll_back_to(sound)
+        log.warning(
+            "Rolled back to the weights of step %d, and passed over the data up to step %d", sound.step, progress.step
+        )
+
     def _has_room_for_a_copy(self) -> bool:
         saved = (part for part in self._trainer.engine.fragments() if not part.is_copy)
         size = sum((1 + len(part.state)) * part.weights.nbytes for part in saved)
@@ -113,14 +131,14 @@ class Checkpoints:
     def _write(self, folder: Path, progress: Progress, state: _Shards) -> None:
         partial = partial_folder(folder)
         self._on_main(folder, self._make_room, partial)
-        written: dict[str, TensorIndex] | OSError
+        written: _Written
         try:
             written = {
                 kind: write_tensor_shards(partial, kind, self._world.rank, state.pop(kind), beat) for kind in _KINDS
             }
         except OSError as error:
-            written = error
-        self._on_main(folder, self._describe, partial, self._world.gather(written), progress)
+            written = OSError(f"rank {self._world.rank}: {error.strerror}")
+        self._on_main(folder, self._describe, partial, self._world.merged(written, _together), progress)
 
     def _on_main(self, folder: Path, action: Callable[..., None], *arguments: Any) -> None:
         def attempt() -> None:
@@ -149,12 +167,11 @@ class Checkpoints:
             shutil.rmtree(leftover, ignore_errors=True)
         partial.mkdir(parents=True)
 
-    def _describe(self, partial: Path, written: list[Any], progress: Progress) -> None:
-        for rank, outcome in enumerate(written):
-            if isinstance(outcome, OSError):
-                raise OSError(f"rank {rank}: {outcome.strerror}")
+    def _describe(self, partial: Path, written: _Written, progress: Progress) -> None:
+        if isinstance(written, OSError):
+            raise written
         for kind in _KINDS:
-            write_index(partial, kind, [indexes[kind] for indexes in written])
+            write_index(partial, kind, [written[kind]])
         config, manifest = self._trainer.config, self._trainer.manifest
         card = ModelCard(
             task=config.task,
@@ -181,15 +198,21 @@ class Checkpoints:
         prune(self._run, self._trainer.config)
 
 
+def _together(earlier: _Written, later: _Written) -> _Written:
+    if isinstance(earlier, OSError) or isinstance(later, OSError):
+        return earlier if isinstance(earlier, OSError) else later
+    return {kind: earlier[kind].take_in(later[kind]) for kind in _KINDS}
+
+
 def find_progress(run: RunFolder, data_fingerprint: str, world: Group) -> Progress:
     """That of the newest whole checkpoint, or of a run that has not begun. Damaged ones are named and set aside."""
     steps = world.from_first(run.steps)
     damaged = []
     for step in reversed(steps[-RESUMABLE:]):
         folder = run.checkpoint(step)
-        if not (problems := [problem for problem in world.gather(_problem(folder, world)) if problem]):
+        if not (problem := _problem(folder, world)):
             break
-        log.warning("Passing over the checkpoint %s: %s", folder.name, problems[0])
+        log.warning("Passing over the checkpoint %s: %s", folder.name, problem)
         damaged.append(folder)
     else:
         world.from_first(lambda: refuse_to_start_over(run))
@@ -199,10 +222,13 @@ def find_progress(run: RunFolder, data_fingerprint: str, world: Group) -> Progre
 
 
 def _problem(folder: Path, world: Group) -> str | None:
+    """The ranks share the checking."""
+    problem: str | None = None
     try:
         Progress.of(folder)
         for tensors in (ModelFolder(folder).weights, TensorReader(folder, OPTIMIZER)):
             tensors.verify(world.rank, world.size, beat)
     except Damaged as error:
-        return str(error)
-    return None
+        problem = str(error)
+    first = world.merged(problem, lambda earlier, later: earlier or later)
+    return world.from_first(lambda: first)

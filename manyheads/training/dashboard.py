@@ -35,6 +35,11 @@ _LAYOUT = {
         "Peak GiB by stage": "memory/",
     },
     "4. Layers": {"Gradient norms": "grad_norm/", "Update norms": "update_norm/"},
+    "5. Experts": {
+        "The fullest one's load": "experts/most_load/",
+        "The emptiest one's load": "experts/least_load/",
+        "The router's entropy": "experts/entropy/",
+    },
 }
 
 

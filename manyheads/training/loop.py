@@ -23,7 +23,7 @@ from manyheads.parallel.grid import Grid
 from manyheads.training.callbacks.base import Callback
 from manyheads.training.checkpoints import Checkpoints, find_progress
 from manyheads.training.monitor import Monitor
-from manyheads.training.stopping import listen_for_stop, stop_file_exists, stop_signal
+from manyheads.training.stopping import listen_for_stop, most_unsaved_seconds, stop_file_exists, stop_signal
 from manyheads.training.trainer import Trainer
 from manyheads.training.trial import try_largest_step
 from manyheads.training.validation import Validator, validation_metrics
@@ -50,7 +50,7 @@ def train(config: Config, grid: Grid) -> None:
             run.check_can_hold(config)
 
         grid.world.from_first(claim)
-        progress = find_progress(run, Manifest.of(config.data_dir).fingerprint, grid.world)
+        progress = find_progress(run, Manifest.of(config.data_dir).fingerprint, grid.on_the_host())
         grid.world.from_first(lambda: run.write_config(config))
         with on_out_of_memory(_MODEL_ADVICE):
             trainer = Trainer(config, grid, progress.precision if progress.step else None)
@@ -92,30 +92,36 @@ def _loop(
 
     config, train = trainer.config, trainer.config.train
     steps = Lookahead(trainer.steps(progress.step, progress.position))
-    monitor, saved_at = Monitor(trainer), time.monotonic()
+    monitor, scheduled_at = Monitor(trainer), time.monotonic()
     while not progress.is_finished(config):
         number = progress.step + 1
         by_layer = _is_due(number, train.layer_norms_every)
         is_logged = _is_due(number, train.log_every) or by_layer or number == train.steps
         for callback in callbacks:
             callback.before_step(number)
+        trainer.outlier_limits = progress.outlier_limits(train.outlier_deviations)
         step, result = monitor.update(steps, by_layer)
         with monitor.stopwatch("data"):
             data_error = steps.coming_error() if number < train.steps else None
-        agreed = _agree(trainer, result, saved_at, checkpoints.has_failed, data_error is not None)
+        agreed = _agree(trainer, result, scheduled_at, checkpoints, data_error is not None)
         if agreed.save_failed:
             checkpoints.finish()
-        progress.advance(step.next_position, agreed.loss, result.applied)
+        progress.advance(step.next_position, agreed.loss, result.grad_norm, result.applied)
 
         metrics = monitor.step_metrics(step, result, agreed.loss) if is_logged or not result.applied else {}
         if not result.applied:
-            log.warning("Skipped step %d: a gradient was not finite", number)
+            reason = "its loss or gradient was an outlier" if result.is_finite else "a gradient was not finite"
+            log.warning("Skipped step %d: %s", number, reason)
         elif by_layer:
             metrics |= monitor.layer_metrics(result)
+        rolls_back = progress.skipped_in_a_row >= train.max_skipped_steps and len(progress.rollbacks) < train.rollbacks
+        if rolls_back:
+            checkpoints.roll_back(progress)
         if validator and (_is_due(number, train.validate_every) or number == train.steps):
             with monitor.stopwatch("validation"), on_out_of_memory(_VALIDATION_ADVICE):
-                progress.validations.append(validator.validate(number))
-                samples, scores = validator.samples(), validation_metrics(progress.validations[-1])
+                validation, samples = validator.validate(number)
+                progress.validations.append(validation)
+                scores = validation_metrics(validation)
                 for callback in callbacks:
                     callback.on_validation(number, scores, samples)
             metrics |= scores
@@ -123,8 +129,9 @@ def _loop(
             callback.on_step(number, metrics)
         if progress.skipped_in_a_row >= train.max_skipped_steps:
             raise Failure(
-                f"gradients were not finite for {progress.skipped_in_a_row} steps in a row (train.max_skipped_steps), "
-                f"up to step {number}. {DIVERGENCE_ADVICE}"
+                f"{'steps were outliers' if result.is_finite else 'gradients were not finite'} for "
+                f"{progress.skipped_in_a_row} steps in a row (train.max_skipped_steps), up to step {number}. "
+                f"{DIVERGENCE_ADVICE}"
             )
         if is_finished := progress.is_finished(config):
             progress.check_has_not_diverged()
@@ -132,13 +139,15 @@ def _loop(
         is_among_best = number in progress.ranked_steps(config)[: config.average.best or 1]
         is_healthy = progress.skipped_in_a_row < 2  # a diverged run must not push out its good checkpoints
         is_last = agreed.stop or agreed.data_failed or is_finished
-        if ((progress.scheduled or is_among_best) and is_healthy) or is_last:
+        if is_healthy and _is_due(number, train.checkpoint_every):
+            progress.newest_saved = number
+        if ((progress.scheduled or is_among_best or agreed.save_to_resume) and is_healthy) or is_last or rolls_back:
             with monitor.stopwatch("checkpoint"):
                 checkpoints.save(progress, in_background=not is_last, then=on_save)
         if is_last:
             checkpoints.finish()
         if progress.scheduled:
-            saved_at = time.monotonic()
+            scheduled_at = time.monotonic()
         if agreed.data_failed and not is_finished:
             raise _data_failure(trainer.grid, data_error, number)
         if agreed.stop and not is_finished:
@@ -150,23 +159,33 @@ def _loop(
 class _Agreed(NamedTuple):
     loss: float
     save_by_clock: bool
+    save_to_resume: bool
     save_failed: bool
     data_failed: bool
     stop: bool
     signal: int
 
 
-def _agree(trainer: Trainer, result: StepResult, saved_at: float, save_failed: bool, data_failed: bool) -> _Agreed:
+def _agree(
+    trainer: Trainer, result: StepResult, scheduled_at: float, checkpoints: Checkpoints, data_failed: bool
+) -> _Agreed:
     """One collective settles all that differs between ranks: their losses, clocks, saves, data and signals."""
     grid, minutes = trainer.grid, trainer.config.train.checkpoint_minutes
-    is_late = grid.is_main and minutes is not None and time.monotonic() - saved_at >= 60 * minutes
+    is_late = grid.is_main and minutes is not None and time.monotonic() - scheduled_at >= 60 * minutes
+    is_unsaved = grid.is_main and time.monotonic() - checkpoints.saved_at >= most_unsaved_seconds()
     signal = stop_signal()
-    votes = [is_late, save_failed, data_failed, grid.is_main and stop_file_exists(), signal > 0, signal]
+    votes = [
+        is_late,
+        is_unsaved,
+        checkpoints.has_failed,
+        data_failed,
+        grid.is_main and stop_file_exists(),
+        signal > 0,
+        signal,
+    ]
     together = torch.cat([result.loss[None], to_device(np.array(votes, np.float32), grid.device)])
-    loss, late, no_save, no_data, stop_file, signalled, signals = grid.world.sum_(together).tolist()
-    return _Agreed(
-        loss, late > 0, no_save > 0, no_data > 0, stop_file + signalled > 0, round(signals / max(signalled, 1))
-    )
+    loss, *facts, stop_file, signalled, signals = grid.world.sum_(together).tolist()
+    return _Agreed._make([loss, *map(bool, [*facts, stop_file + signalled]), round(signals / max(signalled, 1))])
 
 
 def _data_failure(grid: Grid, error: Exception | None, step: int) -> Failure:
@@ -183,15 +202,17 @@ def _is_due(step: int, every: int) -> bool:
 def _announce(trainer: Trainer, progress: Progress) -> None:
     config, grid = trainer.config, trainer.grid
     log.info(
-        "Training %s parameters in %s on %s: tensor %d x pipeline %d x data %d, ZeRO %d",
+        "Training %s parameters in %s on %s: tensor %d x pipeline %d x data %d, %s",
         f"{trainer.description.parameter_count():,}",
         trainer.precision,
         grid.device.type,
         grid.tensor.size,
         grid.pipeline.size,
         grid.data.size,
-        config.parallel.zero,
+        config.parallel.summary,
     )
+    if config.parallel.recomputed:
+        log.info("Recomputing the layers %s, to keep within parallel.activation_gib", list(config.parallel.recomputed))
     if grid.pipeline.size > 1:
         log.info("Stage boundaries (parallel.cuts): %s", [layers.start for layers in trainer.stages[1:]])
     if progress.step:

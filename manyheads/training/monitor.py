@@ -9,8 +9,10 @@ import torch
 from torch import Tensor
 
 from manyheads.backends.generic import DTYPES
+from manyheads.model.experts import LOAD
 from manyheads.optim.schedule import learning_rate
 from manyheads.parallel.engine import StepResult
+from manyheads.training.stragglers import Stragglers
 from manyheads.training.trainer import Step, Trainer
 
 
@@ -21,8 +23,11 @@ class Monitor:
         manifest, grid = trainer.manifest, trainer.grid
         source, target = manifest.source_tokens / manifest.examples, manifest.target_tokens / manifest.examples
         self._flops_a_token = 3 * sum(trainer.description.flops(source, target)) / target
-        self._peak_flops = sum(grid.world.gather(grid.backend.peak_flops(DTYPES[trainer.precision])))
+        self._peak_flops = float(
+            grid.world.table([grid.backend.peak_flops(DTYPES[trainer.precision])], grid.device).sum()
+        )
         self._norms: dict[str, tuple[Tensor, Tensor]] = {}
+        self._world, self._stragglers = grid.on_the_host(), Stragglers(grid, DTYPES[trainer.precision])
         self._restart()
 
     def _restart(self) -> None:
@@ -47,11 +52,14 @@ class Monitor:
         )
         if "train/log_perplexity" in means:
             means["train/perplexity"] = torch.tensor(means.pop("train/log_perplexity")).exp().item()
+        for tag in [tag for tag in means if tag.startswith(LOAD)]:
+            loads, layer = means[tag] * len(means.pop(tag)), tag.removeprefix(LOAD)
+            means |= {f"experts/most_load{layer}": float(loads.max()), f"experts/least_load{layer}": float(loads.min())}
         loss_scale = trainer.engine.state.loss_scale
         return {
             **means,
             "train/loss": loss,
-            "train/grad_norm": float(result.grad_norm) if result.applied else torch.inf,
+            "train/grad_norm": result.grad_norm,
             "train/lr": learning_rate(trainer.config, step.number),
             "train/tokens": step.target_tokens,
             "train/epoch": step.next_position / sum(trainer.manifest.per_epoch),
@@ -63,15 +71,14 @@ class Monitor:
     def _speed_metrics(self) -> dict[str, float]:
         grid, seconds = self._trainer.grid, self.stopwatch.seconds
         speed = self._tokens / (time.monotonic() - self._since)
-        everyones = grid.world.gather((seconds("forward"), grid.backend.peak_memory()))
-        forward, memory = torch.tensor(everyones).T.unflatten(1, (grid.pipeline.size, -1))
-        lag = forward / forward.median(dim=1, keepdim=True).values  # stages differ by design: compare within each
+        memory = grid.world.table([grid.backend.peak_memory()], grid.device).view(grid.pipeline.size, -1)
+        slowest, lag = self._stragglers.measure(seconds("forward"))
         metrics = {
             "speed/tokens_per_second": speed,
             "speed/teraflops": speed * self._flops_a_token / 1e12,
             **({"speed/utilisation": speed * self._flops_a_token / self._peak_flops} if self._peak_flops else {}),
-            "speed/slowest_rank": lag.argmax().item(),
-            "speed/slowest_rank_lag": lag.max().item(),
+            "speed/slowest_rank": slowest,
+            "speed/slowest_rank_lag": lag,
             "time/data": seconds("data"),
             "time/compute": seconds("step") - seconds("optimizer"),
             "time/optimizer": seconds("optimizer"),
@@ -85,7 +92,7 @@ class Monitor:
     def layer_metrics(self, result: StepResult) -> dict[str, float]:
         """Each layer's gradient norm before clipping, and the norm of its update without weight decay."""
         clip = self._trainer.config.optimizer.clip_norm
-        unclip = max(float(result.grad_norm) / clip, 1) if clip else 1
+        unclip = max(result.grad_norm / clip, 1) if clip else 1
 
         def squares() -> Iterator[tuple[str, Tensor]]:
             for fragment in self._trainer.engine.fragments():
@@ -100,13 +107,11 @@ class Monitor:
 
         return {tag: total**0.5 for tag, total in self._totals(squares()).items()}
 
-    def _totals(self, parts: Iterable[tuple[str, Tensor]]) -> dict[str, float]:
+    def _totals(self, parts: Iterable[tuple[str, Tensor]]) -> dict[str, Any]:
         """By tag, over all ranks. Each stage has tags of its own."""
         own: dict[str, Any] = defaultdict(float)
         for tag, value in parts:
             own[tag] += value
-        totals: dict[str, float] = defaultdict(float)
-        for share in self._trainer.grid.world.gather({tag: float(value) for tag, value in own.items()}):
-            for tag, number in share.items():
-                totals[tag] += number
-        return dict(sorted(totals.items()))
+        numbers = {tag: value.cpu().numpy() if value.ndim else value.item() for tag, value in own.items()}
+        totals = self._world.merged(numbers, lambda a, b: {tag: a.get(tag, 0) + b.get(tag, 0) for tag in a | b})
+        return self._world.from_first(lambda: dict(sorted(totals.items())))

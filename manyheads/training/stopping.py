@@ -7,6 +7,7 @@ from pathlib import Path
 
 # A folder through which a batch script and its ranks talk, since torchrun passes on neither USR1 nor exit codes.
 ATTEMPT_VARIABLE = "MANYHEADS_ATTEMPT"
+SAVE_MINUTES_VARIABLE = "MANYHEADS_SAVE_MINUTES"
 
 _received: list[int] = []
 
@@ -23,6 +24,11 @@ def stop_signal() -> int:
 
 def stop_file_exists() -> bool:
     return ATTEMPT_VARIABLE in os.environ and Path(os.environ[ATTEMPT_VARIABLE], "stop").exists()
+
+
+def most_unsaved_seconds() -> float:
+    """A job saves this often at least. Such a checkpoint is only to resume from, and so does not change the average."""
+    return 60 * float(os.environ.get(SAVE_MINUTES_VARIABLE) or "inf")
 
 
 def leave_marker(name: str) -> None:

@@ -6,11 +6,14 @@ from contextlib import contextmanager
 from functools import cached_property, partial
 from typing import NamedTuple
 
+from torch import Tensor
+
 from manyheads.backends.generic import DTYPES
 from manyheads.checkpoint.model_folder import ModelFolder
 from manyheads.checkpoint.starting_weights import Read, StartingWeights, taken_over
 from manyheads.checkpoint.tensors import TensorReader
 from manyheads.config.schema import Config, Precision
+from manyheads.data.loader import turns
 from manyheads.data.loader.order import Order
 from manyheads.data.loader.prefetch import prefetch
 from manyheads.data.loader.stream import MicroBatch, StepData, training_steps
@@ -43,23 +46,25 @@ class Trainer:
     """A callback may use its `config`, its `grid` of ranks, and `model`, which is this rank's part of the model."""
 
     def __init__(self, config: Config, grid: Grid, precision_so_far: Precision | None = None) -> None:
-        self.grid, self.manifest, backend = grid, Manifest.of(config.data_dir), grid.backend
+        parallel, self.manifest, backend = config.parallel, Manifest.of(config.data_dir), grid.backend
+        self.grid = grid = grid.divided(parallel.expert, parallel.shard_group)
         self.config = config = config.with_labels(len(self.manifest.labels))
         self.precision = backend.precision(config.train.precision, precision_so_far)
         self.description = describe(config.model, self.manifest.vocab_size)
-        self.stages = self.description.stages(grid.pipeline.size, config.parallel.cuts)
+        self.stages = self.description.stages(grid.pipeline.size * parallel.virtual_stages, parallel.cuts)
         self._attention = AttentionBuilder.best(config.model, backend, DTYPES[self.precision])
         self._loss = config.train.loss.build(config.train)
         if config.train.compile:
             backend.start_compiling()
 
-        layers, marks = self.stages[grid.pipeline.rank], self.task.word_marks() if config.model.word_positions else None
-        self.model = Transformer(config.model, self.manifest.vocab_size, grid.tensor, layers, backend, marks)
+        own = self.stages[grid.pipeline.rank :: grid.pipeline.size]
+        marks = self.task.word_marks() if config.model.word_positions else None
+        self.model = Transformer.for_training(config, self.manifest.vocab_size, grid, own, marks)
         for layer in self.model.blocks():
-            layer.recomputes = config.parallel.activation_checkpointing
             layer.compiles &= not self._attention.needs_tiles(self.manifest.longest)  # no one graph serves all tiles
         tied, optimizer = self.description.tied_parameters(self.stages), config.optimizer.build(config.optimizer)
         self.engine = Engine(self.model, tied, optimizer, config, self.precision, grid)
+        self.outlier_limits: tuple[float, ...] = ()  # of the next step's loss and gradient norm
 
     @cached_property
     def task(self) -> Task:
@@ -76,7 +81,7 @@ class Trainer:
         taken = taken_over(start, shapes, start.card.labels == self.manifest.labels)
         if new := sorted(shapes.keys() - taken):
             log.info("Not in train.init_from, so newly initialised: %s, such as %s", plural(len(new), "tensor"), new[0])
-        weights = StartingWeights(start, self.task.tokenizer)
+        weights = StartingWeights(start, self.task.tokenizer, self.config.model)
         return self._fill(lambda name, initial: partial(weights.read, name, initial) if name in taken else initial)
 
     def load(self, weights: TensorReader, optimizer: TensorReader) -> None:
@@ -106,20 +111,33 @@ class Trainer:
 
         config, ranks = self.config, self.grid.data
         sizes = (config.train.batch_tokens, config.train.micro_batch_tokens)
-        stream = training_steps(Order.of(config), position, *sizes, ranks.rank, ranks.size)
+        if ranks.size < turns.FEWEST_RANKS:
+            stream = training_steps(Order.of(config), position, *sizes, ranks.rank, ranks.size)
+        else:
+            stream = turns.steps_in_turns(Order.of(config), position, *sizes, self.grid.data_on_the_host())
         return prefetch(step(*numbered) for numbered in enumerate(stream, done + 1))
 
     def update(self, step: Step) -> StepResult:
+        def with_terms(loss: Tensor) -> Tensor:
+            return loss + sum(batch.sums.loss for batch in step.batches) / self.grid.tensor.size
+
+        def accepts(loss: Tensor, norm: float) -> bool:
+            most = self.outlier_limits
+            return not most or (norm <= most[1] and self.grid.world.sum_(with_terms(loss)).item() <= most[0])
+
         for batch in step.batches:
             batch.sums.gradient_scale = self.engine.gradient_scale
-        result = self.engine.step(step.batches, learning_rate(self.config, step.number))
-        terms = sum(batch.sums.loss for batch in step.batches) / self.grid.tensor.size
-        return result._replace(loss=result.loss + terms)
+        result = self.engine.step(step.batches, learning_rate(self.config, step.number), accepts)
+        return result._replace(loss=with_terms(result.loss))
 
     @contextmanager
     def inference(self) -> Iterator[Inference]:
         """The model as it is now, on the ranks that hold it. Every rank must enter."""
-        lockstep = self.grid.data if self.config.parallel.zero == 3 else ALONE
+        parallel = self.config.parallel
+        lockstep = self.grid.data if parallel.zero == 3 or parallel.expert > 1 else ALONE
+        if not self.model.training:  # within another such block, whose gathered weights must stay
+            yield Inference(self.model, self.grid, self._attention, lockstep)
+            return
         with self.engine.state.outside_training():
             yield Inference(self.model.eval(), self.grid, self._attention, lockstep)
         self.model.train()

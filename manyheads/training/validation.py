@@ -27,19 +27,19 @@ class Validator:
         config = trainer.config
         self._set = HeldOut.read(config.data_dir / VALID_FILE)
         self._task = trainer.task
-        self._scored = Scored([], {})
 
-    def validate(self, step: int) -> Validation:
-        loss, self._scored = self._loss(self._set), self._score(self._set)
-        found, names = self._scored.scores, self._trainer.config.scores
-        return Validation(step=step, loss=loss, scores={name: found[name] for name in names if name in found})
+    def validate(self, step: int) -> tuple[Validation, Samples]:
+        with self._trainer.inference():
+            loss, (answers, found) = self._loss(self._set), self._score(self._set)
+            samples = self._samples(answers)
+        scores = {name: found[name] for name in self._trainer.config.scores if name in found}
+        return Validation(step=step, loss=loss, scores=scores), samples
 
-    def samples(self) -> Samples:
-        """From the last validation."""
+    def _samples(self, all_answers: list[str]) -> Samples:
         config = self._trainer.config
         if not config.train.samples:
             return Samples("", {})
-        answers = self._task.describe_samples(self._set.rows, self._scored.answers[: config.train.samples])
+        answers = self._task.describe_samples(self._set.rows, all_answers[: config.train.samples])
         if not self._task.target_is_text:
             return Samples(answers, {})
         with self._trainer.inference() as inference:
@@ -49,8 +49,9 @@ class Validator:
         count = self._trainer.config.decode.batch_size * self._trainer.grid.data.size
         rows = sorted(self._set.rows, key=lambda row: (not all(row[:2]), -len(row[0])))[:count]
         longest = self._set.model_copy(update={"rows": rows})
-        self._loss(longest)
-        self._score(longest)
+        with self._trainer.inference():
+            self._loss(longest)
+            self._score(longest)
 
     def warn_of_lost_text(self) -> None:
         """Once, and not at each validation."""

@@ -11,6 +11,7 @@ memory: 480G
 time_limit: "12:00:00"      # of one attempt: the job requeues itself until training is done
 save_seconds: 300           # the warning comes this long before the limit: allow a validation and a save
 
+save_minutes: 30            # the most training that a lost node can cost
 setup:                      # shell lines, run first in every job
   - module load cuda
 python: /shared/venvs/manyheads/bin/python   # left out: the one that ran `manyheads submit`
@@ -26,6 +27,7 @@ sbatch:                     # any other #SBATCH lines
 
 prepare:                    # what differs for the job that prepares the data, which asks for no GPU
   partition: cpu
+  nodes: 1                  # more share the work, with the same result
   constraint: null
   cpus_per_node: 8
   memory: 32G

@@ -72,6 +72,9 @@ start_node() {
             sleep 0.5
         done
     fi
+    # On the node's own disk: ranks that compile into one shared folder wait for its locks, and read half-written files.
+    local cache=${SLURM_TMPDIR:-/tmp}/manyheads-$UID
+    export TRITON_CACHE_DIR=${TRITON_CACHE_DIR:-$cache/triton} TORCHINDUCTOR_CACHE_DIR=${TORCHINDUCTOR_CACHE_DIR:-$cache/inductor}
     exec "${python[@]}" -m torch.distributed.run \
         --nnodes="$SLURM_JOB_NUM_NODES" --node-rank="$SLURM_NODEID" --nproc-per-node="$ranks_per_node" \
         --master-addr="$first_node" --master-port="$port" --rdzv-conf="timeout=$((meet_seconds + 30))" \

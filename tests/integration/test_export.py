@@ -14,6 +14,7 @@ from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
 from manyheads import Translator
 from manyheads.interop import to_ctranslate2, weights
 
+EXTRA_TOKENS = 50  # a model this small may repeat itself without end
 T5_LIKE = {"norm": "pre", "norm_type": "rms", "positions": "relative", "bias": False, "activation": "swiglu"}
 
 
@@ -26,14 +27,17 @@ def post_norm(unbroken):
 
 def in_transformers(folder, sources):
     model, tokenizer = AutoModelForSeq2SeqLM.from_pretrained(folder), AutoTokenizer.from_pretrained(folder)
-    ids = model.generate(**tokenizer(sources, padding=True, return_tensors="pt"), num_beams=1, max_length=60)
-    return tokenizer.batch_decode(ids, skip_special_tokens=True)
+    inputs = tokenizer(sources, padding=True, return_tensors="pt")
+    written = model.generate(**inputs, num_beams=1, max_length=100)
+    limits = inputs.attention_mask.sum(1) + EXTRA_TOKENS  # the source's end token counts for the output's start token
+    return [tokenizer.decode(ids[:limit], skip_special_tokens=True) for ids, limit in zip(written, limits, strict=True)]
 
 
 def in_ctranslate2(folder, sources):
     pieces = sentencepiece.SentencePieceProcessor(model_file=f"{folder}/tokenizer.model")
-    results = ctranslate2.Translator(folder).translate_batch(pieces.encode(sources, out_type=str), beam_size=1)
-    return [pieces.decode(result.hypotheses[0]) for result in results]
+    inputs = pieces.encode(sources, out_type=str)
+    results = zip(ctranslate2.Translator(folder).translate_batch(inputs, beam_size=1), inputs, strict=True)
+    return [pieces.decode(result.hypotheses[0][: len(source) + EXTRA_TOKENS]) for result, source in results]
 
 
 @pytest.mark.parametrize("model", ["trained", "post_norm"])
@@ -42,7 +46,7 @@ def test_trained_models_give_the_same_greedy_translations_from_raw_text(request,
     run = request.getfixturevalue(model)
     manyheads("export", run, "--format", target, "--output", "out")
     sources = [source.replace(" ", "\u00a0 \t", 1) for source, _ in pairs_in(small.parent / "test")]
-    expected = Translator(run, precision="fp32", beam=1, max_extra_tokens=50).translate(sources)
+    expected = Translator(run, precision="fp32", beam=1, max_extra_tokens=EXTRA_TOKENS).translate(sources)
     assert [" ".join(text.split()) for text in translate("out", sources)] == expected
     assert len(set(expected)) > 5
     assert not any("auto_map" in path.read_text() for path in Path("out").glob("*.json"))

@@ -280,7 +280,7 @@ def test_no_micro_batch_is_larger_than_the_one_tried(small):
     def print_sizes():
         forward = transformer.Transformer.forward
 
-        def patched(model, batch, carried=None, read_out=None):
+        def patched(model, batch, carried=None, read_out=None, turn=0):
             print(max(len(batch.source.ids), len(batch.labels)))
             return forward(model, batch, carried)
 

@@ -27,6 +27,7 @@ pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not GPU, reason="run `make gpu
 
 RUN = Path("runs/small")
 SHORT = layout("train.steps=8 train.checkpoint_every=4 train.micro_batch_tokens=60 train.samples=1")
+EXPERTS = (*SHORT, *layout("train.steps=3 model.experts=4 model.experts_per_token=2 model.kv_heads=2"))
 LARGE = " ".join(f"model.{key}={value}" for key, value in LARGE_OPTIONS.items())
 
 
@@ -57,6 +58,12 @@ def reference(tmp_path_factory):
     folder = tmp_path_factory.mktemp("reference")
     on_the_cpu("train", config := write_project(folder), *SHORT, f"run_dir={folder}/run")
     return config, folder / "run"
+
+
+@pytest.fixture(scope="module")
+def experts_on_the_cpu(reference):
+    on_the_cpu("train", reference[0], *EXPERTS, f"run_dir={reference[1]}-experts")
+    return Path(f"{reference[1]}-experts")
 
 
 @pytest.fixture(autouse=True)
@@ -140,6 +147,8 @@ def watch_steps(config, grid):
     "text",
     [
         "data=1",
+        "tensor=2 sequence=true model.kv_heads=2",
+        "pipeline=2 virtual_stages=2 model.experts=4 train.compile=false",
         f"pipeline=2 cuts=[3] {LARGE}",
         "data=2 zero=3 activation_checkpointing=true model.feed_forward=support.plugins:Traceable",
         *(
@@ -167,3 +176,16 @@ def test_translations_are_the_cpus_and_come_in_every_precision(reference):
     assert on_the_gpu(*arguments, "--precision=fp32", "--pipeline=2")[0] == expected
     for precision in ("auto", "fp16"):
         assert on_the_gpu(*arguments, "--precision", precision)[0].count("\n") == expected.count("\n")
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "tensor=2 sequence=true",
+        "pipeline=2 virtual_stages=2 train.compile=false",
+        "data=2 expert=2 zero=3 train.compile=false",
+    ],
+)
+def test_experts_and_grouped_queries_follow_the_cpu(reference, experts_on_the_cpu, text):
+    on_the_gpu("train", reference[0], *EXPERTS, "train.precision=bf16", *layout(text))
+    assert_follows(RUN, experts_on_the_cpu, *TOLERANCES["bf16"])

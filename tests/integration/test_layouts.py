@@ -5,13 +5,13 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-import numpy as np
 import pytest
 import torch
 from support.harness import (
     Command,
     assert_follows,
     assert_same_state,
+    assert_weights_are_close,
     at_step,
     checkpoints,
     layout,
@@ -50,9 +50,7 @@ def test_a_layout_follows_one_process(small, unbroken, precision, text):
     assert_copies_are_identical(layout(text))
     if precision == "fp32":
         assert metric(RUN, "valid/bleu") == metric(unbroken(*same), "valid/bleu")
-        expected = tensors(checkpoints(unbroken(*same))[-1])
-        for name, values in tensors(checkpoints(RUN)[-1]).items():
-            assert np.linalg.norm(values - expected[name]) < 1e-3 * np.linalg.norm(values), name
+        assert_weights_are_close(RUN, unbroken(*same))
 
 
 @pytest.mark.parametrize(("precision", "text"), LAYOUTS)
@@ -127,7 +125,7 @@ def test_validation_under_zero_3_counts_each_sentence_once_with_uneven_shares(sm
     start = [f"train.init_from={trained}", "data.dir=data", "model.norm=pre", "model.max_positions=256"]
     start += ["train.steps=2", "optimizer.lr=0.0001", "train.valid_beam=2", "decode.batch_size=2"]
     manyheads("train", small, *start, "run_dir=one")
-    never_whole = partial(setattr, zero3, "GATHERED_BYTES", 0)
+    never_whole = partial(setattr, zero3, "GATHERED_SHARE", 0)
     manyheads("train", small, *start, *layout("data=3 zero=3"), before=never_whole)
     assert_follows(RUN, Path("one"))
     assert metric(RUN, "valid/bleu") == metric(Path("one"), "valid/bleu")

@@ -42,11 +42,11 @@ def tags(run, prefix):
 
 
 def test_every_chart_has_its_data_and_every_tab_its_content(small):
-    manyheads("run", small, *WATCHED, "train.precision=fp16")
+    manyheads("run", small, *WATCHED, "train.precision=fp16", "model.experts=2")
     found = events(RUN)
     (layout_bytes,) = series(RUN, "custom_scalars__config__").values()
     charts = [chart for category in Layout.FromString(layout_bytes.item()).category for chart in category.chart]
-    assert len(charts) == 17
+    assert len(charts) == 20
     for chart in charts:
         assert [tag for tag in found.Tags()["tensors"] if re.match(chart.multiline.tag[0], tag)], chart.title
     for tag in tags(RUN, "")[1:]:

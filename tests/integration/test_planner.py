@@ -2,7 +2,7 @@ import json
 from pathlib import Path
 
 import pytest
-from support.harness import Command, layout, manyheads, refused, without_slurm
+from support.harness import Command, checkpoints, layout, manyheads, metric, refused, without_slurm
 
 from manyheads.checkpoint.run_folder import RunFolder
 from manyheads.config.loading import load_config
@@ -12,6 +12,7 @@ from manyheads.launcher.job import LocalJob
 from manyheads.launcher.layout import choose_layout
 from manyheads.launcher.planner.memory import peak_memory
 from manyheads.launcher.planner.workload import Choice, Hardware, Workload
+from manyheads.launcher.rehearsal import rehearse_rank
 from manyheads.launcher.slurm.cluster import Cluster
 from manyheads.model import transformer
 from manyheads.parallel.deepspeed.settings import deepspeed_settings
@@ -21,7 +22,7 @@ def plan(*arguments):
     return json.loads(manyheads("plan", *arguments, "--json").out)
 
 
-@pytest.mark.parametrize(("name", "gpus"), [("base", 1), ("3b", 32), ("100b", 1024)])
+@pytest.mark.parametrize(("name", "gpus"), [("base", 1), ("3b", 32), ("100b", 1024), ("moe-54b", 64)])
 def test_every_layout_listed_fits_and_is_accepted_and_the_fastest_is_first(name, gpus):
     found = plan(name, "--gpus", gpus, "--gpu", "h100")
     seconds = [entry["step_seconds"] for entry in found["layouts"]]
@@ -34,7 +35,8 @@ def test_every_layout_listed_fits_and_is_accepted_and_the_fastest_is_first(name,
             entry["offload"] or entry["pipeline"] > 1 or memory["optimizer"] * 2**30 * gpus >= 12 * found["parameters"]
         )
         assert (entry["bubble"] > 1e-9) == (entry["pipeline"] > 1)
-        assert 6 * found["parameters"] * entry["tokens_per_second"] < 1.1 * 989e12 * gpus
+        used = 3.5e9 if name == "moe-54b" else found["parameters"]  # by a token
+        assert 6 * used * entry["tokens_per_second"] < 1.1 * 989e12 * gpus
 
 
 def test_when_nothing_fits_the_fewest_gpus_that_do_are_given():
@@ -127,18 +129,52 @@ def test_the_papers_ablations_are_one_sweep(project):
 
 
 def test_a_rehearsal_passes_a_large_layout_and_shows_a_split_error():
-    arguments = ("rehearse", "100b", *layout("tensor=8 pipeline=32 data=2"))
-    lines = manyheads(*arguments).out.splitlines()
-    assert [line.split()[1] for line in lines] == ["15", "271", "511"]
-    assert all(line.endswith("passed") for line in lines)
+    arguments = ("rehearse", "100b", *layout("tensor=8 pipeline=32 data=2 train.batch_tokens=8000"))
+    outcome = manyheads(*arguments)
+    assert [line.split()[1] for line in outcome.out.splitlines()] == ["15", "271", "511"]
+    assert all(line.endswith("passed") for line in outcome.out.splitlines())
+    assert "A checkpoint takes 1.23 TB" in outcome.err
 
     def lose_a_token():
         forward = transformer.Transformer.forward
-        transformer.Transformer.forward = lambda *arguments: forward(*arguments)[1:]
+        transformer.Transformer.forward = lambda *arguments, **options: forward(*arguments, **options)[1:]
 
     outcome = Command(*arguments, "--rank", 400, before=lose_a_token).finish()
     assert outcome.code == 1
     assert "the next stage expects" in outcome.err
+
+
+@pytest.mark.parametrize(
+    ("text", "rank"),
+    [
+        ("tensor=2 pipeline=2 data=64 expert=32 sequence=true virtual_stages=2 train.batch_tokens=500000", 255),
+        ("tensor=4 data=64 expert=16 zero=3 shard_group=32 activation_gib=4 train.batch_tokens=500000", 0),
+    ],
+)
+def test_a_rehearsed_rank_holds_and_sends_what_the_planner_says(text, rank):
+    config = load_config("moe-1t", layout(f"model.encoder_layers=4 model.decoder_layers=4 {text}"))
+    found = rehearse_rank(config, choose_layout(config, None, 256), rank)
+    assert found.memory == pytest.approx(found.planned_memory, rel=0.15)
+    assert found.traffic == pytest.approx(found.planned_traffic, rel=0.05)
+
+
+def test_the_forecast_has_the_disk_the_passes_and_the_exports_of_a_run(small, unbroken):
+    run, found = unbroken(), plan(small, "--gpus=1", "--gpu=h100")["forecast"]
+    sizes = [sum(path.stat().st_size for path in folder.glob("*.safetensors")) for folder in checkpoints(run)]
+    assert found["checkpoint_bytes"] == pytest.approx(sizes[-1], rel=0.05)
+    assert sum(sizes) + sizes[-1] < found["disk_bytes"] < 2 * (sum(sizes) + sizes[-1])
+    assert found["passes"] == pytest.approx(metric(run, "train/epoch")[20], rel=0.1)
+    assert found["exports"] == {"huggingface": None, "ctranslate2": None}
+    unprepared = manyheads("plan", small, "data.dir=absent", "model.experts=2", "--gpus=1", "--gpu=h100").out
+    assert "roughly" in unprepared and "not export to ctranslate2" in unprepared
+
+
+def test_submit_gives_a_trillion_parameters_nodes_enough_to_be_scored_and_warns_of_the_disk(large):
+    Path("large.yaml").write_text(Path("large.yaml").read_text().replace("11b", "moe-1t"))
+    split = layout("tensor=2 pipeline=8 expert=128 train.micro_batch_tokens=2048 data.valid.synthetic=valid")
+    assert "Checkpoints may take 91.9 TB more" in manyheads(*large, "--nodes", 512, *split, before=without_slurm).err
+    script = Path("runs/large/slurm/evaluate.sbatch").read_text()
+    assert "--nodes=8\n" in script and 'on_all_nodes 8 evaluate "$run" --tensor 2 --pipeline 32' in script
 
 
 def activations(gpu):

@@ -123,8 +123,8 @@ def test_prepared_data_works_without_its_text(project, small):
 
 
 def test_a_newer_format_is_refused_as_such(project, monkeypatch):
-    manyheads("prepare", project, before=lambda: setattr(Manifest, "FORMAT", 2))
-    assert json.loads((DATA / "manifest.json").read_text())["format"] == 2
+    manyheads("prepare", project, before=lambda: setattr(Manifest, "FORMAT", 3))
+    assert json.loads((DATA / "manifest.json").read_text())["format"] == 3
     assert "from a newer manyheads" in refused("prepare", project)
 
 

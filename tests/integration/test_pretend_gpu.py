@@ -22,8 +22,9 @@ from manyheads.backends.choice import choose_backend
 from manyheads.backends.exchange import Exchange, done
 from manyheads.config.loading import load_config
 from manyheads.config.schema import ModelConfig
+from manyheads.data.loader import turns
 from manyheads.errors import RankCrashed
-from manyheads.launcher.planner.traffic import stage_traffic
+from manyheads.launcher.planner.traffic import rank_traffic
 from manyheads.launcher.planner.workload import Choice, Hardware, Workload
 from manyheads.launcher.verify import TOLERANCES
 from manyheads.model.attention.sdpa import AttentionBuilder
@@ -112,6 +113,7 @@ def one_of_1024(config, rank):
     from support.pretend_gpu.nccl import SENT
 
     os.environ.update(RANK=str(rank), WORLD_SIZE="1024", LOCAL_RANK="0")
+    turns.FEWEST_RANKS = 2000  # no other rank is there to read for this one
     dist.init_process_group("absent", store=dist.HashStore(), rank=rank, world_size=1024)
     grid = Grid.form(choose_backend(), config.parallel.tensor, config.parallel.pipeline)
     trainer, before_gradient = steps.started(config, grid), []
@@ -131,7 +133,7 @@ def assert_sends_as_planned(small, text, rank):
     sent, overlapped, tensor_group, passes = in_a_fork(one_of_1024, config, rank)
     work, choice = Workload.of(config, Hardware.of("h100", None, 8).gpu), Choice.of(config, data)
     assert passes == work.passes(choice) == 3
-    planned = stage_traffic(work, choice, work.stages(choice)[rank * parallel.pipeline // 1024])
+    planned = rank_traffic(work, choice, work.shares(choice)[rank * parallel.pipeline // 1024])
 
     found = Counter()
     for collective, ranks, size in sent:

@@ -109,12 +109,16 @@ def test_raw_text_to_scores_with_a_pipeline_across_nodes_and_a_tensor_split_with
         ranks_per_node=2,
         network_interface="eth0",
         partition="main",
+        prepare={"nodes": 2},
+        evaluate={"nodes": 2},
     )
     assert list(jobs) == ["prepare", "train", "evaluate"]
     again = try_submit(slurm, project, run, *layout("tensor=2 pipeline=2"), ranks_per_node=2, partition="main")
     assert (again.code, "already queued or running" in again.err) == (2, True)
     ranks = wait_until(lambda: len(ranks := slurm.ranks(run)) == 4 and ranks)
     assert [rank.environ()["SLURMD_NODENAME"] for rank in ranks] == ["node1", "node1", "node2", "node2"]
+    assert ranks[3].environ()["TRITON_CACHE_DIR"].startswith("/tmp/")
+    assert ranks[3].environ()["MANYHEADS_SAVE_MINUTES"] == "30"
     wait_for_the_end(slurm)
     assert_follows(run, unbroken())
     assert "Checked 2 nodes" in log_of(run)

@@ -146,6 +146,12 @@ def assert_same_state(run, other):
         np.testing.assert_equal(tensors(checkpoints(run)[-1], kind), tensors(checkpoints(other)[-1], kind))
 
 
+def assert_weights_are_close(run, reference):
+    expected = tensors(checkpoints(reference)[-1])
+    for name, values in tensors(checkpoints(run)[-1]).items():
+        assert np.linalg.norm(values - expected[name]) < 1e-3 * np.linalg.norm(values), name
+
+
 def assert_follows(run, reference, loss=1e-4, grad_norm=1e-3):
     """The same sentences at each step, and the same losses and gradient norms to a relative tolerance."""
     assert metric(run, "train/tokens") == metric(reference, "train/tokens")

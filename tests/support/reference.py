@@ -58,13 +58,17 @@ def logits(weights, config, source, target, seen=None, may_see=None):
         return scaled * weights[f"{name}.weight"] + weights[f"{name}.bias"]
 
     def attention(x, name, memory=None, causal=False):
-        heads = []
+        heads, groups = [], config.kv_heads or config.heads
         for head in range(config.heads):
+            group, member = divmod(head, size := config.heads // groups)
             if memory is None:
-                w_q, w_k, w_v = weights[f"{name}.qkv.weight"].chunk(config.heads)[head].split([d_k, d_k, d_v])
+                *queries, w_k, w_v = (
+                    weights[f"{name}.qkv.weight"].chunk(groups)[group].split([d_k] * (size + 1) + [d_v])
+                )
+                w_q = queries[member]
             else:
                 w_q = weights[f"{name}.q.weight"].chunk(config.heads)[head]
-                w_k, w_v = weights[f"{name}.kv.weight"].chunk(config.heads)[head].split([d_k, d_v])
+                w_k, w_v = weights[f"{name}.kv.weight"].chunk(groups)[group].split([d_k, d_v])
             context = x if memory is None else memory
             q, k = x @ w_q.T, context @ w_k.T
             if config.qk_norm:
@@ -86,14 +90,27 @@ def logits(weights, config, source, target, seen=None, may_see=None):
             heads.append(scores.softmax(-1) @ (context @ w_v.T))
         return torch.cat(heads, -1) @ weights[f"{name}.out.weight"]
 
-    def feed_forward(x, name):
-        h = x @ weights[f"{name}.up.weight"].T + weights[f"{name}.up.bias"]
+    def dense(x, name, expert=...):
+        up, up_bias, down, down_bias = (
+            weights[f"{name}.{matrix}.{kind}"][expert] for matrix in ("up", "down") for kind in ("weight", "bias")
+        )
+        h = x @ up.T + up_bias
         if config.activation == "swiglu":
-            return (h[:, ::2].sigmoid() * h[:, ::2] * h[:, 1::2]) @ weights[f"{name}.down.weight"] + weights[
-                f"{name}.down.bias"
-            ]
+            return (h[..., ::2].sigmoid() * h[..., ::2] * h[..., 1::2]) @ down + down_bias
         gate = {"relu": h > 0, "gelu": (1 + torch.erf(h / math.sqrt(2))) / 2, "swish": 1 / (1 + torch.exp(-h))}
-        return (h * gate[config.activation]) @ weights[f"{name}.down.weight"] + weights[f"{name}.down.bias"]
+        return (h * gate[config.activation]) @ down + down_bias
+
+    def routed(token, name):
+        """Switch weights its one expert by its probability. NLLB weights its two by their shares of their sum."""
+        p = (weights[f"{name}.router.weight"] @ token + 128 * weights[f"{name}.router.bias"].detach()).softmax(0)
+        chosen = sorted(range(config.experts), key=lambda expert: -p[expert].item())[: config.experts_per_token]
+        return sum(p[n] * dense(token, name, n) for n in chosen) / (p[chosen].sum() if chosen[1:] else 1)
+
+    def feed_forward(x, name):
+        if f"{name}.router.weight" not in weights:
+            return dense(x, name)
+        shared = dense(x, f"{name}.shared") if config.shared_experts else 0
+        return torch.stack([routed(token, name) for token in x]) + shared
 
     def add(x, layer, name, sublayer, **options):
         if pre_norm:

@@ -30,6 +30,7 @@ def random_model(vocab_size=29, seed=0, backend=GENERIC, **options):
     weights = {}
     for name, parameter in model.named_parameters():
         values = torch.randn(parameter.placement.shape, generator=generator, dtype=torch.float64) * 0.3
+        values *= 0.01 if name.endswith("router.bias") else 1  # or every token would have the same experts
         parameter.data.view(-1)[: values.numel()] = values.flatten()
         weights[name] = values.requires_grad_()
     return model, weights

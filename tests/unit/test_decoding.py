@@ -41,6 +41,7 @@ def uncached(weights, model, source, target):
         {"norm": "pre", "positions": "learned", "d_k": 3, "d_v": 5},
         {"positions": "rotary", "qk_norm": True},
         {"positions": "relative"},
+        {"heads": 6, "kv_heads": 2, "positions": "relative", "experts": 4, "experts_per_token": 2},
     ],
     ids=str,
 )

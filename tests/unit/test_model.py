@@ -30,6 +30,15 @@ OPTIONS = [
     {"d_k": 5, "d_v": 7, "d_model": 11, "encoder_layers": 1, "decoder_layers": 3},
     {"norm": "pre", "norm_type": "rms", "qk_norm": True, "activation": "swiglu", "positions": "rotary"},
     {"positions": "relative", "norm_type": "rms"},
+    {"heads": 6, "kv_heads": 2, "positions": "rotary", "qk_norm": True, "experts": 5},
+    {
+        "kv_heads": 1,
+        "experts": 4,
+        "experts_per_token": 2,
+        "shared_experts": 2,
+        "expert_every": 1,
+        "activation": "swiglu",
+    },
 ]
 PAIRS = [*random_pairs(8), ([5, 6, 7] * 12, [8, 9] * 19)]
 
@@ -53,6 +62,8 @@ def test_gradients_match_the_papers_formulas(options):
     torch.testing.assert_close(found, expected)
     (found + expected).backward()
     for name, parameter in model.named_parameters():
+        if name.endswith("router.bias"):  # the load alone moves it: see test_experts.py
+            continue
         real = len(weights[name])
         torch.testing.assert_close(parameter.grad[:real], weights[name].grad, rtol=1e-5, atol=1e-6)
         assert not parameter.grad[real:].any()
@@ -110,7 +121,7 @@ def test_parameter_count_is_exact(options):
     model, weights = random_model(**options)
     assert describe(model.config, 29).parameter_count() == sum(values.numel() for values in weights.values())
     for layers in (range(1), range(1, 3), range(2, 4), range(4, 5)):
-        stage = Transformer(model.config, 32, layers=layers)
+        stage = Transformer(model.config, 32, stages=[layers])
         assert describe(model.config, 32).parameter_count(layers) == sum(
             parameter.numel() for parameter in stage.parameters()
         )

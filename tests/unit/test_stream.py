@@ -22,13 +22,13 @@ def write_corpus(folder, per_epoch):
     rng = np.random.default_rng(0)
     sides = [[[4 + n] * rng.integers(1, LONGEST) for n in range(EXAMPLES)] for _ in "st"]
     blocks = [
-        (number, Examples.from_ids(*(side[start : min(start + 11, corpus.stop)] for side in sides)))
+        (start, number, Examples.from_ids(*(side[start : min(start + 11, corpus.stop)] for side in sides)))
         for number, corpus in enumerate(CORPORA)
         for start in corpus[::11]
     ]
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(shards, "SHARD_BLOCKS", 5)
-        written = shards.write_shards(blocks, folder, 1000)
+        written = shards.write_shards(shards.set_aside(blocks, folder / "scratch", 1000), folder)
     Manifest.model_construct(examples=EXAMPLES, shards=written, per_epoch=per_epoch).model_copy(
         update={"made_from": {}, "tokenizer_sha256": "", "dropped": {}, "longest": LONGEST, "kept_apart": []}
         | dict.fromkeys(["vocab_size", "source_tokens", "target_tokens"], 1000)

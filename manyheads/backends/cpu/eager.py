@@ -45,10 +45,12 @@ class CpuBackend(Backend):
             return super().linear(x, weight, bias)
         return (products.Linear.apply if torch.is_grad_enabled() else products.linear)(x, weight, bias)
 
+    def outer_products(self, left: Tensor, right: Tensor) -> Tensor:
+        return (products.outer_products if left.dtype in self._by_onednn else super().outer_products)(left, right)
+
     def add_outer_products_(self, total: Tensor, left: Tensor, right: Tensor) -> None:
-        multiply = products.outer_products if left.dtype in self._by_onednn else lambda left, right: left.T @ right
         for part, columns in zip(total.split(_OUTER_ROWS), left.split(_OUTER_ROWS, dim=1), strict=True):
-            part += multiply(columns, right)
+            part += self.outer_products(columns, right)
 
     def pack(self, weight: Tensor) -> Tensor:
         """Each product would otherwise lay the matrix out anew, for only a few tokens."""

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from manyheads.data.corpora.download import cache_folder
+from manyheads.files import cache_folder
 
 log = logging.getLogger(__name__)
 

@@ -4,7 +4,7 @@ import logging
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import repeat
+from itertools import islice, repeat
 from pathlib import Path
 from typing import Any
 
@@ -80,11 +80,13 @@ class Corpus:
     def task(self) -> TaskData:
         return task_of(self.data)
 
-    def rows(self, keep_all: bool = False, labels: Sequence[str] | None = None) -> Iterator[Row]:
+    def rows(
+        self, keep_all: bool = False, labels: Sequence[str] | None = None, share: slice = slice(None)
+    ) -> Iterator[Row]:
         """The source, the target and any further references, without the prefix. `labels` are those allowed."""
         entry, task = self.entry, self.task
         if isinstance(entry, Synthetic):
-            return iter(synthetic_corpus()[entry.synthetic])
+            return iter(synthetic_corpus()[entry.synthetic][share])
         columns = entry.columns or repeat(None, max(len(entry.files), len(task.roles)))
         sides = [
             Side(task.roles[min(number, len(task.roles) - 1)], self.languages[min(number, 1)], column)
@@ -95,7 +97,7 @@ class Corpus:
         else:
             rows = in_range(read_side_by_side(self.inputs()[: len(sides)], sides, entry), entry)
         allowed = frozenset(known) if (known := labels or self.data.labels) else None
-        return (task.checked(place, row, allowed) for place, row in rows)
+        return (task.checked(place, row, allowed) for place, row in islice(rows, share.start, None, share.step))
 
     def held_out(self, labels: Sequence[str] | None = None) -> HeldOut:
         """As a validation or test set: small enough to hold, and never filtered."""

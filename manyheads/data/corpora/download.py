@@ -1,7 +1,6 @@
 """Files named by address and checksum, kept in a cache folder that can also be filled by hand."""
 
 import logging
-import os
 from http import HTTPStatus
 from pathlib import Path
 
@@ -11,7 +10,7 @@ from tqdm import tqdm
 
 from manyheads.config.corpora import Download
 from manyheads.errors import UserError
-from manyheads.files import digest_of_file, naming, remembered_digest
+from manyheads.files import cache_folder, digest_of_file, naming, remembered_digest
 from manyheads.lease import Lease
 
 log = logging.getLogger(__name__)
@@ -22,11 +21,6 @@ _retrying = Retrying(
     wait=wait_incrementing(0.5, 0.5),
     reraise=True,
 )
-
-
-def cache_folder() -> Path:
-    default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "manyheads"
-    return Path(os.environ.get("MANYHEADS_CACHE") or default).expanduser()
 
 
 def fetch(file: Download) -> Path:

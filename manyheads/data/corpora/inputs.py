@@ -1,22 +1,27 @@
-"""Files to read: plain or compressed, on disk or in an archive. Nothing is ever extracted."""
+"""Files to read: plain or compressed, on disk or in an archive. Nothing is ever extracted under its own name."""
 
 import bz2
 import gzip
 import io
 import lzma
+import os
 import posixpath
 import re
+import shutil
 import sys
 import tarfile
+import tempfile
 import zipfile
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from fnmatch import fnmatchcase
+from functools import lru_cache
 from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
 
 from manyheads.errors import UserError
+from manyheads.files import cache_folder
 
 if sys.version_info >= (3, 14):
     from compression import zstd
@@ -26,6 +31,8 @@ else:
 MAX_EXPANSION = 300  # text shrinks 3 to 30 times
 FREE_EXPANSION_BYTES = 64 << 20
 _CHUNK = 1 << 20
+_FEW_MATCHES, _OPEN_ARCHIVES = 2, 4
+_Zip = tuple[zipfile.ZipFile, dict[str, zipfile.ZipInfo]]
 
 _DECOMPRESSORS: dict[bytes, Callable[[Any], Any]] = {  # by how the file starts
     rb"\x1f\x8b": gzip.open,
@@ -47,6 +54,7 @@ _DAMAGE = (EOFError, zlib.error, lzma.LZMAError, zstd.ZstdError, tarfile.TarErro
 class Input(NamedTuple):
     path: Path
     member: str | None = None
+    glob: str | None = None  # that matched it, among many others of its archive
 
     def __str__(self) -> str:
         return f"{self.path}/{self.member}" if self.member else str(self.path)
@@ -74,8 +82,10 @@ class Input(NamedTuple):
             file: Any = stack.enter_context(self.path.open("rb"))
             if self.member is None:
                 yield self._decompressed(file)
-            elif zipfile.is_zipfile(self.path) and file.peek(2).startswith(b"PK"):
-                yield self._decompressed(_zip_member(self, stack.enter_context(zipfile.ZipFile(file))))
+            elif (is_zip := file.peek(2).startswith(b"PK") and zipfile.is_zipfile(self.path)) or self.glob:
+                state = self.path, self.path.stat().st_ctime_ns, os.getpid()
+                archive = _opened_zip(*state) if is_zip else _tar_as_zip(self.glob, *state)
+                yield self._decompressed(stack.enter_context(_zip_member(self, *archive)))
             else:
                 tar = self._decompressed(file)
                 member = next((content for name, content in _tar_files(tar) if name == self.member), None)
@@ -179,8 +189,26 @@ def _zip_files(archive: zipfile.ZipFile) -> dict[str, zipfile.ZipInfo]:
     return {posixpath.normpath(entry.filename): entry for entry in entries}
 
 
-def _zip_member(file: Input, archive: zipfile.ZipFile) -> Any:
-    if (entry := _zip_files(archive).get(file.member or "")) is None:
+@lru_cache(maxsize=_OPEN_ARCHIVES)
+def _opened_zip(path: Path, *_state: int) -> _Zip:
+    return (archive := zipfile.ZipFile(path)), _zip_files(archive)
+
+
+@lru_cache(maxsize=_OPEN_ARCHIVES)
+def _tar_as_zip(glob: str, path: Path, *_state: int) -> _Zip:
+    """A tar can only be read from its start, so its matches are copied once, to a scratch file that has no name."""
+    cache_folder().mkdir(parents=True, exist_ok=True)
+    scratch = tempfile.TemporaryFile(dir=cache_folder())  # noqa: SIM115 (it lasts as long as the archive is cached)
+    with zipfile.ZipFile(scratch, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as copy:
+        for name, content in Input(path).tar_files():
+            if fnmatchcase(name, glob) and name not in copy.NameToInfo:
+                with copy.open(name, "w", force_zip64=True) as member:
+                    shutil.copyfileobj(content, member, _CHUNK)
+    return (archive := zipfile.ZipFile(scratch)), _zip_files(archive)
+
+
+def _zip_member(file: Input, archive: zipfile.ZipFile, entries: dict[str, zipfile.ZipInfo]) -> Any:
+    if (entry := entries.get(file.member or "")) is None:
         raise _no_member(file)
     file.check_expansion(entry.file_size)
     try:
@@ -217,7 +245,7 @@ def members_matching(archive: Path, pattern: str) -> list[Input]:
     matching = [pattern] if pattern in names else sorted(name for name in names if fnmatchcase(name, pattern))
     if not matching:
         raise _no_member(Input(archive, pattern))
-    return [Input(archive, name) for name in matching]
+    return [Input(archive, name, pattern if len(matching) > _FEW_MATCHES else None) for name in matching]
 
 
 def _matches(start: Path, parts: tuple[str, ...]) -> Iterator[Input]:

@@ -14,10 +14,10 @@ from typing import Any
 import ijson
 
 from manyheads.data.corpora.columns import Side, choose, not_found
-from manyheads.data.corpora.download import cache_folder
 from manyheads.data.corpora.inputs import Input, Place, Placed
 from manyheads.data.corpora.text import MAX_LINE_CHARACTERS, one_word, read_chunks, read_lines
 from manyheads.errors import UserError
+from manyheads.files import cache_folder
 from manyheads.wording import plural
 
 log = logging.getLogger(__name__)

@@ -54,13 +54,40 @@ class Order:
         return Manifest.of(self.folder)
 
     @cached_property
-    def _blocks(self) -> list[list[tuple[str, Block]]]:
-        """By corpus."""
-        blocks: list[list[tuple[str, Block]]] = [[] for _ in self._manifest.per_epoch]
-        for shard in self._manifest.shards:
-            for block in shard.blocks:
-                blocks[block.corpus].append((shard.name, block))
-        return blocks
+    def _blocks(self) -> list[np.ndarray]:
+        """By corpus, [blocks, 3]: the number of each one's shard, its place there, and its count of examples."""
+        rows = np.concatenate(
+            [
+                np.stack(
+                    [np.full(len(examples), number), np.arange(len(examples)), examples, corpus],
+                    1,
+                    dtype=np.int32,
+                    casting="unsafe",
+                )
+                for number, (*_, examples, corpus) in enumerate(shard.columns for shard in self._manifest.shards)
+            ]
+        )
+        return [rows[rows[:, 3] == corpus, :3] for corpus in range(len(self._manifest.per_epoch))]
+
+    @cached_property
+    def _sizes(self) -> list[int]:
+        return [int(blocks[:, 2].sum(dtype=np.int64)) for blocks in self._blocks]
+
+    @cached_property
+    def _passes(self) -> dict[int, tuple[int, np.ndarray, np.ndarray]]:
+        return {}
+
+    def _pass(self, corpus: int, number: int) -> tuple[np.ndarray, np.ndarray]:
+        """The order of its blocks in one pass, and where each ends. The last is kept, since a pass is many windows."""
+        if self._passes.get(corpus, [None])[0] != number:
+            order = np.random.default_rng([self.seed, 1, corpus, number]).permutation(len(self._blocks[corpus]))
+            self._passes[corpus] = number, order, self._blocks[corpus][order, 2].cumsum(dtype=np.int64)
+        return self._passes[corpus][1:]
+
+    @property
+    def window_tokens(self) -> float:
+        """About how many a window has on its longer side."""
+        return fewer_if_long(WINDOW_EXAMPLES, self._manifest.mean_length) * self._manifest.mean_length
 
     @cached_property
     def _varied(self) -> Callable[[Examples, np.random.Generator], Examples]:
@@ -89,13 +116,12 @@ class Order:
     def _slices(self, corpus: int, start: int, stop: int) -> Iterator[_Slice]:
         """Examples `start` to `stop` of a corpus's series."""
         blocks = self._blocks[corpus]
-        sizes = np.array([block.examples for _, block in blocks], np.int64)
         while start < stop:
-            passes, offset = divmod(start, int(sizes.sum()))
-            order = np.random.default_rng([self.seed, 1, corpus, passes]).permutation(len(blocks))
-            ends = sizes[order].cumsum()
+            passes, offset = divmod(start, self._sizes[corpus])
+            order, ends = self._pass(corpus, passes)
             for place in range(ends.searchsorted(offset, "right"), len(blocks)):
-                name, block = blocks[order[place]]
+                shard, row, _ = blocks[order[place]].tolist()
+                name, block = self._manifest.shards[shard].name, self._manifest.shards[shard].block(row)
                 first = offset - int(ends[place]) + block.examples
                 taken = min(block.examples - first, stop - start)
                 yield name, block, first, first + taken

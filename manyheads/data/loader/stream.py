@@ -1,6 +1,6 @@
 """The order of training examples, cut into steps and micro-batches."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -29,16 +29,23 @@ def training_steps(
     order: Order, position: int, batch_tokens: int, micro_batch_tokens: int, rank: int, ranks: int
 ) -> Iterator[StepData]:
     """Each step takes the next examples that fit in `batch_tokens` on both sides."""
+    return (own for (own,) in steps_of_ranks(order, position, batch_tokens, micro_batch_tokens, [rank], ranks))
+
+
+def steps_of_ranks(
+    order: Order, position: int, batch_tokens: int, micro_batch_tokens: int, wanted: Sequence[int], ranks: int
+) -> Iterator[list[StepData]]:
     for runs in _fill_batches(order.windows(position), batch_tokens):
         lengths = np.concatenate([window.lengths[indices] for window, indices in runs])
         position += len(lengths)
         source_tokens, target_tokens = lengths.sum(axis=0).tolist()
-        yield StepData(_share(runs, lengths, micro_batch_tokens, rank, ranks), source_tokens, target_tokens, position)
+        shares = _shares(runs, lengths, micro_batch_tokens, wanted, ranks)
+        yield [StepData(share, source_tokens, target_tokens, position) for share in shares]
 
 
 def share_examples(examples: Examples, micro_batch_tokens: int, rank: int, ranks: int) -> list[MicroBatch]:
     """One data rank's micro-batches of `examples`. Every rank gets as many."""
-    return _share([(examples, np.arange(len(examples)))], examples.lengths, micro_batch_tokens, rank, ranks)
+    return _shares([(examples, np.arange(len(examples)))], examples.lengths, micro_batch_tokens, [rank], ranks)[0]
 
 
 def _fill_batches(windows: Iterator[Run], batch_tokens: int) -> Iterator[list[Run]]:
@@ -87,20 +94,24 @@ def _cut(before: np.ndarray, limit: int, ranks: int) -> np.ndarray:
     return np.pad(full, (0, count + 1 - len(full)), mode="edge")
 
 
-def _share(runs: list[Run], lengths: np.ndarray, limit: int, rank: int, ranks: int) -> list[MicroBatch]:
+def _shares(
+    runs: list[Run], lengths: np.ndarray, limit: int, wanted: Sequence[int], ranks: int
+) -> list[list[MicroBatch]]:
     before = _tokens_before(lengths)
-    bounds, shortest = _cut(before, limit, ranks), int(np.diff(before.sum(axis=0)).argmin())
-    return [
-        MicroBatch(_take(runs, start, stop), int(before[0, start]), int(before[1, start]))
-        if start < stop
-        else MicroBatch(_take(runs, shortest, shortest + 1), is_dummy=True)
-        for start, stop in zip(bounds[rank:-1:ranks], bounds[rank + 1 :: ranks], strict=True)
-    ]
+    bounds, shortest = _cut(before, limit, ranks).tolist(), int(np.diff(before.sum(axis=0)).argmin())
+
+    def micro_batch(start: int, stop: int) -> MicroBatch:
+        if start == stop:
+            return MicroBatch(_take(runs, shortest, shortest + 1), is_dummy=True)
+        return MicroBatch(_take(runs, start, stop), int(before[0, start]), int(before[1, start]))
+
+    return [list(map(micro_batch, bounds[rank:-1:ranks], bounds[rank + 1 :: ranks])) for rank in wanted]
 
 
 def _take(runs: list[Run], start: int, stop: int) -> Examples:
     parts = []
     for window, indices in runs:
-        parts.append(window.take(indices[max(start, 0) : max(stop, 0)]))
+        if start < len(indices) and stop > 0:
+            parts.append(window.take(indices[max(start, 0) : stop]))
         start, stop = start - len(indices), stop - len(indices)
     return Examples.join(parts)

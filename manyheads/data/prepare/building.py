@@ -1,9 +1,11 @@
 """Text to a data folder: a tokenizer, shuffled shards, the validation set, a report and a manifest."""
 
 import logging
-import tempfile
+import shutil
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from functools import reduce
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +22,7 @@ from manyheads.data.task_data import TaskData
 from manyheads.data.tokenizers.base import TOKENIZER_FILE, with_prefix
 from manyheads.errors import UserError
 from manyheads.files import sha256_of_file, sync, write_text
+from manyheads.workers import Workers
 
 log = logging.getLogger(__name__)
 
@@ -29,39 +32,58 @@ _CHUNK_CHARACTERS = 4 << 20
 _TEXT_BYTES_PER_FILE_BYTE = 4  # as if every file were compressed
 
 
-def build(data: DataConfig, folder: Path, given_tokenizer: bytes | None, made_from: dict[str, Any]) -> Manifest:
-    from manyheads.data.shards import BLOCK_EXAMPLES, write_shards  # WebDataset brings in torch: seconds
+def build(
+    data: DataConfig, folder: Path, given_tokenizer: bytes | None, made_from: dict[str, Any], workers: Workers
+) -> Manifest:
+    """Every worker reads all the text, and cleans and encodes its share. The bytes are the same for any count."""
+    from manyheads.data.shards import BLOCK_EXAMPLES, set_aside, write_shards  # WebDataset brings in torch: seconds
 
-    corpora, report = training_corpora(data), Report()
-    kind, found = corpora[0].task, Counter[str]()
-    held_out = [*validation_corpora(data), *evaluation_corpora(data).values()]
-    unseen = Unseen((row for corpus in held_out for row in corpus.rows() if data.clean.overlap), kind)
-    with tempfile.TemporaryDirectory(dir=folder) as scratch:
-        pairs = ShuffledPairs(
-            _progress(clean_text(corpora, unseen, found, report), "Reading"),
-            [corpus.prefix for corpus in corpora],
-            data.clean.duplicates,
-            data.seed,
-            Path(scratch),
-            sum(corpus.size() for corpus in corpora) * _TEXT_BYTES_PER_FILE_BYTE,
-        )
-        _check_some_are_left(sum(pairs.sizes), report)
-        labels = data.labels or kind.label_list(found)
-        sets = [corpus.held_out(labels) for corpus in held_out]
-        held = hold_out(pairs, data.valid) if isinstance(data.valid, int) else []
+    corpora, report, scratch = training_corpora(data), Report(), folder / "scratch"
+    kind, held_out = corpora[0].task, [*validation_corpora(data), *evaluation_corpora(data).values()]
+    size = workers.once(lambda: sum(corpus.size() for corpus in corpora) * _TEXT_BYTES_PER_FILE_BYTE)
+    unseen = workers.once(lambda: Unseen((r for corpus in held_out for r in corpus.rows() if data.clean.overlap), kind))
+    pairs = ShuffledPairs([corpus.prefix for corpus in corpora], data.clean.duplicates, data.seed, scratch, size)
+    workers.once(scratch.mkdir)
+
+    def whole_report() -> Report:
+        return reduce(Report.take_in, workers.each(lambda: report), Report())
+
+    def read() -> tuple[Counter[int], Counter[str]]:
+        readers = workers.count if data.clean.duplicates else 1  # or the shuffle needs each pair's number among all
+        found = Counter[str]()
+        clean = clean_text(corpora, unseen, found, report, workers.rank, readers) if workers.rank < readers else ()
+        return pairs.add(_progress(clean, "Reading", workers), workers.rank), found
+
+    sizes, found = (sum(counts, Counter[Any]()) for counts in zip(*workers.each(read), strict=True))
+    _check_some_are_left(sizes.total(), whole_report())
+    labels = data.labels or kind.label_list(found)
+    sets = workers.once(lambda: [corpus.held_out(labels) for corpus in held_out])
+    held = workers.once(lambda: hold_out(pairs, data.valid) if isinstance(data.valid, int) else [])
+
+    def write_small_files() -> None:
         if data.valid:
             rows = [(with_prefix(corpora[corpus].prefix, source), target) for corpus, source, target in held]
             (HeldOut(rows=rows, target_lang=data.target_lang or "") if held else sets[0]).write(folder / VALID_FILE)
-
-        (folder / TOKENIZER_FILE).write_bytes(given_tokenizer or _learn(data, kind, pairs, held))
+        by_corpus = [sizes[number] for number in range(len(corpora))]
+        (folder / TOKENIZER_FILE).write_bytes(given_tokenizer or _learn(data, kind, pairs, by_corpus, held))
         sync(folder / TOKENIZER_FILE)
-        task = kind.with_vocabulary(folder / TOKENIZER_FILE, labels, data.max_length)
-        _warn_of_split_tags(data, task)
-        kept = _progress(for_training(pairs, held, kind, report), "Encoding")
-        id_count = max(len(task.tokenizer), len(labels), data.max_length + 1)
-        shards = write_shards(_blocks(kept, corpora, task, BLOCK_EXAMPLES, report), folder, id_count)
+
+    workers.once(write_small_files)
+    task = kind.with_vocabulary(folder / TOKENIZER_FILE, labels, data.max_length)
+    _warn_of_split_tags(data, task)
+    report.place = (1,)
+    kept = _progress(for_training(pairs, held, kind, Report() if workers.rank else report), "Encoding", workers)
+    own = islice(enumerate(_chunks(kept, BLOCK_EXAMPLES)), workers.rank, None, workers.count)
+    id_count = max(len(task.tokenizer), len(labels), data.max_length + 1)
+    blocks = _blocks(own, corpora, task, BLOCK_EXAMPLES, report)
+    aside = workers.each(lambda: set_aside(blocks, scratch / f"blocks-{workers.rank}", id_count))
+    in_order = sorted(chain(*aside), key=lambda block: block.chunk)
+    written = workers.each(lambda: write_shards(in_order, folder, workers.rank, workers.count))
+    shards, report = sorted(chain(*written), key=lambda shard: (len(shard.name), shard.name)), whole_report()
+    workers.once(lambda: shutil.rmtree(scratch))
     _check_some_are_left(report.kept.total(), report)
     report.check_loss(data.max_lost)
+
     manifest = Manifest(
         made_from=made_from,
         task=data.task.name,
@@ -77,8 +99,8 @@ def build(data: DataConfig, folder: Path, given_tokenizer: bytes | None, made_fr
         kept_apart=[entry.fingerprint for entry in sets] if data.clean.overlap else [],
         shards=shards,
     )
-    write_text(folder / REPORT_FILE, report.text(manifest.per_epoch))
-    manifest.write(folder / MANIFEST_FILE)
+    workers.once(lambda: write_text(folder / REPORT_FILE, report.text(manifest.per_epoch)))
+    workers.once(lambda: manifest.write(folder / MANIFEST_FILE))
     log.info(
         f"Prepared {manifest.examples:,} {kind.unit}s with {manifest.target_tokens:,} target tokens; {report.summary()}"
     )
@@ -97,13 +119,13 @@ def quotas(data: DataConfig, sizes: Sequence[int]) -> list[int]:
     ]
 
 
-def _learn(data: DataConfig, kind: TaskData, pairs: ShuffledPairs, held: list[Pair]) -> bytes:
+def _learn(data: DataConfig, kind: TaskData, pairs: ShuffledPairs, sizes: list[int], held: list[Pair]) -> bytes:
     """From a sample that is mixed as training will be, as far as it can be with no pair twice."""
-    shares = quotas(data, pairs.sizes)
+    shares = quotas(data, sizes)
     room = [-(-_TOKENIZER_SAMPLE_PAIRS * share // sum(shares)) for share in shares]
 
     def sample() -> Iterator[str]:
-        left, characters = sum(map(min, room, pairs.sizes)), 0
+        left, characters = sum(map(min, room, sizes)), 0
         for corpus, source, target in for_training(pairs, held, kind, Report()):
             if room[corpus]:
                 room[corpus], left, characters = room[corpus] - 1, left - 1, characters + len(source)
@@ -123,30 +145,31 @@ def _warn_of_split_tags(data: DataConfig, task: TaskData) -> None:
         log.warning("The tokenizer does not know all of %r, in data.prefix", words[0])
 
 
+def _chunks(pairs: Iterable[Pair], size: int) -> Iterator[list[Pair]]:
+    """Each is of one corpus."""
+    waiting: dict[int, list[Pair]] = defaultdict(list)
+    characters: Counter[int] = Counter()
+    for pair in pairs:
+        waiting[pair.corpus].append(pair)
+        characters[pair.corpus] += len(pair.source)
+        if len(waiting[pair.corpus]) == size or characters[pair.corpus] > _CHUNK_CHARACTERS:
+            del characters[pair.corpus]
+            yield waiting.pop(pair.corpus)
+    yield from waiting.values()
+
+
 def _blocks(
-    pairs: Iterable[Pair], corpora: list[Corpus], task: TaskData, size: int, report: Report
-) -> Iterator[tuple[int, Examples]]:
-    """Each is of one corpus, and comes with its number. It has fewer than `size` examples if they are long."""
-
-    def chunks() -> Iterator[list[Pair]]:
-        waiting: dict[int, list[Pair]] = defaultdict(list)
-        characters: Counter[int] = Counter()
-        for pair in pairs:
-            waiting[pair.corpus].append(pair)
-            characters[pair.corpus] += len(pair.source)
-            if len(waiting[pair.corpus]) == size or characters[pair.corpus] > _CHUNK_CHARACTERS:
-                del characters[pair.corpus]
-                yield waiting.pop(pair.corpus)
-        yield from waiting.values()
-
-    for chunk in chunks():
-        number = chunk[0].corpus
-        examples = task.for_training(chunk, corpora[number].prefix, report)
-        report.keep(number, examples.lengths)
+    chunks: Iterable[tuple[int, list[Pair]]], corpora: list[Corpus], task: TaskData, size: int, report: Report
+) -> Iterator[tuple[int, int, Examples]]:
+    """Each comes with the numbers of its chunk and its corpus. It has fewer than `size` examples if they are long."""
+    for number, chunk in chunks:
+        corpus, report.place = chunk[0].corpus, (2, number)
+        examples = task.for_training(chunk, corpora[corpus].prefix, report)
+        report.keep(corpus, examples.lengths)
         _note_unknown(chunk, task, report)
         step = fewer_if_long(size, examples.lengths.max(axis=1, initial=0).sum() / max(len(examples), 1))
         for start in range(0, len(examples), step):
-            yield number, examples.between(start, start + step)
+            yield number, corpus, examples.between(start, start + step)
 
 
 def _note_unknown(pairs: list[Pair], task: TaskData, report: Report) -> None:
@@ -165,5 +188,5 @@ def _check_some_are_left(count: int, report: Report) -> None:
         raise UserError(f"data.train has nothing to train on: {report.summary()}")
 
 
-def _progress(pairs: Iterable[Pair], label: str) -> Iterator[Pair]:
-    return iter(tqdm(pairs, label, unit=" rows", unit_scale=True, leave=False, disable=None))
+def _progress(pairs: Iterable[Pair], label: str, workers: Workers) -> Iterator[Pair]:
+    return iter(tqdm(pairs, label, unit=" rows", unit_scale=True, leave=False, disable=workers.rank > 0 or None))

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import chain, islice
+from itertools import chain, count, islice
 
 from manyheads.data.corpora.corpus import Corpus
 from manyheads.data.corpora.tokenised import RAW_TEXT_ADVICE, SAMPLE_LINES, warn_if_tokenised, whatever_the_tokens
@@ -24,17 +24,23 @@ class Unseen:
         return bool(self._texts) and not self._texts.isdisjoint(map(whatever_the_tokens, sides))
 
 
-def clean_text(corpora: Sequence[Corpus], unseen: Unseen, labels: Counter[str], report: Report) -> Iterator[Pair]:
-    """The pairs that pass the checks that need no tokenizer and no other pair. `labels` gets those of every row."""
+def clean_text(
+    corpora: Sequence[Corpus], unseen: Unseen, labels: Counter[str], report: Report, reader: int, readers: int
+) -> Iterator[Pair]:
+    """The pairs that pass the checks that need no tokenizer and no other pair. `labels` gets those of every row.
+
+    Several readers take the rows in turn.
+    """
     for number, corpus in enumerate(corpora):
         # Within one language, as in correcting or simplifying, an unchanged sentence is a right answer.
         drop_copies = corpus.data.clean.copies and len(set(corpus.languages)) == 2
-        labels_in, rows = corpus.task.labels_in, corpus.rows()
+        labels_in, rows = corpus.task.labels_in, corpus.rows(share=slice(reader, None, readers))
         corpus.warn_of_other_languages()
         first = list(islice(rows, SAMPLE_LINES if corpus.task.target_is_text else 0))
         for side, lines in zip(("source", "target"), zip(*first, strict=True), strict=False):
             warn_if_tokenised(lines, f"The {side} of {corpus.key}", RAW_TEXT_ADVICE)
-        for row in chain(first, rows):
+        for place, row in zip(count(reader, readers), chain(first, rows)):
+            report.place = (0, number, place)
             _, source, target = pair = Pair(number, *row[:2])
             if target and (own := labels_in(target)):
                 labels.update(own)
@@ -48,14 +54,14 @@ def clean_text(corpora: Sequence[Corpus], unseen: Unseen, labels: Counter[str], 
                 yield pair
 
 
-def hold_out(pairs: ShuffledPairs, count: int) -> list[Pair]:
+def hold_out(pairs: ShuffledPairs, size: int) -> list[Pair]:
     """The first of the shuffled pairs, no two with one source."""
     chosen: dict[str, Pair] = {}
     for pair, _ in pairs:
         chosen.setdefault(pair.source.casefold(), pair)
-        if len(chosen) > count:
-            return list(chosen.values())[:count]
-    raise UserError(f"data.valid={count} would leave nothing to train on: data.train has {len(chosen)} usable sources")
+        if len(chosen) > size:
+            return list(chosen.values())[:size]
+    raise UserError(f"data.valid={size} would leave nothing to train on: data.train has {len(chosen)} usable sources")
 
 
 def for_training(pairs: ShuffledPairs, held: list[Pair], task: TaskData, report: Report) -> Iterator[Pair]:

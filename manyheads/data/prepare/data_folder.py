@@ -3,6 +3,7 @@
 import hashlib
 import logging
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,8 +18,9 @@ from manyheads.data.prepare.report import REPORT_FILE
 from manyheads.data.store import Store
 from manyheads.data.tokenizers.base import TOKENIZER_FILE
 from manyheads.errors import Damaged, UserError
-from manyheads.files import atomic_folder, check_file, sync
+from manyheads.files import atomic_folder, check_file, partial_folder, sync
 from manyheads.lease import Lease
+from manyheads.workers import ONE_WORKER, Workers
 
 log = logging.getLogger(__name__)
 
@@ -27,28 +29,31 @@ class PreparedOtherwise(UserError):
     """What to do about it depends on whether a run needs the data as it is."""
 
 
-def prepare(data: DataConfig, folder: Path, tokenizer: Path | None = None, adds_tags: bool = False) -> Manifest:
+def prepare(
+    data: DataConfig,
+    folder: Path,
+    tokenizer: Path | None = None,
+    adds_tags: bool = False,
+    workers: Workers = ONE_WORKER,
+) -> Manifest:
     """Make the data folder, or check the one that is there.
 
     `tokenizer` is used in place of learning one. With `adds_tags`, it gains a piece for each tag that it lacks.
     """
-    fetch_prepared(data, folder)
+    workers.once(partial(fetch_prepared, data, folder))
     manifest = None
-    if not (folder / MANIFEST_FILE).exists():
-        check_inputs(data, folder)
+    if not workers.once((folder / MANIFEST_FILE).exists):
+        workers.once(partial(check_inputs, data, folder))
         folder = folder.resolve()  # a link to an empty folder on another disk stays a link
-        with _lease(folder):
-            if not (folder / MANIFEST_FILE).exists():
-                with atomic_folder(folder) as partial:
-                    manifest = build(
-                        data,
-                        partial,
-                        _given(data, tokenizer, data.tags if adds_tags else []),
-                        _made_from(data, tokenizer),
-                    )
+        with workers.held_by_first(_lease(folder)):
+            if not workers.once((folder / MANIFEST_FILE).exists):
+                with workers.held_by_first(atomic_folder(folder)):
+                    given = _given(data, tokenizer, data.tags if adds_tags else [])
+                    made_from = workers.once(partial(_made_from, data, tokenizer))
+                    manifest = build(data, partial_folder(folder), given, made_from, workers)
                 log.info("%s has the details", folder / REPORT_FILE)
-    manifest = manifest or check_prepared(data, folder, tokenizer)
-    _move_to_store(data, folder, manifest)
+    manifest = manifest or workers.once(partial(check_prepared, data, folder, tokenizer))
+    workers.once(partial(_move_to_store, data, folder, manifest))
     return manifest
 
 
@@ -90,7 +95,7 @@ def check_prepared(data: DataConfig, folder: Path, tokenizer: Path | None = None
             HeldOut.read(folder / VALID_FILE)
         for shard in manifest.shards:
             if not data.store or (folder / shard.name).exists():  # a store's blocks are checked as they are read
-                check_file(folder / shard.name, shard.sha256)
+                check_file(folder / shard.name, shard.sha256, once=True)
     except Damaged as error:
         raise Damaged(f"{error}. Move {folder} aside, and prepare again from the same text") from None
     return manifest
@@ -147,12 +152,12 @@ def fetch_prepared(data: DataConfig, folder: Path) -> None:
         if (folder / MANIFEST_FILE).exists() or not (manifest := _stored_manifest(store)):
             return
         _check_is_empty(folder)
-        with atomic_folder(folder) as partial:
-            (partial / MANIFEST_FILE).write_bytes(manifest)
-            has_valid = Manifest.of(partial).made_from["data.valid"]
+        with atomic_folder(folder) as copy:
+            (copy / MANIFEST_FILE).write_bytes(manifest)
+            has_valid = Manifest.of(copy).made_from["data.valid"]
             for name in (TOKENIZER_FILE, REPORT_FILE, VALID_FILE) if has_valid else (TOKENIZER_FILE, REPORT_FILE):
-                (partial / name).write_bytes(store.read(name))
-            for path in partial.iterdir():
+                (copy / name).write_bytes(store.read(name))
+            for path in copy.iterdir():
                 sync(path)
 
 

@@ -4,6 +4,7 @@ import logging
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from itertools import compress
+from operator import itemgetter
 
 import numpy as np
 from tabulate import tabulate
@@ -42,8 +43,23 @@ class Report:
         self._dropped: dict[str, Counter[int]] = {reason: Counter() for reason in REASONS}
         self._harmed: Counter[str] = Counter()
         self._shares: dict[str, float] = defaultdict(float)  # by harm, how many rows' worth of text it took
-        self._examples: dict[str, list[Pair]] = defaultdict(list)
+        self.place: tuple[int, ...] = ()  # how far the work has come, so that workers' examples can be put in order
+        self._examples: dict[str, list[tuple[tuple[int, ...], Pair]]] = defaultdict(list)
         self._lengths: tuple[Counter[int], ...] = (Counter(), Counter())  # by side
+
+    def take_in(self, other: "Report") -> "Report":
+        """Another worker's."""
+        self._blank += other._blank
+        for own, theirs in zip(self._counters(), other._counters(), strict=True):
+            own.update(theirs)
+        for kind, share in other._shares.items():
+            self._shares[kind] += share
+        for reason, examples in other._examples.items():
+            self._examples[reason] = sorted(self._examples[reason] + examples, key=itemgetter(0))[:_EXAMPLES]
+        return self
+
+    def _counters(self) -> list[Counter]:
+        return [self.kept, self._harmed, *self._dropped.values(), *self._lengths]
 
     def drop(self, reason: str, pair: Pair) -> None:
         self._dropped[reason][pair.corpus] += 1
@@ -59,7 +75,7 @@ class Report:
 
     def _note_example(self, reason: str, pair: Pair) -> None:
         if len(self._examples[reason]) < _EXAMPLES:
-            self._examples[reason].append(pair)
+            self._examples[reason].append((self.place, pair))
 
     def without(self, faults: dict[str, np.ndarray], examples: Examples, pairs: list[Pair]) -> Examples:
         """Drop each example that has a fault, for the first reason that it has."""
@@ -112,7 +128,7 @@ class Report:
             log.warning("Of the %s of data.train, there are %s", plural(rows, "row"), harm)
 
     def _example(self, reason: str) -> str:
-        corpus, *row = self._examples[reason][0]
+        _, (corpus, *row) = self._examples[reason][0]
         return f"{' and '.join(repr(shortened(text)) for text in row if text) or 'a blank'} in data.train.{corpus}"
 
     def text(self, per_epoch: Sequence[int]) -> str:
@@ -124,11 +140,11 @@ class Report:
         return "\n\n".join([table, *self._reasons(), self._histogram()]) + "\n"
 
     def _reasons(self) -> Iterator[str]:
-        for reason, count in (self.dropped | self._harmed).items():
+        for reason, count in (self.dropped | {kind: self._harmed[kind] for kind in HARMS}).items():
             examples = "".join(
                 f"\n  data.train.{corpus}"
                 + "".join(f"\n    {single_spaced(text[:_EXAMPLE_CHARACTERS])}" for text in row)
-                for corpus, *row in self._examples[reason]
+                for _, (corpus, *row) in self._examples[reason]
             )
             if count:
                 yield f"{reason}: {count:,} {(REASONS | HARMS)[reason]}, such as{examples}"

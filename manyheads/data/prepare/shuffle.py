@@ -1,8 +1,10 @@
 """A seeded shuffle of more pairs than fit in memory, which also brings duplicates together."""
 
 import hashlib
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack
+from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
 
@@ -27,32 +29,30 @@ class ShuffledPairs:
     """
 
     def __init__(
-        self,
-        pairs: Iterable[Pair],
-        prefixes: Sequence[str],
-        find_duplicates: bool,
-        seed: int,
-        folder: Path,
-        rough_bytes: int,
+        self, prefixes: Sequence[str], find_duplicates: bool, seed: int, folder: Path, rough_bytes: int
     ) -> None:
-        count = min(rough_bytes // _BUCKET_BYTES + 1, _MOST_BUCKETS)
-        self._buckets = [folder / f"bucket-{number}" for number in range(count)]
-        self.sizes = [0] * len(prefixes)  # by corpus, duplicates included
+        self._prefixes, self._find_duplicates, self._seed, self._folder = prefixes, find_duplicates, seed, folder
+        self._buckets = min(rough_bytes // _BUCKET_BYTES + 1, _MOST_BUCKETS)
+
+    def add(self, pairs: Iterable[Pair], writer: int = 0) -> Counter[int]:
+        """Once for each writer. Returns their count by corpus, duplicates included."""
+        sizes, seed, count = Counter[int](), self._seed, self._buckets
         with ExitStack() as stack:
-            files = [stack.enter_context(path.open("wb")) for path in self._buckets]
+            files = [stack.enter_context((self._folder / f"bucket-{n}-{writer}").open("wb")) for n in range(count)]
             for number, (corpus, source, target) in enumerate(pairs):
                 text = source.encode().translate(_HIDE) + f"\t{target}\n".encode()
-                salt = f"{seed}\t{'' if find_duplicates else number}\t{prefixes[corpus]}\t".encode()
+                salt = f"{seed}\t{'' if self._find_duplicates else number}\t{self._prefixes[corpus]}\t".encode()
                 key = hashlib.blake2b(salt + text, digest_size=12).hexdigest()
                 files[int(key[:8], 16) * count >> 32].write(f"{key}\t{corpus:06d}\t".encode() + text)
-                self.sizes[corpus] += 1
+                sizes[corpus] += 1
+        return sizes
 
     def __iter__(self) -> Iterator[tuple[Pair, bool]]:
         """Each pair, and whether it has come before. Of duplicates, the first is that of the first corpus."""
         last_key = None
-        for path in self._buckets:
-            with path.open("rb") as file:
-                for line in sorted(file):
-                    key, corpus, source, target = line[:-1].split(b"\t")
-                    yield Pair(int(corpus), source.translate(_SHOW).decode(), target.decode()), key == last_key
-                    last_key = key
+        for number in range(self._buckets):
+            parts = (path.read_bytes().split(b"\n")[:-1] for path in self._folder.glob(f"bucket-{number}-*"))
+            for line in sorted(chain.from_iterable(parts)):
+                key, corpus, source, target = line.split(b"\t")
+                yield Pair(int(corpus), source.translate(_SHOW).decode(), target.decode()), key == last_key
+                last_key = key

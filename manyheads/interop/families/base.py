@@ -13,6 +13,8 @@ from manyheads.interop.weights import Weights
 PAPERS_LAYERS: dict[str, list] = {
     "attention": ["multi_head"],
     "feed_forward": ["dense"],
+    "experts": [0],
+    "kv_heads": [None],
     "window": [None],
     "qk_norm": [False],
 }

@@ -1,12 +1,13 @@
 """The peak of tensors on a rank's device, by part. It follows what our layers save and what ZeRO allocates."""
 
+from functools import cache
 from typing import NamedTuple
 
 from manyheads.backends.gpus import CPU_LOSS_CHUNK_LOGITS, LOSS_CHUNK_LOGITS, LOSS_CHUNK_TOKENS
-from manyheads.launcher.planner.workload import Choice, Workload
+from manyheads.launcher.planner.workload import Choice, Kind, Share, Workload
 from manyheads.model.attention.sparse import keys_seen
-from manyheads.model.structure import stack_sizes
 from manyheads.parallel.deepspeed.settings import bucket_size, gathered_size, zero_stage
+from manyheads.parallel.interleaving import warm_up_passes
 
 _PADDING = 1.15  # slots for each token, where attention needs rows
 
@@ -18,8 +19,9 @@ class Memory(NamedTuple):
     activations: float  # or the optimizer's scratch space, which takes their place, if that is larger
 
 
-def saved_bytes(work: Workload, tensor: int) -> tuple[float, float]:
-    """What an encoder layer and a decoder layer keep for the backward pass, for each token of the longer side.
+@cache
+def saved_bytes(work: Workload, tensor: int, sequence: bool) -> dict[Kind, float]:
+    """What a layer keeps for the backward pass, for each token of the longer side.
 
     A user's sublayer is taken to keep what the built-in one does.
     """
@@ -28,72 +30,107 @@ def saved_bytes(work: Workload, tensor: int) -> tuple[float, float]:
     # Outside CUDA, RMSNorm is not one kernel: it works in fp32 and keeps its input and its result.
     rms = size if work.on_gpu else 8
     mask = (1 if work.on_gpu else 1 / 8) if model.dropout else 0
-    sublayer = model.d_model * ((rms if model.norm_type == "rms" else size) + size + mask)
-    feed_forward = size * model.d_ff / tensor * {"relu": 1, "swiglu": 4, "geglu": 4}.get(model.activation, 2)
+    sublayer = model.d_model * ((rms if model.norm_type == "rms" else size) + size + mask) / (tensor if sequence else 1)
+    dense = size * model.d_ff / tensor * {"relu": 1, "swiglu": 4, "geglu": 4}.get(model.activation, 2)
+    # A row for each of a token's experts, on its way in and out; and the router's probabilities.
+    routed = (model.experts_per_token * 2 * size * model.d_model + 4 * model.experts) / tensor
+    experts = routed + (model.experts_per_token + model.shared_experts) * dense
+
     keys, values = (model.heads * width / tensor for width in (model.key_size, model.value_size))
     padding = 1 if work.has_flash else _PADDING
-    per_key = size * padding * (keys + values) + (rms * keys if model.qk_norm else 0)
-    per_query = per_key + (0 if work.has_flash else size * values)
+    grouped = model.key_heads / model.heads  # keys and values are repeated for the kernel, beside their projection
+    per_query = size * padding * (keys + values) + (rms * keys if model.qk_norm else 0)
+    per_key = size * padding * (keys + values) + (rms * keys * grouped if model.qk_norm else 0)
+    per_key += size * values * grouped if grouped < 1 else 0
+    per_query += 0 if work.has_flash else size * values
     seen = keys_seen(model, max(work.lengths), causal=not model.encoder_layers)
     if model.positions == "relative" or model.attention_dropout:  # the attention weights exist
         per_query += 4 * padding * model.heads / tensor * 2 * seen
     copies = seen / model.block_size if seen < max(work.lengths) and not work.has_flash else 1  # in sparse tiles
     turned = 2 * size * keys if work.has_flash and model.positions == "rotary" and not model.qk_norm else 0
-    layer = 2 * sublayer + feed_forward + per_query + copies * per_key + turned
-    return source * layer, target * (layer + (sublayer + per_query if source else 0)) + source * per_key
+
+    saved: dict[Kind, float] = {}
+    cross = target * (sublayer + per_query) + source * per_key if source else 0
+    for has_experts in (False, True):
+        layer = 2 * sublayer + (experts if has_experts else dense) + per_query + copies * per_key + turned
+        saved |= {Kind(False, has_experts): source * layer, Kind(True, has_experts): target * layer + cross}
+    return saved
 
 
 def peak_memory(work: Workload, choice: Choice) -> Memory:
-    """On the stage where it is largest."""
-    saved = saved_bytes(work, choice.tensor)
-    return max((_stage_memory(work, choice, saved, *stage) for stage in enumerate(work.stages(choice))), key=sum)
+    """On the rank where it is largest."""
+    return max((rank_memory(work, choice, share) for share in work.shares(choice)), key=sum)
 
 
-def _stage_memory(work: Workload, choice: Choice, saved: tuple[float, float], stage: int, layers: range) -> Memory:
-    model, size = work.config.model, work.number_bytes
-    count = work.model.parameter_count(layers, choice.tensor)
-    own = 0 if choice.offload and work.on_gpu else count / choice.data
-    zero = zero_stage(choice.zero, choice.data)
-    bucket = bucket_size(model, choice.tensor)
-    vocabulary = max(work.model.embedding_sizes(layers, choice.tensor).values(), default=0)
+def recomputed(work: Workload, choice: Choice, share: Share) -> list[int]:
+    """For `activation_gib`, the fewest layers that keep within it, or else all. Those that keep most go first."""
+    if not choice.activation_gib:
+        return list(share.kinds) if choice.activation_checkpointing else []
+    saved = saved_bytes(work, choice.tensor, choice.sequence)
+    layers = sorted(share.kinds, key=lambda layer: -saved[share.kinds[layer]])
+    budget = choice.activation_gib * 2**30
+    fitting = (n for n in range(len(layers)) if _activations(work, choice, share, layers[:n]) <= budget)
+    return layers[: next(fitting, None)]
 
-    activations = _activations(work, choice, saved, stage, layers, vocabulary)
+
+def rank_memory(work: Workload, choice: Choice, share: Share) -> Memory:
+    model, size, count = work.config.model, work.number_bytes, share.held(choice)
+    own = 0 if choice.offload and work.on_gpu else share.owned(choice)
+    zero, bucket = zero_stage(choice.zero, choice.data), bucket_size(model, choice.tensor)
+    largest, activations = (
+        _largest_matrix(work, choice, share),
+        _activations(work, choice, share, recomputed(work, choice, share)),
+    )
     if zero == 3:  # a shard; and what is gathered or on its way: the vocabulary, a layer, and those fetched ahead
-        layer = work.model.parameter_count(range(model.depth - 2, model.depth - 1), choice.tensor)
-        weights = size * (count / choice.data + vocabulary + min(layer + gathered_size(model, choice.tensor), count))
+        layer = _layer_size(work, choice, share) + gathered_size(model, choice.tensor)
         return Memory(
-            weights,
+            size * (share.owned(choice) + max(share.vocabularies.values(), default=0) + min(layer, count)),
             4 * own + 3 * 4 * bucket,
             (4 + work.optimizer_bytes) * own,
             max(activations, 4 * min(own, 2 * bucket)),
         )
     if zero == 2:  # a shard, and the buckets that are filling or on their way
-        gradients = 4 * own + 4 * min(2 * bucket + vocabulary, count)
+        gradients = 4 * own + 4 * min(2 * bucket + largest, count)
     else:
         gradients = 4 * count
         if work.passes(choice) == 1:  # the gradients appear only as the activations go
-            activations = max(activations - gradients, 2 * size * vocabulary)
+            activations = max(activations - gradients, 2 * size * largest)
     master = 0 if size == 4 else 4  # fp32 needs no second copy
     return Memory(size * count, gradients, (master + work.optimizer_bytes) * own, activations)
 
 
-def _activations(
-    work: Workload, choice: Choice, saved: tuple[float, float], stage: int, layers: range, vocabulary: float
-) -> float:
+def _layer_size(work: Workload, choice: Choice, share: Share) -> float:
+    """Of the largest, which ZeRO 3 gathers whole."""
+    last_of_each_kind = [range(layer, layer + 1) for layer in {kind: n for n, kind in share.kinds.items()}.values()]
+    return max(
+        work.model.parameter_count(layer, choice.tensor)
+        - work.model.expert_count(layer, choice.tensor) * (1 - 1 / choice.expert)
+        for layer in last_of_each_kind
+    )
+
+
+def _largest_matrix(work: Workload, choice: Choice, share: Share) -> float:
+    """Of those that may be larger than a bucket: a vocabulary's, or the first matrix of all of a layer's experts."""
+    experts = share.experts / max(share.expert_layers, 1) / choice.expert
+    return max([*share.vocabularies.values(), experts * (2 / 3 if work.config.model.is_gated else 1 / 2)])
+
+
+def _activations(work: Workload, choice: Choice, share: Share, recomputed: list[int]) -> float:
     model, size, tokens = work.config.model, work.number_bytes, work.pass_tokens(choice)
-    counts = stack_sizes(model, layers)
-    largest = max(layer if count else 0 for layer, count in zip(saved, counts, strict=True))
-    kept = sum(layer * count for layer, count in zip(saved, counts, strict=True))
-    if choice.activation_checkpointing:
-        kept = size * model.d_model * sum(counts)
-    kept += size * model.d_model * (6 if choice.pipeline > 1 else 2)  # what enters and leaves the stage
-    in_flight = min(work.passes(choice), choice.pipeline - stage)
-    backward = tokens * largest * (1.5 if choice.activation_checkpointing else 0.5) + 2 * size * vocabulary
+    saved, turns = saved_bytes(work, choice.tensor, choice.sequence), choice.virtual_stages
+    inputs = size * model.d_model / (choice.tensor if choice.sequence else 1)
+    kept = sum(saved[kind] * count for kind, count in share.counts.items())
+    kept -= sum(saved[share.kinds[layer]] - inputs for layer in recomputed)
+    kept += size * model.d_model * (6 if choice.pipeline > 1 else 2) * turns  # what enters and leaves a stage
+    ahead = warm_up_passes(share.rank, choice.pipeline, turns) + 1 if turns > 1 else choice.pipeline - share.rank
+    in_flight = min(work.passes(choice), ahead / turns)
+    largest = max((saved[kind] for kind in share.counts), default=0)
+    backward = tokens * largest * (1.5 if recomputed else 0.5) + 2 * size * _largest_matrix(work, choice, share)
     loss = 0.0
-    if layers.stop == model.depth:
+    if share.stages[-1].stop == model.depth:
         rows = work.vocab_size / choice.tensor
         chunk = min(
             tokens, max((LOSS_CHUNK_LOGITS if work.on_gpu else CPU_LOSS_CHUNK_LOGITS) / rows, LOSS_CHUNK_TOKENS)
         )
-        loss = chunk * rows * (8 if work.on_gpu else size) + (4 + size) * vocabulary
+        loss = chunk * rows * (8 if work.on_gpu else size) + (4 + size) * max(share.vocabularies.values())
     return tokens * kept * in_flight + max(backward, loss)

@@ -5,6 +5,7 @@ from typing import Any
 from tabulate import tabulate
 
 from manyheads.config.schema import Config
+from manyheads.launcher.planner.forecast import describe_forecast, forecast
 from manyheads.launcher.planner.search import fewest_gpus, fitting_layouts, nothing_fits, waste
 from manyheads.launcher.planner.workload import Hardware, Workload
 
@@ -25,7 +26,7 @@ def plan(config: Config, hardware: Hardware, gpus: int) -> dict[str, Any]:
             "utilisation": speed.utilisation,
             "warning": waste(work, choice, speed),
             "gpu_hours": speed.step_seconds * config.train.steps * gpus / 3600,
-            "overrides": choice.overrides(),
+            "overrides": choice.overrides(config),
         }
         for choice, memory, speed in fitting_layouts(work, hardware, gpus)
     ]
@@ -36,6 +37,7 @@ def plan(config: Config, hardware: Hardware, gpus: int) -> dict[str, Any]:
         "estimated": True,
         "layouts": layouts,
         "fewest_gpus": None if layouts else fewest_gpus(work, hardware),
+        "forecast": forecast(config),
     }
 
 
@@ -63,4 +65,4 @@ def describe(plan: dict[str, Any]) -> str:
     ]
     if warning := plan["layouts"][0]["warning"]:
         lines += ["", warning]
-    return "\n".join(lines)
+    return "\n".join([*lines, "", describe_forecast(plan["forecast"])])

@@ -1,14 +1,16 @@
 """The layouts that fit, best first."""
 
 import logging
-from collections.abc import Iterator
+import math
+from collections.abc import Iterable, Iterator
 from itertools import product
 from typing import NamedTuple
 
+from manyheads.backends.gpus import Gpu
 from manyheads.config.schema import Config
 from manyheads.errors import UserError
-from manyheads.launcher.layout import layout_problems, layouts_of
-from manyheads.launcher.planner.memory import Memory, peak_memory
+from manyheads.launcher.layout import Layout, layout_problems, layouts_of, refinement_problems
+from manyheads.launcher.planner.memory import Memory, peak_memory, rank_memory, recomputed
 from manyheads.launcher.planner.speed import Speed, step_speed
 from manyheads.launcher.planner.workload import Choice, Hardware, Workload
 
@@ -16,6 +18,7 @@ log = logging.getLogger(__name__)
 
 MOST_GPUS = 8192
 _MOST_STARVED = 0.25
+_REFINED, _LEAST_GAIN = 10, 1.02
 _MICRO_BATCH_TOKENS = [2**power for power in range(15, 7, -1)]
 
 
@@ -26,14 +29,11 @@ class Estimate(NamedTuple):
 
 
 def fitting_layouts(work: Workload, hardware: Hardware, gpus: int) -> list[Estimate]:
-    """For each layout and ZeRO stage, its fastest settings that fit."""
-    estimates = []
-    for choices in _choices(work, hardware, gpus):
-        for speed, choice in sorted(((step_speed(work, c, hardware), c) for c in choices), key=lambda pair: pair[0][0]):
-            if sum(memory := peak_memory(work, choice)) <= hardware.usable_bytes:
-                estimates.append(Estimate(choice, memory, speed))
-                break
-    return sorted(estimates, key=lambda estimate: estimate.speed.step_seconds)
+    """For each layout and ZeRO stage, its fastest settings that fit. Only the best are tried with each refinement."""
+    plain = (_fastest(work, hardware, _settings(work, choice)) for choice in _layouts(work, hardware, gpus))
+    estimates = sorted(filter(None, plain), key=_seconds)
+    refined = [_refined(work, hardware, estimate) for estimate in estimates[:_REFINED]]
+    return sorted([*refined, *estimates[_REFINED:]], key=_seconds)
 
 
 def fewest_gpus(work: Workload, hardware: Hardware) -> int | None:
@@ -42,34 +42,96 @@ def fewest_gpus(work: Workload, hardware: Hardware) -> int | None:
     node = hardware.gpus_per_node
     for gpus in (*range(1, node), *range(node, MOST_GPUS + 1, node)):
         if gpus * hardware.usable_bytes > weights and any(
-            sum(peak_memory(work, choices[-1])) <= hardware.usable_bytes for choices in _choices(work, hardware, gpus)
+            _fits(work, hardware, _settings(work, choice)[-1]) for choice in _layouts(work, hardware, gpus)
         ):
             return gpus
     return None
 
 
-def _choices(work: Workload, hardware: Hardware, gpus: int) -> Iterator[list[Choice]]:
-    """The settings to try for each layout and ZeRO stage, the most frugal last."""
-    config = work.config
-    longest = work.manifest.longest if work.manifest else config.data.max_length
+def _seconds(estimate: Estimate) -> float:
+    return estimate.speed.step_seconds
+
+
+def _fits(work: Workload, hardware: Hardware, choice: Choice) -> bool:
+    return all(sum(rank_memory(work, choice, share)) <= hardware.usable_bytes for share in work.shares(choice))
+
+
+def _fastest(work: Workload, hardware: Hardware, choices: Iterable[Choice]) -> Estimate | None:
+    speeds = [(step_speed(work, choice, hardware), choice) for choice in choices if _fits(work, hardware, choice)]
+    if not speeds:
+        return None
+    speed, choice = min(speeds, key=lambda pair: pair[0].step_seconds)
+    return Estimate(choice, peak_memory(work, choice), speed)
+
+
+def _layouts(work: Workload, hardware: Hardware, gpus: int) -> Iterator[Choice]:
+    """Each with the refinements that save most memory."""
     for layout, zero in product(layouts_of(gpus), (1, 2, 3)):
         is_pointless = zero > 1 and layout.data == 1
-        if (
+        if not (
             hardware.gpus_per_node % layout.tensor
             or is_pointless
-            or any(layout_problems(config, work.manifest, layout, zero))
+            or any(layout_problems(work.config, work.manifest, layout, zero))
         ):
-            continue
-        share = -(-config.train.batch_tokens // layout.data) + longest  # in one pass, however sentences fall
-        sizes = [size for size in dict.fromkeys(min(size, share) for size in _MICRO_BATCH_TOKENS) if size >= longest]
-        yield [Choice(*layout, zero, *rest) for rest in product((False, True), (False, True), sizes)]
+            expert = math.gcd(layout.data, work.config.model.experts // layout.tensor or 1)
+            yield Choice(*layout, zero, expert=expert, sequence=layout.tensor > 1)
+
+
+def _settings(work: Workload, choice: Choice) -> list[Choice]:
+    """The most frugal comes last."""
+    longest = work.manifest.longest if work.manifest else work.config.data.max_length
+    share = -(-work.config.train.batch_tokens // choice.data) + longest  # in one pass, however sentences fall
+    sizes = [size for size in dict.fromkeys(min(size, share) for size in _MICRO_BATCH_TOKENS) if size >= longest]
+    return [
+        choice._replace(offload=offload, activation_checkpointing=recomputes, micro_batch_tokens=size)
+        for offload, recomputes, size in product((False, True), (False, True), sizes or [longest])
+    ]
+
+
+def _refined(work: Workload, hardware: Hardware, best: Estimate) -> Estimate:
+    """One key at a time. A change must gain something, so that a layout is no more intricate than it need be."""
+
+    def better(choices: Iterable[Choice], gain: float) -> Estimate:
+        found = _fastest(work, hardware, choices)
+        return found if found and _seconds(found) <= _seconds(best) / gain else best
+
+    layout, powers = Layout(*best.choice[:3]), [2**power for power in range(best.choice.data.bit_length())]
+    changes = {
+        "sequence": [False] if best.choice.sequence else [],
+        "expert": powers if work.config.model.experts else [],
+        "virtual_stages": [2, 3, 4] if layout.pipeline > 1 else [],
+        "shard_group": [size for size in powers if 1 < size < layout.data and best.choice.zero == 3],
+    }
+    for key, values in changes.items():
+        changed = [best.choice._replace(**{key: value}) for value in values]  # type: ignore[arg-type]
+        valid = [each for each in changed if not any(refinement_problems(each.applied_to(work.config), layout))]
+        tried = [each for choice in valid for each in _settings(work, choice) if each.offload <= best.choice.offload]
+        best = better(tried, 1 / _LEAST_GAIN if key == "sequence" else _LEAST_GAIN)
+    if best.choice.activation_checkpointing:
+        room = (hardware.usable_bytes - sum(best.memory) + best.memory.activations) // 2**30
+        best = better([best.choice._replace(activation_checkpointing=False, activation_gib=max(room, 1))], _LEAST_GAIN)
+    return best
+
+
+def with_recomputation(config: Config, data: int, gpu: Gpu | None) -> Config:
+    """With the layers that `parallel.activation_gib` calls for."""
+    work, choice = Workload.of(config, gpu), Choice.of(config, data)
+    layers = tuple(sorted(layer for share in work.shares(choice) for layer in recomputed(work, choice, share)))
+    needed = max(rank_memory(work, choice, share).activations for share in work.shares(choice)) / 2**30
+    if needed > (choice.activation_gib or needed):
+        log.warning(
+            "Even with every layer recomputed, activations take an estimated %.3g GiB, over parallel.activation_gib=%g."
+            " Lower train.micro_batch_tokens",
+            *(needed, choice.activation_gib),
+        )
+    return config.model_copy(update={"parallel": config.parallel.model_copy(update={"recomputed": layers})})
 
 
 def settle_auto(config: Config, hardware: Hardware, gpus: int) -> Config:
     """The config with the planner's first choice in place of `parallel: auto`."""
     work = Workload.of(config, hardware.gpu)
     for estimate in fitting_layouts(work, hardware, gpus):
-        log.info("parallel=auto chose %s", " ".join(estimate.choice.overrides()))
+        log.info("parallel=auto chose %s", " ".join(estimate.choice.overrides(config)))
         return estimate.choice.applied_to(config)
     raise UserError(f"parallel=auto: {nothing_fits(gpus, fewest_gpus(work, hardware))}")
 
@@ -80,7 +142,7 @@ def check_fits(config: Config, hardware: Hardware, data: int) -> None:
         gpus = choice.tensor * choice.pipeline * data
         better = fitting_layouts(work, hardware, gpus)
         advice = (
-            "Try " + " ".join(better[0].choice.overrides())
+            "Try " + " ".join(better[0].choice.overrides(config))
             if better
             else nothing_fits(gpus, fewest_gpus(work, hardware))
         )

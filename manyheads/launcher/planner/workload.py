@@ -1,8 +1,11 @@
 """What the estimates are made from: the hardware, the run, and one way to lay it out."""
 
+import json
 import math
+from collections import Counter
 from dataclasses import dataclass
 from functools import cache, cached_property
+from itertools import chain
 from typing import NamedTuple, Self
 
 from manyheads.backends.gpus import GPUS, Gpu, find_gpu, flash_obstacle
@@ -44,7 +47,7 @@ class Hardware:
         return (self.gpu.memory - _RESERVED_GIB) * _USABLE * 2**30
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Workload:
     config: Config
     manifest: Manifest | None
@@ -79,7 +82,7 @@ class Workload:
         """Of its state, for a parameter."""
         return 4 * len(self.config.optimizer.cls.state)
 
-    @property
+    @cached_property
     def lengths(self) -> tuple[float, float]:
         """Of the mean source and target sentence."""
         if manifest := self.manifest:
@@ -96,11 +99,9 @@ class Workload:
         """On a micro-batch's longer side."""
         return self.config.train.batch_tokens / choice.data / self.passes(choice)
 
-    def stages(self, choice: "Choice") -> list[range]:
-        return _stages(self.model, choice.pipeline, choice.cuts)
-
-    def tied(self, choice: "Choice") -> dict[str, list[int]]:
-        return _tied(self.model, tuple(self.stages(choice)))
+    def shares(self, choice: "Choice") -> list["Share"]:
+        """By rank of the pipeline."""
+        return _shares(self.model, choice.tensor, choice.pipeline, choice.virtual_stages, choice.cuts)
 
 
 class Choice(NamedTuple):
@@ -108,29 +109,92 @@ class Choice(NamedTuple):
     pipeline: int
     data: int
     zero: int
-    offload: bool
-    activation_checkpointing: bool
-    micro_batch_tokens: int
+    offload: bool = False
+    activation_checkpointing: bool = False
+    micro_batch_tokens: int = 0
+    expert: int = 1
+    sequence: bool = False
+    virtual_stages: int = 1
+    shard_group: int | None = None
+    activation_gib: float | None = None
     cuts: tuple[int, ...] | None = None
 
     @classmethod
     def of(cls, config: Config, data: int) -> Self:
-        p = config.parallel
-        sizes = (config.train.micro_batch_tokens, tuple(p.cuts) if p.cuts else None)
-        return cls(p.tensor, p.pipeline, data, p.zero, p.offload, p.activation_checkpointing, *sizes)
+        given = config.parallel.model_dump(include=set(cls._fields))
+        given.update(data=data, cuts=tuple(given["cuts"]) if given["cuts"] else None)
+        return cls(**given, micro_batch_tokens=config.train.micro_batch_tokens)
 
-    def overrides(self) -> list[str]:
-        settings = self._asdict()
-        del settings["cuts"]
+    @property
+    def shards(self) -> int:
+        """The data ranks between which ZeRO divides a weight."""
+        return self.shard_group or self.data
+
+    def overrides(self, config: Config) -> list[str]:
+        """The later keys are left out where both this and the config have their defaults."""
+        given, optional = self.of(config, self.data), self._fields[self._fields.index("expert") :]
         return [
-            f"{'train' if key == 'micro_batch_tokens' else 'parallel'}.{key}={str(value).lower()}"
-            for key, value in settings.items()
+            f"{'train' if key == 'micro_batch_tokens' else 'parallel'}.{key}={json.dumps(value)}"
+            for key, value in self._asdict().items()
+            if key not in optional or not value == getattr(given, key) == self._field_defaults[key]
         ]
 
     def applied_to(self, config: Config) -> Config:
-        settings = self._asdict() | {"auto": False}
+        settings = self._asdict() | {"auto": False, "cuts": self.cuts and list(self.cuts)}
         train = config.train.model_copy(update={"micro_batch_tokens": settings.pop("micro_batch_tokens")})
         return config.model_copy(update={"train": train, "parallel": config.parallel.model_copy(update=settings)})
 
 
-_stages, _tied = cache(Description.stages), cache(Description.tied_parameters)
+class Kind(NamedTuple):
+    """Of a layer."""
+
+    is_decoder: bool
+    has_experts: bool
+
+
+@dataclass(frozen=True)
+class Share:
+    """What one rank of a pipeline has, on one tensor rank. Sizes are counts of parameters."""
+
+    rank: int
+    stages: list[range]
+    kinds: dict[int, Kind]  # by layer, without the output projection
+    dense: int
+    experts: int  # before `parallel.expert` divides them
+    vocabularies: dict[str, int]  # by part
+    holders: dict[str, int]  # of each of those, among the ranks of the pipeline
+
+    @cached_property
+    def counts(self) -> Counter[Kind]:
+        return Counter(self.kinds.values())
+
+    @cached_property
+    def expert_layers(self) -> int:
+        return sum(kind.has_experts for kind in self.kinds.values())
+
+    def held(self, choice: Choice) -> float:
+        return self.dense + self.experts / choice.expert
+
+    def owned(self, choice: Choice) -> float:
+        """ZeRO divides experts between fewer ranks, by as much as there are fewer of them here."""
+        return (self.dense + self.experts) / choice.shards
+
+
+@cache
+def _shares(model: Description, tensor: int, pipeline: int, turns: int, cuts: tuple[int, ...] | None) -> list[Share]:
+    stages, encoders = _stages(model, pipeline * turns, cuts), model.config.encoder_layers
+    layers = [tuple(chain(*stages[rank::pipeline])) for rank in range(pipeline)]
+    vocabularies = [model.embedding_sizes(own, tensor) for own in layers]
+    holders, shares = Counter(chain(*vocabularies)), []
+    for rank, own in enumerate(layers):
+        kinds = {
+            layer: Kind(layer >= encoders, model.config.has_experts(layer - encoders if layer >= encoders else layer))
+            for layer in own
+            if layer < model.config.depth - 1
+        }
+        count, experts = model.parameter_count(own, tensor), model.expert_count(own, tensor)
+        shares.append(Share(rank, stages[rank::pipeline], kinds, count - experts, experts, vocabularies[rank], holders))
+    return shares
+
+
+_stages = cache(Description.stages)

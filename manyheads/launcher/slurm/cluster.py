@@ -7,7 +7,7 @@ from typing import Annotated, Literal, Self
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from manyheads.backends.gpus import find_gpu
-from manyheads.config.limits import MOST_RANKS_A_NODE
+from manyheads.config.limits import MOST_RANKS, MOST_RANKS_A_NODE
 from manyheads.config.loading import find_shipped, shipped_folder
 from manyheads.config.reading import read_yaml, validate
 from manyheads.config.section import Section
@@ -44,6 +44,10 @@ class Request(Section):
         return self
 
 
+class StepRequest(Request):
+    nodes: Annotated[int, Field(gt=0, le=MOST_RANKS)] | None = None
+
+
 class Cluster(Request):
     time_limit: TimeLimit
     gpus_per_node: Annotated[int, Field(ge=0, le=MOST_RANKS_A_NODE)] = 0
@@ -59,12 +63,13 @@ class Cluster(Request):
     network_interface: Annotated[str, Field(pattern=r"^[\w.-]+$")] | None = None
     env: dict[Annotated[str, Field(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")], str] = {}
     save_seconds: Annotated[int, Field(gt=0, le=65535)] = 300
+    save_minutes: PositiveFloat | None = 30
     meet_seconds: PositiveInt = 300
     min_bandwidth: NonNegativeFloat = 0
     max_retries: NonNegativeInt = 5
     max_stalls: PositiveInt = 3
-    prepare: Request = Request()
-    evaluate: Request = Request()
+    prepare: StepRequest = StepRequest()
+    evaluate: StepRequest = StepRequest()
 
     @property
     def ranks(self) -> int:
@@ -81,7 +86,9 @@ class Cluster(Request):
 
     def request(self, stage: str) -> Request:
         """The training job's request, with the changes given for this stage."""
-        return self if stage == "train" else self.model_copy(update=getattr(self, stage).model_dump(exclude_unset=True))
+        if stage == "train":
+            return self
+        return self.model_copy(update=getattr(self, stage).model_dump(exclude_unset=True, exclude={"nodes"}))
 
     @model_validator(mode="after")
     def _can_train(self) -> Self:

@@ -10,14 +10,18 @@ from shlex import join, quote
 from string import Template
 
 from manyheads.config.loading import shipped_folder
-from manyheads.data.corpora.download import cache_folder
+from manyheads.config.schema import Config
 from manyheads.errors import UserError
-from manyheads.launcher.layout import decoding_layout
+from manyheads.files import cache_folder
+from manyheads.launcher.layout import decoding_layout, expected_vocab_size
 from manyheads.launcher.slurm.chain import job_name
 from manyheads.launcher.slurm.cluster import Cluster
 from manyheads.launcher.slurm.sweep import Runs
+from manyheads.model.description import describe
+from manyheads.training.stopping import SAVE_MINUTES_VARIABLE
 
 DEFERRED_CONFIG = "slurm/config.yaml"
+_MOST_READERS_A_NODE = 8  # each reads all the text
 
 
 class _Template(Template):
@@ -57,8 +61,13 @@ class Scripts:
         return {"prepare": self._prepare, "train": self._train, "evaluate": self._evaluate}[stage]()
 
     def _prepare(self) -> str:
-        commands = [self._manyheads('prepare "$run/config.yaml"')]
-        return self._fill("step", "prepare", 1, 0, [], purpose="Prepares the data", commands="\n".join(commands))
+        nodes = self.cluster.prepare.nodes or 1
+        ranks = min(self.cluster.request("prepare").cpus_per_node or 1, _MOST_READERS_A_NODE)
+        commands = [
+            *["export CUDA_VISIBLE_DEVICES="] * (nodes > 1),
+            self._manyheads('prepare "$run/config.yaml"', nodes, ranks),
+        ]
+        return self._fill("step", "prepare", nodes, 0, [], purpose="Prepares the data", commands="\n".join(commands))
 
     def _train(self) -> str:
         cluster = self.cluster
@@ -76,21 +85,33 @@ class Scripts:
         )
 
     def _evaluate(self) -> str:
-        """On one node: without gradients and the optimizer's state, the weights need an eighth of training's memory."""
+        """Without gradients and the optimizer's state, the weights need an eighth of training's memory."""
         cluster, configs = self.cluster, self.runs.configs
-        layouts = [decoding_layout(config, cluster.ranks) for config in configs]
+        nodes = cluster.evaluate.nodes or min(max(map(self._nodes_to_decode, configs)), self.nodes)
+        layouts = [decoding_layout(config, nodes * cluster.ranks) for config in configs]
         tensor = math.gcd(*(layout.tensor for layout in layouts))  # one script serves all the runs of a sweep
         most_ranks = max(layout.tensor * layout.pipeline for layout in layouts)
         pipeline = min(most_ranks // tensor, *(config.model.depth for config in configs))
-        commands = [self._manyheads('average "$run"')]
+        pipeline = math.gcd(pipeline, nodes * cluster.ranks // tensor)
+        steps = ['average "$run"']
         if all(config.data.test or config.data.valid for config in configs):
-            commands.append(self._manyheads(f'evaluate "$run" --tensor {tensor} --pipeline {pipeline}'))
-        gpus = min(tensor * pipeline, cluster.gpus_per_node)
+            steps.append(f'evaluate "$run" --tensor {tensor} --pipeline {pipeline}')
+        commands = "\n".join(self._manyheads(arguments, nodes, cluster.ranks) for arguments in steps)
+        gpus = cluster.gpus_per_node if nodes > 1 else min(tensor * pipeline, cluster.gpus_per_node)
         purpose = "Averages the checkpoints and scores the result"
-        return self._fill("step", "evaluate", 1, gpus, [], purpose=purpose, commands="\n".join(commands))
+        return self._fill("step", "evaluate", nodes, gpus, [], purpose=purpose, commands=commands)
+
+    def _nodes_to_decode(self, config: Config) -> int:
+        """The least power of two whose GPUs the 16-bit weights leave half empty."""
+        if not (hardware := self.cluster.hardware):
+            return 1
+        weights = 2 * describe(config.model, expected_vocab_size(config)).parameter_count()
+        return 1 << int(2 * weights / hardware.usable_bytes / self.cluster.ranks).bit_length()
 
     @staticmethod
-    def _manyheads(arguments: str) -> str:
+    def _manyheads(arguments: str, nodes: int, ranks_per_node: int) -> str:
+        if nodes > 1:
+            return f"on_all_nodes {ranks_per_node} {arguments}"
         return f'"${{srun[@]}}" "${{python[@]}}" -m manyheads {arguments}'
 
     def _fill(self, template: str, stage: str, nodes: int, gpus: int, more: list[str], **values: str) -> str:
@@ -112,7 +133,7 @@ class Scripts:
                 f"#SBATCH {line}" for line in [*self._directives(stage, nodes, gpus), *more, *request.sbatch]
             ),
             runs="\n".join(f"    {quote(str(config.run_dir))}" for config in configs),
-            setup="\n".join([*self._exports(stage), *adoption, *cluster.setup]),
+            setup="\n".join([*self._exports(stage, nodes), *adoption, *cluster.setup]),
             srun=join(srun),
             python=join(python),
             **values,
@@ -139,12 +160,14 @@ class Scripts:
         }
         return [*(f"--{name}={_for_sbatch(str(value))}" for name, value in options.items() if value), "--requeue"]
 
-    def _exports(self, stage: str) -> list[str]:
+    def _exports(self, stage: str, nodes: int) -> list[str]:
         cluster = self.cluster
         variables = {"MANYHEADS_CACHE": str(cache_folder().absolute()), "PYTHONUNBUFFERED": "1"}
         if stage == "train" and cluster.cpus_per_node:
             variables["OMP_NUM_THREADS"] = str(max(cluster.cpus_per_node // cluster.ranks, 1))
-        if stage == "train" and cluster.network_interface:
+        if stage == "train" and cluster.save_minutes:
+            variables[SAVE_MINUTES_VARIABLE] = f"{cluster.save_minutes:g}"
+        if cluster.network_interface and (stage == "train" or nodes > 1):
             variables |= dict.fromkeys(["NCCL_SOCKET_IFNAME", "GLOO_SOCKET_IFNAME"], cluster.network_interface)
         return [f"export {name}={quote(value)}" for name, value in (variables | cluster.env).items()]
 

@@ -14,6 +14,7 @@ from manyheads.data.prepare.data_folder import check_inputs, check_prepared, che
 from manyheads.errors import UserError
 from manyheads.files import write_text
 from manyheads.launcher.layout import choose_layout
+from manyheads.launcher.planner.forecast import announce_forecast
 from manyheads.launcher.planner.search import check_fits, settle_auto
 from manyheads.launcher.planner.workload import Hardware
 from manyheads.launcher.slurm.chain import Chain, queue_held
@@ -34,7 +35,8 @@ def submit(runs: Runs, cluster: Cluster, nodes: int | None, dry_run: bool, force
     defers_config = dry_run and any(RunFolder(config.run_dir).has_weights for config in runs.configs)
     scripts = Scripts(runs, cluster, nodes, defers_config)
     manifest = _check(runs, nodes * cluster.ranks, None if force else cluster.hardware, dry_run)
-    untrained = [config for config in runs.configs if not is_trained(config)]
+    if untrained := [config for config in runs.configs if not is_trained(config)]:
+        announce_forecast(untrained[0], len(untrained))
     for config in untrained:
         check_can_resume(RunFolder(config.run_dir))
     needed = {"prepare": not manifest, "train": untrained or not manifest, "evaluate": True}

@@ -19,6 +19,15 @@ from manyheads.model.attention.sparse import Pattern
 _STEPS_OF_ROOM = 8  # between two copies, unless sentences leave
 
 
+def _attend(backend: Backend, queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor) -> Tensor:
+    """[hypotheses, heads, size] over [sentences, heads, entries, size]. Queries that share a key ask as one head."""
+    asking = queries.unflatten(0, (len(keys), -1)).transpose(1, 2)
+    rows = asking.shape[:3]
+    if keys.shape[1] < rows[1]:
+        asking, mask = (x.expand(*rows, -1).reshape(*keys.shape[:2], -1, x.shape[3]) for x in (asking, mask))
+    return backend.attend_in_rows(asking, keys, values, mask).reshape(*rows, -1).transpose(1, 2).flatten(0, 1)
+
+
 class SourceCache:
     """One layer's, as its attention backend. A sentence's hypotheses are neighbours, and share them."""
 
@@ -33,8 +42,7 @@ class SourceCache:
         if keys is not None and values is not None:
             mask = additive_mask(self._rows.sentence_at[:, None, None] >= 0, keys.dtype)
             self._stored = [self._rows.spread(keys).contiguous(), self._rows.spread(values).contiguous(), mask]
-        asking = queries.unflatten(0, (len(self._stored[0]), -1)).transpose(1, 2)
-        return self._backend.attend_in_rows(asking, *self._stored).transpose(1, 2).flatten(0, 1)
+        return _attend(self._backend, queries, *self._stored)
 
 
 class Cache:
@@ -105,10 +113,9 @@ class Cache:
             self._stored[layer] = [x.new_empty(sentences, self._capacity, *x.shape[1:]) for x in (keys, values)]
         for stored, newest in zip(self._stored[layer], (keys, values), strict=True):
             stored[:, used - width : used] = newest.unflatten(0, (sentences, width))
-        asking = queries.unflatten(0, (sentences, width)).transpose(1, 2)
         keys, values = (stored[:, self._visible].transpose(1, 2) for stored in self._stored[layer])
         mask = self._mask if bias is None else self._mask + bias.transpose(0, 1)
-        return self._backend.attend_in_rows(asking, keys, values, mask).transpose(1, 2).flatten(0, 1)
+        return _attend(self._backend, queries, keys, values, mask)
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """Multi-head attention (section 3.2). Each tensor rank has whole heads.
 
 Projections are fused, with their rows ordered by head: a head's query rows, then its key rows, then its value rows.
+With grouped queries, the rows of all the queries that share a key come before it.
 """
 
 from typing import Any
@@ -22,14 +23,21 @@ class _Projection(ColumnParallelLinear):
 
     def __init__(self, site: Site, *names: str) -> None:
         config = site.config
-        parts = {name: config.value_size if name == "value" else config.key_size for name in names}
-        bounds = sum((xavier(config.d_model, config.heads * size).scales * size for size in parts.values()), ())
-        super().__init__(config.d_model, config.heads * len(bounds), Init("uniform", bounds), site.group, site.backend)
-        self.parts, self._sizes = parts, tuple(parts.values())
+        groups = config.key_heads
+        sizes = {name: config.value_size if name == "value" else config.key_size for name in names}
+        parts = {name: size * (config.heads // groups if name == "query" else 1) for name, size in sizes.items()}
+        bounds = sum((xavier(config.d_model, groups * rows).scales * rows for rows in parts.values()), ())
+        super().__init__(config.d_model, groups * len(bounds), Init("uniform", bounds), site.group, site.backend)
+        self.parts, self._rows, self._sizes = parts, tuple(parts.values()), tuple(sizes.values())
+        self.takes_shards = site.takes_shards and "query" in names  # the encoder's output is whole
 
-    def heads(self, x: Tensor) -> tuple[Tensor, ...]:
-        fused = self(x).unflatten(-1, (-1, sum(self._sizes)))
-        return fused.split(self._sizes, dim=-1) if self._sizes[1:] else (fused,)
+    def heads(self, x: Tensor, tokens: int | None = None) -> tuple[Tensor, ...]:
+        """`tokens` is their count without the shards' padding."""
+        fused = (self(x)[:tokens] if self.takes_shards else self(x)).unflatten(-1, (-1, sum(self._rows)))
+        parts = fused.split(self._rows, dim=-1) if self._rows[1:] else (fused,)
+        return tuple(
+            part.unflatten(-1, (-1, size)).flatten(1, 2) for part, size in zip(parts, self._sizes, strict=True)
+        )
 
 
 class _Heads(Sublayer):
@@ -40,7 +48,7 @@ class _Heads(Sublayer):
         self.query_gain = 1 if config.scale_attention else config.key_size**0.5  # the kernels divide by this
         self.out = site.row_parallel(config.heads * config.value_size, config.d_model)
         self.query_norm, self.key_norm = (
-            RMSNorm(config.key_size, site.group) if config.qk_norm else nn.Identity() for _ in range(2)
+            RMSNorm(config.key_size, site.backend, site.group) if config.qk_norm else nn.Identity() for _ in range(2)
         )
 
     def _scaled(self, queries: Tensor) -> Tensor:
@@ -56,21 +64,21 @@ class _Heads(Sublayer):
         return self.rate
 
 
-class MultiHeadAttention(_Heads, Attention, compiles=True):
+class MultiHeadAttention(_Heads, Attention, compiles=True, takes_shards=True):
     def __init__(self, site: Site, settings: Any = None) -> None:
         super().__init__(site, settings)
         self.qkv = _Projection(site, "query", "key", "value")
 
     def forward(self, x: Tensor, tokens: Tokens, sdpa: AttentionBackend) -> Tensor:
-        queries, keys, values = self.qkv.heads(x)
+        queries, keys, values = self.qkv.heads(x, tokens.count)
         queries, keys = self._scaled(queries), self.key_norm(keys)
         if tokens.rotation is not None:
             queries, keys = (self.site.backend.rotate(part, tokens.rotation) for part in (queries, keys))
         return self.out(sdpa(queries, keys, values, self._dropout_rate(tokens), tokens.bias).flatten(1))
 
 
-class CrossAttention(_Heads, compiles=True):
-    def __init__(self, site: Site) -> None:
+class CrossAttention(_Heads, compiles=True, takes_shards=True):
+    def __init__(self, site: Site, settings: None = None) -> None:
         super().__init__(site)
         self.q, self.kv = _Projection(site, "query"), _Projection(site, "key", "value")
 
@@ -79,7 +87,7 @@ class CrossAttention(_Heads, compiles=True):
 
         After the first step of decoding there is no `memory`, since `sdpa` has kept its keys and values.
         """
-        queries, keys, values = self._scaled(self.q.heads(x)[0]), None, None
+        queries, keys, values = self._scaled(self.q.heads(x, tokens.count)[0]), None, None
         if memory is not None:
             keys, values = self.kv.heads(memory)
             keys = self.key_norm(keys)

@@ -68,3 +68,10 @@ def fill_rows(lengths: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         columns[sentence] = width - room[chosen]
         room[chosen] -= lengths[sentence]
     return row, columns
+
+
+def for_each_query(queries: Tensor, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+    """With grouped queries, the keys and values [tokens, heads, size] repeated for each head of their group."""
+    if (group := queries.shape[1] // keys.shape[1]) == 1:
+        return keys, values
+    return keys.repeat_interleave(group, dim=1), values.repeat_interleave(group, dim=1)

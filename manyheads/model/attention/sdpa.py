@@ -1,6 +1,6 @@
 """Scaled dot-product attention over packed tokens, kept within sentences.
 
-Queries, keys and values are [tokens, heads, size].
+Queries, keys and values are [tokens, heads, size]. Keys and values may have fewer heads, each for a group of queries.
 """
 
 from collections.abc import Callable
@@ -16,7 +16,7 @@ from manyheads.backends.arrays import additive_mask, to_device
 from manyheads.backends.generic import Backend, Offsets
 from manyheads.config.schema import ModelConfig
 from manyheads.errors import UserError
-from manyheads.model.attention.padding import Rows, fill_rows
+from manyheads.model.attention.padding import Rows, fill_rows, for_each_query
 from manyheads.model.attention.sparse import Pattern, SparseAttention
 
 
@@ -48,14 +48,14 @@ class PackedAttention:
     ) -> Tensor:
         if dropout or bias is not None or self.head_sizes not in (None, (keys.shape[2], values.shape[2])):
             return self.general()(queries, keys, values, dropout, bias)
-        return self.backend.attend(queries, keys, values, self.offsets)
+        return self.backend.attend(queries, *for_each_query(queries, keys, values), self.offsets)
 
 
 class CheckedAttention:
     """What a self-attention module is given. The kernels trust their inputs, so this checks them."""
 
-    def __init__(self, sdpa: AttentionBackend, x: Tensor) -> None:
-        self._sdpa, self._tokens, self._dtype = sdpa, x.shape[0], x.dtype
+    def __init__(self, sdpa: AttentionBackend, tokens: int, dtype: torch.dtype) -> None:
+        self._sdpa, self._tokens, self._dtype = sdpa, tokens, dtype
 
     def distances(self) -> Tensor:
         return self._sdpa.distances()
@@ -67,8 +67,6 @@ class CheckedAttention:
         is_packed = len(q) == len(k) == len(v) == 3 and q[0] == k[0] == v[0] == self._tokens
         if not (is_packed and q[2] == k[2] and k[1] == v[1] and q[1] % k[1] == 0):
             raise UserError(f"sdpa takes [{self._tokens} tokens, heads, size], and got {list(q)}, {list(k)}, {list(v)}")
-        if k[1] < q[1]:  # grouped queries
-            keys, values = (x.repeat_interleave(q[1] // k[1], dim=1) for x in (keys, values))
         dtype = self._dtype
         return self._sdpa(
             queries.to(dtype), keys.to(dtype), values.to(dtype), dropout, bias if bias is None else bias.to(dtype)
@@ -101,6 +99,7 @@ class PaddedAttention:
     def __call__(
         self, queries: Tensor, keys: Tensor, values: Tensor, dropout: float = 0.0, bias: Tensor | None = None
     ) -> Tensor:
+        keys, values = for_each_query(queries, keys, values)
         mask, spread = self.mask, (self.queries.spread(queries), self.keys.spread(keys), self.keys.spread(values))
         if bias is not None:
             hidden = torch.full_like(bias[:1], -torch.inf if self.causal else 0).triu(1)[None] if mask is None else mask

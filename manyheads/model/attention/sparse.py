@@ -16,7 +16,7 @@ from manyheads.backends.arrays import additive_mask, to_device
 from manyheads.backends.generic import Backend
 from manyheads.backends.noise import mix
 from manyheads.config.schema import ModelConfig
-from manyheads.model.attention.padding import aligned
+from manyheads.model.attention.padding import aligned, for_each_query
 
 
 class Pattern(NamedTuple):
@@ -119,6 +119,7 @@ class SparseAttention:
         def gathered(x: Tensor, at: Tensor) -> Tensor:
             return x.index_select(0, at.flatten()).unflatten(0, at.shape).transpose(1, 2)
 
+        keys, values = for_each_query(queries, keys, values)
         masks = [tiles.mask for tiles in self.tiles]
         if bias is not None:
             parts = zip(masks, bias.split([mask.numel() for mask in masks], dim=1), strict=True)

@@ -1,7 +1,7 @@
 """The optimizer as DeepSpeed drives it, and the fp32 weights and state that this rank holds under any ZeRO stage."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -20,12 +20,13 @@ class ShardedOptimizer(torch.optim.Optimizer):
     def __init__(self, groups: list[dict[str, Any]], rule: Any) -> None:
         super().__init__(groups, {"lr": 0.0})
         self.rule, self.updates = rule, 0
+        self.may_update: Callable[[], bool] = lambda: True  # asked once the gradient's norm is known
         self.watched: dict[Tensor, dict[str, slice]] = {}  # by partition, the parameters to take `norms` of
         self.norms: dict[str, tuple[Tensor, Tensor]] = {}
 
     @torch.no_grad()
     def step(self, closure: None = None) -> None:  # type: ignore[override]
-        for group in self.param_groups:
+        for group in self.param_groups if self.may_update() else ():
             for partition in () if group["is_frozen"] else group["params"]:
                 lr, decay, watched = group["lr"], group["weight_decay"], self.watched.get(partition, {})
                 gradient_norms = {name: partition.grad[span].norm() for name, span in watched.items()}

@@ -5,7 +5,7 @@ it all-reduces, after the backward pass under ZeRO 1 and with a wait for the dev
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -20,26 +20,32 @@ _NORM_RUN = 4096  # values summed at a time: one fp32 sum over millions of squar
 
 
 class BucketedZero(deepspeed.runtime.zero.stage_1_and_2.DeepSpeedZeroOptimizer):
-    """Each group says whether another rank has its gradient too (`is_copy`), and which stages share it (`tied`)."""
+    """Each group says whether another rank has its gradient too (`is_copy`), which ranks divide it (`shards`), which
+    ranks of the pipeline share it (`tied`), and how many of this rank's stages use it (`uses`)."""
 
     def __init__(self, grid: Grid, *arguments: Any, **options: Any) -> None:
-        super().__init__(*arguments, **options)
-        self._grid, self.partitions = grid, self.single_partition_of_fp32_groups
-        self._shards = [grid.data.shard(flat) for flat in self.bit16_groups_flat]
+        super().__init__(*arguments, has_moe_layers=True, **options)
+        self._grid, self.partitions, groups = grid, self.single_partition_of_fp32_groups, self.optimizer.param_groups
+        self._shards = [group["shards"].shard(flat) for group, flat in zip(groups, self.bit16_groups_flat, strict=True)]
         self.param_buffer_of_bit16_for_cpu_offload_groups = self.temp_grad_buffer_for_gpu_offload = None
         buckets: list[Bucket] = []
-        for parameters, flat, master, shard in zip(
-            self.bit16_groups, self.bit16_groups_flat, self.partitions, self._shards, strict=True
+        for group, parameters, flat, master, shard in zip(
+            groups, self.bit16_groups, self.bit16_groups_flat, self.partitions, self._shards, strict=True
         ):
             if (master.dtype, master.device) == (shard.dtype, shard.device):
                 master.data = shard  # fp32 needs no second copy
             if self.partition_gradients:
                 master.grad = torch.zeros_like(master) if master.grad is None else master.grad
-                buckets.append(ShardedBucket(parameters, flat, grid.data, master.grad))
+                buckets.append(ShardedBucket(parameters, flat, group["shards"], master.grad))
             else:
-                buckets.append(Bucket(parameters, flat, grid.data))
+                buckets.append(Bucket(parameters, flat, group["shards"], group["uses"]))
         self._link_all_hp_params()
         self._reducer = Reducer(buckets)
+
+    def _configure_moe_settings(self) -> None:
+        """Experts are divided between fewer ranks than other weights are."""
+        for index, group in enumerate(self.optimizer.param_groups):
+            self.real_dp_process_group[index], self.partition_count[index] = group["handle"], group["shards"].size
 
     def _not_needed(self) -> None:
         """These serve DeepSpeed's reduction, and their work grows with the count of ranks."""
@@ -74,10 +80,8 @@ class BucketedZero(deepspeed.runtime.zero.stage_1_and_2.DeepSpeedZeroOptimizer):
         if self.cpu_offload:
             grid.backend.synchronize()
 
-        # A copy is multiplied by zero, and not left out, so that an overflow in it is still seen.
-        squares: Any = sum(_square_norm(group["params"][0].grad) * (0 if group["is_copy"] else 1) for group in groups)
-        divisor = self.loss_scale
-        self._global_grad_norm = norm = math.sqrt(grid.world.sum_(squares.to(grid.device)).item()) / divisor
+        divisor, gradients = self.loss_scale, ((group["params"][0].grad, group["is_copy"]) for group in groups)
+        self._global_grad_norm = norm = norm_over_ranks(gradients, grid).item() / divisor
         self.overflow = not math.isfinite(norm)
         self._update_scale(self.overflow)
         if self.overflow:
@@ -91,10 +95,12 @@ class BucketedZero(deepspeed.runtime.zero.stage_1_and_2.DeepSpeedZeroOptimizer):
     @torch.no_grad()
     def update_working_copies(self) -> None:
         waits = []
-        for flat, master, shard in zip(self.bit16_groups_flat, self.partitions, self._shards, strict=True):
-            if shard.data_ptr() != master.data_ptr():
+        for group, flat, master, shard in zip(
+            self.optimizer.param_groups, self.bit16_groups_flat, self.partitions, self._shards, strict=True
+        ):
+            if shard.untyped_storage() is not master.untyped_storage():
                 shard.copy_(master, non_blocking=True)
-            waits.append(self._grid.data.all_gather_(flat))
+            waits.append(group["shards"].all_gather_(flat))
         for wait in waits:
             wait()
         if self.cpu_offload:  # the host's weights may be written next, and are still being read
@@ -109,6 +115,12 @@ class BucketedZero(deepspeed.runtime.zero.stage_1_and_2.DeepSpeedZeroOptimizer):
     @contextmanager
     def outside_training(self) -> Iterator[None]:
         yield
+
+
+def norm_over_ranks(gradients: Iterable[tuple[Tensor, bool]], grid: Grid) -> Tensor:
+    """Each comes with whether it is a copy. That is multiplied by zero, so that an overflow in it is still seen."""
+    squares: Any = sum(_square_norm(flat.view(-1)) * (0 if is_copy else 1) for flat, is_copy in gradients)
+    return grid.world.sum_(squares.to(grid.device)).sqrt()
 
 
 def _square_norm(flat: Tensor) -> Tensor:

@@ -9,9 +9,10 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from manyheads.parallel.deepspeed.library import deepspeed
+from manyheads.parallel.deepspeed.zero import norm_over_ranks
 from manyheads.parallel.grid import Grid
 
-GATHERED_BYTES = 2 << 30  # weights up to this size are kept whole during validation
+GATHERED_SHARE = 0.5  # of the free memory, which whole weights may take during validation
 
 
 def gather_whole(layer: nn.Module) -> None:
@@ -26,16 +27,21 @@ def gather_whole(layer: nn.Module) -> None:
     layer.forward = forgetting_weights  # type: ignore[method-assign]
 
 
+def skip_comparing_traces() -> None:
+    """For a rank that has no real peers."""
+    deepspeed.runtime.zero.partitioned_param_coordinator.assert_ints_same_as_other_ranks = lambda _: None
+
+
 def _saving_by_reference(parameters: list[nn.Parameter]) -> Any:
     """Autograd saves views of the weights, such as their transposes, and a view would keep the gathered memory after
     ZeRO has let it go. So note where each view lies, and take it again from what the backward pass gathers."""
-    extents = [(parameter.data_ptr(), parameter.nbytes, parameter) for parameter in parameters]
+    extents = [(parameter.untyped_storage()._cdata, parameter.storage_offset(), parameter) for parameter in parameters]
 
     def pack(saved: Tensor) -> Any:
-        address = saved.data_ptr()
-        for start, size, parameter in extents:
-            if 0 <= address - start < size:
-                return parameter, saved.shape, saved.stride(), (address - start) // saved.element_size()
+        memory, offset = saved.untyped_storage()._cdata, saved.storage_offset()
+        for storage, start, parameter in extents:
+            if storage == memory and 0 <= offset - start < parameter.numel():
+                return parameter, saved.shape, saved.stride(), offset - start
         return saved.detach()
 
     def unpack(packed: Any) -> Tensor:
@@ -77,6 +83,19 @@ class Zero3(deepspeed.runtime.zero.stage3.DeepSpeedZeroOptimizer_Stage3):
         super().step()
         self._grid.backend.synchronize()  # gathers have a stream of their own, which does not wait for these weights
 
+    def _get_norm_groups(self) -> list[Tensor]:
+        """This is the first use of the step's gradients, so under hybrid sharding the replicas add theirs up here."""
+        grid, is_offloaded = self._grid, self.offload_optimizer
+        totals = [flat.grad for flat in self.partitions] if is_offloaded else self.grad_partitions_flat_buffers.values()
+        for total in totals if grid.replicas.size > 1 else ():
+            total.copy_(grid.replicas.sum_(total.to(grid.device)))
+        gradients = (
+            (gradient, self.optimizer.param_groups[self.sub_group_to_group_id[index]]["is_copy"])
+            for index, flat in enumerate(self.partitions)
+            for gradient in ([flat.grad] if is_offloaded else self.averaged_gradients[index])
+        )
+        return [norm_over_ranks(gradients, grid)]
+
     def update_working_copies(self) -> None:
         self._partition_all_parameters()
         for index in range(len(self.partitions)):
@@ -85,20 +104,24 @@ class Zero3(deepspeed.runtime.zero.stage3.DeepSpeedZeroOptimizer_Stage3):
 
     def locate(self, parameter: Any) -> tuple[int, Tensor, slice] | None:
         index, start, size = self.grad_position[self.get_param_id(parameter)]
-        offset = size * dist.get_rank(self.dp_process_group)
+        offset = size * dist.get_rank(parameter.ds_process_group)
         return offset, self.partitions[index], slice(start, start + max(min(size, parameter.ds_numel - offset), 0))
 
     @contextmanager
     def outside_training(self) -> Iterator[None]:
-        """ZeRO 3 prefetches by a trace of the training pass, which other passes must neither use nor spoil."""
-        coordinator = self.parameter_offload.get_param_coordinator()
+        """ZeRO 3 prefetches by a trace of the training pass, which other passes must neither use nor spoil.
+
+        Weights that fit on every rank stay once they are gathered, and are not gathered again for each token.
+        """
+        coordinator, grid = self.parameter_offload.get_param_coordinator(), self._grid
         if not coordinator.is_invalid_trace():
             coordinator._invalidate_trace()
         sharded = [parameter for group in self.fp16_groups for parameter in group]
-        fits = sum(parameter.ds_numel * parameter.element_size() for parameter in sharded) <= GATHERED_BYTES
-        for parameter in sharded:
-            parameter.ds_persist = fits  # once gathered it stays, and is not gathered again for each token
+        size = sum(parameter.ds_numel * parameter.element_size() for parameter in sharded)
+        lacks_room = torch.tensor(int(size > GATHERED_SHARE * grid.backend.free_memory()), device=grid.device)
+        for parameter in () if grid.world.max_(lacks_room) else sharded:
+            parameter.is_external_param = True  # the only kind that DeepSpeed never lets go, with or without a trace
         yield
         for parameter in sharded:
-            parameter.ds_persist = False
+            parameter.is_external_param = False
         self.update_working_copies()

@@ -89,6 +89,14 @@ class Nccl(dist.ProcessGroup):
 
         return self._exchange("reduce_scatter", 1 - 1 / self.size(), [whole], [shard], carry)
 
+    def alltoall_base(self, output, rows, received, sent, options):
+        def carry(given, results):
+            return self._carrier.alltoall_base(results[0], given[0], received, sent, options)
+
+        return self._exchange("all_to_all", 1 - 1 / self.size(), [rows], [output], carry)
+
+    all_to_all_single = alltoall_base
+
     def send(self, tensors, peer, tag):
         return self._exchange("send", 1, tensors, [], lambda x, _: self._carrier.send(x, peer, tag))
 
