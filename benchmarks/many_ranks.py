@@ -1,6 +1,6 @@
 """One rank's work on data and on checkpoints, among few ranks and among 1,024.
 
-python benchmarks/many_ranks.py
+python benchmarks/many_ranks.py [data]
 The other ranks are simulated in this process. Messages are pickled and unpickled as they would be, but no network
 carries them. The corpus is synthetic: pairs of random ids, with lengths like those of news sentences.
 """
@@ -8,6 +8,7 @@ carries them. The corpus is synthetic: pairs of random ids, with lengths like th
 import math
 import pickle
 import statistics
+import sys
 import tempfile
 import time
 import tracemalloc
@@ -15,7 +16,6 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from itertools import islice
 from pathlib import Path
-from unittest.mock import ANY
 
 import numpy as np
 import torch
@@ -34,7 +34,7 @@ from manyheads.checkpoint.tensors import (
 )
 from manyheads.config.loading import load_config
 from manyheads.data.loader.order import Order
-from manyheads.data.loader.turns import steps_in_turns
+from manyheads.data.loader.turns import steps_in_turns, team_size
 from manyheads.data.manifest import MANIFEST_FILE, Block, Manifest, Shard, packed
 from manyheads.model.attention.sdpa import AttentionBuilder
 from manyheads.model.batch import Batch
@@ -48,12 +48,17 @@ def timed(work: Callable) -> tuple[object, float]:
     return work(), time.perf_counter() - start
 
 
+class Anyone(int):
+    def __eq__(self, _: object) -> bool:
+        return True
+
+
 @dataclass
 class EveryReader:
     """It takes every rank's turn to read."""
 
     size: int
-    rank = ANY
+    rank = Anyone()
     sent: list[bytes] = field(default_factory=list)
 
     def scatter(self, values: list, source: int) -> object:
@@ -63,15 +68,15 @@ class EveryReader:
 
 def data_work(folder: Path, ranks: int) -> tuple[float, float]:
     """Milliseconds a step: a rank's mean, and the reader's in its turn."""
-    group, attention = EveryReader(ranks), AttentionBuilder(GENERIC, torch.bfloat16, 256)
-    steps, reading, own = steps_in_turns(Order(folder, 1), 0, ranks * SHARE, 2 * SHARE, group), [], []
+    group, attention = EveryReader(team_size(ranks)), AttentionBuilder(GENERIC, torch.bfloat16, 256)
+    steps, reading, own = steps_in_turns(Order(folder, 1), 0, ranks * SHARE, 2 * SHARE, 0, ranks, group), [], []
     for _ in range(32_000_000 // (ranks * SHARE)):
         reading.append(timed(lambda: next(steps))[1])
         for message in group.sent[:8]:
             own.append(
                 timed(lambda m=message: [Batch.of(each, attention) for each in pickle.loads(m).micro_batches])[1]
             )
-    return 1e3 * (statistics.mean(reading) / ranks + statistics.mean(own)), 1e3 * statistics.mean(reading)
+    return 1e3 * (statistics.mean(reading) / group.size + statistics.mean(own)), 1e3 * statistics.mean(reading)
 
 
 def index_of(shapes: dict, rank: int, ranks: int) -> dict[str, TensorIndex]:
@@ -164,7 +169,7 @@ def main() -> None:
             mean, reader = np.median([data_work(folder, ranks) for _ in range(ROUNDS)], axis=0)
             print(f"Data, {ranks} ranks: {mean:.2f} ms a step for a rank, and {reader:.1f} ms for the one that reads")
         print(f"The manifest of a billion pairs: {manifest_seconds(folder):.2f} s")
-        for ranks in (64, 1024):
+        for ranks in () if sys.argv[1:] == ["data"] else (64, 1024):
             for name, work in bookkeeping(folder, ranks).items():
                 seconds = statistics.median(timed(work)[1] for _ in range(ROUNDS))
                 print(f"To {name} 100b, {ranks} ranks: {seconds:.2f} s, {peak_mebibytes(work):.0f} MiB", flush=True)

@@ -81,8 +81,10 @@ class CudaBackend(Backend):
         """One kernel, which reads the counts on the device. It needs bf16, and rows of a multiple of 16 bytes."""
         if x.dtype != torch.bfloat16 or weight.shape[1] % 8 or weight.shape[2] % 8 or not len(x):
             return super().grouped_linear(x, weight, bias, counts)
-        y = F.grouped_mm(x, weight.mT, offs=counts.cumsum(0, dtype=torch.int32))
-        return y if bias is None else y + F.embedding(torch.repeat_interleave(counts, output_size=len(x)), bias)
+        y = F.grouped_mm(x, weight.mT, offs=(ends := counts.cumsum(0)).int())
+        if bias is None:
+            return y
+        return y + F.embedding(torch.searchsorted(ends, torch.arange(len(x), device=x.device), right=True), bias)
 
     def free_memory(self) -> int:
         cached = torch.cuda.memory_reserved(self.device) - torch.cuda.memory_allocated(self.device)

@@ -102,7 +102,7 @@ def _as_rank(config: Config, layout: Layout, rank: int) -> Rehearsed:
     share = work.shares(choice)[grid.pipeline.rank]
     model = Transformer.for_training(work.config, work.vocab_size, grid, share.stages)
     parameters = sum(parameter.numel() for parameter in model.parameters())
-    tied = work.model.tied_parameters(work.model.stages(config.parallel.stages, config.parallel.cuts))
+    tied = work.model.tied_parameters(work.model.stages(choice.pipeline, choice.virtual_stages, choice.cuts))
 
     with FakeTensorMode(allow_non_fake_inputs=True), Meter() as meter:
         _step(work, choice, model, tied, grid, meter)

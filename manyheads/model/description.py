@@ -63,10 +63,11 @@ class Description:
         output = 2 * target * self.config.d_model * self.outline.outputs
         return [*(layer.flops(source, target) for layer in self.outline.blocks()), output]
 
-    def stages(self, count: int, boundaries: Sequence[int] | None = None) -> list[range]:
-        """Each stage's layers: at the given boundaries, or else where the slowest stage is as fast as it can be."""
+    def stages(self, ranks: int, turns: int = 1, boundaries: Sequence[int] | None = None) -> list[range]:
+        """Each stage's layers: at the given boundaries, or else where the slowest rank is as fast as it can be."""
         if boundaries is None:
-            boundaries = _balanced(self.flops(1, 1), count) if count > 1 else []
+            boundaries = _balanced(self.flops(1, 1), ranks * turns) if ranks * turns > 1 else []
+            boundaries = _evened(self.flops(1, 1), boundaries, ranks) if turns > 1 else boundaries
         return [range(*bounds) for bounds in pairwise([0, *boundaries, self.config.depth])]
 
     def tied_parameters(self, stages: Sequence[range]) -> dict[str, list[int]]:
@@ -99,3 +100,17 @@ def _balanced(costs: list[float], stages: int) -> list[int]:
     for last in reversed(last_boundaries):
         boundaries.insert(0, int(last[boundaries[0]]))
     return boundaries[:-1]
+
+
+def _evened(costs: list[float], boundaries: list[int], ranks: int) -> list[int]:
+    """Even stages may still add up unevenly on a rank that has several. So move boundaries while that helps."""
+    before = np.cumsum([0, *costs]) / sum(costs)
+
+    def unevenness(moved: np.ndarray) -> float:
+        loads = np.diff(before[[0, *moved, len(costs)]])
+        return np.square(loads.reshape(-1, ranks).sum(axis=0)).sum() if loads.min() > 0 else np.inf
+
+    best, moves = np.array(boundaries), np.eye(len(boundaries), dtype=int)
+    while unevenness(better := min([*best + moves, *best - moves], key=unevenness)) < unevenness(best) * (1 - 1e-9):
+        best = better
+    return best.tolist()

@@ -95,6 +95,8 @@ class Experts(FeedForward, takes_shards=True):
         site, each = self.site, self.site.config.experts_per_token
         probabilities = self.router(x)
         gates, chosen = probabilities.topk(each)
+        if not tokens.share:  # a dummy batch's tokens are all alike, and would fill one rank's memory
+            chosen = torch.arange(chosen.numel(), device=x.device).view_as(chosen) % site.config.experts
         gates = self.dropout(
             gates / gates.sum(1, keepdim=True) if each > 1 else gates, tokens.noise_of_shard(site.group)
         )

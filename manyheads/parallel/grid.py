@@ -184,9 +184,9 @@ class Grid:
         """A new group of all ranks, for Python's values. Each thread that exchanges needs one of its own."""
         return Group.among([self.world.members], GENERIC, "gloo")
 
-    def data_on_the_host(self) -> Group:
-        """The same, of this rank's data ranks."""
-        return _along(rank_table(self.tensor.size, self.pipeline.size, self.data.size), [1], GENERIC, "gloo")
+    def neighbours_on_the_host(self, size: int) -> Group:
+        """The same, of this many data ranks in a row."""
+        return _along(np.arange(self.world.size).reshape(-1, size, self.tensor.size), [1], GENERIC, "gloo")
 
     @property
     def device(self) -> torch.device:

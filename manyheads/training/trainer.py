@@ -13,10 +13,10 @@ from manyheads.checkpoint.model_folder import ModelFolder
 from manyheads.checkpoint.starting_weights import Read, StartingWeights, taken_over
 from manyheads.checkpoint.tensors import TensorReader
 from manyheads.config.schema import Config, Precision
-from manyheads.data.loader import turns
 from manyheads.data.loader.order import Order
 from manyheads.data.loader.prefetch import prefetch
 from manyheads.data.loader.stream import MicroBatch, StepData, training_steps
+from manyheads.data.loader.turns import steps_in_turns, team_size
 from manyheads.data.manifest import Manifest
 from manyheads.data.task_data import task_of
 from manyheads.data.tokenizers.base import TOKENIZER_FILE
@@ -51,7 +51,7 @@ class Trainer:
         self.config = config = config.with_labels(len(self.manifest.labels))
         self.precision = backend.precision(config.train.precision, precision_so_far)
         self.description = describe(config.model, self.manifest.vocab_size)
-        self.stages = self.description.stages(grid.pipeline.size * parallel.virtual_stages, parallel.cuts)
+        self.stages = self.description.stages(grid.pipeline.size, parallel.virtual_stages, parallel.cuts)
         self._attention = AttentionBuilder.best(config.model, backend, DTYPES[self.precision])
         self._loss = config.train.loss.build(config.train)
         if config.train.compile:
@@ -110,11 +110,11 @@ class Trainer:
             return Step(number, batches, data.target_tokens, data.next_position)
 
         config, ranks = self.config, self.grid.data
-        sizes = (config.train.batch_tokens, config.train.micro_batch_tokens)
-        if ranks.size < turns.FEWEST_RANKS:
-            stream = training_steps(Order.of(config), position, *sizes, ranks.rank, ranks.size)
+        share = (position, config.train.batch_tokens, config.train.micro_batch_tokens, ranks.rank, ranks.size)
+        if (size := team_size(ranks.size)) > 1:
+            stream = steps_in_turns(Order.of(config), *share, self.grid.neighbours_on_the_host(size))
         else:
-            stream = turns.steps_in_turns(Order.of(config), position, *sizes, self.grid.data_on_the_host())
+            stream = training_steps(Order.of(config), *share)
         return prefetch(step(*numbered) for numbered in enumerate(stream, done + 1))
 
     def update(self, step: Step) -> StepResult:

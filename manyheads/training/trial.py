@@ -16,7 +16,7 @@ def try_largest_step(trainer: Trainer) -> None:
     buffers = {name: (buffer.clone(), buffer._version) for name, buffer in trainer.model.named_buffers()}
     trainer.engine.warm_up(batch)
     # The first stage holds the activations of one micro-batch for each stage; a second pass meets old gradients.
-    passes = min(-(-share // train.micro_batch_tokens), grid.pipeline.size + 1)
+    passes = min(-(-share // train.micro_batch_tokens), trainer.config.parallel.stages + 1)
     trainer.update(Step(1, [batch] * passes, 1, 0))
     for name, buffer in trainer.model.named_buffers():
         values, version = buffers.get(name, (buffer, None))  # the weights are zeros, so a write may change no value

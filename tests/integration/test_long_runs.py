@@ -113,6 +113,7 @@ def test_ranks_that_take_turns_to_read_get_the_same_steps_and_all_stop_at_damage
     settings = layout("train.steps=8 train.validate_every=0")
     manyheads("train", project, *settings, "run_dir=one")
     monkeypatch.setattr(turns, "FEWEST_RANKS", 2)
+    monkeypatch.setattr(turns, "_MOST_RANKS", 2)
     monkeypatch.setattr(turns, "_WINDOWS_A_TURN", 1.5)
 
     def damage(trainer, step):
@@ -125,5 +126,5 @@ def test_ranks_that_take_turns_to_read_get_the_same_steps_and_all_stop_at_damage
     assert (outcome.code, "is damaged near byte" in outcome.err) == (2, True)
     assert 2 <= steps_done(RUN) == saved_steps(RUN)[-1] < 8
     shutil.copytree("whole", "data", dirs_exist_ok=True)
-    manyheads("train", project, *settings, "parallel.data=3")
+    manyheads("train", project, *settings, "parallel.data=4")
     assert metric(RUN, "train/loss") == pytest.approx(metric(Path("one"), "train/loss"), rel=1e-4)

@@ -148,11 +148,11 @@ def test_a_rehearsal_passes_a_large_layout_and_shows_a_split_error():
     ("text", "rank"),
     [
         ("tensor=2 pipeline=2 data=64 expert=32 sequence=true virtual_stages=2 train.batch_tokens=500000", 255),
-        ("tensor=4 data=64 expert=16 zero=3 shard_group=32 activation_gib=4 train.batch_tokens=500000", 0),
+        ("tensor=4 data=64 expert=16 zero=3 shard_group=32 activation_gib=3 train.batch_tokens=500000", 0),
     ],
 )
 def test_a_rehearsed_rank_holds_and_sends_what_the_planner_says(text, rank):
-    config = load_config("moe-1t", layout(f"model.encoder_layers=4 model.decoder_layers=4 {text}"))
+    config = load_config("moe-1t", layout(f"model.encoder_layers=2 model.decoder_layers=2 {text}"))
     found = rehearse_rank(config, choose_layout(config, None, 256), rank)
     assert found.memory == pytest.approx(found.planned_memory, rel=0.15)
     assert found.traffic == pytest.approx(found.planned_traffic, rel=0.05)

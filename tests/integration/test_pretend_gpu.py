@@ -113,6 +113,7 @@ def one_of_1024(config, rank):
     from support.pretend_gpu.nccl import SENT
 
     os.environ.update(RANK=str(rank), WORLD_SIZE="1024", LOCAL_RANK="0")
+    torch.set_num_threads(1)  # or, after a fork, autograd's threads race to make the pool again
     turns.FEWEST_RANKS = 2000  # no other rank is there to read for this one
     dist.init_process_group("absent", store=dist.HashStore(), rank=rank, world_size=1024)
     grid = Grid.form(choose_backend(), config.parallel.tensor, config.parallel.pipeline)

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 import torch
 from support.toy import batch_of, random_model, random_pairs
@@ -67,3 +69,12 @@ def test_fp8_rounds_each_token_and_each_row_of_weights_by_itself_and_leaves_thei
     torch.testing.assert_close(found, rounded(x) @ rounded(weight).T, rtol=1e-4, atol=0)
     assert 0.01 < ((found - x @ weight.T).norm(dim=1) / found.norm(dim=1)).max() < 0.06
     torch.testing.assert_close(torch.autograd.grad(found, weight, grad)[0], grad.T @ x)
+
+
+def test_a_dummy_batch_is_spread_over_the_experts_though_its_tokens_are_alike():
+    layer, x, tokens = experts_and_input()
+    layer.up.register_forward_pre_hook(lambda _, given: counts.append(given[1].tolist()))
+    counts = []
+    for share in (1, 0):
+        layer(x[:1].expand(48, -1), replace(tokens, ids=torch.zeros(48), share=share))
+    assert (max(counts[0]), counts[1]) == (48, [12] * 4)

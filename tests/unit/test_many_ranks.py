@@ -14,7 +14,9 @@ from support.harness import tar
 from manyheads import files
 from manyheads.checkpoint import tensors
 from manyheads.checkpoint.tensors import TensorIndex, TensorReader, TensorShard, index_entries
+from manyheads.config.loading import load_config
 from manyheads.data.corpora import inputs
+from manyheads.model.description import describe
 from manyheads.parallel.interleaving import Pass, timetable, warm_up_passes
 
 
@@ -92,3 +94,11 @@ def test_a_glob_reads_a_tar_twice_however_many_members_it_matches(monkeypatch, m
         with file.open() as stream:
             found[file.member] = stream.read()
     assert (found, len(passes)) == (contents, 2)
+
+
+@pytest.mark.parametrize(("name", "ranks", "turns"), [("base", 2, 3), ("big", 2, 2), ("11b", 4, 3), ("moe-1t", 8, 2)])
+def test_interleaved_stages_give_each_rank_as_much_work(name, ranks, turns):
+    model = describe(load_config(name).model, 8000)
+    costs, stages = model.flops(1, 1), model.stages(ranks, turns)
+    loads = [sum(costs[layer] for stage in stages[rank::ranks] for layer in stage) for rank in range(ranks)]
+    assert all(stages) and max(loads) < 1.07 * np.mean(loads)

@@ -215,4 +215,4 @@ def test_pipeline_cuts_weigh_the_output_projection():
     slowest = max(sum(costs[layer] for layer in stage) for stage in describe(config, 37000).stages(3))
     assert slowest == min(max(sum(costs[:a]), sum(costs[a:b]), sum(costs[b:])) for a in range(13) for b in range(13))
     assert describe(config, 37000).stages(4)[-1] == range(12, 13)
-    assert describe(config, 37000).stages(2, [6]) == [range(6), range(6, 13)]
+    assert describe(config, 37000).stages(2, boundaries=[6]) == [range(6), range(6, 13)]

@@ -1,4 +1,4 @@
-"""Many data ranks take turns to read the corpus for all, so that it is read once and not once by each."""
+"""The data ranks of a team take turns to read the corpus for all of it, so that it is not read once by each."""
 
 import math
 from collections.abc import Iterator
@@ -10,10 +10,11 @@ from manyheads.data.loader.stream import StepData, steps_of_ranks
 from manyheads.errors import Failure
 
 FEWEST_RANKS = 8  # fewer are quicker to read for themselves
+_MOST_RANKS = 128  # a reader cuts a share for each, in Python, which holds up its own training thread
 _WINDOWS_A_TURN = 4  # a turn begins within a window, which is then read twice
 
 
-class Ranks(Protocol):
+class Team(Protocol):
     @property
     def rank(self) -> int: ...
 
@@ -23,18 +24,24 @@ class Ranks(Protocol):
     def scatter(self, values: list | None, source: int) -> Any: ...
 
 
+def team_size(data_ranks: int) -> int:
+    """1 if each is to read for itself."""
+    return max((size for size in range(FEWEST_RANKS, _MOST_RANKS + 1) if data_ranks % size == 0), default=1)
+
+
 def steps_in_turns(
-    order: Order, position: int, batch_tokens: int, micro_batch_tokens: int, ranks: Ranks
+    order: Order, position: int, batch_tokens: int, micro_batch_tokens: int, rank: int, ranks: int, team: Team
 ) -> Iterator[StepData]:
-    """The same as `training_steps`. What the reader cannot read fails on every rank."""
-    for reader in cycle(range(ranks.size)):
-        steps = steps_of_ranks(order, position, batch_tokens, micro_batch_tokens, range(ranks.size), ranks.size)
+    """The same as `training_steps`, for a team of neighbours. What the reader cannot read fails on all of them."""
+    members = range(rank - team.rank, rank - team.rank + team.size)
+    for reader in cycle(range(team.size)):
+        steps = steps_of_ranks(order, position, batch_tokens, micro_batch_tokens, members, ranks)
         for _ in range(math.ceil(_WINDOWS_A_TURN * order.window_tokens / batch_tokens)):
             try:
-                shares: list | None = next(steps) if reader == ranks.rank else None
+                shares: list | None = next(steps) if reader == team.rank else None
             except (Failure, OSError) as error:
-                shares = [error] * ranks.size
-            if isinstance(own := ranks.scatter(shares, reader), Exception):
+                shares = [error] * team.size
+            if isinstance(own := team.scatter(shares, reader), Exception):
                 raise own
             position = own.next_position
             yield own

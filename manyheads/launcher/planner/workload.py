@@ -182,7 +182,7 @@ class Share:
 
 @cache
 def _shares(model: Description, tensor: int, pipeline: int, turns: int, cuts: tuple[int, ...] | None) -> list[Share]:
-    stages, encoders = _stages(model, pipeline * turns, cuts), model.config.encoder_layers
+    stages, encoders = _stages(model, pipeline, turns, cuts), model.config.encoder_layers
     layers = [tuple(chain(*stages[rank::pipeline])) for rank in range(pipeline)]
     vocabularies = [model.embedding_sizes(own, tensor) for own in layers]
     holders, shares = Counter(chain(*vocabularies)), []

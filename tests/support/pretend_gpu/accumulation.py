@@ -10,7 +10,7 @@ _LIBRARY = torch.library.Library("aten", "IMPL")
 
 
 def install():
-    for name in ("embedding_dense_backward", "native_layer_norm_backward"):
+    for name in ("embedding_dense_backward", "native_layer_norm_backward", "_grouped_mm"):
         _LIBRARY.impl(name, partial(_in_fp32, getattr(torch.ops.aten, name)), "CUDA")
     _LIBRARY.impl("_log_softmax", _log_softmax, "CUDA")
 

@@ -89,6 +89,19 @@ class Nccl(dist.ProcessGroup):
 
         return self._exchange("reduce_scatter", 1 - 1 / self.size(), [whole], [shard], carry)
 
+    # Compiled graphs ask for these, with one tensor each.
+
+    def all_gather_single_coalesced(self, outputs, shards, options):
+        return self.all_gather_single(*outputs, *shards, options)
+
+    def reduce_scatter_single_coalesced(self, shards, wholes, options):
+        return self.reduce_scatter_single(*shards, *wholes, options)
+
+    allgather_into_tensor_coalesced, reduce_scatter_tensor_coalesced = (
+        all_gather_single_coalesced,
+        reduce_scatter_single_coalesced,
+    )
+
     def alltoall_base(self, output, rows, received, sent, options):
         def carry(given, results):
             return self._carrier.alltoall_base(results[0], given[0], received, sent, options)
