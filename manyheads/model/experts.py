@@ -24,6 +24,9 @@ from manyheads.parallel.tensor import copy_to_group
 LOAD = "experts/load"  # a term with each expert's share of the tokens
 _BIAS_GAIN = 128  # Adam moves one bias far more slowly than a whole row of weights moves its logit
 _BALANCE_WEIGHT = 1e-3  # Adam ignores it. It only keeps the bias out of the gradient's norm
+# Every other expert's share is this much larger. A load that met its share exactly would leave a gradient of rounding
+# errors alone, which differ between layouts and which Adam magnifies.
+_TILT = 1.3e-3
 
 
 class Router(nn.Module):
@@ -43,7 +46,8 @@ class Router(nn.Module):
     def balance(self, loads: Tensor) -> Tensor:
         """Zero, but its gradient lowers the bias of each expert that has more than its share."""
         bias = copy_to_group(self.bias, self.group).to(loads.dtype)
-        return (bias - bias.detach()).dot(loads - loads.mean())
+        tilt = torch.arange(len(loads), device=loads.device) % 2 * _TILT
+        return (bias - bias.detach()).dot(loads - loads.mean() * (1 + tilt - tilt.mean()))
 
 
 class _Logits(torch.autograd.Function):

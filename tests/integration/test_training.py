@@ -33,7 +33,7 @@ from manyheads.data.loader.stream import training_steps
 from manyheads.data.tokenizers.sentence_piece import SentencePiece
 from manyheads.model.transformer import Transformer
 from manyheads.parallel.parameters import initial_values
-from manyheads.training.validation import Validator
+from manyheads.training.validation import Samples, Validator
 
 RUN = Path("runs/small")
 
@@ -120,7 +120,10 @@ def test_a_terminal_gets_a_progress_bar(small):
 
 def scripted_validation(losses):
     def before():
-        Validator.validate = lambda _, step: Validation(step=step, loss=losses[step - 1], scores={"bleu": 0})
+        Validator.validate = lambda _, step: (
+            Validation(step=step, loss=losses[step - 1], scores={"bleu": 0}),
+            Samples("", {}),
+        )
 
     return before
 

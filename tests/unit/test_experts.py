@@ -47,7 +47,15 @@ def test_the_routers_bias_gets_each_experts_excess_load_as_its_gradient():
     model(batch := batch_of(pairs, step_tokens=(tokens, 1))).backward()
     loads = batch.sums.means[f"{LOAD}/encoder.01"]
     assert loads.sum() == pytest.approx(1) and loads.std() > 0.01
-    torch.testing.assert_close(model.encoder["1"].feed_forward.router.bias.grad, 1e-3 * (loads - 1 / 4))
+    gradient = model.encoder["1"].feed_forward.router.bias.grad
+    torch.testing.assert_close(1e3 * gradient, loads - 1 / 4, rtol=0, atol=1e-3 / 4)
+
+
+@pytest.mark.parametrize("experts", [2, 3, 4])
+def test_an_even_load_leaves_more_of_a_gradient_than_rounding_does(experts):
+    router = random_model(experts=experts)[0].encoder["1"].feed_forward.router
+    (gradient,) = torch.autograd.grad(router.balance(torch.ones(experts)), router.bias)
+    assert gradient.abs().min() > 1e-4 and abs(gradient.sum()) < 1e-6
 
 
 def test_the_router_works_in_fp32_under_bf16():
