@@ -10,7 +10,7 @@ from manyheads.data.loader.stream import StepData, steps_of_ranks
 from manyheads.errors import Failure
 
 FEWEST_RANKS = 8  # fewer are quicker to read for themselves
-_MOST_RANKS = 128  # a reader cuts a share for each, in Python, which holds up its own training thread
+_MOST_RANKS = 512  # a reader cuts a share for each, in Python, which holds up its own training thread
 _WINDOWS_A_TURN = 4  # a turn begins within a window, which is then read twice
 
 
