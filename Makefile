@@ -16,8 +16,9 @@ test: .venv/.installed-dev
 test-e2e: .venv/.installed-dev
 	$(BIN)/pytest --numprocesses 2 --dist worksteal -m e2e
 
+# More workers than cores, since these tests spend much of their time waiting for SLURM's timers.
 test-slurm: .venv/.installed-dev
-	$(BIN)/pytest --numprocesses 2 --dist worksteal -m slurm
+	$(BIN)/pytest --numprocesses 3 --dist worksteal -m slurm
 
 test-cuda: .venv/.installed-dev
 	MANYHEADS_TEST_GPU=pretend $(BIN)/pytest --numprocesses 2 --dist worksteal tests/integration/test_pretend_gpu.py tests/integration/test_gpu.py

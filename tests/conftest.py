@@ -22,10 +22,13 @@ from support.harness import ROOT, manyheads, write_pairs  # noqa: E402
 sys.path.append(str(ROOT))  # for `examples`
 
 from manyheads.backends.cpu.library import load_library  # noqa: E402
+from manyheads.backends.generic import Backend  # noqa: E402
 from manyheads.data.corpora.synthetic import synthetic_corpus  # noqa: E402
 from manyheads.files import cache_folder  # noqa: E402
 
 KERNELS = cache_folder() / "kernels"  # built once, since each test has a cache of its own
+
+Backend.timed_size = 256  # ranks time a product at every log, and tests log every step
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")

@@ -37,6 +37,7 @@ def install():
     # Layers are traced as for Inductor, and their graphs then run with values. `inductor.py` takes them further.
     cuda.by_inductor = cuda.compile_for_any_shape
     cuda.compile_for_any_shape = partial(torch.compile, dynamic=True, backend="aot_eager_decomp_partition")
+    cuda.CudaBackend.timed_size = 64  # a GPU's would take this CPU seconds, at every log
     local_ranks.gpu_count = lambda: 0  # this device survives a fork, and a spawned rank would not have it
 
 
