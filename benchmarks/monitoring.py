@@ -44,7 +44,7 @@ def main() -> None:
     time_calls(Monitor, "step_metrics", "scalars")
     time_calls(Tracking, "on_step", "scalars")
     time_calls(Monitor, "layer_metrics", "layer norms")
-    time_calls(Validator, "samples", "samples and attention maps")
+    time_calls(Validator, "_samples", "samples and attention maps")
     time_calls(Tracking, "on_validation", "samples and attention maps")
     run_loop = loop._loop
 

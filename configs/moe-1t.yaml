@@ -1,4 +1,4 @@
-# A trillion parameters, of which a token uses 20B. Add a `data` section.
+# A trillion parameters, of which a token uses 22B. Add a `data` section.
 # `manyheads plan moe-1t --gpus N --gpu KIND` gives a layout.
 extends: 750m
 data: {vocab_size: 128000}

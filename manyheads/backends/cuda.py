@@ -78,8 +78,12 @@ class CudaBackend(Backend):
         return Fp8Linear(emulate=False)
 
     def grouped_linear(self, x: Tensor, weight: Tensor, bias: Tensor | None, counts: Tensor) -> Tensor:
-        """One kernel, which reads the counts on the device. It needs bf16, and rows of a multiple of 16 bytes."""
-        if x.dtype != torch.bfloat16 or weight.shape[1] % 8 or weight.shape[2] % 8 or not len(x):
+        """One kernel, which reads the counts on the device. It needs bf16, and rows at multiples of 16 bytes."""
+        if (
+            x.dtype != torch.bfloat16
+            or any(size % 8 for size in (*weight.shape[1:], weight.storage_offset()))
+            or not len(x)
+        ):
             return super().grouped_linear(x, weight, bias, counts)
         y = F.grouped_mm(x, weight.mT, offs=(ends := counts.cumsum(0)).int())
         if bias is None:

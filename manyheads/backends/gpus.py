@@ -17,12 +17,13 @@ class Gpu(NamedTuple):
     memory_bandwidth: float  # GB/s
     link_bandwidth: float  # GB/s each way to the node's other GPUs: NVLink, or PCIe where there is none
     is_ampere_or_later: bool = True  # and so has bf16 and flash attention
+    has_fp8: bool = True
 
 
 GPUS = {
-    "v100": Gpu(32, 125, 900, 150, is_ampere_or_later=False),
-    "a100": Gpu(80, 312, 2039, 300),
-    "a100-40gb": Gpu(40, 312, 1555, 300),
+    "v100": Gpu(32, 125, 900, 150, is_ampere_or_later=False, has_fp8=False),
+    "a100": Gpu(80, 312, 2039, 300, has_fp8=False),
+    "a100-40gb": Gpu(40, 312, 1555, 300, has_fp8=False),
     "l40s": Gpu(45, 362, 864, 32),
     "h100": Gpu(80, 989, 3350, 450),
     "h100-pcie": Gpu(80, 756, 2000, 64),

@@ -23,6 +23,7 @@ class Validation(BaseModel, ser_json_inf_nan="constants"):
 
 class Progress(Record):
     data_fingerprint: str
+    teacher: str = ""  # the fingerprint of its weights
     step: int = 0
     position: int = 0  # examples consumed
     adam_steps: int = 0  # the updates of any optimizer: skipped steps do not count

@@ -31,6 +31,18 @@ def best_first(saved: dict[int, Progress], config: Config, by: str | None = None
     return [step for step in ranked if step in saved]
 
 
+def with_a_way_back(progress: Progress, run: RunFolder, config: Config) -> Progress:
+    """A run that had no `train.rollbacks` until now has kept no checkpoint for them. Its newest will serve."""
+    marks = {"newest_saved": progress.newest_saved, "newest_sound": progress.newest_sound}
+    is_unmarked = progress.step >= config.train.checkpoint_every and not (progress.newest_saved or progress.rollbacks)
+    lost = (
+        key
+        for key, step in marks.items()
+        if is_unmarked or (step and not (run.checkpoint(step) / f"{OPTIMIZER}.json").exists())
+    )
+    return progress.model_copy(update=dict.fromkeys(lost, progress.step))
+
+
 def prune(run: RunFolder, config: Config) -> None:
     saved = saved_progress(run)
     if not saved:

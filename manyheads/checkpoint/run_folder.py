@@ -24,6 +24,7 @@ FREE_KEYS = (
     "imports",
     "train.trackers",
     "train.callbacks",
+    "train.loss.teacher",
     "parallel",
     "average",
     "decode",

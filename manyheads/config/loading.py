@@ -14,7 +14,7 @@ from manyheads.config.section import is_address, with_home
 from manyheads.errors import UserError
 from manyheads.wording import shortened
 
-_PATH_KEYS = {"source", "target", "references", "path", "tokenizer", "dir", "init_from"}
+_PATH_KEYS = {"source", "target", "references", "path", "tokenizer", "dir", "init_from", "teacher"}
 
 Source = str | Path | Mapping[str, Any]  # a file, the name of a shipped config, or what such a file would hold
 Overrides = Sequence[str | tuple[str, Any]]  # as `key=value`, or from Python as a key and its value
@@ -104,8 +104,10 @@ def _with_parents(
 ) -> dict[str, Any]:
     if "data" in values:
         values["data"] = _anchor_paths(values["data"], folder.absolute())
-    if isinstance(train := values.get("train"), dict) and "init_from" in train:
-        train["init_from"] = _anchor_paths(train["init_from"], folder.absolute(), "init_from")
+    if isinstance(train := values.get("train"), dict):
+        for section, key in ((train, "init_from"), (train.get("loss"), "teacher")):
+            if isinstance(section, dict) and key in section:
+                section[key] = _anchor_paths(section[key], folder.absolute(), key)
     values = _spelt_out(values)
     parents = values.pop("extends", None) or []
     inherited: dict[str, Any] = {}

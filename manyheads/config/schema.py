@@ -88,6 +88,7 @@ class DataConfig(Section):
     temperature: PositiveFloat = 1.0
     prefix: str | None = None
     subword_dropout: Fraction = 0.0
+    both_directions: NonNegativeFloat = 0.0  # epochs
     labels: Annotated[list[str], Field(min_length=1)] | None = None
     mask_rate: Annotated[float, Field(gt=0, lt=1)] = 0.15
     tokenizer: AbsolutePath | None = None
@@ -125,12 +126,14 @@ class DataConfig(Section):
                 raise ValueError(
                     f"task={self.task} reads one file: give it as `path`, and not as `source` and `target`"
                 )
-        used = {f"data.{key}": getattr(self, key) for key in ("prefix", "labels", "subword_dropout")} | {
-            key: any(getattr(corpus, key, None) for corpus in corpora) for key in ("tag", "synthetic", "documents")
-        }
+        used = {
+            f"data.{key}": getattr(self, key) for key in ("prefix", "labels", "subword_dropout", "both_directions")
+        } | {key: any(getattr(corpus, key, None) for corpus in corpora) for key in ("tag", "synthetic", "documents")}
         for key, is_used in used.items():
             if is_used and key not in task.accepts:
                 raise ValueError(f"{key if '.' in key else f'a corpus with `{key}`'} is not for task={self.task}")
+        if self.both_directions and (self.prefix or self.tags):
+            raise ValueError("data.both_directions would put the prefix or a tag in the targets: use one or the other")
         if self.labels and len(set(self.labels)) < len(self.labels):
             raise ValueError("data.labels has a label twice")
         return self
@@ -239,17 +242,34 @@ class ModelConfig(Section):
         return self
 
 
+class ParameterGroup(Section):
+    parts: Annotated[OneOrMore[str], Field(min_length=1)]
+    lr_scale: PositiveFloat | None = None
+    weight_decay: NonNegativeFloat | None = None
+
+
 class OptimizerConfig(Choice):
     seam = seams.OPTIMIZERS
     name: str = "adamw"
     lr: PositiveFloat | None = None
     warmup_steps: CountOrZero = 4000
-    schedule: Literal["inverse_sqrt", "linear", "cosine"] = "inverse_sqrt"
+    schedule: Literal["inverse_sqrt", "linear", "cosine", "constant"] = "inverse_sqrt"
     decay_fraction: Annotated[float, Field(gt=0, le=1)] = 1.0
     betas: tuple[Fraction, Fraction] = (0.9, 0.98)
     eps: PositiveFloat = 1e-9
     weight_decay: NonNegativeFloat = 0.0
     clip_norm: NonNegativeFloat | None = None
+    groups: OneOrMore[ParameterGroup] = ()
+    ema_decay: Fraction = 0.0
+    base_width: _Width | None = None
+
+    @model_validator(mode="after")
+    def _has_one_average(self) -> Self:
+        if self.ema_decay and "average" in self.cls.state:
+            raise ValueError(f"{self.name} averages the weights itself: set optimizer.ema_decay=0")
+        if self.ema_decay and "weights" in self.cls.state:
+            raise ValueError(f"optimizer.ema_decay stores `weights`, so {self.name} needs another name for its state")
+        return self
 
 
 class TrackerConfig(Section, extra="allow"):

@@ -63,8 +63,25 @@ FEED_FORWARDS = Seam(
     "model.feed_forward:FeedForward",
     {"dense": "model.feed_forward:Dense", "experts": "model.experts:Experts"},
 )
-LOSSES = Seam("train.loss", "model.loss:Loss", {"cross_entropy": "model.loss:CrossEntropy"})
-OPTIMIZERS = Seam("optimizer", "optim.base:Optimizer", {"adamw": "optim.adamw:AdamW"})
+LOSSES = Seam(
+    "train.loss",
+    "model.loss:Loss",
+    {
+        "cross_entropy": "model.loss:CrossEntropy",
+        "r_drop": "model.r_drop:RDrop",
+        "distillation": "training.distillation:Distillation",
+    },
+)
+OPTIMIZERS = Seam(
+    "optimizer",
+    "optim.base:Optimizer",
+    {
+        "adamw": "optim.adamw:AdamW",
+        "muon": "optim.muon:Muon",
+        "schedule_free": "optim.schedule_free:ScheduleFree",
+        "adafactor": "optim.adafactor:Adafactor",
+    },
+)
 TASKS = Seam(
     "task",
     "tasks.base:Task",

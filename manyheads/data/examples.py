@@ -95,6 +95,11 @@ class Examples:
     def between(self, start: int, stop: int) -> "Examples":
         return Examples(self.source.between(start, stop), self.target.between(start, stop))
 
+    def swapped(self, chosen: np.ndarray) -> "Examples":
+        """With source and target changing places in the examples where `chosen` is true."""
+        sides, numbers = Sentences.join([self.source, self.target]), np.arange(len(self))
+        return Examples(sides.take(numbers + len(self) * chosen), sides.take(numbers + len(self) * ~chosen))
+
 
 def positions(lengths: np.ndarray) -> np.ndarray:
     """Each packed token's place in its sentence."""

@@ -17,6 +17,7 @@ from manyheads.model.description import describe
 _SHORTEST_SENTENCE = 2  # a token and the end token
 _SPLIT_SIZES = ("heads", "kv_heads", "d_ff", "experts")
 _DECODING_WEIGHT_BYTES = 8 << 30  # on one rank
+_WIDEST_DECODING_SPLIT = 8  # a node's GPUs
 _FEWEST_TOKENS_A_CORE = 256  # with fewer, a CPU rank spends its step on the exchange of gradients
 
 
@@ -71,15 +72,21 @@ def choose_layout(config: Config, manifest: Manifest | None, ranks: int | None =
 
 def decoding_layout(config: Config, ranks: int) -> Layout:
     """Training's tensor split, and as few stages as leave room to decode. ZeRO, which decoding lacks, may have been
-    all that let the model fit."""
+    all that let the model fit. It lacks `parallel.expert` too, so a model with experts may need a wider split."""
     tensor = math.gcd(ranks, config.parallel.tensor)
-    weights = 2 * describe(config.model, expected_vocab_size(config)).parameter_count()
+    widest = max(_WIDEST_DECODING_SPLIT if config.model.experts else 1, tensor)
     usable = [
-        layout for layout in layouts_of(ranks) if layout.tensor == tensor and layout.pipeline <= config.model.depth
+        layout
+        for layout in layouts_of(ranks)
+        if layout.tensor % tensor == 0 and layout.tensor <= widest and not any(split_problems(config.model, layout))
     ]
-    return next(
-        (layout for layout in usable if weights / tensor / layout.pipeline <= _DECODING_WEIGHT_BYTES), usable[-1]
-    )
+    return min(usable, key=lambda layout: max(decoding_bytes(config, layout), _DECODING_WEIGHT_BYTES))
+
+
+def decoding_bytes(config: Config, layout: Layout) -> int:
+    """Of the 16-bit weights on the fullest rank."""
+    model = describe(config.model, expected_vocab_size(config))
+    return 2 * max(model.parameter_count(layers, layout.tensor) for layers in model.stages(layout.pipeline))
 
 
 def layouts_of(ranks: int) -> list[Layout]:
@@ -106,6 +113,8 @@ def split_problems(model: ModelConfig, layout: Layout) -> Iterator[str]:
 
 def layout_problems(config: Config, manifest: Manifest | None, layout: Layout, zero: int) -> Iterator[str]:
     yield from split_problems(config.model, layout)
+    if layout.tensor > 1 and (teacher := config.train.loss.build(config.train).teacher()):
+        yield from (f"{problem} of the teacher" for problem in split_problems(teacher.config, Layout(layout.tensor)))
     if layout.pipeline > 1 and zero > 1:
         yield f"a pipeline needs parallel.zero=1, not {zero}"
     if layout.data > (sentences := _sentences_a_step(config, manifest)):
@@ -192,7 +201,7 @@ def expected_vocab_size(config: Config) -> int:
 
 def cpu_model_bytes(config: Config) -> int:
     """At the peak of an fp32 step: two copies of the weights, two of the gradients, and the optimizer's state."""
-    return (16 + 4 * len(config.optimizer.cls.state)) * describe(
+    return (16 + 4 * (len(config.optimizer.cls.state) + bool(config.optimizer.ema_decay))) * describe(
         config.model, expected_vocab_size(config)
     ).parameter_count()
 

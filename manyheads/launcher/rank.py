@@ -1,6 +1,7 @@
 """Life inside one rank: joining the others, doing the work under a watchdog, and explaining a failure."""
 
 import os
+import resource
 import socket
 import traceback
 import warnings
@@ -39,6 +40,8 @@ class Rank:
     def join(cls, address: str, seconds: float, on_hang: Callable[[Failure], None]) -> "Rank":
         """Meet the other ranks at `address`. The environment says which rank this is, as torchrun sets it."""
         ignore_renamed_collectives()
+        most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]  # a gloo group has a socket for each member
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
         number, count = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
         threads = os.environ.setdefault(
             "OMP_NUM_THREADS", str(max(core_count() // int(os.environ["LOCAL_WORLD_SIZE"]), 1))

@@ -33,6 +33,7 @@ from manyheads.launcher.rank import ignore_renamed_collectives
 from manyheads.model.attention.sdpa import AttentionBuilder
 from manyheads.model.batch import Batch, dummy_examples
 from manyheads.model.transformer import Transformer
+from manyheads.optim.rule import Rule
 from manyheads.parallel.grid import Grid
 
 _GPU = GPUS["h100"]
@@ -79,11 +80,10 @@ def rehearse_rank(config: Config, layout: Layout, rank: int) -> Rehearsed:
     import manyheads.parallel.engine  # noqa: F401 (once for all the forks)
 
     work, choice = Workload.of(config, _GPU), Choice.of(config, layout.data)
-    tokens = math.floor(work.pass_tokens(choice)) * min(work.passes(choice), 2 * layout.pipeline) * layout.data
+    a_pass = math.floor(work.pass_tokens(choice) / work.loss.copies)
+    tokens = a_pass * min(work.passes(choice), 2 * layout.pipeline) * layout.data
     shortened = {
-        "train": config.train.model_copy(
-            update={"batch_tokens": tokens, "micro_batch_tokens": math.floor(work.pass_tokens(choice))}
-        ),
+        "train": config.train.model_copy(update={"batch_tokens": tokens, "micro_batch_tokens": a_pass}),
         "parallel": config.parallel.model_copy(update={"offload": False}),
     }
     config = with_recomputation(config.model_copy(update=shortened), layout.data, _GPU)
@@ -117,7 +117,9 @@ def _step(work: Workload, choice: Choice, model: Transformer, tied: dict, grid: 
     skip_comparing_traces()
     config, train, rank = work.config, work.config.train, grid.world.rank
     precision = "bf16" if train.precision == "auto" else train.precision
-    engine = Engine(model, tied, config.optimizer.build(config.optimizer), config, precision, grid)
+    engine = Engine(model, tied, Rule(config, precision), config, precision, grid)
+    if "output" in model.roles:
+        work.loss.start(grid, precision)
     unused = dict(model.named_parameters())
     for name, parameter in unused.items():
         parameter.register_hook(partial(_note_use, unused, name))
@@ -125,10 +127,10 @@ def _step(work: Workload, choice: Choice, model: Transformer, tied: dict, grid: 
 
     # The sides differ in length, so that one cannot pass for the other.
     source, target = (max(round(length), 2) for length in work.lengths)
-    count = max(round(work.pass_tokens(choice) / max(source, target)), 1)
+    count = max(round(work.pass_tokens(choice) / work.loss.copies / max(source, target)), 1)
     examples = dummy_examples(config.model, [(source, target - 1), *[(source, target)] * (count - 1)])
     attention = AttentionBuilder.best(config.model, grid.backend, DTYPES[precision])
-    batch = Batch.of(MicroBatch(examples), attention, (config.seed, 1), train.loss.build(train))
+    batch = Batch.of(MicroBatch(examples).repeated(work.loss.copies), attention, (config.seed, 1), work.loss)
     meter.sent_bytes = 0
     engine.step([batch] * work.passes(choice), 1e-3, lambda *_: True)
     if unused:

@@ -1,6 +1,7 @@
 """Settings that are each valid, but together not what was meant. They are checked before a run begins."""
 
 import logging
+from collections.abc import Collection, Iterable
 
 from manyheads.checkpoint.model_folder import ModelFolder
 from manyheads.checkpoint.starting_weights import taken_over
@@ -44,13 +45,7 @@ def check_freeze(config: Config, start: ModelFolder) -> None:
         return
     labels = (len(start.card.labels) or 1) if config.task.cls.has_labels else 0  # the data has not shown them yet
     shapes = describe(config.with_labels(labels).model, start.card.vocab_size).shapes
-    for pattern in patterns:
-        if not any(is_among(name, [pattern]) for name in shapes):
-            parts = ", ".join(dict.fromkeys(name.partition(".")[0] for name in shapes))
-            raise UserError(
-                f"train.freeze: no parameter is named {pattern}. This run's model has {parts}, "
-                "and names within them such as encoder.0 or *.feed_forward"
-            )
+    _check_parts("train.freeze", patterns, shapes)
     if (frozen := {name for name in shapes if is_among(name, patterns)}) == shapes.keys():
         raise UserError("train.freeze leaves nothing to train")
     if new := sorted(frozen - taken_over(start, shapes, has_its_labels=True)):
@@ -58,3 +53,20 @@ def check_freeze(config: Config, start: ModelFolder) -> None:
             "train.freeze keeps %s that train.init_from lacks at their initial values, such as %s",
             *(plural(len(new), "tensor"), new[0]),
         )
+
+
+def check_groups(config: Config) -> None:
+    """Only the parameters' names matter here, so any vocabulary and count of labels will do."""
+    for number, group in enumerate(config.optimizer.groups):
+        model = config.with_labels(int(config.task.cls.has_labels)).model
+        _check_parts(f"optimizer.groups.{number}", group.parts, describe(model, config.data.vocab_size).shapes)
+
+
+def _check_parts(key: str, parts: Iterable[str], names: Collection[str]) -> None:
+    for part in parts:
+        if not any(is_among(name, [part]) for name in names):
+            known = ", ".join(dict.fromkeys(name.partition(".")[0] for name in names))
+            raise UserError(
+                f"{key}: no parameter is named {part}. This run's model has {known}, "
+                "and names within them such as encoder.0 or *.feed_forward"
+            )

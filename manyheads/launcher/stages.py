@@ -26,7 +26,7 @@ from manyheads.launcher.logs import log_to_file
 from manyheads.launcher.machine import reuse_freed_memory
 from manyheads.launcher.planner.search import settle_auto, with_recomputation
 from manyheads.launcher.planner.workload import Hardware
-from manyheads.launcher.settings import check_freeze, check_tags, check_warm_up
+from manyheads.launcher.settings import check_freeze, check_groups, check_tags, check_warm_up
 from manyheads.training.trackers import check_trackers
 from manyheads.workers import ONE_WORKER, Workers
 
@@ -50,6 +50,8 @@ def check_run(config: Config) -> Path | None:
         for lang in {config.data.target_lang, *(corpus.languages[1] for corpus in held_out)}:
             metric.build(lang or "", config.score)
     check_warm_up(config)
+    check_groups(config)
+    config.train.loss.build(config.train).check(config)
     if config.train.init_from is None:
         if not run.steps():
             check_tags(config, held_out, None)

@@ -81,6 +81,7 @@ class Pooling:
 class Batch:
     """A side that the model lacks has no tokens and no attention backend."""
 
+    examples: Examples
     source: Tokens
     target: Tokens  # the decoder's input: the labels shifted right, behind a start token
     labels: Tensor
@@ -109,6 +110,7 @@ class Batch:
         between = attention.plan(np.where([encodes, decodes], examples.lengths, 0))
         source_share, target_share = (0.0 if micro.is_dummy else 1 / max(count, 1) for count in step_tokens)
         return cls(
+            examples=examples,
             source=Tokens.of(examples.source, backend, micro.source_offset, noise, sums=sums, share=source_share),
             target=Tokens.of(shifted, backend, micro.target_offset, noise, sums=sums, share=target_share),
             labels=to_device(examples.labels.astype(np.int64), backend.device),

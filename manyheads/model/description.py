@@ -38,9 +38,13 @@ class Description:
             for part in parts_of(self.config, range(self.config.depth))
         }
 
-    @property
+    @cached_property
+    def placements(self) -> dict[str, Placement]:
+        return {name: each for part in self.parts.values() for name, each in part.items()}
+
+    @cached_property
     def shapes(self) -> dict[str, tuple[int, ...]]:
-        return {name: each.shape for part in self.parts.values() for name, each in part.items()}
+        return {name: each.shape for name, each in self.placements.items()}
 
     def _size_of(self, part: str, tensor: int = 1, only_experts: bool = False) -> int:
         """On one tensor rank, but for padding."""

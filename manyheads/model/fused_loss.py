@@ -5,7 +5,8 @@ hand. With smoothing e over V classes, a token's loss is `logsumexp(z) - (1 - e)
 z-loss, `c logsumexp(z)^2`.
 """
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,13 +18,28 @@ from manyheads.parallel.tensor import VocabParallelEmbedding, copy_to_group, log
 _CHUNK_MULTIPLE = 64  # tokens: products are fastest on round sizes
 
 
+class Mixed(NamedTuple):
+    """A divergence from another distribution, which is added to the cross-entropy while the logits are at hand."""
+
+    # From a chunk's logits for this rank's real classes, their log-normalisers, and where its tokens lie among all:
+    # the divergence summed over those tokens and all classes, and its gradient. A chunk's length is even, if theirs is.
+    divergence: Callable[[Tensor, Tensor, slice], tuple[Tensor, Tensor]]
+    weight: float
+    cross_entropy_weight: float = 1.0
+
+
 def fused_cross_entropy(
-    vocabulary: VocabParallelEmbedding, x: Tensor, labels: Tensor, smoothing: float, z_loss: float
-) -> tuple[Tensor, Tensor, Tensor]:
+    vocabulary: VocabParallelEmbedding,
+    x: Tensor,
+    labels: Tensor,
+    smoothing: float,
+    z_loss: float,
+    mixed: Mixed | None = None,
+) -> tuple[Tensor, ...]:
     """[tokens, d_model] and [tokens] -> fp32 sums over the tokens, on every tensor rank: the loss; and with no
-    gradient, the negative log-likelihood and the right guesses."""
-    x = copy_to_group(x, vocabulary.group)
-    return _FusedLoss.apply(x, vocabulary.weight, (labels, smoothing, z_loss, vocabulary, torch.is_grad_enabled()))
+    gradient, the divergence, the negative log-likelihood and the right guesses."""
+    given = (labels, smoothing, z_loss, mixed, vocabulary, torch.is_grad_enabled())
+    return _FusedLoss.apply(copy_to_group(x, vocabulary.group), vocabulary.weight, given)
 
 
 def label_log_probabilities(vocabulary: VocabParallelEmbedding, x: Tensor, labels: Tensor) -> Tensor:
@@ -38,6 +54,11 @@ def _chunk_size(tokens: int, most: int) -> int:
     return -(-tokens // (chunks * _CHUNK_MULTIPLE)) * _CHUNK_MULTIPLE
 
 
+def log_normalisers(vocabulary: VocabParallelEmbedding, logits: Tensor) -> Tensor:
+    """Over all classes, from the logits of this rank's."""
+    return _over_the_group(vocabulary.group, *vocabulary.backend.log_sum_exp(logits, vocabulary.real_rows))[0]
+
+
 def _over_the_group(group: Group, normalisers: Tensor, peaks: Tensor) -> tuple[Tensor, Tensor]:
     """From those of this rank's classes to those of all."""
     if group.size == 1:
@@ -49,24 +70,31 @@ def _over_the_group(group: Group, normalisers: Tensor, peaks: Tensor) -> tuple[T
 class _FusedLoss(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, given: tuple) -> tuple[Tensor, ...]:
-        labels, smoothing, z_loss, vocabulary, learn = given
+        labels, smoothing, z_loss, mixed, vocabulary, learn = given
         backend, group, real = vocabulary.backend, vocabulary.group, vocabulary.real_rows
         exact = torch.promote_types(x.dtype, torch.float32)
         rows, here = vocabulary.locate(labels)
         chunk = _chunk_size(len(x), backend.loss_chunk_logits // len(weight))
 
         # mean(z) is linear in x and in the matrix, so neither it nor its gradients need the logits.
-        uniform = smoothing / vocabulary.size
+        share = mixed.cross_entropy_weight if mixed else 1.0
+        uniform, pull = share * smoothing / vocabulary.size, share * (1 - smoothing)
         x_sum, weight_sum = x.sum(0, dtype=exact), weight[:real].sum(0, dtype=exact)
         grad_weight = weight.new_zeros(weight.shape if learn else 0, dtype=exact)
-        grad_x, by_token = [], []
-        for part, row, own_label in zip(*(t.split(chunk) for t in (x, rows, rows.where(here, -1))), strict=True):
+        grad_x, by_token, divergence, own_labels = [], [], x_sum.new_zeros(()), rows.where(here, -1)
+        for span in (slice(start, start + chunk) for start in range(0, len(x), chunk)):
+            part, row = x[span], rows[span]
             logits = backend.linear(part, weight)
             normaliser, peak = _over_the_group(group, *backend.log_sum_exp(logits, real))
             by_token.append(torch.stack([normaliser, peak, logits.gather(1, row[:, None])[:, 0].to(exact)]))
+            if mixed:
+                value, gradient = mixed.divergence(logits[:, :real], normaliser, span)
+                divergence += value
             if learn:
-                scale = 1 + 2 * z_loss * normaliser
-                logits = backend.softmax_gradient(logits, real, normaliser, scale, own_label, 1 - smoothing)
+                scale = share + 2 * z_loss * normaliser
+                logits = backend.softmax_gradient(logits, real, normaliser, scale, own_labels[span], pull)
+                if mixed:
+                    logits[:, :real].add_(gradient, alpha=mixed.weight)
                 grad_x.append(backend.linear(logits, weight.T))
                 backend.add_outer_products_(grad_weight, logits, part)
             del logits  # before the next chunk's are made
@@ -81,10 +109,9 @@ class _FusedLoss(torch.autograd.Function):
             (here & (label_logits == peaks)).sum(dtype=exact),
         ]
         (label_logit, logit_sum, right), normaliser = group.sum_(torch.stack(own)), normalisers.sum()
-        loss = (
-            normaliser + z_loss * normalisers.dot(normalisers) - ((1 - smoothing) * label_logit + uniform * logit_sum)
-        )
-        ctx.mark_non_differentiable(*(measures := (normaliser - label_logit, right.clone())))
+        loss = share * normaliser + z_loss * normalisers.dot(normalisers) - (pull * label_logit + uniform * logit_sum)
+        loss = loss + mixed.weight * divergence if mixed else loss
+        ctx.mark_non_differentiable(*(measures := (divergence, normaliser - label_logit, right.clone())))
         return loss, *measures
 
     @staticmethod

@@ -1,17 +1,19 @@
 """The loss's interface, and the paper's label-smoothed cross-entropy (section 5.4)."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from manyheads.config.choice import Configurable
-from manyheads.config.schema import TrainConfig
+from manyheads.config.schema import Config, Precision, TrainConfig
+from manyheads.data.examples import Examples
 from manyheads.errors import UserError
-from manyheads.model.fused_loss import fused_cross_entropy
+from manyheads.model.fused_loss import Mixed, fused_cross_entropy
 from manyheads.model.terms import TakesTerms, Term
+from manyheads.parallel.grid import Grid
 from manyheads.parallel.tensor import VocabParallelEmbedding, copy_to_group
 
 _TAKEN = (
@@ -35,6 +37,7 @@ class Output(TakesTerms):
     states: Tensor  # [labels, d_model]: the input of the output projection
     labels: Tensor  # [labels]
     vocabulary: VocabParallelEmbedding
+    examples: Examples  # on the host
 
     @property
     def count(self) -> int:
@@ -45,10 +48,13 @@ class Output(TakesTerms):
             raise UserError(f"the trainer logs train/{name} itself, so give your value another name")
         super().add_loss(name, values, weight)
 
-    def cross_entropy(self, label_smoothing: float = 0.0, z_loss: float = 0.0) -> Tensor:
+    def cross_entropy(self, label_smoothing: float = 0.0, z_loss: float = 0.0, mixed: Mixed | None = None) -> Tensor:
         """Summed over the labels. It never holds all the logits at once."""
-        loss, *measures = fused_cross_entropy(self.vocabulary, self.states, self.labels, label_smoothing, z_loss)
+        given = (self.vocabulary, self.states, self.labels, label_smoothing, z_loss, mixed)
+        loss, divergence, *measures = fused_cross_entropy(*given)
         self._measured(*measures)
+        if mixed and self.terms is not None:
+            self.terms.append(Term("divergence", divergence, 0))
         return loss
 
     def logits(self) -> Tensor:
@@ -66,8 +72,24 @@ class Output(TakesTerms):
 
 
 class Loss(Configurable):
+    copies: ClassVar[int] = 1  # of each example, one after another, each with its own dropout
+
     def __init__(self, config: TrainConfig, settings: Any = None) -> None:
         self.config, self.settings = config, settings
+
+    def check(self, config: Config) -> None:
+        """Raise a `UserError` if the run does not suit this loss. It is called before a job is queued."""
+
+    @property
+    def fingerprint(self) -> str:
+        """Of its teacher's weights. Checkpoints record it, so that the teacher may move but not change."""
+        return ""
+
+    def teacher(self) -> Any:
+        """The `Description` of a second model that the last stage runs without gradients, for the planner."""
+
+    def start(self, grid: Grid, precision: Precision) -> None:
+        """Called once, on the ranks that will compute the loss."""
 
     def __call__(self, output: Output) -> Tensor:
         """The loss summed over the micro-batch's labels. The trainer divides it by the labels of the whole step."""

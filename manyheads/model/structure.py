@@ -37,6 +37,12 @@ def parts_of_layer(config: ModelConfig, layer: int) -> list[str]:
     return parts
 
 
+def last_norm(config: ModelConfig) -> str:
+    """The one whose output is projected."""
+    stack = "decoder" if config.decoder_layers else "encoder"
+    return f"{stack}_norm" if config.norm == "pre" else f"{stack}.{len(stacks(config)[stack]) - 1}.norms.feed_forward"
+
+
 def parts_of(config: ModelConfig, layers: Iterable[int]) -> list[str]:
     return list(dict.fromkeys(part for layer in layers for part in parts_of_layer(config, layer)))
 

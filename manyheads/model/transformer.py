@@ -172,7 +172,7 @@ def _unpacked(carried: Tensor | None, batch: Batch, stage: Stage) -> tuple[Any, 
 
 def _share_of_loss(batch: Batch, vocabulary: VocabParallelEmbedding, x: Tensor) -> Tensor:
     terms: list[Term] = []
-    total = batch.loss(Output(x, batch.labels, vocabulary, terms=terms))
+    total = batch.loss(Output(x, batch.labels, vocabulary, batch.examples, terms=terms))
     if total.ndim:
         raise UserError(f"a loss must return one number, its sum over the labels, and this has {list(total.shape)}")
     return batch.sums.add(total * batch.target.share, terms, batch.target.share, "train/{}")

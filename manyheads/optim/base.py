@@ -1,17 +1,29 @@
 """The optimizer's interface."""
 
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
+import torch
 from torch import Tensor
 
 from manyheads.config.choice import Configurable
 from manyheads.config.schema import OptimizerConfig
 
+Kind = Literal["hidden", "embedding", "vector"]  # of a parameter: a matrix in a layer, another matrix, or the rest
+
 
 class Optimizer(Configurable):
-    """An update rule that treats each weight by itself, so that it can be given any shard of them."""
+    """`step` treats each weight by itself, so that it can be given any shard of them.
 
-    state: ClassVar[tuple[str, ...]] = ()  # the names of the fp32 values that it keeps for each weight, from zero
+    Matrices of the kinds in `whole` go to `direction` instead, each on one rank.
+    """
+
+    # The names of the fp32 values that `step` keeps for each weight, from zero. One that is named `average` starts as
+    # the weights do, and takes their place in validation and in the saved model.
+    state: ClassVar[tuple[str, ...]] = ()
+    whole: ClassVar[tuple[Kind, ...]] = ()
+    follows_schedule: ClassVar[bool] = True  # or else the rate is constant after the warm-up
+    width_exponent: ClassVar[float] = 1.0  # a hidden matrix's best rate falls as the width to this power
+    dtype = torch.float32  # for products: bf16 if the run's are
 
     def __init__(self, config: OptimizerConfig, settings: Any = None) -> None:
         self.config, self.settings = config, settings
@@ -24,3 +36,18 @@ class Optimizer(Configurable):
         The gradient is already clipped. `count` is the number of this update, from 1: a skipped step has none.
         """
         raise NotImplementedError
+
+    def matrix_state(self, rows: int, columns: int) -> dict[str, tuple[int, ...]]:
+        """The names and shapes of the fp32 values that `direction` keeps for a matrix, from zero."""
+        return {}
+
+    def direction(self, gradient: Tensor, state: dict[str, Tensor], count: int) -> Tensor:
+        """[rows, columns] -> the same. The trainer decays the matrix, and subtracts this times the rate.
+
+        Change `state` in place. The gradient may be overwritten.
+        """
+        raise NotImplementedError
+
+    def flops(self, width: int) -> float:
+        """Of `direction`, for each weight of a matrix whose shorter side is this long. It is for the planner."""
+        return 0

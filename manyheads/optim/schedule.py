@@ -8,9 +8,11 @@ from manyheads.config.schema import Config
 def learning_rate(config: Config, step: int) -> float:
     optimizer, last = config.optimizer, config.train.steps
     warmup = max(optimizer.warmup_steps, 1)
-    peak = optimizer.lr or (config.model.d_model * warmup) ** -0.5  # the peak of the paper's formula
+    peak = optimizer.lr or ((optimizer.base_width or config.model.d_model) * warmup) ** -0.5  # as in the paper
     if step <= warmup:
         return peak * step / warmup
+    if optimizer.schedule == "constant" or not optimizer.cls.follows_schedule:
+        return peak
     if optimizer.schedule == "inverse_sqrt":
         return peak * math.sqrt(warmup / step)
     start = max(warmup, last * (1 - optimizer.decay_fraction))

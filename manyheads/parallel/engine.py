@@ -13,10 +13,9 @@ from torch import Tensor, nn
 from manyheads.backends.generic import DTYPES
 from manyheads.config.schema import Config, Precision
 from manyheads.parallel.deepspeed.engines import start_engine
-from manyheads.parallel.deepspeed.settings import bucket_size, deepspeed_settings
+from manyheads.parallel.deepspeed.settings import bucket_size, deepspeed_settings, zero_stage
 from manyheads.parallel.deepspeed.state import OptimizerState, ShardedOptimizer
 from manyheads.parallel.grid import Grid, Group, rank_table
-from manyheads.parallel.names import is_among
 from manyheads.parallel.parameters import ALONE, Placement, placement_of
 from manyheads.parallel.stopwatch import Stopwatch
 from manyheads.parallel.watchdog import beat
@@ -83,8 +82,8 @@ class Engine:
     this rank's `stages`.
 
     The model returns its share of the loss on the last stage, and on the others one float tensor, which is `carried` to
-    the next: see its `carried_shapes`. Its `blocks()` are the modules that ZeRO 3 gathers whole. `rule` is a
-    `manyheads.Optimizer`. `tied` names each parameter that several layers use, with the stages that do. Weights start
+    the next: see its `carried_shapes`. Its `blocks()` are the modules that ZeRO 3 gathers whole. `rule` is an
+    `optim.rule.Rule`. `tied` names each parameter that several layers use, with the stages that do. Weights start
     as zeros: fill `fragments()`, then call `state.update_working_copies()`.
     """
 
@@ -97,13 +96,13 @@ class Engine:
         self._stage = _Stage(model, grid, dtype, self.stopwatch)
         settings = deepspeed_settings(config, precision, grid.data.size)
         self._engine = start_engine(self._stage, partial(self._optimizer, rule), settings, dtype, grid)
-        self.state = OptimizerState(self._engine.optimizer)
+        self.state = OptimizerState(self._engine.optimizer, dict(model.named_parameters()), grid)
         self._engine.optimizer.step = self.stopwatch("optimizer")(self._engine.optimizer.step)
 
     def _optimizer(self, rule: Any, stage: Any) -> ShardedOptimizer:
         """Each parameter group is a bucket, and they come in the order that the backward pass fills them.
 
-        Weight decay is for matrices. A tied one has a bucket to itself, so that every stage partitions it alike.
+        A tied matrix has a bucket to itself, so that every stage partitions it alike.
         """
         config, tied, grid, tensor = self._config, self._tied_groups(), self._grid, self._grid.tensor
         most = bucket_size(config.model, config.parallel.tensor)
@@ -111,26 +110,22 @@ class Engine:
         filling: dict[tuple, dict[str, Any]] = {}
         for name, parameter in reversed(list(stage.model.named_parameters())):
             placement = placement_of(parameter)
-            if is_frozen := placement.is_frozen or is_among(name, config.train.freeze):
+            if (treatment := rule.treatment(name, placement)).is_frozen:
                 parameter.register_hook(torch.zeros_like)  # it adds nothing to the norm, and is saved as any other
             elif placement.is_ordinary and tensor.size > 1:  # as `with_one_gradient` does for its input
                 parameter.register_hook(lambda gradient: tensor.sum_((gradient / tensor.size).contiguous()))
-            decay = config.optimizer.weight_decay if placement.is_matrix else 0
             uses = self._tied[name].count(grid.pipeline.rank) if name in self._tied else 1
-            kind = (
-                decay,
-                is_frozen,
-                placement.is_split,
-                placement.is_expert,
-                name if name in tied or uses > 1 else None,
-            )
+            kind = (treatment, placement.is_split, placement.is_expert, name if name in tied or uses > 1 else None)
             group = filling.get(kind)
             if not group or sum(member.numel() for member in (*group["params"], parameter)) > most:
-                group = filling[kind] = {"params": [], "weight_decay": decay, "is_frozen": is_frozen}
+                group = filling[kind] = {"params": [], "treatment": treatment}
                 group.update(is_copy=self._is_copy(name, parameter), tied=tied.get(name, ALONE), uses=uses)
                 group["shards"] = grid.shards_of(placement.is_expert)
             groups = [other for other in groups if other is not group] + [group]
             group["params"].append(parameter)
+        if zero_stage(config.parallel.zero, grid.data.size) == 3:
+            # It lays all shards end to end, and experts that need no gather are used where they lie: keep them aligned.
+            groups.sort(key=lambda group: not placement_of(group["params"][0]).is_expert)
         return ShardedOptimizer(groups, rule)
 
     def _tied_groups(self) -> dict[str, Group]:
@@ -199,6 +194,13 @@ class Engine:
         if applied := (is_finite := engine.was_step_applied()) and optimizer.may_update():
             optimizer.updates += 1
         return StepResult(loss(), norm() if is_finite else torch.inf, applied, is_finite)
+
+    def matrix_states(self) -> Iterator[tuple[str, Tensor, bool]]:
+        """Of the matrices that this rank updates whole: each state's name and values, and whether it is a copy."""
+        for matrix in self.state.optimizer.matrices.owned():
+            name = matrix.parameter.name
+            is_copy = self._is_copy(name, self.model.get_parameter(name))
+            yield from ((f"{matrix.name}.{key}", values, is_copy) for key, values in matrix.state.items())
 
     def fragments(self) -> Iterator[Fragment]:
         for name, parameter in self.model.named_parameters():

@@ -156,6 +156,7 @@ class Grid:
     experts: Group = Group()  # holds each of a layer's experts once
     shards: Group = Group()  # the data ranks between which ZeRO divides a weight
     expert_shards: Group = Group()  # those of them that have the same experts
+    split_shards: Group = Group()  # `shards` of every tensor rank: all that have a part of a split weight
     replicas: Group = Group()  # the data ranks that have the same shards
 
     @classmethod
@@ -169,8 +170,10 @@ class Grid:
         sizes = (self.pipeline.size, -1, (shard_group or self.data.size) // expert, expert, self.tensor.size)
         table, backend = np.arange(self.world.size).reshape(sizes), self.backend
         shards = _along(table, [2, 3], backend) if table.shape[1] > 1 else self.data
+        wider = shards if self.tensor.size == 1 else self.tensor if shards.size == 1 else None
         return replace(
             self,
+            split_shards=wider or _along(table, [2, 3, 4], backend),
             experts=_along(table, [3, 4], backend) if expert > 1 else self.tensor,
             shards=shards,
             expert_shards=_along(table, [2], backend) if expert > 1 else shards,

@@ -57,6 +57,12 @@ class Placement:
         return len(self.shape) > (2 if self.is_expert else 1)
 
     @property
+    def matrices(self) -> tuple[int, int, int]:
+        """Its shape as [matrices, rows, columns]."""
+        count, rows, *rest = (*self.shape, 1) if self.is_expert else (1, *self.shape, 1)
+        return count, rows, math.prod(rest)
+
+    @property
     def is_ordinary(self) -> bool:
         """Whether torch made it, in a user's module."""
         return not isinstance(self.init, Init)

@@ -108,14 +108,14 @@ class Checkpoints:
         )
 
     def _has_room_for_a_copy(self) -> bool:
-        saved = (part for part in self._trainer.engine.fragments() if not part.is_copy)
-        size = sum((1 + len(part.state)) * part.weights.nbytes for part in saved)
+        size = sum(part.values.nbytes for part in self._trainer.stored())
         free = psutil.virtual_memory().available / int(os.environ.get("LOCAL_WORLD_SIZE", 1))
         return size <= min(self._trainer.config.train.checkpoint_copy_gib * 2**30, free / 2)
 
     def _snapshot(self, progress: Progress) -> Progress:
-        settings = {"loss_scale": self._trainer.engine.state.loss_scale, "precision": self._trainer.precision}
-        return progress.model_copy(update=settings, deep=True)
+        trainer = self._trainer
+        settings = {"loss_scale": trainer.engine.state.loss_scale, "precision": trainer.precision}
+        return progress.model_copy(update=settings | {"teacher": trainer.loss.fingerprint}, deep=True)
 
     def _state(self, copy: bool) -> _Shards:
         """Without a copy, shards leave the device one at a time, as they are written."""
@@ -153,13 +153,9 @@ class Checkpoints:
         self._world.from_first(attempt)
 
     def _shards(self, kind: str, copy: bool) -> Iterator[TensorShard]:
-        for fragment in self._trainer.engine.fragments():
-            state = {f"{fragment.name}.{key}": values for key, values in fragment.state.items()}
-            for name, values in ({fragment.name: fragment.weights} if kind == WEIGHTS else state).items():
-                if not fragment.is_copy:
-                    yield TensorShard(
-                        name, fragment.placement.shape, fragment.start, values.to("cpu", copy=copy).numpy()
-                    )
+        for part in self._trainer.stored():
+            if part.kind == kind:
+                yield TensorShard(part.name, part.shape, part.start, part.values.to("cpu", copy=copy).numpy())
 
     def _make_room(self, partial: Path) -> None:
         self._lease.check()

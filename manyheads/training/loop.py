@@ -11,6 +11,7 @@ import torch
 
 from manyheads.backends.arrays import to_device
 from manyheads.checkpoint.progress import DIVERGENCE_ADVICE, Progress
+from manyheads.checkpoint.retention import with_a_way_back
 from manyheads.checkpoint.run_folder import RunFolder
 from manyheads.config.choice import CallbackChoice
 from manyheads.config.schema import Config
@@ -50,7 +51,10 @@ def train(config: Config, grid: Grid) -> None:
             run.check_can_hold(config)
 
         grid.world.from_first(claim)
-        progress = find_progress(run, Manifest.of(config.data_dir).fingerprint, grid.on_the_host())
+        hosts = grid.on_the_host()
+        progress = find_progress(run, Manifest.of(config.data_dir).fingerprint, hosts)
+        if config.train.rollbacks:
+            progress = hosts.from_first(lambda: with_a_way_back(progress, run, config))
         grid.world.from_first(lambda: run.write_config(config))
         with on_out_of_memory(_MODEL_ADVICE):
             trainer = Trainer(config, grid, progress.precision if progress.step else None)
@@ -70,7 +74,7 @@ def train(config: Config, grid: Grid) -> None:
             callback.on_start(progress.step)
             stack.enter_context(closing(callback))
         with on_out_of_memory(_STEP_ADVICE), closing(checkpoints):
-            _loop(trainer, progress, checkpoints, validator, callbacks)
+            _loop(trainer, Monitor(trainer, hosts), progress, checkpoints, validator, callbacks)
 
 
 def callbacks_of(trainer: Trainer) -> list[Callback]:
@@ -81,6 +85,7 @@ def callbacks_of(trainer: Trainer) -> list[Callback]:
 
 def _loop(
     trainer: Trainer,
+    monitor: Monitor,
     progress: Progress,
     checkpoints: Checkpoints,
     validator: Validator | None,
@@ -92,7 +97,7 @@ def _loop(
 
     config, train = trainer.config, trainer.config.train
     steps = Lookahead(trainer.steps(progress.step, progress.position))
-    monitor, scheduled_at = Monitor(trainer), time.monotonic()
+    scheduled_at = time.monotonic()
     while not progress.is_finished(config):
         number = progress.step + 1
         by_layer = _is_due(number, train.layer_norms_every)

@@ -12,22 +12,25 @@ from manyheads.backends.generic import DTYPES
 from manyheads.model.experts import LOAD
 from manyheads.optim.schedule import learning_rate
 from manyheads.parallel.engine import StepResult
+from manyheads.parallel.grid import Group
 from manyheads.training.stragglers import Stragglers
 from manyheads.training.trainer import Step, Trainer
 
 
 class Monitor:
-    def __init__(self, trainer: Trainer) -> None:
+    def __init__(self, trainer: Trainer, hosts: Group) -> None:
         self._trainer = trainer
         self.stopwatch = trainer.engine.stopwatch
         manifest, grid = trainer.manifest, trainer.grid
         source, target = manifest.source_tokens / manifest.examples, manifest.target_tokens / manifest.examples
-        self._flops_a_token = 3 * sum(trainer.description.flops(source, target)) / target
+        self._flops_a_token = (
+            3 * trainer.config.train.loss.cls.copies * sum(trainer.description.flops(source, target)) / target
+        )
         self._peak_flops = float(
             grid.world.table([grid.backend.peak_flops(DTYPES[trainer.precision])], grid.device).sum()
         )
         self._norms: dict[str, tuple[Tensor, Tensor]] = {}
-        self._world, self._stragglers = grid.on_the_host(), Stragglers(grid, DTYPES[trainer.precision])
+        self._world, self._stragglers = hosts, Stragglers(grid, DTYPES[trainer.precision])
         self._restart()
 
     def _restart(self) -> None:

@@ -6,12 +6,13 @@ from contextlib import contextmanager
 from functools import cached_property, partial
 from typing import NamedTuple
 
+import numpy as np
 from torch import Tensor
 
 from manyheads.backends.generic import DTYPES
 from manyheads.checkpoint.model_folder import ModelFolder
 from manyheads.checkpoint.starting_weights import Read, StartingWeights, taken_over
-from manyheads.checkpoint.tensors import TensorReader
+from manyheads.checkpoint.tensors import OPTIMIZER, WEIGHTS, TensorReader
 from manyheads.config.schema import Config, Precision
 from manyheads.data.loader.order import Order
 from manyheads.data.loader.prefetch import prefetch
@@ -24,9 +25,12 @@ from manyheads.model.attention.sdpa import AttentionBuilder
 from manyheads.model.batch import Batch
 from manyheads.model.description import describe
 from manyheads.model.inference import Inference
+from manyheads.model.loss import Loss
 from manyheads.model.transformer import Transformer
+from manyheads.optim.rule import AVERAGE, Rule
 from manyheads.optim.schedule import learning_rate
-from manyheads.parallel.engine import Engine, StepResult
+from manyheads.optim.width import initial_scale
+from manyheads.parallel.engine import Engine, Fragment, StepResult
 from manyheads.parallel.grid import Grid
 from manyheads.parallel.parameters import ALONE, fill, initial_values
 from manyheads.tasks.base import Task
@@ -42,6 +46,14 @@ class Step(NamedTuple):
     next_position: int
 
 
+class Stored(NamedTuple):
+    kind: str  # of the checkpoint's files
+    name: str
+    shape: tuple[int, ...]  # of the whole tensor
+    start: int
+    values: Tensor  # flat
+
+
 class Trainer:
     """A callback may use its `config`, its `grid` of ranks, and `model`, which is this rank's part of the model."""
 
@@ -53,7 +65,7 @@ class Trainer:
         self.description = describe(config.model, self.manifest.vocab_size)
         self.stages = self.description.stages(grid.pipeline.size, parallel.virtual_stages, parallel.cuts)
         self._attention = AttentionBuilder.best(config.model, backend, DTYPES[self.precision])
-        self._loss = config.train.loss.build(config.train)
+        self.loss: Loss = config.train.loss.build(config.train)
         if config.train.compile:
             backend.start_compiling()
 
@@ -62,8 +74,10 @@ class Trainer:
         self.model = Transformer.for_training(config, self.manifest.vocab_size, grid, own, marks)
         for layer in self.model.blocks():
             layer.compiles &= not self._attention.needs_tiles(self.manifest.longest)  # no one graph serves all tiles
-        tied, optimizer = self.description.tied_parameters(self.stages), config.optimizer.build(config.optimizer)
-        self.engine = Engine(self.model, tied, optimizer, config, self.precision, grid)
+        tied, rule = self.description.tied_parameters(self.stages), Rule(config, self.precision)
+        self.engine = Engine(self.model, tied, rule, config, self.precision, grid)
+        if "output" in self.model.roles:
+            self.loss.start(grid, self.precision)
         self.outlier_limits: tuple[float, ...] = ()  # of the next step's loss and gradient norm
 
     @cached_property
@@ -84,21 +98,43 @@ class Trainer:
         weights = StartingWeights(start, self.task.tokenizer, self.config.model)
         return self._fill(lambda name, initial: partial(weights.read, name, initial) if name in taken else initial)
 
-    def load(self, weights: TensorReader, optimizer: TensorReader) -> None:
-        self._fill(lambda name, _: partial(weights.read, name), optimizer)
-
-    def _fill(self, source: Callable[[str, Read], Read], optimizer: TensorReader | None = None) -> None:
-        """`source` says where a parameter's values come from, given its name and its initial values."""
-        for fragment in self.engine.fragments():
-            name, start = fragment.name, fragment.start
-            initial = partial(initial_values, self.config.seed, name, fragment.placement)
-            fill(fragment.weights, start, source(name, initial))
-            for key, values in fragment.state.items():
-                fill(values, start, partial(optimizer.read, f"{name}.{key}")) if optimizer else values.zero_()
+    def load(self, model: TensorReader, optimizer: TensorReader) -> None:
+        readers = {WEIGHTS: model, OPTIMIZER: optimizer}
+        for kind, name, _, start, values in self.stored(with_copies=True):
+            fill(values, start, partial(readers[kind].read, name))
         self.engine.state.update_working_copies()
 
+    def _fill(self, source: Callable[[str, Read], Read]) -> None:
+        """`source` says where a parameter's values come from, given its name and its initial values."""
+        for fragment in self.engine.fragments():
+            fill(fragment.weights, fragment.start, source(fragment.name, partial(self._initial_values, fragment)))
+            for key, values in fragment.state.items():
+                values.copy_(fragment.weights) if key == AVERAGE else values.zero_()
+        for _, values, _ in self.engine.matrix_states():
+            values.zero_()
+        self.engine.state.update_working_copies()
+
+    def _initial_values(self, fragment: Fragment, start: int, stop: int) -> np.ndarray:
+        values = initial_values(self.config.seed, fragment.name, fragment.placement, start, stop)
+        return values * np.float32(initial_scale(self.config, fragment.name))
+
+    def stored(self, with_copies: bool = False) -> Iterator[Stored]:
+        """This rank's part of a checkpoint. An average is stored as the model, and the weights as its state."""
+        for part in (part for part in self.engine.fragments() if with_copies or not part.is_copy):
+            state, shape = dict(part.state), part.placement.shape
+            model = state.pop(AVERAGE, part.weights)
+            yield Stored(WEIGHTS, part.name, shape, part.start, model)
+            for key, values in (state | ({"weights": part.weights} if AVERAGE in part.state else {})).items():
+                yield Stored(OPTIMIZER, f"{part.name}.{key}", shape, part.start, values)
+        for name, values, is_copy in self.engine.matrix_states():
+            if with_copies or not is_copy:
+                yield Stored(OPTIMIZER, name, tuple(values.shape), 0, values.view(-1))
+
     def batch(self, micro_batch: MicroBatch, step: int, step_tokens: tuple[int, int] = (1, 1)) -> Batch:
-        return Batch.of(micro_batch, self._attention, (self.config.seed, step), self._loss, step_tokens)
+        copies, (source, target), noise = self.loss.copies, step_tokens, (self.config.seed, step)
+        return Batch.of(
+            micro_batch.repeated(copies), self._attention, noise, self.loss, (copies * source, copies * target)
+        )
 
     def steps(self, done: int, position: int) -> Generator[Step, None, None]:
         """The steps after step `done`, which ended at `position` of the data, built ahead of their use."""
@@ -132,12 +168,14 @@ class Trainer:
 
     @contextmanager
     def inference(self) -> Iterator[Inference]:
-        """The model as it is now, on the ranks that hold it. Every rank must enter."""
+        """The model as it would be saved now, on the ranks that hold it. Every rank must enter."""
         parallel = self.config.parallel
         lockstep = self.grid.data if parallel.zero == 3 or parallel.expert > 1 else ALONE
         if not self.model.training:  # within another such block, whose gathered weights must stay
             yield Inference(self.model, self.grid, self._attention, lockstep)
             return
+        self.engine.state.exchange_weights_with(AVERAGE)
         with self.engine.state.outside_training():
             yield Inference(self.model.eval(), self.grid, self._attention, lockstep)
+        self.engine.state.exchange_weights_with(AVERAGE)
         self.model.train()

@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 
 import pytest
-from support.harness import copy_of_release, layout, manyheads, metric, refused
+from support.harness import at_step, copy_of_release, layout, manyheads, metric, refused, saved_steps
 
 import manyheads as package
 from manyheads.backends.choice import choose_backend
@@ -63,6 +63,16 @@ def test_a_run_resumes_on_its_own_data_and_curve(task):
     expected = [json.loads(line) for line in Path(f"{task}.continued.jsonl").read_text().splitlines()]
     for tag in ("train/tokens", "train/lr", "train/loss", "train/perplexity", "train/grad_norm", "valid/loss"):
         assert metric(run, tag) == pytest.approx({row["step"]: row[tag] for row in expected if tag in row}, rel=1e-4)
+
+
+def test_an_old_run_rolls_back_to_where_it_resumed_and_not_to_its_first_weights():
+    def refuse(trainer, step):
+        trainer.outlier_limits = (0, 0) if step.number in (202, 203) else ()
+
+    settings = layout("train.steps=204 train.rollbacks=1 train.max_skipped_steps=2 train.checkpoint_every=100")
+    log = manyheads("train", "translation.yaml", *settings, before=at_step(refuse)).err
+    assert "Rolled back to the weights of step 200" in log
+    assert 200 in saved_steps(Path("runs/translation"))
 
 
 def test_a_new_run_can_start_from_an_old_model_in_todays_precision():

@@ -133,6 +133,21 @@ def test_a_users_layers_and_loss_follow_the_cpu(reference, monkeypatch):
     assert_follows(RUN, Path("cpu"), *TOLERANCES["bf16"])
 
 
+@pytest.mark.parametrize(
+    ("method", "text"),
+    [
+        ("optimizer.name=muon optimizer.ema_decay=0.5 train.loss=r_drop", "data=2 zero=3 offload=true"),
+        ("optimizer.name=adafactor train.loss.name=distillation train.loss.teacher={}", "tensor=2"),
+    ],
+    ids=["muon", "adafactor"],
+)
+def test_whole_matrices_and_divergences_follow_the_cpu(reference, method, text):
+    settings = [*SHORT, *layout(f"train.steps=2 train.valid_beam=0 train.samples=0 {method.format(reference[1])}")]
+    on_the_cpu("train", reference[0], *settings, "run_dir=cpu")
+    on_the_gpu("train", reference[0], *settings, *layout(f"{text} train.precision=bf16 train.compile=false"))
+    assert_follows(RUN, Path("cpu"), *TOLERANCES["bf16"])
+
+
 def watch_steps(config, grid):
     trainer = steps.started(config, grid, before_any_exchange=(graphs := []).append)
     if config.train.compile and grid.pipeline.size > 1:
@@ -147,7 +162,7 @@ def watch_steps(config, grid):
     "text",
     [
         "data=1",
-        "tensor=2 sequence=true model.kv_heads=2",
+        "tensor=2 sequence=true model.kv_heads=2 train.loss=r_drop",
         "pipeline=2 virtual_stages=2 model.experts=4 train.compile=false",
         f"pipeline=2 cuts=[3] {LARGE}",
         "data=2 zero=3 activation_checkpointing=true model.feed_forward=support.plugins:Traceable",

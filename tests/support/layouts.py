@@ -9,6 +9,8 @@ ACCUMULATING = "train.micro_batch_tokens=60"  # two passes on each of two data r
 
 
 def note_fragments(trainer, step):
+    experts = (each for each in trainer.model.parameters() if each.placement.is_expert)
+    assert not any(getattr(each, "ds_tensor", each).storage_offset() % 8 for each in experts), "a GPU needs alignment"
     if step.number == trainer.config.train.steps:
         digests = [
             (fragment.name, fragment.start, hashlib.sha256(fragment.weights.numpy().tobytes()).hexdigest())

@@ -48,7 +48,7 @@ def assert_passes_never_wait(trainer):
 
 def assert_compiled_once(trainer):
     """After the trial step, no batch compiles anything. There is a graph for each kind of layer, and beyond
-    those one for the trial of the compiler, one for the embeddings' masks and two for the softmax."""
+    those one for the trial of the compiler, one for the embeddings' masks, two for the softmax and one for R-Drop."""
     counters, model = torch._dynamo.utils.counters, trainer.model
     shapes, graphs = set(), graph_count()
     for step in islice(trainer.steps(0, 0), 4):
@@ -59,6 +59,6 @@ def assert_compiled_once(trainer):
     assert graph_count() == graphs, "a batch compiled again"
     kinds = Counter(layer.kinds for layer in model.blocks())
     masks, softmax = bool({"source", "target"} & set(model.roles)), "output" in model.roles
-    assert graphs == 1 + len(kinds) + (1 if masks else 0) + (2 if softmax else 0), (
+    assert graphs == 1 + len(kinds) + (1 if masks else 0) + (1 + trainer.loss.copies if softmax else 0), (
         "the layers of a stack share no graph"
     )

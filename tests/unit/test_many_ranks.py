@@ -12,10 +12,14 @@ from hypothesis import strategies as st
 from support.harness import tar
 
 from manyheads import files
+from manyheads.backends.gpus import GPUS
 from manyheads.checkpoint import tensors
 from manyheads.checkpoint.tensors import TensorIndex, TensorReader, TensorShard, index_entries
 from manyheads.config.loading import load_config
 from manyheads.data.corpora import inputs
+from manyheads.errors import UserError
+from manyheads.launcher.layout import decoding_bytes, decoding_layout
+from manyheads.launcher.planner.workload import Workload
 from manyheads.model.description import describe
 from manyheads.parallel.interleaving import Pass, timetable, warm_up_passes
 
@@ -102,3 +106,15 @@ def test_interleaved_stages_give_each_rank_as_much_work(name, ranks, turns):
     costs, stages = model.flops(1, 1), model.stages(ranks, turns)
     loads = [sum(costs[layer] for stage in stages[rank::ranks] for layer in stage) for rank in range(ranks)]
     assert all(stages) and max(loads) < 1.07 * np.mean(loads)
+
+
+def test_decoding_divides_a_layer_of_experts_that_training_divided_between_data_ranks():
+    config = load_config("moe-1t", ["parallel.expert=64"])
+    layout = decoding_layout(config, 64)
+    assert layout.tensor > 1 and decoding_bytes(config, layout) < 36 << 30  # one whole layer is 60 GiB
+    assert decoding_layout(load_config("11b", ["parallel.tensor=2"]), 16) == (2, 2, 4)
+
+
+def test_fp8_is_refused_for_a_gpu_that_lacks_it():
+    with pytest.raises(UserError, match="has no fp8"):
+        Workload.of(load_config("base", ["train.fp8=true"]), GPUS["a100"])

@@ -80,7 +80,7 @@ def test_fused_loss_matches_cross_entropy_over_several_chunks(smoothing, dtype, 
     vocabulary = materialize(VocabParallelEmbedding(101, 16, ALONE, backend), CPU, dtype)
     vocabulary.weight.data[:101].normal_(std=0.5)
     x, labels = torch.randn(700, 16).to(dtype).requires_grad_(), torch.randint(101, (700,))
-    found, likelihood, right = fused_loss.fused_cross_entropy(vocabulary, x, labels, smoothing, 0)
+    found, _, likelihood, right = fused_loss.fused_cross_entropy(vocabulary, x, labels, smoothing, 0)
     logits = x.double() @ vocabulary.weight[:101].double().T
     expected = F.cross_entropy(logits, labels, reduction="sum", label_smoothing=smoothing)
     assert found.item() == pytest.approx(expected.item(), rel=tolerance / 10)

@@ -109,8 +109,11 @@ class Order:
                     [part for corpus, span in enumerate(ranges) for part in self._slices(corpus, *span)]
                 )
                 rng = np.random.default_rng([self.seed, 0, number])
-                indices = rng.permutation(size)[skip:]
-                yield self._varied(window, rng), indices
+                order = rng.permutation(size)
+                window = self._varied(window, rng)
+                if (early := (self.data.both_directions * windows - number) * size) > 0:
+                    window = window.swapped((rng.random(size) < 0.5) & (order.argsort() < early))
+                yield window, order[skip:]
             skip = max(skip - size, 0)
 
     def _slices(self, corpus: int, start: int, stop: int) -> Iterator[_Slice]:

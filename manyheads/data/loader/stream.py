@@ -16,6 +16,13 @@ class MicroBatch:
     target_offset: int = 0
     is_dummy: bool = False  # counts for nothing; keeps a rank with no sentence in step with the others
 
+    def repeated(self, copies: int) -> "MicroBatch":
+        """Each example's copies follow it, so that their offsets do not depend on where the step was cut."""
+        if copies == 1:
+            return self
+        examples = self.examples.take(np.arange(len(self.examples)).repeat(copies))
+        return MicroBatch(examples, copies * self.source_offset, copies * self.target_offset, self.is_dummy)
+
 
 @dataclass(frozen=True)
 class StepData:

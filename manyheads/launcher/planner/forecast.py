@@ -22,7 +22,7 @@ _BYTES_A_TOKEN, _COMPRESSION = 4.5, 3  # of news text
 def forecast(config: Config) -> dict[str, Any]:
     work, train = Workload.of(config, None), config.train
     weights = 4 * work.model.parameter_count()
-    whole = weights + work.optimizer_bytes * work.model.parameter_count()
+    whole = weights + round(work.optimizer_bytes * work.model.parameter_count())
     resumable = RESUMABLE + 1 + (2 if train.rollbacks else 0)  # one is written before the oldest is removed
     older = max(train.keep_checkpoints, config.average.last) + (config.average.best or 1)
     saves = train.steps // train.checkpoint_every + 1 if train.checkpoint_every else 1

@@ -10,6 +10,8 @@ from manyheads.parallel.deepspeed.settings import bucket_size, gathered_size, ze
 from manyheads.parallel.interleaving import warm_up_passes
 
 _PADDING = 1.15  # slots for each token, where attention needs rows
+_MATRIX_COPIES = 4  # of one that is updated whole: as it arrives, in order, its state, and the products made of it
+_DIVERGENCE_BYTES = 16  # for each logit
 
 
 class Memory(NamedTuple):
@@ -81,13 +83,15 @@ def rank_memory(work: Workload, choice: Choice, share: Share) -> Memory:
         _largest_matrix(work, choice, share),
         _activations(work, choice, share, recomputed(work, choice, share)),
     )
+    activations = max(activations, _MATRIX_COPIES * 4 * work.largest_whole)
+    teacher = work.teacher.parameter_count(None, choice.tensor) if work.teacher and share.ends(model) else 0
     if zero == 3:  # a shard; and what is gathered or on its way: the vocabulary, a layer, and those fetched ahead
         layer = _layer_size(work, choice, share) + gathered_size(model, choice.tensor)
         return Memory(
-            size * (share.owned(choice) + max(share.vocabularies.values(), default=0) + min(layer, count)),
+            size * (share.owned(choice) + max(share.vocabularies.values(), default=0) + min(layer, count) + teacher),
             4 * own + 3 * 4 * bucket,
             (4 + work.optimizer_bytes) * own,
-            max(activations, 4 * min(own, 2 * bucket)),
+            activations,
         )
     if zero == 2:  # a shard, and the buckets that are filling or on their way
         gradients = 4 * own + 4 * min(2 * bucket + largest, count)
@@ -96,7 +100,7 @@ def rank_memory(work: Workload, choice: Choice, share: Share) -> Memory:
         if work.passes(choice) == 1:  # the gradients appear only as the activations go
             activations = max(activations - gradients, 2 * size * largest)
     master = 0 if size == 4 else 4  # fp32 needs no second copy
-    return Memory(size * count, gradients, (master + work.optimizer_bytes) * own, activations)
+    return Memory(size * (count + teacher), gradients, (master + work.optimizer_bytes) * own, activations)
 
 
 def _layer_size(work: Workload, choice: Choice, share: Share) -> float:
@@ -127,10 +131,11 @@ def _activations(work: Workload, choice: Choice, share: Share, recomputed: list[
     largest = max((saved[kind] for kind in share.counts), default=0)
     backward = tokens * largest * (1.5 if recomputed else 0.5) + 2 * size * _largest_matrix(work, choice, share)
     loss = 0.0
-    if share.stages[-1].stop == model.depth:
+    if share.ends(model):
         rows = work.vocab_size / choice.tensor
         chunk = min(
             tokens, max((LOSS_CHUNK_LOGITS if work.on_gpu else CPU_LOSS_CHUNK_LOGITS) / rows, LOSS_CHUNK_TOKENS)
         )
         loss = chunk * rows * (8 if work.on_gpu else size) + (4 + size) * max(share.vocabularies.values())
+        loss += chunk * rows * _DIVERGENCE_BYTES * (work.loss.copies > 1 or work.teacher is not None)
     return tokens * kept * in_flight + max(backward, loss)

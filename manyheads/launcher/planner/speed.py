@@ -51,7 +51,7 @@ def step_speed(work: Workload, choice: Choice, hardware: Hardware) -> Speed:
     after = max(_after_passes(work, choice, hardware, *rank) for rank in zip(shares, traffic, times, strict=True))
     seconds = in_passes + after + _STEP_HOST_SECONDS
 
-    examples = work.config.train.batch_tokens / max(work.lengths)
+    examples = work.loss.copies * work.config.train.batch_tokens / max(work.lengths)
     flops = 3 * examples * sum(work.model.flops(*work.lengths))
     peak = hardware.gpu.teraflops * 1e12 * choice.tensor * choice.pipeline * choice.data
     busiest = {
@@ -72,6 +72,9 @@ def _pass(work: Workload, choice: Choice, hardware: Hardware, share: Share, traf
     routed = 2 * rows * share.experts
     products = (flops / choice.tensor - routed) / _product_rate(work, hardware, model.d_ff / choice.tensor, tokens)
     products += routed / _product_rate(work, hardware, model.d_ff, rows * choice.expert)
+    if work.teacher and share.ends(model):  # a forward pass, which is a third of the work
+        taught = sum(work.teacher.flops(*work.lengths)) * tokens / max(work.lengths) / choice.tensor
+        products += taught / 3 / _product_rate(work, hardware, model.d_ff / choice.tensor, tokens)
     saved = saved_bytes(work, choice.tensor, choice.sequence)
     moved = _PASSES_OVER_ACTIVATIONS * tokens * sum(saved[kind] * count for kind, count in share.counts.items())
     device = (1 + again / 3) * (3 * products + moved / _memory_rate(hardware))
@@ -106,6 +109,8 @@ def _after_passes(
     else:
         exposed = reductions * max(reducing - one_pass.seconds * 2 / 3, last) + gathering
     exposed += traffic.replicas / _link_rate(hardware, choice.tensor * choice.data)
+    width, whole = work.config.model.d_model, max(own * work.whole_share, work.largest_whole)
+    exposed += whole * work.rule.optimizer.flops(width) / _product_rate(work, hardware, width, width)
     if choice.offload:
         copied = 4 * (2 * reductions - 1) + 4  # the sum of the gradients to and fro, and the fp32 weights back
         return exposed + own * (copied / _PCIE_BYTES_A_SECOND + 1 / _HOST_ADAM_A_SECOND)

@@ -16,7 +16,7 @@ class Traffic(NamedTuple):
     pipeline: float
     gradients: float  # reduce-scattered over the data ranks in fp32, and summed between stages that share a matrix
     replicas: float  # gradients again, summed once a step under hybrid sharding
-    weights: float  # gathered from the data ranks, in the working type
+    weights: float  # gathered from the data ranks, in the working type; and whole matrices, to their owners and back
 
 
 def rank_traffic(work: Workload, choice: Choice, share: Share) -> Traffic:
@@ -51,11 +51,12 @@ def rank_traffic(work: Workload, choice: Choice, share: Share) -> Traffic:
         repeats = sum(matrices[f"embeddings.{model.matrix_of(role)}"] for role in roles) - sum(matrices.values())
         kept = gathered_size(model, choice.tensor) + matrices[f"embeddings.{model.matrix_of('output')}"]
         gathered = passes * max(2 * elsewhere + (2 * repeats - kept) * others, elsewhere)
+    others_of_all = 1 - 1 / (choice.shards * choice.tensor)  # at most: a matrix that is on one rank stays there
     return Traffic(
         rounds * (1 - 1 / choice.tensor),
         routed * (1 - 1 / (choice.tensor * choice.expert)),
         handed,
         gradients,
         2 * 4 * share.owned(choice) * (1 - choice.shards / choice.data),
-        size * gathered,
+        size * gathered + (2 * 4 * share.owned(choice) * work.whole_share * others_of_all),
     )

@@ -9,11 +9,13 @@ from itertools import chain
 from typing import NamedTuple, Self
 
 from manyheads.backends.gpus import GPUS, Gpu, find_gpu, flash_obstacle
-from manyheads.config.schema import Config
+from manyheads.config.schema import Config, ModelConfig
 from manyheads.data.manifest import MANIFEST_FILE, Manifest
 from manyheads.errors import UserError
 from manyheads.launcher.layout import expected_vocab_size
 from manyheads.model.description import Description, describe
+from manyheads.model.loss import Loss
+from manyheads.optim.rule import Rule
 
 _NEWS_SENTENCE, _LABELS = 28, 100  # tokens and labels, assumed until the data is prepared
 _RESERVED_GIB, _USABLE = 2, 0.92  # CUDA's context and NCCL's buffers; then the allocator's fragments
@@ -38,7 +40,7 @@ class Hardware:
         known = find_gpu(name or "")
         if not known and not memory:
             raise UserError(f"name one of the GPUs {', '.join(GPUS)}, or give the GPU's memory in GiB")
-        gpu = known or GPUS["a100"]
+        gpu = known or GPUS["a100"]._replace(has_fp8=True)  # if it has none, the job says so as it starts
         gpu = gpu._replace(memory=memory or gpu.memory, link_bandwidth=link or gpu.link_bandwidth)
         return cls(gpu, gpus_per_node, network or cls.network_bandwidth)
 
@@ -65,6 +67,8 @@ class Workload:
         is_fp32, model = precision == "fp32" or (precision == "auto" and gpu is None), config.model
         if gpu and precision == "bf16" and not gpu.is_ampere_or_later:
             raise UserError("this GPU has no bf16: set train.precision=fp16")
+        if gpu and config.train.fp8 and not gpu.has_fp8:
+            raise UserError("this GPU has no fp8: set train.fp8=false")
         device_has_flash = gpu is None or (gpu.is_ampere_or_later and not is_fp32)
         has_flash = device_has_flash and not (flash_obstacle(model) or model.global_tokens or model.random_blocks)
         return cls(config, manifest, 4 if is_fp32 else 2, has_flash, gpu is not None)
@@ -78,9 +82,37 @@ class Workload:
         return describe(self.config.model, self.vocab_size)
 
     @cached_property
-    def optimizer_bytes(self) -> int:
-        """Of its state, for a parameter."""
-        return 4 * len(self.config.optimizer.cls.state)
+    def optimizer_bytes(self) -> float:
+        """Of its state, for a mean parameter."""
+        state = sum(self.rule.state_size(name, each) for name, each in self.model.placements.items())
+        return 4 * state / self.model.parameter_count()
+
+    @cached_property
+    def _whole_matrices(self) -> dict[str, int]:
+        """By name, the size of each parameter's matrices that the optimizer takes whole."""
+        treated = ((name, each, self.rule.treatment(name, each)) for name, each in self.model.placements.items())
+        return {name: math.prod(each.matrices[1:]) for name, each, own in treated if own.is_whole and not own.is_frozen}
+
+    @cached_property
+    def largest_whole(self) -> int:
+        return max(self._whole_matrices.values(), default=0)
+
+    @cached_property
+    def whole_share(self) -> float:
+        """Their share of the parameters."""
+        return sum(math.prod(self.model.shapes[name]) for name in self._whole_matrices) / self.model.parameter_count()
+
+    @cached_property
+    def rule(self) -> Rule:
+        return Rule(self.config)
+
+    @cached_property
+    def loss(self) -> Loss:
+        return self.config.train.loss.build(self.config.train)
+
+    @cached_property
+    def teacher(self) -> Description | None:
+        return self.loss.teacher()
 
     @cached_property
     def lengths(self) -> tuple[float, float]:
@@ -96,8 +128,8 @@ class Workload:
         return math.ceil(self.config.train.batch_tokens / choice.data / choice.micro_batch_tokens)
 
     def pass_tokens(self, choice: "Choice") -> float:
-        """On a micro-batch's longer side."""
-        return self.config.train.batch_tokens / choice.data / self.passes(choice)
+        """On a micro-batch's longer side, with the copies that the loss asks for."""
+        return self.loss.copies * self.config.train.batch_tokens / choice.data / self.passes(choice)
 
     def shares(self, choice: "Choice") -> list["Share"]:
         """By rank of the pipeline."""
@@ -171,6 +203,9 @@ class Share:
     @cached_property
     def expert_layers(self) -> int:
         return sum(kind.has_experts for kind in self.kinds.values())
+
+    def ends(self, model: ModelConfig) -> bool:
+        return self.stages[-1].stop == model.depth
 
     def held(self, choice: Choice) -> float:
         return self.dense + self.experts / choice.expert

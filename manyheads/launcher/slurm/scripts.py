@@ -13,11 +13,10 @@ from manyheads.config.loading import shipped_folder
 from manyheads.config.schema import Config
 from manyheads.errors import UserError
 from manyheads.files import cache_folder
-from manyheads.launcher.layout import decoding_layout, expected_vocab_size
+from manyheads.launcher.layout import decoding_bytes, decoding_layout
 from manyheads.launcher.slurm.chain import job_name
 from manyheads.launcher.slurm.cluster import Cluster
 from manyheads.launcher.slurm.sweep import Runs
-from manyheads.model.description import describe
 from manyheads.training.stopping import SAVE_MINUTES_VARIABLE
 
 DEFERRED_CONFIG = "slurm/config.yaml"
@@ -105,8 +104,12 @@ class Scripts:
         """The least power of two whose GPUs the 16-bit weights leave half empty."""
         if not (hardware := self.cluster.hardware):
             return 1
-        weights = 2 * describe(config.model, expected_vocab_size(config)).parameter_count()
-        return 1 << int(2 * weights / hardware.usable_bytes / self.cluster.ranks).bit_length()
+        nodes = 1
+        while nodes < self.nodes:
+            if 2 * decoding_bytes(config, decoding_layout(config, nodes * self.cluster.ranks)) <= hardware.usable_bytes:
+                break
+            nodes *= 2
+        return nodes
 
     @staticmethod
     def _manyheads(arguments: str, nodes: int, ranks_per_node: int) -> str:

@@ -64,7 +64,9 @@ def _variants(sweep: str) -> list[tuple[str, list[str]]]:
 def _check_data_is_shared(configs: list[Config]) -> None:
     def data_settings(config: Config) -> dict[str, object]:
         settings = {
-            f"data.{key}": value for key, value in config.data if key not in ("test", "subword_dropout", "mask_rate")
+            f"data.{key}": value
+            for key, value in config.data
+            if key not in ("test", "subword_dropout", "both_directions", "mask_rate")
         }
         return settings | {"train.init_from": config.train.init_from}  # it brings the tokenizer
 

@@ -3,35 +3,48 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 
 from manyheads.parallel.deepspeed.zero import BucketedZero
 from manyheads.parallel.deepspeed.zero3 import Zero3
+from manyheads.parallel.grid import Grid
+from manyheads.parallel.matrices import Sharded, WholeMatrices
+from manyheads.parallel.parameters import placement_of
 
 _LOSS_SCALE_FIELDS = ("cur_scale", "cur_iter", "last_overflow_iter")
 
 
 class ShardedOptimizer(torch.optim.Optimizer):
-    """Applies a `manyheads.Optimizer` to the flat partitions that DeepSpeed puts in its groups."""
+    """Applies an `optim.rule.Rule` to the flat partitions that DeepSpeed makes of its groups."""
+
+    matrices: WholeMatrices
 
     def __init__(self, groups: list[dict[str, Any]], rule: Any) -> None:
         super().__init__(groups, {"lr": 0.0})
         self.rule, self.updates = rule, 0
+        self.partitions: dict[Tensor, dict[str, Any]] = {}  # with each one's group
         self.may_update: Callable[[], bool] = lambda: True  # asked once the gradient's norm is known
         self.watched: dict[Tensor, dict[str, slice]] = {}  # by partition, the parameters to take `norms` of
         self.norms: dict[str, tuple[Tensor, Tensor]] = {}
 
     @torch.no_grad()
     def step(self, closure: None = None) -> None:  # type: ignore[override]
-        for group in self.param_groups if self.may_update() else ():
-            for partition in () if group["is_frozen"] else group["params"]:
-                lr, decay, watched = group["lr"], group["weight_decay"], self.watched.get(partition, {})
-                gradient_norms = {name: partition.grad[span].norm() for name, span in watched.items()}
-                decayed = partition * (1 - lr * decay) if watched else partition
-                self.rule.step(partition.data, partition.grad, self.state[partition], lr, decay, self.updates + 1)
+        if not self.may_update():
+            return
+        gradient_norms = {
+            name: cast(Tensor, partition.grad)[span].norm()
+            for partition, spans in self.watched.items()
+            for name, span in spans.items()
+        }
+        self.matrices.turn_gradients_into_directions(count := self.updates + 1)
+        for partition, group in self.partitions.items():
+            lr, treatment, watched = group["lr"], group["treatment"], self.watched.get(partition, {})
+            if not treatment.is_frozen:
+                decayed = partition * (1 - lr * treatment.lr_scale * treatment.weight_decay) if watched else partition
+                self.rule.step(partition.data, partition.grad, self.state[partition], lr, treatment, count)
                 for name, span in watched.items():
                     self.norms[name] = gradient_norms[name], (partition[span] - decayed[span]).norm()
 
@@ -39,12 +52,30 @@ class ShardedOptimizer(torch.optim.Optimizer):
 class OptimizerState:
     """`zero.locate` gives the offset of this rank's share in a parameter, the flat partition with it, and where."""
 
-    def __init__(self, zero: BucketedZero | Zero3) -> None:
+    def __init__(self, zero: BucketedZero | Zero3, parameters: dict[str, nn.Parameter], grid: Grid) -> None:
         self._zero, self.optimizer = zero, zero.optimizer
         self.outside_training, self.update_working_copies = zero.outside_training, zero.update_working_copies
-        for partition in zero.partitions:
-            self.optimizer.state[partition] = {name: torch.zeros_like(partition) for name in self.optimizer.rule.state}
+        optimizer, rule = self.optimizer, self.optimizer.rule
+        optimizer.partitions = dict(zip(zero.partitions, zero.groups, strict=True))
+        for partition, group in optimizer.partitions.items():
+            optimizer.state[partition] = {name: torch.zeros_like(partition) for name in rule.state(group["treatment"])}
+        whole = (
+            Sharded(name, placement, *zero.division_of(parameter))
+            for name, parameter in parameters.items()
+            if (own := rule.treatment(name, placement := placement_of(parameter))).is_whole and not own.is_frozen
+        )
+        optimizer.matrices = WholeMatrices(whole, rule.optimizer, grid)
         self._first_loss_scale = self.loss_scale
+
+    def exchange_weights_with(self, name: str) -> None:
+        """With the state of that name, if there is any. A second call undoes it."""
+        states = {partition: state[name] for partition, state in self.optimizer.state.items() if name in state}
+        for partition, values in states.items():
+            weights = partition.data.clone()
+            partition.data.copy_(values)
+            values.copy_(weights)
+        if states:
+            self.update_working_copies()
 
     def share_of(self, parameter: Any) -> tuple[int, Tensor, dict[str, Tensor]] | None:
         """This rank's offset in the flattened parameter, and views of the weights and the state from there."""

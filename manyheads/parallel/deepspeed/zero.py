@@ -5,7 +5,7 @@ it all-reduces, after the backward pass under ZeRO 1 and with a wait for the dev
 """
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -26,6 +26,7 @@ class BucketedZero(deepspeed.runtime.zero.stage_1_and_2.DeepSpeedZeroOptimizer):
     def __init__(self, grid: Grid, *arguments: Any, **options: Any) -> None:
         super().__init__(*arguments, has_moe_layers=True, **options)
         self._grid, self.partitions, groups = grid, self.single_partition_of_fp32_groups, self.optimizer.param_groups
+        self.groups = groups
         self._shards = [group["shards"].shard(flat) for group, flat in zip(groups, self.bit16_groups_flat, strict=True)]
         self.param_buffer_of_bit16_for_cpu_offload_groups = self.temp_grad_buffer_for_gpu_offload = None
         buckets: list[Bucket] = []
@@ -40,6 +41,7 @@ class BucketedZero(deepspeed.runtime.zero.stage_1_and_2.DeepSpeedZeroOptimizer):
             else:
                 buckets.append(Bucket(parameters, flat, group["shards"], group["uses"]))
         self._link_all_hp_params()
+        self._group_of = {parameter: index for index, group in enumerate(self.bit16_groups) for parameter in group}
         self._reducer = Reducer(buckets)
 
     def _configure_moe_settings(self) -> None:
@@ -80,17 +82,7 @@ class BucketedZero(deepspeed.runtime.zero.stage_1_and_2.DeepSpeedZeroOptimizer):
         if self.cpu_offload:
             grid.backend.synchronize()
 
-        divisor, gradients = self.loss_scale, ((group["params"][0].grad, group["is_copy"]) for group in groups)
-        self._global_grad_norm = norm = norm_over_ranks(gradients, grid).item() / divisor
-        self.overflow = not math.isfinite(norm)
-        self._update_scale(self.overflow)
-        if self.overflow:
-            return
-        divisor *= max((norm + 1e-6) / self.clip_grad, 1) if self.clip_grad else 1
-        if divisor != 1:
-            torch._foreach_mul_([master.grad for master in self.partitions], 1 / divisor)
-        self.optimizer.step()
-        self.update_working_copies()
+        clip_and_update(self, grid)
 
     @torch.no_grad()
     def update_working_copies(self) -> None:
@@ -112,15 +104,33 @@ class BucketedZero(deepspeed.runtime.zero.stage_1_and_2.DeepSpeedZeroOptimizer):
         start, size = mapping.hp_fragment_address.start, mapping.hp_fragment_address.numel
         return mapping.lp_fragment_address.start, self.partitions[mapping.param_group_index], slice(start, start + size)
 
+    def division_of(self, parameter: Any) -> tuple[int, int, int, Tensor, int]:
+        """As `matrices.Sharded` has it."""
+        partition, place = self.partitions[self._group_of[parameter]], self.locate(parameter)
+        return parameter.numel(), parameter.storage_offset(), len(partition), partition, place[2].start if place else 0
+
     @contextmanager
     def outside_training(self) -> Iterator[None]:
         yield
 
 
-def norm_over_ranks(gradients: Iterable[tuple[Tensor, bool]], grid: Grid) -> Tensor:
-    """Each comes with whether it is a copy. That is multiplied by zero, so that an overflow in it is still seen."""
-    squares: Any = sum(_square_norm(flat.view(-1)) * (0 if is_copy else 1) for flat, is_copy in gradients)
-    return grid.world.sum_(squares.to(grid.device)).sqrt()
+def clip_and_update(zero: Any, grid: Grid) -> None:
+    """Under any stage, once each partition has its whole gradient."""
+    gradients, divisor = [partition.grad for partition in zero.partitions], zero.loss_scale
+    # A copy is multiplied by zero, so that an overflow in it is still seen.
+    squares: Any = sum(
+        _square_norm(flat) * (0 if group["is_copy"] else 1) for flat, group in zip(gradients, zero.groups, strict=True)
+    )
+    zero._global_grad_norm = norm = grid.world.sum_(squares.to(grid.device)).sqrt().item() / divisor
+    zero.overflow = not math.isfinite(norm)
+    zero._update_scale(zero.overflow)
+    if zero.overflow:
+        return
+    divisor *= max((norm + 1e-6) / zero.clip_grad, 1) if zero.clip_grad else 1
+    if divisor != 1:
+        torch._foreach_mul_(gradients, 1 / divisor)
+    zero.optimizer.step()
+    zero.update_working_copies()
 
 
 def _square_norm(flat: Tensor) -> Tensor:

@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from manyheads.parallel.deepspeed.library import deepspeed
-from manyheads.parallel.deepspeed.zero import norm_over_ranks
+from manyheads.parallel.deepspeed.zero import clip_and_update
 from manyheads.parallel.grid import Grid
 
 GATHERED_SHARE = 0.5  # of the free memory, which whole weights may take during validation
@@ -68,6 +68,7 @@ class Zero3(deepspeed.runtime.zero.stage3.DeepSpeedZeroOptimizer_Stage3):
         """The engine makes its own, from some forty settings."""
         zero.__class__, zero._grid = cls, grid
         zero.partitions = list(zero.fp32_partitioned_groups_flat)
+        zero.groups = [zero.optimizer.param_groups[index] for index in zero.sub_group_to_group_id.values()]
         deepspeed.runtime.comm.coalesced_collectives._torch_reduce_scatter_fn = _reduce_scatter
         if stream := zero.reduce_and_partition_stream:
             # After each backward pass DeepSpeed has the host wait for the reduction. The next kernels alone must.
@@ -77,35 +78,38 @@ class Zero3(deepspeed.runtime.zero.stage3.DeepSpeedZeroOptimizer_Stage3):
     def start_step(self, passes: int) -> None:
         """Each pass is reduced by itself."""
 
+    @torch.no_grad()
     def step(self, closure: None = None) -> None:
+        """DeepSpeed's updates one partition after another, so ranks could not work on different matrices at once."""
+        grid = self._grid
         if self.offload_optimizer:  # the gradients are on their way to the host
-            self._grid.backend.synchronize()
-        super().step()
-        self._grid.backend.synchronize()  # gathers have a stream of their own, which does not wait for these weights
-
-    def _get_norm_groups(self) -> list[Tensor]:
-        """This is the first use of the step's gradients, so under hybrid sharding the replicas add theirs up here."""
-        grid, is_offloaded = self._grid, self.offload_optimizer
-        totals = [flat.grad for flat in self.partitions] if is_offloaded else self.grad_partitions_flat_buffers.values()
-        for total in totals if grid.replicas.size > 1 else ():
-            total.copy_(grid.replicas.sum_(total.to(grid.device)))
-        gradients = (
-            (gradient, self.optimizer.param_groups[self.sub_group_to_group_id[index]]["is_copy"])
-            for index, flat in enumerate(self.partitions)
-            for gradient in ([flat.grad] if is_offloaded else self.averaged_gradients[index])
-        )
-        return [norm_over_ranks(gradients, grid)]
+            grid.backend.synchronize()
+        self._pre_step()
+        if not self.offload_optimizer:
+            gradients = self.grad_partitions_flat_buffer.split([len(partition) for partition in self.partitions])
+            for partition, gradient in zip(self.partitions, gradients, strict=True):
+                partition.grad = gradient
+        for partition in self.partitions if grid.replicas.size > 1 else ():
+            partition.grad.copy_(grid.replicas.sum_(partition.grad.to(grid.device)))
+        self._partition_all_parameters()
+        clip_and_update(self, grid)
+        self._overflow_clean_up(self.loss_scale)  # which only forgets the step's gradients
 
     def update_working_copies(self) -> None:
         self._partition_all_parameters()
         for index in range(len(self.partitions)):
             self._reassign_or_swap_out_partitioned_parameters(index)
-        self._grid.backend.synchronize()  # as after a step
+        self._grid.backend.synchronize()  # gathers have a stream of their own, which does not wait for these weights
 
     def locate(self, parameter: Any) -> tuple[int, Tensor, slice] | None:
         index, start, size = self.grad_position[self.get_param_id(parameter)]
         offset = size * dist.get_rank(parameter.ds_process_group)
         return offset, self.partitions[index], slice(start, start + max(min(size, parameter.ds_numel - offset), 0))
+
+    def division_of(self, parameter: Any) -> tuple[int, int, int, Tensor, int]:
+        """As `matrices.Sharded` has it."""
+        index, start, size = self.grad_position[self.get_param_id(parameter)]
+        return parameter.ds_numel, 0, size, self.partitions[index], start
 
     @contextmanager
     def outside_training(self) -> Iterator[None]:

@@ -1,0 +1,71 @@
+"""A run's whole way to update: its optimizer, each parameter's rate and decay, and any moving average."""
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from manyheads.config.schema import Config, Precision
+from manyheads.optim.base import Kind, Optimizer
+from manyheads.optim.width import rate_scale
+from manyheads.parallel.names import is_among
+from manyheads.parallel.parameters import Placement
+
+AVERAGE = "average"
+
+
+class Treatment(NamedTuple):
+    """Parameters with the same one may share a flat tensor."""
+
+    lr_scale: float
+    weight_decay: float
+    is_whole: bool
+    is_frozen: bool
+
+
+class Rule:
+    def __init__(self, config: Config, precision: Precision = "fp32") -> None:
+        self._config, self._ema_decay = config, config.optimizer.ema_decay
+        self.optimizer: Optimizer = config.optimizer.build(config.optimizer)
+        self.optimizer.dtype = torch.bfloat16 if precision == "bf16" else torch.float32
+
+    def treatment(self, name: str, placement: Placement) -> Treatment:
+        """Weight decay is for matrices, unless a group says otherwise. Of groups that overlap, the later one holds."""
+        config, kind = self._config, _kind(name, placement)
+        scale, decay = 1.0, config.optimizer.weight_decay if placement.is_matrix else 0.0
+        for group in (group for group in config.optimizer.groups if is_among(name, group.parts)):
+            scale = scale if group.lr_scale is None else group.lr_scale
+            decay = decay if group.weight_decay is None else group.weight_decay
+        is_frozen = placement.is_frozen or is_among(name, config.train.freeze)
+        by_width = rate_scale(config, name, kind)  # a step decays the weights as much at any width
+        return Treatment(scale * by_width, decay / by_width, kind in self.optimizer.whole, is_frozen)
+
+    def state(self, treatment: Treatment) -> tuple[str, ...]:
+        """The names of what is kept for each weight, and so is sharded as the weights are."""
+        own = () if treatment.is_whole else self.optimizer.state
+        return (*own, AVERAGE) if self._ema_decay else own
+
+    def state_size(self, name: str, placement: Placement) -> int:
+        """The count of all the values that are kept for a parameter."""
+        treatment, (count, *shape) = self.treatment(name, placement), placement.matrices
+        shapes = self.optimizer.matrix_state(*shape).values() if treatment.is_whole and not treatment.is_frozen else ()
+        return len(self.state(treatment)) * math.prod(placement.shape) + count * sum(map(math.prod, shapes))
+
+    def step(
+        self, weights: Tensor, gradient: Tensor, state: dict[str, Tensor], lr: float, treatment: Treatment, count: int
+    ) -> None:
+        """For a shard. If its matrices are taken whole, their directions have taken their gradients' place."""
+        lr, decay = lr * treatment.lr_scale, treatment.weight_decay
+        if treatment.is_whole:
+            weights.mul_(1 - lr * decay).sub_(gradient, alpha=lr)
+        else:
+            self.optimizer.step(weights, gradient, state, lr, decay, count)
+        if ema := self._ema_decay:  # corrected as Adam's moments are, so that the initial weights have no part in it
+            state[AVERAGE].lerp_(weights, (1 - ema) / (1 - ema**count))
+
+
+def _kind(name: str, placement: Placement) -> Kind:
+    if not placement.is_matrix:
+        return "vector"
+    return "hidden" if name.startswith(("encoder.", "decoder.")) else "embedding"

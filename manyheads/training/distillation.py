@@ -1,0 +1,109 @@
+"""Word-level distillation (Kim and Rush, 2016): the model learns a teacher's whole distribution for each label."""
+
+from functools import cached_property
+from hashlib import sha256
+from typing import Annotated
+
+import torch
+from pydantic import Field
+from torch import Tensor
+
+from manyheads.checkpoint.model_folder import ModelFolder
+from manyheads.checkpoint.retention import saved_progress
+from manyheads.checkpoint.run_folder import RunFolder
+from manyheads.config.schema import Config, Precision
+from manyheads.config.section import AbsolutePath, Section
+from manyheads.data.loader.stream import MicroBatch
+from manyheads.data.manifest import MANIFEST_FILE, Manifest
+from manyheads.decoding.restore import load_for_inference
+from manyheads.errors import UserError
+from manyheads.files import sha256_of_json
+from manyheads.model.batch import Batch
+from manyheads.model.description import Description, describe
+from manyheads.model.fused_loss import Mixed, log_normalisers
+from manyheads.model.loss import Loss, Output
+from manyheads.parallel.grid import Grid
+
+
+class Distillation(Loss):
+    """The last stage runs the whole teacher, under the same tensor split."""
+
+    class Settings(Section):
+        teacher: AbsolutePath
+        weight: Annotated[float, Field(gt=0, le=1)] = 0.5  # the rest is the cross-entropy's
+
+    @cached_property
+    def _folder(self) -> ModelFolder:
+        return ModelFolder.find(self.settings.teacher)
+
+    def check(self, config: Config) -> None:
+        card, data, saved = self._folder.card, config.data, saved_progress(RunFolder(config.run_dir)).values()
+        manifest = Manifest.of(config.data_dir) if (config.data_dir / MANIFEST_FILE).exists() else None
+        labels, languages = manifest.labels if manifest else data.labels, (card.source_lang, card.target_lang)
+        problems = {
+            "is not the one that this run has learnt from so far": any(
+                each.teacher != self.fingerprint for each in saved
+            ),
+            f"is for task={card.task}, and this run for task={config.task}": card.task != config.task,
+            "translates from {} to {}".format(*languages): (
+                all(languages) and not card.tags and languages != (data.source_lang, data.target_lang)
+            ),
+            "knows one direction: set data.both_directions=0": data.both_directions,
+            f"needs data.prefix={card.prefix!r}": card.prefix and card.prefix != data.prefix,
+            f"needs one of the tags {', '.join(card.tags)} on each corpus": (
+                card.tags and not all(corpus.tag in card.tags for corpus in data.train)
+            ),
+            f"needs its own tokenizer: set data.tokenizer={self._folder.tokenizer_file}": (
+                not saved
+                and card.tokenizer_sha256 != (manifest.tokenizer_sha256 if manifest else _given_tokenizer(config))
+            ),
+            f"has other labels: set data.labels={card.labels}": labels and labels != card.labels,
+            f"has {card.model.max_positions} positions: lower data.max_length to that": (
+                data.max_length > card.model.max_positions
+            ),
+            "has model.word_positions, which a teacher cannot have": card.model.word_positions,
+        }
+        for problem in filter(problems.get, problems):
+            raise UserError(f"the teacher {self.settings.teacher} {problem}")
+        self._folder.weights.glance()
+
+    @property
+    def fingerprint(self) -> str:
+        return sha256_of_json(self._folder.weights.index.files)
+
+    def teacher(self) -> Description:
+        return describe(self._folder.card.model, self._folder.card.vocab_size)
+
+    def start(self, grid: Grid, precision: Precision) -> None:
+        alone = Grid(grid.backend, world=grid.data, tensor=grid.tensor)  # the data ranks share the check of its files
+        self._inference = load_for_inference(self._folder, alone, precision, None)
+
+    def __call__(self, output: Output) -> Tensor:
+        model, backend, group = self._inference.model, output.vocabulary.backend, output.vocabulary.group
+        with torch.no_grad():
+            states = model(Batch.of(MicroBatch(output.examples), self._inference.attention), None, lambda _, x: x)
+
+        def divergence(logits: Tensor, normalisers: Tensor, span: slice) -> tuple[Tensor, Tensor]:
+            wanted = (matrix := model.vocabulary("output")).times(states[span])
+            teacher = wanted[:, : matrix.real_rows], log_normalisers(matrix, wanted)
+            value, gradient = backend.compiled(_from_teacher)(logits, normalisers, *teacher)
+            return group.sum_(value), gradient
+
+        mixed = Mixed(divergence, self.settings.weight, 1 - self.settings.weight)
+        return output.cross_entropy(self.config.label_smoothing, self.config.z_loss, mixed)
+
+
+def _given_tokenizer(config: Config) -> str | None:
+    """Its SHA-256, once the data is prepared with it."""
+    start = config.train.init_from
+    path = ModelFolder.find(start).tokenizer_file if start else config.data.tokenizer
+    return sha256(config.data.vocab_type.cls.adopt(path)).hexdigest() if path else None
+
+
+def _from_teacher(
+    logits: Tensor, normalisers: Tensor, wanted: Tensor, its_normalisers: Tensor
+) -> tuple[Tensor, Tensor]:
+    """KL(q, p), where q is the teacher's. Its gradient for p's logits is `p - q`."""
+    log_p, log_q = logits - normalisers[:, None], wanted - its_normalisers[:, None]
+    q = log_q.exp()
+    return log_q.sub_(log_p).mul_(q).sum(), log_p.exp_().sub_(q)
