@@ -9,6 +9,7 @@ import numpy as np
 from manyheads.checkpoint.model_folder import ModelFolder
 from manyheads.config.schema import ModelConfig
 from manyheads.data.tokenizers.base import UNK, Tokenizer
+from manyheads.model.experts import initial_gate
 from manyheads.parallel.names import HEAD
 
 Read = Callable[[int, int], np.ndarray]  # a range of a tensor's flattened elements
@@ -52,11 +53,11 @@ class StartingWeights:
         return is_dense and self._model.has_experts(int(name.split(".")[1]))
 
     def _for_each_expert(self, name: str, size: int, start: int, stop: int) -> np.ndarray:
-        """A lone expert is weighted by its probability, which starts near 1 / experts. So it grows to match."""
+        """A lone expert is weighted by its probability, which starts small. So it grows to match."""
         firsts = range(start - start % size, stop, size)
         copies = [self._start.weights.read(name, max(start - first, 0), min(stop - first, size)) for first in firsts]
         grows = self._model.experts_per_token == 1 and ".down." in name
-        return np.concatenate(copies) * (self._model.experts if grows else 1)
+        return np.concatenate(copies) / (initial_gate(self._model.experts) if grows else 1)
 
     @cached_property
     def _old_spellings(self) -> list[list[int]]:

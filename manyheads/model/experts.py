@@ -4,7 +4,9 @@ A balance loss needs the loads of the whole step before its first backward pass.
 on the router's logits instead, which changes once a step. Its gradient is each expert's excess load, and nothing else.
 """
 
+import math
 from dataclasses import replace
+from statistics import NormalDist
 from typing import Any
 
 import torch
@@ -27,6 +29,12 @@ _BALANCE_WEIGHT = 1e-3  # Adam ignores it. It only keeps the bias out of the gra
 # Every other expert's share is this much larger. A load that met its share exactly would leave a gradient of rounding
 # errors alone, which differ between layouts and which Adam magnifies.
 _TILT = 1.3e-3
+_SPREAD = 0.1  # the standard deviation of a new router's logits
+
+
+def initial_gate(experts: int) -> float:
+    """About the largest probability that a new router gives, by Blom's estimate of the largest of normal values."""
+    return math.exp(_SPREAD * NormalDist().inv_cdf((experts - 0.375) / (experts + 0.25))) / experts
 
 
 class Router(nn.Module):
@@ -35,7 +43,7 @@ class Router(nn.Module):
     def __init__(self, site: Site) -> None:
         super().__init__()
         config, self.group = site.config, site.group
-        self.weight = new_parameter((config.experts, config.d_model), Init("normal", (0.1 * config.d_model**-0.5,)))
+        self.weight = new_parameter((config.experts, config.d_model), Init("normal", (_SPREAD * config.d_model**-0.5,)))
         self.bias = new_parameter((config.experts,), ZEROS)
 
     def forward(self, x: Tensor) -> Tensor:
