@@ -1,4 +1,4 @@
-# For `experts.py quality`: English-German from tatoeba.org (CC BY 2.0). Give its file as data.train.0.path.
+# For `large_layouts.py quality`: English-German from tatoeba.org (CC BY 2.0). Give its file as data.train.0.path.
 extends: tiny
 data: {source_lang: en, target_lang: de, vocab_size: 4000, valid: 3000}
 model: {dropout: 0.0}

@@ -1,13 +1,20 @@
 # English-German on Multi30k (Elliott et al., 2016; for research and education), sized for 2 CPU cores.
 extends: tiny
 # transformers has no model with rotary positions and SwiGLU: this one exports to CTranslate2 only.
-model: {decoder_layers: 3, d_ff: 224, positions: rotary, activation: swiglu, dropout: 0.2}
-optimizer: {lr: 0.006, warmup_steps: 400, schedule: linear, decay_fraction: 0.7, weight_decay: 0.1}
+model: {decoder_layers: 2, d_ff: 224, positions: rotary, activation: swiglu, dropout: 0.2}
+optimizer:
+  name: muon
+  lr: 0.008
+  warmup_steps: 100
+  schedule: linear
+  decay_fraction: 0.9
+  weight_decay: 0.15
+  groups: [{parts: embeddings, lr_scale: 3, weight_decay: 0.05}]
 train:
-  steps: 6400
+  steps: 5600
   batch_tokens: 2048
   log_every: 100
-  validate_every: 3200
+  validate_every: 2800
   checkpoint_every: 100
 decode: {beam: 6, length_penalty: 1.4}
 score: {tokenised: lower-cased}

@@ -14,8 +14,8 @@ from typing import Any
 
 import torch
 
-from manyheads.checkpoint.fine_tuning import load_run_config
 from manyheads.checkpoint.model_folder import ModelFolder
+from manyheads.checkpoint.run_config import load_run_config
 from manyheads.checkpoint.run_folder import RunFolder
 from manyheads.config.loading import Overrides, Source
 from manyheads.config.schema import Config

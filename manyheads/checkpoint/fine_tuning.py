@@ -1,13 +1,13 @@
 """A config that starts from a trained model takes that model's shape."""
 
 import logging
+from typing import Any
 
 from pydantic import BaseModel
 
 from manyheads.checkpoint.model_folder import ModelFolder
 from manyheads.checkpoint.run_folder import WITHOUT_WATCHERS, RunFolder
 from manyheads.config.choice import TaskChoice
-from manyheads.config.loading import Overrides, Source, origin_of, read_values
 from manyheads.config.reading import validate
 from manyheads.config.schema import Config
 from manyheads.config.section import AbsolutePath
@@ -30,12 +30,11 @@ _FREE = {
 _OF_EXPERTS = {"experts", "experts_per_token", "expert_every", "shared_experts"}  # free if the model has none yet
 
 
-def load_run_config(source: Source, overrides: Overrides = ()) -> Config:
+def with_starting_model(values: dict[str, Any], name: object) -> Config:
     """With `train.init_from`, `model` is that model's but for the keys in `_FREE`, and any stack that it lacks.
 
     Its prefix and decoding are the defaults, if its task is the same.
     """
-    values, name = read_values(source, overrides), origin_of(source)
     given = validate(_Start, values, name)
     if given.train.init_from is None:
         return validate(Config, values, name)

@@ -65,6 +65,10 @@ class RunFolder:
         )
 
     @property
+    def is_ours(self) -> bool:
+        return self.config_file.is_file() and self.config_file.read_bytes().startswith(_HEADER.encode())
+
+    @property
     def has_weights(self) -> bool:
         return bool(self.steps()) or (self / "model").exists()
 
@@ -90,8 +94,7 @@ class RunFolder:
 
     def check_can_hold(self, config: Config) -> None:
         """Refuse a folder that holds another run's results, or files that are not a run's."""
-        ours = self.config_file.is_file() and self.config_file.read_bytes().startswith(_HEADER.encode())
-        if not ours:
+        if not self.is_ours:
             for name in ("config.yaml", "checkpoints", "model", "metrics.jsonl", "scores.json"):
                 if (self / name).exists():
                     raise UserError(

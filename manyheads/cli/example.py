@@ -9,8 +9,9 @@ def example(name: str | None) -> None:
     """Print a shipped config, sweep, cluster file or batch script, to copy and edit. Or list their names."""
     from manyheads.config.loading import shipped_folder
 
-    paths = [*shipped_folder("configs").rglob("*.yaml"), *shipped_folder("slurm").glob("clusters/*.yaml")]
-    files = {path.stem: path for path in (*sorted(paths), shipped_folder("slurm") / "by-hand.sbatch")}
+    configs, slurm = shipped_folder("configs"), shipped_folder("slurm")
+    paths = [*configs.glob("*.yaml"), *configs.glob("sweeps/*.yaml"), *slurm.glob("clusters/*.yaml")]
+    files = {path.stem: path for path in (*sorted(paths), slurm / "by-hand.sbatch")}
     if name is None:
         click.echo("\n".join(f"{stem:<20}{path}" for stem, path in files.items()))
     elif name in files:

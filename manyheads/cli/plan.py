@@ -23,7 +23,7 @@ from manyheads.cli.options import (
 @click.option("--json", "as_json", is_flag=True)
 def plan(name: str, overrides: tuple[str, ...], gpus: int, as_json: bool, **flags: Any) -> None:
     """Estimate which layouts fit on some GPUs, and which is fastest."""
-    from manyheads.checkpoint.fine_tuning import load_run_config
+    from manyheads.checkpoint.run_config import load_run_config
     from manyheads.launcher.planner import plan as planner
     from manyheads.launcher.planner.workload import Hardware
 

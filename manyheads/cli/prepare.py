@@ -8,7 +8,7 @@ from manyheads.launcher.job import LocalJob
 @config_arguments
 def prepare(job: LocalJob, name: str, overrides: tuple[str, ...]) -> None:
     """Turn text into a vocabulary and training shards."""
-    from manyheads.checkpoint.fine_tuning import load_run_config
+    from manyheads.checkpoint.run_config import load_run_config
     from manyheads.launcher import stages
 
     config = load_run_config(name, overrides)

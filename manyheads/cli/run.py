@@ -8,7 +8,7 @@ from manyheads.launcher.job import LocalJob
 @config_arguments
 def run(job: LocalJob, name: str, overrides: tuple[str, ...]) -> None:
     """Prepare, train, average and evaluate, skipping what is done."""
-    from manyheads.checkpoint.fine_tuning import load_run_config
+    from manyheads.checkpoint.run_config import load_run_config
     from manyheads.launcher import whole_run
 
     say(whole_run.run(load_run_config(name, overrides), job).summary)

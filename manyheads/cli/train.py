@@ -8,7 +8,7 @@ from manyheads.launcher.job import LocalJob
 @config_arguments
 def train(job: LocalJob, name: str, overrides: tuple[str, ...]) -> None:
     """Train or resume, on ranks started here or by torchrun."""
-    from manyheads.checkpoint.fine_tuning import load_run_config
+    from manyheads.checkpoint.run_config import load_run_config
     from manyheads.launcher import stages
 
     stages.train(load_run_config(name, overrides), job)

@@ -10,7 +10,7 @@ from manyheads.launcher.job import LocalJob
 @click.option("--steps", type=click.IntRange(1, MOST_COUNT), default=10, show_default=True)
 def verify(job: LocalJob, name: str, overrides: tuple[str, ...], steps: int) -> None:
     """Compare a few steps on a layout with one process."""
-    from manyheads.checkpoint.fine_tuning import load_run_config
+    from manyheads.checkpoint.run_config import load_run_config
     from manyheads.launcher.verify import verify
 
     for line in verify(load_run_config(name, overrides), steps, job):

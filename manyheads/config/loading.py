@@ -1,7 +1,7 @@
 """The one route to a config: `extends`, then the file, then `key=value`."""
 
 import difflib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from itertools import count, pairwise
 from pathlib import Path
 from typing import Any
@@ -46,13 +46,26 @@ def origin_of(source: Source) -> object:
     return "the config" if isinstance(source, Mapping) else source
 
 
-def read_values(source: Source, overrides: Overrides = ()) -> dict[str, Any]:
+def earlier_editions() -> list[Path]:
+    """A folder for each release, with those of its shipped configs that have changed since."""
+    return sorted((shipped_folder("configs") / "earlier").glob("*/"), reverse=True)
+
+
+def read_values(source: Source, overrides: Overrides = (), edition: Path | None = None) -> dict[str, Any]:
     """The values, unchecked. The modules that they name are imported."""
+    files = count()
+
+    def read_file(path: Path) -> dict[str, Any]:
+        if next(files) > MOST_EXTENDED_FILES:
+            raise UserError(f"with {path}, the config extends more than the limit of {MOST_EXTENDED_FILES} files")
+        is_shipped = path.resolve().parent == shipped_folder("configs").resolve()
+        return read_yaml(edition / path.name if is_shipped and edition and (edition / path.name).exists() else path)
+
     if isinstance(source, Mapping):
-        values, name = _with_parents(_plain(source), Path(), (), count()), "run"
+        values, name = _with_parents(_plain(source), Path(), (), read_file), "run"
     else:
         path = _find(str(source), Path())
-        values, name = _read(path, (), count()), path.stem
+        values, name = _read(path, (), read_file), path.stem
     values.setdefault("run_dir", f"runs/{name}")
     for override in overrides:
         key, value = _parsed(override) if isinstance(override, str) else _plain(override)
@@ -91,16 +104,14 @@ def _find(name: str, folder: Path) -> Path:
     return find_shipped(name, folder / with_home(name), shipped_folder("configs"), "config")
 
 
-def _read(path: Path, children: tuple[Path, ...], files: Iterator[int]) -> dict[str, Any]:
+def _read(path: Path, children: tuple[Path, ...], read_file: Callable) -> dict[str, Any]:
     if path.resolve() in children:
         raise UserError(f"{path} extends itself")
-    if next(files) > MOST_EXTENDED_FILES:
-        raise UserError(f"with {path}, the config extends more than the limit of {MOST_EXTENDED_FILES} files")
-    return _with_parents(read_yaml(path), path.parent, (*children, path.resolve()), files)
+    return _with_parents(read_file(path), path.parent, (*children, path.resolve()), read_file)
 
 
 def _with_parents(
-    values: dict[str, Any], folder: Path, children: tuple[Path, ...], files: Iterator[int]
+    values: dict[str, Any], folder: Path, children: tuple[Path, ...], read_file: Callable
 ) -> dict[str, Any]:
     if "data" in values:
         values["data"] = _anchor_paths(values["data"], folder.absolute())
@@ -112,7 +123,7 @@ def _with_parents(
     parents = values.pop("extends", None) or []
     inherited: dict[str, Any] = {}
     for parent in parents if isinstance(parents, list) else [parents]:
-        inherited = merged(inherited, _read(_find(str(parent), folder), children, files))
+        inherited = merged(inherited, _read(_find(str(parent), folder), children, read_file))
     return merged(inherited, values)
 
 

@@ -10,6 +10,8 @@ from support.harness import at_step, copy_of_release, layout, manyheads, metric,
 import manyheads as package
 from manyheads.backends.choice import choose_backend
 from manyheads.checkpoint.progress import Progress
+from manyheads.checkpoint.run_config import load_run_config
+from manyheads.checkpoint.run_folder import RunFolder
 from manyheads.cli import main
 from manyheads.config import schema
 from manyheads.config.loading import load_config
@@ -63,6 +65,19 @@ def test_a_run_resumes_on_its_own_data_and_curve(task):
     expected = [json.loads(line) for line in Path(f"{task}.continued.jsonl").read_text().splitlines()]
     for tag in ("train/tokens", "train/lr", "train/loss", "train/perplexity", "train/grad_norm", "valid/loss"):
         assert metric(run, tag) == pytest.approx({row["step"]: row[tag] for row in expected if tag in row}, rel=1e-4)
+
+
+def test_a_run_of_a_shipped_config_keeps_the_values_that_it_began_with():
+    for line in Path("shipped.jsonl").read_text().replace("/project", str(Path.cwd())).splitlines():
+        begun = load_config(json.loads(line))
+        run, name = RunFolder(begun.run_dir), begun.run_dir.name
+        (run / "model").mkdir(parents=True)
+        run.write_config(begun)
+        assert load_run_config(name) == begun
+        assert load_run_config({"extends": name, "run_dir": run.path}, ["train.steps=7"]).optimizer == begun.optimizer
+    assert load_run_config("multi30k").optimizer.name == "adamw"
+    assert load_run_config("multi30k", ["run_dir=new"]).optimizer.name == "muon"
+    assert "holds a different run" in refused("train", "multi30k", "seed=2")
 
 
 def test_an_old_run_rolls_back_to_where_it_resumed_and_not_to_its_first_weights():

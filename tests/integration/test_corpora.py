@@ -271,3 +271,16 @@ def test_the_recipes_name_the_listed_archives(public_data):
     for data in (load_config(f"wmt14-en-{name}").data for name in ("de-base", "de-big", "fr-big")):
         for corpus in [*data.train, data.valid, *data.test.values()]:
             assert all(listed[file.url] == ":".join(file.checksum) for file in corpus.files)
+
+
+def test_the_tatoeba_recipe_reads_a_file_with_credits_and_shares_no_source_with_validation(public_data):
+    lines = gzip.decompress((public_data / "tatoeba/tatoeba.en-de.tsv.gz").read_bytes()).decode().splitlines()
+    Path("deu.txt").write_text(
+        "".join(f"{line}\tCC-BY 2.0 (France) Attribution: tatoeba.org\n" for line in lines[::10])
+    )
+    manyheads("prepare", "tatoeba", "data.train=[{path: deu.txt, columns: [1, 2]}]", "data.dir=data")
+    held = HeldOut.read(DATA / "valid.json")
+    assert len(set(held.sources)) == 3000
+    assert not set(held.sources) & {source for source, _ in stored_pairs()}
+    assert not any("CC-BY" in source + target for source, target in stored_pairs())
+    assert load_config("tatoeba").optimizer == load_config("multi30k").optimizer

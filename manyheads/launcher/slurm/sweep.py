@@ -8,7 +8,7 @@ from typing import Annotated, NamedTuple
 
 from pydantic import Field, RootModel
 
-from manyheads.checkpoint.fine_tuning import load_run_config
+from manyheads.checkpoint.run_config import load_run_config
 from manyheads.config.loading import shipped_folder
 from manyheads.config.reading import read_yaml, validate
 from manyheads.config.schema import Config
