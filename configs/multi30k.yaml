@@ -1,7 +1,7 @@
 # English-German on Multi30k (Elliott et al., 2016; for research and education), sized for 2 CPU cores.
 extends: tiny
 # transformers has no model with rotary positions and SwiGLU: this one exports to CTranslate2 only.
-model: {decoder_layers: 2, d_ff: 224, positions: rotary, activation: swiglu, dropout: 0.2}
+model: {decoder_layers: 2, d_ff: 224, positions: rotary, activation: swiglu, dropout: 0.1}
 optimizer:
   name: muon
   lr: 0.008
@@ -11,10 +11,11 @@ optimizer:
   weight_decay: 0.15
   groups: [{parts: embeddings, lr_scale: 3, weight_decay: 0.05}]
 train:
-  steps: 5600
+  steps: 4000
+  loss: {name: r_drop, alpha: 2}
   batch_tokens: 2048
   log_every: 100
-  validate_every: 2800
+  validate_every: 2000
   checkpoint_every: 100
 decode: {beam: 6, length_penalty: 1.4}
 score: {tokenised: lower-cased}

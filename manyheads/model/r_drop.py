@@ -1,5 +1,6 @@
 """R-Drop (Liang et al., 2021): each example passes twice with different dropout, and the two must agree."""
 
+import logging
 from dataclasses import replace
 
 import numpy as np
@@ -10,10 +11,11 @@ from manyheads.backends.arrays import to_device
 from manyheads.config.schema import Config
 from manyheads.config.section import Section
 from manyheads.data.examples import positions
-from manyheads.errors import UserError
 from manyheads.model.fused_loss import Mixed
 from manyheads.model.loss import Loss, Output
 from manyheads.parallel.grid import Group
+
+log = logging.getLogger(__name__)
 
 
 class RDrop(Loss):
@@ -24,7 +26,9 @@ class RDrop(Loss):
 
     def check(self, config: Config) -> None:
         if not (config.model.dropout or config.model.attention_dropout or config.model.expert_dropout):
-            raise UserError("train.loss=r_drop compares two passes, which are the same without model.dropout")
+            log.warning(
+                "Without dropout, R-Drop's two passes are the same: train.loss=cross_entropy takes half the time"
+            )
 
     def __call__(self, output: Output) -> Tensor:
         backend, group = output.vocabulary.backend, output.vocabulary.group

@@ -143,6 +143,8 @@ def test_the_multi30k_recipe_prepares_from_a_cache_filled_by_hand(public_data):
     shutil.copytree(public_data / "multi30k", "cache/multi30k", copy_function=shutil.copyfile)
     manyheads("prepare", "multi30k")
     assert Manifest.of(Path("runs/multi30k/data")).examples > 28900
+    short = ("train.steps=2", "optimizer.warmup_steps=1", "train.valid_beam=0", "train.samples=0")
+    assert "two passes are the same" in manyheads("train", "multi30k", "model.dropout=0", *short).err
 
 
 def test_next_line_characters_in_a_real_corpus_end_no_line(public_data):
