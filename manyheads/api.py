@@ -57,13 +57,18 @@ def evaluate(
     pipeline: int = 1,
     copies: int | None = None,
     precision: str = "auto",
+    config: Source | None = None,
     **overrides: Any,
 ) -> dict[str, dict]:
-    """The scores on each of a run's test sets. `copies` of the model share the text, as with `--data`."""
+    """The scores on each test set of a run, or of `config`. `run` may also be a checkpoint or any model folder.
+
+    `copies` of the model share the text, as with `--data`.
+    """
     if not all(isinstance(count, int) and count > 0 for count in (tensor, pipeline, 1 if copies is None else copies)):
         raise UserError("tensor, pipeline and copies must be whole numbers from 1")
-    config = _read(RunFolder(run.folder if isinstance(run, Run) else Path(run)).read_config, overrides)
-    return in_fresh_process(partial(_scores, config, Spread(tensor, pipeline, copies, precision)))
+    path = (run.folder if isinstance(run, Run) else Path(run)).absolute()
+    loaded = _read(partial(evaluation.config_for, path, config), overrides)
+    return in_fresh_process(partial(_scores, loaded, path, Spread(tensor, pipeline, copies, precision)))
 
 
 def load(
@@ -102,5 +107,5 @@ def _run(config: Config, model: Path, scores: dict[str, dict]) -> Run:
     return Run(folder.path, folder.steps()[-1], model, scores, read_metrics(folder / METRICS_FILE))
 
 
-def _scores(config: Config, spread: Spread, job: LocalJob) -> dict[str, dict]:
-    return evaluation.evaluate(config, spread, job)[1]
+def _scores(config: Config, path: Path, spread: Spread, job: LocalJob) -> dict[str, dict]:
+    return evaluation.evaluate(config, spread, job, path=path)[1]

@@ -9,7 +9,7 @@ import torch
 from manyheads.backends.choice import choose_backend
 from manyheads.checkpoint.model_folder import ModelFolder
 from manyheads.config.schema import DecodeConfig
-from manyheads.decoding.ensemble import PairScore, Translation
+from manyheads.decoding.ensemble import Ensemble, PairScore, Translation
 from manyheads.errors import UserError
 from manyheads.parallel.grid import Grid
 from manyheads.tasks.base import Prediction
@@ -19,8 +19,8 @@ from manyheads.tasks.trained import load_trained
 class _Loaded:
     """A model folder, a checkpoint or a run folder, or a list of them as an ensemble, in this process.
 
-    `device` is CUDA by default if there is one. `settings` are `prefix` and the keys of the config's `decode`, by
-    default the (first) model's own; they can also be given for one call.
+    `device` is CUDA by default if there is one. `settings` are `prefix`, `source_lang`, `target_lang` and the keys of
+    the config's `decode`, by default the (first) model's own; they can also be given for one call.
     """
 
     def __init__(
@@ -40,11 +40,11 @@ class _Loaded:
         grid = Grid(choose_backend(device))
         self._task, self._ensemble = load_trained(folders, grid, precision)
 
-    def _prepared(self, texts: Iterable[str], settings: dict[str, Any]) -> tuple[list[str], DecodeConfig]:
+    def _prepared(self, texts: Iterable[str], settings: dict[str, Any]) -> tuple[Ensemble, list[str], DecodeConfig]:
         if isinstance(texts, str):
             raise TypeError("expected a list of sentences, not one string")
-        decode, prefix = self._first.decoding(self._settings | settings)
-        return self._first.sources(texts, prefix), decode
+        decode, prefix, languages = self._first.decoding(self._settings | settings)
+        return self._ensemble.between(*languages), self._first.sources(texts, prefix), decode
 
 
 class Predictor(_Loaded):
@@ -52,7 +52,7 @@ class Predictor(_Loaded):
 
     def predict(self, texts: Iterable[str], **settings: Any) -> list[Prediction]:
         """Each text's label, tags, tree, filled masks, continuation or translation. A blank gives a blank."""
-        return self._task.predict(self._ensemble, *self._prepared(texts, settings))
+        return self._task.predict(*self._prepared(texts, settings))
 
 
 class Translator(_Loaded):
@@ -64,10 +64,11 @@ class Translator(_Loaded):
 
     def n_best(self, sentences: Iterable[str], n: int, **settings: Any) -> list[list[Translation]]:
         """`n` translations of each sentence with their scores, best first."""
-        return self._ensemble.translate(*self._prepared(sentences, settings), n)
+        model, sources, decode = self._prepared(sentences, settings)
+        return model.translate(sources, decode, n)
 
     def score(self, pairs: Iterable[tuple[str, str]], **settings: Any) -> list[PairScore]:
         """How likely each target is as the translation of its source."""
         given = list(pairs)
-        sources, decode = self._prepared([source for source, _ in given], settings)
-        return self._ensemble.score(list(zip(sources, [target for _, target in given], strict=True)), decode)
+        model, sources, decode = self._prepared([source for source, _ in given], settings)
+        return model.score(list(zip(sources, [target for _, target in given], strict=True)), decode)

@@ -45,7 +45,7 @@ class FakeGpu(CudaBackend):
         bounds = np.arange(counts.shape[-1] + 1) * rows // counts.shape[-1]
         return np.broadcast_to(np.diff(bounds), counts.shape).tolist()
 
-    def rms_norm(self, x: Tensor, weight: Tensor) -> Tensor:
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float = 1e-6) -> Tensor:
         """As on a GPU, one kernel that keeps its input. The host's takes several steps in fp32."""
         return torch.layer_norm(x, x.shape[-1:], weight)
 

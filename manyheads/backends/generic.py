@@ -98,6 +98,10 @@ class Backend:
         """[tokens, inputs] and [outputs, inputs] -> [tokens, outputs]"""
         return F.linear(x, weight, bias)
 
+    def add_linear_(self, y: Tensor, x: Tensor, weight: Tensor) -> Tensor:
+        """Add `linear(x, weight)` to `y`, in one pass."""
+        return y.addmm_(x, weight.T)
+
     def fp8_linear(self) -> Fp8Linear:
         return Fp8Linear(emulate=True)
 
@@ -144,13 +148,13 @@ class Backend:
 
     # Element-wise work
 
-    def layer_norm(self, x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    def layer_norm(self, x: Tensor, weight: Tensor, bias: Tensor, eps: float = 1e-5) -> Tensor:
         """In at least fp32: in bf16, torch's CPU kernel stops adding up the weights' gradients after 256 rows."""
         exact = torch.promote_types(x.dtype, torch.float32)
-        return F.layer_norm(x.to(exact), x.shape[-1:], weight.to(exact), bias.to(exact)).to(x.dtype)
+        return F.layer_norm(x.to(exact), x.shape[-1:], weight.to(exact), bias.to(exact), eps).to(x.dtype)
 
-    def rms_norm(self, x: Tensor, weight: Tensor) -> Tensor:
-        return F.rms_norm(x, x.shape[-1:], weight, eps=1e-6)
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float = 1e-6) -> Tensor:
+        return F.rms_norm(x, x.shape[-1:], weight, eps)
 
     def gated(self, x: Tensor, kind: str) -> Tensor:
         """[tokens, 2 d_ff] -> [tokens, d_ff]. Each unit's gate and value are neighbours."""

@@ -1,19 +1,15 @@
 """The mean of several checkpoints, as a model folder."""
 
 import logging
-import math
-from collections.abc import Iterator
 from itertools import chain
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 
-from manyheads.checkpoint import tensors
 from manyheads.checkpoint.model_folder import ModelFolder
 from manyheads.checkpoint.retention import best_first, last_first, saved_progress
 from manyheads.checkpoint.run_folder import RunFolder
-from manyheads.checkpoint.tensors import WEIGHTS, TensorIndex, TensorShard, write_index, write_tensor_file
+from manyheads.checkpoint.tensors import WEIGHTS, TensorIndex, TensorShard, files_for, write_index, write_tensor_file
 from manyheads.config.schema import Config
 from manyheads.errors import Damaged, UserError
 from manyheads.files import atomic_folder, partial_folder
@@ -23,13 +19,6 @@ from manyheads.workers import ONE_WORKER, Workers
 log = logging.getLogger(__name__)
 
 _CHUNK = 1 << 22  # elements summed at once
-_LARGEST_PART = 1 << 29
-
-
-class _Part(NamedTuple):
-    name: str
-    start: int
-    stop: int
 
 
 def average(config: Config, redo: bool = True, workers: Workers = ONE_WORKER) -> ModelFolder:
@@ -49,7 +38,7 @@ def average(config: Config, redo: bool = True, workers: Workers = ONE_WORKER) ->
             return existing
         with workers.held_by_first(atomic_folder(target)):
             folder = partial_folder(target)
-            own = list(enumerate(_files(sources[0].weights.index)))[workers.rank :: workers.count]
+            own = list(enumerate(files_for(sources[0].weights.index.shapes)))[workers.rank :: workers.count]
             written = workers.each(lambda: [(number, _write(folder, number, parts, sources)) for number, parts in own])
             workers.once(lambda: write_index(folder, WEIGHTS, (index for _, index in sorted(chain(*written)))))
             workers.once(lambda: card.write_with_tokenizer(folder, sources[-1].tokenizer_file.read_bytes()))
@@ -85,21 +74,7 @@ def _whole(path: Path, workers: Workers) -> ModelFolder | None:
     return folder
 
 
-def _files(index: TensorIndex) -> Iterator[list[_Part]]:
-    """A tensor is cut only if it is too large to hold, as all of a layer's experts may be."""
-    pending: list[_Part] = []
-    for name, tensor in sorted(index.tensors.items()):
-        size = math.prod(tensor.shape)
-        for start in range(0, size, _LARGEST_PART):
-            pending.append(_Part(name, start, min(start + _LARGEST_PART, size)))
-            if pending[-1].stop < size or 4 * sum(part.stop - part.start for part in pending) >= tensors.FILE_BYTES:
-                yield pending
-                pending = []
-    if pending:
-        yield pending
-
-
-def _write(folder: Path, number: int, parts: list[_Part], sources: list[ModelFolder]) -> TensorIndex:
+def _write(folder: Path, number: int, parts: list[tuple[str, int, int]], sources: list[ModelFolder]) -> TensorIndex:
     shards = []
     for name, first, last in parts:
         mean = np.empty(last - first, np.float32)

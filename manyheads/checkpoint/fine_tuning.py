@@ -1,6 +1,7 @@
 """A config that starts from a trained model takes that model's shape."""
 
 import logging
+from pathlib import Path
 from typing import Any
 
 from pydantic import BaseModel
@@ -8,8 +9,9 @@ from pydantic import BaseModel
 from manyheads.checkpoint.model_folder import ModelFolder
 from manyheads.checkpoint.run_folder import WITHOUT_WATCHERS, RunFolder
 from manyheads.config.choice import TaskChoice
+from manyheads.config.loading import Overrides, Source, merged, origin_of, read_values
 from manyheads.config.reading import validate
-from manyheads.config.schema import Config
+from manyheads.config.schema import Config, DataConfig
 from manyheads.config.section import AbsolutePath
 from manyheads.errors import UserError
 
@@ -56,8 +58,10 @@ def with_starting_model(values: dict[str, Any], name: object) -> Config:
     free |= set() if model.experts and not run.steps() else _OF_EXPERTS
     free |= set() if model.positions == "learned" else {"max_positions"}
     wanted = values.get("model") or {}
-    of_its_task = ["labels"] if task == given.task else ["labels", "word_positions"]
+    of_its_task = ["labels"] if task == given.task else ["labels", "word_positions", "output_transform"]
     kept = model.model_dump(exclude={*of_its_task, *(key for key, depth in depths.items() if not depth)})
+    if task != given.task and model.pooling == "first":  # BERT has a head for each task
+        kept["output_transform"] = given.task.cls.berts_transform
     defaults = {"decode": decode.model_dump(), "data": data} if task == given.task else {}
     values |= {section: settings | (values.get(section) or {}) for section, settings in defaults.items()}
     values["data"] = (values.get("data") or {}) | {key: data[key] for key in ("vocab_size", "vocab_type")}
@@ -66,6 +70,18 @@ def with_starting_model(values: dict[str, Any], name: object) -> Config:
     if unused := [f"model.{key}" for key in wanted if key not in known and not _is_same(wanted[key], kept[key])]:
         log.warning("The model is that of train.init_from, so the config's %s are not used", ", ".join(unused))
     return config
+
+
+def config_for_model(path: Path, source: Source, overrides: Overrides) -> Config:
+    """A config's data and its ways to decode and score, for a model that need not have been trained with it."""
+    folder, values = ModelFolder.find(path), read_values(source, overrides)
+    card, data = folder.card, folder.card.model_dump(include={"source_lang", "target_lang"})
+    data["max_length"] = min(card.max_length or DataConfig().max_length, card.model.max_positions)
+    values = {key: values[key] for key in values.keys() & {"task", "imports", "data", "decode", "score"}}
+    start = {"run_dir": folder.path, "train": {"init_from": folder.path}}
+    return with_starting_model(
+        merged({"task": card.task.model_dump(), "data": data}, values) | start, origin_of(source)
+    )
 
 
 def _is_same(text: object, value: object) -> bool:

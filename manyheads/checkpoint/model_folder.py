@@ -5,14 +5,16 @@ import logging
 from collections.abc import Iterable
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+from manyheads.checkpoint.adapters import Merged
 from manyheads.checkpoint.run_folder import RunFolder
 from manyheads.checkpoint.tensors import WEIGHTS, TensorReader
 from manyheads.config.choice import TaskChoice, TokenizerChoice
 from manyheads.config.reading import validate
-from manyheads.config.schema import DecodeConfig, ModelConfig
-from manyheads.data.tokenizers.base import TOKENIZER_FILE, with_prefix
+from manyheads.config.schema import DecodeConfig, LoraConfig, ModelConfig
+from manyheads.data.corpora.languages import code_for, language_code
+from manyheads.data.tokenizers.base import TOKENIZER_FILE, Tokenizer, with_prefix
 from manyheads.errors import UserError
 from manyheads.files import Record, check_file, sync
 from manyheads.wording import shortened, some_lines
@@ -22,12 +24,24 @@ log = logging.getLogger(__name__)
 MODEL_FILE = "model.json"
 
 
+Languages = tuple[str | None, str | None]  # of the source and the target
+
+
+class Request(NamedTuple):
+    """How to decode some text."""
+
+    decode: DecodeConfig
+    prefix: str | None
+    languages: Languages
+
+
 class ModelCard(Record):
     task: TaskChoice = TaskChoice()
     tokenizer: TokenizerChoice = TokenizerChoice()
     labels: list[str] = []  # of the outputs, unless they are the tokenizer's pieces
     max_length: int | None = None  # of its training examples
     model: ModelConfig
+    lora: LoraConfig | None = None  # if the weights include adapters
     decode: DecodeConfig
     vocab_size: int
     tokenizer_sha256: str
@@ -54,16 +68,40 @@ class ModelFolder:
         self.weights = TensorReader(path, WEIGHTS)
 
     @cached_property
+    def merged(self) -> TensorReader | Merged:
+        """The weights, with any adapters added to their matrices."""
+        return Merged(self.weights, self.card.model, self.card.lora) if self.card.lora else self.weights
+
+    @cached_property
     def tags(self) -> list[str]:
         """Those that it was trained with, or has a piece for."""
-        return sorted({*self.card.tags, *self.card.tokenizer.build(self.tokenizer_file, False).tags})
+        return sorted({*self.card.tags, *self.tokenizer().tags})
 
-    def decoding(self, settings: dict[str, Any]) -> tuple[DecodeConfig, str | None]:
-        """The model's way to decode and its prefix, as `settings` change them."""
+    @cached_property
+    def languages(self) -> list[str]:
+        return self.tokenizer().languages
+
+    def tokenizer(self) -> Tokenizer:
+        return self.card.tokenizer.build(self.tokenizer_file, self.card.task.cls.keeps_spacing)
+
+    def decoding(self, settings: dict[str, Any]) -> Request:
+        """The model's own way, as `settings` change it: `prefix`, `source_lang`, `target_lang` and `decode`'s keys."""
         changes = dict(settings)
         if (prefix := changes.pop("prefix", self.card.prefix)) != self.card.prefix:
             self.check_prefix(prefix or "", "the prefix")
-        return validate(DecodeConfig, self.card.decode.model_dump() | changes, "decoding"), prefix
+        source, target = changes.pop("source_lang", None), changes.pop("target_lang", None)
+        if self.languages:
+            for lang in filter(None, (source, target)):
+                code_for(lang, self.languages, "language")
+        elif target and self.tags:
+            prefix = with_prefix(prefix, code_for(target, self.tags, "tag"))
+        else:
+            for verb, lang, own in (("from", source, self.card.source_lang), ("to", target, self.card.target_lang)):
+                if lang and language_code(lang) != language_code(own or ""):
+                    known = f"translates {verb} {own} only" if own else "names no languages: try a prefix"
+                    raise UserError(f"cannot translate {verb} {lang}, since {self.path} {known}")
+        decode = validate(DecodeConfig, self.card.decode.model_dump() | changes, "decoding")
+        return Request(decode, prefix, (source or self.card.source_lang, target or self.card.target_lang))
 
     def check_prefix(self, prefix: str, origin: str) -> None:
         """Refuse one that misspells a tag, or has none where the model needs one."""

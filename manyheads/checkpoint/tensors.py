@@ -5,8 +5,8 @@ A shard is a range of a tensor's flattened elements. An index file lists the sha
 
 import errno
 import math
-from collections.abc import Callable, Iterable
-from functools import reduce
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial, reduce
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -21,6 +21,7 @@ from manyheads.files import Record, check_file, sha256_of_file, sync
 WEIGHTS, OPTIMIZER = "weights", "optimizer"
 FILE_BYTES = 256 << 20  # a writer holds one file's shards in host memory
 QUICK_TO_HASH_BYTES = 2 << 30
+_LARGEST_PART = 1 << 29
 
 
 class TensorShard(NamedTuple):
@@ -69,6 +70,18 @@ class TensorIndex(Record):
     files: dict[str, str] = {}
     tensors: dict[str, StoredTensor] = {}
 
+    @property
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        return {name: tensor.shape for name, tensor in self.tensors.items()}
+
+    def seen_from(self, path: str) -> "TensorIndex":
+        """As an index in another folder has it, from which `path` leads to this one."""
+        tensors = {
+            name: StoredTensor(shape=each.shape, pieces=[p._replace(file=f"{path}/{p.file}") for p in each.pieces])
+            for name, each in self.tensors.items()
+        }
+        return TensorIndex(files={f"{path}/{name}": sha256 for name, sha256 in self.files.items()}, tensors=tensors)
+
     def take_in(self, other: "TensorIndex") -> "TensorIndex":
         self.files |= other.files
         for name, tensor in other.tensors.items():
@@ -107,6 +120,20 @@ def write_tensor_shards(
     if pending:
         flush()
     return index
+
+
+def files_for(shapes: dict[str, tuple[int, ...]]) -> Iterator[list[tuple[str, int, int]]]:
+    """Ranges of whole tensors, by file. One is cut only if it is too large to hold, as a layer's experts may be."""
+    pending: list[tuple[str, int, int]] = []
+    for name, shape in sorted(shapes.items()):
+        size = math.prod(shape)
+        for start in range(0, size, _LARGEST_PART):
+            pending.append((name, start, min(start + _LARGEST_PART, size)))
+            if pending[-1][2] < size or 4 * sum(stop - start for _, start, stop in pending) >= FILE_BYTES:
+                yield pending
+                pending = []
+    if pending:
+        yield pending
 
 
 def write_tensor_file(folder: Path, kind: str, writer: int, number: int, shards: list[TensorShard]) -> TensorIndex:
@@ -189,6 +216,9 @@ class TensorReader:
                 values[low - start :][:count] = self._read_shard(piece.file_of(shard), name, offset, offset + count)
                 low += count
         return values
+
+    def of(self, name: str) -> Callable[[int, int], np.ndarray]:
+        return partial(self.read, name)
 
     def _read_shard(self, file: str, name: str, start: int, stop: int) -> np.ndarray:
         with safe_open(self._folder / file, "numpy") as opened:

@@ -3,21 +3,25 @@ from typing import Any
 
 import click
 
-from manyheads.cli.options import PATH, overrides_argument, say, spread_options
+from manyheads.cli.options import PATH, import_option, overrides_argument, say, spread_options
 from manyheads.launcher.job import LocalJob
 
 
 @click.command()
-@click.argument("run_dir", type=PATH)
+@click.argument("model", type=PATH, metavar="RUN_OR_MODEL")
 @overrides_argument
+@click.option("--config", "source", metavar="CONFIG", help="Whose test sets to use.  [default: the run's]")
+@click.option("--output", type=PATH, help="A folder for the answers and scores.json.  [default: a run's own]")
 @spread_options
+@import_option
 @click.pass_obj
-def evaluate(job: LocalJob, run_dir: Path, overrides: tuple[str, ...], **spread: Any) -> None:
-    """Answer and score a run's test sets, into RUN_DIR/scores.json."""
-    from manyheads.checkpoint.run_folder import RunFolder
+def evaluate(
+    job: LocalJob, model: Path, overrides: tuple[str, ...], source: str | None, output: Path | None, **spread: Any
+) -> None:
+    """Answer and score test sets with a run, one of its checkpoints, or any model folder."""
     from manyheads.launcher import evaluation
     from manyheads.launcher.spread import Spread
 
-    config = RunFolder(run_dir).read_config(overrides)
-    _, scores = evaluation.evaluate(config, Spread(**spread), job)
+    config = evaluation.config_for(model, source, overrides)
+    _, scores = evaluation.evaluate(config, Spread(**spread), job, path=model, output=output)
     say(evaluation.describe_test_sets(scores, config))

@@ -66,7 +66,13 @@ decoding_options = options(
 )
 
 
-prefix_option = click.option("--prefix", help="Text, or a tag, to put before each source.  [default: the model's]")
+direction_options = options(
+    click.option(
+        "--from", "source_lang", metavar="LANG", help="For a model of many languages, such as en or eng_Latn."
+    ),
+    click.option("--to", "target_lang", metavar="LANG", help="Likewise. It also chooses among a model's tags."),
+    click.option("--prefix", help="Text, or a tag, to put before each source.  [default: the model's]"),
+)
 beam_option = click.option(
     "--beam", type=click.IntRange(1, limits.MOST_BEAM), help="1 is greedy.  [default: the model's]"
 )

@@ -3,7 +3,7 @@ from typing import Any
 
 import click
 
-from manyheads.cli.options import PATH, decoding_options, options, prefix_option
+from manyheads.cli.options import PATH, decoding_options, direction_options, options
 from manyheads.errors import UserError
 from manyheads.launcher.job import LocalJob
 
@@ -13,7 +13,7 @@ from manyheads.launcher.job import LocalJob
 @click.option("--target", type=PATH, help="Their translations.")
 @click.option("--pairs", type=PATH, help="Or both in one file, such as a TSV.")
 @click.option("--columns", nargs=2, metavar="SOURCE TARGET", help="Names, or numbers from 1.")
-@options(prefix_option, decoding_options)
+@options(direction_options, decoding_options)
 @click.pass_obj
 def rescore(
     job: LocalJob, source: Path | None, target: Path | None, pairs: Path | None, columns: Any, **flags: Any

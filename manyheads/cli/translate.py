@@ -4,12 +4,13 @@ from typing import Any
 import click
 
 from manyheads.cli.options import (
+    COUNT,
     PATH,
     beam_option,
     decoding_options,
+    direction_options,
     options,
     pop_reading,
-    prefix_option,
     reading_options,
     sampling_options,
 )
@@ -32,7 +33,15 @@ from manyheads.launcher.job import LocalJob
     metavar="N",
     help="How much longer than its source a translation may be.  [default: the model's]",
 )
-@options(beam_option, sampling_options, prefix_option, decoding_options)
+@click.option("--min-tokens", type=click.IntRange(min=0), metavar="N", help="In a translation.  [default: the model's]")
+@click.option("--max-tokens", type=COUNT, metavar="N", help="Likewise.  [default: the model's]")
+@click.option(
+    "--no-repeat-ngram",
+    type=click.IntRange(min=0),
+    metavar="N",
+    help="Write no run of N tokens twice; 0 allows any.  [default: the model's]",
+)
+@options(beam_option, sampling_options, direction_options, decoding_options)
 @click.pass_obj
 def translate(job: LocalJob, input: Path | None, n_best: int | None, **flags: Any) -> None:
     """Translate lines with a model folder, a checkpoint or a run folder; or with several, as an ensemble."""

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
+from zipfile import is_zipfile
 
 from pydantic import (
     AfterValidator,
@@ -28,7 +29,17 @@ from manyheads.config.choice import (
     TokenizerChoice,
 )
 from manyheads.config.corpora import CorpusConfig, OneFile, Synthetic
-from manyheads.config.section import AbsolutePath, Count, CountOrZero, FileName, Fraction, OneOrMore, Section, as_list
+from manyheads.config.section import (
+    AbsolutePath,
+    Count,
+    CountOrZero,
+    FileName,
+    Fraction,
+    OneOrMore,
+    Section,
+    as_list,
+    with_home,
+)
 from manyheads.errors import TIMEOUT_SECONDS
 from manyheads.wording import plural
 
@@ -103,6 +114,16 @@ class DataConfig(Section):
     def tags(self) -> list[str]:
         return sorted({entry.tag for entry in self.train if entry.tag})
 
+    @model_validator(mode="before")
+    @classmethod
+    def _knows_its_tokenizer(cls, values: Any) -> Any:
+        """A tokenizer.json, or an imported model's tokenizer, is no SentencePiece model."""
+        given = values.get("tokenizer") if isinstance(values, dict) else None
+        if not isinstance(given, str | Path) or values.get("vocab_type", "bpe") not in ("bpe", "unigram"):
+            return values
+        is_theirs = Path(given).suffix.lower() == ".json" or is_zipfile(with_home(given))
+        return values | {"vocab_type": "huggingface"} if is_theirs else values
+
     @model_validator(mode="after")
     def _held_out_sets_stay_whole(self) -> Self:
         for key, corpus in {"valid": self.valid, **{f"test.{name}": test for name, test in self.test.items()}}.items():
@@ -139,6 +160,17 @@ class DataConfig(Section):
         return self
 
 
+class LoraConfig(Section):
+    rank: _Width = 16
+    alpha: PositiveFloat | None = None  # twice the rank
+    targets: Annotated[OneOrMore[str], Field(min_length=1)] = ("*",)
+    also: OneOrMore[str] = ()  # parts that are trained in full
+
+    @property
+    def scale(self) -> float:
+        return self.alpha / self.rank if self.alpha else 2.0
+
+
 class ModelConfig(Section):
     attention: AttentionChoice = AttentionChoice()
     feed_forward: FeedForwardChoice = FeedForwardChoice()
@@ -154,10 +186,19 @@ class ModelConfig(Section):
     attention_dropout: Fraction = 0.0
     norm: Literal["post", "pre"] = "post"
     norm_type: Literal["layer", "rms"] = "layer"
+    norm_eps: Annotated[float, Field(gt=0, lt=1)] | None = None  # by the type
+    embedding_norm: bool = False
     qk_norm: bool = False
-    activation: Literal["relu", "gelu", "swish", "swiglu", "geglu"] = "relu"
+    activation: Literal["relu", "gelu", "gelu_tanh", "swish", "swiglu", "geglu"] = "relu"
     bias: bool = True  # in the feed-forward
+    attention_bias: bool = False
+    output_bias: bool = False
     positions: Literal["sinusoidal", "learned", "rotary", "relative"] = "sinusoidal"
+    sinusoids: Literal["paper", "marian", "fairseq"] = "paper"
+    token_types: Annotated[int, Field(ge=0, le=limits.MOST_WIDTH)] = 0
+    start_token: Literal["bos", "pad", "eos", "last"] = "bos"
+    pooling: Literal["mean", "first"] = "mean"
+    output_transform: Literal["masked", "pooler"] | None = None
     word_positions: bool = False
     init: Literal["xavier", "depth_scaled"] = "xavier"
     max_positions: _Length = 1024
@@ -174,7 +215,14 @@ class ModelConfig(Section):
     expert_every: Annotated[_Layers, Field(gt=0)] = 2
     shared_experts: _Experts = 0
     expert_dropout: Fraction = 0.0
+    expert_scale: PositiveFloat = 1.0
+    origin: str | None = None  # the `model_type` in transformers, if it was imported
     labels: CountOrZero = 0  # outputs that are not the tokenizer's pieces: see `Config.with_labels`
+    lora: LoraConfig | None = Field(None, exclude=True)  # a copy of `train.lora`
+
+    @property
+    def epsilon(self) -> float:
+        return self.norm_eps or (1e-5 if self.norm_type == "layer" else 1e-6)
 
     @property
     def is_gated(self) -> bool:
@@ -224,6 +272,12 @@ class ModelConfig(Section):
             )
         if self.heads % self.key_heads:
             raise ValueError(f"model.kv_heads={self.kv_heads} does not divide model.heads={self.heads}")
+        if self.sinusoids != "paper" and self.positions != "sinusoidal":
+            raise ValueError(f"model.sinusoids={self.sinusoids} needs model.positions=sinusoidal")
+        if self.sinusoids == "fairseq" and (self.d_model % 2 or self.d_model < 4):
+            raise ValueError("model.sinusoids=fairseq needs an even model.d_model of 4 or more")
+        if self.token_types and self.positions != "learned":
+            raise ValueError("model.token_types needs model.positions=learned")
         if (self.global_tokens or self.random_blocks) and not self.window:
             raise ValueError("model.global_tokens and model.random_blocks add to a window: also set model.window")
         return self
@@ -312,6 +366,7 @@ class TrainConfig(Section):
     rollbacks: CountOrZero = 0
     init_from: AbsolutePath | None = None
     freeze: OneOrMore[str] = ()
+    lora: LoraConfig | None = None
 
     @property
     def ranks_by(self) -> str:
@@ -320,8 +375,9 @@ class TrainConfig(Section):
 
     @model_validator(mode="after")
     def _keys_agree(self) -> Self:
-        if self.freeze and not self.init_from:
-            raise ValueError("train.freeze keeps weights as they start, so it needs train.init_from")
+        for key in ("freeze", "lora"):
+            if getattr(self, key) and not self.init_from:
+                raise ValueError(f"train.{key} keeps weights as they start, so it needs train.init_from")
         if self.fp8 and self.precision == "fp16":
             raise ValueError("train.fp8 works beside bf16, and not beside train.precision=fp16")
         if self.rollbacks and not self.checkpoint_every:
@@ -382,11 +438,21 @@ class DecodeConfig(Section):
     length_penalty: Annotated[float, Field(ge=0, le=10)] = 0.6
     length_penalty_form: Literal["paper", "power"] = "paper"
     max_extra_tokens: CountOrZero = 50
+    min_tokens: CountOrZero = 0
+    max_tokens: Count | None = None
+    no_repeat_ngram: CountOrZero = 0
+    early_stopping: bool | Literal["never"] = "never"
     batch_size: _Tokens = 64
     temperature: PositiveFloat | None = None
     top_k: Count | None = None
     top_p: Annotated[float, Field(gt=0, le=1)] | None = None
     seed: Seed = 1
+
+    @model_validator(mode="after")
+    def _has_room(self) -> Self:
+        if self.max_tokens and self.min_tokens > self.max_tokens:
+            raise ValueError(f"decode.min_tokens={self.min_tokens} is over decode.max_tokens={self.max_tokens}")
+        return self
 
     @property
     def samples(self) -> bool:
@@ -469,6 +535,12 @@ class Config(Section):
             for section in {*fixed, *defaults}
             if isinstance(given := values.get(section, {}), dict)
         }
+
+    @model_validator(mode="after")
+    def _model_knows_its_adapters(self) -> Self:
+        if self.model.lora not in (None, self.train.lora):
+            raise ValueError("LoRA is a way to train: set train.lora, and not model.lora")
+        return self.model_copy(update={"model": self.model.model_copy(update={"lora": self.train.lora})})
 
     @model_validator(mode="after")
     def _sections_agree(self) -> Self:

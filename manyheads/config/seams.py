@@ -110,7 +110,11 @@ METRICS = Seam(
 TOKENIZERS = Seam(
     "data.vocab_type",
     "data.tokenizers.base:Tokenizer",
-    {"bpe": "data.tokenizers.sentence_piece:Bpe", "unigram": "data.tokenizers.sentence_piece:Unigram"},
+    {
+        "bpe": "data.tokenizers.sentence_piece:Bpe",
+        "unigram": "data.tokenizers.sentence_piece:Unigram",
+        "huggingface": "data.tokenizers.hugging_face:HuggingFace",
+    },
 )
 CALLBACKS = Seam(
     "train.callbacks",
@@ -124,7 +128,20 @@ CALLBACKS = Seam(
 FAMILIES = Seam(  # chosen by `import` and `export`, and not by a config
     "--family",
     "interop.families.base:Family",
-    {"t5": "interop.families.t5:T5", "marian": "interop.families.marian:Marian"},
+    {
+        "t5": "interop.families.t5:T5",
+        "marian": "interop.families.marian:Marian",
+        "pegasus": "interop.families.marian:Pegasus",
+        "blenderbot": "interop.families.marian:Blenderbot",
+        "m2m_100": "interop.families.m2m_100:M2M100",
+        "nllb_moe": "interop.families.m2m_100:NllbMoe",
+        "bart": "interop.families.bart:Bart",
+        "mbart": "interop.families.bart:MBart",
+        "bert": "interop.families.bert:Bert",
+        "roberta": "interop.families.bert:Roberta",
+        "gpt2": "interop.families.gpt2:Gpt2",
+        "remote_code": "interop.families.remote_code:RemoteCode",  # last, as it fits any model
+    },
 )
 IN_CONFIG = {
     seam.key: seam for seam in (ATTENTIONS, FEED_FORWARDS, LOSSES, OPTIMIZERS, TASKS, METRICS, TOKENIZERS, CALLBACKS)

@@ -12,24 +12,26 @@ from typing import Self
 
 import numpy as np
 
-from manyheads.data.tokenizers.base import EOS
+from manyheads.data.tokenizers.base import Frame, Tokenizer
 
 _LONG_SENTENCE = 256
+_PLAIN = Frame()
 
-Labelled = tuple[list[int], list[tuple[int, int, int]]]  # a source without its end token, and its labelled spans
+Labelled = tuple[list[int], list[tuple[int, int, int]]]  # a source without its frame, and spans of it within that
 
 
 @dataclass(frozen=True)
 class Sentences:
-    """One side of some examples. A sentence's length counts its end token."""
+    """One side of some examples. A sentence's length counts its frame, which has its end token."""
 
     tokens: np.ndarray
     lengths: np.ndarray
 
     @classmethod
-    def from_ids(cls, sentences: Sequence[Sequence[int]]) -> Self:
-        tokens = np.fromiter(chain.from_iterable((*ids, EOS) for ids in sentences), np.int32)
-        return cls(tokens, np.array([len(ids) + 1 for ids in sentences], np.int64))
+    def from_ids(cls, sentences: Sequence[Sequence[int]], frame: Frame = _PLAIN) -> Self:
+        before, end, size = *frame, frame.size
+        tokens = np.fromiter(chain.from_iterable((*before, *ids, *end) for ids in sentences), np.int32)
+        return cls(tokens, np.array([len(ids) + size for ids in sentences], np.int64))
 
     @classmethod
     def join(cls, parts: Sequence["Sentences"]) -> Self:
@@ -54,19 +56,35 @@ class Examples:
     target: Sentences
 
     @classmethod
-    def from_ids(cls, sources: Sequence[Sequence[int]], targets: Sequence[Sequence[int]]) -> Self:
-        return cls(Sentences.from_ids(sources), Sentences.from_ids(targets))
+    def from_ids(
+        cls,
+        sources: Sequence[Sequence[int]],
+        targets: Sequence[Sequence[int]],
+        frames: Sequence[Frame] = (_PLAIN, _PLAIN),
+    ) -> Self:
+        return cls(Sentences.from_ids(sources, frames[0]), Sentences.from_ids(targets, frames[1]))
+
+    @classmethod
+    def from_pairs(cls, pairs: Sequence[Sequence[str]], tokenizer: Tokenizer, most: int | None = None) -> Self:
+        """Each side is cut to `most` tokens with its frame."""
+        frames = tokenizer.frame("source"), tokenizer.frame("target")
+        sides = tokenizer.encode([pair[0] for pair in pairs]), tokenizer.encode_targets([pair[1] for pair in pairs])
+        sources, targets = (
+            [ids[: most and max(most - frame.size, 0)] for ids in side]
+            for side, frame in zip(sides, frames, strict=True)
+        )
+        return cls.from_ids(sources, targets, frames)
 
     @classmethod
     def from_targets(cls, target: Sentences) -> Self:
         return cls(Sentences(target.tokens[:0], np.zeros_like(target.lengths)), target)
 
     @classmethod
-    def from_labelled(cls, labelled: Iterable[Labelled]) -> Self:
+    def from_labelled(cls, labelled: Iterable[Labelled], frame: Frame = _PLAIN) -> Self:
         examples = list(labelled)
         spans = np.array([span for _, spans in examples for span in spans], np.int32).reshape(-1, 3)
         counts = np.array([len(spans) for _, spans in examples], np.int64)
-        return cls(Sentences.from_ids([ids for ids, _ in examples]), Sentences(spans, counts))
+        return cls(Sentences.from_ids([ids for ids, _ in examples], frame), Sentences(spans, counts))
 
     @classmethod
     def join(cls, parts: Sequence["Examples"]) -> Self:

@@ -107,6 +107,11 @@ class HeldOut(Record):
 
     rows: list[tuple[str, ...]]  # the source, with its prefix, and then each reference
     target_lang: str
+    source_lang: str = ""
+
+    @property
+    def languages(self) -> tuple[str, str]:
+        return self.source_lang, self.target_lang
 
     @property
     def sources(self) -> list[str]:
@@ -119,4 +124,4 @@ class HeldOut(Record):
 
     @property
     def fingerprint(self) -> str:
-        return sha256_of_json(self.model_dump())
+        return sha256_of_json(self.model_dump(exclude={"source_lang"}))  # as data of format 1 has recorded it

@@ -21,7 +21,7 @@ from manyheads.data.examples import Examples
 from manyheads.data.loader.subword_dropout import SubwordDropout
 from manyheads.data.prepare.report import Report
 from manyheads.data.prepare.shuffle import Pair
-from manyheads.data.tokenizers.base import UNK, Tokenizer
+from manyheads.data.tokenizers.base import UNK, Frame, Tokenizer
 from manyheads.errors import UserError
 
 
@@ -50,6 +50,21 @@ class TaskData(Configurable):
         task.label_ids = {label: id_ for id_, label in enumerate(labels)}
         return task
 
+    def between(self, source_lang: str | None, target_lang: str | None) -> Self:
+        """For text in these languages, which a multilingual import has to be told."""
+        task = copy.copy(self)
+        task.tokenizer = self.tokenizer.between(source_lang, target_lang)
+        return task
+
+    @property
+    def frame(self) -> Frame:
+        return self.tokenizer.frame("source")
+
+    @property
+    def room(self) -> int:
+        """For a source's own tokens."""
+        return max(self.max_length - self.frame.size, 1)
+
     def read(self, files: Sequence[Input], sides: Sequence[Side], reading: Reading, keep_all: bool) -> Iterator[Placed]:
         return in_range(chain.from_iterable(placed_rows(file, sides, reading, keep_all) for file in files), reading)
 
@@ -74,7 +89,7 @@ class TaskData(Configurable):
 
     def by_word(self, sentences: Sequence[Sequence[str]]) -> list[list[list[int]]]:
         """Each word's pieces, of which it has one at least."""
-        pieces = iter(self.tokenizer.encode([word for words in sentences for word in words]))
+        pieces = iter(self.tokenizer.encode_words([word for words in sentences for word in words]))
         return [[ids or [UNK] for ids in islice(pieces, len(words))] for words in sentences]
 
     def for_training(self, pairs: list[Pair], prefix: str, report: Report) -> Examples:

@@ -30,12 +30,23 @@ def beam_search(
     n_best: int,
     device: torch.device,
     may_be_empty: bool = False,
+    early_stopping: bool | str = "never",
 ) -> list[list[Hypothesis]]:
     """Each sentence's `n_best` hypotheses, best first. Lengths and `limits` count the end-of-sentence token.
 
     A hypothesis ends when its end token is among a step's `beam` best candidates. A sentence is done when no
     open hypothesis can still reach its n best. A beam of one is greedy decoding.
+
+    As in transformers, with `early_stopping` a sentence is done once a beam of hypotheses has ended: at once if it is
+    true, and if it is false when no open hypothesis is better than they are at its present length.
     """
+
+    def goes_on(sentence: int, best_open: float) -> bool:
+        if beam == 1 or early_stopping is True:
+            return best_open > -torch.inf and len(finished[sentence]) < beam
+        reach, wanted = (limits[sentence], n_best) if early_stopping == "never" else (length, beam)
+        return best_open / penalty(reach) > _score_to_beat(finished[sentence], wanted)
+
     finished: list[list[Hypothesis]] = [[] for _ in limits]
     active = list(range(len(limits)))
     scores = torch.zeros(len(limits), 1, device=device)  # [active sentences, open hypotheses]
@@ -64,12 +75,7 @@ def beam_search(
             finished[active[row]].sort(key=lambda hypothesis: -hypothesis.score)
 
         scores, going_on = totals.masked_fill(tokens == EOS, -torch.inf).topk(min(beam, totals.shape[1]))
-        rows = [
-            row
-            for row, (sentence, score) in enumerate(zip(active, scores[:, 0].tolist(), strict=True))
-            if not (beam == 1 and finished[sentence])
-            and score / penalty(limits[sentence]) > _score_to_beat(finished[sentence], n_best)
-        ]
+        rows = [row for row, score in enumerate(scores[:, 0].tolist()) if goes_on(active[row], score)]
         if not rows:
             return [hypotheses[:n_best] for hypotheses in finished]
         kept = torch.tensor(rows, device=device)

@@ -3,8 +3,9 @@
 import logging
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import NamedTuple, TypeVar
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import NamedTuple, Self, TypeVar
 
 import numpy as np
 import torch
@@ -14,11 +15,11 @@ from manyheads.config.limits import MOST_SAMPLES
 from manyheads.config.schema import DecodeConfig
 from manyheads.data.examples import Examples, Sentences
 from manyheads.data.loader.stream import share_examples
-from manyheads.data.tokenizers.base import UNK, Tokenizer
+from manyheads.data.tokenizers.base import START_TOKENS, UNK, Frame, Tokenizer
 from manyheads.decoding.beam import Hypothesis, Stepper, beam_search
+from manyheads.decoding.constraints import Constrained, Opening
 from manyheads.decoding.sampling import sample
 from manyheads.errors import UserError
-from manyheads.model.batch import Batch
 from manyheads.model.inference import Decoding, Inference
 from manyheads.wording import plural, shortened, some_lines
 
@@ -51,6 +52,9 @@ class Ensemble:
     tokenizer: Tokenizer
     is_quiet: bool = False  # about lost text: a model that is still learning often runs into the length limit
 
+    def between(self, source_lang: str | None, target_lang: str | None) -> Self:
+        return replace(self, tokenizer=self.tokenizer.between(source_lang, target_lang))
+
     def translate(
         self, lines: Sequence[str], decode: DecodeConfig, n_best: int = 1, first_line: int = 1
     ) -> list[list[Translation]]:
@@ -75,8 +79,9 @@ class Ensemble:
         return results
 
     def score(self, pairs: Sequence[Sequence[str]], decode: DecodeConfig, first_line: int = 1) -> list[PairScore]:
+        given = len(self.tokenizer.frame("target").before)
         return [
-            PairScore(sum(values) / decode.penalty(len(values)), sum(values), len(values))
+            PairScore(sum(values) / decode.penalty(given + len(values)), sum(values), len(values))
             for values in self.log_probabilities(pairs, decode, first_line)
         ]
 
@@ -84,11 +89,12 @@ class Ensemble:
         self, pairs: Sequence[Sequence[str]], decode: DecodeConfig, first_line: int = 1
     ) -> list[list[float]]:
         """Of each token of each target, its end token included."""
-        sources, targets = (self.encode([pair[side] for pair in pairs], first_line) for side in (0, 1))
-
-        examples = Examples.from_ids(sources, targets)
-        values = self.label_log_probabilities(examples, decode)
-        return [part.tolist() for part in np.split(values, examples.target.starts[1:])] if pairs else []
+        sources = self.encode([pair[0] for pair in pairs], first_line)
+        targets = self.encode([pair[1] for pair in pairs], first_line, side="target")
+        frames = self.tokenizer.frame("source"), self.tokenizer.frame("target")
+        examples = Examples.from_ids(sources, targets, frames)
+        values, starts = self.label_log_probabilities(examples, decode), examples.target.starts + len(frames[1].before)
+        return [values[start:][: len(ids) + 1].tolist() for start, ids in zip(starts, targets, strict=True)]
 
     def label_log_probabilities(self, examples: Examples, decode: DecodeConfig) -> np.ndarray:
         return self._by_label(examples, decode, Inference.label_log_probabilities, lambda values: values)
@@ -108,7 +114,7 @@ class Ensemble:
             return np.zeros(0)
         data, found = self.models[0].grid.data, {}
         for micro in share_examples(examples, decode.batch_size * _TOKENS_A_SENTENCE, data.rank, data.size):
-            values = reduce(_mean([read(model, Batch.of(micro, model.attention)) for model in self.models]))
+            values = reduce(_mean([read(model, model.batch(micro)) for model in self.models]))
             if not micro.is_dummy:
                 found[micro.target_offset] = values.cpu().numpy()
         for share in data.gather(found):
@@ -119,16 +125,26 @@ class Ensemble:
     def _most_positions(self) -> int:
         return min(model.model.config.max_positions for model in self.models)
 
-    def encode(self, lines: Sequence[str], first_line: int, room: int | None = None) -> list[list[int]]:
+    def _room(self, side: str) -> int:
+        return self._most_positions - self.tokenizer.frame(side).size
+
+    def encode(
+        self, lines: Sequence[str], first_line: int, room: int | None = None, side: str = "source"
+    ) -> list[list[int]]:
         """Each line's ids, cut to fit the model or else `room`, with a warning of any text that is lost."""
-        encoded, room = self.tokenizer.encode(lines), room or self._most_positions - 1
-        self.warn_of_unknown(lines, first_line)
+        encode, room = (
+            self.tokenizer.encode_targets if side == "target" else self.tokenizer.encode,
+            room or self._room(side),
+        )
+        encoded = encode(lines)
+        self.warn_of_unknown(lines, first_line, side == "target")
         long = {line: f"{len(ids)} tokens" for line, ids in enumerate(encoded) if len(ids) > room}
         self._warn(f"Only the first {room} tokens are used in", long, len(lines), first_line)
         return [ids[:room] for ids in encoded]
 
-    def warn_of_unknown(self, lines: Sequence[str], first_line: int) -> None:
-        unknown = {line: repr(shortened(words[0])) for line, words in self.tokenizer.unknown_words(lines).items()}
+    def warn_of_unknown(self, lines: Sequence[str], first_line: int, are_targets: bool = False) -> None:
+        found = self.tokenizer.unknown_words(lines, are_targets)
+        unknown = {line: repr(shortened(words[0])) for line, words in found.items()}
         self._warn("The model cannot read text that its tokenizer does not know, in", unknown, len(lines), first_line)
 
     def _warn_of_outputs(
@@ -136,11 +152,13 @@ class Ensemble:
     ) -> None:
         limits = self._limits(sources, decode)
         cut = {line: f"{len(ids)} tokens" for line, ids in outputs.items() if len(ids) + 1 >= limits[line]}
-        advice = (
-            "Raise --max-extra-tokens (decode.max_extra_tokens), unless the model is repeating itself"
-            if any(limits[line] < self._most_positions for line in cut)
-            else "That is model.max_positions: divide the input"
+        lowest, advice = (
+            min((limits[line] - 1 for line in cut), default=0),
+            "That is model.max_positions: divide the input",
         )
+        if lowest < self._room("target"):
+            key = "max_tokens" if lowest == decode.max_tokens else "max_extra_tokens"
+            advice = f"Raise --{key.replace('_', '-')} (decode.{key}), unless the model is repeating itself"
         self._warn("The output was cut at the length limit in", cut, len(sources), first_line, advice)
         unknown = {line: plural(ids.count(UNK), "token") for line, ids in outputs.items() if UNK in ids}
         self._warn("The output lacks text that the tokenizer cannot write, in", unknown, len(sources), first_line)
@@ -166,11 +184,16 @@ class Ensemble:
     def _search(
         self, sources: list[list[int]], lines: list[int], decode: DecodeConfig, n_best: int
     ) -> list[list[Hypothesis]]:
-        return self.search(Sentences.from_ids(sources), self._limits(sources, decode), lines, decode, n_best)
+        given = Sentences.from_ids(sources, self.tokenizer.frame("source"))
+        frame, limits = self.tokenizer.frame("target"), self._limits(sources, decode)
+        if decode.min_tokens > self._room("target"):
+            raise UserError(f"decode.min_tokens={decode.min_tokens} is more than model.max_positions has room for")
+        return self.search(given, limits, lines, decode, n_best, partial(Constrained, decode=decode), frame)
 
     def _limits(self, sources: list[list[int]], decode: DecodeConfig) -> list[int]:
         """On each output's tokens, its end token included."""
-        return [min(len(ids) + decode.max_extra_tokens + 1, self._most_positions) for ids in sources]
+        most = min(self._room("target"), decode.max_tokens or self._most_positions)
+        return [min(max(len(ids), decode.min_tokens) + decode.max_extra_tokens, most) + 1 for ids in sources]
 
     def search(
         self,
@@ -180,17 +203,22 @@ class Ensemble:
         decode: DecodeConfig,
         n_best: int,
         steer: Callable[[Stepper], Stepper] = lambda writer: writer,
+        frame: Frame | None = None,
     ) -> list[list[Hypothesis]]:
-        """On this data rank alone, by beam search or by sampling. `steer` may change what the search sees."""
-        decodings = [Decoding(model, given) for model in self.models]
-        writer = steer(Writer(decodings, self.tokenizer.never_written))
-        device, is_continuation = self.models[0].grid.device, not self.models[0].model.config.encoder_layers
+        """On this data rank alone, by beam search or by sampling. `steer` may change what the search sees.
+
+        A hypothesis lacks the tokens of `frame`, but the length penalty counts those before it, as transformers does.
+        """
+        decodings, (before, end) = [Decoding(model, given) for model in self.models], frame or Frame()
+        config, device = self.models[0].model.config, self.models[0].grid.device
+        writer: Stepper = Writer(decodings, self.tokenizer.never_written)
+        if not (is_continuation := not config.encoder_layers):
+            writer = Opening(writer, [START_TOKENS.get(config.start_token, end[-1]), *before])
         if decode.samples:
-            hypotheses = sample(writer, limits, lines, n_best, decode, device, may_be_empty=is_continuation)
+            hypotheses = sample(steer(writer), limits, lines, n_best, decode, device, is_continuation, len(before))
         else:
-            hypotheses = beam_search(
-                writer, limits, decode.beam, decode.penalty, n_best, device, may_be_empty=is_continuation
-            )
+            settings = (decode.beam, lambda length: decode.penalty(len(before) + length), n_best, device)
+            hypotheses = beam_search(steer(writer), limits, *settings, is_continuation, decode.early_stopping)
         for decoding in decodings:
             decoding.finish()
         return hypotheses

@@ -11,8 +11,9 @@ from torch import Tensor
 
 from manyheads.config.schema import DecodeConfig
 from manyheads.data.examples import Sentences
-from manyheads.data.tokenizers.base import BOS, EOS
+from manyheads.data.tokenizers.base import EOS, START_TOKENS
 from manyheads.decoding.beam import Hypothesis, Stepper
+from manyheads.decoding.constraints import Constrained
 from manyheads.decoding.ensemble import Ensemble
 
 log = logging.getLogger(__name__)
@@ -26,7 +27,8 @@ def continuations(
     prompts = tokenizer.encode(lines)
     model.warn_of_unknown(lines, first_line)
     texts, scores = [list(ids) for ids in prompts], [0.0] * len(lines)
-    wanted = {line: decode.max_extra_tokens for line, ids in enumerate(prompts) if ids and decode.max_extra_tokens}
+    most = min(decode.max_extra_tokens, decode.max_tokens or decode.max_extra_tokens)
+    wanted = {line: most for line, ids in enumerate(prompts) if ids and most}
     for line in (line for line in wanted if len(prompts[line]) >= context):
         log.warning("Line %d fills the model's context of %d tokens: only its end is used", first_line + line, context)
 
@@ -37,7 +39,10 @@ def continuations(
 
     while wanted:
         counts = {line: min(left, max(context - len(texts[line]), 0) or context // 2) for line, left in wanted.items()}
-        found = model.in_batches(counts, decode, partial(write, decode, counts))
+        found: dict[int, list[Hypothesis]] = {}
+        for is_one_token in (False, True):  # without a start token, nothing comes before the last of those
+            alike = {n: c for n, c in counts.items() if (min(len(texts[n]), context - c) == 1) == is_one_token}
+            found |= model.in_batches(alike, decode, partial(write, decode, counts))
         for line, hypotheses in found.items():
             ids, score = hypotheses[0] if hypotheses else ([], -math.inf)
             texts[line] += ids
@@ -54,9 +59,15 @@ def continuations(
 def _continue(
     model: Ensemble, prompts: list[list[int]], counts: list[int], lines: list[int], decode: DecodeConfig
 ) -> list[list[Hypothesis]]:
-    before_the_last = np.array([id_ for ids in prompts for id_ in (BOS, *ids[:-1])])
-    given = Sentences(before_the_last, np.array([len(ids) for ids in prompts]))
-    steer = partial(_FromPrompts, lasts=[ids[-1] for ids in prompts], counts=counts)
+    """GPT-2's start token only parts documents, and its prompts are given without one."""
+
+    def steer(writer: Stepper) -> Stepper:
+        return _FromPrompts(Constrained(writer, decode), [ids[-1] for ids in prompts], counts)
+
+    config = model.models[0].model.config
+    start = [] if config.start_token == "eos" else [START_TOKENS.get(config.start_token, EOS)]
+    before_the_last = np.array([id_ for ids in prompts for id_ in (*start, *ids[:-1])], np.int64)
+    given = Sentences(before_the_last, np.array([len(start) + len(ids) - 1 for ids in prompts]))
     return model.search(given, [count + 1 for count in counts], lines, decode, 1, steer)
 
 

@@ -26,7 +26,7 @@ def load_for_inference(folder: ModelFolder, grid: Grid, precision: str, word_mar
     materialize(model, grid.device, dtype).eval()
     for name, parameter in model.requires_grad_(False).named_parameters():
         start, real = placement_of(parameter).clip(parameter.view(-1))
-        fill(real, start, partial(folder.weights.read, name))
+        fill(real, start, partial(folder.merged.read, name))
     _pack_for_decoding(model)
     return Inference(model, grid, AttentionBuilder.best(card.model, grid.backend, dtype))
 

@@ -19,8 +19,12 @@ def sample(
     decode: DecodeConfig,
     device: torch.device,
     may_be_empty: bool = False,
+    given: int = 0,
 ) -> list[list[Hypothesis]]:
-    """`count` samples of each sentence, best first. Each depends on the seed and its line, and not on the batch."""
+    """`count` samples of each sentence, best first. Each depends on the seed and its line, and not on the batch.
+
+    The length penalty also counts `given` tokens, which came before the first step.
+    """
     steps = max(limits)
     draws = [[np.random.default_rng([decode.seed, line, n]).random(steps) for n in range(count)] for line in lines]
     uniform = torch.from_numpy(np.array(draws)).to(device)  # [sentences, samples, steps]
@@ -44,7 +48,7 @@ def sample(
         active, parents = active[kept], (kept[:, None] * count + torch.arange(count, device=device)).flatten()
 
     def hypothesis(ids: list[int], total: float) -> Hypothesis:
-        return Hypothesis(ids[1 : ids.index(EOS)], total / decode.penalty(ids.index(EOS)))
+        return Hypothesis(ids[1 : ids.index(EOS)], total / decode.penalty(given + ids.index(EOS)))
 
     return [
         sorted((hypothesis(*found) for found in zip(*rows, strict=True) if found[1] > -np.inf), key=lambda h: -h.score)

@@ -1,101 +1,116 @@
-"""A model of transformers as a model folder, a tensor at a time. transformers itself is not needed."""
+"""`manyheads import`: a model of transformers as a model folder, a tensor at a time."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from itertools import chain
 from pathlib import Path
-from typing import Any
-
-import numpy as np
-from safetensors import SafetensorError, safe_open
 
 from manyheads.checkpoint.model_folder import MODEL_FILE, ModelCard
 from manyheads.checkpoint.tensors import WEIGHTS, TensorShard, write_index, write_tensor_shards
 from manyheads.config.reading import validate
-from manyheads.config.schema import DecodeConfig, ModelConfig
+from manyheads.config.schema import ModelConfig
 from manyheads.data.tokenizers.base import TOKENIZER_FILE
+from manyheads.data.tokenizers.bundle import Bundle
 from manyheads.errors import UserError
 from manyheads.files import new_folder, sha256_of_file
-from manyheads.interop.families.base import Family, families
-from manyheads.interop.families.t5_tokenizer import read_json
-from manyheads.interop.weights import fused
+from manyheads.interop.families.base import HEADS, OWN_KEY, Config, Family, families, refusal
+from manyheads.interop.families.remote_code import OWN_TOKENIZER
+from manyheads.interop.generation import our_decode
+from manyheads.interop.their_files import SMALL_FILES, Tensors, fetch, read_json
+from manyheads.interop.their_tokenizer import read_tokenizer
+from manyheads.interop.weights import fused, their_order
 from manyheads.model.description import describe
-
-_FILES = ["config.json", "model*.safetensors", "model.safetensors.index.json", "spiece.model", "*token*.json"]
 
 
 def import_model(name: str, output: Path, prefix: str | None, family_name: str | None = None) -> str:
     with new_folder(output) as folder:
-        theirs = read_json(_fetch(name, _FILES[:1]) / "config.json")
-        family = _family_of(theirs, name, families(family_name))
-        tensors = _Tensors(source := _fetch(name, _FILES))
-        model = validate(ModelConfig, family.our_config(theirs, tensors), f"{name}/config.json")
-        rows = family.our_tokenizer(source, theirs, tensors, folder / TOKENIZER_FILE)
-        description = describe(model, len(rows))
-
-        def read(ours: str) -> np.ndarray:
-            values = tensors[family.their_name(model, ours)]
-            return values[rows] if ours.startswith("embeddings.") else values
-
+        theirs = read_json(fetch(name, ["config.json"]) / "config.json")
+        with _about(name):
+            family = _family_of(theirs, families(family_name))
+            theirs = family.defaults | {key: value for key, value in theirs.items() if value is not None}
+            head, settings = family.head(theirs), family.our_config(theirs)
+            labels = _labels(theirs) if "Classification" in head else []
+        model = validate(ModelConfig, {"labels": len(labels)} | settings, f"{name}/config.json")
+        source, tensors = fetch(name, SMALL_FILES), Tensors(name, family.prefix, family.aliases)
+        with _about(name):
+            model = family.completed(model, tensors)
+            rows = len(
+                family.read(
+                    tensors,
+                    model,
+                    f"embeddings.{model.matrix_of('source' if model.encoder_layers else 'target')}.weight",
+                )
+            )
+            tokenizer, found = _tokenizer_and_its_use(source, family, theirs, model, rows)
+        (folder / TOKENIZER_FILE).write_bytes(tokenizer)
+        values = {"task": HEADS[head], "labels": labels, **found, **theirs.get(OWN_KEY, {})}
+        values |= {"model": model, "vocab_size": rows, "tokenizer_sha256": sha256_of_file(folder / TOKENIZER_FILE)}
+        card = validate(
+            ModelCard, values | {"steps": [], "trained_to": 0} | ({"prefix": prefix} if prefix else {}), name
+        )
+        description, order = describe(model, rows), their_order(card.tokenizer.build(folder / TOKENIZER_FILE, False))
+        kept = (TensorShard(key, each.shape, 0, each.ravel()) for key, each in family.kept(tensors, model) if each.size)
         try:
-            shards = (TensorShard(key, values.shape, 0, values.ravel()) for key, values in fused(description, read))
+            shards = chain(fused(description, partial(family.read, tensors, model), order), kept)
             write_index(folder, WEIGHTS, [write_tensor_shards(folder, WEIGHTS, 0, shards)])
         except ValueError as error:
             raise UserError(f"{name}: the weights do not have the sizes that config.json gives: {error}") from None
-        ModelCard(
-            model=model,
-            decode=DecodeConfig(length_penalty_form="power"),
-            vocab_size=len(rows),
-            tokenizer_sha256=sha256_of_file(folder / TOKENIZER_FILE),
-            source_lang=None,
-            target_lang=None,
-            prefix=prefix,
-            steps=[],
-            trained_to=0,
-        ).write(folder / MODEL_FILE)
-    return f"Imported {description.parameter_count():,} parameters into {output}"
+        card.write(folder / MODEL_FILE)
+    return f"Imported {description.parameter_count():,} parameters into {output}, as a model for {card.task}"
 
 
-def _fetch(name: str, files: Sequence[str]) -> Path:
-    from huggingface_hub import snapshot_download
-
+@contextmanager
+def _about(name: str) -> Iterator[None]:
+    """A family's refusal says what the model has, and not which model it is."""
     try:
-        return Path(name if Path(name).is_dir() else snapshot_download(name, allow_patterns=list(files)))
-    except Exception as error:  # the hub's client has many kinds, and its HTTP library more
-        reason = next((line for line in str(error).splitlines() if line), type(error).__name__)
-        raise UserError(f"{name} is not a folder here, and cannot be fetched from the hub: {reason}") from None
+        yield
+    except UserError as error:
+        raise UserError(f"{name} {error}" if str(error).startswith("has ") else str(error)) from None
 
 
-def _family_of(theirs: dict[str, Any], name: str, candidates: list[Family]) -> Family:
+def _family_of(theirs: Config, candidates: list[Family]) -> Family:
     by_type = {model_type: family for family in candidates for model_type in family.model_types}
     if (family := by_type.get(str(theirs.get("model_type")))) is None:
-        raise UserError(
-            f"{name} has model_type={theirs.get('model_type')}, and only {' and '.join(by_type)} can be imported"
-        )
-    family.check(theirs, name)
+        raise refusal("model_type", theirs.get("model_type"), list(by_type))
+    if "quantization_config" in theirs:
+        raise UserError("has a quantization_config, and only weights of 16 or 32 bits can be imported")
     return family
 
 
-class _Tensors:
-    """Those of one safetensors file or of several, as fp32."""
+def _labels(theirs: Config) -> list[str]:
+    by_id = {int(id_): label for id_, label in theirs.get("id2label", {0: "LABEL_0", 1: "LABEL_1"}).items()}
+    if len(by_id) < 2:
+        raise refusal("num_labels", len(by_id), ["2 or more"])
+    return [str(by_id[id_]) for id_ in sorted(by_id)]
 
-    def __init__(self, folder: Path) -> None:
-        index = folder / "model.safetensors.index.json"
-        names = set(read_json(index).get("weight_map", {}).values()) if index.exists() else {"model.safetensors"}
-        self._folder = folder
-        self._files: dict[str, Path] = {}
-        for path in (folder / Path(name).name for name in names):
-            if not path.exists():
-                raise UserError(f"there is no {path}. Only safetensors are read, since a .bin file is a pickle")
-            try:
-                with safe_open(path, "pt") as file:
-                    self._files |= dict.fromkeys(file.keys(), path)
-            except SafetensorError as error:
-                raise UserError(f"{path} is damaged: {error}") from None
 
-    def __contains__(self, name: str) -> bool:
-        return name in self._files
+def _tokenizer_and_its_use(
+    source: Path, family: Family, theirs: Config, model: ModelConfig, rows: int
+) -> tuple[bytes, Config]:
+    """Our file of it, and the keys of the model's card that depend on it."""
+    if (source / OWN_TOKENIZER).exists():
+        return (source / OWN_TOKENIZER).read_bytes(), {}
+    bundle = read_tokenizer(source, rows, family.specials, family.has_t5s_tokenizer)
+    generation = read_json(source / "generation_config.json", if_there=True) or theirs
+    vocabulary, specials = bundle.conventions.vocabulary, bundle.conventions.specials
+    for role in {"eos", model.start_token} & {"eos", "pad", "bos"} if model.decoder_layers else ():
+        if (id_ := bundle.their_ids.get(specials.get(role, ""))) != theirs.get(f"{role}_token_id", id_):
+            raise refusal(f"{role}_token_id", theirs[f"{role}_token_id"], [f"its tokenizer's {id_}"])
+    banned = [ids[0] for ids in generation.get("bad_words_ids") or () if len(ids) == 1]
+    suppressed = [vocabulary[id_] for id_ in [*banned, *(generation.get("suppress_tokens") or ())] if id_ < rows]
+    frames = family.frames(bundle, theirs | generation) | {"suppressed": [*filter(None, suppressed)]}
+    conventions = bundle.conventions.model_copy(update=frames)
 
-    def __getitem__(self, name: str) -> np.ndarray:
-        if name not in self:
-            raise UserError(f"{self._folder} has no tensor {name}: is it a whole encoder-decoder model?")
-        with safe_open(self._files[name], "pt") as file:
-            return file.get_tensor(name).float().numpy()
+    # A model of many languages that was fine-tuned for one pair says which.
+    config, starts = bundle.json("tokenizer_config.json"), ("forced_bos_token_id", "decoder_start_token_id")
+    forced = [vocabulary[id_] for key in starts if (id_ := generation.get(key)) is not None and id_ < rows]
+    target = next((code for code in forced if code in conventions.languages), None)
+    found = {
+        "tokenizer": "huggingface",
+        "decode": our_decode(generation, model, len(conventions.before[1])) if model.decoder_layers else {},
+        "source_lang": (target and config.get("src_lang")) or config.get("source_lang"),
+        "target_lang": target or config.get("target_lang"),
+        "tags": [tag for tag in conventions.tags if tag.startswith(">>")],
+    }
+    return Bundle(bundle.files, conventions).content(), found

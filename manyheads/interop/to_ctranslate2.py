@@ -1,6 +1,6 @@
 """A model as CTranslate2's `TransformerSpec`, filled directly: its Marian loader would start from a zero vector."""
 
-from itertools import product
+from itertools import groupby, product
 from pathlib import Path
 from typing import Any
 
@@ -9,25 +9,39 @@ import sentencepiece
 
 from manyheads.checkpoint.model_folder import ModelFolder
 from manyheads.config.schema import ModelConfig
-from manyheads.data.tokenizers.base import BOS, EOS, TOKENIZER_FILE, UNK
+from manyheads.data.tokenizers.base import BOS, EOS, START_TOKENS, TOKENIZER_FILE, UNK, Tokenizer
+from manyheads.data.tokenizers.bundle import DESCRIPTION
+from manyheads.data.tokenizers.hugging_face import read_description
 from manyheads.data.tokenizers.sentence_piece import SentencePiece
-from manyheads.interop.families.base import PAPERS_LAYERS
-from manyheads.interop.weights import Weights
+from manyheads.errors import UserError
+from manyheads.interop.check import Example
+from manyheads.interop.families.base import shown
+from manyheads.interop.our_tokenizer import standalone
+from manyheads.interop.weights import Weights, their_order
 from manyheads.model.positions import RELATIVE_REACH
 from manyheads.model.structure import SIDES, stacks, sublayers
 
-PACKAGE = "ctranslate2"
-
-_ACTIVATIONS = {"relu": "RELU", "gelu": "GELU", "swish": "SWISH", "swiglu": "SWISH", "geglu": "GELUTanh"}
+_ACTIVATIONS = {"relu": "RELU", "gelu": "GELU", "gelu_tanh": "GELUTanh", "swish": "SWISH"}
+_ACTIVATIONS |= {"swiglu": "SWISH", "geglu": "GELUTanh"}
 _QUANTISATIONS = {"fp32": None, "fp16": "float16", "int8": "int8"}
 
 
-def requirements(model: ModelConfig) -> dict[str, list]:
-    return {**PAPERS_LAYERS, "d_v": [model.key_size]}
+def misfits(model: ModelConfig) -> list[str]:
+    plain = {"attention": "multi_head", "feed_forward": "dense", "experts": 0, "window": None, "qk_norm": False}
+    plain |= {"kv_heads": model.heads, "d_v": model.key_size, "token_types": 0, "output_transform": None}
+    found = model.model_dump() | {"kv_heads": model.key_heads, "d_v": model.value_size}
+    return [
+        f"model.{key}={shown(found[key])} (it takes {shown(own)})" for key, own in plain.items() if found[key] != own
+    ]
 
 
-def write(folder: ModelFolder, tokenizer: bytes, output: Path, precision: str) -> None:
-    weights, model = Weights(folder), folder.card.model
+def write(folder: ModelFolder, precision: str, output: Path) -> None:
+    weights, model, tokenizer = Weights(folder), folder.card.model, folder.tokenizer()
+    if tokenizer.between(*tokenizer.some_languages).frame("source").end[1:]:
+        raise UserError(
+            "this model has its language after the end token. Export it to huggingface, and give that to "
+            "CTranslate2's ct2-transformers-converter"
+        )
     spec = _empty_spec(model)
     for stack, side in SIDES.items():
         part = getattr(spec, stack)
@@ -39,22 +53,39 @@ def write(folder: ModelFolder, tokenizer: bytes, output: Path, precision: str) -
             vars(part).pop("position_encodings", None)  # the encoder's spec has them whatever it is told
         if model.norm == "pre":
             _set_norm(part.layer_norm, weights, f"{stack}_norm")
+        if model.embedding_norm:
+            _set_norm(part.layernorm_embedding, weights, f"{side}_norm")
         for layer, kind in product(range(len(stacks(model)[stack])), sublayers(model, stack)):
             _set_sublayer(part.layer[layer], weights, stack, layer, kind)
     spec.decoder.projection.weight = weights.matrix("output")
+    if model.output_bias:
+        spec.decoder.projection.bias = weights.bias(f"embeddings.{model.matrix_of('output')}")
     if model.scale_output:
         spec.decoder.scale_outputs = weights.output_scale
-    pieces = SentencePiece(folder.tokenizer_file).pieces(range(folder.card.vocab_size))
-    spec.register_source_vocabulary(pieces)
+    spec.register_source_vocabulary(pieces := _pieces(tokenizer))
     spec.register_target_vocabulary(pieces)
-    config = spec.config
-    config.unk_token, config.bos_token, config.eos_token = pieces[UNK], pieces[BOS], pieces[EOS]
-    config.decoder_start_token, config.add_source_eos = pieces[BOS], True
-    config.layer_norm_epsilon = 1e-5 if model.norm_type == "layer" else 1e-6
+    config, start = spec.config, START_TOKENS.get(model.start_token, EOS)
+    config.unk_token, config.bos_token, config.eos_token, config.decoder_start_token = tokenizer.pieces(
+        [UNK, BOS, EOS, start]
+    )
+    config.add_source_eos, config.layer_norm_epsilon = True, model.epsilon
     spec.validate()
     spec.optimize(quantization=_QUANTISATIONS[precision])
     spec.save(str(output))
-    (output / TOKENIZER_FILE).write_bytes(tokenizer)
+    for name, content in _tokenizer_files(tokenizer).items():
+        (output / name).write_bytes(content)
+
+
+def _pieces(tokenizer: Tokenizer) -> list[str]:
+    return tokenizer.pieces(np.argsort(their_order(tokenizer)).tolist())
+
+
+def _tokenizer_files(tokenizer: Any) -> dict[str, bytes]:
+    """A SentencePiece model that serves both sides is always `tokenizer.model`."""
+    if isinstance(tokenizer, SentencePiece):
+        return {TOKENIZER_FILE: standalone(tokenizer)}
+    files, models = tokenizer.bundle.files, set(tokenizer.bundle.conventions.sentence_piece or ())
+    return files | ({TOKENIZER_FILE: files[models.pop()]} if len(models) == 1 else {})
 
 
 def _empty_spec(model: ModelConfig) -> Any:
@@ -66,6 +97,7 @@ def _empty_spec(model: ModelConfig) -> Any:
         "activation": specs.Activation[_ACTIVATIONS[model.activation]],
         "ffn_glu": model.is_gated,
         "rms_norm": model.norm_type == "rms",
+        "layernorm_embedding": model.embedding_norm,
         "relative_attention_bias": model.positions == "relative",
         **({"rotary_dim": model.key_size, "head_dim": model.key_size} if model.positions == "rotary" else {}),
     }
@@ -93,10 +125,12 @@ def _set_sublayer(layer_spec: Any, weights: Weights, stack: str, layer: int, kin
     else:
         is_self = kind == "self_attention"
         spec = layer_spec.self_attention if is_self else layer_spec.attention
-        q, k, v, out = (weights[f"{name}.{part}.weight"] for part in ("query", "key", "value", "out"))
+        q, k, v, out = (f"{name}.{part}" for part in ("query", "key", "value", "out"))
         for linear, parts in zip(spec.linear, [[q, k, v], [out]] if is_self else [[q], [k, v], [out]], strict=True):
-            linear.weight = np.ascontiguousarray(np.concatenate(parts))
-        spec.queries_scale = model.key_size**-0.5
+            linear.weight = np.ascontiguousarray(np.concatenate([weights[f"{part}.weight"] for part in parts]))
+            if model.attention_bias:
+                linear.bias = np.concatenate([weights.bias(part) for part in parts])
+        spec.queries_scale = weights.query_scale
         if is_self and model.positions == "relative":
             spec.relative_attention_bias = np.ascontiguousarray(weights.positions(stack))
             spec.relative_attention_max_distance = np.int32(RELATIVE_REACH)
@@ -104,26 +138,49 @@ def _set_sublayer(layer_spec: Any, weights: Weights, stack: str, layer: int, kin
 
 
 class Loaded:
-    def __init__(self, folder: Path) -> None:
+    """With the tokenizer as its user would run it: by SentencePiece, or else by the tokenizers library."""
+
+    caveat = ""
+
+    def __init__(self, folder: ModelFolder, exported: Path) -> None:
         import ctranslate2
 
         ctranslate2.set_log_level(40)  # it warns that a CPU computes fp16 weights in fp32
-        self._translator = ctranslate2.Translator(str(folder))
-        self._pieces = sentencepiece.SentencePieceProcessor(model_file=str(folder / TOKENIZER_FILE))
-        self._never_written = SentencePiece(folder / TOKENIZER_FILE).never_written
-
-    def _cut(self, text: str) -> list[list[str]]:
-        return [self._pieces.encode(text, out_type=str)]
-
-    def ids(self, source: str) -> list[int]:
-        return self._pieces.encode(source)
-
-    def log_probabilities(self, source: str, target: str) -> list[float]:
-        return self._translator.score_batch(self._cut(source), self._cut(target))[0].log_probs
-
-    def greedy(self, source: str, most_tokens: int) -> list[int]:
-        special = [[self._pieces.id_to_piece(id_)] for id_ in self._never_written]
-        (result,) = self._translator.translate_batch(
-            self._cut(source), beam_size=1, max_decoding_length=most_tokens, suppress_sequences=special
+        self._translator, self._folder, ours = ctranslate2.Translator(str(exported)), exported, folder.tokenizer()
+        self._pieces = _pieces(ours)
+        self._ids, self._never_written = (
+            {piece: id_ for id_, piece in enumerate(self._pieces)},
+            ours.pieces(ours.never_written),
         )
-        return self._pieces.piece_to_id(result.hypotheses[0])
+        self._unknown, self._tags = ours.pieces([UNK])[0], {tag for tag in ours.tags if tag in self._ids}
+
+    def ids(self, text: str, is_target: bool) -> list[int]:
+        models = (self._folder / name for name in (TOKENIZER_FILE, "target.spm" if is_target else "source.spm"))
+        if not (path := next(filter(Path.exists, models), None)):
+            return read_description(self._folder / DESCRIPTION).encode(text, add_special_tokens=False).ids
+        cut = sentencepiece.SentencePieceProcessor(model_file=str(path)).encode
+        parts = groupby(text.split(" "), self._tags.__contains__)  # an imported model's tag is given as it is
+        pieces = [
+            piece for is_tag, words in parts for piece in (words if is_tag else cut(" ".join(words), out_type=str))
+        ]
+        return [self._ids.get(piece, self._ids[self._unknown]) for piece in pieces]
+
+    def _source(self, ids: list[int]) -> list[list[str]]:
+        return [[self._pieces[id_] for id_ in ids[:-1]]]
+
+    def log_probabilities(self, example: Example) -> list[float]:
+        """It adds the start token and an end token itself."""
+        target = [self._pieces[id_] for id_ in example.target[1:]]
+        return self._translator.score_batch(self._source(example.source), [target])[0].log_probs
+
+    def greedy(self, source: list[int], opening: list[int], most_tokens: int) -> list[int]:
+        prefix = [self._pieces[id_] for id_ in opening[1:]]
+        (result,) = self._translator.translate_batch(
+            self._source(source),
+            [prefix] if prefix else None,
+            beam_size=1,
+            min_decoding_length=len(opening),
+            max_decoding_length=len(opening) - 1 + most_tokens,
+            suppress_sequences=[[piece] for piece in self._never_written],
+        )
+        return [self._ids[piece] for piece in result.hypotheses[0]]

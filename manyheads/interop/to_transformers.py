@@ -1,62 +1,75 @@
 """A model as one of transformers' own, in the files of a model family."""
 
 import json
+import logging
 from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
 
-from manyheads.checkpoint.model_folder import ModelFolder
+from manyheads.checkpoint.model_folder import ModelCard, ModelFolder
 from manyheads.checkpoint.tensors import FILE_BYTES, save_arrays
-from manyheads.data.tokenizers.base import BOS, EOS, PAD, UNK
+from manyheads.data.tokenizers.base import EOS, START_TOKENS, Frame, Tokenizer
 from manyheads.data.tokenizers.sentence_piece import SentencePiece
-from manyheads.interop.families.base import Family
-from manyheads.interop.weights import Weights
+from manyheads.interop.check import Example
+from manyheads.interop.families.base import OWN_KEY, Config, Family, head_of
+from manyheads.interop.families.remote_code import MODELING, OWN_TOKENIZER, TOKENIZATION, RemoteCode
+from manyheads.interop.generation import their_generation
+from manyheads.interop.our_tokenizer import special_ids, tokenizer_files
+from manyheads.interop.weights import Weights, their_order
+from manyheads.tasks.trained import trained_task
 
-PACKAGE = "transformers"
+_CARRIED = {"task", "labels", "max_length", "decode", "source_lang", "target_lang", "prefix", "tags"}
+_CODE = Path(__file__).with_name("remote_code")
 
-_SPECIAL_IDS = {"pad_token_id": PAD, "bos_token_id": BOS, "eos_token_id": EOS, "decoder_start_token_id": BOS}
 
-
-def write(family: Family, folder: ModelFolder, tokenizer: bytes, output: Path, precision: str) -> None:
-    card, config = folder.card, family.their_config(folder.card.model)
-    _save_shards(family.their_tensors(Weights(folder)), output)
-    ours = SentencePiece(folder.tokenizer_file)
-    pieces = ours.pieces(range(card.vocab_size))
-    files = {
-        "config": config | _SPECIAL_IDS | {"vocab_size": card.vocab_size, "is_encoder_decoder": True},
-        "generation_config": {
-            **_SPECIAL_IDS,
-            "num_beams": card.decode.beam,
-            **({"length_penalty": card.decode.length_penalty} if card.decode.beam > 1 else {}),
-            "max_length": card.model.max_positions,
-            "suppress_tokens": ours.never_written,
-            "begin_suppress_tokens": [EOS],
-        },
-        # Marian's tokenizer is the one that runs any SentencePiece model as it is.
-        "tokenizer_config": {
-            "tokenizer_class": "MarianTokenizer",
-            **{f"{role}_token": pieces[id_] for role, id_ in {"pad": PAD, "unk": UNK, "eos": EOS}.items()},
-            "model_max_length": card.model.max_positions,
-            "clean_up_tokenization_spaces": False,
-            "added_tokens_decoder": {
-                id_: {"content": token, "special": False, "normalized": False}
-                for token, id_ in ours.added_tokens.items()
-            },
-        },
-        "vocab": _language_codes(ours) | {piece: id_ for id_, piece in enumerate(pieces)},
+def write(family: Family, folder: ModelFolder, output: Path, merges: bool = True) -> None:
+    card, tokenizer, has_code = folder.card, folder.tokenizer(), isinstance(family, RemoteCode)
+    _save_shards(family.their_tensors(Weights(folder, merges)), output)
+    config = family.their_config(card.model, head_of(card.task), special_ids(tokenizer)) | {
+        "vocab_size": card.vocab_size
     }
-    for name, content in files.items():
-        (output / f"{name}.json").write_text(json.dumps(content, indent=1))
-    for name in ("source.spm", "target.spm"):
-        (output / name).write_bytes(tokenizer)
+    config[OWN_KEY] = card.model_dump(mode="json", include=_CARRIED | {"tokenizer"} if has_code else _CARRIED)
+    if card.labels:
+        config |= {
+            "id2label": dict(enumerate(card.labels)),
+            "label2id": {label: n for n, label in enumerate(card.labels)},
+        }
+    if card.model.word_positions:
+        marks: Any = trained_task([folder]).word_marks()
+        marks["source"] = marks["source"][np.argsort(their_order(tokenizer))]
+        config["word_marks"] = {side: np.flatnonzero(each).tolist() for side, each in marks.items()}
+    files = tokenizer_files(tokenizer, card, has_code)
+    if card.model.decoder_layers:
+        tokens = _decoding_tokens(card, tokenizer)
+        config |= {key: id_ for key, id_ in tokens.items() if key in config}
+        before = len(tokenizer.between(*tokenizer.some_languages).frame("target").before)
+        files["generation_config.json"] = json.dumps(tokens | their_generation(card, before), indent=1).encode()
+    if has_code:
+        modules = [MODELING, *[TOKENIZATION] * isinstance(tokenizer, SentencePiece)]
+        files |= {f"{module}.py": (_CODE / f"{module}.py").read_bytes() for module in modules}
+        files[OWN_TOKENIZER] = folder.tokenizer_file.read_bytes()
+    for name, content in (files | {"config.json": json.dumps(config, indent=1).encode()}).items():
+        (output / name).write_bytes(content)
 
 
-def _language_codes(ours: SentencePiece) -> dict[str, int]:
-    """Marian's tokenizer takes a `>>de<<` off the front of a text, and looks it up as it stands."""
-    codes = [tag for tag in ours.tags if tag.startswith(">>") and tag.endswith("<<")]
-    return {code: ids[-1] for code, ids in zip(codes, ours.encode(codes), strict=True)}
+def _decoding_tokens(card: ModelCard, tokenizer: Tokenizer) -> Config:
+    """A model of many languages is left to be told its target's, unless it has one of its own."""
+    order: Any = range(len(card.labels)) if card.labels else their_order(tokenizer)
+    ids = {role: order[id_] for role, id_ in START_TOKENS.items() if card.labels or role in special_ids(tokenizer)}
+    tokens: Config = {f"{role}_token_id": id_ for role, id_ in ids.items()}
+    tokens["suppress_tokens"] = [order[id_] for id_ in (range(EOS) if card.labels else tokenizer.never_written)] or None
+    if not card.model.encoder_layers:
+        return tokens
+    is_settled = not card.labels and (card.target_lang or not tokenizer.languages)
+    before, end = tokenizer.between(card.source_lang, card.target_lang).frame("target") if is_settled else Frame()
+    return tokens | {
+        "decoder_start_token_id": ids.get(card.model.start_token, order[end[-1]]),
+        "begin_suppress_tokens": [ids["eos"]],
+        **({"forced_bos_token_id": order[before[0]]} if before else {}),
+    }
 
 
 def _save_shards(tensors: Iterable[tuple[str, np.ndarray]], output: Path) -> None:
@@ -81,22 +94,35 @@ def _save_shards(tensors: Iterable[tuple[str, np.ndarray]], output: Path) -> Non
 
 
 class Loaded:
-    def __init__(self, folder: Path) -> None:
+    """The only code that it trusts is the modelling file that has just been written."""
+
+    def __init__(self, family: Family, card: ModelCard, folder: Path) -> None:
+        logging.getLogger("torchao").setLevel(logging.ERROR)  # transformers imports it, and it warns of GPU kernels
         import transformers
 
         transformers.logging.disable_progress_bar()
         transformers.logging.set_verbosity_error()
-        self._model = transformers.AutoModelForSeq2SeqLM.from_pretrained(folder)
-        self._tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+        self._head = head_of(card.task)
+        options = {"trust_remote_code": (folder / f"{MODELING}.py").exists()}
+        self.model = getattr(transformers, f"AutoModelFor{self._head}").from_pretrained(folder, **options)
+        self.caveat = family.mend(self.model)
+        self._tokenizer = transformers.AutoTokenizer.from_pretrained(folder, **options)
 
-    def ids(self, source: str) -> list[int]:
-        return self._tokenizer(source).input_ids[:-1]
+    def ids(self, text: str, is_target: bool) -> list[int]:
+        return self._tokenizer(**{"text_target" if is_target else "text": text}, add_special_tokens=False).input_ids
 
     @torch.no_grad()
-    def log_probabilities(self, source: str, target: str) -> list[float]:
-        inputs = self._tokenizer([source], text_target=[target], return_tensors="pt")
-        return self._model(**inputs).logits.log_softmax(-1).gather(2, inputs["labels"][..., None]).flatten().tolist()
+    def log_probabilities(self, example: Example) -> list[float]:
+        source, target = torch.tensor([example.source]), torch.tensor([example.target])
+        if self._head == "Seq2SeqLM":
+            logits = self.model(input_ids=source, decoder_input_ids=target).logits
+        else:
+            logits = self.model(input_ids=source if example.source else target).logits
+        rows = logits.log_softmax(-1).flatten(0, -2)
+        return rows.gather(1, torch.tensor(example.labels)[:, None]).flatten().tolist()
 
-    def greedy(self, source: str, most_tokens: int) -> list[int]:
-        inputs = self._tokenizer([source], return_tensors="pt")
-        return self._model.generate(**inputs, num_beams=1, max_new_tokens=most_tokens)[0].tolist()
+    def greedy(self, source: list[int], opening: list[int], most_tokens: int) -> list[int]:
+        inputs = {"input_ids": torch.tensor([source]), "attention_mask": torch.ones(1, len(source), dtype=torch.long)}
+        options: Config = {"num_beams": 1, "do_sample": False, "min_length": 0, "no_repeat_ngram_size": 0}
+        options |= {"decoder_start_token_id": opening[0], "forced_bos_token_id": opening[1] if opening[1:] else None}
+        return self.model.generate(**inputs, **options, max_new_tokens=len(opening) - 1 + most_tokens)[0].tolist()

@@ -120,7 +120,7 @@ def _step(work: Workload, choice: Choice, model: Transformer, tied: dict, grid: 
     engine = Engine(model, tied, Rule(config, precision), config, precision, grid)
     if "output" in model.roles:
         work.loss.start(grid, precision)
-    unused = dict(model.named_parameters())
+    unused = engine.learning
     for name, parameter in unused.items():
         parameter.register_hook(partial(_note_use, unused, name))
     model.register_forward_hook(partial(_check_output, rank), with_kwargs=True)
@@ -130,7 +130,8 @@ def _step(work: Workload, choice: Choice, model: Transformer, tied: dict, grid: 
     count = max(round(work.pass_tokens(choice) / work.loss.copies / max(source, target)), 1)
     examples = dummy_examples(config.model, [(source, target - 1), *[(source, target)] * (count - 1)])
     attention = AttentionBuilder.best(config.model, grid.backend, DTYPES[precision])
-    batch = Batch.of(MicroBatch(examples).repeated(work.loss.copies), attention, (config.seed, 1), work.loss)
+    micro = MicroBatch(examples).repeated(work.loss.copies)
+    batch = Batch.of(micro, attention, (config.seed, 1), work.loss, model=config.model)
     meter.sent_bytes = 0
     engine.step([batch] * work.passes(choice), 1e-3, lambda *_: True)
     if unused:

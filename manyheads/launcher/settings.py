@@ -7,8 +7,11 @@ from manyheads.checkpoint.model_folder import ModelFolder
 from manyheads.checkpoint.starting_weights import taken_over
 from manyheads.config.schema import Config
 from manyheads.data.corpora.corpus import Corpus
+from manyheads.data.corpora.languages import code_for
 from manyheads.errors import UserError
 from manyheads.model.description import describe
+from manyheads.optim.rule import is_frozen
+from manyheads.parallel.lora import is_factor, is_target, projection_of
 from manyheads.parallel.names import is_among
 from manyheads.wording import plural
 
@@ -39,20 +42,45 @@ def check_tags(config: Config, held_out: list[Corpus], start: ModelFolder | None
         log.warning("train.init_from has the tags %s, so these are new: %s", ", ".join(start.tags), ", ".join(new))
 
 
+def check_languages(config: Config, corpora: list[Corpus], start: ModelFolder) -> None:
+    """A multilingual import must be told the languages of each corpus, in one way or the other."""
+    if start.languages:
+        codes = [tuple(n and code_for(n, start.languages, "language") for n in each.languages) for each in corpora]
+        if isinstance(config.data.valid, int) and len(set(codes[: len(config.data.train)])) > 1:
+            raise UserError("data.valid would mix the languages of data.train: give it a corpus of one pair of them")
+    elif start.card.tags and not config.data.prefix and (plain := [c.key for c in corpora if not c.entry.tag]):
+        log.warning(
+            "train.init_from needs a tag such as %s before each source, and %s has none", start.tags[0], plain[0]
+        )
+
+
 def check_freeze(config: Config, start: ModelFolder) -> None:
     """Against the model that is trained, which may lack a stack of the one it starts from, or have more."""
-    if not (patterns := config.train.freeze):
+    if not ((train := config.train).freeze or train.lora):
         return
     labels = (len(start.card.labels) or 1) if config.task.cls.has_labels else 0  # the data has not shown them yet
-    shapes = describe(config.with_labels(labels).model, start.card.vocab_size).shapes
-    _check_parts("train.freeze", patterns, shapes)
-    if (frozen := {name for name in shapes if is_among(name, patterns)}) == shapes.keys():
+    model = describe(config.with_labels(labels).model, start.card.vocab_size)
+    _check_parts("train.freeze", train.freeze, shapes := model.shapes)
+    frozen = {name for name, placement in model.placements.items() if is_frozen(train, name, placement)}
+    if train.lora:
+        _check_parts("train.lora.also", train.lora.also, shapes)
+        adapted = [projection_of(name) for name in shapes if is_factor(name)]
+        for target in train.lora.targets:
+            if not any(is_target(projection, (target,)) for projection in adapted):
+                raise UserError(
+                    f"train.lora.targets: no projection is named {target}. Name query, key, value, out, gate, up or "
+                    "down, or a part such as decoder or *.cross_attention"
+                )
+    if frozen == shapes.keys():
         raise UserError("train.freeze leaves nothing to train")
-    if new := sorted(frozen - taken_over(start, shapes, has_its_labels=True)):
+    key = "train.lora" if train.lora else "train.freeze"
+    if new := sorted(name for name in frozen - taken_over(start, shapes, has_its_labels=True) if not is_factor(name)):
         log.warning(
-            "train.freeze keeps %s that train.init_from lacks at their initial values, such as %s",
-            *(plural(len(new), "tensor"), new[0]),
+            "%s keeps %s that train.init_from lacks at their initial values, such as %s",
+            *(key, plural(len(new), "tensor"), new[0]),
         )
+    if set(config.data.tags) - set(start.tags) and f"embeddings.{config.model.matrix_of('source')}.weight" in frozen:
+        log.warning("%s keeps the embeddings as they start, so those of new tags do not learn", key)
 
 
 def check_groups(config: Config) -> None:

@@ -15,7 +15,7 @@ from manyheads.checkpoint.progress import Progress
 from manyheads.checkpoint.retention import saved_progress
 from manyheads.checkpoint.run_folder import RunFolder
 from manyheads.config.schema import Config
-from manyheads.data.corpora.corpus import evaluation_corpora, validation_corpora
+from manyheads.data.corpora.corpus import evaluation_corpora, training_corpora, validation_corpora
 from manyheads.data.manifest import MANIFEST_FILE, Manifest
 from manyheads.data.prepare.data_folder import PreparedOtherwise, prepare
 from manyheads.data.tokenizers.base import TOKENIZER_FILE
@@ -26,7 +26,7 @@ from manyheads.launcher.logs import log_to_file
 from manyheads.launcher.machine import reuse_freed_memory
 from manyheads.launcher.planner.search import settle_auto, with_recomputation
 from manyheads.launcher.planner.workload import Hardware
-from manyheads.launcher.settings import check_freeze, check_groups, check_tags, check_warm_up
+from manyheads.launcher.settings import check_freeze, check_groups, check_languages, check_tags, check_warm_up
 from manyheads.training.trackers import check_trackers
 from manyheads.workers import ONE_WORKER, Workers
 
@@ -64,6 +64,7 @@ def check_run(config: Config) -> Path | None:
         return prepared if prepared.exists() else ModelFolder.find(run.path).tokenizer_file
     start = ModelFolder.find(config.train.init_from)
     check_tags(config, held_out, start)
+    check_languages(config, [*training_corpora(config.data), *held_out], start)
     check_freeze(config, start)
     start.weights.verify()
     return start.tokenizer_file

@@ -14,7 +14,7 @@ from pathlib import Path
 from queue import Empty, Queue
 from typing import Any, Self
 
-from manyheads.checkpoint.model_folder import ModelFolder
+from manyheads.checkpoint.model_folder import Languages, ModelFolder
 from manyheads.config.corpora import Reading
 from manyheads.config.reading import validate
 from manyheads.config.schema import DataConfig, DecodeConfig
@@ -44,6 +44,7 @@ class Streaming:
     models: list[ModelFolder]
     decode: DecodeConfig
     prefix: str | None
+    languages: Languages
     spread: Spread
     output: Path | None
 
@@ -72,7 +73,7 @@ class Streaming:
     def _answer_lines(self, input: Path | None, settings: dict[str, Any], answer: _Answer, job: LocalJob) -> None:
         if input and input.is_file():
             reading, card = validate(Reading, settings, input), self.models[0].card
-            side = Side(card.task.cls.roles[0], card.source_lang, reading.columns[0] if reading.columns else None)
+            side = Side(card.task.cls.roles[0], self.languages[0], reading.columns[0] if reading.columns else None)
             spread = self.spread.for_file(input, self.models, job)
             return replace(self, spread=spread)._run(
                 partial(_chunks, partial(_column, side, reading, input)), answer, job
@@ -88,8 +89,7 @@ class Streaming:
             return self._run(partial(_as_it_comes, pipe, input or "standard input"), answer, job)
 
     def rescore(self, entry: dict[str, Any], job: LocalJob) -> None:
-        card = self.models[0].card
-        values = {"source_lang": card.source_lang, "target_lang": card.target_lang, "train": [entry]}
+        values = {"source_lang": self.languages[0], "target_lang": self.languages[1], "train": [entry]}
         data = validate(DataConfig, values, "rescore")
         self._run(
             partial(_chunks, partial(Corpus("rescore", data.train[0], data).rows, keep_all=True)), self._scores, job
@@ -128,7 +128,7 @@ class Streaming:
             self.spread.run(partial(self._on_rank, read, answer, output), self.models, job)
 
     def _on_rank(self, read: _Read, answer: _Answer, to: Output, grid: Grid) -> None:
-        model = load_trained(self.models, grid, self.spread.precision)
+        model = load_trained(self.models, grid, self.spread.precision, languages=self.languages)
         chunks = read(self.decode.batch_size * grid.data.size * _BATCHES_READ_AHEAD)
         with to.open() if grid.is_main else nullcontext() as output:
             done = 0

@@ -14,11 +14,13 @@ from manyheads.backends.noise import Noise
 from manyheads.config.schema import ModelConfig
 from manyheads.data.examples import Examples, Sentences, positions
 from manyheads.data.loader.stream import MicroBatch
-from manyheads.data.tokenizers.base import BOS, UNK
+from manyheads.data.tokenizers.base import START_TOKENS, UNK
 from manyheads.model.attention.sdpa import AttentionBackend, AttentionBuilder
 from manyheads.model.loss import Output
 from manyheads.model.terms import RunningSums, TakesTerms
 from manyheads.parallel.grid import Group
+
+_PAPERS = ModelConfig()
 
 
 @dataclass(frozen=True)
@@ -56,15 +58,16 @@ class Tokens(TakesTerms):
 
 @dataclass(frozen=True)
 class Pooling:
-    """An encoder's output as one vector for each label: the mean over its span."""
+    """An encoder's output as one vector for each label: the mean over its span, or its span's first."""
 
     tokens: Tensor  # those of each span in turn
     labels: Tensor  # the label that each of them is for
     sizes: Tensor  # [labels, 1]
 
     @classmethod
-    def of(cls, examples: Examples, device: torch.device) -> Self:
+    def of(cls, examples: Examples, device: torch.device, kind: str) -> Self:
         _, starts, stops = examples.target.tokens.astype(np.int64).T
+        stops = starts + 1 if kind == "first" else stops
         firsts, sizes = np.repeat(examples.source.starts, examples.target.lengths) + starts, stops - starts
         arrays = (np.repeat(firsts, sizes) + positions(sizes), np.repeat(np.arange(len(sizes)), sizes), sizes[:, None])
         return cls(*(to_device(array, device) for array in arrays))
@@ -100,13 +103,15 @@ class Batch:
         noise: tuple[int, int] | None = None,
         loss: Callable[[Output], Tensor] = Output.cross_entropy,
         step_tokens: tuple[int, int] = (1, 1),
+        model: ModelConfig = _PAPERS,
     ) -> Self:
         """`step_tokens` are the source tokens and the labels of the whole step, which sums are divided by."""
         examples, backend, sums = micro.examples, attention.backend, RunningSums()
         encodes, decodes = len(examples.source.tokens) > 0, not examples.has_spans
         written = examples.target if decodes else Sentences.from_ids([])
         shifted = Sentences(np.roll(written.tokens, 1), written.lengths)
-        shifted.tokens[written.starts] = BOS
+        lasts = written.tokens[written.starts + written.lengths - 1]
+        shifted.tokens[written.starts] = START_TOKENS.get(model.start_token, lasts)
         between = attention.plan(np.where([encodes, decodes], examples.lengths, 0))
         source_share, target_share = (0.0 if micro.is_dummy else 1 / max(count, 1) for count in step_tokens)
         return cls(
@@ -117,7 +122,7 @@ class Batch:
             encoder_sdpa=between(0, 0, False) if encodes else None,
             decoder_sdpa=between(1, 1, True) if decodes else None,
             cross_sdpa=between(1, 0, False) if encodes and decodes else None,
-            pooling=None if decodes else Pooling.of(examples, backend.device),
+            pooling=None if decodes else Pooling.of(examples, backend.device, model.pooling),
             loss=loss,
             sums=sums,
         )
@@ -130,5 +135,6 @@ def dummy_examples(model: ModelConfig, lengths: Sequence[tuple[int, int]]) -> Ex
             ([UNK] * (source - 1), [(0, place, place + 1) for place in range(min(source, target))])
             for source, target in lengths
         )
-    examples = Examples.from_ids(*([[UNK] * (length - 1) for length in side] for side in zip(*lengths, strict=True)))
+    sources, targets = ([[UNK] * (length - 1) for length in side] for side in zip(*lengths, strict=True))
+    examples = Examples.from_ids(sources, targets)
     return examples if model.encoder_layers else Examples.from_targets(examples.target)

@@ -80,9 +80,8 @@ class Description:
         for stage, layers in enumerate(stages):
             for part in (part for layer in layers for part in parts_of_layer(self.config, layer)):
                 users[part].append(stage)
-        return {
-            name: sorted(set(users[part])) for part in sorted(users) if users[part][1:] for name in self.parts[part]
-        }
+        shared = ((part, name) for part in sorted(users) if users[part][1:] for name in self.parts[part])
+        return {name: sorted(set(users[part])) for part, name in shared if not name.endswith(".bias")}  # the output's
 
 
 describe = cache(Description)

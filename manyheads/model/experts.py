@@ -24,7 +24,7 @@ from manyheads.parallel.sequence import shard_of, whole_of
 from manyheads.parallel.tensor import copy_to_group
 
 LOAD = "experts/load"  # a term with each expert's share of the tokens
-_BIAS_GAIN = 128  # Adam moves one bias far more slowly than a whole row of weights moves its logit
+BIAS_GAIN = 128  # Adam moves one bias far more slowly than a whole row of weights moves its logit
 _BALANCE_WEIGHT = 1e-3  # Adam ignores it. It only keeps the bias out of the gradient's norm
 # Every other expert's share is this much larger. A load that met its share exactly would leave a gradient of rounding
 # errors alone, which differ between layouts and which Adam magnifies.
@@ -49,7 +49,7 @@ class Router(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         exact = torch.promote_types(x.dtype, torch.float32)
         weight, bias = copy_to_group(self.weight, self.group).to(exact), self.bias.detach().to(exact)
-        return _Logits.apply(x, weight).add(bias, alpha=_BIAS_GAIN).softmax(1)
+        return _Logits.apply(x, weight).add(bias, alpha=BIAS_GAIN).softmax(1)
 
     def balance(self, loads: Tensor) -> Tensor:
         """Zero, but its gradient lowers the bias of each expert that has more than its share."""
@@ -89,6 +89,7 @@ class Experts(FeedForward, takes_shards=True):
             (experts, (2 if config.is_gated else 1) * d_ff, d_model), xavier(d_model, d_ff), *rest, False
         )
         self.down = ExpertLinear((experts, d_ff, d_model), xavier(d_ff, d_model, site.gain), *rest, True)
+        self.up.parts = {"gate": 1, "up": 1} if config.is_gated else {"up": 1}
         self.dropout = Dropout(config.expert_dropout, f"{site.name}.experts", site.backend)
         # They begin by adding nothing, so that a dense model can be the start of this one.
         wide = replace(site, config=config.model_copy(update={"d_ff": config.shared_experts * d_ff}), gain=0.0)
@@ -112,6 +113,7 @@ class Experts(FeedForward, takes_shards=True):
         gates = self.dropout(
             gates / gates.sum(1, keepdim=True) if each > 1 else gates, tokens.noise_of_shard(site.group)
         )
+        gates = gates if site.config.expert_scale == 1 else gates * site.config.expert_scale
         if tokens.terms is not None:
             real = max(tokens.count - site.group.rank * len(x), 0)
             tokens.terms.extend(self._terms(probabilities[:real].detach(), chosen[:real]))

@@ -38,4 +38,6 @@ def activated(hidden: Tensor, activation: str, backend: Backend, source: nn.Modu
         return backend.gated(hidden, activation)
     if activation == "relu":
         return F.relu(hidden, inplace=not has_hooks(source))  # a hook may keep what it saw
-    return F.gelu(hidden) if activation == "gelu" else F.silu(hidden)
+    if activation == "swish":
+        return F.silu(hidden)
+    return F.gelu(hidden, approximate="tanh" if activation == "gelu_tanh" else "none")

@@ -39,7 +39,7 @@ def fused_cross_entropy(
     """[tokens, d_model] and [tokens] -> fp32 sums over the tokens, on every tensor rank: the loss; and with no
     gradient, the divergence, the negative log-likelihood and the right guesses."""
     given = (labels, smoothing, z_loss, mixed, vocabulary, torch.is_grad_enabled())
-    return _FusedLoss.apply(copy_to_group(x, vocabulary.group), vocabulary.weight, given)
+    return _FusedLoss.apply(copy_to_group(x, vocabulary.group), vocabulary.weight, vocabulary.bias, given)
 
 
 def label_log_probabilities(vocabulary: VocabParallelEmbedding, x: Tensor, labels: Tensor) -> Tensor:
@@ -69,7 +69,7 @@ def _over_the_group(group: Group, normalisers: Tensor, peaks: Tensor) -> tuple[T
 
 class _FusedLoss(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, given: tuple) -> tuple[Tensor, ...]:
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, given: tuple) -> tuple[Tensor, ...]:
         labels, smoothing, z_loss, mixed, vocabulary, learn = given
         backend, group, real = vocabulary.backend, vocabulary.group, vocabulary.real_rows
         exact = torch.promote_types(x.dtype, torch.float32)
@@ -80,11 +80,14 @@ class _FusedLoss(torch.autograd.Function):
         share = mixed.cross_entropy_weight if mixed else 1.0
         uniform, pull = share * smoothing / vocabulary.size, share * (1 - smoothing)
         x_sum, weight_sum = x.sum(0, dtype=exact), weight[:real].sum(0, dtype=exact)
-        grad_weight = weight.new_zeros(weight.shape if learn else 0, dtype=exact)
+        grad_weight, grad_bias = (
+            torch.zeros_like(each, dtype=exact) if learn and each is not None and each.requires_grad else None
+            for each in (weight, bias)
+        )
         grad_x, by_token, divergence, own_labels = [], [], x_sum.new_zeros(()), rows.where(here, -1)
         for span in (slice(start, start + chunk) for start in range(0, len(x), chunk)):
             part, row = x[span], rows[span]
-            logits = backend.linear(part, weight)
+            logits = backend.linear(part, weight, bias)
             normaliser, peak = _over_the_group(group, *backend.log_sum_exp(logits, real))
             by_token.append(torch.stack([normaliser, peak, logits.gather(1, row[:, None])[:, 0].to(exact)]))
             if mixed:
@@ -96,16 +99,22 @@ class _FusedLoss(torch.autograd.Function):
                 if mixed:
                     logits[:, :real].add_(gradient, alpha=mixed.weight)
                 grad_x.append(backend.linear(logits, weight.T))
-                backend.add_outer_products_(grad_weight, logits, part)
+                if grad_weight is not None:
+                    backend.add_outer_products_(grad_weight, logits, part)
+                if grad_bias is not None:
+                    grad_bias += logits.sum(0, dtype=exact)
             del logits  # before the next chunk's are made
-        if learn:
+        if grad_weight is not None:
             grad_weight[:real] -= uniform * x_sum
-            ctx.save_for_backward(torch.cat(grad_x) - uniform * weight_sum, grad_weight)
+        if grad_bias is not None:
+            grad_bias[:real] -= uniform * len(x)
+        if learn:
+            ctx.save_for_backward(torch.cat(grad_x) - uniform * weight_sum, grad_weight, grad_bias)
         ctx.dtype = x.dtype
         normalisers, peaks, label_logits = torch.cat(by_token, 1)
         own = [
             label_logits.where(here, 0).sum(),
-            x_sum.dot(weight_sum),
+            x_sum.dot(weight_sum) + (0 if bias is None else len(x) * bias[:real].sum(dtype=exact)),
             (here & (label_logits == peaks)).sum(dtype=exact),
         ]
         (label_logit, logit_sum, right), normaliser = group.sum_(torch.stack(own)), normalisers.sum()
@@ -116,4 +125,4 @@ class _FusedLoss(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
-        return *(saved.mul_(grad).to(ctx.dtype) for saved in ctx.saved_tensors), None
+        return *(None if saved is None else saved.mul_(grad).to(ctx.dtype) for saved in ctx.saved_tensors), None

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from manyheads.data.examples import Sentences
+from manyheads.data.loader.stream import MicroBatch
 from manyheads.model.attention.cache import Cache, SourceCache
 from manyheads.model.attention.padding import Rows
 from manyheads.model.attention.sdpa import AttentionBuilder
@@ -30,6 +31,9 @@ class Inference:
     grid: Grid
     attention: AttentionBuilder
     lockstep: Group = ALONE  # data ranks that share weights or experts, and so must make the same calls
+
+    def batch(self, micro: MicroBatch) -> Batch:
+        return Batch.of(micro, self.attention, model=self.model.config)
 
     def loss(self, batch: Batch) -> Tensor:
         """The summed negative log-likelihood on the last stage, and zero on the others."""
@@ -70,7 +74,8 @@ class Inference:
 class Decoding:
     """A batch of sentences being written, one token a step. Call `finish` at the end.
 
-    `given` is their sources; or, for a model with no encoder, the tokens that each goes on from.
+    `given` is their sources; or, for a model with no encoder, the tokens that each goes on from: some
+    for all, or none for any.
     """
 
     @torch.no_grad()
@@ -82,6 +87,9 @@ class Decoding:
         device, has_encoder = inference.grid.device, bool(self._model.config.encoder_layers)
         self._words = torch.zeros(count, dtype=torch.long, device=device)  # that each hypothesis has used up
         backend = inference.grid.backend
+        self._sources: dict[int, SourceCache] = {}
+        if not len(given.tokens):
+            return
         tokens, sdpa = (
             Tokens.of(given, backend),
             inference.attention.plan(given.lengths[:, None])(0, 0, not has_encoder),
@@ -142,7 +150,7 @@ class Decoding:
         """This rank's parts of the decoder."""
 
         def context(layer: int) -> tuple:
-            return sdpa_of_layer(layer), self._sources[layer], self._memory
+            return sdpa_of_layer(layer), self._sources.get(layer), self._memory
 
         for stage in self._model.stages:
             x: Any = self._inference.receive(tokens.count) if stage.takes[1] else None

@@ -20,6 +20,7 @@ from manyheads.model.structure import stacks, sublayers
 from manyheads.model.sublayer import Site, Sublayer, has_hooks
 from manyheads.model.terms import Term
 from manyheads.parallel.grid import Group
+from manyheads.parallel.lora import add_adapters
 from manyheads.parallel.parameters import ALONE, outline_of, placement_of
 from manyheads.parallel.sequence import shard_of, whole_of
 from manyheads.parallel.tensor import with_one_gradient
@@ -44,6 +45,8 @@ class Layer(nn.Module):
             cls, settings = (choices[kind].cls, choices[kind].settings) if kind in choices else (CrossAttention, None)
             site = Site(f"{name}.{kind}", config, group, backend, gain, experts, cls.takes_shards and sequence.size > 1)
             sublayer: Sublayer = outline_of(site.name, partial(cls, site, settings))
+            if config.lora:
+                add_adapters(sublayer, site.name, config.lora)
             sublayer.has_ordinary_parameters = any(placement_of(each).is_ordinary for each in sublayer.parameters())
             self.add_module(kind, sublayer)
         self.norms = nn.ModuleDict({kind: new_norm(config, backend, sequence) for kind in self.kinds})

@@ -60,8 +60,8 @@ class Output(TakesTerms):
     def logits(self) -> Tensor:
         """[labels, vocabulary], in at least fp32. They take far more memory than `cross_entropy` does."""
         vocabulary = self.vocabulary
-        logits = vocabulary.gather(vocabulary.times(copy_to_group(self.states, vocabulary.group)))[:, : vocabulary.size]
-        logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
+        logits = vocabulary.gather(vocabulary.logits(copy_to_group(self.states, vocabulary.group)))
+        logits = logits[:, : vocabulary.size].to(torch.promote_types(logits.dtype, torch.float32))
         right = (logits.argmax(1) == self.labels).sum()
         self._measured(F.cross_entropy(logits.detach(), self.labels, reduction="sum"), right)
         return logits

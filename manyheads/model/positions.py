@@ -23,22 +23,27 @@ def new_positions(config: ModelConfig, group: Group, causal: bool) -> nn.Module:
         return LearnedPositions(config)
     if config.positions == "relative":
         return RelativeBias(config, group, causal)
-    return Sinusoids(config.max_positions, config.key_size if config.positions == "rotary" else config.d_model)
+    size = config.key_size if config.positions == "rotary" else config.d_model
+    return Sinusoids(config.max_positions, size, config.sinusoids)
 
 
 class Sinusoids(nn.Module):
-    """Places [tokens] -> fp32 [tokens, size]: sines on even features and cosines on odd ones."""
+    """Places [tokens] -> fp32 [tokens, size]. The paper has sines on even features and cosines on odd ones.
 
-    def __init__(self, places: int, size: int) -> None:
+    Marian has all the sines first. So has fairseq, which counts from 2, and whose longest wave is the paper's limit.
+    """
+
+    def __init__(self, places: int, size: int, layout: str = "paper") -> None:
         super().__init__()
-        self._shape = places, size
+        self._shape, self._layout = (places, size), layout
 
     @cached_property
     def table(self) -> Tensor:
         """Not a buffer, which would take the type of the weights."""
         places, size = self._shape
-        features = np.arange(size)
-        angles = np.arange(places)[:, None] / 10000 ** (features // 2 * 2 / size)
+        first, span = (2, size - 2) if self._layout == "fairseq" else (0, size)
+        features = np.arange(size) if self._layout == "paper" else np.r_[0:size:2, 1:size:2]
+        angles = np.arange(first, first + places)[:, None] / 10000 ** (features // 2 * 2 / span)
         return torch.from_numpy(np.where(features % 2 == 0, np.sin(angles), np.cos(angles))).float()
 
     def forward(self, places: Tensor) -> Tensor:
@@ -50,10 +55,14 @@ class Sinusoids(nn.Module):
 class LearnedPositions(nn.Module):
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
-        self.weight = new_parameter((config.max_positions, config.d_model), Init("normal", (config.d_model**-0.5,)))
+        init = Init("normal", (config.d_model**-0.5,))
+        self.weight = new_parameter((config.max_positions, config.d_model), init)
+        self.token_types = new_parameter((config.token_types, config.d_model), init) if config.token_types else None
 
     def forward(self, places: Tensor) -> Tensor:
-        return F.embedding(places, self.weight)
+        """Every token is of BERT's first type."""
+        x = F.embedding(places, self.weight)
+        return x if self.token_types is None else x + self.token_types[0]
 
 
 class WordPositions(nn.Module):

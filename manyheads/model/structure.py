@@ -32,9 +32,13 @@ def parts_of_layer(config: ModelConfig, layer: int) -> list[str]:
             parts.append(f"{stack}.{layer - numbers.start}")
             if layer == numbers.start or config.positions in ("rotary", "relative"):
                 parts.append(f"positions.{SIDES[stack]}")
+            if layer == numbers.start and config.embedding_norm:
+                parts.append(f"{SIDES[stack]}_norm")
         if config.norm == "pre" and numbers and layer == (numbers[-1] if stack == "encoder" else numbers.stop):
             parts.append(f"{stack}_norm")
-    return parts
+    return parts + (
+        [f"transform.{config.output_transform}"] * bool(config.output_transform and layer == config.depth - 1)
+    )
 
 
 def last_norm(config: ModelConfig) -> str:

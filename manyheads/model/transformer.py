@@ -25,6 +25,7 @@ from manyheads.model.norms import new_norm
 from manyheads.model.positions import WordMarks, WordPositions, new_positions
 from manyheads.model.structure import Stage, parts_of
 from manyheads.model.terms import Term
+from manyheads.model.transforms import TRANSFORMS
 from manyheads.parallel.grid import Grid, Group
 from manyheads.parallel.parameters import ALONE
 from manyheads.parallel.sequence import shard_of, whole_of
@@ -53,19 +54,29 @@ class Transformer(nn.Module):
         self.roles = [role for stage in self.stages for role in stage.roles]
         self.word_positions = WordPositions(config, word_marks) if config.word_positions else None
         self.embeddings, self.positions, self.encoder, self.decoder = (nn.ModuleDict() for _ in range(4))
+        self.transform = nn.ModuleDict()
         self.encoder_norm: nn.Module | None = None
         self.decoder_norm: nn.Module | None = None
         for part in parts_of(config, chain(*stages)):
             match part.split("."):
                 case ["embeddings", name]:
-                    rows = config.labels if name == "labels" else vocab_size
-                    self.embeddings[name] = VocabParallelEmbedding(rows, config.d_model, group, backend)
+                    self.embeddings[name] = self._new_vocabulary(name, group, backend)
+                case ["transform", kind]:
+                    self.transform[kind] = TRANSFORMS[kind](config, backend)
                 case ["positions", side]:
                     self.positions[side] = new_positions(config, group, causal=side == "target")
                 case [stack, number]:
                     getattr(self, stack)[number] = Layer(part, config, group, backend, experts or group, self.sequence)
                 case [norm]:
                     setattr(self, norm, new_norm(config, backend))
+
+    def _new_vocabulary(self, name: str, group: Group, backend: Backend) -> VocabParallelEmbedding:
+        config = self.config
+        has_bias = config.output_bias and name == config.matrix_of("output") and "output" in self.roles
+        # Marian starts from zeros, which transformers keeps as the padding's row. So that row must not learn.
+        is_start = config.start_token == "pad" and name == config.matrix_of("target") != "labels"
+        rows = config.labels if name == "labels" else self.vocab_size
+        return VocabParallelEmbedding(rows, config.d_model, group, backend, has_bias, fixed_rows=int(is_start))
 
     @classmethod
     def for_training(
@@ -134,6 +145,7 @@ class Transformer(nn.Module):
         if counter := self.word_positions:
             numbers = counter.count(role, tokens.ids, tokens.positions) if tokens.words is None else tokens.words
             x = x + counter.sinusoids(numbers).to(x.dtype)
+        x = self.get_submodule(f"{role}_norm")(x) if self.config.embedding_norm else x
         return self._dropouts[role](x, tokens.noise)
 
     def _located(self, side: str, tokens: Tokens, distances: Callable[[], Tensor]) -> Tokens:
@@ -148,6 +160,8 @@ class Transformer(nn.Module):
     def project(self, use: Callable, x: Tensor) -> Tensor:
         """Hand the last stack's output and the output matrix to `use`."""
         x = self.decoder_norm(x) if self.decoder_norm else x
+        for transform in self.transform.values():
+            x = transform(x)
         return self.vocabulary("output")(use, x * self.config.d_model**-0.5 if self.config.scale_output else x)
 
     def carried_shapes(self, batch: Batch, turn: int = 0) -> tuple[tuple[int, int], ...]:

@@ -6,10 +6,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from manyheads.config.schema import Config, Precision
+from manyheads.config.schema import Config, Precision, TrainConfig
 from manyheads.optim.base import Kind, Optimizer
 from manyheads.optim.width import rate_scale
-from manyheads.parallel.names import is_among
+from manyheads.parallel.lora import is_factor
+from manyheads.parallel.names import HEADS, is_among
 from manyheads.parallel.parameters import Placement
 
 AVERAGE = "average"
@@ -21,7 +22,6 @@ class Treatment(NamedTuple):
     lr_scale: float
     weight_decay: float
     is_whole: bool
-    is_frozen: bool
 
 
 class Rule:
@@ -37,9 +37,11 @@ class Rule:
         for group in (group for group in config.optimizer.groups if is_among(name, group.parts)):
             scale = scale if group.lr_scale is None else group.lr_scale
             decay = decay if group.weight_decay is None else group.weight_decay
-        is_frozen = placement.is_frozen or is_among(name, config.train.freeze)
         by_width = rate_scale(config, name, kind)  # a step decays the weights as much at any width
-        return Treatment(scale * by_width, decay / by_width, kind in self.optimizer.whole, is_frozen)
+        return Treatment(scale * by_width, decay / by_width, kind in self.optimizer.whole)
+
+    def is_frozen(self, name: str, placement: Placement) -> bool:
+        return is_frozen(self._config.train, name, placement)
 
     def state(self, treatment: Treatment) -> tuple[str, ...]:
         """The names of what is kept for each weight, and so is sharded as the weights are."""
@@ -48,8 +50,10 @@ class Rule:
 
     def state_size(self, name: str, placement: Placement) -> int:
         """The count of all the values that are kept for a parameter."""
+        if self.is_frozen(name, placement):
+            return 0
         treatment, (count, *shape) = self.treatment(name, placement), placement.matrices
-        shapes = self.optimizer.matrix_state(*shape).values() if treatment.is_whole and not treatment.is_frozen else ()
+        shapes = self.optimizer.matrix_state(*shape).values() if treatment.is_whole else ()
         return len(self.state(treatment)) * math.prod(placement.shape) + count * sum(map(math.prod, shapes))
 
     def step(
@@ -63,6 +67,20 @@ class Rule:
             self.optimizer.step(weights, gradient, state, lr, decay, count)
         if ema := self._ema_decay:  # corrected as Adam's moments are, so that the initial weights have no part in it
             state[AVERAGE].lerp_(weights, (1 - ema) / (1 - ema**count))
+
+
+def is_frozen(train: TrainConfig, name: str, placement: Placement) -> bool:
+    """Beside LoRA's factors a task's head learns, since it may be new."""
+    if placement.is_frozen or is_among(name, train.freeze):
+        return True
+    return train.lora is not None and not (is_factor(name) or is_among(name, (*HEADS, *train.lora.also)))
+
+
+def trained_share(train: TrainConfig, placements: dict[str, Placement]) -> float:
+    sizes = {name: math.prod(each.shape) for name, each in placements.items()}
+    return 1 - sum(sizes[name] for name, each in placements.items() if is_frozen(train, name, each)) / sum(
+        sizes.values()
+    )
 
 
 def _kind(name: str, placement: Placement) -> Kind:

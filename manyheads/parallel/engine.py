@@ -16,7 +16,7 @@ from manyheads.parallel.deepspeed.engines import start_engine
 from manyheads.parallel.deepspeed.settings import bucket_size, deepspeed_settings, zero_stage
 from manyheads.parallel.deepspeed.state import OptimizerState, ShardedOptimizer
 from manyheads.parallel.grid import Grid, Group, rank_table
-from manyheads.parallel.parameters import ALONE, Placement, placement_of
+from manyheads.parallel.parameters import ALONE, ZEROS, Placement, Read, fill, marked, new_parameter, placement_of
 from manyheads.parallel.stopwatch import Stopwatch
 from manyheads.parallel.watchdog import beat
 
@@ -51,6 +51,8 @@ class _Stage(nn.Module):
         self.queue: deque[Any] = deque()
         self.loss_factor = 1.0
         self.losses: list[Tensor] = []
+        if all(placement_of(parameter).is_frozen for parameter in model.parameters()):
+            self.idle = new_parameter((1,), ZEROS)  # DeepSpeed needs something to optimize
 
     def _apply(self, *_: Any, **__: Any) -> "_Stage":
         """DeepSpeed would move and cast it. It is made where it belongs, and a fake tensor cannot be moved."""
@@ -71,6 +73,8 @@ class _Stage(nn.Module):
         beat()
         with self.stopwatch("forward"):
             output = self.model(micro_batch, carried, turn=turn)
+        if not output.requires_grad:  # all before here is frozen, but the schedule has a backward pass
+            output.requires_grad_()
         if output.ndim:
             return output
         self.losses.append(output.detach())
@@ -84,20 +88,27 @@ class Engine:
     The model returns its share of the loss on the last stage, and on the others one float tensor, which is `carried` to
     the next: see its `carried_shapes`. Its `blocks()` are the modules that ZeRO 3 gathers whole. `rule` is an
     `optim.rule.Rule`. `tied` names each parameter that several layers use, with the stages that do. Weights start
-    as zeros: fill `fragments()`, then call `state.update_working_copies()`.
+    as zeros: call `fill_frozen`, fill `fragments()`, then call `state.update_working_copies()`. A frozen weight exists
+    only in the working type.
     """
 
     def __init__(
         self, model: nn.Module, tied: dict[str, list[int]], rule: Any, config: Config, precision: Precision, grid: Grid
     ) -> None:
         self.model, self._grid, self._config, dtype = model, grid, config, DTYPES[precision]
+        for name, parameter in model.named_parameters():
+            marked(parameter, is_frozen=rule.is_frozen(name, placement_of(parameter)))
         self._tied = {name: [stage % grid.pipeline.size for stage in stages] for name, stages in tied.items()}
         self.stopwatch = Stopwatch(grid.backend)
         self._stage = _Stage(model, grid, dtype, self.stopwatch)
         settings = deepspeed_settings(config, precision, grid.data.size)
         self._engine = start_engine(self._stage, partial(self._optimizer, rule), settings, dtype, grid)
-        self.state = OptimizerState(self._engine.optimizer, dict(model.named_parameters()), grid)
+        self.state = OptimizerState(self._engine.optimizer, self.learning, grid)
         self._engine.optimizer.step = self.stopwatch("optimizer")(self._engine.optimizer.step)
+
+    @property
+    def learning(self) -> dict[str, nn.Parameter]:
+        return {name: parameter for name, parameter in self.model.named_parameters() if parameter.requires_grad}
 
     def _optimizer(self, rule: Any, stage: Any) -> ShardedOptimizer:
         """Each parameter group is a bucket, and they come in the order that the backward pass fills them.
@@ -108,11 +119,11 @@ class Engine:
         most = bucket_size(config.model, config.parallel.tensor)
         groups: list[dict[str, Any]] = []
         filling: dict[tuple, dict[str, Any]] = {}
-        for name, parameter in reversed(list(stage.model.named_parameters())):
-            placement = placement_of(parameter)
-            if (treatment := rule.treatment(name, placement)).is_frozen:
-                parameter.register_hook(torch.zeros_like)  # it adds nothing to the norm, and is saved as any other
-            elif placement.is_ordinary and tensor.size > 1:  # as `with_one_gradient` does for its input
+        for name, parameter in reversed((self.learning or {"idle": stage.idle}).items()):
+            treatment = rule.treatment(name, placement := placement_of(parameter))
+            if placement.fixed_rows:
+                parameter.register_hook(partial(_without_rows, placement.fixed_rows))
+            if placement.is_ordinary and tensor.size > 1:  # as `with_one_gradient` does for its input
                 parameter.register_hook(lambda gradient: tensor.sum_((gradient / tensor.size).contiguous()))
             uses = self._tied[name].count(grid.pipeline.rank) if name in self._tied else 1
             kind = (treatment, placement.is_split, placement.is_expert, name if name in tied or uses > 1 else None)
@@ -202,8 +213,16 @@ class Engine:
             is_copy = self._is_copy(name, self.model.get_parameter(name))
             yield from ((f"{matrix.name}.{key}", values, is_copy) for key, values in matrix.state.items())
 
-    def fragments(self) -> Iterator[Fragment]:
+    def fill_frozen(self, source: Callable[[str], Read]) -> None:
+        """Every rank must call this."""
         for name, parameter in self.model.named_parameters():
+            if not parameter.requires_grad:
+                with self.state.filling(parameter) as (offset, values):
+                    start, values = placement_of(parameter).clip(values, offset)
+                    fill(values, start, source(name))
+
+    def fragments(self) -> Iterator[Fragment]:
+        for name, parameter in self.learning.items():
             if (share := self.state.share_of(parameter)) is None:
                 continue
             placement, (offset, weights, state) = placement_of(parameter), share
@@ -211,3 +230,7 @@ class Engine:
             if len(weights):
                 state = {key: values[: len(weights)] for key, values in state.items()}
                 yield Fragment(name, placement, start, weights, state, self._is_copy(name, parameter))
+
+
+def _without_rows(count: int, gradient: Tensor) -> None:
+    gradient[:count] = 0

@@ -16,6 +16,8 @@ Compute = Callable[[Tensor, Tensor], Tensor]  # from rows in the order of this r
 class ExpertLinear(nn.Module):
     """A linear layer for each of this rank's experts. The weight is [experts, outputs, inputs], or `is_transposed`."""
 
+    parts: dict[str, int] = {}  # as a `Matrix` has them
+
     def __init__(
         self, shape: tuple[int, int, int], init: Init, group: Group, backend: Backend, bias: bool, is_transposed: bool
     ) -> None:

@@ -4,11 +4,15 @@ from collections.abc import Iterable
 from fnmatch import fnmatchcase
 
 HEAD = "embeddings.labels"
-_STACKS = {"encoder": ("encoder_norm", "positions.source"), "decoder": ("decoder_norm", "positions.target")}
+HEADS = (HEAD, "transform.pooler")
+_STACKS = {
+    "encoder": ("encoder_norm", "positions.source", "source_norm"),
+    "decoder": ("decoder_norm", "positions.target", "target_norm"),
+}
 
 
 def is_among(parameter: str, parts: Iterable[str]) -> bool:
-    """A part is a parameter's name, the start of one, or a glob. A stack has its last norm and its positions.
+    """A part is a parameter's name, the start of one, or a glob. A stack has its norms and its positions.
 
     A task's head is stored among the embeddings, but only a part that says `labels` has it.
     """

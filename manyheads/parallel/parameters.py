@@ -10,7 +10,7 @@ import zlib
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import lru_cache, partial
-from typing import Literal, TypeVar
+from typing import Any, Literal, TypeVar
 
 import numpy as np
 import torch
@@ -22,6 +22,8 @@ from manyheads.parallel.grid import Group
 from manyheads.parallel.watchdog import beat
 
 Model = TypeVar("Model", bound=nn.Module)
+
+Read = Callable[[int, int], np.ndarray]  # a range of a tensor's flattened elements
 
 ALONE = Group()
 _CHUNK = 1 << 20
@@ -51,6 +53,7 @@ class Placement:
     can_split: bool = False
     is_frozen: bool = False
     is_expert: bool = False  # its first axis is a layer's experts
+    fixed_rows: int = 0  # at the start of this tensor rank's part, which get no gradient
 
     @property
     def is_matrix(self) -> bool:
@@ -85,12 +88,17 @@ def new_parameter(shape: tuple[int, ...], init: Init, group: Group | None = None
 
 
 def new_expert_parameter(shape: tuple[int, ...], init: Init, group: Group) -> nn.Parameter:
-    parameter = new_parameter(shape, init, group)
-    return _placed(parameter.data, replace(placement_of(parameter), is_expert=True))
+    return marked(new_parameter(shape, init, group), is_expert=True)
+
+
+def marked(parameter: nn.Parameter, **changes: Any) -> nn.Parameter:
+    """Change its placement. Do so before it is given memory."""
+    parameter.placement = replace(placement_of(parameter), **changes)  # type: ignore[attr-defined]
+    return parameter
 
 
 def _placed(values: Tensor, placement: Placement) -> nn.Parameter:
-    parameter = nn.Parameter(values)
+    parameter = nn.Parameter(values, requires_grad=not placement.is_frozen)
     parameter.placement = placement  # type: ignore[attr-defined]
     return parameter
 
@@ -160,9 +168,9 @@ def _replace_parameters(model: Model, new: Callable[[str, nn.Parameter], nn.Para
     return model
 
 
-def fill(values: Tensor, start: int, read: Callable[[int, int], np.ndarray]) -> None:
+def fill(values: Tensor, start: int, read: Read) -> None:
     """Fill flat `values`, which begin at element `start`, from `read(start, stop)`, a little at a time."""
-    for part in values.split(_CHUNK):
+    for part in values.split(_CHUNK) if len(values) else ():
         part.copy_(torch.from_numpy(read(start, start + len(part))))
         start += len(part)
         beat()

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from manyheads.backends.generic import Backend
 from manyheads.parallel.grid import Group
-from manyheads.parallel.parameters import ZEROS, Init, new_parameter
+from manyheads.parallel.parameters import ZEROS, Init, marked, new_parameter
 from manyheads.parallel.sequence import gathered, scattered, shard_of_sum
 
 _ROW_MULTIPLE = 8  # tensor cores need it
@@ -42,16 +42,16 @@ class _TimesGathered(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, shard: Tensor, weight: Tensor, bias: Tensor | None, matrix: "Matrix") -> Tensor:
-        ctx.save_for_backward(shard, weight)
-        ctx.matrix, ctx.has_bias = matrix, bias is not None
+        ctx.save_for_backward(shard if weight.requires_grad else None, weight)
+        ctx.matrix, ctx.bias_learns = matrix, bias is not None and bias.requires_grad
         return matrix.linear(gathered(shard, matrix.group), weight, bias)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         (shard, weight), matrix, grad = ctx.saved_tensors, ctx.matrix, grad.contiguous()
-        grad_weight = matrix.backend.outer_products(grad, gathered(shard, matrix.group))
+        grad_weight = None if shard is None else matrix.backend.outer_products(grad, gathered(shard, matrix.group))
         grad_shard = scattered(matrix.linear(grad, weight.T), matrix.group, sums=True)
-        return grad_shard, grad_weight, grad.sum(0) if ctx.has_bias else None, None
+        return grad_shard, grad_weight, grad.sum(0) if ctx.bias_learns else None, None
 
 
 def copy_to_group(x: Tensor, group: Group) -> Tensor:
@@ -81,13 +81,19 @@ class Matrix(nn.Module):
     def __init__(self, group: Group, backend: Backend) -> None:
         super().__init__()
         self.group, self.backend = group, backend
+        self.lora: nn.Module | None = None  # adds to the product of the same input: see `lora.py`
 
     def pack(self) -> None:
         """For decoding, once the weight is loaded."""
         self.packed = self.backend.pack(self._by_output().detach())
 
     def times(self, x: Tensor, bias: Tensor | None = None) -> Tensor:
-        return self.linear(x, self._by_output() if self.packed is None else self.packed, bias)
+        y = self.linear(x, self._by_output() if self.packed is None else self.packed, bias)
+        return y if self.lora is None else self.lora(x, y)
+
+    def times_gathered(self, shard: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        """This rank's tokens -> every rank's"""
+        return _TimesGathered.apply(shard, weight, bias, self)
 
     def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         return (self.in_training if self.training and self.in_training else self.backend.linear)(x, weight, bias)
@@ -107,9 +113,10 @@ class ColumnParallelLinear(Matrix):
         self.bias = new_parameter((outputs,), ZEROS, group) if bias else None
 
     def forward(self, x: Tensor) -> Tensor:
-        if self.takes_shards:
-            return _TimesGathered.apply(x, self.weight, self.bias, self)
-        return self.times(copy_to_group(x, self.group), self.bias)
+        if not self.takes_shards:
+            return self.times(copy_to_group(x, self.group), self.bias)
+        y = self.times_gathered(x, self.weight, self.bias)
+        return y if self.lora is None else y + self.times_gathered(*self.lora(x))
 
 
 class RowParallelLinear(Matrix):
@@ -137,13 +144,21 @@ class RowParallelLinear(Matrix):
 class VocabParallelEmbedding(Matrix):
     """A [vocabulary, d_model] matrix, cut into equal parts by padding it with rows that stay zero."""
 
-    def __init__(self, size: int, d_model: int, group: Group, backend: Backend) -> None:
+    def __init__(
+        self, size: int, d_model: int, group: Group, backend: Backend, bias: bool = False, fixed_rows: int = 0
+    ) -> None:
         super().__init__(group, backend)
         self.size = size
         rows = -(-size // (group.size * _ROW_MULTIPLE)) * _ROW_MULTIPLE
         self.first_id = group.rank * rows
         self.real_rows = min(max(size - self.first_id, 0), rows)
         self.weight = new_parameter((size, d_model), Init("normal", (d_model**-0.5,)), group, rows)
+        marked(self.weight, fixed_rows=max(fixed_rows - self.first_id, 0))
+        self.bias = new_parameter((size,), ZEROS, group, rows) if bias else None
+
+    def logits(self, x: Tensor) -> Tensor:
+        """[tokens, d_model] -> [tokens, this rank's rows]"""
+        return self.times(x, self.bias)
 
     def forward(self, use: Callable[..., Tensor], *arguments: Any) -> Tensor:
         """Every use of the matrix comes through here, because ZeRO 3 gathers weights around `forward`."""
@@ -174,11 +189,11 @@ def look_up(vocabulary: VocabParallelEmbedding, ids: Tensor) -> Tensor:
 
 def log_probabilities(vocabulary: VocabParallelEmbedding, x: Tensor) -> Tensor:
     """[tokens, d_model] -> fp32 [tokens, whole vocabulary], on every rank. For decoding: it has no gradient."""
-    logits = vocabulary.times(x)
+    logits = vocabulary.logits(x)
     if logits.element_size() == 2:  # 16 bits round a large logit enough to tip a search, so redo the likeliest
         rows = logits[:, : vocabulary.real_rows].topk(min(_EXACT_LOGITS, vocabulary.real_rows), sorted=False).indices
         exact = (F.embedding(rows, vocabulary.weight).float() * x[:, None]).sum(2)
-        logits = logits.float().scatter_(1, rows, exact)
+        logits = logits.float().scatter_(1, rows, exact if vocabulary.bias is None else exact + vocabulary.bias[rows])
     logits = vocabulary.gather(logits)
     logits[:, vocabulary.size :] = -torch.inf  # cutting the padding off first would cost a copy
     return logits.log_softmax(-1, dtype=torch.float32)[:, : vocabulary.size]

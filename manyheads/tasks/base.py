@@ -34,6 +34,7 @@ class Task(TaskData):
 
     stacks: ClassVar[tuple[str, ...]] = ("encoder",)
     has_labels: ClassVar[bool] = False  # as its outputs, in place of the tokenizer's pieces
+    berts_transform: ClassVar[str | None] = None  # `model.output_transform`, when it is fine-tuned from BERT
     command: ClassVar[str] = "predict"  # that uses the trained model
     accepts: ClassVar[set[str]] = {"data.subword_dropout"}  # of the config's keys that only some tasks take
     defaults: ClassVar[dict[str, dict[str, Any]]] = {}  # by section, where they are not the schema's
@@ -49,7 +50,7 @@ class Task(TaskData):
         raise NotImplementedError
 
     def score(self, model: "Ensemble", held_out: HeldOut, decode: DecodeConfig, wanted: ScoreConfig) -> Scored:
-        answers = [text for text, _ in self.predict(model, held_out.sources, decode)]
+        answers = [text for text, _ in self.predict(model.between(*held_out.languages), held_out.sources, decode)]
         references = list(zip(*map(self.references, held_out.rows), strict=True))
         measured = partial(measure, self.metrics, answers, references, held_out.target_lang, wanted)
         return Scored(answers, model.models[0].grid.world.from_first(measured))

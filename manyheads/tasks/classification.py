@@ -1,4 +1,4 @@
-"""Classification: one label for a text, from the mean of the encoder's output."""
+"""Classification: one label for a text, from the encoder's output over all of it."""
 
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING
@@ -18,6 +18,7 @@ if TYPE_CHECKING:  # reading a config imports its task, and should not bring in 
 class Classification(Labelling):
     roles = ("text", "label")
     metrics = ("labels",)
+    berts_transform = "pooler"
 
     def checked(self, place: Place, row: Row, labels: frozenset[str] | None) -> Row:
         text, label = super().checked(place, row[:2], labels)
@@ -35,16 +36,17 @@ class Classification(Labelling):
     def for_training(self, pairs: list[Pair], prefix: str, report: Report) -> Examples:
         texts = self.tokenizer.encode([pair.source for pair in pairs])
         for pair, ids in zip(pairs, texts, strict=True):
-            if len(ids) >= self.max_length:
-                report.harm("cut", pair, 1 - (self.max_length - 1) / len(ids))
+            if len(ids) > self.room:
+                report.harm("cut", pair, 1 - self.room / len(ids))
         return self._examples(texts, [pair.target for pair in pairs])
 
     def _examples(self, texts: list[list[int]], labels: list[str]) -> Examples:
-        room = self.max_length - 1
-        return Examples.from_labelled(
-            (ids[:room], [(self.label_ids.get(label, 0), 0, min(len(ids), room) + 1)])
+        room, frame = self.room, self.frame
+        labelled = (
+            (ids[:room], [(self.label_ids.get(label, 0), 0, min(len(ids), room) + frame.size)])
             for ids, label in zip(texts, labels, strict=True)
         )
+        return Examples.from_labelled(labelled, frame)
 
     def for_scoring(self, rows: Sequence[Row]) -> Examples:
         return self.encode([row for row in rows if row[1]])
@@ -52,7 +54,7 @@ class Classification(Labelling):
     def predict(
         self, model: "Ensemble", lines: Sequence[str], decode: DecodeConfig, first_line: int = 1
     ) -> list[Prediction]:
-        texts = model.encode(lines, first_line, self.max_length - 1)
+        texts = model.encode(lines, first_line, self.room)
         best, scores = model.choose(self._examples(texts, [""] * len(lines)), decode)
         return [
             Prediction(self.labels[label], score) if line.strip() else BLANK

@@ -33,13 +33,12 @@ class SequenceToSequence(Task):
         return source, target
 
     def encode(self, rows: Sequence[Row]) -> Examples:
-        sides = (self.tokenizer.encode([row[side] for row in rows]) for side in (0, 1))
-        return Examples.from_ids(*([ids[: self.max_length - 1] for ids in side] for side in sides))
+        return Examples.from_pairs(rows, self.tokenizer, self.max_length)
 
     def for_training(self, pairs: list[Pair], prefix: str, report: Report) -> Examples:
-        sources = self.tokenizer.encode([with_prefix(prefix, pair.source) for pair in pairs])
-        examples = Examples.from_ids(sources, self.tokenizer.encode([pair.target for pair in pairs]))
-        own = examples.lengths - [len(self.tokenizer.encode([prefix])[0]) + 1, 1]  # less the prefix and end token
+        tokenizer = self.tokenizer
+        examples = Examples.from_pairs([(with_prefix(prefix, pair.source), pair.target) for pair in pairs], tokenizer)
+        own = examples.lengths - Examples.from_pairs([(prefix, "")], tokenizer).lengths  # less the prefix and frames
         shorter, longer = own.min(axis=1), own.max(axis=1)
         faults = {
             "empty": shorter <= 0,

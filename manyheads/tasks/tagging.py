@@ -1,4 +1,4 @@
-"""Tagging: a label for each word, from the mean of the encoder's output over its pieces."""
+"""Tagging: a label for each word, from the encoder's output over its pieces."""
 
 from collections.abc import Iterable, Sequence
 from itertools import islice
@@ -35,16 +35,17 @@ class Tagging(Labelling):
     def encode(self, rows: Sequence[Row]) -> Examples:
         """A long sentence is divided between words, so that every word has its tag."""
         parts: list[Labelled] = []
-        room = self.max_length - 1
+        room, first = self.room, len(self.frame.before)
         for words, (_, tags) in zip(self.by_word([words.split() for words, _ in rows]), rows, strict=True):
             given = iter(tags.split())
             for number, ids in enumerate(ids[:room] for ids in words):
                 if not number or len(parts[-1][0]) + len(ids) > room:
                     parts.append(([], []))
                 source, spans = parts[-1]
-                spans.append((self.label_ids.get(next(given, ""), 0), len(source), len(source) + len(ids)))
+                start = first + len(source)
+                spans.append((self.label_ids.get(next(given, ""), 0), start, start + len(ids)))
                 source += ids
-        return Examples.from_labelled(parts)
+        return Examples.from_labelled(parts, self.frame)
 
     def predict(
         self, model: "Ensemble", lines: Sequence[str], decode: DecodeConfig, first_line: int = 1

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from manyheads.checkpoint.model_folder import ModelFolder
+from manyheads.checkpoint.model_folder import Languages, ModelFolder
 from manyheads.config.schema import DataConfig
 from manyheads.data.task_data import task_of
 from manyheads.decoding.ensemble import Ensemble
@@ -18,8 +18,19 @@ class Trained(NamedTuple):
     ensemble: Ensemble
 
 
+def trained_task(folders: Sequence[ModelFolder], data: DataConfig | None = None) -> Task:
+    card = folders[0].card
+    limit = min(card.task.cls.input_limit(each.card.max_length, each.card.model.max_positions) for each in folders)
+    task = task_of((data or DataConfig(task=card.task)).model_copy(update={"vocab_type": card.tokenizer}))
+    return task.with_vocabulary(folders[0].tokenizer_file, card.labels, limit)
+
+
 def load_trained(
-    folders: Sequence[ModelFolder], grid: Grid, precision: str = "auto", data: DataConfig | None = None
+    folders: Sequence[ModelFolder],
+    grid: Grid,
+    precision: str = "auto",
+    data: DataConfig | None = None,
+    languages: Languages | None = None,
 ) -> Trained:
     """`data` is the config of the run that the model is from, if it is at hand."""
     first, card = folders[0], folders[0].card
@@ -28,8 +39,6 @@ def load_trained(
             raise UserError(f"{folder.path} and {first.path} have other tokenizers, so they make no ensemble")
         if (folder.card.task, folder.card.labels) != (card.task, card.labels):
             raise UserError(f"{folder.path} and {first.path} differ in task or labels, so they make no ensemble")
-    limit = min(card.task.cls.input_limit(each.card.max_length, each.card.model.max_positions) for each in folders)
-    task = task_of(data or DataConfig(task=card.task, vocab_type=card.tokenizer))
-    task = task.with_vocabulary(first.tokenizer_file, card.labels, limit)
+    task = trained_task(folders, data).between(*(languages or (card.source_lang, card.target_lang)))
     models = [load_for_inference(folder, grid, precision, task.word_marks()) for folder in folders]
     return Trained(task, Ensemble(models, task.tokenizer))

@@ -10,10 +10,9 @@ from torch import Tensor
 
 from manyheads.data.examples import Examples
 from manyheads.data.loader.stream import MicroBatch
-from manyheads.data.tokenizers.base import BOS, EOS, Tokenizer
+from manyheads.data.tokenizers.base import Tokenizer
 from manyheads.model.attention.padding import for_each_query
 from manyheads.model.attention.sdpa import AttentionBackend
-from manyheads.model.batch import Batch
 from manyheads.model.inference import Inference
 
 _MOST_TOKENS = 40
@@ -51,15 +50,16 @@ class _Recorder:
 
 def attention_maps(inference: Inference, tokenizer: Tokenizer, source: str, target: str) -> dict[str, AttentionMap]:
     config = inference.model.config
-    room = min(_MOST_TOKENS, config.max_positions - 1, config.window or _MOST_TOKENS)  # so each token may see all
-    source_ids, target_ids = (ids[:room] for ids in tokenizer.encode([source, target]))
-    batch = Batch.of(MicroBatch(Examples.from_ids([source_ids], [target_ids])), inference.attention)
+    most = min(_MOST_TOKENS, config.max_positions - 1, config.window or _MOST_TOKENS) + 1  # so each token may see all
+    batch = inference.batch(MicroBatch(Examples.from_pairs([(source, target)], tokenizer, most)))
     recorders: dict[str, Any] = {
         f"{kind}_sdpa": _Recorder(getattr(batch, f"{kind}_sdpa"), kind == "decoder")
         for kind in ("encoder", "decoder", "cross")
     }
     inference.loss(replace(batch, **recorders))
-    read, given, written = map(tokenizer.pieces, ([*source_ids, EOS], [BOS, *target_ids], [*target_ids, EOS]))
+    read, given, written = (
+        tokenizer.pieces(ids.tolist()) for ids in (batch.source.ids, batch.target.ids, batch.labels)
+    )
     maps, grid = {}, inference.grid
     for kind, labels in {"encoder": (read, read), "decoder": (written, given), "cross": (written, read)}.items():
         by_stage = grid.pipeline.gather(recorders[f"{kind}_sdpa"].weights)

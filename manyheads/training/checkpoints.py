@@ -44,8 +44,9 @@ _Written = dict[str, TensorIndex] | OSError
 class Checkpoints:
     """A thread on each rank does the saving, one checkpoint at a time. The threads have a group of their own."""
 
-    def __init__(self, run: RunFolder, lease: Lease, trainer: Trainer) -> None:
-        self._run, self._lease, self._trainer = run, lease, trainer
+    def __init__(self, run: RunFolder, lease: Lease, trainer: Trainer, frozen: TensorIndex | None = None) -> None:
+        """Each checkpoint refers to the weights of `frozen`."""
+        self._run, self._lease, self._trainer, self._frozen = run, lease, trainer, frozen or TensorIndex()
         self._world = trainer.grid.on_the_host()
         self._writer = ThreadPoolExecutor(1, "checkpoint")
         self._saving: Future | None = None
@@ -167,7 +168,7 @@ class Checkpoints:
         if isinstance(written, OSError):
             raise written
         for kind in _KINDS:
-            write_index(partial, kind, [written[kind]])
+            write_index(partial, kind, [written[kind], *([self._frozen] if kind == WEIGHTS else [])])
         config, manifest = self._trainer.config, self._trainer.manifest
         card = ModelCard(
             task=config.task,
@@ -175,6 +176,7 @@ class Checkpoints:
             labels=manifest.labels,
             max_length=config.data.max_length,
             model=config.model,
+            lora=config.train.lora,
             decode=config.decode,
             vocab_size=manifest.vocab_size,
             tokenizer_sha256=manifest.tokenizer_sha256,

@@ -18,7 +18,6 @@ from manyheads.data.manifest import MANIFEST_FILE, Manifest
 from manyheads.decoding.restore import load_for_inference
 from manyheads.errors import UserError
 from manyheads.files import sha256_of_json
-from manyheads.model.batch import Batch
 from manyheads.model.description import Description, describe
 from manyheads.model.fused_loss import Mixed, log_normalisers
 from manyheads.model.loss import Loss, Output
@@ -81,10 +80,10 @@ class Distillation(Loss):
     def __call__(self, output: Output) -> Tensor:
         model, backend, group = self._inference.model, output.vocabulary.backend, output.vocabulary.group
         with torch.no_grad():
-            states = model(Batch.of(MicroBatch(output.examples), self._inference.attention), None, lambda _, x: x)
+            states = model(self._inference.batch(MicroBatch(output.examples)), None, lambda _, x: x)
 
         def divergence(logits: Tensor, normalisers: Tensor, span: slice) -> tuple[Tensor, Tensor]:
-            wanted = (matrix := model.vocabulary("output")).times(states[span])
+            wanted = (matrix := model.vocabulary("output")).logits(states[span])
             teacher = wanted[:, : matrix.real_rows], log_normalisers(matrix, wanted)
             value, gradient = backend.compiled(_from_teacher)(logits, normalisers, *teacher)
             return group.sum_(value), gradient

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from manyheads.backends.arrays import to_device
-from manyheads.checkpoint.progress import DIVERGENCE_ADVICE, Progress
+from manyheads.checkpoint.progress import DIVERGENCE_ADVICE, Progress, Validation
 from manyheads.checkpoint.retention import with_a_way_back
 from manyheads.checkpoint.run_folder import RunFolder
 from manyheads.config.choice import CallbackChoice
@@ -19,10 +19,12 @@ from manyheads.config.seams import CALLBACKS
 from manyheads.data.loader.prefetch import Lookahead
 from manyheads.data.manifest import Manifest
 from manyheads.errors import Failure, Stopped, on_out_of_memory
+from manyheads.optim.rule import trained_share
 from manyheads.parallel.engine import StepResult
 from manyheads.parallel.grid import Grid
 from manyheads.training.callbacks.base import Callback
 from manyheads.training.checkpoints import Checkpoints, find_progress
+from manyheads.training.frozen import FrozenWeights
 from manyheads.training.monitor import Monitor
 from manyheads.training.stopping import listen_for_stop, most_unsaved_seconds, stop_file_exists, stop_signal
 from manyheads.training.trainer import Trainer
@@ -52,6 +54,7 @@ def train(config: Config, grid: Grid) -> None:
 
         grid.world.from_first(claim)
         hosts = grid.on_the_host()
+        (frozen := FrozenWeights(config, hosts)).repair()
         progress = find_progress(run, Manifest.of(config.data_dir).fingerprint, hosts)
         if config.train.rollbacks:
             progress = hosts.from_first(lambda: with_a_way_back(progress, run, config))
@@ -59,7 +62,7 @@ def train(config: Config, grid: Grid) -> None:
         with on_out_of_memory(_MODEL_ADVICE):
             trainer = Trainer(config, grid, progress.precision if progress.step else None)
         _announce(trainer, progress)
-        checkpoints, callbacks = Checkpoints(run, lease, trainer), callbacks_of(trainer)
+        checkpoints, callbacks = Checkpoints(run, lease, trainer, frozen.index(progress.step)), callbacks_of(trainer)
         validator = Validator(trainer) if config.data.valid and config.train.validate_every else None
         with on_out_of_memory(_STEP_ADVICE):
             try_largest_step(trainer)
@@ -73,6 +76,10 @@ def train(config: Config, grid: Grid) -> None:
         for callback in callbacks:
             callback.on_start(progress.step)
             stack.enter_context(closing(callback))
+        if validator and config.train.init_from and not progress.step:
+            _, scores = _validate(validator, 0, callbacks)  # to compare with: it has no checkpoint, so is not ranked
+            for callback in callbacks:
+                callback.on_step(0, scores)
         with on_out_of_memory(_STEP_ADVICE), closing(checkpoints):
             _loop(trainer, Monitor(trainer, hosts), progress, checkpoints, validator, callbacks)
 
@@ -123,12 +130,9 @@ def _loop(
         if rolls_back:
             checkpoints.roll_back(progress)
         if validator and (_is_due(number, train.validate_every) or number == train.steps):
-            with monitor.stopwatch("validation"), on_out_of_memory(_VALIDATION_ADVICE):
-                validation, samples = validator.validate(number)
-                progress.validations.append(validation)
-                scores = validation_metrics(validation)
-                for callback in callbacks:
-                    callback.on_validation(number, scores, samples)
+            with monitor.stopwatch("validation"):
+                validation, scores = _validate(validator, number, callbacks)
+            progress.validations.append(validation)
             metrics |= scores
         for callback in callbacks:
             callback.on_step(number, metrics)
@@ -159,6 +163,15 @@ def _loop(
             raise Stopped(f"Saved step {number} and stopped. The same command goes on from there", agreed.signal)
     if progress.is_out_of_patience(config):
         log.info("Stopped early: no better validation %s in %d tries", train.ranks_by, train.patience)
+
+
+def _validate(validator: Validator, step: int, callbacks: list[Callback]) -> tuple[Validation, dict[str, float]]:
+    with on_out_of_memory(_VALIDATION_ADVICE):
+        validation, samples = validator.validate(step)
+        scores = validation_metrics(validation)
+        for callback in callbacks:
+            callback.on_validation(step, scores, samples)
+    return validation, scores
 
 
 class _Agreed(NamedTuple):
@@ -216,6 +229,8 @@ def _announce(trainer: Trainer, progress: Progress) -> None:
         grid.data.size,
         config.parallel.summary,
     )
+    if (share := trained_share(config.train, trainer.description.placements)) < 1:
+        log.info("%.3g%% of them learn, and the rest are frozen", 100 * share)
     if config.parallel.recomputed:
         log.info("Recomputing the layers %s, to keep within parallel.activation_gib", list(config.parallel.recomputed))
     if grid.pipeline.size > 1:

@@ -25,7 +25,9 @@ def rewind_metrics(path: Path, step: int) -> None:
     """Forget what came after the checkpoint of `step`, since it is about to happen again. Others' lines stay."""
 
     def stays(line: bytes) -> bool:
-        return row["step"] <= step if (row := _row(line)) else line.endswith(b"}") or not line.startswith(b'{"step')
+        if row := _row(line):
+            return bool(step) and row["step"] <= step
+        return line.endswith(b"}") or not line.startswith(b'{"step')
 
     with atomic_file(path) as scratch:
         scratch.write_bytes(b"".join(line + b"\n" for line in _lines(path) if stays(line)))

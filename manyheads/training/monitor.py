@@ -10,6 +10,7 @@ from torch import Tensor
 
 from manyheads.backends.generic import DTYPES
 from manyheads.model.experts import LOAD
+from manyheads.optim.rule import trained_share
 from manyheads.optim.schedule import learning_rate
 from manyheads.parallel.engine import StepResult
 from manyheads.parallel.grid import Group
@@ -23,9 +24,9 @@ class Monitor:
         self.stopwatch = trainer.engine.stopwatch
         manifest, grid = trainer.manifest, trainer.grid
         source, target = manifest.source_tokens / manifest.examples, manifest.target_tokens / manifest.examples
-        self._flops_a_token = (
-            3 * trainer.config.train.loss.cls.copies * sum(trainer.description.flops(source, target)) / target
-        )
+        train, description = trainer.config.train, trainer.description
+        passes = train.loss.cls.copies * (2 + trained_share(train, description.placements))  # in forward passes' work
+        self._flops_a_token = passes * sum(description.flops(source, target)) / target
         self._peak_flops = float(
             grid.world.table([grid.backend.peak_flops(DTYPES[trainer.precision])], grid.device).sum()
         )

@@ -55,7 +55,7 @@ class Trackers:
         kind, project = LOGGER_TYPE_TO_CLASS[name], given.pop("project", "manyheads")
         defaults: dict[str, dict[str, Any]] = {
             # It forgets what earlier event files hold from this step on, so that curves do not fold back.
-            "tensorboard": {"purge_step": None if self._training_from is None else self._training_from + 1},
+            "tensorboard": {"purge_step": self._training_from and self._training_from + 1},
             "wandb": {"name": run_dir.name, "dir": run_dir, "resume": "allow"},
             "mlflow": {"run_name": run_dir.name},
         }

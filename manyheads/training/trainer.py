@@ -1,17 +1,15 @@
 """One rank's part of a run: its slice of the model in the engine, and its share of each step's data."""
 
 import logging
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Generator, Iterator
 from contextlib import contextmanager
-from functools import cached_property, partial
+from functools import cached_property
 from typing import NamedTuple
 
-import numpy as np
 from torch import Tensor
 
 from manyheads.backends.generic import DTYPES
-from manyheads.checkpoint.model_folder import ModelFolder
-from manyheads.checkpoint.starting_weights import Read, StartingWeights, taken_over
+from manyheads.checkpoint.starting_weights import StartingWeights
 from manyheads.checkpoint.tensors import OPTIMIZER, WEIGHTS, TensorReader
 from manyheads.config.schema import Config, Precision
 from manyheads.data.loader.order import Order
@@ -29,10 +27,10 @@ from manyheads.model.loss import Loss
 from manyheads.model.transformer import Transformer
 from manyheads.optim.rule import AVERAGE, Rule
 from manyheads.optim.schedule import learning_rate
-from manyheads.optim.width import initial_scale
-from manyheads.parallel.engine import Engine, Fragment, StepResult
+from manyheads.parallel.engine import Engine, StepResult
 from manyheads.parallel.grid import Grid
-from manyheads.parallel.parameters import ALONE, fill, initial_values
+from manyheads.parallel.lora import is_factor
+from manyheads.parallel.parameters import ALONE, fill
 from manyheads.tasks.base import Task
 from manyheads.wording import plural
 
@@ -84,42 +82,32 @@ class Trainer:
     def task(self) -> Task:
         config, task = self.config, task_of(self.config.data)
         limit = task.input_limit(config.data.max_length, config.model.max_positions)
-        return task.with_vocabulary(config.data_dir / TOKENIZER_FILE, self.manifest.labels, limit)
+        task = task.with_vocabulary(config.data_dir / TOKENIZER_FILE, self.manifest.labels, limit)
+        return task.between(config.data.source_lang, config.data.target_lang)
 
     def start_afresh(self) -> None:
         """Initial weights, or those of `train.init_from`, and an optimizer with no history."""
-        if self.config.train.init_from is None:
-            return self._fill(lambda _, initial: initial)
-        start = ModelFolder.find(self.config.train.init_from)
-        shapes = self.description.shapes
-        taken = taken_over(start, shapes, start.card.labels == self.manifest.labels)
-        if new := sorted(shapes.keys() - taken):
+        weights = StartingWeights(self.config, self.manifest)
+        if self.config.train.init_from and (new := [name for name in weights.new if not is_factor(name)]):
             log.info("Not in train.init_from, so newly initialised: %s, such as %s", plural(len(new), "tensor"), new[0])
-        weights = StartingWeights(start, self.task.tokenizer, self.config.model)
-        return self._fill(lambda name, initial: partial(weights.read, name, initial) if name in taken else initial)
-
-    def load(self, model: TensorReader, optimizer: TensorReader) -> None:
-        readers = {WEIGHTS: model, OPTIMIZER: optimizer}
-        for kind, name, _, start, values in self.stored(with_copies=True):
-            fill(values, start, partial(readers[kind].read, name))
-        self.engine.state.update_working_copies()
-
-    def _fill(self, source: Callable[[str, Read], Read]) -> None:
-        """`source` says where a parameter's values come from, given its name and its initial values."""
+        self.engine.fill_frozen(weights.of)
         for fragment in self.engine.fragments():
-            fill(fragment.weights, fragment.start, source(fragment.name, partial(self._initial_values, fragment)))
+            fill(fragment.weights, fragment.start, weights.of(fragment.name))
             for key, values in fragment.state.items():
                 values.copy_(fragment.weights) if key == AVERAGE else values.zero_()
         for _, values, _ in self.engine.matrix_states():
             values.zero_()
         self.engine.state.update_working_copies()
 
-    def _initial_values(self, fragment: Fragment, start: int, stop: int) -> np.ndarray:
-        values = initial_values(self.config.seed, fragment.name, fragment.placement, start, stop)
-        return values * np.float32(initial_scale(self.config, fragment.name))
+    def load(self, model: TensorReader, optimizer: TensorReader) -> None:
+        readers = {WEIGHTS: model, OPTIMIZER: optimizer}
+        self.engine.fill_frozen(model.of)
+        for kind, name, _, start, values in self.stored(with_copies=True):
+            fill(values, start, readers[kind].of(name))
+        self.engine.state.update_working_copies()
 
     def stored(self, with_copies: bool = False) -> Iterator[Stored]:
-        """This rank's part of a checkpoint. An average is stored as the model, and the weights as its state."""
+        """This rank's part of what learns. An average is stored as the model, and the weights as its state."""
         for part in (part for part in self.engine.fragments() if with_copies or not part.is_copy):
             state, shape = dict(part.state), part.placement.shape
             model = state.pop(AVERAGE, part.weights)
@@ -132,9 +120,8 @@ class Trainer:
 
     def batch(self, micro_batch: MicroBatch, step: int, step_tokens: tuple[int, int] = (1, 1)) -> Batch:
         copies, (source, target), noise = self.loss.copies, step_tokens, (self.config.seed, step)
-        return Batch.of(
-            micro_batch.repeated(copies), self._attention, noise, self.loss, (copies * source, copies * target)
-        )
+        counts = (copies * source, copies * target)
+        return Batch.of(micro_batch.repeated(copies), self._attention, noise, self.loss, counts, self.config.model)
 
     def steps(self, done: int, position: int) -> Generator[Step, None, None]:
         """The steps after step `done`, which ended at `position` of the data, built ahead of their use."""

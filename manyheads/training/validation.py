@@ -10,7 +10,6 @@ from manyheads.config.schema import ScoreConfig
 from manyheads.data.loader.stream import share_examples
 from manyheads.data.manifest import VALID_FILE, HeldOut
 from manyheads.decoding.ensemble import Ensemble
-from manyheads.model.batch import Batch
 from manyheads.tasks.base import Scored
 from manyheads.training.attention_maps import AttentionMap, attention_maps
 from manyheads.training.trainer import Trainer
@@ -26,7 +25,7 @@ class Validator:
         self._trainer = trainer
         config = trainer.config
         self._set = HeldOut.read(config.data_dir / VALID_FILE)
-        self._task = trainer.task
+        self._task = trainer.task.between(*self._set.languages)
 
     def validate(self, step: int) -> tuple[Validation, Samples]:
         with self._trainer.inference():
@@ -66,7 +65,7 @@ class Validator:
         total = torch.zeros((), dtype=torch.float64, device=grid.device)
         with self._trainer.inference() as inference:
             for micro in share_examples(examples, config.train.micro_batch_tokens, grid.data.rank, grid.data.size):
-                total += inference.loss(Batch.of(micro, inference.attention))
+                total += inference.loss(inference.batch(micro))
         return grid.world.sum_(total).item() / grid.tensor.size / len(examples.labels)
 
     def _score(self, held_out: HeldOut) -> Scored:

@@ -7,7 +7,6 @@ from pathlib import Path
 import pytest
 from support.harness import Command, contents, manyheads, pairs_in, small_blocks, tensors, write_pairs
 
-from manyheads.checkpoint import average
 from manyheads.checkpoint import tensors as stored
 
 
@@ -54,7 +53,7 @@ def test_a_fault_that_one_worker_finds_ends_all_with_one_message(project):
 
 def test_average_gives_the_same_folder(trained):
     def small_files():
-        stored.FILE_BYTES, average._LARGEST_PART = 20_000, 7000
+        stored.FILE_BYTES, stored._LARGEST_PART = 20_000, 7000
 
     for name in ("one", "three"):
         Path(name).mkdir()

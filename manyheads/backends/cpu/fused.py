@@ -41,8 +41,8 @@ class FusedCpuBackend(CpuBackend):
     def _masked(self, x: Tensor, keep: Tensor, scale: float, add_to: Tensor | None) -> Tensor:
         return (_Masked.apply if x.dtype in SUFFIXES else super()._masked)(x, keep, scale, add_to)
 
-    def layer_norm(self, x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-        return (_LayerNorm.apply if x.dtype in SUFFIXES else super().layer_norm)(x, weight, bias)
+    def layer_norm(self, x: Tensor, weight: Tensor, bias: Tensor, eps: float = 1e-5) -> Tensor:
+        return (_LayerNorm.apply if x.dtype in SUFFIXES else super().layer_norm)(x, weight, bias, eps)
 
     def gated(self, x: Tensor, kind: str) -> Tensor:
         return (_Gated.apply if x.dtype in SUFFIXES else super().gated)(x, kind)
@@ -116,17 +116,18 @@ def _masked(x: Tensor, bits: Tensor, scale: float, add_to: Tensor | None) -> Ten
 
 class _LayerNorm(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
         ctx.save_for_backward(x := x.contiguous(), weight)
-        call("layer_norm", x, weight, bias, *x.shape, y := torch.empty_like(x))
+        ctx.eps = eps
+        call("layer_norm", x, weight, bias, *x.shape, eps, y := torch.empty_like(x))
         return y
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, ...]:
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, weight = ctx.saved_tensors
         grad_x, sums = torch.empty_like(x), x.new_zeros(-(-len(x) // _NORM_ROWS), 2, x.shape[1], dtype=torch.float32)
-        call("layer_norm_backward", x, weight, grad.contiguous(), *x.shape, _NORM_ROWS, grad_x, sums)
-        return grad_x, *sums.sum(0).to(x.dtype)
+        call("layer_norm_backward", x, weight, grad.contiguous(), *x.shape, ctx.eps, _NORM_ROWS, grad_x, sums)
+        return grad_x, *sums.sum(0).to(x.dtype), None
 
 
 class _Gated(torch.autograd.Function):

@@ -215,7 +215,7 @@ template <class T> static void masked(const T* x, const uint8_t* keep, const T* 
 
 struct Moments { float mean, inverse_deviation; };
 
-template <class T> INLINE Moments moments_of(const T* row, long width) {
+template <class T> INLINE Moments moments_of(const T* row, long width, float eps) {
     Floats sums{}, squares{};
     EACH_VECTOR(c, width) sums += load(row + c, width - c);
     const float mean = sum_of(sums) / width;
@@ -223,12 +223,13 @@ template <class T> INLINE Moments moments_of(const T* row, long width) {
         Floats centred = lane_numbers() < (int)(width - c) ? load(row + c, width - c) - mean : Floats{};
         squares += centred * centred;
     }
-    return {mean, 1 / __builtin_sqrtf(sum_of(squares) / width + 1e-5f)};
+    return {mean, 1 / __builtin_sqrtf(sum_of(squares) / width + eps)};
 }
 
-template <class T> static void layer_norm(const T* x, const T* weight, const T* bias, long rows, long width, T* y) {
+template <class T>
+static void layer_norm(const T* x, const T* weight, const T* bias, long rows, long width, float eps, T* y) {
     IN_PARALLEL for (long r = 0; r < rows; r++) {
-        const Moments moments = moments_of(x + r * width, width);
+        const Moments moments = moments_of(x + r * width, width, eps);
         EACH_VECTOR(c, width) {
             const long left = width - c;
             Floats normal = (load(x + r * width + c, left) - moments.mean) * moments.inverse_deviation;
@@ -239,12 +240,12 @@ template <class T> static void layer_norm(const T* x, const T* weight, const T* 
 
 // `sums` is [runs of rows, 2, width]: each run's part of the weight's gradient, and of the bias's.
 template <class T>
-static void layer_norm_backward(const T* x, const T* weight, const T* grad, long rows, long width, long run, T* grad_x,
-                                float* sums) {
+static void layer_norm_backward(const T* x, const T* weight, const T* grad, long rows, long width, float eps, long run,
+                                T* grad_x, float* sums) {
     IN_PARALLEL for (long first = 0; first < rows; first += run) {
         float *grad_weight = sums + first / run * 2 * width, *grad_bias = grad_weight + width;
         for (long at = first * width; at < least(first + run, rows) * width; at += width) {
-            const Moments moments = moments_of(x + at, width);
+            const Moments moments = moments_of(x + at, width, eps);
             const auto normal = [&](long c) { return (load(x + at + c, width - c) - moments.mean) * moments.inverse_deviation; };
             Floats totals{}, products{};
             EACH_VECTOR(c, width) {

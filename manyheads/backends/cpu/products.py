@@ -15,15 +15,15 @@ _COUNTS_AN_OCTAVE = 32  # so the padding is about a hundredth of the work
 class Linear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        ctx.save_for_backward(x, weight)
+        ctx.save_for_backward(x if ctx.needs_input_grad[1] else None, weight)
         return linear(x, weight, bias)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        (x, weight), grad = ctx.saved_tensors, _padded(grad)
-        grad_x = linear(grad, weight.T).resize_(x.shape)
-        # In the weight's own layout, or autograd would copy it into that.
-        grad_weight = outer_products(grad, x) if weight.is_contiguous() else outer_products(x, grad).T
+        (x, weight), tokens, grad, grad_weight = ctx.saved_tensors, len(grad), _padded(grad), None
+        grad_x = linear(grad, weight.T).resize_(tokens, weight.shape[1]) if ctx.needs_input_grad[0] else None
+        if x is not None:  # in the weight's own layout, or autograd would copy it into that
+            grad_weight = outer_products(grad, x) if weight.is_contiguous() else outer_products(x, grad).T
         return grad_x, grad_weight, grad.sum(0) if ctx.needs_input_grad[2] else None
 
 

@@ -109,7 +109,7 @@ class Corpus:
             sources, *references = zip(*rows, strict=True)
             warn_if_tokenised(sources, f"The source of {self.key}", RAW_TEXT_ADVICE)
             check_references({f"Reference {n} of {self.key}": lines for n, lines in enumerate(references, 1)})
-        return HeldOut(rows=rows, target_lang=self.languages[1] or "")
+        return HeldOut(rows=rows, source_lang=self.languages[0] or "", target_lang=self.languages[1] or "")
 
     @property
     def settings(self) -> dict[str, Any]:

@@ -1,12 +1,15 @@
 """Language tags, however they are spelt."""
 
+import difflib
 import re
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from contextlib import suppress
 from functools import lru_cache
 
 import langcodes
+
+from manyheads.errors import UserError
 
 
 @lru_cache(maxsize=1024)
@@ -44,3 +47,24 @@ def language_words(lang: str) -> frozenset[str]:
         language = langcodes.Language.get(code)
         names += [code, language.display_name(), language.autonym()]
     return frozenset(" ".join(names).casefold().split())
+
+
+def code_for(lang: str, codes: Sequence[str], noun: str) -> str:
+    """Of a model's own, such as `deu_Latn`, `de_DE`, `__de__`, `>>deu<<` or `<2de>`, the one for this language."""
+    bare = {code: re.sub(r"^[\W_]+2?|[\W_]+$", "", code) for code in codes}
+    found = [code for code in codes if lang.lower() in (code.lower(), bare[code].lower())] or [
+        code for code in codes if code_of_tag(bare[code]) == language_code(lang) and _has_script_of(lang, bare[code])
+    ]
+    if len(found) == 1:
+        return found[0]
+    if found:
+        raise UserError(f"this model has more than one {noun} for {lang}: name one of {', '.join(found)}")
+    near = [code for code in codes if code_of_tag(bare[code]) == language_code(lang)]
+    near = near or difflib.get_close_matches(lang, codes, 5, cutoff=0)
+    raise UserError(f"this model has no {noun} for {lang}. The nearest of its {len(codes)} are {', '.join(near)}")
+
+
+def _has_script_of(lang: str, code: str) -> bool:
+    """A code that names no script has any."""
+    wanted = langcodes.Language.get(lang if code_of_tag(lang) else language_code(lang)).maximize().script
+    return langcodes.Language.get(code).script in (None, wanted)

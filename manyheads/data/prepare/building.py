@@ -63,7 +63,8 @@ def build(
     def write_small_files() -> None:
         if data.valid:
             rows = [(with_prefix(corpora[corpus].prefix, source), target) for corpus, source, target in held]
-            (HeldOut(rows=rows, target_lang=data.target_lang or "") if held else sets[0]).write(folder / VALID_FILE)
+            languages = {"source_lang": data.source_lang or "", "target_lang": data.target_lang or ""}
+            (HeldOut(rows=rows, **languages) if held else sets[0]).write(folder / VALID_FILE)
         by_corpus = [sizes[number] for number in range(len(corpora))]
         (folder / TOKENIZER_FILE).write_bytes(given_tokenizer or _learn(data, kind, pairs, by_corpus, held))
         sync(folder / TOKENIZER_FILE)
@@ -164,7 +165,7 @@ def _blocks(
     """Each comes with the numbers of its chunk and its corpus. It has fewer than `size` examples if they are long."""
     for number, chunk in chunks:
         corpus, report.place = chunk[0].corpus, (2, number)
-        examples = task.for_training(chunk, corpora[corpus].prefix, report)
+        examples = task.between(*corpora[corpus].languages).for_training(chunk, corpora[corpus].prefix, report)
         report.keep(corpus, examples.lengths)
         _note_unknown(chunk, task, report)
         step = fewer_if_long(size, examples.lengths.max(axis=1, initial=0).sum() / max(len(examples), 1))
@@ -176,8 +177,8 @@ def _note_unknown(pairs: list[Pair], task: TaskData, report: Report) -> None:
     """A pair is as harmed as its worse side."""
     shares: dict[int, float] = {}
     sides = [[pair.source for pair in pairs], [pair.target for pair in pairs if task.target_is_text]]
-    for texts in sides:
-        for row, words in task.tokenizer.unknown_words(texts).items():
+    for are_targets, texts in enumerate(sides):
+        for row, words in task.tokenizer.unknown_words(texts, bool(are_targets)).items():
             shares[row] = max(shares.get(row, 0), len(words) / len(texts[row].split()))
     for row in sorted(shares):
         report.harm("unknown", pairs[row], shares[row])

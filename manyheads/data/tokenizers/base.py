@@ -1,17 +1,35 @@
-"""The tokenizer's interface. One vocabulary serves both sides, and its first four ids are always the special ones."""
+"""The tokenizer's interface. One vocabulary serves both sides, and its first four ids are the special ones.
+
+Only an imported model may lack one of the first three. An ordinary piece then has that id.
+"""
 
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 from manyheads.config.choice import Configurable
 
 PAD, UNK, BOS, EOS = range(4)
+START_TOKENS = {"bos": BOS, "pad": PAD, "eos": EOS}  # by `model.start_token`
 TOKENIZER_FILE = "tokenizer.model"
+
+
+class Frame(NamedTuple):
+    """The tokens around a sentence's own, such as BERT's first one or a language's code."""
+
+    before: tuple[int, ...] = ()
+    end: tuple[int, ...] = (EOS,)
+
+    @property
+    def size(self) -> int:
+        return len(self.before) + len(self.end)
 
 
 class Tokenizer(Configurable):
     """It is stored as one file. Text is one line with single spaces, unless the tokenizer `keeps_spacing`."""
+
+    has_unknown = True
+    mask = PAD  # tokens are packed, so nothing else uses it
 
     def __init__(self, path: Path, keeps_spacing: bool = False, settings: Any = None) -> None:
         self.path, self.keeps_spacing, self.settings = path, keeps_spacing, settings
@@ -40,20 +58,53 @@ class Tokenizer(Configurable):
         """Ids without an end-of-sentence token. Blank text gives none."""
         raise NotImplementedError
 
+    def encode_targets(self, texts: Sequence[str]) -> list[list[int]]:
+        return self.encode(texts)
+
+    def encode_words(self, words: Sequence[str]) -> list[list[int]]:
+        """Each as it would be within a sentence."""
+        return self.encode(words)
+
     def decode(self, ids: Sequence[int]) -> str:
         raise NotImplementedError
 
-    def unknown_words(self, texts: Sequence[str]) -> dict[int, list[str]]:
+    def unknown_words(self, texts: Sequence[str], are_targets: bool = False) -> dict[int, list[str]]:
         """By the place of each text that has any, its words that no pieces spell in full."""
-        words = {place: texts[place].split() for place, ids in enumerate(self.encode(texts)) if UNK in ids}
+        if not self.has_unknown:
+            return {}
+        encode = self.encode_targets if are_targets else self.encode
+        words = {place: texts[place].split() for place, ids in enumerate(encode(texts)) if UNK in ids}
         distinct = list({word for some in words.values() for word in some})
-        unknown = {word for word, ids in zip(distinct, self.encode(distinct), strict=True) if UNK in ids}
+        unknown = {word for word, ids in zip(distinct, encode(distinct), strict=True) if UNK in ids}
         return {place: found for place, some in words.items() if (found := [w for w in some if w in unknown])}
 
     @property
     def tags(self) -> list[str]:
         """Those that it was given a piece for."""
         return []
+
+    @property
+    def added_tokens(self) -> dict[str, int]:
+        """With their ids. Text is first cut at these, and each part between them is then encoded by itself."""
+        return {}
+
+    @property
+    def languages(self) -> list[str]:
+        """The codes, if its frames name the language of each side."""
+        return []
+
+    @property
+    def some_languages(self) -> tuple[str | None, str | None]:
+        """For work in which any will do."""
+        return (self.languages[0], self.languages[-1]) if self.languages else (None, None)
+
+    def between(self, source_lang: str | None, target_lang: str | None) -> Self:
+        """With the frames of these languages."""
+        return self
+
+    def frame(self, side: str) -> Frame:
+        """Of a `source` or a `target`."""
+        return Frame()
 
     def pieces(self, ids: Sequence[int]) -> list[str]:
         return [self.decode([id_]) for id_ in ids]

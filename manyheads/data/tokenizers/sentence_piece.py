@@ -2,7 +2,7 @@
 
 import io
 import re
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -13,9 +13,9 @@ from manyheads.data.corpora.text import single_spaced
 from manyheads.data.tokenizers.base import BOS, EOS, PAD, UNK, Tokenizer
 from manyheads.errors import UserError
 
-_SPACE = "\u2581"
-# The score that marks a piece as what transformers calls an added token. SentencePiece itself ignores the score of a
-# user-defined piece, and gives none a positive one.
+SPACE = "\u2581"
+# In a T5 model of format 1, the score that marks a piece as what transformers calls an added token. SentencePiece
+# itself ignores the score of a user-defined piece, and gives none a positive one.
 _ADDED = 1.0
 
 
@@ -31,6 +31,7 @@ class SentencePiece(Tokenizer):
             proto.normalizer_spec.remove_extra_whitespaces = False
             content = proto.SerializeToString()
         self._content, self._pieces = content, sentencepiece.SentencePieceProcessor(model_proto=content)
+        self.has_unknown = not self._pieces.is_byte(self._pieces.piece_to_id("<0x00>"))
 
     @classmethod
     def learn(
@@ -52,7 +53,7 @@ class SentencePiece(Tokenizer):
                 character_coverage=1.0,
                 byte_fallback=True,
                 normalization_rule_name="identity",
-                user_defined_symbols=[_SPACE + tag for tag in tags],
+                user_defined_symbols=[SPACE + tag for tag in tags],
                 pad_id=PAD,
                 unk_id=UNK,
                 bos_id=BOS,
@@ -72,15 +73,28 @@ class SentencePiece(Tokenizer):
 
     @classmethod
     def adopt(cls, path: Path) -> bytes:
-        return adopt_tokenizer(path)[0]
+        """Any SentencePiece model, with our ids for the special tokens. It cuts text as before."""
+        proto, adopted = read_proto(path), read_proto(path)
+        spec, ids = adopted.trainer_spec, {each.piece: id_ for id_, each in enumerate(proto.pieces)}
+        names = [spec.pad_piece, spec.unk_piece, spec.bos_piece, spec.eos_piece]
+        if [ids.get(name) for name in names] == [PAD, UNK, BOS, EOS]:
+            return path.read_bytes()
+        del adopted.pieces[:]
+        for name in names:
+            adopted.pieces.append(proto.pieces[ids[name]]) if name in ids else adopted.pieces.add(
+                piece=name, type="CONTROL"
+            )
+        adopted.pieces.extend(each for each in proto.pieces if each.piece not in names)
+        spec.pad_id, spec.unk_id, spec.bos_id, spec.eos_id = PAD, UNK, BOS, EOS
+        return adopted.SerializeToString()
 
     @classmethod
     def with_tags(cls, content: bytes, tags: Sequence[str]) -> bytes:
         if not tags:
             return content
-        proto = _parsed(content)
-        known = {piece.piece for piece in proto.pieces} | {_SPACE + p.piece for p in proto.pieces if _is_added(p)}
-        if not (new := [_SPACE + tag for tag in tags if _SPACE + tag not in known]):
+        proto = parsed_proto(content)
+        known = {piece.piece for piece in proto.pieces} | {SPACE + p.piece for p in proto.pieces if _is_added(p)}
+        if not (new := [SPACE + tag for tag in tags if SPACE + tag not in known]):
             return content
         for piece in new:
             proto.pieces.add(piece=piece, type="USER_DEFINED")
@@ -92,31 +106,23 @@ class SentencePiece(Tokenizer):
     @property
     def never_written(self) -> list[int]:
         """Unknown text is among these only if bytes stand in for it: T5 writes an unknown for each `Ö`."""
-        return [PAD, UNK, BOS] if self._has_bytes else [PAD, BOS]
-
-    @property
-    def _has_bytes(self) -> bool:
-        return self._pieces.is_byte(self._pieces.piece_to_id("<0x00>"))
-
-    def unknown_words(self, texts: Sequence[str]) -> dict[int, list[str]]:
-        return {} if self._has_bytes else super().unknown_words(texts)
+        return [PAD, BOS] if self.has_unknown else [PAD, UNK, BOS]
 
     @property
     def tags(self) -> list[str]:
-        pieces = _parsed(self._content).pieces
-        return [each.piece[1:] for each in pieces if each.type == each.USER_DEFINED and each.piece.startswith(_SPACE)]
+        pieces = parsed_proto(self._content).pieces
+        return [each.piece[1:] for each in pieces if each.type == each.USER_DEFINED and each.piece.startswith(SPACE)]
 
     @cached_property
     def added_tokens(self) -> dict[str, int]:
-        """With their ids. Text is first cut at these, and each part between them is then encoded by itself."""
-        return {each.piece: id_ for id_, each in enumerate(_parsed(self._content).pieces) if _is_added(each)}
+        return {each.piece: id_ for id_, each in enumerate(parsed_proto(self._content).pieces) if _is_added(each)}
 
     @cached_property
     def _any_added(self) -> re.Pattern:
         return re.compile(f"({'|'.join(map(re.escape, sorted(self.added_tokens, key=len, reverse=True)))})")
 
     def ordinary_pieces(self) -> list[str]:
-        return [piece.piece if piece.type == piece.NORMAL else "" for piece in _parsed(self._content).pieces]
+        return [piece.piece if piece.type == piece.NORMAL else "" for piece in parsed_proto(self._content).pieces]
 
     def encode(self, texts: Sequence[str]) -> list[list[int]]:
         spaced = [self._spaced(text) for text in texts]
@@ -154,7 +160,7 @@ def _is_added(piece: Any) -> bool:
     return piece.score == _ADDED and piece.type == piece.USER_DEFINED
 
 
-def _parsed(content: bytes) -> Any:
+def parsed_proto(content: bytes) -> Any:
     from sentencepiece.sentencepiece_model_pb2 import ModelProto  # type: ignore[attr-defined]
 
     return ModelProto.FromString(content)
@@ -168,32 +174,4 @@ def read_proto(path: Path) -> Any:
         raise UserError(f"cannot read the tokenizer {path}: {error.strerror}") from None
     except (RuntimeError, ValueError):
         raise UserError(f"{path} is not a SentencePiece model, such as spiece.model or tokenizer.model") from None
-    return _parsed(content)
-
-
-def adopt_tokenizer(
-    path: Path, extra_pieces: Sequence[str] = (), added_tokens: Collection[str] = ()
-) -> tuple[bytes, list[int | None]]:
-    """Any SentencePiece model with our ids for the special tokens, and each id's old one. It cuts text as before.
-
-    `extra_pieces` take the old ids after the model's own. `added_tokens` are those of all these that are such.
-    """
-    proto = read_proto(path)
-    spec, pieces = proto.trainer_spec, proto.pieces
-    for piece in extra_pieces:
-        pieces.add(piece=piece, type=pieces[0].USER_DEFINED)
-    names = [spec.pad_piece, spec.unk_piece, spec.bos_piece, spec.eos_piece]
-    ids = {piece.piece: id_ for id_, piece in enumerate(pieces)}
-    specials = [ids.get(name) for name in names]
-    for id_ in {ids[token] for token in added_tokens if token in ids} - {*specials}:
-        pieces[id_].type, pieces[id_].score = pieces[0].USER_DEFINED, _ADDED
-    old_ids = [*specials, *(id_ for id_ in range(len(pieces)) if id_ not in specials)]
-    if specials == [PAD, UNK, BOS, EOS] and not (extra_pieces or added_tokens):
-        return path.read_bytes(), old_ids
-    adopted = type(proto).FromString(proto.SerializeToString())
-    del adopted.pieces[:]
-    for new, old in enumerate(old_ids):
-        adopted.pieces.append(type(pieces[0])(piece=names[new], type="CONTROL") if old is None else pieces[old])
-    for role, id_ in {"pad": PAD, "unk": UNK, "bos": BOS, "eos": EOS}.items():
-        setattr(adopted.trainer_spec, f"{role}_id", id_)
-    return adopted.SerializeToString(), old_ids
+    return parsed_proto(content)

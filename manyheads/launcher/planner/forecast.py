@@ -22,7 +22,8 @@ _BYTES_A_TOKEN, _COMPRESSION = 4.5, 3  # of news text
 def forecast(config: Config) -> dict[str, Any]:
     work, train = Workload.of(config, None), config.train
     weights = 4 * work.model.parameter_count()
-    whole = weights + round(work.optimizer_bytes * work.model.parameter_count())
+    learnt = round(weights * work.trained_share)  # the others are written once
+    whole = learnt + round(work.optimizer_bytes * work.model.parameter_count())
     resumable = RESUMABLE + 1 + (2 if train.rollbacks else 0)  # one is written before the oldest is removed
     older = max(train.keep_checkpoints, config.average.last) + (config.average.best or 1)
     saves = train.steps // train.checkpoint_every + 1 if train.checkpoint_every else 1
@@ -31,11 +32,11 @@ def forecast(config: Config) -> dict[str, Any]:
     corpus = sum(work.manifest.per_epoch) * work.manifest.mean_length if work.manifest else _rough_tokens(config)
     return {
         "checkpoint_bytes": whole,
-        "disk_bytes": resumable * whole + (older + 1) * weights,  # with the averaged model
+        "disk_bytes": resumable * whole + older * learnt + 2 * weights - learnt,  # with the averaged model
         "tokens": train.steps * train.batch_tokens,
         "passes": train.steps * train.batch_tokens / corpus if corpus else None,
         "is_prepared": work.manifest is not None,
-        "exports": {name: obstacle(name, config.task, config.data.vocab_type, config.model) for name in FORMATS},
+        "exports": {name: obstacle(name, config.task, config.data.vocab_type, work.config.model) for name in FORMATS},
     }
 
 

@@ -84,22 +84,23 @@ def rank_memory(work: Workload, choice: Choice, share: Share) -> Memory:
         _activations(work, choice, share, recomputed(work, choice, share)),
     )
     activations = max(activations, _MATRIX_COPIES * 4 * work.largest_whole)
+    trained = work.trained_share  # the others have neither gradients nor an fp32 copy
     teacher = work.teacher.parameter_count(None, choice.tensor) if work.teacher and share.ends(model) else 0
     if zero == 3:  # a shard; and what is gathered or on its way: the vocabulary, a layer, and those fetched ahead
         layer = _layer_size(work, choice, share) + gathered_size(model, choice.tensor)
         return Memory(
             size * (share.owned(choice) + max(share.vocabularies.values(), default=0) + min(layer, count) + teacher),
-            4 * own + 3 * 4 * bucket,
-            (4 + work.optimizer_bytes) * own,
+            4 * trained * own + 3 * 4 * bucket,
+            (4 * trained + work.optimizer_bytes) * own,
             activations,
         )
     if zero == 2:  # a shard, and the buckets that are filling or on their way
-        gradients = 4 * own + 4 * min(2 * bucket + largest, count)
+        gradients = 4 * trained * own + 4 * min(2 * bucket + largest, trained * count)
     else:
-        gradients = 4 * count
+        gradients = 4 * trained * count
         if work.passes(choice) == 1:  # the gradients appear only as the activations go
             activations = max(activations - gradients, 2 * size * largest)
-    master = 0 if size == 4 else 4  # fp32 needs no second copy
+    master = 0 if size == 4 else 4 * trained  # fp32 needs no second copy
     return Memory(size * (count + teacher), gradients, (master + work.optimizer_bytes) * own, activations)
 
 

@@ -52,7 +52,7 @@ def step_speed(work: Workload, choice: Choice, hardware: Hardware) -> Speed:
     seconds = in_passes + after + _STEP_HOST_SECONDS
 
     examples = work.loss.copies * work.config.train.batch_tokens / max(work.lengths)
-    flops = 3 * examples * sum(work.model.flops(*work.lengths))
+    flops = (2 + work.trained_share) * examples * sum(work.model.flops(*work.lengths))
     peak = hardware.gpu.teraflops * 1e12 * choice.tensor * choice.pipeline * choice.data
     busiest = {
         "tensor": max(rank.tensor for rank in traffic),
@@ -77,8 +77,8 @@ def _pass(work: Workload, choice: Choice, hardware: Hardware, share: Share, traf
         products += taught / 3 / _product_rate(work, hardware, model.d_ff / choice.tensor, tokens)
     saved = saved_bytes(work, choice.tensor, choice.sequence)
     moved = _PASSES_OVER_ACTIVATIONS * tokens * sum(saved[kind] * count for kind, count in share.counts.items())
-    device = (1 + again / 3) * (3 * products + moved / _memory_rate(hardware))
-    device += _GRADIENT_BYTES * share.held(choice) / _memory_rate(hardware)
+    device = (1 + again / 3) * ((2 + work.trained_share) * products + moved / _memory_rate(hardware))
+    device += _GRADIENT_BYTES * work.trained_share * share.held(choice) / _memory_rate(hardware)
 
     decoders = sum(kind.is_decoder * count for kind, count in share.counts.items())
     all_reduces = (2 * len(share.kinds) + decoders) * (2 + again) + decoders + 1 if choice.tensor > 1 else 0
@@ -111,6 +111,7 @@ def _after_passes(
     exposed += traffic.replicas / _link_rate(hardware, choice.tensor * choice.data)
     width, whole = work.config.model.d_model, max(own * work.whole_share, work.largest_whole)
     exposed += whole * work.rule.optimizer.flops(width) / _product_rate(work, hardware, width, width)
+    own *= work.trained_share
     if choice.offload:
         copied = 4 * (2 * reductions - 1) + 4  # the sum of the gradients to and fro, and the fp32 weights back
         return exposed + own * (copied / _PCIE_BYTES_A_SECOND + 1 / _HOST_ADAM_A_SECOND)

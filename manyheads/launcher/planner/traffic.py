@@ -46,7 +46,7 @@ def rank_traffic(work: Workload, choice: Choice, share: Share) -> Traffic:
     elsewhere = share.held(choice) - share.owned(choice)
     gradients = 4 * elsewhere * (1 if zero == 1 else passes)
     gradients += sum(2 * 4 * count / choice.data * (1 - 1 / share.holders[name]) for name, count in matrices.items())
-    gathered = elsewhere
+    gathered = elsewhere * work.trained_share
     if zero == 3:  # at each use, in each direction; but what was used last going forward is still there coming back
         repeats = sum(matrices[f"embeddings.{model.matrix_of(role)}"] for role in roles) - sum(matrices.values())
         kept = gathered_size(model, choice.tensor) + matrices[f"embeddings.{model.matrix_of('output')}"]
@@ -56,7 +56,7 @@ def rank_traffic(work: Workload, choice: Choice, share: Share) -> Traffic:
         rounds * (1 - 1 / choice.tensor),
         routed * (1 - 1 / (choice.tensor * choice.expert)),
         handed,
-        gradients,
-        2 * 4 * share.owned(choice) * (1 - choice.shards / choice.data),
+        gradients * work.trained_share,
+        2 * 4 * work.trained_share * share.owned(choice) * (1 - choice.shards / choice.data),
         size * gathered + (2 * 4 * share.owned(choice) * work.whole_share * others_of_all),
     )

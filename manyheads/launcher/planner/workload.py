@@ -15,7 +15,7 @@ from manyheads.errors import UserError
 from manyheads.launcher.layout import expected_vocab_size
 from manyheads.model.description import Description, describe
 from manyheads.model.loss import Loss
-from manyheads.optim.rule import Rule
+from manyheads.optim.rule import Rule, trained_share
 
 _NEWS_SENTENCE, _LABELS = 28, 100  # tokens and labels, assumed until the data is prepared
 _RESERVED_GIB, _USABLE = 2, 0.92  # CUDA's context and NCCL's buffers; then the allocator's fragments
@@ -90,8 +90,15 @@ class Workload:
     @cached_property
     def _whole_matrices(self) -> dict[str, int]:
         """By name, the size of each parameter's matrices that the optimizer takes whole."""
-        treated = ((name, each, self.rule.treatment(name, each)) for name, each in self.model.placements.items())
-        return {name: math.prod(each.matrices[1:]) for name, each, own in treated if own.is_whole and not own.is_frozen}
+        learning = ((name, each) for name, each in self.model.placements.items() if not self.rule.is_frozen(name, each))
+        return {
+            name: math.prod(each.matrices[1:]) for name, each in learning if self.rule.treatment(name, each).is_whole
+        }
+
+    @cached_property
+    def trained_share(self) -> float:
+        """Of the parameters. It is taken to be the same on every rank."""
+        return trained_share(self.config.train, self.model.placements)
 
     @cached_property
     def largest_whole(self) -> int:

@@ -27,7 +27,8 @@ class _Projection(ColumnParallelLinear):
         sizes = {name: config.value_size if name == "value" else config.key_size for name in names}
         parts = {name: size * (config.heads // groups if name == "query" else 1) for name, size in sizes.items()}
         bounds = sum((xavier(config.d_model, groups * rows).scales * rows for rows in parts.values()), ())
-        super().__init__(config.d_model, groups * len(bounds), Init("uniform", bounds), site.group, site.backend)
+        sides = config.d_model, groups * len(bounds)
+        super().__init__(*sides, Init("uniform", bounds), site.group, site.backend, config.attention_bias)
         self.parts, self._rows, self._sizes = parts, tuple(parts.values()), tuple(sizes.values())
         self.takes_shards = site.takes_shards and "query" in names  # the encoder's output is whole
 
@@ -46,7 +47,7 @@ class _Heads(Sublayer):
         config = site.config
         self.rate = config.attention_dropout
         self.query_gain = 1 if config.scale_attention else config.key_size**0.5  # the kernels divide by this
-        self.out = site.row_parallel(config.heads * config.value_size, config.d_model)
+        self.out = site.row_parallel(config.heads * config.value_size, config.d_model, config.attention_bias)
         self.query_norm, self.key_norm = (
             RMSNorm(config.key_size, site.backend, site.group) if config.qk_norm else nn.Identity() for _ in range(2)
         )

@@ -42,11 +42,10 @@ class ShardedOptimizer(torch.optim.Optimizer):
         self.matrices.turn_gradients_into_directions(count := self.updates + 1)
         for partition, group in self.partitions.items():
             lr, treatment, watched = group["lr"], group["treatment"], self.watched.get(partition, {})
-            if not treatment.is_frozen:
-                decayed = partition * (1 - lr * treatment.lr_scale * treatment.weight_decay) if watched else partition
-                self.rule.step(partition.data, partition.grad, self.state[partition], lr, treatment, count)
-                for name, span in watched.items():
-                    self.norms[name] = gradient_norms[name], (partition[span] - decayed[span]).norm()
+            decayed = partition * (1 - lr * treatment.lr_scale * treatment.weight_decay) if watched else partition
+            self.rule.step(partition.data, partition.grad, self.state[partition], lr, treatment, count)
+            for name, span in watched.items():
+                self.norms[name] = gradient_norms[name], (partition[span] - decayed[span]).norm()
 
 
 class OptimizerState:
@@ -55,6 +54,7 @@ class OptimizerState:
     def __init__(self, zero: BucketedZero | Zero3, parameters: dict[str, nn.Parameter], grid: Grid) -> None:
         self._zero, self.optimizer = zero, zero.optimizer
         self.outside_training, self.update_working_copies = zero.outside_training, zero.update_working_copies
+        self.filling = zero.filling
         optimizer, rule = self.optimizer, self.optimizer.rule
         optimizer.partitions = dict(zip(zero.partitions, zero.groups, strict=True))
         for partition, group in optimizer.partitions.items():
@@ -62,7 +62,7 @@ class OptimizerState:
         whole = (
             Sharded(name, placement, *zero.division_of(parameter))
             for name, parameter in parameters.items()
-            if (own := rule.treatment(name, placement := placement_of(parameter))).is_whole and not own.is_frozen
+            if rule.treatment(name, placement := placement_of(parameter)).is_whole
         )
         optimizer.matrices = WholeMatrices(whole, rule.optimizer, grid)
         self._first_loss_scale = self.loss_scale
@@ -94,7 +94,7 @@ class OptimizerState:
         gradient, and that of the update without its weight decay."""
         self.optimizer.watched, self.optimizer.norms = defaultdict(dict), {}
         for name, parameter in parameters.items():
-            if place := self._zero.locate(parameter):
+            if parameter.requires_grad and (place := self._zero.locate(parameter)):
                 self.optimizer.watched[place[1]][name] = place[2]
         yield self.optimizer.norms
         self.optimizer.watched = {}

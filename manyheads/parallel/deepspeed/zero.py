@@ -15,6 +15,7 @@ from torch import Tensor
 from manyheads.parallel.buckets import Bucket, Reducer, ShardedBucket
 from manyheads.parallel.deepspeed.library import deepspeed
 from manyheads.parallel.grid import Grid
+from manyheads.parallel.parameters import ALONE, placement_of
 
 _NORM_RUN = 4096  # values summed at a time: one fp32 sum over millions of squares loses the small ones
 
@@ -108,6 +109,14 @@ class BucketedZero(deepspeed.runtime.zero.stage_1_and_2.DeepSpeedZeroOptimizer):
         """As `matrices.Sharded` has it."""
         partition, place = self.partitions[self._group_of[parameter]], self.locate(parameter)
         return parameter.numel(), parameter.storage_offset(), len(partition), partition, place[2].start if place else 0
+
+    @contextmanager
+    def filling(self, frozen: Any) -> Iterator[tuple[int, Tensor]]:
+        """An offset in the flattened parameter and the values from there, to write. Ranks read a share each."""
+        flat, group = frozen.data.view(-1), self._grid.shards_of(placement_of(frozen).is_expert)
+        group = ALONE if len(flat) % group.size else group
+        yield group.rank * len(flat) // group.size, group.shard(flat)
+        group.all_gather_(flat)()
 
     @contextmanager
     def outside_training(self) -> Iterator[None]:

@@ -112,6 +112,13 @@ class Zero3(deepspeed.runtime.zero.stage3.DeepSpeedZeroOptimizer_Stage3):
         return parameter.ds_numel, 0, size, self.partitions[index], start
 
     @contextmanager
+    def filling(self, frozen: Any) -> Iterator[tuple[int, Tensor]]:
+        """An offset in the flattened parameter and the values from there, to write."""
+        shard = frozen.ds_tensor.data
+        offset = len(shard) * dist.get_rank(frozen.ds_process_group)
+        yield offset, shard[: max(frozen.ds_numel - offset, 0)]
+
+    @contextmanager
     def outside_training(self) -> Iterator[None]:
         """ZeRO 3 prefetches by a trace of the training pass, which other passes must neither use nor spoil.
 
@@ -120,7 +127,7 @@ class Zero3(deepspeed.runtime.zero.stage3.DeepSpeedZeroOptimizer_Stage3):
         coordinator, grid = self.parameter_offload.get_param_coordinator(), self._grid
         if not coordinator.is_invalid_trace():
             coordinator._invalidate_trace()
-        sharded = [parameter for group in self.fp16_groups for parameter in group]
+        sharded = list(self.module.parameters())
         size = sum(parameter.ds_numel * parameter.element_size() for parameter in sharded)
         lacks_room = torch.tensor(int(size > GATHERED_SHARE * grid.backend.free_memory()), device=grid.device)
         for parameter in () if grid.world.max_(lacks_room) else sharded:

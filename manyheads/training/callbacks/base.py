@@ -27,7 +27,10 @@ class Callback(Configurable):
         pass
 
     def on_step(self, step: int, metrics: dict[str, float]) -> None:
-        """After the step and its validation. `metrics` is empty unless the step is logged; add to it to log more."""
+        """After the step and its validation. `metrics` is empty unless the step is logged; add to it to log more.
+
+        A fine-tuned run first validates the weights that it starts from, as step 0.
+        """
 
     def on_save(self, step: int, folder: Path) -> None:
         """The checkpoint is whole. This runs in the thread that wrote it, so it must not exchange with other ranks."""

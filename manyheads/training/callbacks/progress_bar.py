@@ -25,7 +25,7 @@ class ProgressBar(Callback):
         self._bar = tqdm(total=self._steps, initial=step, unit="step", dynamic_ncols=True, disable=hidden)
 
     def on_step(self, step: int, metrics: dict[str, float]) -> None:
-        self._bar.update()
+        self._bar.update(min(step, 1))
         if not (shown := "  ".join(form.format(metrics[tag]) for tag, form in self._shown.items() if tag in metrics)):
             return
         in_bar = not self._bar.disable and "valid/loss" not in metrics

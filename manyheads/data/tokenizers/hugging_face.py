@@ -1,0 +1,163 @@
+"""A tokenizer of transformers: an imported model's, or a tokenizer.json. Our ids are its own in another order."""
+
+import copy
+import json
+import re
+from collections.abc import Iterable, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Self
+from zipfile import is_zipfile
+
+from manyheads.data.corpora.languages import code_for
+from manyheads.data.corpora.text import single_spaced
+from manyheads.data.tokenizers.base import EOS, PAD, UNK, Frame, Tokenizer
+from manyheads.data.tokenizers.bundle import DESCRIPTION, LANGUAGE, ROLES, Bundle, Conventions
+from manyheads.data.tokenizers.cutters import ByDescription, BySentencePiece
+from manyheads.errors import UserError
+
+_USUAL_NAMES = {
+    "pad": ("<pad>", "[PAD]"),
+    "unk": ("<unk>", "[UNK]"),
+    "bos": ("<s>", "[CLS]", "<bos>"),
+    "eos": ("</s>", "[SEP]", "<eos>", "<|endoftext|>"),
+}
+
+
+class HuggingFace(Tokenizer):
+    def __init__(self, path: Path, keeps_spacing: bool = False, settings: Any = None) -> None:
+        super().__init__(path, keeps_spacing, settings)
+        self.bundle = Bundle.read(path)
+        self._conventions, self._theirs = self.bundle.conventions, self.bundle.order
+        self._ours = [UNK] * len(self._conventions.vocabulary)  # so for a token that has no row
+        for ours, theirs in enumerate(self._theirs):
+            self._ours[theirs] = ours
+        self.codes: tuple[str | None, ...] = (None, None)
+        self._cutters: list[ByDescription | BySentencePiece] = []  # made at its first use, and shared with copies
+        specials = self._conventions.specials
+        self.has_unknown, self.mask = "unk" in specials, self._id(specials["mask"]) if "mask" in specials else PAD
+        self._not_text = {self._id(token) for token in (*specials.values(), *self.languages)}
+
+    @classmethod
+    def learn(
+        cls, sentences: Iterable[str], vocab_size: int, tags: Sequence[str], keeps_spacing: bool, settings: Any
+    ) -> bytes:
+        raise UserError("data.vocab_type=huggingface is not learnt: give its tokenizer.json as data.tokenizer")
+
+    @classmethod
+    def adopt(cls, path: Path) -> bytes:
+        """A tokenizer.json gains those of the four special tokens that it lacks."""
+        if is_zipfile(path):
+            return Bundle.read(path).content()
+        from tokenizers import AddedToken, processors
+
+        tokenizer = read_description(path)
+        known = tokenizer.get_vocab()
+        specials = {role: next((n for n in names if n in known), names[0]) for role, names in _USUAL_NAMES.items()}
+        tokenizer.add_special_tokens([AddedToken(token, special=True) for token in specials.values()])
+        end = (specials["eos"], tokenizer.token_to_id(specials["eos"]))
+        tokenizer.post_processor = processors.TemplateProcessing(single=["$A", end[0]], special_tokens=[end])
+        config = {"tokenizer_class": "PreTrainedTokenizerFast", "model_input_names": ["input_ids", "attention_mask"]}
+        config |= {f"{role}_token": token for role, token in specials.items()}
+        files = {DESCRIPTION: tokenizer.to_str().encode(), "tokenizer_config.json": json.dumps(config).encode()}
+        vocabulary, added = tokens_of(tokenizer)
+        others = {"added": added, "suppressed": [specials["bos"]]}
+        return Bundle(
+            files, Conventions(rows=len(vocabulary), vocabulary=vocabulary, specials=specials, **others)
+        ).content()
+
+    @classmethod
+    def with_tags(cls, content: bytes, tags: Sequence[str]) -> bytes:
+        bundle = Bundle.read(content)
+        new = [tag for tag in tags if tag not in bundle.conventions.tags]
+        return bundle.extended(tags=new).content() if new else content
+
+    def __len__(self) -> int:
+        return len(self._theirs)
+
+    @property
+    def _cutter(self) -> ByDescription | BySentencePiece:
+        if not self._cutters:
+            self._cutters.append((BySentencePiece if self._conventions.sentence_piece else ByDescription)(self.bundle))
+        return self._cutters[0]
+
+    def _id(self, token: str) -> int:
+        return self._ours[self.bundle.their_ids[token]]
+
+    def encode(self, texts: Sequence[str]) -> list[list[int]]:
+        return self._encode(texts, is_target=False)
+
+    def encode_targets(self, texts: Sequence[str]) -> list[list[int]]:
+        return self._encode(texts, is_target=True)
+
+    def encode_words(self, words: Sequence[str]) -> list[list[int]]:
+        return self.encode([f" {word}" for word in words])
+
+    def _encode(self, texts: Sequence[str], is_target: bool) -> list[list[int]]:
+        given = [text if self.keeps_spacing or text.strip() else "" for text in texts]
+        return [[self._ours[id_] for id_ in ids] for ids in self._cutter.encode(given, is_target)]
+
+    def decode(self, ids: Sequence[int]) -> str:
+        text = self._cutter.decode([self._theirs[id_] for id_ in ids if id_ not in self._not_text])
+        return text if self.keeps_spacing else single_spaced(text)
+
+    def pieces(self, ids: Sequence[int]) -> list[str]:
+        return [self._conventions.vocabulary[self._theirs[id_]] or f"<unused_{self._theirs[id_]}>" for id_ in ids]
+
+    def ordinary_pieces(self) -> list[str]:
+        others = {None, *self._conventions.specials.values(), *self._conventions.added}
+        tokens = (self._conventions.vocabulary[id_] for id_ in self._theirs)
+        return ["" if t in others or re.fullmatch("<0x..>", t) else self._cutter.as_piece(t) for t in tokens]  # type: ignore[arg-type]
+
+    @property
+    def tags(self) -> list[str]:
+        return self._conventions.tags
+
+    @property
+    def added_tokens(self) -> dict[str, int]:
+        added = {token: self._id(token) for token in self._conventions.added}
+        return {token: id_ for token, id_ in added.items() if id_ not in self._not_text}
+
+    @cached_property
+    def never_written(self) -> list[int]:
+        conventions = self._conventions
+        return sorted({*map(self._id, conventions.suppressed), *[PAD] * (ROLES[PAD] in conventions.specials)})
+
+    @property
+    def languages(self) -> list[str]:
+        return self._conventions.languages
+
+    def between(self, source_lang: str | None, target_lang: str | None) -> Self:
+        if not self.languages:
+            return self
+        bound = copy.copy(self)
+        given = zip((source_lang, target_lang), self.codes, strict=True)
+        bound.codes = tuple(code_for(lang, self.languages, "language") if lang else code for lang, code in given)
+        return bound
+
+    def frame(self, side: str) -> Frame:
+        number = ("source", "target").index(side)
+        parts, code = (self._conventions.before[number], self._conventions.after), self.codes[number]
+        if code is None and any(LANGUAGE in part for part in parts):
+            raise UserError(
+                f"this model has {len(self.languages)} languages, and needs to be told the {side}'s: "
+                f"give {('--from', '--to')[number]}, or {side}_lang"
+            )
+        before, after = (tuple(self._id(code if code and t == LANGUAGE else t) for t in part) for part in parts)
+        return Frame(before, (EOS, *after))
+
+
+def read_description(path: Path) -> Any:
+    from tokenizers import Tokenizer
+
+    try:
+        return Tokenizer.from_str(path.read_text("utf-8-sig"))
+    except Exception as error:  # it raises no narrower kind
+        raise UserError(f"cannot read {path} as a tokenizer.json: {error}") from None
+
+
+def tokens_of(tokenizer: Any) -> tuple[list[str | None], list[str]]:
+    """All by id, and the added ones."""
+    count = max(tokenizer.get_vocab().values()) + 1
+    added = [token.content for token in tokenizer.get_added_tokens_decoder().values()]
+    return [tokenizer.id_to_token(id_) for id_ in range(count)], added

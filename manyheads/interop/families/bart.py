@@ -1,0 +1,98 @@
+"""BART and mBART. Marian, M2M100 and their relatives name their layers as BART does."""
+
+import re
+
+import numpy as np
+
+from manyheads.config.schema import ModelConfig
+from manyheads.data.tokenizers.bundle import LANGUAGE, Bundle
+from manyheads.interop.families.base import Config, Family
+from manyheads.interop.their_files import Tensors
+from manyheads.interop.weights import Weights
+
+LAYER = "model.{stack}.layers.{0}"
+_ATTENTIONS = {"self_attention": "self_attn", "cross_attention": "encoder_attn"}
+_PROJECTIONS = {"query": "q_proj", "key": "k_proj", "value": "v_proj", "out": "out_proj"}
+_OUTPUT_BIAS = "embeddings.shared.bias"
+
+
+class BartLike(Family):
+    settings = {"attention_bias": True, "output_bias": True}
+    keys = {
+        "encoder_layers": "encoder_layers",
+        "decoder_layers": "decoder_layers",
+        "d_model": "d_model",
+        "encoder_ffn_dim": "d_ff",
+        "decoder_ffn_dim": "d_ff",
+        "encoder_attention_heads": "heads",
+        "decoder_attention_heads": "heads",
+        "activation_function": "activation",
+        "max_position_embeddings": "max_positions",
+        "scale_embedding": "scale_embeddings",
+        "dropout": "dropout",
+    }
+    defaults = {"activation_function": "gelu", "scale_embedding": False, "dropout": 0.1}
+    defaults |= {"bos_token_id": 0, "pad_token_id": 1, "eos_token_id": 2, "decoder_start_token_id": 2}
+    names = {
+        "embeddings.shared": "model.shared",
+        _OUTPUT_BIAS: "final_logits_bias",
+        "positions.*": "model.{stack}.embed_positions",
+        **{f"{side}_norm": "model.{stack}.layernorm_embedding" for side in ("source", "target")},
+        "*_norm": "model.{stack}.layer_norm",
+        **{f"*.#.norms.{kind}": f"{LAYER}.{theirs}_layer_norm" for kind, theirs in _ATTENTIONS.items()},
+        "*.#.norms.feed_forward": f"{LAYER}.final_layer_norm",
+        **{
+            f"*.#.{kind}.{part}": f"{LAYER}.{theirs}.{projection}"
+            for kind, theirs in _ATTENTIONS.items()
+            for part, projection in _PROJECTIONS.items()
+        },
+        "*.#.feed_forward.up": f"{LAYER}.fc1",
+        "*.#.feed_forward.down": f"{LAYER}.fc2",
+    }
+    prefix = "model."
+    aliases = {
+        "model.shared.weight": (
+            "model.encoder.embed_tokens.weight",
+            "model.decoder.embed_tokens.weight",
+            "lm_head.weight",
+        )
+    }
+    derived = r"embed_positions\."
+
+    def read(self, tensors: Tensors, model: ModelConfig, name: str) -> np.ndarray:
+        if name != _OUTPUT_BIAS:
+            return super().read(tensors, model, name)
+        has_bias = "final_logits_bias" in tensors
+        return tensors["final_logits_bias"].ravel() if has_bias else 0 * tensors["model.shared.weight"][:, 0]
+
+    def written(self, weights: Weights, name: str) -> np.ndarray:
+        values = super().written(weights, name)
+        return values[None] if name == _OUTPUT_BIAS else values
+
+    def their_config(self, model: ModelConfig, head: str, ids: dict[str, int]) -> Config:
+        own = {"attention_dropout": model.attention_dropout, "forced_eos_token_id": None}
+        return super().their_config(model, head, ids) | own
+
+
+class Bart(BartLike):
+    model_types = {"bart": "Bart"}
+    settings = BartLike.settings | {"positions": "learned", "embedding_norm": True}
+    skipped_positions = 2
+
+    def frames(self, bundle: Bundle, generation: Config) -> Config:
+        """Some were fine-tuned to write the first word at once."""
+        first = [bundle.conventions.specials["bos"]]
+        return {"before": (first, first if generation.get("forced_bos_token_id") is not None else [])}
+
+
+class MBart(Bart):
+    """The first have the language last, and start from it. mBART-50 has it first, and starts from the end token."""
+
+    model_types = {"mbart": "MBart"}
+    settings = Bart.settings | {"norm": "pre", "start_token": "last"}
+
+    def frames(self, bundle: Bundle, generation: Config) -> Config:
+        codes = [token for token in bundle.their_ids if re.fullmatch(r"[a-z]{2,3}_[A-Z]{2}", token)]
+        config = bundle.json("tokenizer_config.json")
+        is_first = "MBart50" in (config.get("tokenizer_class") or generation.get("tokenizer_class") or "")
+        return {"languages": codes} | ({"before": ([LANGUAGE], [LANGUAGE])} if is_first else {"after": [LANGUAGE]})

@@ -1,0 +1,105 @@
+"""BERT, RoBERTa and XLM-RoBERTa, to fill masks, to classify or to tag."""
+
+from typing import ClassVar
+
+from manyheads.config.schema import ModelConfig
+from manyheads.data.tokenizers.bundle import Bundle
+from manyheads.interop.families.base import Config, Family, refusal
+from manyheads.interop.their_files import Tensors
+
+_TRANSFORMS = {"MaskedLM": "masked", "SequenceClassification": "pooler", "TokenClassification": None}
+
+
+def _body(prefix: str) -> dict[str, str]:
+    layer = prefix + "encoder.layer.{0}"
+    return {
+        "embeddings.shared": f"{prefix}embeddings.word_embeddings",
+        "positions.source": f"{prefix}embeddings.position_embeddings",
+        "positions.source.token_types": f"{prefix}embeddings.token_type_embeddings.weight",
+        "source_norm": f"{prefix}embeddings.LayerNorm",
+        **{f"*.#.self_attention.{part}": f"{layer}.attention.self.{part}" for part in ("query", "key", "value")},
+        "*.#.self_attention.out": f"{layer}.attention.output.dense",
+        "*.#.norms.self_attention": f"{layer}.attention.output.LayerNorm",
+        "*.#.feed_forward.up": f"{layer}.intermediate.dense",
+        "*.#.feed_forward.down": f"{layer}.output.dense",
+        "*.#.norms.feed_forward": f"{layer}.output.LayerNorm",
+        "embeddings.labels": "classifier",
+    }
+
+
+class Bert(Family):
+    model_types = {"bert": "Bert"}
+    heads = {head: f"For{head}" for head in _TRANSFORMS}
+    settings = {"decoder_layers": 0, "positions": "learned", "scale_embeddings": False, "pooling": "first"}
+    settings |= {"embedding_norm": True, "attention_bias": True, "output_bias": True}
+    keys = {
+        "num_hidden_layers": "encoder_layers",
+        "hidden_size": "d_model",
+        "intermediate_size": "d_ff",
+        "num_attention_heads": "heads",
+        "hidden_act": "activation",
+        "hidden_dropout_prob": "dropout",
+        "layer_norm_eps": "norm_eps",
+        "max_position_embeddings": "max_positions",
+        "type_vocab_size": "token_types",
+    }
+    defaults = {"hidden_act": "gelu", "hidden_dropout_prob": 0.1, "layer_norm_eps": 1e-12, "type_vocab_size": 2}
+    fixed = {"position_embedding_type": "absolute", "is_decoder": False}
+    folded = {"output_bias": None}
+    prefix = "bert."
+    names = _body(prefix) | {
+        "embeddings.shared.bias": "cls.predictions.bias",
+        "transform.masked": "cls.predictions.transform.dense",
+        "transform.masked.norm": "cls.predictions.transform.LayerNorm",
+        "transform.pooler": "bert.pooler.dense",
+    }
+    aliases = {
+        "bert.embeddings.word_embeddings.weight": ("cls.predictions.decoder.weight",),
+        "cls.predictions.bias": ("cls.predictions.decoder.bias",),
+    }
+    spare: ClassVar[tuple[str, ...]] = ("transform.pooler.weight", "transform.pooler.bias")
+    specials = {"pad": "[PAD]", "unk": "[UNK]", "bos": "[CLS]", "eos": "[SEP]", "mask": "[MASK]"}
+
+    def our_config(self, theirs: Config) -> Config:
+        if (kind := theirs.get("problem_type")) not in (None, "single_label_classification"):
+            raise refusal("problem_type", kind, ["single_label_classification"])
+        ours = super().our_config(theirs)
+        ours["max_positions"] -= self.skipped_positions
+        return ours | {"output_transform": _TRANSFORMS[self.head(theirs)]}
+
+    def completed(self, model: ModelConfig, tensors: Tensors) -> ModelConfig:
+        """One that was saved without a head can still be fine-tuned."""
+        if model.output_transform == "masked" and self.their_name(model, "transform.masked.weight") not in tensors:
+            model = model.model_copy(update={"output_transform": None, "output_bias": False})
+        return super().completed(model, tensors)
+
+    def frames(self, bundle: Bundle, generation: Config) -> Config:
+        return {"before": ([bundle.conventions.specials["bos"]], [])}
+
+    def their_config(self, model: ModelConfig, head: str, ids: dict[str, int]) -> Config:
+        return super().their_config(model, head, ids) | {
+            "max_position_embeddings": model.max_positions + self.skipped_positions,
+            "attention_probs_dropout_prob": model.attention_dropout,
+        }
+
+
+class Roberta(Bert):
+    model_types = {"roberta": "Roberta", "xlm-roberta": "XLMRoberta"}
+    fixed = Bert.fixed | {"pad_token_id": 1}  # its positions count on from there
+    prefix, skipped_positions, spare, specials = "roberta.", 2, (), Family.specials
+    names = _body(prefix) | {
+        "embeddings.shared.bias": "lm_head.bias",
+        "transform.masked": "lm_head.dense",
+        "transform.masked.norm": "lm_head.layer_norm",
+        "transform.pooler": "classifier.dense",
+    }
+    aliases = {
+        "roberta.embeddings.word_embeddings.weight": ("lm_head.decoder.weight",),
+        "lm_head.bias": ("lm_head.decoder.bias",),
+    }
+    activations = {"gelu": "gelu"}  # its head has no other
+
+    def their_name(self, model: ModelConfig, name: str) -> str:
+        if name.startswith("embeddings.labels.") and model.output_transform == "pooler":
+            return name.replace("embeddings.labels", "classifier.out_proj")
+        return super().their_name(model, name)
