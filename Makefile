@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: quickstart check test test-e2e test-cuda test-slurm test-oldest gpu lint
+.PHONY: quickstart check test test-hub test-e2e test-cuda test-slurm test-oldest gpu lint
 
 quickstart: .venv/.installed
 	$(BIN)/manyheads run quickstart
@@ -11,7 +11,10 @@ check: lint
 	$(BIN)/pytest --quiet --numprocesses 2 --dist worksteal tests/unit
 
 test: .venv/.installed-dev
-	$(BIN)/pytest --numprocesses 2 --dist worksteal -m "not slurm and not gpu and not e2e"
+	$(BIN)/pytest --numprocesses 2 --dist worksteal -m "not slurm and not gpu and not e2e and not hub"
+
+test-hub: .venv/.installed-dev
+	$(BIN)/pytest -m hub
 
 test-e2e: .venv/.installed-dev
 	$(BIN)/pytest --numprocesses 2 --dist worksteal -m e2e
@@ -29,7 +32,7 @@ test-oldest:
 	test -x $(OLDEST)/bin/python || $(PYTHON) -m venv $(OLDEST)
 	grep -oP '(?<=")[a-z][][\w.-]*>=[\d.]+' pyproject.toml | sed 's/\[.*]//; s/>=/==/' >$(OLDEST)/constraints.txt
 	$(OLDEST)/bin/python -m pip install --quiet --constraint $(OLDEST)/constraints.txt --editable ".[dev]"
-	$(OLDEST)/bin/pytest --numprocesses 2 --dist worksteal -m "not slurm and not gpu"
+	$(OLDEST)/bin/pytest --numprocesses 2 --dist worksteal -m "not slurm and not gpu and not hub"
 
 gpu: .venv/.installed-dev
 	$(BIN)/python benchmarks/gpu_report.py

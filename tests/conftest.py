@@ -1,3 +1,4 @@
+import functools
 import importlib
 import os
 import sys
@@ -15,7 +16,7 @@ os.environ["no_proxy"] = ",".join(filter(None, [os.environ.get("no_proxy"), "127
 import pytest  # noqa: E402
 from hypothesis import settings  # noqa: E402
 
-pytest.register_assert_rewrite("support.harness", "support.layouts", "support.steps")
+pytest.register_assert_rewrite("support.harness", "support.layouts", "support.parity", "support.steps")
 
 from support.harness import ROOT, manyheads, write_pairs  # noqa: E402
 
@@ -138,6 +139,22 @@ def trained(small, tmp_path_factory):
     )
     manyheads("run", small, f"run_dir={run}", *model, *(f"train.{setting}" for setting in settings.split()))
     return run
+
+
+@pytest.fixture(scope="session")
+def imported(tmp_path_factory):
+    """A small random model of a family, as transformers saves it and as a model folder. Do not change them."""
+
+    @functools.cache
+    def folders(family):
+        from support.their_models import write_model
+
+        folder = tmp_path_factory.mktemp(family)
+        write_model(family, folder / "theirs")
+        manyheads("import", folder / "theirs", "--output", folder / "ours")
+        return folder / "theirs", folder / "ours"
+
+    return folders
 
 
 @pytest.fixture(scope="session")

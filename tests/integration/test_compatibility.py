@@ -2,10 +2,21 @@
 
 import json
 import re
+import shutil
 from pathlib import Path
 
 import pytest
-from support.harness import at_step, copy_of_release, layout, manyheads, metric, refused, saved_steps
+from support.harness import (
+    at_step,
+    checkpoints,
+    copy_of_release,
+    layout,
+    manyheads,
+    metric,
+    refused,
+    saved_steps,
+    tensors,
+)
 
 import manyheads as package
 from manyheads.backends.choice import choose_backend
@@ -97,6 +108,20 @@ def test_a_new_run_can_start_from_an_old_model_in_todays_precision():
         metric(Path("runs/translation"), "valid/loss")[200], rel=2e-2
     )
     assert Progress.of(Path("new/checkpoints/step-00000001")).precision == choose_backend().precision("auto")
+
+
+def test_an_imported_t5_and_a_run_that_froze_part_of_it_go_on():
+    """Its checkpoint holds the frozen weights itself, and its vocabulary has a start token that T5 lacks."""
+    copy_of_release("format-1-t5", Path.cwd())
+    start, run = tensors(Path("t5")), Path("runs/tuned")
+    assert "translations are ours" in manyheads("export", "t5", "--format=huggingface", "--output=out").out
+    assert "import it again" in refused("extend", "t5", "--token=new", "--output=more")
+    shutil.rmtree("t5")
+    assert "Resuming from step 2" in manyheads("train", "tuned.yaml", "train.steps=4", "train.precision=bf16").err
+    expected = [json.loads(line) for line in Path("tuned.continued.jsonl").read_text().splitlines()]
+    assert list(metric(run, "train/loss").values()) == pytest.approx([row["train/loss"] for row in expected], rel=1e-2)
+    for name, values in tensors(checkpoints(run)[-1]).items():
+        assert (values == start[name]).all() == name.startswith(("encoder", "positions.source")), name
 
 
 def test_a_new_config_key_does_not_invalidate_prepared_data(monkeypatch):

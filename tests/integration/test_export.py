@@ -5,13 +5,18 @@ import sys
 from pathlib import Path
 
 import ctranslate2
+import numpy as np
 import pytest
 import sentencepiece
-from support.harness import Command, manyheads, pairs_in, refused
-from support.toy import write_random_model
+from support.harness import Command, manyheads, pairs_in, refused, tensors
+from support.parity import assert_same_logits, generated
+from support.their_models import load
+from support.toy import LARGE_OPTIONS, write_random_model
+from support.toy_tasks import write_task
 from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
 
-from manyheads import Translator
+from manyheads import Predictor, Translator
+from manyheads.checkpoint.model_folder import ModelFolder
 from manyheads.interop import to_ctranslate2, weights
 
 EXTRA_TOKENS = 50  # a model this small may repeat itself without end
@@ -67,7 +72,56 @@ def test_trained_models_give_the_same_greedy_translations_from_raw_text(request,
 )
 def test_the_options_that_a_target_can_express_pass_its_check(small, target, options):
     write_random_model(Path("model"), small.parent / "data/tokenizer.model", **options)
-    assert "greedy translations are ours" in manyheads("export", "model", "--format", target, "--output", "out").out
+    said = manyheads("export", "model", "--format", target, "--output", "out").out
+    assert "greedy translations are ours" in said and "modelling file" not in said
+    if target == "huggingface":
+        manyheads("import", "out", "--output=back")
+        ours, back = (
+            Translator(name, precision="fp32").score([("The dog.", "Der 🐕 bellt.")]) for name in ("model", "back")
+        )
+        assert back == [pytest.approx(ours[0], abs=1e-3)]
+
+
+ENCODER = {"decoder_layers": 0, "positions": "learned", "token_types": 2, "embedding_norm": True, "output_bias": True}
+SPARSE = {"window": 2, "global_tokens": 1, "random_blocks": 2, "block_size": 3}
+EXPERTS = {"experts": 3, "experts_per_token": 2, "shared_experts": 1, "expert_scale": 0.8, "attention_bias": True}
+WITH_A_MODELLING_FILE = {
+    "rotary": ("translation", LARGE_OPTIONS | {"kv_heads": 1, "d_v": 5, "tie_embeddings": False}),
+    "experts": ("translation", T5_LIKE | EXPERTS | SPARSE | {"scale_output": True, "scale_attention": False}),
+    "language": ("language_modeling", {"encoder_layers": 0, "experts": 2, "sinusoids": "fairseq"} | SPARSE),
+    "masked": ("masked_language_modeling", ENCODER | {"output_transform": "masked", "activation": "gelu_tanh"}),
+    "classifier": ("classification", {"decoder_layers": 0, "labels": 3}),
+    "tagger": ("tagging", ENCODER | {"labels": 3, "norm_eps": 0.01}),
+}
+
+
+@pytest.mark.parametrize("case", WITH_A_MODELLING_FILE)
+def test_a_model_that_no_class_fits_carries_its_own_and_imports_again(small, case):
+    task, options = WITH_A_MODELLING_FILE[case]
+    write_random_model(Path("model"), small.parent / "data/tokenizer.model", task, **options)
+    assert "trust_remote_code=True" in manyheads("export", "model", "--format=huggingface", "--output=out").out
+    model, tokenizer = load("out", trust_remote_code=True)
+    pairs = pairs_in(small.parent / "test")[:3]
+    assert_same_logits("model", model, tokenizer, pairs)
+    if model.can_generate():  # padded, and by a beam
+        tokenizer.padding_side = "right" if task == "translation" else "left"
+        sources, search = [source for source, _ in pairs], {"num_beams": 2, "max_new_tokens": 6}
+        together = model.generate(**tokenizer(sources, padding=True, return_tensors="pt"), **search)
+        texts = [" ".join(text.split()) for text in tokenizer.batch_decode(together, skip_special_tokens=True)]
+        assert texts == generated(model, tokenizer, sources, use_cache=False, **search)
+    for saved in (model, tokenizer):
+        saved.save_pretrained("saved")
+    for folder in ("out", "saved"):
+        manyheads("import", folder, f"--output={folder}-back")
+        np.testing.assert_equal(tensors(Path(f"{folder}-back")), tensors(Path("model")))
+        assert ModelFolder(Path(f"{folder}-back")).card == ModelFolder(Path("model")).card
+
+
+def test_a_trained_parser_is_exported():
+    manyheads("train", write_task("task", "parsing"), "train.steps=2", "train.validate_every=0")
+    assert "within" in manyheads("export", "runs/small", "--format=huggingface", "--output=out").out
+    manyheads("import", "out", "--output=back")
+    assert len({Predictor(name).predict(["the dog runs"])[0] for name in ("runs/small", "back")}) == 1
 
 
 def test_fp16_and_int8_are_smaller(trained):
@@ -91,7 +145,7 @@ def test_an_export_that_is_wrong_fails_its_check_and_leaves_nothing(trained, tar
 
 def test_what_a_target_cannot_express_or_lacks_is_named(small, trained):
     write_random_model(Path("model"), small.parent / "data/tokenizer.model", positions="rotary", qk_norm=True)
-    message = refused("export", "model", "--format=huggingface", "--output=out")
+    message = refused("export", "model", "--format=huggingface", "--output=out", "--family=marian")
     assert "model.positions=rotary (it takes sinusoidal)" in message
     assert "model.qk_norm=true" in refused("export", "model", "--format=ctranslate2", "--output=out")
 

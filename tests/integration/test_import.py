@@ -9,20 +9,14 @@ import pytest
 import sentencepiece
 import torch
 from support.harness import assert_follows, checkpoints, layout, manyheads, metric, pairs_in, refused, tensors
+from support.parity import assert_same_logits, assert_same_tensors
+from support.their_models import load
 from support.toy_tasks import write_task
-from transformers import AutoModelForSeq2SeqLM, AutoTokenizer, T5Config, T5ForConditionalGeneration, T5Tokenizer
+from transformers import AutoTokenizer, T5Config, T5ForConditionalGeneration, T5Tokenizer
 
 from manyheads import Translator
-from manyheads.checkpoint.model_folder import ModelFolder
-from manyheads.data.corpora.text import read_lines
-from manyheads.data.examples import Examples
-from manyheads.data.loader.stream import MicroBatch
-from manyheads.data.tokenizers.sentence_piece import SentencePiece
-from manyheads.decoding.restore import load_for_inference
-from manyheads.model.batch import Batch
-from manyheads.parallel.grid import Grid
+from manyheads.data.tokenizers.hugging_face import HuggingFace
 
-PREFIX = "translate English to German:"
 VARIANTS = {"original": {}, "gated": {"feed_forward_proj": "gated-gelu", "tie_word_embeddings": False, "d_kv": 6}}
 
 
@@ -49,19 +43,6 @@ def t5(small, tmp_path_factory):
     return folder
 
 
-def assert_logits_match(name, imported, pairs):
-    model, their_tokenizer = AutoModelForSeq2SeqLM.from_pretrained(name), AutoTokenizer.from_pretrained(name)
-    folder = ModelFolder(Path(imported))
-    ours, tokenizer = load_for_inference(folder, Grid(), "fp32", None), SentencePiece(folder.tokenizer_file)
-    rows = [0, 3, 1, *range(4, folder.card.vocab_size)]  # ours, by their ids: padding, end, unknown, the rest
-    for source, target in pairs:
-        expected = model(**their_tokenizer([source], text_target=[target], return_tensors="pt")).logits[0]
-        micro = MicroBatch(Examples.from_ids(tokenizer.encode([source]), tokenizer.encode([target])))
-        logits = ours.model(Batch.of(micro, ours.attention), read_out=lambda matrix, x: x @ matrix.weight[rows].T)
-        torch.testing.assert_close(logits, expected.detach(), rtol=0, atol=1e-4)
-    return model, their_tokenizer
-
-
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_an_imported_model_has_transformers_logits_and_goes_back(t5, small, variant):
     assert (t5 / variant / "model.safetensors.index.json").exists() == (variant == "gated")
@@ -72,25 +53,9 @@ def test_an_imported_model_has_transformers_logits_and_goes_back(t5, small, vari
         )
     pairs = pairs_in(small.parent / "train")
     long = tuple(" ".join(side) for side in zip(*pairs[:20], strict=True))
-    assert_logits_match(t5 / variant, "model", [*pairs[:3], long])
-
-
-def test_t5_small_from_the_hub_has_transformers_logits_and_greedy_output(public_data):
-    name = "google-t5/t5-small"
-    try:
-        AutoTokenizer.from_pretrained(name)
-    except OSError as error:
-        pytest.skip(f"{name} cannot be fetched: {error}")
-    manyheads("import", name, "--output", "model", "--prefix", PREFIX)
-    sources, targets = (
-        list(read_lines(public_data / f"newstest/newstest2014.en-de.{n}.gz"))[161:165] for n in ("en", "de")
-    )
-    assert sources[0].startswith("Ö")  # which T5 does not know, and writes as an unknown
-    found = Translator("model", precision="fp32", beam=1).translate(sources)
-    sources = [f"{PREFIX} {source}" for source in sources]
-    model, tokenizer = assert_logits_match(name, "model", zip(sources, targets, strict=True))
-    ids = model.generate(**tokenizer(sources, padding=True, return_tensors="pt"), max_new_tokens=100)
-    assert found == tokenizer.batch_decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+    model, tokenizer = load(t5 / variant)
+    assert_same_logits("model", model, tokenizer, [*pairs[:3], long])
+    assert_same_tensors(model, load("huggingface")[0])
 
 
 def test_fine_tuning_follows_one_process_and_leaves_frozen_parts_alone(t5, project):
@@ -126,11 +91,15 @@ def edit_config(**changes):
 @pytest.mark.parametrize(
     ("spoil", "message"),
     [
-        (lambda: edit_config(model_type="bart"), "model_type=bart"),
+        (lambda: edit_config(model_type="llama"), "t5 has model_type=llama"),
         (lambda: edit_config(relative_attention_num_buckets=64), "relative_attention_num_buckets=64"),
         (lambda: edit_config(d_ff=20), "sizes that config.json gives"),
         (lambda: edit_config(num_layers=3), "has no tensor encoder.block.2"),
-        (lambda: Path("t5/model.safetensors").rename("t5/pytorch_model.bin"), "Only safetensors"),
+        (lambda: Path("t5/model.safetensors").unlink(), "has no weights"),
+        (
+            lambda: torch.save({"a": Path()}, Path("t5/model.safetensors").rename("t5/pytorch_model.bin")),
+            "more than tensors",
+        ),
         (lambda: Path("t5/model.safetensors").write_bytes(b"cut"), "is damaged"),
         (lambda: Path("t5/spiece.model").unlink(), "neither spiece.model"),
     ],
@@ -147,7 +116,7 @@ def test_a_users_family_imports_and_exports(t5):
     shutil.copytree(t5 / "gated", "theirs")
     config = json.loads(Path("theirs/config.json").read_text())
     Path("theirs/config.json").write_text(json.dumps(config | {"model_type": "my_t5"}))
-    assert "only t5 and mt5" in refused("import", "theirs", "--output=model")
+    assert "only t5 or mt5" in refused("import", "theirs", "--output=model")
     family = "--family=support.plugins:RenamedT5"
     manyheads("import", "theirs", "--output=model", family)
     assert "translations are ours" in manyheads("export", "model", "--format=huggingface", "--output=out", family).out
@@ -171,12 +140,12 @@ def test_added_tokens_and_sentinels_are_cut_as_in_transformers(t5, place):
         listed = {"added_tokens_decoder": {id_: {"content": token} for token, id_ in new.items()}}
         Path("t5", place).write_text(json.dumps(new if place == "added_tokens.json" else listed))
     manyheads("import", "t5", "--output=model")
-    ours = SentencePiece(Path("model/tokenizer.model"))
+    ours = HuggingFace(Path("model/tokenizer.model"))
     encoded = ours.encode(WITH_ADDED)
     assert [ours.pieces(ids) for ids in encoded] == [theirs.tokenize(text) for text in WITH_ADDED]
     if place == "added_tokens.json":
         assert "added token" not in manyheads("export", "model", "--format=huggingface", "--output=out").out
-        assert [ids[:-1] for ids in AutoTokenizer.from_pretrained("out")(WITH_ADDED).input_ids] == encoded
+        assert AutoTokenizer.from_pretrained("out")(WITH_ADDED).input_ids == theirs(WITH_ADDED).input_ids
         assert "added tokens, such as" in manyheads("export", "model", "--format=ctranslate2", "--output=ct2").out
 
 
@@ -187,7 +156,7 @@ def test_a_new_tag_becomes_one_piece_of_a_fine_tuned_model_on_any_layout(t5, pro
     manyheads("train", project, *settings, "run_dir=one")
     manyheads("train", project, *settings, "run_dir=split", *layout("tensor=2 data=2"))
     assert_follows(Path("split"), Path("one"))
-    old, new = (SentencePiece(Path(folder, "tokenizer.model")) for folder in ("start", "data"))
+    old, new = (HuggingFace(Path(folder, "tokenizer.model")) for folder in ("start", "data"))
     assert new.encode(["<2de> The dog"]) == [[len(old), *old.encode(["The dog"])[0]]]
     before, after = tensors(Path("start")), tensors(checkpoints(Path("split"))[-1])
     for name in ("embeddings.shared.weight", "embeddings.output.weight"):

@@ -16,8 +16,8 @@ from transformers import AutoTokenizer
 
 from manyheads import Translator, UserError
 from manyheads.data.manifest import Manifest
-from manyheads.data.tokenizers.sentence_piece import SentencePiece, adopt_tokenizer
-from manyheads.interop import to_transformers
+from manyheads.data.tokenizers.sentence_piece import SentencePiece
+from manyheads.interop import our_tokenizer
 
 THAI = "รถไฟขบวนนี้จะออกจากสถานีตอนแปดโมงเช้า"
 SOURCES = ["The dog sees the cat.", "A sheep thanks the cat."]
@@ -73,7 +73,7 @@ def test_a_tokenised_copy_of_the_test_set_stays_out_of_training(project):
 
 
 def test_translate_counts_the_lines_that_the_model_cannot_read(latin):
-    Path("adopted").write_bytes(adopt_tokenizer(latin)[0])
+    Path("adopted").write_bytes(SentencePiece.adopt(latin))
     write_random_model(Path("model"), Path("adopted"))
     outcome = manyheads("translate", "model", "--beam=1", stdin=f"The dog.\nThe {THAI}\n{THAI}\n")
     assert f"does not know, in 2 of lines 1 to 3, such as line 2 ('{THAI}')" in outcome.err
@@ -152,7 +152,7 @@ def test_exported_tags_keep_their_ids_and_the_check_sees_if_they_do_not(tagged):
     assert [ids[:-1] for ids in AutoTokenizer.from_pretrained("out")(texts).input_ids] == ours
 
     def forget():
-        to_transformers._language_codes = lambda _: {}
+        our_tokenizer._language_codes = lambda _: {}
 
     outcome = Command("export", tagged, "--format=huggingface", "--output=bad", before=forget).finish()
     assert (outcome.code, Path("bad").exists()) == (1, False)

@@ -1,5 +1,7 @@
 """Each tutorial as a reader follows it: a block that begins with a file name is saved, and shell blocks are run."""
 
+import gzip
+import json
 import os
 import re
 import subprocess
@@ -19,6 +21,8 @@ def follow(name):
         if kind != "sh":
             Path(re.match(r"# (\S+)\n", text)[1]).write_text(text)
             continue
+        if "curl " in text:  # the test has laid those files out
+            continue
         done = subprocess.run(["bash", "-eo", "pipefail", "-c", text], env=variables, capture_output=True, text=True)
         if "cannot be fetched from the hub" in done.stderr:
             pytest.skip(done.stderr)
@@ -28,9 +32,15 @@ def follow(name):
     return printed
 
 
-def test_fine_tuning():
-    before, after = (float(bleu) for bleu in re.findall(r"(?m)^\w+\.de +([\d.]+) ±", follow("fine-tuning")))
-    assert after > before + 5
+def test_fine_tuning(public_data):
+    for lang in ("en", "de"):
+        files = {part: f"multi30k/{part}" for part in ("train", "val", "test_2016_flickr")}
+        for name, source in (files | {"news": "newstest/newstest2014.en-de"}).items():
+            Path(f"{name}.{lang}").write_bytes(gzip.decompress((public_data / f"{source}.{lang}.gz").read_bytes()))
+    assert "greedy translations are ours" in follow("fine-tuning")
+    before, after = (json.loads(Path(folder, "scores.json").read_text()) for folder in ("before", "runs/captions"))
+    assert after["captions"]["bleu"] > before["captions"]["bleu"] + 1
+    assert min(after["news"]["bleu"], before["news"]["bleu"]) > 15
 
 
 def test_your_corpus():

@@ -168,10 +168,10 @@ class LengthGap(manyheads.Metric):
 
 
 class RenamedT5(T5):
-    model_types = ("my_t5",)
+    model_types = {"t5": "T5", "my_t5": "T5"}
 
-    def our_config(self, theirs, tensors):
-        return super().our_config(theirs | {"model_type": "t5"}, tensors)
+    def our_config(self, theirs):
+        return super().our_config(theirs | {"model_type": "t5"})
 
-    def their_config(self, model):
-        return super().their_config(model) | {"made_by": "my family"}
+    def their_config(self, model, head, ids):
+        return super().their_config(model, head, ids) | {"made_by": "my family"}

@@ -57,7 +57,7 @@ def as_pairs(examples):
     return list(zip(*sides, strict=True))
 
 
-def write_random_model(folder, tokenizer, **options):
+def write_random_model(folder, tokenizer, task="translation", **options):
     """A model folder whose every weight, biases and norms included, is random."""
     model, weights = random_model(len(SentencePiece(tokenizer)), **{"d_model": 24, "max_positions": 80} | options)
     folder.mkdir()
@@ -66,6 +66,8 @@ def write_random_model(folder, tokenizer, **options):
     )
     write_index(folder, WEIGHTS, [write_tensor_shards(folder, WEIGHTS, 0, pieces)])
     ModelCard(
+        task=task,
+        labels=[f"label-{n}" for n in range(model.config.labels)],
         model=model.config,
         decode={},
         vocab_size=model.vocab_size,

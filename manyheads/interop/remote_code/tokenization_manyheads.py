@@ -1,6 +1,5 @@
 """A SentencePiece model, as a model that was trained with manyheads uses it."""
 
-import shutil
 from pathlib import Path
 from typing import Any
 
@@ -11,11 +10,14 @@ from transformers import PreTrainedTokenizer
 class ManyheadsTokenizer(PreTrainedTokenizer):
     """A text ends in the end token, unless the model `continues` it: then it begins with the start token."""
 
-    vocab_files_names = {"vocab_file": "spiece.model"}
+    vocab_files_names = {
+        "vocab_file": "spiece.model",
+        "original_file": "manyheads.tokenizer",
+    }  # the second is for an import
     model_input_names = ["input_ids", "attention_mask"]
 
-    def __init__(self, vocab_file: str, continues: bool = False, **options: Any) -> None:
-        self.vocab_file, self.continues = vocab_file, continues
+    def __init__(self, vocab_file: str, original_file: str, continues: bool = False, **options: Any) -> None:
+        self.files, self.continues = [Path(vocab_file), Path(original_file)], continues
         self.pieces = sentencepiece.SentencePieceProcessor(model_file=vocab_file)
         super().__init__(continues=continues, **options)
 
@@ -42,8 +44,7 @@ class ManyheadsTokenizer(PreTrainedTokenizer):
         ids = [*first, *(second or [])]
         return [self.bos_token_id, *ids] if self.continues else [*ids, self.eos_token_id]
 
-    def save_vocabulary(self, save_directory: str, filename_prefix: str | None = None) -> tuple[str]:
-        path = Path(save_directory, f"{filename_prefix}-spiece.model" if filename_prefix else "spiece.model")
-        if not (path.exists() and path.samefile(self.vocab_file)):
-            shutil.copyfile(self.vocab_file, path)
-        return (str(path),)
+    def save_vocabulary(self, save_directory: str, filename_prefix: str | None = None) -> tuple[str, ...]:
+        for file in self.files:
+            Path(save_directory, file.name).write_bytes(file.read_bytes())
+        return tuple(str(Path(save_directory, file.name)) for file in self.files)

@@ -1,0 +1,123 @@
+"""LoRA on flan-t5-base against transformers with PEFT: speed, peak memory, checkpoints and the loss.
+
+python benchmarks/lora.py SOURCES TARGETS WORK_FOLDER [ROUNDS]
+
+Both take the same batches, with adapters of rank 16 on every projection and a dropout of 0.1. PEFT's batches are sorted
+by length and split as ours are, so that they hold little padding. It is tried in each precision that the CPU has.
+"""
+
+import json
+import resource
+import statistics
+import subprocess
+import sys
+import time
+from functools import partial
+from itertools import islice
+from pathlib import Path
+
+import numpy as np
+import torch
+from ours import training
+
+from manyheads.backends.choice import choose_backend
+from manyheads.checkpoint.model_folder import ModelFolder
+from manyheads.checkpoint.run_config import load_run_config
+from manyheads.config.schema import Config
+from manyheads.data.loader.order import Order
+from manyheads.data.loader.stream import training_steps
+from manyheads.interop.weights import their_order
+from manyheads.launcher.job import LocalJob
+from manyheads.launcher.layout import Layout
+
+NAME, PREFIX, WARM_UP, STEPS = "google/flan-t5-base", "translate English to German:", 1, 3
+
+
+def overrides(sources: Path, targets: Path, work: Path) -> list[str]:
+    corpus = {"source": str(sources), "target": str(targets), "rows": [1, 2000]}
+    settings = {"run_dir": work / "run", "train.init_from": work / "start", "data.train": json.dumps([corpus])}
+    settings |= {"data.source_lang": "en", "data.target_lang": "de", "train.label_smoothing": 0, "parallel.data": 1}
+    return [f"{key}={value}" for key, value in (settings | {"train.batch_tokens": 1024}).items()]
+
+
+def save_batches(config: Config, path: Path) -> None:
+    order, train = np.array(their_order(ModelFolder(config.train.init_from).tokenizer())), config.train
+    steps = training_steps(Order.of(config), 0, train.batch_tokens, train.micro_batch_tokens, 0, 1)
+    batches = [
+        [[order[ids].tolist() for ids in np.split(side.tokens, side.starts[1:])] for side in (each.source, each.target)]
+        for step in islice(steps, WARM_UP + STEPS)
+        for each in [step.micro_batches[0].examples]
+    ]
+    path.write_text(json.dumps(batches))
+
+
+def with_peft(batches: Path, precision: str, parts: int) -> dict[str, float]:
+    """`parts` passes make a step."""
+    from peft import LoraConfig, get_peft_model
+    from transformers import AutoModelForSeq2SeqLM
+
+    model = AutoModelForSeq2SeqLM.from_pretrained(NAME, dtype=torch.bfloat16 if precision == "bf16" else torch.float32)
+    model = get_peft_model(model, LoraConfig(r=16, lora_alpha=32, target_modules="all-linear")).train()
+    learning = [each for each in model.parameters() if each.requires_grad]
+    optimizer = torch.optim.AdamW(learning, 1e-3, fused=True)
+    padded = partial(torch.nn.utils.rnn.pad_sequence, batch_first=True)
+    for number, sides in enumerate(json.loads(batches.read_text()), -WARM_UP):
+        if number <= 0:
+            start, tokens = time.perf_counter(), 0
+        pairs, count = sorted(zip(*sides, strict=True), key=lambda pair: sum(map(len, pair))), sum(map(len, sides[1]))
+        for rows in np.array_split(np.arange(len(pairs)), parts):
+            sources, targets = ([torch.tensor(pairs[row][side]) for row in rows] for side in (0, 1))
+            ids, labels = padded(sources), padded(targets, padding_value=-100)
+            with torch.autocast("cpu", torch.bfloat16, enabled=precision == "autocast"):
+                loss = model(input_ids=ids, attention_mask=ids != 0, labels=labels, use_cache=False).loss
+            (loss * (labels >= 0).sum() / count).backward()
+        torch.nn.utils.clip_grad_norm_(learning, 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+        tokens += count
+    speed = tokens / (time.perf_counter() - start)
+    return {"speed": speed, "memory": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024}
+
+
+def with_ours(settings: list[str]) -> dict[str, float]:
+    config = load_run_config("lora", settings)
+    layout = Layout(1, 1, config.parallel.data)
+    return LocalJob().on_ranks(partial(training, config, WARM_UP, STEPS, False), layout)
+
+
+def afresh(*arguments: object) -> dict[str, float]:
+    done = subprocess.run([sys.executable, __file__, "--one", *map(str, arguments)], stdout=subprocess.PIPE, check=True)
+    return json.loads(done.stdout.splitlines()[-1])
+
+
+def size(folder: Path) -> int:
+    return sum(path.stat().st_size for path in folder.iterdir())
+
+
+def main(sources: Path, targets: Path, work: Path, rounds: int = 3) -> None:
+    command, settings = [sys.executable, "-m", "manyheads"], overrides(sources, targets, work)
+    if not (work / "start").exists():
+        subprocess.run([*command, "import", NAME, "--output", work / "start", "--prefix", PREFIX], check=True)
+    subprocess.run([*command, "train", "lora", *settings, "train.steps=1"], check=True)
+    checkpoint = size(work / "run/checkpoints/step-00000001")
+    print(f"A checkpoint with the optimizer's state is {checkpoint / size(work / 'start'):.1%} of the model's size")
+    save_batches(load_run_config("lora", settings), batches := work / "batches.json")
+    precisions = ["fp32", *["bf16", "autocast"] * (choose_backend("cpu").precision("auto") == "bf16")]
+    ways = {f"PEFT {each}, {n} passes": ("peft", batches, each, n) for each in precisions for n in (1, 2)}
+    ways |= {f"manyheads, {n} passes": ("ours", *settings, f"train.micro_batch_tokens={1100 // n}") for n in (1, 2)}
+    found = [{name: afresh(*way) for name, way in ways.items()} for _ in range(rounds)]
+    for name in ways:
+        speeds, memory = [each[name]["speed"] for each in found], max(each[name]["memory"] for each in found)
+        print(
+            f"{name}: {statistics.median(speeds):.1f} tokens/s ({min(speeds):.1f} to {max(speeds):.1f}), {memory:,.0f} MiB"
+        )
+
+
+if __name__ == "__main__":
+    match sys.argv[1:]:
+        case ["--one", "peft", batches, precision, parts]:
+            print(json.dumps(with_peft(Path(batches), precision, int(parts))))
+        case ["--one", "ours", *settings]:
+            print(json.dumps(with_ours(settings)))
+        case [sources, targets, work, *rounds]:
+            main(*(Path(path).absolute() for path in (sources, targets, work)), *map(int, rounds))
