@@ -37,16 +37,16 @@ class Run:
     metrics: list[dict] = field(repr=False)  # one for each logged step, as in metrics.jsonl
 
 
-def train(config: Source, **overrides: Any) -> Run:
-    """Prepare the data and train, or resume."""
-    loaded = _read(partial(load_run_config, config), overrides)
+def train(config: Source, change: bool = False, **overrides: Any) -> Run:
+    """Prepare the data and train, or resume. `change` is as `--change`."""
+    loaded = _read(partial(load_run_config, config, change=change), overrides)
     in_fresh_process(partial(stages.train, loaded))
     return _run(loaded, ModelFolder.find(loaded.run_dir).path, {})
 
 
-def run(config: Source, **overrides: Any) -> Run:
+def run(config: Source, change: bool = False, **overrides: Any) -> Run:
     """Prepare, train, average and evaluate, skipping what is done."""
-    loaded = _read(partial(load_run_config, config), overrides)
+    loaded = _read(partial(load_run_config, config, change=change), overrides)
     outcome = in_fresh_process(partial(whole_run.run, loaded))
     return _run(loaded, outcome.model, outcome.scores)
 

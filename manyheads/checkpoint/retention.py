@@ -54,6 +54,7 @@ def prune(run: RunFolder, config: Config) -> None:
     resumable = list(saved)[-RESUMABLE:] + (
         [newest.newest_sound, newest.newest_saved] if config.train.rollbacks else []
     )
+    resumable += [step for step in saved if (every := config.train.keep_optimizer_every) and step % every == 0]
     scheduled = [step for step in saved if saved[step].scheduled]
     last = scheduled[-max(config.train.keep_checkpoints, config.average.last) :]
     keep = {*resumable, *last}

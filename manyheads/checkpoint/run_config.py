@@ -1,30 +1,69 @@
-"""The config that a command runs with, given what its run folder holds already."""
+"""The config that a command runs with, given what its run folder holds already.
+
+A change by hand becomes a phase. So the run's own config.yaml always describes the whole run, and would repeat it.
+"""
 
 import logging
 from contextlib import suppress
+from typing import Any
 
 from manyheads.checkpoint.fine_tuning import with_starting_model
 from manyheads.checkpoint.run_folder import WITHOUT_WATCHERS, RunFolder, fixed_changes
-from manyheads.config.loading import Overrides, Source, earlier_editions, origin_of, read_values
-from manyheads.config.schema import Config
+from manyheads.config.loading import Overrides, Source, earlier_editions, merged, origin_of, read_values
+from manyheads.config.reading import validate
+from manyheads.config.schema import CHANGEABLE, Config
 from manyheads.errors import UserError
 
 log = logging.getLogger(__name__)
 
+_FILE_KEYS = {"source", "target", "references", "path", "translations"}
 
-def load_run_config(source: Source, overrides: Overrides = ()) -> Config:
+
+def load_run_config(source: Source, overrides: Overrides = (), change: bool = False) -> Config:
     """A run that began under an earlier release keeps the values that the shipped configs had then."""
     values, name = read_values(source, overrides), origin_of(source)
     config = with_starting_model(values, name)
     run = RunFolder(config.run_dir)
-    if not (run.is_ours and run.has_weights) or not any(
-        fixed_changes(begun := run.read_config(WITHOUT_WATCHERS), config)
-    ):
+    if not (run.is_ours and run.has_weights):
         return config
-    for edition in earlier_editions():
+    begun, step = run.read_config(WITHOUT_WATCHERS), max(run.steps(), default=0)
+
+    def distance(candidate: Config) -> int:
+        count = len(list(fixed_changes(begun.at(step + 1), candidate.at(step + 1))))
+        return count if change else min(count, 1)
+
+    for edition in earlier_editions() if distance(config) else ():
         with suppress(UserError):  # then the run did not begin with this one
             earlier = with_starting_model(read_values(source, overrides, edition), name)
-            if not any(fixed_changes(begun, earlier)):
+            if distance(earlier) < distance(config):
                 log.info("%s began with an earlier release's shipped configs, and keeps their values", run.path)
-                return earlier
-    return config
+                config = earlier
+    if begun.data.dir and not config.data.dir and not config.data_dir.exists():  # a branch has its parent's
+        config = config.model_copy(update={"data": config.data.model_copy(update={"dir": begun.data.dir})})
+    has_history = any(phase.after <= step for phase in (*begun.phases, *config.phases))
+    return _continued(run, begun, config, step, change) if step and (change or has_history) else config
+
+
+def _continued(run: RunFolder, begun: Config, wanted: Config, step: int, change: bool) -> Config:
+    """The run's past, then what is wanted from here on."""
+    now, coming = (_changeable(config.at(step + 1)) for config in (begun, wanted))
+    new = {name: {key: value for key, value in keys.items() if value != now[name][key]} for name, keys in coming.items()}
+    first, past = _changeable(begun), {p.after: p.model_dump(mode="json") for p in begun.phases if p.after <= step}
+    if not change and _without_files(now["data"]["train"]) == _without_files(coming["data"]["train"]):
+        holder = next((phase for phase in reversed(past.values()) if "train" in phase["data"]), first)
+        holder["data"]["train"] = new["data"].pop("train", holder["data"]["train"])  # moved: their content is checked
+    changes = [f"{name}.{key} was {now[name][key]} and is now {value}" for name in new for key, value in new[name].items()]
+    if changes and not change:
+        raise run.refusal(changes)
+    if changes:
+        past[step] = merged(past.get(step, {"after": step}), new)
+    phases = [*past.values(), *(phase.model_dump(mode="json") for phase in wanted.phases if phase.after > step)]
+    return validate(Config, merged(wanted.model_dump(mode="json"), first) | {"phases": phases}, run.config_file)
+
+
+def _changeable(config: Config) -> dict[str, Any]:
+    return config.model_dump(mode="json", include={name: set(keys) for name, keys in CHANGEABLE.items()})
+
+
+def _without_files(corpora: list[dict]) -> list[dict]:
+    return [{key: value for key, value in corpus.items() if key not in _FILE_KEYS} for corpus in corpora]

@@ -9,7 +9,7 @@ from typing import Any
 import yaml
 
 from manyheads.config.loading import Overrides, load_config
-from manyheads.config.schema import Config
+from manyheads.config.schema import CHANGEABLE, Config
 from manyheads.config.seams import IN_CONFIG
 from manyheads.errors import UserError
 from manyheads.files import write_text
@@ -29,6 +29,7 @@ FREE_KEYS = (
     "average",
     "decode",
     "score",
+    "phases",  # `run_config.py` keeps those that have begun
     *(f"data.{key}" for key in ("dir", "store", "train", "valid", "test", "tokenizer", "max_lost")),
     *(
         f"train.{key}"
@@ -38,7 +39,7 @@ FREE_KEYS = (
         f"train.{key}"
         for key in ("log_every", "layer_norms_every", "samples", "profile", "validate_every", "valid_beam")
     ),
-    *(f"train.{key}" for key in ("fp8", "outlier_deviations", "rollbacks")),
+    *(f"train.{key}" for key in ("keep_optimizer_every", "fp8", "outlier_deviations", "rollbacks")),
     *(f"train.{key}" for key in ("checkpoint_every", "checkpoint_minutes", "checkpoint_copy_gib", "keep_checkpoints")),
 )
 WITHOUT_WATCHERS = ("imports=[]", "train.callbacks=[]")  # to read a run's config when their modules may be gone
@@ -101,10 +102,16 @@ class RunFolder:
                         f"{self / name} is not from a manyheads run and would be overwritten: set another run_dir"
                     )
         elif self.has_weights and (changes := list(fixed_changes(self.read_config(WITHOUT_WATCHERS), config))):
-            raise UserError(
-                f"{self.path} holds a different run: {', '.join(changes)}. For a new run set another run_dir, "
-                f"and add train.init_from={self.path} to start it from these weights"
-            )
+            raise self.refusal(changes)
+
+    def refusal(self, changes: list[str]) -> UserError:
+        keys = (change.partition(" ")[0].partition(".") for change in changes)
+        can_change = all(key in CHANGEABLE.get(section, ()) for section, _, key in keys)
+        return UserError(
+            f"{self.path} holds a different run: {', '.join(changes)}. "
+            + "To change it from its last checkpoint on, add --change. " * can_change
+            + f"For a new run set another run_dir, and add train.init_from={self.path} to start it from these weights"
+        )
 
 
 def dump_config(config: Config) -> str:

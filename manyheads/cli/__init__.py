@@ -10,7 +10,7 @@ from manyheads.launcher.job import current_job
 from manyheads.launcher.logs import log_to_console
 
 _COMMANDS = """
-run prepare train average evaluate translate generate predict rescore score compare
+run prepare train branch average evaluate translate generate predict rescore score compare
 import_ extend trim export verify plan rehearse submit status cancel example
 """
 

@@ -26,6 +26,9 @@ def options(*decorators: Callable) -> Callable:
 
 
 config_arguments = options(click.argument("name", metavar="CONFIG"), overrides_argument, click.pass_obj)
+change_option = click.option(
+    "--change", is_flag=True, help="Take a new rate, batch size, dropout or corpus from the last checkpoint on."
+)
 spread_options = options(
     click.option("--tensor", type=RANKS_OF_A_NODE, default=1, help="Split each layer over this many ranks."),
     click.option("--pipeline", type=RANKS_OF_A_NODE, default=1, help="Split the layers into this many stages."),

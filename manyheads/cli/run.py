@@ -1,14 +1,15 @@
 import click
 
-from manyheads.cli.options import config_arguments, say
+from manyheads.cli.options import change_option, config_arguments, say
 from manyheads.launcher.job import LocalJob
 
 
 @click.command()
+@change_option
 @config_arguments
-def run(job: LocalJob, name: str, overrides: tuple[str, ...]) -> None:
+def run(job: LocalJob, name: str, overrides: tuple[str, ...], change: bool) -> None:
     """Prepare, train, average and evaluate, skipping what is done."""
     from manyheads.checkpoint.run_config import load_run_config
     from manyheads.launcher import whole_run
 
-    say(whole_run.run(load_run_config(name, overrides), job).summary)
+    say(whole_run.run(load_run_config(name, overrides, change), job).summary)

@@ -1,6 +1,6 @@
 import click
 
-from manyheads.cli.options import RANKS
+from manyheads.cli.options import RANKS, change_option
 
 
 @click.command()
@@ -18,12 +18,13 @@ from manyheads.cli.options import RANKS
 )
 @click.option("--dry-run", is_flag=True, help="Write and print the scripts, and submit nothing.")
 @click.option("--force", is_flag=True, help="Submit a layout even if it is estimated not to fit.")
+@change_option
 def submit(
-    arguments: tuple[str, ...], cluster: str, nodes: int | None, sweeps: tuple[str, ...], dry_run: bool, force: bool
+    arguments: tuple[str, ...], cluster: str, nodes: int | None, sweeps: tuple[str, ...], dry_run: bool, force: bool, change: bool
 ) -> None:
     """Queue a run, or a sweep, on SLURM: from raw text to scores.json."""
     from manyheads.launcher.slurm.cluster import load_cluster
     from manyheads.launcher.slurm.submit import submit
     from manyheads.launcher.slurm.sweep import plan_runs
 
-    click.echo(submit(plan_runs(arguments, sweeps), load_cluster(cluster), nodes, dry_run, force))
+    click.echo(submit(plan_runs(arguments, sweeps, change), load_cluster(cluster), nodes, dry_run, force))

@@ -1,14 +1,15 @@
 import click
 
-from manyheads.cli.options import config_arguments
+from manyheads.cli.options import change_option, config_arguments
 from manyheads.launcher.job import LocalJob
 
 
 @click.command()
+@change_option
 @config_arguments
-def train(job: LocalJob, name: str, overrides: tuple[str, ...]) -> None:
+def train(job: LocalJob, name: str, overrides: tuple[str, ...], change: bool) -> None:
     """Train or resume, on ranks started here or by torchrun."""
     from manyheads.checkpoint.run_config import load_run_config
     from manyheads.launcher import stages
 
-    stages.train(load_run_config(name, overrides), job)
+    stages.train(load_run_config(name, overrides, change), job)

@@ -95,6 +95,7 @@ class _Role(Section):
     tag: Annotated[str, Field(pattern=r"^\S+$")] | None = None
     source_lang: str | None = None
     target_lang: str | None = None
+    direction: Literal["forward", "reverse", "both"] = "forward"
 
 
 class PairedFiles(Reading, _Role):
@@ -127,6 +128,13 @@ class Synthetic(_Role):
     @property
     def files(self) -> list[Path | Download]:
         return []
+
+
+def each_way(entries: list[Any]) -> list[Any]:
+    """An entry for both directions becomes two. The reversed ones come last, so that the others keep their numbers."""
+    both = [entry for entry in entries if entry.direction == "both"]
+    forward = [entry.model_copy(update={"direction": "forward"}) if entry in both else entry for entry in entries]
+    return forward + [entry.model_copy(update={"direction": "reverse"}) for entry in both]
 
 
 def _corpus_kind(value: Any) -> str:

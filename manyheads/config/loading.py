@@ -113,8 +113,8 @@ def _read(path: Path, children: tuple[Path, ...], read_file: Callable) -> dict[s
 def _with_parents(
     values: dict[str, Any], folder: Path, children: tuple[Path, ...], read_file: Callable
 ) -> dict[str, Any]:
-    if "data" in values:
-        values["data"] = _anchor_paths(values["data"], folder.absolute())
+    for key in values.keys() & {"data", "phases"}:
+        values[key] = _anchor_paths(values[key], folder.absolute())
     if isinstance(train := values.get("train"), dict):
         for section, key in ((train, "init_from"), (train.get("loss"), "teacher")):
             if isinstance(section, dict) and key in section:

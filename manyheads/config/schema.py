@@ -1,5 +1,7 @@
 """Every config key, with its type and default. The defaults are the paper's base model."""
 
+import json
+import zlib
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -28,7 +30,7 @@ from manyheads.config.choice import (
     TaskChoice,
     TokenizerChoice,
 )
-from manyheads.config.corpora import CorpusConfig, OneFile, Synthetic
+from manyheads.config.corpora import CorpusConfig, OneFile, Synthetic, each_way
 from manyheads.config.section import (
     AbsolutePath,
     Count,
@@ -38,6 +40,7 @@ from manyheads.config.section import (
     OneOrMore,
     Section,
     as_list,
+    some_keys_of,
     with_home,
 )
 from manyheads.errors import TIMEOUT_SECONDS
@@ -81,9 +84,27 @@ class CleanConfig(Section):
     overlap: bool = True
 
 
-_CorpusOrCount = Annotated[
-    Annotated[CorpusConfig, Tag("<corpus>")] | Annotated[Count, Tag("<count>")],
-    Discriminator(lambda value: "<count>" if str(value).lstrip("-").isdigit() else "<corpus>"),
+def _kind_of_validation(value: Any) -> str:
+    return "<several>" if isinstance(value, list) else "<count>" if str(value).lstrip("-").isdigit() else "<corpus>"
+
+
+def _as_several_if_both_ways(valid: Any) -> Any:
+    return each_way([valid]) if getattr(valid, "direction", None) == "both" else valid
+
+
+def _tests_each_way(sets: dict[str, Any]) -> dict[str, Any]:
+    return {
+        key: entry
+        for name, given in sets.items()
+        for key, entry in zip((name, f"{name}-reversed"), each_way([given]), strict=False)
+    }
+
+
+_Corpora = Annotated[list[CorpusConfig], BeforeValidator(as_list), AfterValidator(each_way)]
+_Validation = Annotated[
+    Annotated[CorpusConfig, Tag("<corpus>")] | Annotated[_Corpora, Tag("<several>")] | Annotated[Count, Tag("<count>")],
+    Discriminator(_kind_of_validation),
+    AfterValidator(_as_several_if_both_ways),
 ]
 
 
@@ -91,12 +112,14 @@ class DataConfig(Section):
     task: TaskChoice = Field(TaskChoice(), exclude=True)  # a copy of the config's
     source_lang: str | None = None
     target_lang: str | None = None
-    train: Annotated[list[CorpusConfig], BeforeValidator(as_list)] = []
-    valid: _CorpusOrCount | None = None
-    test: Annotated[dict[FileName, CorpusConfig], BeforeValidator(_without_nulls)] = {}
+    train: _Corpora = []
+    valid: _Validation | None = None
+    test: Annotated[dict[FileName, CorpusConfig], BeforeValidator(_without_nulls), AfterValidator(_tests_each_way)] = {}
     clean: CleanConfig = CleanConfig()
     max_lost: Annotated[float, Field(ge=0, le=1)] = 0.5
     temperature: PositiveFloat = 1.0
+    pair_temperature: PositiveFloat = 1.0
+    target_tags: bool = False
     prefix: str | None = None
     subword_dropout: Fraction = 0.0
     both_directions: NonNegativeFloat = 0.0  # epochs
@@ -112,7 +135,30 @@ class DataConfig(Section):
 
     @property
     def tags(self) -> list[str]:
-        return sorted({entry.tag for entry in self.train if entry.tag})
+        return sorted({tag for entry in self.train for tag in self.tags_of(entry)})
+
+    @property
+    def always_has_a_tag(self) -> bool:
+        return bool(self.train) and all(map(self.tags_of, self.train))
+
+    def tags_of(self, entry: Any) -> list[str]:
+        return [*filter(None, [self.target_tags and f"<2{self.languages_of(entry)[1]}>", entry.tag])]
+
+    def languages_of(self, entry: Any) -> tuple[str | None, str | None]:
+        """Of the source and the target, as the model gets them."""
+        first, second = entry.source_lang or self.source_lang, entry.target_lang or self.target_lang
+        return (second, first) if entry.direction == "reverse" else (first, second)
+
+    @property
+    def validation_sets(self) -> list[Any]:
+        """There are none here if they are held out of the training data."""
+        return self.valid if isinstance(self.valid, list) else [self.valid] if isinstance(self.valid, Section) else []
+
+    @property
+    def unmixed(self) -> Self:
+        """Without the settings that only say how often each stored example is seen."""
+        train = [entry.model_copy(update={"weight": 1.0}) for entry in self.train]
+        return self.model_copy(update={"train": train, "temperature": 1.0, "pair_temperature": 1.0})
 
     @model_validator(mode="before")
     @classmethod
@@ -126,14 +172,15 @@ class DataConfig(Section):
 
     @model_validator(mode="after")
     def _held_out_sets_stay_whole(self) -> Self:
-        for key, corpus in {"valid": self.valid, **{f"test.{name}": test for name, test in self.test.items()}}.items():
+        tests = ((f"test.{name}", test) for name, test in self.test.items())
+        for key, corpus in (*(("valid", each) for each in self.validation_sets), *tests):
             if getattr(corpus, "skip_ragged_rows", False) or getattr(corpus, "weight", 1) != 1:
                 raise ValueError(f"data.{key}: weight and skip_ragged_rows are for training corpora only")
         return self
 
     @model_validator(mode="after")
     def _suits_the_task(self) -> Self:
-        corpora = [corpus for corpus in (*self.train, self.valid, *self.test.values()) if isinstance(corpus, Section)]
+        corpora = [*self.train, *self.validation_sets, *self.test.values()]
         task = self.task.cls
         needed = len(task.roles)
         for corpus in corpora:
@@ -148,11 +195,14 @@ class DataConfig(Section):
                     f"task={self.task} reads one file: give it as `path`, and not as `source` and `target`"
                 )
         used = {
-            f"data.{key}": getattr(self, key) for key in ("prefix", "labels", "subword_dropout", "both_directions")
+            f"data.{key}": getattr(self, key) for key in ("prefix", "labels", "subword_dropout", "both_directions", "target_tags")
         } | {key: any(getattr(corpus, key, None) for corpus in corpora) for key in ("tag", "synthetic", "documents")}
+        used["direction"] = any(corpus.direction != "forward" for corpus in corpora)
         for key, is_used in used.items():
             if is_used and key not in task.accepts:
                 raise ValueError(f"{key if '.' in key else f'a corpus with `{key}`'} is not for task={self.task}")
+        if self.target_tags and not all(self.languages_of(corpus)[1] for corpus in corpora):
+            raise ValueError("data.target_tags needs a target_lang for each corpus")
         if self.both_directions and (self.prefix or self.tags):
             raise ValueError("data.both_directions would put the prefix or a tag in the targets: use one or the other")
         if self.labels and len(set(self.labels)) < len(self.labels):
@@ -361,6 +411,7 @@ class TrainConfig(Section):
     checkpoint_minutes: PositiveFloat | None = None
     checkpoint_copy_gib: NonNegativeFloat = 8
     keep_checkpoints: Count = 5
+    keep_optimizer_every: Count | None = None
     max_skipped_steps: Count = 25
     outlier_deviations: PositiveFloat | None = None
     rollbacks: CountOrZero = 0
@@ -382,6 +433,8 @@ class TrainConfig(Section):
             raise ValueError("train.fp8 works beside bf16, and not beside train.precision=fp16")
         if self.rollbacks and not self.checkpoint_every:
             raise ValueError("train.rollbacks goes back to a checkpoint of train.checkpoint_every, so that cannot be 0")
+        if (every := self.keep_optimizer_every) and (not self.checkpoint_every or every % self.checkpoint_every):
+            raise ValueError(f"train.keep_optimizer_every={every} must be a multiple of train.checkpoint_every")
         if self.profile and self.profile[0] > self.profile[1]:
             raise ValueError(f"train.profile={list(self.profile)} must be a first step and a last one")
         return self
@@ -482,6 +535,35 @@ class ScoreConfig(Section):
         )
 
 
+CHANGEABLE = {  # in the course of a run
+    "data": ("train", "temperature", "pair_temperature", "subword_dropout"),
+    "model": ("dropout",),
+    "optimizer": ("lr", "warmup_steps", "schedule", "decay_fraction"),
+    "train": ("batch_tokens", "label_smoothing"),
+}
+_DataChanges: Any = some_keys_of(DataConfig, CHANGEABLE["data"], "_DataChanges")
+_ModelChanges: Any = some_keys_of(ModelConfig, CHANGEABLE["model"], "_ModelChanges")
+_OptimizerChanges: Any = some_keys_of(OptimizerConfig, CHANGEABLE["optimizer"], "_OptimizerChanges")
+_TrainChanges: Any = some_keys_of(TrainConfig, CHANGEABLE["train"], "_TrainChanges")
+
+
+class Phase(Section):
+    """Settings that hold from the step after this one."""
+
+    after: Count
+    data: _DataChanges = _DataChanges()
+    model: _ModelChanges = _ModelChanges()
+    optimizer: _OptimizerChanges = _OptimizerChanges()
+    train: _TrainChanges = _TrainChanges()
+
+    def changes(self, section: str) -> dict[str, Any]:
+        return {key: value for key, value in getattr(self, section) if key in getattr(self, section).model_fields_set}
+
+    def __str__(self) -> str:
+        sections = self.model_dump(mode="json", exclude={"after"}, exclude_none=True).items()
+        return ", ".join(f"{name}.{key}={json.dumps(value)}" for name, values in sections for key, value in values.items())
+
+
 class Config(Section):
     format: Annotated[int, Field(ge=1, le=1)] = 1
     imports: OneOrMore[str] = ()
@@ -496,6 +578,7 @@ class Config(Section):
     average: AverageConfig = AverageConfig()
     decode: DecodeConfig = DecodeConfig()
     score: ScoreConfig = ScoreConfig()
+    phases: OneOrMore[Phase] = ()
 
     @property
     def data_dir(self) -> Path:
@@ -506,6 +589,22 @@ class Config(Section):
         """The names of this run's scores, the chief one first, and whether lower is better."""
         scorers = [self.task.cls, *(metric.cls for metric in self.score.metrics_beside(self.task.cls.metrics))]
         return {name: name in scorer.lower_is_better for scorer in scorers for name in scorer.scores}
+
+    def at(self, step: int) -> Self:
+        """The settings of this step. Other corpora have a data folder of their own, and other weights need none."""
+        config = self.model_copy(update={"phases": ()})
+        for phase in (phase for phase in self.phases if phase.after < step):
+            sections = {name: getattr(config, name).model_copy(update=phase.changes(name)) for name in CHANGEABLE}
+            config = config.model_copy(update=sections)
+        if (unmixed := config.data.unmixed.train) == self.data.unmixed.train:
+            return config
+        ending = f"-{zlib.crc32(repr(unmixed).encode()):08x}"
+        places = {"dir": Path(f"{self.data_dir}{ending}"), "store": self.data.store and self.data.store + ending}
+        return config.model_copy(update={"data": config.data.model_copy(update=places)})
+
+    def after(self, step: int) -> list[Self]:
+        """The settings of the steps that follow this one, in turn."""
+        return [self.at(done + 1) for done in (step, *(phase.after for phase in self.phases if phase.after > step))]
 
     def with_labels(self, count: int) -> Self:
         """For building the model, once the data has shown how many labels there are."""
@@ -541,6 +640,16 @@ class Config(Section):
         if self.model.lora not in (None, self.train.lora):
             raise ValueError("LoRA is a way to train: set train.lora, and not model.lora")
         return self.model_copy(update={"model": self.model.model_copy(update={"lora": self.train.lora})})
+
+    @model_validator(mode="after")
+    def _phases_follow_one_another(self) -> Self:
+        if (steps := [phase.after for phase in self.phases]) != sorted(set(steps)):
+            raise ValueError(f"each of the phases must come after a later step than the last, and not after {steps}")
+        for phase in self.phases:
+            data = DataConfig.model_validate(dict(self.at(phase.after + 1).data))
+            if data.unmixed.train != self.data.unmixed.train and (isinstance(data.valid, int) or not data.train):
+                raise ValueError("a change of data.train needs some corpora, and data.valid must not be held out of them")
+        return self
 
     @model_validator(mode="after")
     def _sections_agree(self) -> Self:

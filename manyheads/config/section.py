@@ -2,10 +2,11 @@
 
 import os
 import re
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, Field
+from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, create_model, model_serializer
 
 from manyheads.config import limits
 
@@ -47,6 +48,18 @@ OneOrMore = Annotated[tuple[Item, ...], BeforeValidator(as_list)]
 
 class Section(BaseModel, extra="forbid", frozen=True, allow_inf_nan=False):
     """Typed settings, as the fields of a pydantic model. An unknown key is refused."""
+
+
+class _SomeKeys(Section):
+    @model_serializer(mode="wrap")
+    def _only_those_given(self, dump: Any) -> Any:
+        return {key: value for key, value in dump(self).items() if key in self.model_fields_set}
+
+
+def some_keys_of(section: type[Section], keys: Iterable[str], name: str) -> type[Section]:
+    """A section for changes to these keys, which holds only those given. To be pickled, it must be called `name`."""
+    fields: Any = {key: (section.model_fields[key].annotation, section.model_fields[key]) for key in keys}
+    return create_model(name, __base__=_SomeKeys, __module__=section.__module__, **fields)
 
 
 Settings = Section  # its public name, for the settings of a user's class

@@ -1,7 +1,9 @@
 """What a prepared data folder holds, and what it was made from."""
 
 import base64
+import itertools
 import zlib
+from collections import Counter
 from collections.abc import Sequence
 from functools import lru_cache
 from pathlib import Path
@@ -10,6 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from pydantic import BaseModel, model_validator
 
+from manyheads.config.schema import DataConfig
 from manyheads.files import Record, sha256_of_json
 
 MANIFEST_FILE = "manifest.json"
@@ -102,12 +105,53 @@ def _parsed(path: Path, _content: bytes | None) -> Manifest:
     return Manifest.read(path)
 
 
+def quotas(data: DataConfig, sizes: Sequence[int]) -> list[int]:
+    """Each corpus's pairs in an epoch: as weight x size^(1 / temperature), where weight 1 sees the largest once.
+
+    The same then goes for the pairs of languages, by their sums and `pair_temperature`.
+    """
+    largest, by_languages = max(sizes), Counter[tuple]()
+    shares = [e.weight * largest * (size / largest) ** (1 / data.temperature) for e, size in zip(data.train, sizes, strict=True)]
+    for entry, share in zip(data.train, shares, strict=True):
+        by_languages[data.languages_of(entry)] += share  # type: ignore[assignment]
+    sums = (by_languages[data.languages_of(entry)] / max(by_languages.values()) for entry in data.train)
+    return [
+        max(round(share * total ** (1 / data.pair_temperature - 1)), 1) if share else 0
+        for share, total in zip(shares, sums, strict=True)
+    ]
+
+
+class Part(NamedTuple):
+    """One of several validation sets."""
+
+    rows: int
+    source_lang: str
+    target_lang: str
+
+
 class HeldOut(Record):
-    """A validation or test set."""
+    """A validation or test set, or several validation sets one after another."""
 
     rows: list[tuple[str, ...]]  # the source, with its prefix, and then each reference
     target_lang: str
     source_lang: str = ""
+    parts: list[Part] = []
+
+    @classmethod
+    def joined(cls, sets: Sequence["HeldOut"]) -> "HeldOut":
+        if len(sets) == 1:
+            return sets[0]
+        parts = [Part(len(each.rows), *each.languages) for each in sets]
+        return cls(rows=[row for each in sets for row in each.rows], target_lang="", parts=parts)
+
+    def by_name(self) -> dict[str, "HeldOut"]:
+        """Several sets are named by their languages, and numbered where those are the same."""
+        sets, rows = {}, iter(self.rows)
+        for count, source, target in self.parts:
+            names = (f"{source or 'set'}{target and '-'}{target}{f'-{n}' * (n > 1)}" for n in itertools.count(1))
+            name = next(name for name in names if name not in sets)
+            sets[name] = HeldOut(rows=list(itertools.islice(rows, count)), source_lang=source, target_lang=target)
+        return sets or {"": self}
 
     @property
     def languages(self) -> tuple[str, str]:
@@ -124,4 +168,4 @@ class HeldOut(Record):
 
     @property
     def fingerprint(self) -> str:
-        return sha256_of_json(self.model_dump(exclude={"source_lang"}))  # as data of format 1 has recorded it
+        return sha256_of_json(self.model_dump(exclude={"source_lang", "parts"}))  # as data of format 1 has recorded it

@@ -43,16 +43,16 @@ class Evaluation:
         if config.task.name != model.card.task.name:
             raise UserError(f"{model.path} is a model for {model.card.task}, and not for task={config.task}")
         for corpus in evaluation_corpora(data).values():
-            model.check_prefix(corpus.entry.tag or "", f"{corpus.key}: the tag")
+            model.check_prefix(" ".join(corpus.tags), f"{corpus.key}: the tag")
         test_sets = {name: corpus.held_out(model.card.labels) for name, corpus in evaluation_corpora(data).items()}
         if data.clean.overlap and (config.data_dir / MANIFEST_FILE).exists():
             kept_apart = Manifest.of(config.data_dir).kept_apart
             for name in [name for name, entry in test_sets.items() if entry.fingerprint not in kept_apart]:
                 log.warning("data.test.%s came after the data was prepared, so training may have seen it", name)
         if not test_sets and data.valid and (config.data_dir / VALID_FILE).exists():
-            test_sets = {"valid": HeldOut.read(config.data_dir / VALID_FILE)}
-        for corpus in () if test_sets else validation_corpora(data):
-            test_sets = {"valid": corpus.held_out(model.card.labels)}
+            test_sets = _named(HeldOut.read(config.data_dir / VALID_FILE))
+        if not test_sets and data.validation_sets:
+            test_sets = _named(HeldOut.joined([each.held_out(model.card.labels) for each in validation_corpora(data)]))
         if not test_sets:
             raise UserError("there is nothing to evaluate on: add a corpus, such as data.test.NAME.path=FILE")
         return cls(config, model, test_sets, precision, folder)
@@ -101,6 +101,10 @@ class Evaluation:
                 self.precision,
             ]
         )
+
+
+def _named(valid: HeldOut) -> dict[str, HeldOut]:
+    return {f"valid-{name}" if name else "valid": each for name, each in valid.by_name().items()}
 
 
 def config_for(path: Path, source: Source | None, overrides: Overrides) -> Config:

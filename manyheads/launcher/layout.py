@@ -43,7 +43,7 @@ def choose_layout(config: Config, manifest: Manifest | None, ranks: int | None =
         unit = parallel.shard_group or parallel.expert
         data = max(_data_ranks_on_cpu(config, manifest) // unit, 1) * unit
     layout = Layout(parallel.tensor, parallel.pipeline, data)
-    _check_sizes(config, manifest)
+    check_sizes(config, manifest)
     if (ranks or 0) > MOST_RANKS:
         raise UserError(f"{ranks:,} ranks are over the limit of {MOST_RANKS:,}")
 
@@ -148,7 +148,7 @@ def refinement_problems(config: Config, layout: Layout) -> Iterator[str]:
         )
 
 
-def _check_sizes(config: Config, manifest: Manifest | None) -> None:
+def check_sizes(config: Config, manifest: Manifest | None) -> None:
     for key in ("batch_tokens", "micro_batch_tokens"):
         if manifest and (tokens := getattr(config.train, key)) < manifest.longest:
             raise UserError(

@@ -31,12 +31,12 @@ def check_tags(config: Config, held_out: list[Corpus], start: ModelFolder | None
     data = config.data
     known = sorted({*data.tags, *(start.tags if start else [])})
     for corpus in held_out:
-        if (tag := corpus.entry.tag) and tag not in known and (known or not start):
+        if (tag := next((tag for tag in corpus.tags if tag not in known), None)) and (known or not start):
             raise UserError(
                 f"{corpus.key} has the tag {tag}, which the model is not trained with. "
                 + (f"The tags are {', '.join(known)}" if known else "No corpus of data.train has a tag")
             )
-        if not tag and data.train and all(entry.tag for entry in data.train):
+        if not corpus.tags and data.always_has_a_tag:
             log.warning("Every corpus of data.train has a tag, and %s has none", corpus.key)
     if start and start.tags and (new := [tag for tag in data.tags if tag not in start.tags]):
         log.warning("train.init_from has the tags %s, so these are new: %s", ", ".join(start.tags), ", ".join(new))
@@ -45,10 +45,9 @@ def check_tags(config: Config, held_out: list[Corpus], start: ModelFolder | None
 def check_languages(config: Config, corpora: list[Corpus], start: ModelFolder) -> None:
     """A multilingual import must be told the languages of each corpus, in one way or the other."""
     if start.languages:
-        codes = [tuple(n and code_for(n, start.languages, "language") for n in each.languages) for each in corpora]
-        if isinstance(config.data.valid, int) and len(set(codes[: len(config.data.train)])) > 1:
-            raise UserError("data.valid would mix the languages of data.train: give it a corpus of one pair of them")
-    elif start.card.tags and not config.data.prefix and (plain := [c.key for c in corpora if not c.entry.tag]):
+        for lang in filter(None, {lang for corpus in corpora for lang in corpus.languages}):
+            code_for(lang, start.languages, "language")
+    elif start.card.tags and not config.data.prefix and (plain := [c.key for c in corpora if not c.tags]):
         log.warning(
             "train.init_from needs a tag such as %s before each source, and %s has none", start.tags[0], plain[0]
         )

@@ -21,7 +21,7 @@ from manyheads.data.prepare.data_folder import PreparedOtherwise, prepare
 from manyheads.data.tokenizers.base import TOKENIZER_FILE
 from manyheads.errors import Damaged, Failure, RankCrashed, Stopped, UserError
 from manyheads.launcher.job import LocalJob
-from manyheads.launcher.layout import Layout, choose_layout, cpu_model_bytes
+from manyheads.launcher.layout import Layout, check_sizes, choose_layout, cpu_model_bytes
 from manyheads.launcher.logs import log_to_file
 from manyheads.launcher.machine import reuse_freed_memory
 from manyheads.launcher.planner.search import settle_auto, with_recomputation
@@ -71,11 +71,27 @@ def check_run(config: Config) -> Path | None:
 
 
 def prepare_data(config: Config, workers: Workers = ONE_WORKER) -> Manifest:
-    adds_tags = bool(config.train.init_from) and not RunFolder(config.run_dir).steps()  # or its vocabulary is settled
-    with advice_on_other_data(config):
-        manifest = prepare(config.data, config.data_dir, workers.once(partial(check_run, config)), adds_tags, workers)
-    workers.once(partial(check_same_data, config, manifest))
+    """Of every phase that is still to come. Returns the first data's manifest, whose vocabulary they all have."""
+    done, tokenizer = workers.once(partial(last_step, config)), workers.once(partial(check_run, config))
+    adds_tags, coming = bool(config.train.init_from) and not done, config.after(done)  # or its vocabulary is settled
+    is_past = all(each.data_dir != config.data_dir for each in coming)
+    if not (is_past and workers.once((config.data_dir / MANIFEST_FILE).exists)):
+        with advice_on_other_data(config):
+            prepare(config.data, config.data_dir, tokenizer, adds_tags, workers)
+    manifest = workers.once(partial(Manifest.of, config.data_dir))
+    for each in coming:
+        if each.data_dir != config.data_dir:
+            data = each.data.unmixed.model_copy(update={"labels": each.data.labels or (manifest.labels if "data.labels" in each.task.cls.accepts else None)})
+            with advice_on_other_data(each):
+                prepare(data, each.data_dir, config.data_dir / TOKENIZER_FILE, workers=workers)
+        if config.phases:
+            workers.once(lambda each=each: check_sizes(each, Manifest.of(each.data_dir)))  # type: ignore[misc]
+    workers.once(partial(check_same_data, config))
     return manifest
+
+
+def last_step(config: Config) -> int:
+    return max(RunFolder(config.run_dir).steps(), default=0)
 
 
 @contextmanager
@@ -87,7 +103,8 @@ def advice_on_other_data(config: Config) -> Iterator[None]:
         places = "data.dir and data.store" if data.store else "data.dir"
         if any(saved.data_fingerprint == fingerprint for saved in saved_progress(RunFolder(config.run_dir)).values()):
             advice = (
-                "Keep it, since this run's checkpoints need it. To go on with the run, undo the change. To train on "
+                "Keep it, since this run's checkpoints need it. To go on with the run, undo the change. To go on with "
+                "other weights, or with corpora under other names, add --change. To train on "
                 f"the new data from these weights, set another run_dir{f', {places}' if data.dir or data.store else ''}"
                 f" and train.init_from={config.run_dir}"
             )
@@ -98,9 +115,9 @@ def advice_on_other_data(config: Config) -> Iterator[None]:
         raise UserError(f"{error}. {advice}") from None
 
 
-def check_same_data(config: Config, manifest: Manifest) -> None:
-    saved = saved_progress(RunFolder(config.run_dir)).values()
-    if any(progress.data_fingerprint != manifest.fingerprint for progress in saved):
+def check_same_data(config: Config) -> None:
+    saved = [(each, config.at(step).data_dir) for step, each in saved_progress(RunFolder(config.run_dir)).items()]
+    if any(each.data_fingerprint != Manifest.of(at).fingerprint for each, at in saved if (at / MANIFEST_FILE).exists()):
         raise UserError(
             f"{config.run_dir} was trained on other prepared data: data.train, data.valid or the tokenizer has "
             f"changed. For a new run set another run_dir, and add train.init_from={config.run_dir} for these weights"

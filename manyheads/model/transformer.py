@@ -169,6 +169,11 @@ class Transformer(nn.Module):
         stage, counts = self.stages[turn], (batch.source.count, batch.target.count)
         return tuple((sum(compress(counts, sides)), self.config.d_model) for sides in (stage.takes, stage.gives))
 
+    def set_dropout(self, rate: float) -> None:
+        for dropouts in (self._dropouts, *(layer.dropouts for layer in self.blocks())):
+            for dropout in dropouts.values():
+                dropout.rate = rate
+
     def vocabulary(self, role: str) -> VocabParallelEmbedding:
         return cast(VocabParallelEmbedding, self.embeddings[self.config.matrix_of(role)])
 

@@ -116,7 +116,8 @@ class Checkpoints:
     def _snapshot(self, progress: Progress) -> Progress:
         trainer = self._trainer
         settings = {"loss_scale": trainer.engine.state.loss_scale, "precision": trainer.precision}
-        return progress.model_copy(update=settings | {"teacher": trainer.loss.fingerprint}, deep=True)
+        fingerprints = {"teacher": trainer.loss.fingerprint, "data_fingerprint": trainer.manifest.fingerprint}
+        return progress.model_copy(update=settings | fingerprints, deep=True)
 
     def _state(self, copy: bool) -> _Shards:
         """Without a copy, shards leave the device one at a time, as they are written."""
@@ -169,7 +170,7 @@ class Checkpoints:
             raise written
         for kind in _KINDS:
             write_index(partial, kind, [written[kind], *([self._frozen] if kind == WEIGHTS else [])])
-        config, manifest = self._trainer.config, self._trainer.manifest
+        config, manifest = self._trainer.plan.at(progress.step), self._trainer.manifest
         card = ModelCard(
             task=config.task,
             tokenizer=config.data.vocab_type,
@@ -183,7 +184,7 @@ class Checkpoints:
             source_lang=config.data.source_lang,
             target_lang=config.data.target_lang,
             prefix=config.data.prefix,
-            tags=config.data.tags if all(corpus.tag for corpus in config.data.train) else [],
+            tags=config.data.tags if config.data.always_has_a_tag else [],
             steps=[progress.step],
             trained_to=progress.step,
         )

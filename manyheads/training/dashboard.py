@@ -60,6 +60,10 @@ def write_start(tracker: Any, config: Config, step: int) -> None:
         writer.file_writer.add_summary(summary, step)
 
 
+def write_change(tracker: Any, settings: str, step: int) -> None:
+    tracker.log({"changes": _verbatim(settings)}, step)
+
+
 def write_samples(tracker: Any, samples: Samples, step: int) -> None:
     if samples.answers:
         tracker.log({"valid/samples": _verbatim(samples.answers)}, step)

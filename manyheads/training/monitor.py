@@ -66,7 +66,7 @@ class Monitor:
             "train/grad_norm": result.grad_norm,
             "train/lr": learning_rate(trainer.config, step.number),
             "train/tokens": step.target_tokens,
-            "train/epoch": step.next_position / sum(trainer.manifest.per_epoch),
+            "train/epoch": step.epoch,
             "train/skipped": 0 if result.applied else 1,
             **({"train/loss_scale": loss_scale["cur_scale"]} if loss_scale else {}),
             **self._speed_metrics(),

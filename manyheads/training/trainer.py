@@ -4,6 +4,7 @@ import logging
 from collections.abc import Generator, Iterator
 from contextlib import contextmanager
 from functools import cached_property
+from itertools import islice
 from typing import NamedTuple
 
 from torch import Tensor
@@ -15,8 +16,8 @@ from manyheads.config.schema import Config, Precision
 from manyheads.data.loader.order import Order
 from manyheads.data.loader.prefetch import prefetch
 from manyheads.data.loader.stream import MicroBatch, StepData, training_steps
-from manyheads.data.loader.turns import steps_in_turns, team_size
-from manyheads.data.manifest import Manifest
+from manyheads.data.loader.turns import Team, steps_in_turns, team_size
+from manyheads.data.manifest import MANIFEST_FILE, Manifest
 from manyheads.data.task_data import task_of
 from manyheads.data.tokenizers.base import TOKENIZER_FILE
 from manyheads.model.attention.sdpa import AttentionBuilder
@@ -42,6 +43,8 @@ class Step(NamedTuple):
     batches: list[Batch]
     target_tokens: int  # over all ranks
     next_position: int
+    epoch: float = 0
+    config: Config | None = None  # of its phase
 
 
 class Stored(NamedTuple):
@@ -53,12 +56,17 @@ class Stored(NamedTuple):
 
 
 class Trainer:
-    """A callback may use its `config`, its `grid` of ranks, and `model`, which is this rank's part of the model."""
+    """A callback may use its `config`, its `grid` of ranks, and `model`, which is this rank's part of the model.
+
+    `config` has the settings of the latest step, and `plan` those of the whole run with its phases.
+    """
 
     def __init__(self, config: Config, grid: Grid, precision_so_far: Precision | None = None) -> None:
         parallel, self.manifest, backend = config.parallel, Manifest.of(config.data_dir), grid.backend
         self.grid = grid = grid.divided(parallel.expert, parallel.shard_group)
-        self.config = config = config.with_labels(len(self.manifest.labels))
+        self.plan = self.config = config = config.with_labels(len(self.manifest.labels))
+        folders = {each.data_dir for each in config.after(0) if (each.data_dir / MANIFEST_FILE).exists()}
+        self.longest = max(Manifest.of(folder).longest for folder in folders)
         self.precision = backend.precision(config.train.precision, precision_so_far)
         self.description = describe(config.model, self.manifest.vocab_size)
         self.stages = self.description.stages(grid.pipeline.size, parallel.virtual_stages, parallel.cuts)
@@ -71,7 +79,7 @@ class Trainer:
         marks = self.task.word_marks() if config.model.word_positions else None
         self.model = Transformer.for_training(config, self.manifest.vocab_size, grid, own, marks)
         for layer in self.model.blocks():
-            layer.compiles &= not self._attention.needs_tiles(self.manifest.longest)  # no one graph serves all tiles
+            layer.compiles &= not self._attention.needs_tiles(self.longest)  # no one graph serves all tiles
         tied, rule = self.description.tied_parameters(self.stages), Rule(config, self.precision)
         self.engine = Engine(self.model, tied, rule, config, self.precision, grid)
         if "output" in self.model.roles:
@@ -125,20 +133,24 @@ class Trainer:
 
     def steps(self, done: int, position: int) -> Generator[Step, None, None]:
         """The steps after step `done`, which ended at `position` of the data, built ahead of their use."""
+        size = team_size(self.grid.data.size)
+        return prefetch(self._steps(done, position, self.grid.neighbours_on_the_host(size) if size > 1 else None))
 
-        def step(number: int, data: StepData) -> Step:
-            batches = [
-                self.batch(micro, number, (data.source_tokens, data.target_tokens)) for micro in data.micro_batches
-            ]
-            return Step(number, batches, data.target_tokens, data.next_position)
+    def _steps(self, done: int, position: int, team: Team | None) -> Iterator[Step]:
+        """The position carries over into a phase with other data, where it is as good a place to begin as any."""
+        ranks, ends = self.grid.data, [phase.after for phase in self.plan.phases if phase.after > done]
+        for config, end in zip(self.plan.after(done), [*ends, None], strict=True):
+            order, train = Order.of(config), config.train
+            share = (order, position, train.batch_tokens, train.micro_batch_tokens, ranks.rank, ranks.size)
+            stream = steps_in_turns(*share, team) if team else training_steps(*share)
+            for data in islice(stream, end and end - done):
+                done, position, tokens = done + 1, data.next_position, (data.source_tokens, data.target_tokens)
+                batches = [self.batch(micro, done, tokens) for micro in data.micro_batches]
+                yield Step(done, batches, data.target_tokens, position, position / sum(order.per_epoch), config)
 
-        config, ranks = self.config, self.grid.data
-        share = (position, config.train.batch_tokens, config.train.micro_batch_tokens, ranks.rank, ranks.size)
-        if (size := team_size(ranks.size)) > 1:
-            stream = steps_in_turns(Order.of(config), *share, self.grid.neighbours_on_the_host(size))
-        else:
-            stream = training_steps(Order.of(config), *share)
-        return prefetch(step(*numbered) for numbered in enumerate(stream, done + 1))
+    def _change_to(self, config: Config) -> None:
+        self.config, self.manifest, self.loss.config = config, Manifest.of(config.data_dir), config.train
+        self.model.set_dropout(config.model.dropout)
 
     def update(self, step: Step) -> StepResult:
         def with_terms(loss: Tensor) -> Tensor:
@@ -148,6 +160,8 @@ class Trainer:
             most = self.outlier_limits
             return not most or (norm <= most[1] and self.grid.world.sum_(with_terms(loss)).item() <= most[0])
 
+        if step.config and step.config is not self.config:
+            self._change_to(step.config)
         for batch in step.batches:
             batch.sums.gradient_scale = self.engine.gradient_scale
         result = self.engine.step(step.batches, learning_rate(self.config, step.number), accepts)

@@ -8,7 +8,8 @@ from manyheads.training.trainer import Step, Trainer
 
 def try_largest_step(trainer: Trainer) -> None:
     """A whole update on dummy batches, whose gradient is zero. Call it before the weights are loaded."""
-    train, grid, longest = trainer.config.train, trainer.grid, trainer.manifest.longest
+    train = max((config.train for config in trainer.plan.after(0)), key=lambda train: train.batch_tokens)
+    grid, longest = trainer.grid, trainer.longest
     share = train.batch_tokens // grid.data.size + longest  # ranks share a batch evenly, to within a sentence
     whole, rest = divmod(min(train.micro_batch_tokens, train.batch_tokens, share), longest)
     lengths = [(length, length) for length in [longest] * whole + [rest] if length]

@@ -1,6 +1,7 @@
 """The validation loss and scores of the model in training. Each example counts once, on any layout."""
 
 import math
+from statistics import fmean
 from typing import NamedTuple
 
 import torch
@@ -24,15 +25,22 @@ class Validator:
     def __init__(self, trainer: Trainer) -> None:
         self._trainer = trainer
         config = trainer.config
-        self._set = HeldOut.read(config.data_dir / VALID_FILE)
+        self._sets = HeldOut.read(config.data_dir / VALID_FILE).by_name()
+        self._set = next(iter(self._sets.values()))  # which gives the samples
         self._task = trainer.task.between(*self._set.languages)
 
     def validate(self, step: int) -> tuple[Validation, Samples]:
+        """With several sets, each score is also their mean, which is what ranks the checkpoints."""
         with self._trainer.inference():
-            loss, (answers, found) = self._loss(self._set), self._score(self._set)
-            samples = self._samples(answers)
-        scores = {name: found[name] for name in self._trainer.config.scores if name in found}
-        return Validation(step=step, loss=loss, scores=scores), samples
+            found = {name: (self._loss(each), self._score(each)) for name, each in self._sets.items()}
+            samples = self._samples(next(iter(found.values()))[1].answers)
+        by_set = {
+            name: {"loss": loss} | {key: scores[key] for key in self._trainer.config.scores if key in scores}
+            for name, (loss, (_, scores)) in found.items()
+        }
+        means = {key: fmean(each[key] for each in by_set.values() if key in each) for key in next(iter(by_set.values()))}
+        named = {f"{name}/{key}": value for name, each in by_set.items() if name for key, value in each.items()}
+        return Validation(step=step, loss=means.pop("loss"), scores=means | named), samples
 
     def _samples(self, all_answers: list[str]) -> Samples:
         config = self._trainer.config
@@ -46,8 +54,9 @@ class Validator:
 
     def try_largest_batch(self) -> None:
         count = self._trainer.config.decode.batch_size * self._trainer.grid.data.size
-        rows = sorted(self._set.rows, key=lambda row: (not all(row[:2]), -len(row[0])))[:count]
-        longest = self._set.model_copy(update={"rows": rows})
+        held_out = max(self._sets.values(), key=lambda each: max(map(len, each.sources)))
+        rows = sorted(held_out.rows, key=lambda row: (not all(row[:2]), -len(row[0])))[:count]
+        longest = held_out.model_copy(update={"rows": rows})
         with self._trainer.inference():
             self._loss(longest)
             self._score(longest)
@@ -56,12 +65,13 @@ class Validator:
         """Once, and not at each validation."""
         with self._trainer.inference() as inference:
             model = Ensemble([inference], self._task.tokenizer)
-            (model.encode if self._task.target_is_text else model.warn_of_unknown)(self._set.sources, 1)
+            for each in self._sets.values():
+                (model.encode if self._task.target_is_text else model.warn_of_unknown)(each.sources, 1)
 
     def _loss(self, held_out: HeldOut) -> float:
         """The negative log-likelihood of a target token or a label, without label smoothing."""
         config, grid = self._trainer.config, self._trainer.grid
-        examples = self._task.for_scoring(held_out.rows)
+        examples = self._task.between(*held_out.languages).for_scoring(held_out.rows)
         total = torch.zeros((), dtype=torch.float64, device=grid.device)
         with self._trainer.inference() as inference:
             for micro in share_examples(examples, config.train.micro_batch_tokens, grid.data.rank, grid.data.size):

@@ -36,12 +36,20 @@ class Corpus:
 
     @property
     def languages(self) -> tuple[str | None, str | None]:
-        return self.entry.source_lang or self.data.source_lang, self.entry.target_lang or self.data.target_lang
+        return self.data.languages_of(self.entry)
+
+    @property
+    def _languages_as_read(self) -> tuple[str | None, ...]:
+        return self.languages[:: -1 if self.entry.direction == "reverse" else 1]
+
+    @property
+    def tags(self) -> list[str]:
+        return self.data.tags_of(self.entry)
 
     @cached_property
     def prefix(self) -> str:
         """What goes before each source sentence."""
-        return single_spaced(f"{self.data.prefix or ''} {self.entry.tag or ''}")
+        return single_spaced(" ".join([self.data.prefix or "", *self.tags]))
 
     def missing_files(self) -> list[Path]:
         return [file for file in self.entry.files if isinstance(file, Path) and not find_inputs(file)]
@@ -57,13 +65,13 @@ class Corpus:
         names = [
             str(file.member or file.name) if isinstance(file, Download) else str(file) for file in self.entry.files
         ]
-        wanted = [language_code(str(lang)) for lang in self.languages]
+        wanted = [language_code(str(lang)) for lang in self._languages_as_read]
         named = [languages_named(names[side], names[1 - side], wanted) for side in (0, 1)]
         if all(named) and any(code not in found for code, found in zip(wanted, named, strict=True)):
             log.warning(
                 "%s: the names of the files say %s to %s, but the config says %s to %s. %s, or give this corpus "
                 "its own source_lang and target_lang",
-                *(self.key, *map(min, named), *self.languages),
+                *(self.key, *map(min, named), *self._languages_as_read),
                 "Swap source and target" if wanted[0] in named[1] and wanted[1] in named[0] else "Name other files",
             )
 
@@ -84,12 +92,16 @@ class Corpus:
         self, keep_all: bool = False, labels: Sequence[str] | None = None, share: slice = slice(None)
     ) -> Iterator[Row]:
         """The source, the target and any further references, without the prefix. `labels` are those allowed."""
+        rows = self._as_read(keep_all, labels, share)
+        return ((row[1], row[0]) for row in rows) if self.entry.direction == "reverse" else rows
+
+    def _as_read(self, keep_all: bool, labels: Sequence[str] | None, share: slice) -> Iterator[Row]:
         entry, task = self.entry, self.task
         if isinstance(entry, Synthetic):
             return iter(synthetic_corpus()[entry.synthetic][share])
         columns = entry.columns or repeat(None, max(len(entry.files), len(task.roles)))
         sides = [
-            Side(task.roles[min(number, len(task.roles) - 1)], self.languages[min(number, 1)], column)
+            Side(task.roles[min(number, len(task.roles) - 1)], self._languages_as_read[min(number, 1)], column)
             for number, column in enumerate(columns)
         ][: None if task.target_is_text else len(task.roles)]
         if isinstance(entry, OneFile):
@@ -139,8 +151,8 @@ def training_corpora(data: DataConfig) -> list[Corpus]:
 
 
 def validation_corpora(data: DataConfig) -> list[Corpus]:
-    """One, unless there is no validation set or it is held out of the training data."""
-    return [] if data.valid is None or isinstance(data.valid, int) else [Corpus("data.valid", data.valid, data)]
+    has_several = isinstance(data.valid, list)
+    return [Corpus("data.valid" + f".{n}" * has_several, entry, data) for n, entry in enumerate(data.validation_sets)]
 
 
 def evaluation_corpora(data: DataConfig) -> dict[str, Corpus]:

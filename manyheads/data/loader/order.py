@@ -14,7 +14,7 @@ from manyheads.config.schema import Config, DataConfig
 from manyheads.data.examples import Examples, fewer_if_long
 from manyheads.data.loader.prefetch import prefetch
 from manyheads.data.loader.subword_dropout import SubwordDropout
-from manyheads.data.manifest import Block, Manifest
+from manyheads.data.manifest import Block, Manifest, quotas
 from manyheads.data.shards import read_block
 from manyheads.data.store import Store
 from manyheads.data.task_data import task_of
@@ -97,8 +97,13 @@ class Order:
         task = task_of(self.data).with_vocabulary(self.folder / TOKENIZER_FILE, manifest.labels, manifest.longest)
         return partial(task.varied, dropout=SubwordDropout(task.tokenizer, rate, manifest.longest) if rate else None)
 
+    @cached_property
+    def per_epoch(self) -> list[int]:
+        """By corpus. A run may have changed the weights since the data was prepared."""
+        return quotas(self.data, self._sizes) if self.data.train else self._manifest.per_epoch
+
     def _windows(self, position: int) -> Iterator[Run]:
-        quotas = self._manifest.per_epoch
+        quotas = self.per_epoch
         windows = -(-sum(quotas) // fewer_if_long(WINDOW_EXAMPLES, self._manifest.mean_length))
         epoch, skip = divmod(position, sum(quotas))
         for number in count(epoch * windows):

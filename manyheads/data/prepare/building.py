@@ -14,7 +14,7 @@ from tqdm import tqdm
 from manyheads.config.schema import DataConfig
 from manyheads.data.corpora.corpus import Corpus, evaluation_corpora, training_corpora, validation_corpora
 from manyheads.data.examples import Examples, fewer_if_long
-from manyheads.data.manifest import MANIFEST_FILE, VALID_FILE, HeldOut, Manifest
+from manyheads.data.manifest import MANIFEST_FILE, VALID_FILE, HeldOut, Manifest, quotas
 from manyheads.data.prepare.cleaning import Unseen, clean_text, for_training, hold_out
 from manyheads.data.prepare.report import REPORT_FILE, Report
 from manyheads.data.prepare.shuffle import Pair, ShuffledPairs
@@ -62,9 +62,7 @@ def build(
 
     def write_small_files() -> None:
         if data.valid:
-            rows = [(with_prefix(corpora[corpus].prefix, source), target) for corpus, source, target in held]
-            languages = {"source_lang": data.source_lang or "", "target_lang": data.target_lang or ""}
-            (HeldOut(rows=rows, **languages) if held else sets[0]).write(folder / VALID_FILE)
+            HeldOut.joined(_by_languages(held, corpora) or sets[: len(data.validation_sets)]).write(folder / VALID_FILE)
         by_corpus = [sizes[number] for number in range(len(corpora))]
         (folder / TOKENIZER_FILE).write_bytes(given_tokenizer or _learn(data, kind, pairs, by_corpus, held))
         sync(folder / TOKENIZER_FILE)
@@ -111,13 +109,11 @@ def build(
     return manifest
 
 
-def quotas(data: DataConfig, sizes: Sequence[int]) -> list[int]:
-    """Each corpus's pairs in an epoch: as weight x size^(1 / temperature), where weight 1 sees the largest once."""
-    largest = max(sizes)
-    return [
-        max(round(entry.weight * largest * (size / largest) ** (1 / data.temperature)), 1) if size else 0
-        for entry, size in zip(data.train, sizes, strict=True)
-    ]
+def _by_languages(held: list[Pair], corpora: list[Corpus]) -> list[HeldOut]:
+    rows: dict[tuple, list[tuple[str, ...]]] = defaultdict(list)
+    for corpus, source, target in held:
+        rows[corpora[corpus].languages].append((with_prefix(corpora[corpus].prefix, source), target))
+    return [HeldOut(rows=own, source_lang=first or "", target_lang=second or "") for (first, second), own in rows.items()]
 
 
 def _learn(data: DataConfig, kind: TaskData, pairs: ShuffledPairs, sizes: list[int], held: list[Pair]) -> bytes:

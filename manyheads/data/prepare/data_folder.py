@@ -61,7 +61,8 @@ def check_inputs(data: DataConfig, folder: Path) -> None:
     """The checks that take no time, ahead of a first `prepare`."""
     needed = data.task.cls.needs
     for name in needed:
-        if not getattr(data, name):
+        corpora = (*data.train, *data.validation_sets, *data.test.values())
+        if not (getattr(data, name) or (corpora and all(getattr(entry, name, None) for entry in corpora))):
             raise UserError(f"data.{name} is not set. A config for {data.task} needs data.{', '.join(needed)}")
     for corpus in [*training_corpora(data), *validation_corpora(data), *evaluation_corpora(data).values()]:
         corpus.check_files_are_there()
@@ -108,6 +109,7 @@ def _given(data: DataConfig, tokenizer: Path | None, new_tags: Sequence[str] = (
 
 def _settings(data: DataConfig, learns_tokenizer: bool) -> dict[str, Any]:
     names = {"source_lang", "target_lang", "max_length", "seed", "clean", "temperature", "prefix", "labels"}
+    names |= {"pair_temperature", "target_tags"}
     settings = data.model_dump(mode="json", include=names | {"vocab_size", "vocab_type"} if learns_tokenizer else names)
     return {"task": data.task.model_dump(mode="json")} | {f"data.{name}": value for name, value in settings.items()}
 

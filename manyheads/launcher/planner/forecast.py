@@ -25,6 +25,7 @@ def forecast(config: Config) -> dict[str, Any]:
     learnt = round(weights * work.trained_share)  # the others are written once
     whole = learnt + round(work.optimizer_bytes * work.model.parameter_count())
     resumable = RESUMABLE + 1 + (2 if train.rollbacks else 0)  # one is written before the oldest is removed
+    resumable += train.steps // train.keep_optimizer_every if train.keep_optimizer_every else 0
     older = max(train.keep_checkpoints, config.average.last) + (config.average.best or 1)
     saves = train.steps // train.checkpoint_every + 1 if train.checkpoint_every else 1
     if not train.checkpoint_minutes:

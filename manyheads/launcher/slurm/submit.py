@@ -22,7 +22,7 @@ from manyheads.launcher.slurm.cluster import Cluster
 from manyheads.launcher.slurm.commands import call
 from manyheads.launcher.slurm.scripts import DEFERRED_CONFIG, Scripts
 from manyheads.launcher.slurm.sweep import Runs
-from manyheads.launcher.stages import advice_on_other_data, check_run, check_same_data, is_trained
+from manyheads.launcher.stages import advice_on_other_data, check_run, check_same_data, is_trained, last_step
 from manyheads.lease import Lease
 
 _QUICK_TO_READ_BYTES = 64 << 20  # larger training text is left to the prepare job, to spare the login node
@@ -34,12 +34,12 @@ def submit(runs: Runs, cluster: Cluster, nodes: int | None, dry_run: bool, force
     runs = runs._replace(configs=[_planned(config, cluster, nodes) for config in runs.configs])
     defers_config = dry_run and any(RunFolder(config.run_dir).has_weights for config in runs.configs)
     scripts = Scripts(runs, cluster, nodes, defers_config)
-    manifest = _check(runs, nodes * cluster.ranks, None if force else cluster.hardware, dry_run)
+    is_prepared = _check(runs, nodes * cluster.ranks, None if force else cluster.hardware, dry_run)
     if untrained := [config for config in runs.configs if not is_trained(config)]:
         announce_forecast(untrained[0], len(untrained))
     for config in untrained:
         check_can_resume(RunFolder(config.run_dir))
-    needed = {"prepare": not manifest, "train": untrained or not manifest, "evaluate": True}
+    needed = {"prepare": not is_prepared, "train": untrained or not is_prepared, "evaluate": True}
     texts = {stage: scripts.render(stage) for stage, is_needed in needed.items() if is_needed}
     if not dry_run:
         for text in texts.values():
@@ -70,8 +70,8 @@ def _planned(config: Config, cluster: Cluster, nodes: int) -> Config:
     return settle_auto(config, cluster.hardware, nodes * cluster.ranks)
 
 
-def _check(runs: Runs, ranks: int, hardware: Hardware | None, dry_run: bool) -> Manifest | None:
-    """Returns the manifest, if the data is prepared."""
+def _check(runs: Runs, ranks: int, hardware: Hardware | None, dry_run: bool) -> bool:
+    """Returns whether all the data is prepared."""
     first = runs.configs[0]
     if runs.is_sweep and RunFolder(runs.folder).config_file.exists():
         raise UserError(f"{runs.folder} holds a single run: give the sweep a run_dir of its own")
@@ -82,23 +82,26 @@ def _check(runs: Runs, ranks: int, hardware: Hardware | None, dry_run: bool) -> 
     tokenizers = [check_run(config) for config in runs.configs]
     manifest = None
     fetch_prepared(first.data, first.data_dir)
+    coming = {each.data_dir: each for config in runs.configs for each in config.after(last_step(config))}
+    missing = [each for folder, each in ({first.data_dir: first} | coming).items() if not (folder / MANIFEST_FILE).exists()]
     if (first.data_dir / MANIFEST_FILE).exists():
         with advice_on_other_data(first):
-            manifest = check_prepared(first.data, first.data_dir, tokenizers[0])
-    else:
-        check_inputs(first.data, first.data_dir)
+            is_in_use = first.data_dir in coming
+            manifest = check_prepared(first.data, first.data_dir, tokenizers[0]) if is_in_use else Manifest.of(first.data_dir)
+    for each in missing:
+        check_inputs(each.data, each.data_dir)
     for config in runs.configs:
         if manifest:
-            check_same_data(config, manifest)
+            check_same_data(config)
         layout = choose_layout(config, manifest, ranks)
         if hardware:
             check_fits(config, hardware, layout.data)
     if not dry_run:  # this downloads: compute nodes often cannot
         for config in runs.configs:
             check_test_sets(config.data, config.data_dir)
-        if not manifest:
-            _read_text(first)
-    return manifest
+        for each in missing:
+            _read_text(each)
+    return not missing
 
 
 def _read_text(config: Config) -> None:

@@ -27,10 +27,10 @@ class Runs(NamedTuple):
         return self.configs[0].run_dir != self.folder
 
 
-def plan_runs(arguments: Sequence[str], sweeps: Sequence[str]) -> Runs:
+def plan_runs(arguments: Sequence[str], sweeps: Sequence[str], change: bool = False) -> Runs:
     names = [arguments[0], *(word for word in arguments[1:] if "=" not in word)]
     overrides = [word for word in arguments[1:] if "=" in word]
-    first = load_run_config(names[0], overrides)
+    first = load_run_config(names[0], overrides, change)
     if len(names) == 1 and not sweeps:
         return Runs(first.run_dir, [first])
 
@@ -42,7 +42,7 @@ def plan_runs(arguments: Sequence[str], sweeps: Sequence[str]) -> Runs:
         if label in (*configs, "data", "logs", "slurm"):
             raise UserError(f"two things in {first.run_dir} would be called {label}: rename a config, or drop a value")
         places = [f"run_dir={first.run_dir / label}", f"data.dir={first.data_dir}"]
-        configs[label] = load_run_config(name, [*overrides, *settings, *places])
+        configs[label] = load_run_config(name, [*overrides, *settings, *places], change)
     _check_data_is_shared(list(configs.values()))
     return Runs(first.run_dir, list(configs.values()))
 
@@ -68,6 +68,7 @@ def _check_data_is_shared(configs: list[Config]) -> None:
             for key, value in config.data
             if key not in ("test", "subword_dropout", "both_directions", "mask_rate")
         }
+        settings["phases"] = [phase.data.train for phase in config.phases if phase.data.train]
         return settings | {"train.init_from": config.train.init_from}  # it brings the tokenizer
 
     for config in configs:

@@ -1,10 +1,14 @@
 """A run's metrics, to `metrics.jsonl` and the trackers."""
 
+import logging
+
 from manyheads.training import dashboard
 from manyheads.training.callbacks.base import Callback
 from manyheads.training.metrics_file import METRICS_FILE, append_metrics, rewind_metrics
 from manyheads.training.trackers import Trackers
 from manyheads.training.validation import Samples
+
+log = logging.getLogger(__name__)
 
 
 class Tracking(Callback):
@@ -18,6 +22,12 @@ class Tracking(Callback):
         rewind_metrics(self._file, step)
         if tensorboard := self._trackers.by_name.get("tensorboard"):
             dashboard.write_start(tensorboard, config, step)
+
+    def before_step(self, step: int) -> None:
+        for phase in (phase for phase in self.trainer.plan.phases if phase.after == step - 1):
+            log.info("From step %d: %s", step, phase)
+            if self._trackers and (tensorboard := self._trackers.by_name.get("tensorboard")):
+                dashboard.write_change(tensorboard, str(phase), step)
 
     def on_validation(self, step: int, metrics: dict[str, float], samples: Samples) -> None:
         if self._trackers and (tensorboard := self._trackers.by_name.get("tensorboard")):

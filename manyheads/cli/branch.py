@@ -1,0 +1,17 @@
+from pathlib import Path
+from shlex import quote
+
+import click
+
+from manyheads.cli.options import PATH
+
+
+@click.command()
+@click.argument("checkpoint", type=PATH)
+@click.option("--output", type=PATH, required=True, help="The run folder to make.")
+def branch(checkpoint: Path, output: Path) -> None:
+    """Start a new run at a checkpoint of another, with its optimizer's state and its place in the data."""
+    from manyheads.checkpoint.branch import branch
+
+    step, config = branch(checkpoint, output), quote(str(output / "config.yaml"))
+    click.echo(f"{output} is at step {step:,}. To go on: manyheads run {config} [KEY=VALUE]... --change")
