@@ -1,6 +1,6 @@
 """The Python interface to a trained model."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +10,8 @@ from manyheads.backends.choice import choose_backend
 from manyheads.checkpoint.model_folder import ModelFolder
 from manyheads.config.schema import DecodeConfig
 from manyheads.decoding.ensemble import Ensemble, PairScore, Translation
+from manyheads.decoding.text.glossary import Glossary
+from manyheads.decoding.text.lines import RealText
 from manyheads.errors import UserError
 from manyheads.parallel.grid import Grid
 from manyheads.tasks.base import Prediction
@@ -58,9 +60,18 @@ class Predictor(_Loaded):
 class Translator(_Loaded):
     """For a translation model."""
 
-    def translate(self, sentences: Iterable[str], **settings: Any) -> list[str]:
-        """The best translation of each sentence, or a sampled one. A blank gives a blank."""
-        return [translations[0].text for translations in self.n_best(sentences, 1, **settings)]
+    def translate(
+        self, sentences: Iterable[str], as_is: bool = False, glossary: Mapping[str, str] | Path | str | None = None, **settings: Any
+    ) -> list[str]:
+        """The best translation of each text, or a sampled one. A blank gives a blank.
+
+        Unless it is taken `as_is`, a text is translated a sentence at a time, and its markup comes through unchanged.
+        """
+        texts, request = sentences if isinstance(sentences, str) else list(sentences), self._first.decoding(self._settings | settings)
+        model, sources, decode = self._prepared(texts, settings)
+        if real_text := RealText.of(self._first, model, request, as_is, Glossary.of(glossary, request.languages)):
+            return real_text.translate(texts, request.prefix)
+        return [best.text for (best,) in model.translate(sources, decode)]
 
     def n_best(self, sentences: Iterable[str], n: int, **settings: Any) -> list[list[Translation]]:
         """`n` translations of each sentence with their scores, best first."""

@@ -2,6 +2,7 @@
 
 import difflib
 import logging
+import re
 from collections.abc import Iterable
 from functools import cached_property
 from pathlib import Path
@@ -102,6 +103,13 @@ class ModelFolder:
                     raise UserError(f"cannot translate {verb} {lang}, since {self.path} {known}")
         decode = validate(DecodeConfig, self.card.decode.model_dump() | changes, "decoding")
         return Request(decode, prefix, (source or self.card.source_lang, target or self.card.target_lang))
+
+    def sentence_language(self, request: Request) -> str | None:
+        """The language to find sentences by. A model that does not translate, such as a summariser, gets whole lines."""
+        source, target = (lang and language_code(lang) for lang in request.languages)
+        if instruction := re.match(r"translate (\w+) to", request.prefix or ""):  # T5's
+            return language_code(instruction[1])
+        return (source or "en") if source != target or self.card.tags else None
 
     def check_prefix(self, prefix: str, origin: str) -> None:
         """Refuse one that misspells a tag, or has none where the model needs one."""

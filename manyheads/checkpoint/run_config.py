@@ -16,7 +16,7 @@ from manyheads.errors import UserError
 
 log = logging.getLogger(__name__)
 
-_FILE_KEYS = {"source", "target", "references", "path", "translations"}
+_FILE_KEYS = {"source", "target", "references", "path", "translated_by"}
 
 
 def load_run_config(source: Source, overrides: Overrides = (), change: bool = False) -> Config:

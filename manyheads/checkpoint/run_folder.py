@@ -30,7 +30,7 @@ FREE_KEYS = (
     "decode",
     "score",
     "phases",  # `run_config.py` keeps those that have begun
-    *(f"data.{key}" for key in ("dir", "store", "train", "valid", "test", "tokenizer", "max_lost")),
+    *(f"data.{key}" for key in ("dir", "store", "train", "valid", "test", "tokenizer", "max_lost", "clean.score.by")),
     *(
         f"train.{key}"
         for key in ("steps", "micro_batch_tokens", "precision", "compile", "patience", "best_by", "max_skipped_steps")

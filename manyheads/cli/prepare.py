@@ -7,12 +7,17 @@ from manyheads.launcher.job import LocalJob
 @click.command()
 @change_option
 @config_arguments
-def prepare(job: LocalJob, name: str, overrides: tuple[str, ...], change: bool) -> None:
+@click.option("--model-work", is_flag=True, help="Only translate and score the corpora that need another model.")
+def prepare(job: LocalJob, name: str, overrides: tuple[str, ...], change: bool, model_work: bool) -> None:
     """Turn text into a vocabulary and training shards."""
     from manyheads.checkpoint.run_config import load_run_config
     from manyheads.launcher import stages
+    from manyheads.launcher.model_work import do_pending
 
     config = load_run_config(name, overrides, change)
     job.timeout = config.parallel.timeout_seconds
+    do_pending(config, job)
+    if model_work:
+        return
     manifest, unit = stages.prepare_data(config, job), config.task.cls.unit
     say(f"{config.data_dir} holds {manifest.examples:,} {unit}s and a vocabulary of {manifest.vocab_size:,}")

@@ -1,3 +1,4 @@
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -6,6 +7,7 @@ import click
 from manyheads.cli.options import (
     COUNT,
     PATH,
+    RANKS,
     beam_option,
     decoding_options,
     direction_options,
@@ -15,10 +17,20 @@ from manyheads.cli.options import (
     sampling_options,
 )
 from manyheads.config.limits import MOST_SAMPLES
+from manyheads.errors import UserError
 from manyheads.launcher.job import LocalJob
 
 
-@click.command()
+_QUEUEING = ("--cluster", "--nodes")
+
+
+class _KeepsItsWords(click.Command):
+    def parse_args(self, context: click.Context, words: list[str]) -> list[str]:
+        context.meta["words"] = list(words)
+        return super().parse_args(context, words)
+
+
+@click.command(cls=_KeepsItsWords)
 @click.option("--input", type=PATH, help="One sentence a line, or any corpus format.  [default: standard input]")
 @reading_options
 @click.option(
@@ -41,11 +53,26 @@ from manyheads.launcher.job import LocalJob
     metavar="N",
     help="Write no run of N tokens twice; 0 allows any.  [default: the model's]",
 )
+@click.option("--mbr", type=click.IntRange(2, MOST_SAMPLES), metavar="N", help="Take the most central of N samples.")
+@click.option("--as-is", is_flag=True, help="Give the model each line as it is, with its markup and all its sentences.")
+@click.option("--glossary", type=PATH, help="A table of terms, and the translation that each must have.")
+@click.option("--cluster", metavar="FILE", help="Queue the work as a SLURM job, with this cluster file.")
+@click.option("--nodes", type=RANKS, help="For that job.  [default: 1]")
 @options(beam_option, sampling_options, direction_options, decoding_options)
 @click.pass_obj
-def translate(job: LocalJob, input: Path | None, n_best: int | None, **flags: Any) -> None:
+def translate(job: LocalJob, input: Path | None, n_best: int | None, as_is: bool, glossary: Path | None, **flags: Any) -> None:
     """Translate lines with a model folder, a checkpoint or a run folder; or with several, as an ensemble."""
     from manyheads.launcher.streaming import Streaming
 
-    reading = pop_reading(flags)
-    Streaming.of("translate", **flags).translate(input, reading, n_best, job)
+    reading, cluster, nodes = pop_reading(flags), flags.pop("cluster"), flags.pop("nodes")
+    streaming = Streaming.of("translate", **flags)
+    if not (cluster or nodes):
+        return streaming.translate(input, reading, n_best, as_is, glossary, job)
+    if not (cluster and input and input.is_file() and streaming.output):
+        raise UserError("a SLURM job needs --cluster, a file as --input, and an --output")
+    from manyheads.launcher.slurm.cluster import load_cluster
+    from manyheads.launcher.slurm.one_command import submit_command
+
+    words = click.get_current_context().meta["words"]
+    own = [w for before, w in pairwise(["", *words]) if before not in _QUEUEING and w.partition("=")[0] not in _QUEUEING]
+    return click.echo(submit_command(["translate", *own], streaming.output, load_cluster(cluster), nodes or 1))

@@ -122,6 +122,25 @@ class OneFile(Reading, _Role):
         return [self.path]
 
 
+class Translated(Reading, _Role):
+    """Text of one side, whose other side a model writes."""
+
+    translated_by: AbsolutePath  # a config, or a model
+    source: File | None = None
+    target: File | None = None
+    decode: dict[str, Any] = {}
+
+    @property
+    def files(self) -> list[Path | Download]:
+        return [file for file in (self.source, self.target) if file]
+
+    @model_validator(mode="after")
+    def _has_one_side(self) -> Self:
+        if len(self.files) != 1:
+            raise ValueError("with translated_by, give a `target` to back-translate or a `source` to distil, and not both")
+        return self
+
+
 class Synthetic(_Role):
     synthetic: Literal["train", "valid", "test"]
 
@@ -139,12 +158,14 @@ def each_way(entries: list[Any]) -> list[Any]:
 
 def _corpus_kind(value: Any) -> str:
     keys = value if isinstance(value, dict) else getattr(value, "__dict__", ())
-    return "<synthetic>" if "synthetic" in keys else "<one>" if "path" in keys else "<paired>"
+    kinds = {"synthetic": "<synthetic>", "translated_by": "<translated>", "path": "<one>"}
+    return next((kind for key, kind in kinds.items() if key in keys), "<paired>")
 
 
 CorpusConfig = Annotated[
     Annotated[PairedFiles, Tag("<paired>")]
     | Annotated[OneFile, Tag("<one>")]
+    | Annotated[Translated, Tag("<translated>")]
     | Annotated[Synthetic, Tag("<synthetic>")],
     Discriminator(_corpus_kind),
 ]

@@ -30,7 +30,7 @@ from manyheads.config.choice import (
     TaskChoice,
     TokenizerChoice,
 )
-from manyheads.config.corpora import CorpusConfig, OneFile, Synthetic, each_way
+from manyheads.config.corpora import CorpusConfig, OneFile, Synthetic, Translated, each_way
 from manyheads.config.section import (
     AbsolutePath,
     Count,
@@ -77,11 +77,26 @@ def _without_nulls(sets: Any) -> Any:
     return {} if sets is None else sets
 
 
+class ScoreFilter(Section):
+    by: AbsolutePath  # a config, or a model
+    least: Annotated[float, Field(lt=0)] = -4.0  # the mean log-probability of a target's tokens
+
+
+class AugmentConfig(Section):
+    case: Fraction = 0.0
+    typos: Fraction = 0.0
+    copies: Fraction = 0.0
+
+
 class CleanConfig(Section):
     max_ratio: Annotated[float, Field(gt=1)] | None = 3.0
     copies: bool = True
     duplicates: bool = True
     overlap: bool = True
+    language: bool = False
+    script: bool = False
+    numbers: bool = False
+    score: ScoreFilter | None = None
 
 
 def _kind_of_validation(value: Any) -> str:
@@ -116,6 +131,7 @@ class DataConfig(Section):
     valid: _Validation | None = None
     test: Annotated[dict[FileName, CorpusConfig], BeforeValidator(_without_nulls), AfterValidator(_tests_each_way)] = {}
     clean: CleanConfig = CleanConfig()
+    augment: AugmentConfig = AugmentConfig()
     max_lost: Annotated[float, Field(ge=0, le=1)] = 0.5
     temperature: PositiveFloat = 1.0
     pair_temperature: PositiveFloat = 1.0
@@ -132,6 +148,7 @@ class DataConfig(Section):
     seed: Seed = 1
     dir: AbsolutePath | None = None
     store: Annotated[str, AfterValidator(_store_address)] | None = None
+    from_models: Path = Field(Path(), exclude=True)  # the folder for what other models make of the corpora
 
     @property
     def tags(self) -> list[str]:
@@ -174,8 +191,8 @@ class DataConfig(Section):
     def _held_out_sets_stay_whole(self) -> Self:
         tests = ((f"test.{name}", test) for name, test in self.test.items())
         for key, corpus in (*(("valid", each) for each in self.validation_sets), *tests):
-            if getattr(corpus, "skip_ragged_rows", False) or getattr(corpus, "weight", 1) != 1:
-                raise ValueError(f"data.{key}: weight and skip_ragged_rows are for training corpora only")
+            if getattr(corpus, "skip_ragged_rows", False) or corpus.weight != 1 or isinstance(corpus, Translated):
+                raise ValueError(f"data.{key}: weight, skip_ragged_rows and translated_by are for training corpora only")
         return self
 
     @model_validator(mode="after")
@@ -197,6 +214,9 @@ class DataConfig(Section):
         used = {
             f"data.{key}": getattr(self, key) for key in ("prefix", "labels", "subword_dropout", "both_directions", "target_tags")
         } | {key: any(getattr(corpus, key, None) for corpus in corpora) for key in ("tag", "synthetic", "documents")}
+        used |= {f"data.clean.{key}": getattr(self.clean, key) for key in ("language", "script", "numbers", "score")}
+        used["data.augment"] = self.augment != AugmentConfig()
+        used["translated_by"] = any(isinstance(corpus, Translated) for corpus in corpora)
         used["direction"] = any(corpus.direction != "forward" for corpus in corpora)
         for key, is_used in used.items():
             if is_used and key not in task.accepts:
@@ -486,6 +506,9 @@ class AverageConfig(Section):
     best: Count | None = None
 
 
+SAMPLING_KEYS = ("temperature", "top_k", "top_p", "mbr")
+
+
 class DecodeConfig(Section):
     beam: Annotated[int, Field(gt=0, le=limits.MOST_BEAM)] = 4
     length_penalty: Annotated[float, Field(ge=0, le=10)] = 0.6
@@ -500,6 +523,7 @@ class DecodeConfig(Section):
     top_k: Count | None = None
     top_p: Annotated[float, Field(gt=0, le=1)] | None = None
     seed: Seed = 1
+    mbr: Annotated[int, Field(ge=2, le=limits.MOST_SAMPLES)] | None = None
 
     @model_validator(mode="after")
     def _has_room(self) -> Self:
@@ -509,14 +533,14 @@ class DecodeConfig(Section):
 
     @property
     def samples(self) -> bool:
-        return bool(self.temperature or self.top_k or self.top_p)
+        return bool(self.temperature or self.top_k or self.top_p or self.mbr)
 
     def penalty(self, length: int) -> float:
         """What the log-probability of this many tokens is divided by."""
         return ((5 + length) / 6 if self.length_penalty_form == "paper" else length) ** self.length_penalty
 
     def searching(self, beam: int) -> Self:
-        return self.model_copy(update={"beam": beam, "temperature": None, "top_k": None, "top_p": None})
+        return self.model_copy(update={"beam": beam} | dict.fromkeys(SAMPLING_KEYS))
 
 
 class ScoreConfig(Section):
@@ -636,10 +660,11 @@ class Config(Section):
         }
 
     @model_validator(mode="after")
-    def _model_knows_its_adapters(self) -> Self:
+    def _sections_know_what_they_need(self) -> Self:
         if self.model.lora not in (None, self.train.lora):
             raise ValueError("LoRA is a way to train: set train.lora, and not model.lora")
-        return self.model_copy(update={"model": self.model.model_copy(update={"lora": self.train.lora})})
+        data = self.data.model_copy(update={"from_models": Path(f"{self.data_dir}-from-models")})
+        return self.model_copy(update={"model": self.model.model_copy(update={"lora": self.train.lora}), "data": data})
 
     @model_validator(mode="after")
     def _phases_follow_one_another(self) -> Self:
@@ -660,6 +685,8 @@ class Config(Section):
             raise ValueError(f"model.word_positions is not for task={self.task}")
         if not (self.task.cls.metrics or self.task.cls.scores):
             raise ValueError(f"task={self.task} must name its `metrics`, or the `scores` that it gives itself")
+        if self.decode.mbr and self.task.cls.command != "translate":
+            raise ValueError(f"decode.mbr is not for task={self.task}")
         if self.score.metrics and not self.task.cls.metrics:
             raise ValueError(f"task={self.task} is scored without answers, so it takes no score.metrics")
         if self.model.labels:

@@ -18,6 +18,7 @@ from manyheads.data.loader.stream import share_examples
 from manyheads.data.tokenizers.base import START_TOKENS, UNK, Frame, Tokenizer
 from manyheads.decoding.beam import Hypothesis, Stepper, beam_search
 from manyheads.decoding.constraints import Constrained, Opening
+from manyheads.decoding.mbr import mean_chrf
 from manyheads.decoding.sampling import sample
 from manyheads.errors import UserError
 from manyheads.model.inference import Decoding, Inference
@@ -32,7 +33,7 @@ _TOKENS_A_SENTENCE = 64  # for `decode.batch_size`, where examples are taken by 
 
 class Translation(NamedTuple):
     text: str
-    score: float  # log-probability over the length penalty
+    score: float  # log-probability over the length penalty; with `decode.mbr`, the mean chrF
 
 
 class PairScore(NamedTuple):
@@ -51,6 +52,7 @@ class Ensemble:
     models: Sequence[Inference]
     tokenizer: Tokenizer
     is_quiet: bool = False  # about lost text: a model that is still learning often runs into the length limit
+    owners: tuple[Sequence[int], int] | None = None  # if the texts are parts of lines: each one's line, and their count
 
     def between(self, source_lang: str | None, target_lang: str | None) -> Self:
         return replace(self, tokenizer=self.tokenizer.between(source_lang, target_lang))
@@ -62,12 +64,14 @@ class Ensemble:
             raise UserError(f"an n-best list of {n_best:,} is over the limit of {MOST_SAMPLES:,}")
         if n_best < 1 or (n_best > decode.beam and not decode.samples):
             raise UserError(f"the n-best list must hold from 1 to {decode.beam} translations (the beam), not {n_best}")
-        sources = self.encode(lines, first_line)
+        if decode.mbr and n_best > decode.mbr:
+            raise UserError(f"the n-best list can hold at most the {decode.mbr} samples of --mbr, not {n_best}")
+        sources, wanted = self.encode(lines, first_line), decode.mbr or n_best
 
         def search(own: list[int]) -> list[list[Hypothesis]]:
             # A rank with no sentence decodes an empty one, since ZeRO 3 needs it to take part.
-            numbers = [first_line + line for line in own] or [0]
-            return self._search([sources[line] for line in own] or [[]], numbers, decode, n_best)
+            numbers = [first_line + self._line_of(place) for place in own] or [0]
+            return self._search([sources[line] for line in own] or [[]], numbers, decode, wanted)
 
         found = self.in_batches({line: len(ids) for line, ids in enumerate(sources) if ids}, decode, search)
         best = {line: hypotheses[0].ids for line, hypotheses in sorted(found.items()) if hypotheses}
@@ -75,6 +79,10 @@ class Ensemble:
         results = []
         for line, ids in enumerate(sources):
             texts = [Translation(self.tokenizer.decode(ids), score) for ids, score in found.get(line, [])]
+            if decode.mbr and texts:
+                scores = mean_chrf([text for text, _ in texts]).tolist()
+                ranked = sorted(zip(texts, scores, strict=True), key=lambda pair: -pair[1])
+                texts = [Translation(text, score) for (text, _), score in ranked[:n_best]]
             results.append(texts + [Translation("", -math.inf if ids else 0.0)] * (n_best - len(texts)))
         return results
 
@@ -166,7 +174,12 @@ class Ensemble:
     def _warn(self, what: str, details: dict[int, str], total: int, first_line: int, advice: str = "") -> None:
         """Once for all the lines that it concerns, which are the keys of `details`."""
         if details and not self.is_quiet:
+            details = {self._line_of(place): detail for place, detail in reversed(details.items())}
+            total = self.owners[1] if self.owners else total
             log.warning("%s %s%s", what, some_lines(details, total, first_line), advice and f". {advice}")
+
+    def _line_of(self, place: int) -> int:
+        return self.owners[0][place] if self.owners else place
 
     def in_batches(
         self, lengths: dict[int, int], decode: DecodeConfig, work: Callable[[list[int]], list[Result]]

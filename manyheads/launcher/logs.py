@@ -4,6 +4,7 @@ import logging
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from logging.handlers import BufferingHandler
 from pathlib import Path
 
 from tqdm import tqdm
@@ -32,6 +33,20 @@ def log_to_console(rank: int = 0) -> None:
     _log.handlers = [_Console()]
     _log.setLevel(logging.DEBUG if rank == 0 else logging.ERROR)
     _log.propagate = False
+
+
+@contextmanager
+def kept_warnings() -> Iterator[list[str]]:
+    """Those of the block, on any rank, for the first to show."""
+    warnings, before = list[str](), (_log.handlers, _log.level)
+    _log.handlers = [keeper := BufferingHandler(sys.maxsize)]
+    _log.setLevel(logging.WARNING)
+    try:
+        yield warnings
+    finally:
+        warnings += [record.getMessage() for record in keeper.buffer]
+        _log.handlers = before[0]
+        _log.setLevel(before[1])
 
 
 @contextmanager

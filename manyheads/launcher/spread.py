@@ -26,15 +26,18 @@ class Spread:
     pipeline: int = 1
     data: int | None = None
     precision: str = "auto"
+    is_apart: bool = False  # even one rank is a process of its own
 
-    def for_file(self, path: Path, models: Sequence[ModelFolder], job: LocalJob) -> "Spread":
+    def for_size(self, text_bytes: int, models: Sequence[ModelFolder], job: LocalJob) -> "Spread":
         """On a CPU a rank a core beats threads, if there is text enough for each and the copies fit in memory."""
-        if self.data or job.ranks or gpu_count():
+        if self.data or job.ranks:
             return self
+        if gpus := gpu_count():
+            return replace(self, data=max(gpus // (self.tensor * self.pipeline), 1)) if self.is_apart else self
         weights = sum(4 * describe(model.card.model, model.card.vocab_size).parameter_count() for model in models)
         limits = (
             core_count() // (self.tensor * self.pipeline),
-            path.stat().st_size // _FEWEST_BYTES_A_CORE,
+            text_bytes // _FEWEST_BYTES_A_CORE,
             free_memory() // (2 * weights + (1 << 30)),
         )
         return replace(self, data=max(min(limits), 1))
@@ -53,7 +56,7 @@ class Spread:
             problems += local_problems(layout)
         if problems:
             raise UserError("; ".join(problems))
-        if layout.ranks > 1 or job.ranks:
+        if layout.ranks > 1 or job.ranks or self.is_apart:
             return job.on_ranks(partial(_with_advice, work), layout)
         reuse_freed_memory()
         return _with_advice(work, Grid(choose_backend()))

@@ -24,6 +24,7 @@ from manyheads.launcher.job import LocalJob
 from manyheads.launcher.layout import Layout, check_sizes, choose_layout, cpu_model_bytes
 from manyheads.launcher.logs import log_to_file
 from manyheads.launcher.machine import reuse_freed_memory
+from manyheads.launcher.model_work import do_pending
 from manyheads.launcher.planner.search import settle_auto, with_recomputation
 from manyheads.launcher.planner.workload import Hardware
 from manyheads.launcher.settings import check_freeze, check_groups, check_languages, check_tags, check_warm_up
@@ -149,6 +150,7 @@ def within_memory_budget(config: Config, layout: Layout, job: LocalJob) -> Confi
 
 
 def train(config: Config, job: LocalJob) -> Layout:
+    do_pending(config, job)
     config = with_planned_layout(config, job)
     layout = prepare_and_choose_layout(config, job)
     config = within_memory_budget(config, layout, job)

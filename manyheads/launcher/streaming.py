@@ -14,16 +14,23 @@ from pathlib import Path
 from queue import Empty, Queue
 from typing import Any, Self
 
-from manyheads.checkpoint.model_folder import Languages, ModelFolder
+from manyheads.checkpoint.model_folder import Languages, ModelFolder, Request
 from manyheads.config.corpora import Reading
 from manyheads.config.reading import validate
-from manyheads.config.schema import DataConfig, DecodeConfig
+from manyheads.config.schema import SAMPLING_KEYS, DataConfig, DecodeConfig
 from manyheads.data.corpora.columns import Side
 from manyheads.data.corpora.corpus import Corpus
 from manyheads.data.corpora.inputs import Input
 from manyheads.data.corpora.rows import read_rows
 from manyheads.data.corpora.text import lines_as_they_come
+from manyheads.decoding.ensemble import PairScore
+from manyheads.decoding.text.glossary import Glossary
+from manyheads.decoding.text.lines import RealText
 from manyheads.errors import UserError
+from manyheads.files import remembered_digest, sha256_of_json
+from manyheads.launcher.chunks import Read, as_it_comes, in_chunks
+from manyheads.launcher.sharing import answer_chunks
+from manyheads.parallel.parameters import ALONE
 from manyheads.launcher.job import LocalJob
 from manyheads.launcher.output import Output
 from manyheads.launcher.spread import Spread
@@ -32,10 +39,8 @@ from manyheads.parallel.watchdog import beat
 from manyheads.tasks.trained import Trained, load_trained
 
 _BATCHES_READ_AHEAD = 32  # sorted by length together
-_PATIENCE_SECONDS = 1.0
 _ESCAPES = {"\\": "\\\\", "\n": "\\n", "\r": "\\r"}
 
-_Read = Callable[[int], Iterator[list]]  # from the most items in a chunk, to the chunks
 _Answer = Callable[[Trained, list, int], Iterable[str]]  # from a chunk and its first line's number, to lines
 
 
@@ -56,27 +61,37 @@ class Streaming:
         spread = Spread(*(flags.pop(key) for key in ("tensor", "pipeline", "data", "precision")))
         settings = {key: value for key, value in flags.items() if value is not None}
         if "beam" in settings:  # the model's own way may be to sample
-            settings = dict.fromkeys(("temperature", "top_k", "top_p")) | settings
+            settings = dict.fromkeys(SAMPLING_KEYS) | settings
         return cls(folders, *folders[0].decoding(settings), spread, output)
 
-    def translate(self, input: Path | None, reading: dict[str, Any], n_best: int | None, job: LocalJob) -> None:
-        self._answer_lines(input, reading, partial(self._translations, n_best), job)
+    def translate(
+        self, input: Path | None, reading: dict[str, Any], n_best: int | None, as_is: bool, terms: Path | None, job: LocalJob
+    ) -> None:
+        given = (n_best, as_is or bool(n_best), Glossary.of(terms, self.languages))
+        self._answer_lines(input, reading, partial(self._translations, *given), job, "translate", *given)
+
+    def translate_corpus(self, corpus: Corpus, job: LocalJob) -> None:
+        self._run(partial(in_chunks, corpus.texts_to_translate), self._with_translations, job, self.output)
+
+    def score_corpus(self, corpus: Corpus, job: LocalJob) -> None:
+        self._run(partial(in_chunks, corpus.rows_as_read), self._mean_log_probabilities, job, self.output)
 
     def generate(self, prompt: str | None, input: Path | None, reading: dict[str, Any], job: LocalJob) -> None:
         if prompt is None:
-            return self._answer_lines(input, reading, self._continuations, job)
-        return self._run(partial(_chunks, partial(iter, [prompt])), self._continued_prompt, job)
+            return self._answer_lines(input, reading, self._continuations, job, "generate")
+        return self._run(partial(in_chunks, partial(iter, [prompt])), self._continued_prompt, job)
 
     def predict(self, input: Path | None, reading: dict[str, Any], with_scores: bool, job: LocalJob) -> None:
-        self._answer_lines(input, reading, partial(self._predictions, with_scores), job)
+        self._answer_lines(input, reading, partial(self._predictions, with_scores), job, "predict", with_scores)
 
-    def _answer_lines(self, input: Path | None, settings: dict[str, Any], answer: _Answer, job: LocalJob) -> None:
+    def _answer_lines(self, input: Path | None, settings: dict[str, Any], answer: _Answer, job: LocalJob, *identity: object) -> None:
         if input and input.is_file():
             reading, card = validate(Reading, settings, input), self.models[0].card
             side = Side(card.task.cls.roles[0], self.languages[0], reading.columns[0] if reading.columns else None)
-            spread = self.spread.for_file(input, self.models, job)
+            spread = self.spread.for_size(input.stat().st_size, self.models, job)
+            identity += (reading, job.once(partial(remembered_digest, input, "sha256")) if self.output else None)
             return replace(self, spread=spread)._run(
-                partial(_chunks, partial(_column, side, reading, input)), answer, job
+                partial(in_chunks, partial(_column, side, reading, input)), answer, job, *identity
             )
         if any(settings.values()):
             raise UserError("--column, --format and --encoding are for a file: give it as --input")
@@ -86,17 +101,21 @@ class Streaming:
             raise UserError(f"cannot read {input}: {error.strerror}") from None
         # A rank that is started here has no standard input, but is handed a connection's descriptor.
         with Connection(descriptor, writable=False) as pipe:
-            return self._run(partial(_as_it_comes, pipe, input or "standard input"), answer, job)
+            return self._run(partial(as_it_comes, pipe, input or "standard input"), answer, job)
 
     def rescore(self, entry: dict[str, Any], job: LocalJob) -> None:
         values = {"source_lang": self.languages[0], "target_lang": self.languages[1], "train": [entry]}
         data = validate(DataConfig, values, "rescore")
-        self._run(
-            partial(_chunks, partial(Corpus("rescore", data.train[0], data).rows, keep_all=True)), self._scores, job
-        )
+        corpus = Corpus("rescore", data.train[0], data)
+        can_resume = self.output and all(file.path.is_file() for files in corpus.inputs() for file in files)
+        identity = (job.once(corpus.fingerprint), corpus.settings) if can_resume else ()
+        self._run(partial(in_chunks, partial(corpus.rows, keep_all=True)), self._scores, job, *identity)
 
-    def _translations(self, n_best: int | None, model: Trained, lines: list[str], first: int) -> Iterator[str]:
-        sources = self.models[0].sources(lines, self.prefix, first)
+    def _translations(self, n_best: int | None, as_is: bool, glossary: Glossary, model: Trained, lines: list[str], first: int) -> Iterator[str]:
+        sources, request = self.models[0].sources(lines, self.prefix, first), Request(self.decode, self.prefix, self.languages)
+        if real_text := RealText.of(self.models[0], model.ensemble, request, as_is, glossary):
+            yield from real_text.translate(lines, self.prefix, first)
+            return
         for number, translations in enumerate(
             model.ensemble.translate(sources, self.decode, n_best or 1, first), first
         ):
@@ -104,9 +123,18 @@ class Streaming:
                 yield f"{number}\t{score:.4f}\t{text}" if n_best else text
 
     def _scores(self, model: Trained, rows: list[tuple[str, str]], first: int) -> Iterator[str]:
-        sources, targets = zip(*rows, strict=True)
-        pairs = list(zip(self.models[0].sources(sources, self.prefix, first), targets, strict=True))
-        return ("{:.4f}\t{:.4f}\t{}".format(*score) for score in model.ensemble.score(pairs, self.decode, first))
+        return ("{:.4f}\t{:.4f}\t{}".format(*score) for score in self._scored(model, rows, first))
+
+    def _mean_log_probabilities(self, model: Trained, rows: list[tuple[str, str]], first: int) -> Iterator[str]:
+        return (f"{score.log_probability / score.tokens:.4f}" for score in self._scored(model, rows, first))
+
+    def _scored(self, model: Trained, rows: list[tuple[str, str]], first: int) -> list[PairScore]:
+        sources = self.models[0].sources([row[0] for row in rows], self.prefix, first)
+        return model.ensemble.score([(text, row[1]) for text, row in zip(sources, rows, strict=True)], self.decode, first)
+
+    def _with_translations(self, model: Trained, lines: list[str], first: int) -> Iterator[str]:
+        translations = self._translations(None, True, Glossary({}), model, lines, first)
+        return (f"{line}\t{translation}" for line, translation in zip(lines, translations, strict=True))
 
     def _continuations(self, model: Trained, lines: list[str], first: int) -> Iterator[str]:
         meanings = {escape: character for character, escape in _ESCAPES.items()}
@@ -117,61 +145,24 @@ class Streaming:
         )
 
     def _continued_prompt(self, model: Trained, prompts: list[str], first: int) -> list[str]:
-        return [prompts[0] + model.task.predict(model.ensemble, prompts, self.decode, first)[0].text]
+        found = model.task.predict(model.ensemble, prompts, self.decode, first)
+        return [prompt + text for prompt, (text, _) in zip(prompts, found, strict=True)]
 
     def _predictions(self, with_scores: bool, model: Trained, lines: list[str], first: int) -> Iterator[str]:
         answers = model.task.predict(model.ensemble, lines, self.decode, first)
         return (f"{text}\t{score:.4f}" if with_scores else text for text, score in answers)
 
-    def _run(self, read: _Read, answer: _Answer, job: LocalJob) -> None:
-        with Output.to(None if job.rank else self.output) as output:
+    def _run(self, read: Read, answer: _Answer, job: LocalJob, *identity: object) -> None:
+        """With the `identity` of the input and of what is done to it, an output file can be resumed."""
+        models = [model.weights.index.files for model in self.models]
+        work = repr([identity, models, self.decode.model_dump(exclude={"batch_size"}), self.prefix, self.languages])
+        with Output.to(None if job.rank else self.output, sha256_of_json(work) if identity else None) as output:
             self.spread.run(partial(self._on_rank, read, answer, output), self.models, job)
 
-    def _on_rank(self, read: _Read, answer: _Answer, to: Output, grid: Grid) -> None:
-        model = load_trained(self.models, grid, self.spread.precision, languages=self.languages)
-        chunks = read(self.decode.batch_size * grid.data.size * _BATCHES_READ_AHEAD)
-        with to.open() if grid.is_main else nullcontext() as output:
-            done = 0
-            while (chunk := grid.world.from_first(lambda: next(chunks, None))) is not None:
-                beat()
-                text = "".join(f"{line}\n" for line in answer(model, chunk, done + 1))
-                if output:
-                    output.write(text.encode())
-                    output.flush()
-                done += len(chunk)
+    def _on_rank(self, read: Read, answer: _Answer, to: Output, grid: Grid) -> None:
+        model = load_trained(self.models, replace(grid, data=ALONE), self.spread.precision, languages=self.languages)
+        answer_chunks(read, partial(answer, model), self.decode.batch_size * _BATCHES_READ_AHEAD, to, grid)
 
 
 def _column(side: Side, reading: Reading, path: Path) -> Iterator[str]:
     return (text for (text,) in read_rows(Input(path), [side], reading, keep_all=True))
-
-
-def _chunks(read: Callable[[], Iterator], size: int) -> Iterator[list]:
-    items = read()
-    while chunk := list(islice(items, size)):
-        yield chunk
-
-
-def _as_it_comes(pipe: Connection, origin: object, size: int) -> Iterator[list[str]]:
-    """Whatever lines have come. While none do, empty chunks keep the ranks from taking the wait for a hang."""
-    arrivals: Queue[list[str] | Exception | None] = Queue(maxsize=2)
-
-    def listen() -> None:
-        try:
-            for lines in lines_as_they_come(os.fdopen(os.dup(pipe.fileno()), "rb"), origin):
-                for start in range(0, len(lines), size):
-                    arrivals.put(lines[start : start + size])
-            arrivals.put(None)
-        except Exception as error:
-            arrivals.put(error)
-
-    threading.Thread(target=listen, daemon=True).start()
-    while True:
-        try:
-            arrival = arrivals.get(timeout=_PATIENCE_SECONDS)
-        except Empty:
-            arrival = []
-        if isinstance(arrival, Exception):
-            raise arrival
-        if arrival is None:
-            return
-        yield arrival

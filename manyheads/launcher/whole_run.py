@@ -1,5 +1,6 @@
 """`manyheads run`: every stage in turn, and a summary of the result."""
 
+import logging
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -9,13 +10,16 @@ from manyheads.config.corpora import Synthetic
 from manyheads.config.schema import Config
 from manyheads.data.corpora.text import read_lines
 from manyheads.data.manifest import MANIFEST_FILE
-from manyheads.data.prepare.data_folder import check_test_sets
+from manyheads.data.prepare.data_folder import check_inputs, check_test_sets
 from manyheads.data.task_data import task_of
 from manyheads.launcher import stages
 from manyheads.launcher.evaluation import Evaluation, describe_test_sets, evaluate
 from manyheads.launcher.job import LocalJob
 from manyheads.launcher.layout import decoding_layout
+from manyheads.launcher.model_work import configs_needed, do_pending
 from manyheads.launcher.spread import Spread
+
+log = logging.getLogger(__name__)
 
 _SAMPLES = 3
 _SYNTHETIC_NOTE = (
@@ -31,6 +35,23 @@ class Outcome(NamedTuple):
 
 
 def run(config: Config, job: LocalJob) -> Outcome:
+    """First come the runs whose models its data needs."""
+    if needed := job.once(partial(configs_needed, config)):
+        job.once(partial(_check_before_other_runs, config))
+    for other in needed:
+        log.info("%s needs the model of %s, which comes first", config.run_dir, other.run_dir)
+        log.info("%s", _run(other, job, is_last=False).summary)
+    return _run(config, job, is_last=True)
+
+
+def _check_before_other_runs(config: Config) -> None:
+    stages.check_run(config)
+    if not (config.data_dir / MANIFEST_FILE).exists():
+        check_inputs(config.data, config.data_dir)
+
+
+def _run(config: Config, job: LocalJob, is_last: bool) -> Outcome:
+    do_pending(config, job)
     config = stages.with_planned_layout(config, job)
     if (config.data_dir / MANIFEST_FILE).exists():  # else `prepare` does it
         job.once(partial(check_test_sets, config.data, config.data_dir))
@@ -39,7 +60,7 @@ def run(config: Config, job: LocalJob) -> Outcome:
     summary = [f"The model is in {model.path}"]
     scores: dict[str, dict] = {}
     if config.data.test or config.data.valid:
-        evaluation, scores = evaluate(config, Spread(*decoding_layout(config, ranks)), job, redo=False)
+        evaluation, scores = evaluate(config, Spread(*decoding_layout(config, ranks), is_apart=not is_last), job, redo=False)
         summary = [job.once(partial(_samples, evaluation)), describe_test_sets(scores, config), *summary]
     if any(isinstance(corpus, Synthetic) for corpus in config.data.train):
         summary.append(_SYNTHETIC_NOTE)

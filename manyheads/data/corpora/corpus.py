@@ -8,14 +8,14 @@ from itertools import islice, repeat
 from pathlib import Path
 from typing import Any
 
-from manyheads.config.corpora import CorpusConfig, Download, OneFile, PairedFiles, Reading, Synthetic
+from manyheads.config.corpora import CorpusConfig, Download, OneFile, PairedFiles, Reading, Synthetic, Translated
 from manyheads.config.schema import DataConfig
 from manyheads.data.corpora.columns import Side
 from manyheads.data.corpora.download import fetch
 from manyheads.data.corpora.inputs import Input, Row, find_inputs, members_matching
 from manyheads.data.corpora.languages import language_code, languages_named
 from manyheads.data.corpora.references import check_references
-from manyheads.data.corpora.rows import read_side_by_side
+from manyheads.data.corpora.rows import placed_rows, read_side_by_side
 from manyheads.data.corpora.synthetic import synthetic_corpus
 from manyheads.data.corpora.text import single_spaced
 from manyheads.data.corpora.tokenised import RAW_TEXT_ADVICE, warn_if_tokenised
@@ -39,7 +39,7 @@ class Corpus:
         return self.data.languages_of(self.entry)
 
     @property
-    def _languages_as_read(self) -> tuple[str | None, ...]:
+    def languages_as_read(self) -> tuple[str | None, ...]:
         return self.languages[:: -1 if self.entry.direction == "reverse" else 1]
 
     @property
@@ -65,13 +65,13 @@ class Corpus:
         names = [
             str(file.member or file.name) if isinstance(file, Download) else str(file) for file in self.entry.files
         ]
-        wanted = [language_code(str(lang)) for lang in self._languages_as_read]
+        wanted = [language_code(str(lang)) for lang in self.languages_as_read]
         named = [languages_named(names[side], names[1 - side], wanted) for side in (0, 1)]
         if all(named) and any(code not in found for code, found in zip(wanted, named, strict=True)):
             log.warning(
                 "%s: the names of the files say %s to %s, but the config says %s to %s. %s, or give this corpus "
                 "its own source_lang and target_lang",
-                *(self.key, *map(min, named), *self._languages_as_read),
+                *(self.key, *map(min, named), *self.languages_as_read),
                 "Swap source and target" if wanted[0] in named[1] and wanted[1] in named[0] else "Name other files",
             )
 
@@ -92,16 +92,19 @@ class Corpus:
         self, keep_all: bool = False, labels: Sequence[str] | None = None, share: slice = slice(None)
     ) -> Iterator[Row]:
         """The source, the target and any further references, without the prefix. `labels` are those allowed."""
-        rows = self._as_read(keep_all, labels, share)
+        rows = self.rows_as_read(keep_all, labels, share)
         return ((row[1], row[0]) for row in rows) if self.entry.direction == "reverse" else rows
 
-    def _as_read(self, keep_all: bool, labels: Sequence[str] | None, share: slice) -> Iterator[Row]:
+    def rows_as_read(self, keep_all: bool = False, labels: Sequence[str] | None = None, share: slice = slice(None)) -> Iterator[Row]:
         entry, task = self.entry, self.task
         if isinstance(entry, Synthetic):
             return iter(synthetic_corpus()[entry.synthetic][share])
+        if isinstance(entry, Translated):
+            rows_made = (tuple(line.split("\t"))[:: 1 if entry.source else -1] for line in _lines(self.translations_file))
+            return islice(rows_made, share.start, None, share.step)
         columns = entry.columns or repeat(None, max(len(entry.files), len(task.roles)))
         sides = [
-            Side(task.roles[min(number, len(task.roles) - 1)], self._languages_as_read[min(number, 1)], column)
+            Side(task.roles[min(number, len(task.roles) - 1)], self.languages_as_read[min(number, 1)], column)
             for number, column in enumerate(columns)
         ][: None if task.target_is_text else len(task.roles)]
         if isinstance(entry, OneFile):
@@ -110,6 +113,32 @@ class Corpus:
             rows = in_range(read_side_by_side(self.inputs()[: len(sides)], sides, entry), entry)
         allowed = frozenset(known) if (known := labels or self.data.labels) else None
         return (task.checked(place, row, allowed) for place, row in islice(rows, share.start, None, share.step))
+
+    def texts_to_translate(self) -> Iterator[str]:
+        entry = self.entry
+        assert isinstance(entry, Translated)
+        number = 0 if entry.source else 1
+        side = Side(self.task.roles[number], self.languages_as_read[number], entry.columns[0] if entry.columns else None)
+        rows = in_range((row for file in self.inputs()[0] for row in placed_rows(file, [side], entry, False)), entry)
+        return (single_spaced(text) for _, (text,) in rows)
+
+    @property
+    def translations_file(self) -> Path:
+        """Each text, a tab, and its translation."""
+        return self._made_by(getattr(self.entry, "translated_by", None), "tsv")
+
+    @property
+    def scores_file(self) -> Path:
+        """The mean log-probability of each target's tokens, by the model of `data.clean.score`."""
+        return self._made_by(self.data.clean.score and self.data.clean.score.by, "scores")
+
+    def scores(self, share: slice) -> Iterator[float]:
+        return map(float, islice(_lines(self.scores_file), share.start, None, share.step))
+
+    def _made_by(self, model: Path | None, suffix: str) -> Path:
+        reading = {key: value for key, value in self.settings.items() if key not in ("weight", "tag", "direction")}
+        key = sha256_of_json([self.fingerprint(), reading, self.languages_as_read, str(model)])
+        return self.data.from_models / f"{key[:16]}.{suffix}"
 
     def held_out(self, labels: Sequence[str] | None = None) -> HeldOut:
         """As a validation or test set: small enough to hold, and never filtered."""
@@ -126,7 +155,7 @@ class Corpus:
     @property
     def settings(self) -> dict[str, Any]:
         """All but where its files are."""
-        keys = {*Reading.model_fields, *Synthetic.model_fields}
+        keys = {*Reading.model_fields, *Synthetic.model_fields, "decode"}
         return self.entry.model_dump(mode="json", include=keys, exclude_defaults=True)
 
     def fingerprint(self) -> str:
@@ -140,6 +169,11 @@ class Corpus:
             for file in self.entry.files
         ]
         return sha256_of_json(contents)
+
+
+def _lines(path: Path) -> Iterator[str]:
+    with path.open(encoding="utf-8", newline="\n") as file:
+        yield from (line.removesuffix("\n") for line in file)
 
 
 def _downloaded(file: Download) -> list[Input]:

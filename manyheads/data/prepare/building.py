@@ -15,6 +15,7 @@ from manyheads.config.schema import DataConfig
 from manyheads.data.corpora.corpus import Corpus, evaluation_corpora, training_corpora, validation_corpora
 from manyheads.data.examples import Examples, fewer_if_long
 from manyheads.data.manifest import MANIFEST_FILE, VALID_FILE, HeldOut, Manifest, quotas
+from manyheads.data.prepare.augmentation import augmented
 from manyheads.data.prepare.cleaning import Unseen, clean_text, for_training, hold_out
 from manyheads.data.prepare.report import REPORT_FILE, Report
 from manyheads.data.prepare.shuffle import Pair, ShuffledPairs
@@ -161,6 +162,7 @@ def _blocks(
     """Each comes with the numbers of its chunk and its corpus. It has fewer than `size` examples if they are long."""
     for number, chunk in chunks:
         corpus, report.place = chunk[0].corpus, (2, number)
+        chunk = augmented(chunk, task.data.augment, (task.data.seed, number))
         examples = task.between(*corpora[corpus].languages).for_training(chunk, corpora[corpus].prefix, report)
         report.keep(corpus, examples.lengths)
         _note_unknown(chunk, task, report)

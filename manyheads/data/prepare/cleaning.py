@@ -2,10 +2,12 @@
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import chain, count, islice
+from itertools import chain, count, islice, repeat
 
+from manyheads.config.corpora import Translated
 from manyheads.data.corpora.corpus import Corpus
 from manyheads.data.corpora.tokenised import RAW_TEXT_ADVICE, SAMPLE_LINES, warn_if_tokenised, whatever_the_tokens
+from manyheads.data.prepare.filters import filters_for, warn_if_swapped
 from manyheads.data.prepare.report import Report
 from manyheads.data.prepare.shuffle import Pair, ShuffledPairs
 from manyheads.data.task_data import TaskData
@@ -39,7 +41,11 @@ def clean_text(
         first = list(islice(rows, SAMPLE_LINES if corpus.task.target_is_text else 0))
         for side, lines in zip(("source", "target"), zip(*first, strict=True), strict=False):
             warn_if_tokenised(lines, f"The {side} of {corpus.key}", RAW_TEXT_ADVICE)
-        for place, row in zip(count(reader, readers), chain(first, rows)):
+        filters, by_model = filters_for(corpus), None if isinstance(corpus.entry, Translated) else corpus.data.clean.score
+        scores = corpus.scores(slice(reader, None, readers)) if by_model else repeat(0.0)
+        if "language" in filters:
+            warn_if_swapped(corpus, first)
+        for place, row, score in zip(count(reader, readers), chain(first, rows), scores):
             report.place = (0, number, place)
             _, source, target = pair = Pair(number, *row[:2])
             if target and (own := labels_in(target)):
@@ -50,6 +56,10 @@ def clean_text(
                 report.drop("copy", pair)
             elif pair in unseen:
                 report.drop("overlap", pair)
+            elif reason := next((reason for reason, drops in filters.items() if drops(source, target)), None):
+                report.drop(reason, pair)
+            elif by_model and score < by_model.least:
+                report.drop("score", pair)
             else:
                 yield pair
 

@@ -109,8 +109,9 @@ def _given(data: DataConfig, tokenizer: Path | None, new_tags: Sequence[str] = (
 
 def _settings(data: DataConfig, learns_tokenizer: bool) -> dict[str, Any]:
     names = {"source_lang", "target_lang", "max_length", "seed", "clean", "temperature", "prefix", "labels"}
-    names |= {"pair_temperature", "target_tags"}
+    names |= {"pair_temperature", "target_tags", "augment"}
     settings = data.model_dump(mode="json", include=names | {"vocab_size", "vocab_type"} if learns_tokenizer else names)
+    (settings["clean"].get("score") or {}).pop("by", None)  # it may move
     return {"task": data.task.model_dump(mode="json")} | {f"data.{name}": value for name, value in settings.items()}
 
 

@@ -22,6 +22,10 @@ REASONS = {
     "empty": "with an empty side",
     "copy": "with the source as their target (data.clean.copies)",
     "overlap": "with a sentence of a validation or test set (data.clean.overlap)",
+    "numbers": "whose sides have different numbers (data.clean.numbers)",
+    "script": "with a side in another script (data.clean.script)",
+    "language": "with a side in another language (data.clean.language)",
+    "score": "that the model finds unlikely (data.clean.score)",
     "duplicate": "that came before (data.clean.duplicates)",
     "held_out": "held out for validation (data.valid)",
     "too_long": "over data.max_length",
@@ -31,7 +35,7 @@ HARMS = {  # no reasons to leave a row out
     "unknown": "with text that the tokenizer does not know",
     "cut": "cut short at data.max_length",
 }
-_LOSSES = ("empty", "copy", "too_long", "ratio")  # the other reasons leave out nothing that training should have
+_LOSSES = REASONS.keys() - {"overlap", "duplicate", "held_out"}  # which leave out nothing that training should have
 _EXAMPLES, _EXAMPLE_CHARACTERS = 5, 150
 _BINS, _BAR = 16, 30
 

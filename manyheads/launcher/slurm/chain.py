@@ -12,6 +12,8 @@ from manyheads.launcher.slurm.commands import QueuedJob, call, queued
 
 log = logging.getLogger(__name__)
 
+SHARED_STAGES = ("translate", "prepare")  # by all the runs of a sweep
+
 
 class Chain(Record):
     name: str  # ends each job's name; SLURM may give an old id to someone else's job
@@ -31,7 +33,7 @@ class Chain(Record):
 
     def member(self, index: int) -> "Chain":
         """One run of a sweep: its tasks of the arrays, and the prepare job that all share."""
-        jobs = {stage: job if stage == "prepare" else f"{job}_{index}" for stage, job in self.jobs.items()}
+        jobs = {stage: job if stage in SHARED_STAGES else f"{job}_{index}" for stage, job in self.jobs.items()}
         return self.model_copy(update={"jobs": jobs, "logs": f"../{self.logs}", "members": []})
 
     def queued(self) -> Iterator[tuple[str, str, QueuedJob]]:
@@ -49,9 +51,9 @@ def job_name(stage: str, name: str) -> str:
     return f"{stage}-{name}"
 
 
-def queue_held(scripts: dict[str, Path], options: Collection[str], is_sweep: bool, jobs: dict[str, str]) -> None:
+def queue_held(scripts: dict[str, Path], options: Collection[str], is_sweep: bool, jobs: dict[str, str], after_jobs: Collection[str] = ()) -> None:
     """Submit each script to follow the one before, adding its id to `jobs`. The first is held until released."""
-    order = ["--hold"]
+    order = ["--hold", *[f"--dependency=afterok:{':'.join(after_jobs)}", "--kill-on-invalid-dep=yes"] * bool(after_jobs)]
     for stage, script in scripts.items():
         jobs[stage] = call("sbatch", "--parsable", *order, str(script), options=options).split()[-1].partition(";")[0]
         after = "aftercorr" if is_sweep and stage == "train" else "afterok"
@@ -63,7 +65,7 @@ def cancel(folder: Path) -> str:
     if chain is None:
         raise UserError(f"{folder} was never submitted: it has no slurm/jobs.json")
     if any("_" in job for job in chain.jobs.values()):  # the rest of the sweep needs its data
-        chain.jobs.pop("prepare", None)
+        chain.jobs = {stage: job for stage, job in chain.jobs.items() if stage not in SHARED_STAGES}
     if not (active := chain.active()):
         return f"{folder} has no job queued or running"
     for stage, job, state in reversed(active):

@@ -86,7 +86,7 @@ class Cluster(Request):
 
     def request(self, stage: str) -> Request:
         """The training job's request, with the changes given for this stage."""
-        if stage == "train":
+        if stage in ("train", "translate"):
             return self
         return self.model_copy(update=getattr(self, stage).model_dump(exclude_unset=True, exclude={"nodes"}))
 

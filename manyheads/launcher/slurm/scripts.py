@@ -14,12 +14,13 @@ from manyheads.config.schema import Config
 from manyheads.errors import UserError
 from manyheads.files import cache_folder
 from manyheads.launcher.layout import decoding_bytes, decoding_layout
-from manyheads.launcher.slurm.chain import job_name
+from manyheads.launcher.slurm.chain import SHARED_STAGES, job_name
 from manyheads.launcher.slurm.cluster import Cluster
 from manyheads.launcher.slurm.sweep import Runs
 from manyheads.training.stopping import SAVE_MINUTES_VARIABLE
 
 DEFERRED_CONFIG = "slurm/config.yaml"
+_MOST_REQUEUES = 200
 _MOST_READERS_A_NODE = 8  # each reads all the text
 
 
@@ -57,7 +58,20 @@ class Scripts:
         return {option for line in lines for option in re.findall(r"(?<!\S)(--[\w-]+|-\w)", line)}
 
     def render(self, stage: str) -> str:
+        if stage == "translate":
+            return self.resumable('prepare "$run/config.yaml" --model-work')
         return {"prepare": self._prepare, "train": self._train, "evaluate": self._evaluate}[stage]()
+
+    def resumable(self, arguments: str) -> str:
+        """For decoding on every rank. The command goes on from what it has written, so the job need only be requeued."""
+        cluster = self.cluster
+        commands = [
+            f"trap '((${{SLURM_RESTART_COUNT:-0}} < {_MOST_REQUEUES})) && scontrol requeue \"$SLURM_JOB_ID\" && sleep 600' USR1",
+            f"on_all_nodes {cluster.ranks} {arguments} &",
+            "wait $!",
+        ]
+        values = {"purpose": "Decodes a corpus, and is requeued at its time limit", "commands": "\n".join(commands)}
+        return self._fill("step", "translate", self.nodes, cluster.gpus_per_node, [f"--signal=B:USR1@{cluster.save_seconds}"], **values)
 
     def _prepare(self) -> str:
         nodes = self.cluster.prepare.nodes or 1
@@ -128,7 +142,7 @@ class Scripts:
         elif container:
             binds = [f"--bind={mount}" for mount in container.mounts]
             python = [container.runtime, "exec", *(["--nv"] if gpus else []), *binds, container.image, *python]
-        configs = self.runs.configs[:1] if stage == "prepare" else self.runs.configs
+        configs = self.runs.configs[:1] if stage in SHARED_STAGES else self.runs.configs
         adoption = [f'cp "$run/{DEFERRED_CONFIG}" "$run/config.yaml"'] if self.defers_config else []
         text = (shipped_folder("slurm") / "templates" / f"{template}.sbatch").read_text()
         return _Template(text).substitute(
@@ -143,7 +157,7 @@ class Scripts:
         )
 
     def _directives(self, stage: str, nodes: int, gpus: int) -> list[str]:
-        request, is_array = self.cluster.request(stage), self.runs.is_sweep and stage != "prepare"
+        request, is_array = self.cluster.request(stage), self.runs.is_sweep and stage not in SHARED_STAGES
         logs = Path(str(self.runs.folder).replace("%", "%%")) / "logs"
         options = {
             "job-name": job_name(stage, self.name),
@@ -166,7 +180,7 @@ class Scripts:
     def _exports(self, stage: str, nodes: int) -> list[str]:
         cluster = self.cluster
         variables = {"MANYHEADS_CACHE": str(cache_folder().absolute()), "PYTHONUNBUFFERED": "1"}
-        if stage == "train" and cluster.cpus_per_node:
+        if stage in ("train", "translate") and cluster.cpus_per_node:
             variables["OMP_NUM_THREADS"] = str(max(cluster.cpus_per_node // cluster.ranks, 1))
         if stage == "train" and cluster.save_minutes:
             variables[SAVE_MINUTES_VARIABLE] = f"{cluster.save_minutes:g}"

@@ -7,6 +7,7 @@ from shutil import which
 
 from manyheads.checkpoint.damage import check_can_resume
 from manyheads.checkpoint.run_folder import RunFolder, dump_config
+from manyheads.config.corpora import Translated
 from manyheads.config.schema import Config
 from manyheads.data.corpora.corpus import training_corpora, validation_corpora
 from manyheads.data.manifest import MANIFEST_FILE, Manifest
@@ -14,6 +15,7 @@ from manyheads.data.prepare.data_folder import check_inputs, check_prepared, che
 from manyheads.errors import UserError
 from manyheads.files import write_text
 from manyheads.launcher.layout import choose_layout
+from manyheads.launcher.model_work import configs_needed, pending
 from manyheads.launcher.planner.forecast import announce_forecast
 from manyheads.launcher.planner.search import check_fits, settle_auto
 from manyheads.launcher.planner.workload import Hardware
@@ -39,22 +41,34 @@ def submit(runs: Runs, cluster: Cluster, nodes: int | None, dry_run: bool, force
         announce_forecast(untrained[0], len(untrained))
     for config in untrained:
         check_can_resume(RunFolder(config.run_dir))
-    needed = {"prepare": not is_prepared, "train": untrained or not is_prepared, "evaluate": True}
+    others, has_model_work = configs_needed(runs.configs[0]), bool(pending(runs.configs[0]))
+    needed = {"translate": has_model_work, "prepare": not is_prepared, "train": untrained or not is_prepared, "evaluate": True}
     texts = {stage: scripts.render(stage) for stage, is_needed in needed.items() if is_needed}
     if not dry_run:
         for text in texts.values():
             call("sbatch", "--test-only", stdin=text, options=scripts.options)
 
+    said = [
+        f"{other.run_dir}: {submit(Runs(other.run_dir, [other]), cluster, nodes, dry_run, force)}"
+        for other in others
+        if not _last_job(other) and not (is_trained(other) and (other.run_dir / "model").exists())
+    ]
     (runs.folder / "slurm").mkdir(parents=True, exist_ok=True)
     with Lease(runs.folder / "slurm" / ".lease", wait=True):
         if not dry_run or which("squeue"):
             _refuse_if_active(runs)
         paths = _write(runs, texts, defers_config)
         if dry_run:
-            return "\n".join(f"==> {paths[stage]} <==\n{text}" for stage, text in texts.items())
-        jobs = _queue(runs, scripts, paths)
+            return "\n".join([*said, *(f"==> {paths[stage]} <==\n{text}" for stage, text in texts.items())])
+        jobs = _queue(runs, scripts, paths, [*filter(None, map(_last_job, others))])
     queued = ", ".join(f"{stage} as job {job}" for stage, job in jobs.items())
-    return f"Queued {queued}.\nTo follow it: manyheads status {quote(str(runs.folder))}"
+    return "\n".join([*said, f"Queued {queued}.\nTo follow it: manyheads status {quote(str(runs.folder))}"])
+
+
+def _last_job(config: Config) -> str | None:
+    """Of a run that is queued or running."""
+    chain = Chain.of(config.run_dir)
+    return next((job for _, job, _ in reversed(chain.active())), None) if chain and which("squeue") else None
 
 
 def _fewest_nodes(runs: Runs, cluster: Cluster) -> int:
@@ -107,7 +121,7 @@ def _check(runs: Runs, ranks: int, hardware: Hardware | None, dry_run: bool) -> 
 def _read_text(config: Config) -> None:
     for corpus in [*training_corpora(config.data), *validation_corpora(config.data)]:
         if corpus.size() < _QUICK_TO_READ_BYTES:
-            for _ in corpus.rows():
+            for _ in corpus.texts_to_translate() if isinstance(corpus.entry, Translated) else corpus.rows():
                 pass
 
 
@@ -136,7 +150,7 @@ def _write(runs: Runs, texts: dict[str, str], defers_config: bool) -> dict[str, 
     return paths
 
 
-def _queue(runs: Runs, scripts: Scripts, paths: dict[str, Path]) -> dict[str, str]:
+def _queue(runs: Runs, scripts: Scripts, paths: dict[str, Path], after_jobs: list[str]) -> dict[str, str]:
     chain = Chain(
         name=scripts.name,
         nodes=scripts.nodes,
@@ -146,7 +160,7 @@ def _queue(runs: Runs, scripts: Scripts, paths: dict[str, Path]) -> dict[str, st
         members=[config.run_dir.name for config in runs.configs if runs.is_sweep],
     )
     try:
-        queue_held(paths, scripts.options, runs.is_sweep, chain.jobs)
+        queue_held(paths, scripts.options, runs.is_sweep, chain.jobs, after_jobs)
         chain.write(Chain.file(runs.folder))
         for index, member in enumerate(chain.members):
             chain.member(index).write(Chain.file(runs.folder / member))

@@ -24,7 +24,7 @@ class Runs(NamedTuple):
 
     @property
     def is_sweep(self) -> bool:
-        return self.configs[0].run_dir != self.folder
+        return any(config.run_dir != self.folder for config in self.configs)
 
 
 def plan_runs(arguments: Sequence[str], sweeps: Sequence[str], change: bool = False) -> Runs:

@@ -1,0 +1,23 @@
+"""A command that resumes by itself, such as `translate`, as one SLURM job."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from shlex import join
+
+from manyheads.files import write_text
+from manyheads.launcher.slurm.cluster import Cluster
+from manyheads.launcher.slurm.commands import call
+from manyheads.launcher.slurm.scripts import Scripts
+from manyheads.launcher.slurm.sweep import Runs
+
+
+def submit_command(arguments: Sequence[str], output: Path, cluster: Cluster, nodes: int) -> str:
+    """The script and the logs go in a folder beside the output."""
+    folder = Path(f"{output.absolute()}.slurm")
+    scripts, path = Scripts(Runs(folder, []), cluster, nodes), folder / "translate.sbatch"
+    text = scripts.resumable(join(arguments))
+    call("sbatch", "--test-only", stdin=text, options=scripts.options)
+    (folder / "logs").mkdir(parents=True, exist_ok=True)
+    write_text(path, text)
+    job = call("sbatch", "--parsable", str(path), options=scripts.options).split()[-1].partition(";")[0]
+    return f"Queued as job {job}. Its progress will be in {folder}/logs/translate-{job}.out"
