@@ -18,13 +18,15 @@ from manyheads.cli.options import (
     "--tokenised", type=click.Choice(["compound-split", "lower-cased"]), help="Add tokenised BLEU, as in papers."
 )
 @click.option(
-    "--metric", "metrics", multiple=True, metavar="MODULE:NAME", help="Add a metric of yours; may be repeated."
+    "--metric", "metrics", multiple=True, metavar="NAME", help="Add comet, wrong_language, or a MODULE:NAME; may be repeated."
 )
-def score(hyp: Path, as_json: bool, **flags: Any) -> None:
+@click.option("--source", type=PATH, help="What was translated, one sentence a line, for COMET.")
+def score(hyp: Path, source: Path | None, as_json: bool, **flags: Any) -> None:
     """Score translations with sacreBLEU's BLEU and chrF."""
     from manyheads.config.reading import validate
     from manyheads.config.schema import ScoreConfig
     from manyheads.config.seams import METRICS
+    from manyheads.data.corpora.text import read_lines
     from manyheads.launcher.scoring import read_for_scoring
     from manyheads.metrics.base import describe_scores, measure
 
@@ -32,6 +34,7 @@ def score(hyp: Path, as_json: bool, **flags: Any) -> None:
         METRICS.load(name)
     wanted = validate(ScoreConfig, {key: flags.pop(key) for key in ScoreConfig.model_fields}, "score")
     (hypotheses,), references = read_for_scoring([hyp], **flags)
-    result = measure(own := ("bleu", "chrf"), hypotheses, references, flags["lang"], wanted)
+    sources = list(read_lines(source, flags["encoding"])) if source else None
+    result = measure(own := ("bleu", "chrf"), hypotheses, references, flags["lang"], wanted, sources)
     names = [name for metric in wanted.metrics_beside(own) for name in metric.cls.scores]
     click.echo(json.dumps(result) if as_json else describe_scores(result, names))

@@ -102,6 +102,7 @@ METRICS = Seam(
         "chrf": "metrics.bleu:Chrf",
         "ter": "metrics.bleu:Ter",
         "tokenised_bleu": "metrics.tokenised:TokenisedBleu",
+        "comet": "metrics.comet:Comet",
         "wrong_language": "metrics.language:WrongLanguage",
         "labels": "metrics.labels:LabelScores",
         "tags": "metrics.labels:TagScores",

@@ -8,12 +8,13 @@ from manyheads.config.schema import ScoreConfig
 from manyheads.errors import UserError
 
 Lines = Sequence[str]
-_TITLES = {"bleu": "BLEU", "chrf": "chrF", "ter": "TER", "tokenised_bleu": "Tokenised BLEU (not sacreBLEU's)"}
+_TITLES = {"bleu": "BLEU", "chrf": "chrF", "ter": "TER", "comet": "COMET", "tokenised_bleu": "Tokenised BLEU (not sacreBLEU's)"}
 
 
 class Metric(Configurable):
     scores: ClassVar[tuple[str, ...]]  # their names, the chief one first
     lower_is_better: ClassVar[tuple[str, ...]] = ()
+    sources: Lines | None = None  # of the answers that it is about to score, where they are known
 
     def __init__(self, lang: str, config: ScoreConfig, settings: Any = None) -> None:
         """It is made once before training too, so this is the place to refuse a language."""
@@ -24,12 +25,16 @@ class Metric(Configurable):
         raise NotImplementedError
 
 
-def measure(own: Sequence[str], answers: Lines, references: Sequence[Lines], lang: str, wanted: ScoreConfig) -> dict:
+def measure(own: Sequence[str], answers: Lines, references: Sequence[Lines], lang: str, wanted: ScoreConfig, sources: Lines | None = None) -> dict:
     """By a task's own metrics and those that `wanted` adds. `signature` is the first one's."""
     check_lengths(answers, references)
+    if sources is not None and len(sources) != len(answers):
+        raise UserError(f"{len(answers)} translations, but {len(sources)} sources")
     scores: dict[str, Any] = {}
     for choice in wanted.metrics_beside(own):
-        found = {"signature": choice.name} | choice.build(lang, wanted)(answers, references)
+        metric = choice.build(lang, wanted)
+        metric.sources = sources
+        found = {"signature": choice.name} | metric(answers, references)
         signature = f"{choice.cls.scores[0]}_signature" if scores else "signature"
         scores[signature] = found.pop("signature")
         scores |= found | {name: float(found[name]) for name in choice.cls.scores if name in found}

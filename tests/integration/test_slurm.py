@@ -19,8 +19,10 @@ from support.harness import (
     metric,
     saved_steps,
     steps_done,
+    stored_pairs,
     wait_until,
 )
+from support.chain import BACK_TRANSLATED, mono_text, write_reverse_config
 from support.slurm_cluster import SlurmCluster, why_unavailable
 
 pytestmark = pytest.mark.slurm
@@ -324,3 +326,22 @@ def test_the_scripts_of_the_last_release_still_run(slurm, tmp_path):
         after = [f"--dependency=afterok:{job}", "--kill-on-invalid-dep=yes"]
     wait_for_the_end(slurm)
     assert json.loads((run / "scores.json").read_text())["held-out"]["trained_to"] == 4
+
+
+def test_back_translation_goes_through_a_pre_emption_and_a_corpus_is_translated_as_a_job(slurm, project, run):
+    write_reverse_config(steps=100)
+    jobs = submit(slurm, project, run, *TWO_NODES, BACK_TRANSLATED, "train.steps=4")
+    assert jobs.keys() == {"translate", "prepare", "train", "evaluate"}
+    trains_on(slurm, Path("runs/reverse").absolute(), 1)
+    slurm.ask("sbatch --partition=urgent --nodes=2 --exclusive --output=urgent.txt --wrap='echo ran'")
+    wait_until(lambda: not slurm.queue(), 900, pause=0.5)
+    assert Path("urgent.txt").exists() and "Resuming from step" in log_of(Path("runs/reverse"))
+    assert status(slurm, run)[0]["state"] == "finished"
+    assert {target for source, target in stored_pairs() if source.startswith("<bt> ")} <= {*mono_text()}
+    assert len(stored_pairs()) > 220
+
+    flags = ("translate", run, "--input=test.en", "--precision=fp32", "--prefix", "$(it's)")
+    queued = slurm.manyheads(*flags, "--output=queued.de", "--cluster", "cluster.yaml", "--nodes=2")
+    assert queued.code == 0, queued.err
+    wait_for_the_end(slurm)
+    assert Path("queued.de").read_text() == slurm.manyheads(*flags).out

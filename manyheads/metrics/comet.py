@@ -1,0 +1,45 @@
+"""COMET, by its own command. It needs older versions of numpy and transformers than ours, so it cannot be imported."""
+
+import json
+import subprocess
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+from shutil import which
+from statistics import fmean
+from typing import Any
+
+from manyheads.config.schema import ScoreConfig
+from manyheads.config.section import Section
+from manyheads.data.corpora.text import single_spaced
+from manyheads.errors import Failure, UserError
+from manyheads.metrics.base import Lines, Metric
+
+
+class Comet(Metric):
+    scores = ("comet",)
+
+    class Settings(Section):
+        model: str = "Unbabel/wmt22-comet-da"  # on the hub, or a checkpoint's path
+        command: str = "comet-score"
+        gpus: int = 0
+
+    def __init__(self, lang: str, config: ScoreConfig, settings: Any = None) -> None:
+        super().__init__(lang, config, settings)
+        if not which(settings.command):
+            raise UserError(f"COMET needs {settings.command}, in an environment of its own: pipx install unbabel-comet")
+
+    def __call__(self, answers: Lines, references: Sequence[Lines]) -> dict[str, Any]:
+        if self.sources is None:
+            raise UserError("COMET needs the sources: give them as --source")
+        with tempfile.TemporaryDirectory() as scratch:
+            command, output = [self.settings.command, f"--model={self.settings.model}"], Path(scratch, "scores.json")
+            for name, lines in {"sources": self.sources, "translations": answers, "references": references[0]}.items():
+                Path(scratch, name).write_text("".join(f"{single_spaced(line)}\n" for line in lines), encoding="utf-8")
+                command += [f"--{name}", f"{scratch}/{name}"]
+            command += [f"--gpus={self.settings.gpus}", f"--to_json={output}", "--quiet"]
+            done = subprocess.run(command, capture_output=True, text=True, errors="replace")
+            if done.returncode or not output.exists():
+                raise Failure(f"{self.settings.command} failed: {done.stderr.strip().rpartition(chr(10))[2]}")
+            (rows,) = json.loads(output.read_bytes()).values()
+        return {"comet": 100 * fmean(row["COMET"] for row in rows), "signature": f"model:{self.settings.model}|nrefs:1"}
