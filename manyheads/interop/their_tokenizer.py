@@ -35,10 +35,10 @@ def read_tokenizer(folder: Path, rows: int, specials: dict[str, str], is_t5s: bo
         added = dict(enumerate(codes, len(tokens))) | added if not {*codes} <= {*added.values()} else added
     files = {name: (folder / name).read_bytes() for name in names if (folder / name).exists()}
     if is_t5s and not models:
-        models = (_T5S, _T5S)
         files[_T5S] = read_proto(folder / _T5S).SerializeToString() if _T5S in files else _from_description(folder)
-        tokens = dict(enumerate(each.piece for each in parsed_proto(files[_T5S]).pieces))
-        if DESCRIPTION not in files and not any("<extra_id_0>" in each for each in (*tokens.values(), *added.values())):
+    if is_t5s and not models and DESCRIPTION not in files:  # which comes first, since the two break ties differently
+        models, tokens = (_T5S, _T5S), dict(enumerate(each.piece for each in parsed_proto(files[_T5S]).pieces))
+        if not any("<extra_id_0>" in each for each in (*tokens.values(), *added.values())):
             added = {len(tokens) + n: f"<extra_id_{_SENTINELS - 1 - n}>" for n in range(_SENTINELS)} | added
     elif not models:
         with tempfile.TemporaryDirectory() as scratch:
@@ -124,7 +124,7 @@ def _converted(folder: Path, scratch: Path) -> Path:
 
 
 def _from_description(folder: Path) -> bytes:
-    """transformers 5 saves only `tokenizer.json` of T5, which holds all that the SentencePiece model did."""
+    """transformers 5 saves only `tokenizer.json` of T5, and an export to CTranslate2 has a SentencePiece model."""
     described = read_json(folder / DESCRIPTION, if_there=True)
     model, normaliser = described.get("model") or {}, described.get("normalizer") or {}
     if model.get("type") != "Unigram":

@@ -84,8 +84,8 @@ def _tokenizer_files(tokenizer: Any) -> dict[str, bytes]:
     """A SentencePiece model that serves both sides is always `tokenizer.model`."""
     if isinstance(tokenizer, SentencePiece):
         return {TOKENIZER_FILE: standalone(tokenizer)}
-    files, models = tokenizer.bundle.files, set(tokenizer.bundle.conventions.sentence_piece or ())
-    return files | ({TOKENIZER_FILE: files[models.pop()]} if len(models) == 1 else {})
+    files, models = tokenizer.bundle.files, set(tokenizer.bundle.conventions.sentence_piece or ["spiece.model"])
+    return files | {TOKENIZER_FILE: files[name] for name in models & files.keys() if len(models) == 1}
 
 
 def _empty_spec(model: ModelConfig) -> Any:

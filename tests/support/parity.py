@@ -62,7 +62,9 @@ def assert_same_tensors(model, other):
 
 
 def generated(model, tokenizer, texts, **options):
-    """transformers' output for each text by itself, with single spaces."""
-    outputs = (model.generate(**tokenizer([text], return_tensors="pt"), **options)[0] for text in texts)
-    decoded = (tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False) for ids in outputs)
+    """transformers' output for each text by itself, with single spaces, and with no special token but T5's sentinels."""
+    unseen = {id_ for id_ in tokenizer.all_special_ids if "extra_id" not in tokenizer.convert_ids_to_tokens(id_)}
+    outputs = (model.generate(**tokenizer([text], return_tensors="pt"), **options)[0].tolist() for text in texts)
+    kept = ([id_ for id_ in ids if id_ not in unseen] for ids in outputs)
+    decoded = (tokenizer.decode(ids, clean_up_tokenization_spaces=False) for ids in kept)
     return [" ".join(text.split()) for text in decoded]

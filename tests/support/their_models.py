@@ -7,6 +7,8 @@ import sentencepiece
 import tokenizers
 import torch
 import transformers
+from transformers.models.m2m_100 import tokenization_m2m_100
+from transformers.models.nllb import tokenization_nllb
 
 from manyheads.data.corpora.synthetic import synthetic_corpus
 
@@ -59,13 +61,16 @@ def _marian(folder):
 def _m2m100(folder):
     pieces = _spm(folder / "sentencepiece.bpe.model", model_type="bpe")
     _write_vocabulary(folder, ["<s>", "<pad>", "</s>", "<unk>", *sorted(pieces)])
-    tokenizer = transformers.M2M100Tokenizer.from_pretrained(folder)
-    return tokenizer, transformers.M2M100ForConditionalGeneration, _BART | {"vocab_size": len(tokenizer) + 8}
+    codes = [f"__{code}__" for code in tokenization_m2m_100.FAIRSEQ_LANGUAGE_CODES["m2m100"]]
+    tokenizer = transformers.M2M100Tokenizer.from_pretrained(folder, additional_special_tokens=codes)
+    rows = max(tokenizer.get_vocab().values()) + 9
+    return tokenizer, transformers.M2M100ForConditionalGeneration, _BART | {"vocab_size": rows}
 
 
 def _nllb(folder):
     _spm(folder / "sentencepiece.bpe.model", model_type="bpe")
-    tokenizer = transformers.NllbTokenizer.from_pretrained(folder)
+    codes = tokenization_nllb.FAIRSEQ_LANGUAGE_CODES
+    tokenizer = transformers.NllbTokenizer.from_pretrained(folder, extra_special_tokens=codes)
     return tokenizer, transformers.M2M100ForConditionalGeneration, _BART | {"vocab_size": len(tokenizer) + 2}
 
 
@@ -77,7 +82,9 @@ def _nllb_moe(folder):
 
 def _bart(folder):
     _byte_level(folder, ["<s>", "<pad>", "</s>", "<unk>", "<mask>"])
-    return transformers.RobertaTokenizer.from_pretrained(folder), transformers.BartForConditionalGeneration, _BART
+    mask = transformers.AddedToken("<mask>", lstrip=True, special=True)
+    tokenizer = transformers.RobertaTokenizer.from_pretrained(folder, mask_token=mask)
+    return tokenizer, transformers.BartForConditionalGeneration, _BART
 
 
 def _mbart(folder, kind="MBartTokenizer"):

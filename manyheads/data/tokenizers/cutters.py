@@ -28,7 +28,7 @@ class ByDescription:
         return [each.ids for each in self._tokenizer.encode_batch_fast(list(texts), add_special_tokens=False)]
 
     def decode(self, ids: Sequence[int]) -> str:
-        return self._tokenizer.decode(list(ids))
+        return self._tokenizer.decode(list(ids), skip_special_tokens=False)  # T5 writes its sentinels
 
     def as_piece(self, token: str) -> str:
         """As SentencePiece would write it, with a mark where a word begins."""

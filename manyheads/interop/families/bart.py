@@ -91,6 +91,10 @@ class MBart(Bart):
     model_types = {"mbart": "MBart"}
     settings = Bart.settings | {"norm": "pre", "start_token": "last"}
 
+    def their_config(self, model: ModelConfig, head: str, ids: dict[str, int]) -> Config:
+        """CTranslate2 reads these keys, which transformers no longer does."""
+        return super().their_config(model, head, ids) | {"normalize_before": True, "normalize_embedding": True}
+
     def frames(self, bundle: Bundle, generation: Config) -> Config:
         codes = [token for token in bundle.their_ids if re.fullmatch(r"[a-z]{2,3}_[A-Z]{2}", token)]
         config = bundle.json("tokenizer_config.json")

@@ -8,6 +8,7 @@ import numpy as np
 
 from manyheads.config.schema import ModelConfig
 from manyheads.data.tokenizers.bundle import LANGUAGE, Bundle
+from manyheads.errors import UserError
 from manyheads.interop.families.bart import LAYER, BartLike
 from manyheads.interop.families.base import Config, refusal
 from manyheads.interop.their_files import Tensors
@@ -24,7 +25,8 @@ class M2M100(BartLike):
     def frames(self, bundle: Bundle, generation: Config) -> Config:
         if bundle.json("tokenizer_config.json").get("legacy_behaviour"):
             raise refusal("legacy_behaviour", True, [False])
-        codes = [token for token in bundle.conventions.added if re.fullmatch(_CODE, token)]
+        if not (codes := [token for token in bundle.conventions.added if re.fullmatch(_CODE, token)]):
+            raise UserError("has no language codes among its tokenizer's additional_special_tokens")
         return {"languages": codes, "before": ([LANGUAGE], [LANGUAGE])}
 
 
