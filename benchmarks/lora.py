@@ -108,9 +108,8 @@ def main(sources: Path, targets: Path, work: Path, rounds: int = 3) -> None:
     found = [{name: afresh(*way) for name, way in ways.items()} for _ in range(rounds)]
     for name in ways:
         speeds, memory = [each[name]["speed"] for each in found], max(each[name]["memory"] for each in found)
-        print(
-            f"{name}: {statistics.median(speeds):.1f} tokens/s ({min(speeds):.1f} to {max(speeds):.1f}), {memory:,.0f} MiB"
-        )
+        spread = f"{min(speeds):.1f} to {max(speeds):.1f}"
+        print(f"{name}: {statistics.median(speeds):.1f} tokens/s ({spread}), {memory:,.0f} MiB")
 
 
 if __name__ == "__main__":

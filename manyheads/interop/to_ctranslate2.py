@@ -85,7 +85,7 @@ def _tokenizer_files(tokenizer: Any) -> dict[str, bytes]:
     if isinstance(tokenizer, SentencePiece):
         return {TOKENIZER_FILE: standalone(tokenizer)}
     files, models = tokenizer.bundle.files, set(tokenizer.bundle.conventions.sentence_piece or ["spiece.model"])
-    return files | {TOKENIZER_FILE: files[name] for name in models & files.keys() if len(models) == 1}
+    return files | ({TOKENIZER_FILE: files[min(models)]} if len(models) == 1 and models <= files.keys() else {})
 
 
 def _empty_spec(model: ModelConfig) -> Any:

@@ -107,6 +107,8 @@ class Loaded:
         self.model = getattr(transformers, f"AutoModelFor{self._head}").from_pretrained(folder, **options)
         self.caveat = family.mend(self.model)
         self._tokenizer = transformers.AutoTokenizer.from_pretrained(folder, **options)
+        if getattr(self._tokenizer, "tgt_lang", "") is None:  # M2M100's cuts no target until it is told one
+            self._tokenizer.tgt_lang = self._tokenizer.src_lang
 
     def ids(self, text: str, is_target: bool) -> list[int]:
         return self._tokenizer(**{"text_target" if is_target else "text": text}, add_special_tokens=False).input_ids

@@ -17,7 +17,7 @@ from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
 
 from manyheads import Predictor, Translator
 from manyheads.checkpoint.model_folder import ModelFolder
-from manyheads.interop import to_ctranslate2, weights
+from manyheads.interop import weights
 
 EXTRA_TOKENS = 50  # a model this small may repeat itself without end
 T5_LIKE = {"norm": "pre", "norm_type": "rms", "positions": "relative", "bias": False, "activation": "swiglu"}
@@ -150,7 +150,7 @@ def test_what_a_target_cannot_express_or_lacks_is_named(small, trained):
     assert "model.qk_norm=true" in refused("export", "model", "--format=ctranslate2", "--output=out")
 
     def uninstall():
-        sys.modules[to_ctranslate2.PACKAGE] = None
+        sys.modules["ctranslate2"] = None
 
     assert "pip install ctranslate2" in refused(
         "export", trained, "--format=ctranslate2", "--output=out", before=uninstall

@@ -136,7 +136,7 @@ def test_languages_are_named_in_any_spelling_and_a_split_model_agrees(imported):
 
     german = translated(nllb, "--from=eng_Latn", "--to=deu_Latn")
     assert german == translated(nllb, "--from=English", "--to=de-DE", "--tensor=2", "--pipeline=2")
-    assert german != translated(nllb, "--from=en", "--to=fr")
+    assert len({translated(nllb, "--from=en", f"--to={lang}", "--n-best=1") for lang in ("de", "fr")}) == 2
     assert "give --from" in refused("translate", nllb, "--to=de", stdin=text)
     assert "no language for deu_Cyrl. The nearest of its 202 are deu_Latn" in refused(
         "translate", nllb, "--to=deu_Cyrl"
@@ -205,15 +205,16 @@ def test_a_fine_tuned_import_goes_back_to_its_class_and_on_to_ctranslate2(import
     assert_same_logits("run", tuned, tokenizer, PAIRS)
     if family == "nllb-moe":
         return
-    translator = Translator("run", precision="fp32", beam=1, max_tokens=TOKENS)
+    translator = Translator("run", precision="fp32", beam=1, max_tokens=TOKENS, max_extra_tokens=TOKENS)
     forced = tokenizer.convert_ids_to_tokens(tokenizer(text_target="").input_ids)
     forced = [[token for token in forced if token != "</s>"]] * len(sources)
+    most = TOKENS + len(forced[0]) * (family != "mbart")  # which starts from its language
     ctranslate2.converters.TransformersConverter("out").convert("converted")
     results = ctranslate2.Translator("converted").translate_batch(
         [tokenizer.convert_ids_to_tokens(ids) for ids in tokenizer(sources).input_ids],
         forced if forced[0] else None,
         beam_size=1,
-        max_decoding_length=TOKENS + len(forced[0]),
+        max_decoding_length=most,
     )
     texts = (
         tokenizer.decode(tokenizer.convert_tokens_to_ids(each.hypotheses[0]), skip_special_tokens=True)

@@ -62,7 +62,7 @@ def assert_same_tensors(model, other):
 
 
 def generated(model, tokenizer, texts, **options):
-    """transformers' output for each text by itself, with single spaces, and with no special token but T5's sentinels."""
+    """transformers' output for each text by itself, with single spaces, and no special token but T5's sentinels."""
     unseen = {id_ for id_ in tokenizer.all_special_ids if "extra_id" not in tokenizer.convert_ids_to_tokens(id_)}
     outputs = (model.generate(**tokenizer([text], return_tensors="pt"), **options)[0].tolist() for text in texts)
     kept = ([id_ for id_ in ids if id_ not in unseen] for ids in outputs)

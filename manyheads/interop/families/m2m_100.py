@@ -80,5 +80,6 @@ class NllbMoe(M2M100):
 
 
 def _routed(experts: Any, x: Any, _first_choices: Any, gates: Any) -> Any:
-    outputs = (expert(x) * gates[:, number, None] for number, expert in enumerate(experts.values()))
+    each = (experts[f"expert_{number}"] for number in range(experts.num_experts))
+    outputs = (expert(x) * gates[:, number, None] for number, expert in enumerate(each))
     return sum(outputs) * (1 - experts.moe_token_dropout)

@@ -13,6 +13,8 @@ from torch import Tensor, nn
 from transformers import DynamicCache, EncoderDecoderCache, GenerationMixin, PretrainedConfig, PreTrainedModel
 from transformers import modeling_outputs as outputs
 
+# transformers has renamed this argument and output.
+CACHE = "cache" if "cache" in outputs.CausalLMOutputWithPast.__annotations__ else "past_key_values"
 SIDES = {"encoder": "source", "decoder": "target"}
 ACTIVATIONS: dict[str, Any] = {"relu": F.relu, "gelu": F.gelu, "swish": F.silu, "swiglu": F.silu}
 ACTIVATIONS |= dict.fromkeys(("gelu_tanh", "geglu"), lambda x: F.gelu(x, approximate="tanh"))
@@ -246,6 +248,10 @@ class Encoder(nn.Module):
 
 
 class ManyheadsForSeq2SeqLM(ManyheadsModel, GenerationMixin):
+    def __init__(self, config: Any) -> None:
+        super().__init__(config)
+        self.encoder.main_input_name = self.main_input_name  # type: ignore[union-attr]  # `generate` asks for it
+
     def get_encoder(self, *_: Any, **__: Any) -> nn.Module:
         return Encoder(self)
 
@@ -262,26 +268,20 @@ class ManyheadsForSeq2SeqLM(ManyheadsModel, GenerationMixin):
         decoder_input_ids: Any = None,
         decoder_attention_mask: Tensor | None = None,
         encoder_outputs: Any = None,
-        past_key_values: Any = None,
         labels: Any = None,
         use_cache: bool | None = None,
-        **_: Any,
+        **given: Any,
     ) -> Any:
         memory = self.run("encoder", input_ids, attention_mask) if encoder_outputs is None else encoder_outputs[0]
         ids = self.prepare_decoder_input_ids_from_labels(labels) if decoder_input_ids is None else decoder_input_ids
-        cache = (
-            EncoderDecoderCache(DynamicCache(), DynamicCache())
-            if use_cache and past_key_values is None
-            else past_key_values
-        )
+        if (cache := given.get(CACHE)) is None and use_cache:
+            cache = EncoderDecoderCache(DynamicCache(), DynamicCache())
         own, of_source = (None, None) if cache is None else (cache.self_attention_cache, cache.cross_attention_cache)
         mask = ids.new_ones(memory.shape[:2]) if attention_mask is None else attention_mask
         unseen = memory[:, :0] if of_source is not None and of_source.get_seq_length() else memory
         source = (unseen, additive(mask.bool()[:, None, None], memory.dtype), of_source)
         x = self.run("decoder", ids, decoder_attention_mask, own, source)
-        return outputs.Seq2SeqLMOutput(
-            **self.project(x, labels), past_key_values=cache, encoder_last_hidden_state=memory
-        )
+        return outputs.Seq2SeqLMOutput(**self.project(x, labels) | {CACHE: cache}, encoder_last_hidden_state=memory)
 
 
 class ManyheadsForCausalLM(ManyheadsModel, GenerationMixin):
@@ -289,15 +289,15 @@ class ManyheadsForCausalLM(ManyheadsModel, GenerationMixin):
         self,
         input_ids: Tensor,
         attention_mask: Tensor | None = None,
-        past_key_values: Any = None,
         labels: Tensor | None = None,
         use_cache: bool | None = None,
-        **_: Any,
+        **given: Any,
     ) -> Any:
-        cache = DynamicCache() if use_cache and past_key_values is None else past_key_values
+        if (cache := given.get(CACHE)) is None and use_cache:
+            cache = DynamicCache()
         following = None if labels is None else F.pad(labels[:, 1:], (0, 1), value=-100)
         found = self.project(self.run("decoder", input_ids, attention_mask, cache), following)
-        return outputs.CausalLMOutputWithPast(**found, past_key_values=cache)
+        return outputs.CausalLMOutputWithPast(**found | {CACHE: cache})
 
 
 class ManyheadsForTokenClassification(ManyheadsModel):

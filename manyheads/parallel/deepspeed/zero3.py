@@ -25,6 +25,14 @@ def gather_whole(layer: nn.Module) -> None:
             return forward(*arguments, **options)
 
     layer.forward = forgetting_weights  # type: ignore[method-assign]
+    if any(parameter.requires_grad for parameter in layer.parameters()):
+        layer.register_forward_pre_hook(_needing_a_gradient)
+
+
+def _needing_a_gradient(_: nn.Module, arguments: tuple) -> tuple:
+    """DeepSpeed reduces a layer's gradients once its input has one. After frozen layers, that would be at once."""
+    x, *others = arguments
+    return x if x.requires_grad or not torch.is_grad_enabled() else x.detach().requires_grad_(), *others
 
 
 def skip_comparing_traces() -> None:
