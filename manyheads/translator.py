@@ -61,13 +61,20 @@ class Translator(_Loaded):
     """For a translation model."""
 
     def translate(
-        self, sentences: Iterable[str], as_is: bool = False, glossary: Mapping[str, str] | Path | str | None = None, **settings: Any
+        self,
+        sentences: Iterable[str],
+        as_is: bool = False,
+        glossary: Mapping[str, str] | Path | str | None = None,
+        **settings: Any,
     ) -> list[str]:
         """The best translation of each text, or a sampled one. A blank gives a blank.
 
         Unless it is taken `as_is`, a text is translated a sentence at a time, and its markup comes through unchanged.
         """
-        texts, request = sentences if isinstance(sentences, str) else list(sentences), self._first.decoding(self._settings | settings)
+        texts, request = (
+            sentences if isinstance(sentences, str) else list(sentences),
+            self._first.decoding(self._settings | settings),
+        )
         model, sources, decode = self._prepared(texts, settings)
         if real_text := RealText.of(self._first, model, request, as_is, Glossary.of(glossary, request.languages)):
             return real_text.translate(texts, request.prefix)

@@ -26,7 +26,10 @@ def branch(path: Path, output: Path) -> int:
     if damage := damage_of(checkpoint, to_resume=True):
         raise UserError(damage)
     config, progress = run.read_config([f"data.dir={run.read_config().data_dir}"]), Progress.of(checkpoint)
-    folders = {checkpoint, *((checkpoint / name).resolve().parent for name in TensorReader(checkpoint, WEIGHTS).index.files)}
+    folders = {
+        checkpoint,
+        *((checkpoint / name).resolve().parent for name in TensorReader(checkpoint, WEIGHTS).index.files),
+    }
     with new_folder(output) as new:
         for folder in folders:  # with any frozen weights
             for file in shutil.copytree(folder, new / "checkpoints" / folder.name).iterdir():

@@ -105,7 +105,7 @@ class ModelFolder:
         return Request(decode, prefix, (source or self.card.source_lang, target or self.card.target_lang))
 
     def sentence_language(self, request: Request) -> str | None:
-        """The language to find sentences by. A model that does not translate, such as a summariser, gets whole lines."""
+        """The language to find sentences by. One that does not translate, such as a summariser, gets whole lines."""
         source, target = (lang and language_code(lang) for lang in request.languages)
         if instruction := re.match(r"translate (\w+) to", request.prefix or ""):  # T5's
             return language_code(instruction[1])

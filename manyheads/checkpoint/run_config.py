@@ -47,12 +47,16 @@ def load_run_config(source: Source, overrides: Overrides = (), change: bool = Fa
 def _continued(run: RunFolder, begun: Config, wanted: Config, step: int, change: bool) -> Config:
     """The run's past, then what is wanted from here on."""
     now, coming = (_changeable(config.at(step + 1)) for config in (begun, wanted))
-    new = {name: {key: value for key, value in keys.items() if value != now[name][key]} for name, keys in coming.items()}
+    new = {
+        name: {key: value for key, value in keys.items() if value != now[name][key]} for name, keys in coming.items()
+    }
     first, past = _changeable(begun), {p.after: p.model_dump(mode="json") for p in begun.phases if p.after <= step}
     if not change and _without_files(now["data"]["train"]) == _without_files(coming["data"]["train"]):
         holder = next((phase for phase in reversed(past.values()) if "train" in phase["data"]), first)
         holder["data"]["train"] = new["data"].pop("train", holder["data"]["train"])  # moved: their content is checked
-    changes = [f"{name}.{key} was {now[name][key]} and is now {value}" for name in new for key, value in new[name].items()]
+    changes = [
+        f"{name}.{key} was {now[name][key]} and is now {value}" for name in new for key, value in new[name].items()
+    ]
     if changes and not change:
         raise run.refusal(changes)
     if changes:

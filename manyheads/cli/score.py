@@ -18,7 +18,11 @@ from manyheads.cli.options import (
     "--tokenised", type=click.Choice(["compound-split", "lower-cased"]), help="Add tokenised BLEU, as in papers."
 )
 @click.option(
-    "--metric", "metrics", multiple=True, metavar="NAME", help="Add comet, wrong_language, or a MODULE:NAME; may be repeated."
+    "--metric",
+    "metrics",
+    multiple=True,
+    metavar="NAME",
+    help="Add comet, wrong_language, or a MODULE:NAME; may be repeated.",
 )
 @click.option("--source", type=PATH, help="What was translated, one sentence a line, for COMET.")
 def score(hyp: Path, source: Path | None, as_json: bool, **flags: Any) -> None:

@@ -20,7 +20,13 @@ from manyheads.cli.options import RANKS, change_option
 @click.option("--force", is_flag=True, help="Submit a layout even if it is estimated not to fit.")
 @change_option
 def submit(
-    arguments: tuple[str, ...], cluster: str, nodes: int | None, sweeps: tuple[str, ...], dry_run: bool, force: bool, change: bool
+    arguments: tuple[str, ...],
+    cluster: str,
+    nodes: int | None,
+    sweeps: tuple[str, ...],
+    dry_run: bool,
+    force: bool,
+    change: bool,
 ) -> None:
     """Queue a run, or a sweep, on SLURM: from raw text to scores.json."""
     from manyheads.launcher.slurm.cluster import load_cluster

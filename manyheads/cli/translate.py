@@ -20,7 +20,6 @@ from manyheads.config.limits import MOST_SAMPLES
 from manyheads.errors import UserError
 from manyheads.launcher.job import LocalJob
 
-
 _QUEUEING = ("--cluster", "--nodes")
 
 
@@ -60,7 +59,9 @@ class _KeepsItsWords(click.Command):
 @click.option("--nodes", type=RANKS, help="For that job.  [default: 1]")
 @options(beam_option, sampling_options, direction_options, decoding_options)
 @click.pass_obj
-def translate(job: LocalJob, input: Path | None, n_best: int | None, as_is: bool, glossary: Path | None, **flags: Any) -> None:
+def translate(
+    job: LocalJob, input: Path | None, n_best: int | None, as_is: bool, glossary: Path | None, **flags: Any
+) -> None:
     """Translate lines with a model folder, a checkpoint or a run folder; or with several, as an ensemble."""
     from manyheads.launcher.streaming import Streaming
 
@@ -74,5 +75,7 @@ def translate(job: LocalJob, input: Path | None, n_best: int | None, as_is: bool
     from manyheads.launcher.slurm.one_command import submit_command
 
     words = click.get_current_context().meta["words"]
-    own = [w for before, w in pairwise(["", *words]) if before not in _QUEUEING and w.partition("=")[0] not in _QUEUEING]
+    own = [
+        w for before, w in pairwise(["", *words]) if before not in _QUEUEING and w.partition("=")[0] not in _QUEUEING
+    ]
     return click.echo(submit_command(["translate", *own], streaming.output, load_cluster(cluster), nodes or 1))

@@ -137,7 +137,9 @@ class Translated(Reading, _Role):
     @model_validator(mode="after")
     def _has_one_side(self) -> Self:
         if len(self.files) != 1:
-            raise ValueError("with translated_by, give a `target` to back-translate or a `source` to distil, and not both")
+            raise ValueError(
+                "with translated_by, give a `target` to back-translate or a `source` to distil, and not both"
+            )
         return self
 
 

@@ -14,7 +14,18 @@ from manyheads.config.section import is_address, with_home
 from manyheads.errors import UserError
 from manyheads.wording import shortened
 
-_PATH_KEYS = {"source", "target", "references", "path", "tokenizer", "dir", "init_from", "teacher", "translated_by", "by"}
+_PATH_KEYS = {
+    "source",
+    "target",
+    "references",
+    "path",
+    "tokenizer",
+    "dir",
+    "init_from",
+    "teacher",
+    "translated_by",
+    "by",
+}
 
 Source = str | Path | Mapping[str, Any]  # a file, the name of a shipped config, or what such a file would hold
 Overrides = Sequence[str | tuple[str, Any]]  # as `key=value`, or from Python as a key and its value

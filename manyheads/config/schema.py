@@ -159,7 +159,7 @@ class DataConfig(Section):
         return bool(self.train) and all(map(self.tags_of, self.train))
 
     def tags_of(self, entry: Any) -> list[str]:
-        return [*filter(None, [self.target_tags and f"<2{self.languages_of(entry)[1]}>", entry.tag])]
+        return [f"<2{self.languages_of(entry)[1]}>"] * self.target_tags + [entry.tag] * bool(entry.tag)
 
     def languages_of(self, entry: Any) -> tuple[str | None, str | None]:
         """Of the source and the target, as the model gets them."""
@@ -192,7 +192,9 @@ class DataConfig(Section):
         tests = ((f"test.{name}", test) for name, test in self.test.items())
         for key, corpus in (*(("valid", each) for each in self.validation_sets), *tests):
             if getattr(corpus, "skip_ragged_rows", False) or corpus.weight != 1 or isinstance(corpus, Translated):
-                raise ValueError(f"data.{key}: weight, skip_ragged_rows and translated_by are for training corpora only")
+                raise ValueError(
+                    f"data.{key}: weight, skip_ragged_rows and translated_by are for training corpora only"
+                )
         return self
 
     @model_validator(mode="after")
@@ -212,7 +214,8 @@ class DataConfig(Section):
                     f"task={self.task} reads one file: give it as `path`, and not as `source` and `target`"
                 )
         used = {
-            f"data.{key}": getattr(self, key) for key in ("prefix", "labels", "subword_dropout", "both_directions", "target_tags")
+            f"data.{key}": getattr(self, key)
+            for key in ("prefix", "labels", "subword_dropout", "both_directions", "target_tags")
         } | {key: any(getattr(corpus, key, None) for corpus in corpora) for key in ("tag", "synthetic", "documents")}
         used |= {f"data.clean.{key}": getattr(self.clean, key) for key in ("language", "script", "numbers", "score")}
         used["data.augment"] = self.augment != AugmentConfig()
@@ -585,7 +588,9 @@ class Phase(Section):
 
     def __str__(self) -> str:
         sections = self.model_dump(mode="json", exclude={"after"}, exclude_none=True).items()
-        return ", ".join(f"{name}.{key}={json.dumps(value)}" for name, values in sections for key, value in values.items())
+        return ", ".join(
+            f"{name}.{key}={json.dumps(value)}" for name, values in sections for key, value in values.items()
+        )
 
 
 class Config(Section):
@@ -673,7 +678,9 @@ class Config(Section):
         for phase in self.phases:
             data = DataConfig.model_validate(dict(self.at(phase.after + 1).data))
             if data.unmixed.train != self.data.unmixed.train and (isinstance(data.valid, int) or not data.train):
-                raise ValueError("a change of data.train needs some corpora, and data.valid must not be held out of them")
+                raise ValueError(
+                    "a change of data.train needs some corpora, and data.valid must not be held out of them"
+                )
         return self
 
     @model_validator(mode="after")

@@ -111,7 +111,10 @@ def quotas(data: DataConfig, sizes: Sequence[int]) -> list[int]:
     The same then goes for the pairs of languages, by their sums and `pair_temperature`.
     """
     largest, by_languages = max(sizes), Counter[tuple]()
-    shares = [e.weight * largest * (size / largest) ** (1 / data.temperature) for e, size in zip(data.train, sizes, strict=True)]
+    shares = [
+        e.weight * largest * (size / largest) ** (1 / data.temperature)
+        for e, size in zip(data.train, sizes, strict=True)
+    ]
     for entry, share in zip(data.train, shares, strict=True):
         by_languages[data.languages_of(entry)] += share  # type: ignore[assignment]
     sums = (by_languages[data.languages_of(entry)] / max(by_languages.values()) for entry in data.train)

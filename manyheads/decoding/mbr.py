@@ -26,5 +26,7 @@ def mean_chrf(texts: Sequence[str]) -> np.ndarray:
 def _counts(texts: list[str], order: int) -> np.ndarray:
     """[texts, the n-grams of any]"""
     columns: dict[str, int] = {}
-    found = [[columns.setdefault(text[n : n + order], len(columns)) for n in range(len(text) - order + 1)] for text in texts]
+    found = [
+        [columns.setdefault(text[n : n + order], len(columns)) for n in range(len(text) - order + 1)] for text in texts
+    ]
     return np.stack([np.bincount(np.array(own, np.int64), minlength=len(columns)) for own in found])

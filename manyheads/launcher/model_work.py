@@ -38,7 +38,9 @@ class Work(NamedTuple):
         from manyheads.launcher.stages import is_trained
 
         if (config := self.config) and not is_trained(config):
-            raise UserError(f"{self.corpus.key} needs the model of {self.by}: use `run` or `submit`, which train it first")
+            raise UserError(
+                f"{self.corpus.key} needs the model of {self.by}: use `run` or `submit`, which train it first"
+            )
         return ModelFolder.find(config.run_dir if config else self.by)
 
     def settings(self, model: ModelFolder) -> dict:
@@ -59,8 +61,15 @@ def pending(config: Config) -> list[Work]:
             yield Work(corpus, score.by, corpus.languages_as_read, corpus.scores_file)
 
     coming = [config, *config.after(max(RunFolder(config.run_dir).steps(), default=0))]
-    corpora = (corpus for each in coming if not (each.data_dir / MANIFEST_FILE).exists() for corpus in training_corpora(each.data))
-    return list({work.output: work for corpus in corpora for work in all_work(corpus) if not work.output.exists()}.values())
+    corpora = (
+        corpus
+        for each in coming
+        if not (each.data_dir / MANIFEST_FILE).exists()
+        for corpus in training_corpora(each.data)
+    )
+    return list(
+        {work.output: work for corpus in corpora for work in all_work(corpus) if not work.output.exists()}.values()
+    )
 
 
 def configs_needed(config: Config, later: tuple[Path, ...] = ()) -> list[Config]:
@@ -72,9 +81,13 @@ def configs_needed(config: Config, later: tuple[Path, ...] = ()) -> list[Config]
         if not (other := work.config):
             (model := work.model()).decoding(work.settings(model))
             continue
-        pairs = {tuple(language_code(lang or "") for lang in other.data.languages_of(entry)) for entry in other.data.train}
+        pairs = {
+            tuple(language_code(lang or "") for lang in other.data.languages_of(entry)) for entry in other.data.train
+        }
         if tuple(language_code(lang or "") for lang in work.languages) not in pairs:
-            raise UserError("{} needs a model from {} to {}, and {} trains none".format(work.corpus.key, *work.languages, work.by))
+            raise UserError(
+                "{} needs a model from {} to {}, and {} trains none".format(work.corpus.key, *work.languages, work.by)
+            )
         needed |= {each.run_dir: each for each in (*configs_needed(other, (*later, config.run_dir)), other)}
     return list(needed.values())
 

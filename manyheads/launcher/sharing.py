@@ -19,7 +19,7 @@ def answer_chunks(read: Read, answer: Callable[[list, int], Iterable[str]], shar
     """`answer` is from some items and the first one's number, to lines. A copy has up to `share` items at a time."""
     world, copies = grid.world, grid.data.size
     first = done = world.from_first(lambda: to.so_far.items if to.so_far else 0)
-    chunks, chunk, start = read(done, share * copies), [], time.monotonic()
+    chunks, chunk, start = read(done, share * copies), list[object](), time.monotonic()
     reported = start
 
     def take_next() -> int | None:

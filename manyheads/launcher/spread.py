@@ -3,7 +3,6 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from pathlib import Path
 
 from manyheads.backends.choice import choose_backend, gpu_count
 from manyheads.checkpoint.model_folder import ModelFolder

@@ -82,7 +82,11 @@ def prepare_data(config: Config, workers: Workers = ONE_WORKER) -> Manifest:
     manifest = workers.once(partial(Manifest.of, config.data_dir))
     for each in coming:
         if each.data_dir != config.data_dir:
-            data = each.data.unmixed.model_copy(update={"labels": each.data.labels or (manifest.labels if "data.labels" in each.task.cls.accepts else None)})
+            data = each.data.unmixed.model_copy(
+                update={
+                    "labels": each.data.labels or (manifest.labels if "data.labels" in each.task.cls.accepts else None)
+                }
+            )
             with advice_on_other_data(each):
                 prepare(data, each.data_dir, config.data_dir / TOKENIZER_FILE, workers=workers)
         if config.phases:

@@ -3,15 +3,11 @@
 import os
 import re
 import sys
-import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import islice
 from multiprocessing.connection import Connection
 from pathlib import Path
-from queue import Empty, Queue
 from typing import Any, Self
 
 from manyheads.checkpoint.model_folder import Languages, ModelFolder, Request
@@ -22,20 +18,18 @@ from manyheads.data.corpora.columns import Side
 from manyheads.data.corpora.corpus import Corpus
 from manyheads.data.corpora.inputs import Input
 from manyheads.data.corpora.rows import read_rows
-from manyheads.data.corpora.text import lines_as_they_come
 from manyheads.decoding.ensemble import PairScore
 from manyheads.decoding.text.glossary import Glossary
 from manyheads.decoding.text.lines import RealText
 from manyheads.errors import UserError
 from manyheads.files import remembered_digest, sha256_of_json
 from manyheads.launcher.chunks import Read, as_it_comes, in_chunks
-from manyheads.launcher.sharing import answer_chunks
-from manyheads.parallel.parameters import ALONE
 from manyheads.launcher.job import LocalJob
 from manyheads.launcher.output import Output
+from manyheads.launcher.sharing import answer_chunks
 from manyheads.launcher.spread import Spread
 from manyheads.parallel.grid import Grid
-from manyheads.parallel.watchdog import beat
+from manyheads.parallel.parameters import ALONE
 from manyheads.tasks.trained import Trained, load_trained
 
 _BATCHES_READ_AHEAD = 32  # sorted by length together
@@ -65,7 +59,13 @@ class Streaming:
         return cls(folders, *folders[0].decoding(settings), spread, output)
 
     def translate(
-        self, input: Path | None, reading: dict[str, Any], n_best: int | None, as_is: bool, terms: Path | None, job: LocalJob
+        self,
+        input: Path | None,
+        reading: dict[str, Any],
+        n_best: int | None,
+        as_is: bool,
+        terms: Path | None,
+        job: LocalJob,
     ) -> None:
         given = (n_best, as_is or bool(n_best), Glossary.of(terms, self.languages))
         self._answer_lines(input, reading, partial(self._translations, *given), job, "translate", *given)
@@ -84,7 +84,9 @@ class Streaming:
     def predict(self, input: Path | None, reading: dict[str, Any], with_scores: bool, job: LocalJob) -> None:
         self._answer_lines(input, reading, partial(self._predictions, with_scores), job, "predict", with_scores)
 
-    def _answer_lines(self, input: Path | None, settings: dict[str, Any], answer: _Answer, job: LocalJob, *identity: object) -> None:
+    def _answer_lines(
+        self, input: Path | None, settings: dict[str, Any], answer: _Answer, job: LocalJob, *identity: object
+    ) -> None:
         if input and input.is_file():
             reading, card = validate(Reading, settings, input), self.models[0].card
             side = Side(card.task.cls.roles[0], self.languages[0], reading.columns[0] if reading.columns else None)
@@ -111,8 +113,13 @@ class Streaming:
         identity = (job.once(corpus.fingerprint), corpus.settings) if can_resume else ()
         self._run(partial(in_chunks, partial(corpus.rows, keep_all=True)), self._scores, job, *identity)
 
-    def _translations(self, n_best: int | None, as_is: bool, glossary: Glossary, model: Trained, lines: list[str], first: int) -> Iterator[str]:
-        sources, request = self.models[0].sources(lines, self.prefix, first), Request(self.decode, self.prefix, self.languages)
+    def _translations(
+        self, n_best: int | None, as_is: bool, glossary: Glossary, model: Trained, lines: list[str], first: int
+    ) -> Iterator[str]:
+        sources, request = (
+            self.models[0].sources(lines, self.prefix, first),
+            Request(self.decode, self.prefix, self.languages),
+        )
         if real_text := RealText.of(self.models[0], model.ensemble, request, as_is, glossary):
             yield from real_text.translate(lines, self.prefix, first)
             return
@@ -130,7 +137,9 @@ class Streaming:
 
     def _scored(self, model: Trained, rows: list[tuple[str, str]], first: int) -> list[PairScore]:
         sources = self.models[0].sources([row[0] for row in rows], self.prefix, first)
-        return model.ensemble.score([(text, row[1]) for text, row in zip(sources, rows, strict=True)], self.decode, first)
+        return model.ensemble.score(
+            [(text, row[1]) for text, row in zip(sources, rows, strict=True)], self.decode, first
+        )
 
     def _with_translations(self, model: Trained, lines: list[str], first: int) -> Iterator[str]:
         translations = self._translations(None, True, Glossary({}), model, lines, first)

@@ -60,7 +60,9 @@ def _run(config: Config, job: LocalJob, is_last: bool) -> Outcome:
     summary = [f"The model is in {model.path}"]
     scores: dict[str, dict] = {}
     if config.data.test or config.data.valid:
-        evaluation, scores = evaluate(config, Spread(*decoding_layout(config, ranks), is_apart=not is_last), job, redo=False)
+        evaluation, scores = evaluate(
+            config, Spread(*decoding_layout(config, ranks), is_apart=not is_last), job, redo=False
+        )
         summary = [job.once(partial(_samples, evaluation)), describe_test_sets(scores, config), *summary]
     if any(isinstance(corpus, Synthetic) for corpus in config.data.train):
         summary.append(_SYNTHETIC_NOTE)

@@ -8,7 +8,13 @@ from manyheads.config.schema import ScoreConfig
 from manyheads.errors import UserError
 
 Lines = Sequence[str]
-_TITLES = {"bleu": "BLEU", "chrf": "chrF", "ter": "TER", "comet": "COMET", "tokenised_bleu": "Tokenised BLEU (not sacreBLEU's)"}
+_TITLES = {
+    "bleu": "BLEU",
+    "chrf": "chrF",
+    "ter": "TER",
+    "comet": "COMET",
+    "tokenised_bleu": "Tokenised BLEU (not sacreBLEU's)",
+}
 
 
 class Metric(Configurable):
@@ -25,7 +31,14 @@ class Metric(Configurable):
         raise NotImplementedError
 
 
-def measure(own: Sequence[str], answers: Lines, references: Sequence[Lines], lang: str, wanted: ScoreConfig, sources: Lines | None = None) -> dict:
+def measure(
+    own: Sequence[str],
+    answers: Lines,
+    references: Sequence[Lines],
+    lang: str,
+    wanted: ScoreConfig,
+    sources: Lines | None = None,
+) -> dict:
     """By a task's own metrics and those that `wanted` adds. `signature` is the first one's."""
     check_lengths(answers, references)
     if sources is not None and len(sources) != len(answers):

@@ -53,7 +53,10 @@ class Task(TaskData):
         answers = [text for text, _ in self.predict(model.between(*held_out.languages), held_out.sources, decode)]
         references = list(zip(*map(self.references, held_out.rows), strict=True))
         prefixes = {*self.data.tags, *self.tokenizer.tags}
-        sources = [" ".join(word for word in text.removeprefix(self.data.prefix or "").split() if word not in prefixes) for text in held_out.sources]
+        sources = [
+            " ".join(word for word in text.removeprefix(self.data.prefix or "").split() if word not in prefixes)
+            for text in held_out.sources
+        ]
         measured = partial(measure, self.metrics, answers, references, held_out.target_lang, wanted, sources)
         return Scored(answers, model.models[0].grid.world.from_first(measured))
 

@@ -15,7 +15,7 @@ from manyheads.checkpoint.tensors import OPTIMIZER, WEIGHTS, TensorReader
 from manyheads.config.schema import Config, Precision
 from manyheads.data.loader.order import Order
 from manyheads.data.loader.prefetch import prefetch
-from manyheads.data.loader.stream import MicroBatch, StepData, training_steps
+from manyheads.data.loader.stream import MicroBatch, training_steps
 from manyheads.data.loader.turns import Team, steps_in_turns, team_size
 from manyheads.data.manifest import MANIFEST_FILE, Manifest
 from manyheads.data.task_data import task_of

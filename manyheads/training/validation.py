@@ -38,7 +38,9 @@ class Validator:
             name: {"loss": loss} | {key: scores[key] for key in self._trainer.config.scores if key in scores}
             for name, (loss, (_, scores)) in found.items()
         }
-        means = {key: fmean(each[key] for each in by_set.values() if key in each) for key in next(iter(by_set.values()))}
+        means = {
+            key: fmean(each[key] for each in by_set.values() if key in each) for key in next(iter(by_set.values()))
+        }
         named = {f"{name}/{key}": value for name, each in by_set.items() if name for key, value in each.items()}
         return Validation(step=step, loss=means.pop("loss"), scores=means | named), samples
 

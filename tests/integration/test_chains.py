@@ -21,7 +21,11 @@ def test_one_command_trains_the_reverse_model_translates_and_trains_and_skips_wh
     sampled = Translator("runs/reverse", precision="fp32", top_k=3).translate(mono_text(), as_is=True)
     assert {pair for pair in stored_pairs() if pair[0].startswith("<bt> ")} == {
         (f"<bt> {source}", target) for source, target in zip(sampled, mono_text(), strict=True)
-    } - {pair for pair in ((f"<bt> {s}", t) for s, t in zip(sampled, mono_text(), strict=True)) if pair[1] in dict(pairs_in("valid")).values()}
+    } - {
+        pair
+        for pair in ((f"<bt> {s}", t) for s, t in zip(sampled, mono_text(), strict=True))
+        if pair[1] in dict(pairs_in("valid")).values()
+    }
     again = manyheads("run", *command, "data.dir=data", "run_dir=second").err
     assert "reverse" not in again and "Translating" not in again
     Path("mono.de").write_text("Ein anderer Satz.\n")
@@ -30,7 +34,9 @@ def test_one_command_trains_the_reverse_model_translates_and_trains_and_skips_wh
 
 def test_a_student_trains_on_its_teachers_translations(project, trained):
     sources = [source for source, _ in pairs_in("train")]
-    manyheads("prepare", project, f"data.train={{source: train.en, translated_by: {trained}}}", *KEEP_ALL, "data.valid=null")
+    manyheads(
+        "prepare", project, f"data.train={{source: train.en, translated_by: {trained}}}", *KEEP_ALL, "data.valid=null"
+    )
     expected = Translator(trained, precision="fp32").translate(sources, as_is=True)
     assert sorted(stored_pairs()) == sorted(zip(sources, expected, strict=True))
 

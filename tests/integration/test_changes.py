@@ -97,7 +97,9 @@ def test_new_weights_need_no_new_data_and_change_the_mix(project):
 
 
 def test_a_branch_goes_on_as_its_parent_did_unless_it_is_changed(project):
-    settings = layout("train.steps=9 train.checkpoint_every=2 train.keep_optimizer_every=4 train.valid_beam=0 data.dir=null")
+    settings = layout(
+        "train.steps=9 train.checkpoint_every=2 train.keep_optimizer_every=4 train.valid_beam=0 data.dir=null"
+    )
     manyheads("train", project, *settings, "run_dir=parent")
     assert "step-00000004, step-00000008" in refused("branch", "parent/checkpoints/step-00000002", "--output=no")
     for name in ("same", "lower"):

@@ -44,7 +44,10 @@ def test_a_killed_translation_goes_on_from_its_last_chunk_on_other_ranks(small, 
 
 
 def test_a_paragraph_is_its_sentences_and_a_flag_gives_the_line_as_it_is(small, trained):
-    sources, model = [source for source, _ in pairs_in(small.parent / "test")[:5]], Translator(trained, precision="fp32")
+    sources, model = (
+        [source for source, _ in pairs_in(small.parent / "test")[:5]],
+        Translator(trained, precision="fp32"),
+    )
     paragraph, apart = " ".join(sources), model.translate(sources)
     Path("terms.tsv").write_text("dog\tKöter\n")
     lines = f"{paragraph}\n\n<b>The dog</b> sees https://a.org/b.\n"

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 import pytest
-from support.harness import manyheads, pairs_in, refused, stored_pairs, write_pairs
+from support.harness import manyheads, pairs_in, stored_pairs, write_pairs
 
 from manyheads.data.prepare.filters import numbers_differ
 
@@ -16,7 +16,11 @@ NOISE = {
 
 
 def test_each_filter_drops_its_own_noise_and_shows_it(project):
-    clean = [*pairs_in("train"), ("Two dogs cost 1,500.50 dollars.", "2 Hunde kosten 1.500,50 Dollar."), ("OK.", "Gut.")]
+    clean = [
+        *pairs_in("train"),
+        ("Two dogs cost 1,500.50 dollars.", "2 Hunde kosten 1.500,50 Dollar."),
+        ("OK.", "Gut."),
+    ]
     write_pairs(Path("train"), [*clean, *NOISE.values()])
     manyheads("prepare", project, *FILTERS)
     assert sorted(stored_pairs()) == sorted(clean)
@@ -27,7 +31,9 @@ def test_each_filter_drops_its_own_noise_and_shows_it(project):
 
 def test_swapped_sides_are_named(project):
     write_pairs(Path("train"), [pair[::-1] for pair in pairs_in("train")])
-    outcome = manyheads("prepare", project, FILTERS[0], "data.max_lost=1", "data.train.1={source: train.de, target: train.en}")
+    outcome = manyheads(
+        "prepare", project, FILTERS[0], "data.max_lost=1", "data.train.1={source: train.de, target: train.en}"
+    )
     assert "data.train.0: " in outcome.err and "pairs run from de to en" in outcome.err
 
 

@@ -22,7 +22,10 @@ def test_one_corpus_trains_both_directions_which_are_validated_and_scored_apart(
         pair for en, de in pairs for pair in ((f"<2de> {en}", de), (f"<2en> {de}", en))
     )
     (english, german), model = zip(*pairs_in("valid"), strict=True), Translator(run, precision="fp32", beam=1)
-    found = {"en-de": model.translate(english, target_lang="German"), "de-en": model.translate(german, target_lang="en")}
+    found = {
+        "en-de": model.translate(english, target_lang="German"),
+        "de-en": model.translate(german, target_lang="en"),
+    }
     for name, references in {"en-de": german, "de-en": english}.items():
         expected = sacrebleu.corpus_chrf(found[name], [references]).score
         assert metric(run, f"valid/{name}/chrf")[60] == pytest.approx(expected)
@@ -34,8 +37,15 @@ def test_one_corpus_trains_both_directions_which_are_validated_and_scored_apart(
 
 
 def test_pairs_that_are_held_out_are_scored_by_their_languages_and_leave_both_directions(project):
-    own = ("data.train.0.source_lang=en", "data.train.0.target_lang=de", "data.source_lang=null", "data.target_lang=null")
-    manyheads("run", project, BOTH[0], *own, "data.target_tags=true", "data.valid=20", "data.test=null", "train.steps=1")
+    own = (
+        "data.train.0.source_lang=en",
+        "data.train.0.target_lang=de",
+        "data.source_lang=null",
+        "data.target_lang=null",
+    )
+    manyheads(
+        "run", project, BOTH[0], *own, "data.target_tags=true", "data.valid=20", "data.test=null", "train.steps=1"
+    )
     scores = json.loads(Path("runs/small/scores.json").read_text())
     assert scores.keys() == {"valid-en-de", "valid-de-en"} and sum(each["sentences"] for each in scores.values()) == 20
     held = {text for row in json.loads(Path("data/valid.json").read_text())["rows"] for text in (row[0][6:], row[1])}

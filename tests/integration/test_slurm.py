@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 import yaml
+from support.chain import BACK_TRANSLATED, mono_text, write_reverse_config
 from support.harness import (
     ROOT,
     assert_follows,
@@ -22,7 +23,6 @@ from support.harness import (
     stored_pairs,
     wait_until,
 )
-from support.chain import BACK_TRANSLATED, mono_text, write_reverse_config
 from support.slurm_cluster import SlurmCluster, why_unavailable
 
 pytestmark = pytest.mark.slurm

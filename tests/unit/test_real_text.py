@@ -19,7 +19,17 @@ from manyheads.decoding.text.glossary import Glossary
 from manyheads.decoding.text.lines import RealText
 
 WORDS = {"the": "der", "red": "rote", "dog": "Hund", "runs": "rennt", "see": "siehe", "cat": "Katze", "today": "heute"}
-COPIED = ["https://example.org/a?b=1&c=d.html", "www.x.de", "a.b@c.org", "{name}", "{{ n }}", "%s", "%1$d", "${x}", "`a b`"]
+COPIED = [
+    "https://example.org/a?b=1&c=d.html",
+    "www.x.de",
+    "a.b@c.org",
+    "{name}",
+    "{{ n }}",
+    "%s",
+    "%1$d",
+    "${x}",
+    "`a b`",
+]
 TAGS = ["<b>", "</b>", '<a href="x. Y">', "</a>", "<br/>", "<1>"]
 
 
@@ -74,7 +84,9 @@ def test_tags_follow_their_words_when_the_order_changes():
 
 @given(
     st.lists(st.sampled_from([*WORDS, *COPIED, *TAGS, ".", "The"]), max_size=12),
-    st.sampled_from([word_by_word, lambda *_: "nichts", lambda *_: "", lambda text, _: f"{text} {text}", lambda t, _: t[::-1]]),
+    st.sampled_from(
+        [word_by_word, lambda *_: "nichts", lambda *_: "", lambda text, _: f"{text} {text}", lambda t, _: t[::-1]]
+    ),
 )
 def test_no_model_can_lose_or_double_any_markup(words, answer):
     found, _ = translated(" ".join(words), answer)
@@ -86,11 +98,16 @@ def test_no_model_can_lose_or_double_any_markup(words, answer):
 
 def test_a_term_is_forced_only_where_the_model_misses_it():
     terms = {"dog": "Rüde", "Red Dog": "Rothund", "cat": "Katze"}
-    assert translated("The <b>red dog</b>, the DOG, the dogma", terms=terms)[0] == "der <b>Rothund</b>, der Rüde, der dogma"
+    assert (
+        translated("The <b>red dog</b>, the DOG, the dogma", terms=terms)[0]
+        == "der <b>Rothund</b>, der Rüde, der dogma"
+    )
     assert translated("The cat runs", terms=terms) == ("der Katze rennt", ["The cat runs"])
 
 
-@pytest.mark.parametrize("text", ["dog\tRüde\n\ncat\tKatze\n", "\ufeffGerman;English\r\nRüde;dog\r\n;\r\nKatze;cat\r\n"])
+@pytest.mark.parametrize(
+    "text", ["dog\tRüde\n\ncat\tKatze\n", "\ufeffGerman;English\r\nRüde;dog\r\n;\r\nKatze;cat\r\n"]
+)
 def test_a_glossary_is_read_as_people_save_it(text):
     path = Path("terms.tsv" if "\t" in text else "terms.csv")
     path.write_bytes(text.encode())

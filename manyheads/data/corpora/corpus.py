@@ -95,12 +95,16 @@ class Corpus:
         rows = self.rows_as_read(keep_all, labels, share)
         return ((row[1], row[0]) for row in rows) if self.entry.direction == "reverse" else rows
 
-    def rows_as_read(self, keep_all: bool = False, labels: Sequence[str] | None = None, share: slice = slice(None)) -> Iterator[Row]:
+    def rows_as_read(
+        self, keep_all: bool = False, labels: Sequence[str] | None = None, share: slice = slice(None)
+    ) -> Iterator[Row]:
         entry, task = self.entry, self.task
         if isinstance(entry, Synthetic):
             return iter(synthetic_corpus()[entry.synthetic][share])
         if isinstance(entry, Translated):
-            rows_made = (tuple(line.split("\t"))[:: 1 if entry.source else -1] for line in _lines(self.translations_file))
+            rows_made = (
+                tuple(line.split("\t"))[:: 1 if entry.source else -1] for line in _lines(self.translations_file)
+            )
             return islice(rows_made, share.start, None, share.step)
         columns = entry.columns or repeat(None, max(len(entry.files), len(task.roles)))
         sides = [
@@ -118,7 +122,9 @@ class Corpus:
         entry = self.entry
         assert isinstance(entry, Translated)
         number = 0 if entry.source else 1
-        side = Side(self.task.roles[number], self.languages_as_read[number], entry.columns[0] if entry.columns else None)
+        side = Side(
+            self.task.roles[number], self.languages_as_read[number], entry.columns[0] if entry.columns else None
+        )
         rows = in_range((row for file in self.inputs()[0] for row in placed_rows(file, [side], entry, False)), entry)
         return (single_spaced(text) for _, (text,) in rows)
 
@@ -130,7 +136,7 @@ class Corpus:
     @property
     def scores_file(self) -> Path:
         """The mean log-probability of each target's tokens, by the model of `data.clean.score`."""
-        return self._made_by(self.data.clean.score and self.data.clean.score.by, "scores")
+        return self._made_by(getattr(self.data.clean.score, "by", None), "scores")
 
     def scores(self, share: slice) -> Iterator[float]:
         return map(float, islice(_lines(self.scores_file), share.start, None, share.step))

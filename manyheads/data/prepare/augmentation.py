@@ -18,7 +18,10 @@ def augmented(pairs: list[Pair], rates: AugmentConfig, seed: tuple[int, int]) ->
         for number in np.flatnonzero(rng.random(len(pairs)) < rate):
             yield Pair(pairs[number].corpus, *change(*pairs[number][1:], rng))
 
-    rng, kinds = np.random.default_rng(seed), {_recased: rates.case, _mistyped: rates.typos, _with_a_string: rates.copies}
+    rng, kinds = (
+        np.random.default_rng(seed),
+        {_recased: rates.case, _mistyped: rates.typos, _with_a_string: rates.copies},
+    )
     return [*pairs, *(pair for change, rate in kinds.items() for pair in copies(change, rate))]
 
 
@@ -32,14 +35,17 @@ def _mistyped(source: str, target: str, rng: Rng) -> tuple[str, str]:
     if not (places := [n for n in range(len(source) - 1) if source[n : n + 2].isalpha()]):
         return source, target
     at = rng.choice(places)
-    one, other = source[at : at + 2]
+    one, other = source[at], source[at + 1]
     return source[:at] + [other, one + one + other, other + one][rng.integers(3)] + source[at + 2 :], target
 
 
 def _with_a_string(source: str, target: str, rng: Rng) -> tuple[str, str]:
     """The same one at about the same place in both, such as a name, a code, or what stands in for a URL."""
     letters = "".join(rng.choice(list(string.ascii_letters + string.digits), rng.integers(3, 10)))
-    text, share = [f"X{rng.integers(1, 10)}", letters, f"@{letters}", str(rng.integers(10**6))][rng.integers(4)], rng.random()
+    text, share = (
+        [f"X{rng.integers(1, 10)}", letters, f"@{letters}", str(rng.integers(10**6))][rng.integers(4)],
+        rng.random(),
+    )
     source_words, target_words = source.split(), target.split()
     for words in (source_words, target_words):
         words.insert(round(share * len(words)), text)

@@ -3,7 +3,7 @@
 import logging
 import shutil
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from functools import reduce
 from itertools import chain, islice
 from pathlib import Path
@@ -114,7 +114,9 @@ def _by_languages(held: list[Pair], corpora: list[Corpus]) -> list[HeldOut]:
     rows: dict[tuple, list[tuple[str, ...]]] = defaultdict(list)
     for corpus, source, target in held:
         rows[corpora[corpus].languages].append((with_prefix(corpora[corpus].prefix, source), target))
-    return [HeldOut(rows=own, source_lang=first or "", target_lang=second or "") for (first, second), own in rows.items()]
+    return [
+        HeldOut(rows=own, source_lang=first or "", target_lang=second or "") for (first, second), own in rows.items()
+    ]
 
 
 def _learn(data: DataConfig, kind: TaskData, pairs: ShuffledPairs, sizes: list[int], held: list[Pair]) -> bytes:

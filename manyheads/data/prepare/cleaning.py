@@ -41,7 +41,10 @@ def clean_text(
         first = list(islice(rows, SAMPLE_LINES if corpus.task.target_is_text else 0))
         for side, lines in zip(("source", "target"), zip(*first, strict=True), strict=False):
             warn_if_tokenised(lines, f"The {side} of {corpus.key}", RAW_TEXT_ADVICE)
-        filters, by_model = filters_for(corpus), None if isinstance(corpus.entry, Translated) else corpus.data.clean.score
+        filters, by_model = (
+            filters_for(corpus),
+            None if isinstance(corpus.entry, Translated) else corpus.data.clean.score,
+        )
         scores = corpus.scores(slice(reader, None, readers)) if by_model else repeat(0.0)
         if "language" in filters:
             warn_if_swapped(corpus, first)

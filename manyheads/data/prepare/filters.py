@@ -39,7 +39,10 @@ def _on_either_side(source: Callable[[str], bool], target: Callable[[str], bool]
 def numbers_differ(source: str, target: str) -> bool:
     """A number may be written as a word, or in another format. So only those sides differ that share no digits."""
     first, second = (
-        {"".join(str(unicodedata.digit(digit)) for digit in run).strip("0") for run in (*re.findall(r"\d+", text), *re.findall(r"\d+", re.sub(r"(?<=\d)[.,'\s](?=\d)", "", text)))}
+        {
+            "".join(str(unicodedata.digit(digit)) for digit in run).strip("0")
+            for run in (*re.findall(r"\d+", text), *re.findall(r"\d+", re.sub(r"(?<=\d)[.,'\s](?=\d)", "", text)))
+        }
         for text in (source, target)
     )
     return bool(first and second and first.isdisjoint(second))

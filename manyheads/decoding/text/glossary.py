@@ -16,7 +16,7 @@ _WORD = rf"[{UNSPACED}]|[^\W{UNSPACED}]+|[^\w\s]"
 
 
 class Glossary:
-    """A term is found as whole words, in any case. Of terms that overlap, the one that begins first and is longest holds."""
+    """A term is found as whole words, in any case. Of terms that overlap, the first and longest holds."""
 
     def __init__(self, terms: Mapping[str, str]) -> None:
         self._terms = {_key(term): single_spaced(translation) for term, translation in terms.items()}

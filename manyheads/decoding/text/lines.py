@@ -48,26 +48,42 @@ class RealText:
             text, before = line.split(None, len(leading))[len(leading) :], " ".join(filter(None, [prefix, *leading]))
             jobs += [_Job(number, before, each) for rest in text for each in sentences_of(rest, self.lang, own_tokens)]
 
-        def run(some: list[_Job], source: Callable[[Sentence], str], decode: DecodeConfig, is_quiet: bool = True) -> list[str]:
-            model = replace(self.model, is_quiet=is_quiet or self.model.is_quiet, owners=([job.line for job in some], len(lines)))
+        def run(
+            some: list[_Job], source: Callable[[Sentence], str], decode: DecodeConfig, is_quiet: bool = True
+        ) -> list[str]:
+            model = replace(
+                self.model, is_quiet=is_quiet or self.model.is_quiet, owners=([job.line for job in some], len(lines))
+            )
             texts = [f"{job.prefix} {source(job.sentence)}".strip() if job.sentence.has_words else "" for job in some]
             return [best.text for (best,) in model.translate(texts, decode, 1, first_line)]
 
-        def redo(some: list[_Job], source: Callable[[Sentence], str], decode: DecodeConfig, is_quiet: bool = True) -> None:
+        def redo(
+            some: list[_Job], source: Callable[[Sentence], str], decode: DecodeConfig, is_quiet: bool = True
+        ) -> None:
             for job, translation in zip(some, run(some, source, decode, is_quiet), strict=True):
                 job.translation = translation
 
         unrepeated = self.decode.model_copy(update={"no_repeat_ngram": self.decode.no_repeat_ngram or _BANNED_REPEAT})
         redo(jobs, Sentence.source, self.decode, is_quiet=False)
         redo([job for job in jobs if self._copies_unmet_terms(job)], Sentence.source, self.decode)
-        redo([job for job in jobs if _loops(job.translation) and not _loops(job.sentence.text)], Sentence.source, unrepeated)
-        redo([job for job in jobs if not job.sentence.came_through(job.translation)], lambda each: each.source(False), unrepeated)
+        redo(
+            [job for job in jobs if _loops(job.translation) and not _loops(job.sentence.text)],
+            Sentence.source,
+            unrepeated,
+        )
+        redo(
+            [job for job in jobs if not job.sentence.came_through(job.translation)],
+            lambda each: each.source(False),
+            unrepeated,
+        )
         parts = [replace(job, sentence=Sentence(phrase)) for job in jobs for phrase in job.sentence.phrases()]
         phrases = iter(run(parts, Sentence.source, self.decode))
         found: list[list[str]] = [[] for _ in lines]
         for job in jobs:
             own = job.sentence.phrases()
-            found[job.line].append(job.sentence.restored(job.translation, dict(zip(own, islice(phrases, len(own)), strict=True))))
+            found[job.line].append(
+                job.sentence.restored(job.translation, dict(zip(own, islice(phrases, len(own)), strict=True)))
+            )
         return list(map(joined, found))
 
     def _copies_unmet_terms(self, job: _Job) -> bool:

@@ -70,17 +70,23 @@ class Sentence:
             if not _finder(name).search(translation):
                 at = self._in_proportion(slot, translation, is_end=False)
                 translation = " ".join(filter(None, [translation[:at].strip(), name, translation[at:].strip()]))
-        spans = {slot: found.span() for name, slot in zip(names, slots, strict=True) if (found := _finder(name).search(translation))}
+        spans = {
+            slot: found.span()
+            for name, slot in zip(names, slots, strict=True)
+            if (found := _finder(name).search(translation))
+        }
         places = accumulate(self._places_of_tags(translation, phrases, spans), max)  # in their order, so still nested
         edits = [(at, at, number, tag.text) for number, (at, tag) in enumerate(zip(places, self.tags, strict=True))]
         edits += [(*spans[slot], 0, text) for slot, text in zip(slots, self.copied, strict=True)]
-        parts, done = [], 0
+        parts, done = list[str](), 0
         for start, stop, _, text in sorted(edits):
             parts, done = [*parts, translation[done:start], text], max(done, stop)
         return "".join([*parts, translation[done:]])
 
-    def _places_of_tags(self, translation: str, phrases: dict[str, str], spans: dict[int, tuple[int, int]]) -> list[int]:
-        known = {}
+    def _places_of_tags(
+        self, translation: str, phrases: dict[str, str], spans: dict[int, tuple[int, int]]
+    ) -> list[int]:
+        known: dict[int, int] = {}
         for one, other in pairwise(self.tags):
             phrase = self.text[one.place : other.place].strip()
             span = spans.get(one.place) if phrase == _SLOT else _nearest(phrases.get(phrase, ""), phrase, translation)
@@ -109,17 +115,25 @@ def _words(text: str) -> Iterator[re.Match]:
 
 def _nearest(translated: str, phrase: str, translation: str) -> tuple[int, int] | None:
     """The run of words that is most like a phrase's own translation, or like the phrase itself."""
-    words, wanted = list(_words(translation)), [each.casefold().strip(". ") for each in (translated, phrase) if translated]
+    words, wanted = (
+        list(_words(translation)),
+        [each.casefold().strip(". ") for each in (translated, phrase) if translated],
+    )
     longest = len(list(_words(translated))) + 1
     runs = [(first.start(), last.end()) for n, first in enumerate(words) for last in words[n : n + longest]]
-    likeness = {run: max((SequenceMatcher(None, translation[slice(*run)].casefold(), each).ratio() for each in wanted), default=0) for run in runs}
+    likeness = {
+        run: max(
+            (SequenceMatcher(None, translation[slice(*run)].casefold(), each).ratio() for each in wanted), default=0
+        )
+        for run in runs
+    }
     best = max(runs, key=likeness.__getitem__, default=None)
     return best if best and likeness[best] >= _NEAR_ENOUGH else None
 
 
 def sentences_of(line: str, lang: str, own_tokens: Collection[str]) -> list[Sentence]:
     """`own_tokens` look like markup, but are the model's."""
-    plain, copied, tags, done = "", [], [], 0
+    plain, copied, tags, done = "", list[str](), [], 0
     for found in re.finditer(f"{_MARKUP.pattern}|{_SLOT}", line):
         if found[0] not in own_tokens:
             plain, done = plain + line[done : found.start()], found.end()
@@ -131,7 +145,11 @@ def sentences_of(line: str, lang: str, own_tokens: Collection[str]) -> list[Sent
     ends = sorted({len(plain), *_sentence_ends(plain, lang)})
     sentences = []
     for start, stop in zip([0, *ends], ends, strict=False):
-        own = [tag for tag in tags if tag.place < stop or stop == len(plain) or (tag.place == stop and not _opens(tag.text))]
+        own = [
+            tag
+            for tag in tags
+            if tag.place < stop or stop == len(plain) or (tag.place == stop and not _opens(tag.text))
+        ]
         text, tags = plain[start:stop], tags[len(own) :]
         slots = text.count(_SLOT)
         sentences.append(Sentence(text, copied[:slots], [Tag(max(at - start, 0), each) for at, each in own]))

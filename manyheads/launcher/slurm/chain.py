@@ -51,9 +51,18 @@ def job_name(stage: str, name: str) -> str:
     return f"{stage}-{name}"
 
 
-def queue_held(scripts: dict[str, Path], options: Collection[str], is_sweep: bool, jobs: dict[str, str], after_jobs: Collection[str] = ()) -> None:
+def queue_held(
+    scripts: dict[str, Path],
+    options: Collection[str],
+    is_sweep: bool,
+    jobs: dict[str, str],
+    after_jobs: Collection[str] = (),
+) -> None:
     """Submit each script to follow the one before, adding its id to `jobs`. The first is held until released."""
-    order = ["--hold", *[f"--dependency=afterok:{':'.join(after_jobs)}", "--kill-on-invalid-dep=yes"] * bool(after_jobs)]
+    order = [
+        "--hold",
+        *[f"--dependency=afterok:{':'.join(after_jobs)}", "--kill-on-invalid-dep=yes"] * bool(after_jobs),
+    ]
     for stage, script in scripts.items():
         jobs[stage] = call("sbatch", "--parsable", *order, str(script), options=options).split()[-1].partition(";")[0]
         after = "aftercorr" if is_sweep and stage == "train" else "afterok"

@@ -71,7 +71,14 @@ class Scripts:
             "wait $!",
         ]
         values = {"purpose": "Decodes a corpus, and is requeued at its time limit", "commands": "\n".join(commands)}
-        return self._fill("step", "translate", self.nodes, cluster.gpus_per_node, [f"--signal=B:USR1@{cluster.save_seconds}"], **values)
+        return self._fill(
+            "step",
+            "translate",
+            self.nodes,
+            cluster.gpus_per_node,
+            [f"--signal=B:USR1@{cluster.save_seconds}"],
+            **values,
+        )
 
     def _prepare(self) -> str:
         nodes = self.cluster.prepare.nodes or 1

@@ -81,7 +81,12 @@ def _jobs(chain: Chain) -> dict[str, dict[str, Any]]:
 def _state(jobs: dict[str, dict[str, Any]], result: str | None, is_held: bool) -> str:
     for stage, job in jobs.items():
         if job["active"]:
-            doing = {"translate": "translating or scoring its corpora", "prepare": "preparing", "train": "training", "evaluate": "evaluating"}[stage]
+            doing = {
+                "translate": "translating or scoring its corpora",
+                "prepare": "preparing",
+                "train": "training",
+                "evaluate": "evaluating",
+            }[stage]
             return "queued" if job["state"] == "PENDING" else doing
     if result:
         return result

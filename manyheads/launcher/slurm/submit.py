@@ -42,7 +42,12 @@ def submit(runs: Runs, cluster: Cluster, nodes: int | None, dry_run: bool, force
     for config in untrained:
         check_can_resume(RunFolder(config.run_dir))
     others, has_model_work = configs_needed(runs.configs[0]), bool(pending(runs.configs[0]))
-    needed = {"translate": has_model_work, "prepare": not is_prepared, "train": untrained or not is_prepared, "evaluate": True}
+    needed = {
+        "translate": has_model_work,
+        "prepare": not is_prepared,
+        "train": untrained or not is_prepared,
+        "evaluate": True,
+    }
     texts = {stage: scripts.render(stage) for stage, is_needed in needed.items() if is_needed}
     if not dry_run:
         for text in texts.values():
@@ -97,11 +102,15 @@ def _check(runs: Runs, ranks: int, hardware: Hardware | None, dry_run: bool) -> 
     manifest = None
     fetch_prepared(first.data, first.data_dir)
     coming = {each.data_dir: each for config in runs.configs for each in config.after(last_step(config))}
-    missing = [each for folder, each in ({first.data_dir: first} | coming).items() if not (folder / MANIFEST_FILE).exists()]
+    missing = [
+        each for folder, each in ({first.data_dir: first} | coming).items() if not (folder / MANIFEST_FILE).exists()
+    ]
     if (first.data_dir / MANIFEST_FILE).exists():
         with advice_on_other_data(first):
             is_in_use = first.data_dir in coming
-            manifest = check_prepared(first.data, first.data_dir, tokenizers[0]) if is_in_use else Manifest.of(first.data_dir)
+            manifest = (
+                check_prepared(first.data, first.data_dir, tokenizers[0]) if is_in_use else Manifest.of(first.data_dir)
+            )
     for each in missing:
         check_inputs(each.data, each.data_dir)
     for config in runs.configs:
