@@ -149,9 +149,8 @@ def write_model(family, folder):
             values.data += torch.randn_like(values) * (0.05 if "shared" in name or "bias" in name else 0.2)
     if family in LANGUAGES:  # or it would repeat a language's code, which is no text
         ids = [*tokenizer.all_special_ids, *range(max(tokenizer.get_vocab().values()) + 1, model.config.vocab_size)]
-        model.model.shared.weight.data[ids] *= 0.3
-        for layer in model.model.decoder.layers:  # and the same for every source
-            (getattr(layer, "encoder_attn", None) or layer.cross_attention).out_proj.weight.data *= 3
+        model.model.shared.weight.data[ids] *= 0.1
+        model.model.shared.weight.data *= 3  # or the positions would drown the source's words
     if family == "marian":
         model.model.shared.weight.data[-1] = model.final_logits_bias[0, -1] = 0
         model.generation_config.bad_words_ids = [[len(tokenizer) - 1]]
