@@ -91,10 +91,11 @@ class ModelFolder:
         if (prefix := changes.pop("prefix", self.card.prefix)) != self.card.prefix:
             self.check_prefix(prefix or "", "the prefix")
         source, target = changes.pop("source_lang", None), changes.pop("target_lang", None)
+        own_target = language_code(self.card.target_lang or "")  # needs no tag, if some of its corpora had none
         if self.languages:
             for lang in filter(None, (source, target)):
                 code_for(lang, self.languages, "language")
-        elif target and self.tags:
+        elif target and self.tags and (self.card.tags or language_code(target) != own_target):
             prefix = with_prefix(prefix, code_for(target, self.tags, "tag"))
         else:
             for verb, lang, own in (("from", source, self.card.source_lang), ("to", target, self.card.target_lang)):

@@ -167,6 +167,12 @@ class DataConfig(Section):
         return (second, first) if entry.direction == "reverse" else (first, second)
 
     @property
+    def languages(self) -> tuple[str | None, str | None]:
+        """Those that the model takes when it is told none."""
+        pairs, own = list(map(self.languages_of, self.train)), (self.source_lang, self.target_lang)
+        return own if own in pairs or not pairs else pairs[0]
+
+    @property
     def validation_sets(self) -> list[Any]:
         """There are none here if they are held out of the training data."""
         return self.valid if isinstance(self.valid, list) else [self.valid] if isinstance(self.valid, Section) else []

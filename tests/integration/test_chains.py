@@ -26,6 +26,7 @@ def test_one_command_trains_the_reverse_model_translates_and_trains_and_skips_wh
         for pair in ((f"<bt> {s}", t) for s, t in zip(sampled, mono_text(), strict=True))
         if pair[1] in dict(pairs_in("valid")).values()
     }
+    manyheads("translate", "runs/small", "--to=de", stdin="The dog runs.")  # <bt> names no language
     again = manyheads("run", *command, "data.dir=data", "run_dir=second").err
     assert "reverse" not in again and "Translating" not in again
     Path("mono.de").write_text("Ein anderer Satz.\n")

@@ -23,8 +23,8 @@ def test_one_corpus_trains_both_directions_which_are_validated_and_scored_apart(
     )
     (english, german), model = zip(*pairs_in("valid"), strict=True), Translator(run, precision="fp32", beam=1)
     found = {
-        "en-de": model.translate(english, target_lang="German"),
-        "de-en": model.translate(german, target_lang="en"),
+        "en-de": model.translate(english, True, target_lang="German"),
+        "de-en": model.translate(german, True, target_lang="en"),
     }
     for name, references in {"en-de": german, "de-en": english}.items():
         expected = sacrebleu.corpus_chrf(found[name], [references]).score

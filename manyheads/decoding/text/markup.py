@@ -59,9 +59,17 @@ class Sentence:
         return all(len(_finder(name).findall(translation)) == 1 for name in self.stand_ins())
 
     def phrases(self) -> list[str]:
-        """Those between two tags, which show where the tags go."""
-        between = (self.text[one.place : other.place].strip() for one, other in pairwise(self.tags) if _opens(one.text))
-        return [phrase for phrase in between if phrase and _SLOT not in phrase and phrase != self.text.strip()]
+        """Their own translations show where the tags around them go."""
+        return [phrase for phrase in self._enclosed().values() if _SLOT not in phrase]
+
+    def _enclosed(self) -> dict[int, str]:
+        """By the number of an opening tag, the part of the sentence before the closing one that follows it."""
+        return {
+            number: phrase
+            for number, (one, other) in enumerate(pairwise(self.tags))
+            if _opens(one.text) and not _opens(other.text)
+            if (phrase := self.text[one.place : other.place].strip()) not in ("", self.text.strip())
+        }
 
     def restored(self, translation: str, phrases: dict[str, str]) -> str:
         """Whatever the model has lost goes where it was in the source, in proportion."""
@@ -86,14 +94,12 @@ class Sentence:
     def _places_of_tags(
         self, translation: str, phrases: dict[str, str], spans: dict[int, tuple[int, int]]
     ) -> list[int]:
-        known: dict[int, int] = {}
-        for one, other in pairwise(self.tags):
-            phrase = self.text[one.place : other.place].strip()
-            span = spans.get(one.place) if phrase == _SLOT else _nearest(phrases.get(phrase, ""), phrase, translation)
-            known |= dict(zip((one.place, other.place), span, strict=True)) if span and _opens(one.text) else {}
-        known |= {place: 0 for place, _ in self.tags if not self.text[:place].strip()}
-        known |= {place: len(translation) for place, _ in self.tags if not self.text[place:].strip()}
-        return [known.get(at, self._in_proportion(at, translation, not _opens(text))) for at, text in self.tags]
+        places = [self._in_proportion(at, translation, not _opens(text)) for at, text in self.tags]
+        for number, phrase in self._enclosed().items():
+            at = self.text.find(phrase, self.tags[number].place)
+            span = spans.get(at) if phrase == _SLOT else _nearest(phrases.get(phrase, ""), phrase, translation)
+            places[number : number + 2] = span or places[number : number + 2]
+        return places
 
     def _in_proportion(self, place: int, translation: str, is_end: bool) -> int:
         wanted = place / max(len(self.text.rstrip()), 1) * len(translation)

@@ -63,22 +63,17 @@ class Scripts:
         return {"prepare": self._prepare, "train": self._train, "evaluate": self._evaluate}[stage]()
 
     def resumable(self, arguments: str) -> str:
-        """For decoding on every rank. The command goes on from what it has written, so the job need only be requeued."""
+        """For decoding on every rank. It goes on from what it has written, so the job need only be requeued."""
         cluster = self.cluster
+        requeue = f'((${{SLURM_RESTART_COUNT:-0}} < {_MOST_REQUEUES})) && scontrol requeue "$SLURM_JOB_ID"'
         commands = [
-            f"trap '((${{SLURM_RESTART_COUNT:-0}} < {_MOST_REQUEUES})) && scontrol requeue \"$SLURM_JOB_ID\" && sleep 600' USR1",
+            f"trap '{requeue} && sleep 600' USR1",
             f"on_all_nodes {cluster.ranks} {arguments} &",
             "wait $!",
         ]
         values = {"purpose": "Decodes a corpus, and is requeued at its time limit", "commands": "\n".join(commands)}
-        return self._fill(
-            "step",
-            "translate",
-            self.nodes,
-            cluster.gpus_per_node,
-            [f"--signal=B:USR1@{cluster.save_seconds}"],
-            **values,
-        )
+        signal = f"--signal=B:USR1@{cluster.save_seconds}"
+        return self._fill("step", "translate", self.nodes, cluster.gpus_per_node, [signal], **values)
 
     def _prepare(self) -> str:
         nodes = self.cluster.prepare.nodes or 1
