@@ -21,8 +21,11 @@ import sacrebleu
 import yaml
 
 import manyheads
-from manyheads.config.loading import merged
+from manyheads.config.loading import load_config, merged
+from manyheads.data.corpora.corpus import training_corpora
 from manyheads.data.corpora.text import read_lines, single_spaced
+from manyheads.data.prepare.cleaning import Unseen, clean_text
+from manyheads.data.prepare.report import Report
 
 SHORT = {
     "extends": "multi30k",
@@ -138,19 +141,21 @@ def text() -> None:
     for as_is in (False, True):
         found = model.translate(marked, as_is=as_is)
         intact = sum(all(line.count(each) == 1 for each in own) for line, own in zip(found, wanted, strict=True))
-        plain = [single_spaced(re.sub("|".join(map(re.escape, own)), "", line)) for line, own in zip(found, wanted, strict=True)]
+        plain = [
+            single_spaced(re.sub("|".join(map(re.escape, own)), "", line))
+            for line, own in zip(found, wanted, strict=True)
+        ]
         score = bleu(plain, lines(SETS["test"], "de")[:200])
-        print(f"Markup, as_is={as_is}: {intact} of 200 lines are intact, and the rest of their text has BLEU {score:.2f}")
-    print(f"The same lines without markup: BLEU {bleu(model.translate(sources[:200]), lines(SETS['test'], 'de')[:200]):.2f}")
+        print(
+            f"Markup, as_is={as_is}: {intact} of 200 lines are intact, and their text has BLEU {score:.2f}"
+        )
+    print(
+        f"The same lines without markup: BLEU {bleu(model.translate(sources[:200]), lines(SETS['test'], 'de')[:200]):.2f}"
+    )
 
 
 def filters() -> None:
     """The scoring model has not seen these pairs."""
-    from manyheads.config.loading import load_config
-    from manyheads.data.corpora.corpus import training_corpora
-    from manyheads.data.prepare.cleaning import Unseen, clean_text
-    from manyheads.data.prepare.report import Report
-
     english, german, french = (lines("train", lang)[-10000:] for lang in ("en", "de", "fr"))
     rng, kinds = random.Random(1), ["wrong language", "copied", "misaligned", *["clean"] * 12]
     rows = {
@@ -162,7 +167,8 @@ def filters() -> None:
     path = config("filtered", [{"path": str(noisy), "quoted": False}], data={"clean": clean})
     command("prepare", path, "--model-work")
     corpora = training_corpora(load_config(path).data)
-    kept = Counter(rows[pair[1:]] for pair in clean_text(corpora, Unseen([]), Report([each.key for each in corpora])))
+    passed = clean_text(corpora, Unseen([], corpora[0].task), Counter(), Report(), 0, 1)
+    kept = Counter(rows[pair[1:]] for pair in passed)
     for kind, count in Counter(rows.values()).items():
         print(f"{kind}: {1 - kept[kind] / count:.1%} of {count:,} pairs are dropped")
 

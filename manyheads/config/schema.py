@@ -633,7 +633,8 @@ class Config(Section):
             config = config.model_copy(update=sections)
         if (unmixed := config.data.unmixed.train) == self.data.unmixed.train:
             return config
-        ending = f"-{zlib.crc32(repr(unmixed).encode()):08x}"
+        described = "".join(entry.model_dump_json(exclude_defaults=True) for entry in unmixed)
+        ending = f"-{zlib.crc32(described.encode()):08x}"
         places = {"dir": Path(f"{self.data_dir}{ending}"), "store": self.data.store and self.data.store + ending}
         return config.model_copy(update={"data": config.data.model_copy(update=places)})
 

@@ -126,7 +126,7 @@ def test_an_imported_t5_and_a_run_that_froze_part_of_it_go_on():
 
 def test_a_new_config_key_does_not_invalidate_prepared_data(monkeypatch):
     class Clean(schema.CleanConfig):
-        language: bool = True
+        spelling: bool = True
 
     class Data(schema.DataConfig):
         clean: Clean = Clean()
@@ -135,7 +135,7 @@ def test_a_new_config_key_does_not_invalidate_prepared_data(monkeypatch):
     config = load_config("translation.yaml")
     assert check_prepared(Data(**config.data.model_dump()), config.data_dir).examples > 150
     with pytest.raises(UserError, match=r"a different data\.clean"):
-        check_prepared(Data(**config.data.model_dump() | {"clean": {"language": False}}), config.data_dir)
+        check_prepared(Data(**config.data.model_dump() | {"clean": {"spelling": False}}), config.data_dir)
 
 
 def test_a_backend_that_does_not_exist_is_refused(small, monkeypatch):

@@ -171,3 +171,30 @@ def test_saved_scores_serve_only_for_the_precision_that_made_them(trained):
     assert "Scoring" not in manyheads(*again).err
     manyheads("evaluate", run, "--precision=bf16")
     assert "Scoring" in manyheads(*again).err
+
+
+STAND_IN_FOR_COMET = """
+import argparse, json
+parser = argparse.ArgumentParser()
+for name in ("sources", "translations", "references", "model", "gpus", "to_json"):
+    parser.add_argument(f"--{name}")
+parser.add_argument("--quiet", action="store_true")
+given = parser.parse_args()
+rows = zip(*(open(path).read().splitlines() for path in (given.sources, given.translations, given.references)))
+scores = [{"COMET": len(src) / 10 * (mt == ref)} for src, mt, ref in rows]
+json.dump({given.translations: scores}, open(given.to_json, "w"))
+"""
+
+
+def test_comet_gets_the_three_sides_and_wrong_languages_are_counted(monkeypatch):
+    german, french = "Der Hund läuft über die grüne Wiese.", "Le chien court dans le jardin de la maison."
+    for name, text in {"src": "abcd\nabcdef\n", "hyp": f"{german}\n{french}\n", "ref": f"{german}\n" * 2}.items():
+        Path(name).write_text(text)
+    files = ("--hyp=hyp", "--ref=ref", "--metric=wrong_language", "--metric=comet")
+    monkeypatch.setenv("PATH", str(Path.cwd()))
+    assert "pipx install unbabel-comet" in refused("score", *files, "--lang=de")
+    Path("comet-score").write_text(f"#!{sys.executable}{STAND_IN_FOR_COMET}")
+    Path("comet-score").chmod(0o755)
+    assert "--source" in refused("score", *files, "--lang=de")
+    found = scored(*files, "--source=src")
+    assert (found["comet"], found["wrong_language"]) == (pytest.approx(20), 50)
