@@ -46,6 +46,11 @@ def noise_key(*parts: object) -> int:
     return int.from_bytes(hashlib.blake2b(" ".join(map(str, parts)).encode(), digest_size=7).digest())
 
 
+def chance(*parts: object) -> float:
+    """From 0 to 1."""
+    return noise_key(*parts) / (1 << 56)
+
+
 def threshold_and_scale(rate: float) -> tuple[int, float]:
     """An element is kept if its bits reach the threshold, and is then multiplied by the scale."""
     threshold = min(round(rate * LEVELS), LEVELS - 1)

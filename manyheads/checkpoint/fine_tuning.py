@@ -22,6 +22,7 @@ _FREE = {
     "feed_forward",
     "dropout",
     "attention_dropout",
+    "layer_drop",
     "init",
     "window",
     "global_tokens",

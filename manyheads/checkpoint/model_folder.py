@@ -107,6 +107,8 @@ class ModelFolder:
 
     def sentence_language(self, request: Request) -> str | None:
         """The language to find sentences by. One that does not translate, such as a summariser, gets whole lines."""
+        if not self.card.task.cls.splits_sentences:
+            return None
         source, target = (lang and language_code(lang) for lang in request.languages)
         if instruction := re.match(r"translate (\w+) to", request.prefix or ""):  # T5's
             return language_code(instruction[1])

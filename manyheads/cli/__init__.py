@@ -11,7 +11,7 @@ from manyheads.launcher.logs import log_to_console
 
 _COMMANDS = """
 run prepare train branch average evaluate translate generate predict rescore score compare
-import_ extend trim export verify plan rehearse submit status cancel example
+import_ extend trim prune export verify plan rehearse submit status cancel example
 """
 
 

@@ -80,7 +80,9 @@ beam_option = click.option(
     "--beam", type=click.IntRange(1, limits.MOST_BEAM), help="1 is greedy.  [default: the model's]"
 )
 reading_options = options(
-    click.option("--column", metavar="NAME|N", help="That holds the text.  [default: found by its name]"),
+    click.option(
+        "--column", metavar="NAME|N", multiple=True, help="That holds the text; twice for two.  [default: by its name]"
+    ),
     click.option("--format", help="As a corpus's, such as text or jsonl.  [default: by the file's name]"),
     click.option("--encoding", help="Of the file.  [default: UTF-8, or as a byte-order mark says]"),
 )
@@ -91,8 +93,8 @@ sampling_options = options(
     click.option("--seed", type=click.IntRange(min=0), help="Of sampling.  [default: 1]"),
 )
 scoring_options = options(
-    click.option("--ref", "refs", type=PATH, required=True, multiple=True, help="A reference; may be repeated."),
-    click.option("--lang", required=True, help="The target language, which picks the BLEU tokeniser."),
+    click.option("--ref", "refs", type=PATH, multiple=True, help="A reference; may be repeated."),
+    click.option("--lang", help="The target language, which picks the BLEU tokeniser."),
     click.option("--hyp-column", metavar="NAME|N", help="If the translations are in a table.  [default: the target]"),
     click.option("--ref-column", "ref_columns", metavar="NAME|N", multiple=True, help="Likewise; may be repeated."),
     click.option("--encoding", help="Of all the files.  [default: UTF-8, or as a byte-order mark says]"),
@@ -105,7 +107,7 @@ scoring_options = options(
 def pop_reading(flags: dict[str, Any]) -> dict[str, Any]:
     """Those of `reading_options`, as a corpus's settings."""
     column = flags.pop("column")
-    return {key: flags.pop(key) for key in ("format", "encoding")} | {"columns": column and [column]}
+    return {key: flags.pop(key) for key in ("format", "encoding")} | {"columns": list(column) or None}
 
 
 def say(text: str) -> None:

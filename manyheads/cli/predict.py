@@ -14,7 +14,7 @@ from manyheads.launcher.job import LocalJob
 @options(beam_option, decoding_options)
 @click.pass_obj
 def predict(job: LocalJob, input: Path | None, scores: bool, **flags: Any) -> None:
-    """Write each input's label, tags or tree, or fill each <mask> in it."""
+    """Write each input's label, tags, tree or answer, or fill each <mask> in it."""
     from manyheads.launcher.streaming import Streaming
 
     reading = pop_reading(flags)

@@ -4,14 +4,12 @@ from typing import Any
 
 import click
 
-from manyheads.cli.options import (
-    PATH,
-    scoring_options,
-)
+from manyheads.cli.options import PATH, import_option, scoring_options
+from manyheads.errors import UserError
 
 
 @click.command()
-@click.option("--hyp", type=PATH, required=True, help="The translations.")
+@click.option("--hyp", type=PATH, required=True, help="The translations, or another task's answers.")
 @scoring_options
 @click.option("--confidence", is_flag=True, help="Add 95% intervals, from 1,000 resamples.")
 @click.option(
@@ -22,23 +20,33 @@ from manyheads.cli.options import (
     "metrics",
     multiple=True,
     metavar="NAME",
-    help="Add comet, wrong_language, or a MODULE:NAME; may be repeated.",
+    help="Add one, such as comet or a MODULE:NAME; may be repeated.",
 )
 @click.option("--source", type=PATH, help="What was translated, one sentence a line, for COMET.")
-def score(hyp: Path, source: Path | None, as_json: bool, **flags: Any) -> None:
-    """Score translations with sacreBLEU's BLEU and chrF."""
+@click.option("--task", default="translation", metavar="NAME", help="Whose scores to give.  [default: translation]")
+@click.option("--model", type=PATH, help="A language model, to add the perplexity of generated text.")
+@import_option
+def score(hyp: Path, source: Path | None, task: str, model: Path | None, as_json: bool, **flags: Any) -> None:
+    """Score translations with sacreBLEU's BLEU and chrF, or another task's answers with its own scores."""
     from manyheads.config.reading import validate
     from manyheads.config.schema import ScoreConfig
-    from manyheads.config.seams import METRICS
-    from manyheads.data.corpora.text import read_lines
-    from manyheads.launcher.scoring import read_for_scoring
-    from manyheads.metrics.base import describe_scores, measure
+    from manyheads.config.seams import METRICS, TASKS
+    from manyheads.launcher import scoring
+    from manyheads.metrics.base import describe_scores
 
     for name in flags["metrics"]:
         METRICS.load(name)
     wanted = validate(ScoreConfig, {key: flags.pop(key) for key in ScoreConfig.model_fields}, "score")
-    (hypotheses,), references = read_for_scoring([hyp], **flags)
-    sources = list(read_lines(source, flags["encoding"])) if source else None
-    result = measure(own := ("bleu", "chrf"), hypotheses, references, flags["lang"], wanted, sources)
-    names = [name for metric in wanted.metrics_beside(own) for name in metric.cls.scores]
+    is_text = not TASKS.load(task).metrics
+    if (flags["refs"] if is_text else model) or (flags["hyp_column"] and task != "translation"):
+        raise UserError(
+            "--model is for the text of a language model, --ref is not, and --hyp-column is for translations"
+        )
+    if is_text:
+        result, names = scoring.score_text(hyp, flags["encoding"], model, wanted)
+    elif task == "translation":
+        result, names = scoring.score_translations(hyp, source, wanted, **flags)
+    else:
+        reading = {"encoding": flags["encoding"], "columns": flags["ref_columns"] or None}
+        result, names = scoring.score_answers(task, hyp, flags["refs"], flags["lang"] or "", reading, wanted)
     click.echo(json.dumps(result) if as_json else describe_scores(result, names))

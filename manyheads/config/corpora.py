@@ -21,6 +21,7 @@ Format = Literal[
     "tsv",
     "csv",
     "jsonl",
+    "squad",
     "json",
     "parquet",
     "tmx",

@@ -212,6 +212,8 @@ class DataConfig(Section):
             if isinstance(corpus, OneFile) and corpus.columns and len(corpus.columns) < needed:
                 raise ValueError(
                     f"columns={corpus.columns} must name the source's column and then the target's or the label's"
+                    if needed <= 2
+                    else f"columns={corpus.columns} must name these in turn: {', '.join(task.roles)}"
                 )
             if not task.target_is_text and len(getattr(corpus, "columns", None) or ()) > needed:
                 raise ValueError(f"task={self.task} reads {plural(needed, 'column')}, and `columns` names more")
@@ -263,7 +265,9 @@ class ModelConfig(Section):
     d_v: _Width | None = None
     dropout: Fraction = 0.1
     attention_dropout: Fraction = 0.0
+    layer_drop: Fraction = 0.0
     norm: Literal["post", "pre"] = "post"
+    reversible: bool = False
     norm_type: Literal["layer", "rms"] = "layer"
     norm_eps: Annotated[float, Field(gt=0, lt=1)] | None = None  # by the type
     embedding_norm: bool = False
@@ -355,6 +359,8 @@ class ModelConfig(Section):
             raise ValueError(f"model.sinusoids={self.sinusoids} needs model.positions=sinusoidal")
         if self.sinusoids == "fairseq" and (self.d_model % 2 or self.d_model < 4):
             raise ValueError("model.sinusoids=fairseq needs an even model.d_model of 4 or more")
+        if self.reversible and self.norm != "pre":
+            raise ValueError("model.reversible needs model.norm=pre")
         if self.token_types and self.positions != "learned":
             raise ValueError("model.token_types needs model.positions=learned")
         if (self.global_tokens or self.random_blocks) and not self.window:
@@ -416,6 +422,22 @@ class TrackerConfig(Section, extra="allow"):
         return {"name": given} if isinstance(given, str) else given
 
 
+class SparsityConfig(Section):
+    share: Annotated[float, Field(gt=0, lt=1)]
+    start: CountOrZero = 0
+    end: Count
+    every: Count = 100
+
+    def share_at(self, step: int) -> float:
+        return self.share * (1 - (1 - (step - self.start) / (self.end - self.start)) ** 3)
+
+    @model_validator(mode="after")
+    def _takes_some_steps(self) -> Self:
+        if self.end <= self.start:
+            raise ValueError(f"train.sparsity.end={self.end} must come after its start, {self.start}")
+        return self
+
+
 class TrainConfig(Section):
     steps: Count = 100_000
     batch_tokens: _Tokens = 25_000
@@ -441,6 +463,7 @@ class TrainConfig(Section):
     checkpoint_copy_gib: NonNegativeFloat = 8
     keep_checkpoints: Count = 5
     keep_optimizer_every: Count | None = None
+    sparsity: SparsityConfig | None = None
     max_skipped_steps: Count = 25
     outlier_deviations: PositiveFloat | None = None
     rollbacks: CountOrZero = 0
@@ -699,6 +722,18 @@ class Config(Section):
             raise ValueError(f"model.word_positions is not for task={self.task}")
         if not (self.task.cls.metrics or self.task.cls.scores):
             raise ValueError(f"task={self.task} must name its `metrics`, or the `scores` that it gives itself")
+        if self.train.sparsity and (
+            self.train.lora or self.optimizer.ema_decay or self.optimizer.name == "schedule_free"
+        ):
+            raise ValueError(
+                "train.sparsity prunes the weights that learn, so it cannot go with LoRA or an average of them"
+            )
+        if self.task.cls.head == "QuestionAnswering" and self.train.loss.name in (
+            "cross_entropy",
+            "r_drop",
+            "distillation",
+        ):
+            raise ValueError(f"task={self.task} needs train.loss=span")
         if self.decode.mbr and self.task.cls.command != "translate":
             raise ValueError(f"decode.mbr is not for task={self.task}")
         if self.score.metrics and not self.task.cls.metrics:

@@ -56,7 +56,14 @@ class Seam(NamedTuple):
 
 
 ATTENTIONS = Seam(
-    "model.attention", "model.attention.base:Attention", {"multi_head": "model.attention.multi_head:MultiHeadAttention"}
+    "model.attention",
+    "model.attention.base:Attention",
+    {
+        "multi_head": "model.attention.multi_head:MultiHeadAttention",
+        "linformer": "model.attention.linformer:Linformer",
+        "performer": "model.attention.performer:Performer",
+        "reformer": "model.attention.reformer:Reformer",
+    },
 )
 FEED_FORWARDS = Seam(
     "model.feed_forward",
@@ -68,6 +75,7 @@ LOSSES = Seam(
     "model.loss:Loss",
     {
         "cross_entropy": "model.loss:CrossEntropy",
+        "span": "model.span_loss:SpanLoss",
         "r_drop": "model.r_drop:RDrop",
         "distillation": "training.distillation:Distillation",
     },
@@ -90,6 +98,9 @@ TASKS = Seam(
         "language_modeling": "tasks.language_modeling:LanguageModeling",
         "masked_language_modeling": "tasks.masked_language_modeling:MaskedLanguageModeling",
         "classification": "tasks.classification:Classification",
+        "pair_classification": "tasks.pair_classification:PairClassification",
+        "question_answering": "tasks.question_answering:QuestionAnswering",
+        "summarisation": "tasks.summarisation:Summarisation",
         "tagging": "tasks.tagging:Tagging",
         "parsing": "tasks.parsing.task:Parsing",
     },
@@ -104,6 +115,9 @@ METRICS = Seam(
         "tokenised_bleu": "metrics.tokenised:TokenisedBleu",
         "comet": "metrics.comet:Comet",
         "wrong_language": "metrics.language:WrongLanguage",
+        "rouge": "metrics.rouge:Rouge",
+        "squad": "metrics.squad:Squad",
+        "diversity": "metrics.diversity:Diversity",
         "labels": "metrics.labels:LabelScores",
         "tags": "metrics.labels:TagScores",
         "brackets": "metrics.brackets:BracketScores",
@@ -122,6 +136,7 @@ CALLBACKS = Seam(
     "train.callbacks",
     "training.callbacks.base:Callback",
     {
+        "sparsity": "training.callbacks.sparsity:Sparsity",
         "progress": "training.callbacks.progress_bar:ProgressBar",
         "trackers": "training.callbacks.tracking:Tracking",
         "profiler": "training.callbacks.profiler:Profiler",
@@ -141,6 +156,7 @@ FAMILIES = Seam(  # chosen by `import` and `export`, and not by a config
         "mbart": "interop.families.bart:MBart",
         "bert": "interop.families.bert:Bert",
         "roberta": "interop.families.bert:Roberta",
+        "distilbert": "interop.families.distilbert:DistilBert",
         "gpt2": "interop.families.gpt2:Gpt2",
         "remote_code": "interop.families.remote_code:RemoteCode",  # last, as it fits any model
     },

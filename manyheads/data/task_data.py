@@ -27,6 +27,7 @@ from manyheads.errors import UserError
 
 class TaskData(Configurable):
     roles: ClassVar[tuple[Role, ...]]  # of a file's columns
+    inputs: ClassVar[int] = 1  # of those, which a row holds with tabs between them
     target_is_text: ClassVar[bool] = False  # and not labels; then further columns are further references
     reads_one_file: ClassVar[bool] = False  # and never `source` and `target`
     keeps_spacing: ClassVar[bool] = False

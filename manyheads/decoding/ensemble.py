@@ -107,6 +107,10 @@ class Ensemble:
     def label_log_probabilities(self, examples: Examples, decode: DecodeConfig) -> np.ndarray:
         return self._by_label(examples, decode, Inference.label_log_probabilities, lambda values: values)
 
+    def logits(self, examples: Examples, decode: DecodeConfig) -> np.ndarray:
+        """[labels, the choices for each]"""
+        return self._by_label(examples, decode, Inference.logits, lambda values: values)
+
     def choose(self, examples: Examples, decode: DecodeConfig) -> tuple[np.ndarray, np.ndarray]:
         """The likeliest output in the place of each label, and its log-probability."""
 
@@ -140,14 +144,13 @@ class Ensemble:
         self, lines: Sequence[str], first_line: int, room: int | None = None, side: str = "source"
     ) -> list[list[int]]:
         """Each line's ids, cut to fit the model or else `room`, with a warning of any text that is lost."""
-        encode, room = (
-            self.tokenizer.encode_targets if side == "target" else self.tokenizer.encode,
-            room or self._room(side),
-        )
-        encoded = encode(lines)
+        encoded = (self.tokenizer.encode_targets if side == "target" else self.tokenizer.encode)(lines)
         self.warn_of_unknown(lines, first_line, side == "target")
+        return self.cut(encoded, first_line, room or self._room(side))
+
+    def cut(self, encoded: list[list[int]], first_line: int, room: int) -> list[list[int]]:
         long = {line: f"{len(ids)} tokens" for line, ids in enumerate(encoded) if len(ids) > room}
-        self._warn(f"Only the first {room} tokens are used in", long, len(lines), first_line)
+        self._warn(f"Only the first {room} tokens are used in", long, len(encoded), first_line)
         return [ids[:room] for ids in encoded]
 
     def warn_of_unknown(self, lines: Sequence[str], first_line: int, are_targets: bool = False) -> None:

@@ -18,6 +18,13 @@ from manyheads.parallel.watchdog import beat
 
 
 def load_for_inference(folder: ModelFolder, grid: Grid, precision: str, word_marks: WordMarks | None) -> Inference:
+    inference = load_whole(folder, grid, precision, word_marks)
+    _pack_for_decoding(inference.model)
+    return inference
+
+
+def load_whole(folder: ModelFolder, grid: Grid, precision: str, word_marks: WordMarks | None) -> Inference:
+    """With its weights as they are in training."""
     card = folder.card
     dtype = DTYPES[grid.backend.precision(precision)]
     folder.weights.verify(grid.world.rank, grid.world.size, beat)
@@ -27,7 +34,6 @@ def load_for_inference(folder: ModelFolder, grid: Grid, precision: str, word_mar
     for name, parameter in model.requires_grad_(False).named_parameters():
         start, real = placement_of(parameter).clip(parameter.view(-1))
         fill(real, start, partial(folder.merged.read, name))
-    _pack_for_decoding(model)
     return Inference(model, grid, AttentionBuilder.best(card.model, grid.backend, dtype))
 
 

@@ -21,6 +21,7 @@ from manyheads.interop.their_files import SMALL_FILES, Tensors, fetch, read_json
 from manyheads.interop.their_tokenizer import read_tokenizer
 from manyheads.interop.weights import fused, their_order
 from manyheads.model.description import describe
+from manyheads.tasks.question_answering import LABELS
 
 
 def import_model(name: str, output: Path, prefix: str | None, family_name: str | None = None) -> str:
@@ -30,7 +31,7 @@ def import_model(name: str, output: Path, prefix: str | None, family_name: str |
             family = _family_of(theirs, families(family_name))
             theirs = family.defaults | {key: value for key, value in theirs.items() if value is not None}
             head, settings = family.head(theirs), family.our_config(theirs)
-            labels = _labels(theirs) if "Classification" in head else []
+            labels = _labels(theirs) if "Classification" in head else LABELS * (head == "QuestionAnswering")
         model = validate(ModelConfig, {"labels": len(labels)} | settings, f"{name}/config.json")
         source, tensors = fetch(name, SMALL_FILES), Tensors(name, family.prefix, family.aliases)
         with _about(name):

@@ -29,6 +29,7 @@ _QUANTISATIONS = {"fp32": None, "fp16": "float16", "int8": "int8"}
 def misfits(model: ModelConfig) -> list[str]:
     plain = {"attention": "multi_head", "feed_forward": "dense", "experts": 0, "window": None, "qk_norm": False}
     plain |= {"kv_heads": model.heads, "d_v": model.key_size, "token_types": 0, "output_transform": None}
+    plain |= {"reversible": False}
     found = model.model_dump() | {"kv_heads": model.key_heads, "d_v": model.value_size}
     return [
         f"model.{key}={shown(found[key])} (it takes {shown(own)})" for key, own in plain.items() if found[key] != own

@@ -118,6 +118,9 @@ class Loaded:
         source, target = torch.tensor([example.source]), torch.tensor([example.target])
         if self._head == "Seq2SeqLM":
             logits = self.model(input_ids=source, decoder_input_ids=target).logits
+        elif self._head == "QuestionAnswering":
+            found = self.model(input_ids=source)
+            logits = torch.stack([found.start_logits, found.end_logits], 2)
         else:
             logits = self.model(input_ids=source if example.source else target).logits
         rows = logits.log_softmax(-1).flatten(0, -2)

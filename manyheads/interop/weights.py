@@ -94,7 +94,7 @@ class Weights:
     """A vocabulary's rows come in the other library's order. Any adapters are merged, unless that is turned off."""
 
     def __init__(self, folder: ModelFolder, merges: bool = True) -> None:
-        self.model, self._shapes = folder.card.model, folder.weights.index.shapes
+        self.task, self.model, self._shapes = folder.card.task, folder.card.model, folder.weights.index.shapes
         self._tensors, self._rows = (
             folder.merged if merges else folder.weights,
             np.argsort(their_order(folder.tokenizer())),

@@ -1,16 +1,26 @@
-"""The files of the `score` and `compare` commands."""
+"""Scoring files of answers that were written earlier, for `score` and `compare`."""
 
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
+from manyheads.checkpoint.model_folder import ModelFolder
 from manyheads.config.corpora import Reading
 from manyheads.config.reading import validate
+from manyheads.config.schema import DataConfig, ScoreConfig
 from manyheads.data.corpora.columns import Side
+from manyheads.data.corpora.corpus import Corpus
 from manyheads.data.corpora.inputs import find_inputs
 from manyheads.data.corpora.references import check_references
 from manyheads.data.corpora.rows import check_segments_pair, read_rows
+from manyheads.data.corpora.text import read_lines
 from manyheads.data.corpora.tokenised import SCORE_ADVICE, warn_if_tokenised
+from manyheads.data.manifest import HeldOut
+from manyheads.data.task_data import task_of
 from manyheads.errors import UserError
+from manyheads.metrics.base import measure
+
+Scores = tuple[dict[str, Any], list[str]]  # and the names of those to show
 
 
 def read_for_scoring(
@@ -22,6 +32,8 @@ def read_for_scoring(
     encoding: str | None,
 ) -> tuple[list[list[str]], list[list[str]]]:
     """The lines of each system and of each reference, all of one length."""
+    if not (refs and lang):
+        raise UserError(f"translations need {'--lang, their language' if refs else 'a --ref'}")
     reading = validate(Reading, {"encoding": encoding}, "--encoding")
     columns: Sequence[str | None] = [*ref_columns] or [None]
     wanted = [(path, hyp_column) for path in hyps] + [(path, column) for path in refs for column in columns]
@@ -40,3 +52,47 @@ def read_for_scoring(
         warn_if_tokenised(lines, name, SCORE_ADVICE)
     check_references(dict(zip(names[len(hyps) :], texts[len(hyps) :], strict=True)))
     return texts[: len(hyps)], texts[len(hyps) :]
+
+
+def score_translations(hyp: Path, source: Path | None, wanted: ScoreConfig, **files: Any) -> Scores:
+    (hypotheses,), references = read_for_scoring([hyp], **files)
+    sources = list(read_lines(source, files["encoding"])) if source else None
+    return measure(own := ("bleu", "chrf"), hypotheses, references, files["lang"], wanted, sources), _names(own, wanted)
+
+
+def score_answers(task: str, hyp: Path, refs: Sequence[Path], lang: str, reading: dict, wanted: ScoreConfig) -> Scores:
+    """`hyp` has an answer a line, as `predict` writes them. The reference is a corpus of the task."""
+    if len(refs) != 1:
+        raise UserError(f"--task {task} takes one --ref: the file that has the inputs and their right answers")
+    data = validate(DataConfig, {"task": task, "valid": {"path": refs[0], **reading}}, "score")
+    own, rows = task_of(data), Corpus("--ref", data.validation_sets[0], data).held_out().rows
+    answers = [line.strip() for line in read_lines(hyp, reading["encoding"])]
+    if len(answers) < len(rows) or any(answers[len(rows) :]):
+        raise UserError(f"{hyp} has {len(answers)} lines, but {refs[0]} has {len(rows)} {own.nouns[0]}s")
+    scores = measure(own.metrics, answers[: len(rows)], own.all_references(rows), lang, wanted)
+    return scores, _names(own.metrics, wanted)
+
+
+def score_text(hyp: Path, encoding: str | None, model: Path | None, wanted: ScoreConfig) -> Scores:
+    """A text a line, as `generate` writes them. The model reads each as a document."""
+    from manyheads.launcher.streaming import unescaped
+
+    texts = [unescaped(line) for line in read_lines(hyp, encoding) if line.strip()]
+    scores, names = measure(own := ("diversity",), texts, [], "", wanted), _names(own, wanted)
+    if not model:
+        return scores, names
+    from manyheads.backends.choice import choose_backend
+    from manyheads.parallel.grid import Grid
+    from manyheads.tasks.language_modeling import ENDS
+    from manyheads.tasks.trained import load_trained
+
+    if (folder := ModelFolder.find(model)).card.model.encoder_layers:
+        raise UserError(f"{folder.path} is a model for {folder.card.task}, and a perplexity needs a language model")
+    task, ensemble = load_trained([folder], Grid(choose_backend()), "fp32")
+    held_out = HeldOut(rows=[(text, ENDS) for text in texts], target_lang="")
+    found = task.score(ensemble, held_out, folder.card.decode, wanted).scores
+    return found | {f"{task.scores[0]}_signature": found["signature"]} | scores, [*names, *task.scores]
+
+
+def _names(own: Sequence[str], wanted: ScoreConfig) -> list[str]:
+    return [name for metric in wanted.metrics_beside(own) for name in metric.cls.scores]

@@ -6,6 +6,7 @@ import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import zip_longest
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, Self
@@ -18,6 +19,7 @@ from manyheads.data.corpora.columns import Side
 from manyheads.data.corpora.corpus import Corpus
 from manyheads.data.corpora.inputs import Input
 from manyheads.data.corpora.rows import read_rows
+from manyheads.data.corpora.text import single_spaced
 from manyheads.decoding.ensemble import PairScore
 from manyheads.decoding.text.glossary import Glossary
 from manyheads.decoding.text.lines import RealText
@@ -89,11 +91,14 @@ class Streaming:
     ) -> None:
         if input and input.is_file():
             reading, card = validate(Reading, settings, input), self.models[0].card
-            side = Side(card.task.cls.roles[0], self.languages[0], reading.columns[0] if reading.columns else None)
+            roles, columns = card.task.cls.roles[: card.task.cls.inputs], reading.columns or ()
+            if len(columns) not in (0, len(roles)):
+                raise UserError(f"give --column once for each of these: {', '.join(roles)}")
+            sides = [Side(role, self.languages[0], column) for role, column in zip_longest(roles, columns)]
             spread = self.spread.for_size(input.stat().st_size, self.models, job)
             identity += (reading, job.once(partial(remembered_digest, input, "sha256")) if self.output else None)
             return replace(self, spread=spread)._run(
-                partial(in_chunks, partial(_column, side, reading, input)), answer, job, *identity
+                partial(in_chunks, partial(_inputs, sides, reading, input)), answer, job, *identity
             )
         if any(settings.values()):
             raise UserError("--column, --format and --encoding are for a file: give it as --input")
@@ -146,8 +151,7 @@ class Streaming:
         return (f"{line}\t{translation}" for line, translation in zip(lines, translations, strict=True))
 
     def _continuations(self, model: Trained, lines: list[str], first: int) -> Iterator[str]:
-        meanings = {escape: character for character, escape in _ESCAPES.items()}
-        prompts = [re.sub(r"\\[\\nr]", lambda escape: meanings[escape[0]], line) for line in lines]
+        prompts = list(map(unescaped, lines))
         return (
             text.translate(str.maketrans(_ESCAPES))
             for text, _ in model.task.predict(model.ensemble, prompts, self.decode, first)
@@ -173,5 +177,11 @@ class Streaming:
         answer_chunks(read, partial(answer, model), self.decode.batch_size * _BATCHES_READ_AHEAD, to, grid)
 
 
-def _column(side: Side, reading: Reading, path: Path) -> Iterator[str]:
-    return (text for (text,) in read_rows(Input(path), [side], reading, keep_all=True))
+def unescaped(line: str) -> str:
+    meanings = {escape: character for character, escape in _ESCAPES.items()}
+    return re.sub(r"\\[\\nr]", lambda found: meanings[found[0]], line)
+
+
+def _inputs(sides: list[Side], reading: Reading, path: Path) -> Iterator[str]:
+    rows = read_rows(Input(path), sides, reading, keep_all=True)
+    return ("\t".join(map(single_spaced, row)) if row[1:] else row[0] for row in rows)

@@ -13,6 +13,7 @@ _TITLES = {
     "chrf": "chrF",
     "ter": "TER",
     "comet": "COMET",
+    **{f"rouge{kind}": f"ROUGE-{kind}" for kind in "12L"},
     "tokenised_bleu": "Tokenised BLEU (not sacreBLEU's)",
 }
 
@@ -59,6 +60,12 @@ def check_lengths(answers: Lines, references: Sequence[Lines]) -> None:
         raise UserError("there are no sentences to score")
     if any(len(reference) != len(answers) for reference in references):  # sacreBLEU would score the shortest
         raise UserError(f"{len(answers)} translations, but {[len(lines) for lines in references]} reference lines")
+
+
+def by_row(answers: Lines, references: Sequence[Lines]) -> list[tuple[str, list[str]]]:
+    """Each answer with its right ones, unless it has none."""
+    rows = ((answer, [*filter(None, right)]) for answer, *right in zip(answers, *references, strict=True))
+    return [row for row in rows if row[1]]
 
 
 def title_of(score: str) -> str:

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from statistics import fmean
 from typing import Any
 
+from manyheads.errors import UserError
 from manyheads.metrics.base import Lines, Metric
 
 _MEASURES = ("precision", "recall", "f1")
@@ -24,7 +25,11 @@ class TagScores(Metric):
     scores = ("span_f1", "span_precision", "span_recall", *LabelScores.scores)
 
     def __call__(self, answers: Lines, references: Sequence[Lines]) -> dict[str, Any]:
-        return tagging_scores(*([tags.split() for tags in side] for side in (answers, references[0])))
+        found, wanted = ([tags.split() for tags in side] for side in (answers, references[0]))
+        for number, (one, other) in enumerate(zip(found, wanted, strict=True), 1):
+            if len(one) != len(other):
+                raise UserError(f"sentence {number} has {len(other)} words, but {len(one)} tags are given for it")
+        return tagging_scores(found, wanted)
 
 
 def f_scores(right: int, found: int, wanted: int) -> dict[str, float]:

@@ -37,6 +37,8 @@ class Tokens(TakesTerms):
     residual_noise: Noise | None = None  # `noise`, for the tokens that this rank has between sublayers
     sums: RunningSums = field(default_factory=RunningSums)
     share: float = 1.0  # of each token in a mean over the step; 0 in a dummy batch
+    sentences: Sentences | None = None  # on the host
+    tape: list[Tensor] = field(default_factory=list)  # for a stage's reversible layers
 
     @classmethod
     def of(
@@ -45,11 +47,20 @@ class Tokens(TakesTerms):
         """`noise` is the seed and the step, and `offset` the tokens before these in the step's whole batch."""
         arrays = (side.tokens.astype(np.int64), positions(side.lengths))
         ids, places = (to_device(array, backend.device) for array in arrays)
-        return cls(ids, places, backend.noise(*noise, offset, len(ids)) if noise else None, **more)
+        return cls(ids, places, backend.noise(*noise, offset, len(ids)) if noise else None, sentences=side, **more)
 
     @property
     def count(self) -> int:
         return self.ids.shape[0]
+
+    @property
+    def is_step(self) -> bool:
+        """Whether these are the newest token of each hypothesis in decoding, and not whole sentences."""
+        return self.sentences is None
+
+    @property
+    def lengths(self) -> np.ndarray:
+        return np.ones(self.count, np.int64) if self.sentences is None else self.sentences.lengths
 
     def noise_of_shard(self, group: Group) -> Noise | None:
         """For this rank's share of the tokens."""

@@ -18,6 +18,7 @@ from manyheads.model.attention.padding import Rows
 from manyheads.model.attention.sdpa import AttentionBuilder
 from manyheads.model.batch import Batch, Tokens
 from manyheads.model.fused_loss import label_log_probabilities
+from manyheads.model.loss import all_logits
 from manyheads.model.transformer import Transformer
 from manyheads.parallel.grid import Grid, Group
 from manyheads.parallel.parameters import ALONE
@@ -48,6 +49,9 @@ class Inference:
     def log_probabilities(self, batch: Batch) -> Tensor:
         """[labels, the choices for each]"""
         return self.from_last_stage(self._forward(batch, log_probabilities), len(batch.labels), self.model.outputs)
+
+    def logits(self, batch: Batch) -> Tensor:
+        return self.from_last_stage(self._forward(batch, all_logits), len(batch.labels), self.model.outputs)
 
     @torch.no_grad()
     def _forward(self, batch: Batch, read_out: Callable | None) -> Tensor | None:
@@ -102,7 +106,7 @@ class Decoding:
             return
         for stage in self._model.stages:
             if stage.takes[0] or "source" in stage.roles:
-                memory = inference.receive(tokens.count) if stage.takes[0] else None
+                memory = inference.receive(stage.takes[0] * tokens.count) if stage.takes[0] else None
                 self._memory = self._model.encode(stage, tokens, sdpa, memory)
             if stage.gives[0]:
                 inference.grid.pipeline.send_on(cast(Tensor, self._memory))
@@ -153,7 +157,7 @@ class Decoding:
             return sdpa_of_layer(layer), self._sources.get(layer), self._memory
 
         for stage in self._model.stages:
-            x: Any = self._inference.receive(tokens.count) if stage.takes[1] else None
+            x: Any = self._inference.receive(stage.takes[1] * tokens.count) if stage.takes[1] else None
             x = self._model.decode(stage, tokens, x, distances, context)
             if stage.gives[1]:
                 self._inference.grid.pipeline.send_on(x)

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from manyheads.backends.generic import Backend
+from manyheads.backends.noise import chance
 from manyheads.config.schema import ModelConfig
 from manyheads.errors import UserError
 from manyheads.model.attention.multi_head import CrossAttention
@@ -34,7 +35,7 @@ class Layer(nn.Module):
     ) -> None:
         """Its input and output have only this rank's share of the tokens, of those of the ranks of `sequence`."""
         super().__init__()
-        self.sequence = sequence
+        self.sequence, self.drop_rate = sequence, config.layer_drop
         self.stack, number = name.split(".")
         self.kinds, self.tag = sublayers(config, self.stack), f"{self.stack}.{int(number):02d}"
         self.backend, self.pre_norm, self.recomputes = backend, config.norm == "pre", False
@@ -58,27 +59,42 @@ class Layer(nn.Module):
         """With cross-attention, `source` is its attention backend and the encoder's output."""
         if not torch.is_grad_enabled():
             return self.compute(x, tokens, sdpa, *source)
+        if self.is_dropped(tokens):
+            return x
         run = _recomputed if self.recomputes else _computed
         # A compiled graph would not see a hook that came later, or one that only another layer has.
         if self.compiles and self.backend.compiles and not any(map(has_hooks, list(self.modules())[1:])):
             run = self.backend.compiled(run)
         x, terms = run(self, x, tokens, sdpa, *source)
+        return self.with_terms(x, tokens, terms)
+
+    def is_dropped(self, tokens: Tokens) -> bool:
+        """By LayerDrop (Fan et al., 2020), for a whole step."""
+        noise = tokens.noise
+        return bool(self.drop_rate and noise and chance(noise.seed, noise.step, self.tag) < self.drop_rate)
+
+    def with_terms(self, x: Tensor, tokens: Tokens, terms: list[Term]) -> Tensor:
         return tokens.sums.add(x, terms, tokens.share, f"{{}}/{self.tag}")
 
     def compute(self, x: Tensor, tokens: Tokens, sdpa: AttentionBackend, *source: Any) -> Tensor:
-        x = self._residual("self_attention", x, tokens, CheckedAttention(sdpa, tokens.count, x.dtype))
-        if "cross_attention" in self.kinds:
-            x = self._residual("cross_attention", x, tokens, *source)
-        return self._residual("feed_forward", x, tokens)
-
-    def _residual(self, kind: str, x: Tensor, tokens: Tokens, *context: Any) -> Tensor:
         """`LayerNorm(x + Dropout(Sublayer(x)))`, or with pre-norm `x + Dropout(Sublayer(LayerNorm(x)))`."""
-        norm, sublayer = self.norms[kind], getattr(self, kind)
+        for kind in self.kinds:
+            norm, context = self.norms[kind], self.context(kind, tokens, sdpa, source, x.dtype)
+            x = self.branch(kind, norm(x) if self.pre_norm else x, tokens, context, add_to=x)
+            x = x if self.pre_norm else norm(x)
+        return x
+
+    def context(self, kind: str, tokens: Tokens, sdpa: AttentionBackend, source: tuple, dtype: torch.dtype) -> tuple:
+        """What a sublayer is given besides its input and the tokens."""
+        if kind == "self_attention":
+            return (CheckedAttention(sdpa, tokens.count, dtype),)
+        return source if kind == "cross_attention" else ()
+
+    def branch(self, kind: str, x: Tensor, tokens: Tokens, context: tuple, add_to: Tensor | None = None) -> Tensor:
+        sublayer = getattr(self, kind)
         gathers = ALONE if sublayer.takes_shards else self.sequence
-        given = whole_of(norm(x) if self.pre_norm else x, gathers, tokens.count)
-        y = shard_of(_called(sublayer, given, tokens, *context), gathers)
-        x = self.dropouts[kind](y.to(x.dtype), tokens.residual_noise, add_to=x)
-        return x if self.pre_norm else norm(x)
+        y = shard_of(_called(sublayer, whole_of(x, gathers, tokens.count), tokens, *context), gathers)
+        return self.dropouts[kind](y.to(x.dtype), tokens.residual_noise, add_to)
 
     def flops(self, source: float, target: float) -> float:
         own = source if self.stack == "encoder" else target

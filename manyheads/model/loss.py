@@ -59,9 +59,7 @@ class Output(TakesTerms):
 
     def logits(self) -> Tensor:
         """[labels, vocabulary], in at least fp32. They take far more memory than `cross_entropy` does."""
-        vocabulary = self.vocabulary
-        logits = vocabulary.gather(vocabulary.logits(copy_to_group(self.states, vocabulary.group)))
-        logits = logits[:, : vocabulary.size].to(torch.promote_types(logits.dtype, torch.float32))
+        logits = all_logits(self.vocabulary, self.states)
         right = (logits.argmax(1) == self.labels).sum()
         self._measured(F.cross_entropy(logits.detach(), self.labels, reduction="sum"), right)
         return logits
@@ -69,6 +67,11 @@ class Output(TakesTerms):
     def _measured(self, negative_log_likelihood: Tensor, right: Tensor) -> None:
         if self.terms is not None and not any(term.name == "log_perplexity" for term in self.terms):
             self.terms.extend([Term("log_perplexity", negative_log_likelihood, 0), Term("accuracy", right, 0)])
+
+
+def all_logits(vocabulary: VocabParallelEmbedding, x: Tensor) -> Tensor:
+    logits = vocabulary.gather(vocabulary.logits(copy_to_group(x, vocabulary.group)))
+    return logits[:, : vocabulary.size].to(torch.promote_types(logits.dtype, torch.float32))
 
 
 class Loss(Configurable):

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from manyheads.backends.arrays import to_device
 from manyheads.config.schema import ModelConfig
+from manyheads.data.tokenizers.base import EOS
 from manyheads.parallel.grid import Group
 from manyheads.parallel.parameters import Init, new_parameter
 
@@ -46,7 +47,7 @@ class Sinusoids(nn.Module):
         angles = np.arange(first, first + places)[:, None] / 10000 ** (features // 2 * 2 / span)
         return torch.from_numpy(np.where(features % 2 == 0, np.sin(angles), np.cos(angles))).float()
 
-    def forward(self, places: Tensor) -> Tensor:
+    def forward(self, places: Tensor, _ids: Tensor | None = None) -> Tensor:
         if self.table.device != places.device:  # it is made on the host, wherever the parameters are
             self.table = self.table.to(places.device)
         return F.embedding(places, self.table)
@@ -59,10 +60,14 @@ class LearnedPositions(nn.Module):
         self.weight = new_parameter((config.max_positions, config.d_model), init)
         self.token_types = new_parameter((config.token_types, config.d_model), init) if config.token_types else None
 
-    def forward(self, places: Tensor) -> Tensor:
-        """Every token is of BERT's first type."""
+    def forward(self, places: Tensor, ids: Tensor) -> Tensor:
+        """In a pair of texts, the tokens after the first end token are of BERT's second type."""
         x = F.embedding(places, self.weight)
-        return x if self.token_types is None else x + self.token_types[0]
+        if self.token_types is None:
+            return x
+        ends = (ids == EOS).cumsum(0) - (ids == EOS).long()
+        is_second = ends > ends[torch.arange(len(ids), device=ids.device) - places]
+        return x + torch.where(is_second[:, None], self.token_types[:2][-1], self.token_types[0])
 
 
 class WordPositions(nn.Module):

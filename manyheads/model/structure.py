@@ -64,10 +64,13 @@ def stack_sizes(config: ModelConfig, layers: range) -> tuple[int, ...]:
     )
 
 
-def crossing(config: ModelConfig, boundary: int) -> tuple[bool, bool]:
-    """Whether the source side and the target side cross a stage boundary just before this layer."""
+def crossing(config: ModelConfig, boundary: int) -> tuple[int, int]:
+    """How many vectors of a source token and of a target token cross a stage boundary just before this layer."""
     last_reader = config.depth - (2 if config.decoder_layers else 1)  # of the encoder's output
-    return config.encoder_layers > 0 and 0 < boundary <= last_reader, config.encoder_layers < boundary < config.depth
+    sides = config.encoder_layers > 0 and 0 < boundary <= last_reader, config.encoder_layers < boundary < config.depth
+    both_streams = (config.reversible and boundary in own[1:] for own in stacks(config).values())
+    source, target = (one + other for one, other in zip(sides, both_streams, strict=True))
+    return source, target
 
 
 class Stage(NamedTuple):
@@ -77,8 +80,8 @@ class Stage(NamedTuple):
     encoder: list[str]  # the numbers of its layers there, as they are named
     decoder: list[str]
     ends_encoder: bool
-    takes: tuple[bool, bool]  # the source side and the target side, from the stage before
-    gives: tuple[bool, bool]
+    takes: tuple[int, int]  # from the stage before, as `crossing` counts them
+    gives: tuple[int, int]
 
     @classmethod
     def of(cls, config: ModelConfig, layers: range) -> "Stage":

@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import chain, compress
+from operator import mul
 from typing import Any, Self, cast
 
 import torch
@@ -23,6 +24,7 @@ from manyheads.model.layers import Layer
 from manyheads.model.loss import Output
 from manyheads.model.norms import new_norm
 from manyheads.model.positions import WordMarks, WordPositions, new_positions
+from manyheads.model.reversible import ReversibleLayer
 from manyheads.model.structure import Stage, parts_of
 from manyheads.model.terms import Term
 from manyheads.model.transforms import TRANSFORMS
@@ -57,6 +59,7 @@ class Transformer(nn.Module):
         self.transform = nn.ModuleDict()
         self.encoder_norm: nn.Module | None = None
         self.decoder_norm: nn.Module | None = None
+        layer = ReversibleLayer if config.reversible else Layer
         for part in parts_of(config, chain(*stages)):
             match part.split("."):
                 case ["embeddings", name]:
@@ -66,7 +69,7 @@ class Transformer(nn.Module):
                 case ["positions", side]:
                     self.positions[side] = new_positions(config, group, causal=side == "target")
                 case [stack, number]:
-                    getattr(self, stack)[number] = Layer(part, config, group, backend, experts or group, self.sequence)
+                    getattr(self, stack)[number] = layer(part, config, group, backend, experts or group, self.sequence)
                 case [norm]:
                     setattr(self, norm, new_norm(config, backend))
 
@@ -116,10 +119,8 @@ class Transformer(nn.Module):
         """Run the stage's part of the encoder, if any, on `x` from the stage before: [source tokens, d_model]."""
         x = self.embed("source", source) if "source" in stage.roles else cast(Tensor, x)
         if stage.encoder:
-            x, source = shard_of(x, self.sequence), self._located("source", source, sdpa.distances)
-            for number in stage.encoder:
-                x = self.encoder[number](x, source, sdpa)
-            x = whole_of(x, self.sequence, source.count)
+            layers = [(self.encoder[number], (sdpa,)) for number in stage.encoder]
+            x = self._through(layers, x, self._located("source", source, sdpa.distances))
         return self.encoder_norm(x) if self.encoder_norm and stage.ends_encoder else x
 
     def decode(
@@ -128,18 +129,25 @@ class Transformer(nn.Module):
         """The same for the decoder. `context` gives a layer's two attention backends and the encoder's output."""
         x = self.embed("target", target) if "target" in stage.roles else cast(Tensor, x)
         if stage.decoder:
-            x, target = shard_of(x, self.sequence), self._located("target", target, distances)
-            for number in stage.decoder:
-                x = self.decoder[number](x, target, *context(int(number)))
-            x = whole_of(x, self.sequence, target.count)
+            layers = [(self.decoder[number], context(int(number))) for number in stage.decoder]
+            x = self._through(layers, x, self._located("target", target, distances))
         return x
+
+    def _through(self, layers: list[tuple[nn.Module, Any]], x: Tensor, tokens: Tokens) -> Tensor:
+        """Between stages, a token with two streams has two rows."""
+        dtype, width = x.dtype, self.config.d_model
+        x = shard_of(x.view(tokens.count, -1) if len(x) > tokens.count else x, self.sequence)
+        for layer, context in layers:
+            x = layer(x, tokens, *context)
+        x = whole_of(x.to(dtype), self.sequence, tokens.count)
+        return x.reshape(-1, width) if x.shape[1] > width else x
 
     def embed(self, role: str, tokens: Tokens) -> Tensor:
         """[tokens] -> [tokens, d_model]"""
         words = self.vocabulary(role)(look_up, tokens.ids)
         scale = math.sqrt(self.config.d_model) if self.config.scale_embeddings else 1
         if self.config.positions in ("sinusoidal", "learned"):
-            x = self.positions[role](tokens.positions).to(words.dtype).add(words, alpha=scale)
+            x = self.positions[role](tokens.positions, tokens.ids).to(words.dtype).add(words, alpha=scale)
         else:
             x = words * scale
         if counter := self.word_positions:
@@ -150,7 +158,7 @@ class Transformer(nn.Module):
 
     def _located(self, side: str, tokens: Tokens, distances: Callable[[], Tensor]) -> Tokens:
         """The tokens with what the layers need to know of their positions."""
-        tokens = replace(tokens, residual_noise=tokens.noise_of_shard(self.sequence))
+        tokens = replace(tokens, residual_noise=tokens.noise_of_shard(self.sequence), tape=[])
         if self.config.positions == "rotary":
             return replace(tokens, rotation=self.positions[side](tokens.positions))
         if self.config.positions == "relative":
@@ -167,7 +175,7 @@ class Transformer(nn.Module):
     def carried_shapes(self, batch: Batch, turn: int = 0) -> tuple[tuple[int, int], ...]:
         """Of what a stage is handed, and of what it hands on."""
         stage, counts = self.stages[turn], (batch.source.count, batch.target.count)
-        return tuple((sum(compress(counts, sides)), self.config.d_model) for sides in (stage.takes, stage.gives))
+        return tuple((sum(map(mul, counts, sides)), self.config.d_model) for sides in (stage.takes, stage.gives))
 
     def set_dropout(self, rate: float) -> None:
         for dropouts in (self._dropouts, *(layer.dropouts for layer in self.blocks())):
@@ -185,7 +193,7 @@ def _unpacked(carried: Tensor | None, batch: Batch, stage: Stage) -> tuple[Any, 
     """Copies, since a compiled layer tells a view from the tensors that the layers after it get."""
     if carried is None:
         return None, None
-    source = batch.source.count if stage.takes[0] else 0
+    source = batch.source.count * stage.takes[0]
     return tuple(map(torch.clone, carried.split([source, len(carried) - source])))
 
 

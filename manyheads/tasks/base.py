@@ -2,18 +2,25 @@
 
 from collections.abc import Sequence
 from functools import partial
+from itertools import zip_longest
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 import numpy as np
 
 from manyheads.config.schema import DecodeConfig, ScoreConfig
 from manyheads.data.corpora.inputs import Row
+from manyheads.data.corpora.text import single_spaced
 from manyheads.data.manifest import HeldOut
 from manyheads.data.task_data import TaskData
+from manyheads.errors import UserError
 from manyheads.metrics.base import measure
+from manyheads.wording import shortened
 
 if TYPE_CHECKING:  # reading a config imports its task, and should not bring in torch
+    from torch import Tensor
+
     from manyheads.decoding.ensemble import Ensemble
+    from manyheads.model.loss import Output
 
 
 class Prediction(NamedTuple):
@@ -22,6 +29,13 @@ class Prediction(NamedTuple):
 
 
 BLANK = Prediction("", 0.0)
+
+
+def two_texts(line: str) -> tuple[str, str]:
+    if line.strip() and line.count("\t") != 1:
+        raise UserError(f"this model takes two texts with one tab between them, and not {shortened(line)!r}")
+    first, _, second = line.partition("\t")
+    return single_spaced(first), single_spaced(second)
 
 
 class Scored(NamedTuple):
@@ -34,6 +48,8 @@ class Task(TaskData):
 
     stacks: ClassVar[tuple[str, ...]] = ("encoder",)
     has_labels: ClassVar[bool] = False  # as its outputs, in place of the tokenizer's pieces
+    head: ClassVar[str | None] = None  # its kind in transformers, if that does not follow from the rest
+    splits_sentences: ClassVar[bool] = False  # in `translate`
     berts_transform: ClassVar[str | None] = None  # `model.output_transform`, when it is fine-tuned from BERT
     command: ClassVar[str] = "predict"  # that uses the trained model
     accepts: ClassVar[set[str]] = {"data.subword_dropout"}  # of the config's keys that only some tasks take
@@ -51,7 +67,7 @@ class Task(TaskData):
 
     def score(self, model: "Ensemble", held_out: HeldOut, decode: DecodeConfig, wanted: ScoreConfig) -> Scored:
         answers = [text for text, _ in self.predict(model.between(*held_out.languages), held_out.sources, decode)]
-        references = list(zip(*map(self.references, held_out.rows), strict=True))
+        references = self.all_references(held_out.rows)
         prefixes = {*self.data.tags, *self.tokenizer.tags}
         sources = [
             " ".join(word for word in text.removeprefix(self.data.prefix or "").split() if word not in prefixes)
@@ -63,6 +79,14 @@ class Task(TaskData):
     def references(self, row: Row) -> Sequence[str]:
         """The right answers, written as the model's are."""
         return row[1:]
+
+    def all_references(self, rows: Sequence[Row]) -> list[Sequence[str]]:
+        """A list for each right answer, with a blank where a row has fewer."""
+        return list(zip_longest(*map(self.references, rows), fillvalue=""))
+
+    def held_out_loss(self, output: "Output") -> "Tensor":
+        """For validation and pruning, summed over the labels."""
+        return output.cross_entropy()
 
     def word_marks(self) -> dict[str, np.ndarray] | None:
         """For `model.word_positions`: by side and id, 1 for a token that moves on by a word."""

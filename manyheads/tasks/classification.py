@@ -1,9 +1,10 @@
 """Classification: one label for a text, from the encoder's output over all of it."""
 
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, ClassVar
 
 from manyheads.config.schema import DecodeConfig
+from manyheads.data.corpora.columns import Role
 from manyheads.data.corpora.inputs import Place, Row
 from manyheads.data.examples import Examples
 from manyheads.data.prepare.report import Report
@@ -16,7 +17,7 @@ if TYPE_CHECKING:  # reading a config imports its task, and should not bring in 
 
 
 class Classification(Labelling):
-    roles = ("text", "label")
+    roles: ClassVar[tuple[Role, ...]] = ("text", "label")
     metrics = ("labels",)
     berts_transform = "pooler"
 
@@ -29,12 +30,15 @@ class Classification(Labelling):
     def labels_in(self, target: str) -> Iterable[str]:
         return [target]
 
+    def ids_of(self, inputs: Sequence[str]) -> list[list[int]]:
+        return self.tokenizer.encode(inputs)
+
     def encode(self, rows: Sequence[Row]) -> Examples:
         """A row to be predicted has no label, and gets the first."""
-        return self._examples(self.tokenizer.encode([text for text, _ in rows]), [label for _, label in rows])
+        return self._examples(self.ids_of([text for text, _ in rows]), [label for _, label in rows])
 
     def for_training(self, pairs: list[Pair], prefix: str, report: Report) -> Examples:
-        texts = self.tokenizer.encode([pair.source for pair in pairs])
+        texts = self.ids_of([pair.source for pair in pairs])
         for pair, ids in zip(pairs, texts, strict=True):
             if len(ids) > self.room:
                 report.harm("cut", pair, 1 - self.room / len(ids))
@@ -54,7 +58,8 @@ class Classification(Labelling):
     def predict(
         self, model: "Ensemble", lines: Sequence[str], decode: DecodeConfig, first_line: int = 1
     ) -> list[Prediction]:
-        texts = model.encode(lines, first_line, self.room)
+        model.warn_of_unknown(lines, first_line)
+        texts = model.cut(self.ids_of(lines), first_line, self.room)
         best, scores = model.choose(self._examples(texts, [""] * len(lines)), decode)
         return [
             Prediction(self.labels[label], score) if line.strip() else BLANK

@@ -24,7 +24,7 @@ if TYPE_CHECKING:  # reading a config imports its task, and should not bring in 
     from manyheads.decoding.ensemble import Ensemble
 
 PASSAGE_CHARACTERS = 1 << 16
-_ENDS, _GOES_ON = "ends", "goes on"
+ENDS, _GOES_ON = "ends", "goes on"
 
 
 class LanguageModeling(Task):
@@ -45,7 +45,7 @@ class LanguageModeling(Task):
                 raise UserError(
                     f"each row of {tables[0]} is a document: give it an entry of its own, with no `documents`"
                 )
-            return ((place, (text, _ENDS)) for place, (text,) in super().read(files, sides, reading, keep_all))
+            return ((place, (text, ENDS)) for place, (text,) in super().read(files, sides, reading, keep_all))
         lines = (
             (Place(file, f"line {number}"), (line,))
             for file in files
@@ -63,7 +63,7 @@ class LanguageModeling(Task):
         tokens: list[int] = []
         start = 0
         for number, ids in enumerate(self.tokenizer.encode([text for text, _ in rows])):
-            tokens += [*ids, EOS] if rows[number][1] == _ENDS else ids
+            tokens += [*ids, EOS] if rows[number][1] == ENDS else ids
             if rows[number][1] == _GOES_ON or number == len(rows) - 1:
                 whole, rest = divmod(len(tokens) - start, self.max_length)
                 lengths += [self.max_length] * whole + ([rest] if rest else [])
@@ -109,4 +109,4 @@ def _passages(document: Iterable[Placed]) -> Iterator[Placed]:
             lines, size = [], 0
         lines.append(f"{line}\n")
         size += len(line) + 1
-    yield place, ("".join(lines), _ENDS)
+    yield place, ("".join(lines), ENDS)

@@ -126,6 +126,8 @@ def _loop(
             log.warning("Skipped step %d: %s", number, reason)
         elif by_layer:
             metrics |= monitor.layer_metrics(result)
+        for callback in callbacks:
+            callback.after_update(number)
         rolls_back = progress.skipped_in_a_row >= train.max_skipped_steps and len(progress.rollbacks) < train.rollbacks
         if rolls_back:
             checkpoints.roll_back(progress)

@@ -1,6 +1,7 @@
 """The validation loss and scores of the model in training. Each example counts once, on any layout."""
 
 import math
+from dataclasses import replace
 from statistics import fmean
 from typing import NamedTuple
 
@@ -77,7 +78,7 @@ class Validator:
         total = torch.zeros((), dtype=torch.float64, device=grid.device)
         with self._trainer.inference() as inference:
             for micro in share_examples(examples, config.train.micro_batch_tokens, grid.data.rank, grid.data.size):
-                total += inference.loss(inference.batch(micro))
+                total += inference.loss(replace(inference.batch(micro), loss=self._task.held_out_loss))
         return grid.world.sum_(total).item() / grid.tensor.size / len(examples.labels)
 
     def _score(self, held_out: HeldOut) -> Scored:

@@ -13,8 +13,8 @@ from support.harness import ROOT, assert_follows
 
 pytestmark = pytest.mark.usefixtures("built_kernels")
 
-PACKAGES = "cli launcher training interop tasks decoding metrics checkpoint optim model parallel backends data config"
-PACKAGES = PACKAGES.split()
+PACKAGES = "cli launcher training pruning interop tasks decoding metrics checkpoint optim model parallel backends data"
+PACKAGES = [*PACKAGES.split(), "config"]
 
 
 def python(*arguments, **options):

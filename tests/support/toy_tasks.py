@@ -1,6 +1,8 @@
 """A small synthetic project for each task, made from the English of the synthetic corpus."""
 
 import csv
+import json
+from itertools import pairwise
 from pathlib import Path
 
 from manyheads.data.corpora.synthetic import synthetic_corpus
@@ -13,6 +15,9 @@ SUFFIXES = {
     "classification": "csv",
     "tagging": "conll",
     "parsing": "mrg",
+    "pair_classification": "tsv",
+    "question_answering": "json",
+    "summarisation": "jsonl",
 }
 
 CONFIG = """
@@ -61,10 +66,25 @@ def tree_of(words):
     return f"( (S {' '.join(parts)} (. .)))"
 
 
+def paragraph_of(one, other):
+    """The answer is its last word."""
+    context, answer = f"{one}.  {other}", other.split()[-1]
+    answers = [{"text": answer, "answer_start": len(context) - len(answer)}]
+    return {"context": context, "qas": [{"question": "the last?", "answers": answers}]}
+
+
 def write_split(path, task, texts):
     with path.open("w", newline="") as file:
         if task == "classification":
             csv.writer(file).writerows([("text", "category"), *((text, label_of(text)) for text in texts)])
+        elif task == "pair_classification":
+            rows = ((a, b, "same" if label_of(a) == label_of(b) else "other") for a, b in pairwise([texts[-1], *texts]))
+            csv.writer(file, delimiter="\t").writerows([("premise", "hypothesis", "label"), *rows])
+        elif task == "question_answering":
+            json.dump({"data": [{"paragraphs": [paragraph_of(*both) for both in pairwise([texts[-1], *texts])]}]}, file)
+        elif task == "summarisation":
+            for a, b in pairwise([texts[-1], *texts]):
+                print(json.dumps({"source": [f"{a}.", f"{b}."], "target": [a, b][: 1 + len(a) % 2]}), file=file)
         elif task == "tagging":
             for words in map(str.split, texts):
                 file.writelines([*map("{}\t{}\n".format, words, tags_of(words)), "\n"])
@@ -78,6 +98,6 @@ def write_task(folder, task):
         write_split(Path(folder, f"{split}.{SUFFIXES[task]}"), task, sentences(split))
     more = ", documents: lines" * (task == "language_modeling")
     config = Path(folder, "small.yaml")
-    shape = {"is_parser": task == "parsing", "layers": 2 if task == "parsing" else 4}
+    shape = {"is_parser": task == "parsing", "layers": 2 if task in ("parsing", "summarisation") else 4}
     config.write_text(CONFIG.format(task=task, suffix=SUFFIXES[task], more=more, **shape))
     return config

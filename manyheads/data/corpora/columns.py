@@ -1,13 +1,31 @@
 """Which column, key or part of a file holds the source and which the target, or the text and its labels."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Literal, NamedTuple
 
 from manyheads.data.corpora.languages import code_of_tag, language_code, language_words
+from manyheads.data.corpora.text import single_spaced
 from manyheads.errors import UserError
 
-Role = Literal["source", "target", "text", "label", "words", "tags"]
+Role = Literal[
+    "source",
+    "target",
+    "text",
+    "label",
+    "words",
+    "tags",
+    "document",
+    "summary",
+    "first",
+    "second",
+    "question",
+    "context",
+    "answer",
+    "offset",
+]
+SEVERAL = ("summary", "answer", "offset")  # the roles in which a list holds alternatives
+_OR = "\x1f"  # between those. It is white space, so no text that has been tidied has one
 
 _ROLE_WORDS = {
     "source": {"source", "src", "original", "input"},
@@ -15,9 +33,18 @@ _ROLE_WORDS = {
 }
 _ROLE_NAMES = {  # of the roles that have no language
     "text": {"text", "sentence", "document", "content", "query", "question", "utterance", "review", "tweet", "input"},
-    "label": {"label", "labels", "category", "class", "intent", "sentiment", "topic", "target", "output"},
+    "label": {"label", "labels", "category", "class", "intent", "sentiment", "topic", "target", "output"}
+    | {"gold_label", "entailment_judgment", "is_duplicate"},
     "words": {"words", "tokens", "text", "sentence"},
     "tags": {"tags", "labels", "ner_tags", "pos_tags", "ner", "upos"},
+    "document": {"article", "text", "source", "src", "dialogue", "content", "body", "input"},
+    "summary": {"summaries", "highlights", "target", "tgt", "tldr", "abstract", "reference", "output"},
+    "first": {"sentence1", "sentence_1", "sentence_a", "text1", "text_a", "question1", "premise"},
+    "second": {"sentence2", "sentence_2", "sentence_b", "text2", "text_b", "question2", "hypothesis"},
+    "question": {"query"},
+    "context": {"passage", "paragraph"},
+    "answer": {"answers", "answers.text", "answer_text"},
+    "offset": {"answer_start", "answers.answer_start"},
 }
 _FILLER_WORDS = {"text", "txt", "sentence", "sentences", "segment"}
 _OFTEN_ROW_NUMBERS = ("id", "no", "nr")  # and also Indonesian, Norwegian and Ndebele
@@ -36,7 +63,7 @@ class Side(NamedTuple):
     @property
     def is_second(self) -> bool:
         """Of two columns with no header."""
-        return self.role in ("target", "label", "tags")
+        return self.role in ("target", "label", "tags", "summary")
 
     def candidates(self, names: Sequence[str]) -> list[int]:
         """The places of the names that fit this side best. Nested keys are joined by dots."""
@@ -69,6 +96,14 @@ class Side(NamedTuple):
         if self.lang and code_of_tag(last) == language_code(self.lang):
             return 3
         return (3 if words & of_language else 2) if words and words <= of_role | of_language else 0
+
+
+def alternatives(cell: str) -> list[str]:
+    return list(map(single_spaced, cell.split(_OR)))
+
+
+def with_alternatives(texts: Iterable[str]) -> str:
+    return _OR.join(filter(None, map(single_spaced, texts)))
 
 
 def choose(names: Sequence[str], sides: Sequence[Side], where: str) -> list[int] | None:

@@ -13,7 +13,7 @@ from typing import Any
 
 import ijson
 
-from manyheads.data.corpora.columns import Side, choose, not_found
+from manyheads.data.corpora.columns import SEVERAL, Side, choose, not_found, with_alternatives
 from manyheads.data.corpora.inputs import Input, Place, Placed
 from manyheads.data.corpora.text import MAX_LINE_CHARACTERS, one_word, read_chunks, read_lines
 from manyheads.errors import UserError
@@ -62,6 +62,9 @@ def _row(values: Sequence[Any], keys: Sequence[str], sides: Sequence[Side], plac
 def _text(value: Any, key: str, side: Side, place: Place) -> str:
     if isinstance(value, list) and side.role in ("words", "tags"):
         return " ".join(one_word(_text(item, key, side._replace(role="label"), place)) for item in value)
+    if isinstance(value, list) and side.role in (*SEVERAL, "document"):  # which may come as its sentences
+        texts = (_text(item, key, side._replace(role="text"), place) for item in value)
+        return with_alternatives(texts) if side.role in SEVERAL else " ".join(texts)
     if isinstance(value, bool) and side.role == "label":
         return json.dumps(value)
     if isinstance(value, list | dict | bool):
@@ -139,6 +142,18 @@ def _items(file: Input, encoding: str | None) -> Iterator[Any]:
         found.clear()
         if size > 4 * MAX_LINE_CHARACTERS:
             raise UserError(f"{file} has an item over the limit of {4 * MAX_LINE_CHARACTERS:,} characters")
+
+
+def json_items(file: Input, encoding: str | None, path: str) -> Iterator[Any]:
+    """Those at this path of ijson's, one at a time."""
+    parser = ijson.items_coro(found := ijson.sendable_list(), path)
+    try:
+        for text in chain(filter(None, read_chunks(file, encoding)), [""]):
+            parser.send(text.encode()) if text else parser.close()
+            yield from found
+            found.clear()
+    except (ijson.JSONError, RecursionError, UnicodeError) as error:
+        raise UserError(f"{file} is not whole JSON: {str(error).splitlines()[0]}") from None
 
 
 def parquet_rows(file: Input, sides: Sequence[Side]) -> Iterator[Placed]:

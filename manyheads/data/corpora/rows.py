@@ -11,6 +11,7 @@ from manyheads.data.corpora.columns import Side
 from manyheads.data.corpora.conll import looks_like_conll, read_conll
 from manyheads.data.corpora.foreign import plain_lines, refuse_by_name
 from manyheads.data.corpora.inputs import Input, Place, Placed, Row
+from manyheads.data.corpora.squad import squad_questions
 from manyheads.data.corpora.tables import read_table
 from manyheads.data.corpora.text import read_lines
 from manyheads.data.corpora.trees import read_trees
@@ -56,6 +57,8 @@ def placed_rows(file: Input, sides: Sequence[Side], reading: Reading, keep_all: 
             return records.select(file, records.json_lines(file, encoding), sides)
         case "json":
             return records.select(file, records.json_array(file, encoding, sides), sides)
+        case "squad":
+            return records.select(file, squad_questions(file, encoding), sides)
         case "parquet":
             return records.parquet_rows(file, sides)
         case "webdataset":
@@ -150,6 +153,8 @@ def format_of(file: Input, sides: Sequence[Side], reading: Reading) -> Format:
         return _format_by_name(file, sides)
     with file.open() as stream:
         head = stream.read(1 << 16).replace(b"\0", b"")
+    if file.name.suffix == ".json" and sides[0].role == "question" and b'"paragraphs"' in head:
+        return "squad"
     if file.name.suffix == ".json":
         return "json" if re.match(rb"[\s\x80-\xff]*\[", head) else "jsonl"  # after any byte-order mark
     return next((kind for tag, kind in _BY_ROOT.items() if tag in head), "sgml")

@@ -3,6 +3,7 @@
 Only an imported model may lack one of the first three. An ordinary piece then has that id.
 """
 
+import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, Self
@@ -64,6 +65,19 @@ class Tokenizer(Configurable):
     def encode_words(self, words: Sequence[str]) -> list[list[int]]:
         """Each as it would be within a sentence."""
         return self.encode(words)
+
+    def encode_with_offsets(self, text: str) -> tuple[list[int], list[tuple[int, int]]]:
+        """Each id's characters in the text. By default they are those of its whole word."""
+        words = list(re.finditer(r"\S+", text))
+        encoded = self.encode_words([word[0] for word in words])
+        return [id_ for ids in encoded for id_ in ids], [
+            w.span() for w, ids in zip(words, encoded, strict=True) for _ in ids
+        ]
+
+    @property
+    def separator(self) -> tuple[int, ...]:
+        """Between the two texts of a pair."""
+        return (EOS,)
 
     def decode(self, ids: Sequence[int]) -> str:
         raise NotImplementedError

@@ -27,6 +27,14 @@ class ByDescription:
     def encode(self, texts: Sequence[str], is_target: bool) -> list[list[int]]:
         return [each.ids for each in self._tokenizer.encode_batch_fast(list(texts), add_special_tokens=False)]
 
+    def encode_with_offsets(self, text: str) -> tuple[list[int], list[tuple[int, int]]]:
+        found = self._tokenizer.encode(text, add_special_tokens=False)
+        return found.ids, found.offsets
+
+    def tokens_between_texts(self) -> int:
+        owners = self._tokenizer.encode("a", "b").sequence_ids
+        return owners[owners.index(0) : owners.index(1)].count(None)
+
     def decode(self, ids: Sequence[int]) -> str:
         return self._tokenizer.decode(list(ids), skip_special_tokens=False)  # T5 writes its sentinels
 

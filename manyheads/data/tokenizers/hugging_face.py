@@ -93,6 +93,17 @@ class HuggingFace(Tokenizer):
     def encode_words(self, words: Sequence[str]) -> list[list[int]]:
         return self.encode([f" {word}" for word in words])
 
+    def encode_with_offsets(self, text: str) -> tuple[list[int], list[tuple[int, int]]]:
+        if not isinstance(self._cutter, ByDescription):
+            return super().encode_with_offsets(text)
+        ids, offsets = self._cutter.encode_with_offsets(text)
+        return [self._ours[id_] for id_ in ids], offsets
+
+    @cached_property
+    def separator(self) -> tuple[int, ...]:
+        """RoBERTa and BART have two end tokens there."""
+        return (EOS,) * max(self._cutter.tokens_between_texts() if isinstance(self._cutter, ByDescription) else 1, 1)
+
     def _encode(self, texts: Sequence[str], is_target: bool) -> list[list[int]]:
         given = [text if self.keeps_spacing or text.strip() else "" for text in texts]
         return [[self._ours[id_] for id_ in ids] for ids in self._cutter.encode(given, is_target)]

@@ -24,13 +24,15 @@ HEADS = {
     "MaskedLM": "masked_language_modeling",
     "SequenceClassification": "classification",
     "TokenClassification": "tagging",
+    "QuestionAnswering": "question_answering",
 }
 ACTIVATIONS = {"relu": "relu", "gelu": "gelu", "gelu_new": "gelu_tanh", "gelu_pytorch_tanh": "gelu_tanh"}
 ACTIVATIONS |= {"swish": "swish", "silu": "swish"}
 OWN_KEY = "manyheads"  # in config.json, for what transformers has no place for
 Config = dict[str, Any]
 
-_NOT_IN_THE_FUNCTION = {"dropout", "attention_dropout", "expert_dropout", "init", "block_size", "origin", "labels"}
+_NOT_IN_THE_FUNCTION = {"dropout", "attention_dropout", "expert_dropout", "layer_drop", "init", "block_size"}
+_NOT_IN_THE_FUNCTION |= {"origin", "labels"}
 _BIASES = ("bias", "attention_bias", "output_bias")
 _SOME_IDS = {"bos": 0, "pad": 1, "eos": 2}
 
@@ -197,7 +199,8 @@ def _described(model: ModelConfig) -> Config:
 
 def head_of(task: TaskChoice) -> str:
     """A user's task has the head of the built-in one that it is most like."""
-    cls = task.cls
+    if (cls := task.cls).head:
+        return cls.head
     if "decoder" in cls.stacks:
         return "Seq2SeqLM" if "encoder" in cls.stacks else "CausalLM"
     if not cls.has_labels:

@@ -1,13 +1,22 @@
-"""BERT, RoBERTa and XLM-RoBERTa, to fill masks, to classify or to tag."""
+"""BERT, RoBERTa and XLM-RoBERTa, to fill masks, to classify, to tag or to answer."""
 
+from collections.abc import Iterator
 from typing import ClassVar
+
+import numpy as np
 
 from manyheads.config.schema import ModelConfig
 from manyheads.data.tokenizers.bundle import Bundle
-from manyheads.interop.families.base import Config, Family, refusal
+from manyheads.interop.families.base import Config, Family, head_of, refusal
 from manyheads.interop.their_files import Tensors
+from manyheads.interop.weights import Weights
 
-_TRANSFORMS = {"MaskedLM": "masked", "SequenceClassification": "pooler", "TokenClassification": None}
+_TRANSFORMS = {
+    "MaskedLM": "masked",
+    "SequenceClassification": "pooler",
+    "TokenClassification": None,
+    "QuestionAnswering": None,
+}
 
 
 def _body(prefix: str) -> dict[str, str]:
@@ -53,7 +62,8 @@ class Bert(Family):
         "transform.masked.norm": "cls.predictions.transform.LayerNorm",
         "transform.pooler": "bert.pooler.dense",
     }
-    aliases = {
+    span_head = {f"classifier.{kind}": (f"qa_outputs.{kind}",) for kind in ("weight", "bias")}
+    aliases = span_head | {
         "bert.embeddings.word_embeddings.weight": ("cls.predictions.decoder.weight",),
         "cls.predictions.bias": ("cls.predictions.decoder.bias",),
     }
@@ -76,6 +86,10 @@ class Bert(Family):
     def frames(self, bundle: Bundle, generation: Config) -> Config:
         return {"before": ([bundle.conventions.specials["bos"]], [])}
 
+    def their_tensors(self, weights: Weights) -> Iterator[tuple[str, np.ndarray]]:
+        renamed = self.span_head if head_of(weights.task) == "QuestionAnswering" else {}
+        return ((renamed.get(name, (name,))[0], values) for name, values in super().their_tensors(weights))
+
     def their_config(self, model: ModelConfig, head: str, ids: dict[str, int]) -> Config:
         return super().their_config(model, head, ids) | {
             "max_position_embeddings": model.max_positions + self.skipped_positions,
@@ -93,7 +107,7 @@ class Roberta(Bert):
         "transform.masked.norm": "lm_head.layer_norm",
         "transform.pooler": "classifier.dense",
     }
-    aliases = {
+    aliases = Bert.span_head | {
         "roberta.embeddings.word_embeddings.weight": ("lm_head.decoder.weight",),
         "lm_head.bias": ("lm_head.decoder.bias",),
     }

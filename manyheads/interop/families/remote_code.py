@@ -19,11 +19,11 @@ class RemoteCode(Family):
         return theirs.get("settings", {})
 
     def misfits(self, model: ModelConfig, head: str) -> list[str]:
-        own = {"attention": "multi_head", "feed_forward": "dense"}
+        own = {"attention": "multi_head", "feed_forward": "dense", "reversible": "False"}
         return [
             f"model.{key}={getattr(model, key)} (it takes {name})"
             for key, name in own.items()
-            if getattr(model, key).name != name
+            if str(getattr(model, key)) != name
         ]
 
     def their_config(self, model: ModelConfig, head: str, ids: dict[str, int]) -> Config:

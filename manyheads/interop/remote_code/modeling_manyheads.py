@@ -196,7 +196,10 @@ class ManyheadsModel(PreTrainedModel):
         if s.positions == "sinusoidal":
             x = x + sinusoids(places, s.d_model, s.sinusoids).to(x.dtype)
         elif s.positions == "learned":
-            x = x + self.positions[side](places) + (self.positions[side].token_types[0] if s.token_types else 0)
+            x = x + self.positions[side](places)
+        if s.token_types:  # the second text of a pair follows an end token
+            is_end = (ids == self.config.eos_token_id).long()
+            x = x + self.positions[side].token_types[(is_end.cumsum(1) - is_end).clamp(max=min(s.token_types, 2) - 1)]
         if s.word_positions:
             moves = torch.isin(ids, ids.new_tensor(self.config.word_marks[side])) & (places > 0)
             x = x + sinusoids(moves.cumsum(1), s.d_model).to(x.dtype)
@@ -305,6 +308,12 @@ class ManyheadsForTokenClassification(ManyheadsModel):
 
     def forward(self, input_ids: Tensor, attention_mask: Tensor | None = None, labels: Any = None, **_: Any) -> Any:
         return outputs.TokenClassifierOutput(**self.project(self.run("encoder", input_ids, attention_mask), labels))
+
+
+class ManyheadsForQuestionAnswering(ManyheadsModel):
+    def forward(self, input_ids: Tensor, attention_mask: Tensor | None = None, **_: Any) -> Any:
+        starts, ends = self.project(self.run("encoder", input_ids, attention_mask), None)["logits"].unbind(2)
+        return outputs.QuestionAnsweringModelOutput(start_logits=starts, end_logits=ends)
 
 
 class ManyheadsForMaskedLM(ManyheadsModel):

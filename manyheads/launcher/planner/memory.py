@@ -126,11 +126,14 @@ def _activations(work: Workload, choice: Choice, share: Share, recomputed: list[
     inputs = size * model.d_model / (choice.tensor if choice.sequence else 1)
     kept = sum(saved[kind] * count for kind, count in share.counts.items())
     kept -= sum(saved[share.kinds[layer]] - inputs for layer in recomputed)
+    kept = 16 * model.d_model * turns if model.reversible else kept  # two streams in fp64
     kept += size * model.d_model * (6 if choice.pipeline > 1 else 2) * turns  # what enters and leaves a stage
     ahead = warm_up_passes(share.rank, choice.pipeline, turns) + 1 if turns > 1 else choice.pipeline - share.rank
     in_flight = min(work.passes(choice), ahead / turns)
     largest = max((saved[kind] for kind in share.counts), default=0)
-    backward = tokens * largest * (1.5 if recomputed else 0.5) + 2 * size * _largest_matrix(work, choice, share)
+    backward = tokens * largest * (1.5 if recomputed or model.reversible else 0.5) + 2 * size * _largest_matrix(
+        work, choice, share
+    )
     loss = 0.0
     if share.ends(model):
         rows = work.vocab_size / choice.tensor

@@ -40,7 +40,7 @@ def rank_traffic(work: Workload, choice: Choice, share: Share) -> Traffic:
     for layers in share.stages if choice.sequence else ():  # a stage hands on all the tokens
         rounds += 2 * sum(compress((source, target), stack_sizes(model, layers)))
     edges = [edge for layers in share.stages for edge in (layers.start, layers.stop)]
-    handed = sum(sum(compress((source, target), crossing(model, edge))) for edge in edges)
+    handed = sum(source * first + target * second for first, second in (crossing(model, edge) for edge in edges))
 
     zero, others, matrices = zero_stage(choice.zero, choice.data), 1 - 1 / choice.shards, share.vocabularies
     elsewhere = share.held(choice) - share.owned(choice)

@@ -14,6 +14,7 @@ class Attention(Sublayer):
 
         Call `sdpa(queries, keys, values)` once, on [tokens, heads, size]. It keeps each token within its sentence and
         masks the future. In decoding, `x` holds the newest tokens only, and `sdpa` remembers the keys and values.
+        A module that does without it has `tokens.lengths`, and in decoding `tokens.is_step` and `state_of(sdpa)`.
         """
         raise NotImplementedError
 

@@ -53,6 +53,7 @@ class Cache:
         self._newest = torch.full((sentences, 1), -1, device=device)  # the place of each sentence's last token
         self._capacity = 0
         self._stored: dict[int, list[Tensor]] = {}  # by layer: keys and values [sentences, capacity, heads, size]
+        self._states: dict[int, list[Tensor]] = {}  # by layer: see `state_of`
 
     def fill(self, rows: Rows) -> None:
         """Begin with a prompt in each row. Each layer then runs on them with `filling` as its backend."""
@@ -62,11 +63,13 @@ class Cache:
         self._newest = self._seen.sum(2) - 1
 
     def filling(self, layer: int, rows: Rows, sdpa: AttentionBackend) -> AttentionBackend:
-        return _Filling(self._stored.setdefault(layer, []), rows, sdpa)
+        return _Filling(self._stored.setdefault(layer, []), rows, sdpa, self._states.setdefault(layer, []))
 
     def advance(self, parents: Tensor, sentences: int) -> Tensor:
         """Begin a step, in which hypothesis i extends `parents[i]`. Returns the places of their new tokens."""
         width = len(parents) // sentences
+        for state in self._states.values():
+            state[:] = [x[parents] for x in state]
         rows = parents[::width] // self._seen.shape[1]
         self._seen = self._seen.flatten(0, 1)[parents].unflatten(0, (sentences, width))
         has_all, self._places, self._newest = sentences == len(self._places), self._places[rows], self._newest[rows] + 1
@@ -105,7 +108,7 @@ class Cache:
         return (self._places[:, self._visible] - self._newest)[:, None]
 
     def of_layer(self, layer: int) -> AttentionBackend:
-        return _Stepping(self, layer)
+        return _Stepping(self, layer, self._states.setdefault(layer, []))
 
     def attend(self, layer: int, queries: Tensor, keys: Tensor, values: Tensor, bias: Tensor | None) -> Tensor:
         sentences, width, used = self._seen.shape
@@ -122,6 +125,7 @@ class Cache:
 class _Stepping:
     cache: Cache
     layer: int
+    state: list[Tensor]
 
     def distances(self) -> Tensor:
         return self.cache.distances()
@@ -137,6 +141,7 @@ class _Filling:
     stored: list[Tensor]
     rows: Rows
     sdpa: AttentionBackend
+    state: list[Tensor]
 
     def distances(self) -> Tensor:
         return self.sdpa.distances()

@@ -18,7 +18,7 @@ from manyheads.parallel.parameters import Init, xavier
 from manyheads.parallel.tensor import ColumnParallelLinear
 
 
-class _Projection(ColumnParallelLinear):
+class Projection(ColumnParallelLinear):
     """[tokens, d_model] -> [tokens, heads, size] for each of the named parts, in one product."""
 
     def __init__(self, site: Site, *names: str) -> None:
@@ -41,7 +41,7 @@ class _Projection(ColumnParallelLinear):
         )
 
 
-class _Heads(Sublayer):
+class Heads(Sublayer):
     def __init__(self, site: Site, settings: Any = None) -> None:
         super().__init__(site, settings)
         config = site.config
@@ -65,23 +65,26 @@ class _Heads(Sublayer):
         return self.rate
 
 
-class MultiHeadAttention(_Heads, Attention, compiles=True, takes_shards=True):
+class MultiHeadAttention(Heads, Attention, compiles=True, takes_shards=True):
     def __init__(self, site: Site, settings: Any = None) -> None:
         super().__init__(site, settings)
-        self.qkv = _Projection(site, "query", "key", "value")
+        self.qkv = Projection(site, "query", "key", "value")
 
     def forward(self, x: Tensor, tokens: Tokens, sdpa: AttentionBackend) -> Tensor:
         queries, keys, values = self.qkv.heads(x, tokens.count)
         queries, keys = self._scaled(queries), self.key_norm(keys)
         if tokens.rotation is not None:
             queries, keys = (self.site.backend.rotate(part, tokens.rotation) for part in (queries, keys))
-        return self.out(sdpa(queries, keys, values, self._dropout_rate(tokens), tokens.bias).flatten(1))
+        return self.out(self.attend(queries, keys, values, tokens, sdpa).flatten(1))
+
+    def attend(self, queries: Tensor, keys: Tensor, values: Tensor, tokens: Tokens, sdpa: AttentionBackend) -> Tensor:
+        return sdpa(queries, keys, values, self._dropout_rate(tokens), tokens.bias)
 
 
-class CrossAttention(_Heads, compiles=True, takes_shards=True):
+class CrossAttention(Heads, compiles=True, takes_shards=True):
     def __init__(self, site: Site, settings: None = None) -> None:
         super().__init__(site)
-        self.q, self.kv = _Projection(site, "query"), _Projection(site, "key", "value")
+        self.q, self.kv = Projection(site, "query"), Projection(site, "key", "value")
 
     def forward(self, x: Tensor, tokens: Tokens, sdpa: Any, memory: Tensor | None) -> Tensor:
         """[target tokens, d_model] and [source tokens, d_model] -> [target tokens, d_model]

@@ -6,7 +6,7 @@ Queries, keys and values are [tokens, heads, size]. Keys and values may have few
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache, partial
-from typing import Protocol, Self
+from typing import Any, Protocol, Self
 
 import numpy as np
 import torch
@@ -29,6 +29,11 @@ class AttentionBackend(Protocol):
     def __call__(
         self, queries: Tensor, keys: Tensor, values: Tensor, dropout: float = 0.0, bias: Tensor | None = None
     ) -> Tensor: ...
+
+
+def state_of(sdpa: AttentionBackend) -> Any:
+    """In decoding, a list for a layer's own tensors [hypotheses, ...], which follow their hypotheses. Else none."""
+    return getattr(sdpa, "state", None)
 
 
 @dataclass(frozen=True)
@@ -56,6 +61,10 @@ class CheckedAttention:
 
     def __init__(self, sdpa: AttentionBackend, tokens: int, dtype: torch.dtype) -> None:
         self._sdpa, self._tokens, self._dtype = sdpa, tokens, dtype
+
+    @property
+    def state(self) -> list[Tensor] | None:
+        return state_of(self._sdpa)
 
     def distances(self) -> Tensor:
         return self._sdpa.distances()

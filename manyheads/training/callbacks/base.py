@@ -23,6 +23,9 @@ class Callback(Configurable):
     def before_step(self, step: int) -> None:
         pass
 
+    def after_update(self, step: int) -> None:
+        """The place to change the weights, before they are validated or saved."""
+
     def on_validation(self, step: int, metrics: dict[str, float], samples: "Samples") -> None:
         pass
 

@@ -1,0 +1,19 @@
+"""SQuAD's JSON, a question a record. The fields are named as in Hugging Face's copies, which are JSON Lines or Parquet."""
+
+from collections.abc import Iterator
+
+from manyheads.data.corpora.inputs import Input
+from manyheads.data.corpora.records import Record, json_items
+from manyheads.errors import UserError
+
+
+def squad_questions(file: Input, encoding: str | None) -> Iterator[Record]:
+    for number, paragraph in enumerate(json_items(file, encoding, "data.item.paragraphs.item"), 1):
+        try:
+            for place, each in enumerate(paragraph["qas"], 1):
+                fields = {"question": each["question"], "context": paragraph["context"]}
+                answers = {key: [answer[key] for answer in each.get("answers", ())] for key in ("text", "answer_start")}
+                yield f"paragraph {number}, question {place}", fields | {f"answers.{k}": v for k, v in answers.items()}
+        except (KeyError, TypeError, AttributeError) as error:
+            problem = f"it lacks {error}" if isinstance(error, KeyError) else "a field is of another kind"
+            raise UserError(f"{file}, paragraph {number} is not as in SQuAD: {problem}") from None

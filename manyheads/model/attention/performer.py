@@ -1,0 +1,74 @@
+"""Performer (Choromanski et al., 2021): the softmax's kernel is estimated by positive, orthogonal random features.
+
+A query then needs only the sum over its keys of features x value, which in decoding is a state of constant size.
+"""
+
+from typing import Annotated, Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from pydantic import Field
+from torch import Tensor
+
+from manyheads.backends.arrays import to_device
+from manyheads.config.limits import MOST_WIDTH
+from manyheads.config.section import Section
+from manyheads.model.attention.approximate import check_scores_are_not_needed, generator
+from manyheads.model.attention.chunks import Chunks
+from manyheads.model.attention.multi_head import MultiHeadAttention
+from manyheads.model.attention.padding import for_each_query
+from manyheads.model.attention.sdpa import state_of
+from manyheads.model.batch import Tokens
+from manyheads.model.sublayer import Site, matrix_elements
+
+FLOOR = 1e-6  # of a key's features: keys whose features all underflow get equal weights
+
+
+class Performer(MultiHeadAttention, takes_shards=True):
+    class Settings(Section):
+        features: Annotated[int, Field(gt=0, le=MOST_WIDTH)] = 128
+        redraw: bool = True  # in each step
+
+    def __init__(self, site: Site, settings: Any = None) -> None:
+        super().__init__(site, settings)
+        check_scores_are_not_needed(site)
+
+    def directions(self, tokens: Tokens) -> np.ndarray:
+        """[features, d_k]: each is Gaussian, and those of a block are orthogonal."""
+        rng, size = generator(self.site, tokens, self.settings.redraw), self.site.config.key_size
+        bases, triangles = np.linalg.qr(rng.normal(size=(-(-self.settings.features // size), size, size)))
+        units = (bases.swapaxes(1, 2) * np.sign(triangles.diagonal(0, 1, 2))[..., None]).reshape(-1, size)
+        return (units * np.sqrt(rng.chisquare(size, (len(units), 1))))[: self.settings.features].astype(np.float32)
+
+    def attend(self, queries: Tensor, keys: Tensor, values: Tensor, tokens: Tokens, sdpa: Any) -> Tensor:
+        given, exact = queries.dtype, torch.promote_types(queries.dtype, torch.float32)  # 16 bits cannot hold the sums
+        keys, values = for_each_query(queries, keys, values)
+        queries, keys = (x.to(exact) * x.shape[2] ** -0.25 for x in (queries, keys))
+        directions = to_device(self.directions(tokens), queries.device).to(exact)
+        queries = F.linear(queries, directions).softmax(2)  # any factor of a query's features cancels
+        keys = (F.linear(keys, directions) - keys.square().sum(2, keepdim=True) / 2).exp() + FLOOR
+        values = F.pad(values.to(exact), (0, 1), value=1)  # so that the last sum is that of the weights
+        sums = (self._step if tokens.is_step else self._whole)(queries, keys, values, tokens, state_of(sdpa))
+        return (sums[..., :-1] / sums[..., -1:]).to(given)
+
+    def _whole(
+        self, queries: Tensor, keys: Tensor, values: Tensor, tokens: Tokens, state: list[Tensor] | None
+    ) -> Tensor:
+        chunks = Chunks.of(tokens.lengths, queries.device)
+        queries, keys, values = chunks.rows.spread(queries), chunks.rows.spread(keys), chunks.spread(values)
+        summed = keys.mT @ values  # [chunks, heads, features, size]
+        if state is not None:  # these are prompts
+            state[:] = [chunks.totals(summed)]
+        if self.site.is_causal:
+            return chunks.rows.pack(queries @ chunks.before(summed) + (queries @ keys.mT).tril() @ values)
+        return chunks.rows.pack(queries @ chunks.totals(summed).index_select(0, chunks.sentence))
+
+    def _step(self, queries: Tensor, keys: Tensor, values: Tensor, _: Tokens, state: list[Tensor]) -> Tensor:
+        state[:] = [sum(state, keys[..., None] * values[:, :, None])]
+        return (queries[:, :, None] @ state[0])[:, :, 0]
+
+    def flops(self, tokens: float, keys: float) -> float:
+        config = self.site.config
+        pairing = 2 * self.settings.features * config.heads * (config.key_size + config.value_size)
+        return 2 * tokens * (matrix_elements(self) + pairing)

@@ -1,0 +1,83 @@
+"""Reversible layers (Gomez et al., 2017; Kitaev et al., 2020): the backward pass works out a layer's input from its output.
+
+A stack has two streams, which begin as its input and end as their mean. Each sublayer f turns (a, b) into
+(b, a + f(b)). The streams are fp64, so that the subtraction gives back the very input, and with it the same hashes
+and the same experts.
+"""
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from manyheads.config.schema import ModelConfig
+from manyheads.model.attention.sdpa import AttentionBackend
+from manyheads.model.batch import Tokens
+from manyheads.model.layers import Layer
+from manyheads.model.structure import stacks
+from manyheads.model.terms import Term
+
+
+class ReversibleLayer(Layer):
+    """Between two of them, `x` is [tokens, 2 x d_model]."""
+
+    def __init__(self, name: str, config: ModelConfig, *others: Any) -> None:
+        super().__init__(name, config, *others)
+        number = int(name.split(".")[1])
+        self.is_first, self.is_last = number == 0, number == len(stacks(config)[self.stack]) - 1
+
+    def forward(self, x: Tensor, tokens: Tokens, sdpa: AttentionBackend, *source: Any) -> Tensor:
+        x = x.double().repeat(1, 2) if self.is_first else x.double()
+        if not torch.is_grad_enabled():
+            x = self.compute(x, tokens, sdpa, *source)
+        elif not self.is_dropped(tokens):
+            terms: list[Term] = []
+            cross_sdpa, memory = source or (None, None)
+            learning = (each for each in self.parameters() if each.requires_grad)
+            given = (self, replace(tokens, terms=terms), sdpa, cross_sdpa)
+            x, *totals = _Reversed.apply(given, x, memory, tokens.bias, *learning)
+            terms = [term._replace(total=total) for term, total in zip(terms, totals, strict=True)]
+            x = self.with_terms(x, tokens, terms)
+        return x.unflatten(1, (2, -1)).mean(1) if self.is_last else x
+
+    def compute(self, x: Tensor, tokens: Tokens, sdpa: AttentionBackend, *source: Any) -> Tensor:
+        a, b = x.chunk(2, 1)
+        for kind in self.kinds:
+            a, b = b, a + self.term(kind, b, tokens, sdpa, source)
+        return torch.cat([a, b], 1)
+
+    def term(self, kind: str, b: Tensor, tokens: Tokens, sdpa: AttentionBackend, source: tuple) -> Tensor:
+        b = b.to(self.norms[kind].weight.dtype, memory_format=torch.contiguous_format)  # type: ignore[call-overload]
+        return self.branch(kind, self.norms[kind](b), tokens, self.context(kind, tokens, sdpa, source, b.dtype))
+
+
+class _Reversed(torch.autograd.Function):
+    """It saves no activation. The stage's `tokens.tape` holds the output of the layer whose backward pass is next."""
+
+    @staticmethod
+    def forward(ctx: Any, given: tuple, x: Tensor, memory: Tensor | None, *_: Any) -> tuple[Tensor, ...]:
+        layer, tokens, sdpa, cross_sdpa = ctx.given = given
+        ctx.memory, y = memory, layer.compute(x, tokens, sdpa, cross_sdpa, memory)
+        tokens.tape[:] = [y.detach()]
+        return y, *(term.total.clone() for term in tokens.terms)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor, *of_terms: Tensor) -> tuple[Tensor | None, ...]:
+        (layer, tokens, sdpa, cross_sdpa), remaining = ctx.given, list(of_terms)
+        memory, bias = (x if x is None else x.detach().requires_grad_() for x in (ctx.memory, tokens.bias))
+        inputs = [memory, bias, *(each for each in layer.parameters() if each.requires_grad)]
+        wanted, found = [each for each in inputs if each is not None], {}
+        (a, b), (of_a, of_b) = tokens.tape.pop().chunk(2, 1), grad.chunk(2, 1)
+        for kind in reversed(layer.kinds):
+            terms: list[Term] = []
+            with torch.enable_grad():
+                given = a.detach().requires_grad_()
+                y = layer.term(kind, given, replace(tokens, terms=terms, bias=bias), sdpa, (cross_sdpa, memory))
+            pairs = [(y, of_b.to(y.dtype)), *((term.total, remaining.pop()) for term in reversed(terms))]
+            outputs, gradients = zip(*(pair for pair in pairs if pair[0].requires_grad), strict=True)
+            of_given, *others = torch.autograd.grad(outputs, [given, *wanted], gradients, allow_unused=True)
+            found |= {id(each): own for each, own in zip(wanted, others, strict=True) if own is not None}
+            a, b, of_a, of_b = b - y.detach(), a, of_b, of_a + of_given
+        tokens.tape.append(torch.cat([a, b], 1))
+        return None, torch.cat([of_a, of_b], 1), *(found.get(id(each)) for each in inputs)

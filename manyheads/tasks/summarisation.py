@@ -1,0 +1,46 @@
+"""Summarisation, scored by ROUGE."""
+
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+
+from manyheads.data.corpora.columns import alternatives, with_alternatives
+from manyheads.data.corpora.inputs import Place, Row
+from manyheads.data.corpora.text import single_spaced
+from manyheads.data.examples import Examples
+from manyheads.data.prepare.report import Report
+from manyheads.data.prepare.shuffle import Pair
+from manyheads.data.task_data import TaskData
+from manyheads.data.tokenizers.base import with_prefix
+from manyheads.tasks.sequence_to_sequence import SequenceToSequence
+
+
+class Summarisation(SequenceToSequence):
+    """It learns from a document's first summary, and is scored against them all."""
+
+    roles = ("document", "summary")
+    command, unit, metrics = "translate", "document", ("rouge",)
+    accepts = SequenceToSequence.accepts - {"synthetic"}
+    nouns = ("document", "document", "summary")
+
+    def checked(self, place: Place, row: Row, labels: frozenset[str] | None) -> Row:
+        return single_spaced(row[0]), with_alternatives(text for cell in row[1:] for text in alternatives(cell))
+
+    def references(self, row: Row) -> Sequence[str]:
+        return alternatives(row[1])
+
+    def sentences(self, source: str, target: str) -> Iterable[str]:
+        return *TaskData.sentences(self, source, target), alternatives(target)[0]
+
+    def encode(self, rows: Sequence[Row]) -> Examples:
+        return super().encode([(row[0], alternatives(row[1])[0]) for row in rows])
+
+    def for_training(self, pairs: list[Pair], prefix: str, report: Report) -> Examples:
+        """A long document is cut, where a translation's source would be left out."""
+        rows = [(with_prefix(prefix, pair.source), pair.target) for pair in pairs]
+        for pair, ids in zip(pairs, self.tokenizer.encode([source for source, _ in rows]), strict=True):
+            if len(ids) > self.room:
+                report.harm("cut", pair, 1 - self.room / len(ids))
+        summaries = self.tokenizer.encode_targets([alternatives(pair.target)[0] for pair in pairs])
+        lengths = np.array([len(ids) for ids in summaries]) + self.tokenizer.frame("target").size
+        return report.without({"too_long": lengths > self.max_length}, self.encode(rows), pairs)

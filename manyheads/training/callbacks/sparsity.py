@@ -1,0 +1,67 @@
+"""Gradual magnitude pruning (Zhu and Gupta, 2017), of each matrix of the layers by itself.
+
+A pruned weight is one that is zero, so there is no mask to save, and a run resumes on any layout.
+"""
+
+import math
+
+import torch
+from torch import Tensor
+
+from manyheads.optim.rule import is_frozen
+from manyheads.parallel.engine import Fragment
+from manyheads.training.callbacks.base import Callback
+
+
+class Sparsity(Callback):
+    def on_start(self, step: int) -> None:
+        train = self.trainer.config.train
+        self._plan, self._masks = train.sparsity, list[Tensor]()
+        self._sizes = {
+            name: math.prod(each.shape)
+            for name, each in self.trainer.description.placements.items()
+            if name.startswith(("encoder.", "decoder.")) and each.is_matrix and ".router." not in name
+            if not is_frozen(train, name, each)
+        }
+
+    def _fragments(self) -> list[Fragment]:
+        return [each for each in self.trainer.engine.fragments() if each.name in self._sizes]
+
+    def before_step(self, step: int) -> None:
+        if self._plan and step > self._plan.start:
+            self._masks = [each.weights == 0 for each in self._fragments()]
+
+    @torch.no_grad()
+    def after_update(self, step: int) -> None:
+        if not (plan := self._plan) or step <= plan.start:
+            return
+        fragments = self._fragments()
+        for fragment, mask in zip(fragments, self._masks, strict=True):
+            fragment.weights.masked_fill_(mask, 0)
+        if step == plan.end or (step < plan.end and (step - plan.start) % plan.every == 0):
+            largest = self._largest_pruned(fragments, plan.share_at(step))
+            for fragment in fragments:
+                fragment.weights.masked_fill_(_magnitudes(fragment) <= largest[fragment.name], 0)
+        self.trainer.engine.state.update_working_copies()
+
+    def _largest_pruned(self, fragments: list[Fragment], share: float) -> dict[str, int]:
+        """Each matrix's quantile, as its bits. A matrix lies on many ranks, so they count their way to it by bytes."""
+        grid, rows = self.trainer.grid, {name: row for row, name in enumerate(self._sizes)}
+        wanted = torch.tensor([[round(share * size)] for size in self._sizes.values()])
+        found = torch.zeros_like(wanted)
+        for shift in (24, 16, 8, 0):
+            counts = torch.zeros(len(rows), 256, dtype=torch.long, device=grid.device)
+            for fragment in (each for each in fragments if not each.is_copy):
+                row, leading = rows[fragment.name], _magnitudes(fragment) >> shift
+                counts[row] += torch.bincount(leading[leading >> 8 == int(found[row])] & 255, minlength=256).to(
+                    grid.device
+                )
+            counts = grid.world.sum_(counts).cpu()
+            byte = (counts.cumsum(1) < wanted).sum(1, keepdim=True)
+            wanted, found = wanted - (counts.cumsum(1) - counts).gather(1, byte), found * 256 + byte
+        return dict(zip(rows, found.flatten().tolist(), strict=True))
+
+
+def _magnitudes(fragment: Fragment) -> Tensor:
+    """As integers, which have the same order."""
+    return fragment.weights.abs().view(torch.int32)
