@@ -146,12 +146,8 @@ def text() -> None:
             for line, own in zip(found, wanted, strict=True)
         ]
         score = bleu(plain, lines(SETS["test"], "de")[:200])
-        print(
-            f"Markup, as_is={as_is}: {intact} of 200 lines are intact, and their text has BLEU {score:.2f}"
-        )
-    print(
-        f"The same lines without markup: BLEU {bleu(model.translate(sources[:200]), lines(SETS['test'], 'de')[:200]):.2f}"
-    )
+        print(f"Markup, as_is={as_is}: {intact} of 200 lines are intact, and their text has BLEU {score:.2f}")
+    print(f"Without markup: BLEU {bleu(model.translate(sources[:200]), lines(SETS['test'], 'de')[:200]):.2f}")
 
 
 def filters() -> None:
