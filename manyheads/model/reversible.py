@@ -1,4 +1,4 @@
-"""Reversible layers (Gomez et al., 2017; Kitaev et al., 2020): the backward pass works out a layer's input from its output.
+"""Reversible layers (Gomez et al., 2017; Kitaev et al., 2020): a layer's input is worked out from its output.
 
 A stack has two streams, which begin as its input and end as their mean. Each sublayer f turns (a, b) into
 (b, a + f(b)). The streams are fp64, so that the subtraction gives back the very input, and with it the same hashes
@@ -48,7 +48,7 @@ class ReversibleLayer(Layer):
         return torch.cat([a, b], 1)
 
     def term(self, kind: str, b: Tensor, tokens: Tokens, sdpa: AttentionBackend, source: tuple) -> Tensor:
-        b = b.to(self.norms[kind].weight.dtype, memory_format=torch.contiguous_format)  # type: ignore[call-overload]
+        b = b.to(next(self.norms.parameters()).dtype).contiguous()
         return self.branch(kind, self.norms[kind](b), tokens, self.context(kind, tokens, sdpa, source, b.dtype))
 
 
@@ -67,7 +67,7 @@ class _Reversed(torch.autograd.Function):
         (layer, tokens, sdpa, cross_sdpa), remaining = ctx.given, list(of_terms)
         memory, bias = (x if x is None else x.detach().requires_grad_() for x in (ctx.memory, tokens.bias))
         inputs = [memory, bias, *(each for each in layer.parameters() if each.requires_grad)]
-        wanted, found = [each for each in inputs if each is not None], {}
+        wanted, found = [each for each in inputs if each is not None], dict[int, Tensor]()
         (a, b), (of_a, of_b) = tokens.tape.pop().chunk(2, 1), grad.chunk(2, 1)
         for kind in reversed(layer.kinds):
             terms: list[Term] = []

@@ -58,7 +58,7 @@ def _smaller(model: ModelConfig, sizes: dict[str, int]) -> ModelConfig:
         if size > getattr(model, key):
             raise UserError(f"cannot keep {size} of model.{key}={getattr(model, key)}")
     plain = {"attention": "multi_head", "feed_forward": "dense", "experts": "0", "reversible": "False"}
-    if key := next((key for key, value in plain.items() if str(getattr(model, key)) != value), None):
+    for key in (key for key, value in plain.items() if str(getattr(model, key)) != value):
         raise UserError(f"a model with model.{key}={getattr(model, key)} cannot be pruned")
     if sizes.get("heads", model.heads) == model.heads:
         return model.model_copy(update=sizes)

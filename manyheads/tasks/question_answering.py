@@ -38,7 +38,7 @@ class _Window(NamedTuple):
 
 
 class QuestionAnswering(Task):
-    """A row is the question and the context, with a tab between them; and the first answer's offset, and each answer."""
+    """A row has the question, a tab and the context; and then the first answer's offset, and each answer."""
 
     roles, inputs = ("question", "context", "answer", "offset"), 2
     has_labels = reads_one_file = True

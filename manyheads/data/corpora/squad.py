@@ -1,4 +1,4 @@
-"""SQuAD's JSON, a question a record. The fields are named as in Hugging Face's copies, which are JSON Lines or Parquet."""
+"""SQuAD's JSON, a question a record. The fields are named as in Hugging Face's copies of it."""
 
 from collections.abc import Iterator
 
