@@ -147,13 +147,7 @@ def text() -> None:
         ]
         score = bleu(plain, lines(SETS["test"], "de")[:200])
         print(f"Markup, as_is={as_is}: {intact} of 200 lines are intact, and their text has BLEU {score:.2f}")
-<<<<<<< HEAD
-    print(
-        f"The same lines without markup: BLEU {bleu(model.translate(sources[:200]), lines(SETS['test'], 'de')[:200]):.2f}"
-    )
-=======
     print(f"Without markup: BLEU {bleu(model.translate(sources[:200]), lines(SETS['test'], 'de')[:200]):.2f}")
->>>>>>> main
 
 
 def filters() -> None:
