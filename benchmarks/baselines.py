@@ -4,11 +4,13 @@ python benchmarks/baselines.py RUN_DIR
 """
 
 import lzma
+import re
 import sys
 from collections import Counter, defaultdict
 from pathlib import Path
 
 import numpy as np
+import sentencex
 
 from manyheads.checkpoint.run_folder import RunFolder
 from manyheads.config.schema import Config
@@ -17,6 +19,7 @@ from manyheads.data.corpora.inputs import Row
 from manyheads.data.manifest import VALID_FILE, HeldOut
 from manyheads.data.task_data import task_of
 from manyheads.data.tokenizers.base import TOKENIZER_FILE
+from manyheads.metrics.base import measure
 from manyheads.metrics.brackets import bracket_scores
 from manyheads.metrics.labels import label_scores, tagging_scores
 
@@ -88,7 +91,39 @@ def right_branching(_: Config, train: list[Row], test: list[Row]) -> dict[str, f
     }
 
 
+def _scored(config: Config, title: str, answers: list[str], test: list[Row]) -> dict[str, float]:
+    task = task_of(config.data)
+    scores = measure(task.metrics, answers, task.all_references(test), "", config.score)
+    return {f"{title}, {name}": scores[name] for name in config.scores}
+
+
+def first_sentence(config: Config, _: list[Row], test: list[Row]) -> dict[str, float]:
+    documents = (row[0].removeprefix(config.data.prefix or "") for row in test)
+    return _scored(config, "the first sentence", [sentencex.segment("en", text)[0] for text in documents], test)
+
+
+def word_overlap(config: Config, _: list[Row], test: list[Row]) -> dict[str, float]:
+    """The run of one to four new words that has most of the question's words near it, rare ones counting more."""
+
+    def answer(question: str, context: str) -> str:
+        asked, words = set(re.findall(r"\w+", question.lower())), re.findall(r"\w+", context.lower())
+        worth = [(word in asked) / words.count(word) for word in words]
+        runs = [(a, a + n) for a in range(len(words)) for n in (4, 3, 2, 1) if not any(worth[a : a + n])]
+        start, stop = max(runs, key=lambda run: sum(worth[max(run[0] - 6, 0) : run[1] + 6]))
+        return " ".join(words[start:stop])
+
+    return _scored(config, "word overlap", [answer(*row[0].split("\t")) for row in test], test)
+
+
+def majority(config: Config, train: list[Row], test: list[Row]) -> dict[str, float]:
+    label = Counter(label for _, label in train).most_common(1)[0][0]
+    return _scored(config, "the commonest label", [label] * len(test), test)
+
+
 BASELINES = {
+    "summarisation": first_sentence,
+    "question_answering": word_overlap,
+    "pair_classification": majority,
     "language_modeling": xz,
     "masked_language_modeling": commonest_piece,
     "classification": tf_idf,
@@ -106,7 +141,7 @@ def main(run: Path) -> None:
         row for corpus in training_corpora(config.data) for row in corpus.rows() if row[0].casefold() not in unseen
     ]
     for name, rows in tests.items():
-        for title, value in BASELINES[config.task](config, train, rows).items():
+        for title, value in BASELINES[config.task.name](config, train, rows).items():
             print(f"{name}: {title}: {value:.3f}")
 
 

@@ -3,7 +3,7 @@
 python benchmarks/long_inputs.py
 
 Two layers of `tiny` in each stack, on one core, each case in a process of its own. The time is the least of three
-passes, or that of one where full attention takes seconds, and includes laying out the attention. The memory is the
+passes, or that of one beyond 4,096 tokens, and includes laying out the attention. The memory is the
 rise of the peak resident size.
 """
 
@@ -41,7 +41,7 @@ CASES = {
 
 def measure(settings: list[str], length: int) -> str:
     reuse_freed_memory(1 << 60)  # the opposite, so that the resident size follows the tensors
-    shape = ["model.encoder_layers=2", "model.decoder_layers=2", f"model.max_positions={LENGTHS[-1]}"]
+    shape = ["model.encoder_layers=2", "model.decoder_layers=2", f"model.max_positions={length}"]
     config = load_config("tiny", [*shape, *settings]).model
     backend = choose_backend("cpu")
     model, attention = (
@@ -59,7 +59,7 @@ def measure(settings: list[str], length: int) -> str:
 
     one_pass(8)
     before = psutil.Process(os.getpid()).memory_info().rss
-    seconds = min(one_pass(length) for _ in range(3 if config.window or length <= 4096 else 1))
+    seconds = min(one_pass(length) for _ in range(3 if length <= 4096 else 1))
     return f"{seconds:.2f} s, {(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 - before) / 2**20:,.0f} MiB"
 
 

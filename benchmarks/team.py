@@ -1,4 +1,4 @@
-"""What back-translation, one model for two languages, distillation, real text and the filters give, on Multi30k.
+"""What back-translation, one model for two languages, distillation, pruning, real text and filters give, on Multi30k.
 
 python benchmarks/team.py MULTI30K_FOLDER WORK_FOLDER [CASE ...]
 
@@ -102,7 +102,10 @@ def student() -> None:
     distilled = [{"source": file("train", "en"), "translated_by": str(WORK / "en-de.yaml")}]
     small = run(config("student", distilled, model={"decoder_layers": 1}, decode={"beam": 1}))
     models = {"teacher": manyheads.load(teacher), "greedy teacher": manyheads.load(teacher, beam=1)}
-    models["student"] = manyheads.load(small)
+    compare_speeds(models | {"student": manyheads.load(small)})
+
+
+def compare_speeds(models: dict) -> None:
     seconds: dict[str, list[float]] = {name: [] for name in models}
     found = {}
     for name, model in [*models.items()] * 3:
@@ -110,8 +113,16 @@ def student() -> None:
         found[name] = model.translate(lines(SETS["test"], "en"), as_is=True)
         seconds[name].append(time.perf_counter() - start)
     for name, own in seconds.items():
-        ratio = statistics.median(first / each for first, each in zip(seconds["teacher"], own, strict=True))
-        print(f"{name}: BLEU {bleu(found[name], lines(SETS['test'], 'de')):.2f}, {ratio:.2f} times the teacher's speed")
+        ratio = statistics.median(first / each for first, each in zip(next(iter(seconds.values())), own, strict=True))
+        print(f"{name}: BLEU {bleu(found[name], lines(SETS['test'], 'de')):.2f}, {ratio:.2f} times the first's speed")
+
+
+def pruned() -> None:
+    whole = run(bilingual("de"))
+    if not (start := WORK / "cut").exists():
+        command("prune", whole, WORK / "en-de.yaml", "--heads=2", "--d-ff=160", "--output", start)
+    settings = {"train": {"init_from": str(start), "steps": 600}, "optimizer": {"lr": 0.004, "warmup_steps": 30}}
+    compare_speeds({"whole": manyheads.load(whole), "pruned": manyheads.load(run(config("pruned", [pairs("train")], **settings)))})
 
 
 def bleu(translations: list[str], references: list[str]) -> float:
@@ -169,7 +180,7 @@ def filters() -> None:
         print(f"{kind}: {1 - kept[kind] / count:.1%} of {count:,} pairs are dropped")
 
 
-CASES = {each.__name__.replace("_", "-"): each for each in (back_translation, multilingual, student, text, filters)}
+CASES = {each.__name__.replace("_", "-"): each for each in (back_translation, multilingual, student, pruned, text, filters)}
 
 if __name__ == "__main__":
     DATA, WORK = (Path(path).absolute() for path in sys.argv[1:3])

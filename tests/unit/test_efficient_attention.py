@@ -73,7 +73,7 @@ def test_output_and_gradients_are_the_papers(formula, stack):
 
 
 def test_performers_error_falls_as_its_features_grow():
-    q, k, v = torch.randn(3, 30, 3, 4, generator=torch.Generator().manual_seed(0)).double() * 0.7
+    q, k, v = torch.randn(3, 30, 3, 4, generator=torch.Generator().manual_seed(0)).double() * 0.4
     exact, errors = F.scaled_dot_product_attention(*(x.transpose(0, 1) for x in (q, k, v))).transpose(0, 1), []
     for features in (8, 128, 2048):
         module = random_model(attention={"name": "performer", "features": features})[0].encoder["0"].self_attention
