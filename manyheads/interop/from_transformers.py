@@ -14,7 +14,7 @@ from manyheads.data.tokenizers.base import TOKENIZER_FILE
 from manyheads.data.tokenizers.bundle import Bundle
 from manyheads.errors import UserError
 from manyheads.files import new_folder, sha256_of_file
-from manyheads.interop.families.base import HEADS, OWN_KEY, Config, Family, families, refusal
+from manyheads.interop.families.base import OWN_KEY, Config, Family, families, refusal, task_with
 from manyheads.interop.families.remote_code import OWN_TOKENIZER
 from manyheads.interop.generation import our_decode
 from manyheads.interop.their_files import SMALL_FILES, Tensors, fetch, read_json
@@ -44,7 +44,7 @@ def import_model(name: str, output: Path, prefix: str | None, family_name: str |
             )
             tokenizer, found = _tokenizer_and_its_use(source, family, theirs, model, rows)
         (folder / TOKENIZER_FILE).write_bytes(tokenizer)
-        values = {"task": HEADS[head], "labels": labels, **found, **theirs.get(OWN_KEY, {})}
+        values = {"task": task_with(head), "labels": labels, **found, **theirs.get(OWN_KEY, {})}
         values |= {"model": model, "vocab_size": rows, "tokenizer_sha256": sha256_of_file(folder / TOKENIZER_FILE)}
         card = validate(
             ModelCard, values | {"steps": [], "trained_to": 0} | ({"prefix": prefix} if prefix else {}), name

@@ -30,6 +30,7 @@ def misfits(model: ModelConfig) -> list[str]:
     plain = {"attention": "multi_head", "feed_forward": "dense", "experts": 0, "window": None, "qk_norm": False}
     plain |= {"kv_heads": model.heads, "d_v": model.key_size, "token_types": 0, "output_transform": None}
     found = model.model_dump() | {"kv_heads": model.key_heads, "d_v": model.value_size}
+    found |= {"attention": model.attention.name, "feed_forward": model.feed_forward.name}
     return [
         f"model.{key}={shown(found[key])} (it takes {shown(own)})" for key, own in plain.items() if found[key] != own
     ]

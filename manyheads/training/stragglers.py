@@ -29,7 +29,7 @@ class Stragglers:
             return 0, 1.0
         times = grid.world.table([forward_seconds, 1 / grid.backend.product_flops(self._dtype)], grid.device)
         (passes, delays), (products, _) = (self._against_peers(column) for column in times.T)
-        is_device_slow = products.max() > _SLOW
+        is_device_slow = products.max() > passes.max().clamp(min=_SLOW)
         lags = products if is_device_slow else passes
         rank, lag = int(lags.argmax()), float(lags.max())
         is_slow = is_device_slow or (lag > _SLOW and delays[rank] > _LEAST_SECONDS)

@@ -63,6 +63,7 @@ def test_a_model_gives_the_same_answers_and_scores(task):
     before = json.loads(Path(f"runs/{task}/scores.json").read_text())["held-out"]
     assert "Training is done" in manyheads("run", f"{task}.yaml", "train.precision=fp32").err
     after = json.loads(Path(f"runs/{task}/scores.json").read_text())["held-out"]
+    after["decode"] = {key: after["decode"][key] for key in before["decode"]}  # it has gained settings
     assert {**after, "inputs": None} == {**before, "inputs": None}
     assert json.loads(manyheads("status", f"runs/{task}", "--json").out)["state"] == "finished"
 

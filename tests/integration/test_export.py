@@ -51,7 +51,7 @@ def test_trained_models_give_the_same_greedy_translations_from_raw_text(request,
     run = request.getfixturevalue(model)
     manyheads("export", run, "--format", target, "--output", "out")
     sources = [source.replace(" ", "\u00a0 \t", 1) for source, _ in pairs_in(small.parent / "test")]
-    expected = Translator(run, precision="fp32", beam=1, max_extra_tokens=EXTRA_TOKENS).translate(sources)
+    expected = Translator(run, precision="fp32", beam=1, max_extra_tokens=EXTRA_TOKENS).translate(sources, as_is=True)
     assert [" ".join(text.split()) for text in translate("out", sources)] == expected
     assert len(set(expected)) > 5
     assert not any("auto_map" in path.read_text() for path in Path("out").glob("*.json"))

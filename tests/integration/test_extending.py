@@ -139,7 +139,8 @@ def test_a_buffer_that_changes_is_refused_before_step_1(small):
 def test_a_users_model_is_planned_and_rehearsed():
     settings = ("base", *PLAIN, EXAMPLES["loss"][0], "optimizer.name=support.plugins:Sgd")
     found = json.loads(manyheads("plan", *settings, "--gpus=1", "--gpu=h100", "--json").out)
-    assert found["layouts"][0]["memory_gib"]["optimizer"] * 2**30 == pytest.approx(4 * found["parameters"])
+    learning = found["parameters"] - 12 * 512 * 512  # each layer has a frozen matrix
+    assert found["layouts"][0]["memory_gib"]["optimizer"] * 2**30 == pytest.approx(4 * learning)
     assert manyheads("rehearse", *settings, *layout("tensor=2 pipeline=2")).out.count("passed") == 2
 
 

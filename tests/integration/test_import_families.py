@@ -46,7 +46,7 @@ def assert_same_greedy_output(ours, model, tokenizer, texts, languages=(), token
         options |= {"forced_eos_token_id": None, "suppress_tokens": [tokenizer.pad_token_id]}
         settings = dict(zip(("source_lang", "target_lang"), languages, strict=False))
         settings |= {"beam": 1, "max_tokens": tokens, "min_tokens": 0, "no_repeat_ngram": 0, "prefix": None}
-        found = Translator(ours, precision="fp32", **settings).translate(texts)
+        found = Translator(ours, precision="fp32", **settings).translate(texts, as_is=True)
         assert found == generated(model, tokenizer, texts, max_new_tokens=tokens + len(first), **options)
         assert len(set(found)) == len(texts)
 
@@ -220,7 +220,7 @@ def test_a_fine_tuned_import_goes_back_to_its_class_and_on_to_ctranslate2(import
         tokenizer.decode(tokenizer.convert_tokens_to_ids(each.hypotheses[0]), skip_special_tokens=True)
         for each in results
     )
-    assert [" ".join(text.split()) for text in texts] == translator.translate(sources)
+    assert [" ".join(text.split()) for text in texts] == translator.translate(sources, as_is=True)
     if family == "mbart":
         assert "ct2-transformers-converter" in refused("export", "run", "--format=ctranslate2", "--output=direct")
     else:

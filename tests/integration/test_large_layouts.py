@@ -113,7 +113,7 @@ def test_a_dense_model_is_the_start_of_one_with_experts_which_then_averages_and_
     )
     arguments = ("translate", RUN, "--input", small.with_name("test.en"), "--precision=fp32")
     assert manyheads(*arguments, "--tensor=2").out == (RUN / "translations/held-out.txt").read_text()
-    assert "model.experts=4" in refused("export", RUN, "--format=huggingface", "--output=exported")
+    assert "model.experts=4" in refused("export", RUN, "--format=ctranslate2", "--output=exported")
 
 
 def test_validation_under_zero_3_gathers_each_weight_once(small):

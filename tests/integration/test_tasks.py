@@ -66,7 +66,7 @@ def test_classification(learnt):
     assert blank == "\t0.0000"
     assert "accuracy on held-out" in manyheads("status", run).out
     assert "use manyheads predict" in refused("translate", run)
-    assert "only translation models" in refused("export", run, "--format=huggingface", "--output=out")
+    assert "only translation models" in refused("export", run, "--format=ctranslate2", "--output=out")
     with pytest.raises(UserError, match="Predictor"):
         Translator(run)
 

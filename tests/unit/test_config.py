@@ -70,7 +70,7 @@ def test_mistakes_are_named(text, overrides, message):
 
 @pytest.mark.parametrize("path", shipped_folder("configs").glob("*.yaml"), ids=lambda path: path.stem)
 def test_shipped_configs_load_by_name(path, tmp_path):
-    assert load_config(path.stem).run_dir == tmp_path / "runs" / path.stem
+    assert load_config(path.stem, ["train.init_from=start"]).run_dir == tmp_path / "runs" / path.stem
 
 
 @pytest.mark.parametrize("step", [1, 100, 4000, 4001, 100_000])

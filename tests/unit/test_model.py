@@ -129,7 +129,7 @@ def test_parameter_count_is_exact(options):
 
 @pytest.mark.parametrize("path", shipped_folder("configs").glob("*.yaml"), ids=lambda path: path.stem)
 def test_parameter_count_is_exact_for_the_shipped_configs(path):
-    config = load_config(path)
+    config = load_config(path, ["train.init_from=start"])
     model = Transformer(config.model, config.data.vocab_size)
     count = describe(config.model, config.data.vocab_size).parameter_count()
     assert count == sum(math.prod(parameter.placement.shape) for parameter in model.parameters())

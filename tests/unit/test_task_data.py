@@ -22,7 +22,7 @@ from manyheads.data.prepare.data_folder import prepare
 from manyheads.data.task_data import task_of
 from manyheads.data.tokenizers.base import EOS
 from manyheads.errors import UserError
-from manyheads.tasks import language_modeling, masked_language_modeling
+from manyheads.tasks import language_modeling
 
 
 def rows(task, name, content, *settings):
@@ -209,11 +209,7 @@ def test_masks_are_berts_and_new_in_each_epoch():
             assert spans and ids[-1] == EOS
             for label, place, _ in spans:
                 fates.append(
-                    "masked"
-                    if ids[place] == masked_language_modeling.MASK
-                    else "kept"
-                    if ids[place] == label
-                    else "other"
+                    "masked" if ids[place] == task.tokenizer.mask else "kept" if ids[place] == label else "other"
                 )
                 ids[place] = label
             texts.append(task.tokenizer.decode(ids))

@@ -35,6 +35,7 @@ HARMS = {  # no reasons to leave a row out
     "unknown": "with text that the tokenizer does not know",
     "cut": "cut short at data.max_length",
 }
+_FILTERS = ("numbers", "script", "language", "score")  # off by default, so they have a column only if they drop any
 _LOSSES = REASONS.keys() - {"overlap", "duplicate", "held_out"}  # which leave out nothing that training should have
 _EXAMPLES, _EXAMPLE_CHARACTERS = 5, 150
 _BINS, _BAR = 16, 30
@@ -137,10 +138,11 @@ class Report:
 
     def text(self, per_epoch: Sequence[int]) -> str:
         rows = []
+        shown = [reason for reason in REASONS if reason not in _FILTERS or self._dropped[reason]]
         for corpus, quota in enumerate(per_epoch):
-            counts = [*(self._dropped[reason][corpus] for reason in REASONS), self.kept[corpus]]
+            counts = [*(self._dropped[reason][corpus] for reason in shown), self.kept[corpus]]
             rows.append([f"data.train.{corpus}", sum(counts), *counts, quota])
-        table = tabulate(rows, ["corpus", "read", *REASONS, "kept", "an epoch"], intfmt=",")
+        table = tabulate(rows, ["corpus", "read", *shown, "kept", "an epoch"], intfmt=",")
         return "\n\n".join([table, *self._reasons(), self._histogram()]) + "\n"
 
     def _reasons(self) -> Iterator[str]:

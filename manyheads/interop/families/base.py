@@ -10,21 +10,15 @@ import numpy as np
 from manyheads.config.choice import TaskChoice
 from manyheads.config.reading import validate
 from manyheads.config.schema import ModelConfig
-from manyheads.config.seams import FAMILIES
+from manyheads.config.seams import FAMILIES, TASKS
 from manyheads.data.tokenizers.bundle import Bundle
 from manyheads.errors import UserError
 from manyheads.interop.their_files import Tensors
 from manyheads.interop.weights import KEPT, Weights
 from manyheads.model.structure import SIDES
 
-# transformers' kinds of head, as its AutoModelFor classes name them, and the task of each.
-HEADS = {
-    "Seq2SeqLM": "translation",
-    "CausalLM": "language_modeling",
-    "MaskedLM": "masked_language_modeling",
-    "SequenceClassification": "classification",
-    "TokenClassification": "tagging",
-}
+# transformers' kinds of head, as its AutoModelFor classes name them.
+HEADS = ("Seq2SeqLM", "CausalLM", "MaskedLM", "SequenceClassification", "TokenClassification")
 ACTIVATIONS = {"relu": "relu", "gelu": "gelu", "gelu_new": "gelu_tanh", "gelu_pytorch_tanh": "gelu_tanh"}
 ACTIVATIONS |= {"swish": "swish", "silu": "swish"}
 OWN_KEY = "manyheads"  # in config.json, for what transformers has no place for
@@ -203,6 +197,10 @@ def head_of(task: TaskChoice) -> str:
     if not cls.has_labels:
         return "MaskedLM"
     return "SequenceClassification" if cls.berts_transform else "TokenClassification"
+
+
+def task_with(head: str) -> str:
+    return next(name for name in TASKS.built_in if head_of(TaskChoice(name=name)) == head)
 
 
 def families(name: str | None) -> list[Family]:
