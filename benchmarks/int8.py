@@ -23,7 +23,7 @@ from manyheads.metrics.base import measure
 
 def main(model: Path, sources: Path, references: Path) -> None:
     lines, wanted = list(read_lines(sources)), list(read_lines(references))
-    lang, ours = ModelFolder.find(model).card.target_lang or "", Translator(model, beam=1).translate(lines)
+    lang, ours = ModelFolder.find(model).card.target_lang or "", Translator(model, beam=1).translate(lines, as_is=True)
     with tempfile.TemporaryDirectory() as scratch:
         for precision in ("fp32", "fp16", "int8"):
             export(model, "ctranslate2", folder := Path(scratch, precision), precision)

@@ -41,7 +41,9 @@ def ours(model: Path, lines: list[str], beam: int, *flags: str) -> list[str]:
         subprocess.run([*command, "import", NAME, "--output", model], check=True)
     model.with_name("input").write_text("".join(f"{line}\n" for line in lines), encoding="utf-8")
     flags += (f"--input={model.with_name('input')}", f"--prefix={PREFIX}", f"--beam={beam}", f"--batch-size={BATCH}")
-    output = subprocess.run([*command, "translate", model, *flags], stdout=subprocess.PIPE, check=True).stdout
+    output = subprocess.run(
+        [*command, "translate", model, "--as-is", *flags], stdout=subprocess.PIPE, check=True
+    ).stdout
     return output.decode().split("\n")[:-1]
 
 

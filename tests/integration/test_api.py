@@ -44,7 +44,7 @@ assert (first.step, first.scores, second.step, second.model.name) == (2, {}, 6, 
 assert [round(row["scale/decoder.01"], 5) for row in second.metrics] == [1] * 6
 model = manyheads.load(second, precision="fp32")
 sources = open(sys.argv[2]).read().splitlines()
-assert model.translate(sources) == open(second.folder / "translations/held-out.txt").read().splitlines()
+assert model.translate(sources, True) == open(second.folder / "translations/held-out.txt").read().splitlines()
 assert second.scores["held-out"]["sentences"] == 30
 after = state()
 assert after == before, [pair for pair in zip([*before[0], *before[1:]], [*after[0], *after[1:]]) if pair[0] != pair[1]]

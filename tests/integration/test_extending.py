@@ -169,7 +169,7 @@ def test_a_users_tokenizer_and_metric_serve_a_whole_run(project):
     gaps, loss = metric(RUN, "valid/length_gap"), metric(RUN, "valid/loss")
     assert len(set(gaps.values())) > 1
     assert json.loads((RUN / "model/model.json").read_text())["steps"] == [min(gaps, key=lambda s: (gaps[s], loss[s]))]
-    written = manyheads("translate", RUN, "--import=support.plugins", "--input=test.en", "--output=out").out
+    written = manyheads("translate", RUN, "--import=support.plugins", "--input=test.en", "--as-is", "--output=out").out
     assert not written and set(Path("out").read_text().split()) <= set(
         json.loads((RUN / "model/tokenizer.model").read_text())
     )

@@ -185,7 +185,7 @@ def test_layers_compile_once_and_no_pass_waits_for_the_gpu(reference, text):
 
 def test_translations_are_the_cpus_and_come_in_every_precision(reference):
     config, run = reference
-    arguments = ("translate", run, "--input", config.with_name("test.en"))
+    arguments = ("translate", run, "--input", config.with_name("test.en"), "--as-is")
     expected, _ = on_the_cpu(*arguments)
     assert on_the_gpu(*arguments, "--precision=fp32")[0] == expected
     assert on_the_gpu(*arguments, "--precision=fp32", "--pipeline=2")[0] == expected

@@ -111,7 +111,7 @@ def test_a_dense_model_is_the_start_of_one_with_experts_which_then_averages_and_
     assert metric(RUN, "valid/loss") == pytest.approx(
         metric(Path("dense"), "valid/loss"), rel=0.03 if each == 1 else 1e-5
     )
-    arguments = ("translate", RUN, "--input", small.with_name("test.en"), "--precision=fp32")
+    arguments = ("translate", RUN, "--input", small.with_name("test.en"), "--precision=fp32", "--as-is")
     assert manyheads(*arguments, "--tensor=2").out == (RUN / "translations/held-out.txt").read_text()
     assert "model.experts=4" in refused("export", RUN, "--format=ctranslate2", "--output=exported")
 

@@ -37,7 +37,7 @@ def run(trained):
 def test_the_model_learns_and_its_scores_are_sacrebleus(trained, small):
     scores = json.loads((trained / "scores.json").read_text())["held-out"]
     sources, references = (list(read_lines(small.parent / name)) for name in ("test.en", "test.de"))
-    translations = Translator(trained / "model", precision="fp32").translate(sources)
+    translations = Translator(trained / "model", precision="fp32").translate(sources, as_is=True)
     assert list(read_lines(trained / "translations/held-out.txt")) == translations
     assert scores["bleu"] == sacrebleu.corpus_bleu(translations, [references]).score > 20
     assert scores["chrf"] == sacrebleu.corpus_chrf(translations, [references]).score
@@ -46,7 +46,7 @@ def test_the_model_learns_and_its_scores_are_sacrebleus(trained, small):
 
 def test_validation_bleu_is_that_of_the_checkpoint(trained, small):
     sources, references = (list(read_lines(small.parent / name)) for name in ("valid.en", "valid.de"))
-    translations = Translator(checkpoints(trained)[-1], precision="fp32", beam=1).translate(sources)
+    translations = Translator(checkpoints(trained)[-1], precision="fp32", beam=1).translate(sources, as_is=True)
     assert metric(trained, "valid/bleu")[240] == sacrebleu.corpus_bleu(translations, [references]).score
 
 
@@ -87,7 +87,7 @@ def test_n_best_lists_have_line_numbers_and_falling_scores(trained):
     numbers, scores, texts = zip(*(line.split("\t") for line in read_lines(Path("out"))), strict=True)
     assert "".join(numbers) == "111222333"
     assert float(scores[0]) > float(scores[1]) > float(scores[2])
-    assert list(texts[::3]) == Translator(trained).translate([SOURCES[0], "", SOURCES[1]])
+    assert list(texts[::3]) == Translator(trained).translate([SOURCES[0], "", SOURCES[1]], as_is=True)
 
 
 @pytest.mark.parametrize("flags", ["--data 3", "--tensor 2", "--pipeline 5", "--tensor 2 --pipeline 2 --data 2"])
