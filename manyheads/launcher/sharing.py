@@ -17,7 +17,7 @@ _SECONDS_BETWEEN_REPORTS = 60
 
 def answer_chunks(read: Read, answer: Callable[[list, int], Iterable[str]], share: int, to: Output, grid: Grid) -> None:
     """`answer` is from some items and the first one's number, to lines. A copy has up to `share` items at a time."""
-    world, copies = grid.world, grid.data.size
+    world, copies = grid.on_the_host() if grid.world.size > 1 else grid.world, grid.data.size
     first = done = world.from_first(lambda: to.so_far.items if to.so_far else 0)
     chunks, chunk, start = read(done, share * copies), list[object](), time.monotonic()
     reported = start
