@@ -90,17 +90,22 @@ def afresh(*arguments: object) -> dict[str, float]:
     return json.loads(done.stdout.splitlines()[-1])
 
 
-def size(folder: Path) -> int:
-    return sum(path.stat().st_size for path in folder.iterdir())
+def size(folder: Path, pattern: str = "*") -> int:
+    return sum(path.stat().st_size for path in folder.glob(pattern))
 
 
 def main(sources: Path, targets: Path, work: Path, rounds: int = 3) -> None:
     command, settings = [sys.executable, "-m", "manyheads"], overrides(sources, targets, work)
     if not (work / "start").exists():
         subprocess.run([*command, "import", NAME, "--output", work / "start", "--prefix", PREFIX], check=True)
-    subprocess.run([*command, "train", "lora", *settings, "train.steps=1"], check=True)
-    checkpoint = size(work / "run/checkpoints/step-00000001")
-    print(f"A checkpoint with the optimizer's state is {checkpoint / size(work / 'start'):.1%} of the model's size")
+    for name, more in {"run": [], "attention": ["train.lora.targets=[query,key,value,out]"]}.items():
+        subprocess.run(
+            [*command, "train", "lora", *settings, "train.steps=1", f"run_dir={work / name}", *more], check=True
+        )
+        whole, adapters = (
+            size(work / name / "checkpoints/step-00000001", each) / size(work / "start") for each in ("*", "weights*")
+        )
+        print(f"{more or 'All projections'}: a checkpoint is {whole:.1%} of the model, its weights {adapters:.1%}")
     save_batches(load_run_config("lora", settings), batches := work / "batches.json")
     precisions = ["fp32", *["bf16", "autocast"] * (choose_backend("cpu").precision("auto") == "bf16")]
     ways = {f"PEFT {each}, {n} passes": ("peft", batches, each, n) for each in precisions for n in (1, 2)}
