@@ -124,10 +124,14 @@ def in_fives(texts: list[str]) -> list[str]:
 
 def text() -> None:
     model, rng = manyheads.load(run(bilingual("de"))), random.Random(1)
-    sources, references = lines(SETS["test"], "en"), in_fives(lines(SETS["test"], "de"))
-    ways = {"apart": in_fives(model.translate(sources, as_is=True)), "in fives": model.translate(in_fives(sources))}
-    for name, found in (ways | {"in fives, as they are": model.translate(in_fives(sources), as_is=True)}).items():
-        print(f"Sentences {name}: BLEU {bleu(found, references):.2f}")
+    sources, references = lines(SETS["test"], "en"), lines(SETS["test"], "de")
+    stopped = [number for number, source in enumerate(sources) if source.endswith(".")]
+    for numbers in (range(len(sources)), stopped):
+        own, wanted = [sources[n] for n in numbers], in_fives([references[n] for n in numbers])
+        ways = {"apart": in_fives(model.translate(own, as_is=True)), "in fives": model.translate(in_fives(own))}
+        ways |= {} if numbers is stopped else {"in fives, as they are": model.translate(in_fives(own), as_is=True)}
+        for name, found in ways.items():
+            print(f"{len(own)} captions {name}: BLEU {bleu(found, wanted):.2f}")
 
     marked, wanted = [], []
     for number, words in enumerate(source.split() for source in sources[:200]):
@@ -159,7 +163,8 @@ def filters() -> None:
         for n in range(len(english))
     }
     (noisy := WORK / "noisy.tsv").write_text("".join(f"{source}\t{target}\n" for source, target in rows))
-    clean = {"language": True, "script": True, "numbers": True, "score": {"by": str(run(few_pairs("few-pairs", 1300)))}}
+    clean = {"language": True, "script": True, "numbers": True}
+    clean["score"] = {"by": str(run(few_pairs("few-pairs", 1300))), "least": -5.75}  # chosen on rows 5,001 to 7,000
     path = config("filtered", [{"path": str(noisy), "quoted": False}], data={"clean": clean})
     command("prepare", path, "--model-work")
     corpora = training_corpora(load_config(path).data)

@@ -79,7 +79,7 @@ def _without_nulls(sets: Any) -> Any:
 
 class ScoreFilter(Section):
     by: AbsolutePath  # a config, or a model
-    least: Annotated[float, Field(lt=0)] = -4.0  # the mean log-probability of a target's tokens
+    least: Annotated[float, Field(lt=0)] = -6.0  # the mean log-probability of a target's tokens
 
 
 class AugmentConfig(Section):
