@@ -109,7 +109,7 @@ def main(sources: Path, targets: Path, work: Path, rounds: int = 3) -> None:
     save_batches(load_run_config("lora", settings), batches := work / "batches.json")
     precisions = ["fp32", *["bf16", "autocast"] * (choose_backend("cpu").precision("auto") == "bf16")]
     ways = {f"PEFT {each}, {n} passes": ("peft", batches, each, n) for each in precisions for n in (2, 4, 8)}
-    ways |= {f"manyheads, {n} passes": ("ours", *settings, f"train.micro_batch_tokens={1100 // n}") for n in (1, 4)}
+    ways |= {f"manyheads, {n} passes": ("ours", *settings, f"train.micro_batch_tokens={1100 // n}") for n in (1, 2, 4)}
     found = [{name: afresh(*way) for name, way in ways.items()} for _ in range(rounds)]
     for name in ways:
         speeds, memory = [each[name]["speed"] for each in found], max(each[name]["memory"] for each in found)
