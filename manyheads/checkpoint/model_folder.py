@@ -140,7 +140,7 @@ class ModelFolder:
         if (path / MODEL_FILE).exists():
             return cls(path)
         run = RunFolder(path)
-        newest = max(run.steps(), default=0)
+        newest = run.last_step()
         if (run / "model" / MODEL_FILE).exists() and newest <= (averaged := cls(run / "model")).card.trained_to:
             return averaged
         if not newest:

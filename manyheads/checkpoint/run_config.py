@@ -26,7 +26,7 @@ def load_run_config(source: Source, overrides: Overrides = (), change: bool = Fa
     run = RunFolder(config.run_dir)
     if not (run.is_ours and run.has_weights):
         return config
-    begun, step = run.read_config(WITHOUT_WATCHERS), max(run.steps(), default=0)
+    begun, step = run.read_config(WITHOUT_WATCHERS), run.last_step()
 
     def distance(candidate: Config) -> int:
         count = len(list(fixed_changes(begun.at(step + 1), candidate.at(step + 1))))

@@ -56,6 +56,9 @@ class RunFolder:
     def config_file(self) -> Path:
         return self.path / "config.yaml"
 
+    def last_step(self) -> int:
+        return max(self.steps(), default=0)
+
     def checkpoint(self, step: int) -> Path:
         return self.path / "checkpoints" / f"step-{step:08d}"
 

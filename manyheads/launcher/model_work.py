@@ -60,7 +60,7 @@ def pending(config: Config) -> list[Work]:
         elif score := corpus.data.clean.score:
             yield Work(corpus, score.by, corpus.languages_as_read, corpus.scores_file)
 
-    coming = [config, *config.after(max(RunFolder(config.run_dir).steps(), default=0))]
+    coming = [config, *config.after(RunFolder(config.run_dir).last_step())]
     corpora = (
         corpus
         for each in coming

@@ -73,7 +73,7 @@ def check_run(config: Config) -> Path | None:
 
 def prepare_data(config: Config, workers: Workers = ONE_WORKER) -> Manifest:
     """Of every phase that is still to come. Returns the first data's manifest, whose vocabulary they all have."""
-    done, tokenizer = workers.once(partial(last_step, config)), workers.once(partial(check_run, config))
+    done, tokenizer = workers.once(RunFolder(config.run_dir).last_step), workers.once(partial(check_run, config))
     adds_tags, coming = bool(config.train.init_from) and not done, config.after(done)  # or its vocabulary is settled
     is_past = all(each.data_dir != config.data_dir for each in coming)
     if not (is_past and workers.once((config.data_dir / MANIFEST_FILE).exists)):
@@ -93,10 +93,6 @@ def prepare_data(config: Config, workers: Workers = ONE_WORKER) -> Manifest:
             workers.once(lambda each=each: check_sizes(each, Manifest.of(each.data_dir)))  # type: ignore[misc]
     workers.once(partial(check_same_data, config))
     return manifest
-
-
-def last_step(config: Config) -> int:
-    return max(RunFolder(config.run_dir).steps(), default=0)
 
 
 @contextmanager

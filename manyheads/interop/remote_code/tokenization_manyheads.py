@@ -10,10 +10,8 @@ from transformers import PreTrainedTokenizer
 class ManyheadsTokenizer(PreTrainedTokenizer):
     """A text ends in the end token, unless the model `continues` it: then it begins with the start token."""
 
-    vocab_files_names = {
-        "vocab_file": "spiece.model",
-        "original_file": "manyheads.tokenizer",
-    }  # the second is for an import
+    # The second is for an import.
+    vocab_files_names = {"vocab_file": "spiece.model", "original_file": "manyheads.tokenizer"}
     model_input_names = ["input_ids", "attention_mask"]
 
     def __init__(self, vocab_file: str, original_file: str, continues: bool = False, **options: Any) -> None:

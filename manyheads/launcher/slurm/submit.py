@@ -24,7 +24,7 @@ from manyheads.launcher.slurm.cluster import Cluster
 from manyheads.launcher.slurm.commands import call
 from manyheads.launcher.slurm.scripts import DEFERRED_CONFIG, Scripts
 from manyheads.launcher.slurm.sweep import Runs
-from manyheads.launcher.stages import advice_on_other_data, check_run, check_same_data, is_trained, last_step
+from manyheads.launcher.stages import advice_on_other_data, check_run, check_same_data, is_trained
 from manyheads.lease import Lease
 
 _QUICK_TO_READ_BYTES = 64 << 20  # larger training text is left to the prepare job, to spare the login node
@@ -101,7 +101,9 @@ def _check(runs: Runs, ranks: int, hardware: Hardware | None, dry_run: bool) -> 
     tokenizers = [check_run(config) for config in runs.configs]
     manifest = None
     fetch_prepared(first.data, first.data_dir)
-    coming = {each.data_dir: each for config in runs.configs for each in config.after(last_step(config))}
+    coming = {
+        each.data_dir: each for config in runs.configs for each in config.after(RunFolder(config.run_dir).last_step())
+    }
     missing = [
         each for folder, each in ({first.data_dir: first} | coming).items() if not (folder / MANIFEST_FILE).exists()
     ]
