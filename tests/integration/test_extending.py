@@ -139,7 +139,8 @@ def test_a_buffer_that_changes_is_refused_before_step_1(small):
 def test_a_users_model_is_planned_and_rehearsed():
     settings = ("base", *PLAIN, EXAMPLES["loss"][0], "optimizer.name=support.plugins:Sgd")
     found = json.loads(manyheads("plan", *settings, "--gpus=1", "--gpu=h100", "--json").out)
-    assert found["layouts"][0]["memory_gib"]["optimizer"] * 2**30 == pytest.approx(4 * found["parameters"])
+    learning = found["parameters"] - 12 * 512 * 512  # each layer has a frozen matrix
+    assert found["layouts"][0]["memory_gib"]["optimizer"] * 2**30 == pytest.approx(4 * learning)
     assert manyheads("rehearse", *settings, *layout("tensor=2 pipeline=2")).out.count("passed") == 2
 
 
@@ -168,7 +169,7 @@ def test_a_users_tokenizer_and_metric_serve_a_whole_run(project):
     gaps, loss = metric(RUN, "valid/length_gap"), metric(RUN, "valid/loss")
     assert len(set(gaps.values())) > 1
     assert json.loads((RUN / "model/model.json").read_text())["steps"] == [min(gaps, key=lambda s: (gaps[s], loss[s]))]
-    written = manyheads("translate", RUN, "--import=support.plugins", "--input=test.en", "--output=out").out
+    written = manyheads("translate", RUN, "--import=support.plugins", "--input=test.en", "--as-is", "--output=out").out
     assert not written and set(Path("out").read_text().split()) <= set(
         json.loads((RUN / "model/tokenizer.model").read_text())
     )
