@@ -58,7 +58,13 @@ def listops(work: Path) -> None:
     print(f"The commonest label: {100 * labels.count(statistics.mode(labels)) / len(labels):.1f}")
     data = {"train": [{"path": "listops.tsv", "rows": [1, 10000]}], "vocab_size": 310, "max_length": 512, "dir": "data"}
     data["test"] = {"test": {"path": "listops.tsv", "rows": [10001, 11000]}}
-    config = {"extends": "tiny", "task": "classification", "data": data, "average": {"last": 1}, "parallel": {"data": 1}}
+    config = {
+        "extends": "tiny",
+        "task": "classification",
+        "data": data,
+        "average": {"last": 1},
+        "parallel": {"data": 1},
+    }
     config["model"] = {"encoder_layers": 2, "d_model": 64, "d_ff": 128, "heads": 2, "dropout": 0, "max_positions": 512}
     config["optimizer"] = {"warmup_steps": 20, "schedule": "linear"}
     (work / "listops.yaml").write_text(json.dumps(config | {"train": {"log_every": 10, "checkpoint_every": 0}}))
@@ -68,7 +74,8 @@ def listops(work: Path) -> None:
         last = json.loads((work / f"{name}-timed/metrics.jsonl").read_text().splitlines()[-1])
         steps = round(SECONDS * last["speed/tokens_per_second"] / last["train/tokens"])
         subprocess.run([*command, f"run_dir={name}", f"train.steps={steps}"], cwd=work, check=True)
-        print(f"{name}: accuracy {json.loads((work / name / 'scores.json').read_text())['test']['accuracy']:.1f} in {steps} steps")
+        scores = json.loads((work / name / "scores.json").read_text())["test"]
+        print(f"{name}: accuracy {scores['accuracy']:.1f} in {steps} steps")
 
 
 if __name__ == "__main__":

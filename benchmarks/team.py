@@ -118,11 +118,15 @@ def compare_speeds(models: dict) -> None:
 
 
 def pruned() -> None:
-    whole = run(bilingual("de"))
-    if not (start := WORK / "cut").exists():
-        command("prune", whole, WORK / "en-de.yaml", "--heads=2", "--d-ff=160", "--output", start)
-    settings = {"train": {"init_from": str(start), "steps": 600}, "optimizer": {"lr": 0.004, "warmup_steps": 30}}
-    compare_speeds({"whole": manyheads.load(whole), "pruned": manyheads.load(run(config("pruned", [pairs("train")], **settings)))})
+    """The whole model is fine-tuned too, since a model this young gains from any further steps."""
+    starts = {"continued": (whole := run(bilingual("de"))), "pruned": WORK / "cut"}
+    if not starts["pruned"].exists():
+        command("prune", whole, WORK / "en-de.yaml", "--decoder-layers=1", "--d-ff=128", "--output", starts["pruned"])
+    models = {"whole": manyheads.load(whole)}
+    for name, start in reversed(starts.items()):
+        settings = {"train": {"init_from": str(start), "steps": 800}, "optimizer": {"lr": 0.005, "warmup_steps": 30}}
+        models[name] = manyheads.load(run(config(name, [pairs("train")], **settings)))
+    compare_speeds(models)
 
 
 def bleu(translations: list[str], references: list[str]) -> float:
@@ -185,7 +189,9 @@ def filters() -> None:
         print(f"{kind}: {1 - kept[kind] / count:.1%} of {count:,} pairs are dropped")
 
 
-CASES = {each.__name__.replace("_", "-"): each for each in (back_translation, multilingual, student, pruned, text, filters)}
+CASES = {
+    each.__name__.replace("_", "-"): each for each in (back_translation, multilingual, student, pruned, text, filters)
+}
 
 if __name__ == "__main__":
     DATA, WORK = (Path(path).absolute() for path in sys.argv[1:3])

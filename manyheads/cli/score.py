@@ -23,11 +23,12 @@ from manyheads.errors import UserError
     help="Add one, such as comet or a MODULE:NAME; may be repeated.",
 )
 @click.option("--source", type=PATH, help="What was translated, one sentence a line, for COMET.")
-@click.option("--task", default="translation", metavar="NAME", help="Whose scores to give.  [default: translation]")
+@click.option("--task", metavar="NAME", help="Whose scores to give.  [default: translation]")
 @click.option("--model", type=PATH, help="A language model, to add the perplexity of generated text.")
 @import_option
-def score(hyp: Path, source: Path | None, task: str, model: Path | None, as_json: bool, **flags: Any) -> None:
+def score(hyp: Path, source: Path | None, task: str | None, model: Path | None, as_json: bool, **flags: Any) -> None:
     """Score translations with sacreBLEU's BLEU and chrF, or another task's answers with its own scores."""
+    from manyheads.config.choice import TaskChoice
     from manyheads.config.reading import validate
     from manyheads.config.schema import ScoreConfig
     from manyheads.config.seams import METRICS, TASKS
@@ -37,16 +38,18 @@ def score(hyp: Path, source: Path | None, task: str, model: Path | None, as_json
     for name in flags["metrics"]:
         METRICS.load(name)
     wanted = validate(ScoreConfig, {key: flags.pop(key) for key in ScoreConfig.model_fields}, "score")
-    is_text = not TASKS.load(task).metrics
-    if (flags["refs"] if is_text else model) or (flags["hyp_column"] and task != "translation"):
-        raise UserError(
-            "--model is for the text of a language model, --ref is not, and --hyp-column is for translations"
-        )
-    if is_text:
-        result, names = scoring.score_text(hyp, flags["encoding"], model, wanted)
-    elif task == "translation":
+    own = (TASKS.load(task) if task else TaskChoice().cls).metrics
+    if model and own:
+        raise UserError("--model gives the perplexity of generated text, so it needs --task language_modeling")
+    if flags["refs"] and not own:
+        raise UserError(f"--task {task} has no right answers, so it takes no --ref")
+    if flags["hyp_column"] and "bleu" not in own:
+        raise UserError(f"--task {task} takes no --hyp-column: give it a file with one answer a line")
+    if not task or "bleu" in own:
         result, names = scoring.score_translations(hyp, source, wanted, **flags)
-    else:
+    elif own:
         reading = {"encoding": flags["encoding"], "columns": flags["ref_columns"] or None}
         result, names = scoring.score_answers(task, hyp, flags["refs"], flags["lang"] or "", reading, wanted)
+    else:
+        result, names = scoring.score_text(hyp, flags["encoding"], model, wanted)
     click.echo(json.dumps(result) if as_json else describe_scores(result, names))

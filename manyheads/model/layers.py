@@ -60,7 +60,7 @@ class Layer(nn.Module):
         if not torch.is_grad_enabled():
             return self.compute(x, tokens, sdpa, *source)
         if self.is_dropped(tokens):
-            return x
+            return skipped(x, *source)
         run = _recomputed if self.recomputes else _computed
         # A compiled graph would not see a hook that came later, or one that only another layer has.
         if self.compiles and self.backend.compiles and not any(map(has_hooks, list(self.modules())[1:])):
@@ -99,6 +99,11 @@ class Layer(nn.Module):
     def flops(self, source: float, target: float) -> float:
         own = source if self.stack == "encoder" else target
         return sum(getattr(self, kind).flops(own, source if kind == "cross_attention" else own) for kind in self.kinds)
+
+
+def skipped(x: Tensor, _: Any = None, memory: Tensor | None = None) -> Tensor:
+    """The encoder's output still gets a gradient, of zeros, since the stage that gave it waits for one."""
+    return x if memory is None else x + memory[:0].sum().to(x.dtype)
 
 
 def _called(sublayer: Sublayer, x: Tensor, tokens: Tokens, *context: Any) -> Tensor:

@@ -14,7 +14,7 @@ from torch import Tensor
 from manyheads.config.schema import ModelConfig
 from manyheads.model.attention.sdpa import AttentionBackend
 from manyheads.model.batch import Tokens
-from manyheads.model.layers import Layer
+from manyheads.model.layers import Layer, skipped
 from manyheads.model.structure import stacks
 from manyheads.model.terms import Term
 
@@ -31,7 +31,9 @@ class ReversibleLayer(Layer):
         x = x.double().repeat(1, 2) if self.is_first else x.double()
         if not torch.is_grad_enabled():
             x = self.compute(x, tokens, sdpa, *source)
-        elif not self.is_dropped(tokens):
+        elif self.is_dropped(tokens):
+            x = skipped(x, *source)
+        else:
             terms: list[Term] = []
             cross_sdpa, memory = source or (None, None)
             learning = (each for each in self.parameters() if each.requires_grad)

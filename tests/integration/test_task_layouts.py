@@ -70,7 +70,11 @@ def test_a_sparse_run_moves_from_a_split_model_to_zero_3(alone, task):
 
 @pytest.mark.parametrize("task", SUFFIXES)
 def test_a_stopped_run_resumes_bit_for_bit(alone, task):
-    settings = (*SHORT, "train.precision=fp32", *["data.subword_dropout=0.1"] * (task not in ("language_modeling", "question_answering")))
+    settings = (
+        *SHORT,
+        "train.precision=fp32",
+        *["data.subword_dropout=0.1"] * (task not in ("language_modeling", "question_answering")),
+    )
     config, expected = alone(task, *settings)
     assert Command("train", config, *settings, before=term_at(2)).finish().code == 143
     manyheads("train", config, *settings)

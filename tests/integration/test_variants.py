@@ -32,7 +32,7 @@ SHORT = layout("train.steps=4 model.norm=pre train.valid_beam=2 decode.max_token
         ("model.attention=performer model.layer_drop=0.4", "tensor=2 sequence=true pipeline=2"),
         ("model.attention=reformer model.reversible=true", "tensor=2 sequence=true pipeline=2 cuts=[1]"),
         ("model.reversible=true model.experts=2", "data=2 zero=3"),
-        ("model.reversible=true model.positions=relative", "pipeline=2 cuts=[3]"),
+        ("model.reversible=true model.positions=relative model.layer_drop=0.4", "pipeline=2 cuts=[3]"),
     ],
 )
 def test_a_variant_passes_verify(small, variant, split):
