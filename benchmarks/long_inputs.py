@@ -1,4 +1,4 @@
-"""Time and memory of a forward and backward pass over one long example, with sparse attention and with full.
+"""Time and memory of a forward and backward pass over one long example, with each attention.
 
 python benchmarks/long_inputs.py
 
@@ -26,16 +26,22 @@ from manyheads.model.batch import Batch, dummy_examples
 from manyheads.model.transformer import Transformer
 from manyheads.parallel.parameters import materialize
 
-LENGTHS = [1024, 2048, 4096, 8192, 16384]
+LENGTHS = [1024, 2048, 4096, 8192, 16384, 32768]
 SUMMARY = 256  # the encoder-decoder's target
-WINDOW = ["model.window=128"]
+WINDOW = "model.window=128"
+ATTENTIONS = {
+    "full": [],
+    "window": [WINDOW],
+    "BigBird": [WINDOW, "model.global_tokens=16", "model.random_blocks=3"],
+    "Linformer": ["model.attention=linformer"],
+    "Performer": ["model.attention=performer"],
+    "Reformer": ["model.attention=reformer"],
+}
+CAUSAL = ("full", "window", "Performer", "Reformer")
 CASES = {
-    "Encoder, full": ["task=tagging"],
-    "Encoder, window": ["task=tagging", *WINDOW],
-    "Encoder, BigBird": ["task=tagging", *WINDOW, "model.global_tokens=16", "model.random_blocks=3"],
-    "Decoder, full": ["task=language_modeling"],
-    "Decoder, window": ["task=language_modeling", *WINDOW],
-    "Encoder-decoder, Longformer": [*WINDOW, "model.global_tokens=16"],
+    **{f"Encoder, {name}": ["task=tagging", *own] for name, own in ATTENTIONS.items()},
+    **{f"Decoder, {name}": ["task=language_modeling", *ATTENTIONS[name]] for name in CAUSAL},
+    "Encoder-decoder, Longformer": [WINDOW, "model.global_tokens=16"],
 }
 
 
@@ -72,3 +78,7 @@ if __name__ == "__main__":
     torch.set_num_threads(1)
     rows = [[name, *(in_a_process(settings, length) for length in LENGTHS)] for name, settings in CASES.items()]
     print(tabulate(rows, ["Tokens", *(f"{length:,}" for length in LENGTHS)], "github"))
+    for reversible in (False, True):
+        own = [*CASES["Encoder, Reformer"], f"model.reversible={reversible}"]
+        shallow, deep = (in_a_process([*own, f"model.encoder_layers={layers}"], 8192) for layers in (4, 16))
+        print(f"Reformer on 8,192 tokens, reversible={reversible}: 4 layers take {shallow}, and 16 take {deep}")

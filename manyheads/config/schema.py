@@ -1,384 +1,52 @@
-"""Every config key, with its type and default. The defaults are the paper's base model."""
+"""A whole config, and its smaller sections. Import any section from here. The defaults are the paper's."""
 
 import json
 import zlib
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
-from zipfile import is_zipfile
 
 from pydantic import (
-    AfterValidator,
-    BeforeValidator,
-    Discriminator,
     Field,
     NonNegativeFloat,
     PositiveFloat,
-    Tag,
     ValidationError,
     model_validator,
 )
 
 from manyheads.config import limits, seams
 from manyheads.config.choice import (
-    AttentionChoice,
     CallbackChoice,
     Choice,
-    FeedForwardChoice,
     LossChoice,
     MetricChoice,
     TaskChoice,
-    TokenizerChoice,
 )
-from manyheads.config.corpora import CorpusConfig, OneFile, Synthetic, Translated, each_way
+from manyheads.config.data import AugmentConfig as AugmentConfig
+from manyheads.config.data import CleanConfig as CleanConfig
+from manyheads.config.data import DataConfig
+from manyheads.config.data import ScoreFilter as ScoreFilter
+from manyheads.config.model import LoraConfig, ModelConfig
 from manyheads.config.section import (
     AbsolutePath,
     Count,
     CountOrZero,
-    FileName,
+    ExpertCount,
     Fraction,
     OneOrMore,
     Section,
-    as_list,
+    Seed,
+    Width,
     some_keys_of,
-    with_home,
 )
 from manyheads.errors import TIMEOUT_SECONDS
-from manyheads.wording import plural
 
 Precision = Literal["fp32", "bf16", "fp16"]
 Tokenised = Literal["compound-split", "lower-cased"]
 BleuTokenizer = Literal["13a", "intl", "char", "zh", "ja-mecab", "ko-mecab", "flores101", "flores200", "none"]
-Seed = Annotated[int, Field(ge=0)]
 
-_Layers = Annotated[int, Field(ge=0, le=limits.MOST_LAYERS)]
-_Experts = Annotated[int, Field(ge=0, le=limits.MOST_EXPERTS)]
-_Width = Annotated[int, Field(gt=0, le=limits.MOST_WIDTH)]
-_Length = Annotated[int, Field(ge=2, le=limits.MOST_WIDTH)]
 _Tokens = Annotated[int, Field(gt=0, le=limits.MOST_TOKENS)]
 _Parts = Annotated[int, Field(gt=0, le=limits.MOST_RANKS_A_NODE)]
-
-# No others, and no chains: some of fsspec's file systems run programs, or unpickle what they find.
-_STORE_PROTOCOLS = ("s3", "gs", "gcs", "az", "abfs", "http", "https", "file")
-
-
-def _store_address(address: str) -> str:
-    if address.partition("://")[0] not in _STORE_PROTOCOLS or "://" not in address or "::" in address:
-        raise ValueError(
-            f"data.store={address} must be one address of {', '.join(_STORE_PROTOCOLS)}: s3://bucket/folder"
-        )
-    return address.rstrip("/")
-
-
-def _without_nulls(sets: Any) -> Any:
-    """`null` takes away one that is inherited, or all."""
-    if isinstance(sets, dict):
-        return {name: entry for name, entry in sets.items() if entry is not None}
-    return {} if sets is None else sets
-
-
-class ScoreFilter(Section):
-    by: AbsolutePath  # a config, or a model
-    least: Annotated[float, Field(lt=0)] = -6.0  # the mean log-probability of a target's tokens
-
-
-class AugmentConfig(Section):
-    case: Fraction = 0.0
-    typos: Fraction = 0.0
-    copies: Fraction = 0.0
-
-
-class CleanConfig(Section):
-    max_ratio: Annotated[float, Field(gt=1)] | None = 3.0
-    copies: bool = True
-    duplicates: bool = True
-    overlap: bool = True
-    language: bool = False
-    script: bool = False
-    numbers: bool = False
-    score: ScoreFilter | None = None
-
-
-def _kind_of_validation(value: Any) -> str:
-    return "<several>" if isinstance(value, list) else "<count>" if str(value).lstrip("-").isdigit() else "<corpus>"
-
-
-def _as_several_if_both_ways(valid: Any) -> Any:
-    return each_way([valid]) if getattr(valid, "direction", None) == "both" else valid
-
-
-def _tests_each_way(sets: dict[str, Any]) -> dict[str, Any]:
-    return {
-        key: entry
-        for name, given in sets.items()
-        for key, entry in zip((name, f"{name}-reversed"), each_way([given]), strict=False)
-    }
-
-
-_Corpora = Annotated[list[CorpusConfig], BeforeValidator(as_list), AfterValidator(each_way)]
-_Validation = Annotated[
-    Annotated[CorpusConfig, Tag("<corpus>")] | Annotated[_Corpora, Tag("<several>")] | Annotated[Count, Tag("<count>")],
-    Discriminator(_kind_of_validation),
-    AfterValidator(_as_several_if_both_ways),
-]
-
-
-class DataConfig(Section):
-    task: TaskChoice = Field(TaskChoice(), exclude=True)  # a copy of the config's
-    source_lang: str | None = None
-    target_lang: str | None = None
-    train: _Corpora = []
-    valid: _Validation | None = None
-    test: Annotated[dict[FileName, CorpusConfig], BeforeValidator(_without_nulls), AfterValidator(_tests_each_way)] = {}
-    clean: CleanConfig = CleanConfig()
-    augment: AugmentConfig = AugmentConfig()
-    max_lost: Annotated[float, Field(ge=0, le=1)] = 0.5
-    temperature: PositiveFloat = 1.0
-    pair_temperature: PositiveFloat = 1.0
-    target_tags: bool = False
-    prefix: str | None = None
-    subword_dropout: Fraction = 0.0
-    both_directions: NonNegativeFloat = 0.0  # epochs
-    labels: Annotated[list[str], Field(min_length=1)] | None = None
-    mask_rate: Annotated[float, Field(gt=0, lt=1)] = 0.15
-    tokenizer: AbsolutePath | None = None
-    vocab_size: Annotated[int, Field(gt=0, le=limits.MOST_PIECES)] = 37000
-    vocab_type: TokenizerChoice = TokenizerChoice()
-    max_length: _Length = 256
-    seed: Seed = 1
-    dir: AbsolutePath | None = None
-    store: Annotated[str, AfterValidator(_store_address)] | None = None
-    from_models: Path = Field(Path(), exclude=True)  # the folder for what other models make of the corpora
-
-    @property
-    def tags(self) -> list[str]:
-        return sorted({tag for entry in self.train for tag in self.tags_of(entry)})
-
-    @property
-    def always_has_a_tag(self) -> bool:
-        return bool(self.train) and all(map(self.tags_of, self.train))
-
-    def tags_of(self, entry: Any) -> list[str]:
-        return [f"<2{self.languages_of(entry)[1]}>"] * self.target_tags + [entry.tag] * bool(entry.tag)
-
-    def languages_of(self, entry: Any) -> tuple[str | None, str | None]:
-        """Of the source and the target, as the model gets them."""
-        first, second = entry.source_lang or self.source_lang, entry.target_lang or self.target_lang
-        return (second, first) if entry.direction == "reverse" else (first, second)
-
-    @property
-    def languages(self) -> tuple[str | None, str | None]:
-        """Those that the model takes when it is told none."""
-        pairs, own = list(map(self.languages_of, self.train)), (self.source_lang, self.target_lang)
-        return own if own in pairs or not pairs else pairs[0]
-
-    @property
-    def validation_sets(self) -> list[Any]:
-        """There are none here if they are held out of the training data."""
-        return self.valid if isinstance(self.valid, list) else [self.valid] if isinstance(self.valid, Section) else []
-
-    @property
-    def unmixed(self) -> Self:
-        """Without the settings that only say how often each stored example is seen."""
-        train = [entry.model_copy(update={"weight": 1.0}) for entry in self.train]
-        return self.model_copy(update={"train": train, "temperature": 1.0, "pair_temperature": 1.0})
-
-    @model_validator(mode="before")
-    @classmethod
-    def _knows_its_tokenizer(cls, values: Any) -> Any:
-        """A tokenizer.json, or an imported model's tokenizer, is no SentencePiece model."""
-        given = values.get("tokenizer") if isinstance(values, dict) else None
-        if not isinstance(given, str | Path) or values.get("vocab_type", "bpe") not in ("bpe", "unigram"):
-            return values
-        is_theirs = Path(given).suffix.lower() == ".json" or is_zipfile(with_home(given))
-        return values | {"vocab_type": "huggingface"} if is_theirs else values
-
-    @model_validator(mode="after")
-    def _held_out_sets_stay_whole(self) -> Self:
-        tests = ((f"test.{name}", test) for name, test in self.test.items())
-        for key, corpus in (*(("valid", each) for each in self.validation_sets), *tests):
-            if getattr(corpus, "skip_ragged_rows", False) or corpus.weight != 1 or isinstance(corpus, Translated):
-                raise ValueError(
-                    f"data.{key}: weight, skip_ragged_rows and translated_by are for training corpora only"
-                )
-        return self
-
-    @model_validator(mode="after")
-    def _suits_the_task(self) -> Self:
-        corpora = [*self.train, *self.validation_sets, *self.test.values()]
-        task = self.task.cls
-        needed = len(task.roles)
-        for corpus in corpora:
-            if isinstance(corpus, OneFile) and corpus.columns and len(corpus.columns) < needed:
-                raise ValueError(
-                    f"columns={corpus.columns} must name the source's column and then the target's or the label's"
-                    if needed <= 2
-                    else f"columns={corpus.columns} must name these in turn: {', '.join(task.roles)}"
-                )
-            if not task.target_is_text and len(getattr(corpus, "columns", None) or ()) > needed:
-                raise ValueError(f"task={self.task} reads {plural(needed, 'column')}, and `columns` names more")
-            if not isinstance(corpus, OneFile | Synthetic) and task.reads_one_file:
-                raise ValueError(
-                    f"task={self.task} reads one file: give it as `path`, and not as `source` and `target`"
-                )
-        used = {
-            f"data.{key}": getattr(self, key)
-            for key in ("prefix", "labels", "subword_dropout", "both_directions", "target_tags")
-        } | {key: any(getattr(corpus, key, None) for corpus in corpora) for key in ("tag", "synthetic", "documents")}
-        used |= {f"data.clean.{key}": getattr(self.clean, key) for key in ("language", "script", "numbers", "score")}
-        used["data.augment"] = self.augment != AugmentConfig()
-        used["translated_by"] = any(isinstance(corpus, Translated) for corpus in corpora)
-        used["direction"] = any(corpus.direction != "forward" for corpus in corpora)
-        for key, is_used in used.items():
-            if is_used and key not in task.accepts:
-                raise ValueError(f"{key if '.' in key else f'a corpus with `{key}`'} is not for task={self.task}")
-        if self.target_tags and not all(self.languages_of(corpus)[1] for corpus in corpora):
-            raise ValueError("data.target_tags needs a target_lang for each corpus")
-        if self.both_directions and (self.prefix or self.tags):
-            raise ValueError("data.both_directions would put the prefix or a tag in the targets: use one or the other")
-        if self.labels and len(set(self.labels)) < len(self.labels):
-            raise ValueError("data.labels has a label twice")
-        return self
-
-
-class LoraConfig(Section):
-    rank: _Width = 16
-    alpha: PositiveFloat | None = None  # twice the rank
-    targets: Annotated[OneOrMore[str], Field(min_length=1)] = ("*",)
-    also: OneOrMore[str] = ()  # parts that are trained in full
-
-    @property
-    def scale(self) -> float:
-        return self.alpha / self.rank if self.alpha else 2.0
-
-
-class ModelConfig(Section):
-    attention: AttentionChoice = AttentionChoice()
-    feed_forward: FeedForwardChoice = FeedForwardChoice()
-    encoder_layers: _Layers = 6
-    decoder_layers: _Layers = 6
-    d_model: _Width = 512
-    d_ff: _Width = 2048
-    heads: _Width = 8
-    kv_heads: _Width | None = None
-    d_k: _Width | None = None
-    d_v: _Width | None = None
-    dropout: Fraction = 0.1
-    attention_dropout: Fraction = 0.0
-    layer_drop: Fraction = 0.0
-    norm: Literal["post", "pre"] = "post"
-    reversible: bool = False
-    norm_type: Literal["layer", "rms"] = "layer"
-    norm_eps: Annotated[float, Field(gt=0, lt=1)] | None = None  # by the type
-    embedding_norm: bool = False
-    qk_norm: bool = False
-    activation: Literal["relu", "gelu", "gelu_tanh", "swish", "swiglu", "geglu"] = "relu"
-    bias: bool = True  # in the feed-forward
-    attention_bias: bool = False
-    output_bias: bool = False
-    positions: Literal["sinusoidal", "learned", "rotary", "relative"] = "sinusoidal"
-    sinusoids: Literal["paper", "marian", "fairseq"] = "paper"
-    token_types: Annotated[int, Field(ge=0, le=limits.MOST_WIDTH)] = 0
-    start_token: Literal["bos", "pad", "eos", "last"] = "bos"
-    pooling: Literal["mean", "first"] = "mean"
-    output_transform: Literal["masked", "pooler"] | None = None
-    word_positions: bool = False
-    init: Literal["xavier", "depth_scaled"] = "xavier"
-    max_positions: _Length = 1024
-    tie_embeddings: bool | Literal["inputs"] = True
-    scale_embeddings: bool = True
-    scale_attention: bool = True
-    scale_output: bool = False
-    window: _Width | None = None
-    global_tokens: Annotated[int, Field(ge=0, le=limits.MOST_WIDTH)] = 0
-    random_blocks: Annotated[int, Field(ge=0, le=limits.MOST_WIDTH)] = 0
-    block_size: _Width = 64
-    experts: _Experts = 0
-    experts_per_token: Annotated[_Experts, Field(gt=0)] = 1
-    expert_every: Annotated[_Layers, Field(gt=0)] = 2
-    shared_experts: _Experts = 0
-    expert_dropout: Fraction = 0.0
-    expert_scale: PositiveFloat = 1.0
-    origin: str | None = None  # the `model_type` in transformers, if it was imported
-    labels: CountOrZero = 0  # outputs that are not the tokenizer's pieces: see `Config.with_labels`
-    lora: LoraConfig | None = Field(None, exclude=True)  # a copy of `train.lora`
-
-    @property
-    def epsilon(self) -> float:
-        return self.norm_eps or (1e-5 if self.norm_type == "layer" else 1e-6)
-
-    @property
-    def is_gated(self) -> bool:
-        return self.activation.endswith("glu")
-
-    def matrix_of(self, role: str) -> str:
-        """The name of the vocabulary matrix that serves as `source`, `target` or `output`."""
-        if self.labels and role != "source":
-            return "labels"
-        is_own = not self.tie_embeddings or (self.tie_embeddings == "inputs" and role == "output")
-        return role if is_own else "shared"
-
-    def has_experts(self, number: int) -> bool:
-        """Whether the layer with this number in its stack has them."""
-        return self.experts > 0 and (number + 1) % self.expert_every == 0
-
-    def feed_forward_of(self, number: int) -> FeedForwardChoice:
-        return FeedForwardChoice(name="experts") if self.has_experts(number) else self.feed_forward
-
-    @property
-    def key_heads(self) -> int:
-        return self.kv_heads or self.heads
-
-    @property
-    def key_size(self) -> int:
-        return self.d_k or self.d_model // self.heads
-
-    @property
-    def value_size(self) -> int:
-        return self.d_v or self.d_model // self.heads
-
-    @property
-    def depth(self) -> int:
-        """The layers that a pipeline shares out: the encoder's, the decoder's, then the output projection."""
-        return self.encoder_layers + self.decoder_layers + 1
-
-    @model_validator(mode="after")
-    def _heads_have_a_size(self) -> Self:
-        if self.d_model % self.heads and not (self.d_k and self.d_v):
-            raise ValueError(
-                f"model.heads={self.heads} does not divide model.d_model={self.d_model}: "
-                "change one, or set model.d_k and model.d_v"
-            )
-        if self.positions == "rotary" and self.key_size % 2:
-            raise ValueError(
-                f"model.positions=rotary turns pairs of features, so model.d_k={self.key_size} must be even"
-            )
-        if self.heads % self.key_heads:
-            raise ValueError(f"model.kv_heads={self.kv_heads} does not divide model.heads={self.heads}")
-        if self.sinusoids != "paper" and self.positions != "sinusoidal":
-            raise ValueError(f"model.sinusoids={self.sinusoids} needs model.positions=sinusoidal")
-        if self.sinusoids == "fairseq" and (self.d_model % 2 or self.d_model < 4):
-            raise ValueError("model.sinusoids=fairseq needs an even model.d_model of 4 or more")
-        if self.reversible and self.norm != "pre":
-            raise ValueError("model.reversible needs model.norm=pre")
-        if self.token_types and self.positions != "learned":
-            raise ValueError("model.token_types needs model.positions=learned")
-        if (self.global_tokens or self.random_blocks) and not self.window:
-            raise ValueError("model.global_tokens and model.random_blocks add to a window: also set model.window")
-        return self
-
-    @model_validator(mode="after")
-    def _experts_are_there(self) -> Self:
-        if self.feed_forward.name == "experts":
-            raise ValueError("model.experts and model.expert_every choose the layers with experts: set those")
-        if not self.experts:
-            if self.experts_per_token > 1 or self.shared_experts or self.expert_dropout:
-                raise ValueError("model.experts_per_token, shared_experts and expert_dropout need model.experts")
-        elif self.experts_per_token > self.experts:
-            raise ValueError(f"model.experts_per_token={self.experts_per_token} is over model.experts={self.experts}")
-        elif self.expert_every > max(self.encoder_layers, self.decoder_layers):
-            raise ValueError(f"model.expert_every={self.expert_every} leaves no layer with experts: lower it")
-        return self
 
 
 class ParameterGroup(Section):
@@ -400,7 +68,7 @@ class OptimizerConfig(Choice):
     clip_norm: NonNegativeFloat | None = None
     groups: OneOrMore[ParameterGroup] = ()
     ema_decay: Fraction = 0.0
-    base_width: _Width | None = None
+    base_width: Width | None = None
 
     @model_validator(mode="after")
     def _has_one_average(self) -> Self:
@@ -497,7 +165,7 @@ class ParallelConfig(Section):
     tensor: _Parts = 1
     pipeline: _Parts = 1
     data: Annotated[int, Field(gt=0, le=limits.MOST_RANKS)] | Literal["auto"] = "auto"
-    expert: Annotated[_Experts, Field(gt=0)] = 1
+    expert: Annotated[ExpertCount, Field(gt=0)] = 1
     sequence: bool = False
     virtual_stages: _Parts = 1
     zero: Annotated[int, Field(ge=1, le=3)] = 1
@@ -728,12 +396,7 @@ class Config(Section):
             raise ValueError(
                 "train.sparsity prunes the weights that learn, so it cannot go with LoRA or an average of them"
             )
-        if self.task.cls.head == "QuestionAnswering" and self.train.loss.name in (
-            "cross_entropy",
-            "r_drop",
-            "distillation",
-        ):
-            raise ValueError(f"task={self.task} needs train.loss=span")
+        self.task.cls.check(self)
         if self.decode.mbr and self.task.cls.command != "translate":
             raise ValueError(f"decode.mbr is not for task={self.task}")
         if self.score.metrics and not self.task.cls.metrics:

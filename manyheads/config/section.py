@@ -35,6 +35,11 @@ def as_list(value: Any) -> Any:
 
 Count = Annotated[int, Field(gt=0, le=limits.MOST_COUNT)]
 CountOrZero = Annotated[int, Field(ge=0, le=limits.MOST_COUNT)]
+Seed = Annotated[int, Field(ge=0)]
+LayerCount = Annotated[int, Field(ge=0, le=limits.MOST_LAYERS)]
+ExpertCount = Annotated[int, Field(ge=0, le=limits.MOST_EXPERTS)]
+Width = Annotated[int, Field(gt=0, le=limits.MOST_WIDTH)]
+Length = Annotated[int, Field(ge=2, le=limits.MOST_WIDTH)]
 Fraction = Annotated[float, Field(ge=0, lt=1)]
 FileName = Annotated[str, Field(pattern=r"^\w[\w.+-]*$")]
 AbsolutePath = Annotated[

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 import numpy as np
 
-from manyheads.config.schema import DecodeConfig, ScoreConfig
+from manyheads.config.schema import Config, DecodeConfig, ScoreConfig
 from manyheads.data.corpora.inputs import Row
 from manyheads.data.corpora.text import single_spaced
 from manyheads.data.manifest import HeldOut
@@ -58,6 +58,10 @@ class Task(TaskData):
     scores: ClassVar[tuple[str, ...]] = ()  # or else, the names of those that its own `score` gives
     lower_is_better: ClassVar[tuple[str, ...]] = ()
     nouns: ClassVar[tuple[str, str, str]] = ("sentence", "input", "prediction")  # for a row, its input and its answer
+
+    @classmethod
+    def check(cls, config: Config) -> None:
+        """Raise a ValueError if the rest of the config does not suit this task."""
 
     def predict(
         self, model: "Ensemble", lines: Sequence[str], decode: DecodeConfig, first_line: int = 1

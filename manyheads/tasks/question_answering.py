@@ -12,7 +12,8 @@ from typing import TYPE_CHECKING, Annotated, NamedTuple
 import numpy as np
 from pydantic import Field
 
-from manyheads.config.schema import DecodeConfig
+from manyheads.config.schema import Config, DecodeConfig
+from manyheads.config.seams import LOSSES
 from manyheads.config.section import Count, Section
 from manyheads.data.corpora.columns import alternatives, with_alternatives
 from manyheads.data.corpora.inputs import Place, Row
@@ -51,6 +52,11 @@ class QuestionAnswering(Task):
         overlap: Annotated[int, Field(ge=0)] = 128  # tokens that two windows share; half of one at most
         longest_question: Count = 64
         longest_answer: Count = 30
+
+    @classmethod
+    def check(cls, config: Config) -> None:
+        if config.train.loss.name in set(LOSSES.built_in) - {"span"}:
+            raise ValueError(f"task={config.task} needs train.loss=span")
 
     def checked(self, place: Place, row: Row, labels: frozenset[str] | None) -> Row:
         question, context, answers, _ = row

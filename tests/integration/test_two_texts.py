@@ -8,6 +8,7 @@ import pytest
 import torch
 from rouge_score.rouge_scorer import RougeScorer
 from support.harness import manyheads, refused
+from support.parity import generated
 from support.their_models import load
 from support.toy_tasks import write_task
 from torchmetrics.functional.text import squad
@@ -55,6 +56,16 @@ def test_distilbert_answers_50_questions_as_in_transformers(public_data):
     rows, (model, tokenizer) = [[" ".join(text.split()) for text in row] for row in rows[::4][:50]], load(name)
     found = Predictor("model", precision="fp32").predict(list(map("\t".join, rows)))
     assert [each.text for each in found] == [their_answer(model, tokenizer, *row, 512, 128) for row in rows]
+
+
+@pytest.mark.hub
+def test_bart_summarises_50_abstracts_as_in_transformers(public_data):
+    """By its own beam, lengths and ban on repeats."""
+    manyheads("import", name := "facebook/bart-large-cnn", "--output=model")
+    papers = map(json.loads, gzip.decompress((public_data / "scitldr/dev.jsonl.gz").read_bytes()).splitlines()[:50])
+    abstracts = [" ".join(" ".join(each["source"]).split()) for each in papers]
+    found = Translator("model", precision="fp32").translate(abstracts, batch_size=10)
+    assert found == generated(*load(name), abstracts)
 
 
 @pytest.mark.parametrize("family", ["bert", "roberta"])

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from manyheads.errors import UserError
 from manyheads.files import Record
-from manyheads.launcher.slurm.commands import QueuedJob, call, queued
+from manyheads.launcher.slurm.commands import QueuedJob, call, queued, sbatch
 
 log = logging.getLogger(__name__)
 
@@ -64,7 +64,7 @@ def queue_held(
         *[f"--dependency=afterok:{':'.join(after_jobs)}", "--kill-on-invalid-dep=yes"] * bool(after_jobs),
     ]
     for stage, script in scripts.items():
-        jobs[stage] = call("sbatch", "--parsable", *order, str(script), options=options).split()[-1].partition(";")[0]
+        jobs[stage] = sbatch(*order, str(script), options=options)
         after = "aftercorr" if is_sweep and stage == "train" else "afterok"
         order = [f"--dependency={after}:{jobs[stage]}", "--kill-on-invalid-dep=yes"]
 

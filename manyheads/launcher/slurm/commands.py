@@ -36,6 +36,11 @@ def call(*command: str, stdin: str = "", options: Collection[str] = ()) -> str:
     return outcome.stdout
 
 
+def sbatch(*arguments: str, options: Collection[str]) -> str:
+    """Gives the job's id."""
+    return call("sbatch", "--parsable", *arguments, options=options).split()[-1].partition(";")[0]
+
+
 def queued(job: str) -> dict[str, QueuedJob]:
     """What SLURM still knows of a job, or of each task of an array, by id. It forgets ended jobs in minutes."""
     try:

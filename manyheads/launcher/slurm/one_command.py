@@ -6,7 +6,7 @@ from shlex import join
 
 from manyheads.files import write_text
 from manyheads.launcher.slurm.cluster import Cluster
-from manyheads.launcher.slurm.commands import call
+from manyheads.launcher.slurm.commands import call, sbatch
 from manyheads.launcher.slurm.scripts import Scripts
 from manyheads.launcher.slurm.sweep import Runs
 
@@ -19,5 +19,5 @@ def submit_command(arguments: Sequence[str], output: Path, cluster: Cluster, nod
     call("sbatch", "--test-only", stdin=text, options=scripts.options)
     (folder / "logs").mkdir(parents=True, exist_ok=True)
     write_text(path, text)
-    job = call("sbatch", "--parsable", str(path), options=scripts.options).split()[-1].partition(";")[0]
+    job = sbatch(str(path), options=scripts.options)
     return f"Queued as job {job}. Its progress will be in {folder}/logs/translate-{job}.out"

@@ -3,15 +3,13 @@
 That mixes in later tokens, so a decoder keeps full attention.
 """
 
-from typing import Annotated, Any
+from typing import Any
 
 import torch
 import torch.nn.functional as F
-from pydantic import Field
 from torch import Tensor
 
-from manyheads.config.limits import MOST_WIDTH
-from manyheads.config.section import Section
+from manyheads.config.section import Section, Width
 from manyheads.model.attention.approximate import check_scores_are_not_needed
 from manyheads.model.attention.chunks import Chunks
 from manyheads.model.attention.multi_head import MultiHeadAttention
@@ -27,7 +25,7 @@ class Linformer(MultiHeadAttention, takes_shards=True):
     """The heads share the paper's E and F, which lie side by side in `projections`: [places, 2 x rank]."""
 
     class Settings(Section):
-        rank: Annotated[int, Field(gt=0, le=MOST_WIDTH)] = 128
+        rank: Width = 128
 
     def __init__(self, site: Site, settings: Any = None) -> None:
         super().__init__(site, settings)

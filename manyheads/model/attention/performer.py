@@ -3,17 +3,15 @@
 A query then needs only the sum over its keys of features x value, which in decoding is a state of constant size.
 """
 
-from typing import Annotated, Any
+from typing import Any
 
 import numpy as np
 import torch
 import torch.nn.functional as F
-from pydantic import Field
 from torch import Tensor
 
 from manyheads.backends.arrays import to_device
-from manyheads.config.limits import MOST_WIDTH
-from manyheads.config.section import Section
+from manyheads.config.section import Section, Width
 from manyheads.model.attention.approximate import check_scores_are_not_needed, generator
 from manyheads.model.attention.chunks import Chunks
 from manyheads.model.attention.multi_head import MultiHeadAttention
@@ -27,7 +25,7 @@ FLOOR = 1e-6  # of a key's features: keys whose features all underflow get equal
 
 class Performer(MultiHeadAttention, takes_shards=True):
     class Settings(Section):
-        features: Annotated[int, Field(gt=0, le=MOST_WIDTH)] = 128
+        features: Width = 128
         redraw: bool = True  # in each step
 
     def __init__(self, site: Site, settings: Any = None) -> None:

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from manyheads.backends.arrays import to_device
 from manyheads.config.limits import MOST_WIDTH
-from manyheads.config.section import Section
+from manyheads.config.section import Section, Width
 from manyheads.errors import UserError
 from manyheads.model.attention.approximate import check_scores_are_not_needed, generator
 from manyheads.model.attention.base import Attention
@@ -31,7 +31,7 @@ class Reformer(Heads, Attention, takes_shards=True):
     class Settings(Section):
         buckets: Annotated[int, Field(gt=0, le=MOST_WIDTH, multiple_of=2)] = 8
         rounds: Annotated[int, Field(gt=0, le=64)] = 2
-        reach: Annotated[int, Field(gt=0, le=MOST_WIDTH)] = 32
+        reach: Width = 32
 
     def __init__(self, site: Site, settings: Any = None) -> None:
         super().__init__(site, settings)
