@@ -118,15 +118,15 @@ def compare_speeds(models: dict) -> None:
 
 
 def pruned() -> None:
-    """The whole model is fine-tuned too, since a model this young gains from any further steps."""
-    starts = {"continued": (whole := run(bilingual("de"))), "pruned": WORK / "cut"}
-    if not starts["pruned"].exists():
-        command("prune", whole, WORK / "en-de.yaml", "--decoder-layers=1", "--d-ff=128", "--output", starts["pruned"])
-    models = {"whole": manyheads.load(whole)}
-    for name, start in reversed(starts.items()):
-        settings = {"train": {"init_from": str(start), "steps": 800}, "optimizer": {"lr": 0.005, "warmup_steps": 30}}
-        models[name] = manyheads.load(run(config(name, [pairs("train")], **settings)))
-    compare_speeds(models)
+    """From the whole recipe, since a short run's model would gain from any further steps."""
+    whole, cut, tuned = (WORK / name for name in ("multi30k", "multi30k-cut", "multi30k-pruned"))
+    alone = ("parallel.data=1", "train.validate_every=0")
+    command("run", "multi30k", f"run_dir={whole}", *alone)
+    if not cut.exists():
+        command("prune", whole, "multi30k", "--decoder-layers=1", "--d-ff=112", "--output", cut)
+    tuning = (f"train.init_from={cut}", f"train.loss={{name: distillation, teacher: {whole / 'model'}}}")
+    command("run", "multi30k", f"run_dir={tuned}", *alone, *tuning, "train.steps=3000", "optimizer.lr=0.005")
+    compare_speeds({"whole": manyheads.load(whole), "pruned": manyheads.load(tuned)})
 
 
 def bleu(translations: list[str], references: list[str]) -> float:

@@ -2,7 +2,7 @@
 # First: manyheads import google-t5/t5-small --output t5-small
 # Then: manyheads run scitldr train.init_from=t5-small
 extends: fine-tune
-task: summarisation
+task: {name: summarisation, lists: alternatives}
 optimizer: {lr: 0.0005, warmup_steps: 10}
 train: {freeze: [embeddings], steps: 100, batch_tokens: 2048, micro_batch_tokens: 1024, validate_every: 0}
 decode: {beam: 1, max_tokens: 50, no_repeat_ngram: 3}

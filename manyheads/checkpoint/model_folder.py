@@ -8,6 +8,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from pydantic import ValidationInfo, field_validator
+
 from manyheads.checkpoint.adapters import Merged
 from manyheads.checkpoint.run_folder import RunFolder
 from manyheads.checkpoint.tensors import WEIGHTS, TensorReader
@@ -52,6 +54,15 @@ class ModelCard(Record):
     tags: list[str] = []  # set if every training source had one of them
     steps: list[int]  # of the checkpoints that these weights are the mean of
     trained_to: int  # the last step that the run had saved when they were written
+
+    @field_validator("model")
+    @classmethod
+    def _knows_its_input(cls, model: ModelConfig, card: ValidationInfo) -> ModelConfig:
+        return model.model_copy(update={"two_texts": card.data.get("task", TaskChoice()).cls.inputs > 1})
+
+    def check_task(self, task: TaskChoice, path: Path) -> None:
+        if task.name != self.task.name:
+            raise UserError(f"{path} is a model for {self.task}, and not for task={task}")
 
     def write_with_tokenizer(self, folder: Path, tokenizer: bytes) -> None:
         (folder / TOKENIZER_FILE).write_bytes(tokenizer)

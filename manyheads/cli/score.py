@@ -38,16 +38,19 @@ def score(hyp: Path, source: Path | None, task: str | None, model: Path | None, 
     for name in flags["metrics"]:
         METRICS.load(name)
     wanted = validate(ScoreConfig, {key: flags.pop(key) for key in ScoreConfig.model_fields}, "score")
-    own = (TASKS.load(task) if task else TaskChoice().cls).metrics
-    if model and own:
-        raise UserError("--model gives the perplexity of generated text, so it needs --task language_modeling")
-    if flags["refs"] and not own:
-        raise UserError(f"--task {task} has no right answers, so it takes no --ref")
-    if flags["hyp_column"] and "bleu" not in own:
-        raise UserError(f"--task {task} takes no --hyp-column: give it a file with one answer a line")
-    if not task or "bleu" in own:
+    cls = TASKS.load(task) if task else TaskChoice().cls
+    if not cls.metrics and cls.command != "generate":
+        raise UserError(f"task={task} has no answers to score, only its model's probabilities: use manyheads evaluate")
+    is_translation = "bleu" in cls.metrics
+    suits = {"model": not cls.metrics} | dict.fromkeys(("refs", "metrics"), bool(cls.metrics))
+    suits |= dict.fromkeys(("source", "hyp_column", "ter", "tokenised", "confidence"), is_translation)
+    context = click.get_current_context()
+    for option in context.command.params:
+        if context.params.get(str(option.name)) and not suits.get(str(option.name), True):
+            raise UserError(f"{option.opts[0]} is not for --task {task or TaskChoice()}")
+    if not task or is_translation:
         result, names = scoring.score_translations(hyp, source, wanted, **flags)
-    elif own:
+    elif cls.metrics:
         reading = {"encoding": flags["encoding"], "columns": flags["ref_columns"] or None}
         result, names = scoring.score_answers(task, hyp, flags["refs"], flags["lang"] or "", reading, wanted)
     else:

@@ -85,6 +85,7 @@ class ModelConfig(Section):
     expert_scale: PositiveFloat = 1.0
     origin: str | None = None  # the `model_type` in transformers, if it was imported
     labels: CountOrZero = 0  # outputs that are not the tokenizer's pieces: see `Config.with_labels`
+    two_texts: bool = Field(False, exclude=True)  # whether the task's input is a pair
     lora: LoraConfig | None = Field(None, exclude=True)  # a copy of `train.lora`
 
     @property

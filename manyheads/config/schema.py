@@ -367,7 +367,8 @@ class Config(Section):
         if self.model.lora not in (None, self.train.lora):
             raise ValueError("LoRA is a way to train: set train.lora, and not model.lora")
         data = self.data.model_copy(update={"from_models": Path(f"{self.data_dir}-from-models")})
-        return self.model_copy(update={"model": self.model.model_copy(update={"lora": self.train.lora}), "data": data})
+        model = self.model.model_copy(update={"lora": self.train.lora, "two_texts": self.task.cls.inputs > 1})
+        return self.model_copy(update={"model": model, "data": data})
 
     @model_validator(mode="after")
     def _phases_follow_one_another(self) -> Self:

@@ -108,8 +108,9 @@ class Ensemble:
         return self._by_label(examples, decode, Inference.label_log_probabilities, lambda values: values)
 
     def logits(self, examples: Examples, decode: DecodeConfig) -> np.ndarray:
-        """[labels, the choices for each]"""
-        return self._by_label(examples, decode, Inference.logits, lambda values: values)
+        """[labels, the choices for each]: their plain mean, since each model's have an offset of their own."""
+        alone = (Ensemble([model], self.tokenizer) for model in self.models)
+        return np.mean([each._by_label(examples, decode, Inference.logits, lambda x: x) for each in alone], axis=0)
 
     def choose(self, examples: Examples, decode: DecodeConfig) -> tuple[np.ndarray, np.ndarray]:
         """The likeliest output in the place of each label, and its log-probability."""

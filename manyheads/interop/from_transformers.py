@@ -8,13 +8,14 @@ from pathlib import Path
 
 from manyheads.checkpoint.model_folder import MODEL_FILE, ModelCard
 from manyheads.checkpoint.tensors import WEIGHTS, TensorShard, write_index, write_tensor_shards
+from manyheads.config.choice import TaskChoice
 from manyheads.config.reading import validate
 from manyheads.config.schema import ModelConfig
 from manyheads.data.tokenizers.base import TOKENIZER_FILE
 from manyheads.data.tokenizers.bundle import Bundle
 from manyheads.errors import UserError
 from manyheads.files import new_folder, sha256_of_file
-from manyheads.interop.families.base import OWN_KEY, Config, Family, families, refusal, task_with
+from manyheads.interop.families.base import OWN_KEY, Config, Family, families, head_of, refusal, task_with
 from manyheads.interop.families.remote_code import OWN_TOKENIZER
 from manyheads.interop.generation import our_decode
 from manyheads.interop.their_files import SMALL_FILES, Tensors, fetch, read_json
@@ -24,7 +25,9 @@ from manyheads.model.description import describe
 from manyheads.tasks.question_answering import LABELS
 
 
-def import_model(name: str, output: Path, prefix: str | None, family_name: str | None = None) -> str:
+def import_model(
+    name: str, output: Path, prefix: str | None, family_name: str | None = None, task: str | None = None
+) -> str:
     with new_folder(output) as folder:
         theirs = read_json(fetch(name, ["config.json"]) / "config.json")
         with _about(name):
@@ -32,6 +35,8 @@ def import_model(name: str, output: Path, prefix: str | None, family_name: str |
             theirs = family.defaults | {key: value for key, value in theirs.items() if value is not None}
             head, settings = family.head(theirs), family.our_config(theirs)
             labels = _labels(theirs) if "Classification" in head else LABELS * (head == "QuestionAnswering")
+        if task and head_of(validate(TaskChoice, {"name": task}, "--task")) != head:
+            raise UserError(f"{name} has a head for {task_with(head)}, which does not suit --task {task}")
         model = validate(ModelConfig, {"labels": len(labels)} | settings, f"{name}/config.json")
         source, tensors = fetch(name, SMALL_FILES), Tensors(name, family.prefix, family.aliases)
         with _about(name):
@@ -46,6 +51,7 @@ def import_model(name: str, output: Path, prefix: str | None, family_name: str |
             tokenizer, found = _tokenizer_and_its_use(source, family, theirs, model, rows)
         (folder / TOKENIZER_FILE).write_bytes(tokenizer)
         values = {"task": task_with(head), "labels": labels, **found, **theirs.get(OWN_KEY, {})}
+        values |= {"task": task} if task else {}
         values |= {"model": model, "vocab_size": rows, "tokenizer_sha256": sha256_of_file(folder / TOKENIZER_FILE)}
         card = validate(
             ModelCard, values | {"steps": [], "trained_to": 0} | ({"prefix": prefix} if prefix else {}), name
@@ -58,7 +64,9 @@ def import_model(name: str, output: Path, prefix: str | None, family_name: str |
         except ValueError as error:
             raise UserError(f"{name}: the weights do not have the sizes that config.json gives: {error}") from None
         card.write(folder / MODEL_FILE)
-    return f"Imported {description.parameter_count():,} parameters into {output}, as a model for {card.task}"
+    is_open = head == "SequenceClassification" and not (task or OWN_KEY in theirs)
+    advice = ". If it compares two texts, import it with --task pair_classification" * is_open
+    return f"Imported {description.parameter_count():,} parameters into {output}, as a model for {card.task}{advice}"
 
 
 @contextmanager

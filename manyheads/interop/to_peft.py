@@ -14,7 +14,7 @@ from manyheads.interop.families.base import Family, head_of
 from manyheads.interop.weights import Weights
 from manyheads.parallel.names import HEADS
 
-_TASK_TYPES = {
+_TASK_TYPES = {  # none for answers: with QUESTION_ANS, PEFT drops the token types
     "Seq2SeqLM": "SEQ_2_SEQ_LM",
     "CausalLM": "CAUSAL_LM",
     "SequenceClassification": "SEQ_CLS",
@@ -42,6 +42,7 @@ def write(family: Family, folder: ModelFolder, output: Path) -> None:
         f"{module}.lora_{side}.weight": pair[n] for module, pair in factors.items() for n, side in enumerate("AB")
     }
     heads = {family.their_name(card.model, name): weights[name] for name in weights.names if name.startswith(HEADS)}
+    heads = {family.head_names(card.task).get(name, name): values for name, values in heads.items()}
     arrays = {_PREFIX + name: np.ascontiguousarray(values) for name, values in (tensors | heads).items()}
     save_arrays(arrays, output / "adapter_model.safetensors", {"format": "pt"})
     ranks = {module: len(a) for module, (a, _) in factors.items() if len(a) != card.lora.rank}

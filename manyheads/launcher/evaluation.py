@@ -40,8 +40,7 @@ class Evaluation:
     def of(cls, config: Config, precision: str, path: Path, folder: Path | None) -> "Evaluation":
         """Of the test sets, or of the validation set if there are none."""
         data, model = config.data, ModelFolder.find(path)
-        if config.task.name != model.card.task.name:
-            raise UserError(f"{model.path} is a model for {model.card.task}, and not for task={config.task}")
+        model.card.check_task(config.task, model.path)
         for corpus in evaluation_corpora(data).values():
             model.check_prefix(" ".join(corpus.tags), f"{corpus.key}: the tag")
         test_sets = {name: corpus.held_out(model.card.labels) for name, corpus in evaluation_corpora(data).items()}

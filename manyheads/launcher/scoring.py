@@ -1,6 +1,8 @@
 """Scoring files of answers that were written earlier, for `score` and `compare`."""
 
+import re
 from collections.abc import Sequence
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -8,12 +10,13 @@ from manyheads.checkpoint.model_folder import ModelFolder
 from manyheads.config.corpora import Reading
 from manyheads.config.reading import validate
 from manyheads.config.schema import DataConfig, ScoreConfig
+from manyheads.config.seams import TASKS
 from manyheads.data.corpora.columns import Side
 from manyheads.data.corpora.corpus import Corpus
-from manyheads.data.corpora.inputs import find_inputs
+from manyheads.data.corpora.inputs import Input, find_inputs
 from manyheads.data.corpora.references import check_references
-from manyheads.data.corpora.rows import check_segments_pair, read_rows
-from manyheads.data.corpora.text import read_lines
+from manyheads.data.corpora.rows import check_segments_pair, format_of, read_rows
+from manyheads.data.corpora.text import read_lines, single_spaced
 from manyheads.data.corpora.tokenised import SCORE_ADVICE, warn_if_tokenised
 from manyheads.data.manifest import HeldOut
 from manyheads.data.task_data import task_of
@@ -61,16 +64,27 @@ def score_translations(hyp: Path, source: Path | None, wanted: ScoreConfig, **fi
 
 
 def score_answers(task: str, hyp: Path, refs: Sequence[Path], lang: str, reading: dict, wanted: ScoreConfig) -> Scores:
-    """`hyp` has an answer a line, as `predict` writes them. The reference is a corpus of the task."""
-    if len(refs) != 1:
-        raise UserError(f"--task {task} takes one --ref: the file that has the inputs and their right answers")
-    data = validate(DataConfig, {"task": task, "valid": {"path": refs[0], **reading}}, "score")
-    own, rows = task_of(data), Corpus("--ref", data.validation_sets[0], data).held_out().rows
-    answers = [line.strip() for line in read_lines(hyp, reading["encoding"])]
-    if len(answers) < len(rows) or any(answers[len(rows) :]):
-        raise UserError(f"{hyp} has {len(answers)} lines, but {refs[0]} has {len(rows)} {own.nouns[0]}s")
-    scores = measure(own.metrics, answers[: len(rows)], own.all_references(rows), lang, wanted)
-    return scores, _names(own.metrics, wanted)
+    """`hyp` has an answer a line, as `predict` writes them, with or without `--scores`."""
+    if not refs:
+        raise UserError(f"--task {task} needs a --ref")
+    cls, references = TASKS.load(task), [_right_answers(task, path, reading) for path in refs]
+    answers = [re.sub(r"\t-?\d+\.\d{4}$", "", line).strip() for line in read_lines(hyp, reading["encoding"])]
+    for path, (right, *_) in zip(refs, references, strict=True):
+        if len(answers) < len(right) or any(answers[len(right) :]):
+            raise UserError(f"{hyp} has {len(answers)} lines, but {path} has {len(right)} {cls.nouns[0]}s")
+    scores = measure(cls.metrics, answers[: len(right)], [*chain(*references)], lang, wanted)
+    return scores, _names(cls.metrics, wanted)
+
+
+def _right_answers(task: str, path: Path, reading: dict) -> list[Sequence[str]]:
+    """From a corpus of the task; or from plain text that has one a line, unless that could be CoNLL."""
+    data = validate(DataConfig, {"task": task, "valid": {"path": path, **reading}}, "score")
+    own, entry = task_of(data), data.validation_sets[0]
+    if own.roles[0] != "words" and path.is_file() and format_of(Input(path), [Side(own.roles[0])], entry) == "text":
+        lines = list(read_lines(path, entry.encoding))
+        if not any("\t" in line.strip() for line in lines):
+            return [list(map(single_spaced, "\n".join(lines).rstrip().split("\n")))]
+    return own.all_references(Corpus("--ref", entry, data).held_out().rows)
 
 
 def score_text(hyp: Path, encoding: str | None, model: Path | None, wanted: ScoreConfig) -> Scores:

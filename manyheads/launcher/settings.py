@@ -27,6 +27,16 @@ def check_warm_up(config: Config) -> None:
         )
 
 
+def check_sparsity(config: Config) -> None:
+    train, others = config.train, config.average.last - 1
+    if train.sparsity and train.sparsity.end > (first := max(train.steps - others * train.checkpoint_every, 0)):
+        log.warning(
+            "train.sparsity.end=%d is after step %d, from which the model is averaged, so it will have fewer zeros. "
+            "End sooner, train longer or lower average.last",
+            *(train.sparsity.end, first or min(train.checkpoint_every, train.steps)),
+        )
+
+
 def check_tags(config: Config, held_out: list[Corpus], start: ModelFolder | None) -> None:
     data = config.data
     known = sorted({*data.tags, *(start.tags if start else [])})

@@ -27,7 +27,14 @@ from manyheads.launcher.machine import reuse_freed_memory
 from manyheads.launcher.model_work import do_pending
 from manyheads.launcher.planner.search import settle_auto, with_recomputation
 from manyheads.launcher.planner.workload import Hardware
-from manyheads.launcher.settings import check_freeze, check_groups, check_languages, check_tags, check_warm_up
+from manyheads.launcher.settings import (
+    check_freeze,
+    check_groups,
+    check_languages,
+    check_sparsity,
+    check_tags,
+    check_warm_up,
+)
 from manyheads.training.trackers import check_trackers
 from manyheads.workers import ONE_WORKER, Workers
 
@@ -51,6 +58,7 @@ def check_run(config: Config) -> Path | None:
         for lang in {config.data.target_lang, *(corpus.languages[1] for corpus in held_out)}:
             metric.build(lang or "", config.score)
     check_warm_up(config)
+    check_sparsity(config)
     check_groups(config)
     config.train.loss.build(config.train).check(config)
     if config.train.init_from is None:

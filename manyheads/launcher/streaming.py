@@ -92,6 +92,7 @@ class Streaming:
         if input and input.is_file():
             reading, card = validate(Reading, settings, input), self.models[0].card
             roles, columns = card.task.cls.roles[: card.task.cls.inputs], reading.columns or ()
+            roles = roles[:1] if reading.format == "text" else roles  # whole lines, with their tabs
             if len(columns) not in (0, len(roles)):
                 raise UserError(f"give --column once for each of these: {', '.join(roles)}")
             sides = [Side(role, self.languages[0], column) for role, column in zip_longest(roles, columns)]

@@ -1,11 +1,13 @@
 """ROUGE's F1 by Google's rouge-score, against whichever of a document's summaries is nearest."""
 
-import re
 from collections.abc import Sequence
 from importlib.metadata import version
 from statistics import fmean
 from types import SimpleNamespace
 from typing import Any
+from unicodedata import normalize
+
+import regex
 
 from manyheads.data.corpora.languages import language_code
 from manyheads.data.corpora.tokenised import UNSPACED
@@ -13,7 +15,7 @@ from manyheads.metrics.base import Lines, Metric, by_row
 
 
 def _words(text: str) -> list[str]:
-    return re.findall(rf"[{UNSPACED}]|[^\W_{UNSPACED}]+", text.lower())
+    return regex.findall(rf"(?V1)[{UNSPACED}]|[\p{{L}}\p{{M}}\p{{N}}--[{UNSPACED}]]+", normalize("NFC", text).lower())
 
 
 class Rouge(Metric):
@@ -23,7 +25,8 @@ class Rouge(Metric):
         """Its own tokeniser knows only the letters and the stems of English."""
         from rouge_score.rouge_scorer import RougeScorer
 
-        is_english = language_code(self.lang or "en") == language_code("en")
+        is_latin = fmean(word.isascii() for text in references[0] for word in _words(text) or [""]) > 0.5
+        is_english = language_code(self.lang) == language_code("en") if self.lang else is_latin
         scorer = RougeScorer(self.scores, True, tokenizer=None if is_english else SimpleNamespace(tokenize=_words))
         found = [scorer.score_multi(right, answer) for answer, right in by_row(answers, references)]
         signature = f"f1|refs:best|tok:{'porter' if is_english else 'words'}|rouge-score:{version('rouge-score')}"

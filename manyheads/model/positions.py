@@ -59,12 +59,15 @@ class LearnedPositions(nn.Module):
         init = Init("normal", (config.d_model**-0.5,))
         self.weight = new_parameter((config.max_positions, config.d_model), init)
         self.token_types = new_parameter((config.token_types, config.d_model), init) if config.token_types else None
+        self.two_texts = config.two_texts
 
     def forward(self, places: Tensor, ids: Tensor) -> Tensor:
         """In a pair of texts, the tokens after the first end token are of BERT's second type."""
         x = F.embedding(places, self.weight)
         if self.token_types is None:
             return x
+        if not self.two_texts:
+            return x + self.token_types[0]
         ends = (ids == EOS).cumsum(0) - (ids == EOS).long()
         is_second = ends > ends[torch.arange(len(ids), device=ids.device) - places]
         return x + torch.where(is_second[:, None], self.token_types[:2][-1], self.token_types[0])

@@ -10,7 +10,7 @@ from manyheads.errors import UserError
 from manyheads.model.loss import Loss, Output, all_logits
 
 
-def span_loss(output: Output) -> Tensor:
+def span_loss(output: Output, label_smoothing: float = 0.0, z_loss: float = 0.0) -> Tensor:
     """An example's is the mean of its start's and its end's, and counts once for each of its labels."""
     labels, logits = output.examples.target, all_logits(output.vocabulary, output.states)
     sizes, last = labels.lengths, labels.starts + labels.lengths - 1
@@ -19,9 +19,10 @@ def span_loss(output: Output) -> Tensor:
     places, is_token, answers, weights = (
         to_device(x, logits.device) for x in (places, is_token, np.maximum(last[:, None] - [1, 0], 0), sizes / 2)
     )
-    by_example = logits[places].where(is_token[..., None], -torch.inf)  # [examples, tokens, 2]
-    chosen = logits.gather(0, answers)
-    return ((by_example.logsumexp(1) - chosen).sum(1) * weights.to(logits.dtype)).sum()
+    by_example, is_token = logits[places], is_token[..., None]  # [examples, tokens, 2]
+    totals = by_example.where(is_token, -torch.inf).logsumexp(1)
+    wanted = logits.gather(0, answers).lerp(by_example.where(is_token, 0).sum(1) / is_token.sum(1), label_smoothing)
+    return ((totals - wanted + z_loss * totals.square()).sum(1) * weights.to(logits.dtype)).sum()
 
 
 class SpanLoss(Loss):
@@ -30,4 +31,4 @@ class SpanLoss(Loss):
             raise UserError(f"train.loss=span is not for task={config.task}")
 
     def __call__(self, output: Output) -> Tensor:
-        return span_loss(output)
+        return span_loss(output, self.config.label_smoothing, self.config.z_loss)

@@ -32,6 +32,7 @@ _Kept = dict[str, np.ndarray]  # by sublayer, whether each of its heads or units
 def prune(model: Path, data: DataConfig, sizes: dict[str, int], examples: int, output: Path) -> str:
     """`sizes` has the keys of `model` that are to shrink."""
     folder = ModelFolder.find(model)
+    folder.card.check_task(data.task, folder.path)
     card, old, task = folder.card, folder.card.model, trained_task([folder], data)
     new = _smaller(old, sizes)
     with new_folder(output) as written:

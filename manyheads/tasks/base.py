@@ -49,7 +49,7 @@ class Task(TaskData):
     stacks: ClassVar[tuple[str, ...]] = ("encoder",)
     has_labels: ClassVar[bool] = False  # as its outputs, in place of the tokenizer's pieces
     head: ClassVar[str | None] = None  # its kind in transformers, if that does not follow from the rest
-    splits_sentences: ClassVar[bool] = False  # in `translate`
+    splits_sentences: ClassVar[bool] = True  # in `translate`, between two languages
     berts_transform: ClassVar[str | None] = None  # `model.output_transform`, when it is fine-tuned from BERT
     command: ClassVar[str] = "predict"  # that uses the trained model
     accepts: ClassVar[set[str]] = {"data.subword_dropout"}  # of the config's keys that only some tasks take

@@ -11,19 +11,18 @@ from manyheads.tasks.classification import Classification
 class PairClassification(Classification):
     """A row's input is the two texts, with a tab between them."""
 
-    roles, inputs = ("first", "second", "label"), 2
+    roles, inputs = ("first", "second", "relation"), 2
     reads_one_file, unit = True, "pair"
 
     def checked(self, place: Place, row: Row, labels: frozenset[str] | None) -> Row:
-        _, label = super().checked(place, ("", row[2]), labels)
+        """SNLI and MNLI have a dash where there is no label."""
+        _, label = super().checked(place, ("", "" if row[2].strip() == "-" else row[2]), labels)
         return "\t".join(map(single_spaced, row[:2])), label
 
     def ids_of(self, inputs: Sequence[str]) -> list[list[int]]:
-        """Where there is no room for both, the longer loses its end."""
+        """Where there is no room for both, the longer loses its end. That is put last, where the caller cuts."""
         pairs, separator = list(map(two_texts, inputs)), self.tokenizer.separator
         firsts, seconds = (self.tokenizer.encode([pair[side] for pair in pairs]) for side in (0, 1))
         room = self.room - len(separator)
-        return [
-            [*first[: max(room - len(second), room // 2)], *separator, *second]
-            for first, second in zip(firsts, seconds, strict=True)
-        ]
+        kept = (max(room - len(second), room // 2) for second in seconds)
+        return [[*a[:n], *separator, *b, *a[n:]] for a, b, n in zip(firsts, seconds, kept, strict=True)]

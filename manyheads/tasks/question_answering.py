@@ -38,10 +38,19 @@ class _Window(NamedTuple):
     offsets: list[tuple[int, int]]  # and their characters in the context
 
 
+def _start_of(answer: str, context: str, offset: str) -> int | None:
+    """pandas writes 4 as 4.0. An offset may count carriage returns that were dropped in reading."""
+    if not re.fullmatch(r"\d{1,9}(\.0)?", offset):
+        return None
+    given = int(float(offset))
+    rests = (context[at:].lstrip() for at in range(given, max(given - context.count("\n"), 0) - 1, -1))
+    return next((len(context) - len(rest) for rest in rests if single_spaced(rest).startswith(answer)), None)
+
+
 class QuestionAnswering(Task):
     """A row has the question, a tab and the context; and then the first answer's offset, and each answer."""
 
-    roles, inputs = ("question", "context", "answer", "offset"), 2
+    roles, inputs = ("question", "context", "answer", "answer_start"), 2
     has_labels = reads_one_file = True
     accepts = set()
     head, unit, metrics = "QuestionAnswering", "window", ("squad",)
@@ -59,16 +68,12 @@ class QuestionAnswering(Task):
             raise ValueError(f"task={config.task} needs train.loss=span")
 
     def checked(self, place: Place, row: Row, labels: frozenset[str] | None) -> Row:
-        question, context, answers, _ = row
-        both, (answer, *_), (offset, *_) = (
-            f"{single_spaced(question)}\t{single_spaced(context)}",
-            *map(alternatives, row[2:]),
-        )
+        question, context, answers, offsets = row
+        both, answer = f"{single_spaced(question)}\t{single_spaced(context)}", alternatives(answers)[0]
         if not answer:
             return both, ""
-        if not re.fullmatch(r"\d{1,9}", offset) or not single_spaced(context[int(offset) :]).startswith(answer):
+        if (start := _start_of(answer, context, offset := alternatives(offsets)[0])) is None:
             raise UserError(f"{place}: the context does not have {answer[:60]!r} at its answer_start, {offset[:20]!r}")
-        start = len(context) - len(context[int(offset) :].lstrip())
         return both, with_alternatives([str(len(single_spaced(f"{context[:start]}.")) - 1), *alternatives(answers)])
 
     def label_list(self, found: Counter[str]) -> list[str]:

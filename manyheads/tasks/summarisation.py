@@ -1,9 +1,13 @@
 """Summarisation, scored by ROUGE."""
 
+import logging
 from collections.abc import Iterable, Sequence
+from functools import cache
+from typing import Literal
 
 import numpy as np
 
+from manyheads.config.section import Section
 from manyheads.data.corpora.columns import alternatives, with_alternatives
 from manyheads.data.corpora.inputs import Place, Row
 from manyheads.data.corpora.text import single_spaced
@@ -14,6 +18,16 @@ from manyheads.data.task_data import TaskData
 from manyheads.data.tokenizers.base import with_prefix
 from manyheads.tasks.sequence_to_sequence import SequenceToSequence
 
+log = logging.getLogger(__name__)
+
+
+@cache
+def _warn_of_lists() -> None:
+    log.warning(
+        "Some summaries of data.train are lists, and only the first item of each is learnt. "
+        "Say what the items are, as in task: {name: summarisation, lists: sentences}, or else alternatives"
+    )
+
 
 class Summarisation(SequenceToSequence):
     """It learns from a document's first summary, and is scored against them all."""
@@ -22,9 +36,14 @@ class Summarisation(SequenceToSequence):
     command, unit, metrics = "translate", "document", ("rouge",)
     accepts = SequenceToSequence.accepts - {"synthetic"}
     nouns = ("document", "document", "summary")
+    splits_sentences = False
+
+    class Settings(Section):
+        lists: Literal["alternatives", "sentences"] | None = None  # what the items of a summary are
 
     def checked(self, place: Place, row: Row, labels: frozenset[str] | None) -> Row:
-        return single_spaced(row[0]), with_alternatives(text for cell in row[1:] for text in alternatives(cell))
+        cells = map(single_spaced, row[1:]) if self.settings.lists == "sentences" else row[1:]
+        return single_spaced(row[0]), with_alternatives(text for cell in cells for text in alternatives(cell))
 
     def references(self, row: Row) -> Sequence[str]:
         return alternatives(row[1])
@@ -37,6 +56,8 @@ class Summarisation(SequenceToSequence):
 
     def for_training(self, pairs: list[Pair], prefix: str, report: Report) -> Examples:
         """A long document is cut, where a translation's source would be left out."""
+        if not self.settings.lists and any(alternatives(pair.target)[1:] for pair in pairs):
+            _warn_of_lists()
         rows = [(with_prefix(prefix, pair.source), pair.target) for pair in pairs]
         for pair, ids in zip(pairs, self.tokenizer.encode([source for source, _ in rows]), strict=True):
             if len(ids) > self.room:

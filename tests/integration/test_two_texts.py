@@ -2,20 +2,30 @@
 
 import gzip
 import json
+from dataclasses import replace
 from pathlib import Path
 
+import peft
 import pytest
 import torch
+import torch.nn.functional as F
 from rouge_score.rouge_scorer import RougeScorer
 from support.harness import manyheads, refused
 from support.parity import generated
 from support.their_models import load
+from support.toy import inference, random_model
 from support.toy_tasks import write_task
 from torchmetrics.functional.text import squad
 
 from manyheads import Predictor, Translator
-from manyheads.config.schema import ScoreConfig
+from manyheads.config.schema import DataConfig, ScoreConfig
+from manyheads.data.corpora.columns import alternatives
+from manyheads.data.corpora.corpus import training_corpora
+from manyheads.data.examples import Examples
+from manyheads.data.loader.stream import MicroBatch
+from manyheads.data.tokenizers.base import Frame
 from manyheads.metrics.base import measure
+from manyheads.model.span_loss import span_loss
 
 
 @torch.no_grad()
@@ -45,7 +55,23 @@ def test_answers_over_windows_are_transformers(imported, family):
     for name in ("run", "back"):
         found = Predictor(name, precision="fp32").predict([*(f"who?\t{each}" for each in contexts), ""])
         assert [each.text for each in found] == [*expected, ""]
+    Path("asked.txt").write_text("".join(f"who?\t{each}\n" for each in contexts))
+    for reading in ((), ("--format=text",)):
+        answers = manyheads("predict", "run", "run", "--input=asked.txt", "--precision=fp32", *reading).out
+        assert answers.splitlines() == expected
     assert "one tab between them" in refused("predict", "run", stdin="who?\n")
+
+
+def test_an_adapter_brings_its_answering_head(imported):
+    theirs, ours = imported("bert")
+    task = (write_task("task", "question_answering"), "train.steps=2", "run_dir=run")
+    manyheads("train", *task, f"train.init_from={ours}", "train.lora.rank=2")
+    for target in ("huggingface", "peft"):
+        manyheads("export", "run", f"--format={target}", f"--output={target}")
+    merged, tokenizer = load("huggingface")
+    adapted = peft.PeftModel.from_pretrained(type(merged).from_pretrained(theirs, config=merged.config), "peft")
+    given = tokenizer("who?", "the dog runs", return_tensors="pt")
+    torch.testing.assert_close(adapted(**given).start_logits, merged(**given).start_logits, atol=1e-4, rtol=0)
 
 
 @pytest.mark.hub
@@ -76,8 +102,18 @@ def test_a_pair_has_transformers_tokens_and_types(imported, family):
     manyheads("export", "runs/small", "--format=huggingface", "--output=out")
     model, tokenizer = load("out")
     best = model(**tokenizer("the dog runs", "a cat sleeps", return_tensors="pt")).logits[0].log_softmax(0).max(0)
-    (found,) = Predictor("runs/small", precision="fp32").predict(["the dog runs\ta cat sleeps"])
-    assert found == (model.config.id2label[best.indices.item()], pytest.approx(best.values.item(), abs=1e-4))
+    model.config.manyheads = None  # as a model that was trained elsewhere
+    model.config.save_pretrained("out")
+    assert "--task pair_classification" in manyheads("import", "out", "--output=single").out
+    assert "does not suit --task tagging" in refused("import", "out", "--output=no", "--task=tagging")
+    manyheads("import", "out", "--output=back", "--task=pair_classification")
+    for name in ("runs/small", "back"):
+        (found,) = Predictor(name, precision="fp32").predict(["the dog runs\ta cat sleeps"])
+        assert found == (model.config.id2label[best.indices.item()], pytest.approx(best.values.item(), abs=1e-4))
+    text = f"the dog{tokenizer.sep_token}a cat"  # one text has one type, whatever is in it
+    best = model(**tokenizer(text, return_tensors="pt")).logits[0].log_softmax(0).max().item()
+    assert Predictor("single", precision="fp32").predict([text])[0].score == pytest.approx(best, abs=1e-4)
+    assert "Only the first" in manyheads("predict", "runs/small", stdin=f"{'dog ' * 40}\ta cat\n").err
 
 
 @pytest.mark.parametrize(
@@ -133,7 +169,65 @@ def test_rouge_takes_the_nearest_summary_and_reads_other_scripts(public_data):
         max(scorer.score(right, each["source"][0])["rouge2"].fmeasure for right in each["target"]) for each in papers
     ]
     assert found["rouge2"] == pytest.approx(100 * sum(best) / len(best))
-    assert measure(["rouge"], ["Собака спит"], [["собака бежит"]], "ru", ScoreConfig())["rouge1"] == 50
+    for lang, answer, right in [
+        ("", "Собака спит", "собака бежит"),
+        ("hi", "नमस्ते किताब", "नमस्ते कुतुब"),
+        ("zh", "猫睡", "猫叫"),
+    ]:
+        assert measure(["rouge"], [answer], [[right]], lang, ScoreConfig())["rouge1"] == 50
+
+
+def test_score_takes_a_plain_file_of_right_answers_and_refuses_flags_of_other_tasks():
+    Path("answers").write_text("yes\t-0.1000\nno\t-0.2000\n")
+    Path("right.txt").write_text("yes\nyes\n\n")
+    command = ("score", "--hyp=answers", "--ref=right.txt")
+    for task, name in {"classification": "accuracy", "summarisation": "rouge1", "question_answering": "f1"}.items():
+        assert json.loads(manyheads(*command, f"--task={task}", "--json").out)[name] == 50
+    assert "--ter is not for --task classification" in refused(*command, "--task=classification", "--ter")
+    assert "--ref is not for" in refused(*command, "--task=language_modeling")
+    assert "use manyheads evaluate" in refused(*command, "--task=masked_language_modeling")
+
+
+@pytest.mark.parametrize(
+    ("task", "name", "content", "rows"),
+    [
+        ("pair_classification", "a.tsv", "a b\tc\tyes\nd\te\t-\n", [("a b\tc", "yes"), ("d\te", "")]),
+        ("pair_classification", "qnli.tsv", "index\tquestion\tsentence\tlabel\n0\ta\tb\tno\n", [("a\tb", "no")]),
+        ("classification", "a.csv", "text,category,is_duplicate\na,b,0\n", [("a", "b")]),
+        ("summarisation", "a.csv", "Story,Headline\n\"['A.', 'B.']\",\"['C', 'D']\"\n", [("A. B.", "C", "D")]),
+        (
+            {"name": "summarisation", "lists": "sentences"},
+            "a.jsonl",
+            '{"text": "A", "tldr": ["C", "D"]}',
+            [("A", "C D")],
+        ),
+        *(
+            ("question_answering", "a.csv", f"question,context,answer,answer_start\r\nq,{cells}\r\n", [row])
+            for cells, row in {
+                "a b a,a,4.0": ("q\ta b a", "4", "a"),
+                "a b a,\"['a', 'b a']\",[4 2]": ("q\ta b a", "4", "a", "b a"),
+                '"a\r\nb\r\na",a,6': ("q\ta b a", "4", "a"),
+                "a b,[],[]": ("q\ta b", ""),
+            }.items()
+        ),
+    ],
+)
+def test_files_as_people_save_them(task, name, content, rows):
+    Path(name).write_bytes(content.encode())
+    (corpus,) = training_corpora(DataConfig.model_validate({"task": task, "train": [{"path": name}]}))
+    assert [(given, *alternatives(right)) for given, right in corpus.rows()] == rows
+
+
+def test_the_span_loss_is_berts_with_each_window_weighted_by_its_labels():
+    model, _ = random_model(decoder_layers=0, labels=2)
+    spans = [[*((0, n, n + 1) for n in range(size)), (0, 1, 2), (1, 2, 3)] for size in (4, 7)]
+    examples, seen = Examples.from_labelled([([5] * (len(own) - 3), own) for own in spans], Frame()), []
+    batch = inference(model).batch(MicroBatch(examples))
+    found = model(replace(batch, loss=lambda output: seen.append(output.logits()) or span_loss(output, 0.1)))
+    losses = (
+        F.cross_entropy(x[:-2].T, torch.tensor([1, 2]), label_smoothing=0.1) * len(x) for x in seen[0].split([6, 9])
+    )
+    assert found.item() == pytest.approx(sum(losses).item())
 
 
 def test_generated_text_is_scored_by_its_variety_and_by_another_model(imported):

@@ -18,6 +18,7 @@ from support.harness import (
     term_at,
 )
 from support.toy import write_random_model
+from support.toy_tasks import write_task
 
 from manyheads import Translator
 from manyheads.checkpoint.tensors import WEIGHTS, TensorShard, write_index, write_tensor_shards
@@ -59,7 +60,7 @@ def test_magnitude_pruning_follows_its_schedule_on_any_layout_and_through_a_stop
         plan,
         *layout("train.steps=7 train.checkpoint_every=1 train.keep_checkpoints=9 train.valid_beam=0"),
     )
-    manyheads(*command, "run_dir=one")
+    assert "so it will have fewer zeros" in manyheads(*command, "run_dir=one").err
     assert Command(*command, "run_dir=split", *layout("tensor=2 pipeline=2"), before=term_at(4)).finish().code
     manyheads(*command, "run_dir=split", *layout("data=2 zero=3"))
     assert_follows(Path("split"), Path("one"))
@@ -93,6 +94,7 @@ def test_prune_removes_exactly_what_the_model_does_not_use(small, positions):
     torch.testing.assert_close(torch.tensor(after), torch.tensor(before), rtol=1e-4, atol=0)
     assert tensors(Path("pruned"))["encoder.0.self_attention.qkv.weight"].size == 3 * 16 * 24
     assert "cannot keep 4 of model.heads=3" in refused("prune", "model", small, "--heads=4", "--output=no")
+    assert "and not for task=" in refused("prune", "model", write_task("task", "tagging"), "--heads=2", "--output=no")
 
 
 def test_prune_gives_up_the_layer_that_costs_least_and_the_model_is_fine_tuned(small, trained):

@@ -33,7 +33,7 @@ def linformer(module, tokens, causal, q, k, v):
 
 
 def performer(module, tokens, causal, q, k, v):
-    w = torch.from_numpy(module.directions(tokens)).double()
+    w = module.directions(tokens).double()
     q, k = (
         (x @ w.T - x.square().sum(1, keepdim=True) / 2).exp() for x in (q / q.shape[1] ** 0.25, k / q.shape[1] ** 0.25)
     )
@@ -43,7 +43,7 @@ def performer(module, tokens, causal, q, k, v):
 
 def reformer(module, tokens, causal, q, v):
     seen = torch.zeros(len(q), len(q), dtype=torch.bool)
-    for rotation in torch.from_numpy(module.rotations(tokens)).double().unbind(1):
+    for rotation in module.rotations(tokens).double().unbind(1):
         buckets = torch.cat([q @ rotation, -q @ rotation], 1).argmax(1).tolist()
         for i, bucket in enumerate(buckets):
             own = [j for j, each in enumerate(buckets) if each == bucket]

@@ -19,12 +19,13 @@ Role = Literal[
     "summary",
     "first",
     "second",
+    "relation",
     "question",
     "context",
     "answer",
-    "offset",
+    "answer_start",
 ]
-SEVERAL = ("summary", "answer", "offset")  # the roles in which a list holds alternatives
+SEVERAL = ("summary", "answer", "answer_start")  # the roles in which a list holds alternatives
 _OR = "\x1f"  # between those. It is white space, so no text that has been tidied has one
 
 _ROLE_WORDS = {
@@ -33,18 +34,47 @@ _ROLE_WORDS = {
 }
 _ROLE_NAMES = {  # of the roles that have no language
     "text": {"text", "sentence", "document", "content", "query", "question", "utterance", "review", "tweet", "input"},
-    "label": {"label", "labels", "category", "class", "intent", "sentiment", "topic", "target", "output"}
-    | {"gold_label", "entailment_judgment", "is_duplicate"},
+    "label": {"label", "labels", "category", "class", "intent", "sentiment", "topic", "target", "output"},
+    "relation": {
+        "label",
+        "labels",
+        "category",
+        "class",
+        "gold_label",
+        "entailment_judgment",
+        "is_duplicate",
+        "quality",
+    },
     "words": {"words", "tokens", "text", "sentence"},
     "tags": {"tags", "labels", "ner_tags", "pos_tags", "ner", "upos"},
-    "document": {"article", "text", "source", "src", "dialogue", "content", "body", "input"},
-    "summary": {"summaries", "highlights", "target", "tgt", "tldr", "abstract", "reference", "output"},
-    "first": {"sentence1", "sentence_1", "sentence_a", "text1", "text_a", "question1", "premise"},
-    "second": {"sentence2", "sentence_2", "sentence_b", "text2", "text_b", "question2", "hypothesis"},
+    "document": {"article", "story", "text", "source", "src", "dialogue", "content", "body", "input"},
+    "summary": {"summaries", "highlights", "headline", "target", "tgt", "tldr", "abstract", "reference", "output"},
+    "first": {
+        "sentence1",
+        "sentence_1",
+        "sentence_a",
+        "text1",
+        "text_a",
+        "question1",
+        "premise",
+        "question",
+        "#1 string",
+    },
+    "second": {
+        "sentence2",
+        "sentence_2",
+        "sentence_b",
+        "text2",
+        "text_b",
+        "question2",
+        "hypothesis",
+        "sentence",
+        "#2 string",
+    },
     "question": {"query"},
     "context": {"passage", "paragraph"},
     "answer": {"answers", "answers.text", "answer_text"},
-    "offset": {"answer_start", "answers.answer_start"},
+    "answer_start": {"answers.answer_start"},
 }
 _FILLER_WORDS = {"text", "txt", "sentence", "sentences", "segment"}
 _OFTEN_ROW_NUMBERS = ("id", "no", "nr")  # and also Indonesian, Norwegian and Ndebele

@@ -65,7 +65,7 @@ def _text(value: Any, key: str, side: Side, place: Place) -> str:
     if isinstance(value, list) and side.role in (*SEVERAL, "document"):  # which may come as its sentences
         texts = (_text(item, key, side._replace(role="text"), place) for item in value)
         return with_alternatives(texts) if side.role in SEVERAL else " ".join(texts)
-    if isinstance(value, bool) and side.role == "label":
+    if isinstance(value, bool) and side.role in ("label", "relation"):
         return json.dumps(value)
     if isinstance(value, list | dict | bool):
         raise UserError(f"{place}: {key} is not text")

@@ -153,7 +153,7 @@ def format_of(file: Input, sides: Sequence[Side], reading: Reading) -> Format:
         return _format_by_name(file, sides)
     with file.open() as stream:
         head = stream.read(1 << 16).replace(b"\0", b"")
-    if file.name.suffix == ".json" and sides[0].role == "question" and b'"paragraphs"' in head:
+    if file.name.suffix == ".json" and sides[0].role == "question" and re.search(rb'"paragraphs"\s*:', head):
         return "squad"
     if file.name.suffix == ".json":
         return "json" if re.match(rb"[\s\x80-\xff]*\[", head) else "jsonl"  # after any byte-order mark

@@ -8,6 +8,7 @@ from manyheads.errors import UserError
 
 
 def squad_questions(file: Input, encoding: str | None) -> Iterator[Record]:
+    number = 0
     for number, paragraph in enumerate(json_items(file, encoding, "data.item.paragraphs.item"), 1):
         try:
             for place, each in enumerate(paragraph["qas"], 1):
@@ -17,3 +18,5 @@ def squad_questions(file: Input, encoding: str | None) -> Iterator[Record]:
         except (KeyError, TypeError, AttributeError) as error:
             problem = f"it lacks {error}" if isinstance(error, KeyError) else "a field is of another kind"
             raise UserError(f"{file}, paragraph {number} is not as in SQuAD: {problem}") from None
+    if not number:
+        raise UserError(f"{file} is not as in SQuAD: it has no `data` that lists articles with `paragraphs`")

@@ -10,7 +10,7 @@ from contextlib import suppress
 from itertools import chain, islice
 
 from manyheads.config.corpora import Reading
-from manyheads.data.corpora.columns import Side, choose, not_found
+from manyheads.data.corpora.columns import Side, choose, not_found, with_alternatives
 from manyheads.data.corpora.foreign import plain_lines
 from manyheads.data.corpora.inputs import Input, Place, Placed
 from manyheads.data.corpora.languages import code_of_tag
@@ -70,19 +70,34 @@ def read_table(file: Input, sides: Sequence[Side], reading: Reading, is_csv: boo
         log.warning("%s: left out %d ragged rows, such as %s", file, skipped, example)
 
 
-def _words(cell: str) -> str:
+def _list_in(cell: str) -> list[str] | None:
     """pandas writes a list into a cell as Python or NumPy shows it."""
     if re.fullmatch(rf"\[(?:(?:{_PYTHON_TEXT})[,\s]*+)+\]", cell):
         with suppress(SyntaxError, ValueError):
-            return " ".join(one_word(ast.literal_eval(item)) for item in re.findall(_PYTHON_TEXT, cell))
-    return cell
+            return list(map(ast.literal_eval, re.findall(_PYTHON_TEXT, cell)))
+    return None
+
+
+def _words(cell: str) -> str:
+    return " ".join(map(one_word, items)) if (items := _list_in(cell)) else cell
 
 
 def _tags(cell: str) -> str:
     return " ".join(re.findall(r"\d+", cell)) if re.fullmatch(r"\[[\d,\s]+\]", cell) else _words(cell)
 
 
-_CELL_READERS: dict[str, Callable[[str], str]] = {"words": _words, "tags": _tags}
+def _alternatives(cell: str) -> str:
+    return "" if cell == "[]" else with_alternatives(_list_in(cell) or [cell])
+
+
+_CELL_READERS: dict[str, Callable[[str], str]] = {
+    "words": _words,
+    "tags": _tags,
+    "document": lambda cell: " ".join(_list_in(cell) or [cell]),
+    "summary": _alternatives,
+    "answer": _alternatives,
+    "answer_start": lambda cell: with_alternatives(_tags(cell).split()),
+}
 
 
 def _has_text(cells: list[str]) -> bool:
@@ -163,6 +178,10 @@ def _find_columns(
     places = None
     if numbered:
         places = choose([""] * width, sides, "")
+    elif sides[0].role in ("first", "question"):
+        is_plain = width == len(sides) and not any(side.column for side in sides)
+        has_names = any(side.is_heading(cell) for side in sides for cell in cells)
+        places = list(range(width)) if is_plain and (reading.header is not None or not has_names) else None
     elif not any(side.column for side in sides) and not any(_has_text(row[2:width]) for _, row in rows):
         width = min(width, 2)
         is_either = len(sides) < width and sides[0].role not in ("source", "target")

@@ -134,6 +134,10 @@ class SentencePiece(Tokenizer):
             for text, ids in zip(spaced, encoded, strict=True)
         ]
 
+    def encode_with_offsets(self, text: str) -> tuple[list[int], list[tuple[int, int]]]:
+        found: Any = self._pieces.encode(text, return_type="offset_mapping")
+        return found["ids"], found["offsets"]
+
     def _in_parts(self, text: str) -> list[int]:
         parts, added = self._any_added.split(text), self.added_tokens
         return [

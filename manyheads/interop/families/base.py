@@ -150,14 +150,18 @@ class Family:
 
     def their_tensors(self, weights: Weights) -> Iterator[tuple[str, np.ndarray]]:
         """A fine-tuned model has lost what was kept, and gets zeros for the positions that are never used."""
-        model, spare = weights.model, dict(weights.spare())
+        model, spare, renamed = weights.model, dict(weights.spare()), self.head_names(weights.task)
         for name in weights.names_with(**{key: True for key in _BIASES if key in self.folded}):
             theirs, values = self.their_name(model, name), self.written(weights, name)
             if theirs in self._position_tables(model):
                 values = np.concatenate([spare.pop(KEPT + theirs, 0 * values[: self.skipped_positions]), values])
-            yield theirs, values
+            yield renamed.get(theirs, theirs), values
         for name, values in spare.items():
             yield name.removeprefix(KEPT) if name.startswith(KEPT) else self.their_name(model, name), values
+
+    def head_names(self, task: TaskChoice) -> dict[str, str]:
+        """For any of `their_name`'s that this task's class has under another."""
+        return {}
 
     def written(self, weights: Weights, name: str) -> np.ndarray:
         return weights.bias(name.removesuffix(".bias")) if name.endswith(".bias") else weights[name]

@@ -1,15 +1,12 @@
 """BERT, RoBERTa and XLM-RoBERTa, to fill masks, to classify, to tag or to answer."""
 
-from collections.abc import Iterator
 from typing import ClassVar
 
-import numpy as np
-
+from manyheads.config.choice import TaskChoice
 from manyheads.config.schema import ModelConfig
 from manyheads.data.tokenizers.bundle import Bundle
 from manyheads.interop.families.base import Config, Family, head_of, refusal
 from manyheads.interop.their_files import Tensors
-from manyheads.interop.weights import Weights
 
 _TRANSFORMS = {
     "MaskedLM": "masked",
@@ -86,9 +83,8 @@ class Bert(Family):
     def frames(self, bundle: Bundle, generation: Config) -> Config:
         return {"before": ([bundle.conventions.specials["bos"]], [])}
 
-    def their_tensors(self, weights: Weights) -> Iterator[tuple[str, np.ndarray]]:
-        renamed = self.span_head if head_of(weights.task) == "QuestionAnswering" else {}
-        return ((renamed.get(name, (name,))[0], values) for name, values in super().their_tensors(weights))
+    def head_names(self, task: TaskChoice) -> dict[str, str]:
+        return {name: other for name, (other,) in self.span_head.items() if head_of(task) == "QuestionAnswering"}
 
     def their_config(self, model: ModelConfig, head: str, ids: dict[str, int]) -> Config:
         return super().their_config(model, head, ids) | {

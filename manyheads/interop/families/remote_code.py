@@ -34,7 +34,7 @@ class RemoteCode(Family):
                 f"AutoModelFor{head}": f"{MODELING}.ManyheadsFor{head}",
             },
             "settings": model.model_dump(mode="json"),
-            "sizes": sizes,
+            "sizes": sizes | {"two_texts": model.two_texts},
             "num_hidden_layers": model.decoder_layers or model.encoder_layers,
             "tie_word_embeddings": False,  # a shared matrix is stored once, under one name
             "use_cache": not model.word_positions,

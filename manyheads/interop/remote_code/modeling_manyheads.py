@@ -198,7 +198,7 @@ class ManyheadsModel(PreTrainedModel):
         elif s.positions == "learned":
             x = x + self.positions[side](places)
         if s.token_types:  # the second text of a pair follows an end token
-            is_end = (ids == self.config.eos_token_id).long()
+            is_end = (ids == self.config.eos_token_id).long() * s.two_texts
             x = x + self.positions[side].token_types[(is_end.cumsum(1) - is_end).clamp(max=min(s.token_types, 2) - 1)]
         if s.word_positions:
             moves = torch.isin(ids, ids.new_tensor(self.config.word_marks[side])) & (places > 0)

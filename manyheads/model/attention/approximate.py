@@ -1,7 +1,11 @@
 """What the attentions that never form all the scores have in common."""
 
-import numpy as np
+from collections.abc import Callable
 
+import numpy as np
+from torch import Tensor
+
+from manyheads.backends.arrays import to_device
 from manyheads.backends.noise import noise_key
 from manyheads.errors import UserError
 from manyheads.model.batch import Tokens
@@ -18,7 +22,16 @@ def check_scores_are_not_needed(site: Site) -> None:
             )
 
 
-def generator(site: Site, tokens: Tokens, redraws: bool = True) -> np.random.Generator:
-    """A layer's draws are the same for all heads, ranks and micro-batches. Outside training they never change."""
-    noise = tokens.noise if redraws else None
-    return np.random.default_rng(noise_key(site.name, *((noise.seed, noise.step) if noise else ())))
+class Draws:
+    """A layer's are the same for all heads, ranks and micro-batches. Outside training they never change."""
+
+    def __init__(self, site: Site, draw: Callable[[np.random.Generator], np.ndarray], redraws: bool = True) -> None:
+        self._site, self._draw, self._redraws = site, draw, redraws
+        self._latest: dict[int, Tensor] = {}
+
+    def __call__(self, tokens: Tokens) -> Tensor:
+        noise = tokens.noise if self._redraws else None
+        if (key := noise_key(self._site.name, *((noise.seed, noise.step) if noise else ()))) not in self._latest:
+            values = self._draw(np.random.default_rng(key)).astype(np.float32)
+            self._latest = {key: to_device(values, tokens.ids.device)}
+        return self._latest[key]

@@ -22,7 +22,8 @@ class Chunks:
     rows: Rows
     sentence: Tensor  # [chunks]
     number: Tensor  # [chunks]: within the sentence
-    counts: np.ndarray  # [sentences]
+    counts: Tensor  # [sentences]
+    most: int  # of those
 
     @classmethod
     def of(cls, lengths: np.ndarray, device: torch.device) -> Self:
@@ -31,16 +32,17 @@ class Chunks:
         sentence, number = np.repeat(np.arange(len(lengths)), counts), positions(counts)
         sizes = np.minimum(lengths[sentence] - number * size, size)
         rows = Rows.of(sizes, np.arange(len(sizes)), np.zeros_like(sizes), device)
-        return cls(rows, to_device(sentence, device), to_device(number, device), counts)
+        on_device = {"sentence": sentence, "number": number, "counts": counts}
+        return cls(rows, **{name: to_device(x, device) for name, x in on_device.items()}, most=int(counts.max()))
 
     def spread(self, x: Tensor) -> Tensor:
         """[tokens, heads, size] -> [chunks, heads, width, size]"""
         return self.rows.spread(x) * (self.rows.sentence_at >= 0)[:, None, :, None]
 
     def totals(self, x: Tensor) -> Tensor:
-        """[chunks, ...] -> fp32 or better [sentences, ...]"""
+        """[chunks, ...] -> fp32 or better [sentences, ...]. They are added in order, so a recomputation is the same."""
         x = x.to(torch.promote_types(x.dtype, torch.float32))
-        return x.new_zeros(len(self.counts), *x.shape[1:]).index_add(0, self.sentence, x)
+        return torch.segment_reduce(x, "sum", lengths=self.counts, unsafe=True)
 
     def before(self, x: Tensor) -> Tensor:
         """[chunks, a, b, c] -> the sum over each one's earlier chunks.
@@ -51,6 +53,6 @@ class Chunks:
         def from_earlier(x: Tensor, reach: int) -> Tensor:
             return F.pad(x, (0, 0) * 3 + (reach, 0))[: len(x)].where(self.number[:, None, None, None] >= reach, 0)
 
-        for doublings in range(int(self.counts.max() - 1).bit_length()):
+        for doublings in range((self.most - 1).bit_length()):
             x = x + from_earlier(x, 1 << doublings)
         return from_earlier(x, 1)

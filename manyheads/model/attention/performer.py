@@ -10,9 +10,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from manyheads.backends.arrays import to_device
 from manyheads.config.section import Section, Width
-from manyheads.model.attention.approximate import check_scores_are_not_needed, generator
+from manyheads.model.attention.approximate import Draws, check_scores_are_not_needed
 from manyheads.model.attention.chunks import Chunks
 from manyheads.model.attention.multi_head import MultiHeadAttention
 from manyheads.model.attention.padding import for_each_query
@@ -31,19 +30,20 @@ class Performer(MultiHeadAttention, takes_shards=True):
     def __init__(self, site: Site, settings: Any = None) -> None:
         super().__init__(site, settings)
         check_scores_are_not_needed(site)
+        self.directions = Draws(site, self._directions, settings.redraw)
 
-    def directions(self, tokens: Tokens) -> np.ndarray:
+    def _directions(self, rng: np.random.Generator) -> np.ndarray:
         """[features, d_k]: each is Gaussian, and those of a block are orthogonal."""
-        rng, size = generator(self.site, tokens, self.settings.redraw), self.site.config.key_size
+        size = self.site.config.key_size
         bases, triangles = np.linalg.qr(rng.normal(size=(-(-self.settings.features // size), size, size)))
         units = (bases.swapaxes(1, 2) * np.sign(triangles.diagonal(0, 1, 2))[..., None]).reshape(-1, size)
-        return (units * np.sqrt(rng.chisquare(size, (len(units), 1))))[: self.settings.features].astype(np.float32)
+        return (units * np.sqrt(rng.chisquare(size, (len(units), 1))))[: self.settings.features]
 
     def attend(self, queries: Tensor, keys: Tensor, values: Tensor, tokens: Tokens, sdpa: Any) -> Tensor:
         given, exact = queries.dtype, torch.promote_types(queries.dtype, torch.float32)  # 16 bits cannot hold the sums
         keys, values = for_each_query(queries, keys, values)
         queries, keys = (x.to(exact) * x.shape[2] ** -0.25 for x in (queries, keys))
-        directions = to_device(self.directions(tokens), queries.device).to(exact)
+        directions = self.directions(tokens).to(exact)
         queries = F.linear(queries, directions).softmax(2)  # any factor of a query's features cancels
         keys = (F.linear(keys, directions) - keys.square().sum(2, keepdim=True) / 2).exp() + FLOOR
         values = F.pad(values.to(exact), (0, 1), value=1)  # so that the last sum is that of the weights

@@ -16,7 +16,7 @@ from manyheads.backends.arrays import to_device
 from manyheads.config.limits import MOST_WIDTH
 from manyheads.config.section import Section, Width
 from manyheads.errors import UserError
-from manyheads.model.attention.approximate import check_scores_are_not_needed, generator
+from manyheads.model.attention.approximate import Draws, check_scores_are_not_needed
 from manyheads.model.attention.base import Attention
 from manyheads.model.attention.multi_head import Heads, Projection
 from manyheads.model.attention.padding import Rows
@@ -41,6 +41,8 @@ class Reformer(Heads, Attention, takes_shards=True):
                 "model.attention=reformer makes keys of its queries: unset model.kv_heads and model.qk_norm"
             )
         self.qv = Projection(site, "query", "value")
+        shape = (site.config.key_size, settings.rounds, settings.buckets // 2)
+        self.rotations = Draws(site, lambda rng: rng.normal(size=shape))
 
     def forward(self, x: Tensor, tokens: Tokens, sdpa: Any) -> Tensor:
         queries, values = self.qv.heads(x, tokens.count)
@@ -57,15 +59,10 @@ class Reformer(Heads, Attention, takes_shards=True):
             state_of(sdpa)[:] = [*kept[:2], kept[2].where(rows.sentence_at[:, None, :, None] >= 0, -1)]
         return self.out(y.flatten(1).to(x.dtype))
 
-    def rotations(self, tokens: Tokens) -> np.ndarray:
-        """[d_k, rounds, buckets / 2]"""
-        shape = (self.site.config.key_size, self.settings.rounds, self.settings.buckets // 2)
-        return generator(self.site, tokens).normal(size=shape).astype(np.float32)
-
     @torch.no_grad()
     def _hashed(self, queries: Tensor, tokens: Tokens) -> Tensor:
         """[tokens, heads, rounds]"""
-        turned = torch.tensordot(queries, to_device(self.rotations(tokens), queries.device).to(queries.dtype), 1)
+        turned = torch.tensordot(queries, self.rotations(tokens).to(queries.dtype), 1)
         return torch.cat([turned, -turned], 3).argmax(3)
 
     def _whole(self, queries: Tensor, keys: Tensor, values: Tensor, buckets: Tensor, lengths: np.ndarray) -> Tensor:

@@ -21,7 +21,7 @@ class Sparsity(Callback):
             name: math.prod(each.shape)
             for name, each in self.trainer.description.placements.items()
             if name.startswith(("encoder.", "decoder.")) and each.is_matrix and ".router." not in name
-            if not is_frozen(train, name, each)
+            if name.endswith(".weight") and not is_frozen(train, name, each)
         }
 
     def _fragments(self) -> list[Fragment]:
@@ -53,9 +53,8 @@ class Sparsity(Callback):
             counts = torch.zeros(len(rows), 256, dtype=torch.long, device=grid.device)
             for fragment in (each for each in fragments if not each.is_copy):
                 row, leading = rows[fragment.name], _magnitudes(fragment) >> shift
-                counts[row] += torch.bincount(leading[leading >> 8 == int(found[row])] & 255, minlength=256).to(
-                    grid.device
-                )
+                is_left = leading >> 8 == int(found[row])
+                counts[row] += leading.new_zeros(256).index_add_(0, leading & 255, is_left.int()).to(grid.device)
             counts = grid.world.sum_(counts).cpu()
             byte = (counts.cumsum(1) < wanted).sum(1, keepdim=True)
             wanted, found = wanted - (counts.cumsum(1) - counts).gather(1, byte), found * 256 + byte
