@@ -17,7 +17,8 @@ class PairClassification(Classification):
     def checked(self, place: Place, row: Row, labels: frozenset[str] | None) -> Row:
         """SNLI and MNLI have a dash where there is no label."""
         _, label = super().checked(place, ("", "" if row[2].strip() == "-" else row[2]), labels)
-        return "\t".join(map(single_spaced, row[:2])), label
+        texts = list(map(single_spaced, row[:2]))
+        return "\t".join(texts) if all(texts) else "", label
 
     def ids_of(self, inputs: Sequence[str]) -> list[list[int]]:
         """Where there is no room for both, the longer loses its end. That is put last, where the caller cuts."""

@@ -122,6 +122,21 @@ def test_training_validating_and_resuming_follow_the_cpu(reference, precision, t
     assert min(metric(RUN, "time/compute").values()) > 0
 
 
+@pytest.mark.parametrize(
+    "variant",
+    [
+        "model.attention=linformer model.layer_drop=0.3",
+        "model.attention=performer train.sparsity.share=0.5 train.sparsity.end=2",
+        "model.attention=reformer model.reversible=true",
+    ],
+)
+def test_the_efficient_attentions_follow_the_cpu(reference, variant):
+    settings = [*SHORT, *layout(f"train.steps=2 train.samples=0 decode.max_tokens=3 model.norm=pre {variant}")]
+    on_the_cpu("train", reference[0], *settings, "run_dir=cpu")
+    on_the_gpu("train", reference[0], *settings, "train.precision=bf16", "train.compile=false")
+    assert_follows(RUN, Path("cpu"), *TOLERANCES["bf16"])
+
+
 def test_a_users_layers_and_loss_follow_the_cpu(reference, monkeypatch):
     monkeypatch.setenv(
         "PYTHONPATH", os.pathsep.join([str(ROOT), str(ROOT / "tests"), os.environ.get("PYTHONPATH", "")])
@@ -169,6 +184,9 @@ def watch_steps(config, grid):
         *(
             f"{text} train.compile=false"
             for text in (
+                "model.attention=linformer",
+                "model.attention=performer",
+                "model.attention=reformer model.reversible=true model.norm=pre",
                 "tensor=2",
                 "data=2",
                 "data=2 zero=2",

@@ -193,6 +193,7 @@ def test_score_takes_a_plain_file_of_right_answers_and_refuses_flags_of_other_ta
     [
         ("pair_classification", "a.tsv", "a b\tc\tyes\nd\te\t-\n", [("a b\tc", "yes"), ("d\te", "")]),
         ("pair_classification", "qnli.tsv", "index\tquestion\tsentence\tlabel\n0\ta\tb\tno\n", [("a\tb", "no")]),
+        ("pair_classification", "a.csv", "Sentence A,Sentence B,Label\na,b,x\n,b,y\n", [("a\tb", "x"), ("", "y")]),
         ("classification", "a.csv", "text,category,is_duplicate\na,b,0\n", [("a", "b")]),
         ("summarisation", "a.csv", "Story,Headline\n\"['A.', 'B.']\",\"['C', 'D']\"\n", [("A. B.", "C", "D")]),
         (

@@ -58,7 +58,7 @@ _ROLE_NAMES = {  # of the roles that have no language
         "question1",
         "premise",
         "question",
-        "#1 string",
+        "#1_string",
     },
     "second": {
         "sentence2",
@@ -69,7 +69,7 @@ _ROLE_NAMES = {  # of the roles that have no language
         "question2",
         "hypothesis",
         "sentence",
-        "#2 string",
+        "#2_string",
     },
     "question": {"query"},
     "context": {"passage", "paragraph"},
@@ -111,6 +111,7 @@ class Side(NamedTuple):
             column = self.column.casefold()
             return 2 if name == column else 1 if f".{column}." in f".{name}." else 0
         if self.role in _ROLE_NAMES:
+            name = name.replace(" ", "_")
             return 2 if name == self.role else 1 if name in _ROLE_NAMES[self.role] else 0
         if len(name) > _LONGEST_NAME or re.search(r"\s.*\.|\.(\s|$)", name):  # a sentence
             return 0

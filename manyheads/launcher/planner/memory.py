@@ -131,9 +131,8 @@ def _activations(work: Workload, choice: Choice, share: Share, recomputed: list[
     ahead = warm_up_passes(share.rank, choice.pipeline, turns) + 1 if turns > 1 else choice.pipeline - share.rank
     in_flight = min(work.passes(choice), ahead / turns)
     largest = max((saved[kind] for kind in share.counts), default=0)
-    backward = tokens * largest * (1.5 if recomputed or model.reversible else 0.5) + 2 * size * _largest_matrix(
-        work, choice, share
-    )
+    again = 1.5 if recomputed or model.reversible else 0.5
+    backward = tokens * largest * again + 2 * size * _largest_matrix(work, choice, share)
     loss = 0.0
     if share.ends(model):
         rows = work.vocab_size / choice.tensor
