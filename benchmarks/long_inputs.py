@@ -2,9 +2,9 @@
 
 python benchmarks/long_inputs.py
 
-Two layers of `tiny` in each stack, on one core, each case in a process of its own. The time is the least of three
-passes, or that of one beyond 4,096 tokens, and includes laying out the attention. The memory is the
-rise of the peak resident size.
+Two layers of `tiny` in each stack, on one core, each case in a process of its own. The memory is the rise of the
+peak resident size in a first pass. The time is the least of up to three more, with the allocator as training sets it,
+and includes laying out the attention.
 """
 
 import os
@@ -65,8 +65,11 @@ def measure(settings: list[str], length: int) -> str:
 
     one_pass(8)
     before = psutil.Process(os.getpid()).memory_info().rss
-    seconds = min(one_pass(length) for _ in range(3 if length <= 4096 else 1))
-    return f"{seconds:.2f} s, {(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 - before) / 2**20:,.0f} MiB"
+    first = one_pass(length)
+    memory = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 - before
+    reuse_freed_memory()
+    seconds = min(one_pass(length) for _ in range(3 if first < 15 else 1))
+    return f"{seconds:.2f} s, {memory / 2**20:,.0f} MiB"
 
 
 def in_a_process(settings: list[str], length: int) -> str:

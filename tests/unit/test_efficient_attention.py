@@ -111,7 +111,7 @@ def test_decoding_gives_what_a_whole_pass_does_as_hypotheses_fork_and_leave(name
         found, model.log_probabilities(model.batch(MicroBatch(whole)))[whole.target.lengths.cumsum() - 1]
     )
     if name == "performer":
-        assert [[x.shape for x in state] for state in decoding._cache._states.values()] == [[(4, 3, 10, 5)]] * 2
+        assert [[x.shape for x in state] for state in decoding._cache._states.values()] == [[(4, 3, 5, 10)]] * 2
         assert not any(decoding._cache._stored.values())
 
 

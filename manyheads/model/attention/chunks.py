@@ -5,7 +5,6 @@ from typing import Self
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from manyheads.backends.arrays import to_device
@@ -51,7 +50,7 @@ class Chunks:
         """
 
         def from_earlier(x: Tensor, reach: int) -> Tensor:
-            return F.pad(x, (0, 0) * 3 + (reach, 0))[: len(x)].where(self.number[:, None, None, None] >= reach, 0)
+            return x.roll(reach, 0).where(self.number[:, None, None, None] >= reach, 0)
 
         for doublings in range((self.most - 1).bit_length()):
             x = x + from_earlier(x, 1 << doublings)

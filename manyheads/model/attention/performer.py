@@ -43,28 +43,37 @@ class Performer(MultiHeadAttention, takes_shards=True):
         given, exact = queries.dtype, torch.promote_types(queries.dtype, torch.float32)  # 16 bits cannot hold the sums
         keys, values = for_each_query(queries, keys, values)
         queries, keys = (x.to(exact) * x.shape[2] ** -0.25 for x in (queries, keys))
-        directions = self.directions(tokens).to(exact)
-        queries = F.linear(queries, directions).softmax(2)  # any factor of a query's features cancels
-        keys = (F.linear(keys, directions) - keys.square().sum(2, keepdim=True) / 2).exp() + FLOOR
         values = F.pad(values.to(exact), (0, 1), value=1)  # so that the last sum is that of the weights
         sums = (self._step if tokens.is_step else self._whole)(queries, keys, values, tokens, state_of(sdpa))
         return (sums[..., :-1] / sums[..., -1:]).to(given)
+
+    def _features(self, queries: Tensor, keys: Tensor, tokens: Tokens) -> tuple[Tensor, Tensor]:
+        """Any factor of a query's cancels. A key's squared length goes in as one more input, to save a pass."""
+        directions = self.directions(tokens).to(queries.dtype)
+        keys = torch.cat([keys, keys.square().sum(-1, keepdim=True)], -1)
+        of_keys = F.linear(keys, F.pad(directions, (0, 1), value=-0.5)).exp_() + FLOOR
+        return F.linear(queries, directions).softmax(-1), of_keys
 
     def _whole(
         self, queries: Tensor, keys: Tensor, values: Tensor, tokens: Tokens, state: list[Tensor] | None
     ) -> Tensor:
         chunks = Chunks.of(tokens.lengths, queries.device)
-        queries, keys, values = chunks.rows.spread(queries), chunks.rows.spread(keys), chunks.spread(values)
-        summed = keys.mT @ values  # [chunks, heads, features, size]
+        # Laid out first, since the features are several times as large.
+        queries, keys, values = (
+            x.contiguous() for x in (*map(chunks.rows.spread, (queries, keys)), chunks.spread(values))
+        )
+        queries, keys = self._features(queries, keys, tokens)
+        summed = values.mT @ keys  # [chunks, heads, size, features]
         if state is not None:  # these are prompts
             state[:] = [chunks.totals(summed)]
         if self.site.is_causal:
-            return chunks.rows.pack(queries @ chunks.before(summed) + (queries @ keys.mT).tril() @ values)
-        return chunks.rows.pack(queries @ chunks.totals(summed).index_select(0, chunks.sentence))
+            return chunks.rows.pack(queries @ chunks.before(summed).mT + (queries @ keys.mT).tril_() @ values)
+        return chunks.rows.pack(queries @ chunks.totals(summed).index_select(0, chunks.sentence).mT)
 
-    def _step(self, queries: Tensor, keys: Tensor, values: Tensor, _: Tokens, state: list[Tensor]) -> Tensor:
-        state[:] = [sum(state, keys[..., None] * values[:, :, None])]
-        return (queries[:, :, None] @ state[0])[:, :, 0]
+    def _step(self, queries: Tensor, keys: Tensor, values: Tensor, tokens: Tokens, state: list[Tensor]) -> Tensor:
+        queries, keys = self._features(queries, keys, tokens)
+        state[:] = [sum(state, values[..., None] * keys[:, :, None])]
+        return (state[0] @ queries[..., None])[..., 0]
 
     def flops(self, tokens: float, keys: float) -> float:
         config = self.site.config
