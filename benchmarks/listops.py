@@ -54,6 +54,11 @@ def write_expressions(path: Path) -> None:
         print(f"{title}: {100 * statistics.fmean(guess[tuple(w[:known])] == n for w, n in rows[TRAINING:]):.1f}")
 
 
+def seconds_a_step(run: Path) -> list[float]:
+    rows = map(json.loads, (run / "metrics.jsonl").read_text().splitlines())
+    return [row["train/tokens"] / row["speed/tokens_per_second"] for row in rows if "train/tokens" in row]
+
+
 def main(work: Path) -> None:
     def command(name: str, *settings: str) -> None:
         arguments = [sys.executable, "-m", "manyheads", name, "listops.yaml", *settings]
@@ -63,12 +68,12 @@ def main(work: Path) -> None:
     write_expressions(work / "listops.tsv")
     (work / "listops.yaml").write_text(json.dumps(CONFIG))
     for name, own in ATTENTIONS.items():
-        command("train", *own, f"run_dir={name}-timed", "train.steps=30")
-        last = json.loads((work / f"{name}-timed/metrics.jsonl").read_text().splitlines()[-1])
-        steps = round(SECONDS * last["speed/tokens_per_second"] / last["train/tokens"])
+        command("train", *own, f"run_dir={name}-timed", "train.steps=50")
+        steps = round(SECONDS / statistics.fmean(seconds_a_step(work / f"{name}-timed")[1:]))
         command("run", *own, f"run_dir={name}", f"train.steps={steps}")
         scores = json.loads((work / name / "scores.json").read_text())["test"]
-        print(f"{name}: accuracy {scores['accuracy']:.1f} in {steps} steps")
+        took = steps * statistics.fmean(seconds_a_step(work / name))
+        print(f"{name}: accuracy {scores['accuracy']:.1f} after {steps} steps, in {took:.0f} s")
 
 
 if __name__ == "__main__":

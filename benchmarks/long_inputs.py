@@ -3,8 +3,8 @@
 python benchmarks/long_inputs.py
 
 Two layers of `tiny` in each stack, on one core, each case in a process of its own. The memory is the rise of the
-peak resident size in a first pass. The time is the least of up to three more, with the allocator as training sets it,
-and includes laying out the attention.
+peak resident size in a first pass. Unless that takes over 15 seconds, three more follow with the allocator as training
+sets it. The time is the least, and includes laying out the attention.
 """
 
 import os
@@ -68,7 +68,7 @@ def measure(settings: list[str], length: int) -> str:
     first = one_pass(length)
     memory = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 - before
     reuse_freed_memory()
-    seconds = min(one_pass(length) for _ in range(3 if first < 15 else 1))
+    seconds = min([first, *(one_pass(length) for _ in range(3 * (first < 15)))])
     return f"{seconds:.2f} s, {memory / 2**20:,.0f} MiB"
 
 

@@ -1,5 +1,7 @@
 """Between a search and the models: the tokens that every output opens with, and those that it may not have."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
@@ -33,12 +35,13 @@ class Opening(_Wrapper):
 
 
 class Constrained(_Wrapper):
-    """By `decode.min_tokens` and `decode.no_repeat_ngram`."""
+    """By `decode.min_tokens` and `decode.no_repeat_ngram`. As in transformers, the tokens `before` are in a repeat."""
 
-    def __init__(self, writer: Stepper, decode: DecodeConfig) -> None:
+    def __init__(self, writer: Stepper, decode: DecodeConfig, before: Sequence[int] = ()) -> None:
         super().__init__(writer)
         self._fewest, self._size, self._written = decode.min_tokens, decode.no_repeat_ngram, 0
-        self._history: Tensor | None = None  # [hypotheses, tokens written]
+        self._before = before
+        self._history: Tensor | None = None  # [hypotheses, tokens]
 
     def step(self, tokens: Tensor, parents: Tensor) -> Tensor:
         log_probs = self._writer.step(tokens, parents)
@@ -50,10 +53,11 @@ class Constrained(_Wrapper):
         return log_probs
 
     def _forbid_repeats(self, log_probs: Tensor, tokens: Tensor, parents: Tensor) -> None:
-        history = self._history = (
-            tokens[:, :0] if self._history is None else torch.cat([self._history[parents], tokens], 1)
-        )
-        if self._written >= self._size:
+        if self._history is None:
+            history = self._history = tokens.new_tensor(self._before).expand(len(tokens), -1)
+        else:
+            history = self._history = torch.cat([self._history[parents], tokens], 1)
+        if (length := history.shape[1]) >= self._size:
             runs = history.unfold(1, self._size, 1)
-            would_repeat = (runs[..., :-1] == history[:, None, self._written - self._size + 1 :]).all(2)
+            would_repeat = (runs[..., :-1] == history[:, None, length - self._size + 1 :]).all(2)
             log_probs.scatter_add_(1, runs[..., -1], torch.where(would_repeat, -torch.inf, 0.0).to(log_probs.dtype))

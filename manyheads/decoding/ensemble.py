@@ -205,7 +205,8 @@ class Ensemble:
         frame, limits = self.tokenizer.frame("target"), self._limits(sources, decode)
         if decode.min_tokens > self._room("target"):
             raise UserError(f"decode.min_tokens={decode.min_tokens} is more than model.max_positions has room for")
-        return self.search(given, limits, lines, decode, n_best, partial(Constrained, decode=decode), frame)
+        steer = partial(Constrained, decode=decode, before=frame.before)
+        return self.search(given, limits, lines, decode, n_best, steer, frame)
 
     def _limits(self, sources: list[list[int]], decode: DecodeConfig) -> list[int]:
         """On each output's tokens, its end token included."""

@@ -116,6 +116,7 @@ def test_generation_settings_carry_over_both_ways(imported, early_stopping, smal
     shutil.copytree(imported("bart")[0], "theirs")
     model, tokenizer = load("theirs")
     model.final_logits_bias[0, tokenizer.eos_token_id] += 2.3  # so that hypotheses end at many lengths
+    model.final_logits_bias[0, tokenizer.bos_token_id] += 5  # BART repeats it, and the forced one counts in the ban
     settings = {"num_beams": 3, "length_penalty": 2.0, "min_length": 7, "max_length": 50, "no_repeat_ngram_size": 2}
     model.generation_config.update(**settings, early_stopping=early_stopping, suppress_tokens=[1])
     model.save_pretrained("theirs")

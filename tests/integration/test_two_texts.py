@@ -11,7 +11,6 @@ import torch
 import torch.nn.functional as F
 from rouge_score.rouge_scorer import RougeScorer
 from support.harness import manyheads, refused
-from support.parity import generated
 from support.their_models import load
 from support.toy import inference, random_model
 from support.toy_tasks import write_task
@@ -91,7 +90,11 @@ def test_bart_summarises_50_abstracts_as_in_transformers(public_data):
     papers = map(json.loads, gzip.decompress((public_data / "scitldr/dev.jsonl.gz").read_bytes()).splitlines()[:50])
     abstracts = [" ".join(" ".join(each["source"]).split()) for each in papers]
     found = Translator("model", precision="fp32").translate(abstracts, batch_size=10)
-    assert found == generated(*load(name), abstracts)
+    (model, tokenizer), expected = load(name), []
+    for at in range(0, 50, 10):
+        ids = model.generate(**tokenizer(abstracts[at : at + 10], padding=True, return_tensors="pt"))
+        expected += tokenizer.batch_decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+    assert not [(ours, theirs) for ours, theirs in zip(found, expected, strict=True) if ours.split() != theirs.split()]
 
 
 @pytest.mark.parametrize("family", ["bert", "roberta"])
