@@ -165,7 +165,7 @@ def test_languages_are_named_in_any_spelling_and_a_split_model_agrees(imported):
         ("bart", "config", {"decoder_ffn_dim": 96}),
         ("bart", "config", {"activation_function": "mish"}),
         ("bert", "config", {"position_embedding_type": "relative_key"}),
-        ("bert", "config", {"architectures": ["BertForQuestionAnswering"]}),
+        ("bert", "config", {"architectures": ["BertForMultipleChoice"]}),
         ("gpt2", "config", {"scale_attn_by_inverse_layer_idx": True}),
     ],
     ids=str,

@@ -56,7 +56,7 @@ def test_settings_are_typed_filled_in_and_survive_the_run_folder():
 @pytest.mark.parametrize(
     ("overrides", "message"),
     [
-        ("model.attention=linear", "must be one of multi_head, or package.module:Name"),
+        ("model.attention=linear", "must be one of multi_head, linformer, performer, reformer, or package.module:Name"),
         ("model.attention=absent.module:A", "there is no module absent.module"),
         ("model.attention=support.plugins:Absent", "support.plugins has no class Absent"),
         ("model.attention=support.plugins:Sgd", "must be a subclass of manyheads.Attention"),
