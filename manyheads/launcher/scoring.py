@@ -6,7 +6,6 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from manyheads.checkpoint.model_folder import ModelFolder
 from manyheads.config.corpora import Reading
 from manyheads.config.reading import validate
 from manyheads.config.schema import DataConfig, ScoreConfig
@@ -96,6 +95,7 @@ def score_text(hyp: Path, encoding: str | None, model: Path | None, wanted: Scor
     if not model:
         return scores, names
     from manyheads.backends.choice import choose_backend
+    from manyheads.checkpoint.model_folder import ModelFolder
     from manyheads.parallel.grid import Grid
     from manyheads.tasks.language_modeling import ENDS
     from manyheads.tasks.trained import load_trained

@@ -120,14 +120,20 @@ def json_array(file: Input, encoding: str | None, sides: Sequence[Side]) -> Iter
         raise UserError(f"{file} is not one whole JSON array, after {plural(number, 'item')}: {problem}") from None
 
 
+def _fed(parser: Any, file: Input, encoding: str | None) -> Iterator[int]:
+    """Gives one of ijson's parsers the file a chunk at a time, and yields each chunk's length."""
+    for text in chain(filter(None, read_chunks(file, encoding)), [""]):
+        parser.send(text.encode()) if text else parser.close()
+        yield len(text)
+
+
 def _items(file: Input, encoding: str | None) -> Iterator[Any]:
     """One at a time, however long the array is."""
     found = ijson.sendable_list()
     builder, size = ijson.ObjectBuilder(), 0
     parser, depth = ijson.basic_parse_coro(found), 0
-    for text in chain(filter(None, read_chunks(file, encoding)), [""]):
-        parser.send(text.encode()) if text else parser.close()
-        size += len(text)
+    for characters in _fed(parser, file, encoding):
+        size += characters
         for event, value in found:
             before, depth = depth, depth + _NESTING.get(event, 0)
             if depth > _DEEPEST_JSON:
@@ -148,8 +154,7 @@ def json_items(file: Input, encoding: str | None, path: str) -> Iterator[Any]:
     """Those at this path of ijson's, one at a time."""
     parser = ijson.items_coro(found := ijson.sendable_list(), path)
     try:
-        for text in chain(filter(None, read_chunks(file, encoding)), [""]):
-            parser.send(text.encode()) if text else parser.close()
+        for _ in _fed(parser, file, encoding):
             yield from found
             found.clear()
     except (ijson.JSONError, RecursionError, UnicodeError) as error:
