@@ -36,6 +36,12 @@ class Stopped(Failure):
         self.exit_code = 128 + signal if signal else 0
 
 
+def first_line_of(error: BaseException) -> str:
+    """Return an error's type and the start of its message, for a line of the log."""
+    first_line, _, _ = str(error).strip().partition("\n")
+    return f"{type(error).__name__}: {first_line}"
+
+
 @contextmanager
 def explained() -> Iterator[None]:
     """Ctrl-C, and a file that cannot be used, become failures with a message."""

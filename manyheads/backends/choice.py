@@ -18,7 +18,6 @@ def choose_backend(device: "str | torch.device | None" = None, local_rank: int =
     import torch
 
     from manyheads.backends.cpu.fused import fastest_cpu_backend
-    from manyheads.backends.cuda import CudaBackend, SharedGpuBackend
     from manyheads.backends.generic import Backend
 
     if (named := os.environ.get("MANYHEADS_BACKEND", "")) not in ("", "generic"):
@@ -30,6 +29,8 @@ def choose_backend(device: "str | torch.device | None" = None, local_rank: int =
         )
     device = torch.device(device or (f"cuda:{0 if _sharing() else local_rank}" if gpu_count() else "cpu"))
     if device.type == "cuda":
+        from manyheads.backends.cuda import CudaBackend, SharedGpuBackend
+
         return SharedGpuBackend(device) if _sharing() else CudaBackend(device)
     return fastest_cpu_backend() if device.type == "cpu" and not named else Backend(device)
 

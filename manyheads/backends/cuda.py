@@ -1,9 +1,9 @@
-"""NVIDIA GPUs: flash attention, compiled layers and NCCL."""
+"""NVIDIA GPUs: attention over packed tokens, compiled layers, CUDA graphs and NCCL."""
 
 import logging
 import os
 from collections.abc import Callable
-from functools import cache
+from functools import cache, cached_property
 from typing import Any
 
 import torch
@@ -11,10 +11,12 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from manyheads.backends import tiles
 from manyheads.backends.exchange import Exchange, Wait, done
 from manyheads.backends.fp8 import Fp8Linear
-from manyheads.backends.generic import Backend, Offsets
+from manyheads.backends.generic import TIMINGS, Backend, GroupSizes, Offsets
 from manyheads.backends.gpus import find_gpu, flash_obstacle
+from manyheads.backends.graphs import Recorder
 from manyheads.config.schema import ModelConfig, Precision
 from manyheads.errors import UserError
 
@@ -26,35 +28,78 @@ def compile_for_any_shape(function: Callable) -> Callable:
     return torch.compile(function, dynamic=True, options={"triton.mix_order_reduction": False})
 
 
+def _flash_attention(queries: Tensor, keys: Tensor, values: Tensor, offsets: Offsets) -> Tensor:
+    """Attend by torch's variable-length flash kernel, which treats a window beyond the longest sentence as none.
+
+    With a window of (-1, -1), torch 2.14 would call cuDNN, which makes a new plan for each count of tokens.
+    """
+    from torch.nn.attention.varlen import varlen_attn
+
+    window = offsets.reach if offsets.window == (-1, -1) else offsets.window
+    output: Any = varlen_attn(queries, keys, values, *offsets[:4], window_size=window)
+    return output
+
+
+_PACKED_KERNELS = {"tiles": tiles.attend, "flash": _flash_attention}
+_HEAD_START_CYCLES = 40_000_000  # about 20 ms, in which the GPU idles while the host queues the kernels to be timed
+_GROUPED_KERNEL_GENERATIONS = (9, 10)  # on others, `grouped_mm` loops, and waits for the device at each call
+
+
 class CudaBackend(Backend):
     collectives = "nccl"
     timed_size = 4096
 
+    def __init__(self, device: torch.device) -> None:
+        super().__init__(device)
+        # These hold until training has tried the others: see `training/routes`.
+        self.routes = {"attention": "flash", "expert products": "grouped", "loss products": "plain"}
+
+    @property
+    def name(self) -> str:
+        return torch.cuda.get_device_name(self.device)
+
+    @cached_property
+    def capability(self) -> tuple[int, int]:
+        return torch.cuda.get_device_capability(self.device)
+
     def start_rank(self) -> None:
         torch.cuda.set_device(self.device)
 
+    def start_thread(self) -> None:
+        """A thread begins on GPU 0, and to pin memory there would open a context on another rank's GPU."""
+        torch.cuda.set_device(self.device)
+
+    def kernel_routes(self, model: ModelConfig, dtype: torch.dtype) -> dict[str, list[str]]:
+        routes = {}
+        if not self._packing_obstacle(model, dtype):
+            routes["attention"] = [*_PACKED_KERNELS, "padded"]
+        if model.experts and self._has_grouped_kernel(dtype):
+            routes["expert products"] = ["grouped", "looped"]
+        if dtype != torch.float32:
+            routes["loss products"] = ["fp32_output", "plain"]
+        return routes
+
     def precision(self, asked: str, so_far: Precision | None = None) -> Precision:
         if asked == "bf16" and self._fastest_precision(so_far) != "bf16":
-            raise UserError(f"{torch.cuda.get_device_name(self.device)} has no bf16: set the precision to fp16")
+            raise UserError(f"{self.name} has no bf16: set the precision to fp16")
         return super().precision(asked, so_far)
 
     def _fastest_precision(self, so_far: Precision | None) -> Precision:
         return "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
 
+    def _packing_obstacle(self, model: ModelConfig, dtype: torch.dtype) -> str | None:
+        if self.capability < (8, 0):
+            return "it needs an Ampere or later GPU"
+        return "it needs bf16 or fp16" if dtype == torch.float32 else flash_obstacle(model)
+
     def longest_packed(self, model: ModelConfig, dtype: torch.dtype) -> int:
-        if torch.cuda.get_device_capability(self.device) < (8, 0):
-            obstacle: str | None = "it needs an Ampere or later GPU"
-        else:
-            obstacle = "it needs bf16 or fp16" if dtype == torch.float32 else flash_obstacle(model)
-        if obstacle:
+        if obstacle := self._packing_obstacle(model, dtype):
             log.info("Using padded attention, not flash attention: %s", obstacle)
-        return 0 if obstacle else model.max_positions
+            return 0
+        return model.max_positions if self.routes["attention"] in _PACKED_KERNELS else 0
 
     def attend(self, queries: Tensor, keys: Tensor, values: Tensor, offsets: Offsets) -> Tensor:
-        from torch.nn.attention.varlen import varlen_attn
-
-        output: Any = varlen_attn(queries, keys, values, *offsets[:4], window_size=offsets.window)
-        return output
+        return _PACKED_KERNELS[self.routes["attention"]](queries, keys, values, offsets)
 
     def attend_padded(
         self,
@@ -73,22 +118,42 @@ class CudaBackend(Backend):
         torch.cuda.manual_seed(seed)
 
     def fp8_linear(self) -> Fp8Linear:
-        if torch.cuda.get_device_capability(self.device) < (8, 9):
-            raise UserError(f"{torch.cuda.get_device_name(self.device)} has no fp8: set train.fp8=false")
+        if self.capability < (8, 9):
+            raise UserError(f"{self.name} has no fp8: set train.fp8=false")
         return Fp8Linear(emulate=False)
 
-    def grouped_linear(self, x: Tensor, weight: Tensor, bias: Tensor | None, counts: Tensor) -> Tensor:
-        """One kernel, which reads the counts on the device. It needs bf16, and rows at multiples of 16 bytes."""
-        if (
-            x.dtype != torch.bfloat16
-            or any(size % 8 for size in (*weight.shape[1:], weight.storage_offset()))
-            or not len(x)
-        ):
-            return super().grouped_linear(x, weight, bias, counts)
-        y = F.grouped_mm(x, weight.mT, offs=(ends := counts.cumsum(0)).int())
+    def _has_grouped_kernel(self, dtype: torch.dtype) -> bool:
+        return dtype == torch.bfloat16 and self.capability[0] in _GROUPED_KERNEL_GENERATIONS
+
+    def group_sizes(self, counts: Tensor, x: Tensor) -> GroupSizes:
+        if self.routes["expert products"] == "grouped" and self._has_grouped_kernel(x.dtype) and len(x):
+            return counts
+        return super().group_sizes(counts, x)
+
+    def grouped_linear(self, x: Tensor, weight: Tensor, bias: Tensor | None, sizes: GroupSizes) -> Tensor:
+        """One kernel, which reads the counts on the device. It needs rows at multiples of 16 bytes."""
+        if not isinstance(sizes, Tensor) or any(size % 8 for size in (*weight.shape[1:], weight.storage_offset())):
+            return super().grouped_linear(x, weight, bias, sizes)
+        ends = sizes.cumsum(0)
+        y = F.grouped_mm(x, _ZeroGradientIfUnused.apply(weight, sizes).mT, offs=ends.int())
         if bias is None:
             return y
         return y + F.embedding(torch.searchsorted(ends, torch.arange(len(x), device=x.device), right=True), bias)
+
+    def add_outer_products_(self, total: Tensor, left: Tensor, right: Tensor) -> None:
+        if self.routes["loss products"] == "fp32_output" and total.dtype != left.dtype:
+            torch.addmm(total, left.T, right, out_dtype=total.dtype, out=total)  # no 16-bit product is written
+        else:
+            super().add_outer_products_(total, left, right)
+
+    def square_norms(self, flats: list[Tensor]) -> Tensor:
+        """A GPU sums each tensor in a tree, so one call for all of them is exact enough."""
+        if flats[0].is_cpu:  # they are offloaded
+            return super().square_norms(flats)
+        return torch.stack(torch._foreach_norm(flats)).square()
+
+    def transient_memory(self) -> int:
+        return torch.cuda.max_memory_allocated(self.device) - torch.cuda.memory_allocated(self.device)
 
     def free_memory(self) -> int:
         cached = torch.cuda.memory_reserved(self.device) - torch.cuda.memory_allocated(self.device)
@@ -110,6 +175,16 @@ class CudaBackend(Backend):
         torch._dynamo.config.specialize_float = True  # rates and scales are constants
         torch.fx.experimental._config.use_duck_shape = False  # two sizes that are equal once need not stay so
 
+    @cached_property
+    def recorder(self) -> Recorder | None:
+        return Recorder(self.device)
+
+    def outside_graph(self, action: Callable[[], object]) -> None:
+        if self.recorder:
+            self.recorder.outside_graph(action)
+        else:
+            action()
+
     def now(self) -> Any:
         event = torch.cuda.Event(enable_timing=True)
         event.record()
@@ -119,15 +194,39 @@ class CudaBackend(Backend):
         stop.synchronize()
         return start.elapsed_time(stop) / 1e3
 
+    def kernel_seconds_of(self, work: Callable[[], object]) -> float:
+        work()  # a first call may compile
+        seconds = []
+        for _ in range(TIMINGS):
+            torch.cuda._sleep(_HEAD_START_CYCLES)
+            start = self.now()
+            work()
+            seconds.append(self.seconds(start, self.now()))
+        return min(seconds)
+
     def synchronize(self) -> None:
         torch.cuda.synchronize(self.device)
 
     def peak_flops(self, dtype: torch.dtype) -> float:
-        gpu = find_gpu(torch.cuda.get_device_name(self.device))
+        gpu = find_gpu(self.name)
         return gpu.teraflops * 1e12 if gpu else 0
 
     def peak_memory(self) -> float:
         return torch.cuda.max_memory_allocated(self.device) / 2**30
+
+
+class _ZeroGradientIfUnused(torch.autograd.Function):
+    """`grouped_mm` never writes the gradient of a group that has no rows. It may hold NaN, which no product removes."""
+
+    @staticmethod
+    def forward(ctx: Any, weight: Tensor, counts: Tensor) -> Tensor:
+        ctx.save_for_backward(counts)
+        return weight.view_as(weight)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        (counts,) = ctx.saved_tensors
+        return grad.masked_fill_(counts[:, None, None] == 0, 0), None
 
 
 class SharedGpuBackend(CudaBackend):
@@ -172,4 +271,9 @@ class _ThroughHost(Exchange):
     def all_gather_(self, flat: Tensor) -> Wait:
         super().all_gather_(copy := flat.cpu())()
         flat.copy_(copy)
+        return done
+
+    def all_gather_together_(self, flats: list[Tensor]) -> Wait:
+        for flat in flats:
+            self.all_gather_(flat)
         return done

@@ -14,12 +14,17 @@ from torch.utils._pytree import tree_leaves
 from manyheads.backends.cuda import CudaBackend
 from manyheads.backends.fp8 import Fp8Linear
 from manyheads.backends.generic import Backend
-from manyheads.backends.gpus import flash_obstacle
 from manyheads.backends.noise import Noise, Place
 from manyheads.config.schema import ModelConfig
 
 # By collective: the argument that is whole, and how many times it goes round the ring.
-_ROUNDS = {"allreduce_": (0, 2), "_reduce_scatter_base_": (1, 1), "_allgather_base_": (0, 1), "alltoall_base_": (1, 1)}
+_ROUNDS = {
+    "allreduce_": (0, 2),
+    "_reduce_scatter_base_": (1, 1),
+    "_allgather_base_": (0, 1),
+    "allgather_into_tensor_coalesced_": (0, 1),
+    "alltoall_base_": (1, 1),
+}
 
 
 class FakeGpu(CudaBackend):
@@ -32,11 +37,14 @@ class FakeGpu(CudaBackend):
         Backend.seed_generator,
     )
 
+    capability = (9, 0)
+    recorder = None
+
     def __init__(self) -> None:
         super().__init__(torch.device("cpu"))
 
     def longest_packed(self, model: ModelConfig, dtype: torch.dtype) -> int:
-        return 0 if dtype == torch.float32 or flash_obstacle(model) else model.max_positions
+        return 0 if self._packing_obstacle(model, dtype) else model.max_positions
 
     def fp8_linear(self) -> Fp8Linear:
         return Fp8Linear(emulate=True)

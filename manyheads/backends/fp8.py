@@ -31,7 +31,11 @@ class Fp8Linear:
 
         recipe = Float8LinearConfig.from_recipe_name("rowwise_with_gw_hp")
         self._matmul = matmul_with_hp_or_float8_args
-        self._settings = LinearMMConfig(*[ScaledMMConfig(emulate=emulate)] * 3), recipe
+        products = [
+            ScaledMMConfig(emulate=emulate, use_fast_accum=product.use_fast_accum, pad_inner_dim=recipe.pad_inner_dim)
+            for product in (recipe.gemm_config_output, recipe.gemm_config_grad_input, recipe.gemm_config_grad_weight)
+        ]
+        self._settings = LinearMMConfig(*products), recipe
 
     def __call__(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         if weight.shape[0] % _MULTIPLE or weight.shape[1] % _MULTIPLE:

@@ -15,6 +15,7 @@ from manyheads.backends.arrays import to_device
 from manyheads.backends.exchange import Exchange
 from manyheads.backends.fp8 import Fp8Linear
 from manyheads.backends.gpus import LOSS_CHUNK_LOGITS
+from manyheads.backends.graphs import Recorder
 from manyheads.backends.noise import Noise, Place, hashed_mask, threshold_and_scale, token_keys
 from manyheads.config.schema import ModelConfig, Precision
 from manyheads.errors import UserError
@@ -22,6 +23,12 @@ from manyheads.errors import UserError
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 GATES: dict[str, Callable[[Tensor], Tensor]] = {"swiglu": F.silu, "geglu": lambda x: F.gelu(x, approximate="tanh")}
+
+GroupSizes = Tensor | list[int]  # on the device if a kernel reads them there, and otherwise on the host
+
+_FAR = 1 << 29  # in tokens. Added to an offset, it still fits in 32 bits
+TIMINGS = 3
+_NORM_RUN = 4096  # values summed at a time: one fp32 sum over millions of squares loses the small ones
 
 
 class Offsets(NamedTuple):
@@ -33,6 +40,12 @@ class Offsets(NamedTuple):
     max_seqlen_k: int
     window: tuple[int, int]  # back and ahead; -1 is all the way
 
+    @property
+    def reach(self) -> tuple[int, int]:
+        """The window, with a distance beyond any sentence in place of -1."""
+        back, ahead = self.window
+        return _FAR if back < 0 else back, _FAR if ahead < 0 else ahead
+
 
 class Backend:
     collectives = "gloo"  # torch.distributed's name for the library that joins the ranks
@@ -43,9 +56,22 @@ class Backend:
     def __init__(self, device: torch.device) -> None:
         self.device = device
         self.on_host = device.type == "cpu"
+        self.routes: dict[str, str] = {}  # for each piece of work that can be done in several ways, the way that it is
+
+    @property
+    def name(self) -> str:
+        """The kind of device, as its maker names it."""
+        return self.device.type
 
     def start_rank(self) -> None:
         """Make this process a rank on this device, before it meets the others."""
+
+    def start_thread(self) -> None:
+        """Let a new thread of a rank use this device."""
+
+    def kernel_routes(self, model: ModelConfig, dtype: torch.dtype) -> dict[str, list[str]]:
+        """List the values that `routes` may have for kernels: the likely fastest first, and the plain one last."""
+        return {}
 
     def exchange(self, handle: Any) -> Exchange:
         """For a process group. Every member must call this."""
@@ -105,10 +131,15 @@ class Backend:
     def fp8_linear(self) -> Fp8Linear:
         return Fp8Linear(emulate=True)
 
-    def grouped_linear(self, x: Tensor, weight: Tensor, bias: Tensor | None, counts: Tensor) -> Tensor:
+    def group_sizes(self, counts: Tensor, x: Tensor) -> GroupSizes:
+        """Turn each group's count of the rows of `x` into what `grouped_linear` takes. It may wait for the device."""
+        return self.read_counts(counts, len(x))
+
+    def grouped_linear(self, x: Tensor, weight: Tensor, bias: Tensor | None, sizes: GroupSizes) -> Tensor:
         """`linear` with [groups, outputs, inputs] and [groups, outputs], each group for its count of tokens in turn."""
+        counts = self.read_counts(sizes, len(x)) if isinstance(sizes, Tensor) else sizes
         biases = [None] * len(weight) if bias is None else bias.unbind()
-        parts = zip(x.split(self.read_counts(counts, len(x))), weight.unbind(), biases, strict=True)
+        parts = zip(x.split(counts), weight.unbind(), biases, strict=True)
         return torch.cat([(self.linear if len(part) else F.linear)(part, matrix, own) for part, matrix, own in parts])
 
     def read_counts(self, counts: Tensor, rows: int) -> Any:
@@ -177,19 +208,32 @@ class Backend:
         """`scale * exp(logit - normaliser)`, less `pull` at each row's label. It may overwrite the logits."""
         return self.compiled(_softmax_gradient)(logits, classes, normalisers, scales, labels, pull)
 
-    # Compiling
+    def square_norms(self, flats: list[Tensor]) -> Tensor:
+        """Return the sum of the squares of each flat fp32 tensor, [tensors]."""
+        return torch.stack([_square_norm(flat) for flat in flats])
+
+    # Compiling and capturing
 
     def start_compiling(self) -> None:
         """Have `compiled` compile from now on, if that pays on this device."""
 
     @property
     def compiles(self) -> bool:
-        return self._compiler is not None
+        return self._compiler is not None and self.routes.get("layers") != "eager"
 
     def compiled(self, function: Callable) -> Callable:
-        if self._compiler is None or torch.compiler.is_compiling():
+        if self._compiler is None or torch.compiler.is_compiling() or not self.compiles:
             return function
         return self._compiler(function)
+
+    @property
+    def recorder(self) -> Recorder | None:
+        """What captures this device's work as graphs, if it has graphs."""
+        return None
+
+    def outside_graph(self, action: Callable[[], object]) -> None:
+        """Call `action` now, or during a capture have each replay call it at this point."""
+        action()
 
     # Measuring
 
@@ -205,6 +249,22 @@ class Backend:
         """Wait for the device to finish its queue."""
         if not self.on_host:
             torch.accelerator.synchronize(self.device)
+
+    def seconds_of(self, work: Callable[[], object]) -> float:
+        """Time `work`, from the host's first launch to the end of the device's last kernel. It is the best of a few."""
+        work()  # a first call may compile or capture
+        seconds = []
+        for _ in range(TIMINGS):
+            self.synchronize()
+            start = time.perf_counter()
+            work()
+            self.synchronize()
+            seconds.append(time.perf_counter() - start)
+        return min(seconds)
+
+    def kernel_seconds_of(self, work: Callable[[], object]) -> float:
+        """Time the kernels of `work` alone, as they would run in a graph, where none waits for its launch."""
+        return self.seconds_of(work)
 
     def peak_flops(self, dtype: torch.dtype) -> float:
         """What `speed/utilisation` is a share of. 0 if it is not known."""
@@ -225,12 +285,21 @@ class Backend:
         """The bytes that this rank may still take."""
         return psutil.virtual_memory().available // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
 
+    def transient_memory(self) -> int:
+        """The bytes by which this rank's peak so far exceeds what it holds now. It is 0 where that is not known."""
+        return 0
+
     def peak_memory(self) -> float:
         """In GiB, since the process began."""
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
 
 
 GENERIC = Backend(torch.device("cpu"))
+
+
+def _square_norm(flat: Tensor) -> Tensor:
+    whole = len(flat) - len(flat) % _NORM_RUN
+    return flat[:whole].view(-1, _NORM_RUN).norm(dim=1).square().sum() + flat[whole:].square().sum()
 
 
 def _without_padding(logits: Tensor, classes: int) -> tuple[Tensor, Tensor]:

@@ -4,7 +4,7 @@ import math
 import re
 from typing import NamedTuple
 
-from manyheads.config.schema import ModelConfig
+from manyheads.config.schema import Config, ModelConfig
 
 # Logits in a chunk of the loss: on a GPU enough to fill it, and on a CPU few enough for its cache.
 LOSS_CHUNK_LOGITS, CPU_LOSS_CHUNK_LOGITS = 1 << 27, 1 << 21
@@ -65,3 +65,31 @@ def flash_obstacle(config: ModelConfig) -> str | None:
     if config.key_size != config.value_size or config.key_size % 8 or config.key_size > 256:
         return "it needs d_k = d_v, a multiple of 8 up to 256"
     return None
+
+
+def model_capture_obstacle(model: ModelConfig) -> str | None:
+    """Why this model's layers cannot be replayed from a CUDA graph, in training or in decoding, if they cannot."""
+    if model.experts:
+        return "experts get another count of tokens from each batch"
+    if model.word_positions:
+        return "model.word_positions looks words up from the host"
+    for key, choice in {"attention": model.attention, "feed_forward": model.feed_forward}.items():
+        if not choice.cls.captures:
+            return f"model.{key}={choice.name} is not declared with captures=True"
+    return None
+
+
+def capture_obstacle(config: Config) -> str | None:
+    """Why this run's passes cannot be replayed from CUDA graphs, as far as its config shows."""
+    model = config.model
+    if config.parallel.zero > 1:
+        return f"under parallel.zero={config.parallel.zero}, gradients take new memory in each pass"
+    if not model.decoder_layers:
+        return "a model with no decoder pools other tokens for each batch"
+    if model.layer_drop:
+        return "model.layer_drop runs other layers in each step"
+    if model.reversible:
+        return "reversible layers run a backward pass of their own"
+    if not config.train.loss.cls.captures:
+        return f"train.loss={config.train.loss.name} is not declared with captures=True"
+    return model_capture_obstacle(model)

@@ -21,6 +21,13 @@ class Validation(BaseModel, ser_json_inf_nan="constants"):
     scores: dict[str, float] = {}
 
 
+class Routes(BaseModel):
+    """Which of a GPU's ways the run takes for each piece of work. Each way rounds differently."""
+
+    setting: str = ""  # the device, the software and the layout that they were chosen for
+    chosen: dict[str, str] = {}
+
+
 class Progress(Record):
     data_fingerprint: str
     teacher: str = ""  # the fingerprint of its weights
@@ -28,6 +35,7 @@ class Progress(Record):
     position: int = 0  # examples consumed
     adam_steps: int = 0  # the updates of any optimizer: skipped steps do not count
     precision: Precision = "fp32"  # of the last step; where it was not recorded, what `auto` then meant on a CPU
+    routes: Routes = Routes()
     skipped_in_a_row: int = 0
     loss: float = 0  # of the last step
     loss_scale: dict[str, float] = {}

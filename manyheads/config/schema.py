@@ -116,6 +116,7 @@ class TrainConfig(Section):
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
     fp8: bool = False
     compile: bool = True
+    graphs: bool = True
     log_every: Count = 50
     trackers: OneOrMore[TrackerConfig] = (TrackerConfig(name="tensorboard"),)
     callbacks: OneOrMore[CallbackChoice] = ()

@@ -10,9 +10,10 @@ from manyheads.model.description import describe
 from manyheads.model.feed_forward import Dense
 from manyheads.model.inference import Inference
 from manyheads.model.positions import WordMarks
+from manyheads.model.replayed_steps import DecodingGraphs
 from manyheads.model.transformer import Transformer
 from manyheads.parallel.grid import Grid
-from manyheads.parallel.parameters import fill, materialize, placement_of
+from manyheads.parallel.parameters import ALONE, fill, materialize, placement_of
 from manyheads.parallel.tensor import Matrix
 from manyheads.parallel.watchdog import beat
 
@@ -34,7 +35,8 @@ def load_whole(folder: ModelFolder, grid: Grid, precision: str, word_marks: Word
     for name, parameter in model.requires_grad_(False).named_parameters():
         start, real = placement_of(parameter).clip(parameter.view(-1))
         fill(real, start, partial(folder.merged.read, name))
-    return Inference(model, grid, AttentionBuilder.best(card.model, grid.backend, dtype))
+    attention = AttentionBuilder.best(card.model, grid.backend, dtype)
+    return Inference(model, grid, attention, graphs=DecodingGraphs.of(card.model, grid, ALONE))
 
 
 def _pack_for_decoding(model: Transformer) -> None:

@@ -36,7 +36,7 @@ class Tokens(TakesTerms):
     bias: Tensor | None = None  # [heads, ...]: as `AttentionBackend.distances` lays out queries and keys
     residual_noise: Noise | None = None  # `noise`, for the tokens that this rank has between sublayers
     sums: RunningSums = field(default_factory=RunningSums)
-    share: float = 1.0  # of each token in a mean over the step; 0 in a dummy batch
+    share: Tensor | float = 1.0  # of each token in a mean over the step; 0 in a dummy batch
     sentences: Sentences | None = None  # on the host
     tape: list[Tensor] = field(default_factory=list)  # for a stage's reversible layers
 
@@ -119,12 +119,9 @@ class Batch:
         """`step_tokens` are the source tokens and the labels of the whole step, which sums are divided by."""
         examples, backend, sums = micro.examples, attention.backend, RunningSums()
         encodes, decodes = len(examples.source.tokens) > 0, not examples.has_spans
-        written = examples.target if decodes else Sentences.from_ids([])
-        shifted = Sentences(np.roll(written.tokens, 1), written.lengths)
-        lasts = written.tokens[written.starts + written.lengths - 1]
-        shifted.tokens[written.starts] = START_TOKENS.get(model.start_token, lasts)
+        shifted = shifted_right(examples.target if decodes else Sentences.from_ids([]), model)
         between = attention.plan(np.where([encodes, decodes], examples.lengths, 0))
-        source_share, target_share = (0.0 if micro.is_dummy else 1 / max(count, 1) for count in step_tokens)
+        source_share, target_share = shares_of(micro, step_tokens)
         return cls(
             examples=examples,
             source=Tokens.of(examples.source, backend, micro.source_offset, noise, sums=sums, share=source_share),
@@ -137,6 +134,24 @@ class Batch:
             loss=loss,
             sums=sums,
         )
+
+    @property
+    def token_counts(self) -> tuple[int, int]:
+        """The counts of source tokens and of target tokens."""
+        return self.source.count, self.target.count
+
+
+def shifted_right(labels: Sentences, model: ModelConfig) -> Sentences:
+    """Return the decoder's input for these labels: each sentence without its last token, behind a start token."""
+    shifted = Sentences(np.roll(labels.tokens, 1), labels.lengths)
+    lasts = labels.tokens[labels.starts + labels.lengths - 1]
+    shifted.tokens[labels.starts] = START_TOKENS.get(model.start_token, lasts)
+    return shifted
+
+
+def shares_of(micro: MicroBatch, step_tokens: tuple[int, int]) -> list[float]:
+    """Return the weight of one source token, and of one label, in a mean over the step."""
+    return [0.0 if micro.is_dummy else 1 / max(count, 1) for count in step_tokens]
 
 
 def dummy_examples(model: ModelConfig, lengths: Sequence[tuple[int, int]]) -> Examples:

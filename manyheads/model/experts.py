@@ -124,7 +124,8 @@ class Experts(FeedForward, takes_shards=True):
 
     def _compute(self, rows: Tensor, counts: Tensor) -> Tensor:
         site = self.site
-        return self.down(activated(self.up(rows, counts), site.config.activation, site.backend, self.up), counts)
+        sizes = site.backend.group_sizes(counts, rows)
+        return self.down(activated(self.up(rows, sizes), site.config.activation, site.backend, self.up), sizes)
 
     def _terms(self, probabilities: Tensor, chosen: Tensor) -> list[Term]:
         """The logs take the mean over tensor ranks, which here have different tokens."""

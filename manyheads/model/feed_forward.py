@@ -17,7 +17,7 @@ class FeedForward(Sublayer):
         raise NotImplementedError
 
 
-class Dense(FeedForward, compiles=True, takes_shards=True):
+class Dense(FeedForward, compiles=True, takes_shards=True, captures=True):
     """With a gate, each unit's gate and value are neighbours, so that a tensor split keeps them together."""
 
     def __init__(self, site: Site, settings: Any = None) -> None:

@@ -35,9 +35,16 @@ def fused_cross_entropy(
     smoothing: float,
     z_loss: float,
     mixed: Mixed | None = None,
+    is_real: Tensor | None = None,
 ) -> tuple[Tensor, ...]:
     """[tokens, d_model] and [tokens] -> fp32 sums over the tokens, on every tensor rank: the loss; and with no
-    gradient, the divergence, the negative log-likelihood and the right guesses."""
+    gradient, the divergence, the negative log-likelihood and the right guesses.
+
+    Only the tokens that `is_real` marks count, if it is given.
+    """
+    if is_real is not None:  # with a state of zeros and a label that no rank has, most of the sums leave a token out
+        x = x.where(is_real[:, None], 0)
+        labels = labels.where(is_real, -1)
     given = (labels, smoothing, z_loss, mixed, vocabulary, torch.is_grad_enabled())
     return _FusedLoss.apply(copy_to_group(x, vocabulary.group), vocabulary.weight, vocabulary.bias, given)
 
@@ -74,6 +81,8 @@ class _FusedLoss(torch.autograd.Function):
         backend, group, real = vocabulary.backend, vocabulary.group, vocabulary.real_rows
         exact = torch.promote_types(x.dtype, torch.float32)
         rows, here = vocabulary.locate(labels)
+        counted = (labels >= 0).to(exact)
+        count = counted.sum()
         chunk = _chunk_size(len(x), backend.loss_chunk_logits // len(weight))
 
         # mean(z) is linear in x and in the matrix, so neither it nor its gradients need the logits.
@@ -94,7 +103,7 @@ class _FusedLoss(torch.autograd.Function):
                 value, gradient = mixed.divergence(logits[:, :real], normaliser, span)
                 divergence += value
             if learn:
-                scale = share + 2 * z_loss * normaliser
+                scale = (share + 2 * z_loss * normaliser) * counted[span]
                 logits = backend.softmax_gradient(logits, real, normaliser, scale, own_labels[span], pull)
                 if mixed:
                     logits[:, :real].add_(gradient, alpha=mixed.weight)
@@ -107,14 +116,15 @@ class _FusedLoss(torch.autograd.Function):
         if grad_weight is not None:
             grad_weight[:real] -= uniform * x_sum
         if grad_bias is not None:
-            grad_bias[:real] -= uniform * len(x)
+            grad_bias[:real] -= uniform * count
         if learn:
             ctx.save_for_backward(torch.cat(grad_x) - uniform * weight_sum, grad_weight, grad_bias)
         ctx.dtype = x.dtype
         normalisers, peaks, label_logits = torch.cat(by_token, 1)
+        normalisers = normalisers * counted
         own = [
             label_logits.where(here, 0).sum(),
-            x_sum.dot(weight_sum) + (0 if bias is None else len(x) * bias[:real].sum(dtype=exact)),
+            x_sum.dot(weight_sum) + (0 if bias is None else count * bias[:real].sum(dtype=exact)),
             (here & (label_logits == peaks)).sum(dtype=exact),
         ]
         (label_logit, logit_sum, right), normaliser = group.sum_(torch.stack(own)), normalisers.sum()

@@ -13,17 +13,21 @@ from torch import Tensor
 
 from manyheads.data.examples import Sentences
 from manyheads.data.loader.stream import MicroBatch
-from manyheads.model.attention.cache import Cache, SourceCache
+from manyheads.model.attention.cache import Cache, SourceCache, StepCache
 from manyheads.model.attention.padding import Rows
 from manyheads.model.attention.sdpa import AttentionBuilder
+from manyheads.model.attention.static_cache import StaticCache
 from manyheads.model.batch import Batch, Tokens
 from manyheads.model.fused_loss import label_log_probabilities
 from manyheads.model.loss import all_logits
+from manyheads.model.replayed_steps import STEPS_A_GRAPH, DecodingGraphs, ReplayedSteps
 from manyheads.model.transformer import Transformer
 from manyheads.parallel.grid import Grid, Group
 from manyheads.parallel.parameters import ALONE
 from manyheads.parallel.tensor import log_probabilities
 from manyheads.parallel.watchdog import beat
+
+_EAGER_STEPS = 3  # the first ones may have one hypothesis for each sentence, and the rest a beam of them
 
 
 @dataclass(frozen=True)
@@ -32,6 +36,7 @@ class Inference:
     grid: Grid
     attention: AttentionBuilder
     lockstep: Group = ALONE  # data ranks that share weights or experts, and so must make the same calls
+    graphs: DecodingGraphs | None = None
 
     def batch(self, micro: MicroBatch) -> Batch:
         return Batch.of(micro, self.attention, model=self.model.config)
@@ -87,6 +92,8 @@ class Decoding:
         self._inference, self._model = inference, inference.model
         self._sentences = count = len(given.lengths)
         self._cache = self._new_cache()
+        self._steps = 0
+        self._replayed: ReplayedSteps | None = None  # while it has the cache's entries
         self._memory: Tensor | None = None  # until the first step has made keys and values of it
         device, has_encoder = inference.grid.device, bool(self._model.config.encoder_layers)
         self._words = torch.zeros(count, dtype=torch.long, device=device)  # that each hypothesis has used up
@@ -114,6 +121,9 @@ class Decoding:
     def keep(self, sentences: Tensor) -> None:
         """Go on with these sentences only."""
         self._sentences = len(sentences)
+        if self._replayed:
+            self._replayed.keep(sentences)
+            return
         for source in self._sources.values():
             source.keep(sentences)
 
@@ -124,10 +134,39 @@ class Decoding:
         next to one another.
         """
         self._any_rank_goes_on(True)
-        return self._advance(tokens, parents)
+        self._steps += 1
+        if self._replayed and self._replayed.can_take(parents):
+            return self._replayed.step(tokens, parents)
+        if self._replayed:
+            parents = self._stop_replaying(self._replayed, parents)
+        log_probs = self._advance(tokens, parents)
+        graphs = self._inference.graphs
+        if graphs and graphs.is_on and self._steps >= _EAGER_STEPS:
+            self._start_replaying(graphs, len(parents) // self._sentences)
+        return log_probs
+
+    def _start_replaying(self, graphs: DecodingGraphs, width: int) -> None:
+        attention = self._inference.attention
+        cache = StaticCache(self._cache.entries(STEPS_A_GRAPH), attention.backend, attention.dtype)
+
+        @torch.no_grad()
+        def step(tokens: Tensor, parents: Tensor) -> Tensor:
+            # A sentence that is done may have reached the last position.
+            places = cache.advance(parents).clamp(max=self._model.config.max_positions - 1)
+            return self._next_log_probs(Tokens(tokens, places), cache)
+
+        self._replayed = ReplayedSteps(graphs, cache, step, self._sentences, width, attention.device)
+
+    def _stop_replaying(self, replayed: ReplayedSteps, parents: Tensor) -> Tensor:
+        """Take the entries back, with the rows of the sentences that are done. Returns `parents` as they count them."""
+        self._replayed = None
+        self._cache.go_on_from(replayed.cache.entries())
+        self.keep(replayed.rows)
+        return replayed.in_the_cache(parents)
 
     def finish(self) -> None:
         """Ranks in lockstep must run as many passes, so one that is done decodes dummy tokens until all are."""
+        self._replayed = None  # it refers back to this, so only the garbage collector would free the cache
         while self._any_rank_goes_on(False):
             self._cache, idle = self._new_cache(), torch.arange(self._sentences, device=self._inference.grid.device)
             self._advance(torch.zeros_like(idle), idle)
@@ -146,9 +185,13 @@ class Decoding:
         model, places = self._model, self._cache.advance(parents, self._sentences)
         if model.word_positions:
             self._words = self._words[parents] + model.word_positions.moves("target", tokens)
-        x = self._decode(Tokens(tokens, places, words=self._words), self._cache.distances, self._cache.of_layer)
+        return self._next_log_probs(Tokens(tokens, places, words=self._words), self._cache)
+
+    def _next_log_probs(self, newest: Tokens, cache: StepCache) -> Tensor:
+        model = self._model
+        x = self._decode(newest, cache.distances, cache.of_layer)
         scores = model.project(log_probabilities, x) if "output" in model.roles else None
-        return self._inference.from_last_stage(scores, len(parents), model.outputs)
+        return self._inference.from_last_stage(scores, newest.count, model.outputs)
 
     def _decode(self, tokens: Tokens, distances: Callable, sdpa_of_layer: Callable) -> Tensor:
         """This rank's parts of the decoder."""

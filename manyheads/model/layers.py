@@ -110,7 +110,8 @@ def _called(sublayer: Sublayer, x: Tensor, tokens: Tokens, *context: Any) -> Ten
     site = sublayer.site
     if sublayer.has_ordinary_parameters:
         x = with_one_gradient(x, site.group)
-    if sublayer.compiles or sublayer.takes_shards or tokens.noise is None:  # these draw nothing from torch
+    draws_nothing = sublayer.compiles or sublayer.takes_shards or sublayer.captures  # from torch's generator
+    if draws_nothing or tokens.noise is None:
         y = sublayer(x, tokens, *context)
     else:
         with RepeatableRandomness(site.name, tokens, tokens.noise, site.backend):

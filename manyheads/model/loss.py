@@ -50,7 +50,7 @@ class Output(TakesTerms):
 
     def cross_entropy(self, label_smoothing: float = 0.0, z_loss: float = 0.0, mixed: Mixed | None = None) -> Tensor:
         """Summed over the labels. It never holds all the logits at once."""
-        given = (self.vocabulary, self.states, self.labels, label_smoothing, z_loss, mixed)
+        given = (self.vocabulary, self.states, self.labels, label_smoothing, z_loss, mixed, self.is_real)
         loss, divergence, *measures = fused_cross_entropy(*given)
         self._measured(*measures)
         if mixed and self.terms is not None:
@@ -60,8 +60,9 @@ class Output(TakesTerms):
     def logits(self) -> Tensor:
         """[labels, vocabulary], in at least fp32. They take far more memory than `cross_entropy` does."""
         logits = all_logits(self.vocabulary, self.states)
-        right = (logits.argmax(1) == self.labels).sum()
-        self._measured(F.cross_entropy(logits.detach(), self.labels, reduction="sum"), right)
+        labels = self.labels if self.is_real is None else self.labels.where(self.is_real, -1)
+        right = (logits.argmax(1) == labels).sum()
+        self._measured(F.cross_entropy(logits.detach(), labels, ignore_index=-1, reduction="sum"), right)
         return logits
 
     def _measured(self, negative_log_likelihood: Tensor, right: Tensor) -> None:
@@ -76,6 +77,12 @@ def all_logits(vocabulary: VocabParallelEmbedding, x: Tensor) -> Tensor:
 
 class Loss(Configurable):
     copies: ClassVar[int] = 1  # of each example, one after another, each with its own dropout
+    # A class declared with `captures=True` promises that it can be replayed from a CUDA graph: it reads nothing on
+    # the host that changes between batches, and counts only the labels that `output.is_real` marks.
+    captures = False
+
+    def __init_subclass__(cls, captures: bool = False) -> None:
+        cls.captures = captures
 
     def __init__(self, config: TrainConfig, settings: Any = None) -> None:
         self.config, self.settings = config, settings
@@ -99,6 +106,6 @@ class Loss(Configurable):
         raise NotImplementedError
 
 
-class CrossEntropy(Loss):
+class CrossEntropy(Loss, captures=True):
     def __call__(self, output: Output) -> Tensor:
         return output.cross_entropy(self.config.label_smoothing, self.config.z_loss)

@@ -97,15 +97,16 @@ class RelativeBias(nn.Module):
     """T5's bias on attention scores, by head and by bucket of distance. A stack's layers share it."""
 
     is_transposed = True  # against other libraries, so that it is split by heads
+    buckets: Tensor
 
     def __init__(self, config: ModelConfig, group: Group, causal: bool) -> None:
         super().__init__()
-        self.buckets = _buckets(causal)
+        self.register_buffer("buckets", torch.from_numpy(_buckets(causal)), persistent=False)
         self.weight = new_parameter((config.heads, RELATIVE_BUCKETS), Init("normal", (config.d_model**-0.5,)), group)
 
     def forward(self, ahead: Tensor) -> Tensor:
         """How far keys are ahead of queries, in any shape -> [heads, *that shape]"""
-        by_distance = F.embedding(to_device(self.buckets, ahead.device), self.weight.T)
+        by_distance = F.embedding(self.buckets, self.weight.T)
         return F.embedding(ahead.clamp(-RELATIVE_REACH, RELATIVE_REACH) + RELATIVE_REACH, by_distance).movedim(-1, 0)
 
 

@@ -52,13 +52,17 @@ class Sublayer(nn.Module, Configurable):
     """It may hold any torch modules. Those are whole on each tensor rank, so give them whole tensors.
 
     A class declared with `compiles=True` promises that torch.compile can trace it, and that it leaves torch's random
-    numbers alone. One with `takes_shards=True` heeds `site.takes_shards`. A subclass inherits neither promise.
+    numbers alone. One with `takes_shards=True` heeds `site.takes_shards`. One with `captures=True` can be replayed
+    from a CUDA graph: it draws no random numbers, and nothing that it reads on the host changes between batches. A
+    subclass inherits none of these promises.
     """
 
-    compiles = takes_shards = has_ordinary_parameters = False
+    compiles = takes_shards = captures = has_ordinary_parameters = False
 
-    def __init_subclass__(cls, compiles: bool = False, takes_shards: bool = False) -> None:
-        cls.compiles, cls.takes_shards = compiles, takes_shards
+    def __init_subclass__(cls, compiles: bool = False, takes_shards: bool = False, captures: bool = False) -> None:
+        cls.compiles = compiles
+        cls.takes_shards = takes_shards
+        cls.captures = captures
 
     def __init__(self, site: Site, settings: Any = None) -> None:
         super().__init__()
@@ -71,6 +75,19 @@ class Sublayer(nn.Module, Configurable):
 
 def matrix_elements(module: nn.Module) -> int:
     return sum(math.prod(each.shape) for each in map(placement_of, module.parameters()) if each.is_matrix)
+
+
+def hook_count(model: nn.Module) -> int:
+    """Count the hooks on all of a model's modules, and on its parameters' gradients."""
+    on_modules = (
+        hooks
+        for each in model.modules()
+        for hooks in (each._forward_hooks, each._forward_pre_hooks, each._backward_hooks, each._backward_pre_hooks)
+    )
+    on_parameters = (
+        hooks for each in model.parameters() for hooks in (each._backward_hooks, each._post_accumulate_grad_hooks)
+    )
+    return sum(len(hooks) for hooks in (*on_modules, *on_parameters) if hooks)
 
 
 def has_hooks(module: nn.Module) -> bool:

@@ -22,6 +22,7 @@ class Term(NamedTuple):
 @dataclass(frozen=True, kw_only=True)
 class TakesTerms:
     terms: list[Term] | None = None  # none outside training
+    is_real: Tensor | None = None  # [tokens], if the last ones are only padding: see `static_batch.py`
 
     @property
     def count(self) -> int:
@@ -32,6 +33,7 @@ class TakesTerms:
         if values.shape != (self.count,):
             raise UserError(f"{name} must have a value for each of {self.count} tokens, and has {list(values.shape)}")
         if self.terms is not None:
+            values = values if self.is_real is None else values.where(self.is_real, 0)
             self.terms.append(Term(name, values.sum(dtype=torch.promote_types(values.dtype, torch.float32)), weight))
 
     def log(self, name: str, values: Tensor) -> None:
@@ -45,9 +47,15 @@ class RunningSums:
 
     means: dict[str, Tensor] = field(default_factory=dict)  # by tag
     loss: Tensor | float = 0.0  # of the terms, beside what the model returns
-    gradient_scale: float = 1.0  # what the engine multiplies the loss by
+    gradient_scale: Tensor | float = 1.0  # what the engine multiplies the loss by
 
-    def add(self, x: Tensor, terms: list[Term], share: float, tag: str) -> Tensor:
+    def take_in(self, means: dict[str, Tensor], loss: Tensor) -> None:
+        """Add the sums of a pass that was replayed from a graph."""
+        for tag, mean in means.items():
+            self.means[tag] = self.means[tag] + mean if tag in self.means else mean
+        self.loss = self.loss + loss
+
+    def add(self, x: Tensor, terms: list[Term], share: Tensor | float, tag: str) -> Tensor:
         """Returns `x`, whose backward pass now also starts the terms'. `tag` has `{}` for a term's name."""
         for name, total, _ in (term for term in terms if term.name):
             self.means[tag.format(name)] = self.means.get(tag.format(name), 0) + total.detach() * share
@@ -60,8 +68,8 @@ class RunningSums:
 
 class _WithLoss(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, loss: Tensor, scale: float) -> Tensor:
-        ctx.gradient = torch.full_like(loss, scale)
+    def forward(ctx: Any, x: Tensor, loss: Tensor, scale: Tensor | float) -> Tensor:
+        ctx.gradient = torch.ones_like(loss) * scale
         return x.clone()
 
     @staticmethod

@@ -25,6 +25,7 @@ from manyheads.model.loss import Output
 from manyheads.model.norms import new_norm
 from manyheads.model.positions import WordMarks, WordPositions, new_positions
 from manyheads.model.reversible import ReversibleLayer
+from manyheads.model.static_batch import StaticBatch
 from manyheads.model.structure import Stage, parts_of
 from manyheads.model.terms import Term
 from manyheads.model.transforms import TRANSFORMS
@@ -172,9 +173,9 @@ class Transformer(nn.Module):
             x = transform(x)
         return self.vocabulary("output")(use, x * self.config.d_model**-0.5 if self.config.scale_output else x)
 
-    def carried_shapes(self, batch: Batch, turn: int = 0) -> tuple[tuple[int, int], ...]:
+    def carried_shapes(self, batch: Batch | StaticBatch, turn: int = 0) -> tuple[tuple[int, int], ...]:
         """Of what a stage is handed, and of what it hands on."""
-        stage, counts = self.stages[turn], (batch.source.count, batch.target.count)
+        stage, counts = self.stages[turn], batch.token_counts
         return tuple((sum(map(mul, counts, sides)), self.config.d_model) for sides in (stage.takes, stage.gives))
 
     def set_dropout(self, rate: float) -> None:
@@ -199,7 +200,7 @@ def _unpacked(carried: Tensor | None, batch: Batch, stage: Stage) -> tuple[Any, 
 
 def _share_of_loss(batch: Batch, vocabulary: VocabParallelEmbedding, x: Tensor) -> Tensor:
     terms: list[Term] = []
-    total = batch.loss(Output(x, batch.labels, vocabulary, batch.examples, terms=terms))
+    total = batch.loss(Output(x, batch.labels, vocabulary, batch.examples, terms=terms, is_real=batch.target.is_real))
     if total.ndim:
         raise UserError(f"a loss must return one number, its sum over the labels, and this has {list(total.shape)}")
     return batch.sums.add(total * batch.target.share, terms, batch.target.share, "train/{}")

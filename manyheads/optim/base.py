@@ -37,6 +37,19 @@ class Optimizer(Configurable):
         """
         raise NotImplementedError
 
+    def step_all(
+        self,
+        weights: list[Tensor],
+        gradients: list[Tensor],
+        states: list[dict[str, Tensor]],
+        lr: float,
+        weight_decay: float,
+        count: int,
+    ) -> None:
+        """Take a `step` for each of several shards. Override it to launch one kernel for all of them."""
+        for shard, gradient, state in zip(weights, gradients, states, strict=True):
+            self.step(shard, gradient, state, lr, weight_decay, count)
+
     def matrix_state(self, rows: int, columns: int) -> dict[str, tuple[int, ...]]:
         """The names and shapes of the fp32 values that `direction` keeps for a matrix, from zero."""
         return {}

@@ -57,16 +57,23 @@ class Rule:
         return len(self.state(treatment)) * math.prod(placement.shape) + count * sum(map(math.prod, shapes))
 
     def step(
-        self, weights: Tensor, gradient: Tensor, state: dict[str, Tensor], lr: float, treatment: Treatment, count: int
+        self,
+        weights: list[Tensor],
+        gradients: list[Tensor],
+        states: list[dict[str, Tensor]],
+        lr: float,
+        treatment: Treatment,
+        count: int,
     ) -> None:
-        """For a shard. If its matrices are taken whole, their directions have taken their gradients' place."""
+        """Update shards that have one treatment. If their matrices are taken whole, the gradients are directions."""
         lr, decay = lr * treatment.lr_scale, treatment.weight_decay
         if treatment.is_whole:
-            weights.mul_(1 - lr * decay).sub_(gradient, alpha=lr)
+            torch._foreach_mul_(weights, 1 - lr * decay)
+            torch._foreach_sub_(weights, gradients, alpha=lr)
         else:
-            self.optimizer.step(weights, gradient, state, lr, decay, count)
+            self.optimizer.step_all(weights, gradients, states, lr, decay, count)
         if ema := self._ema_decay:  # corrected as Adam's moments are, so that the initial weights have no part in it
-            state[AVERAGE].lerp_(weights, (1 - ema) / (1 - ema**count))
+            torch._foreach_lerp_([state[AVERAGE] for state in states], weights, (1 - ema) / (1 - ema**count))
 
 
 def is_frozen(train: TrainConfig, name: str, placement: Placement) -> bool:

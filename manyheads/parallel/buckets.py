@@ -1,11 +1,16 @@
 """Gradients on their way from the backward pass to the data rank that updates them, a bucket at a time."""
 
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
 
 import torch
 from torch import Tensor, nn
 
 from manyheads.backends.exchange import Wait
+from manyheads.backends.generic import Backend
+from manyheads.backends.gradients import Total, offer_total
 from manyheads.parallel.grid import Group
 
 
@@ -17,7 +22,8 @@ class Bucket:
 
     def __init__(self, parameters: Sequence[nn.Parameter], weights: Tensor, data: Group, uses: int = 1) -> None:
         """`uses` counts this rank's stages that have these parameters, each with a backward pass of its own."""
-        self.parameters, self._weights, self._data, self._uses = parameters, weights, data, uses
+        self.parameters, self._weights, self.data, self._uses = parameters, weights, data, uses
+        self.is_static = False  # the gradients keep their memory, and are zeroed before each step, as a graph needs
         self._gradients: Tensor | None = None
         self._written: set[nn.Parameter] = set()
         self._has_padding = sum(parameter.numel() for parameter in parameters) < len(weights)
@@ -26,16 +32,28 @@ class Bucket:
 
     def start_step(self, passes: int) -> None:
         self._missing = passes * self._uses * len(self.parameters)
-        self._written.clear()
+        self._written = set(self.parameters) if self.is_static else set()
+
+    def claim(self, parameter: nn.Parameter) -> Total:
+        """Return the sum of the parameter's gradients so far, which the caller must write or add to."""
+        is_new = parameter not in self._written
+        self._written.add(parameter)
+        return Total(self._total_of(parameter), is_new)
 
     def add(self, parameter: nn.Parameter) -> None:
-        """Take the gradient that a backward pass has just given it."""
-        total, gradient = self._total_of(parameter), parameter.grad
-        assert gradient is not None
-        total.add_(gradient) if parameter in self._written else total.copy_(gradient)
+        """Take the gradient that a backward pass has just given it, unless the pass has added that itself."""
+        if parameter.grad is None:
+            return
+        total = self.claim(parameter)
+        if total.is_new:
+            total.values.copy_(parameter.grad)
+        else:
+            total.values.add_(parameter.grad)
         parameter.grad = None
-        self._written.add(parameter)
-        self._missing -= 1
+
+    def count(self, gradients: int) -> None:
+        """Note that this many more of the step's gradients have been added."""
+        self._missing -= gradients
 
     @property
     def is_full(self) -> bool:
@@ -45,7 +63,7 @@ class Bucket:
         """Begin to. The backward pass goes on meanwhile."""
         for parameter in set(self.parameters) - self._written:
             self._total_of(parameter).zero_()
-        self._wait = self._data.reduce_scatter_(self._flat())
+        self._wait = self.data.reduce_scatter_(self.gradients())
 
     def make_room(self) -> None:
         """The next bucket is on its way, or the pass is over."""
@@ -54,17 +72,20 @@ class Bucket:
         """This rank's shard of the sum over the data ranks. The memory goes with it, until the next gradient."""
         assert self._wait is not None
         self._wait()
-        shard, self._wait, self._gradients = self._data.shard(self._flat()), None, None
+        self._wait = None
+        shard = self.data.shard(self.gradients())
+        if not self.is_static:
+            self._gradients = None
         return shard
 
-    def _flat(self) -> Tensor:
+    def gradients(self) -> Tensor:
         if self._gradients is None:
             new = torch.zeros_like if self._has_padding else torch.empty_like
             self._gradients = new(self._weights, dtype=torch.float32)
         return self._gradients
 
     def _total_of(self, parameter: nn.Parameter) -> Tensor:
-        return self._flat().as_strided(parameter.shape, parameter.stride(), parameter.storage_offset())
+        return self.gradients().as_strided(parameter.shape, parameter.stride(), parameter.storage_offset())
 
 
 class ShardedBucket(Bucket):
@@ -96,16 +117,49 @@ class ShardedBucket(Bucket):
 class Reducer:
     """Reduces each bucket as soon as it is full and those before it have gone, so every rank keeps one order."""
 
-    def __init__(self, buckets: Sequence[Bucket]) -> None:
-        self.buckets, self._sent = buckets, 0
+    def __init__(self, buckets: Sequence[Bucket], backend: Backend) -> None:
+        self.buckets = buckets
+        self._backend = backend
+        self._sent = 0
+        self._is_in_step = False
+        self._uncounted: Counter[Bucket] | None = None  # during a capture, the gradients since the graph began
+        self._captured: Counter[Bucket] = Counter()  # and those since the backward pass did
         self._bucket_of = {parameter: bucket for bucket in buckets for parameter in bucket.parameters}
         for parameter in self._bucket_of:
             parameter.register_post_accumulate_grad_hook(self._add)
+            offer_total(parameter, partial(self._claim, parameter))
+
+    def set_static(self, is_static: bool) -> None:
+        """Keep the gradients at one address from step to step, or stop doing so."""
+        for bucket in self.buckets:
+            bucket.is_static = is_static
 
     def start_step(self, passes: int) -> None:
         self._sent = 0
+        self._is_in_step = True
         for bucket in self.buckets:
             bucket.start_step(passes)
+        if static := [bucket.gradients() for bucket in self.buckets if bucket.is_static]:
+            torch._foreach_zero_(static)
+
+    def end_passes(self) -> None:
+        """From now until the next step, a backward pass is no part of training, and cannot claim a total."""
+        self._is_in_step = False
+
+    @contextmanager
+    def capturing(self) -> Iterator[None]:
+        """Enter this around a backward pass that is being captured.
+
+        Data ranks replay different graphs, which NCCL does not allow if those hold exchanges. So the graph is cut
+        where a bucket may fill, and the host begins the reduction there.
+        """
+        self._uncounted = Counter()
+        self._captured.clear()
+        try:
+            yield
+            self._cut_graph()
+        finally:
+            self._uncounted = None
 
     def flush(self) -> None:
         """After a backward pass that ends in a reduction. A bucket is left only if one of its parameters was unused."""
@@ -114,8 +168,28 @@ class Reducer:
         self.buckets[-1].make_room()
         self._sent = 0
 
+    def _claim(self, parameter: nn.Parameter) -> Total | None:
+        return self._bucket_of[parameter].claim(parameter) if self._is_in_step else None
+
     def _add(self, parameter: nn.Parameter) -> None:
-        self._bucket_of[parameter].add(parameter)
+        bucket = self._bucket_of[parameter]
+        bucket.add(parameter)
+        if self._uncounted is None:
+            self._count({bucket: 1})
+            return
+        self._uncounted[bucket] += 1
+        self._captured[bucket] += 1
+        if bucket.data.size > 1 and self._captured[bucket] == len(bucket.parameters):
+            self._cut_graph()
+
+    def _cut_graph(self) -> None:
+        if self._uncounted:
+            self._backend.outside_graph(partial(self._count, self._uncounted))
+            self._uncounted = Counter()
+
+    def _count(self, gradients: dict[Bucket, int]) -> None:
+        for bucket, count in gradients.items():
+            bucket.count(count)
         while self._sent < len(self.buckets) and self.buckets[self._sent].is_full:
             self._send_next()
 

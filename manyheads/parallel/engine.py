@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from manyheads.backends.generic import DTYPES
 from manyheads.config.schema import Config, Precision
+from manyheads.parallel.buckets import Reducer
 from manyheads.parallel.deepspeed.engines import start_engine
 from manyheads.parallel.deepspeed.settings import bucket_size, deepspeed_settings, zero_stage
 from manyheads.parallel.deepspeed.state import OptimizerState, ShardedOptimizer
@@ -19,6 +20,8 @@ from manyheads.parallel.grid import Grid, Group, rank_table
 from manyheads.parallel.parameters import ALONE, ZEROS, Placement, Read, fill, marked, new_parameter, placement_of
 from manyheads.parallel.stopwatch import Stopwatch
 from manyheads.parallel.watchdog import beat
+
+RunPass = Callable[[Any, Tensor | None, int], Tensor]  # a stage's forward pass: the micro-batch, `carried` and `turn`
 
 
 class StepResult(NamedTuple):
@@ -49,6 +52,7 @@ class _Stage(nn.Module):
         self.is_first, self.turns = grid.pipeline.rank == 0, len(model.stages)
         self._device, self._dtype = grid.device, dtype
         self.queue: deque[Any] = deque()
+        self.run_pass: RunPass = self.run_model
         self.loss_factor = 1.0
         self.losses: list[Tensor] = []
         if all(placement_of(parameter).is_frozen for parameter in model.parameters()):
@@ -69,10 +73,13 @@ class _Stage(nn.Module):
     def forward(self, carried: Tensor) -> Tensor:
         return self.run(self.queue.popleft(), None if self.is_first else carried, 0)
 
+    def run_model(self, micro_batch: Any, carried: Tensor | None, turn: int) -> Tensor:
+        return self.model(micro_batch, carried, turn=turn)
+
     def run(self, micro_batch: Any, carried: Tensor | None, turn: int) -> Tensor:
         beat()
         with self.stopwatch("forward"):
-            output = self.model(micro_batch, carried, turn=turn)
+            output = self.run_pass(micro_batch, carried, turn)
         if not output.requires_grad:  # all before here is frozen, but the schedule has a backward pass
             output.requires_grad_()
         if output.ndim:
@@ -104,7 +111,13 @@ class Engine:
         settings = deepspeed_settings(config, precision, grid.data.size)
         self._engine = start_engine(self._stage, partial(self._optimizer, rule), settings, dtype, grid)
         self.state = OptimizerState(self._engine.optimizer, self.learning, grid)
+        self._engine.optimizer.overlap_gathers(model, model.blocks())
         self._engine.optimizer.step = self.stopwatch("optimizer")(self._engine.optimizer.step)
+
+    @property
+    def reducer(self) -> Reducer:
+        """It takes the gradients from the backward pass, under ZeRO 1 and 2."""
+        return self._engine.optimizer.reducer
 
     @property
     def learning(self) -> dict[str, nn.Parameter]:
@@ -156,27 +169,23 @@ class Engine:
         is_tied_copy = name in self._tied and grid.pipeline.rank != self._tied[name][0]
         return is_tied_copy or grid.replicas.rank > 0 or (grid.tensor.rank > 0 and not placement_of(parameter).is_split)
 
-    def warm_up(self, micro_batch: Any) -> None:
-        """Both passes through this rank's stages alone, so that they compile side by side and not in turn."""
-        stage = self._stage
-        if self._grid.pipeline.size == 1 or not self._grid.backend.compiles:
-            return
-        self._engine.optimizer.start_step(passes=2)  # so that no bucket fills
-        for turn in range(stage.turns):
-            carried = stage.room(micro_batch, turn).zero_().requires_grad_().clone()
-            output = stage.run(micro_batch, carried if len(carried) else None, turn)
-            output.backward(torch.zeros_like(output))
-        beat()
-
     @property
     def gradient_scale(self) -> float:
         """What a micro-batch's share of the loss is multiplied by before its backward pass."""
         return self.state.loss_scale.get("cur_scale", 1.0)
 
     def step(
-        self, micro_batches: Sequence[Any], learning_rate: float, accepts: Callable[[Tensor, float], bool]
+        self,
+        micro_batches: Sequence[Any],
+        learning_rate: float,
+        accepts: Callable[[Tensor, float], bool],
+        run_pass: RunPass | None = None,
     ) -> StepResult:
-        """`accepts` is asked, with this rank's share of the loss and the gradient's norm, if that is finite."""
+        """`accepts` is asked, with this rank's share of the loss and the gradient's norm, if that is finite.
+
+        `run_pass` is called in place of the model. The new weights may still be on their way when this returns: the
+        model's forward pass waits for them, and any other reader must first call `state.finish_gathers()`.
+        """
 
         def loss() -> Tensor:
             return sum(stage.losses, nothing) / grid.tensor.size
@@ -191,6 +200,7 @@ class Engine:
             group["lr"] = learning_rate
         engine.optimizer.start_step(len(micro_batches))
         stage.queue, stage.losses = deque(micro_batches), []
+        stage.run_pass = run_pass or stage.run_model
         # DeepSpeed takes the mean over micro-batches. Over data ranks our optimizers sum: to undo a mean here would
         # make fp16 gradients overflow sooner on more ranks.
         stage.loss_factor = len(micro_batches)

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from manyheads.backends.generic import Backend
+from manyheads.backends.generic import Backend, GroupSizes
 from manyheads.parallel.grid import Group
 from manyheads.parallel.parameters import ZEROS, Init, new_expert_parameter
 
@@ -26,8 +26,8 @@ class ExpertLinear(nn.Module):
         self.weight = new_expert_parameter(shape, init, group)
         self.bias = new_expert_parameter((shape[0], shape[2 if is_transposed else 1]), ZEROS, group) if bias else None
 
-    def forward(self, x: Tensor, counts: Tensor) -> Tensor:
-        return self.backend.grouped_linear(x, self.weight.mT if self.is_transposed else self.weight, self.bias, counts)
+    def forward(self, x: Tensor, sizes: GroupSizes) -> Tensor:
+        return self.backend.grouped_linear(x, self.weight.mT if self.is_transposed else self.weight, self.bias, sizes)
 
 
 def count_by_expert(chosen: Tensor, experts: int) -> Tensor:

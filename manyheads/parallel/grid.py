@@ -71,6 +71,10 @@ class Group:
         """Begin to fill the other members' shards with theirs."""
         return self.exchange.all_gather_(flat) if self.exchange else done
 
+    def all_gather_together_(self, flats: list[Tensor]) -> Wait:
+        """Begin to do so for several tensors of one type, by one launch."""
+        return self.exchange.all_gather_together_(flats) if self.exchange else done
+
     def all_to_all(self, rows: Tensor, sent: list[int], received: list[int]) -> Tensor:
         return self.exchange.all_to_all(rows.contiguous(), sent, received) if self.exchange else rows
 

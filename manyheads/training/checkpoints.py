@@ -48,7 +48,7 @@ class Checkpoints:
         """Each checkpoint refers to the weights of `frozen`."""
         self._run, self._lease, self._trainer, self._frozen = run, lease, trainer, frozen or TensorIndex()
         self._world = trainer.grid.on_the_host()
-        self._writer = ThreadPoolExecutor(1, "checkpoint")
+        self._writer = ThreadPoolExecutor(1, "checkpoint", trainer.grid.backend.start_thread)
         self._saving: Future | None = None
         self.saved_at = time.monotonic()
         self._tokenizer = (trainer.config.data_dir / TOKENIZER_FILE).read_bytes()  # a save needs no other folder
@@ -115,7 +115,11 @@ class Checkpoints:
 
     def _snapshot(self, progress: Progress) -> Progress:
         trainer = self._trainer
-        settings = {"loss_scale": trainer.engine.state.loss_scale, "precision": trainer.precision}
+        settings = {
+            "loss_scale": trainer.engine.state.loss_scale,
+            "precision": trainer.precision,
+            "routes": trainer.routes,
+        }
         fingerprints = {"teacher": trainer.loss.fingerprint, "data_fingerprint": trainer.manifest.fingerprint}
         return progress.model_copy(update=settings | fingerprints, deep=True)
 

@@ -3,6 +3,7 @@
 import logging
 import time
 from contextlib import ExitStack, closing
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -28,7 +29,7 @@ from manyheads.training.frozen import FrozenWeights
 from manyheads.training.monitor import Monitor
 from manyheads.training.stopping import listen_for_stop, most_unsaved_seconds, stop_file_exists, stop_signal
 from manyheads.training.trainer import Trainer
-from manyheads.training.trial import try_largest_step
+from manyheads.training.trial import make_ready
 from manyheads.training.validation import Validator, validation_metrics
 
 log = logging.getLogger(__name__)
@@ -65,8 +66,7 @@ def train(config: Config, grid: Grid) -> None:
         checkpoints, callbacks = Checkpoints(run, lease, trainer, frozen.index(progress.step)), callbacks_of(trainer)
         validator = Validator(trainer) if config.data.valid and config.train.validate_every else None
         with on_out_of_memory(_STEP_ADVICE):
-            try_largest_step(trainer)
-        checkpoints.restore(progress)
+            make_ready(trainer, progress.routes, partial(checkpoints.restore, progress))
         if validator:
             with on_out_of_memory(_VALIDATION_ADVICE):
                 validator.try_largest_batch()

@@ -1,15 +1,16 @@
 """One rank's part of a run: its slice of the model in the engine, and its share of each step's data."""
 
 import logging
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterator, Sequence
 from contextlib import contextmanager
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import islice
 from typing import NamedTuple
 
 from torch import Tensor
 
 from manyheads.backends.generic import DTYPES
+from manyheads.checkpoint.progress import Routes
 from manyheads.checkpoint.starting_weights import StartingWeights
 from manyheads.checkpoint.tensors import OPTIMIZER, WEIGHTS, TensorReader
 from manyheads.config.schema import Config, Precision
@@ -25,14 +26,19 @@ from manyheads.model.batch import Batch
 from manyheads.model.description import describe
 from manyheads.model.inference import Inference
 from manyheads.model.loss import Loss
+from manyheads.model.replayed_steps import DecodingGraphs
+from manyheads.model.static_batch import StaticBatch
+from manyheads.model.sublayer import hook_count
+from manyheads.model.terms import RunningSums
 from manyheads.model.transformer import Transformer
 from manyheads.optim.rule import AVERAGE, Rule
 from manyheads.optim.schedule import learning_rate
 from manyheads.parallel.engine import Engine, StepResult
-from manyheads.parallel.grid import Grid
+from manyheads.parallel.grid import Grid, Group
 from manyheads.parallel.lora import is_factor
 from manyheads.parallel.parameters import ALONE, fill
 from manyheads.tasks.base import Task
+from manyheads.training.captured_passes import CapturedPasses
 from manyheads.wording import plural
 
 log = logging.getLogger(__name__)
@@ -40,7 +46,7 @@ log = logging.getLogger(__name__)
 
 class Step(NamedTuple):
     number: int
-    batches: list[Batch]
+    batches: list[Batch | StaticBatch]
     target_tokens: int  # over all ranks
     next_position: int
     epoch: float = 0
@@ -70,21 +76,51 @@ class Trainer:
         self.precision = backend.precision(config.train.precision, precision_so_far)
         self.description = describe(config.model, self.manifest.vocab_size)
         self.stages = self.description.stages(grid.pipeline.size, parallel.virtual_stages, parallel.cuts)
-        self._attention = AttentionBuilder.best(config.model, backend, DTYPES[self.precision])
+        self.attention = AttentionBuilder.best(config.model, backend, DTYPES[self.precision])
         self.loss: Loss = config.train.loss.build(config.train)
         if config.train.compile:
             backend.start_compiling()
 
-        own = self.stages[grid.pipeline.rank :: grid.pipeline.size]
-        marks = self.task.word_marks() if config.model.word_positions else None
-        self.model = Transformer.for_training(config, self.manifest.vocab_size, grid, own, marks)
-        for layer in self.model.blocks():
-            layer.compiles &= not self._attention.needs_tiles(self.longest)  # no one graph serves all tiles
+        self.own_stages = self.stages[grid.pipeline.rank :: grid.pipeline.size]
+        self.model = self.new_model(self.own_stages)
+        self.limit_compiling(self.model)
         tied, rule = self.description.tied_parameters(self.stages), Rule(config, self.precision)
         self.engine = Engine(self.model, tied, rule, config, self.precision, grid)
         if "output" in self.model.roles:
             self.loss.start(grid, self.precision)
         self.outlier_limits: tuple[float, ...] = ()  # of the next step's loss and gradient norm
+        self.routes = Routes()  # those that the run has chosen, for its checkpoints to record
+        self.captured_passes: CapturedPasses | None = None
+        self._own_hooks = hook_count(self.model)
+        self._has_met_hooks = False
+
+    def new_model(self, stages: Sequence[range]) -> Transformer:
+        """Build these stages of the model on the meta device, split as this rank's are."""
+        marks = self.task.word_marks() if self.config.model.word_positions else None
+        return Transformer.for_training(self.config, self.manifest.vocab_size, self.grid, stages, marks)
+
+    def limit_compiling(self, model: Transformer) -> None:
+        """Keep the layers eager if attention works on sparse tiles, since no one compiled graph serves all of those."""
+        for layer in model.blocks():
+            layer.compiles &= not self.attention.needs_tiles(self.longest)
+
+    def use_graphs(self, uses: bool) -> None:
+        """From now on, build static batches and replay their passes; or go back to plain batches."""
+        recorder = self.grid.backend.recorder
+        self.engine.reducer.set_static(uses)
+        if not (uses and recorder):
+            self.captured_passes = None
+        elif not self.captured_passes:
+            reducer, dtype = self.engine.reducer, self.attention.dtype
+            self.captured_passes = CapturedPasses(self.model, reducer, recorder, self._unpacked, dtype)
+
+    def _unpacked(self, batch: StaticBatch, values: Tensor, sums: RunningSums) -> Batch:
+        return batch.unpacked(values, self.attention, self.loss, sums)
+
+    @property
+    def has_foreign_hooks(self) -> bool:
+        """Whether a callback has hooks on this rank's model. A replay would not call them."""
+        return bool(self.config.train.callbacks) and hook_count(self.model) > self._own_hooks
 
     @cached_property
     def task(self) -> Task:
@@ -126,15 +162,31 @@ class Trainer:
             if with_copies or not is_copy:
                 yield Stored(OPTIMIZER, name, tuple(values.shape), 0, values.view(-1))
 
-    def batch(self, micro_batch: MicroBatch, step: int, step_tokens: tuple[int, int] = (1, 1)) -> Batch:
-        copies, (source, target), noise = self.loss.copies, step_tokens, (self.config.seed, step)
-        counts = (copies * source, copies * target)
-        return Batch.of(micro_batch.repeated(copies), self._attention, noise, self.loss, counts, self.config.model)
+    def batch(self, micro_batch: MicroBatch, step: int, step_tokens: tuple[int, int] = (1, 1)) -> Batch | StaticBatch:
+        """Put a micro-batch on the device. `step_tokens` are the source tokens and the labels of its whole step."""
+        plain = partial(self.plain_batch, micro_batch, step, step_tokens)
+        if not self.captured_passes:
+            return plain()
+        micro, noise, counts = self._with_copies(micro_batch, step, step_tokens)
+        return StaticBatch.of(micro, noise, counts, self.config.model, self.longest, self.grid.device, plain)
+
+    def plain_batch(self, micro_batch: MicroBatch, step: int, step_tokens: tuple[int, int] = (1, 1)) -> Batch:
+        micro, noise, counts = self._with_copies(micro_batch, step, step_tokens)
+        return Batch.of(micro, self.attention, noise, self.loss, counts, self.config.model)
+
+    def _with_copies(
+        self, micro_batch: MicroBatch, step: int, step_tokens: tuple[int, int]
+    ) -> tuple[MicroBatch, tuple[int, int], tuple[int, int]]:
+        """Return the micro-batch with the copies that the loss asks for, its dropout's key, and the step's tokens."""
+        copies = self.loss.copies
+        source, target = step_tokens
+        return micro_batch.repeated(copies), (self.config.seed, step), (copies * source, copies * target)
 
     def steps(self, done: int, position: int) -> Generator[Step, None, None]:
         """The steps after step `done`, which ended at `position` of the data, built ahead of their use."""
         size = team_size(self.grid.data.size)
-        return prefetch(self._steps(done, position, self.grid.neighbours_on_the_host(size) if size > 1 else None))
+        team = self.grid.neighbours_on_the_host(size) if size > 1 else None
+        return prefetch(self._steps(done, position, team), start_thread=self.grid.backend.start_thread)
 
     def _steps(self, done: int, position: int, team: Team | None) -> Iterator[Step]:
         """The position carries over into a phase with other data, where it is as good a place to begin as any."""
@@ -149,6 +201,8 @@ class Trainer:
                 yield Step(done, batches, data.target_tokens, position, position / sum(order.per_epoch), config)
 
     def _change_to(self, config: Config) -> None:
+        if self.captured_passes and (config.model, config.train) != (self.config.model, self.config.train):
+            self.captured_passes.forget()  # they hold the dropout's rate and the label smoothing
         self.config, self.manifest, self.loss.config = config, Manifest.of(config.data_dir), config.train
         self.model.set_dropout(config.model.dropout)
 
@@ -162,21 +216,46 @@ class Trainer:
 
         if step.config and step.config is not self.config:
             self._change_to(step.config)
+        replays = self.captured_passes is not None and not self._any_rank_has_foreign_hooks()
+        if not replays:
+            step.batches[:] = [batch.plain() if isinstance(batch, StaticBatch) else batch for batch in step.batches]
         for batch in step.batches:
             batch.sums.gradient_scale = self.engine.gradient_scale
-        result = self.engine.step(step.batches, learning_rate(self.config, step.number), accepts)
+        run_pass = self.captured_passes if replays else None
+        result = self.engine.step(step.batches, learning_rate(self.config, step.number), accepts, run_pass)
+        if self.config.train.callbacks:  # they may read the weights
+            self.engine.state.finish_gathers()
         return result._replace(loss=with_terms(result.loss))
+
+    def _any_rank_has_foreign_hooks(self) -> bool:
+        """A callback may put a hook on one rank alone, at any step. Every rank must call this."""
+        if not self.config.train.callbacks:
+            return False
+        has_hooks = bool(self.grid.world.table([float(self.has_foreign_hooks)], self.grid.device).any())
+        if has_hooks and not self._has_met_hooks:
+            self._has_met_hooks = True
+            log.info("Running without CUDA graphs while a callback has hooks on the model")
+        return has_hooks
 
     @contextmanager
     def inference(self) -> Iterator[Inference]:
         """The model as it would be saved now, on the ranks that hold it. Every rank must enter."""
-        parallel = self.config.parallel
-        lockstep = self.grid.data if parallel.zero == 3 or parallel.expert > 1 else ALONE
+        has_graphs = self._decoding_graphs is not None and not self._any_rank_has_foreign_hooks()
+        graphs = self._decoding_graphs if has_graphs else None
         if not self.model.training:  # within another such block, whose gathered weights must stay
-            yield Inference(self.model, self.grid, self._attention, lockstep)
+            yield Inference(self.model, self.grid, self.attention, self._lockstep, graphs)
             return
         self.engine.state.exchange_weights_with(AVERAGE)
         with self.engine.state.outside_training():
-            yield Inference(self.model.eval(), self.grid, self._attention, lockstep)
+            yield Inference(self.model.eval(), self.grid, self.attention, self._lockstep, graphs)
         self.engine.state.exchange_weights_with(AVERAGE)
         self.model.train()
+
+    @property
+    def _lockstep(self) -> Group:
+        parallel = self.config.parallel
+        return self.grid.data if parallel.zero == 3 or parallel.expert > 1 else ALONE
+
+    @cached_property
+    def _decoding_graphs(self) -> DecodingGraphs | None:
+        return DecodingGraphs.of(self.config.model, self.grid, self._lockstep) if self.config.train.graphs else None

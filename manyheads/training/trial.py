@@ -1,9 +1,22 @@
-"""The work that needs most memory, tried before step 1 so that a run that cannot fit fails at once."""
+"""What is tried before step 1: the fast routes, and the work that needs most memory."""
 
+from collections.abc import Callable
+
+from manyheads.checkpoint.progress import Routes
 from manyheads.data.loader.stream import MicroBatch
 from manyheads.errors import UserError
 from manyheads.model.batch import dummy_examples
+from manyheads.training.routes.chooser import RouteChooser
 from manyheads.training.trainer import Step, Trainer
+
+
+def make_ready(trainer: Trainer, recorded: Routes, load_weights: Callable[[], None]) -> None:
+    """Choose the routes, see that a step fits, and load the weights. So a run that cannot work fails at once."""
+    chooser = RouteChooser(trainer, recorded)
+    chooser.choose_kernels()
+    try_largest_step(trainer)
+    load_weights()
+    chooser.choose_passes()
 
 
 def try_largest_step(trainer: Trainer) -> None:
@@ -15,7 +28,6 @@ def try_largest_step(trainer: Trainer) -> None:
     lengths = [(length, length) for length in [longest] * whole + [rest] if length]
     batch = trainer.batch(MicroBatch(dummy_examples(trainer.config.model, lengths), is_dummy=True), 0)
     buffers = {name: (buffer.clone(), buffer._version) for name, buffer in trainer.model.named_buffers()}
-    trainer.engine.warm_up(batch)
     # The first stage holds the activations of one micro-batch for each stage; a second pass meets old gradients.
     passes = min(-(-share // train.micro_batch_tokens), trainer.config.parallel.stages + 1)
     trainer.update(Step(1, [batch] * passes, 1, 0))

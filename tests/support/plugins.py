@@ -175,3 +175,19 @@ class RenamedT5(T5):
 
     def their_config(self, model, head, ids):
         return super().their_config(model, head, ids) | {"made_by": "my family"}
+
+
+class Capturable(manyheads.Dense, captures=True):
+    """It keeps its promise, and adds a term whose gradient needs the loss scale."""
+
+    def forward(self, x, tokens):
+        y = super().forward(x, tokens)
+        tokens.add_loss("size", y.float().square().mean(1), weight=0.5)
+        return y
+
+
+class ReadsTheHost(manyheads.Dense, captures=True):
+    """It breaks its promise: a graph would keep the number that it reads."""
+
+    def forward(self, x, tokens):
+        return super().forward(x, tokens) * (1 + int(tokens.sentences.tokens[:4].sum()) % 101 / 50)

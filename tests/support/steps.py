@@ -5,8 +5,9 @@ from itertools import islice
 
 import torch
 
+from manyheads.checkpoint.progress import Routes
 from manyheads.training.trainer import Trainer
-from manyheads.training.trial import try_largest_step
+from manyheads.training.trial import make_ready
 
 
 def graph_count():
@@ -17,9 +18,8 @@ def started(config, grid, before_any_exchange=lambda graphs: None):
     trainer = Trainer(config, grid)
     torch._dynamo.config.suppress_errors = False
     trainer.update = lambda step: (before_any_exchange(graph_count()), Trainer.update(trainer, step))
-    try_largest_step(trainer)
+    make_ready(trainer, Routes(), trainer.start_afresh)
     del trainer.update
-    trainer.start_afresh()
     return trainer
 
 
@@ -39,11 +39,13 @@ def assert_passes_never_wait(trainer):
     next(trainer.steps(0, 0))  # within a step, the prefetching thread may happen to be idle
     torch.cuda.set_sync_debug_mode("default")
     zero.step = may_wait
-    with trainer.model.register_forward_pre_hook(may_not_wait):
-        for step in islice(trainer.steps(0, 0), 3):
-            assert len(step.batches) > 1
-            trainer.update(step)
-    zero.step = update
+    stage = trainer.engine._stage
+    run = stage.run
+    stage.run = lambda *arguments: (may_not_wait(), run(*arguments))[1]
+    for step in islice(trainer.steps(0, 0), 3):
+        assert len(step.batches) > 1
+        trainer.update(step)
+    zero.step, stage.run = update, run
 
 
 def assert_compiled_once(trainer):
@@ -53,7 +55,7 @@ def assert_compiled_once(trainer):
     shapes, graphs = set(), graph_count()
     for step in islice(trainer.steps(0, 0), 4):
         trainer.update(step)
-        shapes |= {(len(batch.source.ids), len(batch.target.ids)) for batch in step.batches}
+        shapes |= {tuple(batch.examples.lengths.sum(axis=0)) for batch in step.batches}
     assert len(shapes) > 3
     assert not counters["graph_break"], "a layer did not compile whole"
     assert graph_count() == graphs, "a batch compiled again"

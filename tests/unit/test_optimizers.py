@@ -34,7 +34,7 @@ def descend(overrides, theirs, shape, precision="fp32"):
         gradient, other.grad, lr = ours + noise, other.data + noise, learning_rate(config, step)
         if treatment.is_whole:
             gradient = rule.optimizer.direction(gradient, whole, step)
-        rule.step(ours.view(-1), gradient.view(-1), state, lr, treatment, step)
+        rule.step([ours.view(-1)], [gradient.view(-1)], [state], lr, treatment, step)
         if rule.optimizer.follows_schedule:
             optimizer.param_groups[0]["lr"] = lr
         optimizer.step()

@@ -1,14 +1,17 @@
 """A CPU with a C++ compiler: the work between the matrix products, each in one pass and in fp32 registers."""
 
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from manyheads.backends.cpu import matrices
 from manyheads.backends.cpu.eager import CpuBackend
-from manyheads.backends.cpu.library import SUFFIXES, call, load_library
+from manyheads.backends.cpu.library import SUFFIXES, call, has_kernel, load_library
 from manyheads.backends.generic import Offsets
+from manyheads.backends.gradients import Total
 from manyheads.config.schema import ModelConfig
 
 _LONGEST_PACKED = 256  # a sentence's scores must stay in the cache
@@ -21,6 +24,22 @@ def fastest_cpu_backend() -> CpuBackend:
 
 class FusedCpuBackend(CpuBackend):
     """For fp32 and bf16. Other types go the way of `CpuBackend`."""
+
+    @cached_property
+    def _has_products(self) -> bool:
+        """Whether our own bf16 products are the fastest here. With AMX, oneDNN's are."""
+        return has_kernel("product", torch.bfloat16) and not torch.cpu.get_capabilities().get("amx_bf16")
+
+    def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        if not (self._has_products and matrices.can_multiply(x, weight)):
+            return super().linear(x, weight, bias)
+        return (matrices.Linear.apply if torch.is_grad_enabled() else matrices.linear)(x, weight, bias)
+
+    def add_outer_products_(self, total: Tensor, left: Tensor, right: Tensor) -> None:
+        if self._has_products and left.dtype == torch.bfloat16:
+            matrices.write_outer_products(Total(total, is_new=False), left, right)
+        else:
+            super().add_outer_products_(total, left, right)
 
     def longest_packed(self, model: ModelConfig, dtype: torch.dtype) -> int:
         is_plain = not model.attention_dropout and model.positions != "relative"

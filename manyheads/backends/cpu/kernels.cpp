@@ -204,6 +204,19 @@ static void softmax_gradient(T* logits, long rows, long width, long classes, con
 
 // The rest
 
+// total = x.sum(0), in fp32; or `+=`, unless the total `is_new`.
+template <class T> static void column_sums(const T* x, long rows, long width, float* total, long is_new) {
+    constexpr long STRIP = 512;  // columns of one thread, whose sums stay in the first-level cache
+    IN_PARALLEL for (long first = 0; first < width; first += STRIP) {
+        const long columns = least(STRIP, width - first);
+        Floats sums[STRIP / LANES] = {};
+        for (long r = 0; r < rows; r++)
+            EACH_VECTOR(c, columns) sums[c / LANES] += load(x + r * width + first + c, columns - c);
+        EACH_VECTOR(c, columns)
+            store(total + first + c, is_new ? sums[c / LANES] : sums[c / LANES] + load(total + first + c, columns - c), columns - c);
+    }
+}
+
 // `keep` has a bit for each element, lowest first.
 template <class T> static void masked(const T* x, const uint8_t* keep, const T* add_to, long count, float scale, T* y) {
     IN_PARALLEL EACH_VECTOR(i, count) {
@@ -294,10 +307,7 @@ static void rotate(const T* x, long x_token, long x_head, long tokens, long head
     }
 }
 
-// library.py finds each kernel's address under its name and type.
-#define EXPORT(kernel) void *kernel##_fp32 = (void*)kernel<float>, *kernel##_bf16 = (void*)kernel<bf16>;
-
 extern "C" {
 EXPORT(attention) EXPORT(attention_in_rows) EXPORT(log_sum_exp) EXPORT(softmax_gradient) EXPORT(masked)
-EXPORT(layer_norm) EXPORT(layer_norm_backward) EXPORT(gated) EXPORT(rotate)
+EXPORT(layer_norm) EXPORT(layer_norm_backward) EXPORT(gated) EXPORT(rotate) EXPORT(column_sums)
 }

@@ -1,4 +1,4 @@
-"""Builds `kernels.cpp` for this CPU, once, into the cache, and calls its functions."""
+"""Builds the C++ files of this folder for this CPU, once, into the cache, and calls its functions."""
 
 import ctypes
 import hashlib
@@ -23,23 +23,29 @@ _FLAGS = ["-std=c++17", "-O3", "-march=native", "-fno-math-errno", "-fopenmp", "
 
 @cache
 def load_library() -> ctypes.CDLL | None:
-    compiler, source = [os.environ.get("CXX", "g++"), *_FLAGS], Path(__file__).with_name("kernels.cpp")
+    compiler = [os.environ.get("CXX", "g++"), *_FLAGS]
+    sources = sorted(Path(__file__).parent.glob("*.cpp"))
     try:
         # The compiler's macros name its version and this CPU's instructions: unlike nodes may share the cache.
         macros = subprocess.run([*compiler, "-dM", "-E", "-xc++", os.devnull], capture_output=True, check=True).stdout
         key = hashlib.sha256(b"\n".join([*sorted(macros.splitlines()), *map(str.encode, _FLAGS)]))
-        key.update(b"".join(path.read_bytes() for path in (source, source.with_name("vectors.h"))))
+        key.update(b"".join(path.read_bytes() for path in (*sources, Path(__file__).with_name("vectors.h"))))
         built = cache_folder() / "kernels" / f"{key.hexdigest()[:16]}.so"
         if not built.exists():
             built.parent.mkdir(parents=True, exist_ok=True)
             with tempfile.TemporaryDirectory(dir=built.parent) as scratch:  # other ranks may be building it too
-                subprocess.run([*compiler, source, "-o", f"{scratch}/new.so"], capture_output=True, check=True)
+                subprocess.run([*compiler, *sources, "-o", f"{scratch}/new.so"], capture_output=True, check=True)
                 Path(scratch, "new.so").replace(built)
         return ctypes.CDLL(str(built))
     except (OSError, subprocess.CalledProcessError) as error:
         reason = error if isinstance(error, OSError) else f"{compiler[0]} failed"
         log.info("Running without the fused CPU kernels, which need g++ and a cache to write to: %s", reason)
         return None
+
+
+def has_kernel(kernel: str, dtype: torch.dtype) -> bool:
+    """Whether the library has it. Some are built only for a CPU with certain instructions."""
+    return dtype in SUFFIXES and hasattr(load_library(), f"{kernel}_{SUFFIXES[dtype]}")
 
 
 def call(kernel: str, first: Tensor, *others: Tensor | int | float | None) -> None:

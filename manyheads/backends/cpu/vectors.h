@@ -17,6 +17,9 @@ typedef uint32_t Words __attribute__((vector_size(4 * LANES)));
 typedef uint16_t Halves __attribute__((vector_size(2 * LANES)));
 typedef uint16_t bf16;  // the upper half of a float's bits
 
+// library.py finds each kernel's address under its name and type.
+#define EXPORT(kernel) void *kernel##_fp32 = (void*)kernel<float>, *kernel##_bf16 = (void*)kernel<bf16>;
+
 #define INLINE static inline __attribute__((always_inline))
 #define INF __builtin_inff()
 

@@ -1,7 +1,7 @@
 """Build the next items of an iterator while the current one is in use."""
 
 from collections import deque
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
@@ -10,9 +10,11 @@ from manyheads.errors import Failure
 Item = TypeVar("Item")
 
 
-def prefetch(endless: Iterator[Item], ahead: int = 2) -> Generator[Item, None, None]:
+def prefetch(
+    endless: Iterator[Item], ahead: int = 2, start_thread: Callable[[], None] | None = None
+) -> Generator[Item, None, None]:
     """The same items in the same order. An error is raised in the place of the item that it spoilt."""
-    with ThreadPoolExecutor(1, "prefetch") as worker:
+    with ThreadPoolExecutor(1, "prefetch", start_thread) as worker:
         coming = deque(worker.submit(endless.__next__) for _ in range(ahead))
         while True:
             coming.append(worker.submit(endless.__next__))

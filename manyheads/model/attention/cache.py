@@ -5,6 +5,7 @@ reorders a small mask, and not every layer's tensors.
 """
 
 from dataclasses import dataclass
+from typing import NamedTuple, Protocol
 
 import torch
 import torch.nn.functional as F
@@ -19,7 +20,7 @@ from manyheads.model.attention.sparse import Pattern
 _STEPS_OF_ROOM = 8  # between two copies, unless sentences leave
 
 
-def _attend(backend: Backend, queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor) -> Tensor:
+def attend_by_sentence(backend: Backend, queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor) -> Tensor:
     """[hypotheses, heads, size] over [sentences, heads, entries, size]. Queries that share a key ask as one head."""
     asking = queries.unflatten(0, (len(keys), -1)).transpose(1, 2)
     rows = asking.shape[:3]
@@ -42,7 +43,17 @@ class SourceCache:
         if keys is not None and values is not None:
             mask = additive_mask(self._rows.sentence_at[:, None, None] >= 0, keys.dtype)
             self._stored = [self._rows.spread(keys).contiguous(), self._rows.spread(values).contiguous(), mask]
-        return _attend(self._backend, queries, *self._stored)
+        return attend_by_sentence(self._backend, queries, *self._stored)
+
+
+class Entries(NamedTuple):
+    """What a `Cache` holds, as it hands it to a `StaticCache` and takes it back."""
+
+    seen: Tensor
+    places: Tensor
+    newest: Tensor
+    stored: dict[int, list[Tensor]]
+    capacity: int
 
 
 class Cache:
@@ -74,7 +85,7 @@ class Cache:
         self._seen = self._seen.flatten(0, 1)[parents].unflatten(0, (sentences, width))
         has_all, self._places, self._newest = sentences == len(self._places), self._places[rows], self._newest[rows] + 1
         if not has_all or self._seen.shape[2] + width > self._capacity:
-            self._compact(rows)
+            self._compact(rows, _STEPS_OF_ROOM)
         themselves = torch.eye(width, dtype=torch.bool, device=parents.device).expand(sentences, -1, -1)
         self._seen = torch.cat([self._seen, themselves], 2)
         self._places = torch.cat([self._places, self._newest.expand(-1, width)], 1)
@@ -88,8 +99,16 @@ class Cache:
         self._mask = additive_mask(allowed[:, None, :, self._visible], self._dtype)
         return self._newest.expand(-1, width).flatten()
 
-    def _compact(self, rows: Tensor) -> None:
-        """Keep these rows, with only the entries that some hypothesis descends from, and make room for more."""
+    def entries(self, steps: int) -> Entries:
+        """Return what this holds after a step, with room for some more steps."""
+        self._compact(torch.arange(len(self._seen), device=self._seen.device), steps)
+        return Entries(self._seen, self._places, self._newest, self._stored, self._capacity)
+
+    def go_on_from(self, entries: Entries) -> None:
+        self._seen, self._places, self._newest, self._stored, self._capacity = entries
+
+    def _compact(self, rows: Tensor, steps: int) -> None:
+        """Keep these rows, with only the entries that some hypothesis descends from, and make room for some steps."""
         is_live, width = self._seen.any(1), self._seen.shape[1]
         count = int(is_live.sum(1).max())
         order = (~is_live).byte().argsort(dim=1, stable=True)[:, :count]
@@ -97,7 +116,7 @@ class Cache:
             self._seen.gather(2, order[:, None].expand(-1, width, -1)),
             self._places.gather(1, order),
         )
-        sources = rows[:, None] * self._capacity + F.pad(order, (0, max(_STEPS_OF_ROOM * width, count // 8)))
+        sources = rows[:, None] * self._capacity + F.pad(order, (0, max(steps * width, count // 8)))
         for tensors in self._stored.values():
             tensors[:] = [
                 x.flatten(0, 1).index_select(0, sources.flatten()).unflatten(0, sources.shape) for x in tensors
@@ -108,7 +127,7 @@ class Cache:
         return (self._places[:, self._visible] - self._newest)[:, None]
 
     def of_layer(self, layer: int) -> AttentionBackend:
-        return _Stepping(self, layer, self._states.setdefault(layer, []))
+        return Stepping(self, layer, self._states.setdefault(layer, []))
 
     def attend(self, layer: int, queries: Tensor, keys: Tensor, values: Tensor, bias: Tensor | None) -> Tensor:
         sentences, width, used = self._seen.shape
@@ -118,12 +137,24 @@ class Cache:
             stored[:, used - width : used] = newest.unflatten(0, (sentences, width))
         keys, values = (stored[:, self._visible].transpose(1, 2) for stored in self._stored[layer])
         mask = self._mask if bias is None else self._mask + bias.transpose(0, 1)
-        return _attend(self._backend, queries, keys, values, mask)
+        return attend_by_sentence(self._backend, queries, keys, values, mask)
+
+
+class StepCache(Protocol):
+    """What a step needs of a `Cache` or a `StaticCache`."""
+
+    def distances(self) -> Tensor: ...
+
+    def of_layer(self, layer: int) -> AttentionBackend: ...
+
+    def attend(self, layer: int, queries: Tensor, keys: Tensor, values: Tensor, bias: Tensor | None) -> Tensor: ...
 
 
 @dataclass(frozen=True)
-class _Stepping:
-    cache: Cache
+class Stepping:
+    """One layer's attention backend in a step."""
+
+    cache: StepCache
     layer: int
     state: list[Tensor]
 

@@ -65,7 +65,7 @@ class Heads(Sublayer):
         return self.rate
 
 
-class MultiHeadAttention(Heads, Attention, compiles=True, takes_shards=True):
+class MultiHeadAttention(Heads, Attention, compiles=True, takes_shards=True, captures=True):
     def __init__(self, site: Site, settings: Any = None) -> None:
         super().__init__(site, settings)
         self.qkv = Projection(site, "query", "key", "value")
@@ -81,7 +81,7 @@ class MultiHeadAttention(Heads, Attention, compiles=True, takes_shards=True):
         return sdpa(queries, keys, values, self._dropout_rate(tokens), tokens.bias)
 
 
-class CrossAttention(Heads, compiles=True, takes_shards=True):
+class CrossAttention(Heads, compiles=True, takes_shards=True, captures=True):
     def __init__(self, site: Site, settings: None = None) -> None:
         super().__init__(site)
         self.q, self.kv = Projection(site, "query"), Projection(site, "key", "value")

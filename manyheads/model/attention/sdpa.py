@@ -142,6 +142,11 @@ class AttentionBuilder:
         """A kernel for packed tokens has a window of its own."""
         return self.pattern is not None and not (longest <= self.longest_packed and self.pattern.is_only_a_window)
 
+    def window(self, is_self_attention: bool, causal: bool) -> tuple[int, int]:
+        """Return how far back and ahead a query sees, as `Offsets` has it."""
+        reach = self.pattern.window if self.pattern and is_self_attention else -1
+        return reach, 0 if causal else reach
+
     def plan(self, lengths: np.ndarray) -> Callable[[int, int, bool], AttentionBackend]:
         """For lengths [sentences, sides], a function from (query side, key side, causal) to the backend for it."""
         longest = lengths.max(axis=0).tolist()
@@ -166,9 +171,8 @@ class AttentionBuilder:
             is_tiled = pattern and self.needs_tiles(longest[key]) and longest[key] > pattern.window + 1
             if is_tiled or max(longest[query], longest[key]) > self.longest_packed:
                 return general(query, key, causal)
-            reach = pattern.window if pattern else -1
             extent = (cu_seqlens()[query], cu_seqlens()[key], longest[query], longest[key])
-            offsets = Offsets(*extent, (reach, 0 if causal else reach))
+            offsets = Offsets(*extent, self.window(query == key, causal))
             return PackedAttention(self.backend, offsets, self.head_sizes, partial(general, query, key, causal))
 
         return between

@@ -121,7 +121,13 @@ class _PipelineEngine(_Engine, deepspeed.PipelineEngine):
         self.pipe_buffers["inputs"][buffer_id] = incoming.requires_grad_()
 
     def _aggregate_total_loss(self) -> None:
-        """The training loop sums it, with the ranks' votes."""
+        """The training loop sums it, with the ranks' votes. So only let go of the passes' outputs.
+
+        They would keep autograd's nodes for the parameters, which stay on the stream of the pass that made them. A
+        CUDA graph is captured on another stream, and could not use those.
+        """
+        self.loss = None
+        self.pipe_buffers["outputs"] = [None] * len(self.pipe_buffers["outputs"])
 
     _INSTRUCTION_MAP = deepspeed.PipelineEngine._INSTRUCTION_MAP | {
         pipe.schedule.SendActivation: _send_activations,

@@ -40,12 +40,24 @@ class ShardedOptimizer(torch.optim.Optimizer):
             for name, span in spans.items()
         }
         self.matrices.turn_gradients_into_directions(count := self.updates + 1)
+        alike: dict[Any, list[Tensor]] = defaultdict(list)
         for partition, group in self.partitions.items():
-            lr, treatment, watched = group["lr"], group["treatment"], self.watched.get(partition, {})
-            decayed = partition * (1 - lr * treatment.lr_scale * treatment.weight_decay) if watched else partition
-            self.rule.step(partition.data, partition.grad, self.state[partition], lr, treatment, count)
-            for name, span in watched.items():
-                self.norms[name] = gradient_norms[name], (partition[span] - decayed[span]).norm()
+            alike[group["treatment"]].append(partition)
+        for treatment, partitions in alike.items():
+            # Watching a partition takes a copy of it, so those go one at a time.
+            for some in ([partition] for partition in partitions) if self.watched else [partitions]:
+                self._update(some, treatment, count, gradient_norms)
+
+    def _update(self, partitions: list[Tensor], treatment: Any, count: int, gradient_norms: dict[str, Tensor]) -> None:
+        lr = self.partitions[partitions[0]]["lr"]
+        kept = 1 - lr * treatment.lr_scale * treatment.weight_decay
+        decayed = {partition: partition * kept for partition in partitions if partition in self.watched}
+        weights = [partition.data for partition in partitions]
+        gradients = [partition.grad for partition in partitions]
+        self.rule.step(weights, gradients, [self.state[partition] for partition in partitions], lr, treatment, count)
+        for partition, before in decayed.items():
+            for name, span in self.watched[partition].items():
+                self.norms[name] = gradient_norms[name], (partition[span] - before[span]).norm()
 
 
 class OptimizerState:
@@ -53,7 +65,8 @@ class OptimizerState:
 
     def __init__(self, zero: BucketedZero | Zero3, parameters: dict[str, nn.Parameter], grid: Grid) -> None:
         self._zero, self.optimizer = zero, zero.optimizer
-        self.outside_training, self.update_working_copies = zero.outside_training, zero.update_working_copies
+        self.outside_training = zero.outside_training
+        self.finish_gathers = zero.finish_gathers
         self.filling = zero.filling
         optimizer, rule = self.optimizer, self.optimizer.rule
         optimizer.partitions = dict(zip(zero.partitions, zero.groups, strict=True))
@@ -67,8 +80,14 @@ class OptimizerState:
         optimizer.matrices = WholeMatrices(whole, rule.optimizer, grid)
         self._first_loss_scale = self.loss_scale
 
+    def update_working_copies(self) -> None:
+        """Give the model the fp32 weights as they now are. Every rank must call this."""
+        self._zero.begin_gathers()
+        self._zero.finish_gathers()
+
     def exchange_weights_with(self, name: str) -> None:
         """With the state of that name, if there is any. A second call undoes it."""
+        self.finish_gathers()
         states = {partition: state[name] for partition, state in self.optimizer.state.items() if name in state}
         for partition, values in states.items():
             weights = partition.data.clone()
@@ -79,6 +98,7 @@ class OptimizerState:
 
     def share_of(self, parameter: Any) -> tuple[int, Tensor, dict[str, Tensor]] | None:
         """This rank's offset in the flattened parameter, and views of the weights and the state from there."""
+        self.finish_gathers()  # in fp32, they read these very weights
         if (place := self._zero.locate(parameter)) is None:
             return None
         offset, partition, span = place

@@ -5,19 +5,20 @@ it all-reduces, after the backward pass under ZeRO 1 and with a wait for the dev
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from manyheads.backends.arrays import to_device
 from manyheads.parallel.buckets import Bucket, Reducer, ShardedBucket
 from manyheads.parallel.deepspeed.library import deepspeed
+from manyheads.parallel.gathers import FlatWeights, Gathers
 from manyheads.parallel.grid import Grid
 from manyheads.parallel.parameters import ALONE, placement_of
-
-_NORM_RUN = 4096  # values summed at a time: one fp32 sum over millions of squares loses the small ones
 
 
 class BucketedZero(deepspeed.runtime.zero.stage_1_and_2.DeepSpeedZeroOptimizer):
@@ -43,7 +44,12 @@ class BucketedZero(deepspeed.runtime.zero.stage_1_and_2.DeepSpeedZeroOptimizer):
                 buckets.append(Bucket(parameters, flat, group["shards"], group["uses"]))
         self._link_all_hp_params()
         self._group_of = {parameter: index for index, group in enumerate(self.bit16_groups) for parameter in group}
-        self._reducer = Reducer(buckets)
+        self.reducer = Reducer(buckets, grid.backend)
+        weights = list(map(FlatWeights, self.bit16_groups, self.bit16_groups_flat, (each["shards"] for each in groups)))
+        self._gathers = Gathers(weights[::-1], grid.backend)  # the groups are in the order of the backward pass
+
+    def overlap_gathers(self, model: nn.Module, layers: Sequence[nn.Module]) -> None:
+        self._gathers.hook(model, layers)
 
     def _configure_moe_settings(self) -> None:
         """Experts are divided between fewer ranks than other weights are."""
@@ -57,13 +63,13 @@ class BucketedZero(deepspeed.runtime.zero.stage_1_and_2.DeepSpeedZeroOptimizer):
     initialize_gradient_partitioning_data_structures = reset_partition_gradient_structures = _not_needed
 
     def start_step(self, passes: int) -> None:
-        self._reducer.start_step(passes)
+        self.reducer.start_step(passes)
 
     def overlapping_partition_gradients_reduce_epilogue(self) -> None:
-        self._reducer.flush()
+        self.reducer.flush()
 
     def reduce_gradients(self, pipeline_parallel: bool = False) -> None:
-        self._reducer.flush()
+        self.reducer.flush()
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """After a step. The parameters have none: the buckets took them."""
@@ -74,7 +80,9 @@ class BucketedZero(deepspeed.runtime.zero.stage_1_and_2.DeepSpeedZeroOptimizer):
     @torch.no_grad()
     def step(self, closure: None = None) -> None:
         grid, groups = self._grid, self.optimizer.param_groups
-        for master, bucket, group in zip(self.partitions, self._reducer.buckets, groups, strict=True):
+        self.reducer.end_passes()
+        self.finish_gathers()  # a pass need not have used every weight
+        for master, bucket, group in zip(self.partitions, self.reducer.buckets, groups, strict=True):
             gradient = group["tied"].sum_(bucket.reduced())
             if gradient.device == master.device:
                 master.grad = gradient
@@ -86,18 +94,17 @@ class BucketedZero(deepspeed.runtime.zero.stage_1_and_2.DeepSpeedZeroOptimizer):
         clip_and_update(self, grid)
 
     @torch.no_grad()
-    def update_working_copies(self) -> None:
-        waits = []
-        for group, flat, master, shard in zip(
-            self.optimizer.param_groups, self.bit16_groups_flat, self.partitions, self._shards, strict=True
-        ):
-            if shard.untyped_storage() is not master.untyped_storage():
-                shard.copy_(master, non_blocking=True)
-            waits.append(group["shards"].all_gather_(flat))
-        for wait in waits:
-            wait()
+    def begin_gathers(self) -> None:
+        """Round this rank's updated weights to the working type, and begin to send them to the other data ranks."""
+        self.finish_gathers()
+        if self._shards[0].untyped_storage() is not self.partitions[0].untyped_storage():  # fp32 has one copy
+            torch._foreach_copy_(self._shards, self.partitions, non_blocking=True)
+        self._gathers.begin()
         if self.cpu_offload:  # the host's weights may be written next, and are still being read
             self._grid.backend.synchronize()
+
+    def finish_gathers(self) -> None:
+        self._gathers.finish()
 
     def locate(self, parameter: Any) -> tuple[int, Tensor, slice] | None:
         if (mapping := parameter._hp_mapping) is None:
@@ -120,17 +127,18 @@ class BucketedZero(deepspeed.runtime.zero.stage_1_and_2.DeepSpeedZeroOptimizer):
 
     @contextmanager
     def outside_training(self) -> Iterator[None]:
+        self.finish_gathers()
         yield
 
 
 def clip_and_update(zero: Any, grid: Grid) -> None:
     """Under any stage, once each partition has its whole gradient."""
     gradients, divisor = [partition.grad for partition in zero.partitions], zero.loss_scale
+    squares = grid.backend.square_norms(gradients)
     # A copy is multiplied by zero, so that an overflow in it is still seen.
-    squares: Any = sum(
-        _square_norm(flat) * (0 if group["is_copy"] else 1) for flat, group in zip(gradients, zero.groups, strict=True)
-    )
-    zero._global_grad_norm = norm = grid.world.sum_(squares.to(grid.device)).sqrt().item() / divisor
+    counts = to_device(np.array([0 if group["is_copy"] else 1 for group in zero.groups], np.float32), squares.device)
+    total = grid.world.sum_(squares.dot(counts).to(grid.device))
+    zero._global_grad_norm = norm = total.sqrt().item() / divisor
     zero.overflow = not math.isfinite(norm)
     zero._update_scale(zero.overflow)
     if zero.overflow:
@@ -139,9 +147,4 @@ def clip_and_update(zero: Any, grid: Grid) -> None:
     if divisor != 1:
         torch._foreach_mul_(gradients, 1 / divisor)
     zero.optimizer.step()
-    zero.update_working_copies()
-
-
-def _square_norm(flat: Tensor) -> Tensor:
-    whole = len(flat) - len(flat) % _NORM_RUN
-    return flat[:whole].view(-1, _NORM_RUN).norm(dim=1).square().sum() + flat[whole:].square().sum()
+    zero.begin_gathers()

@@ -1,6 +1,6 @@
 """ZeRO 3: DeepSpeed's own, gathering a whole layer at a time so that the layer can be compiled."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -103,7 +103,14 @@ class Zero3(deepspeed.runtime.zero.stage3.DeepSpeedZeroOptimizer_Stage3):
         clip_and_update(self, grid)
         self._overflow_clean_up(self.loss_scale)  # which only forgets the step's gradients
 
-    def update_working_copies(self) -> None:
+    def overlap_gathers(self, model: nn.Module, layers: Sequence[nn.Module]) -> None:
+        """DeepSpeed's own hooks gather each layer ahead of its use."""
+
+    def finish_gathers(self) -> None:
+        """None outlasts a pass."""
+
+    def begin_gathers(self) -> None:
+        """Round this rank's updated weights to the working type. The passes gather them."""
         self._partition_all_parameters()
         for index in range(len(self.partitions)):
             self._reassign_or_swap_out_partitioned_parameters(index)
@@ -143,4 +150,4 @@ class Zero3(deepspeed.runtime.zero.stage3.DeepSpeedZeroOptimizer_Stage3):
         yield
         for parameter in sharded:
             parameter.is_external_param = False
-        self.update_working_copies()
+        self.begin_gathers()

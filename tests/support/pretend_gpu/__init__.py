@@ -1,7 +1,8 @@
 """A pretend H100 for a CPU build of torch, so that the code which a GPU runs can be tested with none.
 
 Its tensors hold real values, in the host's memory. It refuses what CUDA and NCCL refuse, and knows what would make
-the host wait. It says nothing of speed, of memory, of races between streams, or of the real kernels.
+the host wait. It captures and replays graphs, and counts launches. It says nothing of speed,
+of memory, of races between streams, or of the real kernels.
 """
 
 import ctypes
@@ -24,9 +25,10 @@ def install():
 
     import torch
 
-    from support.pretend_gpu import accumulation, flash, nccl, runtime
+    from support.pretend_gpu import accumulation, flash, graphs, nccl, runtime
 
     runtime.install(device)
+    graphs.install(device)
     nccl.install()
     flash.install()
     accumulation.install()
@@ -38,12 +40,16 @@ def install():
     cuda.by_inductor = cuda.compile_for_any_shape
     cuda.compile_for_any_shape = partial(torch.compile, dynamic=True, backend="aot_eager_decomp_partition")
     cuda.CudaBackend.timed_size = 64  # a GPU's would take this CPU seconds, at every log
+    cuda.real_kernel_seconds_of = cuda.CudaBackend.kernel_seconds_of
+    # All routes are taken to be as fast, so a run keeps the first that is right: the one that a GPU is likely to.
+    cuda.CudaBackend.seconds_of = cuda.CudaBackend.kernel_seconds_of = lambda backend, work: 1.0
     local_ranks.gpu_count = lambda: 0  # this device survives a fork, and a spawned rank would not have it
 
 
 def _built():
     source, torch = Path(__file__).with_name("device.cpp"), Path(importlib.util.find_spec("torch").origin).parent
-    key = hashlib.sha256(source.read_bytes() + f"{torch} {importlib.metadata.version('torch')}".encode()).hexdigest()
+    sources = b"".join(path.read_bytes() for path in (source, *sorted(source.parent.glob("*.h"))))
+    key = hashlib.sha256(sources + f"{torch} {importlib.metadata.version('torch')}".encode()).hexdigest()
     built = Path(__file__).with_name("__pycache__") / f"device-{key[:16]}.so"
     built.parent.mkdir(exist_ok=True)
     with FileLock(built.with_suffix(".lock")), tempfile.TemporaryDirectory(dir=built.parent) as scratch:

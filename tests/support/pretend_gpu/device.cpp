@@ -1,66 +1,24 @@
 // Gives the dispatcher's CUDA key a device: memory from the host, and every operator by way of its CPU kernel.
-#include <ATen/EmptyTensor.h>
-#include <ATen/core/Tensor.h>
 #include <ATen/detail/CUDAHooksInterface.h>
 #include <ATen/native/CPUFallback.h>
 #include <ATen/ops/_reshape_alias_native.h>
 #include <ATen/ops/as_strided_native.h>
-#include <ATen/ops/from_blob.h>
 #include <ATen/ops/unfold_native.h>
 #include <ATen/ops/view_native.h>
 #include <c10/core/impl/DeviceGuardImplInterface.h>
-#include <c10/core/impl/alloc_cpu.h>
 #include <torch/library.h>
 
-#include <atomic>
-#include <cstring>
 #include <set>
 
-using namespace at;
+#include "launches.h"
 
 namespace {
 
 constexpr DeviceIndex DEVICES = 2;
-thread_local DeviceIndex current = 0;
-thread_local int emulating = 0;  // the depth of fallbacks, whose own copies are not the program's
-std::atomic<bool> waiting_is_forbidden = false;
-
-void host_waits(const std::string& cause) {
-    TORCH_CHECK(emulating || !waiting_is_forbidden, "called a synchronizing CUDA operation: ", cause);
-}
-
-// Memory
-
-void free_pinned(void* memory) { c10::free_cpu(memory); }
-
-struct HostMemory : c10::Allocator {
-    const bool is_pinned;
-    explicit HostMemory(bool is_pinned) : is_pinned(is_pinned) {}
-
-    c10::DataPtr allocate(size_t bytes) override {
-        void* memory = c10::alloc_cpu(bytes);
-        if (is_pinned) return {memory, memory, free_pinned, Device(kCPU)};
-        if (bytes) memset(memory, 0xff, bytes);  // NaN in every float type, so that reading it unwritten shows
-        return {memory, memory, c10::free_cpu, Device(kCUDA, current)};
-    }
-
-    void copy_data(void* to, const void* from, size_t bytes) const override { memcpy(to, from, bytes); }
-};
-
-HostMemory device_memory(false), pinned_memory(true);
-const bool registered = (c10::SetAllocator(kCUDA, &device_memory), true);
-
-Tensor on_host(const Tensor& tensor) {
-    if (tensor.is_cpu()) return tensor;
-    if (!tensor.numel()) return at::detail::empty_cpu(tensor.sizes(), tensor.scalar_type());
-    const auto keep_alive = [storage = tensor.storage()](void*) {};
-    return from_blob(tensor.data_ptr(), tensor.sizes(), tensor.strides(), keep_alive, dtype(tensor.scalar_type()));
-}
 
 // The operators that the fallback itself is made of
 
 using std::optional;
-const c10::DispatchKeySet CUDA_KEYS(c10::DispatchKey::CUDA);
 
 Tensor new_tensor(IntArrayRef sizes, optional<ScalarType> type, optional<Layout>, optional<Device> device,
                   optional<bool>, optional<MemoryFormat> format) {
@@ -94,8 +52,18 @@ Tensor& copy(Tensor& to, const Tensor& from, bool non_blocking) {
         const bool is_pinned = (to.is_cpu() ? to : from).storage().data_ptr().get_deleter() == free_pinned;
         if (!non_blocking || !is_pinned) host_waits(non_blocking ? "a copy of memory that is not pinned" : "a blocking copy");
     }
+    if (!to.numel()) return to;
+    begin_launch();
+    will_write(to);
+    if (is_recording()) recorded.push_back([to = as_captured(to), from = as_captured(from)] { on_host(to).copy_(on_host(from)); });
     on_host(to).copy_(on_host(from));
     return to;
+}
+
+void copy_each(TensorList to, TensorList from, bool non_blocking) {
+    const long before = launches;
+    for (size_t place = 0; place < to.size(); place++) copy(const_cast<Tensor&>(to[place]), from[place], non_blocking);
+    if (to[0].device() == from[0].device() && !capture_pool) launches = before + 1;  // CUDA has one kernel for that
 }
 
 Tensor copy_result(const Tensor& from, const Tensor& to) {
@@ -131,19 +99,55 @@ void check_devices(const c10::FunctionSchema& schema, ArrayRef<IValue> values) {
     }
 }
 
+template <class Change> IValue with_each_tensor(const IValue& value, const Change& change) {
+    if (value.isTensor()) return change(value.toTensor());
+    if (!value.isList()) return value;
+    c10::impl::GenericList changed(value.toList().elementType());
+    for (const IValue& element : value.toListRef()) changed.push_back(with_each_tensor(element, change));
+    return changed;
+}
+
+torch::jit::Stack all_as_captured(ArrayRef<IValue> values) {
+    torch::jit::Stack captured;
+    for (const IValue& value : values) captured.push_back(with_each_tensor(value, as_captured));
+    return captured;
+}
+
+std::vector<Tensor> tensors_in(ArrayRef<IValue> values) {
+    std::vector<Tensor> tensors;
+    const auto note = [&](const Tensor& tensor) { return tensors.emplace_back(tensor); };
+    for (const IValue& value : values) with_each_tensor(value, note);
+    return tensors;
+}
+
+void run_again(const c10::OperatorHandle& op, torch::jit::Stack stack, const std::vector<Tensor>& outputs) {
+    native::cpu_fallback(op, &stack, /*error_on_views=*/true);
+    const std::vector<Tensor> results = tensors_in(stack);
+    for (size_t place = 0; place < outputs.size(); place++)
+        if (outputs[place].defined()) on_host(outputs[place]).copy_(on_host(results[place]));
+}
+
 void by_cpu_kernel(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
     static const std::set<std::string> sized_by_values = {
         "aten::nonzero", "aten::masked_select", "aten::_unique2", "aten::repeat_interleave", "aten::equal", "aten::bincount"};
-    check_devices(op.schema(), torch::jit::last(*stack, op.schema().arguments().size()));
-    if (sized_by_values.count(op.schema().name())) host_waits(op.schema().name());
-    struct Emulating {
-        Emulating() { emulating++; }
-        ~Emulating() { emulating--; }
-    } scope;
-    native::cpu_fallback(op, stack, /*error_on_views=*/true);
+    const auto& schema = op.schema();
+    const torch::jit::Stack arguments = torch::jit::last(*stack, schema.arguments().size()).vec();
+    check_devices(schema, arguments);
+    if (sized_by_values.count(schema.name())) host_waits(schema.name());
+    begin_launch();
+    for (size_t place = 0; place < arguments.size(); place++)
+        if (const auto* alias = schema.arguments()[place].alias_info(); alias && alias->isWrite())
+            for (const Tensor& written : tensors_in(arguments[place])) will_write(written);
+    {
+        const Emulating scope;
+        native::cpu_fallback(op, stack, /*error_on_views=*/true);
+    }
+    if (!is_recording()) return;
+    const auto outputs = tensors_in(all_as_captured(torch::jit::last(*stack, schema.returns().size())));
+    recorded.push_back([op, given = all_as_captured(arguments), outputs] { run_again(op, given, outputs); });
 }
 
-// What torch asks of a kind of device. There is one stream, and its work is always done.
+// What torch asks of a kind of device. A stream's work is always done, and only a capture tells streams apart.
 
 struct Guard : c10::impl::DeviceGuardImplInterface {
     c10::DeviceType type() const override { return kCUDA; }
@@ -156,10 +160,12 @@ struct Guard : c10::impl::DeviceGuardImplInterface {
         setDevice(device);
         return before;
     }
-    c10::Stream getStream(Device device) const override { return c10::Stream(c10::Stream::DEFAULT, device); }
-    c10::Stream getDefaultStream(Device device) const override { return getStream(device); }
+    c10::Stream getStream(Device device) const override { return c10::Stream(c10::Stream::UNSAFE, device, current_stream); }
+    c10::Stream getDefaultStream(Device device) const override { return c10::Stream(c10::Stream::DEFAULT, device); }
     c10::Stream getNewStream(Device device, int) const override { return getStream(device); }
-    c10::Stream exchangeStream(c10::Stream stream) const override { return stream; }
+    c10::Stream exchangeStream(c10::Stream stream) const override {
+        return c10::Stream(c10::Stream::UNSAFE, stream.device(), std::exchange(current_stream, stream.id()));
+    }
     bool queryStream(const c10::Stream&) const override { return true; }
     void synchronizeStream(const c10::Stream&) const override { host_waits("a stream"); }
     void record(void**, const c10::Stream&, const DeviceIndex, const c10::EventFlag) const override {}
@@ -201,11 +207,30 @@ TORCH_LIBRARY_IMPL(aten, CUDA, library) {
     library.impl("view", native::view);
     library.impl("unfold", native::unfold);
     library.impl("_reshape_alias", native::_reshape_alias);
+    library.impl("_foreach_copy_", copy_each);
+    // CUDA has one kernel for each of these, where other devices loop over the tensors.
+    for (const char* name : {"_foreach_zero_", "_foreach_add_.Scalar", "_foreach_mul_.Scalar", "_foreach_sub_.List",
+                             "_foreach_lerp_.Scalar", "_foreach_norm.Scalar"})
+        library.impl(name, torch::CppFunction::makeFromBoxedFunction<&by_cpu_kernel>());
 }
 
 TORCH_LIBRARY(pretend_gpu, library) {
     library.def("on_host(Tensor tensor) -> Tensor", on_host);
     library.def("host_waits(str cause) -> ()", [](std::string cause) { host_waits(cause); });
+    library.def("as_captured(Tensor tensor) -> Tensor", as_captured);
+    library.def("launch() -> ()", begin_launch);
+    library.def("will_write(Tensor tensor) -> ()", will_write);
+    library.def("replay(int number) -> ()", replay);
+    library.def("begin_capture(int pool) -> ()", [](int64_t pool) {
+        TORCH_CHECK(current_stream, "CUDA graphs must be captured on a non-default stream");
+        TORCH_CHECK(!capture_pool, "a capture is already under way");
+        capture_pool = pool;
+        capture_stream = current_stream;
+    });
+    library.def("end_capture() -> ()", [] {
+        TORCH_CHECK(capture_pool, "attempt to terminate a thread-local capture sequence from another thread");
+        capture_pool = 0;
+    });
 }
 
 extern "C" {
@@ -213,4 +238,12 @@ int pretend_device_count() { return DEVICES; }
 int pretend_current_device() { return current; }
 void pretend_set_device(int index) { current = index; }
 void pretend_forbid_waiting(bool forbid) { waiting_is_forbidden = forbid; }
+int pretend_pinning_devices() { return pinning_devices; }
+int pretend_exchange_stream(int stream) { return std::exchange(current_stream, stream); }
+int pretend_launches() { return launches; }
+void pretend_emulate(int deeper) { emulating += deeper; }
+int pretend_is_capturing() { return capture_pool != 0; }
+int pretend_is_recording() { return is_recording(); }
+int pretend_cut() { return cut(); }
+void pretend_drop(int number) { graphs.erase(number); }
 }

@@ -1,17 +1,34 @@
-"""Flash attention's two operators, by their definition, with the real kernels' demands on their arguments."""
+"""The operators of flash attention and of our tiles, by their definition, with the kernels' demands on arguments.
+
+`tests/unit/test_tiles.py` runs the tiles' real kernels in Triton's interpreter, which is too slow to train with.
+"""
 
 from itertools import pairwise
 
 import torch
 
+from manyheads.backends import tiles
+from support.pretend_gpu.graphs import as_kernel
 from support.pretend_gpu.runtime import on_host
 
 _LIBRARY = torch.library.Library("aten", "IMPL")
 
 
 def install():
-    _LIBRARY.impl("_flash_attention_forward", _forward, "CUDA")
-    _LIBRARY.impl("_flash_attention_backward", _backward, "CUDA")
+    _LIBRARY.impl("_flash_attention_forward", as_kernel(_forward), "CUDA")
+    _LIBRARY.impl("_flash_attention_backward", as_kernel(_backward), "CUDA")
+    tiles.forward.register_kernel("cuda", as_kernel(tiles_forward))
+    tiles.backward.register_kernel("cuda", as_kernel(_tiles_backward))
+
+
+def tiles_forward(q, k, v, q_starts, k_starts, back, ahead):
+    window = {"window_size_left": back, "window_size_right": ahead}
+    return _forward(q, k, v, q_starts, k_starts, len(q), len(k), 0, False, False, **window)[:2]
+
+
+def _tiles_backward(q, k, v, q_starts, k_starts, output, lse, grad, back, ahead):
+    window = {"window_size_left": back, "window_size_right": ahead}
+    return _backward(grad, q, k, v, output, lse, q_starts, k_starts, len(q), len(k), 0, False, **window)
 
 
 def _sentences(q, k, q_starts, k_starts, longest_q, longest_k, causal, window_size_left, window_size_right):
@@ -24,6 +41,8 @@ def _sentences(q, k, q_starts, k_starts, longest_q, longest_k, causal, window_si
     back, ahead = (len(k) if reach in (None, -1) else reach for reach in (window_size_left, window_size_right))
     for asking, seen in zip(pairwise(q_starts.tolist()), pairwise(k_starts.tolist()), strict=True):
         asking, seen = slice(*asking), slice(*seen)
+        if asking.start == asking.stop and seen.start == seen.stop:
+            continue
         scores = torch.einsum("qhd,khd->hqk", q[asking], k[seen]) * q.shape[2] ** -0.5
         apart = torch.arange(-scores.shape[2], 0) - torch.arange(-scores.shape[1], 0)[:, None]  # the ends are aligned
         hidden = (apart < -back) | (apart > (0 if causal else ahead))
@@ -36,6 +55,7 @@ def _forward(q, k, v, q_starts, k_starts, longest_q, longest_k, dropout, causal,
     for x in (q, k, v):
         assert x.is_cuda and x.stride(2) == 1 and not any(size % 16 for size in (x.data_ptr(), 2 * x.stride(1)))
     output, window = q.new_empty(q.shape), (options.get("window_size_left"), options.get("window_size_right"))
+    assert window != (-1, -1), "torch 2.14 would give this to cuDNN, which plans anew for each count of tokens"
     for asking, seen, weights in _sentences(q, k, q_starts, k_starts, longest_q, longest_k, causal, *window):
         on_host(output)[asking] = torch.einsum("hqk,khd->qhd", weights, on_host(v)[seen].float())
     return output, q.new_empty(q.shape[1], len(q), dtype=torch.float32), *(q.new_empty(0) for _ in range(3))

@@ -1,12 +1,14 @@
 """Process groups for the pretend device: as strict as NCCL, carried by gloo, and with a record of what was sent."""
 
 import os
+from contextlib import nullcontext
 from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch.distributed import distributed_c10d
 
+from support.pretend_gpu import graphs
 from support.pretend_gpu.runtime import on_host
 
 
@@ -32,6 +34,15 @@ class _Pending(dist.Work):
         while self._pairs:
             torch.Tensor.copy_(*self._pairs.pop())
         return True
+
+
+class _Together(dist.Work):
+    def __init__(self, parts):
+        super().__init__()
+        self._parts = parts
+
+    def wait(self, timeout=None):
+        return all([part.wait() for part in self._parts])
 
 
 class Nccl(dist.ProcessGroup):
@@ -61,6 +72,13 @@ class Nccl(dist.ProcessGroup):
         for tensor in (*inputs, *outputs):
             self._check(collective, tensor)
             assert tensor.is_contiguous(), f"{collective} got a tensor that is not contiguous"
+        torch.ops.pretend_gpu.launch()
+        if graphs.device.pretend_is_recording():
+            assert self.library == "nccl", "gloo's exchanges cannot be captured"
+            held = graphs.as_captured(inputs)
+            written = held if outputs is inputs else graphs.as_captured(outputs)
+            graphs.Graph.open.add(lambda: self._exchange(collective, share, held, written, carry).wait())
+            return _Pending([], [])
         SENT.append(Sent(collective, self._ranks, share * sum(tensor.nbytes for tensor in inputs)))
         given = [on_host(tensor).clone() for tensor in inputs]
         results = given if outputs is inputs else [torch.zeros_like(on_host(tensor)) for tensor in outputs]
@@ -89,10 +107,12 @@ class Nccl(dist.ProcessGroup):
 
         return self._exchange("reduce_scatter", 1 - 1 / self.size(), [whole], [shard], carry)
 
-    # Compiled graphs ask for these, with one tensor each.
-
     def all_gather_single_coalesced(self, outputs, shards, options):
-        return self.all_gather_single(*outputs, *shards, options)
+        torch.ops.pretend_gpu.launch()
+        with nullcontext() if graphs.device.pretend_is_recording() else graphs.emulating():
+            return _Together([self.all_gather_single(*pair, options) for pair in zip(outputs, shards, strict=True)])
+
+    # Compiled graphs ask for this, with one tensor.
 
     def reduce_scatter_single_coalesced(self, shards, wholes, options):
         return self.reduce_scatter_single(*shards, *wholes, options)

@@ -1,7 +1,8 @@
 """`torch.cuda`, as a CUDA build of torch would answer on an H100."""
 
 import time
-from contextlib import nullcontext
+from contextlib import contextmanager
+from itertools import count
 from types import SimpleNamespace
 
 import torch
@@ -50,40 +51,52 @@ class Event:
 
 
 class Stream:
-    __init__ = wait_stream = wait_event = _answering()
+    numbers = count(1)  # 0 is the default stream
+    wait_stream = wait_event = _answering()
     is_capturing, synchronize = _answering(False), _waiting_for("a stream")
+
+    def __init__(self, *_, **__):
+        self.number = next(self.numbers)
 
 
 def install(device):
-    stream, count = Stream(), device.pretend_device_count()
+    stream, devices = Stream(), device.pretend_device_count()
+    stream.number = 0
+
+    @contextmanager
+    def on_stream(chosen):
+        before = device.pretend_exchange_stream((chosen or stream).number)
+        try:
+            yield
+        finally:
+            device.pretend_exchange_stream(before)
 
     def set_device(which):
         index = which if isinstance(which, int) else torch.device(which).index
-        assert index < count, f"invalid device ordinal {index}"
+        assert index < devices, f"invalid device ordinal {index}"
         device.pretend_set_device(index)
 
     constants = {
         "is_available": True,
-        "device_count": count,
+        "device_count": devices,
         "get_device_name": H100.name,
         "get_device_capability": (H100.major, H100.minor),
         "get_device_properties": H100,
         "is_bf16_supported": True,
         "current_stream": stream,
         "default_stream": stream,
-        "stream": nullcontext(),
-        "is_current_stream_capturing": False,
         "get_rng_state": torch.zeros(16, dtype=torch.uint8),
         "memory_stats": {},
         "mem_get_info": (H100.total_memory, H100.total_memory),
         **dict.fromkeys(["_exchange_device", "_maybe_exchange_device"], -1),
         **dict.fromkeys(["memory_allocated", "max_memory_allocated", "memory_reserved", "max_memory_reserved"], 0),
-        **dict.fromkeys(["_lazy_init", "empty_cache", "reset_peak_memory_stats", "set_rng_state"]),
+        **dict.fromkeys(["_lazy_init", "_sleep", "empty_cache", "reset_peak_memory_stats", "set_rng_state"]),
     }
     vars(torch.cuda).update(
         {name: _answering(value) for name, value in constants.items()},
         Event=Event,
         Stream=Stream,
+        stream=on_stream,
         current_device=lambda: device.pretend_current_device(),
         set_device=set_device,
         synchronize=_waiting_for("the device"),

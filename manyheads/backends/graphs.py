@@ -1,0 +1,101 @@
+"""CUDA graphs: the kernels that some code launches are captured once, and later launched again by one call.
+
+A graph holds addresses and numbers as they were at its capture. So whatever changes between replays must be in a
+tensor that stays where it is.
+"""
+
+import gc
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import TypeVar
+
+import torch
+
+Result = TypeVar("Result")
+
+
+class Pool:
+    """Memory that several graphs share. A replay may overwrite whatever another of them has left there."""
+
+    def __init__(self) -> None:
+        self.handle = torch.cuda.graph_pool_handle()
+        self.newest: torch.cuda.CUDAGraph | None = None  # torch frees a pool with its last graph, for good
+
+
+class Recording:
+    """Graphs to replay in turn, with the host's own work between them."""
+
+    def __init__(self) -> None:
+        self.parts: list[Callable[[], object]] = []
+
+    def replay(self) -> None:
+        for part in self.parts:
+            part()
+
+
+class _Capture:
+    """A recording that is being made."""
+
+    def __init__(self, pool: Pool) -> None:
+        self.recording = Recording()
+        self._pool = pool
+
+    def begin_graph(self) -> None:
+        self._graph = torch.cuda.CUDAGraph()
+        # The threads that build batches and write checkpoints go on using the GPU meanwhile.
+        self._graph.capture_begin(pool=self._pool.handle, capture_error_mode="thread_local")
+
+    def end_graph(self) -> None:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "The CUDA Graph is empty")
+            self._graph.capture_end()
+        self._pool.newest = self._graph
+        self.recording.parts.append(self._graph.replay)
+
+
+class Recorder:
+    """Captures a device's work. Unlike `torch.cuda.graph` it never waits for the device, which may itself be waiting
+    for a later exchange of a pipeline."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._stream = torch.cuda.Stream(device)
+        self._capture: _Capture | None = None
+
+    def new_pool(self) -> Pool:
+        return Pool()
+
+    def capture(self, work: Callable[[], Result], pool: Pool) -> tuple[Recording, Result]:
+        """Record the kernels that `work` launches. None of them runs, so its result has values only after a replay."""
+        capture = _Capture(pool)
+        # A graph must end in the thread that began it, and autograd's hooks may end one.
+        with torch.cuda.stream(self._stream), torch.autograd.set_multithreading_enabled(False), _without_collection():
+            capture.begin_graph()
+            self._capture = capture
+            try:
+                result = work()
+            finally:
+                self._capture = None
+                capture.end_graph()
+        return capture.recording, result
+
+    def outside_graph(self, action: Callable[[], object]) -> None:
+        """Call `action` now, or during a capture have each replay call it at this point."""
+        if self._capture is None:
+            action()
+            return
+        self._capture.end_graph()
+        self._capture.recording.parts.append(action)
+        self._capture.begin_graph()
+
+
+@contextmanager
+def _without_collection() -> Iterator[None]:
+    """Hold off the garbage collector, since CUDA refuses to destroy an old graph during a capture."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()

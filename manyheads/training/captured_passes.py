@@ -1,0 +1,181 @@
+"""A stage's forward and backward pass, captured as CUDA graphs once for each size of batch, and then replayed."""
+
+import logging
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from manyheads.backends.graphs import Pool, Recorder, Recording
+from manyheads.errors import first_line_of
+from manyheads.model.batch import Batch
+from manyheads.model.static_batch import PassSize, StaticBatch
+from manyheads.model.terms import RunningSums
+from manyheads.model.transformer import Transformer
+from manyheads.parallel.buckets import Reducer
+
+log = logging.getLogger(__name__)
+
+MOST_SIZES = 128  # each graph takes some of the driver's memory. A batch of a further size is run eagerly
+
+Unpack = Callable[[StaticBatch, Tensor, RunningSums], Batch]
+
+
+@dataclass
+class _Pass:
+    """The graphs for one size, and the tensors that they read and write."""
+
+    values: Tensor
+    gradient_scale: Tensor
+    carried: Tensor
+    carried_gradient: Tensor
+    output: Tensor
+    output_gradient: Tensor
+    forward: Recording = field(default_factory=Recording)
+    backward: Recording = field(default_factory=Recording)
+    tags: list[str] = field(default_factory=list)  # of the means that it logs
+    sums: Tensor | None = None  # those means, and then the loss of its terms
+
+
+class _Slot:
+    """The memory of one micro-batch, from its forward pass to its backward pass. A pipeline has several under way.
+
+    Its graphs never run at the same time, so they share all of it.
+    """
+
+    def __init__(self, pool: Pool) -> None:
+        self.pool = pool
+        self.passes: dict[PassSize, _Pass] = {}
+        self.is_busy = False
+        self._buffers: dict[str, Tensor] = {}
+
+    def buffer(self, name: str, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+        """Return the start of the buffer with this name. If it must grow, earlier graphs keep the old one."""
+        size = torch.Size(shape).numel()
+        if name not in self._buffers or len(self._buffers[name]) < size:
+            self._buffers[name] = torch.zeros(size, dtype=dtype, device=device)
+        return self._buffers[name][:size].view(shape)
+
+
+class CapturedPasses:
+    """Call it as the engine calls the model, with a `StaticBatch`.
+
+    A batch that has no graph runs eagerly with its padding. That launches the same kernels, so a resumed run gets
+    the same bits, whichever graphs it has captured by then.
+    """
+
+    def __init__(
+        self, model: Transformer, reducer: Reducer, recorder: Recorder, unpack: Unpack, dtype: torch.dtype
+    ) -> None:
+        self._model = model
+        self._reducer = reducer
+        self._recorder = recorder
+        self._unpack = unpack
+        self._dtype = dtype
+        self._slots: dict[int, list[_Slot]] = defaultdict(list)  # by the number of this rank's stage
+        self._sizes: set[PassSize] = set()
+        self.failure: str | None = None  # why a capture failed. No other is tried after that
+        self.logs_failure = False
+
+    def forget(self) -> None:
+        """Drop the graphs, because a setting that they hold has changed."""
+        self._slots.clear()
+        self._sizes.clear()
+
+    def __call__(self, batch: StaticBatch, carried: Tensor | None, turn: int) -> Tensor:
+        slot = self._free_slot(turn)
+        if batch.size not in slot.passes and self._may_capture(batch.size):
+            self._try_to_capture(slot, batch, carried, turn)
+        if batch.size not in slot.passes:
+            return self.eagerly(batch, carried, turn)
+        slot.is_busy = True
+        # The first stage is handed nothing, and autograd calls `backward` only for an input that needs a gradient.
+        given = torch.empty(0, device=batch.values.device, requires_grad=True) if carried is None else carried
+        return _Replayed.apply(given, batch, slot)
+
+    def eagerly(self, batch: StaticBatch, carried: Tensor | None, turn: int) -> Tensor:
+        return self._model(self._unpack(batch, batch.values, batch.sums), carried, turn=turn)
+
+    def _free_slot(self, turn: int) -> _Slot:
+        slots = self._slots[turn]
+        if all(slot.is_busy for slot in slots):
+            slots.append(_Slot(self._recorder.new_pool()))
+        return next(slot for slot in slots if not slot.is_busy)
+
+    def _may_capture(self, size: PassSize) -> bool:
+        return self.failure is None and (size in self._sizes or len(self._sizes) < MOST_SIZES)
+
+    def _try_to_capture(self, slot: _Slot, batch: StaticBatch, carried: Tensor | None, turn: int) -> None:
+        """A capture runs nothing and exchanges nothing, so after a failure this rank can go on with the others."""
+        try:
+            slot.passes[batch.size] = self._capture(slot, batch, carried is not None, turn)
+            self._sizes.add(batch.size)
+        except Exception as error:
+            self.failure = first_line_of(error)
+            self._model.zero_grad()
+            if self.logs_failure:
+                log.warning("New sizes of batch run without CUDA graphs, because a capture failed: %s", self.failure)
+
+    def _capture(self, slot: _Slot, batch: StaticBatch, takes_carried: bool, turn: int) -> _Pass:
+        device = batch.values.device
+        taken, given = self._model.carried_shapes(batch, turn)
+        is_last = "output" in self._model.stages[turn].roles
+        output_shape, output_dtype = ((), torch.float32) if is_last else (given, self._dtype)
+        captured = _Pass(
+            values=slot.buffer("values", batch.values.shape, torch.int64, device).copy_(batch.values),
+            gradient_scale=slot.buffer("gradient_scale", (), torch.float32, device),
+            carried=slot.buffer("carried", taken, self._dtype, device),
+            carried_gradient=slot.buffer("carried_gradient", taken, self._dtype, device),
+            output=slot.buffer("output", output_shape, output_dtype, device),
+            output_gradient=slot.buffer("output_gradient", output_shape, output_dtype, device),
+        )
+        carried = captured.carried.detach().requires_grad_() if takes_carried else None
+
+        def forward() -> Tensor:
+            sums = RunningSums(gradient_scale=captured.gradient_scale)
+            output = self._model(self._unpack(batch, captured.values, sums), carried, turn=turn)
+            captured.output.copy_(output.detach())
+            captured.tags = list(sums.means)
+            captured.sums = torch.stack([*sums.means.values(), captured.gradient_scale.new_zeros(()) + sums.loss])
+            return output
+
+        def backward() -> None:
+            with self._reducer.capturing():
+                output.backward(captured.output_gradient)
+                if carried is not None and carried.grad is not None:
+                    captured.carried_gradient.copy_(carried.grad)
+
+        captured.forward, output = self._recorder.capture(forward, slot.pool)
+        if output.requires_grad:  # or else everything up to here is frozen
+            captured.backward, _ = self._recorder.capture(backward, slot.pool)
+        return captured
+
+
+class _Replayed(torch.autograd.Function):
+    """Whatever leaves a slot is copied, since the slot's next replay overwrites it."""
+
+    @staticmethod
+    def forward(ctx: Any, carried: Tensor, batch: StaticBatch, slot: _Slot) -> Tensor:
+        captured = slot.passes[batch.size]
+        ctx.captured = captured
+        ctx.slot = slot
+        captured.values.copy_(batch.values)
+        captured.gradient_scale.fill_(batch.sums.gradient_scale)
+        if len(carried):
+            captured.carried.copy_(carried)
+        captured.forward.replay()
+        assert captured.sums is not None
+        *means, loss = captured.sums.clone()
+        batch.sums.take_in(dict(zip(captured.tags, means, strict=True)), loss)
+        return captured.output.clone()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, None, None]:
+        captured = ctx.captured
+        captured.output_gradient.copy_(grad)
+        captured.backward.replay()
+        ctx.slot.is_busy = False
+        return captured.carried_gradient.clone() if len(captured.carried) else None, None, None

@@ -1,0 +1,106 @@
+"""The choice among a piece of work's routes, made alike on every rank."""
+
+import logging
+
+import torch
+
+from manyheads.checkpoint.progress import Routes
+from manyheads.errors import first_line_of
+from manyheads.parallel.watchdog import beat
+from manyheads.training.routes import passes
+from manyheads.training.routes.kernels import KERNEL_TRIALS
+from manyheads.training.routes.layers import LayersTrial
+from manyheads.training.routes.trial import Trial
+from manyheads.training.trainer import Trainer
+
+log = logging.getLogger(__name__)
+
+_NOISE = 1.02  # a route must be this much faster than one that is listed before it
+
+
+class RouteChooser:
+    """Call `choose_kernels` before the first step of any kind, and `choose_passes` once the weights are loaded.
+
+    A resumed run keeps the routes that it recorded, unless its setting has changed or one is no longer right. The
+    choices go into `trainer.routes`.
+    """
+
+    def __init__(self, trainer: Trainer, recorded: Routes) -> None:
+        self._trainer = trainer
+        self._grid = trainer.grid
+        self._setting = self._describe_setting()
+        self._recorded = recorded.chosen if recorded.setting == self._setting else {}
+
+    def choose_kernels(self) -> None:
+        trainer, backend = self._trainer, self._grid.backend
+        offered = self._grid.world.gather(backend.kernel_routes(trainer.config.model, trainer.attention.dtype))
+        for name, routes in offered[0].items():
+            if all(name in others for others in offered):  # a job may have GPUs of several kinds
+                self._choose(KERNEL_TRIALS[name](trainer, routes))
+        trainer.limit_compiling(trainer.model)
+        can_compile = self._grid.world.gather(backend.compiles)
+        if all(can_compile):
+            self._choose(LayersTrial(trainer))
+        elif any(can_compile):
+            log.warning("The layers run eagerly, because rank %d cannot compile them", can_compile.index(False))
+            LayersTrial(trainer).take("eager")
+
+    def choose_passes(self) -> None:
+        trainer = self._trainer
+        if self._grid.backend.recorder and trainer.config.train.graphs:
+            if obstacle := passes.obstacle(trainer):
+                log.info("Running without CUDA graphs, because %s", obstacle)
+            else:
+                self._choose(passes.PassesTrial(trainer))
+        if trainer.captured_passes:
+            trainer.captured_passes.logs_failure = True
+
+    def _choose(self, trial: Trial) -> None:
+        *fast, plain = trial.routes
+        recorded = self._recorded.get(trial.name)
+        if recorded == plain or (recorded in fast and self._is_right(trial, recorded)):
+            chosen = recorded
+            reason = "as the run has recorded"
+        else:
+            right = [route for route in fast if route != recorded and self._is_right(trial, route)]
+            chosen, reason = self._fastest(trial, [*right, plain]) if right else (plain, "the only one that is right")
+        log.info("Route for %s: %s (%s)", trial.name, chosen, reason)
+        trial.take(chosen)
+        self._trainer.routes = Routes(setting=self._setting, chosen=self._trainer.routes.chosen | {trial.name: chosen})
+
+    def _is_right(self, trial: Trial, route: str) -> bool:
+        """Whether it is on every rank. If not, the log says why."""
+        try:
+            fault = trial.fault(route)
+        except torch.OutOfMemoryError:
+            raise  # no route would train
+        except Exception as error:
+            fault = f"it failed with {first_line_of(error)}"
+        beat()
+        faults = {rank: fault for rank, fault in enumerate(self._grid.world.gather(fault)) if fault}
+        if faults:
+            first = min(faults)
+            log.warning(
+                "Turned off the route `%s` for %s. Training goes on without it; please report this line. "
+                "On %d of %d ranks, such as rank %d, %s (%s)",
+                *(route, trial.name, len(faults), self._grid.world.size, first, faults[first], self._setting),
+            )
+        return not faults
+
+    def _fastest(self, trial: Trial, routes: list[str]) -> tuple[str, str]:
+        """Return the route that is fastest on its slowest rank, and the timings as text."""
+        own = [trial.seconds(route) for route in routes]
+        beat()
+        seconds = dict(zip(routes, self._grid.world.table(own, self._grid.device).amax(0).tolist(), strict=True))
+        chosen = next(route for route in routes if seconds[route] <= _NOISE * min(seconds.values()))
+        return chosen, ", ".join(f"{route} {1e3 * taken:.3g} ms" for route, taken in seconds.items())
+
+    def _describe_setting(self) -> str:
+        """Name all that the fastest route depends on, and that a resumed run may change."""
+        config, grid = self._trainer.config, self._grid
+        precision = f"{self._trainer.precision} with fp8" if config.train.fp8 else self._trainer.precision
+        return (
+            f"{grid.world.from_first(lambda: grid.backend.name)}, torch {torch.__version__}, {precision}, "
+            f"tensor {grid.tensor.size} x pipeline {grid.pipeline.size} x data {grid.data.size}, "
+            f"{config.parallel.summary}, {config.train.micro_batch_tokens} tokens a pass"
+        )

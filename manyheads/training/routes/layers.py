@@ -1,0 +1,109 @@
+"""The trial of compiled layers against eager ones.
+
+It builds one layer of each kind with random weights, apart from the engine. So it works under any ZeRO stage, a
+failure leaves nothing behind, and a pipeline's stages compile side by side. The model then reuses what was compiled.
+"""
+
+from collections.abc import Iterator
+from itertools import chain
+
+import torch
+from torch import Tensor
+
+from manyheads.data.loader.stream import MicroBatch
+from manyheads.model.structure import Stage
+from manyheads.model.transformer import Transformer
+from manyheads.optim.rule import is_frozen
+from manyheads.parallel.parameters import marked, materialize, placement_of
+from manyheads.parallel.watchdog import beat
+from manyheads.training.routes.trial import (
+    Trial,
+    difference,
+    pass_tokens,
+    random_examples,
+    random_lengths,
+    random_values,
+)
+from manyheads.training.trainer import Trainer
+
+_OUTPUT_TOLERANCE = 0.03
+# Rounding turns a few ReLU units on or off, and each of those changes its whole part of a gradient.
+_GRADIENT_TOLERANCE = 0.2
+_PATTERN = 100_003  # random values that fill a parameter by repeating. The count is prime, so no two rows are alike
+_GRADIENT_SCALE = 1 / 16  # so that fp16's sums do not overflow
+
+
+class _OneLayer:
+    """A stage of one layer, with any embedding before it, and its inputs. Layers are numbered as in `structure.py`."""
+
+    def __init__(self, trainer: Trainer, number: int) -> None:
+        self._number = number
+        self._model = trainer.new_model([range(number, number + 1)])
+        trainer.limit_compiling(self._model)
+        _give_random_weights(self._model, trainer)
+        # Inductor tunes its kernels for the first batch that it sees, so this one has the run's size.
+        examples = random_examples(trainer, random_lengths(trainer, pass_tokens(trainer), seed=0), seed=0)
+        self._batch = trainer.plain_batch(MicroBatch(examples), step=1)
+        taken, given = self._model.carried_shapes(self._batch)
+        self._carried = random_values(trainer, *taken, seed=1)
+        self._gradient = random_values(trainer, *given, seed=2, scale=_GRADIENT_SCALE)
+
+    def run(self) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+        """Run both passes, and return the output and the gradients."""
+        carried = self._carried.detach().requires_grad_() if len(self._carried) else None
+        output = self._model(self._batch, carried)
+        if output.requires_grad:
+            output.backward(self._gradient if output.ndim else torch.full_like(output, _GRADIENT_SCALE))
+        inputs = {**dict(self._model.named_parameters()), f"layer {self._number}'s input": carried}
+        gradients = {
+            f"the gradient of {name}": each.grad
+            for name, each in inputs.items()
+            if each is not None and each.grad is not None
+        }
+        self._model.zero_grad()
+        return {f"the output of layer {self._number}": output.detach()}, gradients
+
+
+def _give_random_weights(model: Transformer, trainer: Trainer) -> None:
+    for name, parameter in model.named_parameters():
+        marked(parameter, is_frozen=is_frozen(trainer.config.train, name, placement_of(parameter)))
+    materialize(model, trainer.grid.device, trainer.attention.dtype)
+    for seed, parameter in enumerate(model.parameters()):
+        count = parameter.numel()
+        scale = trainer.config.model.d_model**-0.5 if parameter.ndim > 1 else 0.5
+        pattern = random_values(trainer, min(count, _PATTERN), seed=seed, scale=scale)
+        parameter.data.view(-1).copy_(pattern.repeat(-(-count // len(pattern)))[:count])
+
+
+class LayersTrial(Trial):
+    name = "layers"
+    routes = ("compiled", "eager")
+
+    def fault(self, route: str) -> str | None:
+        faults = []
+        for layer in self._layers():  # all of them even after a fault, since other ranks may not have seen it
+            self.take("eager")
+            expected_output, expected_gradients = layer.run()
+            self.take(route)
+            output, gradients = layer.run()
+            faults.append(difference(output, expected_output, _OUTPUT_TOLERANCE))
+            faults.append(difference(gradients, expected_gradients, _GRADIENT_TOLERANCE))
+            beat()
+        return next(filter(None, faults), None)
+
+    def seconds(self, route: str) -> float:
+        self.take(route)
+        return sum(self.backend.seconds_of(layer.run) for layer in self._layers())
+
+    def _layers(self) -> Iterator[_OneLayer]:
+        """Build the first of each kind of layer that this rank has, but for those that are never compiled."""
+        config = self.trainer.config
+        first_of_kind: dict[tuple, int] = {}
+        for number in chain.from_iterable(self.trainer.own_stages):
+            stage = Stage.of(config.model, range(number, number + 1))
+            in_stack = [int(each) for each in (*stage.encoder, *stage.decoder)]  # none for the output projection
+            if not any(config.model.has_experts(each) or config.model.reversible for each in in_stack):
+                kind = (bool(stage.encoder), bool(stage.decoder), number in config.parallel.recomputed)
+                first_of_kind.setdefault(kind, number)
+        for number in first_of_kind.values():
+            yield _OneLayer(self.trainer, number)

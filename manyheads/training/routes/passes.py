@@ -1,0 +1,119 @@
+"""The trial of CUDA graphs against eager passes, on whole steps of the real engine whose updates are refused."""
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import numpy as np
+from torch import Tensor
+
+from manyheads.backends.gpus import capture_obstacle
+from manyheads.data.loader.stream import MicroBatch
+from manyheads.model.batch import Batch
+from manyheads.model.static_batch import StaticBatch
+from manyheads.parallel.engine import RunPass
+from manyheads.training.routes.trial import Trial, difference, pass_tokens, random_examples, random_lengths
+from manyheads.training.trainer import Trainer
+
+# A replay launches the same kernels as the eager pass. But flash attention's backward pass adds in any order.
+_LOSS_TOLERANCE = 1e-3
+_GRADIENT_TOLERANCE = 0.05
+_PROOF_TOKENS = 256
+_SAMPLED = 1 << 16  # values of each bucket's gradient that are compared
+_LOSS_SCALE = 256.0  # for fp16: low enough for any healthy model not to overflow
+# The graphs keep a step's memory for good. Validation, and a step that cannot be replayed, need as much again.
+_MEMORY_FACTOR = 2.5
+
+
+def obstacle(trainer: Trainer) -> str | None:
+    """Say why this run's passes cannot be captured, if they cannot. Every rank must call this, and gets one answer."""
+    config, grid, attention = trainer.config, trainer.grid, trainer.attention
+    reason = capture_obstacle(config)
+    if not reason and (attention.longest_packed < trainer.longest or attention.needs_tiles(trainer.longest)):
+        reason = "attention is padded anew for each batch"
+    if not reason and trainer.has_foreign_hooks:
+        reason = "a callback has put hooks on the model"
+    if not reason and grid.tensor.size > 1 and grid.backend.collectives == "gloo":
+        reason = "gloo's exchanges cannot be captured"
+    if not reason and grid.backend.free_memory() < _MEMORY_FACTOR * grid.backend.transient_memory():
+        reason = "the GPU lacks the memory to keep a pass's activations from step to step"
+    return next(filter(None, grid.world.gather(reason)), None)
+
+
+class PassesTrial(Trial):
+    """It needs the weights loaded, and leaves them and the optimizer as they were."""
+
+    name = "passes"
+    routes = ("graphs", "eager")
+
+    def take(self, route: str) -> None:
+        super().take(route)
+        self.trainer.use_graphs(route == "graphs")
+
+    def fault(self, route: str) -> str | None:
+        """Capture on one batch, and replay on another that differs from it in all but its size."""
+        self.take(route)
+        trainer, passes = self.trainer, self.trainer.captured_passes
+        assert passes
+        lengths = random_lengths(trainer, min(_PROOF_TOKENS, pass_tokens(trainer)), seed=0)
+        with self._loss_scale(2 * _LOSS_SCALE):
+            expected_loss, expected = self._step(lengths[::-1], 2, passes.eagerly)  # it also warms up for the capture
+        with self._loss_scale(_LOSS_SCALE):
+            self._step(lengths, 1, passes)
+        with self._loss_scale(2 * _LOSS_SCALE):
+            loss, found = self._step(lengths[::-1], 2, passes)
+        failure = passes.failure
+        passes.forget()
+        if failure:
+            return f"a capture failed with {failure}"
+        if not expected:
+            return "the plain route's gradient is not finite, so there is nothing to compare with"
+        return difference(loss, expected_loss, _LOSS_TOLERANCE) or difference(found, expected, _GRADIENT_TOLERANCE)
+
+    def seconds(self, route: str) -> float:
+        self.take(route)
+        lengths = random_lengths(self.trainer, pass_tokens(self.trainer), seed=0)
+        batches = self._batches(lengths, 1)
+        run_pass = self.trainer.captured_passes
+        with self._loss_scale(_LOSS_SCALE):
+            return self.backend.seconds_of(lambda: self.trainer.engine.step(batches, 0.0, lambda *_: False, run_pass))
+
+    def _batches(self, lengths: np.ndarray, number: int) -> list[Batch | StaticBatch]:
+        """Return the micro-batches of a step that fills the pipeline. Their offsets and shares follow `number`."""
+        trainer = self.trainer
+        tokens = int(lengths.sum(axis=0).max())
+        share = trainer.config.train.batch_tokens / trainer.grid.data.size
+        passes = min(trainer.config.parallel.stages, math.ceil(share / pass_tokens(trainer)))
+        step_tokens = number * passes * trainer.grid.data.size * tokens
+        batches = []
+        for offset in range(number, number + passes * tokens, tokens):
+            micro = MicroBatch(random_examples(trainer, lengths, seed=offset), offset, offset)
+            batches.append(trainer.batch(micro, number, (step_tokens, step_tokens)))
+            batches[-1].sums.gradient_scale = trainer.engine.gradient_scale
+        return batches
+
+    def _step(self, lengths: np.ndarray, number: int, run_pass: RunPass) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+        """Return a step's loss and logged means, and samples of its gradient, which are none if that is not finite."""
+        engine = self.trainer.engine
+        samples: dict[str, Tensor] = {}
+
+        def sample_and_refuse(*_: object) -> bool:
+            for bucket, partition in enumerate(engine.state.optimizer.partitions):
+                assert partition.grad is not None
+                stride = len(partition) // _SAMPLED | 1  # odd, so that it meets every column
+                samples[f"the gradient of bucket {bucket}"] = partition.grad[::stride].clone()
+            return False
+
+        batches = self._batches(lengths, number)
+        result = engine.step(batches, 0.0, sample_and_refuse, run_pass)
+        return {"the loss": result.loss, **batches[-1].sums.means}, samples
+
+    @contextmanager
+    def _loss_scale(self, scale: float) -> Iterator[None]:
+        state = self.trainer.engine.state
+        updates, before = state.optimizer.updates, state.loss_scale
+        state.restart(updates, before | {"cur_scale": scale})
+        try:
+            yield
+        finally:
+            state.restart(updates, before)
