@@ -14,7 +14,7 @@ import torch
 
 from manyheads.backends.generic import DTYPES
 from manyheads.checkpoint.model_folder import ModelFolder
-from manyheads.checkpoint.progress import Progress
+from manyheads.checkpoint.progress import Progress, Routes
 from manyheads.checkpoint.run_folder import RunFolder
 from manyheads.config.schema import Config, DecodeConfig
 from manyheads.launcher.layout import cpu_model_bytes
@@ -23,7 +23,7 @@ from manyheads.parallel.grid import Grid
 from manyheads.tasks.trained import load_trained
 from manyheads.training.checkpoints import Checkpoints
 from manyheads.training.trainer import Trainer
-from manyheads.training.trial import try_largest_step
+from manyheads.training.trial import make_ready
 
 
 def keep_to_one_core(grid: Grid) -> None:
@@ -37,9 +37,7 @@ def training(config: Config, warm_up: int, steps: int, one_core: bool, grid: Gri
         keep_to_one_core(grid)
     reuse_freed_memory(cpu_model_bytes(config))
     trainer = Trainer(config, grid)
-    if not warm_up:  # steps too long to spare one: the trial that every run begins with serves
-        try_largest_step(trainer)
-    trainer.start_afresh()
+    make_ready(trainer, Routes(), trainer.start_afresh)
     batches, tokens = trainer.steps(0, 0), 0
     for number in range(-warm_up, steps):
         if number == 0:
@@ -65,22 +63,21 @@ def saving(config: Config, grid: Grid) -> dict[str, float]:
     return seconds
 
 
-def decoding(model: Path, sources: list[list[int]], batch: int, precision: str, grid: Grid) -> dict[str, float]:
-    """Sentences a second. An untrained model runs each to its limit: the source's length, and the end token."""
-    ensemble, decode = (
-        load_trained([ModelFolder.find(model)], grid, precision).ensemble,
-        DecodeConfig(max_extra_tokens=0),
-    )
-    batches = [sources[start : start + batch] for start in range(0, len(sources), batch)][
-        grid.data.rank :: grid.data.size
-    ]
-    ensemble._search(batches[0], [], decode, 1)
+def decoding(
+    model: Path, sources: list[list[int]], decode: DecodeConfig, precision: str, grid: Grid
+) -> dict[str, float]:
+    """Sentences a second, from ids to ids. The data ranks share each batch of sentences of like length."""
+    ensemble = load_trained([ModelFolder.find(model)], grid, precision).ensemble
+
+    def search(lines: list[int]) -> list:
+        return ensemble._search([sources[line] for line in lines], lines, decode, 1)
+
+    search(list(range(4)))
     grid.world.gather(None)
     start = time.perf_counter()
-    found = [best for some in batches for (best,) in ensemble._search(some, [], decode, 1)]
-    grid.world.gather(None)
-    assert all(len(best.ids) == len(sources[0]) for best in found)
-    return {"speed": len(sources) / (time.perf_counter() - start)}
+    found = ensemble.in_batches(dict(enumerate(map(len, sources))), decode, search)
+    speed = len(sources) / (time.perf_counter() - start)
+    return {"speed": speed, "tokens": statistics.mean(len(best.ids) for (best,) in found.values())}
 
 
 def product_peak(grid: Grid) -> float:

@@ -2,9 +2,9 @@
 
 python benchmarks/speed.py [--rounds 3] [--release COMMIT] [CASE ...]
 
-The cases: tiny, base, fp32, bf16, same-batches, memory, decode, scaling, checkpoint; on a GPU, gpu-base, gpu-big.
+The cases: tiny, base, fp32, bf16, same-batches, memory, scaling, checkpoint; on a GPU, gpu-base, gpu-big.
 Speeds are real target tokens over wall time, with the optimizer. Eole comes from PyPI, into the cache. The cases
-fp32 and bf16 hold this tree against the commit that `--release` names.
+fp32 and bf16 hold this tree against the commit that `--release` names. `decoding.py` times decoding.
 """
 
 import argparse
@@ -12,7 +12,6 @@ import json
 import shutil
 import statistics
 import subprocess
-import sys
 import tempfile
 from collections.abc import Callable
 from functools import partial
@@ -41,7 +40,10 @@ Runners = dict[str, Callable[[int], dict[str, float]]]  # each takes the round's
 _CONTENDER = 0.8
 PRECISIONS = ("fp32", "bf16")
 STEPS = {"tiny": (20, 20), "base": (2, 3)}  # to warm up with, and to time
+TOKENS_A_CORE = 2048
+GPU_TOKENS = {"gpu-base": 3125, "gpu-big": 25000}  # an eighth of the paper's step, and all of it
 PEERS = [f"MarianMT, {precision}{ranks}" for precision in PRECISIONS for ranks in ("", ", a process a core")]
+UPPER_BOUNDS = [f"MarianMT, {precision}, a process a core, no exchange" for precision in PRECISIONS]
 
 on_ranks = partial(LocalJob().on_ranks, preload=TRAINING_MODULES)
 
@@ -91,6 +93,12 @@ def training(config: Config, warm_up: int, steps: int, peers: list[str], layout:
             f"MarianMT, {precision}, a process a core": partial(marian, precision, core_count())
             for precision in PRECISIONS
         },
+        **{
+            f"MarianMT, {precision}, a process a core, no exchange": partial(
+                marian, precision, core_count(), batches="apart"
+            )
+            for precision in PRECISIONS
+        },
         "MarianMT, our batches": partial(marian, "fp32", 1, batches="same"),
         "Eole, fp32": lambda number: run_peer("eole", "eole_train.py", job | {"round": number}),
     }
@@ -117,28 +125,6 @@ def scaling(folder: Path) -> Runners:
 
     names = ("tensor", "pipeline", "data")
     return {"one rank": partial(run, Layout()), **{f"{n}=2": partial(run, Layout(**{n: 2})) for n in names}}
-
-
-def decoding(folder: Path) -> Runners:
-    config, batch, length = config_of("base", folder, "multi30k"), 32, 20
-    on_ranks(partial(ours.saving, config), Layout())
-    for target in ("huggingface", "ctranslate2"):
-        command = ["export", config.run_dir, "--format", target, "--output", folder / target]
-        subprocess.run([sys.executable, "-m", "manyheads", *command], check=True)
-    sources = np.random.default_rng(0).integers(300, 8000, (4 * batch, length - 1)).tolist()
-    (folder / "sources.json").write_text(json.dumps(sources))
-    job = {"folder": str(folder), "batch": batch, "length": length, "cores": core_count()}
-    work = partial(ours.decoding, config.run_dir, sources, batch)
-    return {
-        "manyheads": lambda _: on_ranks(partial(work, "auto"), Layout(data=core_count())),  # as for a long file
-        "manyheads, one process": lambda _: on_ranks(partial(work, "auto"), Layout()),
-        "manyheads, fp32": lambda _: on_ranks(partial(work, "fp32"), Layout(data=core_count())),
-        "transformers": lambda _: run_peer("transformers", "decode.py", job, "huggingface", 1),
-        "CTranslate2": lambda _: run_peer("ctranslate2", "decode.py", job, "ctranslate2", 1),
-        "CTranslate2, a worker a core": lambda _: run_peer(
-            "ctranslate2", "decode.py", job, "ctranslate2", core_count()
-        ),
-    }
 
 
 def report(runners: Runners, rounds: int, measure: str = "speed", config: Config | None = None) -> None:
@@ -172,8 +158,8 @@ def report(runners: Runners, rounds: int, measure: str = "speed", config: Config
 
 def run_case(case: str, rounds: int, release: str, folder: Path) -> None:
     if case in ("tiny", "base"):
-        config = config_of(case, folder, "multi30k", "train.batch_tokens=2048")
-        report(training(config, *STEPS[case], [*PEERS, "Eole, fp32"]), rounds, config=config)
+        config = config_of(case, folder, "multi30k", f"train.batch_tokens={TOKENS_A_CORE * core_count()}")
+        report(training(config, *STEPS[case], [*UPPER_BOUNDS, *PEERS, "Eole, fp32"]), rounds, config=config)
     elif case in PRECISIONS:
         for size, counts in STEPS.items():
             config = config_of(size, folder, "multi30k", "train.batch_tokens=2048", f"train.precision={case}")
@@ -183,7 +169,9 @@ def run_case(case: str, rounds: int, release: str, folder: Path) -> None:
             config = config_of(size, folder, "multi30k", "train.batch_tokens=2048")
             report(training(config, *counts, ["MarianMT, our batches"]), rounds)
     elif case in ("gpu-base", "gpu-big"):
-        config = config_of(case[4:], folder, "news", "train.micro_batch_tokens=25000")
+        tokens = GPU_TOKENS[case]
+        sizes = (f"train.batch_tokens={tokens}", f"train.micro_batch_tokens={tokens}")
+        config = config_of(case[4:], folder, "news", *sizes)
         report(training(config, 5, 30, ["MarianMT, bf16"], Layout()), rounds, config=config)
     elif case == "memory":
         for precision in PRECISIONS:
@@ -191,8 +179,6 @@ def run_case(case: str, rounds: int, release: str, folder: Path) -> None:
             runners = training(config_of(*sizes), 1, 1, [f"MarianMT, {precision}"], Layout())
             recomputing = training(config_of(*sizes, "parallel.activation_checkpointing=true"), 1, 1, [], Layout())
             report(runners | {"manyheads, recomputing": recomputing["manyheads"]}, rounds, "memory")
-    elif case == "decode":
-        report(decoding(folder), rounds)
     elif case == "scaling":
         report(scaling(folder), rounds)
         gains = [on_ranks(ours.product_peak, Layout(data=2)) / on_ranks(ours.product_peak, Layout()) for _ in range(5)]
@@ -204,10 +190,10 @@ def run_case(case: str, rounds: int, release: str, folder: Path) -> None:
 
 
 def main() -> None:
-    on_cpu = ["tiny", "base", "fp32", "bf16", "same-batches", "memory", "decode", "scaling", "checkpoint"]
+    on_cpu = ["tiny", "base", "fp32", "bf16", "same-batches", "memory", "scaling", "checkpoint"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--release", default="7368477")
+    parser.add_argument("--release", default="2d0fdb3")
     parser.add_argument("cases", nargs="*", default=on_cpu)
     options = parser.parse_args()
     for case in options.cases:

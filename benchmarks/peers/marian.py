@@ -3,6 +3,9 @@
 Its batches are built beforehand, and from sentences of like length, so that little of them is padding; or,
 with the argument `same`, they are those of manyheads, each padded whole. In bf16 it sees the timed batches once
 beforehand, so that it has its kernels for all their shapes.
+
+Several processes share each batch and exchange gradients. With the argument `apart`, each has batches of its share of
+the tokens and exchanges nothing. That trains no one model, and is a bound on what any way to exchange could reach.
 """
 
 import json
@@ -76,10 +79,14 @@ def main(job: dict) -> None:
     rank, ranks = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
     has_experts, device = bool(job["model"]["experts"]), torch.device(job["device"])
     model = forward = (switch if has_experts else marian)(job["model"], job["vocab_size"]).to(device).train()
+    is_apart = sys.argv[2:] == ["apart"]
+    if is_apart:
+        job["batch_tokens"] //= ranks
     if ranks > 1:
         torch.distributed.init_process_group(
             "gloo", f"file://{job['folder']}/store-{os.getppid()}-{job['round']}", rank=rank, world_size=ranks
         )
+    if ranks > 1 and not is_apart:
         forward = torch.nn.parallel.DistributedDataParallel(
             model, broadcast_buffers=False, gradient_as_bucket_view=True, find_unused_parameters=has_experts
         )
@@ -97,14 +104,17 @@ def main(job: dict) -> None:
         chosen, job["warm_up"] = chosen[job["warm_up"] :] * 2, job["steps"]
     steps = []
     for batch in chosen:
+        own = batch if is_apart else batch[rank::ranks]
         source, labels = (
-            pad_sequence([torch.tensor(pair[side]) for pair in batch[rank::ranks]], True, padding).to(device)
+            pad_sequence([torch.tensor(pair[side]) for pair in own], True, padding).to(device)
             for side, padding in ((0, PAD), (1, -100))
         )
         steps.append((source, labels, sum(len(target) for _, target in batch)))
 
     for number, (source, labels, tokens) in enumerate(steps):
         if number == job["warm_up"]:
+            if ranks > 1:
+                torch.distributed.barrier()
             start = time.perf_counter()
         with torch.autocast(device.type, torch.bfloat16, enabled=job["precision"] == "bf16"):
             shifted = model.prepare_decoder_input_ids_from_labels(labels)
@@ -120,6 +130,10 @@ def main(job: dict) -> None:
         adam.zero_grad()
         loss.item()
     speed = sum(tokens for *_, tokens in steps[job["warm_up"] :]) / (time.perf_counter() - start)
+    if is_apart:
+        speeds = torch.tensor(speed)
+        torch.distributed.all_reduce(speeds)
+        speed = speeds.item()
     print(json.dumps({"speed": speed, "memory": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024}))
 
 

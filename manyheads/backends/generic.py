@@ -11,11 +11,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from manyheads.backends import softmax
 from manyheads.backends.arrays import to_device
 from manyheads.backends.exchange import Exchange
 from manyheads.backends.fp8 import Fp8Linear
 from manyheads.backends.gpus import LOSS_CHUNK_LOGITS
 from manyheads.backends.graphs import Recorder
+from manyheads.backends.int8 import Int8Linear
 from manyheads.backends.noise import Noise, Place, hashed_mask, threshold_and_scale, token_keys
 from manyheads.config.schema import ModelConfig, Precision
 from manyheads.errors import UserError
@@ -24,6 +26,7 @@ DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 GATES: dict[str, Callable[[Tensor], Tensor]] = {"swiglu": F.silu, "geglu": lambda x: F.gelu(x, approximate="tanh")}
 
+Product = Callable[[Tensor, Tensor | None], Tensor]  # of tokens and one weight, plus a bias
 GroupSizes = Tensor | list[int]  # on the device if a kernel reads them there, and otherwise on the host
 
 _FAR = 1 << 29  # in tokens. Added to an offset, it still fits in 32 bits
@@ -84,6 +87,14 @@ class Backend:
         if asked != "auto" and asked not in DTYPES:
             raise UserError(f"the precision must be auto, fp32, bf16 or fp16, not {asked!r}")
         return self._fastest_precision(so_far) if asked == "auto" else cast(Precision, asked)
+
+    def decoding_dtype(self, asked: str) -> torch.dtype:
+        """Return the type of the activations for a precision, which in decoding may also be `int8`."""
+        if asked not in ("auto", "int8", *DTYPES):
+            raise UserError(f"the precision must be auto, fp32, bf16, fp16 or int8, not {asked!r}")
+        if asked == "int8" and not self.on_host:
+            raise UserError("the precision int8 is for a CPU: use auto, or set CUDA_VISIBLE_DEVICES to nothing")
+        return DTYPES[self.precision("auto" if asked == "int8" else asked)]
 
     def _fastest_precision(self, so_far: Precision | None) -> Precision:
         return "fp32"
@@ -158,6 +169,10 @@ class Backend:
         """A weight that will not change again, laid out as `linear` is fastest with it."""
         return weight
 
+    def int8_linear(self, weight: Tensor) -> Product:
+        """Return `linear` with a weight that will not change again, rounded to int8."""
+        return Int8Linear(weight)
+
     def look_up(self, weight: Tensor, ids: Tensor) -> Tensor:
         return F.embedding(ids, weight)
 
@@ -169,13 +184,11 @@ class Backend:
     def dropout(self, x: Tensor, rate: float, noise: Noise, place: Place, add_to: Tensor | None = None) -> Tensor:
         """[tokens, features] -> the same, plus `add_to` if given."""
         threshold, scale = threshold_and_scale(rate)
-        return self._masked(x, self._mask(x, noise, place, threshold), scale, add_to)
+        keep = self._mask(x, noise, place, threshold)
+        return x * keep * scale if add_to is None else torch.addcmul(add_to, x, keep, value=scale)
 
     def _mask(self, x: Tensor, noise: Noise, place: Place, threshold: int) -> Tensor:
         return self.compiled(hashed_mask)(place.key, noise.keys, x.shape[1], threshold)
-
-    def _masked(self, x: Tensor, keep: Tensor, scale: float, add_to: Tensor | None) -> Tensor:
-        return x * keep * scale if add_to is None else torch.addcmul(add_to, x, keep, value=scale)
 
     # Element-wise work
 
@@ -200,13 +213,31 @@ class Backend:
 
     def log_sum_exp(self, logits: Tensor, classes: int) -> tuple[Tensor, Tensor]:
         """Of each row's first `classes` logits, in at least fp32; and the largest of them."""
-        return self.compiled(_log_sum_exp)(logits, classes)
+        return self.compiled(softmax.log_sum_exp)(logits, classes)
 
     def softmax_gradient(
         self, logits: Tensor, classes: int, normalisers: Tensor, scales: Tensor, labels: Tensor, pull: float
     ) -> Tensor:
         """`scale * exp(logit - normaliser)`, less `pull` at each row's label. It may overwrite the logits."""
-        return self.compiled(_softmax_gradient)(logits, classes, normalisers, scales, labels, pull)
+        return self.compiled(softmax.softmax_gradient)(logits, classes, normalisers, scales, labels, pull)
+
+    def pair_divergence(self, logits: Tensor, normalisers: Tensor, group: softmax.Summing) -> tuple[Tensor, Tensor]:
+        """Return KL(p, q) + KL(q, p), summed over each even row p and the row q after it, and its gradient."""
+        return self.compiled(softmax.pair_divergence)(logits, normalisers, group)
+
+    def top_k(self, x: Tensor, k: int) -> tuple[Tensor, Tensor]:
+        """Return the k largest values in each row of [rows, columns], largest first, and their columns."""
+        values, columns = x.topk(k)
+        return values, columns
+
+    def log_softmax(self, logits: Tensor, classes: int, exact: tuple[Tensor, Tensor] | None = None) -> Tensor:
+        """Return fp32 [rows, classes], with no gradient. It may overwrite the logits.
+
+        `exact` has some columns of each row, and fp32 values that take the place of their logits.
+        """
+        logits = logits if exact is None else logits.float().scatter_(1, *exact)
+        logits[:, classes:] = -torch.inf  # cutting the padding off first would cost a copy
+        return logits.log_softmax(-1, dtype=torch.float32)[:, :classes]
 
     def square_norms(self, flats: list[Tensor]) -> Tensor:
         """Return the sum of the squares of each flat fp32 tensor, [tensors]."""
@@ -300,22 +331,3 @@ GENERIC = Backend(torch.device("cpu"))
 def _square_norm(flat: Tensor) -> Tensor:
     whole = len(flat) - len(flat) % _NORM_RUN
     return flat[:whole].view(-1, _NORM_RUN).norm(dim=1).square().sum() + flat[whole:].square().sum()
-
-
-def _without_padding(logits: Tensor, classes: int) -> tuple[Tensor, Tensor]:
-    """Comparisons with the columns' numbers fuse into one kernel, where a slice or a scatter would write fp32 out."""
-    columns = torch.arange(logits.shape[1], device=logits.device)
-    return logits.to(torch.promote_types(logits.dtype, torch.float32)).where(columns < classes, -torch.inf), columns
-
-
-def _log_sum_exp(logits: Tensor, classes: int) -> tuple[Tensor, Tensor]:
-    z, _ = _without_padding(logits, classes)
-    return z.logsumexp(1), z.amax(1)
-
-
-def _softmax_gradient(
-    logits: Tensor, classes: int, normalisers: Tensor, scales: Tensor, labels: Tensor, pull: float
-) -> Tensor:
-    z, columns = _without_padding(logits, classes)
-    z.sub_(normalisers[:, None]).exp_().mul_(scales[:, None])
-    return torch.where(columns == labels[:, None], z - pull, z).to(logits.dtype)

@@ -68,11 +68,16 @@ def hashed_mask(place_key: Tensor, token_keys: Tensor, features: int, threshold:
     return mix(mix(token_keys + place_key)[:, None] ^ columns) % LEVELS >= threshold
 
 
-def skip_ahead_mask(noise: Noise, place: Place, tokens: int, features: int, threshold: int) -> Tensor:
-    """[tokens, features], from a generator that jumps to the first token's place in its stream."""
+def mask_generator(noise: Noise, place: Place, features: int) -> np.random.PCG64:
+    """Return a generator that has jumped to the first token's place in its stream. A word serves four features."""
     words = -(-features // 4)
-    generator = np.random.PCG64(noise_key(noise.seed, noise.step, place.name)).advance(noise.offset * words)
-    return torch.from_numpy(generator.random_raw((tokens, words)).view(np.uint16)[:, :features] >= threshold)
+    return np.random.PCG64(noise_key(noise.seed, noise.step, place.name)).advance(noise.offset * words)
+
+
+def skip_ahead_mask(noise: Noise, place: Place, tokens: int, features: int, threshold: int) -> Tensor:
+    """[tokens, features], from `mask_generator`."""
+    words = mask_generator(noise, place, features).random_raw((tokens, -(-features // 4)))
+    return torch.from_numpy(words.view(np.uint16)[:, :features] >= threshold)
 
 
 def mix(x: Integers) -> Integers:

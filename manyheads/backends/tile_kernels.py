@@ -6,12 +6,8 @@ lies between its first token's run and its last token's. Every sum has one order
 Inputs are [tokens, heads, size], with the strides of the first two axes given. Outputs are contiguous.
 """
 
-from typing import Any
-
 import triton
 import triton.language as tl
-
-Block = Any  # a pointer, a number or a block of them, as Triton's compiler sees it
 
 # Triton would build a kernel anew for a count that is 1 or a multiple of 16.
 _COUNTS = ["sentences", "query_count", "key_count", "back", "ahead"]
@@ -19,8 +15,13 @@ _COUNTS = ["sentences", "query_count", "key_count", "back", "ahead"]
 
 @triton.jit
 def _runs(
-    tokens: Block, own_starts: Block, other_starts: Block, sentences: Block, back: Block, ahead: Block
-) -> tuple[Block, Block]:
+    tokens: tl.tensor,
+    own_starts: tl.tensor,
+    other_starts: tl.tensor,
+    sentences: tl.tensor,
+    back: tl.tensor,
+    ahead: tl.tensor,
+) -> tuple[tl.tensor, tl.tensor]:
     """Return where each token's run among the other side's tokens starts and stops."""
     sentence = tl.zeros_like(tokens)
     beyond = sentence + sentences
@@ -38,7 +39,9 @@ def _runs(
 
 
 @triton.jit
-def _read(head: Block, tokens: Block, count: Block, stride: Block, SIZE: tl.constexpr, WIDTH: tl.constexpr) -> Block:
+def _read(
+    head: tl.tensor, tokens: tl.tensor, count: tl.tensor, stride: tl.tensor, SIZE: tl.constexpr, WIDTH: tl.constexpr
+) -> tl.tensor:
     """Load [tokens, WIDTH] of one head, with zeros past the last token and the last feature."""
     features = tl.arange(0, WIDTH)[None, :]
     is_inside = (tokens[:, None] < count) & (features < SIZE)
@@ -47,7 +50,13 @@ def _read(head: Block, tokens: Block, count: Block, stride: Block, SIZE: tl.cons
 
 @triton.jit
 def _write(
-    head: Block, values: Block, tokens: Block, count: Block, stride: Block, SIZE: tl.constexpr, WIDTH: tl.constexpr
+    head: tl.tensor,
+    values: tl.tensor,
+    tokens: tl.tensor,
+    count: tl.tensor,
+    stride: tl.tensor,
+    SIZE: tl.constexpr,
+    WIDTH: tl.constexpr,
 ) -> None:
     features = tl.arange(0, WIDTH)[None, :]
     is_inside = (tokens[:, None] < count) & (features < SIZE)
@@ -56,12 +65,12 @@ def _write(
 
 @triton.jit(do_not_specialize=_COUNTS)
 def forward(
-    q: Block, q_token: Block, q_head: Block,
-    k: Block, k_token: Block, k_head: Block,
-    v: Block, v_token: Block, v_head: Block,
-    q_starts: Block, k_starts: Block, sentences: Block, query_count: Block, key_count: Block,
-    back: Block, ahead: Block, scale: Block,
-    output: Block, normalisers: Block,
+    q: tl.tensor, q_token: tl.tensor, q_head: tl.tensor,
+    k: tl.tensor, k_token: tl.tensor, k_head: tl.tensor,
+    v: tl.tensor, v_token: tl.tensor, v_head: tl.tensor,
+    q_starts: tl.tensor, k_starts: tl.tensor, sentences: tl.tensor, query_count: tl.tensor, key_count: tl.tensor,
+    back: tl.tensor, ahead: tl.tensor, scale: tl.tensor,
+    output: tl.tensor, normalisers: tl.tensor,
     HEADS: tl.constexpr, SIZE: tl.constexpr, WIDTH: tl.constexpr, TILE: tl.constexpr, STEP: tl.constexpr,
 ) -> None:  # fmt: skip
     """Write a tile of queries' outputs, and the logarithms of their softmaxes' denominators, [heads, queries]."""
@@ -90,12 +99,12 @@ def forward(
 
 @triton.jit(do_not_specialize=_COUNTS)
 def backward_of_queries(
-    q: Block, q_token: Block, q_head: Block,
-    k: Block, k_token: Block, k_head: Block,
-    v: Block, v_token: Block, v_head: Block,
-    q_starts: Block, k_starts: Block, sentences: Block, query_count: Block, key_count: Block,
-    back: Block, ahead: Block, scale: Block,
-    output: Block, normalisers: Block, grad: Block, means: Block, grad_q: Block,
+    q: tl.tensor, q_token: tl.tensor, q_head: tl.tensor,
+    k: tl.tensor, k_token: tl.tensor, k_head: tl.tensor,
+    v: tl.tensor, v_token: tl.tensor, v_head: tl.tensor,
+    q_starts: tl.tensor, k_starts: tl.tensor, sentences: tl.tensor, query_count: tl.tensor, key_count: tl.tensor,
+    back: tl.tensor, ahead: tl.tensor, scale: tl.tensor,
+    output: tl.tensor, normalisers: tl.tensor, grad: tl.tensor, means: tl.tensor, grad_q: tl.tensor,
     HEADS: tl.constexpr, SIZE: tl.constexpr, WIDTH: tl.constexpr, TILE: tl.constexpr, STEP: tl.constexpr,
 ) -> None:  # fmt: skip
     """Write a tile of queries' gradients, and for `backward_of_keys` the weighted means of their weights' gradients."""
@@ -123,12 +132,12 @@ def backward_of_queries(
 
 @triton.jit(do_not_specialize=_COUNTS)
 def backward_of_keys(
-    q: Block, q_token: Block, q_head: Block,
-    k: Block, k_token: Block, k_head: Block,
-    v: Block, v_token: Block, v_head: Block,
-    q_starts: Block, k_starts: Block, sentences: Block, query_count: Block, key_count: Block,
-    back: Block, ahead: Block, scale: Block,
-    normalisers: Block, grad: Block, means: Block, grad_k: Block, grad_v: Block,
+    q: tl.tensor, q_token: tl.tensor, q_head: tl.tensor,
+    k: tl.tensor, k_token: tl.tensor, k_head: tl.tensor,
+    v: tl.tensor, v_token: tl.tensor, v_head: tl.tensor,
+    q_starts: tl.tensor, k_starts: tl.tensor, sentences: tl.tensor, query_count: tl.tensor, key_count: tl.tensor,
+    back: tl.tensor, ahead: tl.tensor, scale: tl.tensor,
+    normalisers: tl.tensor, grad: tl.tensor, means: tl.tensor, grad_k: tl.tensor, grad_v: tl.tensor,
     HEADS: tl.constexpr, SIZE: tl.constexpr, WIDTH: tl.constexpr, TILE: tl.constexpr, STEP: tl.constexpr,
 ) -> None:  # fmt: skip
     """Write the gradients of a tile of keys and of their values. Scores are [keys, queries] here."""

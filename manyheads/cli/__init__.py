@@ -8,6 +8,7 @@ from manyheads import __version__
 from manyheads.errors import Failure, explained
 from manyheads.launcher.job import current_job
 from manyheads.launcher.logs import log_to_console
+from manyheads.launcher.machine import let_waiting_threads_sleep
 
 _COMMANDS = """
 run prepare train branch average evaluate translate generate predict rescore score compare
@@ -20,6 +21,7 @@ class _Commands(click.Group):
         return list(self.commands)
 
     def invoke(self, context: click.Context) -> None:
+        let_waiting_threads_sleep()
         job = context.obj = current_job()
         log_to_console(job.rank)
         try:

@@ -14,6 +14,7 @@ from manyheads.cli.options import (
     sampling_options,
 )
 from manyheads.errors import UserError
+from manyheads.launcher.imports import importing_quickly
 from manyheads.launcher.job import LocalJob
 
 
@@ -26,7 +27,8 @@ from manyheads.launcher.job import LocalJob
 @click.pass_obj
 def generate(job: LocalJob, prompt: str | None, input: Path | None, **flags: Any) -> None:
     """Continue prompts with a language model."""
-    from manyheads.launcher.streaming import Streaming
+    with importing_quickly():
+        from manyheads.launcher.streaming import Streaming
 
     if prompt is not None and (input or not prompt):
         raise UserError("give a --prompt that is not empty, or else --input")

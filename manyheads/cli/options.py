@@ -33,7 +33,12 @@ spread_options = options(
     click.option("--tensor", type=RANKS_OF_A_NODE, default=1, help="Split each layer over this many ranks."),
     click.option("--pipeline", type=RANKS_OF_A_NODE, default=1, help="Split the layers into this many stages."),
     click.option("--data", type=RANKS, help="Share the sentences among this many copies of the model."),
-    click.option("--precision", type=click.Choice(["auto", "fp32", "bf16", "fp16"]), default="auto"),
+    click.option(
+        "--precision",
+        type=click.Choice(["auto", "fp32", "bf16", "fp16", "int8"]),
+        default="auto",
+        help="Of the arithmetic. On a CPU, int8 is the fastest.  [default: auto]",
+    ),
 )
 
 

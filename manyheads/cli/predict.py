@@ -4,6 +4,7 @@ from typing import Any
 import click
 
 from manyheads.cli.options import PATH, beam_option, decoding_options, options, pop_reading, reading_options
+from manyheads.launcher.imports import importing_quickly
 from manyheads.launcher.job import LocalJob
 
 
@@ -15,7 +16,8 @@ from manyheads.launcher.job import LocalJob
 @click.pass_obj
 def predict(job: LocalJob, input: Path | None, scores: bool, **flags: Any) -> None:
     """Write each input's label, tags, tree or answer, or fill each <mask> in it."""
-    from manyheads.launcher.streaming import Streaming
+    with importing_quickly():
+        from manyheads.launcher.streaming import Streaming
 
     reading = pop_reading(flags)
     Streaming.of("predict", **flags).predict(input, reading, scores, job)

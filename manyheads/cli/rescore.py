@@ -5,6 +5,7 @@ import click
 
 from manyheads.cli.options import PATH, decoding_options, direction_options, options
 from manyheads.errors import UserError
+from manyheads.launcher.imports import importing_quickly
 from manyheads.launcher.job import LocalJob
 
 
@@ -19,7 +20,8 @@ def rescore(
     job: LocalJob, source: Path | None, target: Path | None, pairs: Path | None, columns: Any, **flags: Any
 ) -> None:
     """Write each given pair's score, log-probability and tokens, for reranking and filtering."""
-    from manyheads.launcher.streaming import Streaming
+    with importing_quickly():
+        from manyheads.launcher.streaming import Streaming
 
     if bool(source) != bool(target) or bool(source) == bool(pairs):
         raise UserError("give --source and --target, or else --pairs")

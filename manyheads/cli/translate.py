@@ -18,6 +18,7 @@ from manyheads.cli.options import (
 )
 from manyheads.config.limits import MOST_SAMPLES
 from manyheads.errors import UserError
+from manyheads.launcher.imports import importing_quickly
 from manyheads.launcher.job import LocalJob
 
 _QUEUEING = ("--cluster", "--nodes")
@@ -63,7 +64,8 @@ def translate(
     job: LocalJob, input: Path | None, n_best: int | None, as_is: bool, glossary: Path | None, **flags: Any
 ) -> None:
     """Translate lines with a model folder, a checkpoint or a run folder; or with several, as an ensemble."""
-    from manyheads.launcher.streaming import Streaming
+    with importing_quickly():
+        from manyheads.launcher.streaming import Streaming
 
     reading, cluster, nodes = pop_reading(flags), flags.pop("cluster"), flags.pop("nodes")
     streaming = Streaming.of("translate", **flags)

@@ -6,6 +6,7 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
+from manyheads.backends.generic import Backend
 from manyheads.data.tokenizers.base import BOS, EOS
 
 
@@ -28,7 +29,7 @@ def beam_search(
     beam: int,
     penalty: Callable[[int], float],
     n_best: int,
-    device: torch.device,
+    backend: Backend,
     may_be_empty: bool = False,
     early_stopping: bool | str = "never",
 ) -> list[list[Hypothesis]]:
@@ -47,6 +48,7 @@ def beam_search(
         reach, wanted = (limits[sentence], n_best) if early_stopping == "never" else (length, beam)
         return best_open / penalty(reach) > _score_to_beat(finished[sentence], wanted)
 
+    device = backend.device
     finished: list[list[Hypothesis]] = [[] for _ in limits]
     active = list(range(len(limits)))
     scores = torch.zeros(len(limits), 1, device=device)  # [active sentences, open hypotheses]
@@ -62,7 +64,8 @@ def beam_search(
         )
 
         # Each hypothesis ends in one way only, so twice the beam holds a beam of candidates that go on.
-        best, tokens = log_probs.topk(min(beam + 1, log_probs.shape[2]))
+        likeliest = backend.top_k(log_probs.flatten(0, 1), min(beam + 1, log_probs.shape[2]))
+        best, tokens = (part.unflatten(0, scores.shape) for part in likeliest)
         totals, chosen = (scores[:, :, None] + best).flatten(1).topk(min(2 * beam, best[0].numel()))
         tokens = tokens.flatten(1).gather(1, chosen)
         origins = chosen // best.shape[2] + width * torch.arange(len(active), device=device)[:, None]

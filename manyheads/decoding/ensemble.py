@@ -228,14 +228,16 @@ class Ensemble:
         A hypothesis lacks the tokens of `frame`, but the length penalty counts those before it, as transformers does.
         """
         decodings, (before, end) = [Decoding(model, given) for model in self.models], frame or Frame()
-        config, device = self.models[0].model.config, self.models[0].grid.device
+        config, backend = self.models[0].model.config, self.models[0].grid.backend
         writer: Stepper = Writer(decodings, self.tokenizer.never_written)
         if not (is_continuation := not config.encoder_layers):
             writer = Opening(writer, [START_TOKENS.get(config.start_token, end[-1]), *before])
         if decode.samples:
-            hypotheses = sample(steer(writer), limits, lines, n_best, decode, device, is_continuation, len(before))
+            hypotheses = sample(
+                steer(writer), limits, lines, n_best, decode, backend.device, is_continuation, len(before)
+            )
         else:
-            settings = (decode.beam, lambda length: decode.penalty(len(before) + length), n_best, device)
+            settings = (decode.beam, lambda length: decode.penalty(len(before) + length), n_best, backend)
             hypotheses = beam_search(steer(writer), limits, *settings, is_continuation, decode.early_stopping)
         for decoding in decodings:
             decoding.finish()

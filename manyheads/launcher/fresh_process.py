@@ -18,7 +18,7 @@ from manyheads.config import seams
 from manyheads.errors import Failure, explained
 from manyheads.launcher.job import LocalJob, current_job
 from manyheads.launcher.logs import log_to_console
-from manyheads.launcher.machine import end_with_parent
+from manyheads.launcher.machine import end_with_parent, let_waiting_threads_sleep
 
 Result = TypeVar("Result")
 _calls = itertools.count()
@@ -68,6 +68,7 @@ def _write(file: IO[bytes], value: Any) -> None:
 
 def _main(descriptor: int, parent: int) -> None:
     end_with_parent(parent)
+    let_waiting_threads_sleep()
     with os.fdopen(descriptor, "r+b") as file:
         classes, work = pickle.load(file)
         seams.unpack_user_classes(classes)

@@ -11,6 +11,7 @@ from pathlib import Path
 import psutil
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_SPINS = 3000  # some tens of microseconds, which spans most gaps between two kernels. OpenMP's default is 300,000
 
 
 def core_count() -> int:
@@ -24,6 +25,15 @@ def core_count() -> int:
 
 def free_memory() -> int:
     return psutil.virtual_memory().available
+
+
+def let_waiting_threads_sleep() -> None:
+    """Have torch's threads spin only briefly before they sleep. Call this before torch is imported.
+
+    Beside other work, a thread that spins keeps the one that it waits for from a core.
+    """
+    if "OMP_WAIT_POLICY" not in os.environ:
+        os.environ.setdefault("GOMP_SPINCOUNT", str(_SPINS))
 
 
 def end_with_parent(parent: int) -> None:

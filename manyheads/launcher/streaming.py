@@ -169,7 +169,8 @@ class Streaming:
     def _run(self, read: Read, answer: _Answer, job: LocalJob, *identity: object) -> None:
         """With the `identity` of the input and of what is done to it, an output file can be resumed."""
         models = [model.weights.index.files for model in self.models]
-        work = repr([identity, models, self.decode.model_dump(exclude={"batch_size"}), self.prefix, self.languages])
+        decode = self.decode.model_dump(exclude={"batch_size"})
+        work = repr([identity, models, decode, self.prefix, self.languages, self.spread.precision])
         with Output.to(None if job.rank else self.output, sha256_of_json(work) if identity else None) as output:
             self.spread.run(partial(self._on_rank, read, answer, output), self.models, job)
 

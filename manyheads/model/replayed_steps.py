@@ -21,7 +21,7 @@ log = logging.getLogger(__name__)
 
 STEPS_A_GRAPH = 32  # more would save captures, but each step attends over the room for all of them
 _PROOF_STEPS = 3  # the first runs on the values that were captured, so only the others can show a stale one
-_TOLERANCE = 1e-2  # of a log-probability. A replay launches the same kernels as the eager step
+_TOLERANCE = 1e-4  # of a log-probability. A replay launches the same kernels as the eager step
 
 
 class DecodingGraphs:

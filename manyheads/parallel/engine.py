@@ -111,7 +111,7 @@ class Engine:
         settings = deepspeed_settings(config, precision, grid.data.size)
         self._engine = start_engine(self._stage, partial(self._optimizer, rule), settings, dtype, grid)
         self.state = OptimizerState(self._engine.optimizer, self.learning, grid)
-        self._engine.optimizer.overlap_gathers(model, model.blocks())
+        self._engine.optimizer.overlap_gathers(model, self._stage.blocks())
         self._engine.optimizer.step = self.stopwatch("optimizer")(self._engine.optimizer.step)
 
     @property

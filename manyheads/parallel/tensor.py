@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from manyheads.backends.generic import Backend
+from manyheads.backends.generic import Backend, Product
 from manyheads.parallel.grid import Group
 from manyheads.parallel.parameters import ZEROS, Init, marked, new_parameter
 from manyheads.parallel.sequence import gathered, scattered, shard_of_sum
@@ -74,7 +74,8 @@ class Matrix(nn.Module):
     weight: nn.Parameter
     is_transposed = False
     parts: dict[str, int] = {}  # if it is several projections in one: the rows of each, which repeat in turn
-    packed: Tensor | None = None
+    packed: Product | None = None  # takes the weight's place in decoding
+    is_int8 = False
     takes_shards = False  # under sequence parallelism, its side that is not split has only this rank's tokens
     in_training: Callable[..., Tensor] | None = None  # another `linear` than the backend's
 
@@ -85,10 +86,16 @@ class Matrix(nn.Module):
 
     def pack(self) -> None:
         """For decoding, once the weight is loaded."""
-        self.packed = self.backend.pack(self._by_output().detach())
+        weight = self.backend.pack(self._by_output().detach())
+        self.packed = lambda x, bias: self.backend.linear(x, weight, bias)
+
+    def round_to_int8(self) -> None:
+        """For decoding, in place of `pack`."""
+        self.packed = self.backend.int8_linear(self._by_output().detach())
+        self.is_int8 = True
 
     def times(self, x: Tensor, bias: Tensor | None = None) -> Tensor:
-        y = self.linear(x, self._by_output() if self.packed is None else self.packed, bias)
+        y = self.packed(x, bias) if self.packed else self.linear(x, self._by_output(), bias)
         return y if self.lora is None else self.lora(x, y)
 
     def times_gathered(self, shard: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -189,11 +196,14 @@ def look_up(vocabulary: VocabParallelEmbedding, ids: Tensor) -> Tensor:
 
 def log_probabilities(vocabulary: VocabParallelEmbedding, x: Tensor) -> Tensor:
     """[tokens, d_model] -> fp32 [tokens, whole vocabulary], on every rank. For decoding: it has no gradient."""
-    logits = vocabulary.logits(x)
-    if logits.element_size() == 2:  # 16 bits round a large logit enough to tip a search, so redo the likeliest
-        rows = logits[:, : vocabulary.real_rows].topk(min(_EXACT_LOGITS, vocabulary.real_rows), sorted=False).indices
-        exact = (F.embedding(rows, vocabulary.weight).float() * x[:, None]).sum(2)
-        logits = logits.float().scatter_(1, rows, exact if vocabulary.bias is None else exact + vocabulary.bias[rows])
-    logits = vocabulary.gather(logits)
-    logits[:, vocabulary.size :] = -torch.inf  # cutting the padding off first would cost a copy
-    return logits.log_softmax(-1, dtype=torch.float32)[:, : vocabulary.size]
+    backend, logits = vocabulary.backend, vocabulary.logits(x)
+    exact = None
+    # Few bits round a large logit enough to tip a search, so the likeliest are computed again.
+    if logits.element_size() == 2 or vocabulary.is_int8:
+        _, rows = backend.top_k(logits[:, : vocabulary.real_rows], min(_EXACT_LOGITS, vocabulary.real_rows))
+        values = (F.embedding(rows, vocabulary.weight).float() * x[:, None]).sum(2)
+        exact = rows, values if vocabulary.bias is None else values + vocabulary.bias[rows]
+    if vocabulary.group.size == 1:
+        return backend.log_softmax(logits, vocabulary.size, exact)
+    own = logits if exact is None else logits.float().scatter_(1, *exact)
+    return backend.log_softmax(vocabulary.gather(own), vocabulary.size)

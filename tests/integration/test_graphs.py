@@ -73,6 +73,10 @@ def compare_replays(config, grid):
         assert trainer.update(step).applied
         sizes += [batch.size for batch in step.batches]
     assert not passes.failure
+    if grid.data.size > 1:
+        captured = next(iter(passes._slots[0][0].passes.values()))
+        assert len(captured.forward.parts) > 4, "the first layer waits for the last one's weights"
+        assert len(captured.backward.parts) > 4, "no reduction begins before the backward pass ends"
     assert len(sizes) > len(set(sizes)) > 1, "no graph met a batch that it was not captured on"
 
 
@@ -172,7 +176,7 @@ def decode_both_ways(options, samples, expects_graphs, grid):
         writer = Writer([Decoding(Inference(model, grid, attention, graphs=graphs), given)], [])
         if samples:
             return sample(writer, limits, range(5), 2, DecodeConfig(temperature=0.3), grid.device)
-        return beam_search(writer, limits, 3, lambda length: length**2, 3, grid.device)
+        return beam_search(writer, limits, 3, lambda length: length**2, 3, grid.backend)
 
     graphs = DecodingGraphs.of(model.config, grid, ALONE)
     found, expected = search(graphs), search(None)

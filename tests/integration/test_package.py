@@ -45,7 +45,7 @@ def test_a_package_imports_only_those_below_it_and_one_file_imports_deepspeed():
         ("--help", "pydantic"),
         ("score --hyp f --ref f --lang de", "torch"),
         ("status {}", "torch"),
-        ("translate {} --input f", "deepspeed"),
+        ("translate {} --input f", "deepspeed requests sympy torch._dynamo"),
     ],
 )
 @pytest.mark.e2e
@@ -55,7 +55,7 @@ def test_commands_import_no_more_than_they_need(trained, command, absent):
     assert outcome.returncode == 0
     imported = {line.rpartition("|")[2].strip() for line in outcome.stderr.splitlines()}
     assert "click" in imported
-    assert absent not in imported
+    assert imported.isdisjoint(absent.split())
 
 
 @pytest.mark.e2e

@@ -117,7 +117,8 @@ def one_of_1024(config, rank):
     turns.FEWEST_RANKS = 2000  # no other rank is there to read for this one
     dist.init_process_group("absent", store=dist.HashStore(), rank=rank, world_size=1024)
     grid = Grid.form(choose_backend(), config.parallel.tensor, config.parallel.pipeline)
-    trainer, before_gradient = steps.started(config, grid), []
+    trainer, before_gradient = Trainer(config, grid), []  # absent ranks could not agree on routes
+    trainer.start_afresh()
     for parameter in trainer.model.parameters():
         parameter.register_hook(lambda _: before_gradient.append(len(SENT)))
     for step in islice(trainer.steps(0, 0), 2):
@@ -229,8 +230,8 @@ def test_a_collective_of_a_host_tensor_is_caught(small, monkeypatch):
 
 
 def test_an_exchange_that_is_not_waited_for_is_caught(small, monkeypatch):
-    begin = Exchange.all_gather_
-    monkeypatch.setattr(Exchange, "all_gather_", lambda *arguments: (begin(*arguments), done)[1])
+    begin = Exchange.all_gather_together_
+    monkeypatch.setattr(Exchange, "all_gather_together_", lambda *arguments: (begin(*arguments), done)[1])
     outcome = Command("train", small, *EAGER, *layout("data=2 train.max_skipped_steps=2")).finish()
     assert "gradients were not finite" in outcome.err
 
@@ -258,7 +259,7 @@ def test_a_batch_in_memory_that_is_not_pinned_is_caught_waiting(small, monkeypat
 def test_a_layer_that_compiles_badly_is_caught(small, monkeypatch, mistake, message):
     forward = Dense.forward
     monkeypatch.setattr(Dense, "forward", lambda self, x, tokens: forward(self, mistake(x), tokens))
-    assert message in with_a_mistake(small, "train.compile=true model.decoder_layers=1")
+    assert message in with_a_mistake(small, "train.compile=true train.graphs=false model.decoder_layers=1")
 
 
 def test_an_all_reduce_of_the_gradients_is_caught(small, monkeypatch):

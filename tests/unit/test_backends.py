@@ -3,6 +3,7 @@
 import ast
 import os
 import re
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -13,12 +14,13 @@ from support.harness import ROOT
 from support.toy import LARGE_OPTIONS, batch_of, random_model, random_pairs, smoothed
 
 from manyheads.backends.choice import choose_backend
-from manyheads.backends.cpu import library
+from manyheads.backends.cpu import library, matrices
 from manyheads.backends.cpu.eager import CpuBackend
 from manyheads.backends.cpu.fused import FusedCpuBackend
 from manyheads.backends.generic import GENERIC, Offsets
 from manyheads.backends.noise import Place
 from manyheads.model.attention.sdpa import AttentionBuilder, PackedAttention
+from manyheads.parallel.buckets import Bucket, Reducer
 from manyheads.parallel.parameters import ALONE, materialize
 from manyheads.parallel.tensor import VocabParallelEmbedding, log_probabilities
 
@@ -134,6 +136,8 @@ def test_a_value_that_is_not_finite_comes_out_of_every_kernel(kernels, bad):
         FUSED.attend(x, x, torch.ones_like(x), Offsets(starts, starts, 2, 2, (-1, -1))),
         FUSED.layer_norm(x[:, 0], ones, ones),
         FUSED.gated(x[:, 0], "swiglu"),
+        FUSED.linear(x[:, 0], ones.expand(2, -1).contiguous()),
+        FUSED.int8_linear(ones.expand(2, -1))(x[:, 0], None),
         FUSED.log_sum_exp(x[:, 0], 40)[0],
     ):
         assert not result.isfinite().all()
@@ -153,6 +157,94 @@ def test_products_with_padded_tokens(dtype, tolerance, tokens):
     backend.add_outer_products_(total, left, right)
     expected = 1 + left.double().T @ right.double()
     assert (total - expected).norm() < tolerance * expected.norm()
+
+
+@pytest.fixture
+def own_products():
+    if not library.has_kernel("product", torch.bfloat16):
+        pytest.skip("this CPU has no AVX-512 instructions for bf16")
+
+
+@pytest.mark.parametrize(("tokens", "inputs", "outputs"), [(1, 2, 2), (333, 70, 202), (1031, 2102, 34), (7, 34, 8300)])
+def test_our_own_products(own_products, tokens, inputs, outputs):
+    """The shapes leave every kind of tile unfilled, and take several blocks along each axis."""
+    shapes = [(tokens, inputs), (outputs, inputs), (outputs,)]
+    assert_same_function(matrices.Linear.apply, F.linear, shapes, torch.bfloat16, 3e-3)
+    transposed = [(tokens, inputs), (inputs, outputs)]
+    assert_same_function(lambda x, w: matrices.Linear.apply(x, w.T, None), torch.mm, transposed, torch.bfloat16, 3e-3)
+
+
+@pytest.mark.parametrize("is_transposed", [False, True])
+def test_a_product_adds_its_weights_gradients_to_their_totals_without_rounding(own_products, is_transposed):
+    weight = torch.nn.Parameter(torch.randn((6, 10) if is_transposed else (10, 6)).bfloat16())
+    bias = torch.nn.Parameter(torch.zeros(10).bfloat16())
+    bucket = Bucket([weight], weight.detach().flatten(), ALONE)
+    biases = Bucket([bias], bias.detach(), ALONE)
+    reducer = Reducer([bucket, biases], FUSED)
+    reducer.start_step(passes=2)
+    x, grad = torch.randn(2, 50, 6).bfloat16(), torch.randn(2, 50, 10).bfloat16()
+    for part, given in zip(x, grad, strict=True):
+        matrices.Linear.apply(part, weight.T if is_transposed else weight, bias).backward(given)
+    assert bucket.is_full
+    expected = grad.flatten(0, 1).double().T @ x.flatten(0, 1).double()
+    torch.testing.assert_close(bucket.reduced(), (expected.T if is_transposed else expected).flatten().float())
+    torch.testing.assert_close(biases.reduced(), grad.float().sum((0, 1)))
+    reducer.end_passes()
+    (outside_a_step,) = torch.autograd.grad(
+        matrices.Linear.apply(x[0], weight.T if is_transposed else weight, bias), bias, grad[0]
+    )
+    torch.testing.assert_close(outside_a_step, grad[0].sum(0))
+
+
+@TYPES
+@pytest.mark.parametrize(("tokens", "inputs", "outputs"), [(1, 3, 5), (77, 70, 202), (300, 2048, 64)])
+def test_products_in_int8(kernels, dtype, tolerance, tokens, inputs, outputs):
+    torch.manual_seed(0)
+    x, weight, bias = (torch.randn(shape).to(dtype) for shape in [(tokens, inputs), (outputs, inputs), (outputs,)])
+    x[-1] *= 1000
+    weight[0] = 0
+    found, plain = FUSED.int8_linear(weight)(x, bias), GENERIC.int8_linear(weight)(x, bias)
+    exact = F.linear(x.double(), weight.double(), bias.double())
+    assert ((found - plain).norm(dim=1) <= 1e-3 * plain.norm(dim=1) + tolerance).all()
+    assert ((found - exact).norm(dim=1) <= 0.02 * exact.norm(dim=1)).all()
+    assert FUSED.int8_linear(weight)(x[:1], bias).equal(found[:1])
+
+
+@TYPES
+@pytest.mark.parametrize(("classes", "k"), [(5, 5), (37, 1), (1000, 8)])
+def test_the_likeliest_tokens_and_their_log_probabilities(kernels, dtype, tolerance, classes, k):
+    torch.manual_seed(0)
+    logits = (5 * torch.randn(9, classes + 3)).to(dtype)
+    logits[0, 2:] = -torch.inf
+    logits[1] = logits[1].sort().values
+    values, columns = FUSED.top_k(logits[:, :classes], k)
+    assert values.equal(logits[:, :classes].topk(k).values)
+    assert values.equal(logits.gather(1, columns))
+    assert all(len(set(row)) == k for row in columns.tolist())
+    for exact in (None, (columns, values.float() + 0.5)):
+        expected = GENERIC.log_softmax(logits.clone(), classes, exact)
+        torch.testing.assert_close(FUSED.log_softmax(logits, classes, exact), expected)
+
+
+@TYPES
+def test_the_divergence_between_pairs_of_rows(kernels, dtype, tolerance):
+    torch.manual_seed(0)
+    logits = (3 * torch.randn(6, 40)).to(dtype)[:, :37]
+    exact = logits.double().requires_grad_()
+    log_p, log_q = exact.log_softmax(1).unflatten(0, (-1, 2)).unbind(1)
+    expected = ((log_p.exp() - log_q.exp()) * (log_p - log_q)).sum()
+    (wanted,) = torch.autograd.grad(expected, exact)
+    found, gradient = FUSED.pair_divergence(logits, logits.float().logsumexp(1), ALONE)
+    assert found.item() == pytest.approx(expected.item(), rel=1e-5)
+    assert (gradient - wanted).norm() <= tolerance * wanted.norm()
+
+
+def test_fp8s_products_have_the_flags_that_torchaos_own_layer_has():
+    from torchao.float8 import Float8LinearConfig
+    from torchao.float8.float8_linear import Float8Linear
+
+    recipe = replace(Float8LinearConfig.from_recipe_name("rowwise_with_gw_hp"), emulate=True)
+    assert GENERIC.fp8_linear()._settings[0] == Float8Linear(16, 16, config=recipe).linear_mm_config
 
 
 def test_bf16_decoding_tells_apart_likely_tokens_whose_logits_round_alike():

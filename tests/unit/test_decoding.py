@@ -6,6 +6,7 @@ import torch
 from support import reference
 from support.toy import inference, random_model, random_pairs
 
+from manyheads.backends.generic import GENERIC
 from manyheads.config.schema import DecodeConfig
 from manyheads.data.examples import Sentences
 from manyheads.data.tokenizers.base import BOS, EOS, PAD, UNK
@@ -26,7 +27,7 @@ def search(model, sources, limits, beam, alpha=0.6, n_best=1, form="paper"):
         beam,
         DecodeConfig(length_penalty=alpha, length_penalty_form=form).penalty,
         n_best,
-        torch.device("cpu"),
+        GENERIC,
     )
 
 

@@ -81,7 +81,7 @@ def test_fp8_rounds_each_token_and_each_row_of_weights_by_itself_and_leaves_thei
 
 def test_a_dummy_batch_is_spread_over_the_experts_though_its_tokens_are_alike():
     layer, x, tokens = experts_and_input()
-    layer.up.register_forward_pre_hook(lambda _, given: counts.append(given[1].tolist()))
+    layer.up.register_forward_pre_hook(lambda _, given: counts.append(given[1]))
     counts = []
     for share in (1, 0):
         layer(x[:1].expand(48, -1), replace(tokens, ids=torch.zeros(48), share=share))

@@ -23,7 +23,8 @@ class CpuBackend(Backend):
     def __init__(self) -> None:
         super().__init__(torch.device("cpu"))
         cpu: Any = torch.cpu.get_capabilities() if torch.backends.mkldnn.is_available() else {}
-        self._has_bf16 = bool(cpu.get("avx512_bf16") or cpu.get("amx_bf16"))
+        self._has_amx = bool(cpu.get("amx_bf16"))
+        self._has_bf16 = self._has_amx or bool(cpu.get("avx512_bf16"))
         self._packable = {torch.float32} if cpu else set()
         # MKL, torch's choice for fp32, leaves AVX-512 unused on AMD's cores. Timing the two would not give the same
         # answer each time, and a resumed run must round as it did.

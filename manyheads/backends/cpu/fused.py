@@ -1,20 +1,22 @@
 """A CPU with a C++ compiler: the work between the matrix products, each in one pass and in fp32 registers."""
 
-from functools import cached_property
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from manyheads.backends.cpu import matrices
 from manyheads.backends.cpu.eager import CpuBackend
+from manyheads.backends.cpu.int8 import FusedInt8Linear
 from manyheads.backends.cpu.library import SUFFIXES, call, has_kernel, load_library
-from manyheads.backends.generic import Offsets
+from manyheads.backends.generic import Offsets, Product
 from manyheads.backends.gradients import Total
+from manyheads.backends.noise import Noise, Place, mask_generator, threshold_and_scale
+from manyheads.backends.softmax import Summing
 from manyheads.config.schema import ModelConfig
 
 _LONGEST_PACKED = 256  # a sentence's scores must stay in the cache
+_MOST_TOP = 32  # the kernel keeps the largest values so far in a sorted list
 _NORM_ROWS = 128  # that one thread sums a norm's gradients over, so that the result does not depend on the threads
 
 
@@ -25,10 +27,10 @@ def fastest_cpu_backend() -> CpuBackend:
 class FusedCpuBackend(CpuBackend):
     """For fp32 and bf16. Other types go the way of `CpuBackend`."""
 
-    @cached_property
+    @property
     def _has_products(self) -> bool:
         """Whether our own bf16 products are the fastest here. With AMX, oneDNN's are."""
-        return has_kernel("product", torch.bfloat16) and not torch.cpu.get_capabilities().get("amx_bf16")
+        return has_kernel("product", torch.bfloat16) and not self._has_amx
 
     def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         if not (self._has_products and matrices.can_multiply(x, weight)):
@@ -40,6 +42,9 @@ class FusedCpuBackend(CpuBackend):
             matrices.write_outer_products(Total(total, is_new=False), left, right)
         else:
             super().add_outer_products_(total, left, right)
+
+    def int8_linear(self, weight: Tensor) -> Product:
+        return FusedInt8Linear(weight) if has_kernel("int8_product", weight.dtype) else super().int8_linear(weight)
 
     def longest_packed(self, model: ModelConfig, dtype: torch.dtype) -> int:
         is_plain = not model.attention_dropout and model.positions != "relative"
@@ -57,8 +62,15 @@ class FusedCpuBackend(CpuBackend):
         call("attention_in_rows", *given, strides, rows, heads, count, seen, d_k, d_v, output)
         return output.transpose(1, 2)
 
-    def _masked(self, x: Tensor, keep: Tensor, scale: float, add_to: Tensor | None) -> Tensor:
-        return (_Masked.apply if x.dtype in SUFFIXES else super()._masked)(x, keep, scale, add_to)
+    def dropout(self, x: Tensor, rate: float, noise: Noise, place: Place, add_to: Tensor | None = None) -> Tensor:
+        if x.dtype not in SUFFIXES or x.shape[1] % 4:
+            return super().dropout(x, rate, noise, place, add_to)
+        threshold, scale = threshold_and_scale(rate)
+        state = mask_generator(noise, place, x.shape[1]).state["state"]
+        generator = state["state"].to_bytes(16, "little") + state["inc"].to_bytes(16, "little")
+        bits = torch.empty(-(-x.numel() // 8), dtype=torch.uint8)
+        call("draw_mask", bits, x.numel(), generator, threshold)
+        return _Masked.apply(x, bits, scale, add_to)
 
     def layer_norm(self, x: Tensor, weight: Tensor, bias: Tensor, eps: float = 1e-5) -> Tensor:
         return (_LayerNorm.apply if x.dtype in SUFFIXES else super().layer_norm)(x, weight, bias, eps)
@@ -84,6 +96,39 @@ class FusedCpuBackend(CpuBackend):
         logits, *by_row = (part.contiguous() for part in (logits, normalisers, scales, labels))
         call("softmax_gradient", logits, *logits.shape, classes, *by_row, float(pull))
         return logits
+
+    def top_k(self, x: Tensor, k: int) -> tuple[Tensor, Tensor]:
+        if x.dtype not in SUFFIXES or not 0 < k <= min(_MOST_TOP, x.shape[1]):
+            return super().top_k(x, k)
+        x = _dense_rows(x)
+        values = x.new_empty(len(x), k)
+        columns = torch.empty_like(values, dtype=torch.int64)
+        call("top_k", x, x.stride(0), *x.shape, k, values, columns)
+        return values, columns
+
+    def log_softmax(self, logits: Tensor, classes: int, exact: tuple[Tensor, Tensor] | None = None) -> Tensor:
+        if logits.dtype not in SUFFIXES:
+            return super().log_softmax(logits, classes, exact)
+        logits = _dense_rows(logits)
+        replaced: list[Any] = [0, None, None]
+        if exact is not None:
+            columns, values = exact
+            replaced = [columns.shape[1], columns.contiguous(), values.contiguous()]
+        output = logits.new_empty(len(logits), classes, dtype=torch.float32)
+        call("log_softmax", logits, logits.stride(0), *output.shape, *replaced, output)
+        return output
+
+    def pair_divergence(self, logits: Tensor, normalisers: Tensor, group: Summing) -> tuple[Tensor, Tensor]:
+        if logits.dtype not in SUFFIXES:
+            return super().pair_divergence(logits, normalisers, group)
+        logits = _dense_rows(logits)
+        divergences = torch.empty(len(logits), dtype=torch.float32)
+        given: list[Any] = [logits, logits.stride(0), *logits.shape, normalisers.contiguous(), divergences]
+        call("pair_divergence", *given, None)
+        group.sum_(divergences)
+        gradient = logits.new_empty(logits.shape)
+        call("pair_divergence", *given, gradient)
+        return divergences.sum(), gradient
 
 
 def _strided(*tensors: Tensor) -> list[Any]:
@@ -117,8 +162,8 @@ class _Attention(torch.autograd.Function):
 
 class _Masked(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, keep: Tensor, scale: float, add_to: Tensor | None) -> Tensor:
-        ctx.save_for_backward(bits := torch.from_numpy(np.packbits(keep.numpy(), bitorder="little")))
+    def forward(ctx: Any, x: Tensor, bits: Tensor, scale: float, add_to: Tensor | None) -> Tensor:
+        ctx.save_for_backward(bits)
         ctx.scale = scale
         return _masked(x, bits, scale, None if add_to is None else add_to.contiguous())
 

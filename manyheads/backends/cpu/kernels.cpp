@@ -6,6 +6,21 @@
 #define EACH_VECTOR(i, count) for (long i = 0; i < (count); i += LANES)
 #define IN_PARALLEL _Pragma("omp parallel for schedule(static)")
 
+// The logarithm of a row's sum of exponentials is its peak plus the rest.
+struct Normaliser { float peak, rest; };
+
+template <class T> INLINE Normaliser normaliser_of(const T* row, long count) {
+    const auto value = [&](long c) {
+        const Floats values = load(row + c, count - c);
+        return count - c >= LANES ? values : lane_numbers() < (int)(count - c) ? values : all(-INF);
+    };
+    Floats highest = all(-INF), totals{};
+    EACH_VECTOR(c, count) highest = larger(highest, value(c));
+    const float peak = max_of(highest);
+    EACH_VECTOR(c, count) totals += exponential(value(c) - peak);
+    return {peak, __builtin_logf(sum_of(totals))};
+}
+
 // Attention
 
 // One head of one sentence as floats, with each row padded with zeros to whole vectors.
@@ -15,10 +30,13 @@ struct Tile {
     long stride() const { return whole_vectors(columns); }
     float* row(long number) const { return values + number * stride(); }
 
-    template <class T> void read(const T* from, long from_stride) const {
+    // `coming` is laid out alike, and is fetched into the cache.
+    template <class T> void read(const T* from, long from_stride, const T* coming = nullptr) const {
         const Tile own = *this;  // a store could alias a member, which would then be read again
-        for (long r = 0; r < own.rows; r++)
-            EACH_VECTOR(c, own.columns) store(own.row(r) + c, load(from + r * from_stride + c, own.columns - c));
+        for (long r = 0; r < own.rows; r++) EACH_VECTOR(c, own.columns) {
+            if (coming) __builtin_prefetch(coming + r * from_stride + c, 0, 2);
+            store(own.row(r) + c, load(from + r * from_stride + c, own.columns - c));
+        }
     }
 
     void transpose(const Tile& other) {
@@ -138,6 +156,13 @@ static void attention(const T* q, long q_token, long q_head, const T* k, long k_
     }
 }
 
+// One query's scores to weights, in a row that is padded to whole vectors.
+template <class T> INLINE void masked_softmax(float* scores, const T* mask, long count, float scale) {
+    EACH_VECTOR(c, count) store(scores + c, load(scores + c) * scale + load(mask + c, count - c));
+    const Normaliser normaliser = normaliser_of(scores, count);
+    EACH_VECTOR(c, count) store(scores + c, exponential(load(scores + c) - normaliser.peak - normaliser.rest));
+}
+
 // For decoding: a few queries in each row, over keys of one count. `strides` has those of the first three axes of
 // q, k, v and the mask. The output is [rows, queries, heads, d_v].
 template <class T>
@@ -147,26 +172,69 @@ static void attention_in_rows(const T* q, const T* k, const T* v, const T* mask,
     const float scale = 1 / __builtin_sqrtf(d_k);
 #pragma omp parallel
     {
-        float* room = (float*)calloc(4 * tall + m * whole_vectors(n), sizeof(float));
-#pragma omp for schedule(static)
+        float* room = (float*)calloc(4 * tall + n * whole_vectors(m), sizeof(float));
+#pragma omp for schedule(guided) nowait
         for (long task = 0; task < rows * heads; task++) {
-            const long row = task / heads, head = task % heads;
-            const auto start = [&](int tensor) { return row * strides[tensor][0] + head * strides[tensor][1]; };
+            const auto start = [&](int tensor, long of) { return of / heads * strides[tensor][0] + of % heads * strides[tensor][1]; };
             Tile queries{room, n, d_k}, keys{room + tall, m, d_k}, values{room + 2 * tall, m, d_v};
-            Tile flipped{room + 3 * tall, d_k, n}, weights{room + 4 * tall, m, n};
-            queries.read(q + start(0), strides[0][2]);
-            keys.read(k + start(1), strides[1][2]);
-            values.read(v + start(2), strides[2][2]);
-            flipped.transpose(queries);
-            multiply(keys, false, flipped, weights.values, weights.stride());
-            for (long query = 0; query < n; query++) EACH_VECTOR(c, m) {
-                const Floats added = load(mask + start(3) + query * strides[3][2] + c, m - c) / scale;
-                for (long i = 0; i < least(LANES, m - c); i++) weights.row(c + i)[query] += added[i];
-            }
-            softmax(weights, scale, -1, -1);
-            multiply(weights, true, values, output + (row * n * heads + head) * d_v, heads * d_v);
+            Tile flipped{room + 3 * tall, d_k, m}, weights{room + 4 * tall, n, m};
+            // A step reads the whole cache from memory, so each task fetches the next one's part as it goes.
+            queries.read(q + start(0, task), strides[0][2]);
+            keys.read(k + start(1, task), strides[1][2], k + start(1, task + 1));
+            flipped.transpose(keys);
+            multiply(queries, false, flipped, weights.values, weights.stride());
+            values.read(v + start(2, task), strides[2][2], v + start(2, task + 1));
+            for (long query = 0; query < n; query++)
+                masked_softmax(weights.row(query), mask + start(3, task) + query * strides[3][2], m, scale);
+            multiply(weights, false, values, output + (task / heads * n * heads + task % heads) * d_v, heads * d_v);
         }
         free(room);
+    }
+}
+
+// Decoding
+
+// The k largest of each row's first `classes` values, largest first, and their columns. A NaN is the smallest.
+template <class T> static void top_k(const T* x, long stride, long rows, long classes, long k, T* values, int64_t* columns) {
+    constexpr long RUN = 8 * LANES;  // values that are passed over together, if none is large enough
+    IN_PARALLEL for (long r = 0; r < rows; r++) {
+        const T* row = x + r * stride;
+        int64_t* best = columns + r * k;
+        const auto value = [&](long c) { return larger(load(row + c, 1), all(-INF))[0]; };
+        long found = 0;
+        float to_beat = -INF;
+        for (long first = 0; first < classes; first += RUN) {
+            if (found == k && first + RUN <= classes) {
+                Floats highest = all(-INF);
+                EACH_VECTOR(c, RUN) highest = larger(load(row + first + c), highest);
+                if (max_of(highest) <= to_beat) continue;
+            }
+            for (long start = first; start < least(first + RUN, classes); start += LANES) {
+                const Floats some = larger(load(row + start, classes - start), all(-INF));
+                if (found == k && max_of(some) <= to_beat) continue;
+                for (long i = 0; i < least(LANES, classes - start); i++) {
+                    if (found == k && some[i] <= to_beat) continue;
+                    long place = found < k ? found++ : k - 1;
+                    for (; place && value(best[place - 1]) < some[i]; place--) best[place] = best[place - 1];
+                    best[place] = start + i;
+                    to_beat = value(best[found - 1]);
+                }
+            }
+        }
+        for (long place = 0; place < k; place++) values[r * k + place] = row[best[place]];
+    }
+}
+
+// Over each row's first `classes` logits, of which those in `k` columns are replaced by more exact values.
+template <class T>
+static void log_softmax(const T* logits, long stride, long rows, long classes, long k, const int64_t* columns,
+                        const float* exact, float* output) {
+    IN_PARALLEL for (long r = 0; r < rows; r++) {
+        float* row = output + r * classes;
+        EACH_VECTOR(c, classes) store(row + c, load(logits + r * stride + c, classes - c), classes - c);
+        for (long place = r * k; place < (r + 1) * k; place++) row[columns[place]] = exact[place];
+        const Normaliser normaliser = normaliser_of(row, classes);
+        EACH_VECTOR(c, classes) store(row + c, load(row + c, classes - c) - normaliser.peak - normaliser.rest, classes - c);
     }
 }
 
@@ -175,15 +243,8 @@ static void attention_in_rows(const T* q, const T* k, const T* v, const T* mask,
 template <class T>
 static void log_sum_exp(const T* logits, long rows, long width, long classes, float* normalisers, float* peaks) {
     IN_PARALLEL for (long r = 0; r < rows; r++) {
-        const auto logit = [&](long c) {
-            Floats values = load(logits + r * width + c, classes - c);
-            return lane_numbers() < (int)(classes - c) ? values : all(-INF);
-        };
-        Floats highest = all(-INF), totals{};
-        EACH_VECTOR(c, classes) highest = larger(highest, logit(c));
-        const float peak = peaks[r] = max_of(highest);
-        EACH_VECTOR(c, classes) totals += exponential(logit(c) - peak);
-        normalisers[r] = peak + __builtin_logf(sum_of(totals));
+        const Normaliser normaliser = normaliser_of(logits + r * width, classes);
+        peaks[r] = normaliser.peak, normalisers[r] = normaliser.peak + normaliser.rest;
     }
 }
 
@@ -202,7 +263,66 @@ static void softmax_gradient(T* logits, long rows, long width, long classes, con
     }
 }
 
+// Each even row and the one after it are a pair. Without `grad`, this writes each row's part of its divergence from the
+// other. With it, it reads the whole divergences, and writes the gradient of their sum, [rows, classes].
+template <class T>
+static void pair_divergence(const T* logits, long stride, long rows, long classes, const float* normalisers,
+                            float* divergences, T* grad) {
+    IN_PARALLEL for (long r = 0; r < rows; r += 2) {
+        const T *first = logits + r * stride, *second = first + stride;
+        const float of_p = normalisers[r], of_q = normalisers[r + 1];
+        const float p_rest = grad ? 1 - divergences[r] : 0, q_rest = grad ? 1 - divergences[r + 1] : 0;
+        Floats p_sums{}, q_sums{};
+        EACH_VECTOR(c, classes) {
+            const long left = classes - c;
+            const Floats log_p = load(first + c, left) - of_p, log_q = load(second + c, left) - of_q;
+            const Floats p = exponential(log_p), q = exponential(log_q), apart = log_p - log_q;
+            if (grad) {
+                store(grad + r * classes + c, p * (apart + p_rest) - q, left);
+                store(grad + (r + 1) * classes + c, q * (q_rest - apart) - p, left);
+            } else {
+                const Ints is_class = lane_numbers() < (int)left;
+                p_sums += is_class ? p * apart : Floats{};
+                q_sums -= is_class ? q * apart : Floats{};
+            }
+        }
+        if (!grad) divergences[r] = sum_of(p_sums), divergences[r + 1] = sum_of(q_sums);
+    }
+}
+
 // The rest
+
+// Draws a mask's bits from PCG64, as `skip_ahead_mask` in ../noise.py does: each of its words decides four elements.
+// `generator` is the state and the increment, with the low half of each first. The count of elements is a multiple of 4.
+static void draw_mask(uint8_t* keep, long count, const uint64_t* generator, long threshold) {
+    typedef unsigned __int128 Wide;
+    constexpr long STREAMS = 4, WORDS = 64;  // one stream's products would each wait for the last
+    const Wide multiplier = (Wide)2549297995355413924u << 64 | 4865540595714422341u;
+    const Wide increment = (Wide)generator[3] << 64 | generator[2];
+    Wide states[STREAMS], state = (Wide)generator[1] << 64 | generator[0], leap = 1, leap_increment = 0;
+    for (Wide& own : states) {
+        own = state = state * multiplier + increment;
+        leap *= multiplier, leap_increment = leap_increment * multiplier + increment;
+    }
+    for (long first = 0; first < count; first += 4 * WORDS) {
+        uint64_t words[WORDS];
+        for (long w = 0; w < WORDS; w += STREAMS)
+            for (long s = 0; s < STREAMS; s++) {
+                const uint64_t folded = states[s] >> 64 ^ states[s], turn = states[s] >> 122;
+                words[w + s] = folded >> turn | folded << (-turn & 63);
+                states[s] = states[s] * leap + leap_increment;
+            }
+        uint16_t levels[4 * WORDS];
+        memcpy(levels, words, sizeof levels);
+        uint8_t is_kept[4 * WORDS];
+        for (long i = 0; i < 4 * WORDS; i++) is_kept[i] = levels[i] >= (uint16_t)threshold;
+        for (long byte = 0; byte < least(WORDS / 2, (count - first + 7) / 8); byte++) {
+            uint64_t eight;
+            memcpy(&eight, is_kept + 8 * byte, 8);
+            keep[first / 8 + byte] = eight * 0x0102040810204080u >> 56;  // it gathers the lowest bit of each byte
+        }
+    }
+}
 
 // total = x.sum(0), in fp32; or `+=`, unless the total `is_new`.
 template <class T> static void column_sums(const T* x, long rows, long width, float* total, long is_new) {
@@ -220,7 +340,7 @@ template <class T> static void column_sums(const T* x, long rows, long width, fl
 // `keep` has a bit for each element, lowest first.
 template <class T> static void masked(const T* x, const uint8_t* keep, const T* add_to, long count, float scale, T* y) {
     IN_PARALLEL EACH_VECTOR(i, count) {
-        const int bits = (keep[i / 8] | keep[least(i + LANES - 1, count - 1) / 8] << 8) >> i % 8;
+        const int bits = (keep[i >> 3] | keep[least(i + LANES - 1, count - 1) >> 3] << 8) >> (i & 7);
         const Floats kept = load(x + i, count - i) * ((bits & 1 << lane_numbers()) != 0 ? all(scale) : Floats{});
         store(y + i, add_to ? kept + load(add_to + i, count - i) : kept, count - i);
     }
@@ -310,4 +430,6 @@ static void rotate(const T* x, long x_token, long x_head, long tokens, long head
 extern "C" {
 EXPORT(attention) EXPORT(attention_in_rows) EXPORT(log_sum_exp) EXPORT(softmax_gradient) EXPORT(masked)
 EXPORT(layer_norm) EXPORT(layer_norm_backward) EXPORT(gated) EXPORT(rotate) EXPORT(column_sums)
+EXPORT(pair_divergence) EXPORT(top_k) EXPORT(log_softmax)
+void* draw_mask_bits = (void*)draw_mask;
 }

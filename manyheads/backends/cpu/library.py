@@ -18,6 +18,7 @@ from manyheads.files import cache_folder
 log = logging.getLogger(__name__)
 
 SUFFIXES = {torch.float32: "fp32", torch.bfloat16: "bf16"}
+_C_TYPES: dict[type, Any] = {int: ctypes.c_long, bool: ctypes.c_long, float: ctypes.c_float}  # the rest are addresses
 _FLAGS = ["-std=c++17", "-O3", "-march=native", "-fno-math-errno", "-fopenmp", "-shared", "-fPIC"]
 
 
@@ -48,18 +49,16 @@ def has_kernel(kernel: str, dtype: torch.dtype) -> bool:
     return dtype in SUFFIXES and hasattr(load_library(), f"{kernel}_{SUFFIXES[dtype]}")
 
 
-def call(kernel: str, first: Tensor, *others: Tensor | int | float | None) -> None:
+def call(kernel: str, first: Tensor, *others: Tensor | bytes | int | float | None) -> None:
     """The kernel for the type of `first`. It gets a tensor's address, an int as a long and a float as a float."""
-    _function(f"{kernel}_{SUFFIXES[first.dtype]}")(*map(_as_c, (first, *others)))
+    arguments = (first, *others)
+    function = _function(kernel, first.dtype, tuple(map(type, arguments)))
+    function(*[each.data_ptr() if isinstance(each, Tensor) else each for each in arguments])
 
 
 @cache
-def _function(name: str) -> Any:
+def _function(kernel: str, dtype: torch.dtype, types: tuple[type, ...]) -> Any:
     library: Any = load_library()
-    return ctypes.CFUNCTYPE(None).in_dll(library, name)
-
-
-def _as_c(value: Tensor | int | float | None) -> Any:
-    if isinstance(value, int | float):
-        return ctypes.c_long(value) if isinstance(value, int) else ctypes.c_float(value)
-    return ctypes.c_void_p(None if value is None else value.data_ptr())
+    c_types = [_C_TYPES.get(each, ctypes.c_void_p) for each in types]
+    suffix = "bits" if dtype == torch.uint8 else SUFFIXES[dtype]
+    return ctypes.CFUNCTYPE(None, *c_types).in_dll(library, f"{kernel}_{suffix}")

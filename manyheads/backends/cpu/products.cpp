@@ -146,10 +146,6 @@ struct Couples {
     }
 };
 
-INLINE Words widened(const bf16* from, long count) {
-    return (Words)_mm512_cvtepu16_epi32(_mm256_maskz_loadu_epi16(count > 0 ? first_lanes(count) : 0, from));
-}
-
 // Lays out [depth, columns], whose rows are `stride` apart, as panels of WIDTH columns.
 template <long WIDTH> static void pack_rows(const bf16* from, long stride, long depth, long columns, uint32_t* panels) {
     const long steps = parts(depth, 2);

@@ -62,16 +62,29 @@ INLINE Words rounded(Floats values) {  // to the nearest bf16, and ties to even;
 }
 
 #if defined(__AVX512BF16__) && defined(__AVX512VL__)
-INLINE __mmask16 first_lanes(long count) { return count >= LANES ? 0xffff : (1 << count) - 1; }
-INLINE Floats load(const float* from, long count = LANES) { return _mm512_maskz_loadu_ps(first_lanes(count), from); }
-INLINE void store(float* to, Floats values, long count = LANES) { _mm512_mask_storeu_ps(to, first_lanes(count), values); }
+#define IS_WHOLE(count) __builtin_expect((count) >= LANES, 1)  // a branch costs less than making a mask
+INLINE __mmask16 first_lanes(long count) { return count > 0 ? (1 << count) - 1 : 0; }
 
-INLINE Floats load(const bf16* from, long count = LANES) {
-    return (Floats)((Words)_mm512_cvtepu16_epi32(_mm256_maskz_loadu_epi16(first_lanes(count), from)) << 16);
+INLINE Floats load(const float* from, long count = LANES) {
+    return IS_WHOLE(count) ? _mm512_loadu_ps(from) : _mm512_maskz_loadu_ps(first_lanes(count), from);
 }
 
+INLINE void store(float* to, Floats values, long count = LANES) {
+    if (IS_WHOLE(count)) _mm512_storeu_ps(to, values);
+    else _mm512_mask_storeu_ps(to, first_lanes(count), values);
+}
+
+INLINE Words widened(const bf16* from, long count) {
+    const __m256i halves = IS_WHOLE(count) ? _mm256_loadu_si256((const __m256i*)from) : _mm256_maskz_loadu_epi16(first_lanes(count), from);
+    return (Words)_mm512_cvtepu16_epi32(halves);
+}
+
+INLINE Floats load(const bf16* from, long count = LANES) { return (Floats)(widened(from, count) << 16); }
+
 INLINE void store(bf16* to, Floats values, long count = LANES) {
-    _mm256_mask_storeu_epi16(to, first_lanes(count), (__m256i)_mm512_cvtneps_pbh(values));
+    const __m256i halves = (__m256i)_mm512_cvtneps_pbh(values);
+    if (IS_WHOLE(count)) _mm256_storeu_si256((__m256i*)to, halves);
+    else _mm256_mask_storeu_epi16(to, first_lanes(count), halves);
 }
 #else
 INLINE Floats load(const float* from, long count = LANES) { return read<Floats>(from, count); }
@@ -137,11 +150,22 @@ INLINE void transpose_square(Floats (&rows)[LANES]) {
 
 // e^x as 2^n e^r, with r within ln(2) / 2 of zero and e^r by its series. Its relative error is under 3e-7.
 // It is 0 below e^-60, since products of smaller numbers are subnormal, and slow.
+INLINE Floats series_of_exponential(Floats r) {
+    return 1 + r * (1 + r * (1.f / 2 + r * (1.f / 6 + r * (1.f / 24 + r * (1.f / 120 + r * (1.f / 720))))));
+}
+
+#if defined(__AVX512F__)
+INLINE Floats exponential(Floats x) {
+    const Floats bounded = _mm512_min_ps(all(88), x), n = _mm512_roundscale_ps(bounded * 1.44269504f, 0);
+    const Floats r = bounded - n * 0.693359375f + n * 2.12194440e-4f;
+    return _mm512_maskz_scalef_ps(_mm512_cmp_ps_mask(x, all(-60), _CMP_NLT_UQ), series_of_exponential(r), n);
+}
+#else
 INLINE Floats exponential(Floats x) {
     const float shift = 12582912;  // 1.5 * 2^23: adding it leaves the nearest integer in the low bits
     Floats bounded = x > 88 ? all(88) : x;
     Floats shifted = bounded * 1.44269504f + shift, n = shifted - shift;
     Floats r = bounded - n * 0.693359375f + n * 2.12194440e-4f;
-    Floats series = 1 + r * (1 + r * (1.f / 2 + r * (1.f / 6 + r * (1.f / 24 + r * (1.f / 120 + r * (1.f / 720))))));
-    return x < -60 ? Floats{} : series * (Floats)(((Words)shifted + 127) << 23);
+    return x < -60 ? Floats{} : series_of_exponential(r) * (Floats)(((Words)shifted + 127) << 23);
 }
+#endif

@@ -11,7 +11,6 @@ from typing import Any
 from manyheads.config.corpora import CorpusConfig, Download, OneFile, PairedFiles, Reading, Synthetic, Translated
 from manyheads.config.schema import DataConfig
 from manyheads.data.corpora.columns import Side
-from manyheads.data.corpora.download import fetch
 from manyheads.data.corpora.inputs import Input, Row, find_inputs, members_matching
 from manyheads.data.corpora.languages import language_code, languages_named
 from manyheads.data.corpora.references import check_references
@@ -183,6 +182,8 @@ def _lines(path: Path) -> Iterator[str]:
 
 
 def _downloaded(file: Download) -> list[Input]:
+    from manyheads.data.corpora.download import fetch  # here, since `translate` would otherwise import requests
+
     return members_matching(fetch(file), file.member) if file.member else [Input(fetch(file))]
 
 

@@ -37,7 +37,7 @@ class SourceCache:
         self._stored: list[Tensor] = []  # keys and values [sentences, heads, width, size], and their mask
 
     def keep(self, sentences: Tensor) -> None:
-        self._stored = [tensor[sentences] for tensor in self._stored]
+        self._stored = [tensor.index_select(0, sentences) for tensor in self._stored]
 
     def __call__(self, queries: Tensor, keys: Tensor | None, values: Tensor | None, dropout: float) -> Tensor:
         if keys is not None and values is not None:

@@ -93,7 +93,7 @@ class RouteChooser:
         beat()
         seconds = dict(zip(routes, self._grid.world.table(own, self._grid.device).amax(0).tolist(), strict=True))
         chosen = next(route for route in routes if seconds[route] <= _NOISE * min(seconds.values()))
-        return chosen, ", ".join(f"{route} {1e3 * taken:.3g} ms" for route, taken in seconds.items())
+        return chosen, ", ".join(f"{route} {1e3 * taken:,.2f} ms" for route, taken in seconds.items())
 
     def _describe_setting(self) -> str:
         """Name all that the fastest route depends on, and that a resumed run may change."""
