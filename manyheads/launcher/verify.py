@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from tabulate import tabulate
 
+from manyheads.checkpoint.progress import Routes
 from manyheads.config.schema import Config, ParallelConfig
 from manyheads.errors import Failure, on_out_of_memory
 from manyheads.launcher.job import LocalJob
@@ -106,11 +107,12 @@ def compare(expected: Trace, found: Trace) -> Iterator[str]:
 def _trace(config: Config, steps: int, grid: Grid) -> Trace:
     from manyheads.training.loop import callbacks_of
     from manyheads.training.trainer import Trainer
+    from manyheads.training.trial import make_ready
 
     with on_out_of_memory("in verify, where one process holds the whole model: try fewer layers"):
         trainer = Trainer(config, grid)
         callbacks_of(trainer)  # for their hooks
-        trainer.start_afresh()
+        make_ready(trainer, Routes(), trainer.start_afresh)
         results = map(trainer.update, islice(trainer.steps(0, 0), steps))
         rows = [(grid.world.sum_(each.loss).item(), each.grad_norm if each.applied else None) for each in results]
     return Trace(trainer.precision, rows)

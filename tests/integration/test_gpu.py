@@ -116,6 +116,7 @@ def test_training_validating_and_resuming_follow_the_cpu(reference, precision, t
     settings = (config, *SHORT, f"train.precision={precision}", *layout(text))
     _, log = on_the_gpu("train", *settings, "train.steps=4", "train.validate_every=0")
     assert ("on cuda" in log, "Using padded attention" in log) == (True, precision == "fp32")
+    assert "Turned off" not in log
     assert ("Compiling the layers" in log) == ("compile=false" not in text)
     assert "Resuming from step 4" in on_the_gpu("train", *settings, "train.compile=false")[1]
     assert_follows(RUN, expected, *TOLERANCES[precision])

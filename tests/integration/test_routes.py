@@ -134,7 +134,7 @@ def test_the_fastest_route_is_kept_and_a_resumed_run_keeps_it(small, monkeypatch
     manyheads("train", small, *BRIEF, "train.steps=3", "run_dir=unbroken")
     log, routes = train(small)
     assert routes == ALL_FAST | {"attention": "flash", "passes": "eager"}
-    assert "Route for attention: flash (tiles 2,000.00 ms, flash 1,000.00 ms, padded 1,000.00 ms)" in log
+    assert "Route for attention: flash (tiles 2,000.00 ms, flash 1,000.00 ms)" in log
     slow("flash", "eager")
     assert train(small, "train.steps=3")[1] == routes
     assert_same_state(RUN, Path("unbroken"))

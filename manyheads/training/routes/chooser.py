@@ -63,7 +63,9 @@ class RouteChooser:
             reason = "as the run has recorded"
         else:
             right = [route for route in fast if route != recorded and self._is_right(trial, route)]
-            chosen, reason = self._fastest(trial, [*right, plain]) if right else (plain, "the only one that is right")
+            if not (right and trial.is_plain_a_last_resort):
+                right.append(plain)
+            chosen, reason = self._fastest(trial, right) if len(right) > 1 else (right[0], "the best that is right")
         log.info("Route for %s: %s (%s)", trial.name, chosen, reason)
         trial.take(chosen)
         self._trainer.routes = Routes(setting=self._setting, chosen=self._trainer.routes.chosen | {trial.name: chosen})

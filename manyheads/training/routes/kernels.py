@@ -44,6 +44,7 @@ class KernelTrial(Trial):
 
 class AttentionTrial(KernelTrial):
     name = "attention"
+    is_plain_a_last_resort = True  # it rules out graphs, and its masks grow as the square of a sentence's length
 
     def take(self, route: str) -> None:
         super().take(route)

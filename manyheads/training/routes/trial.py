@@ -21,6 +21,7 @@ class Trial:
 
     name: str
     routes: Sequence[str]  # the likely fastest first, and the plain one last
+    is_plain_a_last_resort = False  # if so it is never timed, and is taken only if no other route is right
 
     def __init__(self, trainer: Trainer) -> None:
         self.trainer = trainer
