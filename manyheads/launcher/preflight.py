@@ -1,4 +1,4 @@
-"""Checks of the nodes of a job that torchrun started, before step 1. Each names the node at fault."""
+"""Checks of the nodes of a job that torchrun started, before step 1. Each names the node or the GPU at fault."""
 
 import logging
 import os
@@ -6,11 +6,13 @@ import socket
 import time
 import uuid
 from contextlib import suppress
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
 import psutil
 import torch
+import torch.distributed as dist
 
 from manyheads.backends.choice import working_gpu_count
 from manyheads.backends.generic import GENERIC, Backend
@@ -22,6 +24,7 @@ log = logging.getLogger(__name__)
 
 _PROBE_BYTES = {"gloo": 4 << 20, "nccl": 256 << 20}  # enough to fill a link, by the library that uses it
 _SHARED_FOLDER_SECONDS = 65  # NFS may remember for a minute that a file was not there
+_MOST_NAMED = 8  # slow ranks, in one message
 
 
 def check_devices() -> None:
@@ -46,21 +49,32 @@ def choose_gloo_interface(store: Any, rank: int, ranks: int) -> None:
 
 
 def check_nodes(grid: Grid, run_dir: Path) -> None:
+    """Check that the nodes share the run folder, and time each rank's link to others. Every rank must call this."""
     hosts = grid.world.gather(socket.gethostname())
-    leaders = [rank for rank, local in enumerate(grid.world.gather(int(os.environ["LOCAL_RANK"]))) if local == 0]
+    local_ranks = grid.world.gather(int(os.environ["LOCAL_RANK"]))
+    leaders = [rank for rank, local in enumerate(local_ranks) if local == 0]
     if len(leaders) == 1:
         return
     _check_folder(grid, run_dir, hosts, leaders)
     everyone = _bandwidth(grid.world, grid.backend)
-    speeds = _node_bandwidths(grid, leaders)
-    slowest = min(speeds, key=speeds.__getitem__)
+    speeds = _rank_bandwidths(grid, local_ranks)
+    device = "local rank" if grid.backend.on_host else "GPU"
+
+    def named(rank: int) -> str:
+        return f"node {hosts[rank]} ({device} {local_ranks[rank]}, {speeds[rank]:.3g} GB/s)"
+
+    slowest_first = sorted(speeds, key=speeds.__getitem__)
     log.info(
-        "Checked %d nodes: all-reduce runs at %.3g GB/s; the slowest node is %s, at %.3g GB/s to a neighbour",
-        *(len(leaders), everyone, hosts[slowest], speeds[slowest]),
+        "Checked %d nodes: all-reduce runs at %.3g GB/s; the slowest to reach a neighbour is %s",
+        *(len(leaders), everyone, named(slowest_first[0])),
     )
     least = float(os.environ.get("MANYHEADS_MIN_BANDWIDTH", 0))
-    if slow := [f"{hosts[rank]} ({speed:.3g} GB/s)" for rank, speed in speeds.items() if speed < least]:
-        raise Failure(f"slower than the cluster file's min_bandwidth of {least:g} GB/s: node {', '.join(slow)}")
+    slow = [named(rank) for rank in slowest_first if speeds[rank] < least]
+    if slow:
+        others = f", and {len(slow) - _MOST_NAMED} more" if len(slow) > _MOST_NAMED else ""
+        raise Failure(
+            f"slower than the cluster file's min_bandwidth of {least:g} GB/s: {', '.join(slow[:_MOST_NAMED])}{others}"
+        )
 
 
 def _check_folder(grid: Grid, run_dir: Path, hosts: list[str], leaders: list[int]) -> None:
@@ -94,14 +108,36 @@ def _check_folder(grid: Grid, run_dir: Path, hosts: list[str], leaders: list[int
             own.unlink()
 
 
-def _node_bandwidths(grid: Grid, leaders: list[int]) -> dict[int, float]:
-    """By each node's first rank, the better of its links to two neighbours: a bad node slows both, a good one one."""
+def _rank_bandwidths(grid: Grid, local_ranks: list[int]) -> dict[int, float]:
+    """Return each rank's speed to the same local rank of the two neighbouring nodes.
+
+    The better of the two counts, since a bad rank slows both of its links, and only one of each neighbour's.
+    """
     best = 0.0
-    for ring in (leaders, [*leaders[1:], leaders[0]]):
-        pair = Group.among([sorted(ring[start : start + 2]) for start in range(0, len(ring) - 1, 2)], GENERIC)
-        best = max(best, _bandwidth(pair, grid.backend) if pair.size > 1 else 0)
-    everyones = grid.world.gather(best)
-    return {rank: everyones[rank] for rank in leaders}
+    for local in sorted(set(local_ranks)):
+        ring = [rank for rank, own in enumerate(local_ranks) if own == local]
+        for pairs in _rounds_of_pairs(ring):
+            pair = Group.among(pairs, GENERIC)
+            if pair.exchange:
+                best = max(best, _bandwidth(pair, grid.backend))
+                dist.destroy_process_group(pair.exchange.handle)  # NCCL's buffers would stay on the GPU for the run
+            grid.world.gather(None)  # a node's ranks take turns, since they may share one network card
+            beat()
+    # Where nodes differ in size, a local rank that only one of them has was not timed.
+    return {rank: speed for rank, speed in enumerate(grid.world.gather(best)) if speed}
+
+
+def _rounds_of_pairs(ring: list[int]) -> list[list[list[int]]]:
+    """Return every pair of neighbours round a ring, in rounds within which no rank is in two pairs."""
+    pairs = [list(pair) for pair in pairwise(ring)]
+    rounds = [pairs[0::2], pairs[1::2]]
+    if len(ring) > 2:
+        closing = [ring[0], ring[-1]]
+        if len(ring) % 2 == 0:
+            rounds[1].append(closing)
+        else:
+            rounds.append([closing])
+    return [pairs for pairs in rounds if pairs]
 
 
 def _bandwidth(group: Group, backend: Backend) -> float:
