@@ -5,11 +5,23 @@ A change by hand becomes a phase. So the run's own config.yaml always describes 
 
 import logging
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 from manyheads.checkpoint.fine_tuning import with_starting_model
 from manyheads.checkpoint.run_folder import WITHOUT_WATCHERS, RunFolder, fixed_changes
-from manyheads.config.loading import Overrides, Source, earlier_editions, merged, origin_of, read_values
+from manyheads.config.loading import (
+    Overrides,
+    Reading,
+    Source,
+    earlier_editions,
+    is_shipped,
+    merged,
+    origin_of,
+    read_sources,
+    read_values,
+    section_keys,
+)
 from manyheads.config.reading import validate
 from manyheads.config.schema import CHANGEABLE, Config
 from manyheads.errors import UserError
@@ -20,8 +32,41 @@ _FILE_KEYS = {"source", "target", "references", "path", "translated_by"}
 
 
 def load_run_config(source: Source, overrides: Overrides = (), change: bool = False) -> Config:
+    """Load a config, and reconcile it with the run that its folder holds.
+
+    In `parallel` and `train`, `model_fields_set` has only the keys that the user set, which the planner keeps.
+    """
+    reading = read_sources(source, overrides)
+    chosen = _users_keys(reading)
+    config = _reconciled(reading.values, source, overrides, change)
+    sections = {}
+    for name in ("parallel", "train"):
+        section = getattr(config, name)
+        keys = {key for key, _ in section if f"{name}.{key}" in chosen}
+        sections[name] = section.model_construct(keys, **dict(section))
+    return config.model_copy(update=sections)
+
+
+def _users_keys(reading: Reading) -> set[str]:
+    """Return the keys of the user's own files and overrides.
+
+    A shipped config only suggests its values. A run's config.yaml has every key, whoever chose its value.
+    """
+    chosen: set[str] = set()
+    for path, keys in reading.keys_by_file.items():
+        if path is None or not (is_shipped(path) or _is_a_runs_record(path)):
+            chosen |= keys
+    return chosen & section_keys(reading.values)  # an override may have replaced a whole section
+
+
+def _is_a_runs_record(path: Path) -> bool:
+    run = RunFolder(path.parent)
+    return path == run.config_file and run.is_ours
+
+
+def _reconciled(values: dict[str, Any], source: Source, overrides: Overrides, change: bool) -> Config:
     """A run that began under an earlier release keeps the values that the shipped configs had then."""
-    values, name = read_values(source, overrides), origin_of(source)
+    name = origin_of(source)
     config = with_starting_model(values, name)
     run = RunFolder(config.run_dir)
     if not (run.is_ours and run.has_weights):

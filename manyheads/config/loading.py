@@ -4,7 +4,7 @@ import difflib
 from collections.abc import Callable, Mapping, Sequence
 from itertools import count, pairwise
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from manyheads.config import seams
 from manyheads.config.limits import MOST_EXTENDED_FILES, MOST_YAML_DEPTH
@@ -31,10 +31,22 @@ Source = str | Path | Mapping[str, Any]  # a file, the name of a shipped config,
 Overrides = Sequence[str | tuple[str, Any]]  # as `key=value`, or from Python as a key and its value
 
 
+class Reading(NamedTuple):
+    """A config's unchecked values, and who gave them."""
+
+    values: dict[str, Any]
+    keys_by_file: dict[Path | None, set[str]]  # as `section.key`. Overrides and a config from Python are under None
+
+
 def shipped_folder(name: str) -> Path:
     """`configs` or `slurm`: inside the package in a wheel, beside it in a checkout."""
     package = Path(__file__).parents[1]
     return package / name if (package / name).is_dir() else package.parent / name
+
+
+def is_shipped(path: Path) -> bool:
+    """Return whether this file is one of the configs that come with manyheads."""
+    return path.resolve().parent == shipped_folder("configs").resolve()
 
 
 def find_shipped(name: str, path: Path, folder: Path, kind: str) -> Path:
@@ -63,16 +75,28 @@ def earlier_editions() -> list[Path]:
 
 
 def read_values(source: Source, overrides: Overrides = (), edition: Path | None = None) -> dict[str, Any]:
-    """The values, unchecked. The modules that they name are imported."""
+    """Return the values, unchecked. The modules that they name are imported."""
+    return read_sources(source, overrides, edition).values
+
+
+def read_sources(source: Source, overrides: Overrides = (), edition: Path | None = None) -> Reading:
+    """Read the values as `read_values` does, and note which keys each file gave."""
     files = count()
+    given_directly: set[str] = set()
+    keys_by_file: dict[Path | None, set[str]] = {None: given_directly}
 
     def read_file(path: Path) -> dict[str, Any]:
         if next(files) > MOST_EXTENDED_FILES:
             raise UserError(f"with {path}, the config extends more than the limit of {MOST_EXTENDED_FILES} files")
-        is_shipped = path.resolve().parent == shipped_folder("configs").resolve()
-        return read_yaml(edition / path.name if is_shipped and edition and (edition / path.name).exists() else path)
+        if edition and is_shipped(path) and (edition / path.name).exists():
+            content = read_yaml(edition / path.name)
+        else:
+            content = read_yaml(path)
+        keys_by_file[path] = section_keys(content)
+        return content
 
     if isinstance(source, Mapping):
+        given_directly |= section_keys(source)
         values, name = _with_parents(_plain(source), Path(), (), read_file), "run"
     else:
         path = _find(str(source), Path())
@@ -80,12 +104,19 @@ def read_values(source: Source, overrides: Overrides = (), edition: Path | None 
     values.setdefault("run_dir", f"runs/{name}")
     for override in overrides:
         key, value = _parsed(override) if isinstance(override, str) else _plain(override)
+        given_directly |= section_keys({key: value})
+        given_directly.add(".".join(key.split(".")[:2]))
         if (spelt_out := _spelt_out({key: value})) != {key: value}:
             values = merged(values, spelt_out)
         else:
             _set(values, key, value)
     _import_named_modules(values)
-    return values
+    return Reading(values, keys_by_file)
+
+
+def section_keys(values: Mapping[str, Any]) -> set[str]:
+    """Return the keys that these values give within their sections, as `section.key`."""
+    return {f"{name}.{key}" for name, section in values.items() if isinstance(section, Mapping) for key in section}
 
 
 def _plain(value: Any) -> Any:
