@@ -1,10 +1,13 @@
+import gc
 import json
+from pathlib import Path
 from typing import Any
 
 import click
 
 from manyheads.cli.options import (
     AMOUNT,
+    PATH,
     RANKS,
     RANKS_OF_A_NODE,
     overrides_argument,
@@ -20,13 +23,20 @@ from manyheads.cli.options import (
 @click.option("--gpus-per-node", type=RANKS_OF_A_NODE, default=8, show_default=True)
 @click.option("--link-bandwidth", type=AMOUNT, metavar="GB/S", help="Within a node.  [default: the GPU's]")
 @click.option("--network-bandwidth", type=AMOUNT, metavar="GB/S", help="Between nodes, for each GPU.  [default: 25]")
+@click.option("--rates", type=PATH, metavar="FILE", help="As `make gpu` measured them.  [default: assumed ones]")
 @click.option("--json", "as_json", is_flag=True)
-def plan(name: str, overrides: tuple[str, ...], gpus: int, as_json: bool, **flags: Any) -> None:
+def plan(name: str, overrides: tuple[str, ...], gpus: int, rates: Path | None, as_json: bool, **flags: Any) -> None:
     """Estimate which layouts fit on some GPUs, and which is fastest."""
+    # Most of this command's time goes on importing torch, whose many objects the collector would walk again and again.
+    gc.disable()
     from manyheads.checkpoint.run_config import load_run_config
     from manyheads.launcher.planner import plan as planner
     from manyheads.launcher.planner.workload import Hardware
 
     keys = ("gpu", "gpu_memory", "gpus_per_node", "link_bandwidth", "network_bandwidth")
-    found = planner.plan(load_run_config(name, overrides), Hardware.of(*(flags[key] for key in keys)), gpus)
+    given = [flags[key] for key in keys]
+    config = load_run_config(name, overrides)
+    hardware = Hardware.measured(rates, *given) if rates else Hardware.of(*given)
+    found = planner.plan(config, hardware, gpus)
     click.echo(json.dumps(found) if as_json else planner.describe(found))
+    gc.freeze()  # Python collects once more as it exits, even when disabled

@@ -60,13 +60,8 @@ def choose_layout(config: Config, manifest: Manifest | None, ranks: int | None =
         raise UserError(
             f"this layout cannot work: {'; '.join(problems)}. The nearest that can:\n  " + "\n  ".join(nearest)
         )
-    if (cuts := parallel.cuts) is not None and (
-        len(cuts) != parallel.stages - 1 or cuts != sorted(set(cuts)) or max(cuts, default=0) >= config.model.depth
-    ):
-        raise UserError(
-            f"parallel.cuts={cuts} must be {parallel.stages - 1} rising numbers from 1 to {config.model.depth - 1} "
-            f"for {parallel.stages} stages. Set parallel.cuts=null to have them chosen"
-        )
+    for problem in cuts_problems(config):
+        raise UserError(f"{problem}. Set parallel.cuts=null to have them chosen")
     return layout
 
 
@@ -146,6 +141,15 @@ def refinement_problems(config: Config, layout: Layout) -> Iterator[str]:
             f"parallel.pipeline={layout.pipeline} x parallel.virtual_stages={turns} is more than the model's "
             f"{model.depth} layers, the output included"
         )
+
+
+def cuts_problems(config: Config) -> Iterator[str]:
+    """Yield the reason why `parallel.cuts` does not suit the model or the count of stages, if there is one."""
+    cuts = config.parallel.cuts
+    stages = config.parallel.stages
+    depth = config.model.depth
+    if cuts is not None and (len(cuts) != stages - 1 or cuts != sorted(set(cuts)) or max(cuts, default=0) >= depth):
+        yield f"parallel.cuts={cuts} must be {stages - 1} rising numbers from 1 to {depth - 1} for {stages} stages"
 
 
 def check_sizes(config: Config, manifest: Manifest | None) -> None:

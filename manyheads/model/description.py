@@ -5,13 +5,13 @@ from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import ExitStack
 from functools import cache, cached_property
-from itertools import pairwise
+from itertools import chain, pairwise
 
 import numpy as np
 import torch
 
 from manyheads.config.schema import ModelConfig
-from manyheads.model.structure import parts_of, parts_of_layer
+from manyheads.model.structure import parts_of_layer
 from manyheads.model.transformer import Transformer
 from manyheads.parallel.parameters import Placement, placement_of
 
@@ -31,11 +31,19 @@ class Description:
             return Transformer(self.config, self.vocab_size)
 
     @cached_property
+    def _parts_by_layer(self) -> list[list[str]]:
+        return [parts_of_layer(self.config, layer) for layer in range(self.config.depth)]
+
+    def _parts_of(self, layers: Sequence[int]) -> list[str]:
+        """Return the parts that these layers use, each once. The planner asks this of thousands of stages."""
+        return list(dict.fromkeys(chain.from_iterable(self._parts_by_layer[layer] for layer in layers)))
+
+    @cached_property
     def parts(self) -> dict[str, dict[str, Placement]]:
         """By part, its parameters by their whole names."""
         return {
             part: {name: placement_of(each) for name, each in self.outline.get_submodule(part).named_parameters(part)}
-            for part in parts_of(self.config, range(self.config.depth))
+            for part in self._parts_of(range(self.config.depth))
         }
 
     @cached_property
@@ -53,14 +61,14 @@ class Description:
 
     def _parameter_count(self, layers: Sequence[int] | None = None, tensor: int = 1) -> int:
         """Of the whole model, or on one tensor rank of those that have these layers."""
-        return sum(self.size_of(part, tensor) for part in parts_of(self.config, layers or range(self.config.depth)))
+        return sum(self.size_of(part, tensor) for part in self._parts_of(layers or range(self.config.depth)))
 
     def expert_count(self, layers: Sequence[int], tensor: int) -> int:
         """Those of the same parameters that are experts'."""
-        return sum(self.size_of(part, tensor, True) for part in parts_of(self.config, layers))
+        return sum(self.size_of(part, tensor, True) for part in self._parts_of(layers))
 
     def embedding_sizes(self, layers: Sequence[int], tensor: int) -> dict[str, int]:
-        return {part: self.size_of(part, tensor) for part in parts_of(self.config, layers) if "embeddings." in part}
+        return {part: self.size_of(part, tensor) for part in self._parts_of(layers) if "embeddings." in part}
 
     def _flops(self, source: float, target: float) -> list[float]:
         """Each layer's work in the forward pass of one example with these lengths. The backward pass is twice that."""
@@ -78,7 +86,7 @@ class Description:
         """Each parameter that several layers use, with the stages that hold it."""
         users = defaultdict(list)
         for stage, layers in enumerate(stages):
-            for part in (part for layer in layers for part in parts_of_layer(self.config, layer)):
+            for part in (part for layer in layers for part in self._parts_by_layer[layer]):
                 users[part].append(stage)
         shared = ((part, name) for part in sorted(users) if users[part][1:] for name in self.parts[part])
         return {name: sorted(set(users[part])) for part, name in shared if not name.endswith(".bias")}  # the output's

@@ -10,7 +10,9 @@ from manyheads.errors import UserError
 from manyheads.launcher import stages
 from manyheads.launcher.job import LocalJob
 from manyheads.launcher.layout import choose_layout
-from manyheads.launcher.planner.memory import peak_memory
+from manyheads.launcher.planner.memory import peak_memory, rank_memory
+from manyheads.launcher.planner.ranking import fitting_layouts
+from manyheads.launcher.planner.speed import least_gpu_seconds, least_step_seconds, step_speed
 from manyheads.launcher.planner.workload import Choice, Hardware, Workload
 from manyheads.launcher.rehearsal import rehearse_rank
 from manyheads.launcher.slurm.cluster import Cluster
@@ -66,6 +68,102 @@ def test_a_batch_too_small_for_its_gpus_is_called_a_waste():
         assert 2 * wasteful["utilisation"] < best["utilisation"] < 0.6
 
 
+def test_the_fewest_gpus_that_are_nearly_as_fast_are_named():
+    found = plan("big", "--gpus", 64, "--gpu", "h100")
+    fewer = found["nearly_as_fast"]
+    limit = 1.1 * found["layouts"][0]["step_seconds"]
+    assert 1 < fewer["gpus"] <= 8 and fewer["step_seconds"] <= limit
+    assert fewer == plan("big", "--gpus", fewer["gpus"], "--gpu", "h100")["layouts"][0]
+    assert plan("big", "--gpus", fewer["gpus"] - 1, "--gpu", "h100")["layouts"][0]["step_seconds"] > limit
+    warning = manyheads("plan", "big", "--gpus", 64, "--gpu", "h100").out.partition("This wastes the GPUs")[2]
+    assert f"{fewer['gpus']} GPUs would be" in warning
+    assert f"{fewer['gpu_hours']:.0f} GPU-hours" in warning
+    assert " ".join(fewer["overrides"]) in warning
+
+
+def test_a_layout_that_is_spelt_out_in_full_is_still_called_a_waste():
+    found = plan("big", *layout("tensor=1 pipeline=8 data=8"), "--gpus", 64, "--gpu", "h100")
+    assert found["nearly_as_fast"]["gpus"] <= 8
+    assert "in place of your keys" in found["warning"]
+
+
+def test_gpus_that_are_well_used_are_not_called_a_waste():
+    found = plan("11b", "--gpus", 32, "--gpu", "h100")
+    assert (found["warning"], found["nearly_as_fast"], found["kept"]) == (None, None, [])
+
+
+@pytest.mark.parametrize(("name", "gpus"), [("base", 1), ("3b", 24), ("moe-54b", 32)])
+def test_the_shortcuts_of_the_search_change_no_estimate(name, gpus, monkeypatch):
+    hardware = Hardware.of("h100", None, 8)
+    work = Workload.of(load_config(name), hardware.gpu)
+    estimates = fitting_layouts(work, hardware, gpus)
+    assert least_gpu_seconds(work, hardware) < gpus * estimates[0].speed.step_seconds
+    monkeypatch.setattr(Workload, "distinct_shares", lambda work, choice: dict.fromkeys(work.shares(choice), 1))
+    for choice, memory, speed in estimates:
+        assert least_step_seconds(work, choice, hardware) <= speed.step_seconds * (1 + 1e-9)
+        assert sum(memory) == max(sum(rank_memory(work, choice, share)) for share in work.shares(choice))
+        assert speed.step_seconds == pytest.approx(step_speed(work, choice, hardware).step_seconds)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "pipeline=1 offload=false",
+        "tensor=2 sequence=false zero=2 train.micro_batch_tokens=1000",
+        "data=2 virtual_stages=2 activation_checkpointing=true",
+        "shard_group=4 activation_gib=1.0",
+        "cuts=[2,5,9]",
+    ],
+)
+def test_every_layout_keeps_the_keys_that_the_user_set(text):
+    found = plan("big", *layout(text), "--gpus", 16, "--gpu", "h100")
+    assert sorted(found["kept"]) == sorted(layout(text))
+    wanted = Choice.of(load_config("big", layout(text)), 2)
+    keys = [setting.partition("=")[0].partition(".")[2] for setting in found["kept"]]
+    assert found["layouts"]
+    for entry in filter(None, [*found["layouts"], found["nearly_as_fast"]]):
+        config = load_config("big", entry["overrides"])
+        choice = Choice.of(config, choose_layout(config, None, entry["gpus"]).data)
+        assert [getattr(choice, key) for key in keys] == [getattr(wanted, key) for key in keys]
+
+
+def test_keys_are_kept_from_the_users_files_and_not_from_shipped_ones_or_a_runs_record(unbroken):
+    Path("parent.yaml").write_text("extends: tiny\nparallel: {pipeline: 1, data: auto, timeout_seconds: 9}")
+    Path("mine.yaml").write_text("extends: parent.yaml\nparallel: {zero: 1}")
+    text = manyheads("plan", "mine.yaml", "--gpus=2", "--gpu=h100").out
+    assert "Kept as you set them: parallel.pipeline=1 parallel.zero=1\n" in text
+    found = plan(unbroken() / "config.yaml", "parallel.tensor=1", "--gpus=2", "--gpu=h100")
+    assert found["kept"] == ["parallel.tensor=1"] and found["layouts"]
+
+
+@pytest.mark.parametrize(
+    ("text", "reason"),
+    [
+        ("tensor=3", "tensor 3 x pipeline N x data N cannot be 8"),
+        ("pipeline=2 zero=3", "a pipeline needs parallel.zero=1"),
+        ("expert=2", "needs model.experts"),
+    ],
+)
+def test_keys_that_allow_no_layout_are_refused_with_the_reason(text, reason):
+    message = refused("plan", "base", *layout(text), "--gpus=8", "--gpu=h100")
+    assert f"can keep {' '.join(layout(text))}" in message and reason in message
+
+
+def test_when_kept_keys_leave_nothing_that_fits_the_plan_says_what_would():
+    found = plan("11b", *layout("tensor=1 pipeline=1 data=8 zero=1"), "--gpus=8", "--gpu-memory=40")
+    assert (found["layouts"], found["fewest_gpus"]) == ([], None)
+    assert "No layout that keeps parallel.tensor=1" in found["warning"]
+    assert "With other values for those keys, this fits: parallel.tensor=" in found["warning"]
+
+
+def test_zero_3_costs_the_host_more_for_each_shard_and_so_gets_a_shard_group():
+    hardware = Hardware.of("h100", None, 8)
+    work = Workload.of(load_config("3b", ["parallel.zero=3", "parallel.tensor=1"]), hardware.gpu)
+    over_all = Choice(tensor=1, pipeline=1, data=512, zero=3, micro_batch_tokens=4096)
+    assert step_speed(work, over_all, hardware).step_seconds > 48 * 0.07  # a layer's slicing was timed at 79 ms
+    assert fitting_layouts(work, hardware, 512)[0].choice.shard_group <= 8
+
+
 @pytest.fixture
 def large(project):
     Path("large.yaml").write_text("extends: 11b\ndata: {source_lang: en, target_lang: de, train: [{synthetic: train}]}")
@@ -79,9 +177,18 @@ def test_submit_refuses_a_layout_that_will_not_fit_unless_forced(large):
     manyheads(*large, "--force", before=without_slurm)
 
 
-def test_submit_warns_of_a_batch_that_wastes_the_gpus(large):
+def test_submits_advice_keeps_the_keys_that_the_user_set(large):
+    message = refused(*large, "parallel.pipeline=1", "parallel.tensor=1", before=without_slurm)
+    assert "Try parallel.tensor=1 parallel.pipeline=1 " in message
+    assert "which keeps parallel.tensor=1 parallel.pipeline=1." in message
+
+
+@pytest.mark.parametrize("overrides", [(), ("parallel=auto",)])
+def test_submit_warns_once_of_a_batch_that_wastes_the_gpus(large, overrides):
     Path("large.yaml").write_text(Path("large.yaml").read_text().replace("11b", "base"))
-    assert "This wastes the GPUs" in manyheads(*large, before=without_slurm).err
+    said = manyheads(*large, *overrides, before=without_slurm).err
+    assert said.count("This wastes the GPUs") == 1
+    assert "these 16: an estimated" in said
 
 
 def test_a_model_that_only_zero_3_made_fit_is_split_for_evaluation(large):
@@ -92,13 +199,14 @@ def test_a_model_that_only_zero_3_made_fit_is_split_for_evaluation(large):
 
 
 def test_parallel_auto_takes_the_plans_first_choice(large):
-    first = plan("large.yaml", "--gpus", 16, "--gpu", "a100")["layouts"][0]["overrides"]
-    manyheads(*large, "parallel=auto", before=without_slurm)
+    first = plan("large.yaml", "parallel.tensor=4", "--gpus", 16, "--gpu", "a100")["layouts"][0]["overrides"]
+    assert "parallel.tensor=4" in first
+    manyheads(*large, "parallel.tensor=4", "parallel=auto", before=without_slurm)
     assert RunFolder(Path("runs/large")).read_config() == load_config("large.yaml", first)
 
 
 def test_parallel_auto_plans_for_the_gpus_of_this_machine(small, monkeypatch):
-    config = load_config(small, ["parallel=auto", "model.d_model=4096", "model.d_ff=65536"])
+    config = load_config(small, ["parallel=auto", "parallel.data=auto", "model.d_model=4096", "model.d_ff=65536"])
     assert stages.with_planned_layout(config, LocalJob()) == config
     monkeypatch.setattr(stages, "gpu_count", lambda: 4)
     monkeypatch.setattr(stages, "first_gpu", lambda: ("Unheard-of 9000", 16))

@@ -1,5 +1,6 @@
 """The peak of tensors on a rank's device, by part. It follows what our layers save and what ZeRO allocates."""
 
+from bisect import bisect_left
 from functools import cache
 from typing import NamedTuple
 
@@ -61,7 +62,7 @@ def saved_bytes(work: Workload, tensor: int, sequence: bool) -> dict[Kind, float
 
 def peak_memory(work: Workload, choice: Choice) -> Memory:
     """On the rank where it is largest."""
-    return max((rank_memory(work, choice, share) for share in work.shares(choice)), key=sum)
+    return max((rank_memory(work, choice, share) for share in work.distinct_shares(choice)), key=sum)
 
 
 def recomputed(work: Workload, choice: Choice, share: Share) -> list[int]:
@@ -71,8 +72,14 @@ def recomputed(work: Workload, choice: Choice, share: Share) -> list[int]:
     saved = saved_bytes(work, choice.tensor, choice.sequence)
     layers = sorted(share.kinds, key=lambda layer: -saved[share.kinds[layer]])
     budget = choice.activation_gib * 2**30
-    fitting = (n for n in range(len(layers)) if _activations(work, choice, share, layers[:n]) <= budget)
-    return layers[: next(fitting, None)]
+
+    def fits(count: int) -> bool:
+        return _activations(work, choice, share, layers[:count]) <= budget
+
+    if fits(0):
+        return []
+    # The first recomputed layer needs room to run again. From there on, each further one lowers the peak.
+    return layers[: bisect_left(range(len(layers)), True, lo=1, key=fits)]
 
 
 def rank_memory(work: Workload, choice: Choice, share: Share) -> Memory:
@@ -85,7 +92,7 @@ def rank_memory(work: Workload, choice: Choice, share: Share) -> Memory:
     )
     activations = max(activations, _MATRIX_COPIES * 4 * work.largest_whole)
     trained = work.trained_share  # the others have neither gradients nor an fp32 copy
-    teacher = work.teacher.parameter_count(None, choice.tensor) if work.teacher and share.ends(model) else 0
+    teacher = work.teacher.parameter_count(None, choice.tensor) if work.teacher and share.is_last else 0
     if zero == 3:  # a shard; and what is gathered or on its way: the vocabulary, a layer, and those fetched ahead
         layer = _layer_size(work, choice, share) + gathered_size(model, choice.tensor)
         return Memory(
@@ -134,7 +141,7 @@ def _activations(work: Workload, choice: Choice, share: Share, recomputed: list[
     again = 1.5 if recomputed or model.reversible else 0.5
     backward = tokens * largest * again + 2 * size * _largest_matrix(work, choice, share)
     loss = 0.0
-    if share.ends(model):
+    if share.is_last:
         rows = work.vocab_size / choice.tensor
         chunk = min(
             tokens, max((LOSS_CHUNK_LOGITS if work.on_gpu else CPU_LOSS_CHUNK_LOGITS) / rows, LOSS_CHUNK_TOKENS)

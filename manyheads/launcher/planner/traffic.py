@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 from manyheads.launcher.planner.memory import recomputed
 from manyheads.launcher.planner.workload import Choice, Share, Workload
-from manyheads.model.structure import crossing, stack_sizes, vocabulary_roles
 from manyheads.parallel.deepspeed.settings import gathered_size, zero_stage
 
 
@@ -25,7 +24,7 @@ def rank_traffic(work: Workload, choice: Choice, share: Share) -> Traffic:
     tokens = passes * work.pass_tokens(choice) / max(work.lengths)
     source, target = (tokens * length * model.d_model * size for length in work.lengths)  # a side's states
     again = Counter(share.kinds[layer] for layer in recomputed(work, choice, share))
-    roles = [role for layers in share.stages for role in vocabulary_roles(model, layers)]
+    roles = share.roles
 
     rounds, routed = 2 * sum(source if role == "source" else target for role in roles), 0.0
     for kind, count in share.counts.items():
@@ -37,10 +36,9 @@ def rank_traffic(work: Workload, choice: Choice, share: Share) -> Traffic:
         if kind.has_experts:
             rounds += 0 if choice.sequence else states * (2 * count + again[kind])
             routed += states * model.experts_per_token / choice.tensor * (4 * count + 2 * again[kind])
-    for layers in share.stages if choice.sequence else ():  # a stage hands on all the tokens
-        rounds += 2 * sum(compress((source, target), stack_sizes(model, layers)))
-    edges = [edge for layers in share.stages for edge in (layers.start, layers.stop)]
-    handed = sum(source * first + target * second for first, second in (crossing(model, edge) for edge in edges))
+    for sizes in share.stack_sizes if choice.sequence else ():  # a stage hands on all the tokens
+        rounds += 2 * sum(compress((source, target), sizes))
+    handed = sum(source * first + target * second for first, second in share.crossings)
 
     zero, others, matrices = zero_stage(choice.zero, choice.data), 1 - 1 / choice.shards, share.vocabularies
     elsewhere = share.held(choice) - share.owned(choice)

@@ -3,18 +3,21 @@
 import json
 import math
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import cache, cached_property
 from itertools import chain
-from typing import NamedTuple, Self
+from pathlib import Path
+from typing import Any, NamedTuple, Self
 
 from manyheads.backends.gpus import GPUS, Gpu, find_gpu, flash_obstacle
 from manyheads.config.schema import Config, ModelConfig
 from manyheads.data.manifest import MANIFEST_FILE, Manifest
 from manyheads.errors import UserError
-from manyheads.launcher.layout import expected_vocab_size
+from manyheads.launcher.layout import Layout, expected_vocab_size
+from manyheads.launcher.planner.rates import Rates, read_rates
 from manyheads.model.description import Description, describe
 from manyheads.model.loss import Loss
+from manyheads.model.structure import crossing, stack_sizes, vocabulary_roles
 from manyheads.optim.rule import Rule, trained_share
 
 _NEWS_SENTENCE, _LABELS = 28, 100  # tokens and labels, assumed until the data is prepared
@@ -26,6 +29,7 @@ class Hardware:
     gpu: Gpu
     gpus_per_node: int = 8
     network_bandwidth: float = 25  # GB/s each way, for each GPU, between nodes
+    rates: Rates = field(default_factory=Rates)
 
     @classmethod
     def of(
@@ -44,6 +48,29 @@ class Hardware:
         gpu = gpu._replace(memory=memory or gpu.memory, link_bandwidth=link or gpu.link_bandwidth)
         return cls(gpu, gpus_per_node, network or cls.network_bandwidth)
 
+    @classmethod
+    def measured(
+        cls,
+        path: Path,
+        name: str | None,
+        memory: float | None,
+        gpus_per_node: int,
+        link: float | None = None,
+        network: float | None = None,
+    ) -> Self:
+        """Return the GPU of a file of rates, with those rates. They say nothing of another kind, so that is refused."""
+        file = read_rates(path)
+        own = cls.of(file.gpu, memory or file.gpu_memory, gpus_per_node, link, network)
+        if name is None:
+            return replace(own, rates=file.rates)
+        named = cls.of(name, memory, gpus_per_node, link, network)
+        if (named.gpu.teraflops, named.gpu.memory_bandwidth) != (own.gpu.teraflops, own.gpu.memory_bandwidth):
+            raise UserError(
+                f"{path} was measured on {file.gpu}, which is not --gpu {name}. Leave out --gpu to plan for the "
+                "file's GPU, or leave out --rates"
+            )
+        return replace(named, rates=file.rates)
+
     @property
     def usable_bytes(self) -> float:
         return (self.gpu.memory - _RESERVED_GIB) * _USABLE * 2**30
@@ -56,6 +83,7 @@ class Workload:
     number_bytes: int
     has_flash: bool  # or on a CPU, our kernel for packed tokens
     on_gpu: bool
+    kept: dict[str, Any]  # the values that the user set, by their fields in `Choice`
 
     @classmethod
     def of(cls, config: Config, gpu: Gpu | None) -> Self:
@@ -71,7 +99,12 @@ class Workload:
             raise UserError("this GPU has no fp8: set train.fp8=false")
         device_has_flash = gpu is None or (gpu.is_ampere_or_later and not is_fp32)
         has_flash = device_has_flash and not (flash_obstacle(model) or model.global_tokens or model.random_blocks)
-        return cls(config, manifest, 4 if is_fp32 else 2, has_flash, gpu is not None)
+        return cls(config, manifest, 4 if is_fp32 else 2, has_flash, gpu is not None, _kept_values(config))
+
+    @property
+    def kept_settings(self) -> list[str]:
+        """The keys that the user set, as overrides."""
+        return [_override(key, value) for key, value in self.kept.items()]
 
     @cached_property
     def vocab_size(self) -> int:
@@ -130,6 +163,16 @@ class Workload:
             return 0, self.config.data.max_length
         return _NEWS_SENTENCE, _NEWS_SENTENCE
 
+    @cached_property
+    def step_flops(self) -> float:
+        """The model's arithmetic in a step, with no recomputation."""
+        examples = self.loss.copies * self.config.train.batch_tokens / max(self.lengths)
+        return (2 + self.trained_share) * examples * sum(self.model.flops(*self.lengths))
+
+    def gpu_hours(self, choice: "Choice", step_seconds: float) -> float:
+        """Return the cost of the whole run."""
+        return step_seconds * self.config.train.steps * choice.gpus / 3600
+
     def passes(self, choice: "Choice") -> int:
         """Of each data rank, in a step."""
         return math.ceil(self.config.train.batch_tokens / choice.data / choice.micro_batch_tokens)
@@ -141,6 +184,15 @@ class Workload:
     def shares(self, choice: "Choice") -> list["Share"]:
         """By rank of the pipeline."""
         return _shares(self.model, choice.tensor, choice.pipeline, choice.virtual_stages, choice.cuts)
+
+    def distinct_shares(self, choice: "Choice") -> dict["Share", int]:
+        """Return the first of each set of a pipeline's ranks that do the same work, with the count of that set.
+
+        Most of a long pipeline's ranks are alike. The first has most passes in flight, and so needs most memory.
+        """
+        if choice.activation_gib:  # the passes in flight then decide what a rank recomputes
+            return dict.fromkeys(self.shares(choice), 1)
+        return _distinct_shares(self.model, choice.tensor, choice.pipeline, choice.virtual_stages, choice.cuts)
 
 
 class Choice(NamedTuple):
@@ -165,6 +217,14 @@ class Choice(NamedTuple):
         return cls(**given, micro_batch_tokens=config.train.micro_batch_tokens)
 
     @property
+    def layout(self) -> Layout:
+        return Layout(self.tensor, self.pipeline, self.data)
+
+    @property
+    def gpus(self) -> int:
+        return self.tensor * self.pipeline * self.data
+
+    @property
     def shards(self) -> int:
         """The data ranks between which ZeRO divides a weight."""
         return self.shard_group or self.data
@@ -173,7 +233,7 @@ class Choice(NamedTuple):
         """The later keys are left out where both this and the config have their defaults."""
         given, optional = self.of(config, self.data), self._fields[self._fields.index("expert") :]
         return [
-            f"{'train' if key == 'micro_batch_tokens' else 'parallel'}.{key}={json.dumps(value)}"
+            _override(key, value)
             for key, value in self._asdict().items()
             if key not in optional or not value == getattr(given, key) == self._field_defaults[key]
         ]
@@ -184,6 +244,24 @@ class Choice(NamedTuple):
         return config.model_copy(update={"train": train, "parallel": config.parallel.model_copy(update=settings)})
 
 
+def _override(key: str, value: Any) -> str:
+    """Return a field of `Choice` as a `key=value` that a shell takes as one word."""
+    section = "train" if key == "micro_batch_tokens" else "parallel"
+    return f"{section}.{key}={json.dumps(value, separators=(',', ':'))}"
+
+
+def _kept_values(config: Config) -> dict[str, Any]:
+    """Return the fields of `Choice` that the config sets, even to their defaults. `data: auto` leaves that one open."""
+    chosen = set(config.parallel.model_fields_set)
+    if "micro_batch_tokens" in config.train.model_fields_set:
+        chosen.add("micro_batch_tokens")
+    data = config.parallel.data
+    if data == "auto":
+        chosen.discard("data")
+        data = 1
+    return {key: value for key, value in Choice.of(config, data)._asdict().items() if key in chosen}
+
+
 class Kind(NamedTuple):
     """Of a layer."""
 
@@ -191,7 +269,7 @@ class Kind(NamedTuple):
     has_experts: bool
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Share:
     """What one rank of a pipeline has, on one tensor rank. Sizes are counts of parameters."""
 
@@ -202,6 +280,22 @@ class Share:
     experts: int  # before `parallel.expert` divides them
     vocabularies: dict[str, int]  # by part
     holders: dict[str, int]  # of each of those, among the ranks of the pipeline
+    model: ModelConfig
+
+    @cached_property
+    def roles(self) -> list[str]:
+        """Its stages' uses for a vocabulary matrix."""
+        return [role for layers in self.stages for role in vocabulary_roles(self.model, layers)]
+
+    @cached_property
+    def crossings(self) -> list[tuple[int, int]]:
+        """For each end of each of its stages, the vectors of a source and of a target token that cross it."""
+        return [crossing(self.model, edge) for layers in self.stages for edge in (layers.start, layers.stop)]
+
+    @cached_property
+    def stack_sizes(self) -> list[tuple[int, ...]]:
+        """For each of its stages, the count of the encoder's layers and of the decoder's."""
+        return [stack_sizes(self.model, layers) for layers in self.stages]
 
     @cached_property
     def counts(self) -> Counter[Kind]:
@@ -211,8 +305,10 @@ class Share:
     def expert_layers(self) -> int:
         return sum(kind.has_experts for kind in self.kinds.values())
 
-    def ends(self, model: ModelConfig) -> bool:
-        return self.stages[-1].stop == model.depth
+    @cached_property
+    def is_last(self) -> bool:
+        """Whether it has the output projection and the loss."""
+        return self.stages[-1].stop == self.model.depth
 
     def held(self, choice: Choice) -> float:
         return self.dense + self.experts / choice.expert
@@ -235,8 +331,33 @@ def _shares(model: Description, tensor: int, pipeline: int, turns: int, cuts: tu
             if layer < model.config.depth - 1
         }
         count, experts = model.parameter_count(own, tensor), model.expert_count(own, tensor)
-        shares.append(Share(rank, stages[rank::pipeline], kinds, count - experts, experts, vocabularies[rank], holders))
+        dense = count - experts
+        shares.append(
+            Share(rank, stages[rank::pipeline], kinds, dense, experts, vocabularies[rank], holders, model.config)
+        )
     return shares
+
+
+@cache
+def _distinct_shares(
+    model: Description, tensor: int, pipeline: int, virtual_stages: int, cuts: tuple[int, ...] | None
+) -> dict[Share, int]:
+    alike: dict[tuple, list[Share]] = {}
+    for share in _shares(model, tensor, pipeline, virtual_stages, cuts):
+        stages = tuple(_stage_likeness(model, layers) for layers in share.stages)
+        alike.setdefault((stages, tuple(share.kinds.values()), share.dense, share.experts), []).append(share)
+    return {shares[0]: len(shares) for shares in alike.values()}
+
+
+@cache
+def _stage_likeness(model: Description, layers: range) -> tuple:
+    """Return what two stages must have in common to compute and send as much."""
+    return (
+        tuple(model.flops(1, 1)[layers.start : layers.stop]),
+        tuple(vocabulary_roles(model.config, layers)),
+        crossing(model.config, layers.start),
+        crossing(model.config, layers.stop),
+    )
 
 
 _stages = cache(Description.stages)

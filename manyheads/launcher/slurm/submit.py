@@ -33,10 +33,11 @@ _QUICK_TO_READ_BYTES = 64 << 20  # larger training text is left to the prepare j
 def submit(runs: Runs, cluster: Cluster, nodes: int | None, dry_run: bool, force: bool) -> str:
     previous = Chain.of(runs.folder)
     nodes = nodes or (previous.nodes if previous else _fewest_nodes(runs, cluster))
+    unplanned = [config for config in runs.configs if not config.parallel.auto]  # the planner checks its own choices
     runs = runs._replace(configs=[_planned(config, cluster, nodes) for config in runs.configs])
     defers_config = dry_run and any(RunFolder(config.run_dir).has_weights for config in runs.configs)
     scripts = Scripts(runs, cluster, nodes, defers_config)
-    is_prepared = _check(runs, nodes * cluster.ranks, None if force else cluster.hardware, dry_run)
+    is_prepared = _check(runs, nodes * cluster.ranks, cluster.hardware, [] if force else unplanned, dry_run)
     if untrained := [config for config in runs.configs if not is_trained(config)]:
         announce_forecast(untrained[0], len(untrained))
     for config in untrained:
@@ -89,8 +90,8 @@ def _planned(config: Config, cluster: Cluster, nodes: int) -> Config:
     return settle_auto(config, cluster.hardware, nodes * cluster.ranks)
 
 
-def _check(runs: Runs, ranks: int, hardware: Hardware | None, dry_run: bool) -> bool:
-    """Returns whether all the data is prepared."""
+def _check(runs: Runs, ranks: int, hardware: Hardware | None, must_fit: list[Config], dry_run: bool) -> bool:
+    """Refuse runs that cannot work, and those of `must_fit` that will not fit. Return whether all data is prepared."""
     first = runs.configs[0]
     if runs.is_sweep and RunFolder(runs.folder).config_file.exists():
         raise UserError(f"{runs.folder} holds a single run: give the sweep a run_dir of its own")
@@ -119,7 +120,7 @@ def _check(runs: Runs, ranks: int, hardware: Hardware | None, dry_run: bool) -> 
         if manifest:
             check_same_data(config)
         layout = choose_layout(config, manifest, ranks)
-        if hardware:
+        if hardware and config in must_fit:
             check_fits(config, hardware, layout.data)
     if not dry_run:  # this downloads: compute nodes often cannot
         for config in runs.configs:
