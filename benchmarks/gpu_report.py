@@ -1,6 +1,8 @@
-"""`make gpu`: the GPU tests, then big against transformers, in ten minutes on one GPU, with a report for a bug.
+"""`make gpu`: the GPU tests, big against transformers and the planner's rates, in ten minutes on one GPU.
 
 python benchmarks/gpu_report.py [REPORT]
+
+It writes a report for a bug, and beside it gpu-rates.json for `manyheads plan --rates`.
 """
 
 import os
@@ -30,10 +32,11 @@ PARTS = {
             "--maxprocesses=6",
             "tests/integration/test_gpu.py",
         ],
-        330,
+        300,
     ),
-    "Speed": ([sys.executable, "benchmarks/speed.py", "--rounds=1", "gpu-big"], 235),
+    "Speed": ([sys.executable, "benchmarks/speed.py", "--rounds=1", "gpu-big"], 195),
 }
+RATES_SECONDS = 70
 
 
 def run(command: list[str], deadline: float, report: TextIO) -> str:
@@ -53,15 +56,20 @@ def run(command: list[str], deadline: float, report: TextIO) -> str:
 
 
 def main(path: Path) -> None:
-    deadline, outcomes = time.monotonic(), []
+    rates = path.absolute().with_name("gpu-rates.json")
+    parts = PARTS | {"Rates": ([sys.executable, "benchmarks/gpu_rates.py", str(rates)], RATES_SECONDS)}
+    deadline = time.monotonic()
+    outcomes = []
     with path.open("w", buffering=1) as report:
-        for name, (command, seconds) in PARTS.items():
+        for name, (command, seconds) in parts.items():
             print(f"\n== {name}", file=report)
             start, deadline = time.monotonic(), deadline + seconds
             outcomes.append(run(command, deadline, report))
             for file in (sys.stdout, report):
                 print(f"{name}: {outcomes[-1]}, after {time.monotonic() - start:.0f} s", file=file, flush=True)
     print(f"The report is {path}. It names this machine's hardware, software and folders.")
+    if outcomes[-1] == "passed":
+        print(f"To plan with this GPU's rates: manyheads plan CONFIG --gpus N --rates {rates}")
     sys.exit(set(outcomes) != {"passed"})
 
 
