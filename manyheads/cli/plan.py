@@ -1,5 +1,6 @@
 import gc
 import json
+import os
 from pathlib import Path
 from typing import Any
 
@@ -39,4 +40,5 @@ def plan(name: str, overrides: tuple[str, ...], gpus: int, rates: Path | None, a
     hardware = Hardware.measured(rates, *given) if rates else Hardware.of(*given)
     found = planner.plan(config, hardware, gpus)
     click.echo(json.dumps(found) if as_json else planner.describe(found))
-    gc.freeze()  # Python collects once more as it exits, even when disabled
+    click.get_current_context().obj.finish()
+    os._exit(0)  # the answer is flushed, and unloading torch would take a tenth as long again

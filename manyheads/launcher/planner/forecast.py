@@ -8,7 +8,6 @@ from typing import Any
 from manyheads.checkpoint.retention import RESUMABLE
 from manyheads.config.corpora import Download
 from manyheads.config.schema import Config
-from manyheads.data.corpora.corpus import training_corpora
 from manyheads.data.corpora.inputs import COMPRESSORS, Input, find_inputs
 from manyheads.files import cache_folder
 from manyheads.interop.formats import FORMATS, obstacle
@@ -67,6 +66,10 @@ def announce_forecast(config: Config, runs: int = 1) -> None:
 
 def _rough_tokens(config: Config) -> float | None:
     """On a side. Nothing is downloaded or read through for this."""
+    if not config.data.train:
+        return None
+    from manyheads.data.corpora.corpus import training_corpora  # it brings an HTTP library, which is slow to import
+
     files: set[Input] = set()
     for corpus in training_corpora(config.data):
         for file in corpus.entry.files:
