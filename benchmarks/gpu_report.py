@@ -34,7 +34,7 @@ PARTS = {
         ],
         300,
     ),
-    "Speed": ([sys.executable, "benchmarks/speed.py", "--rounds=1", "gpu-big"], 195),
+    "Speed": ([sys.executable, "benchmarks/speed.py", "--rounds=1", "gpu-big", "gpu-base"], 195),
 }
 RATES_SECONDS = 70
 

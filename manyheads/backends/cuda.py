@@ -7,6 +7,7 @@ from functools import cache, cached_property
 from typing import Any
 
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -68,6 +69,9 @@ class CudaBackend(Backend):
     def start_thread(self) -> None:
         """A thread begins on GPU 0, and to pin memory there would open a context on another rank's GPU."""
         torch.cuda.set_device(self.device)
+
+    def exchange(self, handle: Any) -> Exchange:
+        return Nccl(handle)
 
     def kernel_routes(self, model: ModelConfig, dtype: torch.dtype) -> dict[str, list[str]]:
         routes = {}
@@ -229,6 +233,15 @@ class _ZeroGradientIfUnused(torch.autograd.Function):
         return grad.masked_fill_(counts[:, None, None] == 0, 0), None
 
 
+class Nccl(Exchange):
+    def all_gather_together_(self, flats: list[Tensor]) -> Wait:
+        """NCCL takes them all in one launch."""
+        with dist._coalescing_manager(self.handle, async_ops=True) as together:
+            for flat in flats:
+                dist.all_gather_into_tensor(flat, self.shard(flat), group=self.handle)
+        return together.wait
+
+
 class SharedGpuBackend(CudaBackend):
     """Several ranks on one GPU, to try a layout where there is no second. NCCL refuses that, so they use gloo."""
 
@@ -271,9 +284,4 @@ class _ThroughHost(Exchange):
     def all_gather_(self, flat: Tensor) -> Wait:
         super().all_gather_(copy := flat.cpu())()
         flat.copy_(copy)
-        return done
-
-    def all_gather_together_(self, flats: list[Tensor]) -> Wait:
-        for flat in flats:
-            self.all_gather_(flat)
         return done

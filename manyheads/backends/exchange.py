@@ -57,11 +57,8 @@ class Exchange:
         return _wait_for(dist.all_gather_into_tensor(flat, self.shard(flat), group=self.handle, async_op=_may_defer()))
 
     def all_gather_together_(self, flats: list[Tensor]) -> Wait:
-        """Begin to gather several tensors of one type, by one launch."""
-        with dist._coalescing_manager(self.handle, async_ops=True) as together:
-            for flat in flats:
-                dist.all_gather_into_tensor(flat, self.shard(flat), group=self.handle)
-        return together.wait
+        waits = [self.all_gather_(flat) for flat in flats]
+        return lambda: [wait() for wait in waits]
 
     def all_to_all(self, rows: Tensor, sent: list[int], received: list[int]) -> Tensor:
         """Each member is sent its count of the rows, in turn."""

@@ -22,7 +22,6 @@ _ROUNDS = {
     "allreduce_": (0, 2),
     "_reduce_scatter_base_": (1, 1),
     "_allgather_base_": (0, 1),
-    "allgather_into_tensor_coalesced_": (0, 1),
     "alltoall_base_": (1, 1),
 }
 
@@ -37,6 +36,7 @@ class FakeGpu(CudaBackend):
         Backend.seed_generator,
     )
 
+    exchange = Backend.exchange
     capability = (9, 0)
     recorder = None
 

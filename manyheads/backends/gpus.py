@@ -10,6 +10,9 @@ from manyheads.config.schema import Config, ModelConfig
 LOSS_CHUNK_LOGITS, CPU_LOSS_CHUNK_LOGITS = 1 << 27, 1 << 21
 LOSS_CHUNK_TOKENS = 256  # the fewest in a chunk, since each chunk reads the whole matrix
 
+# CUDA graphs keep a step's passing memory for good. Validation, and a step that cannot be replayed, need as much again.
+GRAPH_MEMORY_FACTOR = 2.5
+
 
 class Gpu(NamedTuple):
     memory: float  # GiB
@@ -79,11 +82,11 @@ def model_capture_obstacle(model: ModelConfig) -> str | None:
     return None
 
 
-def capture_obstacle(config: Config) -> str | None:
-    """Why this run's passes cannot be replayed from CUDA graphs, as far as its config shows."""
+def capture_obstacle(config: Config, zero: int) -> str | None:
+    """Why this run's passes cannot be replayed from CUDA graphs under this ZeRO stage, as far as its config shows."""
     model = config.model
-    if config.parallel.zero > 1:
-        return f"under parallel.zero={config.parallel.zero}, gradients take new memory in each pass"
+    if zero > 1:
+        return f"under parallel.zero={zero}, gradients take new memory in each pass"
     if not model.decoder_layers:
         return "a model with no decoder pools other tokens for each batch"
     if model.layer_drop:

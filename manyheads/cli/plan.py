@@ -1,6 +1,4 @@
-import gc
 import json
-import os
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +11,7 @@ from manyheads.cli.options import (
     RANKS_OF_A_NODE,
     overrides_argument,
 )
+from manyheads.launcher.imports import importing_quickly
 
 
 @click.command()
@@ -28,11 +27,10 @@ from manyheads.cli.options import (
 @click.option("--json", "as_json", is_flag=True)
 def plan(name: str, overrides: tuple[str, ...], gpus: int, rates: Path | None, as_json: bool, **flags: Any) -> None:
     """Estimate which layouts fit on some GPUs, and which is fastest."""
-    # Most of this command's time goes on importing torch, whose many objects the collector would walk again and again.
-    gc.disable()
-    from manyheads.checkpoint.run_config import load_run_config
-    from manyheads.launcher.planner import plan as planner
-    from manyheads.launcher.planner.workload import Hardware
+    with importing_quickly():
+        from manyheads.checkpoint.run_config import load_run_config
+        from manyheads.launcher.planner import plan as planner
+        from manyheads.launcher.planner.workload import Hardware
 
     keys = ("gpu", "gpu_memory", "gpus_per_node", "link_bandwidth", "network_bandwidth")
     given = [flags[key] for key in keys]
@@ -40,5 +38,3 @@ def plan(name: str, overrides: tuple[str, ...], gpus: int, rates: Path | None, a
     hardware = Hardware.measured(rates, *given) if rates else Hardware.of(*given)
     found = planner.plan(config, hardware, gpus)
     click.echo(json.dumps(found) if as_json else planner.describe(found))
-    click.get_current_context().obj.finish()
-    os._exit(0)  # the answer is flushed, and unloading torch would take a tenth as long again

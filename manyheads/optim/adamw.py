@@ -1,5 +1,7 @@
 """Adam with decoupled weight decay, by torch's fused kernel."""
 
+from typing import Any
+
 from torch import Tensor
 from torch.optim.adamw import adamw
 
@@ -9,7 +11,18 @@ from manyheads.optim.base import Optimizer
 class AdamW(Optimizer):
     state = ("exp_avg", "exp_avg_sq")
 
-    def step_all(
+    def step(
+        self, weights: Tensor, gradient: Tensor, state: dict[str, Tensor], lr: float, weight_decay: float, count: int
+    ) -> None:
+        self._fused_step([weights], [gradient], [state], lr, weight_decay, count)
+
+    def step_all(self, *arguments: Any) -> None:
+        if type(self).step is AdamW.step:
+            self._fused_step(*arguments)
+        else:  # a subclass has a step of its own
+            super().step_all(*arguments)
+
+    def _fused_step(
         self,
         weights: list[Tensor],
         gradients: list[Tensor],

@@ -72,7 +72,7 @@ class Group:
         return self.exchange.all_gather_(flat) if self.exchange else done
 
     def all_gather_together_(self, flats: list[Tensor]) -> Wait:
-        """Begin to do so for several tensors of one type, by one launch."""
+        """Begin to do so for several tensors of one type."""
         return self.exchange.all_gather_together_(flats) if self.exchange else done
 
     def all_to_all(self, rows: Tensor, sent: list[int], received: list[int]) -> Tensor:

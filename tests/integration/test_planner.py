@@ -1,4 +1,5 @@
 import json
+import math
 from pathlib import Path
 
 import pytest
@@ -60,8 +61,11 @@ def test_the_table_says_that_it_is_estimated_and_a_slower_network_costs_time():
 
 
 def test_a_batch_too_small_for_its_gpus_is_called_a_waste():
-    assert "This wastes the GPUs" in manyheads("plan", "base", "--gpus", 8, "--gpu", "h100").out
-    wasteful, *_ = plan("base", "--gpus", 8, "--gpu", "h100")["layouts"]
+    eager = ("base", "train.graphs=false", "--gpus", 8, "--gpu", "h100")
+    assert "for the host to launch" in manyheads("plan", *eager).out.partition("This wastes the GPUs")[2]
+    wasteful, *_ = plan(*eager)["layouts"]
+    replayed, *_ = plan("base", "--gpus", 8, "--gpu", "h100")["layouts"]
+    assert replayed["warning"] is None and replayed["step_seconds"] < 0.7 * wasteful["step_seconds"]
     for arguments in (("base", "--gpus", 1), ("base", "train.batch_tokens=200000", "--gpus", 8)):
         best, *_ = plan(*arguments, "--gpu", "h100")["layouts"]
         assert best["warning"] is None
@@ -71,10 +75,15 @@ def test_a_batch_too_small_for_its_gpus_is_called_a_waste():
 def test_the_fewest_gpus_that_are_nearly_as_fast_are_named():
     found = plan("big", "--gpus", 64, "--gpu", "h100")
     fewer = found["nearly_as_fast"]
-    limit = 1.1 * found["layouts"][0]["step_seconds"]
-    assert 1 < fewer["gpus"] <= 8 and fewer["step_seconds"] <= limit
+
+    def limit(gpus):
+        return 1.1 ** math.log2(64 / gpus) * found["layouts"][0]["step_seconds"]
+
+    assert 1 < fewer["gpus"] <= 8 and fewer["step_seconds"] <= limit(fewer["gpus"])
     assert fewer == plan("big", "--gpus", fewer["gpus"], "--gpu", "h100")["layouts"][0]
-    assert plan("big", "--gpus", fewer["gpus"] - 1, "--gpu", "h100")["layouts"][0]["step_seconds"] > limit
+    assert plan("big", "--gpus", fewer["gpus"] - 1, "--gpu", "h100")["layouts"][0]["step_seconds"] > limit(
+        fewer["gpus"] - 1
+    )
     warning = manyheads("plan", "big", "--gpus", 64, "--gpu", "h100").out.partition("This wastes the GPUs")[2]
     assert f"{fewer['gpus']} GPUs would be" in warning
     assert f"{fewer['gpu_hours']:.0f} GPU-hours" in warning

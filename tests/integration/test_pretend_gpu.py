@@ -19,6 +19,7 @@ from test_gpu import LARGE, RUN, SHORT, on_ranks, reference, watch_steps  # noqa
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from manyheads.backends.choice import choose_backend
+from manyheads.backends.cuda import Nccl
 from manyheads.backends.exchange import Exchange, done
 from manyheads.config.loading import load_config
 from manyheads.config.schema import ModelConfig
@@ -230,8 +231,8 @@ def test_a_collective_of_a_host_tensor_is_caught(small, monkeypatch):
 
 
 def test_an_exchange_that_is_not_waited_for_is_caught(small, monkeypatch):
-    begin = Exchange.all_gather_together_
-    monkeypatch.setattr(Exchange, "all_gather_together_", lambda *arguments: (begin(*arguments), done)[1])
+    begin = Nccl.all_gather_together_
+    monkeypatch.setattr(Nccl, "all_gather_together_", lambda *arguments: (begin(*arguments), done)[1])
     outcome = Command("train", small, *EAGER, *layout("data=2 train.max_skipped_steps=2")).finish()
     assert "gradients were not finite" in outcome.err
 

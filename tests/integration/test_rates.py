@@ -48,7 +48,7 @@ def test_the_fits_recover_the_rates_that_timings_were_made_from(gpu_rates):
 
 def test_a_plan_uses_the_files_gpu_and_rates_and_says_which_are_assumed():
     write_rates(layer_host_seconds=0.1)
-    found = json.loads(manyheads("plan", "base", "--gpus=1", "--rates", FILE, "--json").out)
+    found = json.loads(manyheads("plan", "base", "train.graphs=false", "--gpus=1", "--rates", FILE, "--json").out)
     assert found["layouts"][0]["step_seconds"] > 13 * 0.1
     assert found["rates"]["measured"] == {"layer_host_seconds": 0.1}
     assert found["rates"]["assumed"].keys() == Rates.model_fields.keys() - {"layer_host_seconds"}

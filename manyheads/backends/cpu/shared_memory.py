@@ -75,11 +75,6 @@ class SharedMemory(Exchange):
                 shards[other].copy_(slots[other])
         return done
 
-    def all_gather_together_(self, flats: list[Tensor]) -> Wait:
-        for flat in flats:
-            self.all_gather_(flat)
-        return done
-
     @property
     def _others(self) -> list[int]:
         return [rank for rank in range(self.size) if rank != self.rank]

@@ -10,7 +10,7 @@ from manyheads.launcher.planner.speed import least_gpu_seconds
 from manyheads.launcher.planner.workload import Hardware, Workload
 
 MOST_GPUS = 8192
-_NEARLY_AS_FAST = 1.1  # times the step's time
+_NEARLY_AS_FAST = 1.1  # times the step's time, for each halving of the GPUs
 # Even where GPUs are well used, a tenth fewer are only a tenth slower. So it takes a larger saving to show a waste.
 _MOST_STILL_USED = 0.75
 
@@ -32,10 +32,10 @@ def nearly_as_fast(work: Workload, hardware: Hardware, gpus: int, step_seconds: 
     """
     if fixes_gpus(work):
         work = replace(work, kept={})
-    slowest = _NEARLY_AS_FAST * step_seconds
-    fewest_possible = least_gpu_seconds(work, hardware) / slowest
+    gpu_seconds = least_gpu_seconds(work, hardware)
     for count in _round_counts(work, hardware, _MOST_STILL_USED * gpus):
-        if count < fewest_possible:
+        slowest = step_seconds * _NEARLY_AS_FAST ** max(math.log2(gpus / count), 1)
+        if count * slowest < gpu_seconds:
             continue
         estimate = fastest_within(work, hardware, count, slowest)
         if estimate:

@@ -5,7 +5,8 @@ What the hardware achieves is in `rates.py`. The constants here count the traine
 
 from typing import NamedTuple
 
-from manyheads.launcher.planner.memory import recomputed, saved_bytes
+from manyheads.backends.gpus import GRAPH_MEMORY_FACTOR, capture_obstacle
+from manyheads.launcher.planner.memory import peak_memory, recomputed, saved_bytes
 from manyheads.launcher.planner.rates import Rates
 from manyheads.launcher.planner.traffic import Traffic, rank_traffic
 from manyheads.launcher.planner.workload import Choice, Hardware, Share, Workload
@@ -15,6 +16,7 @@ _PASSES_OVER_ACTIVATIONS = 8  # reads and writes, forward and backward, for each
 _GRADIENT_BYTES = 12  # moved for a parameter in a pass: its 16-bit gradient out and in, and the fp32 sum in and out
 _OPTIMIZER_BYTES = 46  # and in a step: 4 for the norm, 8 to scale the gradient, 28 for Adam, 6 for the working copy
 _EAGER_LAYER = 2  # one with experts is not compiled, and costs the host as much as this many more
+_REPLAYED_LAUNCHES = 0.1  # of an eager pass's: see `benchmarks/launches.py`
 
 
 class Speed(NamedTuple):
@@ -37,7 +39,8 @@ def step_speed(work: Workload, choice: Choice, hardware: Hardware) -> Speed:
     passes = work.passes(choice)
     shares = work.distinct_shares(choice)
     traffic = [rank_traffic(work, choice, share) for share in shares]
-    times = [_pass(work, choice, hardware, *rank) for rank in zip(shares, traffic, strict=True)]
+    replays = _can_capture(work, choice) and _has_room_for_graphs(work, choice, hardware)
+    times = [_pass(work, choice, hardware, *rank, replays) for rank in zip(shares, traffic, strict=True)]
     slowest = max(times)
     through = sum(time.seconds * ranks for time, ranks in zip(times, shares.values(), strict=True))
     # Interleaving shortens the filling and draining of a pipeline, but not one micro-batch's way through it.
@@ -70,7 +73,7 @@ def least_step_seconds(work: Workload, choice: Choice, hardware: Hardware) -> fl
     )
     (share,) = work.shares(whole)
     traffic = rank_traffic(work, whole, share)
-    one_pass = _pass(work, whole, hardware, share, traffic)
+    one_pass = _pass(work, whole, hardware, share, traffic, _can_capture(work, whole))
     passes = work.passes(choice) + (choice.pipeline - 1) / choice.virtual_stages
     all_ranks = passes * one_pass.seconds + _after_passes(work, whole, hardware, share, traffic, one_pass)
     return all_ranks / choice.pipeline + hardware.rates.step_host_seconds
@@ -85,7 +88,17 @@ def least_gpu_seconds(work: Workload, hardware: Hardware) -> float:
     return products + _activation_seconds(work, whole, hardware, share, tokens)
 
 
-def _pass(work: Workload, choice: Choice, hardware: Hardware, share: Share, traffic: Traffic) -> _Pass:
+def _can_capture(work: Workload, choice: Choice) -> bool:
+    return work.config.train.graphs and work.has_flash and not capture_obstacle(work.config, choice.zero)
+
+
+def _has_room_for_graphs(work: Workload, choice: Choice, hardware: Hardware) -> bool:
+    memory = peak_memory(work, choice)
+    passing = memory.gradients + memory.activations
+    return memory.weights + memory.optimizer + GRAPH_MEMORY_FACTOR * passing <= hardware.usable_bytes
+
+
+def _pass(work: Workload, choice: Choice, hardware: Hardware, share: Share, traffic: Traffic, replays: bool) -> _Pass:
     """Estimate one pass of a rank. The host queues work ahead of the device, so the slower of them sets the time."""
     model = work.config.model
     tokens = work.pass_tokens(choice)
@@ -112,7 +125,7 @@ def _pass(work: Workload, choice: Choice, hardware: Hardware, share: Share, traf
     device += traffic.experts / passes / _link_rate(hardware, choice.tensor * choice.expert)
     device += 2 * traffic.pipeline / passes / _link_rate(hardware, choice.gpus)
     host = _host_seconds(choice, hardware.rates, share, again, all_reduces)
-    return _Pass(max(device, host), device)
+    return _Pass(max(device, _REPLAYED_LAUNCHES * host if replays else host), device)
 
 
 def _host_seconds(choice: Choice, rates: Rates, share: Share, again: float, all_reduces: float) -> float:
@@ -149,11 +162,14 @@ def _after_passes(
     gathering = traffic.weights / rate + latency * (2 * passes if choice.zero == 3 else 1)
 
     # The last bucket and the embeddings fill only as the backward pass ends, so nothing hides them.
-    last = reducing * min((bucket + sum(share.vocabularies.values())) / count, 1)
+    # The next forward pass needs their weights first, and hides the gather of the others.
+    unhidden = min((bucket + sum(share.vocabularies.values())) / count, 1)
+    last = reducing * unhidden
     if choice.zero == 3:  # weights are fetched ahead of their use, through both passes
         exposed = passes * max(reducing + gathering / passes - one_pass.seconds, last)
     else:
-        exposed = reductions * max(reducing - one_pass.seconds * 2 / 3, last) + gathering
+        exposed = reductions * max(reducing - one_pass.seconds * 2 / 3, last)
+        exposed += max(gathering - one_pass.seconds / 3, gathering * unhidden)
     exposed += traffic.replicas / _link_rate(hardware, choice.tensor * choice.data)
     width = work.config.model.d_model
     whole = max(own * work.whole_share, work.largest_whole)

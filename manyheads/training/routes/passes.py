@@ -7,7 +7,7 @@ from contextlib import contextmanager
 import numpy as np
 from torch import Tensor
 
-from manyheads.backends.gpus import capture_obstacle
+from manyheads.backends.gpus import GRAPH_MEMORY_FACTOR, capture_obstacle
 from manyheads.data.loader.stream import MicroBatch
 from manyheads.model.batch import Batch
 from manyheads.model.static_batch import StaticBatch
@@ -21,21 +21,19 @@ _GRADIENT_TOLERANCE = 0.05
 _PROOF_TOKENS = 256
 _SAMPLED = 1 << 16  # values of each bucket's gradient that are compared
 _LOSS_SCALE = 256.0  # for fp16: low enough for any healthy model not to overflow
-# The graphs keep a step's memory for good. Validation, and a step that cannot be replayed, need as much again.
-_MEMORY_FACTOR = 2.5
 
 
 def obstacle(trainer: Trainer) -> str | None:
     """Say why this run's passes cannot be captured, if they cannot. Every rank must call this, and gets one answer."""
     config, grid, attention = trainer.config, trainer.grid, trainer.attention
-    reason = capture_obstacle(config)
+    reason = capture_obstacle(config, config.parallel.zero)
     if not reason and (attention.longest_packed < trainer.longest or attention.needs_tiles(trainer.longest)):
         reason = "attention is padded anew for each batch"
     if not reason and trainer.has_foreign_hooks:
         reason = "a callback has put hooks on the model"
     if not reason and grid.tensor.size > 1 and grid.backend.collectives == "gloo":
         reason = "gloo's exchanges cannot be captured"
-    if not reason and grid.backend.free_memory() < _MEMORY_FACTOR * grid.backend.transient_memory():
+    if not reason and grid.backend.free_memory() < GRAPH_MEMORY_FACTOR * grid.backend.transient_memory():
         reason = "the GPU lacks the memory to keep a pass's activations from step to step"
     return next(filter(None, grid.world.gather(reason)), None)
 
