@@ -11,7 +11,7 @@ from pathlib import Path
 import psutil
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
-_SPINS = 3000  # some tens of microseconds, which spans most gaps between two kernels. OpenMP's default is 300,000
+_SPINS = 1000  # about 20 microseconds. OpenMP's default is 300,000; with far fewer, each kernel has to wake the threads
 
 
 def core_count() -> int:

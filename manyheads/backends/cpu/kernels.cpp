@@ -4,7 +4,7 @@
 #include "vectors.h"
 
 #define EACH_VECTOR(i, count) for (long i = 0; i < (count); i += LANES)
-#define IN_PARALLEL _Pragma("omp parallel for schedule(static)")
+#define IN_PARALLEL _Pragma("omp parallel for schedule(guided)")
 
 // The logarithm of a row's sum of exponentials is its peak plus the rest.
 struct Normaliser { float peak, rest; };
@@ -125,7 +125,7 @@ static void attention(const T* q, long q_token, long q_head, const T* k, long k_
 #pragma omp parallel
     {
         float* room = (float*)calloc(5 * tall + 2 * square, sizeof(float));
-#pragma omp for schedule(dynamic, heads)
+#pragma omp for schedule(dynamic, heads) nowait
         for (long task = 0; task < sentences * heads; task++) {
             const long head = task % heads, q_at = q_starts[task / heads], k_at = k_starts[task / heads];
             const long n = q_starts[task / heads + 1] - q_at, m = k_starts[task / heads + 1] - k_at;

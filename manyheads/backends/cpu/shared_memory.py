@@ -7,6 +7,7 @@ import mmap
 import os
 import socket
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -57,6 +58,13 @@ class SharedMemory(Exchange):
                 part += other
 
     def reduce_scatter_(self, flat: Tensor) -> Wait:
+        """No other core could do it meanwhile, so it is put off until it is waited for.
+
+        Then a step's buckets are all reduced at its end, and ranks do not wait for one another in the backward pass.
+        """
+        return partial(self._reduce_scatter_now, flat)
+
+    def _reduce_scatter_now(self, flat: Tensor) -> None:
         for shards in flat.view(self.size, -1).split(_SLOT_BYTES // flat.element_size() // self.size, dim=1):
             slots = self._slots(flat.dtype, shards.numel()).unflatten(1, shards.shape)  # [sender, receiver, values]
             for other in self._others:
@@ -64,7 +72,6 @@ class SharedMemory(Exchange):
             dist.barrier(self.handle)
             for other in self._others:
                 shards[self.rank].add_(slots[other, self.rank])
-        return done
 
     def all_gather_(self, flat: Tensor) -> Wait:
         for shards in flat.view(self.size, -1).split(_SLOT_BYTES // flat.element_size(), dim=1):
