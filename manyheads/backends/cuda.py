@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from manyheads.backends import tiles
+from manyheads.backends.allocator import use_expandable_segments
 from manyheads.backends.exchange import Exchange, Wait, done
 from manyheads.backends.fp8 import Fp8Linear
 from manyheads.backends.generic import TIMINGS, Backend, GroupSizes, Offsets
@@ -53,7 +54,7 @@ class CudaBackend(Backend):
     def __init__(self, device: torch.device) -> None:
         super().__init__(device)
         # These hold until training has tried the others: see `training/routes`.
-        self.routes = {"attention": "flash", "expert products": "grouped", "loss products": "plain"}
+        self.routes = {"attention": "flash", "expert_products": "grouped", "loss_products": "plain"}
 
     @property
     def name(self) -> str:
@@ -64,6 +65,7 @@ class CudaBackend(Backend):
         return torch.cuda.get_device_capability(self.device)
 
     def start_rank(self) -> None:
+        use_expandable_segments()
         torch.cuda.set_device(self.device)
 
     def start_thread(self) -> None:
@@ -78,9 +80,9 @@ class CudaBackend(Backend):
         if not self._packing_obstacle(model, dtype):
             routes["attention"] = [*_PACKED_KERNELS, "padded"]
         if model.experts and self._has_grouped_kernel(dtype):
-            routes["expert products"] = ["grouped", "looped"]
+            routes["expert_products"] = ["grouped", "looped"]
         if dtype != torch.float32:
-            routes["loss products"] = ["fp32_output", "plain"]
+            routes["loss_products"] = ["fp32_output", "plain"]
         return routes
 
     def precision(self, asked: str, so_far: Precision | None = None) -> Precision:
@@ -100,7 +102,7 @@ class CudaBackend(Backend):
         if obstacle := self._packing_obstacle(model, dtype):
             log.info("Using padded attention, not flash attention: %s", obstacle)
             return 0
-        return model.max_positions if self.routes["attention"] in _PACKED_KERNELS else 0
+        return model.max_positions
 
     def attend(self, queries: Tensor, keys: Tensor, values: Tensor, offsets: Offsets) -> Tensor:
         return _PACKED_KERNELS[self.routes["attention"]](queries, keys, values, offsets)
@@ -130,7 +132,7 @@ class CudaBackend(Backend):
         return dtype == torch.bfloat16 and self.capability[0] in _GROUPED_KERNEL_GENERATIONS
 
     def group_sizes(self, counts: Tensor, x: Tensor) -> GroupSizes:
-        if self.routes["expert products"] == "grouped" and self._has_grouped_kernel(x.dtype) and len(x):
+        if self.routes["expert_products"] == "grouped" and self._has_grouped_kernel(x.dtype) and len(x):
             return counts
         return super().group_sizes(counts, x)
 
@@ -145,7 +147,7 @@ class CudaBackend(Backend):
         return y + F.embedding(torch.searchsorted(ends, torch.arange(len(x), device=x.device), right=True), bias)
 
     def add_outer_products_(self, total: Tensor, left: Tensor, right: Tensor) -> None:
-        if self.routes["loss products"] == "fp32_output" and total.dtype != left.dtype:
+        if self.routes["loss_products"] == "fp32_output" and total.dtype != left.dtype:
             torch.addmm(total, left.T, right, out_dtype=total.dtype, out=total)  # no 16-bit product is written
         else:
             super().add_outer_products_(total, left, right)

@@ -82,6 +82,11 @@ def model_capture_obstacle(model: ModelConfig) -> str | None:
     return None
 
 
+def exchange_obstacle(tensor_ranks: int, library: str) -> str | None:
+    """Why a tensor group's exchanges cannot be in a CUDA graph, if they cannot."""
+    return "gloo's exchanges cannot be captured" if tensor_ranks > 1 and library == "gloo" else None
+
+
 def capture_obstacle(config: Config, zero: int) -> str | None:
     """Why this run's passes cannot be replayed from CUDA graphs under this ZeRO stage, as far as its config shows."""
     model = config.model

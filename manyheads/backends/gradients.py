@@ -7,6 +7,7 @@ this way gives autograd no gradient for the weight.
 from collections.abc import Callable
 from typing import NamedTuple
 
+import torch
 from torch import Tensor, nn
 
 
@@ -31,7 +32,12 @@ def parameter_of(weight: Tensor | None) -> nn.Parameter | None:
 
 
 def claim_total(parameter: nn.Parameter | None) -> Total | None:
-    """Return the parameter's total, which the caller must then write. There is none if a hook awaits the gradient."""
+    """Return the parameter's total, which the caller must then write.
+
+    There is none if a hook awaits the gradient, or if this backward pass is one of `torch.autograd.grad`, which leaves
+    the parameters' sums alone.
+    """
     if parameter is None or parameter._backward_hooks or not hasattr(parameter, "claim_total"):
         return None
-    return parameter.claim_total()
+    is_whole_backward_pass = torch.autograd._is_checkpoint_valid()  # it is how torch's own checkpointing asks
+    return parameter.claim_total() if is_whole_backward_pass else None

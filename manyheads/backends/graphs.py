@@ -7,7 +7,7 @@ tensor that stays where it is.
 import gc
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import TypeVar
 
 import torch
@@ -18,8 +18,10 @@ Result = TypeVar("Result")
 class Pool:
     """Memory that several graphs share. A replay may overwrite whatever another of them has left there."""
 
-    def __init__(self) -> None:
+    def __init__(self, device: torch.device) -> None:
         self.handle = torch.cuda.graph_pool_handle()
+        # cuBLAS keeps a workspace for each stream, which lies in the pool of the first capture on that stream.
+        self.stream = torch.cuda.Stream(device)
         self.newest: torch.cuda.CUDAGraph | None = None  # torch frees a pool with its last graph, for good
 
 
@@ -55,28 +57,36 @@ class _Capture:
 
 
 class Recorder:
-    """Captures a device's work. Unlike `torch.cuda.graph` it never waits for the device, which may itself be waiting
-    for a later exchange of a pipeline."""
+    """Captures a device's work. Unlike `torch.cuda.graph`, a capture does not wait for the device."""
 
     def __init__(self, device: torch.device) -> None:
-        self._stream = torch.cuda.Stream(device)
+        self._device = device
         self._capture: _Capture | None = None
 
     def new_pool(self) -> Pool:
-        return Pool()
+        return Pool(self._device)
+
+    def make_room(self) -> None:
+        """Give back the allocator's spare memory, which it cannot do during a capture. This waits for the device."""
+        torch.cuda.synchronize(self._device)
+        torch.cuda.empty_cache()
 
     def capture(self, work: Callable[[], Result], pool: Pool) -> tuple[Recording, Result]:
         """Record the kernels that `work` launches. None of them runs, so its result has values only after a replay."""
         capture = _Capture(pool)
         # A graph must end in the thread that began it, and autograd's hooks may end one.
-        with torch.cuda.stream(self._stream), torch.autograd.set_multithreading_enabled(False), _without_collection():
+        with torch.cuda.stream(pool.stream), torch.autograd.set_multithreading_enabled(False), _without_collection():
             capture.begin_graph()
             self._capture = capture
             try:
                 result = work()
+            except BaseException:
+                with suppress(RuntimeError):  # it would only say that there was an earlier error
+                    capture.end_graph()
+                raise
             finally:
                 self._capture = None
-                capture.end_graph()
+            capture.end_graph()
         return capture.recording, result
 
     def outside_graph(self, action: Callable[[], object]) -> None:

@@ -39,7 +39,7 @@ FREE_KEYS = (
         f"train.{key}"
         for key in ("log_every", "layer_norms_every", "samples", "profile", "validate_every", "valid_beam")
     ),
-    *(f"train.{key}" for key in ("keep_optimizer_every", "fp8", "graphs", "outlier_deviations", "rollbacks")),
+    *(f"train.{key}" for key in ("keep_optimizer_every", "fp8", "graphs", "routes", "outlier_deviations", "rollbacks")),
     *(f"train.{key}" for key in ("checkpoint_every", "checkpoint_minutes", "checkpoint_copy_gib", "keep_checkpoints")),
 )
 WITHOUT_WATCHERS = ("imports=[]", "train.callbacks=[]")  # to read a run's config when their modules may be gone

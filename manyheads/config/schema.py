@@ -106,6 +106,14 @@ class SparsityConfig(Section):
         return self
 
 
+class RoutesConfig(Section):
+    """The kernels that a GPU is to take, where the user names one. The others are then not tried."""
+
+    attention: Literal["tiles", "flash", "padded"] | None = None
+    expert_products: Literal["grouped", "looped"] | None = None
+    loss_products: Literal["fp32_output", "plain"] | None = None
+
+
 class TrainConfig(Section):
     steps: Count = 100_000
     batch_tokens: _Tokens = 25_000
@@ -117,6 +125,7 @@ class TrainConfig(Section):
     fp8: bool = False
     compile: bool = True
     graphs: bool = True
+    routes: RoutesConfig = RoutesConfig()
     log_every: Count = 50
     trackers: OneOrMore[TrackerConfig] = (TrackerConfig(name="tensorboard"),)
     callbacks: OneOrMore[CallbackChoice] = ()

@@ -16,7 +16,6 @@ import torch.distributed as dist
 from manyheads.backends.choice import choose_backend
 from manyheads.backends.generic import Backend
 from manyheads.errors import Failure, RankCrashed
-from manyheads.launcher.allocator import use_expandable_segments
 from manyheads.launcher.layout import Layout
 from manyheads.launcher.machine import core_count, reuse_freed_memory
 from manyheads.launcher.preflight import choose_gloo_interface
@@ -49,8 +48,6 @@ class Rank:
         )
         torch.set_num_threads(int(threads))
         backend = choose_backend(local_rank=int(os.environ["LOCAL_RANK"]))
-        if backend.device.type == "cuda":
-            use_expandable_segments()
         backend.start_rank()
         if backend.on_host:
             os.environ["DS_ACCELERATOR"] = "cpu"

@@ -47,7 +47,11 @@ class Tokens(TakesTerms):
         """`noise` is the seed and the step, and `offset` the tokens before these in the step's whole batch."""
         arrays = (side.tokens.astype(np.int64), positions(side.lengths))
         ids, places = (to_device(array, backend.device) for array in arrays)
-        return cls(ids, places, backend.noise(*noise, offset, len(ids)) if noise else None, sentences=side, **more)
+        if not noise:
+            return cls(ids, places, sentences=side, **more)
+        # A compiled layer would be compiled again for a static batch, if only that had the mask.
+        is_real = torch.ones_like(ids, dtype=torch.bool) if backend.compiles else None
+        return cls(ids, places, backend.noise(*noise, offset, len(ids)), sentences=side, is_real=is_real, **more)
 
     @property
     def count(self) -> int:

@@ -64,8 +64,10 @@ class Layer(nn.Module):
         run = _recomputed if self.recomputes else _computed
         # A compiled graph would not see a hook that came later, or one that only another layer has.
         if self.compiles and self.backend.compiles and not any(map(has_hooks, list(self.modules())[1:])):
-            run = self.backend.compiled(run)
-        x, terms = run(self, x, tokens, sdpa, *source)
+            # It has no use for the share, and would be compiled again for a static batch, where that is a tensor.
+            x, terms = self.backend.compiled(run)(self, x, replace(tokens, share=1.0), sdpa, *source)
+        else:
+            x, terms = run(self, x, tokens, sdpa, *source)
         return self.with_terms(x, tokens, terms)
 
     def is_dropped(self, tokens: Tokens) -> bool:

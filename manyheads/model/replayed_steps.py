@@ -10,7 +10,7 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from manyheads.backends.gpus import model_capture_obstacle
+from manyheads.backends.gpus import exchange_obstacle, model_capture_obstacle
 from manyheads.backends.graphs import Recorder, Recording
 from manyheads.config.schema import ModelConfig
 from manyheads.errors import first_line_of
@@ -43,10 +43,10 @@ class DecodingGraphs:
         obstacles = {
             "a pipeline's stages wait for one another": grid.pipeline.size > 1,
             "the data ranks exchange weights or tokens": lockstep.size > 1,
-            "gloo's exchanges cannot be captured": grid.tensor.size > 1 and grid.backend.collectives == "gloo",
             "model.window chooses keys on the host": model.window is not None,
         }
-        reason = model_capture_obstacle(model) or next((text for text, holds in obstacles.items() if holds), None)
+        reason = model_capture_obstacle(model) or exchange_obstacle(grid.tensor.size, grid.backend.collectives)
+        reason = reason or next((text for text, holds in obstacles.items() if holds), None)
         if reason:
             log.info("Decoding without CUDA graphs, because %s", reason)
             return None

@@ -22,7 +22,7 @@ class Term(NamedTuple):
 @dataclass(frozen=True, kw_only=True)
 class TakesTerms:
     terms: list[Term] | None = None  # none outside training
-    is_real: Tensor | None = None  # [tokens], if the last ones are only padding: see `static_batch.py`
+    is_real: Tensor | None = None  # [tokens]: false for padding. None stands for all true. See `static_batch.py`
 
     @property
     def count(self) -> int:

@@ -9,13 +9,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from manyheads.backends.graphs import Pool, Recorder, Recording
+from manyheads.backends.graphs import Pool, Recording
 from manyheads.errors import first_line_of
 from manyheads.model.batch import Batch
 from manyheads.model.static_batch import PassSize, StaticBatch
 from manyheads.model.terms import RunningSums
 from manyheads.model.transformer import Transformer
 from manyheads.parallel.buckets import Reducer
+from manyheads.parallel.grid import Grid
 
 log = logging.getLogger(__name__)
 
@@ -49,8 +50,12 @@ class _Slot:
     def __init__(self, pool: Pool) -> None:
         self.pool = pool
         self.passes: dict[PassSize, _Pass] = {}
+        self.first_seen: dict[PassSize, StaticBatch] = {}  # the batches that have run here eagerly, by their sizes
         self.is_busy = False
         self._buffers: dict[str, Tensor] = {}
+
+    def release(self, _gradient: Tensor | None = None) -> None:
+        self.is_busy = False
 
     def buffer(self, name: str, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
         """Return the start of the buffer with this name. If it must grow, earlier graphs keep the old one."""
@@ -61,18 +66,18 @@ class _Slot:
 
 
 class CapturedPasses:
-    """Call it as the engine calls the model, with a `StaticBatch`.
+    """Call it as the engine calls the model, with a `StaticBatch`, and call `capture_new_sizes` between steps.
 
-    A batch that has no graph runs eagerly with its padding. That launches the same kernels, so a resumed run gets
-    the same bits, whichever graphs it has captured by then.
+    A batch that has no graph runs eagerly with its padding, and so compiles and loads whatever a capture will need.
+    That launches the same kernels, so a resumed run gets the same bits, whichever graphs it has captured by then.
     """
 
-    def __init__(
-        self, model: Transformer, reducer: Reducer, recorder: Recorder, unpack: Unpack, dtype: torch.dtype
-    ) -> None:
+    def __init__(self, model: Transformer, reducer: Reducer, grid: Grid, unpack: Unpack, dtype: torch.dtype) -> None:
+        assert grid.backend.recorder
         self._model = model
         self._reducer = reducer
-        self._recorder = recorder
+        self._grid = grid
+        self._recorder = grid.backend.recorder
         self._unpack = unpack
         self._dtype = dtype
         self._slots: dict[int, list[_Slot]] = defaultdict(list)  # by the number of this rank's stage
@@ -87,17 +92,55 @@ class CapturedPasses:
 
     def __call__(self, batch: StaticBatch, carried: Tensor | None, turn: int) -> Tensor:
         slot = self._free_slot(turn)
-        if batch.size not in slot.passes and self._may_capture(batch.size):
-            self._try_to_capture(slot, batch, carried, turn)
-        if batch.size not in slot.passes:
-            return self.eagerly(batch, carried, turn)
-        slot.is_busy = True
-        # The first stage is handed nothing, and autograd calls `backward` only for an input that needs a gradient.
-        given = torch.empty(0, device=batch.values.device, requires_grad=True) if carried is None else carried
-        return _Replayed.apply(given, batch, slot)
+        if batch.size in slot.passes:
+            slot.is_busy = True
+            # The first stage is handed nothing, and autograd calls `backward` only for an input that needs a gradient.
+            given = torch.empty(0, device=batch.values.device, requires_grad=True) if carried is None else carried
+            return _Replayed.apply(given, batch, slot)
+        if self.failure is None and (batch.size in self._sizes or len(self._sizes) < MOST_SIZES):
+            self._sizes.add(batch.size)
+            slot.first_seen[batch.size] = batch
+        output = self.eagerly(batch, carried, turn)
+        if output.requires_grad:
+            slot.is_busy = True
+            output.register_hook(slot.release)
+        return output
 
     def eagerly(self, batch: StaticBatch, carried: Tensor | None, turn: int) -> Tensor:
         return self._model(self._unpack(batch, batch.values, batch.sums), carried, turn=turn)
+
+    def capture_new_sizes(self) -> None:
+        """Capture the passes that the last step ran eagerly. Every rank of a tensor group must call this.
+
+        NCCL needs all of a group's ranks to replay an exchange if one does, so they keep the graphs only if all can.
+        """
+        wanted = [(turn, slot) for turn, slots in self._slots.items() for slot in slots if slot.first_seen]
+        if not wanted:
+            return
+        self._recorder.make_room()
+        captured = []
+        try:
+            for turn, slot in wanted:
+                for size in sorted(slot.first_seen, reverse=True):  # a smaller one can reuse a larger one's memory
+                    captured.append((slot, size, self._capture(slot, slot.first_seen[size], turn)))
+        except Exception as error:  # a capture runs nothing, so it has left the model and the engine as they were
+            self._note_failure(first_line_of(error))
+        for _, slot in wanted:
+            slot.first_seen.clear()
+        if self._grid.tensor.table([float(self.failure is not None)], self._grid.device).any():
+            self.failure = self.failure or "an error on another rank of this tensor group"
+            return
+        for slot, size, graphs in captured:
+            slot.passes[size] = graphs
+
+    def _note_failure(self, failure: str) -> None:
+        self.failure = failure
+        self._model.zero_grad()
+        if self.logs_failure:  # as an error, since that is all that other ranks than the first can log
+            rank = self._grid.world.rank
+            log.error(
+                "A capture failed on rank %d with %s. New sizes of batch go on without CUDA graphs", rank, failure
+            )
 
     def _free_slot(self, turn: int) -> _Slot:
         slots = self._slots[turn]
@@ -105,21 +148,7 @@ class CapturedPasses:
             slots.append(_Slot(self._recorder.new_pool()))
         return next(slot for slot in slots if not slot.is_busy)
 
-    def _may_capture(self, size: PassSize) -> bool:
-        return self.failure is None and (size in self._sizes or len(self._sizes) < MOST_SIZES)
-
-    def _try_to_capture(self, slot: _Slot, batch: StaticBatch, carried: Tensor | None, turn: int) -> None:
-        """A capture runs nothing and exchanges nothing, so after a failure this rank can go on with the others."""
-        try:
-            slot.passes[batch.size] = self._capture(slot, batch, carried is not None, turn)
-            self._sizes.add(batch.size)
-        except Exception as error:
-            self.failure = first_line_of(error)
-            self._model.zero_grad()
-            if self.logs_failure:
-                log.warning("New sizes of batch run without CUDA graphs, because a capture failed: %s", self.failure)
-
-    def _capture(self, slot: _Slot, batch: StaticBatch, takes_carried: bool, turn: int) -> _Pass:
+    def _capture(self, slot: _Slot, batch: StaticBatch, turn: int) -> _Pass:
         device = batch.values.device
         taken, given = self._model.carried_shapes(batch, turn)
         is_last = "output" in self._model.stages[turn].roles
@@ -132,7 +161,7 @@ class CapturedPasses:
             output=slot.buffer("output", output_shape, output_dtype, device),
             output_gradient=slot.buffer("output_gradient", output_shape, output_dtype, device),
         )
-        carried = captured.carried.detach().requires_grad_() if takes_carried else None
+        carried = captured.carried.detach().requires_grad_() if len(captured.carried) else None
 
         def forward() -> Tensor:
             sums = RunningSums(gradient_scale=captured.gradient_scale)
@@ -177,5 +206,5 @@ class _Replayed(torch.autograd.Function):
         captured = ctx.captured
         captured.output_gradient.copy_(grad)
         captured.backward.replay()
-        ctx.slot.is_busy = False
+        ctx.slot.release()
         return captured.carried_gradient.clone() if len(captured.carried) else None, None, None

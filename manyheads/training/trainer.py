@@ -106,13 +106,12 @@ class Trainer:
 
     def use_graphs(self, uses: bool) -> None:
         """From now on, build static batches and replay their passes; or go back to plain batches."""
-        recorder = self.grid.backend.recorder
         self.engine.reducer.set_static(uses)
-        if not (uses and recorder):
+        if not uses:
             self.captured_passes = None
         elif not self.captured_passes:
             reducer, dtype = self.engine.reducer, self.attention.dtype
-            self.captured_passes = CapturedPasses(self.model, reducer, recorder, self._unpacked, dtype)
+            self.captured_passes = CapturedPasses(self.model, reducer, self.grid, self._unpacked, dtype)
 
     def _unpacked(self, batch: StaticBatch, values: Tensor, sums: RunningSums) -> Batch:
         return batch.unpacked(values, self.attention, self.loss, sums)
@@ -222,6 +221,8 @@ class Trainer:
         for batch in step.batches:
             batch.sums.gradient_scale = self.engine.gradient_scale
         run_pass = self.captured_passes if replays else None
+        if run_pass:
+            run_pass.capture_new_sizes()
         result = self.engine.step(step.batches, learning_rate(self.config, step.number), accepts, run_pass)
         if self.config.train.callbacks:  # they may read the weights
             self.engine.state.finish_gathers()

@@ -60,9 +60,11 @@ def refused_step(trainer, batches, run_pass):
 
 def compare_replays(config, grid):
     trainer = steps.started(config, grid)
-    passes, sizes = trainer.captured_passes, []
+    passes, was_known = trainer.captured_passes, []
     assert trainer.routes.chosen["passes"] == "graphs"
     for step in islice(trainer.steps(0, 0), 4):
+        passes.capture_new_sizes()
+        was_known += [batch.size in passes._sizes for batch in step.batches]
         trainer.engine.state.restart(step.number, {"cur_scale": 2.0**step.number})
         again = [replace(batch, sums=type(batch.sums)()) for batch in step.batches]
         replayed = refused_step(trainer, step.batches, passes)
@@ -71,13 +73,12 @@ def compare_replays(config, grid):
         for found, expected in zip(replayed, unpadded, strict=True):
             assert (found - expected).norm() <= 0.02 * expected.norm()
         assert trainer.update(step).applied
-        sizes += [batch.size for batch in step.batches]
     assert not passes.failure
     if grid.data.size > 1:
         captured = next(iter(passes._slots[0][0].passes.values()))
         assert len(captured.forward.parts) > 4, "the first layer waits for the last one's weights"
         assert len(captured.backward.parts) > 4, "no reduction begins before the backward pass ends"
-    assert len(sizes) > len(set(sizes)) > 1, "no graph met a batch that it was not captured on"
+    assert sum(was_known) > 2 and len(passes._sizes) > 1, "few graphs met a batch that they were not captured on"
 
 
 @pytest.mark.parametrize(
@@ -101,6 +102,28 @@ def test_a_run_is_the_same_whichever_of_its_sizes_have_graphs(small, monkeypatch
     monkeypatch.setattr(captured_passes, "MOST_SIZES", 0)
     manyheads("train", small, *GRAPHS, "train.steps=4", phase, "run_dir=eager")
     assert_same_state(RUN, RUN.parents[1] / "eager")
+
+
+def test_compiled_layers_are_captured_and_a_new_dropout_rate_compiles_outside_the_capture(small):
+    shallow = layout("model.encoder_layers=1 model.decoder_layers=1 train.compile=true train.steps=4")
+    log = manyheads("train", small, *GRAPHS, *shallow, "phases=[{after: 2, model: {dropout: 0.3}}]").err
+    assert "layers: compiled" in log and "passes: graphs" in log
+    assert "capture" not in log
+
+
+def fail_on_one_tensor_rank(config, grid):
+    trainer = steps.started(config, grid)
+    passes = trainer.captured_passes
+    if grid.tensor.rank:
+        passes._capture = lambda *_: 1 / 0
+    for step in islice(trainer.steps(0, 0), 3):
+        assert trainer.update(step).applied
+    assert passes.failure and not passes._slots[0][0].passes
+
+
+def test_a_later_capture_that_fails_on_one_tensor_rank_is_dropped_on_all(small, capfd):
+    on_ranks(fail_on_one_tensor_rank, load_config(small, [*GRAPHS, "parallel.tensor=2"]))
+    assert "A capture failed on rank 1 with ZeroDivisionError" in capfd.readouterr().err
 
 
 def count_hook_calls(config, grid):
@@ -128,7 +151,7 @@ def count_launches(config, grid):
             config.model_copy(update={"train": config.train.model_copy(update={"graphs": graphs})}), grid
         )
         step = next(trainer._steps(0, 0, None))
-        for _ in range(2):
+        for _ in range(3):  # eagerly, with the capture, and then as every later step
             before = launches()
             trainer.update(step)
         counts.append(launches() - before)

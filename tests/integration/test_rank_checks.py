@@ -8,6 +8,7 @@ import pytest
 import torch
 from torch.distributed import distributed_c10d
 
+from manyheads.backends.cuda import CudaBackend
 from manyheads.backends.generic import Backend
 from manyheads.errors import Failure
 from manyheads.launcher import preflight, rank
@@ -75,5 +76,8 @@ def test_a_gpu_rank_has_expandable_segments_unless_the_user_configured_the_alloc
         accepted.append(settings)
 
     monkeypatch.setattr(torch._C, "_accelerator_setAllocatorSettings", noting)
-    monkeypatch.setattr(rank, "choose_backend", lambda local_rank: Backend(torch.device(device)))
+    monkeypatch.setattr(torch.cuda, "set_device", lambda _: None)
+    backend = (CudaBackend if device == "cuda" else Backend)(torch.device(device))
+    backend.collectives = "gloo"
+    monkeypatch.setattr(rank, "choose_backend", lambda local_rank: backend)
     assert start_local_ranks(lambda _: accepted, Layout(), 60) == expected

@@ -7,11 +7,12 @@ from pathlib import Path
 import pytest
 import torch
 from conftest import GPU
-from support.harness import assert_same_state, checkpoints, layout, manyheads
+from support.harness import Command, assert_same_state, checkpoints, layout, manyheads
 from test_gpu import RUN
 
 from manyheads.backends import cuda
 from manyheads.backends.generic import Backend
+from manyheads.backends.graphs import Recording
 from manyheads.checkpoint.progress import Progress
 from manyheads.launcher.layout import Layout
 from manyheads.launcher.local_ranks import start_local_ranks
@@ -20,7 +21,7 @@ from manyheads.model.feed_forward import Dense
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(GPU != "pretend", reason="run `make test-cuda`")]
 
 BRIEF = layout("train.precision=bf16 train.compile=false train.steps=2 train.validate_every=0")
-ALL_FAST = {"attention": "tiles", "loss products": "fp32_output", "passes": "graphs"}
+ALL_FAST = {"attention": "tiles", "loss_products": "fp32_output", "passes": "graphs"}
 
 
 def train(small, *overrides):
@@ -56,18 +57,22 @@ def test_a_kernel_that_is_wrong_on_one_rank_is_turned_off_on_all(small, monkeypa
     assert_same_state(RUN, Path("flash"))
 
 
-def test_kernels_that_fail_leave_the_plain_routes(small, monkeypatch):
+def test_kernels_that_fail_leave_the_plain_routes_to_a_teacher_too(small, monkeypatch):
+    teacher = Path("teacher").absolute()
+    log = manyheads("train", small, *BRIEF, f"run_dir={teacher}", "train.routes.attention=padded").err
+    assert "Route for attention: padded (as train.routes asks)" in log
+    assert "Running without CUDA graphs, because attention is padded anew for each batch" in log
+
     def failing(*_, **__):
         raise RuntimeError("no kernel image is available\nfor this device")
 
     for kernel in cuda._PACKED_KERNELS:
         monkeypatch.setitem(cuda._PACKED_KERNELS, kernel, failing)
     monkeypatch.setattr(torch, "addmm", failing)
-    log, routes = train(small)
-    assert routes == {"attention": "padded", "loss products": "plain"}
+    log, routes = train(small, "train.loss.name=distillation", f"train.loss.teacher={teacher}")
+    assert routes == {"attention": "padded", "loss_products": "plain"}
     assert len(turned_off(log)) == 3
     assert "it failed with RuntimeError: no kernel image is available (" in log
-    assert "Running without CUDA graphs, because attention is padded anew for each batch" in log
 
 
 @pytest.mark.parametrize("is_masked", [True, False])
@@ -75,7 +80,7 @@ def test_an_expert_with_no_tokens_gets_a_gradient_of_zeros_or_its_kernel_is_turn
     if not is_masked:
         monkeypatch.setattr(cuda._ZeroGradientIfUnused, "apply", lambda weight, _: weight)
     log, routes = train(small, "model.experts=32")
-    assert routes["expert products"] == ("grouped" if is_masked else "looped")
+    assert routes["expert_products"] == ("grouped" if is_masked else "looped")
     assert "Skipped" not in log
     assert log.count("without CUDA graphs, because experts get another count of tokens") == 1
 
@@ -118,6 +123,16 @@ def test_a_pass_that_cannot_be_captured_runs_eagerly(small, monkeypatch):
     log, routes = train(small, "parallel.data=2")
     assert routes == ALL_FAST | {"passes": "eager"}
     assert "operation not permitted when stream is capturing" in turned_off(log)[0]
+
+
+def test_a_replay_that_raises_on_one_rank_ends_the_job_with_advice(small, monkeypatch):
+    replay = Recording.replay
+    monkeypatch.setattr(
+        Recording, "replay", lambda recording: 1 / 0 if os.environ["RANK"] == "1" else replay(recording)
+    )
+    outcome = Command("train", small, *BRIEF, "parallel.data=2").finish()
+    assert outcome.code == 1
+    assert "on rank 1 with ZeroDivisionError: division by zero. Set train.graphs=false" in outcome.err
 
 
 def test_the_fastest_route_is_kept_and_a_resumed_run_keeps_it(small, monkeypatch):

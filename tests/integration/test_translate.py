@@ -24,6 +24,7 @@ from manyheads import Translator, UserError
 from manyheads.checkpoint import tensors as tensor_files
 from manyheads.data.corpora.synthetic import synthetic_corpus
 from manyheads.data.corpora.text import read_lines
+from manyheads.parallel.tensor import Matrix
 
 SOURCES = [source for source, _ in synthetic_corpus()["test"][:70]]
 TEXT = "".join(f"{line}\n" for line in SOURCES)
@@ -245,3 +246,15 @@ def test_a_line_that_is_piped_in_is_answered_while_the_pipe_stays_open(trained, 
     os.close(pipe)
     assert command.finish().code == 0
     assert Path("out").read_text().splitlines() == Translator(trained, precision="fp32").translate(SOURCES[:2])
+
+
+def test_int8_scores_nearly_as_fp32_does_but_not_exactly(trained):
+    exact, rounded = (Translator(trained, precision=precision) for precision in ("fp32", "int8"))
+    expected = exact.translate(SOURCES, as_is=True)
+    found = manyheads("translate", trained, "--as-is", "--precision=int8", "--tensor=2", stdin=TEXT).out.splitlines()
+    assert sum(one == other for one, other in zip(found, expected, strict=True)) > 0.8 * len(SOURCES)
+    pairs = list(zip(SOURCES, expected, strict=True))
+    errors = [abs(one.score - other.score) for one, other in zip(rounded.score(pairs), exact.score(pairs), strict=True)]
+    assert 0 < np.mean(errors) < 0.05
+    matrices = [each for each in rounded._ensemble.models[0].model.modules() if isinstance(each, Matrix)]
+    assert matrices and all(matrix.is_int8 for matrix in matrices)

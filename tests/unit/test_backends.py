@@ -183,8 +183,10 @@ def test_a_product_adds_its_weights_gradients_to_their_totals_without_rounding(o
     reducer = Reducer([bucket, biases], FUSED)
     reducer.start_step(passes=2)
     x, grad = torch.randn(2, 50, 6).bfloat16(), torch.randn(2, 50, 10).bfloat16()
-    for part, given in zip(x, grad, strict=True):
-        matrices.Linear.apply(part, weight.T if is_transposed else weight, bias).backward(given)
+    for part, given in zip(map(torch.clone, x), grad, strict=True):
+        y = matrices.Linear.apply(part.requires_grad_(), weight.T if is_transposed else weight, bias)
+        torch.autograd.grad(y, part, given, retain_graph=True)  # as a layer that logs a saliency would
+        y.backward(given)
     assert bucket.is_full
     expected = grad.flatten(0, 1).double().T @ x.flatten(0, 1).double()
     torch.testing.assert_close(bucket.reduced(), (expected.T if is_transposed else expected).flatten().float())

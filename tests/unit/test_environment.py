@@ -49,6 +49,6 @@ def test_inherited_variables_serve_only_where_the_cluster_file_is_silent(monkeyp
 def test_the_bounds_on_torch_leave_out_the_versions_known_to_do_harm(monkeypatch):
     dependencies = map(Requirement, tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"])
     (bounds,) = (each.specifier for each in dependencies if each.name == "torch")
-    assert list(bounds.filter(["2.11.0", "2.12.0", "2.13.0", "2.14.0"])) == ["2.12.0", "2.13.0"]
+    assert list(bounds.filter(["2.11.0", "2.12.0", "2.13.0", "2.14.0"])) == ["2.12.0", "2.13.0", "2.14.0"]
     monkeypatch.setenv("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", "77")  # how our batch scripts give a save its time
     assert LaunchConfig(1, 1, 1).shutdown_timeout == 77

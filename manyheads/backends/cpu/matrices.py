@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.function import once_differentiable
 
 from manyheads.backends.cpu.library import call
 from manyheads.backends.gradients import Total, claim_total, parameter_of
@@ -55,6 +56,7 @@ class Linear(torch.autograd.Function):
         return linear(x, weight, bias)
 
     @staticmethod
+    @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, weight = ctx.saved_tensors
         weight_parameter, bias_parameter = ctx.parameters

@@ -120,7 +120,7 @@ class PaddedAttention:
 class AttentionBuilder:
     backend: Backend
     dtype: torch.dtype
-    longest_packed: int = 0  # a batch with a longer sentence is padded
+    kernel_limit: int = 0  # the longest sentence that the backend's kernel for packed tokens takes
     pattern: Pattern | None = None  # of self-attention
     head_sizes: tuple[int, int] | None = None
 
@@ -137,6 +137,11 @@ class AttentionBuilder:
     @property
     def device(self) -> torch.device:
         return self.backend.device
+
+    @property
+    def longest_packed(self) -> int:
+        """A batch with a longer sentence is padded. The kernels may have been turned off since this was made."""
+        return 0 if self.backend.routes.get("attention") == "padded" else self.kernel_limit
 
     def needs_tiles(self, longest: int) -> bool:
         """A kernel for packed tokens has a window of its own."""

@@ -1,6 +1,8 @@
 """The choice among a piece of work's routes, made alike on every rank."""
 
 import logging
+from collections.abc import Callable
+from functools import partial
 
 import torch
 
@@ -57,26 +59,30 @@ class RouteChooser:
 
     def _choose(self, trial: Trial) -> None:
         *fast, plain = trial.routes
-        recorded = self._recorded.get(trial.name)
-        if recorded == plain or (recorded in fast and self._is_right(trial, recorded)):
-            chosen = recorded
-            reason = "as the run has recorded"
+        asked = self._trainer.config.train.routes.model_dump().get(trial.name)
+        wanted = asked or self._recorded.get(trial.name)
+        if wanted == plain or (wanted in fast and self._is_right(trial, wanted)):
+            chosen = wanted
+            reason = "as train.routes asks" if asked else "as the run has recorded"
         else:
-            right = [route for route in fast if route != recorded and self._is_right(trial, route)]
-            if not (right and trial.is_plain_a_last_resort):
-                right.append(plain)
-            chosen, reason = self._fastest(trial, right) if len(right) > 1 else (right[0], "the best that is right")
+            right = [route for route in fast if route != wanted and not asked and self._is_right(trial, route)]
+            chosen, reason = self._fastest(trial, right, plain)
         log.info("Route for %s: %s (%s)", trial.name, chosen, reason)
         trial.take(chosen)
         self._trainer.routes = Routes(setting=self._setting, chosen=self._trainer.routes.chosen | {trial.name: chosen})
 
     def _is_right(self, trial: Trial, route: str) -> bool:
-        """Whether it is on every rank. If not, the log says why."""
+        log.debug("Trying the route `%s` for %s", route, trial.name)  # some faults of a kernel end the process
+        return self._passes_everywhere(trial, route, lambda: trial.fault(route))
+
+    def _passes_everywhere(self, trial: Trial, route: str, find_fault: Callable[[], str | None]) -> bool:
+        """Whether no rank finds a fault or meets an error. If one does, the log says which."""
         try:
-            fault = trial.fault(route)
+            fault = find_fault()
         except torch.OutOfMemoryError:
             raise  # no route would train
         except Exception as error:
+            trial.before_going_on(route, error)
             fault = f"it failed with {first_line_of(error)}"
         beat()
         faults = {rank: fault for rank, fault in enumerate(self._grid.world.gather(fault)) if fault}
@@ -89,13 +95,24 @@ class RouteChooser:
             )
         return not faults
 
-    def _fastest(self, trial: Trial, routes: list[str]) -> tuple[str, str]:
+    def _fastest(self, trial: Trial, right: list[str], plain: str) -> tuple[str, str]:
         """Return the route that is fastest on its slowest rank, and the timings as text."""
-        own = [trial.seconds(route) for route in routes]
-        beat()
-        seconds = dict(zip(routes, self._grid.world.table(own, self._grid.device).amax(0).tolist(), strict=True))
-        chosen = next(route for route in routes if seconds[route] <= _NOISE * min(seconds.values()))
-        return chosen, ", ".join(f"{route} {1e3 * taken:,.2f} ms" for route, taken in seconds.items())
+        seconds: dict[str, float] = {}
+
+        def time(route: str) -> None:
+            seconds[route] = trial.seconds(route)
+
+        # This is a route's first run at full size, so it may still fail.
+        timed = [route for route in right if self._passes_everywhere(trial, route, partial(time, route))]
+        if not timed:
+            return plain, "the only one that is right"
+        if not trial.is_plain_a_last_resort:
+            time(plain)
+            timed.append(plain)
+        slowest = self._grid.world.table([seconds[route] for route in timed], self._grid.device).amax(0)
+        agreed = dict(zip(timed, slowest.tolist(), strict=True))
+        chosen = next(route for route in timed if agreed[route] <= _NOISE * min(agreed.values()))
+        return chosen, ", ".join(f"{route} {1e3 * taken:,.2f} ms" for route, taken in agreed.items())
 
     def _describe_setting(self) -> str:
         """Name all that the fastest route depends on, and that a resumed run may change."""

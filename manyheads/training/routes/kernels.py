@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from manyheads.backends.arrays import to_device
-from manyheads.model.attention.sdpa import AttentionBuilder
 from manyheads.training.routes.trial import Trial, difference, pass_tokens, random_lengths, random_values
 from manyheads.training.trainer import Trainer
 
@@ -16,7 +15,7 @@ _PROOF_TOKENS = 300  # enough for several tiles
 _MOST_EXPERTS = 8
 _MOST_CLASSES = 8192
 
-Work = Callable[[], dict[str, Tensor]]
+RunRoute = Callable[[], dict[str, Tensor]]  # it returns the results by name
 
 
 class KernelTrial(Trial):
@@ -24,7 +23,7 @@ class KernelTrial(Trial):
         super().__init__(trainer)
         self.routes = routes
 
-    def prepare(self, tokens: int, is_proof: bool) -> Work:
+    def prepare(self, tokens: int, is_proof: bool) -> RunRoute:
         """Make inputs for about this many tokens, and return what runs the present route on them.
 
         For a proof, the inputs include the rare cases that a kernel may get wrong.
@@ -46,12 +45,7 @@ class AttentionTrial(KernelTrial):
     name = "attention"
     is_plain_a_last_resort = True  # it rules out graphs, and its masks grow as the square of a sentence's length
 
-    def take(self, route: str) -> None:
-        super().take(route)
-        trainer = self.trainer
-        trainer.attention = AttentionBuilder.best(trainer.config.model, self.backend, trainer.attention.dtype)
-
-    def prepare(self, tokens: int, is_proof: bool) -> Work:
+    def prepare(self, tokens: int, is_proof: bool) -> RunRoute:
         trainer, model = self.trainer, self.trainer.config.model
         lengths = random_lengths(trainer, tokens, seed=0)
         if is_proof:  # the shortest sentence, the longest, and the empty ones that end a static batch
@@ -85,9 +79,9 @@ class AttentionTrial(KernelTrial):
 
 
 class ExpertProductsTrial(KernelTrial):
-    name = "expert products"
+    name = "expert_products"
 
-    def prepare(self, tokens: int, is_proof: bool) -> Work:
+    def prepare(self, tokens: int, is_proof: bool) -> RunRoute:
         trainer, model = self.trainer, self.trainer.config.model
         held = model.experts // trainer.grid.experts.size
         experts = 3 if is_proof else min(held, _MOST_EXPERTS)
@@ -116,9 +110,9 @@ class ExpertProductsTrial(KernelTrial):
 
 
 class LossProductsTrial(KernelTrial):
-    name = "loss products"
+    name = "loss_products"
 
-    def prepare(self, tokens: int, is_proof: bool) -> Work:
+    def prepare(self, tokens: int, is_proof: bool) -> RunRoute:
         trainer = self.trainer
         classes = min(-(-trainer.manifest.vocab_size // 8) * 8, _MOST_CLASSES)
         tokens = min(tokens, self.backend.loss_chunk_logits // trainer.manifest.vocab_size + 1)

@@ -4,6 +4,7 @@ It builds one layer of each kind with random weights, apart from the engine. So 
 failure leaves nothing behind, and a pipeline's stages compile side by side. The model then reuses what was compiled.
 """
 
+import logging
 from collections.abc import Iterator
 from itertools import chain
 
@@ -11,6 +12,7 @@ import torch
 from torch import Tensor
 
 from manyheads.data.loader.stream import MicroBatch
+from manyheads.errors import first_line_of
 from manyheads.model.structure import Stage
 from manyheads.model.transformer import Transformer
 from manyheads.optim.rule import is_frozen
@@ -25,6 +27,8 @@ from manyheads.training.routes.trial import (
     random_values,
 )
 from manyheads.training.trainer import Trainer
+
+log = logging.getLogger(__name__)
 
 _OUTPUT_TOLERANCE = 0.03
 # Rounding turns a few ReLU units on or off, and each of those changes its whole part of a gradient.
@@ -79,8 +83,18 @@ class LayersTrial(Trial):
     name = "layers"
     routes = ("compiled", "eager")
 
+    def before_going_on(self, route: str, error: Exception) -> None:
+        """A tensor group's ranks compile the same code, so they fail alike. If not, this rank's peers wait for it."""
+        grid = self.trainer.grid
+        if grid.tensor.size > 1:
+            advice = "If the job now hangs, set train.compile=false"
+            log.error(
+                "The %s layers failed on rank %d with %s. %s", route, grid.world.rank, first_line_of(error), advice
+            )
+
     def fault(self, route: str) -> str | None:
         faults = []
+        self.take(route)  # so that the batches are built as compiled layers get them
         for layer in self._layers():  # all of them even after a fault, since other ranks may not have seen it
             self.take("eager")
             expected_output, expected_gradients = layer.run()

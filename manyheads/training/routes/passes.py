@@ -7,8 +7,9 @@ from contextlib import contextmanager
 import numpy as np
 from torch import Tensor
 
-from manyheads.backends.gpus import GRAPH_MEMORY_FACTOR, capture_obstacle
+from manyheads.backends.gpus import GRAPH_MEMORY_FACTOR, capture_obstacle, exchange_obstacle
 from manyheads.data.loader.stream import MicroBatch
+from manyheads.errors import Failure, first_line_of
 from manyheads.model.batch import Batch
 from manyheads.model.static_batch import StaticBatch
 from manyheads.parallel.engine import RunPass
@@ -31,8 +32,7 @@ def obstacle(trainer: Trainer) -> str | None:
         reason = "attention is padded anew for each batch"
     if not reason and trainer.has_foreign_hooks:
         reason = "a callback has put hooks on the model"
-    if not reason and grid.tensor.size > 1 and grid.backend.collectives == "gloo":
-        reason = "gloo's exchanges cannot be captured"
+    reason = reason or exchange_obstacle(grid.tensor.size, grid.backend.collectives)
     if not reason and grid.backend.free_memory() < GRAPH_MEMORY_FACTOR * grid.backend.transient_memory():
         reason = "the GPU lacks the memory to keep a pass's activations from step to step"
     return next(filter(None, grid.world.gather(reason)), None)
@@ -48,6 +48,13 @@ class PassesTrial(Trial):
         super().take(route)
         self.trainer.use_graphs(route == "graphs")
 
+    def before_going_on(self, route: str, error: Exception) -> None:
+        """A capture that fails does not raise. Any other error has left the engine in the middle of a step."""
+        raise Failure(
+            f"the trial of CUDA graphs failed on rank {self.trainer.grid.world.rank} with {first_line_of(error)}. "
+            "Set train.graphs=false to train without them, and please report this line"
+        ) from error
+
     def fault(self, route: str) -> str | None:
         """Capture on one batch, and replay on another that differs from it in all but its size."""
         self.take(route)
@@ -55,9 +62,10 @@ class PassesTrial(Trial):
         assert passes
         lengths = random_lengths(trainer, min(_PROOF_TOKENS, pass_tokens(trainer)), seed=0)
         with self._loss_scale(2 * _LOSS_SCALE):
-            expected_loss, expected = self._step(lengths[::-1], 2, passes.eagerly)  # it also warms up for the capture
+            expected_loss, expected = self._step(lengths[::-1], 2, passes.eagerly)
         with self._loss_scale(_LOSS_SCALE):
             self._step(lengths, 1, passes)
+        passes.capture_new_sizes()
         with self._loss_scale(2 * _LOSS_SCALE):
             loss, found = self._step(lengths[::-1], 2, passes)
         failure = passes.failure
@@ -73,8 +81,14 @@ class PassesTrial(Trial):
         lengths = random_lengths(self.trainer, pass_tokens(self.trainer), seed=0)
         batches = self._batches(lengths, 1)
         run_pass = self.trainer.captured_passes
+
+        def step() -> None:
+            self.trainer.engine.step(batches, 0.0, lambda *_: False, run_pass)
+            if run_pass:
+                run_pass.capture_new_sizes()
+
         with self._loss_scale(_LOSS_SCALE):
-            return self.backend.seconds_of(lambda: self.trainer.engine.step(batches, 0.0, lambda *_: False, run_pass))
+            return self.backend.seconds_of(step)
 
     def _batches(self, lengths: np.ndarray, number: int) -> list[Batch | StaticBatch]:
         """Return the micro-batches of a step that fills the pipeline. Their offsets and shares follow `number`."""

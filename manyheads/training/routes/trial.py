@@ -27,6 +27,9 @@ class Trial:
         self.trainer = trainer
         self.backend = trainer.grid.backend
 
+    def before_going_on(self, route: str, error: Exception) -> None:
+        """Called when the route has raised on this rank, which will next wait for the others' outcomes."""
+
     def take(self, route: str) -> None:
         """Have the work go this way from now on."""
         self.backend.routes[self.name] = route

@@ -76,6 +76,11 @@ def install(device):
         assert index < devices, f"invalid device ordinal {index}"
         device.pretend_set_device(index)
 
+    def get_rng_state(*_):
+        """Dynamo asks for it whenever it compiles."""
+        assert not device.pretend_is_capturing(), "the generator's state cannot be read during a capture"
+        return torch.zeros(16, dtype=torch.uint8)
+
     constants = {
         "is_available": True,
         "device_count": devices,
@@ -85,7 +90,6 @@ def install(device):
         "is_bf16_supported": True,
         "current_stream": stream,
         "default_stream": stream,
-        "get_rng_state": torch.zeros(16, dtype=torch.uint8),
         "memory_stats": {},
         "mem_get_info": (H100.total_memory, H100.total_memory),
         **dict.fromkeys(["_exchange_device", "_maybe_exchange_device"], -1),
@@ -97,6 +101,7 @@ def install(device):
         Event=Event,
         Stream=Stream,
         stream=on_stream,
+        get_rng_state=get_rng_state,
         current_device=lambda: device.pretend_current_device(),
         set_device=set_device,
         synchronize=_waiting_for("the device"),
