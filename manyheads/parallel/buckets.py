@@ -8,7 +8,7 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from manyheads.backends.exchange import Wait
+from manyheads.backends.exchange import Wait, done
 from manyheads.backends.generic import Backend
 from manyheads.backends.gradients import Total, offer_total
 from manyheads.parallel.grid import Group
@@ -67,6 +67,11 @@ class Bucket:
 
     def make_room(self) -> None:
         """The next bucket is on its way, or the pass is over."""
+
+    def finish_reducing(self) -> None:
+        if self._wait is not None:
+            self._wait()
+            self._wait = done
 
     def reduced(self) -> Tensor:
         """This rank's shard of the sum over the data ranks. The memory goes with it, until the next gradient."""
@@ -166,6 +171,8 @@ class Reducer:
         while self._sent < len(self.buckets):
             self._send_next()
         self.buckets[-1].make_room()
+        for bucket in self.buckets:  # here, so that the wait for a slower rank is not logged as the optimizer's time
+            bucket.finish_reducing()
         self._sent = 0
 
     def _claim(self, parameter: nn.Parameter) -> Total | None:
