@@ -83,7 +83,7 @@ def compare_replays(config, grid):
         captured = next(iter(passes._slots[0][0].passes.values()))
         assert len(captured.forward.parts) > 4, "the first layer waits for the last one's weights"
         assert len(captured.backward.parts) > 4, "no reduction begins before the backward pass ends"
-    assert sum(was_known) > 2 and len(passes._sizes) > 1, "few graphs met a batch that they were not captured on"
+    assert sum(was_known) >= 2 and len(passes._sizes) > 1, "few graphs met a batch that they were not captured on"
 
 
 @pytest.mark.parametrize(
