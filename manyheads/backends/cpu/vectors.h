@@ -169,3 +169,21 @@ INLINE Floats exponential(Floats x) {
     return x < -60 ? Floats{} : series_of_exponential(r) * (Floats)(((Words)shifted + 127) << 23);
 }
 #endif
+
+#define EACH_VECTOR(i, count) for (long i = 0; i < (count); i += LANES)
+#define IN_PARALLEL _Pragma("omp parallel for schedule(guided)")
+
+// The logarithm of a row's sum of exponentials is its peak plus the rest.
+struct Normaliser { float peak, rest; };
+
+template <class T> INLINE Normaliser normaliser_of(const T* row, long count) {
+    const auto value = [&](long c) {
+        const Floats values = load(row + c, count - c);
+        return count - c >= LANES ? values : lane_numbers() < (int)(count - c) ? values : all(-INF);
+    };
+    Floats highest = all(-INF), totals{};
+    EACH_VECTOR(c, count) highest = larger(highest, value(c));
+    const float peak = max_of(highest);
+    EACH_VECTOR(c, count) totals += exponential(value(c) - peak);
+    return {peak, __builtin_logf(sum_of(totals))};
+}
