@@ -89,7 +89,7 @@ def product_peak(grid: Grid) -> float:
         for multiply in (
             partial(torch.mm, x, weight.T),
             partial(grid.backend.linear, x, weight),
-            partial(grid.backend.linear, x, grid.backend.pack(weight)),
+            partial(grid.backend.fixed_linear(weight), x, None),
         ):
             grid.world.gather(None)
             with torch.no_grad():

@@ -28,6 +28,7 @@ GATES: dict[str, Callable[[Tensor], Tensor]] = {"swiglu": F.silu, "geglu": lambd
 
 Product = Callable[[Tensor, Tensor | None], Tensor]  # of tokens and one weight, plus a bias
 GroupSizes = Tensor | list[int]  # on the device if a kernel reads them there, and otherwise on the host
+GroupedProduct = Callable[[Tensor, Tensor | None, GroupSizes], Tensor]  # the same with a weight for each group
 
 _FAR = 1 << 29  # in tokens. Added to an offset, it still fits in 32 bits
 TIMINGS = 3
@@ -71,6 +72,10 @@ class Backend:
 
     def start_thread(self) -> None:
         """Let a new thread of a rank use this device."""
+
+    def for_decoding(self) -> "Backend":
+        """Return the backend for a stored model on this device, which needs no gradients."""
+        return self
 
     def kernel_routes(self, model: ModelConfig, dtype: torch.dtype) -> dict[str, list[str]]:
         """List the values that `routes` may have for kernels: the likely fastest first, and the plain one last."""
@@ -165,9 +170,13 @@ class Backend:
         """Add them to `total`, which may be of a wider type."""
         total += left.T @ right
 
-    def pack(self, weight: Tensor) -> Tensor:
-        """A weight that will not change again, laid out as `linear` is fastest with it."""
-        return weight
+    def fixed_linear(self, weight: Tensor) -> Product:
+        """Return `linear` with a weight that will not change again, and so may be laid out anew."""
+        return lambda x, bias: self.linear(x, weight, bias)
+
+    def fixed_grouped_linear(self, weight: Tensor) -> GroupedProduct:
+        """Return `grouped_linear` with a weight that will not change again."""
+        return lambda x, bias, sizes: self.grouped_linear(x, weight, bias, sizes)
 
     def int8_linear(self, weight: Tensor) -> Product:
         """Return `linear` with a weight that will not change again, rounded to int8."""

@@ -1,9 +1,8 @@
 """A model folder to this rank's part of a model that is ready to decode."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
-
-from torch import nn
 
 from manyheads.checkpoint.model_folder import ModelFolder
 from manyheads.model.attention.multi_head import CrossAttention, MultiHeadAttention
@@ -14,6 +13,7 @@ from manyheads.model.inference import Inference
 from manyheads.model.positions import WordMarks
 from manyheads.model.replayed_steps import DecodingGraphs
 from manyheads.model.transformer import Transformer
+from manyheads.parallel.experts import ExpertLinear
 from manyheads.parallel.grid import Grid
 from manyheads.parallel.parameters import ALONE, fill, materialize, placement_of
 from manyheads.parallel.tensor import Matrix
@@ -21,12 +21,9 @@ from manyheads.parallel.watchdog import beat
 
 
 def load_for_inference(folder: ModelFolder, grid: Grid, precision: str, word_marks: WordMarks | None) -> Inference:
-    inference = load_whole(folder, grid, precision, word_marks)
-    model = inference.model
-    if precision == "int8":
-        _replace_weights(model, [model.encoder, model.decoder], Matrix.round_to_int8)
-    else:  # the encoder has many tokens for each matrix, so packing would gain it nothing
-        _replace_weights(model, [model.decoder], Matrix.pack)
+    """Load the model with its weights laid out for decoding."""
+    inference = load_whole(folder, replace(grid, backend=grid.backend.for_decoding()), precision, word_marks)
+    _fix_weights(inference.model, Matrix.round_to_int8 if precision == "int8" else Matrix.pack)
     return inference
 
 
@@ -45,13 +42,16 @@ def load_whole(folder: ModelFolder, grid: Grid, precision: str, word_marks: Word
     return Inference(model, grid, attention, graphs=DecodingGraphs.of(card.model, grid, ALONE))
 
 
-def _replace_weights(model: Transformer, stacks: list[nn.Module], replace: Callable[[Matrix], None]) -> None:
+def _fix_weights(model: Transformer, fix: Callable[[Matrix], None]) -> None:
     """Do it for the output matrix, and for the sublayers that are ours: a user's may read its weights itself."""
-    for stack in stacks:
-        for sublayer in stack.modules():
-            for matrix in sublayer.children() if type(sublayer) in (MultiHeadAttention, CrossAttention, Dense) else ():
+    for module in model.modules():
+        if isinstance(module, ExpertLinear):
+            module.pack()
+            del module.weight
+        elif type(module) in (MultiHeadAttention, CrossAttention, Dense):
+            for matrix in module.children():
                 if isinstance(matrix, Matrix):
-                    replace(matrix)
+                    fix(matrix)
                     del matrix.weight
     if "output" in model.roles:
-        replace(model.vocabulary("output"))
+        fix(model.vocabulary("output"))

@@ -10,9 +10,9 @@ from statistics import NormalDist
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
+from manyheads.backends.generic import Backend
 from manyheads.model.batch import Tokens
 from manyheads.model.dropout import Dropout
 from manyheads.model.feed_forward import Dense, FeedForward, activated
@@ -42,14 +42,16 @@ class Router(nn.Module):
 
     def __init__(self, site: Site) -> None:
         super().__init__()
-        config, self.group = site.config, site.group
+        config = site.config
+        self.group = site.group
+        self.backend = site.backend
         self.weight = new_parameter((config.experts, config.d_model), Init("normal", (_SPREAD * config.d_model**-0.5,)))
         self.bias = new_parameter((config.experts,), ZEROS)
 
     def forward(self, x: Tensor) -> Tensor:
         exact = torch.promote_types(x.dtype, torch.float32)
         weight, bias = copy_to_group(self.weight, self.group).to(exact), self.bias.detach().to(exact)
-        return _Logits.apply(x, weight).add(bias, alpha=BIAS_GAIN).softmax(1)
+        return _Logits.apply(x, weight, self.backend).add(bias, alpha=BIAS_GAIN).softmax(1)
 
     def balance(self, loads: Tensor) -> Tensor:
         """Zero, but its gradient lowers the bias of each expert that has more than its share."""
@@ -62,14 +64,14 @@ class _Logits(torch.autograd.Function):
     """In the weight's type, without keeping a copy of the input in it."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:
+    def forward(ctx: Any, x: Tensor, weight: Tensor, backend: Backend) -> Tensor:
         ctx.save_for_backward(x, weight)
-        return F.linear(x.to(weight.dtype), weight)
+        return backend.linear(x.to(weight.dtype), weight)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None]:
         x, weight = ctx.saved_tensors
-        return (grad @ weight).to(x.dtype), grad.T @ x.to(weight.dtype)
+        return (grad @ weight).to(x.dtype), grad.T @ x.to(weight.dtype), None
 
 
 class Experts(FeedForward, takes_shards=True):

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from manyheads.backends.generic import Backend, GroupSizes
+from manyheads.backends.generic import Backend, GroupedProduct, GroupSizes
 from manyheads.parallel.grid import Group
 from manyheads.parallel.parameters import ZEROS, Init, new_expert_parameter
 
@@ -17,6 +17,7 @@ class ExpertLinear(nn.Module):
     """A linear layer for each of this rank's experts. The weight is [experts, outputs, inputs], or `is_transposed`."""
 
     parts: dict[str, int] = {}  # as a `Matrix` has them
+    packed: GroupedProduct | None = None  # takes the weight's place in decoding
 
     def __init__(
         self, shape: tuple[int, int, int], init: Init, group: Group, backend: Backend, bias: bool, is_transposed: bool
@@ -26,8 +27,17 @@ class ExpertLinear(nn.Module):
         self.weight = new_expert_parameter(shape, init, group)
         self.bias = new_expert_parameter((shape[0], shape[2 if is_transposed else 1]), ZEROS, group) if bias else None
 
+    def pack(self) -> None:
+        """Prepare for decoding, once the weight is loaded."""
+        self.packed = self.backend.fixed_grouped_linear(self._by_output().detach())
+
     def forward(self, x: Tensor, sizes: GroupSizes) -> Tensor:
-        return self.backend.grouped_linear(x, self.weight.mT if self.is_transposed else self.weight, self.bias, sizes)
+        if self.packed:
+            return self.packed(x, self.bias, sizes)
+        return self.backend.grouped_linear(x, self._by_output(), self.bias, sizes)
+
+    def _by_output(self) -> Tensor:
+        return self.weight.mT if self.is_transposed else self.weight
 
 
 def count_by_expert(chosen: Tensor, experts: int) -> Tensor:

@@ -86,8 +86,7 @@ class Matrix(nn.Module):
 
     def pack(self) -> None:
         """For decoding, once the weight is loaded."""
-        weight = self.backend.pack(self._by_output().detach())
-        self.packed = lambda x, bias: self.backend.linear(x, weight, bias)
+        self.packed = self.backend.fixed_linear(self._by_output().detach())
 
     def round_to_int8(self) -> None:
         """For decoding, in place of `pack`."""

@@ -15,7 +15,7 @@ from manyheads.config.schema import Config, Precision
 from manyheads.config.section import AbsolutePath, Section
 from manyheads.data.loader.stream import MicroBatch
 from manyheads.data.manifest import MANIFEST_FILE, Manifest
-from manyheads.decoding.restore import load_for_inference
+from manyheads.decoding.restore import load_whole
 from manyheads.errors import UserError
 from manyheads.files import sha256_of_json
 from manyheads.model.description import Description, describe
@@ -75,7 +75,7 @@ class Distillation(Loss):
 
     def start(self, grid: Grid, precision: Precision) -> None:
         alone = Grid(grid.backend, world=grid.data, tensor=grid.tensor)  # the data ranks share the check of its files
-        self._inference = load_for_inference(self._folder, alone, precision, None)
+        self._inference = load_whole(self._folder, alone, precision, None)
 
     def __call__(self, output: Output) -> Tensor:
         model, backend, group = self._inference.model, output.vocabulary.backend, output.vocabulary.group

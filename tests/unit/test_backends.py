@@ -26,6 +26,7 @@ from manyheads.parallel.tensor import VocabParallelEmbedding, log_probabilities
 
 build_kernels = library.load_library.__wrapped__  # with no memory of an earlier build
 FUSED = FusedCpuBackend()
+DECODING = FUSED.for_decoding()
 TYPES = pytest.mark.parametrize(
     ("dtype", "tolerance"), [(torch.float32, 2e-6), (torch.bfloat16, 5e-3)], ids=["fp32", "bf16"]
 )
@@ -137,7 +138,8 @@ def test_a_value_that_is_not_finite_comes_out_of_every_kernel(kernels, bad):
         FUSED.layer_norm(x[:, 0], ones, ones),
         FUSED.gated(x[:, 0], "swiglu"),
         FUSED.linear(x[:, 0], ones.expand(2, -1).contiguous()),
-        FUSED.int8_linear(ones.expand(2, -1))(x[:, 0], None),
+        DECODING.int8_linear(ones.expand(2, -1))(x[:, 0], None),
+        DECODING.linear(x[:, 0], ones.expand(2, -1)),
         FUSED.log_sum_exp(x[:, 0], 40)[0],
     ):
         assert not result.isfinite().all()
@@ -205,11 +207,39 @@ def test_products_in_int8(kernels, dtype, tolerance, tokens, inputs, outputs):
     x, weight, bias = (torch.randn(shape).to(dtype) for shape in [(tokens, inputs), (outputs, inputs), (outputs,)])
     x[-1] *= 1000
     weight[0] = 0
-    found, plain = FUSED.int8_linear(weight)(x, bias), GENERIC.int8_linear(weight)(x, bias)
+    found, plain = DECODING.int8_linear(weight)(x, bias), GENERIC.int8_linear(weight)(x, bias)
     exact = F.linear(x.double(), weight.double(), bias.double())
     assert ((found - plain).norm(dim=1) <= 1e-3 * plain.norm(dim=1) + tolerance).all()
     assert ((found - exact).norm(dim=1) <= 0.02 * exact.norm(dim=1)).all()
-    assert FUSED.int8_linear(weight)(x[:1], bias).equal(found[:1])
+    assert DECODING.int8_linear(weight)(x[:1], bias).equal(found[:1])
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 2e-6), (torch.bfloat16, 5e-3), (torch.float16, 1e-3)])
+@pytest.mark.parametrize(("tokens", "inputs", "outputs"), [(1, 3, 5), (77, 71, 202), (300, 2048, 64)])
+def test_a_tokens_product_in_decoding_is_the_same_in_any_batch(kernels, dtype, tolerance, tokens, inputs, outputs):
+    torch.manual_seed(0)
+    x, weight, bias = (torch.randn(shape).to(dtype) for shape in [(tokens, inputs), (inputs, outputs), (outputs,)])
+    exact = x.double() @ weight.double() + bias.double()
+    for multiply in (DECODING.fixed_linear(weight.T), lambda x, bias: DECODING.linear(x, weight.T, bias)):
+        found = multiply(x, bias)
+        assert (found - exact).norm() < tolerance * exact.norm()
+        assert torch.cat([multiply(part, bias) for part in x.split([0, 1, tokens - 1])]).equal(found)
+
+
+@TYPES
+@pytest.mark.parametrize("causal", [False, True])
+def test_attention_in_decoding_has_the_same_bits_packed_or_among_masked_keys(kernels, dtype, tolerance, causal):
+    torch.manual_seed(0)
+    count, before = 45, 3
+    given = torch.randn(3, before + count + 9, 2, 20).to(dtype)
+    starts = torch.tensor([0, count], dtype=torch.int32)
+    own = slice(before, before + count)
+    packed = DECODING.attend(*given[:, own], Offsets(starts, starts, count, count, (-1, 0 if causal else -1)))
+    rows = given.transpose(1, 2)[:, None]
+    mask = torch.full((given.shape[1],), -torch.inf, dtype=dtype)
+    mask[own] = 0
+    assert DECODING.attend_padded(*rows, mask, 0, causal)[0, :, own].transpose(0, 1).equal(packed)
+    assert DECODING.attend_padded(*rows[..., own, :], None, 0, causal)[0].transpose(0, 1).equal(packed)
 
 
 @TYPES

@@ -136,37 +136,55 @@ static void attention(const T* q, long q_token, long q_head, const T* k, long k_
     }
 }
 
-// One query's scores to weights, in a row that is padded to whole vectors.
-template <class T> INLINE void masked_softmax(float* scores, const T* mask, long count, float scale) {
-    EACH_VECTOR(c, count) store(scores + c, load(scores + c) * scale + load(mask + c, count - c));
-    const Normaliser normaliser = normaliser_of(scores, count);
-    EACH_VECTOR(c, count) store(scores + c, exponential(load(scores + c) - normaliser.peak - normaliser.rest));
+// One query's scores to weights, in a row that is padded to whole vectors. It sees the first `seen` of `count` keys.
+// The sum goes key by key, as in `softmax`, so that masked keys between those of a sentence do not change its order.
+template <class T> INLINE void masked_softmax(float* scores, const T* mask, long seen, long count, float scale) {
+    Floats highest = all(-INF);
+    EACH_VECTOR(c, count) {
+        Floats scaled = load(scores + c) * scale + load(mask + c, count - c);
+        scaled = lane_numbers() < (int)(seen - c) ? scaled : all(-INF);
+        store(scores + c, scaled);
+        highest = larger(highest, scaled);
+    }
+    const float peak = max_of(highest);
+    EACH_VECTOR(c, count) store(scores + c, exponential(load(scores + c) - peak));
+    float total = 0;
+    for (long key = 0; key < count; key++) total += scores[key];
+    const float inverse = 1 / total;
+    EACH_VECTOR(c, count) store(scores + c, load(scores + c) * inverse);
 }
 
-// For decoding: a few queries in each row, over keys of one count. `strides` has those of the first three axes of
-// q, k, v and the mask. The output is [rows, queries, heads, d_v].
+// With no gradient: `n` queries in each row, over `m` keys. `strides` has those of the first three axes of q, k, v and
+// the mask. The output is [rows, queries, heads, d_v].
 template <class T>
 static void attention_in_rows(const T* q, const T* k, const T* v, const T* mask, const int64_t (*strides)[3], long rows,
-                              long heads, long n, long m, long d_k, long d_v, T* output) {
-    const long side = whole_vectors(n > m ? n : m), tall = side * whole_vectors(d_k > d_v ? d_k : d_v);
+                              long heads, long n, long m, long d_k, long d_v, long causal, T* output) {
+    const long at_once = least(n, 32);  // queries, so that a long row's scores need little memory
+    const long side = whole_vectors(at_once > m ? at_once : m), tall = side * whole_vectors(d_k > d_v ? d_k : d_v);
     const float scale = 1 / __builtin_sqrtf(d_k);
 #pragma omp parallel
     {
-        float* room = (float*)calloc(4 * tall + n * whole_vectors(m), sizeof(float));
+        float* room = (float*)calloc(4 * tall + at_once * whole_vectors(m), sizeof(float));
 #pragma omp for schedule(guided) nowait
         for (long task = 0; task < rows * heads; task++) {
             const auto start = [&](int tensor, long of) { return of / heads * strides[tensor][0] + of % heads * strides[tensor][1]; };
-            Tile queries{room, n, d_k}, keys{room + tall, m, d_k}, values{room + 2 * tall, m, d_v};
-            Tile flipped{room + 3 * tall, d_k, m}, weights{room + 4 * tall, n, m};
+            Tile keys{room + tall, m, d_k}, values{room + 2 * tall, m, d_v}, flipped{room + 3 * tall, d_k, m};
             // A step reads the whole cache from memory, so each task fetches the next one's part as it goes.
-            queries.read(q + start(0, task), strides[0][2]);
             keys.read(k + start(1, task), strides[1][2], k + start(1, task + 1));
             flipped.transpose(keys);
-            multiply(queries, false, flipped, weights.values, weights.stride());
             values.read(v + start(2, task), strides[2][2], v + start(2, task + 1));
-            for (long query = 0; query < n; query++)
-                masked_softmax(weights.row(query), mask + start(3, task) + query * strides[3][2], m, scale);
-            multiply(weights, false, values, output + (task / heads * n * heads + task % heads) * d_v, heads * d_v);
+            for (long first = 0; first < n; first += at_once) {
+                const long count = least(at_once, n - first);
+                Tile queries{room, count, d_k}, weights{room + 4 * tall, count, m};
+                queries.read(q + start(0, task) + first * strides[0][2], strides[0][2]);
+                multiply(queries, false, flipped, weights.values, weights.stride());
+                for (long query = first; query < first + count; query++) {
+                    const T* own_mask = mask + start(3, task) + query * strides[3][2];
+                    masked_softmax(weights.row(query - first), own_mask, causal ? least(query + 1, m) : m, m, scale);
+                }
+                T* own = output + ((task / heads * n + first) * heads + task % heads) * d_v;
+                multiply(weights, false, values, own, heads * d_v);
+            }
         }
         free(room);
     }

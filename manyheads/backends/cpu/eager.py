@@ -8,7 +8,7 @@ from torch import Tensor
 from manyheads.backends.cpu import products
 from manyheads.backends.cpu.shared_memory import SharedMemory
 from manyheads.backends.exchange import Exchange
-from manyheads.backends.generic import Backend
+from manyheads.backends.generic import Backend, Product
 from manyheads.backends.gpus import CPU_LOSS_CHUNK_LOGITS
 from manyheads.backends.noise import Noise, Place, skip_ahead_mask
 from manyheads.config.schema import Precision
@@ -53,11 +53,11 @@ class CpuBackend(Backend):
         for part, columns in zip(total.split(_OUTER_ROWS), left.split(_OUTER_ROWS, dim=1), strict=True):
             part += self.outer_products(columns, right)
 
-    def pack(self, weight: Tensor) -> Tensor:
+    def fixed_linear(self, weight: Tensor) -> Product:
         """Each product would otherwise lay the matrix out anew, for only a few tokens."""
-        if weight.dtype not in self._packable:
-            return weight
-        return torch.ops.mkldnn._reorder_linear_weight(weight.contiguous())
+        if weight.dtype in self._packable:
+            weight = torch.ops.mkldnn._reorder_linear_weight(weight.contiguous())
+        return super().fixed_linear(weight)
 
     def look_up(self, weight: Tensor, ids: Tensor) -> Tensor:
         return _LookUp.apply(weight, ids)

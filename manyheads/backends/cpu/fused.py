@@ -7,9 +7,8 @@ from torch import Tensor
 
 from manyheads.backends.cpu import matrices
 from manyheads.backends.cpu.eager import CpuBackend
-from manyheads.backends.cpu.int8 import FusedInt8Linear
 from manyheads.backends.cpu.library import SUFFIXES, call, has_kernel, load_library
-from manyheads.backends.generic import Offsets, Product
+from manyheads.backends.generic import Backend, Offsets
 from manyheads.backends.gradients import Total
 from manyheads.backends.noise import Noise, Place, mask_generator, threshold_and_scale
 from manyheads.backends.softmax import Summing
@@ -43,8 +42,10 @@ class FusedCpuBackend(CpuBackend):
         else:
             super().add_outer_products_(total, left, right)
 
-    def int8_linear(self, weight: Tensor) -> Product:
-        return FusedInt8Linear(weight) if has_kernel("int8_product", weight.dtype) else super().int8_linear(weight)
+    def for_decoding(self) -> Backend:
+        from manyheads.backends.cpu.decoding import DecodingCpuBackend  # it is a subclass of this one
+
+        return DecodingCpuBackend()
 
     def longest_packed(self, model: ModelConfig, dtype: torch.dtype) -> int:
         is_plain = not model.attention_dropout and model.positions != "relative"
@@ -56,11 +57,7 @@ class FusedCpuBackend(CpuBackend):
     def attend_in_rows(self, queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor) -> Tensor:
         if queries.dtype not in SUFFIXES:
             return super().attend_in_rows(queries, keys, values, mask)
-        (rows, heads, count, d_k), (seen, d_v) = queries.shape, values.shape[2:]
-        given = [_dense_rows(x) for x in (queries, keys, values, mask.expand(rows, heads, count, seen))]
-        strides, output = torch.tensor([x.stride()[:3] for x in given]), queries.new_empty(rows, count, heads, d_v)
-        call("attention_in_rows", *given, strides, rows, heads, count, seen, d_k, d_v, output)
-        return output.transpose(1, 2)
+        return attend_in_rows(queries, keys, values, mask)
 
     def dropout(self, x: Tensor, rate: float, noise: Noise, place: Place, add_to: Tensor | None = None) -> Tensor:
         if x.dtype not in SUFFIXES or x.shape[1] % 4:
@@ -129,6 +126,19 @@ class FusedCpuBackend(CpuBackend):
         gradient = logits.new_empty(logits.shape)
         call("pair_divergence", *given, gradient)
         return divergences.sum(), gradient
+
+
+def attend_in_rows(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None, causal: bool = False) -> Tensor:
+    """Attend over [rows, heads, width, size], with no gradient. It rounds as the kernel for packed tokens does."""
+    rows, heads, count, d_k = queries.shape
+    seen, d_v = values.shape[2:]
+    if mask is None:
+        mask = queries.new_zeros(seen)
+    given = [_dense_rows(x) for x in (queries, keys, values, mask.expand(rows, heads, count, seen))]
+    strides = torch.tensor([x.stride()[:3] for x in given])
+    output = queries.new_empty(rows, count, heads, d_v)
+    call("attention_in_rows", *given, strides, rows, heads, count, seen, d_k, d_v, causal, output)
+    return output.transpose(1, 2)
 
 
 def _strided(*tensors: Tensor) -> list[Any]:

@@ -20,17 +20,20 @@ log = logging.getLogger(__name__)
 SUFFIXES = {torch.float32: "fp32", torch.bfloat16: "bf16"}
 _C_TYPES: dict[type, Any] = {int: ctypes.c_long, bool: ctypes.c_long, float: ctypes.c_float}  # the rest are addresses
 _FLAGS = ["-std=c++17", "-O3", "-march=native", "-fno-math-errno", "-fopenmp", "-shared", "-fPIC"]
+# For AMD's cores, GCC would fuse a product and a sum in some loops only. A row would then round by its place in a tile.
+_FLAGS.append("--param=avoid-fma-max-bits=0")
 
 
 @cache
 def load_library() -> ctypes.CDLL | None:
     compiler = [os.environ.get("CXX", "g++"), *_FLAGS]
     sources = sorted(Path(__file__).parent.glob("*.cpp"))
+    headers = sorted(Path(__file__).parent.glob("*.h"))
     try:
         # The compiler's macros name its version and this CPU's instructions: unlike nodes may share the cache.
         macros = subprocess.run([*compiler, "-dM", "-E", "-xc++", os.devnull], capture_output=True, check=True).stdout
         key = hashlib.sha256(b"\n".join([*sorted(macros.splitlines()), *map(str.encode, _FLAGS)]))
-        key.update(b"".join(path.read_bytes() for path in (*sources, Path(__file__).with_name("vectors.h"))))
+        key.update(b"".join(path.read_bytes() for path in (*sources, *headers)))
         built = cache_folder() / "kernels" / f"{key.hexdigest()[:16]}.so"
         if not built.exists():
             built.parent.mkdir(parents=True, exist_ok=True)
@@ -47,6 +50,12 @@ def load_library() -> ctypes.CDLL | None:
 def has_kernel(kernel: str, dtype: torch.dtype) -> bool:
     """Whether the library has it. Some are built only for a CPU with certain instructions."""
     return dtype in SUFFIXES and hasattr(load_library(), f"{kernel}_{SUFFIXES[dtype]}")
+
+
+def constant(name: str) -> int:
+    """Return a size that the kernels were built with, which depends on this CPU's instructions."""
+    library: Any = load_library()
+    return ctypes.c_long.in_dll(library, name).value
 
 
 def call(kernel: str, first: Tensor, *others: Tensor | bytes | int | float | None) -> None:
