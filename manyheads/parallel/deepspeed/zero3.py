@@ -35,6 +35,12 @@ def _needing_a_gradient(_: nn.Module, arguments: tuple) -> tuple:
     return x if x.requires_grad or not torch.is_grad_enabled() else x.detach().requires_grad_(), *others
 
 
+def hold_parameters_as_zero3_does(model: nn.Module) -> None:
+    """Give a model outside the engine DeepSpeed's kind of parameter table, which compiled code checks the type of."""
+    for module in model.modules():
+        deepspeed.runtime.zero.parameter_offload.ensure_zero_ordered_dict(module)
+
+
 def skip_comparing_traces() -> None:
     """For a rank that has no real peers."""
     deepspeed.runtime.zero.partitioned_param_coordinator.assert_ints_same_as_other_ranks = lambda _: None

@@ -16,6 +16,8 @@ from manyheads.errors import first_line_of
 from manyheads.model.structure import Stage
 from manyheads.model.transformer import Transformer
 from manyheads.optim.rule import is_frozen
+from manyheads.parallel.deepspeed.settings import zero_stage
+from manyheads.parallel.deepspeed.zero3 import hold_parameters_as_zero3_does
 from manyheads.parallel.parameters import marked, materialize, placement_of
 from manyheads.parallel.watchdog import beat
 from manyheads.training.routes.trial import (
@@ -45,6 +47,8 @@ class _OneLayer:
         self._model = trainer.new_model([range(number, number + 1)])
         trainer.limit_compiling(self._model)
         _give_random_weights(self._model, trainer)
+        if zero_stage(trainer.config.parallel.zero, trainer.grid.data.size) == 3:  # or the run would compile again
+            hold_parameters_as_zero3_does(self._model)
         # Inductor tunes its kernels for the first batch that it sees, so this one has the run's size.
         examples = random_examples(trainer, random_lengths(trainer, pass_tokens(trainer), seed=0), seed=0)
         self._batch = trainer.plain_batch(MicroBatch(examples), step=1)
