@@ -1,6 +1,7 @@
 """A model folder to this rank's part of a model that is ready to decode."""
 
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
 
@@ -28,10 +29,18 @@ def load_for_inference(folder: ModelFolder, grid: Grid, precision: str, word_mar
 
 
 def load_whole(folder: ModelFolder, grid: Grid, precision: str, word_marks: WordMarks | None) -> Inference:
-    """With its weights as they are in training."""
+    """Load the model with its weights as they are in training. Another thread checks their files meanwhile."""
+    with ThreadPoolExecutor(1) as pool:
+        checking = pool.submit(folder.weights.verify, grid.world.rank, grid.world.size, beat)
+        try:
+            return _load(folder, grid, precision, word_marks)
+        finally:
+            checking.result()  # damage is the cause to name, if the loading has failed too
+
+
+def _load(folder: ModelFolder, grid: Grid, precision: str, word_marks: WordMarks | None) -> Inference:
     card = folder.card
     dtype = grid.backend.decoding_dtype(precision)
-    folder.weights.verify(grid.world.rank, grid.world.size, beat)
     layers = describe(card.model, card.vocab_size).stages(grid.pipeline.size)[grid.pipeline.rank]
     model = Transformer(card.model, card.vocab_size, grid.tensor, [layers], grid.backend, word_marks)
     materialize(model, grid.device, dtype).eval()
