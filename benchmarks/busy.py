@@ -10,7 +10,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-SETTINGS = "parallel.data=1 train.steps=30 train.log_every=10 train.validate_every=0 train.checkpoint_every=0"
+SETTINGS = "parallel.data=1 train.steps=15 train.log_every=5 train.validate_every=0 train.checkpoint_every=0"
 
 
 def tokens_a_second(folder: Path) -> float:

@@ -30,7 +30,7 @@ from manyheads.metrics.base import measure
 
 COMMAND = [sys.executable, "-m", "manyheads"]
 PREFIX = "translate English to German:"
-SENTENCES, BASE_LENGTH = 512, 20
+SENTENCES, BASE_LENGTH = 256, 20
 
 
 def t5_small(work: Path) -> Path:
@@ -66,11 +66,9 @@ def decoders(model: Path, sources: list[list[int]], decode: DecodeConfig, their_
 
     return {
         "manyheads, int8, a rank a core": partial(own, "int8", cores),  # as for a long file
-        "manyheads, int8, one process": partial(own, "int8", 1),
         "manyheads, auto, a rank a core": partial(own, "auto", cores),
-        "CTranslate2, a worker a core, batches of 64": partial(theirs, cores, 64),
         "CTranslate2, a worker a core, batches of 32": partial(theirs, cores, 32),
-        "CTranslate2, one worker, batches of 64": partial(theirs, 1, 64),
+        "CTranslate2, a worker a core, batches of 16": partial(theirs, cores, 16),
     }
 
 
