@@ -16,6 +16,7 @@ from pathlib import Path
 
 from manyheads.checkpoint.progress import Progress
 from manyheads.checkpoint.run_folder import RunFolder
+from manyheads.checkpoint.scores_file import ScoresFile
 
 
 def command(*arguments: object) -> float:
@@ -35,7 +36,7 @@ def measure(recipe: str, overrides: list[str], run: RunFolder) -> tuple[float, f
     command("evaluate", run.path, "data.test=null")
     return (
         minutes,
-        run.read_scores()["valid"]["bleu"],
+        ScoresFile.of(run.path).entries()["valid"]["bleu"],
         Progress.of(run.checkpoint(run.steps()[-1])).validations[-1].loss,
     )
 

@@ -1,17 +1,24 @@
 """The ways a command ends early, each with its exit code."""
 
+import errno
 import signal
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from manyheads.wording import safe_to_show
+
 TIMEOUT_SECONDS = 480.0  # by default, a job with no progress for this long has hung
+_CANNOT_WRITE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EACCES, errno.EPERM)
 
 
 class Failure(Exception):
     """An error that its message explains in full, so no traceback is shown."""
 
     exit_code = 1
+
+    def __init__(self, message: str) -> None:
+        super().__init__(safe_to_show(message))
 
 
 class UserError(Failure):
@@ -52,7 +59,20 @@ def explained() -> Iterator[None]:
     except BrokenPipeError:
         raise  # click ends quietly, as `| head` expects
     except OSError as error:
-        raise UserError(f"{error.filename}: {error.strerror}" if error.filename else str(error)) from None
+        raise about_a_file(error) from None
+
+
+def is_refused_write(error: BaseException) -> bool:
+    """Return whether a disk is full or may not be written to. Trying again would not help."""
+    return isinstance(error, OSError) and error.errno in _CANNOT_WRITE
+
+
+def about_a_file(error: OSError) -> UserError:
+    """Return the system's error as a message that names the file."""
+    message = f"{error.filename}: {error.strerror}" if error.filename else str(error)
+    if is_refused_write(error):
+        message += ". Make room or allow access there, or choose another place"
+    return UserError(message)
 
 
 @contextmanager

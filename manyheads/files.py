@@ -4,6 +4,7 @@ import hashlib
 import json
 import os
 import shutil
+import stat
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -16,6 +17,7 @@ from pydantic import BaseModel, ValidationError
 from manyheads.errors import Damaged, UserError, unwinding_on_term
 
 QUICK_TO_READ_BYTES = 8 << 20
+_OWNERS_ACCESS = {False: 0o600, True: 0o700}  # to a file and to a folder
 
 
 def digest_of_file(path: Path, algorithm: str) -> str:
@@ -73,31 +75,44 @@ def sync(path: Path) -> None:
 
 
 @contextmanager
-def naming(path: object) -> Iterator[None]:
-    """The system names no file when a write to an open one fails, as on a full disk."""
+def naming(path: object, in_place_of: Path | None = None) -> Iterator[None]:
+    """The system names no file when a write to an open one fails, as on a full disk. Nor is a scratch name of use."""
     try:
         yield
     except OSError as error:
-        if error.errno and not error.filename:
+        if error.errno and (not error.filename or error.filename == str(in_place_of)):
             error.filename = str(path)
         raise
 
 
+def give_access_of(old: Path, new: Path) -> None:
+    """Give `new` the permissions and the group of what it is to replace, so that a private file stays private."""
+    with suppress(FileNotFoundError):
+        state = old.stat()
+        with suppress(PermissionError):  # some file systems have neither, and only a member may give a group
+            new.chmod(stat.S_IMODE(state.st_mode) | _OWNERS_ACCESS[old.is_dir()])
+            os.chown(new, -1, state.st_gid)
+
+
 @contextmanager
-def atomic_file(path: Path) -> Iterator[Path]:
-    """Yield a scratch path that replaces `path` if the block succeeds."""
+def atomic_file(path: Path, is_private: bool = False) -> Iterator[Path]:
+    """Yield an empty scratch file that replaces `path` if the block succeeds. Only its owner may read a private one."""
     scratch = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}")
     try:
-        with naming(path), unwinding_on_term():
+        with naming(path, in_place_of=scratch), unwinding_on_term():
+            scratch.touch(0o600 if is_private or path.exists() else 0o666)
+            if not is_private:
+                give_access_of(path, scratch)
             yield scratch
             sync(scratch)
         scratch.replace(path)
     finally:
-        scratch.unlink(missing_ok=True)
+        with suppress(OSError):  # a read-only disk refuses even if there is no such file
+            scratch.unlink()
 
 
-def write_text(path: Path, text: str) -> None:
-    with atomic_file(path) as scratch:
+def write_text(path: Path, text: str, is_private: bool = False) -> None:
+    with atomic_file(path, is_private) as scratch:
         scratch.write_text(text, encoding="utf-8")
 
 
@@ -128,9 +143,10 @@ def atomic_folder(folder: Path) -> Iterator[Path]:
     """Yield an empty folder that becomes `folder` if the block succeeds."""
     partial = partial_folder(folder)
     shutil.rmtree(partial, ignore_errors=True)
-    partial.mkdir(parents=True)
     try:
-        with naming(folder), unwinding_on_term():
+        with naming(folder, in_place_of=partial), unwinding_on_term():
+            partial.mkdir(parents=True)
+            give_access_of(folder, partial)
             yield partial
             publish_folder(folder)
     finally:
@@ -149,14 +165,51 @@ def new_folder(folder: Path) -> Iterator[Path]:
             sync(path)
 
 
+def set_aside(path: Path) -> Path:
+    """Rename a damaged file or folder and return its new path. What looks like damage may be a user's own edit."""
+    return path.rename(f"{path}-{uuid.uuid4().hex[:4]}.damaged")
+
+
+def link_or_copy(source: Path, target: Path) -> None:
+    """Give a file that never changes a second name, or else a copy. A folder's files are each treated so."""
+    if source.is_dir() and not source.is_symlink():
+        target.mkdir(parents=True)
+        for path in source.iterdir():
+            link_or_copy(path, target / path.name)
+        return
+    try:
+        os.link(source, target, follow_symlinks=False)
+    except OSError:  # it is on another disk, or another user's
+        copy_file(source, target)
+
+
+def copy_file(source: Path, target: Path) -> None:
+    """Copy a file's content, and wait until it is on the disk."""
+    with source.open("rb") as reader, naming(target), target.open("wb") as writer:
+        shutil.copyfileobj(reader, writer)
+    sync(target)
+
+
+def is_same_file(one: Path, other: Path) -> bool:
+    """Return whether both paths lead to one file or folder that exists."""
+    with suppress(OSError):
+        return one.samefile(other)
+    return False
+
+
+def is_copy_of(original: str, folder: Path) -> bool:
+    """Return whether a record in `folder` was written in another that is still there. A moved folder is no copy."""
+    return bool(original) and os.path.exists(original) and not is_same_file(Path(original), folder)  # noqa: PTH110
+
+
 class Record(BaseModel, ser_json_inf_nan="constants"):
     """A JSON file with a format version and a checksum of its own content."""
 
     FORMAT: ClassVar[int] = 1
 
-    def write(self, path: Path) -> None:
+    def write(self, path: Path, is_private: bool = False) -> None:
         content = {"format": self.FORMAT, **self.model_dump(mode="json")}
-        write_text(path, json.dumps({**content, "checksum": sha256_of_json(content)}, indent=1) + "\n")
+        write_text(path, json.dumps({**content, "checksum": sha256_of_json(content)}, indent=1) + "\n", is_private)
 
     @classmethod
     def read(cls, path: Path) -> Self:

@@ -9,6 +9,7 @@ from typing import Self
 from filelock import SoftFileLease, Timeout
 
 from manyheads.errors import Failure, UserError
+from manyheads.files import naming
 
 log = logging.getLogger(__name__)
 
@@ -21,10 +22,11 @@ class Lease:
     def __init__(self, path: Path, wait: bool = False) -> None:
         self._path = path
         self._wait = wait
-        self._lease = SoftFileLease(path, lease_duration=EXPIRY_SECONDS, heartbeat_interval=1)
+        # Another thread than the one that takes it may check it, as the writer of checkpoints does.
+        self._lease = SoftFileLease(path, lease_duration=EXPIRY_SECONDS, heartbeat_interval=1, thread_local=False)
 
     def __enter__(self) -> Self:
-        with suppress(Timeout):
+        with suppress(Timeout), naming(self._path.parent, in_place_of=self._path):
             self._lease.acquire(timeout=0.3)  # enough to take over from a dead process of this machine
             return self
         owner, renewed = self._lease.owner, self._last_renewal()
@@ -44,6 +46,19 @@ class Lease:
         self._lease.release()
 
     def check(self) -> None:
-        """Call before writing: a holder that was paused for long may have been replaced."""
+        """Call this before writing: a holder that was paused for long may have been replaced.
+
+        It reads the lease's file, since the thread that renews it takes seconds to notice a loss.
+        """
+        owner = self._lease.owner
+        if owner is None or owner.token != self._lease.token:
+            raise self._loss()
+        self.check_quickly()
+
+    def check_quickly(self) -> None:
+        """Raise if a loss has been noticed already. This does not touch the disk."""
         if self._lease.compromise:
-            raise Failure(f"this process lost its lease on {self._path.parent}, so it stops without writing there")
+            raise self._loss()
+
+    def _loss(self) -> Failure:
+        return Failure(f"this process lost its lease on {self._path.parent}, so it stops without writing there")

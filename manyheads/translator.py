@@ -45,8 +45,9 @@ class _Loaded:
     def _prepared(self, texts: Iterable[str], settings: dict[str, Any]) -> tuple[Ensemble, list[str], DecodeConfig]:
         if isinstance(texts, str):
             raise TypeError("expected a list of sentences, not one string")
-        decode, prefix, languages = self._first.decoding(self._settings | settings)
-        return self._ensemble.between(*languages), self._first.sources(texts, prefix), decode
+        request = self._first.decoding(self._settings | settings)
+        model = self._ensemble.between(*request.languages).dividing(request.prefix, self._first.longest_part(request))
+        return model, self._first.sources(texts, request.prefix), request.decode
 
 
 class Predictor(_Loaded):
@@ -77,7 +78,7 @@ class Translator(_Loaded):
         )
         model, sources, decode = self._prepared(texts, settings)
         if real_text := RealText.of(self._first, model, request, as_is, Glossary.of(glossary, request.languages)):
-            return real_text.translate(texts, request.prefix)
+            return real_text.translate(self._first.with_own_tag(texts, request.prefix), request.prefix)
         return [best.text for (best,) in model.translate(sources, decode)]
 
     def n_best(self, sentences: Iterable[str], n: int, **settings: Any) -> list[list[Translation]]:

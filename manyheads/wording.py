@@ -1,4 +1,28 @@
-"""Small pieces of messages."""
+"""Small pieces of messages, and what is done to any text before it is shown."""
+
+import re
+
+HIDDEN = "***"
+
+# These find addresses within any text, such as a library's error. A password may hold a slash or an at sign.
+_CREDENTIALS = re.compile(r'(?<=://)[^\s/@":]*:[^\s"]{0,2000}(?=@)|(?:(?<=http://)|(?<=https://))[^\s/@"]+(?=@)')
+_QUERY = re.compile(r'(://[^\s"?]{0,2000}\?)[^\s"]+')
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # all but the tab and the line feed
+
+
+def without_secrets(text: str) -> str:
+    """Hide the credentials and the query of each address in the text, since either may hold a password or a token."""
+    return _QUERY.sub(rf"\1{HIDDEN}", _CREDENTIALS.sub(HIDDEN, text))
+
+
+def printable(text: str) -> str:
+    """Spell out the control characters, which a terminal would obey."""
+    return _CONTROL.sub(lambda found: f"\\x{ord(found[0]):02x}", text)
+
+
+def safe_to_show(text: str) -> str:
+    """Return the text as it may go to a terminal or a log."""
+    return printable(without_secrets(text))
 
 
 def plural(count: int, noun: str) -> str:
@@ -6,6 +30,7 @@ def plural(count: int, noun: str) -> str:
 
 
 def shortened(text: str, most: int = 60) -> str:
+    text = without_secrets(text)  # a cut address could no longer be told for one
     return text if len(text) <= most else f"{text[: most - 3]}..."
 
 

@@ -24,6 +24,7 @@ sys.path.append(str(ROOT))  # for `examples`
 
 from manyheads.backends.cpu.library import load_library  # noqa: E402
 from manyheads.backends.generic import Backend  # noqa: E402
+from manyheads.data.corpora.identification import identifier  # noqa: E402
 from manyheads.data.corpora.synthetic import synthetic_corpus  # noqa: E402
 from manyheads.files import cache_folder  # noqa: E402
 
@@ -57,6 +58,7 @@ decode: {max_extra_tokens: 2}
 def pytest_collection_finish(session):
     """What every forked command would otherwise import and build for itself."""
     load_library()
+    identifier()
     if any("integration" in item.path.parts for item in session.items):
         from manyheads.launcher.stages import TRAINING_MODULES
 

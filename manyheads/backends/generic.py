@@ -6,7 +6,6 @@ import time
 from collections.abc import Callable
 from typing import Any, NamedTuple, cast
 
-import psutil
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -21,6 +20,7 @@ from manyheads.backends.int8 import Int8Linear
 from manyheads.backends.noise import Noise, Place, hashed_mask, threshold_and_scale, token_keys
 from manyheads.config.schema import ModelConfig, Precision
 from manyheads.errors import UserError
+from manyheads.memory import free_memory
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -323,7 +323,7 @@ class Backend:
 
     def free_memory(self) -> int:
         """The bytes that this rank may still take."""
-        return psutil.virtual_memory().available // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+        return free_memory() // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
 
     def transient_memory(self) -> int:
         """The bytes by which this rank's peak so far exceeds what it holds now. It is 0 where that is not known."""

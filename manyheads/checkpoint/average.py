@@ -1,18 +1,28 @@
 """The mean of several checkpoints, as a model folder."""
 
 import logging
+from contextlib import suppress
 from itertools import chain
 from pathlib import Path
 
 import numpy as np
 
-from manyheads.checkpoint.model_folder import ModelFolder
+from manyheads.checkpoint.adapters import SideBySide
+from manyheads.checkpoint.model_folder import MODEL_FILE, ModelCard, ModelFolder
 from manyheads.checkpoint.retention import best_first, last_first, saved_progress
-from manyheads.checkpoint.run_folder import RunFolder
-from manyheads.checkpoint.tensors import WEIGHTS, TensorIndex, TensorShard, files_for, write_index, write_tensor_file
-from manyheads.config.schema import Config
+from manyheads.checkpoint.run_folder import RunFolder, foreign_files
+from manyheads.checkpoint.tensors import (
+    WEIGHTS,
+    TensorIndex,
+    TensorReader,
+    TensorShard,
+    files_for,
+    write_index,
+    write_tensor_file,
+)
+from manyheads.config.schema import AverageConfig, Config
 from manyheads.errors import Damaged, UserError
-from manyheads.files import atomic_folder, partial_folder
+from manyheads.files import atomic_folder, link_or_copy, partial_folder
 from manyheads.lease import Lease
 from manyheads.workers import ONE_WORKER, Workers
 
@@ -21,29 +31,66 @@ log = logging.getLogger(__name__)
 _CHUNK = 1 << 22  # elements summed at once
 
 
-def average(config: Config, redo: bool = True, workers: Workers = ONE_WORKER) -> ModelFolder:
-    """Write the run's `model` folder. Without `redo`, keep one that is whole and from the same checkpoints.
+def average(config: Config, by_hand: AverageConfig | None = None, workers: Workers = ONE_WORKER) -> ModelFolder:
+    """Write the run's `model` folder, unless it is whole and from the checkpoints as they are.
 
-    Workers take turns at its files, which are the same however many they are.
+    A choice `by_hand` holds from then on, until the config's own `average` changes. Workers take turns at the files,
+    which are the same however many they are.
     """
-    run, target = RunFolder(config.run_dir), config.run_dir / "model"
-    with workers.held_by_first(Lease(run / ".model.lease", wait=True)):
-        sources = _choose(run, config, workers)
-        steps = [source.card.steps[0] for source in sources]
-        card = sources[-1].card.model_copy(
-            update={"steps": steps, "trained_to": workers.once(run.steps)[-1], "decode": config.decode}
-        )
-        if not redo and (existing := _whole(target, workers)) and existing.card == card:
-            log.info("%s is up to date", existing.path)
-            return existing
+    run = RunFolder(config.run_dir)
+    target = run / "model"
+    lease = Lease(run / ".model.lease", wait=True)
+    with workers.held_by_first(lease):
+        earlier = workers.once(lambda: _card_in(target))
+        if not by_hand and earlier and earlier.in_place_of == config.average:
+            by_hand = earlier.average
+        choice = by_hand or config.average
+        settings = {"decode": config.decode, "average": choice, "in_place_of": config.average if by_hand else None}
+        existing = _whole(target, workers)
+        if existing and workers.once(lambda: _is_current(existing, run, choice)):
+            if (card := existing.card.model_copy(update=settings)) != existing.card:
+                workers.once(lambda: card.write(target / MODEL_FILE))
+            log.info("%s is up to date", target)
+            return workers.once(lambda: ModelFolder(target))
+
+        mean = _Mean(_choose(run, config.model_copy(update={"average": choice}), workers))
+        card = workers.once(lambda: mean.card(run)).model_copy(update=settings)
         with workers.held_by_first(atomic_folder(target)):
-            folder = partial_folder(target)
-            own = list(enumerate(files_for(sources[0].weights.index.shapes)))[workers.rank :: workers.count]
-            written = workers.each(lambda: [(number, _write(folder, number, parts, sources)) for number, parts in own])
-            workers.once(lambda: write_index(folder, WEIGHTS, (index for _, index in sorted(chain(*written)))))
-            workers.once(lambda: card.write_with_tokenizer(folder, sources[-1].tokenizer_file.read_bytes()))
-    log.info("Averaged %s %s into %s", "steps" if steps[1:] else "step", ", ".join(map(str, steps)), target)
+            mean.write(partial_folder(target), card, workers)
+            workers.once(lambda: _keep_what_is_not_replaced(target, existing.card if existing else None, card))
+            workers.once(lease.check)
+    log.info("Averaged %s %s into %s", "steps" if card.steps[1:] else "step", ", ".join(map(str, card.steps)), target)
     return workers.once(lambda: ModelFolder(target))
+
+
+def _card_in(folder: Path) -> ModelCard | None:
+    with suppress(Damaged):
+        return ModelCard.read(folder / MODEL_FILE)
+    return None
+
+
+def _is_current(model: ModelFolder, run: RunFolder, choice: AverageConfig) -> bool:
+    """A checkpoint that has been removed or damaged since does not make a whole model stale."""
+    if model.card.average != choice or model.card.trained_to != run.last_step():
+        return False
+    return all(_fingerprint(run, int(step)) in (recorded, None) for step, recorded in model.card.made_from.items())
+
+
+def _fingerprint(run: RunFolder, step: int) -> str | None:
+    with suppress(Damaged):
+        return TensorReader(run.checkpoint(step), WEIGHTS).fingerprint
+    return None
+
+
+def _keep_what_is_not_replaced(target: Path, old: ModelCard | None, new: ModelCard) -> None:
+    """Carry a user's own files over. Also keep an average of format 2 or earlier that may have been chosen by hand."""
+    for path in foreign_files(target):
+        link_or_copy(path, partial_folder(target) / path.name)
+    if old and not old.average and old.trained_to == new.trained_to and old.steps != new.steps:
+        kept = target.with_name("kept") / f"model-of-{len(old.steps)}-to-step-{old.trained_to}"
+        if not kept.exists():
+            link_or_copy(target, kept)
+            log.info("The earlier average, of other steps, is now %s", kept)
 
 
 def _choose(run: RunFolder, config: Config, workers: Workers) -> list[ModelFolder]:
@@ -51,15 +98,19 @@ def _choose(run: RunFolder, config: Config, workers: Workers) -> list[ModelFolde
     for step in set(run.steps()) - set(saved):
         log.warning("Passing over %s: its progress record is damaged", run.checkpoint(step))
     wanted = config.average.best or config.average.last
+    candidates = best_first(saved, config) if config.average.best else last_first(saved)
+    if sparsity := config.train.sparsity:  # only from its end on do checkpoints have the same zeros
+        candidates = [step for step in candidates if step >= sparsity.end] or list(saved)[-1:]
     chosen: list[ModelFolder] = []
-    for step in best_first(saved, config) if config.average.best else last_first(saved):
+    for step in candidates:
         if len(chosen) < wanted and (source := _whole(run.checkpoint(step), workers)):
             chosen.append(source)
     kind = "validated checkpoint" if config.average.best else "checkpoint"
     if not chosen:
         raise UserError(f"{run.path} has no whole {kind} to average")
     if len(chosen) < wanted:
-        log.warning("Asked for %d %ss to average, but the run has %d", wanted, kind, len(chosen))
+        which = " from train.sparsity.end on" if sparsity else ""
+        log.warning("Asked for %d %ss to average, but the run has %d%s", wanted, kind, len(chosen), which)
     return sorted(chosen, key=lambda source: source.card.steps)
 
 
@@ -74,13 +125,44 @@ def _whole(path: Path, workers: Workers) -> ModelFolder | None:
     return folder
 
 
-def _write(folder: Path, number: int, parts: list[tuple[str, int, int]], sources: list[ModelFolder]) -> TensorIndex:
-    shards = []
-    for name, first, last in parts:
+class _Mean:
+    def __init__(self, sources: list[ModelFolder]) -> None:
+        self._sources = sources
+        self._newest = sources[-1]
+        card = self._newest.card
+        self._adapters = SideBySide([each.weights for each in sources], card.model, card.lora) if card.lora else None
+        self._shapes = self._newest.weights.index.shapes | (self._adapters.shapes if self._adapters else {})
+
+    def card(self, run: RunFolder) -> ModelCard:
+        steps = [source.card.steps[0] for source in self._sources]
+        fingerprints = {str(step): _fingerprint(run, step) for step in (*steps, run.last_step())}
+        changes = {
+            "steps": steps,
+            "trained_to": run.last_step(),
+            "made_from": {step: fingerprint for step, fingerprint in fingerprints.items() if fingerprint},
+            "precision": self._newest.precision,
+            "lora": self._adapters.lora if self._adapters else None,
+        }
+        return self._newest.card.model_copy(update=changes)
+
+    def write(self, folder: Path, card: ModelCard, workers: Workers) -> None:
+        own = list(enumerate(files_for(self._shapes)))[workers.rank :: workers.count]
+        written = workers.each(lambda: [(number, self._write_file(folder, number, parts)) for number, parts in own])
+        workers.once(lambda: write_index(folder, WEIGHTS, (index for _, index in sorted(chain(*written)))))
+        workers.once(lambda: card.write_with_tokenizer(folder, self._newest.tokenizer_file.read_bytes()))
+
+    def _write_file(self, folder: Path, number: int, parts: list[tuple[str, int, int]]) -> TensorIndex:
+        shards = [
+            TensorShard(name, self._shapes[name], first, self._read(name, first, last)) for name, first, last in parts
+        ]
+        return write_tensor_file(folder, WEIGHTS, 0, number, shards)
+
+    def _read(self, name: str, first: int, last: int) -> np.ndarray:
+        if self._adapters and name in self._adapters.shapes:
+            return self._adapters.factor(name).ravel()[first:last]
         mean = np.empty(last - first, np.float32)
         for start in range(first, last, _CHUNK):
             stop = min(start + _CHUNK, last)
-            total = sum(source.weights.read(name, start, stop).astype(np.float64) for source in sources)
-            mean[start - first : stop - first] = total / len(sources)
-        shards.append(TensorShard(name, sources[0].weights.index.tensors[name].shape, first, mean))
-    return write_tensor_file(folder, WEIGHTS, 0, number, shards)
+            total = sum(source.weights.read(name, start, stop).astype(np.float64) for source in self._sources)
+            mean[start - first : stop - first] = total / len(self._sources)
+        return mean

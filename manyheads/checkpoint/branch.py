@@ -1,18 +1,18 @@
 """`manyheads branch`: a new run that has come as far as one checkpoint of another."""
 
-import shutil
 from pathlib import Path
 
 from manyheads.checkpoint.damage import damage_of
 from manyheads.checkpoint.progress import PROGRESS_FILE, Progress
-from manyheads.checkpoint.run_folder import RunFolder, dump_config
+from manyheads.checkpoint.run_folder import RunFolder, is_stored_file
 from manyheads.checkpoint.tensors import OPTIMIZER, WEIGHTS, TensorReader
+from manyheads.config.schema import Config
 from manyheads.errors import UserError
-from manyheads.files import new_folder, sync, write_text
+from manyheads.files import copy_file, link_or_copy, new_folder
 
 
 def branch(path: Path, output: Path) -> int:
-    """From a checkpoint, or from a run's newest. It shares that run's data folder. Returns the step."""
+    """Branch from a checkpoint, or from a run's newest, and return its step. The branch does not need its parent."""
     path = path.resolve()
     run = RunFolder(path if RunFolder(path).steps() else path.parent.parent)
     full = [run.checkpoint(step) for step in run.steps() if (run.checkpoint(step) / f"{OPTIMIZER}.json").exists()]
@@ -25,19 +25,35 @@ def branch(path: Path, output: Path) -> int:
         )
     if damage := damage_of(checkpoint, to_resume=True):
         raise UserError(damage)
-    config, progress = run.read_config([f"data.dir={run.read_config().data_dir}"]), Progress.of(checkpoint)
+    config = run.read_config()
+    progress = Progress.of(checkpoint)
     folders = {
         checkpoint,
         *((checkpoint / name).resolve().parent for name in TensorReader(checkpoint, WEIGHTS).index.files),
     }
     with new_folder(output) as new:
         for folder in folders:  # with any frozen weights
-            for file in shutil.copytree(folder, new / "checkpoints" / folder.name).iterdir():
-                sync(file)
+            (new / "checkpoints" / folder.name).mkdir(parents=True)
+            for file in filter(is_stored_file, folder.iterdir()):
+                copy_file(file, new / "checkpoints" / folder.name / file.name)
+        config = _with_own_data(config, new, output.absolute())
         # It has no earlier checkpoint to roll back to.
         own = progress.model_copy(update=dict.fromkeys(("newest_saved", "newest_sound"), progress.step))
         own.write(RunFolder(new).checkpoint(progress.step) / PROGRESS_FILE)
         for log in run.path.glob("metrics.jsonl"):  # training forgets what came after the checkpoint
-            shutil.copy(log, new)
-        write_text(RunFolder(new).config_file, dump_config(config.model_copy(update={"run_dir": output.absolute()})))
+            copy_file(log, new / log.name)
+        for test_sets in run.path.glob("test-sets"):
+            link_or_copy(test_sets, new / test_sets.name)
+        RunFolder(new).write_config(config)
     return progress.step
+
+
+def _with_own_data(config: Config, written: Path, output: Path) -> Config:
+    """Give the branch the data folders that lie within its parent. On one disk, that takes no more space."""
+    moved = config.model_copy(update={"run_dir": output})
+    if not config.data_dir.is_relative_to(config.run_dir):
+        return moved
+    for folder in {each.data_dir for each in config.after(0) if each.data_dir.exists()}:
+        link_or_copy(folder.resolve(), written / folder.relative_to(config.run_dir))
+    own = config.data.dir and output / config.data.dir.relative_to(config.run_dir)
+    return moved.model_copy(update={"data": config.data.model_copy(update={"dir": own})})

@@ -1,12 +1,14 @@
 """A config that starts from a trained model takes that model's shape."""
 
 import logging
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
 from pydantic import BaseModel
 
-from manyheads.checkpoint.model_folder import ModelFolder
+from manyheads.checkpoint.model_folder import ModelFolder, fingerprint_at
+from manyheads.checkpoint.retention import saved_progress
 from manyheads.checkpoint.run_folder import WITHOUT_WATCHERS, RunFolder
 from manyheads.config.choice import TaskChoice
 from manyheads.config.loading import Overrides, Source, merged, origin_of, read_values
@@ -33,10 +35,11 @@ _FREE = {
 _OF_EXPERTS = {"experts", "experts_per_token", "expert_every", "shared_experts"}  # free if the model has none yet
 
 
-def with_starting_model(values: dict[str, Any], name: object) -> Config:
+def with_starting_model(values: dict[str, Any], name: object, insisted: Collection[str] = ()) -> Config:
     """With `train.init_from`, `model` is that model's but for the keys in `_FREE`, and any stack that it lacks.
 
-    Its prefix and decoding are the defaults, if its task is the same.
+    Its prefix and decoding are the defaults, if its task is the same. `insisted` has the keys that were given together
+    with `train.init_from` or after it: one that the model cannot have is refused, where an inherited one gives way.
     """
     given = validate(_Start, values, name)
     if given.train.init_from is None:
@@ -47,8 +50,10 @@ def with_starting_model(values: dict[str, Any], name: object) -> Config:
             return validate(Config, values, name)
         task, model, decode = begun.task, begun.model, begun.decode
         data = begun.data.model_dump(include={"prefix", "vocab_size", "vocab_type"})
+        start = None
     else:
-        card = ModelFolder.find(given.train.init_from).card
+        start = ModelFolder.find(given.train.init_from)
+        card = start.card
         task, model, decode = card.task, card.model, card.decode
         data = {"prefix": card.prefix, "vocab_size": card.vocab_size, "vocab_type": card.tokenizer.model_dump()}
 
@@ -68,9 +73,43 @@ def with_starting_model(values: dict[str, Any], name: object) -> Config:
     values["data"] = (values.get("data") or {}) | {key: data[key] for key in ("vocab_size", "vocab_type")}
     known = {key: value for key, value in wanted.items() if key in free or key not in kept}
     config = validate(Config, values | {"model": kept | known}, name)
-    if unused := [f"model.{key}" for key in wanted if key not in known and not _is_same(wanted[key], kept[key])]:
-        log.warning("The model is that of train.init_from, so the config's %s are not used", ", ".join(unused))
+    unused = [key for key in wanted if key not in known and not _is_same(wanted[key], kept[key])]
+    if start and (refused := [key for key in unused if f"model.{key}" in insisted]):
+        raise UserError(
+            f"{name}: the model is that of train.init_from, which has "
+            f"{', '.join(f'model.{key}={kept[key]}' for key in refused)}. Leave out {', '.join(refused)}"
+        )
+    if start and unused:
+        log.info("The model of train.init_from takes the place of the config's %s", ", ".join(unused))
+    if "add_characters" not in values["data"] and "teacher" in (config.train.loss.model_extra or {}):
+        config = _with_key(config, "data", add_characters=False)  # it must have its teacher's vocabulary
+    if config.train.always_learn is None and (config.train.freeze or config.train.lora):
+        parts = _parts_lacking(start, config) if start else begun.train.always_learn
+        config = _with_key(config, "train", always_learn=parts)
+    if not start and config.train.init_from != begun.train.init_from and _is_same_start(config, run):
+        config = _with_key(config, "train", init_from=begun.train.init_from)  # it has been moved or copied
     return config
+
+
+def _with_key(config: Config, section: str, **values: Any) -> Config:
+    return config.model_copy(update={section: getattr(config, section).model_copy(update=values)})
+
+
+def _parts_lacking(start: ModelFolder, config: Config) -> tuple[str, ...]:
+    """Return the parameters that the model lacks, such as a new router. Frozen, they would stay as they were drawn."""
+    from manyheads.checkpoint.starting_weights import taken_over  # these bring in torch
+    from manyheads.model.description import describe
+    from manyheads.parallel.lora import is_factor
+
+    labels = (len(start.card.labels) or 1) if config.task.cls.has_labels else 0  # the data has not shown them yet
+    shapes = describe(config.with_labels(labels).model, start.card.vocab_size).shapes
+    lacking = shapes.keys() - taken_over(start, shapes, has_its_labels=True)
+    return tuple(sorted(name for name in lacking if not is_factor(name)))
+
+
+def _is_same_start(config: Config, run: RunFolder) -> bool:
+    recorded = {progress.start for progress in saved_progress(run).values()}
+    return bool(config.train.init_from and fingerprint_at(config.train.init_from) in recorded)
 
 
 def config_for_model(path: Path, source: Source, overrides: Overrides) -> Config:

@@ -4,6 +4,7 @@ import difflib
 import logging
 import re
 from collections.abc import Iterable
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -11,20 +12,23 @@ from typing import Any, NamedTuple
 from pydantic import ValidationInfo, field_validator
 
 from manyheads.checkpoint.adapters import Merged
+from manyheads.checkpoint.progress import Progress
 from manyheads.checkpoint.run_folder import RunFolder
 from manyheads.checkpoint.tensors import WEIGHTS, TensorReader
 from manyheads.config.choice import TaskChoice, TokenizerChoice
 from manyheads.config.reading import validate
-from manyheads.config.schema import DecodeConfig, LoraConfig, ModelConfig
-from manyheads.data.corpora.languages import code_for, language_code
+from manyheads.config.schema import AverageConfig, DecodeConfig, LoraConfig, ModelConfig, Precision
+from manyheads.data.corpora.languages import code_for, codes_for, language_code
 from manyheads.data.tokenizers.base import TOKENIZER_FILE, Tokenizer, with_prefix
-from manyheads.errors import UserError
-from manyheads.files import Record, check_file, sync
+from manyheads.derived import MadeFrom
+from manyheads.errors import Damaged, UserError
+from manyheads.files import Record, check_file, sha256_of_json, sync
 from manyheads.wording import shortened, some_lines
 
 log = logging.getLogger(__name__)
 
 MODEL_FILE = "model.json"
+_LONGEST_PART = 128  # tokens, for a model whose training lengths are not known
 
 
 Languages = tuple[str | None, str | None]  # of the source and the target
@@ -54,6 +58,12 @@ class ModelCard(Record):
     tags: list[str] = []  # set if every training source had one of them
     steps: list[int]  # of the checkpoints that these weights are the mean of
     trained_to: int  # the last step that the run had saved when they were written
+    precision: Precision | None = None  # that it was trained in. Up to format 2, only a checkpoint's progress says
+    longest: int | None = None  # of its training examples, in tokens
+    # Of an average: the fingerprints of its checkpoints and of the run's newest, by step; and how they were chosen.
+    made_from: MadeFrom = {}
+    average: AverageConfig | None = None
+    in_place_of: AverageConfig | None = None  # the config's own choice, if `--last` or `--best` overrode it
 
     @field_validator("model")
     @classmethod
@@ -78,6 +88,30 @@ class ModelFolder:
         self.tokenizer_file = path / TOKENIZER_FILE
         check_file(self.tokenizer_file, self.card.tokenizer_sha256)
         self.weights = TensorReader(path, WEIGHTS)
+
+    @property
+    def fingerprint(self) -> str:
+        """It changes with the weights and the tokenizer, and not with their place."""
+        return sha256_of_json([self.weights.fingerprint, self.card.tokenizer_sha256])
+
+    @property
+    def precision(self) -> Precision:
+        """That which it was trained in. Where nothing says, it is fp32, which is right for any model."""
+        if self.card.precision:
+            return self.card.precision
+        for checkpoint in (self.path, RunFolder(self.path.parent).checkpoint(self.card.trained_to)):
+            with suppress(Damaged):
+                return Progress.of(checkpoint).precision
+        return "fp32"
+
+    def is_outdated_in(self, run: RunFolder) -> bool:
+        """Return whether the run has trained on since this average was made, or has trained its last step again."""
+        newest = run.last_step()
+        if newest != self.card.trained_to or str(newest) not in self.card.made_from:
+            return newest > self.card.trained_to
+        with suppress(Damaged):
+            return TensorReader(run.checkpoint(newest), WEIGHTS).fingerprint != self.card.made_from[str(newest)]
+        return False
 
     @cached_property
     def merged(self) -> TensorReader | Merged:
@@ -132,9 +166,24 @@ class ModelFolder:
         if self.card.tags or difflib.get_close_matches(words[-1].lower(), [*map(str.lower, self.tags)], cutoff=0.7):
             raise UserError(f"{origin} {prefix!r} has none of this model's tags, which are {', '.join(self.tags)}")
 
+    def longest_part(self, request: Request) -> int | None:
+        """Return the most tokens in a part of a source that is too long. None if it does not translate, and so cuts."""
+        if not self.sentence_language(request):
+            return None
+        return self.card.longest or self.card.max_length or _LONGEST_PART
+
+    def with_own_tag(self, lines: Iterable[str], prefix: str | None) -> list[str]:
+        """Give each line that lacks a tag the model's only one, or else that of its own target language."""
+        tags = self.card.tags
+        if len(tags) > 1:
+            tags = codes_for(self.card.target_lang, tags) if self.card.target_lang else []
+        if len(tags) != 1 or self._has_tag(prefix or ""):
+            return list(lines)
+        return [line if self._has_tag(line) else with_prefix(tags[0], line) for line in lines]
+
     def sources(self, lines: Iterable[str], prefix: str | None, first_line: int = 1) -> list[str]:
         """The lines with their prefix. Each may bring its own tag."""
-        sources = [with_prefix(prefix, line) for line in lines]
+        sources = [with_prefix(prefix, line) for line in self.with_own_tag(lines, prefix)]
         checked = enumerate(sources) if self.card.tags else ()
         if bad := {n: repr(shortened(text)) for n, text in checked if text.strip() and not self._has_tag(text)}:
             log.warning(
@@ -154,8 +203,15 @@ class ModelFolder:
             return cls(path)
         run = RunFolder(path)
         newest = run.last_step()
-        if (run / "model" / MODEL_FILE).exists() and newest <= (averaged := cls(run / "model")).card.trained_to:
+        if (run / "model" / MODEL_FILE).exists() and not (averaged := cls(run / "model")).is_outdated_in(run):
             return averaged
         if not newest:
             raise UserError(f"{path} is not a model folder, a checkpoint, or a run folder with a checkpoint")
         return cls(run.checkpoint(newest))
+
+
+def fingerprint_at(path: Path) -> str | None:
+    """Return the fingerprint of the model that `path` names now, or None if there is none that can be read."""
+    with suppress(UserError):
+        return ModelFolder.find(path).fingerprint
+    return None

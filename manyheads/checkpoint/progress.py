@@ -31,6 +31,7 @@ class Routes(BaseModel):
 class Progress(Record):
     data_fingerprint: str
     teacher: str = ""  # the fingerprint of its weights
+    start: str = ""  # likewise, of the weights of `train.init_from`
     step: int = 0
     position: int = 0  # examples consumed
     adam_steps: int = 0  # the updates of any optimizer: skipped steps do not count
@@ -67,7 +68,7 @@ class Progress(Record):
         return tuple(np.mean(self.recent, axis=0) + deviations * np.std(self.recent, axis=0))
 
     def roll_back_to(self, sound: "Progress") -> None:
-        """The step and the place in the data stay, so the steps in between count as skipped."""
+        """The step and the place in the data stay, so the data of the steps in between is passed over."""
         self.rollbacks.append((sound.step, self.step))
         self.adam_steps, self.loss, self.recent = sound.adam_steps, sound.loss, sound.recent
         self.skipped_in_a_row, self.newest_saved = 0, sound.step
@@ -97,17 +98,25 @@ class Progress(Record):
     @property
     def divergence(self) -> str | None:
         """Why a run that ends here has failed, if it has."""
-        if 2 * (skipped := self.step - self.adam_steps) > self.step:
-            return (
-                f"{skipped:,} of its {self.step:,} steps were skipped, as outliers or for gradients that were "
-                "not finite"
-            )
+        steps = self.step - self._steps_given_up()
+        if 2 * (skipped := steps - self.adam_steps) > steps:
+            return f"{skipped:,} of its {steps:,} steps were skipped, as outliers or for gradients that were not finite"
+        if self.step and not steps:
+            return "it ended as it rolled back to its first weights"
         if not math.isfinite(self.loss):
             return f"the loss of step {self.step:,} is {self.loss}"
         for last in self.validations[-1:]:
             if not math.isfinite(last.loss):
                 return f"the validation loss of step {last.step:,} is {last.loss}"
         return None
+
+    def _steps_given_up(self) -> int:
+        """Count the steps that rollbacks have undone. A later one may go back over an earlier one's."""
+        count = reached = 0
+        for sound, resumed in sorted(self.rollbacks):
+            count += max(resumed - max(sound, reached), 0)
+            reached = max(reached, resumed)
+        return count
 
     def check_has_not_diverged(self) -> None:
         if self.divergence:

@@ -7,7 +7,6 @@ from manyheads.checkpoint.run_folder import RunFolder
 from manyheads.checkpoint.tensors import OPTIMIZER
 from manyheads.config.schema import Config
 from manyheads.errors import Damaged
-from manyheads.files import remove_folder
 
 RESUMABLE = 2  # the newest keep the optimizer's state: one to resume from, and one in case that is damaged
 
@@ -21,6 +20,14 @@ def saved_progress(run: RunFolder) -> dict[int, Progress]:
     return saved
 
 
+def is_finished(config: Config) -> bool:
+    """Return whether the run's newest checkpoint says that training is done. Its weights are not checked."""
+    run = RunFolder(config.run_dir)
+    with suppress(Damaged):
+        return Progress.of(run.checkpoint(run.last_step())).is_finished(config)
+    return False
+
+
 def last_first(saved: dict[int, Progress]) -> list[int]:
     """The newest, then the scheduled ones: a run that was interrupted averages what an unbroken one does."""
     return [step for step in reversed(saved) if saved[step].scheduled or step == max(saved)]
@@ -31,15 +38,19 @@ def best_first(saved: dict[int, Progress], config: Config, by: str | None = None
     return [step for step in ranked if step in saved]
 
 
-def with_a_way_back(progress: Progress, run: RunFolder, config: Config) -> Progress:
-    """A run that had no `train.rollbacks` until now has kept no checkpoint for them. Its newest will serve."""
+def with_a_way_back(progress: Progress, run: RunFolder, config: Config, has_its_start: bool) -> Progress:
+    """Have the newest checkpoint serve for rollbacks where the one that they would go to cannot.
+
+    A run that had no `train.rollbacks` until now has kept no checkpoint for them. And step 0 has no checkpoint, so it
+    is lost once `train.init_from` has changed or gone.
+    """
+
+    def is_lost(step: int) -> bool:
+        return not (run.checkpoint(step) / f"{OPTIMIZER}.json").exists() if step else not has_its_start
+
     marks = {"newest_saved": progress.newest_saved, "newest_sound": progress.newest_sound}
     is_unmarked = progress.step >= config.train.checkpoint_every and not (progress.newest_saved or progress.rollbacks)
-    lost = (
-        key
-        for key, step in marks.items()
-        if is_unmarked or (step and not (run.checkpoint(step) / f"{OPTIMIZER}.json").exists())
-    )
+    lost = (key for key, step in marks.items() if is_unmarked or is_lost(step))
     return progress.model_copy(update=dict.fromkeys(lost, progress.step))
 
 
@@ -49,7 +60,7 @@ def prune(run: RunFolder, config: Config) -> None:
         return
     newest = saved[max(saved)]
     for step in [step for step in saved if any(sound < step < resumed for sound, resumed in newest.rollbacks)]:
-        remove_folder(run.checkpoint(step))  # its weights were given up
+        run.remove_checkpoint(step)  # its weights were given up
         del saved[step]
     resumable = list(saved)[-RESUMABLE:] + (
         [newest.newest_sound, newest.newest_saved] if config.train.rollbacks else []
@@ -62,8 +73,8 @@ def prune(run: RunFolder, config: Config) -> None:
         keep.update(best_first(saved, config, by)[: config.average.best or 1])
     for step in saved:
         if step not in keep:
-            remove_folder(run.checkpoint(step))
+            run.remove_checkpoint(step)
         elif step not in resumable:
             (run.checkpoint(step) / f"{OPTIMIZER}.json").unlink(missing_ok=True)  # first, as it vouches for the rest
-            for path in run.checkpoint(step).glob(f"{OPTIMIZER}-*"):
+            for path in run.checkpoint(step).glob(f"{OPTIMIZER}-*.safetensors"):
                 path.unlink()

@@ -5,7 +5,6 @@ A change by hand becomes a phase. So the run's own config.yaml always describes 
 
 import logging
 from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 from manyheads.checkpoint.fine_tuning import with_starting_model
@@ -23,6 +22,7 @@ from manyheads.config.loading import (
     section_keys,
 )
 from manyheads.config.reading import validate
+from manyheads.config.run_record import is_record
 from manyheads.config.schema import CHANGEABLE, Config
 from manyheads.errors import UserError
 
@@ -38,7 +38,7 @@ def load_run_config(source: Source, overrides: Overrides = (), change: bool = Fa
     """
     reading = read_sources(source, overrides)
     chosen = _users_keys(reading)
-    config = _reconciled(reading.values, source, overrides, change)
+    config = _reconciled(reading, source, overrides, change)
     sections = {}
     for name in ("parallel", "train"):
         section = getattr(config, name)
@@ -54,36 +54,41 @@ def _users_keys(reading: Reading) -> set[str]:
     """
     chosen: set[str] = set()
     for path, keys in reading.keys_by_file.items():
-        if path is None or not (is_shipped(path) or _is_a_runs_record(path)):
+        if path is None or not (is_shipped(path) or is_record(path)):
             chosen |= keys
     return chosen & section_keys(reading.values)  # an override may have replaced a whole section
 
 
-def _is_a_runs_record(path: Path) -> bool:
-    run = RunFolder(path.parent)
-    return path == run.config_file and run.is_ours
+def _keys_beside_the_start(reading: Reading) -> set[str]:
+    """Return the keys of the file or the overrides that give `train.init_from`, and of all that are laid over those."""
+    found: set[str] = set()
+    for path, keys in reading.keys_by_file.items():  # the overrides first, and each file before those that it extends
+        if path is None or not (is_shipped(path) or is_record(path)):
+            found |= keys
+        if "train.init_from" in keys:
+            break
+    return found
 
 
-def _reconciled(values: dict[str, Any], source: Source, overrides: Overrides, change: bool) -> Config:
-    """A run that began under an earlier release keeps the values that the shipped configs had then."""
+def _reconciled(reading: Reading, source: Source, overrides: Overrides, change: bool) -> Config:
+    """A run that began under an earlier release keeps the values that the defaults and shipped configs had then."""
     name = origin_of(source)
-    config = with_starting_model(values, name)
+    config = with_starting_model(reading.values, name, _keys_beside_the_start(reading))
     run = RunFolder(config.run_dir)
     if not (run.is_ours and run.has_weights):
         return config
     begun, step = run.read_config(WITHOUT_WATCHERS), run.last_step()
 
     def distance(candidate: Config) -> int:
-        count = len(list(fixed_changes(begun.at(step + 1), candidate.at(step + 1))))
-        return count if change else min(count, 1)
+        return len(list(fixed_changes(begun.at(step + 1), candidate.at(step + 1))))
 
     for edition in earlier_editions() if distance(config) else ():
         with suppress(UserError):  # then the run did not begin with this one
             earlier = with_starting_model(read_values(source, overrides, edition), name)
             if distance(earlier) < distance(config):
-                log.info("%s began with an earlier release's shipped configs, and keeps their values", run.path)
+                log.info("%s began with an earlier release's defaults, and keeps them", run.path)
                 config = earlier
-    if begun.data.dir and not config.data.dir and not config.data_dir.exists():  # a branch has its parent's
+    if begun.data.dir and not config.data.dir and not config.data_dir.exists():  # a branch may share one
         config = config.model_copy(update={"data": config.data.model_copy(update={"dir": begun.data.dir})})
     has_history = any(phase.after <= step for phase in (*begun.phases, *config.phases))
     return _continued(run, begun, config, step, change) if step and (change or has_history) else config

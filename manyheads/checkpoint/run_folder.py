@@ -1,22 +1,37 @@
 """The layout of a run folder, and the rule that it holds one run only."""
 
-import json
+import logging
 from collections.abc import Iterator
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
-import yaml
-
 from manyheads.config.loading import Overrides, load_config
+from manyheads.config.run_record import CONFIG_FILE, SECRETS_FILE, is_record, write_record
 from manyheads.config.schema import CHANGEABLE, Config
 from manyheads.config.seams import IN_CONFIG
 from manyheads.errors import UserError
-from manyheads.files import write_text
+from manyheads.files import remove_folder
 from manyheads.lease import Lease
 
+log = logging.getLogger(__name__)
+
 SCORES_FILE = "scores.json"
-_HEADER = "# The resolved config of this run, written by manyheads.\n"
+# What a run replaces in its folder, and the files that it stores in a model folder, a checkpoint or a data folder.
+RUNS_FILES = (CONFIG_FILE, SECRETS_FILE, SCORES_FILE, "metrics.jsonl", "trackers.json", "checkpoints", "model")
+STORED_FILES = (
+    *(
+        "model.json",
+        "progress.json",
+        "tokenizer.model",
+        "weights.json",
+        "optimizer.json",
+        "manifest.json",
+        "valid.json",
+    ),
+    *("weights-*.safetensors", "optimizer-*.safetensors", "train-*.tar"),
+)
 
 # What may differ when a run is continued. The corpora may move: their content is compared, in the manifest.
 FREE_KEYS = (
@@ -31,6 +46,7 @@ FREE_KEYS = (
     "score",
     "phases",  # `run_config.py` keeps those that have begun
     *(f"data.{key}" for key in ("dir", "store", "train", "valid", "test", "tokenizer", "max_lost", "clean.score.by")),
+    "data.check_languages",
     *(
         f"train.{key}"
         for key in ("steps", "micro_batch_tokens", "precision", "compile", "patience", "best_by", "max_skipped_steps")
@@ -54,7 +70,7 @@ class RunFolder:
 
     @property
     def config_file(self) -> Path:
-        return self.path / "config.yaml"
+        return self.path / CONFIG_FILE
 
     def last_step(self) -> int:
         return max(self.steps(), default=0)
@@ -70,7 +86,7 @@ class RunFolder:
 
     @property
     def is_ours(self) -> bool:
-        return self.config_file.is_file() and self.config_file.read_bytes().startswith(_HEADER.encode())
+        return is_record(self.config_file)
 
     @property
     def has_weights(self) -> bool:
@@ -85,27 +101,35 @@ class RunFolder:
             raise UserError(f"{self.path} is not a run folder: it has no config.yaml")
         return load_config(self.config_file, [*overrides, f"run_dir={self.path}"])
 
-    def read_scores(self) -> dict[str, dict]:
-        """By test set. There are none if the file is damaged, since `evaluate` can make it again."""
-        try:
-            scores = json.loads((self / SCORES_FILE).read_bytes())
-            return {name: entry for name, entry in scores.items() if entry["trained_to"] >= 0}
-        except (OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError):
-            return {}
-
     def write_config(self, config: Config) -> None:
-        write_text(self.config_file, dump_config(config))
+        write_record(config, self.path)
+
+    def remove_checkpoint(self, step: int) -> None:
+        """Remove it, but for any files that a user has put there. Those move to the run's `kept` folder."""
+        folder = self.checkpoint(step)
+        for path in foreign_files(folder):
+            kept = self.path / "kept" / folder.name / path.name
+            while kept.exists():
+                kept = kept.with_name(f"{kept.name}~")
+            kept.parent.mkdir(parents=True, exist_ok=True)
+            log.info("%s is not part of its checkpoint, which is removed, so it is now %s", path, path.rename(kept))
+        remove_folder(folder)
 
     def check_can_hold(self, config: Config) -> None:
         """Refuse a folder that holds another run's results, or files that are not a run's."""
         if not self.is_ours:
-            for name in ("config.yaml", "checkpoints", "model", "metrics.jsonl", "scores.json"):
+            for name in (*RUNS_FILES, *self._answers_files(config)):
                 if (self / name).exists():
                     raise UserError(
                         f"{self / name} is not from a manyheads run and would be overwritten: set another run_dir"
                     )
         elif self.has_weights and (changes := list(fixed_changes(self.read_config(WITHOUT_WATCHERS), config))):
             raise self.refusal(changes)
+
+    def _answers_files(self, config: Config) -> list[str]:
+        answers = self.path.glob(f"{answers_folder(config)}/*.txt")
+        own = (path for path in answers if path.stem in config.data.test or path.stem.startswith("valid"))
+        return [str(path.relative_to(self.path)) for path in own]
 
     def refusal(self, changes: list[str]) -> UserError:
         keys = (change.partition(" ")[0].partition(".") for change in changes)
@@ -117,8 +141,19 @@ class RunFolder:
         )
 
 
-def dump_config(config: Config) -> str:
-    return _HEADER + yaml.safe_dump(config.model_dump(mode="json"), sort_keys=False, allow_unicode=True)
+def answers_folder(config: Config) -> str:
+    """Return the name of the folder that holds the answers to the test sets."""
+    return "translations" if config.task.cls.command == "translate" else "predictions"
+
+
+def is_stored_file(path: Path) -> bool:
+    """Return whether this is the name of a file of a model folder, a checkpoint or a data folder."""
+    return any(fnmatchcase(path.name, pattern) for pattern in STORED_FILES)
+
+
+def foreign_files(folder: Path) -> list[Path]:
+    """Return what a model folder or a checkpoint holds that manyheads did not store there."""
+    return [path for path in folder.iterdir() if not is_stored_file(path)] if folder.is_dir() else []
 
 
 def fixed_changes(old: Config, new: Config) -> Iterator[str]:

@@ -1,6 +1,8 @@
 """A run's first weights: initial values, or what it takes from the model that it starts from."""
 
 import math
+import unicodedata
+from collections.abc import Iterable
 from functools import cached_property, partial
 
 import numpy as np
@@ -17,10 +19,12 @@ from manyheads.parallel.names import HEAD
 from manyheads.parallel.parameters import Read, initial_values
 
 _NOISE = 0.1  # of a new row's initial values: two tags that were spelt alike must still differ
+_LEANING = 0.5
+_USUAL_ROWS = 4096  # whose mean stands for that of a whole vocabulary
 
 
 def taken_over(start: ModelFolder, shapes: dict[str, tuple[int, ...]], has_its_labels: bool) -> set[str]:
-    """Those of a run's parameters that the model has. A vocabulary may have grown by some tags, and a
+    """Those of a run's parameters that the model has. A vocabulary may have grown by some pieces, and a
     feed-forward into experts. Its own adapters are merged, and new ones begin afresh."""
 
     def fits(name: str, stored: tuple[int, ...]) -> bool:
@@ -52,17 +56,30 @@ class StartingWeights:
         return values * np.float32(initial_scale(self._config, name))
 
     def _given(self, name: str, start: int, stop: int) -> np.ndarray:
-        """The row of a new tag begins as the mean of the rows of the pieces that used to spell it."""
         weights, shape = self._start.merged, self._start.weights.index.tensors[name].shape
         if self._becomes_experts(name):
             return self._for_each_expert(name, math.prod(shape), start, stop)
         if stop <= (size := math.prod(shape)):
             return weights.read(name, start, stop)
-        width, first_new = math.prod(shape[1:]), max(start, size)
-        rows = [[weights.read(name, id_ * width, (id_ + 1) * width) for id_ in ids] for ids in self._old_spellings]
-        new = np.concatenate([np.mean(pieces, axis=0) for pieces in rows])[first_new - size : stop - size]
+        first_new = max(start, size)
+        new = self._new_rows(name, math.prod(shape[1:]))[first_new - size : stop - size]
         noise = _NOISE * self._initial(name, first_new, stop)
         return np.concatenate([weights.read(name, min(start, size), size), new + noise])
+
+    def _new_rows(self, name: str, width: int) -> np.ndarray:
+        """A new tag begins as the mean of the pieces that spelt it.
+
+        A new character begins as the unknown token, which the model wrote in its place. It leans towards the
+        characters that it is akin to, so that it differs from the other new ones even if it is frozen.
+        """
+
+        def mean_of(ids: Iterable[int]) -> np.ndarray:
+            return np.mean([self._start.merged.read(name, id_ * width, (id_ + 1) * width) for id_ in ids], axis=0)
+
+        usual = self._start.merged.read(name, 0, min(_USUAL_ROWS, self._start.card.vocab_size) * width)
+        usual = usual.reshape(-1, width).mean(axis=0)
+        rows = [mean_of(ids) + (_LEANING * (mean_of(akin) - usual) if akin else 0) for ids, akin in self._old_spellings]
+        return np.concatenate(rows)
 
     def _becomes_experts(self, name: str) -> bool:
         is_dense = ".feed_forward." in name and ".norms." not in name and not self._start.card.model.experts
@@ -76,8 +93,18 @@ class StartingWeights:
         return np.concatenate(copies) / (initial_gate(self._model.experts) if grows else 1)
 
     @cached_property
-    def _old_spellings(self) -> list[list[int]]:
+    def _old_spellings(self) -> list[tuple[list[int], list[int]]]:
+        """For each new piece, the ids that spelt it, and those of a character's other case and its bare letter."""
         card, config = self._start.card, self._config
-        tokenizer = config.data.vocab_type.build(config.data_dir / TOKENIZER_FILE, False)
-        tags = [tokenizer.decode([id_]) for id_ in range(card.vocab_size, len(tokenizer))]
-        return [ids or [UNK] for ids in card.tokenizer.build(self._start.tokenizer_file, False).encode(tags)]
+        new = config.data.vocab_type.build(config.data_dir / TOKENIZER_FILE, False)
+        old = self._start.tokenizer()
+        ids_of = {piece: id_ for id_, piece in enumerate(old.ordinary_pieces())}
+        spellings = []
+        for id_ in range(card.vocab_size, len(new)):
+            text = new.decode([id_])
+            if len(text) == 1 and old.unknown_words([text]):
+                kin = (text.swapcase(), unicodedata.normalize("NFD", text)[0])
+                spellings.append(([UNK], [ids_of[piece] for piece in kin if piece in ids_of]))
+            else:
+                spellings.append((old.encode([text])[0] or [UNK], []))
+        return spellings

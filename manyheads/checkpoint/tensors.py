@@ -5,6 +5,8 @@ A shard is a range of a tensor's flattened elements. An index file lists the sha
 
 import errno
 import math
+import os
+import re
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial, reduce
 from pathlib import Path
@@ -16,7 +18,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 
 from manyheads.errors import Damaged
-from manyheads.files import Record, check_file, sha256_of_file, sync
+from manyheads.files import Record, check_file, sha256_of_file, sha256_of_json, sync
 
 WEIGHTS, OPTIMIZER = "weights", "optimizer"
 FILE_BYTES = 256 << 20  # a writer holds one file's shards in host memory
@@ -162,7 +164,10 @@ def save_arrays(arrays: dict[str, np.ndarray], path: Path, metadata: dict[str, s
     try:
         save_file(arrays, path, metadata)
     except SafetensorError as error:
-        raise OSError(errno.EIO, str(error), str(path)) from None
+        number = re.search(r"\(os error (\d+)\)", str(error))  # it gives the system's error only as text
+        if not number:
+            raise OSError(errno.EIO, str(error), str(path)) from None
+        raise OSError(int(number[1]), os.strerror(int(number[1])), str(path)) from None
     path.chmod(path.parent.stat().st_mode & 0o666)  # safetensors makes its files private
     sync(path)
 
@@ -180,6 +185,11 @@ class TensorReader:
     def __init__(self, folder: Path, kind: str) -> None:
         self._folder = folder
         self.index = TensorIndex.read(folder / f"{kind}.json")
+
+    @property
+    def fingerprint(self) -> str:
+        """It changes with the tensors' content, and not with their place."""
+        return sha256_of_json(self.index.files)
 
     def verify(self, rank: int = 0, ranks: int = 1, on_file: Callable[[], Any] = lambda: None) -> None:
         """Check this rank's share of the files."""

@@ -13,11 +13,19 @@ from manyheads.launcher.job import LocalJob
 @click.option("--best", type=COUNT, metavar="N", help="The N with the best validation scores.")
 @click.pass_obj
 def average(job: LocalJob, run_dir: Path, last: int | None, best: int | None) -> None:
-    """Average checkpoints into RUN_DIR/model."""
+    """Average checkpoints into RUN_DIR/model. A choice by --last or --best holds for later commands too."""
     from manyheads.checkpoint.average import average
     from manyheads.checkpoint.run_folder import RunFolder
+    from manyheads.config.reading import validate
+    from manyheads.config.schema import AverageConfig
 
     if last and best:
         raise UserError("give --last or --best, not both")
-    choice = (f"average.last={last}", "average.best=null") if last else (f"average.best={best}",) if best else ()
-    average(RunFolder(run_dir).read_config(choice), workers=job)
+    config = RunFolder(run_dir).read_config()
+    by_hand = None
+    if last or best:
+        values = {"last": last or config.average.last, "best": best}
+        by_hand = validate(AverageConfig, values, "average")
+        if best and not (config.data.valid and config.train.validate_every):
+            raise UserError("--best needs validation scores: set data.valid and train.validate_every")
+    average(config, by_hand, job)

@@ -3,7 +3,7 @@ from shlex import quote
 
 import click
 
-from manyheads.cli.options import PATH
+from manyheads.cli.options import PATH, say
 
 
 @click.command()
@@ -14,4 +14,4 @@ def branch(checkpoint: Path, output: Path) -> None:
     from manyheads.checkpoint.branch import branch
 
     step, config = branch(checkpoint, output), quote(str(output / "config.yaml"))
-    click.echo(f"{output} is at step {step:,}. To go on: manyheads run {config} [KEY=VALUE]... --change")
+    say(f"{output} is at step {step:,}. To go on: manyheads run {config} [KEY=VALUE]... --change")

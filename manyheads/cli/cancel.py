@@ -2,7 +2,7 @@ from pathlib import Path
 
 import click
 
-from manyheads.cli.options import PATH
+from manyheads.cli.options import PATH, say
 
 
 @click.command()
@@ -11,4 +11,4 @@ def cancel(run_dir: Path) -> None:
     """End a run's SLURM jobs. Training saves first."""
     from manyheads.launcher.slurm.chain import cancel
 
-    click.echo(cancel(run_dir))
+    say(cancel(run_dir))

@@ -6,6 +6,7 @@ import click
 
 from manyheads.cli.options import (
     PATH,
+    say,
     scoring_options,
 )
 from manyheads.errors import UserError
@@ -26,4 +27,4 @@ def compare(hyps: tuple[Path, ...], tokenize: str | None, ter: bool, as_json: bo
     wanted = validate(ScoreConfig, {"tokenize": tokenize, "ter": ter}, "compare")
     systems, references = read_for_scoring(hyps, **files)
     result = significance.compare(list(zip(map(str, hyps), systems, strict=True)), references, files["lang"], wanted)
-    click.echo(json.dumps(result) if as_json else significance.describe_comparison(result))
+    say(json.dumps(result) if as_json else significance.describe_comparison(result))

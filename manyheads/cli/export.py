@@ -2,7 +2,7 @@ from pathlib import Path
 
 import click
 
-from manyheads.cli.options import PATH, import_option
+from manyheads.cli.options import PATH, import_option, say
 
 
 @click.command()
@@ -16,4 +16,4 @@ def export(model: Path, target: str, output: Path, precision: str, family: str |
     """Write a model for transformers or CTranslate2, or its adapters for PEFT, and check it there."""
     from manyheads.interop.export import export
 
-    click.echo(export(model, target, output, precision, family))
+    say(export(model, target, output, precision, family))

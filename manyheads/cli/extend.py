@@ -2,7 +2,7 @@ from pathlib import Path
 
 import click
 
-from manyheads.cli.options import PATH, import_option
+from manyheads.cli.options import PATH, import_option, say
 
 
 @click.command()
@@ -20,4 +20,4 @@ def extend(
     from manyheads.data.corpora.text import read_lines
     from manyheads.interop.vocabulary import extend
 
-    click.echo(extend(model, output, [*tokens, *(read_lines(file) if file else ())], language, like))
+    say(extend(model, output, [*tokens, *(read_lines(file) if file else ())], language, like))

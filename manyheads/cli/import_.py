@@ -2,7 +2,7 @@ from pathlib import Path
 
 import click
 
-from manyheads.cli.options import PATH, import_option
+from manyheads.cli.options import PATH, import_option, say
 
 
 @click.command("import")
@@ -11,12 +11,16 @@ from manyheads.cli.options import PATH, import_option
 @click.option("--prefix", help='Kept as the model\'s own, such as "translate English to German:".')
 @click.option("--family", metavar="MODULE:NAME", help="A model family of yours.  [default: the one that fits]")
 @click.option("--task", metavar="NAME", help="Such as pair_classification.  [default: by the model's head]")
+@click.option("--base", metavar="NAME_OR_DIR", help="For an adapter of PEFT.  [default: the model that it names]")
 @import_option
-def import_(name: str, output: Path, prefix: str | None, family: str | None, task: str | None) -> None:
+def import_(
+    name: str, output: Path, prefix: str | None, family: str | None, task: str | None, base: str | None
+) -> None:
     """Make a model folder from a model of transformers, on the hub or in a folder.
 
     It may be Marian, M2M100, NLLB, BART, mBART, T5, mT5, BERT, DistilBERT, RoBERTa or GPT-2, or any export of ours.
+    A LoRA adapter of PEFT is merged into its base.
     """
     from manyheads.interop.from_transformers import import_model
 
-    click.echo(import_model(name, output, prefix, family, task))
+    say(import_model(name, output, prefix, family, task, base))

@@ -7,6 +7,7 @@ from typing import Any
 import click
 
 from manyheads.config import limits
+from manyheads.wording import safe_to_show
 
 PATH = click.Path(path_type=Path)
 COUNT = click.IntRange(min=1)
@@ -116,6 +117,6 @@ def pop_reading(flags: dict[str, Any]) -> dict[str, Any]:
 
 
 def say(text: str) -> None:
-    """Once, however many ranks run the command."""
+    """Print a command's result once, however many ranks run it."""
     if click.get_current_context().obj.rank == 0:
-        click.echo(text)
+        click.echo(safe_to_show(text))

@@ -10,6 +10,7 @@ from manyheads.cli.options import (
     RANKS,
     RANKS_OF_A_NODE,
     overrides_argument,
+    say,
 )
 from manyheads.launcher.imports import importing_quickly
 
@@ -37,4 +38,4 @@ def plan(name: str, overrides: tuple[str, ...], gpus: int, rates: Path | None, a
     config = load_run_config(name, overrides)
     hardware = Hardware.measured(rates, *given) if rates else Hardware.of(*given)
     found = planner.plan(config, hardware, gpus)
-    click.echo(json.dumps(found) if as_json else planner.describe(found))
+    say(json.dumps(found) if as_json else planner.describe(found))

@@ -2,7 +2,7 @@ from pathlib import Path
 
 import click
 
-from manyheads.cli.options import COUNT, PATH, import_option, overrides_argument
+from manyheads.cli.options import COUNT, PATH, import_option, overrides_argument, say
 
 
 @click.command()
@@ -24,4 +24,4 @@ def prune(model: Path, name: str, overrides: tuple[str, ...], output: Path, exam
     from manyheads.pruning.structured import prune
 
     given = {key: size for key, size in sizes.items() if size}
-    click.echo(prune(model, config_for_model(model, name, overrides).data, given, examples, output))
+    say(prune(model, config_for_model(model, name, overrides).data, given, examples, output))

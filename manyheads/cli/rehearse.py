@@ -1,6 +1,6 @@
 import click
 
-from manyheads.cli.options import overrides_argument
+from manyheads.cli.options import overrides_argument, say
 
 
 @click.command()
@@ -19,4 +19,4 @@ def rehearse(name: str, overrides: tuple[str, ...], ranks: tuple[int, ...]) -> N
     from manyheads.launcher.rehearsal import rehearse
 
     for line in rehearse(load_run_config(name, overrides), ranks):
-        click.echo(line)
+        say(line)

@@ -4,7 +4,7 @@ from typing import Any
 
 import click
 
-from manyheads.cli.options import PATH, import_option, scoring_options
+from manyheads.cli.options import PATH, import_option, say, scoring_options
 from manyheads.errors import UserError
 
 
@@ -55,4 +55,4 @@ def score(hyp: Path, source: Path | None, task: str | None, model: Path | None, 
         result, names = scoring.score_answers(task, hyp, flags["refs"], flags["lang"] or "", reading, wanted)
     else:
         result, names = scoring.score_text(hyp, flags["encoding"], model, wanted)
-    click.echo(json.dumps(result) if as_json else describe_scores(result, names))
+    say(json.dumps(result) if as_json else describe_scores(result, names))

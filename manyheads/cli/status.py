@@ -5,6 +5,7 @@ import click
 
 from manyheads.cli.options import (
     PATH,
+    say,
 )
 
 
@@ -16,4 +17,4 @@ def status(run_dir: Path, as_json: bool) -> None:
     from manyheads.launcher.slurm.status import describe, statuses
 
     found = statuses(run_dir)
-    click.echo("\n".join(map(json.dumps, found)) if as_json else "\n\n".join(map(describe, found)))
+    say("\n".join(map(json.dumps, found)) if as_json else "\n\n".join(map(describe, found)))

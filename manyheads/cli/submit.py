@@ -1,6 +1,6 @@
 import click
 
-from manyheads.cli.options import RANKS, change_option
+from manyheads.cli.options import RANKS, change_option, say
 
 
 @click.command()
@@ -33,4 +33,4 @@ def submit(
     from manyheads.launcher.slurm.submit import submit
     from manyheads.launcher.slurm.sweep import plan_runs
 
-    click.echo(submit(plan_runs(arguments, sweeps, change), load_cluster(cluster), nodes, dry_run, force))
+    say(submit(plan_runs(arguments, sweeps, change), load_cluster(cluster), nodes, dry_run, force))

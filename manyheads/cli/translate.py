@@ -15,6 +15,7 @@ from manyheads.cli.options import (
     pop_reading,
     reading_options,
     sampling_options,
+    say,
 )
 from manyheads.config.limits import MOST_SAMPLES
 from manyheads.errors import UserError
@@ -73,6 +74,7 @@ def translate(
         return streaming.translate(input, reading, n_best, as_is, glossary, job)
     if not (cluster and input and input.is_file() and streaming.output):
         raise UserError("a SLURM job needs --cluster, a file as --input, and an --output")
+    streaming.check_output(input, glossary)
     from manyheads.launcher.slurm.cluster import load_cluster
     from manyheads.launcher.slurm.one_command import submit_command
 
@@ -80,4 +82,4 @@ def translate(
     own = [
         w for before, w in pairwise(["", *words]) if before not in _QUEUEING and w.partition("=")[0] not in _QUEUEING
     ]
-    return click.echo(submit_command(["translate", *own], streaming.output, load_cluster(cluster), nodes or 1))
+    return say(submit_command(["translate", *own], streaming.output, load_cluster(cluster), nodes or 1))

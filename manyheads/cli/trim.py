@@ -2,7 +2,7 @@ from pathlib import Path
 
 import click
 
-from manyheads.cli.options import PATH, import_option, overrides_argument
+from manyheads.cli.options import PATH, import_option, overrides_argument, say
 
 
 @click.command()
@@ -16,4 +16,4 @@ def trim(model: Path, name: str, overrides: tuple[str, ...], output: Path) -> No
     from manyheads.checkpoint.fine_tuning import config_for_model
     from manyheads.interop.vocabulary import trim
 
-    click.echo(trim(model, config_for_model(model, name, overrides).data, output))
+    say(trim(model, config_for_model(model, name, overrides).data, output))

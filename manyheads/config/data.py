@@ -1,7 +1,7 @@
 """The `data` section of a config."""
 
 from pathlib import Path
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 from zipfile import is_zipfile
 
 from pydantic import (
@@ -30,6 +30,7 @@ from manyheads.config.section import (
     Section,
     Seed,
     as_list,
+    with_ending,
     with_home,
 )
 from manyheads.wording import plural
@@ -43,7 +44,7 @@ def _store_address(address: str) -> str:
         raise ValueError(
             f"data.store={address} must be one address of {', '.join(_STORE_PROTOCOLS)}: s3://bucket/folder"
         )
-    return address.rstrip("/")
+    return with_ending(address, "")
 
 
 def _without_nulls(sets: Any) -> Any:
@@ -108,6 +109,8 @@ class DataConfig(Section):
     test: Annotated[dict[FileName, CorpusConfig], BeforeValidator(_without_nulls), AfterValidator(_tests_each_way)] = {}
     clean: CleanConfig = CleanConfig()
     augment: AugmentConfig = AugmentConfig()
+    length_ratio: PositiveFloat | Literal["auto"] = "auto"  # of a usual target to its source, in tokens
+    check_languages: bool = True
     max_lost: Annotated[float, Field(ge=0, le=1)] = 0.5
     temperature: PositiveFloat = 1.0
     pair_temperature: PositiveFloat = 1.0
@@ -120,6 +123,8 @@ class DataConfig(Section):
     tokenizer: AbsolutePath | None = None
     vocab_size: Annotated[int, Field(gt=0, le=limits.MOST_PIECES)] = 37000
     vocab_type: TokenizerChoice = TokenizerChoice()
+    character_coverage: Annotated[float, Field(ge=0.98, le=1)] | Literal["auto"] = "auto"
+    add_characters: bool = True  # to the vocabulary of `train.init_from`
     max_length: Length = 256
     seed: Seed = 1
     dir: AbsolutePath | None = None

@@ -2,6 +2,8 @@
 
 import difflib
 from collections.abc import Callable, Mapping, Sequence
+from copy import deepcopy
+from functools import cache
 from itertools import count, pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -9,23 +11,13 @@ from typing import Any, NamedTuple
 from manyheads.config import seams
 from manyheads.config.limits import MOST_EXTENDED_FILES, MOST_YAML_DEPTH
 from manyheads.config.reading import NULLS, parse_yaml, read_yaml, validate
+from manyheads.config.run_record import as_it_stands, is_record
 from manyheads.config.schema import Config
-from manyheads.config.section import is_address, with_home
+from manyheads.config.section import PATH_KEYS, is_address, with_home
 from manyheads.errors import UserError
 from manyheads.wording import shortened
 
-_PATH_KEYS = {
-    "source",
-    "target",
-    "references",
-    "path",
-    "tokenizer",
-    "dir",
-    "init_from",
-    "teacher",
-    "translated_by",
-    "by",
-}
+_EARLIER_DEFAULTS = "defaults.yaml"  # in an edition's folder
 
 Source = str | Path | Mapping[str, Any]  # a file, the name of a shipped config, or what such a file would hold
 Overrides = Sequence[str | tuple[str, Any]]  # as `key=value`, or from Python as a key and its value
@@ -70,8 +62,18 @@ def origin_of(source: Source) -> object:
 
 
 def earlier_editions() -> list[Path]:
-    """A folder for each release, with those of its shipped configs that have changed since."""
+    """Return a folder for each release, newest first, with its shipped configs and defaults that have changed since."""
     return sorted((shipped_folder("configs") / "earlier").glob("*/"), reverse=True)
+
+
+@cache
+def earlier_defaults(edition: Path | None = None) -> dict[str, Any]:
+    """Return the values that keys had in a release, or else in the first, where that is not their default now."""
+    values: dict[str, Any] = {}
+    for each in earlier_editions():
+        if (edition is None or each >= edition) and (each / _EARLIER_DEFAULTS).exists():
+            values = merged(values, read_yaml(each / _EARLIER_DEFAULTS))
+    return values
 
 
 def read_values(source: Source, overrides: Overrides = (), edition: Path | None = None) -> dict[str, Any]:
@@ -93,6 +95,8 @@ def read_sources(source: Source, overrides: Overrides = (), edition: Path | None
         else:
             content = read_yaml(path)
         keys_by_file[path] = section_keys(content)
+        if is_record(path):  # it has every key of the release that wrote it
+            content = merged(deepcopy(earlier_defaults()), as_it_stands(content, path))
         return content
 
     if isinstance(source, Mapping):
@@ -110,8 +114,18 @@ def read_sources(source: Source, overrides: Overrides = (), edition: Path | None
             values = merged(values, spelt_out)
         else:
             _set(values, key, value)
+    if edition:
+        values = merged(deepcopy(earlier_defaults(edition)), values)
+    elif _is_a_bare_fine_tune(values):
+        values = merged(read_file(shipped_folder("configs") / "fine-tune.yaml"), values)
     _import_named_modules(values)
     return Reading(values, keys_by_file)
+
+
+def _is_a_bare_fine_tune(values: dict[str, Any]) -> bool:
+    """Return whether a config starts from a trained model and has no warm-up of its own, nor one that it extends."""
+    keys = section_keys(values)
+    return "train.init_from" in keys and bool(values["train"]["init_from"]) and "optimizer.warmup_steps" not in keys
 
 
 def section_keys(values: Mapping[str, Any]) -> set[str]:
@@ -186,7 +200,7 @@ def _anchor_paths(value: Any, folder: Path, key: str = "") -> Any:
         return {name: _anchor_paths(item, folder, name) for name, item in value.items()}
     if isinstance(value, list):
         return [_anchor_paths(item, folder, key) for item in value]
-    if isinstance(value, str) and key in _PATH_KEYS and not is_address(value):
+    if isinstance(value, str) and key in PATH_KEYS and not is_address(value):
         return str(folder / with_home(value))
     return value
 
@@ -196,7 +210,7 @@ def _parsed(override: str) -> tuple[str, Any]:
     if not equals or not key:
         raise UserError(f"expected key=value, such as train.steps=1000, not {override!r}")
     last = key.rpartition(".")[2]
-    is_path = last == "run_dir" or (last in _PATH_KEYS - {"references"} and text[:1] + text[-1:] != "{}")
+    is_path = last == "run_dir" or (last in PATH_KEYS - {"references"} and text[:1] + text[-1:] != "{}")
     is_yaml = text in NULLS or (text.startswith(("[", "{")) and not is_path)
     return key, parse_yaml(text, shortened(override, 200)) if is_yaml else text
 

@@ -2,7 +2,7 @@
 
 import json
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -38,6 +38,7 @@ from manyheads.config.section import (
     Seed,
     Width,
     some_keys_of,
+    with_ending,
 )
 from manyheads.errors import TIMEOUT_SECONDS
 
@@ -148,6 +149,7 @@ class TrainConfig(Section):
     init_from: AbsolutePath | None = None
     freeze: OneOrMore[str] = ()
     lora: LoraConfig | None = None
+    always_learn: tuple[str, ...] | None = None  # by default what `init_from` lacks, which is settled as a run begins
 
     @property
     def ranks_by(self) -> str:
@@ -291,7 +293,8 @@ class Phase(Section):
     train: _TrainChanges = _TrainChanges()
 
     def changes(self, section: str) -> dict[str, Any]:
-        return {key: value for key, value in getattr(self, section) if key in getattr(self, section).model_fields_set}
+        given = getattr(self, section)
+        return {key: getattr(given, key) for key in given.model_fields_set}
 
     def __str__(self) -> str:
         sections = self.model_dump(mode="json", exclude={"after"}, exclude_none=True).items()
@@ -328,20 +331,31 @@ class Config(Section):
 
     def at(self, step: int) -> Self:
         """The settings of this step. Other corpora have a data folder of their own, and other weights need none."""
-        config = self.model_copy(update={"phases": ()})
-        for phase in (phase for phase in self.phases if phase.after < step):
-            sections = {name: getattr(config, name).model_copy(update=phase.changes(name)) for name in CHANGEABLE}
-            config = config.model_copy(update=sections)
-        if (unmixed := config.data.unmixed.train) == self.data.unmixed.train:
+        return next(self._settings_after(step - 1))
+
+    def after(self, step: int) -> list[Self]:
+        """Return the settings of the steps that follow this one, in turn."""
+        return list(self._settings_after(step))
+
+    def _settings_after(self, step: int) -> Iterator[Self]:
+        changes: dict[str, dict[str, Any]] = {name: {} for name in CHANGEABLE}
+        for phase in self.phases:
+            if phase.after > step:
+                yield self._changed_by(changes)
+            for name, so_far in changes.items():
+                so_far |= phase.changes(name)
+        yield self._changed_by(changes)
+
+    def _changed_by(self, changes: dict[str, dict[str, Any]]) -> Self:
+        sections = {name: getattr(self, name).model_copy(update=keys) for name, keys in changes.items()}
+        config = self.model_copy(update=sections | {"phases": ()})
+        if "train" not in changes["data"] or (unmixed := config.data.unmixed.train) == self.data.unmixed.train:
             return config
         described = "".join(entry.model_dump_json(exclude_defaults=True) for entry in unmixed)
         ending = f"-{zlib.crc32(described.encode()):08x}"
-        places = {"dir": Path(f"{self.data_dir}{ending}"), "store": self.data.store and self.data.store + ending}
+        store = self.data.store and with_ending(self.data.store, ending)
+        places = {"dir": Path(f"{self.data_dir}{ending}"), "store": store}
         return config.model_copy(update={"data": config.data.model_copy(update=places)})
-
-    def after(self, step: int) -> list[Self]:
-        """The settings of the steps that follow this one, in turn."""
-        return [self.at(done + 1) for done in (step, *(phase.after for phase in self.phases if phase.after > step))]
 
     def with_labels(self, count: int) -> Self:
         """For building the model, once the data has shown how many labels there are."""
@@ -384,8 +398,10 @@ class Config(Section):
     def _phases_follow_one_another(self) -> Self:
         if (steps := [phase.after for phase in self.phases]) != sorted(set(steps)):
             raise ValueError(f"each of the phases must come after a later step than the last, and not after {steps}")
-        for phase in self.phases:
-            data = DataConfig.model_validate(dict(self.at(phase.after + 1).data))
+        for phase, settings in zip(self.phases, self.after(0)[1:], strict=True):
+            if not phase.changes("data"):
+                continue
+            data = DataConfig.model_validate(dict(settings.data))
             if data.unmixed.train != self.data.unmixed.train and (isinstance(data.valid, int) or not data.train):
                 raise ValueError(
                     "a change of data.train needs some corpora, and data.valid must not be held out of them"

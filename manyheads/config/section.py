@@ -10,6 +10,19 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, create_m
 
 from manyheads.config import limits
 
+PATH_KEYS = {
+    "source",
+    "target",
+    "references",
+    "path",
+    "tokenizer",
+    "dir",
+    "init_from",
+    "teacher",
+    "translated_by",
+    "by",
+}
+
 
 def with_home(path: str | Path) -> Path:
     return Path(os.path.expanduser(path))  # noqa: PTH111 (pathlib raises if ~name is no user)
@@ -17,6 +30,12 @@ def with_home(path: str | Path) -> Path:
 
 def is_address(value: Any) -> bool:
     return isinstance(value, str) and bool(re.match(r"\w+://", value))
+
+
+def with_ending(address: str, ending: str) -> str:
+    """Return the address with this added to its path, ahead of any query."""
+    path, mark, query = address.partition("?")
+    return f"{path.rstrip('/')}{ending}{mark}{query}"
 
 
 def _not_an_address(value: Any) -> Any:

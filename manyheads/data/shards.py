@@ -77,7 +77,7 @@ def read_block(folder: Path | Store, shard: str, block: Block) -> Examples:
         try:
             content = folder.read(shard, block.offset, block.offset + block.size, is_whole)
         except FileNotFoundError:
-            raise Damaged(f"the shard {folder.address}/{shard} is missing") from None
+            raise Damaged(f"the shard {shard} is missing from {folder.address}") from None
     else:
         with (folder / shard).open("rb") as file:
             file.seek(block.offset)

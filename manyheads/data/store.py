@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 from tenacity import Retrying, retry_if_exception, stop_after_attempt, wait_exponential
 
+from manyheads.config.section import with_ending
 from manyheads.errors import Failure, UserError
 
 Result = TypeVar("Result")
@@ -31,7 +32,7 @@ class Store:
             silence = ClientTimeout(sock_connect=_HTTP_SILENCE_SECONDS, sock_read=_HTTP_SILENCE_SECONDS)
             options = {"client_kwargs": {"timeout": silence}}
         try:
-            return fsspec.filesystem(self.address.partition("://")[0], **options)
+            return fsspec.url_to_fs(self.address, **options)[0]  # unlike `filesystem`, it reads options in the address
         except ImportError as error:
             raise UserError(f"data.store={self.address} needs another package. {error}") from None
 
@@ -58,7 +59,7 @@ class Store:
         def is_absent(error: BaseException) -> bool:
             return isinstance(error, FileNotFoundError) and verb == "read"
 
-        address, pauses = f"{self.address}/{name}", wait_exponential(0.06, LONGEST_PAUSE)
+        address, pauses = with_ending(self.address, f"/{name}"), wait_exponential(0.06, LONGEST_PAUSE)
         try:
             return Retrying(
                 retry=retry_if_exception(may_pass), stop=stop_after_attempt(TRIES), wait=pauses, reraise=True
@@ -71,4 +72,8 @@ class Store:
 
 
 def _is_refusal(error: BaseException) -> bool:
-    return isinstance(error, PermissionError) or getattr(error, "status", 0) in (401, 403, 405)
+    if isinstance(error, PermissionError) or getattr(error, "status", 0) in (401, 403, 405):
+        return True
+    if type(error) is OSError and str(error).startswith("Forbidden"):  # gcsfs has no more to say of a 403
+        return True
+    return getattr(error, "code", 0) == 401  # and this of a 401

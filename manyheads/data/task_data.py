@@ -3,7 +3,7 @@
 import copy
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any, ClassVar, Self
@@ -40,6 +40,8 @@ class TaskData(Configurable):
     labels: Sequence[str]
     label_ids: dict[str, int]
     max_length: int
+    usual_ratios: Mapping[tuple, float] = {}  # while data is prepared: see `usual_ratio`
+    languages: tuple[str | None, str | None] = (None, None)  # set by `between`
 
     def __init__(self, data: DataConfig, settings: Any = None) -> None:
         self.data, self.settings = data, settings
@@ -55,7 +57,14 @@ class TaskData(Configurable):
         """For text in these languages, which a multilingual import has to be told."""
         task = copy.copy(self)
         task.tokenizer = self.tokenizer.between(source_lang, target_lang)
+        task.languages = (source_lang, target_lang)
         return task
+
+    @property
+    def usual_ratio(self) -> float:
+        """How many tokens a usual target of these languages has for each of its source's."""
+        given = self.data.length_ratio
+        return self.usual_ratios.get(self.languages, 1.0) if given == "auto" else given
 
     @property
     def frame(self) -> Frame:

@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import chain, islice, takewhile
 from typing import NamedTuple, Self, TypeVar
 
 import numpy as np
@@ -15,11 +16,13 @@ from manyheads.config.limits import MOST_SAMPLES
 from manyheads.config.schema import DecodeConfig
 from manyheads.data.examples import Examples, Sentences
 from manyheads.data.loader.stream import share_examples
-from manyheads.data.tokenizers.base import START_TOKENS, UNK, Frame, Tokenizer
+from manyheads.data.tokenizers.base import START_TOKENS, UNK, Frame, Tokenizer, with_prefix
 from manyheads.decoding.beam import Hypothesis, Stepper, beam_search
 from manyheads.decoding.constraints import Constrained, Opening
 from manyheads.decoding.mbr import mean_chrf
 from manyheads.decoding.sampling import sample
+from manyheads.decoding.text.markup import joined
+from manyheads.decoding.text.parts import parts_of
 from manyheads.errors import UserError
 from manyheads.model.inference import Decoding, Inference
 from manyheads.wording import plural, shortened, some_lines
@@ -53,9 +56,15 @@ class Ensemble:
     tokenizer: Tokenizer
     is_quiet: bool = False  # about lost text: a model that is still learning often runs into the length limit
     owners: tuple[Sequence[int], int] | None = None  # if the texts are parts of lines: each one's line, and their count
+    prefix: str | None = None  # that the sources begin with
+    longest_part: int | None = None  # in tokens. Without it, a source that is too long is cut and not divided
 
     def between(self, source_lang: str | None, target_lang: str | None) -> Self:
         return replace(self, tokenizer=self.tokenizer.between(source_lang, target_lang))
+
+    def dividing(self, prefix: str | None, longest_part: int | None) -> Self:
+        """Return one that translates a source which is too long in parts, each with the source's prefix and tags."""
+        return replace(self, prefix=prefix, longest_part=longest_part)
 
     def translate(
         self, lines: Sequence[str], decode: DecodeConfig, n_best: int = 1, first_line: int = 1
@@ -66,6 +75,28 @@ class Ensemble:
             raise UserError(f"the n-best list must hold from 1 to {decode.beam} translations (the beam), not {n_best}")
         if decode.mbr and n_best > decode.mbr:
             raise UserError(f"the n-best list can hold at most the {decode.mbr} samples of --mbr, not {n_best}")
+        if not self.longest_part:
+            return self._translate(lines, decode, n_best, first_line)
+        encoded = zip(lines, self.tokenizer.encode(lines), strict=True)
+        parts = [self._parts(line) if len(ids) > self._room("source") else [line] for line, ids in encoded]
+        owners = [self._line_of(place) for place, own in enumerate(parts) for _ in own]
+        model = replace(self, owners=(owners, self.owners[1] if self.owners else len(lines)))
+        found = iter(model._translate(list(chain.from_iterable(parts)), decode, n_best, first_line))
+        return [[*map(_as_one, zip(*islice(found, len(own)), strict=True))] for own in parts]
+
+    def _parts(self, source: str) -> list[str]:
+        """A part takes at most half of the positions, so that its translation has room too."""
+        most = min(self.longest_part or self._most_positions, self._room("source") // 2)
+        prefix = self.prefix if self.prefix and source.startswith(self.prefix) else ""
+        words = source.removeprefix(prefix).split()
+        tags = list(takewhile({*self.tokenizer.tags}.__contains__, words))
+        opening = " ".join([prefix, *tags]).strip()
+        parts = parts_of(" ".join(words[len(tags) :]), lambda part: len(self.tokenizer.encode([part])[0]) <= most)
+        return [with_prefix(opening, part) for part in parts]
+
+    def _translate(
+        self, lines: Sequence[str], decode: DecodeConfig, n_best: int, first_line: int
+    ) -> list[list[Translation]]:
         sources, wanted = self.encode(lines, first_line), decode.mbr or n_best
 
         def search(own: list[int]) -> list[list[Hypothesis]]:
@@ -258,6 +289,12 @@ class Writer(NamedTuple):
     def keep(self, sentences: Tensor) -> None:
         for decoding in self.decodings:
             decoding.keep(sentences)
+
+
+def _as_one(parts: Sequence[Translation]) -> Translation:
+    if len(parts) == 1:
+        return parts[0]
+    return Translation(joined([part.text for part in parts]), sum(part.score for part in parts) / len(parts))
 
 
 def _mean(log_probs: list[Tensor]) -> Tensor:

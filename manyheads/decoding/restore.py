@@ -23,6 +23,8 @@ from manyheads.parallel.watchdog import beat
 
 def load_for_inference(folder: ModelFolder, grid: Grid, precision: str, word_marks: WordMarks | None) -> Inference:
     """Load the model with its weights laid out for decoding."""
+    if precision == "auto" and folder.precision == "fp32":  # it has not learnt to bear the rounding of 16 bits
+        precision = "fp32"
     inference = load_whole(folder, replace(grid, backend=grid.backend.for_decoding()), precision, word_marks)
     _fix_weights(inference.model, Matrix.round_to_int8 if precision == "int8" else Matrix.pack)
     return inference

@@ -6,8 +6,6 @@ from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 
-import psutil
-
 from manyheads.checkpoint.model_folder import ModelFolder
 from manyheads.errors import UserError
 from manyheads.files import new_folder
@@ -15,6 +13,7 @@ from manyheads.interop import to_ctranslate2, to_peft, to_transformers
 from manyheads.interop.check import Check, Exported
 from manyheads.interop.families.remote_code import RemoteCode
 from manyheads.interop.formats import family_for, obstacle
+from manyheads.memory import free_memory
 from manyheads.model.description import describe
 
 _PACKAGES = {"huggingface": "transformers", "peft": "peft", "ctranslate2": "ctranslate2"}
@@ -35,7 +34,7 @@ def export(model: Path, target: str, output: Path, precision: str, family_name: 
         raise UserError(reason)
     if not find_spec(package := _PACKAGES[target]):
         raise UserError(f"this export needs {package}: pip install {package}")
-    size, free = 4 * describe(card.model, card.vocab_size).parameter_count(), psutil.virtual_memory().available
+    size, free = 4 * describe(card.model, card.vocab_size).parameter_count(), free_memory()
     if size > free and target == "ctranslate2":
         raise UserError(
             f"CTranslate2 writes a model whole, which takes {size / 2**30:.0f} GiB, and {free / 2**30:.0f} are free"
@@ -58,6 +57,10 @@ def export(model: Path, target: str, output: Path, precision: str, family_name: 
             theirs = load(written)
             verdict = check.verdict(theirs, precision) + theirs.caveat
     notes = [f"Put this before each source: {card.prefix}"] if card.prefix else []
+    if target == "ctranslate2":
+        notes.append(
+            f"Give translate_batch the options in {output / to_ctranslate2.OPTIONS_FILE}: its own are not ours"
+        )
     if target == "huggingface" and isinstance(family, RemoteCode):
         notes.append(
             "No class of transformers fits it, so it has a modelling file: load it with trust_remote_code=True"

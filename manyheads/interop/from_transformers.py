@@ -17,6 +17,7 @@ from manyheads.errors import UserError
 from manyheads.files import new_folder, sha256_of_file
 from manyheads.interop.families.base import OWN_KEY, Config, Family, families, head_of, refusal, task_with
 from manyheads.interop.families.remote_code import OWN_TOKENIZER
+from manyheads.interop.from_peft import AdaptedTensors, Adapter
 from manyheads.interop.generation import our_decode
 from manyheads.interop.their_files import SMALL_FILES, Tensors, fetch, read_json
 from manyheads.interop.their_tokenizer import read_tokenizer
@@ -26,9 +27,20 @@ from manyheads.tasks.question_answering import LABELS
 
 
 def import_model(
-    name: str, output: Path, prefix: str | None, family_name: str | None = None, task: str | None = None
+    name: str,
+    output: Path,
+    prefix: str | None,
+    family_name: str | None = None,
+    task: str | None = None,
+    base: str | None = None,
 ) -> str:
+    """Write the model folder, and return what to tell the user. An adapter of PEFT is merged into its base."""
     with new_folder(output) as folder:
+        adapter = Adapter.within(name)
+        if base and not adapter:
+            raise UserError(f"--base is for an adapter of PEFT, and {name} has no adapter_config.json")
+        if adapter:
+            name = base or adapter.base()
         theirs = read_json(fetch(name, ["config.json"]) / "config.json")
         with _about(name):
             family = _family_of(theirs, families(family_name))
@@ -38,7 +50,9 @@ def import_model(
         if task and head_of(validate(TaskChoice, {"name": task}, "--task")) != head:
             raise UserError(f"{name} has a head for {task_with(head)}, which does not suit --task {task}")
         model = validate(ModelConfig, {"labels": len(labels)} | settings, f"{name}/config.json")
-        source, tensors = fetch(name, SMALL_FILES), Tensors(name, family.prefix, family.aliases)
+        source = fetch(name, SMALL_FILES)
+        naming = (name, family.prefix, family.aliases)
+        tensors = AdaptedTensors(*naming, adapter) if adapter else Tensors(*naming)
         with _about(name):
             model = family.completed(model, tensors)
             rows = len(
@@ -50,7 +64,13 @@ def import_model(
             )
             tokenizer, found = _tokenizer_and_its_use(source, family, theirs, model, rows)
         (folder / TOKENIZER_FILE).write_bytes(tokenizer)
-        values = {"task": task_with(head), "labels": labels, **found, **theirs.get(OWN_KEY, {})}
+        values = {
+            "task": task_with(head),
+            "labels": labels,
+            "precision": _precision(theirs),
+            **found,
+            **theirs.get(OWN_KEY, {}),
+        }
         values |= {"task": task} if task else {}
         values |= {"model": model, "vocab_size": rows, "tokenizer_sha256": sha256_of_file(folder / TOKENIZER_FILE)}
         card = validate(
@@ -63,9 +83,13 @@ def import_model(
             write_index(folder, WEIGHTS, [write_tensor_shards(folder, WEIGHTS, 0, shards)])
         except ValueError as error:
             raise UserError(f"{name}: the weights do not have the sizes that config.json gives: {error}") from None
+        if adapter:
+            adapter.check_all_is_used()
         card.write(folder / MODEL_FILE)
     is_open = head == "SequenceClassification" and not (task or OWN_KEY in theirs)
     advice = ". If it compares two texts, import it with --task pair_classification" * is_open
+    if adapter:
+        advice = f". It is {name} with the adapter of {adapter.name} merged in{advice}"
     return f"Imported {description.parameter_count():,} parameters into {output}, as a model for {card.task}{advice}"
 
 
@@ -85,6 +109,11 @@ def _family_of(theirs: Config, candidates: list[Family]) -> Family:
     if "quantization_config" in theirs:
         raise UserError("has a quantization_config, and only weights of 16 or 32 bits can be imported")
     return family
+
+
+def _precision(theirs: Config) -> str:
+    """Only weights that were saved in bf16 show that the model was trained in it."""
+    return "bf16" if theirs.get("dtype", theirs.get("torch_dtype")) == "bfloat16" else "fp32"
 
 
 def _labels(theirs: Config) -> list[str]:

@@ -56,7 +56,7 @@ class Tensors:
     def __init__(self, name: str, prefix: str, aliases: dict[str, tuple[str, ...]]) -> None:
         """A model that was saved without its head lacks `prefix`. `aliases` are other names of a tied tensor."""
         self._origin, self._aliases, self._read = name, aliases, set[str]()
-        files = {key: path for path in _weight_files(name) for key in _keys(path)}
+        files = {key: path for path in _weight_files(name) for key in keys_in(path)}
         added = "" if any(key.startswith(prefix) for key in files) else prefix
         self._places = {added + _modern(key): (path, key) for key, path in files.items()}
 
@@ -67,11 +67,7 @@ class Tensors:
         if name not in self:
             raise UserError(f"{self._origin} has no tensor {name}, which its config.json calls for")
         self._read.update(names := (name, *self._aliases.get(name, ())))
-        path, key = next(self._places[each] for each in names if each in self._places)
-        if path.suffix == ".bin":
-            return _unpickled(path)[key].float().numpy()
-        with safe_open(path, "pt") as file:
-            return file.get_tensor(key).float().numpy()
+        return tensor_in(*next(self._places[each] for each in names if each in self._places))
 
     def unlike(self, name: str) -> list[str]:
         """Those of its aliases that have other values."""
@@ -83,11 +79,18 @@ class Tensors:
         return sorted(self._places.keys() - self._read)
 
 
+def tensor_in(path: Path, key: str) -> np.ndarray:
+    if path.suffix == ".bin":
+        return _unpickled(path)[key].float().numpy()
+    with safe_open(path, "pt") as file:
+        return file.get_tensor(key).float().numpy()
+
+
 def _modern(key: str) -> str:
     return key.replace("LayerNorm.gamma", "LayerNorm.weight").replace("LayerNorm.beta", "LayerNorm.bias")
 
 
-def _keys(path: Path) -> list[str]:
+def keys_in(path: Path) -> list[str]:
     if not path.exists():
         raise UserError(f"there is no {path}, which the index of the shards names")
     try:

@@ -1,5 +1,6 @@
 """A model as CTranslate2's `TransformerSpec`, filled directly: its Marian loader would start from a zero vector."""
 
+import json
 from itertools import groupby, product
 from pathlib import Path
 from typing import Any
@@ -16,11 +17,13 @@ from manyheads.data.tokenizers.sentence_piece import SentencePiece
 from manyheads.errors import UserError
 from manyheads.interop.check import Example
 from manyheads.interop.families.base import shown
+from manyheads.interop.generation import ctranslate2_options
 from manyheads.interop.our_tokenizer import standalone
 from manyheads.interop.weights import Weights, their_order
 from manyheads.model.positions import RELATIVE_REACH
 from manyheads.model.structure import SIDES, stacks, sublayers
 
+OPTIONS_FILE = "decoding.json"
 _ACTIVATIONS = {"relu": "RELU", "gelu": "GELU", "gelu_tanh": "GELUTanh", "swish": "SWISH"}
 _ACTIVATIONS |= {"swiglu": "SWISH", "geglu": "GELUTanh"}
 _QUANTISATIONS = {"fp32": None, "fp16": "float16", "int8": "int8"}
@@ -76,6 +79,8 @@ def write(folder: ModelFolder, precision: str, output: Path) -> None:
     spec.save(str(output))
     for name, content in _tokenizer_files(tokenizer).items():
         (output / name).write_bytes(content)
+    options = ctranslate2_options(folder.card, tokenizer.pieces(tokenizer.never_written))
+    (output / OPTIONS_FILE).write_text(json.dumps(options, indent=1) + "\n")
 
 
 def _pieces(tokenizer: Tokenizer) -> list[str]:

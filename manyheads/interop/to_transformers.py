@@ -21,7 +21,18 @@ from manyheads.interop.our_tokenizer import special_ids, tokenizer_files
 from manyheads.interop.weights import Weights, their_order
 from manyheads.tasks.trained import trained_task
 
-_CARRIED = {"task", "labels", "max_length", "decode", "source_lang", "target_lang", "prefix", "tags"}
+_CARRIED = {
+    "task",
+    "labels",
+    "max_length",
+    "decode",
+    "source_lang",
+    "target_lang",
+    "prefix",
+    "tags",
+    "precision",
+    "longest",
+}
 _CODE = Path(__file__).with_name("remote_code")
 
 

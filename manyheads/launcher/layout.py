@@ -11,7 +11,8 @@ from manyheads.config.schema import Config, ModelConfig
 from manyheads.data.manifest import Manifest
 from manyheads.data.tokenizers.base import TOKENIZER_FILE
 from manyheads.errors import UserError
-from manyheads.launcher.machine import core_count, free_memory
+from manyheads.launcher.machine import core_count
+from manyheads.memory import free_memory
 from manyheads.model.description import describe
 
 _SHORTEST_SENTENCE = 2  # a token and the end token

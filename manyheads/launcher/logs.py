@@ -9,6 +9,8 @@ from pathlib import Path
 
 from tqdm import tqdm
 
+from manyheads.wording import safe_to_show
+
 _log = logging.getLogger("manyheads")
 
 
@@ -18,7 +20,7 @@ class _Console(logging.Handler):
         self._warned: set[str] = set()
 
     def emit(self, record: logging.LogRecord) -> None:
-        message = record.getMessage()
+        message = safe_to_show(record.getMessage())
         if record.levelno == logging.WARNING:
             if message in self._warned:
                 return
@@ -26,6 +28,14 @@ class _Console(logging.Handler):
         prefix = f"{record.levelname.lower()}: " if record.levelno >= logging.WARNING else ""
         with suppress(OSError):  # a closed pipe or a full disk must not get in the way of a save
             tqdm.write(prefix + message, sys.stderr)
+
+
+class _LogFile(logging.FileHandler):
+    def format(self, record: logging.LogRecord) -> str:
+        return safe_to_show(super().format(record))
+
+    def handleError(self, record: logging.LogRecord) -> None:
+        """Say nothing of a full disk. The console has the message, and the next save names the cause."""
 
 
 def log_to_console(rank: int = 0) -> None:
@@ -52,7 +62,7 @@ def kept_warnings() -> Iterator[list[str]]:
 @contextmanager
 def log_to_file(path: Path) -> Iterator[None]:
     path.parent.mkdir(parents=True, exist_ok=True)
-    handler = logging.FileHandler(path, encoding="utf-8", delay=True, errors="replace")
+    handler = _LogFile(path, encoding="utf-8", delay=True, errors="replace")
     handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s", "%Y-%m-%d %H:%M:%S"))
     _log.addHandler(handler)
     try:

@@ -23,10 +23,6 @@ def core_count() -> int:
     return min(usable, psutil.cpu_count(logical=False) or usable)
 
 
-def free_memory() -> int:
-    return psutil.virtual_memory().available
-
-
 def let_waiting_threads_sleep() -> None:
     """Have torch's threads spin only briefly before they sleep. Call this before torch is imported.
 

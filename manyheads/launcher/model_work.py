@@ -6,14 +6,17 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
-from manyheads.checkpoint.model_folder import ModelFolder
+from manyheads.checkpoint.model_folder import ModelFolder, fingerprint_at
+from manyheads.checkpoint.retention import is_finished
 from manyheads.checkpoint.run_config import load_run_config
 from manyheads.checkpoint.run_folder import RunFolder
 from manyheads.config.corpora import Translated
 from manyheads.config.schema import Config
 from manyheads.data.corpora.corpus import Corpus, training_corpora
 from manyheads.data.corpora.languages import language_code
-from manyheads.data.manifest import MANIFEST_FILE
+from manyheads.data.manifest import MANIFEST_FILE, Manifest
+from manyheads.data.prepare.data_folder import PreparedOtherwise
+from manyheads.derived import DerivedFile
 from manyheads.errors import UserError
 
 if TYPE_CHECKING:
@@ -26,7 +29,7 @@ class Work(NamedTuple):
     corpus: Corpus
     by: Path  # a config, or a model
     languages: tuple[str | None, ...]
-    output: Path
+    output: DerivedFile
 
     @property
     def config(self) -> Config | None:
@@ -43,6 +46,11 @@ class Work(NamedTuple):
             )
         return ModelFolder.find(config.run_dir if config else self.by)
 
+    def is_done(self) -> bool:
+        """Return whether its file is whole and by this model. Once the model is gone, a whole file serves as it is."""
+        made_from = self.output.made_from()
+        return made_from is not None and _fingerprint(self.by) in (made_from["model"], None)
+
     def settings(self, model: ModelFolder) -> dict:
         """A model that names no languages is taken to have the right ones."""
         knows = model.languages or model.card.tags or model.card.target_lang
@@ -50,26 +58,37 @@ class Work(NamedTuple):
         return languages | getattr(self.corpus.entry, "decode", {})
 
 
-def pending(config: Config) -> list[Work]:
-    """For the data that is still to be prepared."""
+def _fingerprint(by: Path) -> str | None:
+    """Return that of a model or of a config's model, as it is now. There is none if it is gone or not yet trained."""
+    if not by.is_file():
+        return fingerprint_at(by)
+    config = load_run_config(by)
+    return fingerprint_at(config.run_dir) if is_finished(config) else None
 
-    def all_work(corpus: Corpus) -> Iterator[Work]:
+
+def _all_work(config: Config) -> Iterator[Work]:
+    for corpus in training_corpora(config.data):
         if isinstance(entry := corpus.entry, Translated):
             languages = corpus.languages_as_read[:: 1 if entry.source else -1]
             yield Work(corpus, entry.translated_by, languages, corpus.translations_file)
         elif score := corpus.data.clean.score:
             yield Work(corpus, score.by, corpus.languages_as_read, corpus.scores_file)
 
-    coming = [config, *config.after(RunFolder(config.run_dir).last_step())]
-    corpora = (
-        corpus
-        for each in coming
-        if not (each.data_dir / MANIFEST_FILE).exists()
-        for corpus in training_corpora(each.data)
-    )
-    return list(
-        {work.output: work for corpus in corpora for work in all_work(corpus) if not work.output.exists()}.values()
-    )
+
+def pending(config: Config) -> list[Work]:
+    """Return the work for the data that is still to be prepared."""
+    coming = {each.data_dir: each for each in (config, *config.after(RunFolder(config.run_dir).last_step()))}
+    unprepared = (each for folder, each in coming.items() if not (folder / MANIFEST_FILE).exists())
+    by_output = {work.output: work for each in unprepared for work in _all_work(each)}
+    return [work for work in by_output.values() if not work.is_done()]
+
+
+def check_models_are_the_same(config: Config, manifest: Manifest) -> None:
+    """Refuse data for a new run if a model that had a part in it has changed since."""
+    recorded = manifest.made_from.get("models", {})
+    for corpus in training_corpora(config.data):
+        if corpus.model and corpus.key in recorded and _fingerprint(corpus.model) not in (recorded[corpus.key], None):
+            raise PreparedOtherwise(f"{config.data_dir} was prepared with another model than {corpus.model} is now")
 
 
 def configs_needed(config: Config, later: tuple[Path, ...] = ()) -> list[Config]:
@@ -101,11 +120,10 @@ def do_pending(config: Config, job: "LocalJob") -> None:
 
         model, its_config = job.once(work.model), job.once(partial(getattr, work, "config"))
         layout = decoding_layout(its_config, job.ranks) if its_config and job.ranks else (1, 1)
-        precision = "fp32" if config.train.precision == "fp32" else "auto"
-        spread = Spread(*layout[:2], precision=precision, is_apart=True).for_size(work.corpus.size(), [model], job)
-        job.once(partial(work.output.parent.mkdir, parents=True, exist_ok=True))
-        streaming = Streaming([model], *model.decoding(work.settings(model)), spread, work.output)
+        spread = Spread(*layout[:2], is_apart=True).for_size(work.corpus.size(), [model], job)
+        job.once(work.output.make_way)
+        streaming = Streaming([model], *model.decoding(work.settings(model)), spread, work.output.path)
         is_translation = isinstance(work.corpus.entry, Translated)
         log.info("%s %s with %s", "Translating" if is_translation else "Scoring", work.corpus.key, model.path)
         (streaming.translate_corpus if is_translation else streaming.score_corpus)(work.corpus, job)
-        job.wait_for_all()
+        job.once(partial(work.output.record, {"model": model.fingerprint, "text": work.output.path.stem}))

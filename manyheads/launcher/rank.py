@@ -15,7 +15,7 @@ import torch.distributed as dist
 
 from manyheads.backends.choice import choose_backend
 from manyheads.backends.generic import Backend
-from manyheads.errors import Failure, RankCrashed
+from manyheads.errors import Failure, RankCrashed, about_a_file, is_refused_write
 from manyheads.launcher.layout import Layout
 from manyheads.launcher.machine import core_count, reuse_freed_memory
 from manyheads.launcher.preflight import choose_gloo_interface
@@ -85,6 +85,8 @@ def ignore_renamed_collectives() -> None:
 def as_failure(error: BaseException) -> Failure:
     if isinstance(error, Failure):
         return error
+    if isinstance(error, OSError) and is_refused_write(error):
+        return about_a_file(error)
     rank = f"rank {os.environ['RANK']} on {socket.gethostname()}"
     summary = f"{rank} failed: {type(error).__name__}: {error}"
     return RankCrashed(summary if isinstance(error, OSError) else f"{summary}\n{traceback.format_exc().rstrip()}")

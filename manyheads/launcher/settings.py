@@ -4,7 +4,6 @@ import logging
 from collections.abc import Collection, Iterable
 
 from manyheads.checkpoint.model_folder import ModelFolder
-from manyheads.checkpoint.starting_weights import taken_over
 from manyheads.config.schema import Config
 from manyheads.data.corpora.corpus import Corpus
 from manyheads.data.corpora.languages import code_for
@@ -13,7 +12,6 @@ from manyheads.model.description import describe
 from manyheads.optim.rule import is_frozen
 from manyheads.parallel.lora import is_factor, is_target, projection_of
 from manyheads.parallel.names import is_among
-from manyheads.wording import plural
 
 log = logging.getLogger(__name__)
 
@@ -28,12 +26,12 @@ def check_warm_up(config: Config) -> None:
 
 
 def check_sparsity(config: Config) -> None:
-    train, others = config.train, config.average.last - 1
-    if train.sparsity and train.sparsity.end > (first := max(train.steps - others * train.checkpoint_every, 0)):
+    train = config.train
+    if train.sparsity and train.sparsity.end > train.steps:
         log.warning(
-            "train.sparsity.end=%d is after step %d, from which the model is averaged, so it will have fewer zeros. "
-            "End sooner, train longer or lower average.last",
-            *(train.sparsity.end, first or min(train.checkpoint_every, train.steps)),
+            "train.sparsity.end=%d is after train.steps=%d, so the model will have fewer zeros. "
+            "Unless the run is to be continued, end sooner",
+            *(train.sparsity.end, train.steps),
         )
 
 
@@ -47,20 +45,24 @@ def check_tags(config: Config, held_out: list[Corpus], start: ModelFolder | None
                 + (f"The tags are {', '.join(known)}" if known else "No corpus of data.train has a tag")
             )
         if not corpus.tags and data.always_has_a_tag:
-            log.warning("Every corpus of data.train has a tag, and %s has none", corpus.key)
+            raise UserError(f"every corpus of data.train has a tag, so give {corpus.key} one too: {', '.join(known)}")
     if start and start.tags and (new := [tag for tag in data.tags if tag not in start.tags]):
-        log.warning("train.init_from has the tags %s, so these are new: %s", ", ".join(start.tags), ", ".join(new))
+        log.info("train.init_from has the tags %s, so these are new: %s", ", ".join(start.tags), ", ".join(new))
 
 
 def check_languages(config: Config, corpora: list[Corpus], start: ModelFolder) -> None:
     """A multilingual import must be told the languages of each corpus, in one way or the other."""
-    if start.languages:
-        for lang in filter(None, {lang for corpus in corpora for lang in corpus.languages}):
-            code_for(lang, start.languages, "language")
-    elif start.card.tags and not config.data.prefix and (plain := [c.key for c in corpora if not c.tags]):
-        log.warning(
-            "train.init_from needs a tag such as %s before each source, and %s has none", start.tags[0], plain[0]
+    check_languages_are_known(corpora, start)
+    if start.card.tags and not config.data.prefix and (plain := [c.key for c in corpora if not c.tags]):
+        raise UserError(
+            f"train.init_from needs a tag before each source, such as {start.card.tags[0]}. "
+            f"Give {plain[0]} a `tag`, or set data.prefix"
         )
+
+
+def check_languages_are_known(corpora: Iterable[Corpus], model: ModelFolder) -> None:
+    for lang in sorted({lang for corpus in corpora for lang in corpus.languages if lang}) if model.languages else ():
+        code_for(lang, model.languages, "language")
 
 
 def check_freeze(config: Config, start: ModelFolder) -> None:
@@ -82,14 +84,7 @@ def check_freeze(config: Config, start: ModelFolder) -> None:
                 )
     if frozen == shapes.keys():
         raise UserError("train.freeze leaves nothing to train")
-    key = "train.lora" if train.lora else "train.freeze"
-    if new := sorted(name for name in frozen - taken_over(start, shapes, has_its_labels=True) if not is_factor(name)):
-        log.warning(
-            "%s keeps %s that train.init_from lacks at their initial values, such as %s",
-            *(key, plural(len(new), "tensor"), new[0]),
-        )
-    if set(config.data.tags) - set(start.tags) and f"embeddings.{config.model.matrix_of('source')}.weight" in frozen:
-        log.warning("%s keeps the embeddings as they start, so those of new tags do not learn", key)
+    _check_parts("train.always_learn", train.always_learn or (), shapes)
 
 
 def check_groups(config: Config) -> None:

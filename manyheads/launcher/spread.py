@@ -9,8 +9,9 @@ from manyheads.checkpoint.model_folder import ModelFolder
 from manyheads.errors import UserError, on_out_of_memory
 from manyheads.launcher.job import LocalJob
 from manyheads.launcher.layout import Layout, local_problems, split_problems
-from manyheads.launcher.machine import core_count, free_memory, reuse_freed_memory
+from manyheads.launcher.machine import core_count, reuse_freed_memory
 from manyheads.launcher.rank import Result
+from manyheads.memory import free_memory
 from manyheads.model.description import describe
 from manyheads.parallel.grid import Grid
 

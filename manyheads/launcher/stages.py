@@ -12,7 +12,7 @@ from manyheads.backends import fp8
 from manyheads.backends.choice import first_gpu, gpu_count
 from manyheads.checkpoint.model_folder import ModelFolder
 from manyheads.checkpoint.progress import Progress
-from manyheads.checkpoint.retention import saved_progress
+from manyheads.checkpoint.retention import is_finished, saved_progress
 from manyheads.checkpoint.run_folder import RunFolder
 from manyheads.config.schema import Config
 from manyheads.data.corpora.corpus import evaluation_corpora, training_corpora, validation_corpora
@@ -24,7 +24,7 @@ from manyheads.launcher.job import LocalJob
 from manyheads.launcher.layout import Layout, check_sizes, choose_layout, cpu_model_bytes
 from manyheads.launcher.logs import log_to_file
 from manyheads.launcher.machine import reuse_freed_memory
-from manyheads.launcher.model_work import do_pending
+from manyheads.launcher.model_work import check_models_are_the_same, do_pending
 from manyheads.launcher.planner.search import settle_auto, with_recomputation
 from manyheads.launcher.planner.workload import Hardware
 from manyheads.launcher.settings import (
@@ -60,7 +60,8 @@ def check_run(config: Config) -> Path | None:
     check_warm_up(config)
     check_sparsity(config)
     check_groups(config)
-    config.train.loss.build(config.train).check(config)
+    if not is_finished(config):  # it then needs no teacher
+        config.train.loss.build(config.train).check(config)
     if config.train.init_from is None:
         if not run.steps():
             check_tags(config, held_out, None)
@@ -82,25 +83,35 @@ def check_run(config: Config) -> Path | None:
 def prepare_data(config: Config, workers: Workers = ONE_WORKER) -> Manifest:
     """Of every phase that is still to come. Returns the first data's manifest, whose vocabulary they all have."""
     done, tokenizer = workers.once(RunFolder(config.run_dir).last_step), workers.once(partial(check_run, config))
-    adds_tags, coming = bool(config.train.init_from) and not done, config.after(done)  # or its vocabulary is settled
+    may_grow, coming = bool(config.train.init_from) and not done, config.after(done)  # or its vocabulary is settled
     is_past = all(each.data_dir != config.data_dir for each in coming)
     if not (is_past and workers.once((config.data_dir / MANIFEST_FILE).exists)):
         with advice_on_other_data(config):
-            prepare(config.data, config.data_dir, tokenizer, adds_tags, workers)
+            prepare(config.data, config.data_dir, tokenizer, may_grow, workers)
+            if not done:  # a run that has begun keeps its data, whatever becomes of those models
+                workers.once(lambda: check_models_are_the_same(config, Manifest.of(config.data_dir)))
     manifest = workers.once(partial(Manifest.of, config.data_dir))
-    for each in coming:
-        if each.data_dir != config.data_dir:
-            data = each.data.unmixed.model_copy(
-                update={
-                    "labels": each.data.labels or (manifest.labels if "data.labels" in each.task.cls.accepts else None)
-                }
-            )
-            with advice_on_other_data(each):
-                prepare(data, each.data_dir, config.data_dir / TOKENIZER_FILE, workers=workers)
-        if config.phases:
-            workers.once(lambda each=each: check_sizes(each, Manifest.of(each.data_dir)))  # type: ignore[misc]
+    for each in {each.data_dir: each for each in coming if each.data_dir != config.data_dir}.values():
+        labels = each.data.labels or (manifest.labels if "data.labels" in each.task.cls.accepts else None)
+        data = each.data.unmixed.model_copy(update={"labels": labels})
+        with advice_on_other_data(each):
+            prepare(data, each.data_dir, config.data_dir / TOKENIZER_FILE, workers=workers)
+    if config.phases:
+        workers.once(partial(_check_sizes_of_phases, coming))
     workers.once(partial(check_same_data, config))
     return manifest
+
+
+def _check_sizes_of_phases(phases: list[Config]) -> None:
+    manifests = {folder: Manifest.of(folder) for folder in {each.data_dir for each in phases}}
+    for each in phases:
+        check_sizes(each, manifests[each.data_dir])
+
+
+def fetch_metrics(config: Config) -> None:
+    """Have each metric download and try what it needs, so that a fault does not wait for the end of training."""
+    for metric in config.score.metrics:
+        metric.build(config.data.target_lang or "", config.score).fetch()
 
 
 @contextmanager
@@ -164,6 +175,8 @@ def train(config: Config, job: LocalJob) -> Layout:
     config = within_memory_budget(config, layout, job)
     if job.once(partial(_settle_if_trained, config)):
         return layout
+    if not job.once(RunFolder(config.run_dir).steps):
+        job.once(partial(fetch_metrics, config))
     try:
         job.on_ranks(partial(_train_rank, config, job.ranks is not None), layout, TRAINING_MODULES)
     except Failure as failure:

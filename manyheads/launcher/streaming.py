@@ -6,7 +6,7 @@ import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import zip_longest
+from itertools import chain, zip_longest
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, Self
@@ -28,6 +28,7 @@ from manyheads.files import remembered_digest, sha256_of_json
 from manyheads.launcher.chunks import Read, as_it_comes, in_chunks
 from manyheads.launcher.job import LocalJob
 from manyheads.launcher.output import Output
+from manyheads.launcher.replacing import corpus_files_of_run, refuse_to_replace, standard_input
 from manyheads.launcher.sharing import answer_chunks
 from manyheads.launcher.spread import Spread
 from manyheads.parallel.grid import Grid
@@ -69,8 +70,15 @@ class Streaming:
         terms: Path | None,
         job: LocalJob,
     ) -> None:
+        self.check_output(terms)
         given = (n_best, as_is or bool(n_best), Glossary.of(terms, self.languages))
         self._answer_lines(input, reading, partial(self._translations, *given), job, "translate", *given)
+
+    def check_output(self, *inputs: Path | None) -> None:
+        """Refuse to replace any of these, a stored file, or a corpus of a model's run."""
+        if self.output:
+            corpora = chain.from_iterable(corpus_files_of_run(model.path) for model in self.models)
+            refuse_to_replace(self.output, chain(filter(None, inputs), corpora))
 
     def translate_corpus(self, corpus: Corpus, job: LocalJob) -> None:
         self._run(partial(in_chunks, corpus.texts_to_translate), self._with_translations, job, self.output)
@@ -81,6 +89,7 @@ class Streaming:
     def generate(self, prompt: str | None, input: Path | None, reading: dict[str, Any], job: LocalJob) -> None:
         if prompt is None:
             return self._answer_lines(input, reading, self._continuations, job, "generate")
+        self.check_output()
         return self._run(partial(in_chunks, partial(iter, [prompt])), self._continued_prompt, job)
 
     def predict(self, input: Path | None, reading: dict[str, Any], with_scores: bool, job: LocalJob) -> None:
@@ -89,6 +98,7 @@ class Streaming:
     def _answer_lines(
         self, input: Path | None, settings: dict[str, Any], answer: _Answer, job: LocalJob, *identity: object
     ) -> None:
+        self.check_output(input or standard_input())
         if input and input.is_file():
             reading, card = validate(Reading, settings, input), self.models[0].card
             roles, columns = card.task.cls.roles[: card.task.cls.inputs], reading.columns or ()
@@ -115,6 +125,7 @@ class Streaming:
         values = {"source_lang": self.languages[0], "target_lang": self.languages[1], "train": [entry]}
         data = validate(DataConfig, values, "rescore")
         corpus = Corpus("rescore", data.train[0], data)
+        self.check_output(*(file.path for files in corpus.inputs() for file in files))
         can_resume = self.output and all(file.path.is_file() for files in corpus.inputs() for file in files)
         identity = (job.once(corpus.fingerprint), corpus.settings) if can_resume else ()
         self._run(partial(in_chunks, partial(corpus.rows, keep_all=True)), self._scores, job, *identity)
@@ -122,16 +133,14 @@ class Streaming:
     def _translations(
         self, n_best: int | None, as_is: bool, glossary: Glossary, model: Trained, lines: list[str], first: int
     ) -> Iterator[str]:
-        sources, request = (
-            self.models[0].sources(lines, self.prefix, first),
-            Request(self.decode, self.prefix, self.languages),
-        )
-        if real_text := RealText.of(self.models[0], model.ensemble, request, as_is, glossary):
+        folder, request = self.models[0], Request(self.decode, self.prefix, self.languages)
+        lines = folder.with_own_tag(lines, self.prefix)
+        sources = folder.sources(lines, self.prefix, first)
+        ensemble = model.ensemble.dividing(self.prefix, folder.longest_part(request))
+        if real_text := RealText.of(folder, ensemble, request, as_is, glossary):
             yield from real_text.translate(lines, self.prefix, first)
             return
-        for number, translations in enumerate(
-            model.ensemble.translate(sources, self.decode, n_best or 1, first), first
-        ):
+        for number, translations in enumerate(ensemble.translate(sources, self.decode, n_best or 1, first), first):
             for text, score in translations:
                 yield f"{number}\t{score:.4f}\t{text}" if n_best else text
 
@@ -168,10 +177,13 @@ class Streaming:
 
     def _run(self, read: Read, answer: _Answer, job: LocalJob, *identity: object) -> None:
         """With the `identity` of the input and of what is done to it, an output file can be resumed."""
-        models = [model.weights.index.files for model in self.models]
-        decode = self.decode.model_dump(exclude={"batch_size"})
-        work = repr([identity, models, decode, self.prefix, self.languages, self.spread.precision])
-        with Output.to(None if job.rank else self.output, sha256_of_json(work) if identity else None) as output:
+        settings = [self.decode.model_dump(exclude={"batch_size"}), self.prefix, self.languages, self.spread.precision]
+        made_from = {
+            "input": sha256_of_json(repr(identity)),
+            "models": sha256_of_json([model.fingerprint for model in self.models]),
+            "settings": sha256_of_json(settings),
+        }
+        with Output.to(None if job.rank else self.output, made_from if identity else None) as output:
             self.spread.run(partial(self._on_rank, read, answer, output), self.models, job)
 
     def _on_rank(self, read: Read, answer: _Answer, to: Output, grid: Grid) -> None:

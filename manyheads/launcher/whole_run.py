@@ -6,11 +6,12 @@ from pathlib import Path
 from typing import NamedTuple
 
 from manyheads.checkpoint.average import average
+from manyheads.checkpoint.test_sets import read_test_sets
 from manyheads.config.corpora import Synthetic
 from manyheads.config.schema import Config
 from manyheads.data.corpora.text import read_lines
 from manyheads.data.manifest import MANIFEST_FILE
-from manyheads.data.prepare.data_folder import check_inputs, check_test_sets
+from manyheads.data.prepare.data_folder import check_inputs
 from manyheads.data.task_data import task_of
 from manyheads.launcher import stages
 from manyheads.launcher.evaluation import Evaluation, describe_test_sets, evaluate
@@ -54,9 +55,9 @@ def _run(config: Config, job: LocalJob, is_last: bool) -> Outcome:
     do_pending(config, job)
     config = stages.with_planned_layout(config, job)
     if (config.data_dir / MANIFEST_FILE).exists():  # else `prepare` does it
-        job.once(partial(check_test_sets, config.data, config.data_dir))
+        job.once(partial(read_test_sets, config))
     ranks = stages.train(config, job).ranks
-    model = average(config, redo=False, workers=job)
+    model = average(config, workers=job)
     summary = [f"The model is in {model.path}"]
     scores: dict[str, dict] = {}
     if config.data.test or config.data.valid:
@@ -71,5 +72,5 @@ def _run(config: Config, job: LocalJob, is_last: bool) -> Outcome:
 
 def _samples(evaluation: Evaluation) -> str:
     name, test_set = next(iter(evaluation.test_sets.items()))
-    answers = list(read_lines(evaluation.answers_file(name)))
+    answers = list(read_lines(evaluation.answers_file(name).path))
     return task_of(evaluation.config.data).describe_samples(test_set.rows, answers[:_SAMPLES])

@@ -27,6 +27,9 @@ class Metric(Configurable):
         """It is made once before training too, so this is the place to refuse a language."""
         self.lang, self.config, self.settings = lang, config, settings
 
+    def fetch(self) -> None:
+        """Download what it needs, and raise if it does not work. `submit` calls this, and so does a new run."""
+
     def __call__(self, answers: Lines, references: Sequence[Lines]) -> dict[str, Any]:
         """Each of `scores`, and a `signature` that says how. `references` has a list for each right answer."""
         raise NotImplementedError

@@ -1,6 +1,5 @@
 """BLEU, chrF and TER, from sacreBLEU."""
 
-import logging
 import re
 from collections.abc import Sequence
 from typing import Any
@@ -9,16 +8,13 @@ from sacrebleu.metrics import BLEU, CHRF, TER
 
 from manyheads.config.schema import ScoreConfig
 from manyheads.data.corpora.languages import language_code
-from manyheads.data.corpora.tokenised import SAMPLE_LINES, UNSPACED
+from manyheads.data.corpora.tokenised import is_unspaced
 from manyheads.errors import UserError
 from manyheads.metrics.base import Lines, Metric
-
-log = logging.getLogger(__name__)
 
 RESAMPLES = 1000
 _WRITTEN_AS_CHINESE = ("yue", "wuu", "nan", "hak", "gan", "lzh")
 _WITHOUT_SPACES = ("th", "lo", "km", "my", "bo", "dz", "shn", "mnw")  # and without a segmenter in sacreBLEU
-_BY_SPACES = ("13a", "intl", "none")
 
 
 def bare_code(lang: str) -> str:
@@ -39,15 +35,6 @@ def without_gaps(references: Sequence[Lines]) -> list[Any]:
     return list(zip(*rows, strict=True))
 
 
-def warn_if_unspaced(references: Sequence[Lines], score: str, advice: str) -> None:
-    """For a score that finds words by their spaces."""
-    sample = "".join(references[0][:SAMPLE_LINES])
-    if 2 * len(re.findall(f"[{UNSPACED}]", sample)) > len(sample):
-        log.warning(
-            "The references are in a script without spaces, so %s takes whole phrases for words. %s", score, advice
-        )
-
-
 class _FromSacreBleu(Metric):
     def __init__(self, lang: str, config: ScoreConfig, settings: Any = None) -> None:
         super().__init__(lang, config, settings)
@@ -57,7 +44,7 @@ class _FromSacreBleu(Metric):
         raise NotImplementedError
 
     def check(self, references: Sequence[Lines]) -> None:
-        """Warn if it does not suit them."""
+        """Fit the metric to them, if their script has no spaces and the language did not say so."""
 
     def __call__(self, answers: Lines, references: Sequence[Lines]) -> dict[str, Any]:
         self.check(references)
@@ -81,8 +68,8 @@ class Bleu(_FromSacreBleu):
             raise UserError(f"sacreBLEU cannot download its tokeniser {name}: {error}") from None
 
     def check(self, references: Sequence[Lines]) -> None:
-        if self.metric.tokenizer_signature in _BY_SPACES:
-            warn_if_unspaced(references, "BLEU", "Is the language right? Or set --tokenize (score.tokenize) to char")
+        if not self.config.tokenize and self.metric.tokenizer_signature == "13a" and is_unspaced(references[0]):
+            self.metric = BLEU(tokenize="char", force=True)
 
 
 class Chrf(_FromSacreBleu):
@@ -99,5 +86,8 @@ class Ter(_FromSacreBleu):
         return TER(normalized=code in ("zh", "ja"), asian_support=code in ("zh", "ja"))
 
     def check(self, references: Sequence[Lines]) -> None:
-        if not self.metric.asian_support:
-            warn_if_unspaced(references, "TER", "Use chrF")
+        if not self.metric.asian_support and is_unspaced(references[0]):
+            raise UserError(
+                "TER would take whole phrases for words, since the references have no spaces between them. "
+                "It knows Chinese and Japanese: is the language right? For another, leave TER out and use chrF"
+            )

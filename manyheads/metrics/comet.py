@@ -15,6 +15,9 @@ from manyheads.data.corpora.text import single_spaced
 from manyheads.errors import Failure, UserError
 from manyheads.metrics.base import Lines, Metric
 
+# One of its libraries imports pkg_resources, which setuptools no longer has.
+_INSTALL = "pipx install --python python3.11 unbabel-comet && pipx inject --force unbabel-comet 'setuptools<81'"
+
 
 class Comet(Metric):
     scores = ("comet",)
@@ -27,19 +30,31 @@ class Comet(Metric):
     def __init__(self, lang: str, config: ScoreConfig, settings: Any = None) -> None:
         super().__init__(lang, config, settings)
         if not which(settings.command):
-            raise UserError(f"COMET needs {settings.command}, in an environment of its own: pipx install unbabel-comet")
+            raise UserError(f"COMET needs {settings.command}, in an environment of its own: {_INSTALL}")
+
+    def fetch(self) -> None:
+        """Score one sentence on the CPU. That downloads the model and its encoder's files into the hub's cache."""
+        line = ["A test."]
+        try:
+            self._scores(line, line, line, gpus=0)
+        except Failure as failure:
+            raise UserError(f"{failure}. To install it: {_INSTALL}") from None
 
     def __call__(self, answers: Lines, references: Sequence[Lines]) -> dict[str, Any]:
         if self.sources is None:
             raise UserError("COMET needs the sources: give them as --source")
+        scores = self._scores(self.sources, answers, references[0], self.settings.gpus)
+        return {"comet": 100 * fmean(scores), "signature": f"model:{self.settings.model}|nrefs:1"}
+
+    def _scores(self, sources: Lines, translations: Lines, references: Lines, gpus: int) -> list[float]:
         with tempfile.TemporaryDirectory() as scratch:
             command, output = [self.settings.command, f"--model={self.settings.model}"], Path(scratch, "scores.json")
-            for name, lines in {"sources": self.sources, "translations": answers, "references": references[0]}.items():
+            for name, lines in {"sources": sources, "translations": translations, "references": references}.items():
                 Path(scratch, name).write_text("".join(f"{single_spaced(line)}\n" for line in lines), encoding="utf-8")
                 command += [f"--{name}", f"{scratch}/{name}"]
-            command += [f"--gpus={self.settings.gpus}", f"--to_json={output}", "--quiet"]
+            command += [f"--gpus={gpus}", f"--to_json={output}", "--quiet"]
             done = subprocess.run(command, capture_output=True, text=True, errors="replace")
             if done.returncode or not output.exists():
                 raise Failure(f"{self.settings.command} failed: {done.stderr.strip().rpartition(chr(10))[2]}")
             (rows,) = json.loads(output.read_bytes()).values()
-        return {"comet": 100 * fmean(row["COMET"] for row in rows), "signature": f"model:{self.settings.model}|nrefs:1"}
+        return [row["COMET"] for row in rows]

@@ -2,16 +2,25 @@
 
 import re
 import string
+import unicodedata
 from collections import Counter
 from collections.abc import Sequence
 from statistics import fmean
 from typing import Any
 
+from manyheads.data.corpora.languages import language_code
+from manyheads.data.corpora.tokenised import UNSPACED, is_unspaced
 from manyheads.metrics.base import Lines, Metric, by_row
 
 
 def _words(text: str) -> list[str]:
     return re.sub(r"\b(an?|the)\b", " ", text.lower().translate(dict.fromkeys(map(ord, string.punctuation)))).split()
+
+
+def _words_and_characters(text: str) -> list[str]:
+    """As MLQA scores Chinese: no punctuation of any script counts, and each unspaced character is a word."""
+    bare = "".join(character for character in text if not unicodedata.category(character).startswith("P"))
+    return _words(re.sub(f"([{UNSPACED}])", r" \1 ", bare))
 
 
 def _f1(found: list[str], right: list[str]) -> float:
@@ -22,10 +31,12 @@ class Squad(Metric):
     scores = ("f1", "exact_match")
 
     def __call__(self, answers: Lines, references: Sequence[Lines]) -> dict[str, Any]:
-        rows = [(_words(answer), list(map(_words, right))) for answer, right in by_row(answers, references)]
+        by_characters = language_code(self.lang) in ("zh", "ja") or is_unspaced(references[0])
+        words = _words_and_characters if by_characters else _words
+        rows = [(words(answer), list(map(words, right))) for answer, right in by_row(answers, references)]
         return {
             "f1": 100 * fmean(max(_f1(found, each) for each in right) for found, right in rows),
             "exact_match": 100 * fmean(found in right for found, right in rows),
-            "signature": "squad:1.1|refs:best",
+            "signature": "squad:1.1|refs:best|tok:char" if by_characters else "squad:1.1|refs:best",
             "sentences": len(rows),
         }

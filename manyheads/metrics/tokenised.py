@@ -8,8 +8,10 @@ from typing import Any
 from sacrebleu.metrics import BLEU
 
 from manyheads.config.schema import Tokenised
+from manyheads.data.corpora.tokenised import is_unspaced
+from manyheads.errors import UserError
 from manyheads.metrics.base import Lines, Metric
-from manyheads.metrics.bleu import bare_code, warn_if_unspaced, without_gaps
+from manyheads.metrics.bleu import bare_code, without_gaps
 
 
 def tokenise(lines: Sequence[str], lang: str, style: Tokenised) -> list[str]:
@@ -32,7 +34,10 @@ class TokenisedBleu(Metric):
 
     def __call__(self, answers: Lines, references: Sequence[Lines]) -> dict[str, Any]:
         lang, style = bare_code(self.lang), self.config.tokenised or "compound-split"
-        warn_if_unspaced(references, "tokenised BLEU", "Use sacreBLEU's")
+        if is_unspaced(references[0]):
+            raise UserError(
+                "tokenised BLEU needs references with spaces between words: leave it out, and use sacreBLEU's"
+            )
         found, *wanted = (tokenise(lines, lang, style) for lines in (answers, *references))
         bleu = BLEU(tokenize="none", smooth_method="none", force=True)
         score, count = bleu.corpus_score(found, without_gaps(wanted)).score, bleu.get_signature().info["nrefs"]

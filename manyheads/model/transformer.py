@@ -148,7 +148,8 @@ class Transformer(nn.Module):
         words = self.vocabulary(role)(look_up, tokens.ids)
         scale = math.sqrt(self.config.d_model) if self.config.scale_embeddings else 1
         if self.config.positions in ("sinusoidal", "learned"):
-            x = self.positions[role](tokens.positions, tokens.ids).to(words.dtype).add(words, alpha=scale)
+            # Not `add` with an alpha, which in 16 bits rounds a tensor's last values in another way than the rest.
+            x = self.positions[role](tokens.positions, tokens.ids).to(words.dtype) + words * scale
         else:
             x = words * scale
         if counter := self.word_positions:

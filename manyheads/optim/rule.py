@@ -78,7 +78,11 @@ class Rule:
 
 def is_frozen(train: TrainConfig, name: str, placement: Placement) -> bool:
     """Beside LoRA's factors a task's head learns, since it may be new."""
-    if placement.is_frozen or is_among(name, train.freeze):
+    if placement.is_frozen:
+        return True
+    if is_among(name, train.always_learn or ()):
+        return False
+    if is_among(name, train.freeze):
         return True
     return train.lora is not None and not (is_factor(name) or is_among(name, (*HEADS, *train.lora.also)))
 

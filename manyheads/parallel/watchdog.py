@@ -16,12 +16,26 @@ _ROLL_CALL_SECONDS = 5.0
 _WAITING = "waiting for other ranks"
 _COMMUNICATION_CODE = (f"torch{os.sep}distributed", f"deepspeed{os.sep}comm")
 
+_PATIENCE = 30  # times the usual wait
+
 _progress = threading.Event()
+_is_patient = threading.Event()
 
 
 def beat() -> None:
     """Tell the watchdog, if there is one, that this rank has finished a piece of work."""
     _progress.set()
+
+
+@contextmanager
+def patiently() -> Iterator[None]:
+    """Have the watchdog wait far longer, for work that gives no sign of progress. Every rank must enter."""
+    _is_patient.set()
+    try:
+        yield
+    finally:
+        beat()
+        _is_patient.clear()
 
 
 @contextmanager
@@ -32,7 +46,8 @@ def watching(store: Any, rank: int, ranks: int, seconds: float, on_hang: Callabl
     def watch() -> None:
         idle = 0.0  # counted in ticks, so that a job that was suspended whole does not seem to have hung
         while not done.wait(_TICK_SECONDS):
-            idle = 0.0 if _progress.is_set() else idle + _TICK_SECONDS
+            tick = _TICK_SECONDS / _PATIENCE if _is_patient.is_set() else _TICK_SECONDS
+            idle = 0.0 if _progress.is_set() else idle + tick
             _progress.clear()
             if idle >= seconds:
                 # The store may hang too, if its node is gone.

@@ -14,6 +14,7 @@ from manyheads.data.manifest import HeldOut
 from manyheads.data.task_data import TaskData
 from manyheads.errors import UserError
 from manyheads.metrics.base import measure
+from manyheads.parallel.watchdog import patiently
 from manyheads.wording import shortened
 
 if TYPE_CHECKING:  # reading a config imports its task, and should not bring in torch
@@ -78,7 +79,8 @@ class Task(TaskData):
             for text in held_out.sources
         ]
         measured = partial(measure, self.metrics, answers, references, held_out.target_lang, wanted, sources)
-        return Scored(answers, model.models[0].grid.world.from_first(measured))
+        with patiently():  # a metric may run a large model of its own
+            return Scored(answers, model.models[0].grid.world.from_first(measured))
 
     def references(self, row: Row) -> Sequence[str]:
         """The right answers, written as the model's are."""
@@ -98,7 +100,7 @@ class Task(TaskData):
 
     @classmethod
     def input_limit(cls, trained_length: int | None, max_positions: int) -> int:
-        """A single stack divides a long text into the lengths that it knows. A translation cannot be divided."""
+        """A single stack divides a long text into the lengths that it knows. Two stacks take all they can."""
         return max_positions if cls.stacks[1:] else trained_length or max_positions
 
     def describe_samples(self, rows: Sequence[Row], answers: Sequence[str]) -> str:

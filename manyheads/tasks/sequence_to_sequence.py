@@ -39,11 +39,12 @@ class SequenceToSequence(Task):
         tokenizer = self.tokenizer
         examples = Examples.from_pairs([(with_prefix(prefix, pair.source), pair.target) for pair in pairs], tokenizer)
         own = examples.lengths - Examples.from_pairs([(prefix, "")], tokenizer).lengths  # less the prefix and frames
-        shorter, longer = own.min(axis=1), own.max(axis=1)
+        usual = np.array([1, self.usual_ratio])  # of the source and the target
+        allowed = (self.data.clean.max_ratio or np.inf) * np.maximum(own, _SHORTEST_FOR_RATIO) / usual
         faults = {
-            "empty": shorter <= 0,
+            "empty": own.min(axis=1) <= 0,
             "too_long": examples.lengths.max(axis=1) > self.max_length,
-            "ratio": longer > (self.data.clean.max_ratio or np.inf) * np.maximum(shorter, _SHORTEST_FOR_RATIO),
+            "ratio": (own / usual > allowed[:, ::-1]).any(axis=1),
         }
         return report.without(faults, examples, pairs)
 

@@ -1,8 +1,6 @@
 """Summarisation, scored by ROUGE."""
 
-import logging
 from collections.abc import Iterable, Sequence
-from functools import cache
 from typing import Literal
 
 import numpy as np
@@ -16,17 +14,8 @@ from manyheads.data.prepare.report import Report
 from manyheads.data.prepare.shuffle import Pair
 from manyheads.data.task_data import TaskData
 from manyheads.data.tokenizers.base import with_prefix
+from manyheads.errors import UserError
 from manyheads.tasks.sequence_to_sequence import SequenceToSequence
-
-log = logging.getLogger(__name__)
-
-
-@cache
-def _warn_of_lists() -> None:
-    log.warning(
-        "Some summaries of data.train are lists, and only the first item of each is learnt. "
-        "Say what the items are, as in task: {name: summarisation, lists: sentences}, or else alternatives"
-    )
 
 
 class Summarisation(SequenceToSequence):
@@ -57,7 +46,10 @@ class Summarisation(SequenceToSequence):
     def for_training(self, pairs: list[Pair], prefix: str, report: Report) -> Examples:
         """A long document is cut, where a translation's source would be left out."""
         if not self.settings.lists and any(alternatives(pair.target)[1:] for pair in pairs):
-            _warn_of_lists()
+            raise UserError(
+                "some summaries of data.train are lists. Say what their items are, as in "
+                "task: {name: summarisation, lists: sentences}, or else alternatives"
+            )
         rows = [(with_prefix(prefix, pair.source), pair.target) for pair in pairs]
         for pair, ids in zip(pairs, self.tokenizer.encode([source for source, _ in rows]), strict=True):
             if len(ids) > self.room:

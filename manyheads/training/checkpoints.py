@@ -4,17 +4,14 @@ import logging
 import os
 import shutil
 import time
-import uuid
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from pathlib import Path
 from typing import Any
 
-import psutil
-
 from manyheads.checkpoint.damage import refuse_to_start_over
-from manyheads.checkpoint.model_folder import ModelCard, ModelFolder
-from manyheads.checkpoint.progress import PROGRESS_FILE, Progress
+from manyheads.checkpoint.model_folder import ModelCard, ModelFolder, fingerprint_at
+from manyheads.checkpoint.progress import DIVERGENCE_ADVICE, PROGRESS_FILE, Progress
 from manyheads.checkpoint.retention import RESUMABLE, prune
 from manyheads.checkpoint.run_folder import RunFolder
 from manyheads.checkpoint.tensors import (
@@ -28,8 +25,9 @@ from manyheads.checkpoint.tensors import (
 )
 from manyheads.data.tokenizers.base import TOKENIZER_FILE
 from manyheads.errors import Damaged, Failure
-from manyheads.files import partial_folder, publish_folder
+from manyheads.files import partial_folder, publish_folder, set_aside
 from manyheads.lease import Lease
+from manyheads.memory import free_memory
 from manyheads.parallel.grid import Group
 from manyheads.parallel.watchdog import beat
 from manyheads.training.trainer import Trainer
@@ -102,15 +100,32 @@ class Checkpoints:
             if problem := _problem(folder, world):
                 raise Failure(f"training has diverged at step {progress.step}, and cannot roll back: {problem}")
             sound = Progress.of(folder)
-        self.restore(sound)
+            self.restore(sound)
+        else:
+            self._check_start(progress)
+            self.restore(sound)
+            self._check_start(progress)  # another run may be writing it
         progress.roll_back_to(sound)
         log.warning(
             "Rolled back to the weights of step %d, and passed over the data up to step %d", sound.step, progress.step
         )
 
+    def _check_start(self, progress: Progress) -> None:
+        start = self._trainer.config.train.init_from
+        if start and self._world.from_first(lambda: fingerprint_at(start)) != progress.start:
+            raise Failure(
+                f"training has diverged at step {progress.step}, and cannot roll back to its first weights, since "
+                f"train.init_from={start} has changed or gone. {DIVERGENCE_ADVICE}"
+            )
+
+    def check_lease(self) -> None:
+        """Raise on the main rank if it is known that another trainer has taken the folder over."""
+        if self._world.rank == 0:
+            self._lease.check_quickly()
+
     def _has_room_for_a_copy(self) -> bool:
         size = sum(part.values.nbytes for part in self._trainer.stored())
-        free = psutil.virtual_memory().available / int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+        free = free_memory() / int(os.environ.get("LOCAL_WORLD_SIZE", 1))
         return size <= min(self._trainer.config.train.checkpoint_copy_gib * 2**30, free / 2)
 
     def _snapshot(self, progress: Progress) -> Progress:
@@ -191,6 +206,8 @@ class Checkpoints:
             tags=config.data.tags if config.data.always_has_a_tag else [],
             steps=[progress.step],
             trained_to=progress.step,
+            precision=self._trainer.precision,
+            longest=self._trainer.longest,
         )
         card.write_with_tokenizer(partial, self._tokenizer)
         progress.write(partial / PROGRESS_FILE)
@@ -198,6 +215,7 @@ class Checkpoints:
     def _publish(self, folder: Path) -> None:
         self._lease.check()
         publish_folder(folder)
+        self._lease.check()
         prune(self._run, self._trainer.config)
 
 
@@ -220,7 +238,7 @@ def find_progress(run: RunFolder, data_fingerprint: str, world: Group) -> Progre
     else:
         world.from_first(lambda: refuse_to_start_over(run))
         folder = None
-    world.from_first(lambda: [path.rename(f"{path}-{uuid.uuid4().hex[:4]}.damaged") for path in damaged])
+    world.from_first(lambda: [set_aside(path) for path in damaged])
     return Progress.of(folder) if folder else Progress(data_fingerprint=data_fingerprint)
 
 

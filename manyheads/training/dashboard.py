@@ -5,11 +5,12 @@ from typing import Any
 
 from torch.utils.tensorboard.summary import hparams
 
-from manyheads.checkpoint.run_folder import dump_config
+from manyheads.config.run_record import dump_config
 from manyheads.config.schema import Config
 from manyheads.training.attention_maps import draw
 from manyheads.training.trackers import hyperparameters
 from manyheads.training.validation import Samples
+from manyheads.wording import without_secrets
 
 # Sections of charts, each of the tags that match a pattern.
 _LAYOUT = {
@@ -61,7 +62,7 @@ def write_start(tracker: Any, config: Config, step: int) -> None:
 
 
 def write_change(tracker: Any, settings: str, step: int) -> None:
-    tracker.log({"changes": _verbatim(settings)}, step)
+    tracker.log({"changes": _verbatim(without_secrets(settings))}, step)
 
 
 def write_samples(tracker: Any, samples: Samples, step: int) -> None:

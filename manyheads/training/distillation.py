@@ -8,7 +8,7 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
-from manyheads.checkpoint.model_folder import ModelFolder
+from manyheads.checkpoint.model_folder import ModelFolder, fingerprint_at
 from manyheads.checkpoint.retention import saved_progress
 from manyheads.checkpoint.run_folder import RunFolder
 from manyheads.config.schema import Config, Precision
@@ -17,7 +17,6 @@ from manyheads.data.loader.stream import MicroBatch
 from manyheads.data.manifest import MANIFEST_FILE, Manifest
 from manyheads.decoding.restore import load_whole
 from manyheads.errors import UserError
-from manyheads.files import sha256_of_json
 from manyheads.model.description import Description, describe
 from manyheads.model.fused_loss import Mixed, log_normalisers
 from manyheads.model.loss import Loss, Output
@@ -68,9 +67,12 @@ class Distillation(Loss):
 
     @property
     def fingerprint(self) -> str:
-        return sha256_of_json(self._folder.weights.index.files)
+        return self._folder.weights.fingerprint
 
-    def teacher(self) -> Description:
+    def teacher(self) -> Description | None:
+        """There is none once it is gone, which `check` allows only after training."""
+        if not fingerprint_at(self.settings.teacher):
+            return None
         return describe(self._folder.card.model, self._folder.card.vocab_size)
 
     def start(self, grid: Grid, precision: Precision) -> None:

@@ -11,9 +11,11 @@ import numpy as np
 import torch
 
 from manyheads.backends.arrays import to_device
+from manyheads.checkpoint.model_folder import fingerprint_at
 from manyheads.checkpoint.progress import DIVERGENCE_ADVICE, Progress, Validation
 from manyheads.checkpoint.retention import with_a_way_back
 from manyheads.checkpoint.run_folder import RunFolder
+from manyheads.checkpoint.test_sets import keep_test_sets
 from manyheads.config.choice import CallbackChoice
 from manyheads.config.schema import Config
 from manyheads.config.seams import CALLBACKS
@@ -55,11 +57,16 @@ def train(config: Config, grid: Grid) -> None:
 
         grid.world.from_first(claim)
         hosts = grid.on_the_host()
-        (frozen := FrozenWeights(config, hosts)).repair()
+        start = hosts.from_first(partial(_fingerprint_of_start, config))
+        frozen = FrozenWeights(config, hosts)
+        frozen.repair()
         progress = find_progress(run, Manifest.of(config.data_dir).fingerprint, hosts)
+        if not progress.step:
+            progress.start = start or ""
         if config.train.rollbacks:
-            progress = hosts.from_first(lambda: with_a_way_back(progress, run, config))
+            progress = hosts.from_first(lambda: with_a_way_back(progress, run, config, start == progress.start))
         grid.world.from_first(lambda: run.write_config(config))
+        grid.world.from_first(lambda: keep_test_sets(config))
         with on_out_of_memory(_MODEL_ADVICE):
             trainer = Trainer(config, grid, progress.precision if progress.step else None)
         _announce(trainer, progress)
@@ -67,6 +74,8 @@ def train(config: Config, grid: Grid) -> None:
         validator = Validator(trainer) if config.data.valid and config.train.validate_every else None
         with on_out_of_memory(_STEP_ADVICE):
             make_ready(trainer, progress.routes, partial(checkpoints.restore, progress))
+        if not progress.step and hosts.from_first(partial(_fingerprint_of_start, config)) != start:
+            raise Failure(f"train.init_from={config.train.init_from} changed as it was read. Give the command again")
         if validator:
             with on_out_of_memory(_VALIDATION_ADVICE):
                 validator.try_largest_batch()
@@ -82,6 +91,11 @@ def train(config: Config, grid: Grid) -> None:
                 callback.on_step(0, scores)
         with on_out_of_memory(_STEP_ADVICE), closing(checkpoints):
             _loop(trainer, Monitor(trainer, hosts), progress, checkpoints, validator, callbacks)
+
+
+def _fingerprint_of_start(config: Config) -> str | None:
+    """It is empty for a run that starts from nothing, and None if its model is gone."""
+    return fingerprint_at(config.train.init_from) if config.train.init_from else ""
 
 
 def callbacks_of(trainer: Trainer) -> list[Callback]:
@@ -118,6 +132,7 @@ def _loop(
         agreed = _agree(trainer, result, scheduled_at, checkpoints, data_error is not None)
         if agreed.save_failed:
             checkpoints.finish()
+        checkpoints.check_lease()
         progress.advance(step.next_position, agreed.loss, result.grad_norm, result.applied)
 
         metrics = monitor.step_metrics(step, result, agreed.loss) if is_logged or not result.applied else {}
@@ -131,6 +146,8 @@ def _loop(
         rolls_back = progress.skipped_in_a_row >= train.max_skipped_steps and len(progress.rollbacks) < train.rollbacks
         if rolls_back:
             checkpoints.roll_back(progress)
+            for callback in callbacks:
+                callback.after_rollback(number)
         if validator and (_is_due(number, train.validate_every) or number == train.steps):
             with monitor.stopwatch("validation"):
                 validation, scores = _validate(validator, number, callbacks)

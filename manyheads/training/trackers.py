@@ -2,17 +2,31 @@
 
 import json
 import logging
+import sys
+import threading
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
 from typing import Any
 
+from manyheads.config.run_record import public_values
 from manyheads.config.schema import Config, TrackerConfig
-from manyheads.errors import UserError
-from manyheads.files import write_text
+from manyheads.errors import Damaged, UserError, first_line_of
+from manyheads.files import Record, is_copy_of, set_aside
+from manyheads.training.tracker_thread import TrackerThread
 
 log = logging.getLogger(__name__)
 
-_IDS_FILE = "trackers.json"  # so that a resumed run, and its test scores, go to the tracker's same run
+_IDS_FILE = "trackers.json"
 _WORLD_SIZES = ("WORLD_SIZE", "PMI_SIZE", "OMPI_COMM_WORLD_SIZE", "MV2_COMM_WORLD_SIZE")
 _ID_OPTIONS = {"wandb": "id", "mlflow": "run_id"}
+
+
+class _Ids(Record):
+    """With these, a resumed run and its test scores go to each tracker's same entry. A copy of the run gets its own."""
+
+    folder: str
+    ids: dict[str, str]
 
 
 def check_trackers(config: Config) -> None:
@@ -26,7 +40,8 @@ def check_trackers(config: Config) -> None:
 
 
 def hyperparameters(config: Config) -> dict[str, Any]:
-    sections = config.model_dump(mode="json", include={"model", "optimizer", "train", "parallel"})
+    public = public_values(config)
+    sections = {name: public[name] for name in ("model", "optimizer", "train", "parallel")}
     return {"seed": config.seed} | {
         f"{section}.{key}": value if isinstance(value, int | float) else str(value)
         for section, values in sections.items()
@@ -35,15 +50,27 @@ def hyperparameters(config: Config) -> dict[str, Any]:
 
 
 class Trackers:
+    """TensorBoard only writes files. Each of the others has a thread, so that its server cannot hold a run up."""
+
     def __init__(self, config: Config, training_from: int | None = None) -> None:
         """`training_from` is the last step that is done, if training is about to go on from it."""
-        self._config, self._training_from, path = config, training_from, config.run_dir / _IDS_FILE
-        self._ids = json.loads(path.read_bytes()) if training_from != 0 and path.exists() else {}
-        self.by_name = {choice.name: self._start(choice) for choice in config.train.trackers}
-        if self._ids:
-            write_text(path, json.dumps(self._ids))
+        self._config = config
+        self._training_from = training_from
+        self._ids = _read_ids(config.run_dir) if training_from != 0 else {}
+        self._ids_lock = threading.Lock()
+        self._threads: dict[str, TrackerThread] = {}
+        self.tensorboard: Any = None
+        for choice in config.train.trackers:
+            tracker = self._new(choice)
+            if choice.name == "tensorboard":
+                tracker.start()
+                self.tensorboard = tracker
+            else:
+                del sys.argv[1:]  # W&B would send the command line, in which an override may hold a secret
+                self._threads[choice.name] = TrackerThread(choice.name, partial(self._start, choice.name, tracker))
 
-    def _start(self, choice: TrackerConfig) -> Any:
+    def _new(self, choice: TrackerConfig) -> Any:
+        """Make the tracker, which only keeps its options so far."""
         from accelerate import PartialState
         from accelerate.tracking import LOGGER_TYPE_TO_CLASS
         from accelerate.utils import patch_environment
@@ -62,27 +89,52 @@ class Trackers:
         options = defaults.get(name, {}) | ({_ID_OPTIONS[name]: self._ids[name]} if name in self._ids else {})
         options |= {"logging_dir": run_dir} if kind.requires_logging_directory else {}
         try:
-            tracker = kind(name if name == "tensorboard" else project, **options | given)
-            tracker.start()
-            if name != "tensorboard" and name not in self._ids and self._training_from is not None:
-                tracker.store_init_configuration(hyperparameters(self._config))
+            return kind(name if name == "tensorboard" else project, **options | given)
         except Exception as error:  # each library has its own
-            raise UserError(f"train.trackers: {name} did not start: {type(error).__name__}: {error}") from None
+            raise UserError(f"train.trackers: {name} did not start: {first_line_of(error)}") from None
+
+    def _start(self, name: str, tracker: Any) -> Any:
+        is_new = name not in self._ids
+        tracker.start()
         if name in _ID_OPTIONS:
-            self._ids[name] = tracker.tracker.id if name == "wandb" else tracker.tracker.info.run_id
+            with self._ids_lock:
+                self._ids[name] = tracker.tracker.id if name == "wandb" else tracker.tracker.info.run_id
+                _Ids(folder=str(self._config.run_dir), ids=self._ids).write(self._config.run_dir / _IDS_FILE)
+        if is_new and self._training_from is not None:
+            try:
+                tracker.store_init_configuration(hyperparameters(self._config))
+            except Exception as error:  # it has started, and must not be started twice
+                log.warning("The tracker %s did not take the settings (%s)", name, first_line_of(error))
         return tracker
 
     def log(self, metrics: dict[str, float], step: int) -> None:
-        for name, tracker in self.by_name.items():
+        for name, thread in self._threads.items():
             is_late = name == "wandb" and self._training_from is None  # it drops what is given for a step that is over
+            thread.log(metrics, None if is_late else step)
+        if self.tensorboard:
             try:
-                tracker.log(metrics, step=None if is_late else step)
-            except Exception as error:  # metrics.jsonl has them too, so a server that is down must not end a run
-                log.warning("The tracker %s did not take the metrics (%s)", name, type(error).__name__)
+                self.tensorboard.log(metrics, step=step)
+            except Exception as error:  # metrics.jsonl has them too
+                log.warning("The tracker tensorboard did not take the metrics (%s)", type(error).__name__)
 
     def close(self) -> None:
-        for name, tracker in self.by_name.items():
-            try:
-                tracker.finish()
-            except Exception as error:
-                log.warning("The tracker %s did not finish (%s)", name, type(error).__name__)
+        for thread in self._threads.values():
+            thread.close()
+        if self.tensorboard:
+            with suppress(OSError):  # `log` has said so
+                self.tensorboard.finish()
+
+
+def _read_ids(run_dir: Path) -> dict[str, str]:
+    path = run_dir / _IDS_FILE
+    if not path.exists():
+        return {}
+    with suppress(ValueError, RecursionError):  # up to format 2, the file had the ids alone
+        if isinstance(bare := json.loads(path.read_bytes()), dict) and bare.keys() <= _ID_OPTIONS.keys():
+            return bare
+    try:
+        record = _Ids.read(path)
+    except Damaged as error:
+        log.warning("%s. It is kept as %s, and the trackers get new entries", error, set_aside(path).name)
+        return {}
+    return {} if is_copy_of(record.folder, run_dir) else record.ids

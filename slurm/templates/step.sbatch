@@ -27,7 +27,8 @@ on_all_nodes() {
 }
 
 set -e
-trap 'echo "error: this exited with code $?: $BASH_COMMAND"' ERR
+trap 'echo "error: a set-up line failed: ${BASH_COMMAND%%[ =]*} ..."' ERR # the rest of it may be a secret
 @@{setup}
+trap 'echo "error: this exited with code $?: $BASH_COMMAND"' ERR
 
 @@{commands}

@@ -89,9 +89,9 @@ if ((number >= max_stalls)) && cmp -s "$attempt/began-at" "$attempts/$((number -
 fi
 
 set -e
-trap 'echo "error: this set-up line failed: $BASH_COMMAND"' EXIT
+trap 'echo "error: a set-up line failed: ${BASH_COMMAND%%[ =]*} ..."' ERR # the rest of it may be a secret
 @@{setup}
-trap - EXIT
+trap - ERR
 set +e
 
 mapfile -t nodes < <(scontrol show hostnames "$SLURM_JOB_NODELIST")

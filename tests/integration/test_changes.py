@@ -22,6 +22,7 @@ from support.toy import as_pairs
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from manyheads.config.loading import load_config
+from manyheads.config.schema import Phase
 
 SHORT = layout("train.steps=9 train.checkpoint_every=4 train.valid_beam=0")
 CLEAN = "[{source: clean.en, target: clean.de}]"
@@ -124,3 +125,12 @@ def test_a_branch_goes_on_as_its_parent_did_unless_it_is_changed(project):
 def test_a_bad_phase_is_refused_before_training(small, phases, message):
     assert message in refused("train", small, f"phases={phases}")
     assert not Path("runs/small/metrics.jsonl").exists()
+
+
+def test_the_work_on_phases_grows_with_their_count_and_no_faster(small, monkeypatch):
+    calls, changes = [], Phase.changes
+    monkeypatch.setattr(Phase, "changes", lambda *arguments: calls.append(1) or changes(*arguments))
+    phases = [{"after": n, "optimizer": {"lr": n / 1000}} for n in range(1, 301)]
+    settings = load_config({"extends": small, "phases": phases}).after(0)
+    assert [each.optimizer.lr for each in settings[1:]] == [n / 1000 for n in range(1, 301)]
+    assert len(calls) < 20 * len(phases)

@@ -1,21 +1,25 @@
 import csv
+import faulthandler
 import gzip
 import json
 import re
 import shutil
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
 from sacrebleu.metrics import BLEU
-from support.harness import manyheads, refused
+from support.harness import manyheads, refused, wait_until
+from torch.distributed import HashStore
 
 from manyheads.config.schema import ScoreConfig
 from manyheads.data.corpora.text import read_lines
 from manyheads.metrics.base import measure
 from manyheads.metrics.bleu import Bleu
 from manyheads.metrics.tokenised import tokenise
+from manyheads.parallel import watchdog
 
 
 def scored(*arguments, command="score", lang="de"):
@@ -140,8 +144,15 @@ def test_a_script_without_spaces_is_scored_by_characters_and_any_tokeniser_can_b
     assert scored("--hyp=hyp", "--ref=ref", "--tokenize=char", lang="xx")["bleu"] == expected
     compared = scored("--hyp=hyp", "--hyp=ref", "--ref=ref", "--tokenize=char", command="compare")
     assert compared["systems"][0]["bleu"] == expected
-    said = manyheads("score", "--hyp=hyp", "--ref=ref", "--lang=en", "--ter").err
-    assert "so BLEU takes whole phrases" in said and "so TER takes whole phrases" in said
+    assert scored("--hyp=hyp", "--ref=ref", lang="en")["bleu"] == expected
+    assert "TER would take whole phrases" in refused("score", "--hyp=hyp", "--ref=ref", "--lang=en", "--ter")
+
+
+@pytest.mark.parametrize("lang", [["--lang=zh"], []])
+def test_answers_in_chinese_are_scored_by_characters(lang):
+    write_lines(hyp=["北京大学图书馆", "长江。"], ref=["北京大学", "长江"])
+    found = json.loads(manyheads("score", "--task=question_answering", "--hyp=hyp", "--ref=ref", "--json", *lang).out)
+    assert (found["f1"], found["exact_match"]) == pytest.approx((100 * (8 / 11 + 1) / 2, 50))
 
 
 def test_a_gap_in_a_second_reference_is_no_reference():
@@ -192,9 +203,27 @@ def test_comet_gets_the_three_sides_and_wrong_languages_are_counted(monkeypatch)
         Path(name).write_text(text)
     files = ("--hyp=hyp", "--ref=ref", "--metric=wrong_language", "--metric=comet")
     monkeypatch.setenv("PATH", str(Path.cwd()))
-    assert "pipx install unbabel-comet" in refused("score", *files, "--lang=de")
+    assert "unbabel-comet 'setuptools<81'" in refused("score", *files, "--lang=de")
     Path("comet-score").write_text(f"#!{sys.executable}{STAND_IN_FOR_COMET}")
     Path("comet-score").chmod(0o755)
     assert "--source" in refused("score", *files, "--lang=de")
     found = scored(*files, "--source=src")
     assert (found["comet"], found["wrong_language"]) == (pytest.approx(20), 50)
+
+
+def test_comet_is_tried_before_the_queue_and_is_not_taken_for_a_hang(small):
+    Path("comet-score").write_text("#!/bin/sh\necho No module named pkg_resources >&2; exit 1")
+    Path("comet-score").chmod(0o755)
+    comet = f"score.metrics={{name: comet, command: {Path('comet-score').absolute()}}}"
+    message = refused("submit", small, comet, "--cluster=cpu", "parallel.data=auto")
+    assert "pkg_resources" in message and "setuptools<81" in message
+
+
+def test_the_watchdog_waits_for_a_slow_metric_but_not_for_ever():
+    hangs = []
+    with watchdog.watching(HashStore(), 0, 1, 0.25, hangs.append):
+        with watchdog.patiently():
+            time.sleep(1.5)
+            assert not hangs
+        wait_until(lambda: hangs)
+        faulthandler.cancel_dump_traceback_later()

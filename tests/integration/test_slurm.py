@@ -252,7 +252,7 @@ def first_node_at(address):
             "2 attempts in a row",
         ),
         ({"min_bandwidth": 1e6, "max_retries": 0}, r"slower than .* node node1 \(", "after 1 crashes"),
-        ({"setup": ["true", "module load nothing"]}, "set-up line failed: module load nothing", "set-up line failed"),
+        ({"setup": ["true", "module load nothing"]}, "set-up line failed: module ...", "set-up line failed"),
     ],
     ids=["loopback", "unreachable", "no GPU", "no interface", "slow link", "set-up"],
 )

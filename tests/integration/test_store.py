@@ -3,8 +3,10 @@
 import random
 import re
 from http.server import BaseHTTPRequestHandler
+from importlib import import_module
 from pathlib import Path
 
+import fsspec
 import pytest
 from support.harness import (
     Command,
@@ -18,6 +20,7 @@ from support.harness import (
     term_at,
 )
 
+from manyheads import UserError
 from manyheads.data import store
 
 RUN = Path("runs/small")
@@ -106,3 +109,23 @@ def test_only_plain_addresses_are_taken(project, address):
 
 def test_an_address_as_a_path_points_to_the_right_keys(project):
     assert "data.store" in refused("prepare", project, "data.dir=s3://bucket/x")
+
+
+def test_options_in_the_address_reach_the_store_and_a_refusal_is_not_tried_again(monkeypatch):
+    calls = []
+
+    class Cloud(fsspec.AbstractFileSystem):
+        """It reads an account from the address as adlfs does, and refuses as gcsfs does."""
+
+        @staticmethod
+        def _get_kwargs_from_urls(address):
+            return {"account": address.partition("@")[2].partition(".")[0]}
+
+        def cat_file(self, path, **_):
+            calls.append(self.storage_options["account"])
+            raise OSError(f"Forbidden: {path}")
+
+    monkeypatch.setitem(import_module("fsspec.registry")._registry, "abfs", Cloud)
+    with pytest.raises(UserError, match="Forbidden"):
+        store.Store("abfs://box@mine.example/set").read("manifest.json")
+    assert calls == ["mine"]

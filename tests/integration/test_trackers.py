@@ -4,9 +4,12 @@ import json
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
-from support.harness import manyheads, metric, refused
+from support.harness import manyheads, metric, refused, wait_until
+
+from manyheads.training import tracker_thread, trackers
 
 RUN = Path("runs/small")
 READ_BACK = """
@@ -38,9 +41,9 @@ def _nothing_leaves_this_machine(monkeypatch, tmp_path):
 
 
 def test_a_resumed_run_and_its_test_scores_are_one_run_in_each_tracker(small):
-    trackers = "train.trackers=[wandb, {name: mlflow, project: mine}]"
-    manyheads("train", small, trackers, "train.steps=2", "parallel.data=2")
-    manyheads("run", small, trackers, "train.steps=4")
+    both = "train.trackers=[wandb, {name: mlflow, project: mine}]"
+    manyheads("train", small, both, "train.steps=2", "parallel.data=2")
+    manyheads("run", small, both, "train.steps=4")
     assert not (RUN / "tensorboard").exists()
     done = subprocess.run([sys.executable, "-c", READ_BACK], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
@@ -67,3 +70,34 @@ def test_a_tracker_that_fails_later_does_not_end_the_run(small):
 
     assert manyheads("train", small, "train.steps=2", before=break_it).err.count("did not take the metrics") == 1
     assert list(metric(RUN, "train/loss")) == [1, 2]
+
+
+def test_a_tracker_that_is_down_holds_up_no_step_and_gets_everything_once_it_is_back(small):
+    def down_until_the_last_step():
+        from accelerate.tracking import MLflowTracker
+
+        def start(_):
+            if not Path("tried").exists():
+                Path("tried").touch()
+                raise ConnectionError("down")
+
+        def log(_, values, step):
+            wait_until(lambda: 3 in metric(RUN, "train/loss"))
+            with Path("taken").open("a") as file:
+                print(step, file=file)
+
+        tracker_thread.RETRY_SECONDS = 0.01
+        MLflowTracker.start, MLflowTracker.log = start, log
+        MLflowTracker.tracker = SimpleNamespace(info=SimpleNamespace(run_id="id"))
+        MLflowTracker.finish = MLflowTracker.store_init_configuration = lambda *_: None
+
+    said = manyheads("train", small, "train.trackers=mlflow", "train.steps=3", before=down_until_the_last_step).err
+    assert "mlflow did not start, and is tried again" in said
+    assert Path("taken").read_text().split() == ["1", "2", "3"]
+
+
+@pytest.mark.parametrize(("content", "ids"), [('{"wandb": "a"}', {"wandb": "a"}), ('{"wandb": "a', {})])
+def test_the_ids_of_a_release_are_read_and_damaged_ones_are_set_aside(content, ids):
+    Path("trackers.json").write_text(content)
+    assert trackers._read_ids(Path()) == ids
+    assert Path("trackers.json").exists() == bool(ids)

@@ -253,3 +253,13 @@ def serving(handler):
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         yield server
         server.shutdown()
+
+
+def everything_in(folder):
+    """The content and the permissions of each file, by its path within the folder."""
+    files = (path for path in Path(folder).rglob("*") if path.is_file())
+    return {path.relative_to(folder): (path.read_bytes(), path.stat().st_mode) for path in files}
+
+
+def scores_in(folder):
+    return json.loads(Path(folder, "scores.json").read_text())

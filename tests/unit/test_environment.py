@@ -1,12 +1,14 @@
 """What manyheads makes of its surroundings: the names of GPUs, SLURM's variables, and the version of torch."""
 
 import tomllib
+from pathlib import Path
 
 import pytest
 from packaging.requirements import Requirement
 from support.harness import ROOT
 from torch.distributed.launcher.api import LaunchConfig
 
+from manyheads import memory
 from manyheads.backends.gpus import find_gpu
 from manyheads.launcher.slurm.environment import environment
 
@@ -52,3 +54,22 @@ def test_the_bounds_on_torch_leave_out_the_versions_known_to_do_harm(monkeypatch
     assert list(bounds.filter(["2.11.0", "2.12.0", "2.13.0", "2.14.0"])) == ["2.12.0", "2.13.0", "2.14.0"]
     monkeypatch.setenv("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", "77")  # how our batch scripts give a save its time
     assert LaunchConfig(1, 1, 1).shutdown_timeout == 77
+
+
+@pytest.mark.parametrize(
+    ("own", "folder", "names", "cache"),
+    [
+        ("0::/job/step/task", "job", ("memory.max", "memory.current"), "inactive_file"),
+        ("4:memory:/job/step", "memory/job", ("memory.limit_in_bytes", "memory.usage_in_bytes"), "total_active_file"),
+    ],
+)
+def test_free_memory_is_within_the_jobs_limit(monkeypatch, own, folder, names, cache):
+    group = Path("groups", folder)
+    (group / "step").mkdir(parents=True)
+    for name, content in zip((*names, "memory.stat"), ("9000", "7000", f"anon 6500\n{cache} 500"), strict=True):
+        (group / name).write_text(f"{content}\n")
+    (group / "step" / names[0]).write_text("max\n")
+    Path("own").write_text(f"2:cpu:/\n{own}\n")
+    monkeypatch.setattr(memory, "_OWN_GROUPS", Path("own"))
+    monkeypatch.setattr(memory, "_ALL_GROUPS", Path("groups"))
+    assert memory.free_memory() == 2500

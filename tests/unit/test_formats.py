@@ -24,6 +24,7 @@ from manyheads.config.reading import validate
 from manyheads.config.schema import DataConfig
 from manyheads.data.corpora import inputs, text
 from manyheads.data.corpora.corpus import training_corpora
+from manyheads.data.corpora.identification import contradiction
 from manyheads.data.corpora.inputs import zstd
 from manyheads.errors import UserError
 
@@ -468,20 +469,24 @@ def test_a_refusal_advises_nothing_that_users_cannot_do(name, content, message):
     assert "XML_PARSE" not in str(refusal.value)
 
 
+TEXTS = {
+    "en": "The children are playing with their dog in the garden behind the old house.",
+    "de": "Die Kinder spielen mit ihrem Hund im Garten hinter dem alten Haus.",
+    "fr": "Les enfants jouent avec leur chien dans le jardin derrière la vieille maison.",
+}
+
+
 @pytest.mark.parametrize(
-    ("source", "target", "said"),
+    ("names", "langs", "said"),
     [
-        ("train.de", "train.en", "say de to en, but the config says en to de. Swap"),
-        ("de/train.txt", "en/train.txt", "Swap"),
-        ("c.en-de.deu_Latn.gz", "c.en-de.eng_Latn.gz", "Swap"),
-        ("train.en", "train.fr", "say en to fr, but the config says en to de. Name other files"),
-        ("c.de-en.en", "c.de-en.de", None),
-        ("news-deen-src.en.sgm", "news-deen-ref.de.sgm", None),
-        ("train.src", "train.tgt", None),
-        ("train.tok.en", "train.tc.de", None),
+        (("train.de", "train.en"), "de en", "runs the other way"),
+        (("a.txt", "b.txt"), "de en", "runs the other way"),
+        (("train.en", "train.fr"), "en fr", "the name and the text of train.fr both say fr"),
+        (("c.en.gz", "c.en.de.gz"), "en de", None),
+        (("train.de", "train.en"), "en de", None),  # only the names are wrong
+        (("train.src", "train.tgt"), "en de", None),
     ],
 )
-def test_names_that_contradict_the_languages_are_warned_of(source, target, said, caplog):
-    values = {"source_lang": "en", "target_lang": "de", "train": [{"source": source, "target": target}]}
-    training_corpora(validate(DataConfig, values, "config"))[0].warn_of_other_languages()
-    assert said in caplog.text if said else not caplog.text
+def test_text_that_contradicts_the_languages_is_found(names, langs, said):
+    found = contradiction([[TEXTS[lang] for lang in langs.split()]] * 5, ("en", "de"), names)
+    assert said in found if said else found is None

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Sequence
 from typing import Literal, NamedTuple
 
-from manyheads.data.corpora.languages import code_of_tag, language_code, language_words
+from manyheads.data.corpora.languages import code_of_tag, language_code, language_words, scripts_differ
 from manyheads.data.corpora.text import single_spaced
 from manyheads.errors import UserError
 
@@ -125,7 +125,7 @@ class Side(NamedTuple):
         if self.lang and last.replace("_", "-") == self.lang.casefold().replace("_", "-"):
             return 4
         if self.lang and code_of_tag(last) == language_code(self.lang):
-            return 3
+            return 0 if scripts_differ(last, self.lang) else 3
         return (3 if words & of_language else 2) if words and words <= of_role | of_language else 0
 
 

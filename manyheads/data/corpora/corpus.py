@@ -1,6 +1,6 @@
 """A config's corpus entry as sentences."""
 
-import logging
+import posixpath
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -11,8 +11,8 @@ from typing import Any
 from manyheads.config.corpora import CorpusConfig, Download, OneFile, PairedFiles, Reading, Synthetic, Translated
 from manyheads.config.schema import DataConfig
 from manyheads.data.corpora.columns import Side
+from manyheads.data.corpora.identification import contradiction
 from manyheads.data.corpora.inputs import Input, Row, find_inputs, members_matching
-from manyheads.data.corpora.languages import language_code, languages_named
 from manyheads.data.corpora.references import check_references
 from manyheads.data.corpora.rows import placed_rows, read_side_by_side
 from manyheads.data.corpora.synthetic import synthetic_corpus
@@ -21,10 +21,9 @@ from manyheads.data.corpora.tokenised import RAW_TEXT_ADVICE, warn_if_tokenised
 from manyheads.data.manifest import HeldOut
 from manyheads.data.task_data import TaskData, in_range, task_of
 from manyheads.data.tokenizers.base import with_prefix
+from manyheads.derived import DerivedFile
 from manyheads.errors import UserError
 from manyheads.files import remembered_digest, sha256_of_json
-
-log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -57,21 +56,25 @@ class Corpus:
         for path in self.missing_files():
             raise UserError(f"{self.key}: there is no file {path}")
 
-    def warn_of_other_languages(self) -> None:
-        """If its files' names contradict the config. A corpus may be reversed on purpose, so it is not refused."""
-        if not (isinstance(self.entry, PairedFiles) and all(self.languages)):
+    @property
+    def file_names(self) -> list[str]:
+        """The last part of each of its files' paths."""
+        names = (file.member or file.name if isinstance(file, Download) else str(file) for file in self.entry.files)
+        return [posixpath.basename(name) for name in names]
+
+    def check_languages(self, rows: Sequence[Row]) -> None:
+        """Refuse a corpus whose first rows show that it is not between the languages that the config gives it."""
+        source, target = self.languages_as_read
+        is_written_here = isinstance(self.entry, Synthetic | Translated)
+        if not (self.data.check_languages and self.task.target_is_text and source and target) or is_written_here:
             return
-        names = [
-            str(file.member or file.name) if isinstance(file, Download) else str(file) for file in self.entry.files
-        ]
-        wanted = [language_code(str(lang)) for lang in self.languages_as_read]
-        named = [languages_named(names[side], names[1 - side], wanted) for side in (0, 1)]
-        if all(named) and any(code not in found for code, found in zip(wanted, named, strict=True)):
-            log.warning(
-                "%s: the names of the files say %s to %s, but the config says %s to %s. %s, or give this corpus "
-                "its own source_lang and target_lang",
-                *(self.key, *map(min, named), *self.languages_as_read),
-                "Swap source and target" if wanted[0] in named[1] and wanted[1] in named[0] else "Name other files",
+        names = self.file_names if isinstance(self.entry, PairedFiles) else []
+        as_read = [row[1::-1] for row in rows] if self.entry.direction == "reverse" else rows
+        if problem := contradiction(as_read, (source, target), names):
+            advice = "Swap `source` and `target`" if names else "Set `columns`, such as [2, 1]"
+            raise UserError(
+                f"{self.key} should run from {source} to {target}, but {problem}. {advice}, or give this corpus "
+                "its own source_lang and target_lang. If it is meant, set data.check_languages=false"
             )
 
     def inputs(self) -> list[list[Input]]:
@@ -128,29 +131,40 @@ class Corpus:
         return (single_spaced(text) for _, (text,) in rows)
 
     @property
-    def translations_file(self) -> Path:
-        """Each text, a tab, and its translation."""
-        return self._made_by(getattr(self.entry, "translated_by", None), "tsv")
+    def model(self) -> Path | None:
+        """The config or the model that translates this corpus, or else scores it."""
+        if isinstance(self.entry, Translated):
+            return self.entry.translated_by
+        return self.data.clean.score.by if self.data.clean.score else None
+
+    def fingerprint_of_model(self) -> str:
+        """Return that of the model which did so."""
+        return (self.translations_file if isinstance(self.entry, Translated) else self.scores_file).checked()["model"]
 
     @property
-    def scores_file(self) -> Path:
+    def translations_file(self) -> DerivedFile:
+        """Each text, a tab, and its translation."""
+        return self._made_by_model("tsv")
+
+    @property
+    def scores_file(self) -> DerivedFile:
         """The mean log-probability of each target's tokens, by the model of `data.clean.score`."""
-        return self._made_by(getattr(self.data.clean.score, "by", None), "scores")
+        return self._made_by_model("scores")
 
     def scores(self, share: slice) -> Iterator[float]:
         return map(float, islice(_lines(self.scores_file), share.start, None, share.step))
 
-    def _made_by(self, model: Path | None, suffix: str) -> Path:
+    def _made_by_model(self, suffix: str) -> DerivedFile:
         reading = {key: value for key, value in self.settings.items() if key not in ("weight", "tag", "direction")}
-        key = sha256_of_json([self.fingerprint(), reading, self.languages_as_read, str(model)])
-        return self.data.from_models / f"{key[:16]}.{suffix}"
+        key = sha256_of_json([self.fingerprint(), reading, self.languages_as_read, str(self.model)])
+        return DerivedFile(self.data.from_models / f"{key[:16]}.{suffix}")
 
     def held_out(self, labels: Sequence[str] | None = None) -> HeldOut:
         """As a validation or test set: small enough to hold, and never filtered."""
         rows = [(with_prefix(self.prefix, source), *rest) for source, *rest in self.rows(labels=labels)]
         if not any(all(map(str.strip, row[:2])) for row in rows):
             raise UserError(f"{self.key} has no sentences")
-        self.warn_of_other_languages()
+        self.check_languages(rows)
         if self.task.target_is_text:
             sources, *references = zip(*rows, strict=True)
             warn_if_tokenised(sources, f"The source of {self.key}", RAW_TEXT_ADVICE)
@@ -167,17 +181,23 @@ class Corpus:
         """Changes with the files' content, and not with their place."""
         if isinstance(self.entry, Synthetic):
             return sha256_of_json(synthetic_corpus()[self.entry.synthetic])
-        contents = [
-            [file.checksum, file.member]
-            if isinstance(file, Download)
-            else [[remembered_digest(match.path, "sha256"), match.member] for match in find_inputs(file)]
-            for file in self.entry.files
-        ]
-        return sha256_of_json(contents)
+        return sha256_of_json([_content_of(file) for file in self.entry.files])
+
+    def file_fingerprints(self) -> list[str | None]:
+        """Return one for each of its files, or None for one that is not there."""
+        missing = self.missing_files()
+        return [None if file in missing else sha256_of_json(_content_of(file)) for file in self.entry.files]
 
 
-def _lines(path: Path) -> Iterator[str]:
-    with path.open(encoding="utf-8", newline="\n") as file:
+def _content_of(file: Path | Download) -> list:
+    if isinstance(file, Download):
+        return [file.checksum, file.member]
+    return [[remembered_digest(match.path, "sha256"), match.member] for match in find_inputs(file)]
+
+
+def _lines(made: DerivedFile) -> Iterator[str]:
+    made.checked()
+    with made.path.open(encoding="utf-8", newline="\n") as file:
         yield from (line.removesuffix("\n") for line in file)
 
 

@@ -8,8 +8,12 @@ from contextlib import suppress
 from functools import lru_cache
 
 import langcodes
+from langcodes.data_dicts import MACROLANGUAGES
 
 from manyheads.errors import UserError
+
+_WHOLE_SCRIPTS = {"Hang": "Kore"}  # Korean is tagged both ways
+_MAIN_VARIETIES = {"no": "nb"}  # of a language that covers several, and that is no variety itself
 
 
 @lru_cache(maxsize=1024)
@@ -49,22 +53,57 @@ def language_words(lang: str) -> frozenset[str]:
     return frozenset(" ".join(names).casefold().split())
 
 
-def code_for(lang: str, codes: Sequence[str], noun: str) -> str:
-    """Of a model's own, such as `deu_Latn`, `de_DE`, `__de__`, `>>deu<<` or `<2de>`, the one for this language."""
-    bare = {code: re.sub(r"^[\W_]+2?|[\W_]+$", "", code) for code in codes}
-    found = [code for code in codes if lang.lower() in (code.lower(), bare[code].lower())] or [
-        code for code in codes if code_of_tag(bare[code]) == language_code(lang) and _has_script_of(lang, bare[code])
-    ]
+def usual_script(lang: str) -> str | None:
+    """Return the script that a tag or a language's name states, or else the likeliest."""
+    tag = lang if code_of_tag(lang) else code_of_tag(language_code(lang))
+    return langcodes.Language.get(tag).maximize().script if tag else None
+
+
+@lru_cache(maxsize=1024)
+def stated_script(tag: str) -> str | None:
+    """Return the script that a tag names. For Chinese, a region names one too."""
+    if not code_of_tag(tag):
+        return None
+    language = langcodes.Language.get(tag)
+    script = usual_script(tag) if language.territory and code_of_tag(tag) == "zh" else language.script
+    return _WHOLE_SCRIPTS.get(script or "", script)
+
+
+def scripts_differ(one: str, other: str) -> bool:
+    """Return whether both tags state a script, and not the same."""
+    return len({stated_script(one), stated_script(other)} - {None}) > 1
+
+
+def codes_for(lang: str, codes: Sequence[str]) -> list[str]:
+    """Return those of a model's own codes that fit a language best, such as `deu_Latn` or `<2de>` for `de`."""
+    bare = {code: _bare(code) for code in codes}
+    if exact := [code for code in codes if lang.lower() in (code.lower(), bare[code].lower())]:
+        return exact
+    related = [code for code in _of_language(lang, codes) if not scripts_differ(lang, bare[code])]
+    usual = _WHOLE_SCRIPTS.get(usual_script(lang) or "", usual_script(lang))
+    return [code for code in related if stated_script(bare[code]) in (None, usual)] or related
+
+
+def code_for(lang: str, codes: Sequence[str], noun: str, in_any_script: bool = False) -> str:
+    """Return the one of `codes_for`, or refuse. With `in_any_script`, another script serves if there is no better."""
+    found = codes_for(lang, codes) or (_of_language(lang, codes) if in_any_script else [])
     if len(found) == 1:
         return found[0]
     if found:
         raise UserError(f"this model has more than one {noun} for {lang}: name one of {', '.join(found)}")
-    near = [code for code in codes if code_of_tag(bare[code]) == language_code(lang)]
-    near = near or difflib.get_close_matches(lang, codes, 5, cutoff=0)
+    near = _of_language(lang, codes) or difflib.get_close_matches(lang, codes, 5, cutoff=0)
     raise UserError(f"this model has no {noun} for {lang}. The nearest of its {len(codes)} are {', '.join(near)}")
 
 
-def _has_script_of(lang: str, code: str) -> bool:
-    """A code that names no script has any."""
-    wanted = langcodes.Language.get(lang if code_of_tag(lang) else language_code(lang)).maximize().script
-    return langcodes.Language.get(code).script in (None, wanted)
+def _bare(code: str) -> str:
+    return re.sub(r"^[\W_]+2?|[\W_]+$", "", code)
+
+
+def _of_language(lang: str, codes: Sequence[str]) -> list[str]:
+    """Return the codes of this very language, or else of the varieties that it covers, as `ps` does `pbt`."""
+    wanted = language_code(lang)
+    languages = {code: code_of_tag(_bare(code)) for code in codes}
+    for accepted in (wanted, _MAIN_VARIETIES.get(wanted)):
+        if found := [code for code in codes if accepted and languages[code] == accepted]:
+            return found
+    return [code for code in codes if MACROLANGUAGES.get(languages[code] or "") == wanted]

@@ -11,12 +11,15 @@ from manyheads.data.corpora.columns import Side
 from manyheads.data.corpora.inputs import Input
 from manyheads.data.corpora.markup import elements
 from manyheads.data.corpora.records import Record
+from manyheads.errors import UserError
 from manyheads.wording import plural, shortened
 
 log = logging.getLogger(__name__)
 
 _XML_LANG = "{http://www.w3.org/XML/1998/namespace}lang"
 _CODES = [f"{{*}}{name}" for name in ("bpt", "ept", "it", "ph", "ut", "x", "bx", "ex", "sc", "ec", "cp")]
+_FIRST_UNITS = 200
+_KEY = re.compile(r"\S*(\w[._/:-]\w|[a-z][A-Z])\S*", re.ASCII)
 _TYPE_OF_SPACE = re.compile(r"(?i)\b(lb|cb|pb|br|tab|nbsp|(line|new|soft)[-_ ]?(break|feed|line|return)|space)\b")
 _CODE_OF_SPACE = re.compile(
     r"(?i)^\s+$|<(\w+:)?(br|cr|tab|hr|line-break)\b|</?(p|div|li|td|tr|h\d)\b|&(nbsp|#0*(9|10|13|32|160)|#xa0);"
@@ -62,7 +65,9 @@ def tmx_units(file: Input, encoding: str | None) -> Iterator[Record]:
 def xliff_units(file: Input, encoding: str | None, sides: Sequence[Side]) -> Iterator[Record]:
     """Of version 1 or 2. Fields are named as `source.en` and `target.de`, so a file serves in either direction."""
     codes = _Codes(file)
-    for unit in elements(file, ["trans-unit", "segment"], encoding):
+    units = elements(file, ["trans-unit", "segment"], encoding)
+    wants_sources = any(side.role == "source" and not side.column for side in sides)
+    for unit in _unless_keyed(units, file) if wants_sources else units:
         stated = {name: value for parent in unit.iterancestors() for name, value in parent.attrib.items()}
         langs = {
             "source": stated.get("source-language") or stated.get("srcLang"),
@@ -77,6 +82,31 @@ def xliff_units(file: Input, encoding: str | None, sides: Sequence[Side]) -> Ite
             },
         )
     codes.report()
+
+
+def _unless_keyed(units: Iterator[Any], file: Input) -> Iterator[Any]:
+    """Pass the units on, but refuse a file in which most of the first sources are keys, such as `menu.file.open`."""
+    keys: list[str] = []
+
+    def check(count: int) -> None:
+        if 2 * len(keys) > count:
+            raise UserError(
+                f"{file}: its sources are the units' own keys, such as {shortened(keys[0])!r}, and not text. Give the "
+                "source language's file as `source` and this one as `target`, with `columns: [target, target]`. "
+                "If the keys are meant, name them in `columns`, as [source, target]"
+            )
+
+    count = 0
+    for count, unit in enumerate(units, 1):
+        if count <= _FIRST_UNITS:
+            source = (unit.findtext("{*}source") or "").strip()
+            names = {each.get(name) for each in (unit, unit.getparent()) for name in ("id", "resname", "name")}
+            if source in names and _KEY.fullmatch(source):
+                keys.append(source)
+        if count == _FIRST_UNITS:
+            check(count)
+        yield unit
+    check(min(count, _FIRST_UNITS))
 
 
 def _tells_apart(langs: dict[str, str | None], sides: Sequence[Side]) -> bool:

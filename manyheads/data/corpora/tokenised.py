@@ -36,6 +36,12 @@ def warn_if_tokenised(lines: Sequence[str], origin: object, consequence: str) ->
             return
 
 
+def is_unspaced(lines: Sequence[str]) -> bool:
+    """Return whether the first lines are mostly in a script that puts no spaces between words."""
+    sample = "".join(lines[:SAMPLE_LINES])
+    return 2 * len(re.findall(f"[{UNSPACED}]", sample)) > len(sample)
+
+
 def whatever_the_tokens(text: str) -> str:
     """The same for a text and for its lower-cased, tokenised or subword copies."""
     if _MARKS.search(text):

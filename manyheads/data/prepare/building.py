@@ -2,13 +2,15 @@
 
 import logging
 import shutil
+import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
-from functools import reduce
+from functools import partial, reduce
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from tqdm import tqdm
 
 from manyheads.config.schema import DataConfig
@@ -23,18 +25,26 @@ from manyheads.data.task_data import TaskData
 from manyheads.data.tokenizers.base import TOKENIZER_FILE, with_prefix
 from manyheads.errors import UserError
 from manyheads.files import sha256_of_file, sync, write_text
+from manyheads.wording import plural, shortened
 from manyheads.workers import Workers
 
 log = logging.getLogger(__name__)
 
 _TOKENIZER_SAMPLE_PAIRS = 500_000
 _TOKENIZER_SAMPLE_CHARACTERS = 200 << 20
+_RATIO_SAMPLE_PAIRS, _FEWEST_RATIO_PAIRS = 2000, 20
+_EVEN_ENOUGH = 1.2  # up to this ratio, two sides count as equally long
 _CHUNK_CHARACTERS = 4 << 20
 _TEXT_BYTES_PER_FILE_BYTE = 4  # as if every file were compressed
 
 
 def build(
-    data: DataConfig, folder: Path, given_tokenizer: bytes | None, made_from: dict[str, Any], workers: Workers
+    data: DataConfig,
+    folder: Path,
+    given_tokenizer: bytes | None,
+    adds_characters: bool,
+    made_from: dict[str, Any],
+    workers: Workers,
 ) -> Manifest:
     """Every worker reads all the text, and cleans and encodes its share. The bytes are the same for any count."""
     from manyheads.data.shards import BLOCK_EXAMPLES, set_aside, write_shards  # WebDataset brings in torch: seconds
@@ -65,12 +75,21 @@ def build(
         if data.valid:
             HeldOut.joined(_by_languages(held, corpora) or sets[: len(data.validation_sets)]).write(folder / VALID_FILE)
         by_corpus = [sizes[number] for number in range(len(corpora))]
-        (folder / TOKENIZER_FILE).write_bytes(given_tokenizer or _learn(data, kind, pairs, by_corpus, held))
+        sample = partial(_sample, data, kind, pairs, by_corpus, held)
+        if not given_tokenizer:
+            log.info("Learning %d pieces", data.vocab_size)
+        (folder / TOKENIZER_FILE).write_bytes(given_tokenizer or data.vocab_type.cls.learn_for(data, sample))
+        if adds_characters:
+            _add_characters(data, folder / TOKENIZER_FILE, sample())
         sync(folder / TOKENIZER_FILE)
 
     workers.once(write_small_files)
     task = kind.with_vocabulary(folder / TOKENIZER_FILE, labels, data.max_length)
     _warn_of_split_tags(data, task)
+    if data.length_ratio == "auto" and data.clean.max_ratio and kind.target_is_text:
+        task.usual_ratios = workers.once(
+            lambda: _usual_ratios(for_training(pairs, held, kind, Report()), corpora, task)
+        )
     report.place = (1,)
     kept = _progress(for_training(pairs, held, kind, Report() if workers.rank else report), "Encoding", workers)
     own = islice(enumerate(_chunks(kept, BLOCK_EXAMPLES)), workers.rank, None, workers.count)
@@ -83,6 +102,8 @@ def build(
     workers.once(lambda: shutil.rmtree(scratch))
     _check_some_are_left(report.kept.total(), report)
     report.check_loss(data.max_lost)
+    if data.max_lost < 1:
+        report.check_no_corpus_is_lost()
 
     manifest = Manifest(
         made_from=made_from,
@@ -99,14 +120,15 @@ def build(
         kept_apart=[entry.fingerprint for entry in sets] if data.clean.overlap else [],
         shards=shards,
     )
-    workers.once(lambda: write_text(folder / REPORT_FILE, report.text(manifest.per_epoch)))
+    names = [f"{corpus.key} ({', '.join(corpus.file_names) or 'synthetic'})" for corpus in corpora]
+    workers.once(lambda: write_text(folder / REPORT_FILE, report.text(manifest.per_epoch, names)))
     workers.once(lambda: manifest.write(folder / MANIFEST_FILE))
     log.info(
         f"Prepared {manifest.examples:,} {kind.unit}s with {manifest.target_tokens:,} target tokens; {report.summary()}"
     )
-    for corpus, quota in zip(corpora, manifest.per_epoch, strict=True):
+    for name, quota in zip(names, manifest.per_epoch, strict=True):
         if not quota:
-            log.warning("Nothing is left of %s", corpus.key)
+            log.warning("Nothing is left of %s", name)
     return manifest
 
 
@@ -119,22 +141,48 @@ def _by_languages(held: list[Pair], corpora: list[Corpus]) -> list[HeldOut]:
     ]
 
 
-def _learn(data: DataConfig, kind: TaskData, pairs: ShuffledPairs, sizes: list[int], held: list[Pair]) -> bytes:
-    """From a sample that is mixed as training will be, as far as it can be with no pair twice."""
+def _sample(
+    data: DataConfig, kind: TaskData, pairs: ShuffledPairs, sizes: list[int], held: list[Pair]
+) -> Iterator[str]:
+    """Yield the sentences to fit a vocabulary to. They are mixed as training will be, as far as no pair comes twice."""
     shares = quotas(data, sizes)
     room = [-(-_TOKENIZER_SAMPLE_PAIRS * share // sum(shares)) for share in shares]
+    left, characters = sum(map(min, room, sizes)), 0
+    for corpus, source, target in for_training(pairs, held, kind, Report()):
+        if room[corpus]:
+            room[corpus], left, characters = room[corpus] - 1, left - 1, characters + len(source)
+            yield from kind.sentences(with_prefix(data.prefix, source), target)
+        if not left or characters > _TOKENIZER_SAMPLE_CHARACTERS:
+            return
 
-    def sample() -> Iterator[str]:
-        left, characters = sum(map(min, room, sizes)), 0
-        for corpus, source, target in for_training(pairs, held, kind, Report()):
-            if room[corpus]:
-                room[corpus], left, characters = room[corpus] - 1, left - 1, characters + len(source)
-                yield from kind.sentences(with_prefix(data.prefix, source), target)
-            if not left or characters > _TOKENIZER_SAMPLE_CHARACTERS:
-                return
 
-    log.info("Learning %d pieces", data.vocab_size)
-    return data.vocab_type.cls.learn(sample(), data.vocab_size, data.tags, kind.keeps_spacing, data.vocab_type.settings)
+def _add_characters(data: DataConfig, path: Path, sentences: Iterable[str]) -> None:
+    """Give the tokenizer at `path` a piece for each character of the sentences that it does not know."""
+    tokenizer = data.vocab_type.build(path, data.task.cls.keeps_spacing)
+    if not tokenizer.has_unknown:
+        return
+    found: set[str] = set()
+    for sentence in sentences:
+        found.update(unicodedata.normalize("NFKC", sentence))  # as these tokenizers do before they look a piece up
+    characters = sorted(character for character in found if character.isprintable() and not character.isspace())
+    unknown = [characters[place] for place in sorted(tokenizer.unknown_words(characters, are_targets=True))]
+    if unknown and (content := tokenizer.with_characters(unknown)):
+        path.write_bytes(content)
+        log.info("Added %s to the vocabulary: %s", plural(len(unknown), "character"), shortened(" ".join(unknown)))
+
+
+def _usual_ratios(pairs: Iterable[Pair], corpora: list[Corpus], task: TaskData) -> dict[tuple, float]:
+    """Return the median ratio of a target's tokens to its source's, by the pair of languages."""
+    samples: dict[tuple, list[tuple[str, str]]] = defaultdict(list)
+    for corpus, source, target in islice(pairs, _RATIO_SAMPLE_PAIRS * len({each.languages for each in corpora})):
+        samples[corpora[corpus].languages].append((source, target))
+    ratios = {}
+    for languages, rows in samples.items():
+        lengths = Examples.from_pairs(rows, task.between(*languages).tokenizer).lengths
+        ratio = float(np.median(lengths[:, 1] / lengths[:, 0]))
+        if len(rows) >= _FEWEST_RATIO_PAIRS and max(ratio, 1 / ratio) > _EVEN_ENOUGH:
+            ratios[languages] = ratio
+    return ratios
 
 
 def _warn_of_split_tags(data: DataConfig, task: TaskData) -> None:
@@ -164,7 +212,9 @@ def _blocks(
     """Each comes with the numbers of its chunk and its corpus. It has fewer than `size` examples if they are long."""
     for number, chunk in chunks:
         corpus, report.place = chunk[0].corpus, (2, number)
+        originals = len(chunk)
         chunk = augmented(chunk, task.data.augment, (task.data.seed, number))
+        report.added[corpus] += len(chunk) - originals
         examples = task.between(*corpora[corpus].languages).for_training(chunk, corpora[corpus].prefix, report)
         report.keep(corpus, examples.lengths)
         _note_unknown(chunk, task, report)

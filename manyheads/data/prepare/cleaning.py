@@ -7,7 +7,7 @@ from itertools import chain, count, islice, repeat
 from manyheads.config.corpora import Translated
 from manyheads.data.corpora.corpus import Corpus
 from manyheads.data.corpora.tokenised import RAW_TEXT_ADVICE, SAMPLE_LINES, warn_if_tokenised, whatever_the_tokens
-from manyheads.data.prepare.filters import filters_for, warn_if_swapped
+from manyheads.data.prepare.filters import filters_for
 from manyheads.data.prepare.report import Report
 from manyheads.data.prepare.shuffle import Pair, ShuffledPairs
 from manyheads.data.task_data import TaskData
@@ -37,7 +37,6 @@ def clean_text(
         # Within one language, as in correcting or simplifying, an unchanged sentence is a right answer.
         drop_copies = corpus.data.clean.copies and len(set(corpus.languages)) == 2
         labels_in, rows = corpus.task.labels_in, corpus.rows(share=slice(reader, None, readers))
-        corpus.warn_of_other_languages()
         first = list(islice(rows, SAMPLE_LINES if corpus.task.target_is_text else 0))
         for side, lines in zip(("source", "target"), zip(*first, strict=True), strict=False):
             warn_if_tokenised(lines, f"The {side} of {corpus.key}", RAW_TEXT_ADVICE)
@@ -46,8 +45,8 @@ def clean_text(
             None if isinstance(corpus.entry, Translated) else corpus.data.clean.score,
         )
         scores = corpus.scores(slice(reader, None, readers)) if by_model else repeat(0.0)
-        if "language" in filters:
-            warn_if_swapped(corpus, first)
+        if not reader:
+            corpus.check_languages(first)
         for place, row, score in zip(count(reader, readers), chain(first, rows), scores):
             report.place = (0, number, place)
             _, source, target = pair = Pair(number, *row[:2])

@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from manyheads.config.loading import merged
+from manyheads.config.loading import earlier_defaults, merged
 from manyheads.config.schema import DataConfig
 from manyheads.data.corpora.corpus import evaluation_corpora, training_corpora, validation_corpora
 from manyheads.data.corpora.foreign import refuse_by_name
@@ -24,6 +24,8 @@ from manyheads.workers import ONE_WORKER, Workers
 
 log = logging.getLogger(__name__)
 
+_OF_FILES = ("data.train", "data.valid", "data.train files", "data.valid files")  # in a manifest's `made_from`
+
 
 class PreparedOtherwise(UserError):
     """What to do about it depends on whether a run needs the data as it is."""
@@ -33,24 +35,26 @@ def prepare(
     data: DataConfig,
     folder: Path,
     tokenizer: Path | None = None,
-    adds_tags: bool = False,
+    may_grow: bool = False,
     workers: Workers = ONE_WORKER,
 ) -> Manifest:
     """Make the data folder, or check the one that is there.
 
-    `tokenizer` is used in place of learning one. With `adds_tags`, it gains a piece for each tag that it lacks.
+    `tokenizer` is used in place of learning one. If it `may_grow`, it gains the tags and the characters that it lacks.
     """
     workers.once(partial(fetch_prepared, data, folder))
     manifest = None
     if not workers.once((folder / MANIFEST_FILE).exists):
         workers.once(partial(check_inputs, data, folder))
         folder = folder.resolve()  # a link to an empty folder on another disk stays a link
-        with workers.held_by_first(_lease(folder)):
+        with workers.held_by_first(lease := _lease(folder)):
             if not workers.once((folder / MANIFEST_FILE).exists):
                 with workers.held_by_first(atomic_folder(folder)):
-                    given = _given(data, tokenizer, data.tags if adds_tags else [])
-                    made_from = workers.once(partial(_made_from, data, tokenizer))
-                    manifest = build(data, partial_folder(folder), given, made_from, workers)
+                    given = _given(data, tokenizer, data.tags if may_grow else [])
+                    made_from = workers.once(lambda: _made_from(data, tokenizer) | _models(data))
+                    adds_characters = may_grow and data.add_characters
+                    manifest = build(data, partial_folder(folder), given, adds_characters, made_from, workers)
+                    workers.once(lease.check)
                 log.info("%s has the details", folder / REPORT_FILE)
     manifest = manifest or workers.once(partial(check_prepared, data, folder, tokenizer))
     workers.once(partial(_move_to_store, data, folder, manifest))
@@ -74,13 +78,6 @@ def check_inputs(data: DataConfig, folder: Path) -> None:
     _check_is_empty(folder)
 
 
-def check_test_sets(data: DataConfig, folder: Path) -> None:
-    """Read them through, so that a fault in one does not wait for the end of training."""
-    labels = Manifest.of(folder).labels if (folder / MANIFEST_FILE).exists() else None
-    for corpus in evaluation_corpora(data).values():
-        corpus.held_out(labels)
-
-
 def check_prepared(data: DataConfig, folder: Path, tokenizer: Path | None = None) -> Manifest:
     """Refuse a data folder that is damaged, or was made from other text or settings."""
     manifest = Manifest.of(folder)
@@ -88,7 +85,10 @@ def check_prepared(data: DataConfig, folder: Path, tokenizer: Path | None = None
     defaults = _settings(DataConfig(), learns_tokenizer="tokenizer" not in manifest.made_from) | {"task": manifest.task}
     recorded = merged(defaults, manifest.made_from)
     for key, value in _made_from(data, tokenizer).items():
-        if recorded.get(key) != value and (key, value) != ("tokenizer", manifest.tokenizer_sha256):
+        is_new_key = key not in manifest.made_from and (key.endswith(" files") or _is_earlier_default(key, value))
+        is_own_tokenizer = (key, value) == ("tokenizer", manifest.tokenizer_sha256)
+        if not (is_new_key or is_own_tokenizer or _agrees(recorded.get(key), value, key in _OF_FILES)):
+            key = key.removesuffix(" files")
             raise PreparedOtherwise(f"{data.store or folder} was prepared with a different {key}")
     try:
         check_file(folder / TOKENIZER_FILE, manifest.tokenizer_sha256)
@@ -102,6 +102,19 @@ def check_prepared(data: DataConfig, folder: Path, tokenizer: Path | None = None
     return manifest
 
 
+def _is_earlier_default(key: str, value: Any) -> bool:
+    earlier = DataConfig(**earlier_defaults()["data"])
+    name = key.removeprefix("data.")
+    return name in earlier.model_fields_set and getattr(earlier, name) == value
+
+
+def _agrees(recorded: Any, found: Any, is_of_files: bool) -> bool:
+    """Among the fingerprints of files, None stands for those that are not there, and agrees with any."""
+    if is_of_files and isinstance(recorded, list) and isinstance(found, list) and len(recorded) == len(found):
+        return all(now is None or _agrees(then, now, True) for then, now in zip(recorded, found, strict=True))
+    return recorded == found
+
+
 def _given(data: DataConfig, tokenizer: Path | None, new_tags: Sequence[str] = ()) -> bytes | None:
     kind = data.vocab_type.cls
     return kind.with_tags(kind.adopt(tokenizer), new_tags) if tokenizer else None
@@ -109,8 +122,10 @@ def _given(data: DataConfig, tokenizer: Path | None, new_tags: Sequence[str] = (
 
 def _settings(data: DataConfig, learns_tokenizer: bool) -> dict[str, Any]:
     names = {"source_lang", "target_lang", "max_length", "seed", "clean", "temperature", "prefix", "labels"}
-    names |= {"pair_temperature", "target_tags", "augment"}
-    settings = data.model_dump(mode="json", include=names | {"vocab_size", "vocab_type"} if learns_tokenizer else names)
+    names |= {"pair_temperature", "target_tags", "augment", "length_ratio"}
+    if learns_tokenizer:
+        names |= {"vocab_size", "vocab_type", "character_coverage"}
+    settings = data.model_dump(mode="json", include=names)
     (settings["clean"].get("score") or {}).pop("by", None)  # it may move
     return {"task": data.task.model_dump(mode="json")} | {f"data.{name}": value for name, value in settings.items()}
 
@@ -123,10 +138,16 @@ def _made_from(data: DataConfig, tokenizer: Path | None) -> dict[str, Any]:
         made_from[f"{key} setting"] = [corpus.settings for corpus in corpora]
         # Prepared data may travel without its text.
         if absent := [path for corpus in corpora for path in corpus.missing_files()]:
-            log.warning("%s: there is no file %s, so the prepared data is taken to match it", key, absent[0])
-        else:
-            made_from[key] = [corpus.fingerprint() for corpus in corpora]
+            log.info("%s: there is no file %s, so the prepared data stands for it", key, absent[0])
+        made_from[key] = [None if corpus.missing_files() else corpus.fingerprint() for corpus in corpora]
+        made_from[f"{key} files"] = [corpus.file_fingerprints() for corpus in corpora]
     return made_from | ({"data.valid": data.valid} if isinstance(data.valid, int) else {})
+
+
+def _models(data: DataConfig) -> dict[str, Any]:
+    """Return the fingerprint of each model that has translated or scored a corpus."""
+    models = {corpus.key: corpus.fingerprint_of_model() for corpus in training_corpora(data) if corpus.model}
+    return {"models": models} if models else {}
 
 
 def _check_is_empty(folder: Path) -> None:

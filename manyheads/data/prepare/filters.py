@@ -3,23 +3,29 @@
 import logging
 import re
 import unicodedata
-from collections.abc import Callable, Sequence
-from functools import cache
-from typing import Any
+from collections.abc import Callable
 
-import langcodes
 import regex
 
 from manyheads.data.corpora.corpus import Corpus
-from manyheads.data.corpora.languages import code_of_tag, language_code
+from manyheads.data.corpora.identification import identifier, labels_for
+from manyheads.data.corpora.languages import language_code, stated_script, usual_script
 
 log = logging.getLogger(__name__)
 
 Filter = Callable[[str, str], bool]  # whether a source and a target are to be left out
 
 _LEAST_MARGIN = 10.0  # by which another language's log-probability must beat the expected one's
-_SAMPLE = 200
 _SCRIPTS = {"Hans": ["Hani"], "Hant": ["Hani"], "Jpan": ["Hani", "Hira", "Kana"], "Kore": ["Hang", "Hani"]}
+# The languages that are widely written in more than one script.
+_ALL_SCRIPTS = dict.fromkeys(("sr", "bs", "cnr", "uz", "az", "kk", "tk", "tt"), ("Latn", "Cyrl")) | {
+    "ku": ("Latn", "Arab"),
+    "pa": ("Guru", "Arab"),
+    "ks": ("Arab", "Deva"),
+    "sd": ("Arab", "Deva"),
+    "mn": ("Cyrl", "Mong"),
+}
+_CHINESE_CODECS = {"Hans": ("gb2312", "big5"), "Hant": ("big5", "gb2312")}  # the script's own, and the other's
 
 
 def filters_for(corpus: Corpus) -> dict[str, Filter]:
@@ -38,60 +44,52 @@ def _on_either_side(source: Callable[[str], bool], target: Callable[[str], bool]
 
 def numbers_differ(source: str, target: str) -> bool:
     """A number may be written as a word, or in another format. So only those sides differ that share no digits."""
-    first, second = (
-        {
-            "".join(str(unicodedata.digit(digit)) for digit in run).strip("0")
-            for run in (*re.findall(r"\d+", text), *re.findall(r"\d+", re.sub(r"(?<=\d)[.,'\s](?=\d)", "", text)))
-        }
-        for text in (source, target)
-    )
+    first, second = _numbers_in(source), _numbers_in(target)
     return bool(first and second and first.isdisjoint(second))
+
+
+def _numbers_in(text: str) -> set[str]:
+    """Return each without its outer zeros. One that may be an hour is also there as a clock of 12 hours has it."""
+    runs = [*re.findall(r"\d+", text), *re.findall(r"\d+", re.sub(r"(?<=\d)[.,'\s](?=\d)", "", text))]
+    numbers = {"".join(str(unicodedata.digit(digit)) for digit in run) for run in runs}
+    hours = {f"{int(number) % 12} o'clock" for number in numbers if len(number) <= 2 and 0 < int(number) <= 24}
+    return {number.strip("0") for number in numbers} | hours
 
 
 def _script_check(lang: str) -> Callable[[str], bool]:
     """Whether most of a text's words have no letter of the language's script."""
-    tag = lang if code_of_tag(lang) else code_of_tag(language_code(lang))
-    if not (script := tag and langcodes.Language.get(tag).maximize().script):
+    if not (usual := usual_script(lang)):
         log.warning("data.clean.script does not know the script of %r, and passes that side", lang)
         return lambda _: False
-    own = regex.compile("|".join(rf"\p{{Script={name}}}" for name in _SCRIPTS.get(script, [script])))
-    weight = 4 if script in _SCRIPTS else 1  # such a character is worth about a word of a Latin name
+    stated = stated_script(lang)
+    scripts = (stated,) if stated else _ALL_SCRIPTS.get(language_code(lang), (usual,))
+    own = regex.compile("|".join(rf"\p{{Script={name}}}" for each in scripts for name in _SCRIPTS.get(each, [each])))
+    weight = 4 if usual in _SCRIPTS else 1  # such a character is worth about a word of a Latin name
 
     def is_wrong(text: str) -> bool:
         letters = len(own.findall(text))
-        return weight * letters < len(regex.findall(r"\p{L}", text)) - letters
+        if weight * letters < len(regex.findall(r"\p{L}", text)) - letters:
+            return True
+        if stated not in _CHINESE_CODECS:
+            return False
+        # Simplified and traditional characters are one script in Unicode. Each kind's old encoding lacks the other.
+        in_own, in_other = (len(text.encode(codec, "ignore").decode(codec)) for codec in _CHINESE_CODECS[stated])
+        return in_other > in_own + 1
 
     return is_wrong
-
-
-@cache
-def _identifier() -> Any:
-    from py3langid.langid import MODEL_FILE, LanguageIdentifier
-
-    return LanguageIdentifier.from_model_file(MODEL_FILE)
 
 
 def language_check(lang: str) -> Callable[[str], bool]:
     """Whether a text is clearly in another language. A short one seldom is."""
-    codes = [code for code, _ in _identifier().rank("") if language_code(code) == language_code(lang)]
-    if not codes:
+    labels = labels_for(lang)
+    if not labels:
         log.warning("py3langid does not know the language %r, so no text is taken to be in another", lang)
         return lambda _: False
 
     def is_wrong(text: str) -> bool:
-        if _identifier().classify(text)[0] in codes:
+        if identifier().classify(text)[0] in labels:
             return False
-        scores = dict(_identifier().rank(text))
-        return max(scores.values()) - max(scores[code] for code in codes) > _LEAST_MARGIN
+        scores = dict(identifier().rank(text))
+        return max(scores.values()) - max(scores[label] for label in labels) > _LEAST_MARGIN
 
     return is_wrong
-
-
-def warn_if_swapped(corpus: Corpus, rows: Sequence[Sequence[str]]) -> None:
-    sample, (source, target) = rows[:_SAMPLE], (language_code(lang or "") for lang in corpus.languages)
-    found = [tuple(language_code(_identifier().classify(text)[0]) for text in row[:2]) for row in sample]
-    if source != target and 2 * (swapped := found.count((target, source))) > len(sample):
-        log.warning(
-            "%s: %d of its first %d pairs run from %s to %s, and not the other way. Swap its sides, or its languages",
-            *(corpus.key, swapped, len(sample), target, source),
-        )

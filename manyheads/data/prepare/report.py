@@ -13,7 +13,7 @@ from manyheads.data.corpora.text import single_spaced
 from manyheads.data.examples import Examples
 from manyheads.data.prepare.shuffle import Pair
 from manyheads.errors import UserError
-from manyheads.wording import plural, shortened
+from manyheads.wording import plural, printable, shortened
 
 log = logging.getLogger(__name__)
 
@@ -40,16 +40,19 @@ _LOSSES = REASONS.keys() - {"overlap", "duplicate", "held_out"}  # which leave o
 _EXAMPLES, _EXAMPLE_CHARACTERS = 5, 150
 _BINS, _BAR = 16, 30
 
+_Example = tuple[tuple[int, ...], Pair]  # with its place
+
 
 class Report:
     def __init__(self) -> None:
         self.kept: Counter[int] = Counter()  # by corpus
+        self.added: Counter[int] = Counter()  # likewise, the copies that augmentation has made
         self._blank = 0  # rows that were dropped with no text at all
         self._dropped: dict[str, Counter[int]] = {reason: Counter() for reason in REASONS}
         self._harmed: Counter[str] = Counter()
         self._shares: dict[str, float] = defaultdict(float)  # by harm, how many rows' worth of text it took
         self.place: tuple[int, ...] = ()  # how far the work has come, so that workers' examples can be put in order
-        self._examples: dict[str, list[tuple[tuple[int, ...], Pair]]] = defaultdict(list)
+        self._examples: dict[tuple[str, int], list[_Example]] = defaultdict(list)  # by reason and corpus
         self._lengths: tuple[Counter[int], ...] = (Counter(), Counter())  # by side
 
     def take_in(self, other: "Report") -> "Report":
@@ -59,12 +62,12 @@ class Report:
             own.update(theirs)
         for kind, share in other._shares.items():
             self._shares[kind] += share
-        for reason, examples in other._examples.items():
-            self._examples[reason] = sorted(self._examples[reason] + examples, key=itemgetter(0))[:_EXAMPLES]
+        for key, examples in other._examples.items():
+            self._examples[key] = sorted(self._examples[key] + examples, key=itemgetter(0))[:_EXAMPLES]
         return self
 
     def _counters(self) -> list[Counter]:
-        return [self.kept, self._harmed, *self._dropped.values(), *self._lengths]
+        return [self.kept, self.added, self._harmed, *self._dropped.values(), *self._lengths]
 
     def drop(self, reason: str, pair: Pair) -> None:
         self._dropped[reason][pair.corpus] += 1
@@ -79,8 +82,12 @@ class Report:
         self._note_example(kind, pair)
 
     def _note_example(self, reason: str, pair: Pair) -> None:
-        if len(self._examples[reason]) < _EXAMPLES:
-            self._examples[reason].append((self.place, pair))
+        if len(examples := self._examples[reason, pair.corpus]) < _EXAMPLES:
+            examples.append((self.place, pair))
+
+    def _examples_of(self, reason: str) -> list[Pair]:
+        """Return some from each corpus in turn."""
+        return [pair for key in sorted(self._examples) if key[0] == reason for _, pair in self._examples[key]]
 
     def without(self, faults: dict[str, np.ndarray], examples: Examples, pairs: list[Pair]) -> Examples:
         """Drop each example that has a fault, for the first reason that it has."""
@@ -132,25 +139,37 @@ class Report:
         for harm in harms:
             log.warning("Of the %s of data.train, there are %s", plural(rows, "row"), harm)
 
+    def check_no_corpus_is_lost(self) -> None:
+        """Refuse a corpus that the filters leave nothing of. Beside larger ones, it would hardly count as a loss."""
+        for corpus in sorted({corpus for reason in _LOSSES for corpus in self._dropped[reason]} - set(+self.kept)):
+            reason = max(REASONS, key=lambda each: self._dropped[each][corpus])
+            if reason in _LOSSES:
+                raise UserError(
+                    f"nothing would be left of data.train.{corpus}, mostly for pairs {REASONS[reason]}. "
+                    "Mend the cause or leave the corpus out, or set data.max_lost=1"
+                )
+
     def _example(self, reason: str) -> str:
-        _, (corpus, *row) = self._examples[reason][0]
+        corpus, *row = self._examples_of(reason)[0]
         return f"{' and '.join(repr(shortened(text)) for text in row if text) or 'a blank'} in data.train.{corpus}"
 
-    def text(self, per_epoch: Sequence[int]) -> str:
+    def text(self, per_epoch: Sequence[int], names: Sequence[str]) -> str:
         rows = []
         shown = [reason for reason in REASONS if reason not in _FILTERS or self._dropped[reason]]
-        for corpus, quota in enumerate(per_epoch):
+        for corpus, (name, quota) in enumerate(zip(names, per_epoch, strict=True)):
             counts = [*(self._dropped[reason][corpus] for reason in shown), self.kept[corpus]]
-            rows.append([f"data.train.{corpus}", sum(counts), *counts, quota])
-        table = tabulate(rows, ["corpus", "read", *shown, "kept", "an epoch"], intfmt=",")
-        return "\n\n".join([table, *self._reasons(), self._histogram()]) + "\n"
+            added = [self.added[corpus]] if self.added.total() else []
+            rows.append([name, sum(counts) - self.added[corpus], *added, *counts, quota])
+        titles = ["corpus", "read", *(["augmented"] if self.added.total() else []), *shown, "kept", "an epoch"]
+        return printable(
+            "\n\n".join([tabulate(rows, titles, intfmt=","), *self._reasons(names), self._histogram()]) + "\n"
+        )
 
-    def _reasons(self) -> Iterator[str]:
+    def _reasons(self, names: Sequence[str]) -> Iterator[str]:
         for reason, count in (self.dropped | {kind: self._harmed[kind] for kind in HARMS}).items():
             examples = "".join(
-                f"\n  data.train.{corpus}"
-                + "".join(f"\n    {single_spaced(text[:_EXAMPLE_CHARACTERS])}" for text in row)
-                for _, (corpus, *row) in self._examples[reason]
+                f"\n  {names[corpus]}" + "".join(f"\n    {single_spaced(text[:_EXAMPLE_CHARACTERS])}" for text in row)
+                for corpus, *row in self._examples_of(reason)
             )
             if count:
                 yield f"{reason}: {count:,} {(REASONS | HARMS)[reason]}, such as{examples}"

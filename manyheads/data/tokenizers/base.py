@@ -4,11 +4,14 @@ Only an imported model may lack one of the first three. An ordinary piece then h
 """
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 from manyheads.config.choice import Configurable
+
+if TYPE_CHECKING:
+    from manyheads.config.schema import DataConfig
 
 PAD, UNK, BOS, EOS = range(4)
 START_TOKENS = {"bos": BOS, "pad": PAD, "eos": EOS}  # by `model.start_token`
@@ -43,6 +46,11 @@ class Tokenizer(Configurable):
         raise NotImplementedError
 
     @classmethod
+    def learn_for(cls, data: "DataConfig", sample: Callable[[], Iterable[str]]) -> bytes:
+        """Call `learn` as the config asks. Each call of `sample` gives the same sentences."""
+        return cls.learn(sample(), data.vocab_size, data.tags, data.task.cls.keeps_spacing, data.vocab_type.settings)
+
+    @classmethod
     def adopt(cls, path: Path) -> bytes:
         """The content of its file, from one that the user gave as `data.tokenizer`."""
         return path.read_bytes()
@@ -51,6 +59,10 @@ class Tokenizer(Configurable):
     def with_tags(cls, content: bytes, tags: Sequence[str]) -> bytes:
         """The content of its file with a piece, after all others, for each of these tags that is not one yet."""
         return content
+
+    def with_characters(self, characters: Sequence[str]) -> bytes | None:
+        """Return the content of its file with a piece for each of these after all others, if it can have them."""
+        return None
 
     def __len__(self) -> int:
         raise NotImplementedError

@@ -13,6 +13,7 @@ from manyheads.data.corpora.languages import code_for
 from manyheads.data.corpora.text import single_spaced
 from manyheads.data.tokenizers.base import EOS, PAD, UNK, Frame, Tokenizer
 from manyheads.data.tokenizers.bundle import DESCRIPTION, LANGUAGE, ROLES, Bundle, Conventions
+from manyheads.data.tokenizers.characters import with_characters
 from manyheads.data.tokenizers.cutters import ByDescription, BySentencePiece
 from manyheads.errors import UserError
 
@@ -71,6 +72,10 @@ class HuggingFace(Tokenizer):
         bundle = Bundle.read(content)
         new = [tag for tag in tags if tag not in bundle.conventions.tags]
         return bundle.extended(tags=new).content() if new else content
+
+    def with_characters(self, characters: Sequence[str]) -> bytes | None:
+        bundle = with_characters(self.bundle, characters)
+        return bundle.content() if bundle else None
 
     def __len__(self) -> int:
         return len(self._theirs)
@@ -143,7 +148,10 @@ class HuggingFace(Tokenizer):
             return self
         bound = copy.copy(self)
         given = zip((source_lang, target_lang), self.codes, strict=True)
-        bound.codes = tuple(code_for(lang, self.languages, "language") if lang else code for lang, code in given)
+        # A script that the model lacks is refused as a run or a translation begins. A stored run may have one.
+        bound.codes = tuple(
+            code_for(lang, self.languages, "language", in_any_script=True) if lang else code for lang, code in given
+        )
         return bound
 
     def frame(self, side: str) -> Frame:

@@ -2,13 +2,15 @@
 
 import io
 import re
-from collections.abc import Iterable, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import sentencepiece
 
+from manyheads.config.schema import DataConfig
 from manyheads.data.corpora.text import single_spaced
 from manyheads.data.tokenizers.base import BOS, EOS, PAD, UNK, Tokenizer
 from manyheads.errors import UserError
@@ -17,6 +19,9 @@ SPACE = "\u2581"
 # In a T5 model of format 1, the score that marks a piece as what transformers calls an added token. SentencePiece
 # itself ignores the score of a user-defined piece, and gives none a positive one.
 _ADDED = 1.0
+_ALPHABETS_SHARE, _LARGEST_ALPHABET = 1 / 8, 256  # of the pieces, and in all: so many characters are always kept
+_LEAST_USE = 1 / 100  # of a character that keeps its piece, as a share of the text's characters for each piece
+_LEAST_COVERAGE = 0.98  # SentencePiece takes no less
 
 
 class SentencePiece(Tokenizer):
@@ -34,8 +39,21 @@ class SentencePiece(Tokenizer):
         self.has_unknown = not self._pieces.is_byte(self._pieces.piece_to_id("<0x00>"))
 
     @classmethod
+    def learn_for(cls, data: DataConfig, sample: Callable[[], Iterable[str]]) -> bytes:
+        coverage = data.character_coverage
+        if coverage == "auto":
+            coverage = _fitted_coverage(sample(), data.vocab_size)
+        return cls.learn(sample(), data.vocab_size, data.tags, data.task.cls.keeps_spacing, None, coverage)
+
+    @classmethod
     def learn(
-        cls, sentences: Iterable[str], vocab_size: int, tags: Sequence[str], keeps_spacing: bool, settings: Any
+        cls,
+        sentences: Iterable[str],
+        vocab_size: int,
+        tags: Sequence[str],
+        keeps_spacing: bool,
+        settings: Any,
+        coverage: float = 1.0,
     ) -> bytes:
         """A SentencePiece model that has no unknown text and rewrites no character. Each tag is one piece."""
         model = io.BytesIO()
@@ -50,7 +68,7 @@ class SentencePiece(Tokenizer):
                 model_writer=model,
                 model_type=cls.model_type,
                 vocab_size=vocab_size,
-                character_coverage=1.0,
+                character_coverage=coverage,
                 byte_fallback=True,
                 normalization_rule_name="identity",
                 user_defined_symbols=[SPACE + tag for tag in tags],
@@ -99,6 +117,9 @@ class SentencePiece(Tokenizer):
         for piece in new:
             proto.pieces.add(piece=piece, type="USER_DEFINED")
         return proto.SerializeToString()
+
+    def with_characters(self, characters: Sequence[str]) -> bytes:
+        return with_pieces(self.path.read_bytes(), characters)
 
     def __len__(self) -> int:
         return self._pieces.vocab_size()
@@ -158,6 +179,30 @@ class Bpe(SentencePiece):
 
 class Unigram(SentencePiece):
     model_type = "unigram"
+
+
+def _fitted_coverage(sentences: Iterable[str], vocab_size: int) -> float:
+    """Return the share of the text whose characters are each worth a piece. The others are spelt as bytes.
+
+    An alphabet is covered whole. Thousands of rare characters would take the places of pieces that save more tokens.
+    """
+    counts: Counter[str] = Counter()
+    for sentence in sentences:
+        counts.update(sentence)
+    if len(counts) <= max(_ALPHABETS_SHARE * vocab_size, _LARGEST_ALPHABET):
+        return 1.0
+    fewest = _LEAST_USE * counts.total() / vocab_size
+    return max(sum(count for count in counts.values() if count >= fewest) / counts.total(), _LEAST_COVERAGE)
+
+
+def with_pieces(content: bytes, characters: Sequence[str]) -> bytes:
+    """Return a SentencePiece model with an ordinary piece for each character. It cuts all other text as before."""
+    proto = parsed_proto(content)
+    score, known = min(piece.score for piece in proto.pieces), {piece.piece for piece in proto.pieces}
+    for character in characters:
+        if character not in known:
+            proto.pieces.add(piece=character, score=score)
+    return proto.SerializeToString()
 
 
 def _is_added(piece: Any) -> bool:

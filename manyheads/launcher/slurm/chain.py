@@ -7,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from manyheads.errors import UserError
-from manyheads.files import Record
+from manyheads.files import Record, is_copy_of
 from manyheads.launcher.slurm.commands import QueuedJob, call, queued, sbatch
 
 log = logging.getLogger(__name__)
@@ -22,6 +22,7 @@ class Chain(Record):
     jobs: dict[str, str]  # ids by stage, in order
     logs: str  # the folder, relative to the run's
     members: list[str] = []  # a sweep's run folders, by array index
+    folder: str = ""  # that the jobs run in. A copy of it must not take them for its own
 
     @staticmethod
     def file(folder: Path) -> Path:
@@ -29,12 +30,18 @@ class Chain(Record):
 
     @classmethod
     def of(cls, folder: Path) -> "Chain | None":
-        return cls.read(cls.file(folder)) if cls.file(folder).exists() else None
+        if not cls.file(folder).exists():
+            return None
+        chain = cls.read(cls.file(folder))
+        if not is_copy_of(chain.folder, folder):
+            return chain
+        return chain.model_copy(update={"jobs": {}}) if chain.members else None
 
     def member(self, index: int) -> "Chain":
         """One run of a sweep: its tasks of the arrays, and the prepare job that all share."""
         jobs = {stage: job if stage in SHARED_STAGES else f"{job}_{index}" for stage, job in self.jobs.items()}
-        return self.model_copy(update={"jobs": jobs, "logs": f"../{self.logs}", "members": []})
+        folder = str(Path(self.folder, self.members[index]))
+        return self.model_copy(update={"jobs": jobs, "logs": f"../{self.logs}", "members": [], "folder": folder})
 
     def queued(self) -> Iterator[tuple[str, str, QueuedJob]]:
         """The stage, id and state of each job or task that SLURM still knows."""

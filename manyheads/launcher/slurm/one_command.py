@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from pathlib import Path
 from shlex import join
 
-from manyheads.files import write_text
 from manyheads.launcher.slurm.cluster import Cluster
 from manyheads.launcher.slurm.commands import call, sbatch
 from manyheads.launcher.slurm.scripts import Scripts
@@ -16,8 +15,9 @@ def submit_command(arguments: Sequence[str], output: Path, cluster: Cluster, nod
     folder = Path(f"{output.absolute()}.slurm")
     scripts, path = Scripts(Runs(folder, []), cluster, nodes), folder / "translate.sbatch"
     text = scripts.resumable(join(arguments))
+    scripts.check_may_write([path])
     call("sbatch", "--test-only", stdin=text, options=scripts.options)
     (folder / "logs").mkdir(parents=True, exist_ok=True)
-    write_text(path, text)
+    scripts.write({path: text})
     job = sbatch(str(path), options=scripts.options)
     return f"Queued as job {job}. Its progress will be in {folder}/logs/translate-{job}.out"

@@ -3,6 +3,7 @@
 import math
 import re
 import sys
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -12,7 +13,7 @@ from string import Template
 from manyheads.config.loading import shipped_folder
 from manyheads.config.schema import Config
 from manyheads.errors import UserError
-from manyheads.files import cache_folder
+from manyheads.files import cache_folder, write_text
 from manyheads.launcher.layout import decoding_bytes, decoding_layout
 from manyheads.launcher.slurm.chain import SHARED_STAGES, job_name
 from manyheads.launcher.slurm.cluster import Cluster
@@ -20,6 +21,7 @@ from manyheads.launcher.slurm.sweep import Runs
 from manyheads.training.stopping import SAVE_MINUTES_VARIABLE
 
 DEFERRED_CONFIG = "slurm/config.yaml"
+_MARK = "Written by `manyheads submit`"  # as the templates have it
 _MOST_REQUEUES = 200
 _MOST_READERS_A_NODE = 8  # each reads all the text
 
@@ -56,6 +58,26 @@ class Scripts:
             for line in (*self._directives(stage, self.nodes, gpus), *self.cluster.request(stage).sbatch)
         ]
         return {option for line in lines for option in re.findall(r"(?<!\S)(--[\w-]+|-\w)", line)}
+
+    @property
+    def _site_file(self) -> Path:
+        return self.runs.folder / "slurm" / "site.sh"
+
+    def check_may_write(self, paths: Iterable[Path]) -> None:
+        """Refuse to replace a script of the user's own."""
+        for path in (*paths, self._site_file):
+            if path.exists() and _MARK.encode() not in path.read_bytes():
+                raise UserError(f"{path} is not from manyheads and would be replaced. Move it, or choose another place")
+
+    def write(self, texts: dict[Path, str]) -> None:
+        """Write these scripts, and the cluster file's `env` and `setup` for them to read. Any may hold secrets."""
+        exports = [f"export {name}={quote(value)}" for name, value in self.cluster.env.items()]
+        if exports or self.cluster.setup:
+            lines = [f"# The cluster file's `env` and `setup`. {_MARK}.", *exports, *self.cluster.setup, "true"]
+            texts = {self._site_file: "\n".join(lines) + "\n"} | texts
+        for path, text in texts.items():
+            path.parent.mkdir(parents=True, exist_ok=True)
+            write_text(path, text, is_private=True)
 
     def render(self, stage: str) -> str:
         if stage == "translate":
@@ -146,13 +168,14 @@ class Scripts:
             python = [container.runtime, "exec", *(["--nv"] if gpus else []), *binds, container.image, *python]
         configs = self.runs.configs[:1] if stage in SHARED_STAGES else self.runs.configs
         adoption = [f'cp "$run/{DEFERRED_CONFIG}" "$run/config.yaml"'] if self.defers_config else []
+        site = [f"source {quote(str(self._site_file))}"] if cluster.env or cluster.setup else []
         text = (shipped_folder("slurm") / "templates" / f"{template}.sbatch").read_text()
         return _Template(text).substitute(
             directives="\n".join(
                 f"#SBATCH {line}" for line in [*self._directives(stage, nodes, gpus), *more, *request.sbatch]
             ),
             runs="\n".join(f"    {quote(str(config.run_dir))}" for config in configs),
-            setup="\n".join([*self._exports(stage, nodes), *adoption, *cluster.setup]),
+            setup="\n".join([*self._exports(stage, nodes), *adoption, *site]),
             srun=join(srun),
             python=join(python),
             **values,
@@ -188,7 +211,7 @@ class Scripts:
             variables[SAVE_MINUTES_VARIABLE] = f"{cluster.save_minutes:g}"
         if cluster.network_interface and (stage == "train" or nodes > 1):
             variables |= dict.fromkeys(["NCCL_SOCKET_IFNAME", "GLOO_SOCKET_IFNAME"], cluster.network_interface)
-        return [f"export {name}={quote(value)}" for name, value in (variables | cluster.env).items()]
+        return [f"export {name}={quote(value)}" for name, value in variables.items()]
 
 
 def _for_sbatch(value: str) -> str:

@@ -2,6 +2,7 @@
 
 import re
 import statistics
+from contextlib import suppress
 from datetime import timedelta
 from pathlib import Path
 from shutil import which
@@ -10,8 +11,11 @@ from typing import Any
 from tabulate import tabulate
 
 from manyheads.checkpoint.damage import damage_of
+from manyheads.checkpoint.model_folder import ModelFolder
 from manyheads.checkpoint.retention import saved_progress
 from manyheads.checkpoint.run_folder import WITHOUT_WATCHERS, RunFolder
+from manyheads.checkpoint.scores_file import ScoresFile
+from manyheads.errors import UserError
 from manyheads.launcher.slurm.chain import Chain
 from manyheads.metrics.base import title_of
 from manyheads.training.metrics_file import METRICS_FILE, read_metrics
@@ -37,9 +41,7 @@ def _status(folder: Path) -> dict[str, Any]:
     step = max([latest.get("step", 0), *saved])
     is_trained = bool(saved) and saved[max(saved)].is_finished(config)
     jobs = _jobs(chain) if chain else {}
-    scores = {
-        name: entry for name, entry in run.read_scores().items() if entry["trained_to"] >= step
-    }  # or they are old
+    scores = _scores(run, step)
     damage, divergence = _damage(run, is_trained), saved[max(saved)].divergence if is_trained else None
     result = "damaged" if damage else "diverged" if divergence else "finished" if scores else "trained"
     return {
@@ -59,6 +61,15 @@ def _status(folder: Path) -> dict[str, Any]:
         "problem": damage or divergence,
         "last_error": _last_error(folder, chain),
     }
+
+
+def _scores(run: RunFolder, step: int) -> dict[str, dict]:
+    """Return those of the run's model as it is now."""
+    with suppress(UserError):
+        model = ModelFolder.find(run.path)
+        if model.card.trained_to >= step:
+            return ScoresFile.of(run.path).scores_of(model)
+    return {}
 
 
 def _damage(run: RunFolder, is_trained: bool) -> str | None:

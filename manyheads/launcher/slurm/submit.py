@@ -1,21 +1,25 @@
 """`manyheads submit`: check all that can be checked, then queue the whole chain or none of it."""
 
+from collections import deque
 from contextlib import suppress
+from itertools import islice
 from pathlib import Path
 from shlex import quote
 from shutil import which
 
 from manyheads.checkpoint.damage import check_can_resume
-from manyheads.checkpoint.run_folder import RunFolder, dump_config
+from manyheads.checkpoint.run_folder import RunFolder
+from manyheads.checkpoint.test_sets import read_test_sets
 from manyheads.config.corpora import Translated
+from manyheads.config.run_record import write_record
 from manyheads.config.schema import Config
 from manyheads.data.corpora.corpus import training_corpora, validation_corpora
+from manyheads.data.corpora.tokenised import SAMPLE_LINES
 from manyheads.data.manifest import MANIFEST_FILE, Manifest
-from manyheads.data.prepare.data_folder import check_inputs, check_prepared, check_test_sets, fetch_prepared
+from manyheads.data.prepare.data_folder import check_inputs, check_prepared, fetch_prepared
 from manyheads.errors import UserError
-from manyheads.files import write_text
 from manyheads.launcher.layout import choose_layout
-from manyheads.launcher.model_work import configs_needed, pending
+from manyheads.launcher.model_work import check_models_are_the_same, configs_needed, pending
 from manyheads.launcher.planner.forecast import announce_forecast
 from manyheads.launcher.planner.search import check_fits, settle_auto
 from manyheads.launcher.planner.workload import Hardware
@@ -24,7 +28,7 @@ from manyheads.launcher.slurm.cluster import Cluster
 from manyheads.launcher.slurm.commands import call
 from manyheads.launcher.slurm.scripts import DEFERRED_CONFIG, Scripts
 from manyheads.launcher.slurm.sweep import Runs
-from manyheads.launcher.stages import advice_on_other_data, check_run, check_same_data, is_trained
+from manyheads.launcher.stages import advice_on_other_data, check_run, check_same_data, fetch_metrics, is_trained
 from manyheads.lease import Lease
 
 _QUICK_TO_READ_BYTES = 64 << 20  # larger training text is left to the prepare job, to spare the login node
@@ -50,6 +54,8 @@ def submit(runs: Runs, cluster: Cluster, nodes: int | None, dry_run: bool, force
         "evaluate": True,
     }
     texts = {stage: scripts.render(stage) for stage, is_needed in needed.items() if is_needed}
+    paths = {stage: runs.folder / "slurm" / f"{stage}.sbatch" for stage in texts}
+    scripts.check_may_write(paths.values())
     if not dry_run:
         for text in texts.values():
             call("sbatch", "--test-only", stdin=text, options=scripts.options)
@@ -63,7 +69,8 @@ def submit(runs: Runs, cluster: Cluster, nodes: int | None, dry_run: bool, force
     with Lease(runs.folder / "slurm" / ".lease", wait=True):
         if not dry_run or which("squeue"):
             _refuse_if_active(runs)
-        paths = _write(runs, texts, defers_config)
+        _write_configs(runs, defers_config)
+        scripts.write({paths[stage]: text for stage, text in texts.items()})
         if dry_run:
             return "\n".join([*said, *(f"==> {paths[stage]} <==\n{text}" for stage, text in texts.items())])
         jobs = _queue(runs, scripts, paths, [*filter(None, map(_last_job, others))])
@@ -114,6 +121,8 @@ def _check(runs: Runs, ranks: int, hardware: Hardware | None, must_fit: list[Con
             manifest = (
                 check_prepared(first.data, first.data_dir, tokenizers[0]) if is_in_use else Manifest.of(first.data_dir)
             )
+            if not RunFolder(first.run_dir).steps():
+                check_models_are_the_same(first, manifest)
     for each in missing:
         check_inputs(each.data, each.data_dir)
     for config in runs.configs:
@@ -124,7 +133,9 @@ def _check(runs: Runs, ranks: int, hardware: Hardware | None, must_fit: list[Con
             check_fits(config, hardware, layout.data)
     if not dry_run:  # this downloads: compute nodes often cannot
         for config in runs.configs:
-            check_test_sets(config.data, config.data_dir)
+            read_test_sets(config)
+        for config in {each.score.model_dump_json(): each for each in runs.configs}.values():
+            fetch_metrics(config)
         for each in missing:
             _read_text(each)
     return not missing
@@ -133,8 +144,12 @@ def _check(runs: Runs, ranks: int, hardware: Hardware | None, must_fit: list[Con
 def _read_text(config: Config) -> None:
     for corpus in [*training_corpora(config.data), *validation_corpora(config.data)]:
         if corpus.size() < _QUICK_TO_READ_BYTES:
-            for _ in corpus.texts_to_translate() if isinstance(corpus.entry, Translated) else corpus.rows():
-                pass
+            if isinstance(corpus.entry, Translated):
+                deque(corpus.texts_to_translate(), maxlen=0)
+            else:
+                deque(corpus.rows(), maxlen=0)
+        if not isinstance(corpus.entry, Translated):
+            corpus.check_languages(list(islice(corpus.rows(), SAMPLE_LINES)))
 
 
 def _refuse_if_active(runs: Runs) -> None:
@@ -146,20 +161,16 @@ def _refuse_if_active(runs: Runs) -> None:
             )
 
 
-def _write(runs: Runs, texts: dict[str, str], defers_config: bool) -> dict[str, Path]:
+def _write_configs(runs: Runs, defers_config: bool) -> None:
     (runs.folder / "logs").mkdir(exist_ok=True)  # SLURM fails a job whose log folder is missing
     for config in runs.configs:
         run = RunFolder(config.run_dir)
         (run / "slurm").mkdir(parents=True, exist_ok=True)
         if defers_config:
-            write_text(run / DEFERRED_CONFIG, dump_config(config))
+            write_record(config, run.path, DEFERRED_CONFIG)
         else:
             with run.lease():
                 run.write_config(config)
-    paths = {stage: runs.folder / "slurm" / f"{stage}.sbatch" for stage in texts}
-    for stage, text in texts.items():
-        write_text(paths[stage], text)
-    return paths
 
 
 def _queue(runs: Runs, scripts: Scripts, paths: dict[str, Path], after_jobs: list[str]) -> dict[str, str]:
@@ -169,6 +180,7 @@ def _queue(runs: Runs, scripts: Scripts, paths: dict[str, Path], after_jobs: lis
         save_seconds=scripts.cluster.save_seconds,
         jobs={},
         logs="logs",
+        folder=str(runs.folder),
         members=[config.run_dir.name for config in runs.configs if runs.is_sweep],
     )
     try:

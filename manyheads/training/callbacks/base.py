@@ -26,6 +26,9 @@ class Callback(Configurable):
     def after_update(self, step: int) -> None:
         """The place to change the weights, before they are validated or saved."""
 
+    def after_rollback(self, step: int) -> None:
+        """The weights are an earlier checkpoint's again, and training goes on after `step`."""
+
     def on_validation(self, step: int, metrics: dict[str, float], samples: "Samples") -> None:
         pass
 

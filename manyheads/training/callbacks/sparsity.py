@@ -39,10 +39,24 @@ class Sparsity(Callback):
         for fragment, mask in zip(fragments, self._masks, strict=True):
             fragment.weights.masked_fill_(mask, 0)
         if step == plan.end or (step < plan.end and (step - plan.start) % plan.every == 0):
-            largest = self._largest_pruned(fragments, plan.share_at(step))
-            for fragment in fragments:
-                fragment.weights.masked_fill_(_magnitudes(fragment) <= largest[fragment.name], 0)
+            self._prune(plan.share_at(step))
         self.trainer.engine.state.update_working_copies()
+
+    @torch.no_grad()
+    def after_rollback(self, step: int) -> None:
+        """Make up for the pruning that has been undone, since the schedule does not go back."""
+        if not (plan := self._plan) or step <= plan.start:
+            return
+        last_pruned = plan.end if step >= plan.end else step - (step - plan.start) % plan.every
+        if last_pruned > plan.start:
+            self._prune(plan.share_at(last_pruned))
+            self.trainer.engine.state.update_working_copies()
+
+    def _prune(self, share: float) -> None:
+        fragments = self._fragments()
+        largest = self._largest_pruned(fragments, share)
+        for fragment in fragments:
+            fragment.weights.masked_fill_(_magnitudes(fragment) <= largest[fragment.name], 0)
 
     def _largest_pruned(self, fragments: list[Fragment], share: float) -> dict[str, int]:
         """Each matrix's quantile, as its bits. A matrix lies on many ranks, so they count their way to it by bytes."""

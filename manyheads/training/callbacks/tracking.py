@@ -15,22 +15,23 @@ class Tracking(Callback):
     _trackers: Trackers | None = None  # on the main rank only
 
     def on_start(self, step: int) -> None:
+        self._phases = {phase.after: phase for phase in self.trainer.plan.phases}
         if not self.is_main:
             return
         config = self.trainer.config
         self._trackers, self._file = Trackers(config, step), config.run_dir / METRICS_FILE
         rewind_metrics(self._file, step)
-        if tensorboard := self._trackers.by_name.get("tensorboard"):
+        if tensorboard := self._trackers.tensorboard:
             dashboard.write_start(tensorboard, config, step)
 
     def before_step(self, step: int) -> None:
-        for phase in (phase for phase in self.trainer.plan.phases if phase.after == step - 1):
+        if phase := self._phases.get(step - 1):
             log.info("From step %d: %s", step, phase)
-            if self._trackers and (tensorboard := self._trackers.by_name.get("tensorboard")):
+            if self._trackers and (tensorboard := self._trackers.tensorboard):
                 dashboard.write_change(tensorboard, str(phase), step)
 
     def on_validation(self, step: int, metrics: dict[str, float], samples: Samples) -> None:
-        if self._trackers and (tensorboard := self._trackers.by_name.get("tensorboard")):
+        if self._trackers and (tensorboard := self._trackers.tensorboard):
             dashboard.write_samples(tensorboard, samples, step)
 
     def on_step(self, step: int, metrics: dict[str, float]) -> None:

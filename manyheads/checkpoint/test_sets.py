@@ -1,0 +1,45 @@
+"""A run's test sets. Its folder keeps a copy of each, so that it can be scored where their files are not."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+
+from manyheads.config.corpora import Download, Synthetic
+from manyheads.config.schema import Config
+from manyheads.data.corpora.corpus import Corpus, evaluation_corpora
+from manyheads.data.manifest import MANIFEST_FILE, HeldOut, Manifest
+from manyheads.derived import DerivedFile, MadeFrom
+from manyheads.errors import UserError
+from manyheads.files import sha256_of_json
+
+
+def read_test_sets(config: Config, labels: Sequence[str] | None = None) -> dict[str, HeldOut]:
+    """Read each from its files, or from the run's copy if a file is gone. The labels are by default the data's."""
+    if labels is None and (config.data_dir / MANIFEST_FILE).exists():
+        labels = Manifest.of(config.data_dir).labels
+    sets = {}
+    for name, corpus in evaluation_corpora(config.data).items():
+        copy = _copy_of(name, config)
+        if corpus.missing_files() and copy.is_ours and copy.checked() == _made_from(corpus):
+            sets[name] = HeldOut.model_validate_json(copy.path.read_bytes())
+        else:
+            sets[name] = corpus.held_out(labels)
+    return sets
+
+
+def keep_test_sets(config: Config) -> None:
+    """Copy those that are local files into the run's folder. A fault in one is for `evaluate` to name."""
+    for name, corpus in evaluation_corpora(config.data).items():
+        is_anywhere = isinstance(corpus.entry, Synthetic) or all(isinstance(f, Download) for f in corpus.entry.files)
+        copy = _copy_of(name, config)
+        if not is_anywhere and (copy.is_ours or not copy.path.exists()):
+            with suppress(UserError):
+                copy.write_text(corpus.held_out().model_dump_json(), _made_from(corpus))
+
+
+def _copy_of(name: str, config: Config) -> DerivedFile:
+    return DerivedFile(config.run_dir / "test-sets" / f"{name}.json")
+
+
+def _made_from(corpus: Corpus) -> MadeFrom:
+    """The files count by their names alone, since they are gone when this matters and the run may have moved."""
+    return {"entry": sha256_of_json([corpus.file_names, corpus.settings, corpus.prefix, corpus.languages])}

@@ -1,0 +1,142 @@
+"""A run's own config.yaml. It has every key but no secret, and serves wherever its folder is moved or copied."""
+
+import hashlib
+import os
+import re
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from manyheads.config.schema import Config
+from manyheads.config.section import PATH_KEYS, is_address
+from manyheads.errors import Damaged
+from manyheads.files import Record, is_same_file, write_text
+from manyheads.wording import HIDDEN, without_secrets
+
+CONFIG_FILE = "config.yaml"
+SECRETS_FILE = "secrets.json"
+_HEADER = "# The resolved config of this run, written by manyheads.\n"
+_CHECKSUM = "# Checksum: "
+_SIGNS_OF_A_RUN = ("checkpoints/step-*", "model/model.json", "data/manifest.json", "slurm/jobs.json", "metrics.jsonl")
+_ADDRESS_KEYS = ("url", "store")
+_FREE_FORM = ("train.trackers.", "train.callbacks.", "score.metrics.")  # whose keys are another program's
+_SECRET_NAME = re.compile(r"(?i)(?<![a-z])(api_?key|key|token|secret|passw(or)?d|credentials?|auth(orization)?)$")
+
+
+class _Secrets(Record):
+    values: dict[str, str]  # by dotted key
+
+
+def is_record(path: Path) -> bool:
+    """Return whether manyheads wrote this file as a run's config."""
+    if path.name != CONFIG_FILE or not path.is_file():
+        return False
+    with path.open("rb") as file:
+        return file.read(len(_HEADER)) == _HEADER.encode()
+
+
+def public_values(config: Config) -> dict[str, Any]:
+    """Return the config's values as anyone may see them."""
+    return _with_texts(config.model_dump(mode="json"), _hidden)
+
+
+def dump_config(config: Config) -> str:
+    text = yaml.safe_dump(public_values(config), sort_keys=False, allow_unicode=True)
+    return f"{_HEADER}{_CHECKSUM}{hashlib.sha256(text.encode()).hexdigest()}\n{text}"
+
+
+def write_record(config: Config, folder: Path, name: str = CONFIG_FILE) -> None:
+    """Write the config into a run's folder. Its secrets go to a file there that only their owner can read."""
+    secrets: dict[str, str] = {}
+
+    def note(key: str, text: str) -> str:
+        if _hidden(key, text) != text:
+            secrets[key] = text
+        return text
+
+    _with_texts(config.model_dump(mode="json"), note)
+    if secrets:
+        _Secrets(values=_read_secrets(folder) | secrets).write(folder / SECRETS_FILE, is_private=True)
+    write_text(folder / name, dump_config(config))
+
+
+def as_it_stands(values: dict[str, Any], path: Path) -> dict[str, Any]:
+    """Return the values of the record at `path` with their secrets, for the place where its run is now.
+
+    A record that was copied without its run is an ordinary config, which may be edited.
+    """
+    folder = path.parent.absolute()
+    recorded = Path(str(values.get("run_dir")))
+    is_in_place = is_same_file(recorded, folder)
+    if not (is_in_place or any(next(folder.glob(sign), None) for sign in _SIGNS_OF_A_RUN)):
+        return values
+    _check_is_whole(path)
+    secrets = _read_secrets(folder)
+
+    def restored(key: str, text: str) -> str:
+        if key in secrets and _hidden(key, secrets[key]) == text:
+            return secrets[key]
+        name = next(part for part in reversed(key.split(".")) if not part.isdigit())
+        is_path = name in (*PATH_KEYS, "run_dir") and not is_address(text) and not key.startswith(_FREE_FORM)
+        return str(_followed(Path(text), recorded, folder)) if is_path and not is_in_place else text
+
+    return _with_texts(values, restored)
+
+
+def _check_is_whole(path: Path) -> None:
+    _, second_line, text = [*path.read_bytes().split(b"\n", 2), b"", b""][:3]
+    if not second_line.startswith(_CHECKSUM.encode()):
+        return
+    if second_line.removeprefix(_CHECKSUM.encode()) != hashlib.sha256(text).hexdigest().encode():
+        raise Damaged(
+            f"{path} is damaged or was edited: its checksum does not match. To change a run, give key=value. "
+            "If the file is right as it stands, remove its second line"
+        )
+
+
+def _read_secrets(folder: Path) -> dict[str, str]:
+    """Another user may read the run, and does without them."""
+    with suppress(PermissionError):
+        if (folder / SECRETS_FILE).exists():
+            return _Secrets.read(folder / SECRETS_FILE).values
+    return {}
+
+
+def _hidden(key: str, text: str) -> str:
+    name = key.rpartition(".")[2]
+    if key.startswith(_FREE_FORM):
+        return HIDDEN if _SECRET_NAME.search(name) else without_secrets(text)
+    return without_secrets(text) if name in _ADDRESS_KEYS else text
+
+
+def _followed(path: Path, old: Path, new: Path) -> Path:
+    """Return where a path is now that its run has gone from `old` to `new`.
+
+    What was inside the run has gone along. So has anything else that is found only at its place relative to the run.
+    """
+    if path.is_relative_to(old) and ".." not in path.relative_to(old).parts:
+        return new / path.relative_to(old)
+    moved = Path(os.path.normpath(new / os.path.relpath(path, old)))
+    return moved if _is_there(moved) and not _is_there(path) else path
+
+
+def _is_there(path: Path) -> bool:
+    """A corpus's path may be a pattern, or lead into an archive."""
+    with suppress(OSError, ValueError):
+        if path.exists() or any(parent.is_file() for parent in path.parents):
+            return True
+        return bool(next(Path(path.anchor).glob(str(path.relative_to(path.anchor))), None))
+    return False
+
+
+def _with_texts(value: Any, change: Callable[[str, str], str], key: str = "") -> Any:
+    """Return the values with each text replaced by `change` of its dotted key and itself."""
+    prefix = f"{key}." if key else ""
+    if isinstance(value, dict):
+        return {name: _with_texts(item, change, f"{prefix}{name}") for name, item in value.items()}
+    if isinstance(value, list):
+        return [_with_texts(item, change, f"{prefix}{number}") for number, item in enumerate(value)]
+    return change(key, value) if isinstance(value, str) else value
