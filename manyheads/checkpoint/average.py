@@ -9,8 +9,9 @@ import numpy as np
 
 from manyheads.checkpoint.adapters import SideBySide
 from manyheads.checkpoint.model_folder import MODEL_FILE, ModelCard, ModelFolder
+from manyheads.checkpoint.progress import Progress
 from manyheads.checkpoint.retention import best_first, last_first, saved_progress
-from manyheads.checkpoint.run_folder import RunFolder, foreign_files
+from manyheads.checkpoint.run_folder import CHOICE_FILE, RunFolder, foreign_files
 from manyheads.checkpoint.tensors import (
     WEIGHTS,
     TensorIndex,
@@ -22,7 +23,7 @@ from manyheads.checkpoint.tensors import (
 )
 from manyheads.config.schema import AverageConfig, Config
 from manyheads.errors import Damaged, UserError
-from manyheads.files import atomic_folder, link_or_copy, partial_folder
+from manyheads.files import Record, atomic_folder, link_or_copy, partial_folder
 from manyheads.lease import Lease
 from manyheads.workers import ONE_WORKER, Workers
 
@@ -41,20 +42,16 @@ def average(config: Config, by_hand: AverageConfig | None = None, workers: Worke
     target = run / "model"
     lease = Lease(run / ".model.lease", wait=True)
     with workers.held_by_first(lease):
-        earlier = workers.once(lambda: _card_in(target))
-        if not by_hand and earlier and earlier.in_place_of == config.average:
-            by_hand = earlier.average
-        choice = by_hand or config.average
-        settings = {"decode": config.decode, "average": choice, "in_place_of": config.average if by_hand else None}
+        config = config.model_copy(update={"average": workers.once(lambda: _choice(run, config.average, by_hand))})
         existing = _whole(target, workers)
-        if existing and workers.once(lambda: _is_current(existing, run, choice)):
-            if (card := existing.card.model_copy(update=settings)) != existing.card:
+        if existing and workers.once(lambda: _is_current(existing, run, config)):
+            if (card := existing.card.model_copy(update={"decode": config.decode})) != existing.card:
                 workers.once(lambda: card.write(target / MODEL_FILE))
             log.info("%s is up to date", target)
             return workers.once(lambda: ModelFolder(target))
 
-        mean = _Mean(_choose(run, config.model_copy(update={"average": choice}), workers))
-        card = workers.once(lambda: mean.card(run)).model_copy(update=settings)
+        mean = _Mean(_choose(run, config, workers))
+        card = workers.once(lambda: mean.card(run)).model_copy(update={"decode": config.decode})
         with workers.held_by_first(atomic_folder(target)):
             mean.write(partial_folder(target), card, workers)
             workers.once(lambda: _keep_what_is_not_replaced(target, existing.card if existing else None, card))
@@ -63,15 +60,36 @@ def average(config: Config, by_hand: AverageConfig | None = None, workers: Worke
     return workers.once(lambda: ModelFolder(target))
 
 
-def _card_in(folder: Path) -> ModelCard | None:
-    with suppress(Damaged):
-        return ModelCard.read(folder / MODEL_FILE)
-    return None
+class _ByHand(Record):
+    choice: AverageConfig
+    in_place_of: AverageConfig  # the config's
 
 
-def _is_current(model: ModelFolder, run: RunFolder, choice: AverageConfig) -> bool:
-    """A checkpoint that has been removed or damaged since does not make a whole model stale."""
-    if model.card.average != choice or model.card.trained_to != run.last_step():
+def _choice(run: RunFolder, configs: AverageConfig, by_hand: AverageConfig | None) -> AverageConfig:
+    path = run / CHOICE_FILE
+    if by_hand:
+        _ByHand(choice=by_hand, in_place_of=configs).write(path)
+        return by_hand
+    if not path.exists():
+        return configs
+    try:
+        recorded = _ByHand.read(path)
+    except Damaged as error:
+        raise Damaged(f"{error}. Give `average` its --last or --best again, or remove the file") from None
+    if recorded.in_place_of == configs:
+        return recorded.choice
+    path.unlink()
+    return configs
+
+
+def _is_current(model: ModelFolder, run: RunFolder, config: Config) -> bool:
+    """Return whether it is of the checkpoints that would be chosen now. Some may have been removed or damaged since."""
+    card, saved = model.card, saved_progress(run)
+    if not (card.made_from and card.trained_to == run.last_step() and saved):
+        return False
+    as_scheduled = saved[max(saved)].model_copy(update={"scheduled": True})
+    saved = dict(sorted((dict.fromkeys(card.steps, as_scheduled) | saved).items()))
+    if sorted(_candidates(saved, config)[: config.average.best or config.average.last]) != card.steps:
         return False
     return all(_fingerprint(run, int(step)) in (recorded, None) for step, recorded in model.card.made_from.items())
 
@@ -86,11 +104,19 @@ def _keep_what_is_not_replaced(target: Path, old: ModelCard | None, new: ModelCa
     """Carry a user's own files over. Also keep an average of format 2 or earlier that may have been chosen by hand."""
     for path in foreign_files(target):
         link_or_copy(path, partial_folder(target) / path.name)
-    if old and not old.average and old.trained_to == new.trained_to and old.steps != new.steps:
+    if old and not old.made_from and old.trained_to == new.trained_to and old.steps != new.steps:
         kept = target.with_name("kept") / f"model-of-{len(old.steps)}-to-step-{old.trained_to}"
         if not kept.exists():
             link_or_copy(target, kept)
             log.info("The earlier average, of other steps, is now %s", kept)
+
+
+def _candidates(saved: dict[int, Progress], config: Config) -> list[int]:
+    """Return the steps in the order in which they are wanted."""
+    steps = best_first(saved, config) if config.average.best else last_first(saved)
+    if sparsity := config.train.sparsity:  # only from its end on do checkpoints have the same zeros
+        return [step for step in steps if step >= sparsity.end] or list(saved)[-1:]
+    return steps
 
 
 def _choose(run: RunFolder, config: Config, workers: Workers) -> list[ModelFolder]:
@@ -98,18 +124,15 @@ def _choose(run: RunFolder, config: Config, workers: Workers) -> list[ModelFolde
     for step in set(run.steps()) - set(saved):
         log.warning("Passing over %s: its progress record is damaged", run.checkpoint(step))
     wanted = config.average.best or config.average.last
-    candidates = best_first(saved, config) if config.average.best else last_first(saved)
-    if sparsity := config.train.sparsity:  # only from its end on do checkpoints have the same zeros
-        candidates = [step for step in candidates if step >= sparsity.end] or list(saved)[-1:]
     chosen: list[ModelFolder] = []
-    for step in candidates:
+    for step in _candidates(saved, config):
         if len(chosen) < wanted and (source := _whole(run.checkpoint(step), workers)):
             chosen.append(source)
     kind = "validated checkpoint" if config.average.best else "checkpoint"
     if not chosen:
         raise UserError(f"{run.path} has no whole {kind} to average")
     if len(chosen) < wanted:
-        which = " from train.sparsity.end on" if sparsity else ""
+        which = " from train.sparsity.end on" if config.train.sparsity else ""
         log.warning("Asked for %d %ss to average, but the run has %d%s", wanted, kind, len(chosen), which)
     return sorted(chosen, key=lambda source: source.card.steps)
 

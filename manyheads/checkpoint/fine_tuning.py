@@ -86,7 +86,7 @@ def with_starting_model(values: dict[str, Any], name: object, insisted: Collecti
     if config.train.always_learn is None and (config.train.freeze or config.train.lora):
         parts = _parts_lacking(start, config) if start else begun.train.always_learn
         config = _with_key(config, "train", always_learn=parts)
-    if not start and config.train.init_from != begun.train.init_from and _is_same_start(config, run):
+    if not start and config.train.init_from != begun.train.init_from and _is_same_start(config, begun):
         config = _with_key(config, "train", init_from=begun.train.init_from)  # it has been moved or copied
     return config
 
@@ -107,9 +107,26 @@ def _parts_lacking(start: ModelFolder, config: Config) -> tuple[str, ...]:
     return tuple(sorted(name for name in lacking if not is_factor(name)))
 
 
-def _is_same_start(config: Config, run: RunFolder) -> bool:
-    recorded = {progress.start for progress in saved_progress(run).values()}
-    return bool(config.train.init_from and fingerprint_at(config.train.init_from) in recorded)
+def _is_same_start(config: Config, begun: Config) -> bool:
+    if not (config.train.init_from and begun.train.init_from):
+        return False
+    recorded = {progress.start for progress in saved_progress(RunFolder(config.run_dir)).values() if progress.start}
+    found = fingerprint_at(config.train.init_from)
+    if not found:
+        return False
+    if recorded:
+        return found in recorded
+    return found == fingerprint_at(begun.train.init_from)  # format 2 records none
+
+
+def starting_tokenizer(config: Config, start: ModelFolder) -> Path:
+    """Return the model's tokenizer; or a teacher's, if that is the same but for pieces that its fine-tuning added."""
+    if path := (config.train.loss.model_extra or {}).get("teacher"):
+        teacher, size = ModelFolder.find(Path(path)), start.card.vocab_size
+        is_larger = teacher.card.vocab_size > size and teacher.card.tokenizer == start.card.tokenizer
+        if is_larger and teacher.tokenizer().ordinary_pieces()[:size] == start.tokenizer().ordinary_pieces():
+            return teacher.tokenizer_file
+    return start.tokenizer_file
 
 
 def config_for_model(path: Path, source: Source, overrides: Overrides) -> Config:

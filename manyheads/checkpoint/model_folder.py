@@ -17,7 +17,7 @@ from manyheads.checkpoint.run_folder import RunFolder
 from manyheads.checkpoint.tensors import WEIGHTS, TensorReader
 from manyheads.config.choice import TaskChoice, TokenizerChoice
 from manyheads.config.reading import validate
-from manyheads.config.schema import AverageConfig, DecodeConfig, LoraConfig, ModelConfig, Precision
+from manyheads.config.schema import DecodeConfig, LoraConfig, ModelConfig, Precision
 from manyheads.data.corpora.languages import code_for, codes_for, language_code
 from manyheads.data.tokenizers.base import TOKENIZER_FILE, Tokenizer, with_prefix
 from manyheads.derived import MadeFrom
@@ -28,6 +28,7 @@ from manyheads.wording import shortened, some_lines
 log = logging.getLogger(__name__)
 
 MODEL_FILE = "model.json"
+_LIKE_A_TAG = 0.7  # by difflib's ratio
 _LONGEST_PART = 128  # tokens, for a model whose training lengths are not known
 
 
@@ -52,6 +53,7 @@ class ModelCard(Record):
     decode: DecodeConfig
     vocab_size: int
     tokenizer_sha256: str
+    added_characters: int = 0  # by the fine-tuning that made it
     source_lang: str | None
     target_lang: str | None
     prefix: str | None = None  # goes before every source
@@ -60,10 +62,7 @@ class ModelCard(Record):
     trained_to: int  # the last step that the run had saved when they were written
     precision: Precision | None = None  # that it was trained in. Up to format 2, only a checkpoint's progress says
     longest: int | None = None  # of its training examples, in tokens
-    # Of an average: the fingerprints of its checkpoints and of the run's newest, by step; and how they were chosen.
-    made_from: MadeFrom = {}
-    average: AverageConfig | None = None
-    in_place_of: AverageConfig | None = None  # the config's own choice, if `--last` or `--best` overrode it
+    made_from: MadeFrom = {}  # of an average: the fingerprints of its checkpoints and of the run's newest, by step
 
     @field_validator("model")
     @classmethod
@@ -163,7 +162,9 @@ class ModelFolder:
         """Refuse one that misspells a tag, or has none where the model needs one."""
         if not (words := prefix.split()) or self._has_tag(prefix):
             return
-        if self.card.tags or difflib.get_close_matches(words[-1].lower(), [*map(str.lower, self.tags)], cutoff=0.7):
+        if self.card.tags or difflib.get_close_matches(
+            words[-1].lower(), [*map(str.lower, self.tags)], cutoff=_LIKE_A_TAG
+        ):
             raise UserError(f"{origin} {prefix!r} has none of this model's tags, which are {', '.join(self.tags)}")
 
     def longest_part(self, request: Request) -> int | None:
@@ -179,7 +180,16 @@ class ModelFolder:
             tags = codes_for(self.card.target_lang, tags) if self.card.target_lang else []
         if len(tags) != 1 or self._has_tag(prefix or ""):
             return list(lines)
-        return [line if self._has_tag(line) else with_prefix(tags[0], line) for line in lines]
+        return [
+            line if self._has_tag(line) or self._misspells_a_tag(line) else with_prefix(tags[0], line) for line in lines
+        ]
+
+    def _misspells_a_tag(self, line: str) -> bool:
+        start = line.lstrip().lower()
+        return any(
+            start[:1] == tag[0] and difflib.SequenceMatcher(None, start[: len(tag)], tag.lower()).ratio() >= _LIKE_A_TAG
+            for tag in self.card.tags
+        )
 
     def sources(self, lines: Iterable[str], prefix: str | None, first_line: int = 1) -> list[str]:
         """The lines with their prefix. Each may bring its own tag."""

@@ -82,6 +82,9 @@ def _reconciled(reading: Reading, source: Source, overrides: Overrides, change: 
     def distance(candidate: Config) -> int:
         return len(list(fixed_changes(begun.at(step + 1), candidate.at(step + 1))))
 
+    if distance(config) and config.train.init_from:  # it may have begun with neither a rate nor a warm-up of its own
+        tuning = with_starting_model(read_sources(source, overrides, as_fine_tune=True).values, name)
+        config = min(config, tuning, key=distance)
     for edition in earlier_editions() if distance(config) else ():
         with suppress(UserError):  # then the run did not begin with this one
             earlier = with_starting_model(read_values(source, overrides, edition), name)

@@ -18,8 +18,18 @@ from manyheads.lease import Lease
 log = logging.getLogger(__name__)
 
 SCORES_FILE = "scores.json"
+CHOICE_FILE = "average.json"  # of `average --last` or `--best`
 # What a run replaces in its folder, and the files that it stores in a model folder, a checkpoint or a data folder.
-RUNS_FILES = (CONFIG_FILE, SECRETS_FILE, SCORES_FILE, "metrics.jsonl", "trackers.json", "checkpoints", "model")
+RUNS_FILES = (
+    CONFIG_FILE,
+    SECRETS_FILE,
+    SCORES_FILE,
+    CHOICE_FILE,
+    "metrics.jsonl",
+    "trackers.json",
+    "checkpoints",
+    "model",
+)
 STORED_FILES = (
     *(
         "model.json",

@@ -25,6 +25,8 @@ class ScoresFile(DerivedFile):
         """Return the entries if they are whole and are this model's. Up to format 2, only their steps can tell."""
         if self.is_ours:
             return self.entries() if self.made_from() == _made_from(model) else {}
+        if model.card.lora and model.card.made_from:  # its steps were averaged in another way then
+            return {}
         steps = [model.card.steps, model.card.trained_to]
         return {name: each for name, each in self.entries().items() if [each.get("steps"), each["trained_to"]] == steps}
 

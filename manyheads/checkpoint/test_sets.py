@@ -1,5 +1,6 @@
 """A run's test sets. Its folder keeps a copy of each, so that it can be scored where their files are not."""
 
+import logging
 from collections.abc import Sequence
 from contextlib import suppress
 
@@ -11,6 +12,8 @@ from manyheads.derived import DerivedFile, MadeFrom
 from manyheads.errors import UserError
 from manyheads.files import sha256_of_json
 
+log = logging.getLogger(__name__)
+
 
 def read_test_sets(config: Config, labels: Sequence[str] | None = None) -> dict[str, HeldOut]:
     """Read each from its files, or from the run's copy if a file is gone. The labels are by default the data's."""
@@ -18,8 +21,9 @@ def read_test_sets(config: Config, labels: Sequence[str] | None = None) -> dict[
         labels = Manifest.of(config.data_dir).labels
     sets = {}
     for name, corpus in evaluation_corpora(config.data).items():
-        copy = _copy_of(name, config)
-        if corpus.missing_files() and copy.is_ours and copy.checked() == _made_from(corpus):
+        copy, missing = _copy_of(name, corpus, config), corpus.missing_files()
+        if missing and copy.is_ours and copy.checked() == _made_from(corpus):
+            log.info("%s: there is no file %s, so the run's copy stands for it", corpus.key, missing[0])
             sets[name] = HeldOut.model_validate_json(copy.path.read_bytes())
         else:
             sets[name] = corpus.held_out(labels)
@@ -30,16 +34,16 @@ def keep_test_sets(config: Config) -> None:
     """Copy those that are local files into the run's folder. A fault in one is for `evaluate` to name."""
     for name, corpus in evaluation_corpora(config.data).items():
         is_anywhere = isinstance(corpus.entry, Synthetic) or all(isinstance(f, Download) for f in corpus.entry.files)
-        copy = _copy_of(name, config)
+        copy = _copy_of(name, corpus, config)
         if not is_anywhere and (copy.is_ours or not copy.path.exists()):
             with suppress(UserError):
                 copy.write_text(corpus.held_out().model_dump_json(), _made_from(corpus))
 
 
-def _copy_of(name: str, config: Config) -> DerivedFile:
-    return DerivedFile(config.run_dir / "test-sets" / f"{name}.json")
+def _copy_of(name: str, corpus: Corpus, config: Config) -> DerivedFile:
+    return DerivedFile(config.run_dir / "test-sets" / f"{name}-{_made_from(corpus)['entry'][:8]}.json")
 
 
 def _made_from(corpus: Corpus) -> MadeFrom:
-    """The files count by their names alone, since they are gone when this matters and the run may have moved."""
-    return {"entry": sha256_of_json([corpus.file_names, corpus.settings, corpus.prefix, corpus.languages])}
+    """The files count by their paths, since their content is gone when this matters."""
+    return {"entry": sha256_of_json([corpus.entry.model_dump(mode="json"), corpus.prefix, corpus.languages])}

@@ -1,6 +1,8 @@
 """The config's entries for corpora: where the text is, and how to read it."""
 
 import codecs
+import posixpath
+import zlib
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -14,7 +16,7 @@ from pydantic import (
 )
 
 from manyheads.config import limits
-from manyheads.config.section import AbsolutePath, Count, Section
+from manyheads.config.section import AbsolutePath, Count, Section, with_quoted_credentials
 
 Format = Literal[
     "text",
@@ -36,7 +38,7 @@ Format = Literal[
 
 
 class Download(Section):
-    url: Annotated[str, Field(pattern=r"^https?://")]
+    url: Annotated[str, Field(pattern=r"^https?://"), AfterValidator(with_quoted_credentials)]
     sha256: Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")] | None = None
     md5: Annotated[str, Field(pattern=r"^[0-9a-f]{32}$")] | None = None  # for files published with no other sum
     name: Annotated[str, Field(pattern=r"^\w[\w.+-]*(/\w[\w.+-]*)*$")]  # its place in the cache
@@ -157,6 +159,33 @@ def each_way(entries: list[Any]) -> list[Any]:
     both = [entry for entry in entries if entry.direction == "both"]
     forward = [entry.model_copy(update={"direction": "forward"}) if entry in both else entry for entry in entries]
     return forward + [entry.model_copy(update={"direction": "reverse"}) for entry in both]
+
+
+def file_names(entry: Any) -> list[str]:
+    """Return the last part of the path of each of an entry's files."""
+    paths = (file.member or file.name if isinstance(file, Download) else str(file) for file in entry.files)
+    return [posixpath.basename(path) for path in paths]
+
+
+def folder_ending(corpora: list[Any], lists: list[list[Any]], first_folder: Path) -> str:
+    """Return what the name of a phase's data folder adds to the first's. `lists` has the corpora of the phases so far.
+
+    It follows from the files' names and not from their places, so that a run finds the folder after a move.
+    """
+
+    def described(entries: list[Any]) -> str:
+        keys = {"source", "target", "references", "path", "translated_by"}
+        return repr([(file_names(each), each.model_dump_json(exclude=keys, exclude_defaults=True)) for each in entries])
+
+    def ending(text: str) -> str:
+        return f"-{zlib.crc32(text.encode()):08x}"
+
+    by_places = ending("".join(entry.model_dump_json(exclude_defaults=True) for entry in corpora))  # up to format 2
+    if Path(f"{first_folder}{by_places}").exists():
+        return by_places
+    names = [file_names(entry) for entry in corpora]
+    namesakes = [each for each in lists if [file_names(entry) for entry in each] == names]
+    return ending(f"{described(corpora)} {namesakes.index(corpora)}")
 
 
 def _corpus_kind(value: Any) -> str:

@@ -32,6 +32,7 @@ from manyheads.config.section import (
     as_list,
     with_ending,
     with_home,
+    with_quoted_credentials,
 )
 from manyheads.wording import plural
 
@@ -40,6 +41,7 @@ _STORE_PROTOCOLS = ("s3", "gs", "gcs", "az", "abfs", "http", "https", "file")
 
 
 def _store_address(address: str) -> str:
+    address = with_quoted_credentials(address)
     if address.partition("://")[0] not in _STORE_PROTOCOLS or "://" not in address or "::" in address:
         raise ValueError(
             f"data.store={address} must be one address of {', '.join(_STORE_PROTOCOLS)}: s3://bucket/folder"

@@ -1,7 +1,7 @@
 """The one route to a config: `extends`, then the file, then `key=value`."""
 
 import difflib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from copy import deepcopy
 from functools import cache
 from itertools import count, pairwise
@@ -81,8 +81,13 @@ def read_values(source: Source, overrides: Overrides = (), edition: Path | None 
     return read_sources(source, overrides, edition).values
 
 
-def read_sources(source: Source, overrides: Overrides = (), edition: Path | None = None) -> Reading:
-    """Read the values as `read_values` does, and note which keys each file gave."""
+def read_sources(
+    source: Source, overrides: Overrides = (), edition: Path | None = None, as_fine_tune: bool = False
+) -> Reading:
+    """Read the values as `read_values` does, and note which keys each file gave.
+
+    A config that starts from a trained model gets fine-tuning's defaults if it has no recipe, or `as_fine_tune`.
+    """
     files = count()
     given_directly: set[str] = set()
     keys_by_file: dict[Path | None, set[str]] = {None: given_directly}
@@ -116,16 +121,21 @@ def read_sources(source: Source, overrides: Overrides = (), edition: Path | None
             _set(values, key, value)
     if edition:
         values = merged(deepcopy(earlier_defaults(edition)), values)
-    elif _is_a_bare_fine_tune(values):
-        values = merged(read_file(shipped_folder("configs") / "fine-tune.yaml"), values)
+    elif _starts_from_a_model(values) and (as_fine_tune or not _has_a_recipe(values, keys_by_file)):
+        recipe = "lora.yaml" if values["train"].get("lora") else "fine-tune.yaml"
+        values = merged(_read(shipped_folder("configs") / recipe, (), read_file), values)
     _import_named_modules(values)
     return Reading(values, keys_by_file)
 
 
-def _is_a_bare_fine_tune(values: dict[str, Any]) -> bool:
-    """Return whether a config starts from a trained model and has no warm-up of its own, nor one that it extends."""
-    keys = section_keys(values)
-    return "train.init_from" in keys and bool(values["train"]["init_from"]) and "optimizer.warmup_steps" not in keys
+def _starts_from_a_model(values: dict[str, Any]) -> bool:
+    return "train.init_from" in section_keys(values) and bool(values["train"]["init_from"])
+
+
+def _has_a_recipe(values: dict[str, Any], files: Iterable[Path | None]) -> bool:
+    """Return whether a config extends a shipped one, or sets both its rate and its warm-up."""
+    sets_both = {"optimizer.lr", "optimizer.warmup_steps"} <= section_keys(values)
+    return sets_both or any(path and is_shipped(path) for path in files)
 
 
 def section_keys(values: Mapping[str, Any]) -> set[str]:

@@ -23,7 +23,7 @@ _CHECKSUM = "# Checksum: "
 _SIGNS_OF_A_RUN = ("checkpoints/step-*", "model/model.json", "data/manifest.json", "slurm/jobs.json", "metrics.jsonl")
 _ADDRESS_KEYS = ("url", "store")
 _FREE_FORM = ("train.trackers.", "train.callbacks.", "score.metrics.")  # whose keys are another program's
-_SECRET_NAME = re.compile(r"(?i)(?<![a-z])(api_?key|key|token|secret|passw(or)?d|credentials?|auth(orization)?)$")
+_SECRET_NAME = re.compile(r"(?i)(key|token|secret|passw(or)?d|passphrase|pwd|credentials?|auth(orization)?)$")
 
 
 class _Secrets(Record):

@@ -1,7 +1,6 @@
 """A whole config, and its smaller sections. Import any section from here. The defaults are the paper's."""
 
 import json
-import zlib
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -22,6 +21,7 @@ from manyheads.config.choice import (
     MetricChoice,
     TaskChoice,
 )
+from manyheads.config.corpora import folder_ending
 from manyheads.config.data import AugmentConfig as AugmentConfig
 from manyheads.config.data import CleanConfig as CleanConfig
 from manyheads.config.data import DataConfig
@@ -339,20 +339,23 @@ class Config(Section):
 
     def _settings_after(self, step: int) -> Iterator[Self]:
         changes: dict[str, dict[str, Any]] = {name: {} for name in CHANGEABLE}
+        lists = [self.data.unmixed.train]  # of corpora, each once
         for phase in self.phases:
             if phase.after > step:
-                yield self._changed_by(changes)
+                yield self._changed_by(changes, lists)
             for name, so_far in changes.items():
                 so_far |= phase.changes(name)
-        yield self._changed_by(changes)
+            if "train" in phase.data.model_fields_set:
+                corpora = self.data.model_copy(update={"train": phase.data.train}).unmixed.train
+                lists += [] if corpora in lists else [corpora]
+        yield self._changed_by(changes, lists)
 
-    def _changed_by(self, changes: dict[str, dict[str, Any]]) -> Self:
+    def _changed_by(self, changes: dict[str, dict[str, Any]], lists: list[list]) -> Self:
         sections = {name: getattr(self, name).model_copy(update=keys) for name, keys in changes.items()}
         config = self.model_copy(update=sections | {"phases": ()})
-        if "train" not in changes["data"] or (unmixed := config.data.unmixed.train) == self.data.unmixed.train:
+        if "train" not in changes["data"] or (corpora := config.data.unmixed.train) == lists[0]:
             return config
-        described = "".join(entry.model_dump_json(exclude_defaults=True) for entry in unmixed)
-        ending = f"-{zlib.crc32(described.encode()):08x}"
+        ending = folder_ending(corpora, lists[1:], self.data_dir)
         store = self.data.store and with_ending(self.data.store, ending)
         places = {"dir": Path(f"{self.data_dir}{ending}"), "store": store}
         return config.model_copy(update={"data": config.data.model_copy(update=places)})

@@ -32,6 +32,12 @@ def is_address(value: Any) -> bool:
     return isinstance(value, str) and bool(re.match(r"\w+://", value))
 
 
+def with_quoted_credentials(address: str) -> str:
+    """Return the address with no space or quotation mark in its credentials, which could not be hidden in a message."""
+    credentials, mark, rest = address.rpartition("@")
+    return credentials.replace(" ", "%20").replace('"', "%22") + mark + rest
+
+
 def with_ending(address: str, ending: str) -> str:
     """Return the address with this added to its path, ahead of any query."""
     path, mark, query = address.partition("?")

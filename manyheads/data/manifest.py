@@ -66,6 +66,7 @@ class Manifest(Record):
     labels: list[str] = []
     vocab_size: int
     tokenizer_sha256: str
+    added_characters: int = 0  # to the vocabulary of `train.init_from`
     examples: int
     per_epoch: list[int]  # the examples that an epoch takes from each corpus
     source_tokens: int

@@ -15,6 +15,7 @@ from manyheads.interop.families.remote_code import RemoteCode
 from manyheads.interop.formats import family_for, obstacle
 from manyheads.memory import free_memory
 from manyheads.model.description import describe
+from manyheads.wording import plural
 
 _PACKAGES = {"huggingface": "transformers", "peft": "peft", "ctranslate2": "ctranslate2"}
 
@@ -60,6 +61,11 @@ def export(model: Path, target: str, output: Path, precision: str, family_name: 
     if target == "ctranslate2":
         notes.append(
             f"Give translate_batch the options in {output / to_ctranslate2.OPTIONS_FILE}: its own are not ours"
+        )
+    if target == "peft" and card.added_characters:
+        notes.append(
+            f"Fine-tuning added {plural(card.added_characters, 'character')} that the original model lacks, and the "
+            "check was with them. On that base the adapter cannot read or write them: for that, export to huggingface"
         )
     if target == "huggingface" and isinstance(family, RemoteCode):
         notes.append(

@@ -10,7 +10,7 @@ from manyheads.checkpoint.fine_tuning import config_for_model
 from manyheads.checkpoint.model_folder import ModelFolder, Request
 from manyheads.checkpoint.run_folder import SCORES_FILE, RunFolder, answers_folder
 from manyheads.checkpoint.scores_file import ScoresFile
-from manyheads.checkpoint.test_sets import read_test_sets
+from manyheads.checkpoint.test_sets import keep_test_sets, read_test_sets
 from manyheads.config.loading import Overrides, Source
 from manyheads.config.schema import Config
 from manyheads.data.corpora.corpus import evaluation_corpora, validation_corpora
@@ -177,6 +177,7 @@ def evaluate(
         results = spread.run(partial(_score, evaluation), [evaluation.model], job)
         scores = job.once(partial(evaluation.record, results))
         if is_runs:
+            job.once(partial(keep_test_sets, config))
             job.once(partial(_track, config, scores, evaluation.model.card.trained_to))
     return evaluation, scores
 

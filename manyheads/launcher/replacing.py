@@ -30,7 +30,8 @@ def refuse_to_replace(output: Path, inputs: Iterable[Path]) -> None:
 def corpus_files(config: Config) -> Iterator[Path]:
     """Yield the local files that a config's corpora name."""
     data = config.data
-    for entry in (*data.train, *data.validation_sets, *data.test.values()):
+    later = [entry for phase in config.phases for entry in phase.changes("data").get("train", ())]
+    for entry in (*data.train, *later, *data.validation_sets, *data.test.values()):
         for pattern in entry.files:
             with suppress(UserError):  # reading it will name the fault
                 yield from (file.path for file in find_inputs(pattern)) if isinstance(pattern, Path) else ()

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 
 from manyheads.backends import fp8
 from manyheads.backends.choice import first_gpu, gpu_count
+from manyheads.checkpoint.fine_tuning import starting_tokenizer
 from manyheads.checkpoint.model_folder import ModelFolder
 from manyheads.checkpoint.progress import Progress
 from manyheads.checkpoint.retention import is_finished, saved_progress
@@ -77,7 +78,7 @@ def check_run(config: Config) -> Path | None:
     check_languages(config, [*training_corpora(config.data), *held_out], start)
     check_freeze(config, start)
     start.weights.verify()
-    return start.tokenizer_file
+    return starting_tokenizer(config, start)
 
 
 def prepare_data(config: Config, workers: Workers = ONE_WORKER) -> Manifest:
@@ -108,10 +109,17 @@ def _check_sizes_of_phases(phases: list[Config]) -> None:
         check_sizes(each, manifests[each.data_dir])
 
 
-def fetch_metrics(config: Config) -> None:
-    """Have each metric download and try what it needs, so that a fault does not wait for the end of training."""
+def try_metrics(config: Config) -> None:
+    """Have each metric fetch what it needs and see its references, so that no fault waits for the end of training."""
     for metric in config.score.metrics:
         metric.build(config.data.target_lang or "", config.score).fetch()
+    if not (config.score.ter or config.score.tokenised or config.score.metrics):
+        return
+    for corpus in [*validation_corpora(config.data), *evaluation_corpora(config.data).values()]:
+        if corpus.task.target_is_text and not corpus.missing_files():
+            references = corpus.held_out().references
+            for metric in config.score.metrics_beside(config.task.cls.metrics):
+                metric.build(corpus.languages[1] or "", config.score).check(references)
 
 
 @contextmanager
@@ -176,7 +184,7 @@ def train(config: Config, job: LocalJob) -> Layout:
     if job.once(partial(_settle_if_trained, config)):
         return layout
     if not job.once(RunFolder(config.run_dir).steps):
-        job.once(partial(fetch_metrics, config))
+        job.once(partial(try_metrics, config))
     try:
         job.on_ranks(partial(_train_rank, config, job.ranks is not None), layout, TRAINING_MODULES)
     except Failure as failure:

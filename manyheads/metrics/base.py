@@ -30,6 +30,9 @@ class Metric(Configurable):
     def fetch(self) -> None:
         """Download what it needs, and raise if it does not work. `submit` calls this, and so does a new run."""
 
+    def check(self, references: Sequence[Lines]) -> None:
+        """Raise a `UserError` if it cannot score against these. It is asked before training too."""
+
     def __call__(self, answers: Lines, references: Sequence[Lines]) -> dict[str, Any]:
         """Each of `scores`, and a `signature` that says how. `references` has a list for each right answer."""
         raise NotImplementedError

@@ -43,9 +43,6 @@ class _FromSacreBleu(Metric):
     def _new(self, code: str) -> Any:
         raise NotImplementedError
 
-    def check(self, references: Sequence[Lines]) -> None:
-        """Fit the metric to them, if their script has no spaces and the language did not say so."""
-
     def __call__(self, answers: Lines, references: Sequence[Lines]) -> dict[str, Any]:
         self.check(references)
         result = self.metric.corpus_score(answers, without_gaps(references), RESAMPLES if self.config.confidence else 1)
@@ -68,6 +65,7 @@ class Bleu(_FromSacreBleu):
             raise UserError(f"sacreBLEU cannot download its tokeniser {name}: {error}") from None
 
     def check(self, references: Sequence[Lines]) -> None:
+        """Go by characters if the references have no spaces, whatever their language was said to be."""
         if not self.config.tokenize and self.metric.tokenizer_signature == "13a" and is_unspaced(references[0]):
             self.metric = BLEU(tokenize="char", force=True)
 

@@ -32,12 +32,15 @@ class TokenisedBleu(Metric):
 
     scores = ("tokenised_bleu",)
 
-    def __call__(self, answers: Lines, references: Sequence[Lines]) -> dict[str, Any]:
-        lang, style = bare_code(self.lang), self.config.tokenised or "compound-split"
+    def check(self, references: Sequence[Lines]) -> None:
         if is_unspaced(references[0]):
             raise UserError(
-                "tokenised BLEU needs references with spaces between words: leave it out, and use sacreBLEU's"
+                "tokenised BLEU needs spaces between words: leave out --tokenised, or set score.tokenised=null"
             )
+
+    def __call__(self, answers: Lines, references: Sequence[Lines]) -> dict[str, Any]:
+        self.check(references)
+        lang, style = bare_code(self.lang), self.config.tokenised or "compound-split"
         found, *wanted = (tokenise(lines, lang, style) for lines in (answers, *references))
         bleu = BLEU(tokenize="none", smooth_method="none", force=True)
         score, count = bleu.corpus_score(found, without_gaps(wanted)).score, bleu.get_signature().info["nrefs"]

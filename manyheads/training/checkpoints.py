@@ -23,6 +23,7 @@ from manyheads.checkpoint.tensors import (
     write_index,
     write_tensor_shards,
 )
+from manyheads.data.manifest import Manifest
 from manyheads.data.tokenizers.base import TOKENIZER_FILE
 from manyheads.errors import Damaged, Failure
 from manyheads.files import partial_folder, publish_folder, set_aside
@@ -50,6 +51,7 @@ class Checkpoints:
         self._saving: Future | None = None
         self.saved_at = time.monotonic()
         self._tokenizer = (trainer.config.data_dir / TOKENIZER_FILE).read_bytes()  # a save needs no other folder
+        self._added_characters = Manifest.of(trainer.plan.data_dir).added_characters
 
     def save(self, progress: Progress, in_background: bool, then: Callable[[int, Path], object] | None = None) -> None:
         """Training goes on once this rank's state is copied, or else, if there is no room for a copy, written.
@@ -200,6 +202,7 @@ class Checkpoints:
             decode=config.decode,
             vocab_size=manifest.vocab_size,
             tokenizer_sha256=manifest.tokenizer_sha256,
+            added_characters=self._added_characters,
             source_lang=config.data.languages[0],
             target_lang=config.data.languages[1],
             prefix=config.data.prefix,

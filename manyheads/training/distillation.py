@@ -8,6 +8,7 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
+from manyheads.checkpoint.fine_tuning import starting_tokenizer
 from manyheads.checkpoint.model_folder import ModelFolder, fingerprint_at
 from manyheads.checkpoint.retention import saved_progress
 from manyheads.checkpoint.run_folder import RunFolder
@@ -97,7 +98,7 @@ class Distillation(Loss):
 def _given_tokenizer(config: Config) -> str | None:
     """Its SHA-256, once the data is prepared with it."""
     start = config.train.init_from
-    path = ModelFolder.find(start).tokenizer_file if start else config.data.tokenizer
+    path = starting_tokenizer(config, ModelFolder.find(start)) if start else config.data.tokenizer
     return sha256(config.data.vocab_type.cls.adopt(path)).hexdigest() if path else None
 
 

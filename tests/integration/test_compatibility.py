@@ -25,7 +25,7 @@ from manyheads.checkpoint.run_config import load_run_config
 from manyheads.checkpoint.run_folder import RunFolder
 from manyheads.cli import main
 from manyheads.config import schema
-from manyheads.config.loading import load_config
+from manyheads.config.loading import earlier_defaults, load_config, merged
 from manyheads.config.reading import known_keys
 from manyheads.data.prepare.data_folder import check_prepared
 from manyheads.errors import UserError
@@ -64,6 +64,7 @@ def test_a_model_gives_the_same_answers_and_scores(task):
     assert "Training is done" in manyheads("run", f"{task}.yaml", "train.precision=fp32").err
     after = json.loads(Path(f"runs/{task}/scores.json").read_text())["held-out"]
     after["decode"] = {key: after["decode"][key] for key in before["decode"]}  # it has gained settings
+    assert after.pop("trained_on") == 0
     assert {**after, "inputs": None} == {**before, "inputs": None}
     assert json.loads(manyheads("status", f"runs/{task}", "--json").out)["state"] == "finished"
 
@@ -81,7 +82,7 @@ def test_a_run_resumes_on_its_own_data_and_curve(task):
 
 def test_a_run_of_a_shipped_config_keeps_the_values_that_it_began_with():
     for line in Path("shipped.jsonl").read_text().replace("/project", str(Path.cwd())).splitlines():
-        begun = load_config(json.loads(line))
+        begun = load_config(merged(earlier_defaults(), json.loads(line)))
         run, name = RunFolder(begun.run_dir), begun.run_dir.name
         (run / "model").mkdir(parents=True)
         run.write_config(begun)

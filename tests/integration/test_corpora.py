@@ -30,6 +30,7 @@ from support.harness import (
 )
 from support.toy import as_pairs
 
+from manyheads.checkpoint.model_folder import ModelFolder
 from manyheads.config.loading import load_config
 from manyheads.data.examples import Examples
 from manyheads.data.loader.order import Order
@@ -70,7 +71,12 @@ def test_each_reason_is_counted_and_shown_and_held_out_sets_stay_whole(project):
     assert sorted(stored_pairs()) == sorted(good)
     assert HeldOut.read(DATA / "valid.json").rows == valid
     report = (DATA / "report.txt").read_text()
-    assert report.splitlines()[2].split() == "data.train.0 207 1 1 2 1 0 1 1 200 200".split()  # noqa: SIM905
+    assert report.splitlines()[2].split() == [
+        "data.train.0",
+        "(train.en,",
+        "train.de)",
+        *map(str, (207, 1, 1, 2, 1, 0, 1, 1, 200, 200)),
+    ]
     assert all(source[:20] in report for source, _ in faults.values())
     assert sum(int(line.split()[1]) for line in report.rpartition("---\n")[2].splitlines()) == 200
     assert "report.txt" in err
@@ -111,6 +117,7 @@ BOTH_WAYS = [
     "data.train=[{source: train.en, target: train.de, tag: <2de>},"
     " {source: train.de, target: train.en, tag: <2en>, source_lang: de, target_lang: en, weight: 1.5}]",
     "data.valid.tag=<2de>",
+    "data.test.held-out.tag=<2de>",
     "data.subword_dropout=0.2",
     "data.temperature=2",
 ]
@@ -126,7 +133,11 @@ def test_with_all_mixing_on_a_run_is_the_same_on_any_layout_and_after_a_stop(pro
     assert Command("train", project, *BOTH_WAYS, before=term_at(13)).finish().code == 143
     manyheads("train", project, *BOTH_WAYS)
     assert_same_state(Path("runs/small"), Path("whole"))
-    assert "give one as the prefix (<2de>, <2en>)" in manyheads("translate", "whole", stdin="a").err
+    assert ModelFolder.find(Path("whole")).sources(["a", "<2en> b", "<2EN> c"], None) == [
+        "<2de> a",
+        "<2en> b",
+        "<2EN> c",
+    ]
     manyheads("train", project, *BOTH_WAYS, "run_dir=split", *layout("pipeline=2 data=2"))
     assert_follows(Path("split"), Path("whole"))
     assert "different data.train" in refused("train", project, *BOTH_WAYS, "data.train.1.weight=2")
@@ -173,7 +184,7 @@ def test_a_given_tokenizer_with_other_special_ids_cuts_text_as_it_did(project, s
     assert "not a SentencePiece model" in refused("prepare", project, "data.tokenizer=mine.vocab")
 
 
-def test_a_test_set_has_its_own_language_and_references_and_a_late_one_is_flagged(trained):
+def test_a_test_set_has_its_own_language_and_references(trained):
     Path("t.tsv").write_text("The dog sees the cat.\t狗看见猫\t狗看到猫\n")
     outcome = manyheads(
         "evaluate",
@@ -181,7 +192,6 @@ def test_a_test_set_has_its_own_language_and_references_and_a_late_one_is_flagge
         "data.test={zh: {path: t.tsv, columns: [1, 2, 3], target_lang: zh-CN}}",
     )
     assert "nrefs:2|case:mixed|eff:no|tok:zh" in outcome.out
-    assert "data.test.zh came after the data was prepared" in outcome.err
 
 
 REAL = {

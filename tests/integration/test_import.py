@@ -72,7 +72,8 @@ def test_fine_tuning_follows_one_process_and_leaves_frozen_parts_alone(t5, proje
         assert_follows(Path("one"), run)
         for name, values in tensors(checkpoints(run)[-1]).items():
             is_frozen = name.startswith(("encoder", "positions.source", "decoder.1.feed_forward", "embeddings.shared"))
-            assert np.array_equal(values, start[name]) == is_frozen, name
+            old_rows = values[: len(start[name])]  # the embeddings have gained the characters that T5 lacks
+            assert np.array_equal(old_rows, start[name]) == is_frozen, name
     assert metric(Path("one"), "valid/loss")[4] < metric(Path("one"), "valid/loss")[2]
     assert json.loads(Path("data/valid.json").read_text())["rows"][0][0].startswith("The dog: ")
     kept, given = (
@@ -152,7 +153,7 @@ def test_added_tokens_and_sentinels_are_cut_as_in_transformers(t5, place):
 def test_a_new_tag_becomes_one_piece_of_a_fine_tuned_model_on_any_layout(t5, project):
     manyheads("import", t5 / "gated", "--output=start")
     settings = layout("train.init_from=start data.train.0.tag=<2de> data.valid.tag=<2de> train.steps=2")
-    settings += layout("train.valid_beam=0 optimizer.lr=1e-9")
+    settings += layout("data.test.held-out.tag=<2de> data.add_characters=false train.valid_beam=0 optimizer.lr=1e-9")
     manyheads("train", project, *settings, "run_dir=one")
     manyheads("train", project, *settings, "run_dir=split", *layout("tensor=2 data=2"))
     assert_follows(Path("split"), Path("one"))
@@ -175,7 +176,8 @@ def test_freezing_goes_by_the_trained_model_and_leaves_a_new_head_to_learn(t5):
         "train.checkpoint_every=1",
     )
     assert "no parameter is named decoder" in refused("train", *config, "train.freeze=decoder")
-    assert "nothing to train" in refused("train", *config, "train.freeze=[embeddings,encoder,embeddings.labels]")
+    everything = ("train.freeze=[embeddings,encoder,embeddings.labels]", "train.always_learn=[]")
+    assert "nothing to train" in refused("train", *config, *everything)
     manyheads("train", *config, "train.freeze=[embeddings,encoder]")
     first, second = map(tensors, checkpoints(Path("runs/small")))
     assert [name for name in first if not np.array_equal(first[name], second[name])] == ["embeddings.labels.weight"]

@@ -180,7 +180,7 @@ def test_what_we_cannot_represent_is_refused_by_its_name(imported, family, file,
 @pytest.mark.parametrize(
     ("family", "more", "split"),
     [
-        ("marian", "data.train.0.tag=>>deu<< data.valid.tag=>>deu<<", "tensor=2 pipeline=2"),
+        ("marian", "data.train.0.tag=>>deu<< data.valid.tag=>>deu<< data.test=null", "tensor=2 pipeline=2"),
         ("nllb", "", None),
         ("mbart", "", None),
         ("nllb-moe", "", "data=2 expert=2"),

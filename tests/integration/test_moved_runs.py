@@ -9,13 +9,16 @@ from support.harness import (
     everything_in,
     layout,
     manyheads,
+    pairs_in,
     refused,
     saved_steps,
     scores_in,
     without_slurm,
+    write_pairs,
 )
 
 from manyheads.checkpoint.run_config import load_run_config
+from manyheads.data.manifest import Manifest
 from manyheads.launcher.slurm.chain import Chain
 
 SHORT = layout(
@@ -69,3 +72,20 @@ def test_a_config_that_is_copied_without_its_run_is_an_ordinary_one(unbroken):
     Path("config.yaml").write_text((unbroken() / "config.yaml").read_text().replace("steps: 20", "steps: 30"))
     config = load_run_config("config.yaml")
     assert (config.run_dir, config.train.steps) == (unbroken(), 30)
+
+
+def test_a_phases_data_is_found_after_a_move_and_lists_with_like_names_stay_apart(project, tmp_path_factory):
+    for folder, size in {"v1": 50, "v2": 60}.items():
+        Path(folder).mkdir()
+        write_pairs(Path(folder, "more"), pairs_in("train")[:size])
+    phases = (f"{{after: {n}, data: {{train: [{{source: v{n}/more.en, target: v{n}/more.de}}]}}}}" for n in (1, 2))
+    manyheads("train", project, *SHORT, f"phases=[{', '.join(phases)}]", "run_dir=run")
+    moved = Path(shutil.move(shutil.copytree(".", tmp_path_factory.mktemp("copy") / "a"), tmp_path_factory.mktemp("b")))
+    shutil.rmtree("v2")
+    assert "Prepared" not in manyheads("train", moved / "run/config.yaml", "train.steps=5").err
+    assert sorted(Manifest.of(folder).examples for folder in moved.glob("run/data-*")) == [50, 60]
+    assert "also read" in refused("translate", "run", "--output=v1/more.de")
+
+
+def test_a_runs_copy_of_a_test_set_stands_for_no_other_file(trained):
+    assert "there is no file" in refused("evaluate", trained, "data.test.held-out.target=other/test.de")

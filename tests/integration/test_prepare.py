@@ -118,7 +118,7 @@ def test_a_block_that_goes_bad_during_training_is_noticed(small):
 def test_prepared_data_works_without_its_text(project, small):
     shutil.copytree(small.parent / "data", DATA)
     Path("train.en").unlink()
-    assert "taken to match" in manyheads("prepare", project).err
+    assert "the prepared data stands for it" in manyheads("prepare", project).err
     assert "different data.train setting" in refused("prepare", project, "data.train.0.weight=2")
 
 

@@ -143,6 +143,8 @@ def test_a_fine_tune_gets_fine_tunings_defaults_and_no_model_key_is_ignored(trai
     start = {"train": {"init_from": trained}}
     assert load_run_config(start).optimizer == load_run_config({"extends": "fine-tune"} | start).optimizer
     assert load_run_config({"extends": "tiny"} | start).optimizer.warmup_steps == 500
+    assert load_run_config(start, ["optimizer.warmup_steps=9"]).optimizer.lr == 1e-4
+    assert load_run_config(start, ["train.lora.rank=2"]).optimizer.lr == 1e-3
     with pytest.raises(UserError, match=r"which has model\.d_ff=64\. Leave out d_ff"):
         load_run_config(start | {"model": {"d_ff": 128, "dropout": 0.2}})
 
@@ -170,6 +172,27 @@ def test_a_fine_tune_gains_the_characters_that_its_text_needs(project, imported,
     manyheads("export", RUN, "--format=huggingface", "--output=out")
     tokenizer = load("out")[1]
     assert tokenizer.decode(tokenizer(pair[0]).input_ids, skip_special_tokens=True) == pair[0]
+
+
+def test_a_tokenizer_that_names_no_type_gains_characters_and_a_student_takes_them(project, imported):
+    shutil.copytree(imported("mt5")[0], "theirs")
+    described = json.loads(Path("theirs/tokenizer.json").read_text())
+    del described["model"]["type"]  # as in t5-small's
+    Path("theirs/tokenizer.json").write_text(json.dumps(described))
+    manyheads("import", "theirs", "--output=base")
+    write_pairs(Path("train"), [*pairs_in("train"), ("Åsa.", "Åsa!")])
+    tune = ("train", project, "train.init_from=base", *ONE_STEP)
+    assert "Added 1 character" in manyheads(*tune, "train.lora.rank=2").err
+    assert "different data.add_characters" in refused(*tune, "data.add_characters=false", "run_dir=other")
+    assert "added 1 character" in manyheads("export", RUN, "--format=peft", "--output=adapter").out
+    manyheads(*tune, f"train.loss={{name: distillation, teacher: {RUN}}}", "run_dir=student", "data.dir=own")
+    assert ModelFolder.find(Path("student")).card.tokenizer_sha256 == ModelFolder.find(RUN).card.tokenizer_sha256
+
+
+def test_a_score_that_does_not_suit_the_references_is_refused_before_training(project):
+    write_pairs(Path("test"), [("The dog sees the cat.", "狗看见猫")])
+    assert "tokenised BLEU needs spaces" in refused("run", project, "score.tokenised=lower-cased")
+    assert not checkpoints(RUN)
 
 
 def test_an_average_with_lora_is_the_mean_of_the_changes(small, trained):

@@ -23,8 +23,10 @@ from support.harness import (
 from support.toy import write_random_model
 
 from manyheads import Translator
+from manyheads.checkpoint.average import average
 from manyheads.checkpoint.model_folder import ModelFolder
-from manyheads.checkpoint.progress import Progress
+from manyheads.checkpoint.progress import Progress, Validation
+from manyheads.checkpoint.run_folder import RunFolder
 from manyheads.launcher.output import Output
 
 RUN = Path("runs/small")
@@ -61,6 +63,15 @@ def test_an_average_and_its_scores_follow_checkpoints_that_are_trained_again(sma
     assert json.loads(manyheads("status", RUN, "--json").out)["state"] == "trained"
     assert "Scoring" in manyheads("run", *again).err
     assert all((values == tensors(checkpoints(RUN)[-1])[name]).all() for name, values in tensors(RUN / "model").items())
+
+
+def test_the_best_are_averaged_again_when_another_score_ranks_them(trained):
+    run = shutil.copytree(trained, RUN)
+    newest = checkpoints(run)[-1]
+    ranks = [Validation(step=200, loss=1, scores={"bleu": 1}), Validation(step=240, loss=2, scores={"bleu": 9})]
+    Progress.of(newest).model_copy(update={"validations": ranks}).write(newest / "progress.json")
+    for by, step in {"loss": 200, "bleu": 240}.items():
+        assert average(RunFolder(run).read_config(["average.best=1", f"train.best_by={by}"])).card.steps == [step]
 
 
 def test_an_edited_translation_is_made_again_and_kept(trained):

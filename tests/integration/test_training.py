@@ -167,9 +167,7 @@ def test_a_different_run_is_refused_by_name_and_can_start_from_these_weights(sma
     for name, values in tensors(checkpoints(Path("new"))[-1]).items():
         np.testing.assert_allclose(values, tensors(checkpoints(RUN)[-1])[name], atol=1e-7)
     manyheads("prepare", small, start, "run_dir=on-the-same-data")
-    assert (
-        "the config's model.d_ff are not used" in manyheads("prepare", small, start, "run_dir=b", "model.d_ff=32").err
-    )
+    assert "which has model.d_ff=64. Leave out d_ff" in refused("prepare", small, start, "run_dir=b", "model.d_ff=32")
 
 
 @pytest.mark.parametrize("name", ["train.de", "valid.de"])

@@ -77,8 +77,7 @@ def test_n_lines_in_and_n_lines_out(trained):
     assert [out[1], out[3], out[6]] == Translator(trained, precision="fp32", beam=1).translate(
         [SOURCES[0], "The dog sees the cat.", SOURCES[1]]
     )
-    assert outcome.err.count("warning: Only the first") == 1
-    assert "such as line 5 (800 tokens)" in outcome.err
+    assert "warning" not in outcome.err  # the line of 800 tokens is translated in parts, so none of it is left out
     assert manyheads("translate", trained).out == ""
 
 

@@ -97,7 +97,8 @@ def write_task(folder, task):
     for split in ("train", "valid", "test"):
         write_split(Path(folder, f"{split}.{SUFFIXES[task]}"), task, sentences(split))
     more = ", documents: lines" * (task == "language_modeling")
+    settings = "{name: summarisation, lists: alternatives}" if task == "summarisation" else task
     config = Path(folder, "small.yaml")
     shape = {"is_parser": task == "parsing", "layers": 2 if task in ("parsing", "summarisation") else 4}
-    config.write_text(CONFIG.format(task=task, suffix=SUFFIXES[task], more=more, **shape))
+    config.write_text(CONFIG.format(task=settings, suffix=SUFFIXES[task], more=more, **shape))
     return config

@@ -112,7 +112,7 @@ def test_flash_spans_mean_the_same_as_padded_ones(monkeypatch):
 
     monkeypatch.setattr(torch.nn.attention.varlen, "varlen_attn", by_sentence)
     model, _ = random_model()
-    flash = AttentionBuilder(CudaBackend(ATTENTION.device), ATTENTION.dtype, longest_packed=40)
+    flash = AttentionBuilder(CudaBackend(ATTENTION.device), ATTENTION.dtype, kernel_limit=40)
     torch.testing.assert_close(model(batch_of(PAIRS, flash)), model(batch_of(PAIRS)))
 
 

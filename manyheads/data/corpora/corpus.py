@@ -1,6 +1,5 @@
 """A config's corpus entry as sentences."""
 
-import posixpath
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -8,7 +7,16 @@ from itertools import islice, repeat
 from pathlib import Path
 from typing import Any
 
-from manyheads.config.corpora import CorpusConfig, Download, OneFile, PairedFiles, Reading, Synthetic, Translated
+from manyheads.config.corpora import (
+    CorpusConfig,
+    Download,
+    OneFile,
+    PairedFiles,
+    Reading,
+    Synthetic,
+    Translated,
+    file_names,
+)
 from manyheads.config.schema import DataConfig
 from manyheads.data.corpora.columns import Side
 from manyheads.data.corpora.identification import contradiction
@@ -58,9 +66,7 @@ class Corpus:
 
     @property
     def file_names(self) -> list[str]:
-        """The last part of each of its files' paths."""
-        names = (file.member or file.name if isinstance(file, Download) else str(file) for file in self.entry.files)
-        return [posixpath.basename(name) for name in names]
+        return file_names(self.entry)
 
     def check_languages(self, rows: Sequence[Row]) -> None:
         """Refuse a corpus whose first rows show that it is not between the languages that the config gives it."""

@@ -71,7 +71,8 @@ def build(
     sets = workers.once(lambda: [corpus.held_out(labels) for corpus in held_out])
     held = workers.once(lambda: hold_out(pairs, data.valid) if isinstance(data.valid, int) else [])
 
-    def write_small_files() -> None:
+    def write_small_files() -> int:
+        """Return the count of characters that were added."""
         if data.valid:
             HeldOut.joined(_by_languages(held, corpora) or sets[: len(data.validation_sets)]).write(folder / VALID_FILE)
         by_corpus = [sizes[number] for number in range(len(corpora))]
@@ -79,11 +80,11 @@ def build(
         if not given_tokenizer:
             log.info("Learning %d pieces", data.vocab_size)
         (folder / TOKENIZER_FILE).write_bytes(given_tokenizer or data.vocab_type.cls.learn_for(data, sample))
-        if adds_characters:
-            _add_characters(data, folder / TOKENIZER_FILE, sample())
+        added = _add_characters(data, folder / TOKENIZER_FILE, sample()) if adds_characters else 0
         sync(folder / TOKENIZER_FILE)
+        return added
 
-    workers.once(write_small_files)
+    added_characters = workers.once(write_small_files)
     task = kind.with_vocabulary(folder / TOKENIZER_FILE, labels, data.max_length)
     _warn_of_split_tags(data, task)
     if data.length_ratio == "auto" and data.clean.max_ratio and kind.target_is_text:
@@ -111,6 +112,7 @@ def build(
         labels=labels,
         vocab_size=len(task.tokenizer),
         tokenizer_sha256=sha256_of_file(folder / TOKENIZER_FILE),
+        added_characters=added_characters,
         examples=report.kept.total(),
         per_epoch=quotas(data, [report.kept[number] for number in range(len(corpora))]),
         source_tokens=report.tokens[0],
@@ -156,19 +158,22 @@ def _sample(
             return
 
 
-def _add_characters(data: DataConfig, path: Path, sentences: Iterable[str]) -> None:
-    """Give the tokenizer at `path` a piece for each character of the sentences that it does not know."""
+def _add_characters(data: DataConfig, path: Path, sentences: Iterable[str]) -> int:
+    """Give the tokenizer at `path` a piece for each character of the sentences that it lacks, and count them."""
     tokenizer = data.vocab_type.build(path, data.task.cls.keeps_spacing)
     if not tokenizer.has_unknown:
-        return
+        return 0
     found: set[str] = set()
     for sentence in sentences:
         found.update(unicodedata.normalize("NFKC", sentence))  # as these tokenizers do before they look a piece up
     characters = sorted(character for character in found if character.isprintable() and not character.isspace())
     unknown = [characters[place] for place in sorted(tokenizer.unknown_words(characters, are_targets=True))]
-    if unknown and (content := tokenizer.with_characters(unknown)):
-        path.write_bytes(content)
-        log.info("Added %s to the vocabulary: %s", plural(len(unknown), "character"), shortened(" ".join(unknown)))
+    content = tokenizer.with_characters(unknown) if unknown else None
+    if not content:  # the report counts whatever stays unknown
+        return 0
+    path.write_bytes(content)
+    log.info("Added %s to the vocabulary: %s", plural(len(unknown), "character"), shortened(" ".join(unknown)))
+    return len(unknown)
 
 
 def _usual_ratios(pairs: Iterable[Pair], corpora: list[Corpus], task: TaskData) -> dict[tuple, float]:

@@ -84,7 +84,14 @@ def check_prepared(data: DataConfig, folder: Path, tokenizer: Path | None = None
     # A setting that came after the data was prepared counts as having had its default.
     defaults = _settings(DataConfig(), learns_tokenizer="tokenizer" not in manifest.made_from) | {"task": manifest.task}
     recorded = merged(defaults, manifest.made_from)
-    for key, value in _made_from(data, tokenizer).items():
+    made_from = _made_from(data, tokenizer)
+    if (
+        manifest.added_characters
+        and not data.add_characters
+        and made_from.get("tokenizer") != manifest.tokenizer_sha256
+    ):
+        raise PreparedOtherwise(f"{data.store or folder} was prepared with a different data.add_characters")
+    for key, value in made_from.items():
         is_new_key = key not in manifest.made_from and (key.endswith(" files") or _is_earlier_default(key, value))
         is_own_tokenizer = (key, value) == ("tokenizer", manifest.tokenizer_sha256)
         if not (is_new_key or is_own_tokenizer or _agrees(recorded.get(key), value, key in _OF_FILES)):

@@ -16,7 +16,8 @@ _MARIANS = "source.spm"
 def with_characters(bundle: Bundle, characters: Sequence[str]) -> Bundle | None:
     """Return the bundle with these as its last pieces. None for a kind whose class would number them otherwise."""
     model = bundle.json(DESCRIPTION).get("model", {})
-    is_described = not bundle.conventions.sentence_piece and model.get("type") in ("Unigram", "BPE")
+    # Older files, such as t5-small's, do not name their type. Unigram lists its pieces, and BPE has merges.
+    is_described = not bundle.conventions.sentence_piece and (isinstance(model.get("vocab"), list) or "merges" in model)
     if not (is_described or _MARIANS in bundle.files):
         return None
     grown = bundle.extended(characters)
@@ -40,7 +41,7 @@ def with_characters(bundle: Bundle, characters: Sequence[str]) -> Bundle | None:
 
 def _list_every_token(model: dict[str, Any], vocabulary: Sequence[str | None]) -> None:
     """The library numbers the added tokens that its model lacks after the model's own, so the model gets them all."""
-    if model["type"] == "BPE":
+    if "merges" in model:
         model["vocab"] = {token: id_ for id_, token in enumerate(vocabulary)}
         return
     lowest = min(score for _, score in model["vocab"])

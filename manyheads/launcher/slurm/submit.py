@@ -28,7 +28,7 @@ from manyheads.launcher.slurm.cluster import Cluster
 from manyheads.launcher.slurm.commands import call
 from manyheads.launcher.slurm.scripts import DEFERRED_CONFIG, Scripts
 from manyheads.launcher.slurm.sweep import Runs
-from manyheads.launcher.stages import advice_on_other_data, check_run, check_same_data, fetch_metrics, is_trained
+from manyheads.launcher.stages import advice_on_other_data, check_run, check_same_data, is_trained, try_metrics
 from manyheads.lease import Lease
 
 _QUICK_TO_READ_BYTES = 64 << 20  # larger training text is left to the prepare job, to spare the login node
@@ -135,7 +135,7 @@ def _check(runs: Runs, ranks: int, hardware: Hardware | None, must_fit: list[Con
         for config in runs.configs:
             read_test_sets(config)
         for config in {each.score.model_dump_json(): each for each in runs.configs}.values():
-            fetch_metrics(config)
+            try_metrics(config)
         for each in missing:
             _read_text(each)
     return not missing
