@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 import sentencepiece
-from support.harness import Command, manyheads, pairs_in, refused, stored_pairs, wait_until, write_pairs
+from support.harness import Command, layout, manyheads, pairs_in, refused, stored_pairs, wait_until, write_pairs
 from support.toy import write_random_model
 from support.toy_tasks import write_task
 from transformers import AutoTokenizer
@@ -130,7 +130,8 @@ def tagged(small, tmp_path_factory):
     run = tmp_path_factory.mktemp("tagged")
     pair = f"source: {small.parent}/train.en, target: {small.parent}/train.de"
     corpora = f"data.train=[{{{pair}, tag: '>>de<<'}}, {{{pair}, tag: <bt>}}]"
-    manyheads("train", small, corpora, f"run_dir={run}", "data.dir=null", "train.steps=1", "train.validate_every=0")
+    held_out = ("data.valid.tag=>>de<<", "data.test.held-out.tag=>>de<<", "train.validate_every=0")
+    manyheads("train", small, corpora, *held_out, f"run_dir={run}", *layout("data.dir=null train.steps=1"))
     return run
 
 

@@ -77,6 +77,7 @@ def test_a_new_language_starts_as_another_and_can_be_trained(imported, project, 
     rows = rows_by_piece("more")
     np.testing.assert_allclose(rows[code], rows[like], atol=0.01)
     settings = layout("data.target_lang=gsw train.steps=1 train.validate_every=0 data.clean.max_ratio=null")
+    settings += layout("data.check_languages=false data.valid=null data.test=null")  # German stands in for it
     assert family == "marian" or "no language for gsw" in refused(
         "train", project, f"train.init_from={imported(family)[1]}", *settings
     )

@@ -31,6 +31,7 @@ def test_prepare_gives_the_same_folder(project, settings):
     faults += [(source, f"{target} " * 9) for source, target in pairs[14:24]]
     write_pairs(Path("more"), [*faults, *pairs_in("test")[:7], *pairs[:50], *(pair[::-1] for pair in pairs)])
     arguments = ("prepare", project, "data.train.1.source=more.en", "data.train.1.target=more.de", *settings)
+    arguments += ("data.check_languages=false",)  # the pairs that run the other way only serve to fill more shards
     manyheads(*arguments, "data.dir=one", before=small_blocks)
     outcomes = on_three_workers(*arguments, "data.dir=three", before=small_blocks)
     assert [outcome.code for outcome in outcomes] == [0] * 3, outcomes
