@@ -24,9 +24,9 @@ from speed import Runners, config_of, on_ranks, report
 from manyheads.checkpoint.model_folder import ModelFolder
 from manyheads.config.schema import DecodeConfig, ScoreConfig
 from manyheads.data.corpora.text import read_lines
-from manyheads.launcher.layout import Layout
-from manyheads.launcher.machine import core_count
 from manyheads.metrics.base import measure
+from manyheads.ranks.layout import Layout
+from manyheads.ranks.machine import core_count
 
 COMMAND = [sys.executable, "-m", "manyheads"]
 PREFIX = "translate English to German:"

@@ -24,13 +24,13 @@ from manyheads.backends.gpus import Gpu
 from manyheads.config.loading import load_config
 from manyheads.config.schema import Config, OptimizerConfig
 from manyheads.data.shards import BLOCK_EXAMPLES
-from manyheads.launcher.job import LocalJob
-from manyheads.launcher.layout import Layout
-from manyheads.launcher.planner.rates import Rates, RatesFile
-from manyheads.launcher.planner.workload import Hardware
-from manyheads.launcher.stages import TRAINING_MODULES
 from manyheads.parallel.grid import Grid
 from manyheads.parallel.watchdog import beat
+from manyheads.planner.rates import Rates, RatesFile
+from manyheads.planner.workload import Hardware
+from manyheads.ranks.job import LocalJob
+from manyheads.ranks.layout import Layout
+from manyheads.workflow.stages import TRAINING_MODULES
 
 ROUNDS = 3
 MANY_PASSES = 4

@@ -17,8 +17,8 @@ from manyheads.checkpoint.model_folder import ModelFolder
 from manyheads.config.schema import ScoreConfig
 from manyheads.data.corpora.text import read_lines
 from manyheads.interop.export import export
-from manyheads.launcher.machine import core_count
 from manyheads.metrics.base import measure
+from manyheads.ranks.machine import core_count
 
 
 def main(model: Path, sources: Path, references: Path) -> None:

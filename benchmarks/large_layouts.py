@@ -14,7 +14,7 @@ import ours
 from speed import PEERS, Runners, config_of, on_ranks, report, training
 
 import manyheads
-from manyheads.launcher.layout import choose_layout
+from manyheads.ranks.layout import choose_layout
 
 STEP, EXPERTS = "train.batch_tokens=8192", "model.experts=8"
 

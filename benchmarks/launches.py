@@ -55,16 +55,16 @@ def count(folder: Path, *overrides: str) -> str:
     from support.pretend_gpu.graphs import launches
 
     from manyheads.backends.choice import choose_backend
-    from manyheads.data.loader import turns
-    from manyheads.launcher.rank import ignore_renamed_collectives
+    from manyheads.data.loader import reader_rotation
     from manyheads.parallel.grid import Grid
+    from manyheads.ranks.rank import ignore_renamed_collectives
     from manyheads.training.trainer import Trainer
 
     ignore_renamed_collectives()
     config = config_of("base", folder, "news", *overrides)
     if config.train.compile:
         count_inductors_launches()
-    turns.FEWEST_RANKS = 2 * RANKS  # no other rank is there to read for this one
+    reader_rotation.FEWEST_RANKS = 2 * RANKS  # no other rank is there to read for this one
     dist.init_process_group("absent", store=dist.HashStore(), rank=0, world_size=RANKS)
     trainer = Trainer(config, Grid.form(choose_backend(), 1, 1))
     trainer.start_afresh()

@@ -20,11 +20,11 @@ from tabulate import tabulate
 from manyheads.backends.choice import choose_backend
 from manyheads.config.loading import load_config
 from manyheads.data.loader.stream import MicroBatch
-from manyheads.launcher.machine import reuse_freed_memory
 from manyheads.model.attention.sdpa import AttentionBuilder
 from manyheads.model.batch import Batch, dummy_examples
 from manyheads.model.transformer import Transformer
 from manyheads.parallel.parameters import materialize
+from manyheads.ranks.machine import reuse_freed_memory
 
 LENGTHS = [1024, 2048, 4096, 8192, 16384, 32768]
 SUMMARY = 256  # the encoder-decoder's target

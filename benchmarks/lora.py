@@ -26,9 +26,9 @@ from manyheads.checkpoint.run_config import load_run_config
 from manyheads.config.schema import Config
 from manyheads.data.loader.order import Order
 from manyheads.data.loader.stream import training_steps
-from manyheads.interop.weights import their_order
-from manyheads.launcher.job import LocalJob
-from manyheads.launcher.layout import Layout
+from manyheads.interop.weights import hf_order
+from manyheads.ranks.job import LocalJob
+from manyheads.ranks.layout import Layout
 
 NAME, PREFIX, WARM_UP, STEPS = "google/flan-t5-base", "translate English to German:", 1, 3
 
@@ -41,7 +41,7 @@ def overrides(sources: Path, targets: Path, work: Path) -> list[str]:
 
 
 def save_batches(config: Config, path: Path) -> None:
-    order, train = np.array(their_order(ModelFolder(config.train.init_from).tokenizer())), config.train
+    order, train = np.array(hf_order(ModelFolder(config.train.init_from).tokenizer())), config.train
     steps = training_steps(Order.of(config), 0, train.batch_tokens, train.micro_batch_tokens, 0, 1)
     batches = [
         [[order[ids].tolist() for ids in np.split(side.tokens, side.starts[1:])] for side in (each.source, each.target)]

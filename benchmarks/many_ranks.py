@@ -34,7 +34,7 @@ from manyheads.checkpoint.tensors import (
 )
 from manyheads.config.loading import load_config
 from manyheads.data.loader.order import Order
-from manyheads.data.loader.turns import steps_in_turns, team_size
+from manyheads.data.loader.reader_rotation import reader_group_size, steps_in_rotation
 from manyheads.data.manifest import MANIFEST_FILE, Block, Manifest, Shard, packed
 from manyheads.model.attention.sdpa import AttentionBuilder
 from manyheads.model.batch import Batch
@@ -68,8 +68,8 @@ class EveryReader:
 
 def data_work(folder: Path, ranks: int) -> tuple[float, float]:
     """Milliseconds a step: a rank's mean, and the reader's in its turn."""
-    group, attention = EveryReader(team_size(ranks)), AttentionBuilder(GENERIC, torch.bfloat16, 256)
-    steps, reading, own = steps_in_turns(Order(folder, 1), 0, ranks * SHARE, 2 * SHARE, 0, ranks, group), [], []
+    group, attention = EveryReader(reader_group_size(ranks)), AttentionBuilder(GENERIC, torch.bfloat16, 256)
+    steps, reading, own = steps_in_rotation(Order(folder, 1), 0, ranks * SHARE, 2 * SHARE, 0, ranks, group), [], []
     for _ in range(32_000_000 // (ranks * SHARE)):
         reading.append(timed(lambda: next(steps))[1])
         for message in group.sent[:8]:

@@ -21,10 +21,10 @@ from manyheads.checkpoint.progress import Progress
 from manyheads.checkpoint.run_folder import RunFolder
 from manyheads.config.loading import load_config
 from manyheads.config.schema import Config
-from manyheads.launcher.job import LocalJob
-from manyheads.launcher.stages import TRAINING_MODULES, prepare_and_choose_layout
 from manyheads.model.description import describe
 from manyheads.parallel.grid import Grid
+from manyheads.ranks.job import LocalJob
+from manyheads.workflow.stages import TRAINING_MODULES, prepare_and_choose_layout
 
 DEFAULTS = """
 model.d_model=768 model.d_ff=3072 model.heads=12 model.encoder_layers=8 model.decoder_layers=8

@@ -11,13 +11,13 @@ from collections import Counter
 from typing import Any
 
 from manyheads.config.loading import load_config
-from manyheads.launcher import stages
-from manyheads.launcher.job import LocalJob
+from manyheads.ranks.job import LocalJob
 from manyheads.training import loop
 from manyheads.training.callbacks.tracking import Tracking
 from manyheads.training.monitor import Monitor
 from manyheads.training.trainer import Trainer
 from manyheads.training.validation import Validator
+from manyheads.workflow import stages
 
 # The quickstart's steps are short, which makes it a hard case. Its intervals are put back to the defaults.
 DEFAULTS = "train.steps=1000 train.validate_every=1000 train.checkpoint_every=1000"

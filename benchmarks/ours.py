@@ -17,9 +17,9 @@ from manyheads.checkpoint.model_folder import ModelFolder
 from manyheads.checkpoint.progress import Progress, Routes
 from manyheads.checkpoint.run_folder import RunFolder
 from manyheads.config.schema import Config, DecodeConfig
-from manyheads.launcher.layout import cpu_model_bytes
-from manyheads.launcher.machine import reuse_freed_memory
 from manyheads.parallel.grid import Grid
+from manyheads.ranks.layout import cpu_model_bytes
+from manyheads.ranks.machine import reuse_freed_memory
 from manyheads.tasks.trained import load_trained
 from manyheads.training.checkpoints import Checkpoints
 from manyheads.training.trainer import Trainer

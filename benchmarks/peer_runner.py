@@ -9,7 +9,7 @@ import venv
 from pathlib import Path
 
 from manyheads.files import cache_folder
-from manyheads.launcher.machine import core_count
+from manyheads.ranks.machine import core_count
 
 # Eole's full list would bring gigabytes that training does not use.
 PACKAGES = {

@@ -16,12 +16,12 @@ import torch
 
 from manyheads.config.loading import load_config
 from manyheads.config.schema import Config
-from manyheads.launcher.job import LocalJob
-from manyheads.launcher.planner.memory import peak_memory
-from manyheads.launcher.planner.speed import step_speed
-from manyheads.launcher.planner.workload import Choice, Hardware, Workload
-from manyheads.launcher.stages import TRAINING_MODULES, prepare_and_choose_layout
 from manyheads.parallel.grid import Grid
+from manyheads.planner.memory import peak_memory
+from manyheads.planner.speed import step_speed
+from manyheads.planner.workload import Candidate, Hardware, Workload
+from manyheads.ranks.job import LocalJob
+from manyheads.workflow.stages import TRAINING_MODULES, prepare_and_choose_layout
 
 SHAPE = """
 model.d_model=256 model.d_ff=1024 model.encoder_layers=8 model.decoder_layers=8 model.dropout=0.1
@@ -77,7 +77,7 @@ def main() -> None:
             overrides = [word if "." in word else f"parallel.{word}" for word in case.split()]
             config, job = load_config("quickstart", [*SHAPE.split(), *overrides, f"run_dir={scratch}"]), LocalJob()
             layout = prepare_and_choose_layout(config, job)
-            predicted = sum(peak_memory(Workload.of(config, None), Choice.of(config, layout.data)))
+            predicted = sum(peak_memory(Workload.of(config, None), Candidate.of(config, layout.data)))
             measured = job.on_ranks(partial(peak_of_tensors, config), layout, TRAINING_MODULES)
             name = case.replace(LARGE, "(large options)").replace(WIDE, "(wide)").replace(SIXTEEN_BITS, "")
             sizes = f"{predicted / 2**20:.0f} | {measured / 2**20:.0f}"
@@ -87,7 +87,9 @@ def main() -> None:
     for gpus, published in NVIDIA_BIG.items():
         config = load_config("big", [f"train.batch_tokens={10240 * gpus}", "train.micro_batch_tokens=10240"])
         speed = (
-            10240 * gpus / step_speed(Workload.of(config, hardware.gpu), Choice.of(config, gpus), hardware).step_seconds
+            10240
+            * gpus
+            / step_speed(Workload.of(config, hardware.gpu), Candidate.of(config, gpus), hardware).step_seconds
         )
         print(f"big on {gpus} A100: {speed:,.0f} tokens/s, published {published:,} ({speed / published - 1:+.0%})")
     start = time.perf_counter()

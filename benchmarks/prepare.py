@@ -22,9 +22,9 @@ from manyheads.data.corpora.text import read_lines
 from manyheads.data.loader.order import Order
 from manyheads.data.loader.stream import training_steps
 from manyheads.data.manifest import Manifest
-from manyheads.launcher.stages import prepare_data
 from manyheads.model.attention.sdpa import AttentionBuilder
 from manyheads.model.batch import Batch
+from manyheads.workflow.stages import prepare_data
 
 STEPS = 400
 

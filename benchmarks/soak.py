@@ -24,8 +24,8 @@ import psutil
 from manyheads.checkpoint.run_folder import RunFolder
 from manyheads.checkpoint.tensors import OPTIMIZER, WEIGHTS, TensorReader
 from manyheads.cli import main as manyheads
-from manyheads.launcher.stages import TRAINING_MODULES
 from manyheads.training.metrics_file import METRICS_FILE, read_metrics
+from manyheads.workflow.stages import TRAINING_MODULES
 
 DEFAULTS = """
 model.d_model=32 model.d_ff=64 model.dropout=0.1 train.batch_tokens=400 train.micro_batch_tokens=100 train.log_every=1

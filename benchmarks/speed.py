@@ -29,11 +29,11 @@ from manyheads.config.loading import load_config
 from manyheads.config.schema import Config
 from manyheads.data.loader.order import Order
 from manyheads.data.manifest import Manifest
-from manyheads.launcher.job import LocalJob
-from manyheads.launcher.layout import Layout, choose_layout
-from manyheads.launcher.machine import core_count
-from manyheads.launcher.stages import TRAINING_MODULES, prepare_data
 from manyheads.model.description import describe
+from manyheads.ranks.job import LocalJob
+from manyheads.ranks.layout import Layout, choose_layout
+from manyheads.ranks.machine import core_count
+from manyheads.workflow.stages import TRAINING_MODULES, prepare_data
 
 Runners = dict[str, Callable[[int], dict[str, float]]]  # each takes the round's number
 

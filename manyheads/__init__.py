@@ -13,20 +13,21 @@ if TYPE_CHECKING:
     from manyheads.data.examples import Examples
     from manyheads.data.tokenizers.base import Tokenizer
     from manyheads.decoding.ensemble import PairScore, Translation
+    from manyheads.inference.translator import Predictor, Translator
     from manyheads.interop.families.base import Family
     from manyheads.metrics.base import Metric
     from manyheads.model.attention.base import Attention
     from manyheads.model.attention.multi_head import MultiHeadAttention
     from manyheads.model.batch import Tokens
-    from manyheads.model.feed_forward import Dense, FeedForward
-    from manyheads.model.loss import Loss, Output
+    from manyheads.model.feed_forward.base import FeedForward
+    from manyheads.model.feed_forward.dense import Dense
+    from manyheads.model.losses.base import Loss, Output
     from manyheads.model.sublayer import Site
     from manyheads.optim.base import Optimizer
     from manyheads.parallel.parameters import Init
     from manyheads.tasks.base import Prediction, Task
     from manyheads.tasks.sequence_to_sequence import SequenceToSequence
     from manyheads.training.callbacks.base import Callback
-    from manyheads.translator import Predictor, Translator
 
 _HOMES = {
     "api": ("Run", "evaluate", "load", "run", "train"),
@@ -39,15 +40,16 @@ _HOMES = {
     "model.attention.base": ("Attention",),
     "model.attention.multi_head": ("MultiHeadAttention",),
     "model.batch": ("Tokens",),
-    "model.feed_forward": ("Dense", "FeedForward"),
-    "model.loss": ("Loss", "Output"),
+    "model.feed_forward.base": ("FeedForward",),
+    "model.feed_forward.dense": ("Dense",),
+    "model.losses.base": ("Loss", "Output"),
     "model.sublayer": ("Site",),
     "optim.base": ("Optimizer",),
     "parallel.parameters": ("Init",),
     "tasks.base": ("Prediction", "Task"),
     "tasks.sequence_to_sequence": ("SequenceToSequence",),
     "training.callbacks.base": ("Callback",),
-    "translator": ("Predictor", "Translator"),
+    "inference.translator": ("Predictor", "Translator"),
 }
 __all__ = ["Failure", "UserError", "__version__", *(name for names in _HOMES.values() for name in names)]
 

@@ -20,12 +20,12 @@ from manyheads.checkpoint.run_folder import RunFolder
 from manyheads.config.loading import Overrides, Source
 from manyheads.config.schema import Config
 from manyheads.errors import UserError
-from manyheads.launcher import evaluation, stages, whole_run
+from manyheads.inference.layout import InferenceLayout
+from manyheads.inference.translator import Predictor, Translator
 from manyheads.launcher.fresh_process import in_fresh_process
-from manyheads.launcher.job import LocalJob
-from manyheads.launcher.spread import Spread
+from manyheads.ranks.job import LocalJob
 from manyheads.training.metrics_file import METRICS_FILE, read_metrics
-from manyheads.translator import Predictor, Translator
+from manyheads.workflow import evaluation, stages, whole_run
 
 
 @dataclass(frozen=True)
@@ -68,7 +68,7 @@ def evaluate(
         raise UserError("tensor, pipeline and copies must be whole numbers from 1")
     path = (run.folder if isinstance(run, Run) else Path(run)).absolute()
     loaded = _read(partial(evaluation.config_for, path, config), overrides)
-    return in_fresh_process(partial(_scores, loaded, path, Spread(tensor, pipeline, copies, precision)))
+    return in_fresh_process(partial(_scores, loaded, path, InferenceLayout(tensor, pipeline, copies, precision)))
 
 
 def load(
@@ -107,5 +107,5 @@ def _run(config: Config, model: Path, scores: dict[str, dict]) -> Run:
     return Run(folder.path, folder.steps()[-1], model, scores, read_metrics(folder / METRICS_FILE))
 
 
-def _scores(config: Config, path: Path, spread: Spread, job: LocalJob) -> dict[str, dict]:
+def _scores(config: Config, path: Path, spread: InferenceLayout, job: LocalJob) -> dict[str, dict]:
     return evaluation.evaluate(config, spread, job, path=path)[1]

@@ -60,12 +60,12 @@ def pytest_collection_finish(session):
     load_library()
     identifier()
     if any("integration" in item.path.parts for item in session.items):
-        from manyheads.launcher.stages import TRAINING_MODULES
+        from manyheads.workflow.stages import TRAINING_MODULES
 
         for module in (
             *TRAINING_MODULES,
-            "manyheads.launcher.whole_run",
-            "manyheads.launcher.streaming",
+            "manyheads.workflow.whole_run",
+            "manyheads.inference.streaming",
             "manyheads.metrics.bleu",
         ):
             importlib.import_module(module)

@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_leaves
 from manyheads.backends.cuda import CudaBackend
 from manyheads.backends.fp8 import Fp8Linear
 from manyheads.backends.generic import Backend
-from manyheads.backends.noise import Noise, Place
+from manyheads.backends.noise import Noise, NoiseSite
 from manyheads.config.schema import ModelConfig
 
 # By collective: the argument that is whole, and how many times it goes round the ring.
@@ -57,7 +57,7 @@ class FakeGpu(CudaBackend):
         """As on a GPU, one kernel that keeps its input. The host's takes several steps in fp32."""
         return torch.layer_norm(x, x.shape[-1:], weight)
 
-    def _mask(self, x: Tensor, noise: Noise, place: Place, threshold: int) -> Tensor:
+    def _mask(self, x: Tensor, noise: Noise, place: NoiseSite, threshold: int) -> Tensor:
         return torch.empty_like(x, dtype=torch.bool)
 
 

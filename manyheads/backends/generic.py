@@ -17,7 +17,7 @@ from manyheads.backends.fp8 import Fp8Linear
 from manyheads.backends.gpus import LOSS_CHUNK_LOGITS
 from manyheads.backends.graphs import Recorder
 from manyheads.backends.int8 import Int8Linear
-from manyheads.backends.noise import Noise, Place, hashed_mask, threshold_and_scale, token_keys
+from manyheads.backends.noise import Noise, NoiseSite, hashed_mask, threshold_and_scale, token_keys
 from manyheads.config.schema import ModelConfig, Precision
 from manyheads.errors import UserError
 from manyheads.memory import free_memory
@@ -190,13 +190,13 @@ class Backend:
     def noise(self, seed: int, step: int, offset: int, tokens: int) -> Noise:
         return Noise(seed, step, offset, to_device(token_keys(seed, step, offset, tokens), self.device))
 
-    def dropout(self, x: Tensor, rate: float, noise: Noise, place: Place, add_to: Tensor | None = None) -> Tensor:
+    def dropout(self, x: Tensor, rate: float, noise: Noise, place: NoiseSite, add_to: Tensor | None = None) -> Tensor:
         """[tokens, features] -> the same, plus `add_to` if given."""
         threshold, scale = threshold_and_scale(rate)
         keep = self._mask(x, noise, place, threshold)
         return x * keep * scale if add_to is None else torch.addcmul(add_to, x, keep, value=scale)
 
-    def _mask(self, x: Tensor, noise: Noise, place: Place, threshold: int) -> Tensor:
+    def _mask(self, x: Tensor, noise: Noise, place: NoiseSite, threshold: int) -> Tensor:
         return self.compiled(hashed_mask)(place.key, noise.keys, x.shape[1], threshold)
 
     # Element-wise work

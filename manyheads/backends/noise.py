@@ -34,7 +34,7 @@ class Noise:
         return Noise(self.seed, self.step, self.offset + rank * size, keys)
 
 
-class Place:
+class NoiseSite:
     """Where in the model a mask is drawn. Its key is a tensor, so that one compiled graph serves every layer."""
 
     def __init__(self, name: str) -> None:
@@ -68,13 +68,13 @@ def hashed_mask(place_key: Tensor, token_keys: Tensor, features: int, threshold:
     return mix(mix(token_keys + place_key)[:, None] ^ columns) % LEVELS >= threshold
 
 
-def mask_generator(noise: Noise, place: Place, features: int) -> np.random.PCG64:
+def mask_generator(noise: Noise, place: NoiseSite, features: int) -> np.random.PCG64:
     """Return a generator that has jumped to the first token's place in its stream. A word serves four features."""
     words = -(-features // 4)
     return np.random.PCG64(noise_key(noise.seed, noise.step, place.name)).advance(noise.offset * words)
 
 
-def skip_ahead_mask(noise: Noise, place: Place, tokens: int, features: int, threshold: int) -> Tensor:
+def skip_ahead_mask(noise: Noise, place: NoiseSite, tokens: int, features: int, threshold: int) -> Tensor:
     """[tokens, features], from `mask_generator`."""
     words = mask_generator(noise, place, features).random_raw((tokens, -(-features // 4)))
     return torch.from_numpy(words.view(np.uint16)[:, :features] >= threshold)

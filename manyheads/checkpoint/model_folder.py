@@ -35,7 +35,7 @@ _LONGEST_PART = 128  # tokens, for a model whose training lengths are not known
 Languages = tuple[str | None, str | None]  # of the source and the target
 
 
-class Request(NamedTuple):
+class DecodingRequest(NamedTuple):
     """How to decode some text."""
 
     decode: DecodeConfig
@@ -129,7 +129,7 @@ class ModelFolder:
     def tokenizer(self) -> Tokenizer:
         return self.card.tokenizer.build(self.tokenizer_file, self.card.task.cls.keeps_spacing)
 
-    def decoding(self, settings: dict[str, Any]) -> Request:
+    def decoding(self, settings: dict[str, Any]) -> DecodingRequest:
         """The model's own way, as `settings` change it: `prefix`, `source_lang`, `target_lang` and `decode`'s keys."""
         changes = dict(settings)
         if (prefix := changes.pop("prefix", self.card.prefix)) != self.card.prefix:
@@ -147,9 +147,9 @@ class ModelFolder:
                     known = f"translates {verb} {own} only" if own else "names no languages: try a prefix"
                     raise UserError(f"cannot translate {verb} {lang}, since {self.path} {known}")
         decode = validate(DecodeConfig, self.card.decode.model_dump() | changes, "decoding")
-        return Request(decode, prefix, (source or self.card.source_lang, target or self.card.target_lang))
+        return DecodingRequest(decode, prefix, (source or self.card.source_lang, target or self.card.target_lang))
 
-    def sentence_language(self, request: Request) -> str | None:
+    def sentence_language(self, request: DecodingRequest) -> str | None:
         """The language to find sentences by. One that does not translate, such as a summariser, gets whole lines."""
         if not self.card.task.cls.splits_sentences:
             return None
@@ -167,7 +167,7 @@ class ModelFolder:
         ):
             raise UserError(f"{origin} {prefix!r} has none of this model's tags, which are {', '.join(self.tags)}")
 
-    def longest_part(self, request: Request) -> int | None:
+    def longest_part(self, request: DecodingRequest) -> int | None:
         """Return the most tokens in a part of a source that is too long. None if it does not translate, and so cuts."""
         if not self.sentence_language(request):
             return None

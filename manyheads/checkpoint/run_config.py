@@ -10,8 +10,8 @@ from typing import Any
 from manyheads.checkpoint.fine_tuning import with_starting_model
 from manyheads.checkpoint.run_folder import WITHOUT_WATCHERS, RunFolder, fixed_changes
 from manyheads.config.loading import (
+    ConfigSources,
     Overrides,
-    Reading,
     Source,
     earlier_editions,
     is_shipped,
@@ -47,7 +47,7 @@ def load_run_config(source: Source, overrides: Overrides = (), change: bool = Fa
     return config.model_copy(update=sections)
 
 
-def _users_keys(reading: Reading) -> set[str]:
+def _users_keys(reading: ConfigSources) -> set[str]:
     """Return the keys of the user's own files and overrides.
 
     A shipped config only suggests its values. A run's config.yaml has every key, whoever chose its value.
@@ -59,7 +59,7 @@ def _users_keys(reading: Reading) -> set[str]:
     return chosen & section_keys(reading.values)  # an override may have replaced a whole section
 
 
-def _keys_beside_the_start(reading: Reading) -> set[str]:
+def _keys_beside_the_start(reading: ConfigSources) -> set[str]:
     """Return the keys of the file or the overrides that give `train.init_from`, and of all that are laid over those."""
     found: set[str] = set()
     for path, keys in reading.keys_by_file.items():  # the overrides first, and each file before those that it extends
@@ -70,7 +70,7 @@ def _keys_beside_the_start(reading: Reading) -> set[str]:
     return found
 
 
-def _reconciled(reading: Reading, source: Source, overrides: Overrides, change: bool) -> Config:
+def _reconciled(reading: ConfigSources, source: Source, overrides: Overrides, change: bool) -> Config:
     """A run that began under an earlier release keeps the values that the defaults and shipped configs had then."""
     name = origin_of(source)
     config = with_starting_model(reading.values, name, _keys_beside_the_start(reading))

@@ -12,7 +12,7 @@ from manyheads.config.schema import Config
 from manyheads.data.manifest import Manifest
 from manyheads.data.tokenizers.base import TOKENIZER_FILE, UNK
 from manyheads.model.description import describe
-from manyheads.model.experts import initial_gate
+from manyheads.model.feed_forward.experts import initial_gate
 from manyheads.optim.width import initial_scale
 from manyheads.parallel.lora import is_factor
 from manyheads.parallel.names import HEAD

@@ -6,9 +6,9 @@ import click
 
 from manyheads import __version__
 from manyheads.errors import Failure, explained
-from manyheads.launcher.job import current_job
-from manyheads.launcher.logs import log_to_console
-from manyheads.launcher.machine import let_waiting_threads_sleep
+from manyheads.ranks.job import current_job
+from manyheads.ranks.logs import log_to_console
+from manyheads.ranks.machine import let_waiting_threads_sleep
 
 _COMMANDS = """
 run prepare train branch average evaluate translate generate predict rescore score compare

@@ -4,7 +4,7 @@ import click
 
 from manyheads.cli.options import COUNT, PATH
 from manyheads.errors import UserError
-from manyheads.launcher.job import LocalJob
+from manyheads.ranks.job import LocalJob
 
 
 @click.command()

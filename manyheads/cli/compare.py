@@ -19,8 +19,8 @@ def compare(hyps: tuple[Path, ...], tokenize: str | None, ter: bool, as_json: bo
     """Test whether systems differ, by sacreBLEU's paired bootstrap."""
     from manyheads.config.reading import validate
     from manyheads.config.schema import ScoreConfig
-    from manyheads.launcher.scoring import read_for_scoring
     from manyheads.metrics import significance
+    from manyheads.workflow.scoring import read_for_scoring
 
     if len(hyps) < 2:
         raise UserError("give --hyp at least twice: the baseline, then each system to compare with it")

@@ -4,7 +4,7 @@ from typing import Any
 import click
 
 from manyheads.cli.options import PATH, import_option, overrides_argument, say, spread_options
-from manyheads.launcher.job import LocalJob
+from manyheads.ranks.job import LocalJob
 
 
 @click.command()
@@ -19,9 +19,9 @@ def evaluate(
     job: LocalJob, model: Path, overrides: tuple[str, ...], source: str | None, output: Path | None, **spread: Any
 ) -> None:
     """Answer and score test sets with a run, one of its checkpoints, or any model folder."""
-    from manyheads.launcher import evaluation
-    from manyheads.launcher.spread import Spread
+    from manyheads.inference.layout import InferenceLayout
+    from manyheads.workflow import evaluation
 
     config = evaluation.config_for(model, source, overrides)
-    _, scores = evaluation.evaluate(config, Spread(**spread), job, path=model, output=output)
+    _, scores = evaluation.evaluate(config, InferenceLayout(**spread), job, path=model, output=output)
     say(evaluation.describe_test_sets(scores, config))

@@ -18,6 +18,6 @@ def extend(
 ) -> None:
     """Add tokens or a language to an imported model."""
     from manyheads.data.corpora.text import read_lines
-    from manyheads.interop.vocabulary import extend
+    from manyheads.surgery.vocabulary import extend
 
     say(extend(model, output, [*tokens, *(read_lines(file) if file else ())], language, like))

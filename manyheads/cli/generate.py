@@ -3,6 +3,7 @@ from typing import Any
 
 import click
 
+from manyheads.cli.imports import importing_quickly
 from manyheads.cli.options import (
     COUNT,
     PATH,
@@ -14,8 +15,7 @@ from manyheads.cli.options import (
     sampling_options,
 )
 from manyheads.errors import UserError
-from manyheads.launcher.imports import importing_quickly
-from manyheads.launcher.job import LocalJob
+from manyheads.ranks.job import LocalJob
 
 
 @click.command()
@@ -28,7 +28,7 @@ from manyheads.launcher.job import LocalJob
 def generate(job: LocalJob, prompt: str | None, input: Path | None, **flags: Any) -> None:
     """Continue prompts with a language model."""
     with importing_quickly():
-        from manyheads.launcher.streaming import Streaming
+        from manyheads.inference.streaming import Streaming
 
     if prompt is not None and (input or not prompt):
         raise UserError("give a --prompt that is not empty, or else --input")

@@ -4,6 +4,7 @@ from typing import Any
 
 import click
 
+from manyheads.cli.imports import importing_quickly
 from manyheads.cli.options import (
     AMOUNT,
     PATH,
@@ -12,7 +13,6 @@ from manyheads.cli.options import (
     overrides_argument,
     say,
 )
-from manyheads.launcher.imports import importing_quickly
 
 
 @click.command()
@@ -30,8 +30,8 @@ def plan(name: str, overrides: tuple[str, ...], gpus: int, rates: Path | None, a
     """Estimate which layouts fit on some GPUs, and which is fastest."""
     with importing_quickly():
         from manyheads.checkpoint.run_config import load_run_config
-        from manyheads.launcher.planner import plan as planner
-        from manyheads.launcher.planner.workload import Hardware
+        from manyheads.planner import plan as planner
+        from manyheads.planner.workload import Hardware
 
     keys = ("gpu", "gpu_memory", "gpus_per_node", "link_bandwidth", "network_bandwidth")
     given = [flags[key] for key in keys]

@@ -3,9 +3,9 @@ from typing import Any
 
 import click
 
+from manyheads.cli.imports import importing_quickly
 from manyheads.cli.options import PATH, beam_option, decoding_options, options, pop_reading, reading_options
-from manyheads.launcher.imports import importing_quickly
-from manyheads.launcher.job import LocalJob
+from manyheads.ranks.job import LocalJob
 
 
 @click.command()
@@ -17,7 +17,7 @@ from manyheads.launcher.job import LocalJob
 def predict(job: LocalJob, input: Path | None, scores: bool, **flags: Any) -> None:
     """Write each input's label, tags, tree or answer, or fill each <mask> in it."""
     with importing_quickly():
-        from manyheads.launcher.streaming import Streaming
+        from manyheads.inference.streaming import Streaming
 
     reading = pop_reading(flags)
     Streaming.of("predict", **flags).predict(input, reading, scores, job)

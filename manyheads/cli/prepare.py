@@ -1,7 +1,7 @@
 import click
 
 from manyheads.cli.options import change_option, config_arguments, say
-from manyheads.launcher.job import LocalJob
+from manyheads.ranks.job import LocalJob
 
 
 @click.command()
@@ -11,8 +11,8 @@ from manyheads.launcher.job import LocalJob
 def prepare(job: LocalJob, name: str, overrides: tuple[str, ...], change: bool, model_work: bool) -> None:
     """Turn text into a vocabulary and training shards."""
     from manyheads.checkpoint.run_config import load_run_config
-    from manyheads.launcher import stages
-    from manyheads.launcher.model_work import do_pending
+    from manyheads.workflow import stages
+    from manyheads.workflow.model_work import do_pending
 
     config = load_run_config(name, overrides, change)
     job.timeout = config.parallel.timeout_seconds

@@ -21,7 +21,7 @@ from manyheads.cli.options import COUNT, PATH, import_option, overrides_argument
 def prune(model: Path, name: str, overrides: tuple[str, ...], output: Path, examples: int, **sizes: int | None) -> None:
     """Keep only the heads, feed-forward units and layers that matter most on the config's training corpora."""
     from manyheads.checkpoint.fine_tuning import config_for_model
-    from manyheads.pruning.structured import prune
+    from manyheads.surgery.pruning import prune
 
     given = {key: size for key, size in sizes.items() if size}
     say(prune(model, config_for_model(model, name, overrides).data, given, examples, output))

@@ -16,7 +16,7 @@ from manyheads.cli.options import overrides_argument, say
 def rehearse(name: str, overrides: tuple[str, ...], ranks: tuple[int, ...]) -> None:
     """Run one step of ranks of any layout here, on fake tensors."""
     from manyheads.checkpoint.run_config import load_run_config
-    from manyheads.launcher.rehearsal import rehearse
+    from manyheads.planner.rehearsal import rehearse
 
     for line in rehearse(load_run_config(name, overrides), ranks):
         say(line)

@@ -3,10 +3,10 @@ from typing import Any
 
 import click
 
+from manyheads.cli.imports import importing_quickly
 from manyheads.cli.options import PATH, decoding_options, direction_options, options
 from manyheads.errors import UserError
-from manyheads.launcher.imports import importing_quickly
-from manyheads.launcher.job import LocalJob
+from manyheads.ranks.job import LocalJob
 
 
 @click.command()
@@ -21,7 +21,7 @@ def rescore(
 ) -> None:
     """Write each given pair's score, log-probability and tokens, for reranking and filtering."""
     with importing_quickly():
-        from manyheads.launcher.streaming import Streaming
+        from manyheads.inference.streaming import Streaming
 
     if bool(source) != bool(target) or bool(source) == bool(pairs):
         raise UserError("give --source and --target, or else --pairs")

@@ -1,7 +1,7 @@
 import click
 
 from manyheads.cli.options import change_option, config_arguments, say
-from manyheads.launcher.job import LocalJob
+from manyheads.ranks.job import LocalJob
 
 
 @click.command()
@@ -10,6 +10,6 @@ from manyheads.launcher.job import LocalJob
 def run(job: LocalJob, name: str, overrides: tuple[str, ...], change: bool) -> None:
     """Prepare, train, average and evaluate, skipping what is done."""
     from manyheads.checkpoint.run_config import load_run_config
-    from manyheads.launcher import whole_run
+    from manyheads.workflow import whole_run
 
     say(whole_run.run(load_run_config(name, overrides, change), job).summary)

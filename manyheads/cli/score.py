@@ -32,8 +32,8 @@ def score(hyp: Path, source: Path | None, task: str | None, model: Path | None, 
     from manyheads.config.reading import validate
     from manyheads.config.schema import ScoreConfig
     from manyheads.config.seams import METRICS, TASKS
-    from manyheads.launcher import scoring
     from manyheads.metrics.base import describe_scores
+    from manyheads.workflow import scoring
 
     for name in flags["metrics"]:
         METRICS.load(name)

@@ -1,7 +1,7 @@
 import click
 
 from manyheads.cli.options import change_option, config_arguments
-from manyheads.launcher.job import LocalJob
+from manyheads.ranks.job import LocalJob
 
 
 @click.command()
@@ -10,6 +10,6 @@ from manyheads.launcher.job import LocalJob
 def train(job: LocalJob, name: str, overrides: tuple[str, ...], change: bool) -> None:
     """Train or resume, on ranks started here or by torchrun."""
     from manyheads.checkpoint.run_config import load_run_config
-    from manyheads.launcher import stages
+    from manyheads.workflow import stages
 
     stages.train(load_run_config(name, overrides, change), job)

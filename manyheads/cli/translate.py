@@ -4,6 +4,7 @@ from typing import Any
 
 import click
 
+from manyheads.cli.imports import importing_quickly
 from manyheads.cli.options import (
     COUNT,
     PATH,
@@ -19,8 +20,7 @@ from manyheads.cli.options import (
 )
 from manyheads.config.limits import MOST_SAMPLES
 from manyheads.errors import UserError
-from manyheads.launcher.imports import importing_quickly
-from manyheads.launcher.job import LocalJob
+from manyheads.ranks.job import LocalJob
 
 _QUEUEING = ("--cluster", "--nodes")
 
@@ -66,7 +66,7 @@ def translate(
 ) -> None:
     """Translate lines with a model folder, a checkpoint or a run folder; or with several, as an ensemble."""
     with importing_quickly():
-        from manyheads.launcher.streaming import Streaming
+        from manyheads.inference.streaming import Streaming
 
     reading, cluster, nodes = pop_reading(flags), flags.pop("cluster"), flags.pop("nodes")
     streaming = Streaming.of("translate", **flags)

@@ -14,6 +14,6 @@ from manyheads.cli.options import PATH, import_option, overrides_argument, say
 def trim(model: Path, name: str, overrides: tuple[str, ...], output: Path) -> None:
     """Cut an imported model's vocabulary down to what the config's training corpora need."""
     from manyheads.checkpoint.fine_tuning import config_for_model
-    from manyheads.interop.vocabulary import trim
+    from manyheads.surgery.vocabulary import trim
 
     say(trim(model, config_for_model(model, name, overrides).data, output))

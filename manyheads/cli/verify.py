@@ -2,7 +2,7 @@ import click
 
 from manyheads.cli.options import config_arguments, say
 from manyheads.config.limits import MOST_COUNT
-from manyheads.launcher.job import LocalJob
+from manyheads.ranks.job import LocalJob
 
 
 @click.command()
@@ -11,7 +11,7 @@ from manyheads.launcher.job import LocalJob
 def verify(job: LocalJob, name: str, overrides: tuple[str, ...], steps: int) -> None:
     """Compare a few steps on a layout with one process."""
     from manyheads.checkpoint.run_config import load_run_config
-    from manyheads.launcher.verify import verify
+    from manyheads.workflow.verify import verify
 
     for line in verify(load_run_config(name, overrides), steps, job):
         say(line)

@@ -17,7 +17,7 @@ class Configurable:
     settings: Any
 
 
-class Choice(Section, extra="allow"):
+class SeamChoice(Section, extra="allow"):
     seam: ClassVar[seams.Seam]
     name: str
 
@@ -74,34 +74,34 @@ def _typed(value: Any) -> Any:
     return json.loads(value) if is_literal else value
 
 
-class AttentionChoice(Choice):
+class AttentionChoice(SeamChoice):
     seam = seams.ATTENTIONS
     name: str = "multi_head"
 
 
-class FeedForwardChoice(Choice):
+class FeedForwardChoice(SeamChoice):
     seam = seams.FEED_FORWARDS
     name: str = "dense"
 
 
-class LossChoice(Choice):
+class LossChoice(SeamChoice):
     seam = seams.LOSSES
     name: str = "cross_entropy"
 
 
-class TaskChoice(Choice):
+class TaskChoice(SeamChoice):
     seam = seams.TASKS
     name: str = "translation"
 
 
-class TokenizerChoice(Choice):
+class TokenizerChoice(SeamChoice):
     seam = seams.TOKENIZERS
     name: str = "bpe"
 
 
-class MetricChoice(Choice):
+class MetricChoice(SeamChoice):
     seam = seams.METRICS
 
 
-class CallbackChoice(Choice):
+class CallbackChoice(SeamChoice):
     seam = seams.CALLBACKS

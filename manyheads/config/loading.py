@@ -23,7 +23,7 @@ Source = str | Path | Mapping[str, Any]  # a file, the name of a shipped config,
 Overrides = Sequence[str | tuple[str, Any]]  # as `key=value`, or from Python as a key and its value
 
 
-class Reading(NamedTuple):
+class ConfigSources(NamedTuple):
     """A config's unchecked values, and who gave them."""
 
     values: dict[str, Any]
@@ -83,7 +83,7 @@ def read_values(source: Source, overrides: Overrides = (), edition: Path | None 
 
 def read_sources(
     source: Source, overrides: Overrides = (), edition: Path | None = None, as_fine_tune: bool = False
-) -> Reading:
+) -> ConfigSources:
     """Read the values as `read_values` does, and note which keys each file gave.
 
     A config that starts from a trained model gets fine-tuning's defaults if it has no recipe, or `as_fine_tune`.
@@ -125,7 +125,7 @@ def read_sources(
         recipe = "lora.yaml" if values["train"].get("lora") else "fine-tune.yaml"
         values = merged(_read(shipped_folder("configs") / recipe, (), read_file), values)
     _import_named_modules(values)
-    return Reading(values, keys_by_file)
+    return ConfigSources(values, keys_by_file)
 
 
 def _starts_from_a_model(values: dict[str, Any]) -> bool:

@@ -16,9 +16,9 @@ from pydantic import (
 from manyheads.config import limits, seams
 from manyheads.config.choice import (
     CallbackChoice,
-    Choice,
     LossChoice,
     MetricChoice,
+    SeamChoice,
     TaskChoice,
 )
 from manyheads.config.corpora import folder_ending
@@ -56,7 +56,7 @@ class ParameterGroup(Section):
     weight_decay: NonNegativeFloat | None = None
 
 
-class OptimizerConfig(Choice):
+class OptimizerConfig(SeamChoice):
     seam = seams.OPTIMIZERS
     name: str = "adamw"
     lr: PositiveFloat | None = None

@@ -67,16 +67,16 @@ ATTENTIONS = Seam(
 )
 FEED_FORWARDS = Seam(
     "model.feed_forward",
-    "model.feed_forward:FeedForward",
-    {"dense": "model.feed_forward:Dense", "experts": "model.experts:Experts"},
+    "model.feed_forward.base:FeedForward",
+    {"dense": "model.feed_forward.dense:Dense", "experts": "model.feed_forward.experts:Experts"},
 )
 LOSSES = Seam(
     "train.loss",
-    "model.loss:Loss",
+    "model.losses.base:Loss",
     {
-        "cross_entropy": "model.loss:CrossEntropy",
-        "span": "model.span_loss:SpanLoss",
-        "r_drop": "model.r_drop:RDrop",
+        "cross_entropy": "model.losses.base:CrossEntropy",
+        "span": "model.losses.span:SpanLoss",
+        "r_drop": "model.losses.r_drop:RDrop",
         "distillation": "training.distillation:Distillation",
     },
 )
@@ -94,7 +94,7 @@ TASKS = Seam(
     "task",
     "tasks.base:Task",
     {
-        "translation": "tasks.translation:Translation",
+        "translation": "tasks.translation:TranslationTask",
         "language_modeling": "tasks.language_modeling:LanguageModeling",
         "masked_language_modeling": "tasks.masked_language_modeling:MaskedLanguageModeling",
         "classification": "tasks.classification:Classification",

@@ -20,9 +20,8 @@ from manyheads.data.tokenizers.base import START_TOKENS, UNK, Frame, Tokenizer, 
 from manyheads.decoding.beam import Hypothesis, Stepper, beam_search
 from manyheads.decoding.constraints import Constrained, Opening
 from manyheads.decoding.mbr import mean_chrf
+from manyheads.decoding.parts import joined, parts_of
 from manyheads.decoding.sampling import sample
-from manyheads.decoding.text.markup import joined
-from manyheads.decoding.text.parts import parts_of
 from manyheads.errors import UserError
 from manyheads.model.inference import Decoding, Inference
 from manyheads.wording import plural, shortened, some_lines

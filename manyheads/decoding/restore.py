@@ -9,7 +9,7 @@ from manyheads.checkpoint.model_folder import ModelFolder
 from manyheads.model.attention.multi_head import CrossAttention, MultiHeadAttention
 from manyheads.model.attention.sdpa import AttentionBuilder
 from manyheads.model.description import describe
-from manyheads.model.feed_forward import Dense
+from manyheads.model.feed_forward.dense import Dense
 from manyheads.model.inference import Inference
 from manyheads.model.positions import WordMarks
 from manyheads.model.replayed_steps import DecodingGraphs

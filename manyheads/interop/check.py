@@ -12,7 +12,7 @@ from manyheads.data.loader.stream import MicroBatch
 from manyheads.data.tokenizers.base import EOS, Tokenizer, with_prefix
 from manyheads.errors import Failure
 from manyheads.interop.families.base import head_of
-from manyheads.interop.weights import their_order
+from manyheads.interop.weights import hf_order
 from manyheads.parallel.grid import Grid
 from manyheads.tasks.trained import load_trained
 from manyheads.wording import plural
@@ -56,7 +56,7 @@ class Check:
         some = folder.tokenizer().some_languages
         languages = (card.source_lang or some[0], card.target_lang or some[1])
         model = replace(load_trained([folder], Grid(), "fp32", languages=languages).ensemble, is_quiet=True)
-        self._tokenizer, self._order = model.tokenizer, np.array(their_order(model.tokenizer))
+        self._tokenizer, self._order = model.tokenizer, np.array(hf_order(model.tokenizer))
         self._texts = self._some_texts()
         examples, decode = self._examples(), DecodeConfig(beam=1, max_extra_tokens=_GREEDY_TOKENS)
         self._expected = model.label_log_probabilities(examples, decode)

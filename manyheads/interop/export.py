@@ -43,9 +43,15 @@ def export(model: Path, target: str, output: Path, precision: str, family_name: 
     folder.weights.verify()
 
     ways: dict[str, tuple[Callable[[Path], None], Callable[[Path], Exported]]] = {
-        "huggingface": (partial(to_transformers.write, family, folder), partial(to_transformers.Loaded, family, card)),
+        "huggingface": (
+            partial(to_transformers.write, family, folder),
+            partial(to_transformers.TransformersModel, family, card),
+        ),
         "peft": (partial(to_peft.write, family, folder), partial(to_peft.loaded, family, folder)),
-        "ctranslate2": (partial(to_ctranslate2.write, folder, precision), partial(to_ctranslate2.Loaded, folder)),
+        "ctranslate2": (
+            partial(to_ctranslate2.write, folder, precision),
+            partial(to_ctranslate2.Ctranslate2Model, folder),
+        ),
     }
     write, load = ways[target]
     with new_folder(output) as written:

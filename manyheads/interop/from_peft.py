@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from manyheads.errors import UserError
-from manyheads.interop.their_files import Tensors, fetch, keys_in, read_json, tensor_in
+from manyheads.interop.hf_files import Tensors, fetch, keys_in, read_json, tensor_in
 
 _CONFIG = "adapter_config.json"
 _WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
@@ -16,7 +16,7 @@ _PLAIN = {"peft_type": "LORA", "use_dora": False, "lora_bias": False, "layer_rep
 _ADVICE = "Merge it with PEFT's merge_and_unload, save that model, and import it"
 
 
-class Adapter:
+class PeftAdapter:
     def __init__(self, name: str) -> None:
         self.name = name
         folder = fetch(name, [_CONFIG, *_WEIGHTS])
@@ -32,7 +32,7 @@ class Adapter:
         self._unused = set(self._keys)
 
     @classmethod
-    def within(cls, name: str) -> "Adapter | None":
+    def within(cls, name: str) -> "PeftAdapter | None":
         """Return the adapter of a folder or of a model on the hub, if it has one."""
         return cls(name) if (fetch(name, [_CONFIG]) / _CONFIG).exists() else None
 
@@ -80,7 +80,7 @@ class Adapter:
 class AdaptedTensors(Tensors):
     """A base's tensors with an adapter's changes."""
 
-    def __init__(self, name: str, prefix: str, aliases: dict[str, tuple[str, ...]], adapter: Adapter) -> None:
+    def __init__(self, name: str, prefix: str, aliases: dict[str, tuple[str, ...]], adapter: PeftAdapter) -> None:
         super().__init__(name, prefix, aliases)
         self._prefix = prefix
         self._adapter = adapter

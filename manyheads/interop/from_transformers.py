@@ -15,13 +15,13 @@ from manyheads.data.tokenizers.base import TOKENIZER_FILE
 from manyheads.data.tokenizers.bundle import Bundle
 from manyheads.errors import UserError
 from manyheads.files import new_folder, sha256_of_file
-from manyheads.interop.families.base import OWN_KEY, Config, Family, families, head_of, refusal, task_with
+from manyheads.interop.families.base import OWN_KEY, Family, HfConfig, families, head_of, refusal, task_with
 from manyheads.interop.families.remote_code import OWN_TOKENIZER
-from manyheads.interop.from_peft import AdaptedTensors, Adapter
+from manyheads.interop.from_hf_tokenizer import read_tokenizer
+from manyheads.interop.from_peft import AdaptedTensors, PeftAdapter
 from manyheads.interop.generation import our_decode
-from manyheads.interop.their_files import SMALL_FILES, Tensors, fetch, read_json
-from manyheads.interop.their_tokenizer import read_tokenizer
-from manyheads.interop.weights import fused, their_order
+from manyheads.interop.hf_files import SMALL_FILES, Tensors, fetch, read_json
+from manyheads.interop.weights import fused, hf_order
 from manyheads.model.description import describe
 from manyheads.tasks.question_answering import LABELS
 
@@ -36,7 +36,7 @@ def import_model(
 ) -> str:
     """Write the model folder, and return what to tell the user. An adapter of PEFT is merged into its base."""
     with new_folder(output) as folder:
-        adapter = Adapter.within(name)
+        adapter = PeftAdapter.within(name)
         if base and not adapter:
             raise UserError(f"--base is for an adapter of PEFT, and {name} has no adapter_config.json")
         if adapter:
@@ -76,7 +76,7 @@ def import_model(
         card = validate(
             ModelCard, values | {"steps": [], "trained_to": 0} | ({"prefix": prefix} if prefix else {}), name
         )
-        description, order = describe(model, rows), their_order(card.tokenizer.build(folder / TOKENIZER_FILE, False))
+        description, order = describe(model, rows), hf_order(card.tokenizer.build(folder / TOKENIZER_FILE, False))
         kept = (TensorShard(key, each.shape, 0, each.ravel()) for key, each in family.kept(tensors, model) if each.size)
         try:
             shards = chain(fused(description, partial(family.read, tensors, model), order), kept)
@@ -102,7 +102,7 @@ def _about(name: str) -> Iterator[None]:
         raise UserError(f"{name} {error}" if str(error).startswith("has ") else str(error)) from None
 
 
-def _family_of(theirs: Config, candidates: list[Family]) -> Family:
+def _family_of(theirs: HfConfig, candidates: list[Family]) -> Family:
     by_type = {model_type: family for family in candidates for model_type in family.model_types}
     if (family := by_type.get(str(theirs.get("model_type")))) is None:
         raise refusal("model_type", theirs.get("model_type"), list(by_type))
@@ -111,12 +111,12 @@ def _family_of(theirs: Config, candidates: list[Family]) -> Family:
     return family
 
 
-def _precision(theirs: Config) -> str:
+def _precision(theirs: HfConfig) -> str:
     """Only weights that were saved in bf16 show that the model was trained in it."""
     return "bf16" if theirs.get("dtype", theirs.get("torch_dtype")) == "bfloat16" else "fp32"
 
 
-def _labels(theirs: Config) -> list[str]:
+def _labels(theirs: HfConfig) -> list[str]:
     by_id = {int(id_): label for id_, label in theirs.get("id2label", {0: "LABEL_0", 1: "LABEL_1"}).items()}
     if len(by_id) < 2:
         raise refusal("num_labels", len(by_id), ["2 or more"])
@@ -124,8 +124,8 @@ def _labels(theirs: Config) -> list[str]:
 
 
 def _tokenizer_and_its_use(
-    source: Path, family: Family, theirs: Config, model: ModelConfig, rows: int
-) -> tuple[bytes, Config]:
+    source: Path, family: Family, theirs: HfConfig, model: ModelConfig, rows: int
+) -> tuple[bytes, HfConfig]:
     """Our file of it, and the keys of the model's card that depend on it."""
     if (source / OWN_TOKENIZER).exists():
         return (source / OWN_TOKENIZER).read_bytes(), {}

@@ -18,8 +18,8 @@ from manyheads.errors import UserError
 from manyheads.interop.check import Example
 from manyheads.interop.families.base import shown
 from manyheads.interop.generation import ctranslate2_options
-from manyheads.interop.our_tokenizer import standalone
-from manyheads.interop.weights import Weights, their_order
+from manyheads.interop.to_hf_tokenizer import standalone
+from manyheads.interop.weights import Weights, hf_order
 from manyheads.model.positions import RELATIVE_REACH
 from manyheads.model.structure import SIDES, stacks, sublayers
 
@@ -84,7 +84,7 @@ def write(folder: ModelFolder, precision: str, output: Path) -> None:
 
 
 def _pieces(tokenizer: Tokenizer) -> list[str]:
-    return tokenizer.pieces(np.argsort(their_order(tokenizer)).tolist())
+    return tokenizer.pieces(np.argsort(hf_order(tokenizer)).tolist())
 
 
 def _tokenizer_files(tokenizer: Any) -> dict[str, bytes]:
@@ -144,7 +144,7 @@ def _set_sublayer(layer_spec: Any, weights: Weights, stack: str, layer: int, kin
     _set_norm(spec.layer_norm, weights, f"{stack}.{layer}.norms.{kind}")
 
 
-class Loaded:
+class Ctranslate2Model:
     """With the tokenizer as its user would run it: by SentencePiece, or else by the tokenizers library."""
 
     caveat = ""

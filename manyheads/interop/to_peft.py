@@ -70,6 +70,6 @@ def loaded(family: Family, folder: ModelFolder, adapter: Path) -> Any:
 
     with tempfile.TemporaryDirectory(dir=adapter) as base:
         to_transformers.write(family, folder, Path(base), merges=False)
-        theirs = to_transformers.Loaded(family, folder.card, Path(base))
+        theirs = to_transformers.TransformersModel(family, folder.card, Path(base))
     theirs.model = PeftModel.from_pretrained(theirs.model, adapter)
     return theirs

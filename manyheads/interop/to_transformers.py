@@ -14,11 +14,11 @@ from manyheads.checkpoint.tensors import FILE_BYTES, save_arrays
 from manyheads.data.tokenizers.base import EOS, START_TOKENS, Frame, Tokenizer
 from manyheads.data.tokenizers.sentence_piece import SentencePiece
 from manyheads.interop.check import Example
-from manyheads.interop.families.base import OWN_KEY, Config, Family, head_of
+from manyheads.interop.families.base import OWN_KEY, Family, HfConfig, head_of
 from manyheads.interop.families.remote_code import MODELING, OWN_TOKENIZER, TOKENIZATION, RemoteCode
 from manyheads.interop.generation import their_generation
-from manyheads.interop.our_tokenizer import special_ids, tokenizer_files
-from manyheads.interop.weights import Weights, their_order
+from manyheads.interop.to_hf_tokenizer import special_ids, tokenizer_files
+from manyheads.interop.weights import Weights, hf_order
 from manyheads.tasks.trained import trained_task
 
 _CARRIED = {
@@ -50,7 +50,7 @@ def write(family: Family, folder: ModelFolder, output: Path, merges: bool = True
         }
     if card.model.word_positions:
         marks: Any = trained_task([folder]).word_marks()
-        marks["source"] = marks["source"][np.argsort(their_order(tokenizer))]
+        marks["source"] = marks["source"][np.argsort(hf_order(tokenizer))]
         config["word_marks"] = {side: np.flatnonzero(each).tolist() for side, each in marks.items()}
     files = tokenizer_files(tokenizer, card, has_code)
     if card.model.decoder_layers:
@@ -66,11 +66,11 @@ def write(family: Family, folder: ModelFolder, output: Path, merges: bool = True
         (output / name).write_bytes(content)
 
 
-def _decoding_tokens(card: ModelCard, tokenizer: Tokenizer) -> Config:
+def _decoding_tokens(card: ModelCard, tokenizer: Tokenizer) -> HfConfig:
     """A model of many languages is left to be told its target's, unless it has one of its own."""
-    order: Any = range(len(card.labels)) if card.labels else their_order(tokenizer)
+    order: Any = range(len(card.labels)) if card.labels else hf_order(tokenizer)
     ids = {role: order[id_] for role, id_ in START_TOKENS.items() if card.labels or role in special_ids(tokenizer)}
-    tokens: Config = {f"{role}_token_id": id_ for role, id_ in ids.items()}
+    tokens: HfConfig = {f"{role}_token_id": id_ for role, id_ in ids.items()}
     tokens["suppress_tokens"] = [order[id_] for id_ in (range(EOS) if card.labels else tokenizer.never_written)] or None
     if not card.model.encoder_layers:
         return tokens
@@ -104,7 +104,7 @@ def _save_shards(tensors: Iterable[tuple[str, np.ndarray]], output: Path) -> Non
         (output / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": files}))
 
 
-class Loaded:
+class TransformersModel:
     """The only code that it trusts is the modelling file that has just been written."""
 
     def __init__(self, family: Family, card: ModelCard, folder: Path) -> None:
@@ -139,6 +139,6 @@ class Loaded:
 
     def greedy(self, source: list[int], opening: list[int], most_tokens: int) -> list[int]:
         inputs = {"input_ids": torch.tensor([source]), "attention_mask": torch.ones(1, len(source), dtype=torch.long)}
-        options: Config = {"num_beams": 1, "do_sample": False, "min_length": 0, "no_repeat_ngram_size": 0}
+        options: HfConfig = {"num_beams": 1, "do_sample": False, "min_length": 0, "no_repeat_ngram_size": 0}
         options |= {"decoder_start_token_id": opening[0], "forced_bos_token_id": opening[1] if opening[1:] else None}
         return self.model.generate(**inputs, **options, max_new_tokens=len(opening) - 1 + most_tokens)[0].tolist()

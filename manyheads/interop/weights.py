@@ -17,7 +17,7 @@ from manyheads.checkpoint.tensors import TensorShard
 from manyheads.data.tokenizers.base import Tokenizer
 from manyheads.data.tokenizers.hugging_face import HuggingFace
 from manyheads.model.description import Description, describe
-from manyheads.model.experts import BIAS_GAIN
+from manyheads.model.feed_forward.experts import BIAS_GAIN
 from manyheads.model.structure import SIDES
 from manyheads.parallel.lora import is_factor, projection_of
 from manyheads.parallel.names import HEAD
@@ -55,7 +55,7 @@ def _stored(model: Description) -> Iterator[_Stored]:
             yield _Stored(name, expert * math.prod(shape), shape, names, is_transposed)
 
 
-def their_order(tokenizer: Tokenizer) -> list[int]:
+def hf_order(tokenizer: Tokenizer) -> list[int]:
     """The other library's id for each of ours."""
     return tokenizer.bundle.order if isinstance(tokenizer, HuggingFace) else list(range(len(tokenizer)))
 
@@ -97,7 +97,7 @@ class Weights:
         self.task, self.model, self._shapes = folder.card.task, folder.card.model, folder.weights.index.shapes
         self._tensors, self._rows = (
             folder.merged if merges else folder.weights,
-            np.argsort(their_order(folder.tokenizer())),
+            np.argsort(hf_order(folder.tokenizer())),
         )
         self.description = describe(self.model, folder.card.vocab_size)
         self.names = {part: stored for stored in _stored(self.description) for part in stored.parts}

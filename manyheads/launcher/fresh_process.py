@@ -16,9 +16,9 @@ from typing import IO, Any, TypeVar, cast
 
 from manyheads.config import seams
 from manyheads.errors import Failure, explained
-from manyheads.launcher.job import LocalJob, current_job
-from manyheads.launcher.logs import log_to_console
-from manyheads.launcher.machine import end_with_parent, let_waiting_threads_sleep
+from manyheads.ranks.job import LocalJob, current_job
+from manyheads.ranks.logs import log_to_console
+from manyheads.ranks.machine import end_with_parent, let_waiting_threads_sleep
 
 Result = TypeVar("Result")
 _calls = itertools.count()

@@ -16,15 +16,15 @@ from manyheads.data.examples import Examples, Sentences, positions
 from manyheads.data.loader.stream import MicroBatch
 from manyheads.data.tokenizers.base import START_TOKENS, UNK
 from manyheads.model.attention.sdpa import AttentionBackend, AttentionBuilder
-from manyheads.model.loss import Output
-from manyheads.model.terms import RunningSums, TakesTerms
+from manyheads.model.aux_losses import RunningSums, TakesAuxLosses
+from manyheads.model.losses.base import Output
 from manyheads.parallel.grid import Group
 
 _PAPERS = ModelConfig()
 
 
 @dataclass(frozen=True)
-class Tokens(TakesTerms):
+class Tokens(TakesAuxLosses):
     """One side of a micro-batch. A layer adds to the loss with `add_loss`, and to the logs with `log`."""
 
     ids: Tensor  # [tokens]

@@ -75,11 +75,11 @@ class Description:
         output = 2 * target * self.config.d_model * self.outline.outputs
         return [*(layer.flops(source, target) for layer in self.outline.blocks()), output]
 
-    def stages(self, ranks: int, turns: int = 1, boundaries: Sequence[int] | None = None) -> list[range]:
+    def stages(self, ranks: int, virtual_stages: int = 1, boundaries: Sequence[int] | None = None) -> list[range]:
         """Each stage's layers: at the given boundaries, or else where the slowest rank is as fast as it can be."""
         if boundaries is None:
-            boundaries = _balanced(self.flops(1, 1), ranks * turns) if ranks * turns > 1 else []
-            boundaries = _evened(self.flops(1, 1), boundaries, ranks) if turns > 1 else boundaries
+            boundaries = _balanced(self.flops(1, 1), ranks * virtual_stages) if ranks * virtual_stages > 1 else []
+            boundaries = _evened(self.flops(1, 1), boundaries, ranks) if virtual_stages > 1 else boundaries
         return [range(*bounds) for bounds in pairwise([0, *boundaries, self.config.depth])]
 
     def tied_parameters(self, stages: Sequence[range]) -> dict[str, list[int]]:

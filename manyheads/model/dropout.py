@@ -7,13 +7,13 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from manyheads.backends.generic import Backend
-from manyheads.backends.noise import Noise, Place, noise_key
+from manyheads.backends.noise import Noise, NoiseSite, noise_key
 from manyheads.model.batch import Tokens
 
 
 class Dropout:
     def __init__(self, rate: float, place: str, backend: Backend) -> None:
-        self.rate, self.place, self.backend = rate, Place(place), backend
+        self.rate, self.place, self.backend = rate, NoiseSite(place), backend
 
     def __call__(self, x: Tensor, noise: Noise | None, add_to: Tensor | None = None) -> Tensor:
         """[tokens, features] -> the same, plus `add_to` if given."""

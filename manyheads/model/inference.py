@@ -18,8 +18,8 @@ from manyheads.model.attention.padding import Rows
 from manyheads.model.attention.sdpa import AttentionBuilder
 from manyheads.model.attention.static_cache import StaticCache
 from manyheads.model.batch import Batch, Tokens
-from manyheads.model.fused_loss import label_log_probabilities
-from manyheads.model.loss import all_logits
+from manyheads.model.losses.base import all_logits
+from manyheads.model.losses.fused import label_log_probabilities
 from manyheads.model.replayed_steps import STEPS_A_GRAPH, DecodingGraphs, ReplayedSteps
 from manyheads.model.transformer import Transformer
 from manyheads.parallel.grid import Grid, Group
@@ -61,9 +61,9 @@ class Inference:
     @torch.no_grad()
     def _forward(self, batch: Batch, read_out: Callable | None) -> Tensor | None:
         beat()
-        for turn, stage in enumerate(self.model.stages):
-            (tokens, _), _ = self.model.carried_shapes(batch, turn)
-            output = self.model(batch, self.receive(tokens) if tokens else None, read_out, turn)
+        for virtual_stage, stage in enumerate(self.model.stages):
+            (tokens, _), _ = self.model.carried_shapes(batch, virtual_stage)
+            output = self.model(batch, self.receive(tokens) if tokens else None, read_out, virtual_stage)
             if "output" in stage.roles:
                 return output
             self.grid.pipeline.send_on(output)

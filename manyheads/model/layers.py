@@ -14,12 +14,12 @@ from manyheads.config.schema import ModelConfig
 from manyheads.errors import UserError
 from manyheads.model.attention.multi_head import CrossAttention
 from manyheads.model.attention.sdpa import AttentionBackend, CheckedAttention
+from manyheads.model.aux_losses import AuxLoss
 from manyheads.model.batch import Tokens
 from manyheads.model.dropout import Dropout, RepeatableRandomness
 from manyheads.model.norms import new_norm
 from manyheads.model.structure import stacks, sublayers
 from manyheads.model.sublayer import Site, Sublayer, has_hooks
-from manyheads.model.terms import Term
 from manyheads.parallel.grid import Group
 from manyheads.parallel.lora import add_adapters
 from manyheads.parallel.parameters import ALONE, outline_of, placement_of
@@ -65,18 +65,18 @@ class Layer(nn.Module):
         # A compiled graph would not see a hook that came later, or one that only another layer has.
         if self.compiles and self.backend.compiles and not any(map(has_hooks, list(self.modules())[1:])):
             # It has no use for the share, and would be compiled again for a static batch, where that is a tensor.
-            x, terms = self.backend.compiled(run)(self, x, replace(tokens, share=1.0), sdpa, *source)
+            x, aux_losses = self.backend.compiled(run)(self, x, replace(tokens, share=1.0), sdpa, *source)
         else:
-            x, terms = run(self, x, tokens, sdpa, *source)
-        return self.with_terms(x, tokens, terms)
+            x, aux_losses = run(self, x, tokens, sdpa, *source)
+        return self.with_aux_losses(x, tokens, aux_losses)
 
     def is_dropped(self, tokens: Tokens) -> bool:
         """By LayerDrop (Fan et al., 2020), for a whole step."""
         noise = tokens.noise
         return bool(self.drop_rate and noise and chance(noise.seed, noise.step, self.tag) < self.drop_rate)
 
-    def with_terms(self, x: Tensor, tokens: Tokens, terms: list[Term]) -> Tensor:
-        return tokens.sums.add(x, terms, tokens.share, f"{{}}/{self.tag}")
+    def with_aux_losses(self, x: Tensor, tokens: Tokens, aux_losses: list[AuxLoss]) -> Tensor:
+        return tokens.sums.add(x, aux_losses, tokens.share, f"{{}}/{self.tag}")
 
     def compute(self, x: Tensor, tokens: Tokens, sdpa: AttentionBackend, *source: Any) -> Tensor:
         """`LayerNorm(x + Dropout(Sublayer(x)))`, or with pre-norm `x + Dropout(Sublayer(LayerNorm(x)))`."""
@@ -123,12 +123,12 @@ def _called(sublayer: Sublayer, x: Tensor, tokens: Tokens, *context: Any) -> Ten
     return y
 
 
-def _computed(layer: Layer, x: Tensor, tokens: Tokens, *context: Any) -> tuple[Tensor, list[Term]]:
+def _computed(layer: Layer, x: Tensor, tokens: Tokens, *context: Any) -> tuple[Tensor, list[AuxLoss]]:
     """The terms are returned, so that a recomputation does not count them again."""
-    terms: list[Term] = []
-    return layer.compute(x, replace(tokens, terms=terms), *context), terms
+    aux_losses: list[AuxLoss] = []
+    return layer.compute(x, replace(tokens, aux_losses=aux_losses), *context), aux_losses
 
 
-def _recomputed(*arguments: Any) -> tuple[Tensor, list[Term]]:
+def _recomputed(*arguments: Any) -> tuple[Tensor, list[AuxLoss]]:
     """It is compiled with its checkpoint, so that the backward pass is one graph and never traces the layer again."""
     return checkpoint(_computed, *arguments, use_reentrant=False, preserve_rng_state=False)

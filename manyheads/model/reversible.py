@@ -13,10 +13,10 @@ from torch import Tensor
 
 from manyheads.config.schema import ModelConfig
 from manyheads.model.attention.sdpa import AttentionBackend
+from manyheads.model.aux_losses import AuxLoss
 from manyheads.model.batch import Tokens
 from manyheads.model.layers import Layer, skipped
 from manyheads.model.structure import stacks
-from manyheads.model.terms import Term
 
 
 class ReversibleLayer(Layer):
@@ -34,13 +34,13 @@ class ReversibleLayer(Layer):
         elif self.is_dropped(tokens):
             x = skipped(x, *source)
         else:
-            terms: list[Term] = []
+            aux_losses: list[AuxLoss] = []
             cross_sdpa, memory = source or (None, None)
             learning = (each for each in self.parameters() if each.requires_grad)
-            given = (self, replace(tokens, terms=terms), sdpa, cross_sdpa)
+            given = (self, replace(tokens, aux_losses=aux_losses), sdpa, cross_sdpa)
             x, *totals = _Reversed.apply(given, x, memory, tokens.bias, *learning)
-            terms = [term._replace(total=total) for term, total in zip(terms, totals, strict=True)]
-            x = self.with_terms(x, tokens, terms)
+            aux_losses = [term._replace(total=total) for term, total in zip(aux_losses, totals, strict=True)]
+            x = self.with_aux_losses(x, tokens, aux_losses)
         return x.unflatten(1, (2, -1)).mean(1) if self.is_last else x
 
     def compute(self, x: Tensor, tokens: Tokens, sdpa: AttentionBackend, *source: Any) -> Tensor:
@@ -62,7 +62,7 @@ class _Reversed(torch.autograd.Function):
         layer, tokens, sdpa, cross_sdpa = ctx.given = given
         ctx.memory, y = memory, layer.compute(x, tokens, sdpa, cross_sdpa, memory)
         tokens.tape[:] = [y.detach()]
-        return y, *(term.total.clone() for term in tokens.terms)
+        return y, *(term.total.clone() for term in tokens.aux_losses)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor, *of_terms: Tensor) -> tuple[Tensor | None, ...]:
@@ -72,11 +72,13 @@ class _Reversed(torch.autograd.Function):
         wanted, found = [each for each in inputs if each is not None], dict[int, Tensor]()
         (a, b), (of_a, of_b) = tokens.tape.pop().chunk(2, 1), grad.chunk(2, 1)
         for kind in reversed(layer.kinds):
-            terms: list[Term] = []
+            aux_losses: list[AuxLoss] = []
             with torch.enable_grad():
                 given = a.detach().requires_grad_()
-                y = layer.term(kind, given, replace(tokens, terms=terms, bias=bias), sdpa, (cross_sdpa, memory))
-            pairs = [(y, of_b.to(y.dtype)), *((term.total, remaining.pop()) for term in reversed(terms))]
+                y = layer.term(
+                    kind, given, replace(tokens, aux_losses=aux_losses, bias=bias), sdpa, (cross_sdpa, memory)
+                )
+            pairs = [(y, of_b.to(y.dtype)), *((term.total, remaining.pop()) for term in reversed(aux_losses))]
             outputs, gradients = zip(*(pair for pair in pairs if pair[0].requires_grad), strict=True)
             of_given, *others = torch.autograd.grad(outputs, [given, *wanted], gradients, allow_unused=True)
             found |= {id(each): own for each, own in zip(wanted, others, strict=True) if own is not None}

@@ -19,9 +19,9 @@ from manyheads.data.examples import Examples, Sentences, positions
 from manyheads.data.loader.stream import MicroBatch
 from manyheads.data.tokenizers.base import UNK
 from manyheads.model.attention.sdpa import AttentionBackend, AttentionBuilder, PackedAttention
+from manyheads.model.aux_losses import RunningSums
 from manyheads.model.batch import Batch, Tokens, shares_of, shifted_right
-from manyheads.model.loss import Output
-from manyheads.model.terms import RunningSums
+from manyheads.model.losses.base import Output
 
 _TOKEN_SIZES_AN_OCTAVE = 16  # so 2 to 3% of the tokens are padding, on average
 _SENTENCE_SIZES_AN_OCTAVE = 2  # a sentence with no tokens costs little

@@ -18,16 +18,16 @@ from manyheads.backends.generic import GENERIC, Backend
 from manyheads.config.schema import Config, ModelConfig
 from manyheads.errors import UserError
 from manyheads.model.attention.sdpa import AttentionBackend
+from manyheads.model.aux_losses import AuxLoss
 from manyheads.model.batch import Batch, Tokens
 from manyheads.model.dropout import Dropout
 from manyheads.model.layers import Layer
-from manyheads.model.loss import Output
+from manyheads.model.losses.base import Output
 from manyheads.model.norms import new_norm
 from manyheads.model.positions import WordMarks, WordPositions, new_positions
 from manyheads.model.reversible import ReversibleLayer
 from manyheads.model.static_batch import StaticBatch
 from manyheads.model.structure import Stage, parts_of
-from manyheads.model.terms import Term
 from manyheads.model.transforms import TRANSFORMS
 from manyheads.parallel.grid import Grid, Group
 from manyheads.parallel.parameters import ALONE
@@ -98,14 +98,14 @@ class Transformer(nn.Module):
         return model
 
     def forward(
-        self, batch: Batch, carried: Tensor | None = None, read_out: Callable | None = None, turn: int = 0
+        self, batch: Batch, carried: Tensor | None = None, read_out: Callable | None = None, virtual_stage: int = 0
     ) -> Tensor:
         """This micro-batch's share of the step's loss, or else `read_out(output matrix, [labels, d_model])`.
 
-        Before the last stage, what is carried to the next: [carried tokens, d_model]. `turn` is which of this rank's
-        stages to run.
+        Before the last stage, what is carried to the next: [carried tokens, d_model]. `virtual_stage` is which of this
+        rank's stages to run.
         """
-        stage = self.stages[turn]
+        stage = self.stages[virtual_stage]
         memory, x = _unpacked(carried, batch, stage)
         if batch.encoder_sdpa:
             memory = self.encode(stage, batch.source, batch.encoder_sdpa, memory)
@@ -174,9 +174,9 @@ class Transformer(nn.Module):
             x = transform(x)
         return self.vocabulary("output")(use, x * self.config.d_model**-0.5 if self.config.scale_output else x)
 
-    def carried_shapes(self, batch: Batch | StaticBatch, turn: int = 0) -> tuple[tuple[int, int], ...]:
+    def carried_shapes(self, batch: Batch | StaticBatch, virtual_stage: int = 0) -> tuple[tuple[int, int], ...]:
         """Of what a stage is handed, and of what it hands on."""
-        stage, counts = self.stages[turn], batch.token_counts
+        stage, counts = self.stages[virtual_stage], batch.token_counts
         return tuple((sum(map(mul, counts, sides)), self.config.d_model) for sides in (stage.takes, stage.gives))
 
     def set_dropout(self, rate: float) -> None:
@@ -200,8 +200,10 @@ def _unpacked(carried: Tensor | None, batch: Batch, stage: Stage) -> tuple[Any, 
 
 
 def _share_of_loss(batch: Batch, vocabulary: VocabParallelEmbedding, x: Tensor) -> Tensor:
-    terms: list[Term] = []
-    total = batch.loss(Output(x, batch.labels, vocabulary, batch.examples, terms=terms, is_real=batch.target.is_real))
+    aux_losses: list[AuxLoss] = []
+    total = batch.loss(
+        Output(x, batch.labels, vocabulary, batch.examples, aux_losses=aux_losses, is_real=batch.target.is_real)
+    )
     if total.ndim:
         raise UserError(f"a loss must return one number, its sum over the labels, and this has {list(total.shape)}")
-    return batch.sums.add(total * batch.target.share, terms, batch.target.share, "train/{}")
+    return batch.sums.add(total * batch.target.share, aux_losses, batch.target.share, "train/{}")

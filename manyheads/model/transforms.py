@@ -4,7 +4,7 @@ from torch import Tensor, nn
 
 from manyheads.backends.generic import Backend
 from manyheads.config.schema import ModelConfig
-from manyheads.model.feed_forward import activated
+from manyheads.model.feed_forward.dense import activated
 from manyheads.model.norms import new_norm
 from manyheads.parallel.parameters import ZEROS, new_parameter, xavier
 

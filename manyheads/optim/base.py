@@ -8,7 +8,9 @@ from torch import Tensor
 from manyheads.config.choice import Configurable
 from manyheads.config.schema import OptimizerConfig
 
-Kind = Literal["hidden", "embedding", "vector"]  # of a parameter: a matrix in a layer, another matrix, or the rest
+ParameterKind = Literal[
+    "hidden", "embedding", "vector"
+]  # of a parameter: a matrix in a layer, another matrix, or the rest
 
 
 class Optimizer(Configurable):
@@ -20,7 +22,7 @@ class Optimizer(Configurable):
     # The names of the fp32 values that `step` keeps for each weight, from zero. One that is named `average` starts as
     # the weights do, and takes their place in validation and in the saved model.
     state: ClassVar[tuple[str, ...]] = ()
-    whole: ClassVar[tuple[Kind, ...]] = ()
+    whole: ClassVar[tuple[ParameterKind, ...]] = ()
     follows_schedule: ClassVar[bool] = True  # or else the rate is constant after the warm-up
     width_exponent: ClassVar[float] = 1.0  # a hidden matrix's best rate falls as the width to this power
     dtype = torch.float32  # for products: bf16 if the run's are

@@ -6,10 +6,10 @@ other does, and decodes and exports as they do.
 
 from manyheads.config.schema import Config
 from manyheads.model.structure import last_norm
-from manyheads.optim.base import Kind
+from manyheads.optim.base import ParameterKind
 
 
-def rate_scale(config: Config, name: str, kind: Kind) -> float:
+def rate_scale(config: Config, name: str, kind: ParameterKind) -> float:
     """An embedding is stored divided by the root of the width, so its rate is too."""
     if kind == "hidden":
         return _widening(config) ** -config.optimizer.cls.width_exponent

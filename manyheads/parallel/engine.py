@@ -21,7 +21,9 @@ from manyheads.parallel.parameters import ALONE, ZEROS, Placement, Read, fill, m
 from manyheads.parallel.stopwatch import Stopwatch
 from manyheads.parallel.watchdog import beat
 
-RunPass = Callable[[Any, Tensor | None, int], Tensor]  # a stage's forward pass: the micro-batch, `carried` and `turn`
+RunPass = Callable[
+    [Any, Tensor | None, int], Tensor
+]  # a stage's forward pass: the micro-batch, `carried` and `virtual_stage`
 
 
 class StepResult(NamedTuple):
@@ -49,7 +51,7 @@ class _Stage(nn.Module):
     def __init__(self, model: Any, grid: Grid, dtype: torch.dtype, stopwatch: Stopwatch) -> None:
         super().__init__()
         self.model, self.stopwatch, self.blocks = model, stopwatch, model.blocks
-        self.is_first, self.turns = grid.pipeline.rank == 0, len(model.stages)
+        self.is_first, self.virtual_stages = grid.pipeline.rank == 0, len(model.stages)
         self._device, self._dtype = grid.device, dtype
         self.queue: deque[Any] = deque()
         self.run_pass: RunPass = self.run_model
@@ -66,20 +68,20 @@ class _Stage(nn.Module):
         """Room for what the stage before hands on for the next micro-batch."""
         return self.room(self.queue[0], 0)
 
-    def room(self, micro_batch: Any, turn: int, for_gradient: bool = False) -> Tensor:
-        taken, given = self.model.carried_shapes(micro_batch, turn)
+    def room(self, micro_batch: Any, virtual_stage: int, for_gradient: bool = False) -> Tensor:
+        taken, given = self.model.carried_shapes(micro_batch, virtual_stage)
         return torch.empty(given if for_gradient else taken, dtype=self._dtype, device=self._device)
 
     def forward(self, carried: Tensor) -> Tensor:
         return self.run(self.queue.popleft(), None if self.is_first else carried, 0)
 
-    def run_model(self, micro_batch: Any, carried: Tensor | None, turn: int) -> Tensor:
-        return self.model(micro_batch, carried, turn=turn)
+    def run_model(self, micro_batch: Any, carried: Tensor | None, virtual_stage: int) -> Tensor:
+        return self.model(micro_batch, carried, virtual_stage=virtual_stage)
 
-    def run(self, micro_batch: Any, carried: Tensor | None, turn: int) -> Tensor:
+    def run(self, micro_batch: Any, carried: Tensor | None, virtual_stage: int) -> Tensor:
         beat()
         with self.stopwatch("forward"):
-            output = self.run_pass(micro_batch, carried, turn)
+            output = self.run_pass(micro_batch, carried, virtual_stage)
         if not output.requires_grad:  # all before here is frozen, but the schedule has a backward pass
             output.requires_grad_()
         if output.ndim:
@@ -89,12 +91,12 @@ class _Stage(nn.Module):
 
 
 class Engine:
-    """Trains a model that is still on the meta device, called as `model(micro_batch, carried, turn=...)` for each of
-    this rank's `stages`.
+    """Trains a model that is still on the meta device, called as `model(micro_batch, carried, virtual_stage=...)` for
+    each of this rank's `stages`.
 
     The model returns its share of the loss on the last stage, and on the others one float tensor, which is `carried` to
     the next: see its `carried_shapes`. Its `blocks()` are the modules that ZeRO 3 gathers whole. `rule` is an
-    `optim.rule.Rule`. `tied` names each parameter that several layers use, with the stages that do. Weights start
+    `UpdateRule`. `tied` names each parameter that several layers use, with the stages that do. Weights start
     as zeros: call `fill_frozen`, fill `fragments()`, then call `state.update_working_copies()`. A frozen weight exists
     only in the working type.
     """

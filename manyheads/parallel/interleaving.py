@@ -27,14 +27,17 @@ class Pass(NamedTuple):
 Action = tuple[Literal["receive", "run", "send"], Pass]  # what is received or sent is the input of that pass
 
 
-def warm_up_passes(rank: int, ranks: int, turns: int) -> int:
+def warm_up_passes(rank: int, ranks: int, virtual_stages: int) -> int:
     """The forward passes that a rank makes before it alternates. It holds the activations of one more than these."""
-    return 2 * (ranks - rank - 1) + (turns - 1) * ranks
+    return 2 * (ranks - rank - 1) + (virtual_stages - 1) * ranks
 
 
 @lru_cache(maxsize=16)
-def timetable(rank: int, ranks: int, turns: int, micro_batches: int) -> list[Action]:
-    stages, queues = ranks * turns, [deque(_order(each, ranks, turns, micro_batches)) for each in range(ranks)]
+def timetable(rank: int, ranks: int, virtual_stages: int, micro_batches: int) -> list[Action]:
+    stages, queues = (
+        ranks * virtual_stages,
+        [deque(_order(each, ranks, virtual_stages, micro_batches)) for each in range(ranks)],
+    )
     ready, clocks = {Pass(False, micro_batch, 0): 0 for micro_batch in range(micro_batches)}, [0] * ranks
     events: list[tuple[int, int, Action]] = []  # at one time, the exchanges come first, by their senders
     while any(queues):
@@ -50,18 +53,22 @@ def timetable(rank: int, ranks: int, turns: int, micro_batches: int) -> list[Act
     return [action for *_, action in sorted(events)]
 
 
-def _order(rank: int, ranks: int, turns: int, micro_batches: int) -> Iterator[Pass]:
+def _order(rank: int, ranks: int, virtual_stages: int, micro_batches: int) -> Iterator[Pass]:
     """Micro-batches go round in groups of one for each rank. Those that the last group lacks are passed over."""
     forward, backward = (
         [
-            Pass(is_backward, micro_batch, rank + ranks * (turns - 1 - turn if is_backward else turn))
+            Pass(
+                is_backward,
+                micro_batch,
+                rank + ranks * (virtual_stages - 1 - virtual_stage if is_backward else virtual_stage),
+            )
             for first in range(0, micro_batches, ranks)
-            for turn in range(turns)
+            for virtual_stage in range(virtual_stages)
             for micro_batch in range(first, first + ranks)
         ]
         for is_backward in (False, True)
     )
-    ahead = min(warm_up_passes(rank, ranks, turns), len(forward))
+    ahead = min(warm_up_passes(rank, ranks, virtual_stages), len(forward))
     alternating = (each for pair in zip(forward[ahead:], backward, strict=False) for each in pair)
     passes = (*forward[:ahead], *alternating, *backward[len(forward) - ahead :])
     return (each for each in passes if each.micro_batch < micro_batches)

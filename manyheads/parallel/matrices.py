@@ -31,7 +31,7 @@ class Sharded(NamedTuple):
 
 
 @dataclass
-class Matrix:
+class WholeMatrix:
     parameter: Sharded
     name: str  # an expert's has its number
     start: int  # in the whole parameter, flattened
@@ -51,7 +51,7 @@ class Matrix:
 
 class _Round(NamedTuple):
     group: Group
-    matrices: list[Matrix]  # by owner. The last members may have none
+    matrices: list[WholeMatrix]  # by owner. The last members may have none
     received: list[int]  # from each member, of this rank's matrix
     order: list[int]  # of the members that have some of that, by where their parts lie in it
 
@@ -59,9 +59,9 @@ class _Round(NamedTuple):
 class WholeMatrices:
     def __init__(self, parameters: Iterable[Sharded], optimizer: Any, grid: Grid) -> None:
         self._optimizer, self._device = optimizer, grid.device
-        self._local: list[Matrix] = []
+        self._local: list[WholeMatrix] = []
         self._rounds: list[_Round] = []
-        spread: dict[Group, list[tuple[Matrix, np.ndarray]]] = defaultdict(list)
+        spread: dict[Group, list[tuple[WholeMatrix, np.ndarray]]] = defaultdict(list)
         for parameter in parameters:
             placement = parameter.placement
             is_cut = placement.is_split and not placement.is_expert
@@ -82,12 +82,12 @@ class WholeMatrices:
             shapes, beside = optimizer.matrix_state(*matrix.shape), matrix.parameter.partition
             matrix.state = {key: beside.new_zeros(shape) for key, shape in shapes.items()}
 
-    def owned(self) -> Iterator[Matrix]:
+    def owned(self) -> Iterator[WholeMatrix]:
         yield from self._local
         yield from (own for each in self._rounds for own in each.matrices[each.group.rank :][:1])
 
     def turn_gradients_into_directions(self, count: int) -> None:
-        def direction(matrix: Matrix, gradient: Tensor) -> Tensor:
+        def direction(matrix: WholeMatrix, gradient: Tensor) -> Tensor:
             state = {key: values.to(self._device) for key, values in matrix.state.items()}  # it may be offloaded
             result = self._optimizer.direction(gradient.to(self._device).view(matrix.shape), state, count)
             for key, values in state.items():
@@ -100,7 +100,7 @@ class WholeMatrices:
         for each in self._rounds:
             self._on_owners(each, direction)
 
-    def _on_owners(self, this: _Round, work: Callable[[Matrix, Tensor], Tensor]) -> None:
+    def _on_owners(self, this: _Round, work: Callable[[WholeMatrix, Tensor], Tensor]) -> None:
         group, parts = this.group, [matrix.gradient for matrix in this.matrices]
         sent = [*map(len, parts), *[0] * (group.size - len(parts))]
         flat = group.all_to_all(torch.cat(parts).to(self._device), sent, this.received)
@@ -118,17 +118,17 @@ def _held(parameter: Sharded, data_ranks: int, tensor_ranks: int) -> np.ndarray:
     return (np.stack([cuts[:-1], cuts[1:]], 1)[:, None] + starts[:, None]).reshape(-1, 2)
 
 
-def _matrices(parameter: Sharded) -> Iterator[Matrix]:
+def _matrices(parameter: Sharded) -> Iterator[WholeMatrix]:
     """Of experts, those of this rank's part."""
     placement, (_, rows, columns) = parameter.placement, parameter.placement.matrices
     if not placement.is_expert:
-        yield Matrix(parameter, parameter.name, 0, (rows, columns))
+        yield WholeMatrix(parameter, parameter.name, 0, (rows, columns))
         return
     for start in range(placement.start, placement.start + parameter.length, rows * columns):
-        yield Matrix(parameter, f"{parameter.name}.{start // (rows * columns)}", start, (rows, columns))
+        yield WholeMatrix(parameter, f"{parameter.name}.{start // (rows * columns)}", start, (rows, columns))
 
 
-def _rounds(group: Group, spread: list[tuple[Matrix, np.ndarray]]) -> Iterator[_Round]:
+def _rounds(group: Group, spread: list[tuple[WholeMatrix, np.ndarray]]) -> Iterator[_Round]:
     """Matrices of like size go together, so that no rank waits long for another."""
     spread = sorted(spread, key=lambda entry: -entry[0].size)
     for first in range(0, len(spread), group.size):

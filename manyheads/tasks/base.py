@@ -21,7 +21,7 @@ if TYPE_CHECKING:  # reading a config imports its task, and should not bring in 
     from torch import Tensor
 
     from manyheads.decoding.ensemble import Ensemble
-    from manyheads.model.loss import Output
+    from manyheads.model.losses.base import Output
 
 
 class Prediction(NamedTuple):

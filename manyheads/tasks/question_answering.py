@@ -26,7 +26,7 @@ if TYPE_CHECKING:  # reading a config imports its task, and should not bring in 
     from torch import Tensor
 
     from manyheads.decoding.ensemble import Ensemble
-    from manyheads.model.loss import Output
+    from manyheads.model.losses.base import Output
 
 LABELS = ["start", "end"]
 
@@ -118,7 +118,7 @@ class QuestionAnswering(Task):
         return self.encode([row for row in rows if row[1]])
 
     def held_out_loss(self, output: "Output") -> "Tensor":
-        from manyheads.model.span_loss import span_loss
+        from manyheads.model.losses.span import span_loss
 
         return span_loss(output)
 

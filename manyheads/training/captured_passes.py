@@ -11,9 +11,9 @@ from torch import Tensor
 
 from manyheads.backends.graphs import Pool, Recording
 from manyheads.errors import first_line_of
+from manyheads.model.aux_losses import RunningSums
 from manyheads.model.batch import Batch
 from manyheads.model.static_batch import PassSize, StaticBatch
-from manyheads.model.terms import RunningSums
 from manyheads.model.transformer import Transformer
 from manyheads.parallel.buckets import Reducer
 from manyheads.parallel.grid import Grid
@@ -90,8 +90,8 @@ class CapturedPasses:
         self._slots.clear()
         self._sizes.clear()
 
-    def __call__(self, batch: StaticBatch, carried: Tensor | None, turn: int) -> Tensor:
-        slot = self._free_slot(turn)
+    def __call__(self, batch: StaticBatch, carried: Tensor | None, virtual_stage: int) -> Tensor:
+        slot = self._free_slot(virtual_stage)
         if batch.size in slot.passes:
             slot.is_busy = True
             # The first stage is handed nothing, and autograd calls `backward` only for an input that needs a gradient.
@@ -100,29 +100,31 @@ class CapturedPasses:
         if self.failure is None and (batch.size in self._sizes or len(self._sizes) < MOST_SIZES):
             self._sizes.add(batch.size)
             slot.first_seen[batch.size] = batch
-        output = self.eagerly(batch, carried, turn)
+        output = self.eagerly(batch, carried, virtual_stage)
         if output.requires_grad:
             slot.is_busy = True
             output.register_hook(slot.release)
         return output
 
-    def eagerly(self, batch: StaticBatch, carried: Tensor | None, turn: int) -> Tensor:
-        return self._model(self._unpack(batch, batch.values, batch.sums), carried, turn=turn)
+    def eagerly(self, batch: StaticBatch, carried: Tensor | None, virtual_stage: int) -> Tensor:
+        return self._model(self._unpack(batch, batch.values, batch.sums), carried, virtual_stage=virtual_stage)
 
     def capture_new_sizes(self) -> None:
         """Capture the passes that the last step ran eagerly. Every rank of a tensor group must call this.
 
         NCCL needs all of a group's ranks to replay an exchange if one does, so they keep the graphs only if all can.
         """
-        wanted = [(turn, slot) for turn, slots in self._slots.items() for slot in slots if slot.first_seen]
+        wanted = [
+            (virtual_stage, slot) for virtual_stage, slots in self._slots.items() for slot in slots if slot.first_seen
+        ]
         if not wanted:
             return
         self._recorder.make_room()
         captured = []
         try:
-            for turn, slot in wanted:
+            for virtual_stage, slot in wanted:
                 for size in sorted(slot.first_seen, reverse=True):  # a smaller one can reuse a larger one's memory
-                    captured.append((slot, size, self._capture(slot, slot.first_seen[size], turn)))
+                    captured.append((slot, size, self._capture(slot, slot.first_seen[size], virtual_stage)))
         except Exception as error:  # a capture runs nothing, so it has left the model and the engine as they were
             self._note_failure(first_line_of(error))
         for _, slot in wanted:
@@ -142,16 +144,16 @@ class CapturedPasses:
                 "A capture failed on rank %d with %s. New sizes of batch go on without CUDA graphs", rank, failure
             )
 
-    def _free_slot(self, turn: int) -> _Slot:
-        slots = self._slots[turn]
+    def _free_slot(self, virtual_stage: int) -> _Slot:
+        slots = self._slots[virtual_stage]
         if all(slot.is_busy for slot in slots):
             slots.append(_Slot(self._recorder.new_pool()))
         return next(slot for slot in slots if not slot.is_busy)
 
-    def _capture(self, slot: _Slot, batch: StaticBatch, turn: int) -> _Pass:
+    def _capture(self, slot: _Slot, batch: StaticBatch, virtual_stage: int) -> _Pass:
         device = batch.values.device
-        taken, given = self._model.carried_shapes(batch, turn)
-        is_last = "output" in self._model.stages[turn].roles
+        taken, given = self._model.carried_shapes(batch, virtual_stage)
+        is_last = "output" in self._model.stages[virtual_stage].roles
         output_shape, output_dtype = ((), torch.float32) if is_last else (given, self._dtype)
         captured = _Pass(
             values=slot.buffer("values", batch.values.shape, torch.int64, device).copy_(batch.values),
@@ -165,7 +167,7 @@ class CapturedPasses:
 
         def forward() -> Tensor:
             sums = RunningSums(gradient_scale=captured.gradient_scale)
-            output = self._model(self._unpack(batch, captured.values, sums), carried, turn=turn)
+            output = self._model(self._unpack(batch, captured.values, sums), carried, virtual_stage=virtual_stage)
             captured.output.copy_(output.detach())
             captured.tags = list(sums.means)
             captured.sums = torch.stack([*sums.means.values(), captured.gradient_scale.new_zeros(()) + sums.loss])

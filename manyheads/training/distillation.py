@@ -19,8 +19,8 @@ from manyheads.data.manifest import MANIFEST_FILE, Manifest
 from manyheads.decoding.restore import load_whole
 from manyheads.errors import UserError
 from manyheads.model.description import Description, describe
-from manyheads.model.fused_loss import Mixed, log_normalisers
-from manyheads.model.loss import Loss, Output
+from manyheads.model.losses.base import Loss, Output
+from manyheads.model.losses.fused import Mixed, log_normalisers
 from manyheads.parallel.grid import Grid
 
 

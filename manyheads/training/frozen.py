@@ -24,7 +24,7 @@ from manyheads.data.manifest import Manifest
 from manyheads.errors import Damaged, Failure
 from manyheads.files import partial_folder, publish_folder, remove_folder
 from manyheads.model.description import describe
-from manyheads.optim.rule import is_frozen
+from manyheads.optim.update_rule import is_frozen
 from manyheads.parallel.grid import Group
 from manyheads.parallel.parameters import Read
 from manyheads.parallel.watchdog import beat

@@ -22,7 +22,7 @@ from manyheads.config.seams import CALLBACKS
 from manyheads.data.loader.prefetch import Lookahead
 from manyheads.data.manifest import Manifest
 from manyheads.errors import Failure, Stopped, on_out_of_memory
-from manyheads.optim.rule import trained_share
+from manyheads.optim.update_rule import trained_share
 from manyheads.parallel.engine import StepResult
 from manyheads.parallel.grid import Grid
 from manyheads.training.callbacks.base import Callback

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from manyheads.backends.generic import DTYPES
-from manyheads.model.experts import LOAD
-from manyheads.optim.rule import trained_share
+from manyheads.model.feed_forward.experts import LOAD
 from manyheads.optim.schedule import learning_rate
+from manyheads.optim.update_rule import trained_share
 from manyheads.parallel.engine import StepResult
 from manyheads.parallel.grid import Group
 from manyheads.training.stragglers import Stragglers

@@ -16,23 +16,23 @@ from manyheads.checkpoint.tensors import OPTIMIZER, WEIGHTS, TensorReader
 from manyheads.config.schema import Config, Precision
 from manyheads.data.loader.order import Order
 from manyheads.data.loader.prefetch import prefetch
+from manyheads.data.loader.reader_rotation import ReaderGroup, reader_group_size, steps_in_rotation
 from manyheads.data.loader.stream import MicroBatch, training_steps
-from manyheads.data.loader.turns import Team, steps_in_turns, team_size
 from manyheads.data.manifest import MANIFEST_FILE, Manifest
 from manyheads.data.task_data import task_of
 from manyheads.data.tokenizers.base import TOKENIZER_FILE
 from manyheads.model.attention.sdpa import AttentionBuilder
+from manyheads.model.aux_losses import RunningSums
 from manyheads.model.batch import Batch
 from manyheads.model.description import describe
 from manyheads.model.inference import Inference
-from manyheads.model.loss import Loss
+from manyheads.model.losses.base import Loss
 from manyheads.model.replayed_steps import DecodingGraphs
 from manyheads.model.static_batch import StaticBatch
 from manyheads.model.sublayer import hook_count
-from manyheads.model.terms import RunningSums
 from manyheads.model.transformer import Transformer
-from manyheads.optim.rule import AVERAGE, Rule
 from manyheads.optim.schedule import learning_rate
+from manyheads.optim.update_rule import AVERAGE, UpdateRule
 from manyheads.parallel.engine import Engine, StepResult
 from manyheads.parallel.grid import Grid, Group
 from manyheads.parallel.lora import is_factor
@@ -84,7 +84,7 @@ class Trainer:
         self.own_stages = self.stages[grid.pipeline.rank :: grid.pipeline.size]
         self.model = self.new_model(self.own_stages)
         self.limit_compiling(self.model)
-        tied, rule = self.description.tied_parameters(self.stages), Rule(config, self.precision)
+        tied, rule = self.description.tied_parameters(self.stages), UpdateRule(config, self.precision)
         self.engine = Engine(self.model, tied, rule, config, self.precision, grid)
         if "output" in self.model.roles:
             self.loss.start(grid, self.precision)
@@ -183,17 +183,17 @@ class Trainer:
 
     def steps(self, done: int, position: int) -> Generator[Step, None, None]:
         """The steps after step `done`, which ended at `position` of the data, built ahead of their use."""
-        size = team_size(self.grid.data.size)
+        size = reader_group_size(self.grid.data.size)
         team = self.grid.neighbours_on_the_host(size) if size > 1 else None
         return prefetch(self._steps(done, position, team), start_thread=self.grid.backend.start_thread)
 
-    def _steps(self, done: int, position: int, team: Team | None) -> Iterator[Step]:
+    def _steps(self, done: int, position: int, team: ReaderGroup | None) -> Iterator[Step]:
         """The position carries over into a phase with other data, where it is as good a place to begin as any."""
         ranks, ends = self.grid.data, [phase.after for phase in self.plan.phases if phase.after > done]
         for config, end in zip(self.plan.after(done), [*ends, None], strict=True):
             order, train = Order.of(config), config.train
             share = (order, position, train.batch_tokens, train.micro_batch_tokens, ranks.rank, ranks.size)
-            stream = steps_in_turns(*share, team) if team else training_steps(*share)
+            stream = steps_in_rotation(*share, team) if team else training_steps(*share)
             for data in islice(stream, end and end - done):
                 done, position, tokens = done + 1, data.next_position, (data.source_tokens, data.target_tokens)
                 batches = [self.batch(micro, done, tokens) for micro in data.micro_batches]
@@ -206,12 +206,12 @@ class Trainer:
         self.model.set_dropout(config.model.dropout)
 
     def update(self, step: Step) -> StepResult:
-        def with_terms(loss: Tensor) -> Tensor:
+        def with_aux_losses(loss: Tensor) -> Tensor:
             return loss + sum(batch.sums.loss for batch in step.batches) / self.grid.tensor.size
 
         def accepts(loss: Tensor, norm: float) -> bool:
             most = self.outlier_limits
-            return not most or (norm <= most[1] and self.grid.world.sum_(with_terms(loss)).item() <= most[0])
+            return not most or (norm <= most[1] and self.grid.world.sum_(with_aux_losses(loss)).item() <= most[0])
 
         if step.config and step.config is not self.config:
             self._change_to(step.config)
@@ -226,7 +226,7 @@ class Trainer:
         result = self.engine.step(step.batches, learning_rate(self.config, step.number), accepts, run_pass)
         if self.config.train.callbacks:  # they may read the weights
             self.engine.state.finish_gathers()
-        return result._replace(loss=with_terms(result.loss))
+        return result._replace(loss=with_aux_losses(result.loss))
 
     def _any_rank_has_foreign_hooks(self) -> bool:
         """A callback may put a hook on one rank alone, at any step. Every rank must call this."""

@@ -10,12 +10,12 @@ import sacrebleu
 from support.harness import Command, manyheads, pairs_in
 
 from manyheads import Translator
-from manyheads.launcher import output, streaming
+from manyheads.inference import output, streaming
 
 
 def small_chunks(kill_after=None):
     def before():
-        streaming._BATCHES_READ_AHEAD, append = 1, output.Output.append
+        streaming._BATCHES_READ_AHEAD, append = 1, output.LineOutput.append
 
         def dying(self, text, items):
             append(self, text, items)
@@ -24,7 +24,7 @@ def small_chunks(kill_after=None):
                     file.write(b"half a li")
                 os.killpg(0, signal.SIGKILL)
 
-        output.Output.append = dying
+        output.LineOutput.append = dying
 
     return before
 

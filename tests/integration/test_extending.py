@@ -22,7 +22,7 @@ from support.harness import (
 )
 from support.layouts import assert_copies_are_identical, note_fragments
 
-from manyheads.launcher.verify import TOLERANCES
+from manyheads.workflow.verify import TOLERANCES
 
 RUN = Path("runs/small")
 SHORT = ("train.steps=3",)

@@ -34,7 +34,8 @@ from manyheads import lease
 from manyheads.checkpoint import tensors as tensor_files
 from manyheads.checkpoint.progress import Progress
 from manyheads.errors import Failure
-from manyheads.model import inference, loss, transformer
+from manyheads.model import inference, transformer
+from manyheads.model.losses import base as loss
 from manyheads.parallel import watchdog
 from manyheads.parallel.deepspeed import engines
 
@@ -280,7 +281,7 @@ def test_no_micro_batch_is_larger_than_the_one_tried(small):
     def print_sizes():
         forward = transformer.Transformer.forward
 
-        def patched(model, batch, carried=None, read_out=None, turn=0):
+        def patched(model, batch, carried=None, read_out=None, virtual_stage=0):
             print(max(len(batch.source.ids), len(batch.labels)))
             return forward(model, batch, carried)
 

@@ -18,10 +18,10 @@ from support.toy import LARGE_OPTIONS, batch_of, random_model, random_pairs
 
 from manyheads.backends.generic import GENERIC
 from manyheads.config.loading import load_config
-from manyheads.launcher.layout import Layout, choose_layout
-from manyheads.launcher.local_ranks import start_local_ranks
-from manyheads.launcher.verify import TOLERANCES
 from manyheads.model.attention.sdpa import AttentionBuilder, PackedAttention
+from manyheads.ranks.layout import Layout, choose_layout
+from manyheads.ranks.local_ranks import start_local_ranks
+from manyheads.workflow.verify import TOLERANCES
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not GPU, reason="run `make gpu` or `make test-cuda`")]
 

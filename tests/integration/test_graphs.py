@@ -20,16 +20,16 @@ from manyheads.data.tokenizers.base import EOS
 from manyheads.decoding.beam import beam_search
 from manyheads.decoding.ensemble import Writer
 from manyheads.decoding.sampling import sample
-from manyheads.launcher.layout import Layout
-from manyheads.launcher.local_ranks import start_local_ranks
 from manyheads.model import inference, replayed_steps
 from manyheads.model.attention.sdpa import AttentionBuilder
 from manyheads.model.attention.static_cache import StaticCache
+from manyheads.model.aux_losses import RunningSums
 from manyheads.model.inference import Decoding, Inference
 from manyheads.model.replayed_steps import DecodingGraphs
-from manyheads.model.terms import RunningSums
 from manyheads.parallel.deepspeed import settings
 from manyheads.parallel.parameters import ALONE
+from manyheads.ranks.layout import Layout
+from manyheads.ranks.local_ranks import start_local_ranks
 from manyheads.training import captured_passes
 from manyheads.training.trainer import Trainer
 

@@ -24,10 +24,10 @@ from support.layouts import ACCUMULATING, assert_copies_are_identical, note_frag
 
 from manyheads.config.loading import load_config
 from manyheads.errors import UserError
-from manyheads.launcher.layout import choose_layout
-from manyheads.launcher.verify import TOLERANCES
 from manyheads.parallel.deepspeed import settings
 from manyheads.parallel.deepspeed.library import deepspeed
+from manyheads.ranks.layout import choose_layout
+from manyheads.workflow.verify import TOLERANCES
 
 RUN = Path("runs/small")
 SWITCH = "model.experts=4"

@@ -26,11 +26,12 @@ from support.layouts import LAYOUTS, assert_copies_are_identical, note_fragments
 from manyheads.backends.cpu.shared_memory import SharedMemory
 from manyheads.backends.exchange import Exchange
 from manyheads.checkpoint.progress import Progress
-from manyheads.launcher import local_ranks, stages
-from manyheads.launcher.layout import Layout
-from manyheads.launcher.verify import TOLERANCES
 from manyheads.parallel import tensor
 from manyheads.parallel.deepspeed import settings, zero3
+from manyheads.ranks import local_ranks
+from manyheads.ranks.layout import Layout
+from manyheads.workflow import stages
+from manyheads.workflow.verify import TOLERANCES
 
 RUN = Path("runs/small")
 

@@ -22,7 +22,7 @@ from support.harness import (
 )
 
 from manyheads.checkpoint.model_folder import ModelFolder
-from manyheads.data.loader import order, turns
+from manyheads.data.loader import order, reader_rotation
 
 RUN = Path("runs/small")
 WATCHFUL = layout("train.outlier_deviations=6 train.valid_beam=0 train.micro_batch_tokens=200 train.steps=22")
@@ -112,9 +112,9 @@ def test_ranks_that_take_turns_to_read_get_the_same_steps_and_all_stop_at_damage
     monkeypatch.setattr(order, "WINDOW_EXAMPLES", 20)
     settings = layout("train.steps=8 train.validate_every=0")
     manyheads("train", project, *settings, "run_dir=one")
-    monkeypatch.setattr(turns, "FEWEST_RANKS", 2)
-    monkeypatch.setattr(turns, "_MOST_RANKS", 2)
-    monkeypatch.setattr(turns, "_WINDOWS_A_TURN", 1.5)
+    monkeypatch.setattr(reader_rotation, "FEWEST_RANKS", 2)
+    monkeypatch.setattr(reader_rotation, "_MOST_RANKS", 2)
+    monkeypatch.setattr(reader_rotation, "_WINDOWS_A_TURN", 1.5)
 
     def damage(trainer, step):
         if step.number == 2 and trainer.grid.is_main:

@@ -17,7 +17,7 @@ from transformers import AutoTokenizer
 from manyheads import Translator, UserError
 from manyheads.data.manifest import Manifest
 from manyheads.data.tokenizers.sentence_piece import SentencePiece
-from manyheads.interop import our_tokenizer
+from manyheads.interop import to_hf_tokenizer
 
 THAI = "รถไฟขบวนนี้จะออกจากสถานีตอนแปดโมงเช้า"
 SOURCES = ["The dog sees the cat.", "A sheep thanks the cat."]
@@ -153,7 +153,7 @@ def test_exported_tags_keep_their_ids_and_the_check_sees_if_they_do_not(tagged):
     assert [ids[:-1] for ids in AutoTokenizer.from_pretrained("out")(texts).input_ids] == ours
 
     def forget():
-        our_tokenizer._language_codes = lambda _: {}
+        to_hf_tokenizer._language_codes = lambda _: {}
 
     outcome = Command("export", tagged, "--format=huggingface", "--output=bad", before=forget).finish()
     assert (outcome.code, Path("bad").exists()) == (1, False)

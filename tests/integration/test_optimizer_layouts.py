@@ -23,11 +23,11 @@ from support.layouts import ACCUMULATING, assert_copies_are_identical, note_frag
 
 from manyheads.config.loading import load_config
 from manyheads.errors import Damaged, UserError
-from manyheads.launcher.layout import choose_layout
-from manyheads.launcher.planner.forecast import forecast
-from manyheads.launcher.stages import check_run
-from manyheads.launcher.verify import TOLERANCES
 from manyheads.parallel.deepspeed import settings
+from manyheads.planner.forecast import forecast
+from manyheads.ranks.layout import choose_layout
+from manyheads.workflow.stages import check_run
+from manyheads.workflow.verify import TOLERANCES
 
 RUN = Path("runs/small")
 METHODS = {

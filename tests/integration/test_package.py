@@ -13,8 +13,10 @@ from support.harness import ROOT, assert_follows
 
 pytestmark = pytest.mark.usefixtures("built_kernels")
 
-PACKAGES = "cli launcher training pruning interop tasks decoding metrics checkpoint optim model parallel backends data"
-PACKAGES = [*PACKAGES.split(), "config"]
+PACKAGES = """
+    cli launcher workflow planner inference ranks training surgery interop tasks documents decoding metrics checkpoint
+    optim model parallel backends data config
+""".split()  # noqa: SIM905
 
 
 def python(*arguments, **options):

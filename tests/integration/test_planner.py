@@ -8,17 +8,17 @@ from support.harness import Command, checkpoints, layout, manyheads, metric, ref
 from manyheads.checkpoint.run_folder import RunFolder
 from manyheads.config.loading import load_config
 from manyheads.errors import UserError
-from manyheads.launcher import stages
-from manyheads.launcher.job import LocalJob
-from manyheads.launcher.layout import choose_layout
-from manyheads.launcher.planner.memory import peak_memory, rank_memory
-from manyheads.launcher.planner.ranking import fitting_layouts
-from manyheads.launcher.planner.speed import least_gpu_seconds, least_step_seconds, step_speed
-from manyheads.launcher.planner.workload import Choice, Hardware, Workload
-from manyheads.launcher.rehearsal import rehearse_rank
 from manyheads.launcher.slurm.cluster import Cluster
 from manyheads.model import transformer
 from manyheads.parallel.deepspeed.settings import deepspeed_settings
+from manyheads.planner.memory import peak_memory, rank_memory
+from manyheads.planner.ranking import fitting_layouts
+from manyheads.planner.rehearsal import rehearse_rank
+from manyheads.planner.speed import least_gpu_seconds, least_step_seconds, step_speed
+from manyheads.planner.workload import Candidate, Hardware, Workload
+from manyheads.ranks.job import LocalJob
+from manyheads.ranks.layout import choose_layout
+from manyheads.workflow import stages
 
 
 def plan(*arguments):
@@ -127,12 +127,12 @@ def test_the_shortcuts_of_the_search_change_no_estimate(name, gpus, monkeypatch)
 def test_every_layout_keeps_the_keys_that_the_user_set(text):
     found = plan("big", *layout(text), "--gpus", 16, "--gpu", "h100")
     assert sorted(found["kept"]) == sorted(layout(text))
-    wanted = Choice.of(load_config("big", layout(text)), 2)
+    wanted = Candidate.of(load_config("big", layout(text)), 2)
     keys = [setting.partition("=")[0].partition(".")[2] for setting in found["kept"]]
     assert found["layouts"]
     for entry in filter(None, [*found["layouts"], found["nearly_as_fast"]]):
         config = load_config("big", entry["overrides"])
-        choice = Choice.of(config, choose_layout(config, None, entry["gpus"]).data)
+        choice = Candidate.of(config, choose_layout(config, None, entry["gpus"]).data)
         assert [getattr(choice, key) for key in keys] == [getattr(wanted, key) for key in keys]
 
 
@@ -168,7 +168,7 @@ def test_when_kept_keys_leave_nothing_that_fits_the_plan_says_what_would():
 def test_zero_3_costs_the_host_more_for_each_shard_and_so_gets_a_shard_group():
     hardware = Hardware.of("h100", None, 8)
     work = Workload.of(load_config("3b", ["parallel.zero=3", "parallel.tensor=1"]), hardware.gpu)
-    over_all = Choice(tensor=1, pipeline=1, data=512, zero=3, micro_batch_tokens=4096)
+    over_all = Candidate(tensor=1, pipeline=1, data=512, zero=3, micro_batch_tokens=4096)
     assert step_speed(work, over_all, hardware).step_seconds > 48 * 0.07  # a layer's slicing was timed at 79 ms
     assert fitting_layouts(work, hardware, 512)[0].choice.shard_group <= 8
 
@@ -297,7 +297,7 @@ def test_submit_gives_a_trillion_parameters_nodes_enough_to_be_scored_and_warns_
 def activations(gpu):
     """Of one layout with one micro-batch size."""
     work = Workload.of(load_config("big"), Hardware.of(gpu, None, 8).gpu)
-    return peak_memory(work, Choice.of(work.config, 1)).activations
+    return peak_memory(work, Candidate.of(work.config, 1)).activations
 
 
 def test_a_v100_is_planned_with_padded_attention_and_without_bf16():

@@ -23,19 +23,19 @@ from manyheads.backends.cuda import Nccl
 from manyheads.backends.exchange import Exchange, done
 from manyheads.config.loading import load_config
 from manyheads.config.schema import ModelConfig
-from manyheads.data.loader import turns
+from manyheads.data.loader import reader_rotation
 from manyheads.errors import RankCrashed
-from manyheads.launcher.planner.traffic import rank_traffic
-from manyheads.launcher.planner.workload import Choice, Hardware, Workload
-from manyheads.launcher.verify import TOLERANCES
 from manyheads.model.attention.sdpa import AttentionBuilder
-from manyheads.model.feed_forward import Dense
+from manyheads.model.feed_forward.dense import Dense
 from manyheads.model.transformer import Transformer
 from manyheads.parallel.deepspeed import engines, settings, zero3
 from manyheads.parallel.grid import Grid
 from manyheads.parallel.parameters import materialize
+from manyheads.planner.traffic import rank_traffic
+from manyheads.planner.workload import Candidate, Hardware, Workload
 from manyheads.training import loop
 from manyheads.training.trainer import Trainer
+from manyheads.workflow.verify import TOLERANCES
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(GPU != "pretend", reason="run `make test-cuda`")]
 
@@ -115,7 +115,7 @@ def one_of_1024(config, rank):
 
     os.environ.update(RANK=str(rank), WORLD_SIZE="1024", LOCAL_RANK="0")
     torch.set_num_threads(1)  # or, after a fork, autograd's threads race to make the pool again
-    turns.FEWEST_RANKS = 2000  # no other rank is there to read for this one
+    reader_rotation.FEWEST_RANKS = 2000  # no other rank is there to read for this one
     dist.init_process_group("absent", store=dist.HashStore(), rank=rank, world_size=1024)
     grid = Grid.form(choose_backend(), config.parallel.tensor, config.parallel.pipeline)
     trainer, before_gradient = Trainer(config, grid), []  # absent ranks could not agree on routes
@@ -134,7 +134,7 @@ def assert_sends_as_planned(small, text, rank):
     data = 1024 // (parallel.tensor * parallel.pipeline)
     config = load_config(small, [*overrides, f"train.batch_tokens={data * 400}"])
     sent, overlapped, tensor_group, passes = in_a_fork(one_of_1024, config, rank)
-    work, choice = Workload.of(config, Hardware.of("h100", None, 8).gpu), Choice.of(config, data)
+    work, choice = Workload.of(config, Hardware.of("h100", None, 8).gpu), Candidate.of(config, data)
     assert passes == work.passes(choice) == 3
     planned = rank_traffic(work, choice, work.shares(choice)[rank * parallel.pipeline // 1024])
 

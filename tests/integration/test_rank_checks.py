@@ -11,9 +11,9 @@ from torch.distributed import distributed_c10d
 from manyheads.backends.cuda import CudaBackend
 from manyheads.backends.generic import Backend
 from manyheads.errors import Failure
-from manyheads.launcher import preflight, rank
-from manyheads.launcher.layout import Layout
-from manyheads.launcher.local_ranks import start_local_ranks
+from manyheads.ranks import preflight, rank
+from manyheads.ranks.layout import Layout
+from manyheads.ranks.local_ranks import start_local_ranks
 
 
 def check_as_nodes_of_two(run_dir, slow_rank, grid):

@@ -8,9 +8,9 @@ import pytest
 from support.harness import ROOT, manyheads, refused
 
 from manyheads.config.loading import load_config
-from manyheads.launcher.planner.rates import Rates, RatesFile, read_rates
-from manyheads.launcher.planner.speed import step_speed
-from manyheads.launcher.planner.workload import Choice, Hardware, Workload
+from manyheads.planner.rates import Rates, RatesFile, read_rates
+from manyheads.planner.speed import step_speed
+from manyheads.planner.workload import Candidate, Hardware, Workload
 
 H100 = "NVIDIA H100 80GB HBM3"
 FILE = Path("rates.json")
@@ -77,8 +77,8 @@ def test_a_damaged_or_foreign_file_is_refused(old, new, message):
 def test_every_rate_has_a_part_in_the_estimate(name):
     gpu = Hardware.of("h100", None, 8).gpu
     work = Workload.of(load_config("big", ["train.precision=fp32"]), gpu)
-    waits_for_the_host = Choice(tensor=2, pipeline=1, data=8, zero=3, offload=True, micro_batch_tokens=64)
-    keeps_busy = Choice(tensor=2, pipeline=1, data=1, zero=1, micro_batch_tokens=25000)
+    waits_for_the_host = Candidate(tensor=2, pipeline=1, data=8, zero=3, offload=True, micro_batch_tokens=64)
+    keeps_busy = Candidate(tensor=2, pipeline=1, data=1, zero=1, micro_batch_tokens=25000)
 
     def seconds(rates):
         hardware = Hardware(gpu, rates=rates)

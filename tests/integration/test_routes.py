@@ -14,9 +14,9 @@ from manyheads.backends import cuda
 from manyheads.backends.generic import Backend
 from manyheads.backends.graphs import Recording
 from manyheads.checkpoint.progress import Progress
-from manyheads.launcher.layout import Layout
-from manyheads.launcher.local_ranks import start_local_ranks
-from manyheads.model.feed_forward import Dense
+from manyheads.model.feed_forward.dense import Dense
+from manyheads.ranks.layout import Layout
+from manyheads.ranks.local_ranks import start_local_ranks
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(GPU != "pretend", reason="run `make test-cuda`")]
 

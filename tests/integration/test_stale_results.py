@@ -27,7 +27,7 @@ from manyheads.checkpoint.average import average
 from manyheads.checkpoint.model_folder import ModelFolder
 from manyheads.checkpoint.progress import Progress, Validation
 from manyheads.checkpoint.run_folder import RunFolder
-from manyheads.launcher.output import Output
+from manyheads.inference.output import LineOutput
 
 RUN = Path("runs/small")
 SHORT = layout("train.steps=4 train.checkpoint_every=2 train.valid_beam=0 average.last=2 decode.beam=1")
@@ -122,12 +122,12 @@ def test_one_absent_file_leaves_the_others_checked(project, changed):
 def test_a_partial_output_is_resumed_only_if_it_is_whole(is_damaged):
     made_from = {"input": "the same"}
     for items, line in enumerate(("one\n", "two\n"), 1):
-        with pytest.raises(KeyboardInterrupt), Output.to(Path("out"), made_from) as output:
+        with pytest.raises(KeyboardInterrupt), LineOutput.to(Path("out"), made_from) as output:
             output.append(line, items)
             raise KeyboardInterrupt
     if is_damaged:
         flip_a_bit(Path(".out.partial"))
-    with Output.to(Path("out"), made_from) as output:
+    with LineOutput.to(Path("out"), made_from) as output:
         assert output.so_far.items == (0 if is_damaged else 2)
     assert Path("out").read_text() == ("" if is_damaged else "one\ntwo\n")
 

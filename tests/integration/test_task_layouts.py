@@ -8,7 +8,7 @@ from support.layouts import LAYOUTS, assert_copies_are_identical, note_fragments
 from support.toy_tasks import SUFFIXES, write_task
 
 from manyheads.config.loading import load_config
-from manyheads.launcher.verify import TOLERANCES
+from manyheads.workflow.verify import TOLERANCES
 
 RUN = Path("runs/small")
 SHORT = ("train.steps=3", "train.samples=0", "decode.max_extra_tokens=4")

@@ -24,7 +24,7 @@ from manyheads.data.examples import Examples
 from manyheads.data.loader.stream import MicroBatch
 from manyheads.data.tokenizers.base import Frame
 from manyheads.metrics.base import measure
-from manyheads.model.span_loss import span_loss
+from manyheads.model.losses.span import span_loss
 
 
 @torch.no_grad()

@@ -8,14 +8,14 @@ import torch
 from manyheads.checkpoint.model_folder import ModelFolder
 from manyheads.data.examples import Examples, Sentences
 from manyheads.data.loader.stream import MicroBatch
-from manyheads.interop.weights import their_order
+from manyheads.interop.weights import hf_order
 from manyheads.parallel.grid import Grid
 from manyheads.tasks.trained import load_trained
 
 
 def assert_same_ids(ours, theirs, sources, targets=(), languages=(None, None)):
     tokenizer = ModelFolder.find(Path(ours)).tokenizer().between(*languages)
-    order = np.array(their_order(tokenizer))
+    order = np.array(hf_order(tokenizer))
     for side, texts, encode in (("source", sources, tokenizer.encode), ("target", targets, tokenizer.encode_targets)):
         if texts:
             before, end = ((), ()) if tokenizer.keeps_spacing else tokenizer.frame(side)
@@ -29,7 +29,7 @@ def assert_same_logits(ours, model, theirs, pairs, languages=None):
     folder = ModelFolder.find(Path(ours))
     task, ensemble = load_trained([folder], Grid(), "fp32", languages=languages)
     (inference,), tokenizer, config = ensemble.models, task.tokenizer, folder.card.model
-    rows = np.arange(config.labels) if config.labels else np.argsort(their_order(tokenizer))
+    rows = np.arange(config.labels) if config.labels else np.argsort(hf_order(tokenizer))
     for source, target in pairs:
         inputs, (ids,) = theirs([source], return_tensors="pt"), tokenizer.encode([source])
         if not config.encoder_layers:

@@ -18,7 +18,7 @@ from manyheads.backends.cpu import library, matrices
 from manyheads.backends.cpu.eager import CpuBackend
 from manyheads.backends.cpu.fused import FusedCpuBackend
 from manyheads.backends.generic import GENERIC, Offsets
-from manyheads.backends.noise import Place
+from manyheads.backends.noise import NoiseSite
 from manyheads.model.attention.sdpa import AttentionBuilder, PackedAttention
 from manyheads.parallel.buckets import Bucket, Reducer
 from manyheads.parallel.parameters import ALONE, materialize
@@ -105,8 +105,8 @@ def test_norms_gates_rotations_and_masks(kernels, dtype, tolerance, width):
         (lambda backend: lambda x: backend.gated(4 * x, "swiglu"), [(301, width)]),
         (lambda backend: lambda x: backend.gated(4 * x, "geglu"), [(301, width)]),
         (lambda backend: lambda x: backend.rotate(x[..., :width], angles), [(301, 3, 2 * width)]),
-        (lambda backend: lambda x: backend.dropout(x, 0.3, noise, Place("a")), [(301, width)]),
-        (lambda backend: lambda x, y: backend.dropout(x, 0.3, noise, Place("a"), y), [(301, width)] * 2),
+        (lambda backend: lambda x: backend.dropout(x, 0.3, noise, NoiseSite("a")), [(301, width)]),
+        (lambda backend: lambda x, y: backend.dropout(x, 0.3, noise, NoiseSite("a"), y), [(301, width)] * 2),
     ]
     for function, shapes in cases:
         assert_same_function(function(FUSED), function(CpuBackend()), shapes, dtype, tolerance)
@@ -171,9 +171,11 @@ def own_products():
 def test_our_own_products(own_products, tokens, inputs, outputs):
     """The shapes leave every kind of tile unfilled, and take several blocks along each axis."""
     shapes = [(tokens, inputs), (outputs, inputs), (outputs,)]
-    assert_same_function(matrices.Linear.apply, F.linear, shapes, torch.bfloat16, 3e-3)
+    assert_same_function(matrices.Bf16Linear.apply, F.linear, shapes, torch.bfloat16, 3e-3)
     transposed = [(tokens, inputs), (inputs, outputs)]
-    assert_same_function(lambda x, w: matrices.Linear.apply(x, w.T, None), torch.mm, transposed, torch.bfloat16, 3e-3)
+    assert_same_function(
+        lambda x, w: matrices.Bf16Linear.apply(x, w.T, None), torch.mm, transposed, torch.bfloat16, 3e-3
+    )
 
 
 @pytest.mark.parametrize("is_transposed", [False, True])
@@ -186,7 +188,7 @@ def test_a_product_adds_its_weights_gradients_to_their_totals_without_rounding(o
     reducer.start_step(passes=2)
     x, grad = torch.randn(2, 50, 6).bfloat16(), torch.randn(2, 50, 10).bfloat16()
     for part, given in zip(map(torch.clone, x), grad, strict=True):
-        y = matrices.Linear.apply(part.requires_grad_(), weight.T if is_transposed else weight, bias)
+        y = matrices.Bf16Linear.apply(part.requires_grad_(), weight.T if is_transposed else weight, bias)
         torch.autograd.grad(y, part, given, retain_graph=True)  # as a layer that logs a saliency would
         y.backward(given)
     assert bucket.is_full
@@ -195,7 +197,7 @@ def test_a_product_adds_its_weights_gradients_to_their_totals_without_rounding(o
     torch.testing.assert_close(biases.reduced(), grad.float().sum((0, 1)))
     reducer.end_passes()
     (outside_a_step,) = torch.autograd.grad(
-        matrices.Linear.apply(x[0], weight.T if is_transposed else weight, bias), bias, grad[0]
+        matrices.Bf16Linear.apply(x[0], weight.T if is_transposed else weight, bias), bias, grad[0]
     )
     torch.testing.assert_close(outside_a_step, grad[0].sum(0))
 
@@ -319,7 +321,9 @@ def test_a_model_on_the_kernels_has_the_papers_loss_and_gradients(options):
 @pytest.mark.parametrize("backend", [GENERIC, FUSED], ids=["hashed", "skipping"])
 def test_dropout_masks_are_fair_and_depend_on_the_tokens_offset_alone(backend):
     def draw(step, place, offset, tokens):
-        dropped = backend.dropout(torch.ones(tokens, 131), 0.25, backend.noise(1, step, offset, tokens), Place(place))
+        dropped = backend.dropout(
+            torch.ones(tokens, 131), 0.25, backend.noise(1, step, offset, tokens), NoiseSite(place)
+        )
         assert dropped.unique().tolist() == pytest.approx([0, 1 / 0.75])
         return dropped.double().sign()
 

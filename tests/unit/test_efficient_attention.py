@@ -123,11 +123,11 @@ def test_decoding_gives_what_a_whole_pass_does_as_hypotheses_fork_and_leave(name
 def test_reversible_layers_have_plain_backpropagations_gradients_and_save_nothing(options, monkeypatch):
     def plain(layer, x, tokens, sdpa, *source):
         one, other = (x, x) if layer.is_first else x.chunk(2, 1)
-        tokens = type(tokens)(**vars(tokens) | {"terms": []})
+        tokens = type(tokens)(**vars(tokens) | {"aux_losses": []})
         for kind in () if layer.is_dropped(tokens) else layer.kinds:
             one, other = other, one + layer.term(kind, other, tokens, sdpa, source)
-        return layer.with_terms(
-            (one + other) / 2 if layer.is_last else torch.cat([one, other], 1), tokens, tokens.terms
+        return layer.with_aux_losses(
+            (one + other) / 2 if layer.is_last else torch.cat([one, other], 1), tokens, tokens.aux_losses
         )
 
     def gradients(depth):

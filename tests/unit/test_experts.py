@@ -6,7 +6,7 @@ from support.toy import batch_of, random_model, random_pairs
 
 from manyheads.backends.generic import GENERIC
 from manyheads.model.batch import Tokens
-from manyheads.model.experts import LOAD
+from manyheads.model.feed_forward.experts import LOAD
 
 
 def experts_and_input(**options):

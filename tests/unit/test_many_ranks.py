@@ -18,15 +18,17 @@ from manyheads.checkpoint.tensors import TensorIndex, TensorReader, TensorShard,
 from manyheads.config.loading import load_config
 from manyheads.data.corpora import inputs
 from manyheads.errors import UserError
-from manyheads.launcher.layout import decoding_bytes, decoding_layout
-from manyheads.launcher.planner.workload import Workload
 from manyheads.model.description import describe
 from manyheads.parallel.interleaving import Pass, timetable, warm_up_passes
+from manyheads.planner.workload import Workload
+from manyheads.ranks.layout import decoding_bytes, decoding_layout
 
 
 @given(st.integers(2, 5), st.integers(2, 4), st.integers(1, 12))
-def test_an_interleaved_schedule_makes_every_pass_even_if_each_send_waits_for_its_receiver(ranks, turns, batches):
-    queues = [deque(timetable(rank, ranks, turns, batches)) for rank in range(ranks)]
+def test_an_interleaved_schedule_makes_every_pass_even_if_each_send_waits_for_its_receiver(
+    ranks, virtual_stages, batches
+):
+    queues = [deque(timetable(rank, ranks, virtual_stages, batches)) for rank in range(ranks)]
     made, has_input = [], {Pass(False, batch, 0) for batch in range(batches)}
     while any(queues):
         left = sum(map(len, queues))
@@ -35,16 +37,16 @@ def test_an_interleaved_schedule_makes_every_pass_even_if_each_send_waits_for_it
             if action == "run":
                 assert this in has_input and this.stage % ranks == rank
                 made.append(queue.popleft()[1])
-                if this.stage == ranks * turns - 1 and not this.is_backward:
+                if this.stage == ranks * virtual_stages - 1 and not this.is_backward:
                     has_input.add(this._replace(is_backward=True))
                 held = sum(-1 if each.is_backward else 1 for each in made if each.stage % ranks == rank)
-                assert held <= warm_up_passes(rank, ranks, turns) + 1
+                assert held <= warm_up_passes(rank, ranks, virtual_stages) + 1
             elif action == "send" and (receiver := queues[this.stage % ranks])[0] == ("receive", this):
                 assert this._replace(stage=this.stage + (1 if this.is_backward else -1)) in made
                 queue.popleft()
                 has_input.add(receiver.popleft()[1])
         assert sum(map(len, queues)) < left, "every rank waits for another"
-    assert len(set(made)) == len(made) == 2 * ranks * turns * batches
+    assert len(set(made)) == len(made) == 2 * ranks * virtual_stages * batches
 
 
 @given(st.lists(st.tuples(st.integers(1, 3), st.integers(1, 4)), min_size=1, max_size=4), st.randoms())
@@ -100,10 +102,12 @@ def test_a_glob_reads_a_tar_twice_however_many_members_it_matches(monkeypatch, m
     assert (found, len(passes)) == (contents, 2)
 
 
-@pytest.mark.parametrize(("name", "ranks", "turns"), [("base", 2, 3), ("big", 2, 2), ("11b", 4, 3), ("moe-1t", 8, 2)])
-def test_interleaved_stages_give_each_rank_as_much_work(name, ranks, turns):
+@pytest.mark.parametrize(
+    ("name", "ranks", "virtual_stages"), [("base", 2, 3), ("big", 2, 2), ("11b", 4, 3), ("moe-1t", 8, 2)]
+)
+def test_interleaved_stages_give_each_rank_as_much_work(name, ranks, virtual_stages):
     model = describe(load_config(name).model, 8000)
-    costs, stages = model.flops(1, 1), model.stages(ranks, turns)
+    costs, stages = model.flops(1, 1), model.stages(ranks, virtual_stages)
     loads = [sum(costs[layer] for stage in stages[rank::ranks] for layer in stage) for rank in range(ranks)]
     assert all(stages) and max(loads) < 1.07 * np.mean(loads)
 

@@ -15,9 +15,9 @@ from manyheads.backends.choice import choose_backend
 from manyheads.backends.cuda import CudaBackend
 from manyheads.config.loading import load_config, shipped_folder
 from manyheads.config.schema import ModelConfig
-from manyheads.model import fused_loss
 from manyheads.model.attention.sdpa import AttentionBuilder
 from manyheads.model.description import describe
+from manyheads.model.losses import fused as fused_loss
 from manyheads.model.positions import RelativeBias
 from manyheads.model.transformer import Transformer
 from manyheads.parallel.parameters import ALONE, initial_values, materialize

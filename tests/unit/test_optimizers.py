@@ -6,10 +6,10 @@ from schedulefree import AdamWScheduleFree
 
 from manyheads.config.loading import load_config
 from manyheads.errors import UserError
-from manyheads.launcher.settings import check_groups
 from manyheads.model.description import describe
-from manyheads.optim.rule import Rule
 from manyheads.optim.schedule import learning_rate
+from manyheads.optim.update_rule import UpdateRule
+from manyheads.workflow.settings import check_groups
 
 SETTINGS = ["optimizer.lr=0.01", "optimizer.warmup_steps=4", "optimizer.weight_decay=0.2"]
 HIDDEN = "encoder.0.feed_forward.up.weight"
@@ -17,13 +17,19 @@ HIDDEN = "encoder.0.feed_forward.up.weight"
 
 def treatments(*overrides):
     config = load_config("tiny", overrides)
-    return {name: Rule(config).treatment(name, each) for name, each in describe(config.model, 100).placements.items()}
+    return {
+        name: UpdateRule(config).treatment(name, each) for name, each in describe(config.model, 100).placements.items()
+    }
 
 
 def descend(overrides, theirs, shape, precision="fp32"):
     """Twelve steps on a matrix by each, with gradients of very different sizes. Returns both moves, and our state."""
     config = load_config("tiny", [*SETTINGS, *overrides])
-    rule, treatment, generator = Rule(config, precision), treatments(*SETTINGS, *overrides)[HIDDEN], torch.Generator()
+    rule, treatment, generator = (
+        UpdateRule(config, precision),
+        treatments(*SETTINGS, *overrides)[HIDDEN],
+        torch.Generator(),
+    )
     start = torch.randn(shape, generator=generator.manual_seed(0))
     ours, other = start.clone(), torch.nn.Parameter(start.clone())
     optimizer = theirs([other])

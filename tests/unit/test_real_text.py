@@ -15,8 +15,8 @@ from manyheads import UserError
 from manyheads.config.schema import DecodeConfig
 from manyheads.decoding.ensemble import Translation
 from manyheads.decoding.mbr import mean_chrf
-from manyheads.decoding.text.glossary import Glossary
-from manyheads.decoding.text.lines import RealText
+from manyheads.documents.glossary import Glossary
+from manyheads.documents.lines import RealText
 
 WORDS = {"the": "der", "red": "rote", "dog": "Hund", "runs": "rennt", "see": "siehe", "cat": "Katze", "today": "heute"}
 COPIED = [

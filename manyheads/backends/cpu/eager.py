@@ -10,7 +10,7 @@ from manyheads.backends.cpu.shared_memory import SharedMemory
 from manyheads.backends.exchange import Exchange
 from manyheads.backends.generic import Backend, Product
 from manyheads.backends.gpus import CPU_LOSS_CHUNK_LOGITS
-from manyheads.backends.noise import Noise, Place, skip_ahead_mask
+from manyheads.backends.noise import Noise, NoiseSite, skip_ahead_mask
 from manyheads.config.schema import Precision
 
 _TINY_MATRIX = 4096  # elements: oneDNN takes longer to generate code for such a product than MKL does to compute it
@@ -65,7 +65,7 @@ class CpuBackend(Backend):
     def noise(self, seed: int, step: int, offset: int, tokens: int) -> Noise:
         return Noise(seed, step, offset)
 
-    def _mask(self, x: Tensor, noise: Noise, place: Place, threshold: int) -> Tensor:
+    def _mask(self, x: Tensor, noise: Noise, place: NoiseSite, threshold: int) -> Tensor:
         """A CPU is quicker with a generator than with a hash."""
         return skip_ahead_mask(noise, place, len(x), x.shape[1], threshold)
 

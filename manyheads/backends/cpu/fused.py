@@ -10,7 +10,7 @@ from manyheads.backends.cpu.eager import CpuBackend
 from manyheads.backends.cpu.library import SUFFIXES, call, has_kernel, load_library
 from manyheads.backends.generic import Backend, Offsets
 from manyheads.backends.gradients import Total
-from manyheads.backends.noise import Noise, Place, mask_generator, threshold_and_scale
+from manyheads.backends.noise import Noise, NoiseSite, mask_generator, threshold_and_scale
 from manyheads.backends.softmax import Summing
 from manyheads.config.schema import ModelConfig
 
@@ -34,7 +34,7 @@ class FusedCpuBackend(CpuBackend):
     def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         if not (self._has_products and matrices.can_multiply(x, weight)):
             return super().linear(x, weight, bias)
-        return (matrices.Linear.apply if torch.is_grad_enabled() else matrices.linear)(x, weight, bias)
+        return (matrices.Bf16Linear.apply if torch.is_grad_enabled() else matrices.linear)(x, weight, bias)
 
     def add_outer_products_(self, total: Tensor, left: Tensor, right: Tensor) -> None:
         if self._has_products and left.dtype == torch.bfloat16:
@@ -59,7 +59,7 @@ class FusedCpuBackend(CpuBackend):
             return super().attend_in_rows(queries, keys, values, mask)
         return attend_in_rows(queries, keys, values, mask)
 
-    def dropout(self, x: Tensor, rate: float, noise: Noise, place: Place, add_to: Tensor | None = None) -> Tensor:
+    def dropout(self, x: Tensor, rate: float, noise: Noise, place: NoiseSite, add_to: Tensor | None = None) -> Tensor:
         if x.dtype not in SUFFIXES or x.shape[1] % 4:
             return super().dropout(x, rate, noise, place, add_to)
         threshold, scale = threshold_and_scale(rate)

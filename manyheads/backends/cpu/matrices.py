@@ -48,7 +48,7 @@ def new_total(*shape: int) -> Total:
     return Total(torch.empty(shape, dtype=torch.float32), is_new=True)
 
 
-class Linear(torch.autograd.Function):
+class Bf16Linear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         ctx.save_for_backward(x if ctx.needs_input_grad[1] else None, weight)

@@ -6,8 +6,8 @@ import numpy as np
 
 from manyheads.config.schema import ModelConfig
 from manyheads.data.tokenizers.bundle import LANGUAGE, Bundle
-from manyheads.interop.families.base import Config, Family
-from manyheads.interop.their_files import Tensors
+from manyheads.interop.families.base import Family, HfConfig
+from manyheads.interop.hf_files import Tensors
 from manyheads.interop.weights import Weights
 
 LAYER = "model.{stack}.layers.{0}"
@@ -69,7 +69,7 @@ class BartLike(Family):
         values = super().written(weights, name)
         return values[None] if name == _OUTPUT_BIAS else values
 
-    def their_config(self, model: ModelConfig, head: str, ids: dict[str, int]) -> Config:
+    def their_config(self, model: ModelConfig, head: str, ids: dict[str, int]) -> HfConfig:
         own = {"attention_dropout": model.attention_dropout, "forced_eos_token_id": None}
         return super().their_config(model, head, ids) | own
 
@@ -79,7 +79,7 @@ class Bart(BartLike):
     settings = BartLike.settings | {"positions": "learned", "embedding_norm": True}
     skipped_positions = 2
 
-    def frames(self, bundle: Bundle, generation: Config) -> Config:
+    def frames(self, bundle: Bundle, generation: HfConfig) -> HfConfig:
         """Some were fine-tuned to write the first word at once."""
         first = [bundle.conventions.specials["bos"]]
         return {"before": (first, first if generation.get("forced_bos_token_id") is not None else [])}
@@ -91,11 +91,11 @@ class MBart(Bart):
     model_types = {"mbart": "MBart"}
     settings = Bart.settings | {"norm": "pre", "start_token": "last"}
 
-    def their_config(self, model: ModelConfig, head: str, ids: dict[str, int]) -> Config:
+    def their_config(self, model: ModelConfig, head: str, ids: dict[str, int]) -> HfConfig:
         """CTranslate2 reads these keys, which transformers no longer does."""
         return super().their_config(model, head, ids) | {"normalize_before": True, "normalize_embedding": True}
 
-    def frames(self, bundle: Bundle, generation: Config) -> Config:
+    def frames(self, bundle: Bundle, generation: HfConfig) -> HfConfig:
         codes = [token for token in bundle.their_ids if re.fullmatch(r"[a-z]{2,3}_[A-Z]{2}", token)]
         config = bundle.json("tokenizer_config.json")
         is_first = "MBart50" in (config.get("tokenizer_class") or generation.get("tokenizer_class") or "")

@@ -13,7 +13,7 @@ from manyheads.config.schema import ModelConfig
 from manyheads.config.seams import FAMILIES, TASKS
 from manyheads.data.tokenizers.bundle import Bundle
 from manyheads.errors import UserError
-from manyheads.interop.their_files import Tensors
+from manyheads.interop.hf_files import Tensors
 from manyheads.interop.weights import KEPT, Weights
 from manyheads.model.structure import SIDES
 
@@ -22,7 +22,7 @@ HEADS = ("Seq2SeqLM", "CausalLM", "MaskedLM", "SequenceClassification", "TokenCl
 ACTIVATIONS = {"relu": "relu", "gelu": "gelu", "gelu_new": "gelu_tanh", "gelu_pytorch_tanh": "gelu_tanh"}
 ACTIVATIONS |= {"swish": "swish", "silu": "swish"}
 OWN_KEY = "manyheads"  # in config.json, for what transformers has no place for
-Config = dict[str, Any]
+HfConfig = dict[str, Any]
 
 _NOT_IN_THE_FUNCTION = {"dropout", "attention_dropout", "expert_dropout", "layer_drop", "init", "block_size"}
 _NOT_IN_THE_FUNCTION |= {"origin", "labels"}
@@ -36,10 +36,10 @@ class Family:
     takes_any: ClassVar[bool] = False  # model that it can express, and not only one that was imported from it
 
     # The config. A model fits if its settings come back as they were from the family's config.
-    settings: ClassVar[Config] = {}  # ours, that every model of the family has
+    settings: ClassVar[HfConfig] = {}  # ours, that every model of the family has
     keys: ClassVar[dict[str, str]] = {}  # their keys, and ours with the same value. Several of theirs must agree
-    defaults: ClassVar[Config] = {}  # of theirs
-    fixed: ClassVar[Config] = {}  # their keys that can be imported with one value only
+    defaults: ClassVar[HfConfig] = {}  # of theirs
+    fixed: ClassVar[HfConfig] = {}  # their keys that can be imported with one value only
     activations: ClassVar[dict[str, str]] = ACTIVATIONS
     folded: ClassVar[dict[str, list | None]] = {}  # values of ours, or any, that `written` works into the weights
 
@@ -67,7 +67,7 @@ class Family:
 
     # Import
 
-    def head(self, theirs: Config) -> str:
+    def head(self, theirs: HfConfig) -> str:
         """A model that was saved without one is taken to have the first."""
         (architecture, *_), endings = theirs.get("architectures") or ["Model"], self.heads.items()
         found = next((head for head, ending in endings if architecture.endswith(ending)), None)
@@ -75,12 +75,12 @@ class Family:
             raise refusal("architectures", architecture, [f"*{ending}" for _, ending in endings])
         return found or next(iter(self.heads))
 
-    def our_config(self, theirs: Config) -> Config:
+    def our_config(self, theirs: HfConfig) -> HfConfig:
         """The keys of `model`. `theirs` has its defaults filled in."""
         for key, value in self.fixed.items():
             if theirs.get(key, value) != value:
                 raise refusal(key, theirs[key], [value])
-        ours: Config = {}
+        ours: HfConfig = {}
         for key, own in self.keys.items():
             if (value := theirs.get(key)) is None:
                 raise UserError(f"has no {key}")
@@ -114,7 +114,7 @@ class Family:
             yield KEPT + name, tensors[name][: self.skipped_positions]
         yield from ((KEPT + name, tensors[name]) for name in tensors.unread if not re.search(self.derived, name))
 
-    def frames(self, bundle: Bundle, generation: Config) -> Config:
+    def frames(self, bundle: Bundle, generation: HfConfig) -> HfConfig:
         """Its tokenizer's conventions: the tokens `before` and `after` a sentence, and any `languages`."""
         return {}
 
@@ -135,14 +135,17 @@ class Family:
             if value != back.get(key) and value not in (self.folded.get(key, []) or [value] * (key in self.folded))
         ]
 
-    def their_config(self, model: ModelConfig, head: str, ids: dict[str, int]) -> Config:
+    def their_config(self, model: ModelConfig, head: str, ids: dict[str, int]) -> HfConfig:
         """`ids` are theirs, of the special tokens by role."""
         model_type = model.origin if model.origin in self.model_types else next(iter(self.model_types))
         activation = next(
             (theirs for theirs, ours in self.activations.items() if ours == model.activation), model.activation
         )
         ours = _described(model) | model.model_dump(include=_NOT_IN_THE_FUNCTION) | {"activation": activation}
-        config: Config = {"model_type": model_type, "architectures": [self.model_types[model_type] + self.heads[head]]}
+        config: HfConfig = {
+            "model_type": model_type,
+            "architectures": [self.model_types[model_type] + self.heads[head]],
+        }
         config |= self.fixed | {key: ours[own] for key, own in self.keys.items()}
         config |= {f"{role}_token_id": ids.get(role) for role in _SOME_IDS}
         start = {"decoder_start_token_id": ids.get(model.start_token), "is_encoder_decoder": True}
@@ -188,7 +191,7 @@ def shown(value: object) -> str:
     return value if isinstance(value, str) else json.dumps(value)
 
 
-def _described(model: ModelConfig) -> Config:
+def _described(model: ModelConfig) -> HfConfig:
     sizes = {"d_k": model.key_size, "d_v": model.value_size, "kv_heads": model.key_heads, "norm_eps": model.epsilon}
     unused = () if model.experts else ("expert_every",)
     return model.model_dump(exclude={*_NOT_IN_THE_FUNCTION, *unused}) | sizes

@@ -5,8 +5,8 @@ from typing import ClassVar
 from manyheads.config.choice import TaskChoice
 from manyheads.config.schema import ModelConfig
 from manyheads.data.tokenizers.bundle import Bundle
-from manyheads.interop.families.base import Config, Family, head_of, refusal
-from manyheads.interop.their_files import Tensors
+from manyheads.interop.families.base import Family, HfConfig, head_of, refusal
+from manyheads.interop.hf_files import Tensors
 
 _TRANSFORMS = {
     "MaskedLM": "masked",
@@ -67,7 +67,7 @@ class Bert(Family):
     spare: ClassVar[tuple[str, ...]] = ("transform.pooler.weight", "transform.pooler.bias")
     specials = {"pad": "[PAD]", "unk": "[UNK]", "bos": "[CLS]", "eos": "[SEP]", "mask": "[MASK]"}
 
-    def our_config(self, theirs: Config) -> Config:
+    def our_config(self, theirs: HfConfig) -> HfConfig:
         if (kind := theirs.get("problem_type")) not in (None, "single_label_classification"):
             raise refusal("problem_type", kind, ["single_label_classification"])
         ours = super().our_config(theirs)
@@ -80,13 +80,13 @@ class Bert(Family):
             model = model.model_copy(update={"output_transform": None, "output_bias": False})
         return super().completed(model, tensors)
 
-    def frames(self, bundle: Bundle, generation: Config) -> Config:
+    def frames(self, bundle: Bundle, generation: HfConfig) -> HfConfig:
         return {"before": ([bundle.conventions.specials["bos"]], [])}
 
     def head_names(self, task: TaskChoice) -> dict[str, str]:
         return {name: other for name, (other,) in self.span_head.items() if head_of(task) == "QuestionAnswering"}
 
-    def their_config(self, model: ModelConfig, head: str, ids: dict[str, int]) -> Config:
+    def their_config(self, model: ModelConfig, head: str, ids: dict[str, int]) -> HfConfig:
         return super().their_config(model, head, ids) | {
             "max_position_embeddings": model.max_positions + self.skipped_positions,
             "attention_probs_dropout_prob": model.attention_dropout,

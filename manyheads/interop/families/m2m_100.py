@@ -10,8 +10,8 @@ from manyheads.config.schema import ModelConfig
 from manyheads.data.tokenizers.bundle import LANGUAGE, Bundle
 from manyheads.errors import UserError
 from manyheads.interop.families.bart import LAYER, BartLike
-from manyheads.interop.families.base import Config, refusal
-from manyheads.interop.their_files import Tensors
+from manyheads.interop.families.base import HfConfig, refusal
+from manyheads.interop.hf_files import Tensors
 
 _CODE = r"__\w+__|[a-z]{3}_[A-Z][a-z]{3}"  # M2M100's or NLLB's
 
@@ -22,7 +22,7 @@ class M2M100(BartLike):
     defaults = BartLike.defaults | {"activation_function": "relu", "scale_embedding": True}
     fixed = {"pad_token_id": 1}  # its positions count on from there
 
-    def frames(self, bundle: Bundle, generation: Config) -> Config:
+    def frames(self, bundle: Bundle, generation: HfConfig) -> HfConfig:
         if bundle.json("tokenizer_config.json").get("legacy_behaviour"):
             raise refusal("legacy_behaviour", True, [False])
         if not (codes := [token for token in bundle.conventions.added if re.fullmatch(_CODE, token)]):
@@ -57,12 +57,12 @@ class NllbMoe(M2M100):
         "*.#.feed_forward.experts.#.down": LAYER + ".ffn.experts.expert_{1}.fc2",
     }
 
-    def our_config(self, theirs: Config) -> Config:
+    def our_config(self, theirs: HfConfig) -> HfConfig:
         """It drops experts' outputs without scaling up the rest, and scales them down outside training."""
         rate = theirs["moe_token_dropout"]
         return super().our_config(theirs) | {"expert_dropout": rate, "expert_scale": round(1 - rate, 12)}
 
-    def their_config(self, model: ModelConfig, head: str, ids: dict[str, int]) -> Config:
+    def their_config(self, model: ModelConfig, head: str, ids: dict[str, int]) -> HfConfig:
         """Fine-tuning balances the experts by a bias on the router."""
         own = {"moe_token_dropout": round(1 - model.expert_scale, 12), "router_bias": True}
         return super().their_config(model, head, ids) | own

@@ -1,7 +1,7 @@
 """Any model of built-in layers, with a modelling file of its own. Its settings and its tensors have our names."""
 
 from manyheads.config.schema import ModelConfig
-from manyheads.interop.families.base import HEADS, Config, Family
+from manyheads.interop.families.base import HEADS, Family, HfConfig
 
 MODELING, TOKENIZATION = "modeling_manyheads", "tokenization_manyheads"
 OWN_TOKENIZER = "manyheads.tokenizer"  # our file of it, for an import
@@ -15,7 +15,7 @@ class RemoteCode(Family):
     def their_name(self, model: ModelConfig, name: str) -> str:
         return name
 
-    def our_config(self, theirs: Config) -> Config:
+    def our_config(self, theirs: HfConfig) -> HfConfig:
         return theirs.get("settings", {})
 
     def misfits(self, model: ModelConfig, head: str) -> list[str]:
@@ -26,7 +26,7 @@ class RemoteCode(Family):
             if str(getattr(model, key)) != name
         ]
 
-    def their_config(self, model: ModelConfig, head: str, ids: dict[str, int]) -> Config:
+    def their_config(self, model: ModelConfig, head: str, ids: dict[str, int]) -> HfConfig:
         sizes = {"d_k": model.key_size, "d_v": model.value_size, "kv_heads": model.key_heads, "norm_eps": model.epsilon}
         return super().their_config(model, head, ids) | {
             "auto_map": {

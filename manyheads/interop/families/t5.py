@@ -5,8 +5,8 @@ from collections.abc import Iterator
 import numpy as np
 
 from manyheads.config.schema import ModelConfig
-from manyheads.interop.families.base import Config, Family
-from manyheads.interop.their_files import Tensors
+from manyheads.interop.families.base import Family, HfConfig
+from manyheads.interop.hf_files import Tensors
 from manyheads.interop.weights import Weights
 from manyheads.model.positions import RELATIVE_BUCKETS, RELATIVE_REACH
 
@@ -62,7 +62,7 @@ class T5(Family):
     def their_name(self, model: ModelConfig, name: str) -> str:
         return super().their_name(model, name).replace(".wi.", ".wi_1." if model.is_gated else ".wi.")
 
-    def our_config(self, theirs: Config) -> Config:
+    def our_config(self, theirs: HfConfig) -> HfConfig:
         ours = super().our_config(
             theirs | {"num_decoder_layers": theirs.get("num_decoder_layers") or theirs.get("num_layers")}
         )
@@ -74,7 +74,7 @@ class T5(Family):
         is_tied = "lm_head.weight" not in tensors or np.array_equal(tensors["lm_head.weight"], tensors["shared.weight"])
         return super().completed(model, tensors).model_copy(update={"tie_embeddings": is_tied or "inputs"})
 
-    def their_config(self, model: ModelConfig, head: str, ids: dict[str, int]) -> Config:
+    def their_config(self, model: ModelConfig, head: str, ids: dict[str, int]) -> HfConfig:
         return super().their_config(model, head, ids) | {"tie_word_embeddings": _is_tied(model)}
 
     def their_tensors(self, weights: Weights) -> Iterator[tuple[str, np.ndarray]]:

@@ -11,7 +11,7 @@ from manyheads.config.limits import MOST_RANKS, MOST_RANKS_A_NODE
 from manyheads.config.loading import find_shipped, shipped_folder
 from manyheads.config.reading import read_yaml, validate
 from manyheads.config.section import Section
-from manyheads.launcher.planner.workload import Hardware
+from manyheads.planner.workload import Hardware
 
 Line = Annotated[str, Field(pattern=r"^[^\x00-\x1f\x7f]+$")]  # an #SBATCH line cannot hold a line break
 TimeLimit = Annotated[str, Field(pattern=r"^(\d+-)?\d+(:\d+){0,2}$")]
@@ -26,7 +26,7 @@ class Container(Section):
     mounts: list[Annotated[Line, Field(pattern=r"^[^,\x00-\x1f]+$")]] = []
 
 
-class Request(Section):
+class Resources(Section):
     partition: Line | None = None
     account: Line | None = None
     qos: Line | None = None
@@ -44,11 +44,11 @@ class Request(Section):
         return self
 
 
-class StepRequest(Request):
+class StepRequest(Resources):
     nodes: Annotated[int, Field(gt=0, le=MOST_RANKS)] | None = None
 
 
-class Cluster(Request):
+class Cluster(Resources):
     time_limit: TimeLimit
     gpus_per_node: Annotated[int, Field(ge=0, le=MOST_RANKS_A_NODE)] = 0
     gpu_type: Line | None = None
@@ -84,7 +84,7 @@ class Cluster(Request):
             return None
         return Hardware.of(name, self.gpu_memory, self.gpus_per_node, self.link_bandwidth, self.network_bandwidth)
 
-    def request(self, stage: str) -> Request:
+    def request(self, stage: str) -> Resources:
         """The training job's request, with the changes given for this stage."""
         if stage in ("train", "translate"):
             return self

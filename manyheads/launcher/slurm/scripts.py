@@ -14,10 +14,10 @@ from manyheads.config.loading import shipped_folder
 from manyheads.config.schema import Config
 from manyheads.errors import UserError
 from manyheads.files import cache_folder, write_text
-from manyheads.launcher.layout import decoding_bytes, decoding_layout
 from manyheads.launcher.slurm.chain import SHARED_STAGES, job_name
 from manyheads.launcher.slurm.cluster import Cluster
 from manyheads.launcher.slurm.sweep import Runs
+from manyheads.ranks.layout import decoding_bytes, decoding_layout
 from manyheads.training.stopping import SAVE_MINUTES_VARIABLE
 
 DEFERRED_CONFIG = "slurm/config.yaml"

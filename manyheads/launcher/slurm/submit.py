@@ -7,6 +7,7 @@ from pathlib import Path
 from shlex import quote
 from shutil import which
 
+from manyheads.checkpoint.completion import is_trained
 from manyheads.checkpoint.damage import check_can_resume
 from manyheads.checkpoint.run_folder import RunFolder
 from manyheads.checkpoint.test_sets import read_test_sets
@@ -18,18 +19,18 @@ from manyheads.data.corpora.tokenised import SAMPLE_LINES
 from manyheads.data.manifest import MANIFEST_FILE, Manifest
 from manyheads.data.prepare.data_folder import check_inputs, check_prepared, fetch_prepared
 from manyheads.errors import UserError
-from manyheads.launcher.layout import choose_layout
-from manyheads.launcher.model_work import check_models_are_the_same, configs_needed, pending
-from manyheads.launcher.planner.forecast import announce_forecast
-from manyheads.launcher.planner.search import check_fits, settle_auto
-from manyheads.launcher.planner.workload import Hardware
 from manyheads.launcher.slurm.chain import Chain, queue_held
 from manyheads.launcher.slurm.cluster import Cluster
 from manyheads.launcher.slurm.commands import call
 from manyheads.launcher.slurm.scripts import DEFERRED_CONFIG, Scripts
 from manyheads.launcher.slurm.sweep import Runs
-from manyheads.launcher.stages import advice_on_other_data, check_run, check_same_data, is_trained, try_metrics
 from manyheads.lease import Lease
+from manyheads.planner.forecast import announce_forecast
+from manyheads.planner.search import check_fits, settle_auto
+from manyheads.planner.workload import Hardware
+from manyheads.ranks.layout import choose_layout
+from manyheads.workflow.model_work import check_models_are_the_same, configs_needed, pending
+from manyheads.workflow.stages import advice_on_other_data, check_run, check_same_data, try_metrics
 
 _QUICK_TO_READ_BYTES = 64 << 20  # larger training text is left to the prepare job, to spare the login node
 

@@ -39,7 +39,7 @@ def start_engine(
             materialize(stage, grid.device, dtype)
             layers = [stage if number == grid.pipeline.rank else None for number in range(grid.pipeline.size)]
             module = pipe.PipelineModule(layers, topology=topology, partition_method="uniform", dynamic_shape=True)
-            engine, mpu = _InterleavedEngine if stage.turns > 1 else _PipelineEngine, module.mpu()
+            engine, mpu = _InterleavedEngine if stage.virtual_stages > 1 else _PipelineEngine, module.mpu()
         else:
             engine, mpu = _Engine, pipe.topology.PipelineParallelGrid(topology)
             is_partitioned = settings["zero_optimization"]["stage"] == 3
@@ -140,17 +140,17 @@ class _InterleavedEngine(_PipelineEngine):
 
     def _exec_schedule(self, _: Any) -> None:
         stage, pipeline = self.module.forward_funcs[0], self._ranks.pipeline
-        exchange, batches, last = pipeline.exchange, list(stage.queue), pipeline.size * stage.turns - 1
+        exchange, batches, last = pipeline.exchange, list(stage.queue), pipeline.size * stage.virtual_stages - 1
         assert exchange
         given: dict[Pass, Tensor] = {}  # what each pass starts from: activations, or their gradient
         arriving: dict[Pass, Wait] = {}
         kept: dict[Pass, tuple[Tensor | None, Tensor]] = {}  # for a backward pass, the input and output of the forward
         sends: deque[Wait] = deque()
-        for action, this in timetable(pipeline.rank, pipeline.size, stage.turns, len(batches)):
-            batch, turn = batches[this.micro_batch], this.stage // pipeline.size
+        for action, this in timetable(pipeline.rank, pipeline.size, stage.virtual_stages, len(batches)):
+            batch, virtual_stage = batches[this.micro_batch], this.stage // pipeline.size
             if action == "receive":
                 sender = pipeline.members[(this.stage + (1 if this.is_backward else -1)) % pipeline.size]
-                given[this] = stage.room(batch, turn, for_gradient=this.is_backward)
+                given[this] = stage.room(batch, virtual_stage, for_gradient=this.is_backward)
                 arriving[this] = exchange.begin_receive_(given[this], sender)
             elif action == "send":
                 sends.append(exchange.begin_send(given.pop(this), pipeline.members[this.stage % pipeline.size]))
@@ -164,7 +164,7 @@ class _InterleavedEngine(_PipelineEngine):
                     output.backward(start)
                     result = None if carried is None else carried.grad
                 else:
-                    output = stage.run(batch, None if start is None else start.requires_grad_(), turn)
+                    output = stage.run(batch, None if start is None else start.requires_grad_(), virtual_stage)
                     kept[this._replace(is_backward=True)], result = (start, output), output.detach()
                     if this.stage == last:
                         result = torch.full_like(output, self.optimizer.loss_scale / len(batches))

@@ -18,7 +18,7 @@ _LOSS_SCALE_FIELDS = ("cur_scale", "cur_iter", "last_overflow_iter")
 
 
 class ShardedOptimizer(torch.optim.Optimizer):
-    """Applies an `optim.rule.Rule` to the flat partitions that DeepSpeed makes of its groups."""
+    """Applies an `UpdateRule` to the flat partitions that DeepSpeed makes of its groups."""
 
     matrices: WholeMatrices
 

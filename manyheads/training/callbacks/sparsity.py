@@ -8,7 +8,7 @@ import math
 import torch
 from torch import Tensor
 
-from manyheads.optim.rule import is_frozen
+from manyheads.optim.update_rule import is_frozen
 from manyheads.parallel.engine import Fragment
 from manyheads.training.callbacks.base import Callback
 

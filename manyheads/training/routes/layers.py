@@ -15,7 +15,7 @@ from manyheads.data.loader.stream import MicroBatch
 from manyheads.errors import first_line_of
 from manyheads.model.structure import Stage
 from manyheads.model.transformer import Transformer
-from manyheads.optim.rule import is_frozen
+from manyheads.optim.update_rule import is_frozen
 from manyheads.parallel.deepspeed.settings import zero_stage
 from manyheads.parallel.deepspeed.zero3 import hold_parameters_as_zero3_does
 from manyheads.parallel.parameters import marked, materialize, placement_of

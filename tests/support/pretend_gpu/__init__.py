@@ -34,7 +34,7 @@ def install():
     accumulation.install()
 
     from manyheads.backends import cuda
-    from manyheads.launcher import local_ranks
+    from manyheads.ranks import local_ranks
 
     # Layers are traced as for Inductor, and their graphs then run with values. `inductor.py` takes them further.
     cuda.by_inductor = cuda.compile_for_any_shape

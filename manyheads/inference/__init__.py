@@ -1,0 +1,1 @@
+"""A stored model over many lines and ranks."""

@@ -1,0 +1,1 @@
+"""The feed-forward sublayers."""

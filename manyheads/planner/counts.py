@@ -1,0 +1,56 @@
+"""Other counts of GPUs: the fewest that hold the model, and the fewest that are nearly as fast."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+
+from manyheads.planner.candidates import fixes_gpus, kept_ranks
+from manyheads.planner.ranking import Estimate, any_layout_fits, fastest_within
+from manyheads.planner.speed import least_gpu_seconds
+from manyheads.planner.workload import Hardware, Workload
+
+MOST_GPUS = 8192
+_NEARLY_AS_FAST = 1.1  # times the step's time, for each halving of the GPUs
+# Even where GPUs are well used, a tenth fewer are only a tenth slower. So it takes a larger saving to show a waste.
+_MOST_STILL_USED = 0.75
+
+
+def fewest_gpus(work: Workload, hardware: Hardware) -> int | None:
+    """Return the fewest GPUs on which a layout fits: within a node any count, and beyond it whole nodes."""
+    weights = work.number_bytes * work.model.parameter_count()
+    node = hardware.gpus_per_node
+    for gpus in (*range(1, node), *range(node, MOST_GPUS + 1, node)):
+        if gpus * hardware.usable_bytes > weights and any_layout_fits(work, hardware, gpus):
+            return gpus
+    return None
+
+
+def nearly_as_fast(work: Workload, hardware: Hardware, gpus: int, step_seconds: float) -> Estimate | None:
+    """Return the best layout on the fewest GPUs that nearly match this step, if they are far fewer than `gpus`.
+
+    It keeps the user's keys, unless they fix the count of GPUs: a layout that is spelt out in full can be a waste too.
+    """
+    if fixes_gpus(work):
+        work = replace(work, kept={})
+    gpu_seconds = least_gpu_seconds(work, hardware)
+    for count in _round_counts(work, hardware, _MOST_STILL_USED * gpus):
+        slowest = step_seconds * _NEARLY_AS_FAST ** max(math.log2(gpus / count), 1)
+        if count * slowest < gpu_seconds:
+            continue
+        estimate = fastest_within(work, hardware, count, slowest)
+        if estimate:
+            return estimate
+    return None
+
+
+def _round_counts(work: Workload, hardware: Hardware, most: float) -> Iterator[int]:
+    """Yield each count within a node, then 1 to 8 nodes, then four counts in each doubling: 10, 12, 14, 16, 20.
+
+    Each count costs a whole search, and those in between have few factors to split by.
+    """
+    yield from range(1, min(hardware.gpus_per_node, math.floor(most) + 1))
+    unit = math.lcm(hardware.gpus_per_node, kept_ranks(work))
+    units = 1
+    while units * unit <= most:
+        yield units * unit
+        units += 2 ** max(units.bit_length() - 3, 0)

@@ -1,0 +1,110 @@
+"""`manyheads plan`."""
+
+from typing import Any
+
+from tabulate import tabulate
+
+from manyheads.config.schema import Config
+from manyheads.errors import UserError
+from manyheads.planner.advice import conflict, nothing_fits, waste
+from manyheads.planner.counts import fewest_gpus, nearly_as_fast
+from manyheads.planner.forecast import describe_forecast, forecast
+from manyheads.planner.ranking import Estimate, fitting_layouts
+from manyheads.planner.workload import Hardware, Workload
+from manyheads.ranks.layout import check_sizes
+from manyheads.wording import plural
+
+_SHOWN = 10
+
+
+def plan(config: Config, hardware: Hardware, gpus: int) -> dict[str, Any]:
+    """Return the plan for this many GPUs, as `--json` prints it."""
+    work = Workload.of(config, hardware.gpu)
+    if "micro_batch_tokens" in work.kept:
+        check_sizes(config, work.manifest)
+    problem = conflict(work, hardware, gpus)
+    if problem:
+        raise UserError(problem)
+    estimates = fitting_layouts(work, hardware, gpus)
+    fewest = None
+    fewer = None
+    if estimates:
+        best = estimates[0]
+        fewer = nearly_as_fast(work, hardware, gpus, best.speed.step_seconds)
+        warning = waste(work, best.choice, best.speed, fewer)
+    else:
+        fewest = fewest_gpus(work, hardware)
+        warning = nothing_fits(work, hardware, gpus, fewest)
+    return {
+        "parameters": work.model.parameter_count(),
+        "gpus": gpus,
+        "usable_gib": hardware.usable_bytes / 2**30,
+        "estimated": True,
+        "kept": work.kept_settings,
+        "rates": {"measured": hardware.rates.measured, "assumed": hardware.rates.assumed},
+        "layouts": [_layout_entry(work, estimate) for estimate in estimates],
+        "warning": warning,
+        "nearly_as_fast": _layout_entry(work, fewer) if fewer else None,
+        "fewest_gpus": fewest,
+        "forecast": forecast(config),
+    }
+
+
+def _layout_entry(work: Workload, estimate: Estimate) -> dict[str, Any]:
+    choice, memory, speed = estimate
+    target_tokens = work.config.train.batch_tokens * work.lengths[1] / max(work.lengths)
+    return {
+        "gpus": choice.gpus,
+        **{key: value for key, value in choice._asdict().items() if key != "cuts"},
+        "memory_gib": {part: size / 2**30 for part, size in {**memory._asdict(), "total": sum(memory)}.items()},
+        "bubble": speed.bubble,
+        "traffic_gb": {kind: size / 1e9 for kind, size in speed.traffic.items()},
+        "step_seconds": speed.step_seconds,
+        "tokens_per_second": target_tokens / speed.step_seconds,
+        "utilisation": speed.utilisation,
+        "warning": waste(work, choice, speed, None),
+        "gpu_hours": work.gpu_hours(choice, speed.step_seconds),
+        "overrides": choice.overrides(work.config),
+    }
+
+
+def describe(plan: dict[str, Any]) -> str:
+    """Return a plan as the text that the command prints."""
+    gpus = plural(plan["gpus"], "GPU")
+    lines = [f"{plan['parameters']:,} parameters on {gpus}, with {plan['usable_gib']:.0f} GiB usable on each."]
+    if not plan["layouts"]:
+        return "\n".join([*lines, plan["warning"], "These are estimates, not measurements."])
+    if plan["kept"]:
+        lines.append(f"Kept as you set them: {' '.join(plan['kept'])}")
+    lines.append("All below are estimates, not measurements. Memory is GiB on the fullest GPU; traffic is GB a step.")
+    lines += [_describe_rates(plan["rates"]), ""]
+    shown = plan["layouts"][:_SHOWN]
+    lines += [_table(shown), ""]
+    lines += [f"{number:>2}  {' '.join(layout['overrides'])}" for number, layout in enumerate(shown, 1)]
+    lines += ["", describe_forecast(plan["forecast"])]
+    if plan["warning"]:  # last, where it stays on the screen
+        lines += ["", plan["warning"]]
+    return "\n".join(lines)
+
+
+def _describe_rates(rates: dict[str, dict[str, float]]) -> str:
+    if not rates["measured"]:
+        return "All rates are assumed. `make gpu` measures them, for --rates."
+    measured = ", ".join(f"{name} {value:.3g}" for name, value in rates["measured"].items())
+    assumed = ", ".join(f"{name} {value:.3g}" for name, value in rates["assumed"].items())
+    return f"Measured rates: {measured}.\nAssumed rates: {assumed or 'none'}."
+
+
+def _table(layouts: list[dict[str, Any]]) -> str:
+    titles = (
+        "# tensor pipeline data zero weights gradients optimizer activations total bubble traffic s/step peak GPU-hours"
+    )
+    rows = []
+    for number, layout in enumerate(layouts, 1):
+        rows.append(
+            [str(value) for value in (number, *(layout[key] for key in ("tensor", "pipeline", "data", "zero")))]
+            + [f"{size:.1f}" for size in layout["memory_gib"].values()]
+            + [f"{layout['bubble']:.0%}", f"{sum(layout['traffic_gb'].values()):.1f}"]
+            + [f"{layout['step_seconds']:.3f}", f"{layout['utilisation']:.0%}", f"{layout['gpu_hours']:,.0f}"]
+        )
+    return tabulate(rows, titles.split(), "plain", disable_numparse=True, stralign="right")

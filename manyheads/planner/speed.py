@@ -1,0 +1,204 @@
+"""The time of a step: matrix products, memory traffic, kernel launches, and the communication that they do not hide.
+
+What the hardware achieves is in `rates.py`. The constants here count the trainer's own work.
+"""
+
+from typing import NamedTuple
+
+from manyheads.backends.gpus import GRAPH_MEMORY_FACTOR, capture_obstacle
+from manyheads.parallel.deepspeed.settings import bucket_size, zero_stage
+from manyheads.planner.memory import peak_memory, recomputed, saved_bytes
+from manyheads.planner.rates import Rates
+from manyheads.planner.traffic import Traffic, rank_traffic
+from manyheads.planner.workload import Candidate, Hardware, Share, Workload
+
+_PASSES_OVER_ACTIVATIONS = 8  # reads and writes, forward and backward, for each byte that is saved
+_GRADIENT_BYTES = 12  # moved for a parameter in a pass: its 16-bit gradient out and in, and the fp32 sum in and out
+_OPTIMIZER_BYTES = 46  # and in a step: 4 for the norm, 8 to scale the gradient, 28 for Adam, 6 for the working copy
+_EAGER_LAYER = 2  # one with experts is not compiled, and costs the host as much as this many more
+_REPLAYED_LAUNCHES = 0.1  # of an eager pass's: see `benchmarks/launches.py`
+
+
+class Speed(NamedTuple):
+    step_seconds: float
+    bubble: float  # the part of the passes' time in which the slowest stage waits
+    traffic: dict[str, float]  # bytes that the busiest rank sends in a step, by kind of parallelism
+    utilisation: float  # the model's arithmetic, with no recomputation, as a share of the GPUs' peak
+    starved: float  # the part of the slowest stage's pass in which its GPU waits for the host to launch kernels
+
+
+class _Pass(NamedTuple):
+    """One micro-batch through one rank's stages, both ways."""
+
+    seconds: float
+    device_seconds: float
+
+
+def step_speed(work: Workload, choice: Candidate, hardware: Hardware) -> Speed:
+    """Estimate one step of training with this layout."""
+    passes = work.passes(choice)
+    shares = work.distinct_shares(choice)
+    traffic = [rank_traffic(work, choice, share) for share in shares]
+    replays = _can_capture(work, choice) and _has_room_for_graphs(work, choice, hardware)
+    times = [_pass(work, choice, hardware, *rank, replays) for rank in zip(shares, traffic, strict=True)]
+    slowest = max(times)
+    through = sum(time.seconds * ranks for time, ranks in zip(times, shares.values(), strict=True))
+    # Interleaving shortens the filling and draining of a pipeline, but not one micro-batch's way through it.
+    in_passes = max(
+        passes * slowest.seconds + (through - slowest.seconds) / choice.virtual_stages,
+        through + (passes - 1) * slowest.seconds / choice.virtual_stages,
+    )
+    after = max(_after_passes(work, choice, hardware, *rank) for rank in zip(shares, traffic, times, strict=True))
+    seconds = in_passes + after + hardware.rates.step_host_seconds
+
+    peak = hardware.gpu.teraflops * 1e12 * choice.gpus
+    busiest = {
+        "tensor": max(rank.tensor for rank in traffic),
+        "expert": max(rank.experts for rank in traffic),
+        "pipeline": max(rank.pipeline for rank in traffic),
+        "data": max(rank.gradients + rank.replicas + rank.weights for rank in traffic),
+    }
+    bubble = 1 - passes * slowest.seconds / in_passes
+    starved = 1 - slowest.device_seconds / slowest.seconds
+    return Speed(seconds, bubble, busiest, work.step_flops / seconds / peak, starved)
+
+
+def least_step_seconds(work: Workload, choice: Candidate, hardware: Hardware) -> float:
+    """Return a bound that `step_speed` cannot beat, however this choice saves memory.
+
+    It takes a pipeline's ranks to share the work evenly, so it needs only one estimate for all of them.
+    """
+    whole = choice._replace(
+        pipeline=1, virtual_stages=1, cuts=None, offload=False, activation_checkpointing=False, activation_gib=None
+    )
+    (share,) = work.shares(whole)
+    traffic = rank_traffic(work, whole, share)
+    one_pass = _pass(work, whole, hardware, share, traffic, _can_capture(work, whole))
+    passes = work.passes(choice) + (choice.pipeline - 1) / choice.virtual_stages
+    all_ranks = passes * one_pass.seconds + _after_passes(work, whole, hardware, share, traffic, one_pass)
+    return all_ranks / choice.pipeline + hardware.rates.step_host_seconds
+
+
+def least_gpu_seconds(work: Workload, hardware: Hardware) -> float:
+    """Return a bound that no layout beats on a step's time times its GPUs: the passes, with no waiting or exchange."""
+    whole = Candidate(tensor=1, pipeline=1, data=1, zero=1)
+    (share,) = work.shares(whole)
+    tokens = work.loss.copies * work.config.train.batch_tokens
+    products = work.step_flops / _product_rate(work, hardware, work.config.model.d_ff, tokens)
+    return products + _activation_seconds(work, whole, hardware, share, tokens)
+
+
+def _can_capture(work: Workload, choice: Candidate) -> bool:
+    return work.config.train.graphs and work.has_flash and not capture_obstacle(work.config, choice.zero)
+
+
+def _has_room_for_graphs(work: Workload, choice: Candidate, hardware: Hardware) -> bool:
+    memory = peak_memory(work, choice)
+    passing = memory.gradients + memory.activations
+    return memory.weights + memory.optimizer + GRAPH_MEMORY_FACTOR * passing <= hardware.usable_bytes
+
+
+def _pass(
+    work: Workload, choice: Candidate, hardware: Hardware, share: Share, traffic: Traffic, replays: bool
+) -> _Pass:
+    """Estimate one pass of a rank. The host queues work ahead of the device, so the slower of them sets the time."""
+    model = work.config.model
+    tokens = work.pass_tokens(choice)
+    passes = work.passes(choice)
+    again = len(recomputed(work, choice, share)) / max(len(share.kinds), 1)
+    by_layer = work.model.flops(*work.lengths)
+    flops = sum(sum(by_layer[layers.start : layers.stop]) for layers in share.stages) * tokens / max(work.lengths)
+    dense_rate = _product_rate(work, hardware, model.d_ff / choice.tensor, tokens)
+    rows = tokens * model.experts_per_token / max(model.experts, 1)  # of each expert, from each data rank
+    routed = 2 * rows * share.experts
+    products = (flops / choice.tensor - routed) / dense_rate
+    products += routed / _product_rate(work, hardware, model.d_ff, rows * choice.expert)
+    if work.teacher and share.is_last:  # a forward pass, which is a third of the work
+        taught = sum(work.teacher.flops(*work.lengths)) * tokens / max(work.lengths) / choice.tensor
+        products += taught / 3 / dense_rate
+    moving = _activation_seconds(work, choice, hardware, share, tokens)
+    device = (1 + again / 3) * ((2 + work.trained_share) * products + moving)
+    device += _GRADIENT_BYTES * work.trained_share * share.held(choice) / _memory_rate(hardware)
+
+    decoders = sum(count for kind, count in share.counts.items() if kind.is_decoder)
+    all_reduces = (2 * len(share.kinds) + decoders) * (2 + again) + decoders + 1 if choice.tensor > 1 else 0
+    device += traffic.tensor / passes / _link_rate(hardware, choice.tensor)
+    device += all_reduces * choice.tensor * hardware.rates.hop_seconds
+    device += traffic.experts / passes / _link_rate(hardware, choice.tensor * choice.expert)
+    device += 2 * traffic.pipeline / passes / _link_rate(hardware, choice.gpus)
+    host = _host_seconds(choice, hardware.rates, share, again, all_reduces)
+    return _Pass(max(device, _REPLAYED_LAUNCHES * host if replays else host), device)
+
+
+def _host_seconds(choice: Candidate, rates: Rates, share: Share, again: float, all_reduces: float) -> float:
+    """Return the host's time to launch one pass of a rank. `again` is the share of its layers that are recomputed."""
+    layers = sum(map(len, share.stages))
+    seconds = rates.layer_host_seconds * (layers + _EAGER_LAYER * share.expert_layers) * (1 + again / 3)
+    if zero_stage(choice.zero, choice.data) == 3:
+        seconds *= 2  # its hooks gather and release each layer's weights
+        seconds += rates.shard_host_seconds * choice.shards * layers
+    collectives = 2 * all_reduces if choice.sequence else all_reduces
+    return seconds + collectives * rates.collective_host_seconds
+
+
+def _activation_seconds(work: Workload, choice: Candidate, hardware: Hardware, share: Share, tokens: float) -> float:
+    """Return the time in which a rank's layers read and write the activations of this many tokens."""
+    saved = saved_bytes(work, choice.tensor, choice.sequence)
+    moved = _PASSES_OVER_ACTIVATIONS * tokens * sum(saved[kind] * count for kind, count in share.counts.items())
+    return moved / _memory_rate(hardware)
+
+
+def _after_passes(
+    work: Workload, choice: Candidate, hardware: Hardware, share: Share, traffic: Traffic, one_pass: _Pass
+) -> float:
+    """Return the time of the optimizer, and of what is left of the data ranks' exchanges once the passes are over."""
+    rates = hardware.rates
+    passes = work.passes(choice)
+    count = share.held(choice)
+    own = share.owned(choice)
+    bucket = bucket_size(work.config.model, choice.tensor)
+    rate = _link_rate(hardware, choice.tensor * choice.shards)
+    latency = -(-count // bucket) * (choice.shards - 1) * rates.hop_seconds  # of sending each bucket once
+    reductions = 1 if choice.zero == 1 else passes
+    reducing = traffic.gradients / reductions / rate + latency
+    gathering = traffic.weights / rate + latency * (2 * passes if choice.zero == 3 else 1)
+
+    # The last bucket and the embeddings fill only as the backward pass ends, so nothing hides them.
+    # The next forward pass needs their weights first, and hides the gather of the others.
+    unhidden = min((bucket + sum(share.vocabularies.values())) / count, 1)
+    last = reducing * unhidden
+    if choice.zero == 3:  # weights are fetched ahead of their use, through both passes
+        exposed = passes * max(reducing + gathering / passes - one_pass.seconds, last)
+    else:
+        exposed = reductions * max(reducing - one_pass.seconds * 2 / 3, last)
+        exposed += max(gathering - one_pass.seconds / 3, gathering * unhidden)
+    exposed += traffic.replicas / _link_rate(hardware, choice.tensor * choice.data)
+    width = work.config.model.d_model
+    whole = max(own * work.whole_share, work.largest_whole)
+    exposed += whole * work.rule.optimizer.flops(width) / _product_rate(work, hardware, width, width)
+    own *= work.trained_share
+    if choice.offload:
+        copied = 4 * (2 * reductions - 1) + 4  # the sum of the gradients to and fro, and the fp32 weights back
+        return exposed + own * (copied / rates.pcie_bytes_per_second + 1 / rates.host_adam_per_second)
+    return exposed + own * _OPTIMIZER_BYTES / _memory_rate(hardware)
+
+
+def _product_rate(work: Workload, hardware: Hardware, features: float, tokens: float) -> float:
+    """Return a product's FLOPs a second. They are those of 16 bits under `train.fp8`, whose gain is not measured."""
+    rates = hardware.rates
+    width = min(work.config.model.d_model, features)
+    rate = hardware.gpu.teraflops * 1e12 * rates.product_share
+    if work.number_bytes == 4:
+        rate /= rates.fp32_slowdown
+    return rate * width / (width + rates.half_speed_width) * tokens / (tokens + rates.half_speed_tokens)
+
+
+def _memory_rate(hardware: Hardware) -> float:
+    return hardware.gpu.memory_bandwidth * 1e9 * hardware.rates.memory_share
+
+
+def _link_rate(hardware: Hardware, span: int) -> float:
+    """Return the bytes a second that a rank sends within a group whose ranks lie among `span` neighbours."""
+    if span <= hardware.gpus_per_node:
+        return hardware.gpu.link_bandwidth * 1e9 * hardware.rates.link_share
+    return hardware.network_bandwidth * 1e9 * hardware.rates.network_share

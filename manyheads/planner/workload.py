@@ -1,0 +1,367 @@
+"""What the estimates are made from: the hardware, the run, and one way to lay it out."""
+
+import json
+import math
+from collections import Counter
+from dataclasses import dataclass, field, replace
+from functools import cache, cached_property
+from itertools import chain
+from pathlib import Path
+from typing import Any, NamedTuple, Self
+
+from manyheads.backends.gpus import GPUS, Gpu, find_gpu, flash_obstacle
+from manyheads.config.schema import Config, ModelConfig
+from manyheads.data.manifest import MANIFEST_FILE, Manifest
+from manyheads.errors import UserError
+from manyheads.model.description import Description, describe
+from manyheads.model.losses.base import Loss
+from manyheads.model.structure import crossing, stack_sizes, vocabulary_roles
+from manyheads.optim.update_rule import UpdateRule, trained_share
+from manyheads.planner.rates import Rates, read_rates
+from manyheads.ranks.layout import Layout, expected_vocab_size
+
+_NEWS_SENTENCE, _LABELS = 28, 100  # tokens and labels, assumed until the data is prepared
+_RESERVED_GIB, _USABLE = 2, 0.92  # CUDA's context and NCCL's buffers; then the allocator's fragments
+
+
+@dataclass(frozen=True)
+class Hardware:
+    gpu: Gpu
+    gpus_per_node: int = 8
+    network_bandwidth: float = 25  # GB/s each way, for each GPU, between nodes
+    rates: Rates = field(default_factory=Rates)
+
+    @classmethod
+    def of(
+        cls,
+        name: str | None,
+        memory: float | None,
+        gpus_per_node: int,
+        link: float | None = None,
+        network: float | None = None,
+    ) -> Self:
+        """A GPU of an unknown kind needs its memory given, and is taken to be as fast as an A100."""
+        known = find_gpu(name or "")
+        if not known and not memory:
+            raise UserError(f"name one of the GPUs {', '.join(GPUS)}, or give the GPU's memory in GiB")
+        gpu = known or GPUS["a100"]._replace(has_fp8=True)  # if it has none, the job says so as it starts
+        gpu = gpu._replace(memory=memory or gpu.memory, link_bandwidth=link or gpu.link_bandwidth)
+        return cls(gpu, gpus_per_node, network or cls.network_bandwidth)
+
+    @classmethod
+    def measured(
+        cls,
+        path: Path,
+        name: str | None,
+        memory: float | None,
+        gpus_per_node: int,
+        link: float | None = None,
+        network: float | None = None,
+    ) -> Self:
+        """Return the GPU of a file of rates, with those rates. They say nothing of another kind, so that is refused."""
+        file = read_rates(path)
+        own = cls.of(file.gpu, memory or file.gpu_memory, gpus_per_node, link, network)
+        if name is None:
+            return replace(own, rates=file.rates)
+        named = cls.of(name, memory, gpus_per_node, link, network)
+        if (named.gpu.teraflops, named.gpu.memory_bandwidth) != (own.gpu.teraflops, own.gpu.memory_bandwidth):
+            raise UserError(
+                f"{path} was measured on {file.gpu}, which is not --gpu {name}. Leave out --gpu to plan for the "
+                "file's GPU, or leave out --rates"
+            )
+        return replace(named, rates=file.rates)
+
+    @property
+    def usable_bytes(self) -> float:
+        return (self.gpu.memory - _RESERVED_GIB) * _USABLE * 2**30
+
+
+@dataclass(frozen=True, eq=False)
+class Workload:
+    config: Config
+    manifest: Manifest | None
+    number_bytes: int
+    has_flash: bool  # or on a CPU, our kernel for packed tokens
+    on_gpu: bool
+    kept: dict[str, Any]  # the values that the user set, by their fields in `Candidate`
+
+    @classmethod
+    def of(cls, config: Config, gpu: Gpu | None) -> Self:
+        manifest = Manifest.of(config.data_dir) if (config.data_dir / MANIFEST_FILE).exists() else None
+        labels = (
+            manifest.labels if manifest else config.data.labels or range(_LABELS if config.task.cls.has_labels else 0)
+        )
+        config, precision = config.with_labels(len(labels)), config.train.precision
+        is_fp32, model = precision == "fp32" or (precision == "auto" and gpu is None), config.model
+        if gpu and precision == "bf16" and not gpu.is_ampere_or_later:
+            raise UserError("this GPU has no bf16: set train.precision=fp16")
+        if gpu and config.train.fp8 and not gpu.has_fp8:
+            raise UserError("this GPU has no fp8: set train.fp8=false")
+        device_has_flash = gpu is None or (gpu.is_ampere_or_later and not is_fp32)
+        has_flash = device_has_flash and not (flash_obstacle(model) or model.global_tokens or model.random_blocks)
+        return cls(config, manifest, 4 if is_fp32 else 2, has_flash, gpu is not None, _kept_values(config))
+
+    @property
+    def kept_settings(self) -> list[str]:
+        """The keys that the user set, as overrides."""
+        return [_override(key, value) for key, value in self.kept.items()]
+
+    @cached_property
+    def vocab_size(self) -> int:
+        return expected_vocab_size(self.config)
+
+    @cached_property
+    def model(self) -> Description:
+        return describe(self.config.model, self.vocab_size)
+
+    @cached_property
+    def optimizer_bytes(self) -> float:
+        """Of its state, for a mean parameter."""
+        state = sum(self.rule.state_size(name, each) for name, each in self.model.placements.items())
+        return 4 * state / self.model.parameter_count()
+
+    @cached_property
+    def _whole_matrices(self) -> dict[str, int]:
+        """By name, the size of each parameter's matrices that the optimizer takes whole."""
+        learning = ((name, each) for name, each in self.model.placements.items() if not self.rule.is_frozen(name, each))
+        return {
+            name: math.prod(each.matrices[1:]) for name, each in learning if self.rule.treatment(name, each).is_whole
+        }
+
+    @cached_property
+    def trained_share(self) -> float:
+        """Of the parameters. It is taken to be the same on every rank."""
+        return trained_share(self.config.train, self.model.placements)
+
+    @cached_property
+    def largest_whole(self) -> int:
+        return max(self._whole_matrices.values(), default=0)
+
+    @cached_property
+    def whole_share(self) -> float:
+        """Their share of the parameters."""
+        return sum(math.prod(self.model.shapes[name]) for name in self._whole_matrices) / self.model.parameter_count()
+
+    @cached_property
+    def rule(self) -> UpdateRule:
+        return UpdateRule(self.config)
+
+    @cached_property
+    def loss(self) -> Loss:
+        return self.config.train.loss.build(self.config.train)
+
+    @cached_property
+    def teacher(self) -> Description | None:
+        return self.loss.teacher()
+
+    @cached_property
+    def lengths(self) -> tuple[float, float]:
+        """Of the mean source and target sentence."""
+        if manifest := self.manifest:
+            return manifest.source_tokens / manifest.examples, manifest.target_tokens / manifest.examples
+        if not self.config.model.encoder_layers:
+            return 0, self.config.data.max_length
+        return _NEWS_SENTENCE, _NEWS_SENTENCE
+
+    @cached_property
+    def step_flops(self) -> float:
+        """The model's arithmetic in a step, with no recomputation."""
+        examples = self.loss.copies * self.config.train.batch_tokens / max(self.lengths)
+        return (2 + self.trained_share) * examples * sum(self.model.flops(*self.lengths))
+
+    def gpu_hours(self, choice: "Candidate", step_seconds: float) -> float:
+        """Return the cost of the whole run."""
+        return step_seconds * self.config.train.steps * choice.gpus / 3600
+
+    def passes(self, choice: "Candidate") -> int:
+        """Of each data rank, in a step."""
+        return math.ceil(self.config.train.batch_tokens / choice.data / choice.micro_batch_tokens)
+
+    def pass_tokens(self, choice: "Candidate") -> float:
+        """On a micro-batch's longer side, with the copies that the loss asks for."""
+        return self.loss.copies * self.config.train.batch_tokens / choice.data / self.passes(choice)
+
+    def shares(self, choice: "Candidate") -> list["Share"]:
+        """By rank of the pipeline."""
+        return _shares(self.model, choice.tensor, choice.pipeline, choice.virtual_stages, choice.cuts)
+
+    def distinct_shares(self, choice: "Candidate") -> dict["Share", int]:
+        """Return the first of each set of a pipeline's ranks that do the same work, with the count of that set.
+
+        Most of a long pipeline's ranks are alike. The first has most passes in flight, and so needs most memory.
+        """
+        if choice.activation_gib:  # the passes in flight then decide what a rank recomputes
+            return dict.fromkeys(self.shares(choice), 1)
+        return _distinct_shares(self.model, choice.tensor, choice.pipeline, choice.virtual_stages, choice.cuts)
+
+
+class Candidate(NamedTuple):
+    tensor: int
+    pipeline: int
+    data: int
+    zero: int
+    offload: bool = False
+    activation_checkpointing: bool = False
+    micro_batch_tokens: int = 0
+    expert: int = 1
+    sequence: bool = False
+    virtual_stages: int = 1
+    shard_group: int | None = None
+    activation_gib: float | None = None
+    cuts: tuple[int, ...] | None = None
+
+    @classmethod
+    def of(cls, config: Config, data: int) -> Self:
+        given = config.parallel.model_dump(include=set(cls._fields))
+        given.update(data=data, cuts=tuple(given["cuts"]) if given["cuts"] else None)
+        return cls(**given, micro_batch_tokens=config.train.micro_batch_tokens)
+
+    @property
+    def layout(self) -> Layout:
+        return Layout(self.tensor, self.pipeline, self.data)
+
+    @property
+    def gpus(self) -> int:
+        return self.tensor * self.pipeline * self.data
+
+    @property
+    def shards(self) -> int:
+        """The data ranks between which ZeRO divides a weight."""
+        return self.shard_group or self.data
+
+    def overrides(self, config: Config) -> list[str]:
+        """The later keys are left out where both this and the config have their defaults."""
+        given, optional = self.of(config, self.data), self._fields[self._fields.index("expert") :]
+        return [
+            _override(key, value)
+            for key, value in self._asdict().items()
+            if key not in optional or not value == getattr(given, key) == self._field_defaults[key]
+        ]
+
+    def applied_to(self, config: Config) -> Config:
+        settings = self._asdict() | {"auto": False, "cuts": self.cuts and list(self.cuts)}
+        train = config.train.model_copy(update={"micro_batch_tokens": settings.pop("micro_batch_tokens")})
+        return config.model_copy(update={"train": train, "parallel": config.parallel.model_copy(update=settings)})
+
+
+def _override(key: str, value: Any) -> str:
+    """Return a field of `Candidate` as a `key=value` that a shell takes as one word."""
+    section = "train" if key == "micro_batch_tokens" else "parallel"
+    return f"{section}.{key}={json.dumps(value, separators=(',', ':'))}"
+
+
+def _kept_values(config: Config) -> dict[str, Any]:
+    """Return the fields of `Candidate` that the config sets, even to their defaults. `data: auto` sets none."""
+    chosen = set(config.parallel.model_fields_set)
+    if "micro_batch_tokens" in config.train.model_fields_set:
+        chosen.add("micro_batch_tokens")
+    data = config.parallel.data
+    if data == "auto":
+        chosen.discard("data")
+        data = 1
+    return {key: value for key, value in Candidate.of(config, data)._asdict().items() if key in chosen}
+
+
+class LayerKind(NamedTuple):
+    """Of a layer."""
+
+    is_decoder: bool
+    has_experts: bool
+
+
+@dataclass(frozen=True, eq=False)
+class Share:
+    """What one rank of a pipeline has, on one tensor rank. Sizes are counts of parameters."""
+
+    rank: int
+    stages: list[range]
+    kinds: dict[int, LayerKind]  # by layer, without the output projection
+    dense: int
+    experts: int  # before `parallel.expert` divides them
+    vocabularies: dict[str, int]  # by part
+    holders: dict[str, int]  # of each of those, among the ranks of the pipeline
+    model: ModelConfig
+
+    @cached_property
+    def roles(self) -> list[str]:
+        """Its stages' uses for a vocabulary matrix."""
+        return [role for layers in self.stages for role in vocabulary_roles(self.model, layers)]
+
+    @cached_property
+    def crossings(self) -> list[tuple[int, int]]:
+        """For each end of each of its stages, the vectors of a source and of a target token that cross it."""
+        return [crossing(self.model, edge) for layers in self.stages for edge in (layers.start, layers.stop)]
+
+    @cached_property
+    def stack_sizes(self) -> list[tuple[int, ...]]:
+        """For each of its stages, the count of the encoder's layers and of the decoder's."""
+        return [stack_sizes(self.model, layers) for layers in self.stages]
+
+    @cached_property
+    def counts(self) -> Counter[LayerKind]:
+        return Counter(self.kinds.values())
+
+    @cached_property
+    def expert_layers(self) -> int:
+        return sum(kind.has_experts for kind in self.kinds.values())
+
+    @cached_property
+    def is_last(self) -> bool:
+        """Whether it has the output projection and the loss."""
+        return self.stages[-1].stop == self.model.depth
+
+    def held(self, choice: Candidate) -> float:
+        return self.dense + self.experts / choice.expert
+
+    def owned(self, choice: Candidate) -> float:
+        """ZeRO divides experts between fewer ranks, by as much as there are fewer of them here."""
+        return (self.dense + self.experts) / choice.shards
+
+
+@cache
+def _shares(
+    model: Description, tensor: int, pipeline: int, virtual_stages: int, cuts: tuple[int, ...] | None
+) -> list[Share]:
+    stages, encoders = _stages(model, pipeline, virtual_stages, cuts), model.config.encoder_layers
+    layers = [tuple(chain(*stages[rank::pipeline])) for rank in range(pipeline)]
+    vocabularies = [model.embedding_sizes(own, tensor) for own in layers]
+    holders, shares = Counter(chain(*vocabularies)), []
+    for rank, own in enumerate(layers):
+        kinds = {
+            layer: LayerKind(
+                layer >= encoders, model.config.has_experts(layer - encoders if layer >= encoders else layer)
+            )
+            for layer in own
+            if layer < model.config.depth - 1
+        }
+        count, experts = model.parameter_count(own, tensor), model.expert_count(own, tensor)
+        dense = count - experts
+        shares.append(
+            Share(rank, stages[rank::pipeline], kinds, dense, experts, vocabularies[rank], holders, model.config)
+        )
+    return shares
+
+
+@cache
+def _distinct_shares(
+    model: Description, tensor: int, pipeline: int, virtual_stages: int, cuts: tuple[int, ...] | None
+) -> dict[Share, int]:
+    alike: dict[tuple, list[Share]] = {}
+    for share in _shares(model, tensor, pipeline, virtual_stages, cuts):
+        stages = tuple(_stage_likeness(model, layers) for layers in share.stages)
+        alike.setdefault((stages, tuple(share.kinds.values()), share.dense, share.experts), []).append(share)
+    return {shares[0]: len(shares) for shares in alike.values()}
+
+
+@cache
+def _stage_likeness(model: Description, layers: range) -> tuple:
+    """Return what two stages must have in common to compute and send as much."""
+    return (
+        tuple(model.flops(1, 1)[layers.start : layers.stop]),
+        tuple(vocabulary_roles(model.config, layers)),
+        crossing(model.config, layers.start),
+        crossing(model.config, layers.stop),
+    )
+
+
+_stages = cache(Description.stages)

@@ -1,0 +1,1 @@
+"""Starting ranks on this machine, or joining those that torchrun started."""

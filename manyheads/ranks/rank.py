@@ -1,0 +1,92 @@
+"""Life inside one rank: joining the others, doing the work under a watchdog, and explaining a failure."""
+
+import os
+import resource
+import socket
+import traceback
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from manyheads.backends.choice import choose_backend
+from manyheads.backends.generic import Backend
+from manyheads.errors import Failure, RankCrashed, about_a_file, is_refused_write
+from manyheads.parallel.grid import Grid, Group
+from manyheads.parallel.watchdog import watching
+from manyheads.ranks.layout import Layout
+from manyheads.ranks.machine import core_count, reuse_freed_memory
+from manyheads.ranks.preflight import choose_gloo_interface
+
+Result = TypeVar("Result")
+RankWork = Callable[[Grid], Result]
+
+_NO_TIMEOUT = timedelta(days=7)  # the watchdog ends a hung job instead, and can say which rank hung
+
+
+@dataclass(frozen=True)
+class Rank:
+    number: int
+    everyone: Group
+    backend: Backend
+    store: Any
+    on_hang: Callable[[Failure], None]
+
+    @classmethod
+    def join(cls, address: str, seconds: float, on_hang: Callable[[Failure], None]) -> "Rank":
+        """Meet the other ranks at `address`. The environment says which rank this is, as torchrun sets it."""
+        ignore_renamed_collectives()
+        most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]  # a gloo group has a socket for each member
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+        number, count = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+        threads = os.environ.setdefault(
+            "OMP_NUM_THREADS", str(max(core_count() // int(os.environ["LOCAL_WORLD_SIZE"]), 1))
+        )
+        torch.set_num_threads(int(threads))
+        backend = choose_backend(local_rank=int(os.environ["LOCAL_RANK"]))
+        backend.start_rank()
+        if backend.on_host:
+            os.environ["DS_ACCELERATOR"] = "cpu"
+            reuse_freed_memory()
+        store = next(dist.rendezvous(address, number, count, timeout=timedelta(seconds=seconds)))[0]
+        call = os.environ.get("MANYHEADS_CALL", "")  # torchrun's store outlives each call from Python
+        notes = dist.PrefixStore(
+            call, store.clone()
+        )  # its own connection, since the main thread can block on the first
+        store = dist.PrefixStore(call, store)
+        with watching(notes, number, count, seconds, lambda message: on_hang(Failure(message))):
+            if count > int(os.environ["LOCAL_WORLD_SIZE"]):  # beside NCCL too: saves use gloo
+                choose_gloo_interface(store, number, count)
+            shared = dist.PrefixStore("default_pg", store)
+            dist.init_process_group(
+                backend.collectives, store=shared, rank=number, world_size=count, timeout=_NO_TIMEOUT
+            )
+        return cls(number, Group.of_all(), backend, notes, on_hang)
+
+    def work(self, work: RankWork[Result], layout: Layout, seconds: float) -> Result:
+        with watching(
+            self.store, self.number, self.everyone.size, seconds, lambda message: self.on_hang(Failure(message))
+        ):
+            grid = Grid.form(self.backend, layout.tensor, layout.pipeline)
+            result = work(grid)
+            grid.world.gather(None)  # no rank leaves while another may still talk to it
+        return result
+
+
+def ignore_renamed_collectives() -> None:
+    """torch 2.13 renames two, and 2.11 has only the old names. DeepSpeed calls them too."""
+    warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated", FutureWarning)
+
+
+def as_failure(error: BaseException) -> Failure:
+    if isinstance(error, Failure):
+        return error
+    if isinstance(error, OSError) and is_refused_write(error):
+        return about_a_file(error)
+    rank = f"rank {os.environ['RANK']} on {socket.gethostname()}"
+    summary = f"{rank} failed: {type(error).__name__}: {error}"
+    return RankCrashed(summary if isinstance(error, OSError) else f"{summary}\n{traceback.format_exc().rstrip()}")

@@ -1,0 +1,119 @@
+"""`manyheads prune`: a smaller dense model, of the layers, heads and feed-forward units that matter most."""
+
+import math
+from itertools import islice
+from pathlib import Path
+
+import numpy as np
+
+from manyheads.backends.choice import choose_backend
+from manyheads.checkpoint.model_folder import ModelFolder
+from manyheads.checkpoint.tensors import WEIGHTS, write_index, write_tensor_shards
+from manyheads.config.schema import DataConfig, ModelConfig
+from manyheads.data.corpora.corpus import training_corpora
+from manyheads.data.examples import Examples
+from manyheads.data.loader.stream import share_examples
+from manyheads.data.tokenizers.base import with_prefix
+from manyheads.decoding.restore import load_whole
+from manyheads.errors import UserError
+from manyheads.files import new_folder
+from manyheads.interop.weights import Weights, fused, hf_order
+from manyheads.model.description import describe
+from manyheads.model.structure import SIDES, sublayers
+from manyheads.parallel.grid import Grid
+from manyheads.surgery.importance import Importance, Layers
+from manyheads.tasks.base import Task
+from manyheads.tasks.trained import trained_task
+
+_TOKENS_A_BATCH = 512  # small, since gradients of opposite signs cancel within one
+_Kept = dict[str, np.ndarray]  # by sublayer, whether each of its heads or units stays
+
+
+def prune(model: Path, data: DataConfig, sizes: dict[str, int], examples: int, output: Path) -> str:
+    """`sizes` has the keys of `model` that are to shrink."""
+    folder = ModelFolder.find(model)
+    folder.card.check_task(data.task, folder.path)
+    card, old, task = folder.card, folder.card.model, trained_task([folder], data)
+    new = _smaller(old, sizes)
+    with new_folder(output) as written:
+        sample = _sample(task, data, examples)
+        whole = load_whole(folder, Grid(choose_backend()), "fp32", task.word_marks())
+        batches = share_examples(sample, max(_TOKENS_A_BATCH, int(sample.lengths.max())), 0, 1)
+        importance = Importance(whole, batches, task.held_out_loss)
+        importance.give_up_layers({stack: getattr(new, f"{stack}_layers") for stack in SIDES})
+        layers, kept, weights = importance.layers, _heads_and_units(importance, old, new), Weights(folder)
+        description = describe(new, card.vocab_size)
+        shards = fused(description, lambda name: _cut(weights, name, layers, kept), hf_order(task.tokenizer))
+        write_index(written, WEIGHTS, [write_tensor_shards(written, WEIGHTS, 0, shards)])
+        card = card.model_copy(update={"model": new, "lora": None})
+        card.write_with_tokenizer(written, folder.tokenizer_file.read_bytes())
+    before, after = (_in_layers(each, card.vocab_size) for each in (old, new))
+    left = "; ".join(f"{stack} layers {', '.join(own)}" for stack, own in layers.items() if own)
+    return f"{output} has {after:,} of the {before:,} parameters outside the embeddings, from {left}. Now fine-tune it"
+
+
+def _smaller(model: ModelConfig, sizes: dict[str, int]) -> ModelConfig:
+    if not sizes:
+        raise UserError("say what to keep: --heads, --d-ff, --encoder-layers or --decoder-layers")
+    for key, size in sizes.items():
+        if size > getattr(model, key):
+            raise UserError(f"cannot keep {size} of model.{key}={getattr(model, key)}")
+    plain = {"attention": "multi_head", "feed_forward": "dense", "experts": "0", "reversible": "False"}
+    for key in (key for key, value in plain.items() if str(getattr(model, key)) != value):
+        raise UserError(f"a model with model.{key}={getattr(model, key)} cannot be pruned")
+    if sizes.get("heads", model.heads) == model.heads:
+        return model.model_copy(update=sizes)
+    if model.key_heads < model.heads:
+        raise UserError(f"heads that share their keys (model.kv_heads={model.kv_heads}) cannot be pruned")
+    return model.model_copy(update=sizes | {"d_k": model.key_size, "d_v": model.value_size, "kv_heads": None})
+
+
+def _sample(task: Task, data: DataConfig, count: int) -> Examples:
+    """The first rows of each corpus."""
+    parts, corpora = [], training_corpora(data)
+    for corpus in corpora:
+        rows = (row for row in corpus.rows(labels=task.labels if task.has_labels else None) if all(row[:2]))
+        taken = [(with_prefix(corpus.prefix, row[0]), *row[1:]) for row in islice(rows, -(-count // len(corpora)))]
+        parts += [task.between(*corpus.languages).for_scoring(taken)] if taken else []
+    if not parts:
+        raise UserError("importance is measured on data.train, and that has no examples")
+    return Examples.join(parts)
+
+
+def _heads_and_units(importance: Importance, old: ModelConfig, new: ModelConfig) -> _Kept:
+    """Each sublayer keeps as many. A relative bias belongs to a stack, so its layers then keep the same heads."""
+    names = {
+        f"{stack}.{number}.{kind}.{'down' if kind == 'feed_forward' else 'out'}": "d_ff"
+        if kind == "feed_forward"
+        else "heads"
+        for stack, numbers in importance.layers.items()
+        for number in numbers
+        for kind in sublayers(old, stack)
+    }
+    found = importance.of_inputs(list(names), {name: getattr(old, key) for name, key in names.items()})
+    for stack in SIDES if old.positions == "relative" else ():
+        together = [name for name in found if name.startswith(stack) and ".self_attention." in name]
+        found |= dict.fromkeys(together, np.sum([found[name] for name in together], axis=0))
+    ranks = {name: (-values).argsort(kind="stable").argsort() for name, values in found.items()}
+    return {name.rpartition(".")[0]: ranks[name] < getattr(new, key) for name, key in names.items()}
+
+
+def _cut(weights: Weights, name: str, layers: Layers, kept: _Kept) -> np.ndarray:
+    """A tensor of the new model. Its matrices are [outputs, inputs]."""
+    first, second, *rest = name.split(".")
+    if first == "positions" and weights.model.positions == "relative":
+        stack = next(stack for stack, side in SIDES.items() if side == second)
+        return weights[name][:, kept[f"{stack}.{layers[stack][0]}.self_attention"]]
+    if first not in SIDES:
+        return weights[name]
+    layer = f"{first}.{layers[first][int(second)]}"
+    values, (sublayer, part, *_) = weights[".".join([layer, *rest])], rest
+    if sublayer == "norms" or part.endswith("_norm") or (part in ("out", "down") and values.ndim == 1):
+        return values
+    axis, stays = int(part in ("out", "down")), kept[f"{layer}.{sublayer}"]
+    return values.compress(np.repeat(stays, values.shape[axis] // len(stays)), axis)
+
+
+def _in_layers(model: ModelConfig, vocab_size: int) -> int:
+    shapes = describe(model, vocab_size).shapes.items()
+    return sum(math.prod(shape) for name, shape in shapes if not name.startswith(("embeddings.", "positions.")))

@@ -1,0 +1,112 @@
+"""Scoring files of answers that were written earlier, for `score` and `compare`."""
+
+import re
+from collections.abc import Sequence
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+from manyheads.config.corpora import Reading
+from manyheads.config.reading import validate
+from manyheads.config.schema import DataConfig, ScoreConfig
+from manyheads.config.seams import TASKS
+from manyheads.data.corpora.columns import Side
+from manyheads.data.corpora.corpus import Corpus
+from manyheads.data.corpora.inputs import Input, find_inputs
+from manyheads.data.corpora.references import check_references
+from manyheads.data.corpora.rows import check_segments_pair, format_of, read_rows
+from manyheads.data.corpora.text import read_lines, single_spaced
+from manyheads.data.corpora.tokenised import SCORE_ADVICE, warn_if_tokenised
+from manyheads.data.manifest import HeldOut
+from manyheads.data.task_data import task_of
+from manyheads.errors import UserError
+from manyheads.metrics.base import measure
+
+Scores = tuple[dict[str, Any], list[str]]  # and the names of those to show
+
+
+def read_for_scoring(
+    hyps: Sequence[Path],
+    refs: Sequence[Path],
+    lang: str,
+    hyp_column: str | None,
+    ref_columns: Sequence[str],
+    encoding: str | None,
+) -> tuple[list[list[str]], list[list[str]]]:
+    """The lines of each system and of each reference, all of one length."""
+    if not (refs and lang):
+        raise UserError(f"translations need {'--lang, their language' if refs else 'a --ref'}")
+    reading = validate(Reading, {"encoding": encoding}, "--encoding")
+    columns: Sequence[str | None] = [*ref_columns] or [None]
+    wanted = [(path, hyp_column) for path in hyps] + [(path, column) for path in refs for column in columns]
+    texts = []
+    for path, column in wanted:
+        if not (files := find_inputs(path)):
+            raise UserError(f"there is no file {path}")
+        texts.append([text for file in files for (text,) in read_rows(file, [Side("target", lang, column)], reading)])
+    if len(set(map(len, texts))) > 1:
+        sizes = " but ".join(f"{path} has {len(text)} lines" for (path, _), text in zip(wanted, texts, strict=True))
+        raise UserError(f"{sizes}: these files must pair line by line")
+    for together in zip(*map(find_inputs, [*hyps, *refs]), strict=False):
+        check_segments_pair(together, reading)
+    names = [f"{path}, column {column}," if column else str(path) for path, column in wanted]
+    for name, lines in zip(names[: len(hyps)], texts, strict=False):
+        warn_if_tokenised(lines, name, SCORE_ADVICE)
+    check_references(dict(zip(names[len(hyps) :], texts[len(hyps) :], strict=True)))
+    return texts[: len(hyps)], texts[len(hyps) :]
+
+
+def score_translations(hyp: Path, source: Path | None, wanted: ScoreConfig, **files: Any) -> Scores:
+    (hypotheses,), references = read_for_scoring([hyp], **files)
+    sources = list(read_lines(source, files["encoding"])) if source else None
+    return measure(own := ("bleu", "chrf"), hypotheses, references, files["lang"], wanted, sources), _names(own, wanted)
+
+
+def score_answers(task: str, hyp: Path, refs: Sequence[Path], lang: str, reading: dict, wanted: ScoreConfig) -> Scores:
+    """`hyp` has an answer a line, as `predict` writes them, with or without `--scores`."""
+    if not refs:
+        raise UserError(f"--task {task} needs a --ref")
+    cls, references = TASKS.load(task), [_right_answers(task, path, reading) for path in refs]
+    answers = [re.sub(r"\t-?\d+\.\d{4}$", "", line).strip() for line in read_lines(hyp, reading["encoding"])]
+    for path, (right, *_) in zip(refs, references, strict=True):
+        if len(answers) < len(right) or any(answers[len(right) :]):
+            raise UserError(f"{hyp} has {len(answers)} lines, but {path} has {len(right)} {cls.nouns[0]}s")
+    scores = measure(cls.metrics, answers[: len(right)], [*chain(*references)], lang, wanted)
+    return scores, _names(cls.metrics, wanted)
+
+
+def _right_answers(task: str, path: Path, reading: dict) -> list[Sequence[str]]:
+    """From a corpus of the task; or from plain text that has one a line, unless that could be CoNLL."""
+    data = validate(DataConfig, {"task": task, "valid": {"path": path, **reading}}, "score")
+    own, entry = task_of(data), data.validation_sets[0]
+    if own.roles[0] != "words" and path.is_file() and format_of(Input(path), [Side(own.roles[0])], entry) == "text":
+        lines = list(read_lines(path, entry.encoding))
+        if not any("\t" in line.strip() for line in lines):
+            return [list(map(single_spaced, "\n".join(lines).rstrip().split("\n")))]
+    return own.all_references(Corpus("--ref", entry, data).held_out().rows)
+
+
+def score_text(hyp: Path, encoding: str | None, model: Path | None, wanted: ScoreConfig) -> Scores:
+    """A text a line, as `generate` writes them. The model reads each as a document."""
+    from manyheads.inference.streaming import unescaped
+
+    texts = [unescaped(line) for line in read_lines(hyp, encoding) if line.strip()]
+    scores, names = measure(own := ("diversity",), texts, [], "", wanted), _names(own, wanted)
+    if not model:
+        return scores, names
+    from manyheads.backends.choice import choose_backend
+    from manyheads.checkpoint.model_folder import ModelFolder
+    from manyheads.parallel.grid import Grid
+    from manyheads.tasks.language_modeling import ENDS
+    from manyheads.tasks.trained import load_trained
+
+    if (folder := ModelFolder.find(model)).card.model.encoder_layers:
+        raise UserError(f"{folder.path} is a model for {folder.card.task}, and a perplexity needs a language model")
+    task, ensemble = load_trained([folder], Grid(choose_backend()), "fp32")
+    held_out = HeldOut(rows=[(text, ENDS) for text in texts], target_lang="")
+    found = task.score(ensemble, held_out, folder.card.decode, wanted).scores
+    return found | {f"{task.scores[0]}_signature": found["signature"]} | scores, [*names, *task.scores]
+
+
+def _names(own: Sequence[str], wanted: ScoreConfig) -> list[str]:
+    return [name for metric in wanted.metrics_beside(own) for name in metric.cls.scores]

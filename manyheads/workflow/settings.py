@@ -1,0 +1,104 @@
+"""Settings that are each valid, but together not what was meant. They are checked before a run begins."""
+
+import logging
+from collections.abc import Collection, Iterable
+
+from manyheads.checkpoint.model_folder import ModelFolder
+from manyheads.config.schema import Config
+from manyheads.data.corpora.corpus import Corpus
+from manyheads.data.corpora.languages import code_for
+from manyheads.errors import UserError
+from manyheads.model.description import describe
+from manyheads.optim.update_rule import is_frozen
+from manyheads.parallel.lora import is_factor, is_target, projection_of
+from manyheads.parallel.names import is_among
+
+log = logging.getLogger(__name__)
+
+
+def check_warm_up(config: Config) -> None:
+    if (warm_up := config.optimizer.warmup_steps) > (steps := config.train.steps):
+        log.warning(
+            "optimizer.warmup_steps=%d is longer than train.steps=%d, so the learning rate reaches only %.2g%% of its "
+            "peak. Unless the run is to be continued, shorten the warm-up",
+            *(warm_up, steps, 100 * steps / warm_up),
+        )
+
+
+def check_sparsity(config: Config) -> None:
+    train = config.train
+    if train.sparsity and train.sparsity.end > train.steps:
+        log.warning(
+            "train.sparsity.end=%d is after train.steps=%d, so the model will have fewer zeros. "
+            "Unless the run is to be continued, end sooner",
+            *(train.sparsity.end, train.steps),
+        )
+
+
+def check_tags(config: Config, held_out: list[Corpus], start: ModelFolder | None) -> None:
+    data = config.data
+    known = sorted({*data.tags, *(start.tags if start else [])})
+    for corpus in held_out:
+        if (tag := next((tag for tag in corpus.tags if tag not in known), None)) and (known or not start):
+            raise UserError(
+                f"{corpus.key} has the tag {tag}, which the model is not trained with. "
+                + (f"The tags are {', '.join(known)}" if known else "No corpus of data.train has a tag")
+            )
+        if not corpus.tags and data.always_has_a_tag:
+            raise UserError(f"every corpus of data.train has a tag, so give {corpus.key} one too: {', '.join(known)}")
+    if start and start.tags and (new := [tag for tag in data.tags if tag not in start.tags]):
+        log.info("train.init_from has the tags %s, so these are new: %s", ", ".join(start.tags), ", ".join(new))
+
+
+def check_languages(config: Config, corpora: list[Corpus], start: ModelFolder) -> None:
+    """A multilingual import must be told the languages of each corpus, in one way or the other."""
+    check_languages_are_known(corpora, start)
+    if start.card.tags and not config.data.prefix and (plain := [c.key for c in corpora if not c.tags]):
+        raise UserError(
+            f"train.init_from needs a tag before each source, such as {start.card.tags[0]}. "
+            f"Give {plain[0]} a `tag`, or set data.prefix"
+        )
+
+
+def check_languages_are_known(corpora: Iterable[Corpus], model: ModelFolder) -> None:
+    for lang in sorted({lang for corpus in corpora for lang in corpus.languages if lang}) if model.languages else ():
+        code_for(lang, model.languages, "language")
+
+
+def check_freeze(config: Config, start: ModelFolder) -> None:
+    """Against the model that is trained, which may lack a stack of the one it starts from, or have more."""
+    if not ((train := config.train).freeze or train.lora):
+        return
+    labels = (len(start.card.labels) or 1) if config.task.cls.has_labels else 0  # the data has not shown them yet
+    model = describe(config.with_labels(labels).model, start.card.vocab_size)
+    _check_parts("train.freeze", train.freeze, shapes := model.shapes)
+    frozen = {name for name, placement in model.placements.items() if is_frozen(train, name, placement)}
+    if train.lora:
+        _check_parts("train.lora.also", train.lora.also, shapes)
+        adapted = [projection_of(name) for name in shapes if is_factor(name)]
+        for target in train.lora.targets:
+            if not any(is_target(projection, (target,)) for projection in adapted):
+                raise UserError(
+                    f"train.lora.targets: no projection is named {target}. Name query, key, value, out, gate, up or "
+                    "down, or a part such as decoder or *.cross_attention"
+                )
+    if frozen == shapes.keys():
+        raise UserError("train.freeze leaves nothing to train")
+    _check_parts("train.always_learn", train.always_learn or (), shapes)
+
+
+def check_groups(config: Config) -> None:
+    """Only the parameters' names matter here, so any vocabulary and count of labels will do."""
+    for number, group in enumerate(config.optimizer.groups):
+        model = config.with_labels(int(config.task.cls.has_labels)).model
+        _check_parts(f"optimizer.groups.{number}", group.parts, describe(model, config.data.vocab_size).shapes)
+
+
+def _check_parts(key: str, parts: Iterable[str], names: Collection[str]) -> None:
+    for part in parts:
+        if not any(is_among(name, [part]) for name in names):
+            known = ", ".join(dict.fromkeys(name.partition(".")[0] for name in names))
+            raise UserError(
+                f"{key}: no parameter is named {part}. This run's model has {known}, "
+                "and names within them such as encoder.0 or *.feed_forward"
+            )

@@ -1,0 +1,223 @@
+"""The stages of a run, as the command line chains them. Heavy libraries are imported only where needed."""
+
+import logging
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from manyheads.backends import fp8
+from manyheads.backends.choice import first_gpu, gpu_count
+from manyheads.checkpoint.completion import is_trained
+from manyheads.checkpoint.fine_tuning import starting_tokenizer
+from manyheads.checkpoint.model_folder import ModelFolder
+from manyheads.checkpoint.retention import is_finished, saved_progress
+from manyheads.checkpoint.run_folder import RunFolder
+from manyheads.config.schema import Config
+from manyheads.data.corpora.corpus import evaluation_corpora, training_corpora, validation_corpora
+from manyheads.data.manifest import MANIFEST_FILE, Manifest
+from manyheads.data.prepare.data_folder import PreparedOtherwise, prepare
+from manyheads.data.tokenizers.base import TOKENIZER_FILE
+from manyheads.errors import Failure, RankCrashed, Stopped, UserError
+from manyheads.planner.search import settle_auto, with_recomputation
+from manyheads.planner.workload import Hardware
+from manyheads.ranks.job import LocalJob
+from manyheads.ranks.layout import Layout, check_sizes, choose_layout, cpu_model_bytes
+from manyheads.ranks.logs import log_to_file
+from manyheads.ranks.machine import reuse_freed_memory
+from manyheads.training.trackers import check_trackers
+from manyheads.workers import ONE_WORKER, Workers
+from manyheads.workflow.model_work import check_models_are_the_same, do_pending
+from manyheads.workflow.settings import (
+    check_freeze,
+    check_groups,
+    check_languages,
+    check_sparsity,
+    check_tags,
+    check_warm_up,
+)
+
+if TYPE_CHECKING:
+    from manyheads.parallel.grid import Grid
+
+log = logging.getLogger(__name__)
+
+TRAINING_MODULES = ("manyheads.training.loop", "manyheads.training.callbacks.tracking", "accelerate", "torch._dynamo")
+
+
+def check_run(config: Config) -> Path | None:
+    """What can be known before any data is read. Returns the tokenizer, if one is given."""
+    run = RunFolder(config.run_dir)
+    run.check_can_hold(config)
+    check_trackers(config)
+    if config.train.fp8:
+        fp8.check_is_installed()
+    held_out = [*validation_corpora(config.data), *evaluation_corpora(config.data).values()]
+    for metric in config.score.metrics_beside(config.task.cls.metrics):
+        for lang in {config.data.target_lang, *(corpus.languages[1] for corpus in held_out)}:
+            metric.build(lang or "", config.score)
+    check_warm_up(config)
+    check_sparsity(config)
+    check_groups(config)
+    if not is_finished(config):  # it then needs no teacher
+        config.train.loss.build(config.train).check(config)
+    if config.train.init_from is None:
+        if not run.steps():
+            check_tags(config, held_out, None)
+        given, prepared = config.data.tokenizer, config.data_dir / TOKENIZER_FILE
+        return prepared if given and not given.exists() and prepared.exists() else given
+    if config.data.tokenizer:
+        raise UserError("train.init_from brings its own tokenizer: leave data.tokenizer out")
+    if run.steps():  # the run no longer depends on where it started
+        prepared = config.data_dir / TOKENIZER_FILE
+        return prepared if prepared.exists() else ModelFolder.find(run.path).tokenizer_file
+    start = ModelFolder.find(config.train.init_from)
+    check_tags(config, held_out, start)
+    check_languages(config, [*training_corpora(config.data), *held_out], start)
+    check_freeze(config, start)
+    start.weights.verify()
+    return starting_tokenizer(config, start)
+
+
+def prepare_data(config: Config, workers: Workers = ONE_WORKER) -> Manifest:
+    """Of every phase that is still to come. Returns the first data's manifest, whose vocabulary they all have."""
+    done, tokenizer = workers.once(RunFolder(config.run_dir).last_step), workers.once(partial(check_run, config))
+    may_grow, coming = bool(config.train.init_from) and not done, config.after(done)  # or its vocabulary is settled
+    is_past = all(each.data_dir != config.data_dir for each in coming)
+    if not (is_past and workers.once((config.data_dir / MANIFEST_FILE).exists)):
+        with advice_on_other_data(config):
+            prepare(config.data, config.data_dir, tokenizer, may_grow, workers)
+            if not done:  # a run that has begun keeps its data, whatever becomes of those models
+                workers.once(lambda: check_models_are_the_same(config, Manifest.of(config.data_dir)))
+    manifest = workers.once(partial(Manifest.of, config.data_dir))
+    for each in {each.data_dir: each for each in coming if each.data_dir != config.data_dir}.values():
+        labels = each.data.labels or (manifest.labels if "data.labels" in each.task.cls.accepts else None)
+        data = each.data.unmixed.model_copy(update={"labels": labels})
+        with advice_on_other_data(each):
+            prepare(data, each.data_dir, config.data_dir / TOKENIZER_FILE, workers=workers)
+    if config.phases:
+        workers.once(partial(_check_sizes_of_phases, coming))
+    workers.once(partial(check_same_data, config))
+    return manifest
+
+
+def _check_sizes_of_phases(phases: list[Config]) -> None:
+    manifests = {folder: Manifest.of(folder) for folder in {each.data_dir for each in phases}}
+    for each in phases:
+        check_sizes(each, manifests[each.data_dir])
+
+
+def try_metrics(config: Config) -> None:
+    """Have each metric fetch what it needs and see its references, so that no fault waits for the end of training."""
+    for metric in config.score.metrics:
+        metric.build(config.data.target_lang or "", config.score).fetch()
+    if not (config.score.ter or config.score.tokenised or config.score.metrics):
+        return
+    for corpus in [*validation_corpora(config.data), *evaluation_corpora(config.data).values()]:
+        if corpus.task.target_is_text and not corpus.missing_files():
+            references = corpus.held_out().references
+            for metric in config.score.metrics_beside(config.task.cls.metrics):
+                metric.build(corpus.languages[1] or "", config.score).check(references)
+
+
+@contextmanager
+def advice_on_other_data(config: Config) -> Iterator[None]:
+    try:
+        yield
+    except PreparedOtherwise as error:
+        data, fingerprint = config.data, Manifest.of(config.data_dir).fingerprint
+        places = "data.dir and data.store" if data.store else "data.dir"
+        if any(saved.data_fingerprint == fingerprint for saved in saved_progress(RunFolder(config.run_dir)).values()):
+            advice = (
+                "Keep it, since this run's checkpoints need it. To go on with the run, undo the change. To go on with "
+                "other weights, or with corpora under other names, add --change. To train on "
+                f"the new data from these weights, set another run_dir{f', {places}' if data.dir or data.store else ''}"
+                f" and train.init_from={config.run_dir}"
+            )
+        elif data.dir or data.store:
+            advice = f"Other runs may need it, so set another {places}"
+        else:
+            advice = "This run has no checkpoint that needs it: remove it, unless another run does"
+        raise UserError(f"{error}. {advice}") from None
+
+
+def check_same_data(config: Config) -> None:
+    saved = [(each, config.at(step).data_dir) for step, each in saved_progress(RunFolder(config.run_dir)).items()]
+    if any(each.data_fingerprint != Manifest.of(at).fingerprint for each, at in saved if (at / MANIFEST_FILE).exists()):
+        raise UserError(
+            f"{config.run_dir} was trained on other prepared data: data.train, data.valid or the tokenizer has "
+            f"changed. For a new run set another run_dir, and add train.init_from={config.run_dir} for these weights"
+        )
+
+
+def with_planned_layout(config: Config, job: LocalJob) -> Config:
+    """Settle `parallel: auto` for the GPUs at hand. On a CPU there is nothing to plan beyond `data: auto`."""
+    job.timeout = config.parallel.timeout_seconds
+    if not config.parallel.auto or not (gpus := job.once(gpu_count)):
+        return config
+    if not job.once((config.data_dir / MANIFEST_FILE).exists):
+        job.once(partial(prepare_data, config))  # the plan is better for knowing the sentences' lengths
+    return job.once(lambda: settle_auto(config, Hardware.of(*first_gpu(), gpus), job.ranks or gpus))
+
+
+def prepare_and_choose_layout(config: Config, job: LocalJob) -> Layout:
+    gpus = 0 if job.ranks else gpu_count()
+    job.once(partial(choose_layout, config, None, job.ranks, gpus))  # a bad layout need not wait for the data
+    return choose_layout(config, job.once(partial(prepare_data, config)), job.ranks, gpus)
+
+
+def within_memory_budget(config: Config, layout: Layout, job: LocalJob) -> Config:
+    if not config.parallel.activation_gib:
+        return config
+    return job.once(
+        lambda: with_recomputation(config, layout.data, Hardware.of(*first_gpu(), 1).gpu if gpu_count() else None)
+    )
+
+
+def train(config: Config, job: LocalJob) -> Layout:
+    do_pending(config, job)
+    config = with_planned_layout(config, job)
+    layout = prepare_and_choose_layout(config, job)
+    config = within_memory_budget(config, layout, job)
+    if job.once(partial(_settle_if_trained, config)):
+        return layout
+    if not job.once(RunFolder(config.run_dir).steps):
+        job.once(partial(try_metrics, config))
+    try:
+        job.on_ranks(partial(_train_rank, config, job.ranks is not None), layout, TRAINING_MODULES)
+    except Failure as failure:
+        if not isinstance(failure, UserError) and (job.rank == 0 or isinstance(failure, RankCrashed)):
+            _note_in_log(config, failure)
+        raise
+    return layout
+
+
+def _settle_if_trained(config: Config) -> bool:
+    if not is_trained(config):
+        return False
+    run = RunFolder(config.run_dir)
+    with run.lease():
+        run.write_config(config)
+    log.info("Training is done, at step %d", run.steps()[-1])
+    return True
+
+
+def _train_rank(config: Config, check_nodes: bool, grid: "Grid") -> None:
+    from manyheads.ranks import preflight
+    from manyheads.training.loop import train
+
+    if grid.backend.on_host:
+        reuse_freed_memory(cpu_model_bytes(config))
+    with log_to_file(config.run_dir / "logs" / "train.log"):
+        if check_nodes:
+            preflight.check_nodes(grid, config.run_dir)
+        train(config, grid)
+
+
+def _note_in_log(config: Config, failure: Failure) -> None:
+    with suppress(OSError), (config.run_dir / "logs" / "train.log").open("a", encoding="utf-8") as file:
+        file.write(
+            f"{time.strftime('%Y-%m-%d %H:%M:%S')} {'INFO' if isinstance(failure, Stopped) else 'ERROR'} {failure}\n"
+        )
