@@ -36,7 +36,7 @@ def xz(_: Config, train: list[Row], test: list[Row]) -> dict[str, float]:
 
 
 def commonest_piece(config: Config, train: list[Row], test: list[Row]) -> dict[str, float]:
-    task = task_of(config.data).with_vocabulary(config.data_dir / TOKENIZER_FILE, [], config.data.max_length)
+    task = task_of(config.resolved_data).with_vocabulary(config.data_dir / TOKENIZER_FILE, [], config.data.max_length)
     counts = np.ones(len(task.tokenizer))
     for ids in task.tokenizer.encode([row[0] for row in train]):
         np.add.at(counts, ids, 1)
@@ -92,7 +92,7 @@ def right_branching(_: Config, train: list[Row], test: list[Row]) -> dict[str, f
 
 
 def _scored(config: Config, title: str, answers: list[str], test: list[Row]) -> dict[str, float]:
-    task = task_of(config.data)
+    task = task_of(config.resolved_data)
     scores = measure(task.metrics, answers, task.all_references(test), "", config.score)
     return {f"{title}, {name}": scores[name] for name in config.scores}
 
@@ -134,11 +134,14 @@ BASELINES = {
 
 def main(run: Path) -> None:
     config = RunFolder(run).read_config()
-    tests = {name: corpus.held_out().rows for name, corpus in evaluation_corpora(config.data).items()}
+    tests = {name: corpus.held_out().rows for name, corpus in evaluation_corpora(config.resolved_data).items()}
     held_out = [*HeldOut.read(config.data_dir / VALID_FILE).rows, *(row for rows in tests.values() for row in rows)]
     unseen = {row[0].casefold() for row in held_out}  # as `prepare` leaves them out
     train = [
-        row for corpus in training_corpora(config.data) for row in corpus.rows() if row[0].casefold() not in unseen
+        row
+        for corpus in training_corpora(config.resolved_data)
+        for row in corpus.rows()
+        if row[0].casefold() not in unseen
     ]
     for name, rows in tests.items():
         for title, value in BASELINES[config.task.name](config, train, rows).items():

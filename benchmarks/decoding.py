@@ -22,7 +22,8 @@ from peer_runner import run_peer
 from speed import Runners, config_of, on_ranks, report
 
 from manyheads.checkpoint.model_folder import ModelFolder
-from manyheads.config.schema import DecodeConfig, ScoreConfig
+from manyheads.config.decode import DecodeConfig
+from manyheads.config.score import ScoreConfig
 from manyheads.data.corpora.text import read_lines
 from manyheads.metrics.base import measure
 from manyheads.ranks.layout import Layout

@@ -22,7 +22,8 @@ from manyheads.backends.choice import first_gpu
 from manyheads.backends.generic import DTYPES
 from manyheads.backends.gpus import Gpu
 from manyheads.config.loading import load_config
-from manyheads.config.schema import Config, OptimizerConfig
+from manyheads.config.optimizer import OptimizerConfig
+from manyheads.config.schema import Config
 from manyheads.data.shards import BLOCK_EXAMPLES
 from manyheads.parallel.grid import Grid
 from manyheads.parallel.watchdog import beat

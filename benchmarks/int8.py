@@ -14,7 +14,7 @@ import sentencepiece
 
 from manyheads import Translator
 from manyheads.checkpoint.model_folder import ModelFolder
-from manyheads.config.schema import ScoreConfig
+from manyheads.config.score import ScoreConfig
 from manyheads.data.corpora.text import read_lines
 from manyheads.interop.export import export
 from manyheads.metrics.base import measure

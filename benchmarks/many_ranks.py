@@ -120,7 +120,7 @@ def messages_for(shapes: dict, rank: int, size: int, ranks: int) -> Iterator[byt
 def bookkeeping(folder: Path, ranks: int) -> dict[str, Callable]:
     """Of the first rank, which has most to do in a save."""
     config = load_config("100b")
-    shapes = describe(config.model, config.data.vocab_size).shapes
+    shapes = describe(config.resolved_model(), config.data.vocab_size).shapes
     messages = list(messages_for(shapes, 0, ranks, ranks))
 
     def save() -> None:

@@ -89,7 +89,7 @@ def main() -> None:
             results = job.on_ranks(partial(measure, config), layout, TRAINING_MODULES)
             with peak(results, "average", megabytes("VmRSS")):
                 average(config.model_copy(update={"average": config.average.model_copy(update={"last": 2})}))
-        parameters = describe(config.model, config.data.vocab_size).parameter_count()
+        parameters = describe(config.resolved_model(), config.data.vocab_size).parameter_count()
         share = parameters / (layout.tensor * layout.pipeline) / 2**20
         theory = [share * size for size in bytes_a_parameter(config.parallel.zero, layout.data)]
         print(

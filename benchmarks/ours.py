@@ -16,7 +16,8 @@ from manyheads.backends.generic import DTYPES
 from manyheads.checkpoint.model_folder import ModelFolder
 from manyheads.checkpoint.progress import Progress, Routes
 from manyheads.checkpoint.run_folder import RunFolder
-from manyheads.config.schema import Config, DecodeConfig
+from manyheads.config.decode import DecodeConfig
+from manyheads.config.schema import Config
 from manyheads.parallel.grid import Grid
 from manyheads.ranks.layout import cpu_model_bytes
 from manyheads.ranks.machine import reuse_freed_memory

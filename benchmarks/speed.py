@@ -151,7 +151,7 @@ def report(runners: Runners, rounds: int, measure: str = "speed", config: Config
     if config:
         manifest = Manifest.of(config.data_dir)
         source, target = manifest.source_tokens / manifest.examples, manifest.target_tokens / manifest.examples
-        work = 3 * sum(describe(config.model, manifest.vocab_size).flops(source, target)) / target / 1e9
+        work = 3 * sum(describe(config.resolved_model(), manifest.vocab_size).flops(source, target)) / target / 1e9
         share = statistics.median(result[first] * work / peak for result, peak in zip(results, peaks, strict=True))
         print(f"{first} trains at {share:.0%} of it")
 

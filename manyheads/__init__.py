@@ -10,7 +10,7 @@ __version__ = "0.2.0"
 if TYPE_CHECKING:
     from manyheads.api import Run, evaluate, load, run, train
     from manyheads.config.section import Settings
-    from manyheads.data.examples import Examples
+    from manyheads.data.examples import Examples, Sentences
     from manyheads.data.tokenizers.base import Tokenizer
     from manyheads.decoding.ensemble import PairScore, Translation
     from manyheads.inference.translator import Predictor, Translator
@@ -22,17 +22,21 @@ if TYPE_CHECKING:
     from manyheads.model.feed_forward.base import FeedForward
     from manyheads.model.feed_forward.dense import Dense
     from manyheads.model.losses.base import Loss, Output
+    from manyheads.model.positions.base import Positions
     from manyheads.model.sublayer import Site
     from manyheads.optim.base import Optimizer
     from manyheads.parallel.parameters import Init
     from manyheads.tasks.base import Prediction, Task
     from manyheads.tasks.sequence_to_sequence import SequenceToSequence
+    from manyheads.tasks.translation import TranslationTask
     from manyheads.training.callbacks.base import Callback
 
 _HOMES = {
     "api": ("Run", "evaluate", "load", "run", "train"),
     "config.section": ("Settings",),
-    "data.examples": ("Examples",),
+    "data.examples": ("Examples", "Sentences"),
+    "model.positions.base": ("Positions",),
+    "tasks.translation": ("TranslationTask",),
     "data.tokenizers.base": ("Tokenizer",),
     "decoding.ensemble": ("PairScore", "Translation"),
     "interop.families.base": ("Family",),

@@ -19,7 +19,8 @@ from manyheads.backends.fp8 import Fp8Linear
 from manyheads.backends.generic import TIMINGS, Backend, GroupSizes, Offsets
 from manyheads.backends.gpus import find_gpu, flash_obstacle
 from manyheads.backends.graphs import Recorder
-from manyheads.config.schema import ModelConfig, Precision
+from manyheads.config.model import ModelConfig
+from manyheads.config.train import Precision
 from manyheads.errors import UserError
 
 log = logging.getLogger(__name__)

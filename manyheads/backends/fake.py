@@ -15,7 +15,7 @@ from manyheads.backends.cuda import CudaBackend
 from manyheads.backends.fp8 import Fp8Linear
 from manyheads.backends.generic import Backend
 from manyheads.backends.noise import Noise, NoiseSite
-from manyheads.config.schema import ModelConfig
+from manyheads.config.model import ModelConfig
 
 # By collective: the argument that is whole, and how many times it goes round the ring.
 _ROUNDS = {

@@ -18,7 +18,8 @@ from manyheads.backends.gpus import LOSS_CHUNK_LOGITS
 from manyheads.backends.graphs import Recorder
 from manyheads.backends.int8 import Int8Linear
 from manyheads.backends.noise import Noise, NoiseSite, hashed_mask, threshold_and_scale, token_keys
-from manyheads.config.schema import ModelConfig, Precision
+from manyheads.config.model import ModelConfig
+from manyheads.config.train import Precision
 from manyheads.errors import UserError
 from manyheads.memory import free_memory
 

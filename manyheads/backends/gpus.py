@@ -4,7 +4,10 @@ import math
 import re
 from typing import NamedTuple
 
-from manyheads.config.schema import Config, ModelConfig
+from manyheads.config.choice import SeamChoice
+from manyheads.config.model import ModelConfig
+from manyheads.config.resolved import ModelSpec
+from manyheads.config.schema import Config
 
 # Logits in a chunk of the loss: on a GPU enough to fill it, and on a CPU few enough for its cache.
 LOSS_CHUNK_LOGITS, CPU_LOSS_CHUNK_LOGITS = 1 << 27, 1 << 21
@@ -63,22 +66,21 @@ def flash_obstacle(config: ModelConfig) -> str | None:
     """Why flash attention cannot serve this model, if it cannot."""
     if config.attention_dropout:
         return "it has no attention dropout"
-    if config.positions == "relative":
+    if config.positions.cls.acts_on == "scores":
         return "it takes no position bias"
     if config.key_size != config.value_size or config.key_size % 8 or config.key_size > 256:
         return "it needs d_k = d_v, a multiple of 8 up to 256"
     return None
 
 
-def model_capture_obstacle(model: ModelConfig) -> str | None:
+def model_capture_obstacle(model: ModelSpec) -> str | None:
     """Why this model's layers cannot be replayed from a CUDA graph, in training or in decoding, if they cannot."""
-    if model.experts:
-        return "experts get another count of tokens from each batch"
-    if model.word_positions:
-        return "model.word_positions looks words up from the host"
-    for key, choice in {"attention": model.attention, "feed_forward": model.feed_forward}.items():
+    choices: list[SeamChoice] = [layer.feed_forward for layer in model.layers]
+    choices += model.position_encodings.values()
+    choices += [layer.attention for layer in model.layers]
+    for choice in choices:
         if not choice.cls.captures:
-            return f"model.{key}={choice.name} is not declared with captures=True"
+            return choice.cls.capture_obstacle or f"{choice.seam.key}={choice.name} is not declared with captures=True"
     return None
 
 
@@ -89,15 +91,20 @@ def exchange_obstacle(tensor_ranks: int, library: str) -> str | None:
 
 def capture_obstacle(config: Config, zero: int) -> str | None:
     """Why this run's passes cannot be replayed from CUDA graphs under this ZeRO stage, as far as its config shows."""
-    model = config.model
+    model = config.resolved_model()
     if zero > 1:
         return f"under parallel.zero={zero}, gradients take new memory in each pass"
     if not model.decoder_layers:
         return "a model with no decoder pools other tokens for each batch"
     if model.layer_drop:
         return "model.layer_drop runs other layers in each step"
-    if model.reversible:
-        return "reversible layers run a backward pass of their own"
+    for layer in model.layers:
+        if layer.kind.cls.capture_obstacle:
+            return layer.kind.cls.capture_obstacle
+    if config.train.loss.cls.mean_over != "labels":
+        return f"train.loss={config.train.loss.name} is a mean over examples"
+    if config.task.cls.training_columns:
+        return f"the examples of task={config.task} have further columns"
     if not config.train.loss.cls.captures:
         return f"train.loss={config.train.loss.name} is not declared with captures=True"
     return model_capture_obstacle(model)

@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from manyheads.checkpoint.tensors import TensorReader
-from manyheads.config.schema import LoraConfig, ModelConfig
+from manyheads.config.model import LoraConfig
+from manyheads.config.resolved import ModelSpec
 
 
 class _Adapter(NamedTuple):
@@ -16,7 +17,7 @@ class _Adapter(NamedTuple):
     is_transposed: bool
 
 
-def _adapters_of(model: ModelConfig, lora: LoraConfig) -> dict[str, _Adapter]:
+def _adapters_of(model: ModelSpec, lora: LoraConfig) -> dict[str, _Adapter]:
     """Return them by the name of their matrix."""
     from manyheads.model.description import describe  # it brings in torch
 
@@ -34,7 +35,7 @@ class SideBySide:
     The product of the mean factors would be another matrix.
     """
 
-    def __init__(self, sources: list[TensorReader], model: ModelConfig, lora: LoraConfig) -> None:
+    def __init__(self, sources: list[TensorReader], model: ModelSpec, lora: LoraConfig) -> None:
         self._sources = sources
         rank = len(sources) * lora.rank
         self.lora = lora.model_copy(update={"rank": rank, "alpha": lora.scale * rank}) if sources[1:] else lora
@@ -56,7 +57,7 @@ class SideBySide:
 
 
 class Merged:
-    def __init__(self, stored: TensorReader, model: ModelConfig, lora: LoraConfig) -> None:
+    def __init__(self, stored: TensorReader, model: ModelSpec, lora: LoraConfig) -> None:
         self._stored = stored
         self._scale = np.float32(lora.scale)
         self._shapes = stored.index.shapes

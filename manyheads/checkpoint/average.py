@@ -21,7 +21,8 @@ from manyheads.checkpoint.tensors import (
     write_index,
     write_tensor_file,
 )
-from manyheads.config.schema import AverageConfig, Config
+from manyheads.config.average import AverageConfig
+from manyheads.config.schema import Config
 from manyheads.errors import Damaged, UserError
 from manyheads.files import Record, atomic_folder, link_or_copy, partial_folder
 from manyheads.lease import Lease
@@ -114,9 +115,9 @@ def _keep_what_is_not_replaced(target: Path, old: ModelCard | None, new: ModelCa
 def _candidates(saved: dict[int, Progress], config: Config) -> list[int]:
     """Return the steps in the order in which they are wanted."""
     steps = best_first(saved, config) if config.average.best else last_first(saved)
-    if sparsity := config.train.sparsity:  # only from its end on do checkpoints have the same zeros
-        return [step for step in steps if step >= sparsity.end] or list(saved)[-1:]
-    return steps
+    if not config.train.averages_from:
+        return steps
+    return [step for step in steps if step >= config.train.averages_from] or list(saved)[-1:]
 
 
 def _choose(run: RunFolder, config: Config, workers: Workers) -> list[ModelFolder]:
@@ -132,7 +133,7 @@ def _choose(run: RunFolder, config: Config, workers: Workers) -> list[ModelFolde
     if not chosen:
         raise UserError(f"{run.path} has no whole {kind} to average")
     if len(chosen) < wanted:
-        which = " from train.sparsity.end on" if config.train.sparsity else ""
+        which = f" from step {config.train.averages_from} on" if config.train.averages_from else ""
         log.warning("Asked for %d %ss to average, but the run has %d%s", wanted, kind, len(chosen), which)
     return sorted(chosen, key=lambda source: source.card.steps)
 

@@ -11,32 +11,22 @@ from manyheads.checkpoint.model_folder import ModelFolder, fingerprint_at
 from manyheads.checkpoint.retention import saved_progress
 from manyheads.checkpoint.run_folder import WITHOUT_WATCHERS, RunFolder
 from manyheads.config.choice import TaskChoice
+from manyheads.config.data import DataConfig
 from manyheads.config.loading import Overrides, Source, merged, origin_of, read_values
+from manyheads.config.model import ModelConfig
+from manyheads.config.policy import keys_with
 from manyheads.config.reading import validate
-from manyheads.config.schema import Config, DataConfig
+from manyheads.config.schema import Config
 from manyheads.config.section import AbsolutePath
 from manyheads.errors import UserError
 
 log = logging.getLogger(__name__)
 
-_FREE = {
-    "attention",
-    "feed_forward",
-    "dropout",
-    "attention_dropout",
-    "layer_drop",
-    "init",
-    "window",
-    "global_tokens",
-    "random_blocks",
-    "block_size",
-    "expert_dropout",
-}
 _OF_EXPERTS = {"experts", "experts_per_token", "expert_every", "shared_experts"}  # free if the model has none yet
 
 
 def with_starting_model(values: dict[str, Any], name: object, insisted: Collection[str] = ()) -> Config:
-    """With `train.init_from`, `model` is that model's but for the keys in `_FREE`, and any stack that it lacks.
+    """With `train.init_from`, `model` is that model's but for a stack that it lacks and the keys that may differ.
 
     Its prefix and decoding are the defaults, if its task is the same. `insisted` has the keys that were given together
     with `train.init_from` or after it: one that the model cannot have is refused, where an inherited one gives way.
@@ -48,7 +38,7 @@ def with_starting_model(values: dict[str, Any], name: object, insisted: Collecti
         begun = run.read_config(WITHOUT_WATCHERS)
         if begun.train.init_from is None:
             return validate(Config, values, name)
-        task, model, decode = begun.task, begun.model, begun.decode
+        task, model, decode = begun.task, begun.resolved_model(), begun.decode
         data = begun.data.model_dump(include={"prefix", "vocab_size", "vocab_type"})
         start = None
     else:
@@ -60,14 +50,18 @@ def with_starting_model(values: dict[str, Any], name: object, insisted: Collecti
     depths = {f"{stack}_layers": getattr(model, f"{stack}_layers") for stack in given.task.cls.stacks}
     if not any(depths.values()):
         raise UserError(f"train.init_from is a model for {task}, which has no layers that task={given.task} could use")
-    free = _FREE | {key for key in ("encoder_layers", "decoder_layers") if not depths.get(key)}
+    free = keys_with(ModelConfig, free_in_fine_tune=True) | {
+        key for key in ("encoder_layers", "decoder_layers") if not depths.get(key)
+    }
     free |= set() if model.experts and not run.steps() else _OF_EXPERTS
-    free |= set() if model.positions == "learned" else {"max_positions"}
+    free |= set() if model.positions.cls.has_a_row_for_each_place else {"max_positions"}
     wanted = values.get("model") or {}
-    of_its_task = ["labels"] if task == given.task else ["labels", "word_positions", "output_transform"]
+    of_its_task = {"labels"}
+    if task != given.task:
+        of_its_task |= {"output_transform", *keys_with(ModelConfig, needs_task=True)}
     kept = model.model_dump(exclude={*of_its_task, *(key for key, depth in depths.items() if not depth)})
     if task != given.task and model.pooling == "first":  # BERT has a head for each task
-        kept["output_transform"] = given.task.cls.berts_transform
+        kept["output_transform"] = given.task.cls.head().berts_transform
     defaults = {"decode": decode.model_dump(), "data": data} if task == given.task else {}
     values |= {section: settings | (values.get(section) or {}) for section, settings in defaults.items()}
     values["data"] = (values.get("data") or {}) | {key: data[key] for key in ("vocab_size", "vocab_type")}
@@ -102,7 +96,7 @@ def _parts_lacking(start: ModelFolder, config: Config) -> tuple[str, ...]:
     from manyheads.parallel.lora import is_factor
 
     labels = (len(start.card.labels) or 1) if config.task.cls.has_labels else 0  # the data has not shown them yet
-    shapes = describe(config.with_labels(labels).model, start.card.vocab_size).shapes
+    shapes = describe(config.resolved_model(labels), start.card.vocab_size).shapes
     lacking = shapes.keys() - taken_over(start, shapes, has_its_labels=True)
     return tuple(sorted(name for name in lacking if not is_factor(name)))
 

@@ -16,8 +16,11 @@ from manyheads.checkpoint.progress import Progress
 from manyheads.checkpoint.run_folder import RunFolder
 from manyheads.checkpoint.tensors import WEIGHTS, TensorReader
 from manyheads.config.choice import TaskChoice, TokenizerChoice
+from manyheads.config.decode import DecodeConfig
+from manyheads.config.model import LoraConfig
 from manyheads.config.reading import validate
-from manyheads.config.schema import DecodeConfig, LoraConfig, ModelConfig, Precision
+from manyheads.config.resolved import ModelSpec
+from manyheads.config.train import Precision
 from manyheads.data.corpora.languages import code_for, codes_for, language_code
 from manyheads.data.tokenizers.base import TOKENIZER_FILE, Tokenizer, with_prefix
 from manyheads.derived import MadeFrom
@@ -48,7 +51,7 @@ class ModelCard(Record):
     tokenizer: TokenizerChoice = TokenizerChoice()
     labels: list[str] = []  # of the outputs, unless they are the tokenizer's pieces
     max_length: int | None = None  # of its training examples
-    model: ModelConfig
+    model: ModelSpec
     lora: LoraConfig | None = None  # if the weights include adapters
     decode: DecodeConfig
     vocab_size: int
@@ -66,7 +69,7 @@ class ModelCard(Record):
 
     @field_validator("model")
     @classmethod
-    def _knows_its_input(cls, model: ModelConfig, card: ValidationInfo) -> ModelConfig:
+    def _knows_its_input(cls, model: ModelSpec, card: ValidationInfo) -> ModelSpec:
         return model.model_copy(update={"two_texts": card.data.get("task", TaskChoice()).cls.inputs > 1})
 
     def check_task(self, task: TaskChoice, path: Path) -> None:

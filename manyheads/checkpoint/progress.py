@@ -6,7 +6,8 @@ from pathlib import Path
 import numpy as np
 from pydantic import BaseModel
 
-from manyheads.config.schema import Config, Precision
+from manyheads.config.schema import Config
+from manyheads.config.train import Precision
 from manyheads.errors import Failure
 from manyheads.files import Record
 

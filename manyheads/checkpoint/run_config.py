@@ -3,32 +3,27 @@
 A change by hand becomes a phase. So the run's own config.yaml always describes the whole run, and would repeat it.
 """
 
-import logging
-from contextlib import suppress
+from collections import defaultdict
 from typing import Any
 
 from manyheads.checkpoint.fine_tuning import with_starting_model
 from manyheads.checkpoint.run_folder import WITHOUT_WATCHERS, RunFolder, fixed_changes
+from manyheads.config.corpora import FILE_KEYS
+from manyheads.config.former_defaults import former_values
 from manyheads.config.loading import (
     ConfigSources,
     Overrides,
     Source,
-    earlier_editions,
     is_shipped,
     merged,
     origin_of,
     read_sources,
-    read_values,
     section_keys,
 )
+from manyheads.config.phases import PHASE_KEYS
 from manyheads.config.reading import validate
 from manyheads.config.run_record import is_record
-from manyheads.config.schema import CHANGEABLE, Config
-from manyheads.errors import UserError
-
-log = logging.getLogger(__name__)
-
-_FILE_KEYS = {"source", "target", "references", "path", "translated_by"}
+from manyheads.config.schema import Config
 
 
 def load_run_config(source: Source, overrides: Overrides = (), change: bool = False) -> Config:
@@ -71,7 +66,7 @@ def _keys_beside_the_start(reading: ConfigSources) -> set[str]:
 
 
 def _reconciled(reading: ConfigSources, source: Source, overrides: Overrides, change: bool) -> Config:
-    """A run that began under an earlier release keeps the values that the defaults and shipped configs had then."""
+    """Return the config for the run that its folder holds, which keeps its settings where a default has changed."""
     name = origin_of(source)
     config = with_starting_model(reading.values, name, _keys_beside_the_start(reading))
     run = RunFolder(config.run_dir)
@@ -82,19 +77,27 @@ def _reconciled(reading: ConfigSources, source: Source, overrides: Overrides, ch
     def distance(candidate: Config) -> int:
         return len(list(fixed_changes(begun.at(step + 1), candidate.at(step + 1))))
 
-    if distance(config) and config.train.init_from:  # it may have begun with neither a rate nor a warm-up of its own
-        tuning = with_starting_model(read_sources(source, overrides, as_fine_tune=True).values, name)
-        config = min(config, tuning, key=distance)
-    for edition in earlier_editions() if distance(config) else ():
-        with suppress(UserError):  # then the run did not begin with this one
-            earlier = with_starting_model(read_values(source, overrides, edition), name)
-            if distance(earlier) < distance(config):
-                log.info("%s began with an earlier release's defaults, and keeps them", run.path)
-                config = earlier
+    def read_again(as_fine_tune: bool) -> Config:
+        again = read_sources(source, overrides, as_fine_tune)
+        return with_starting_model(_with_kept_values(again.values, begun), name)
+
+    if distance(config):
+        config = with_starting_model(_with_kept_values(reading.values, begun), name)
+    if distance(config) and config.train.init_from:  # the run shows whether it began with fine-tuning's defaults
+        config = min(config, read_again(as_fine_tune=True), read_again(as_fine_tune=False), key=distance)
     if begun.data.dir and not config.data.dir and not config.data_dir.exists():  # a branch may share one
         config = config.model_copy(update={"data": config.data.model_copy(update={"dir": begun.data.dir})})
     has_history = any(phase.after <= step for phase in (*begun.phases, *config.phases))
     return _continued(run, begun, config, step, change) if step and (change or has_history) else config
+
+
+def _with_kept_values(values: dict[str, Any], begun: Config) -> dict[str, Any]:
+    """Return the values with what was in effect for this run, for each later key that they leave to its default."""
+    kept: dict[str, dict[str, Any]] = defaultdict(dict)
+    for section, key, former in former_values():
+        if getattr(getattr(begun, section), key) == former:
+            kept[section][key] = former
+    return merged(kept, values)
 
 
 def _continued(run: RunFolder, begun: Config, wanted: Config, step: int, change: bool) -> Config:
@@ -119,8 +122,8 @@ def _continued(run: RunFolder, begun: Config, wanted: Config, step: int, change:
 
 
 def _changeable(config: Config) -> dict[str, Any]:
-    return config.model_dump(mode="json", include={name: set(keys) for name, keys in CHANGEABLE.items()})
+    return config.model_dump(mode="json", include=PHASE_KEYS)
 
 
 def _without_files(corpora: list[dict]) -> list[dict]:
-    return [{key: value for key, value in corpus.items() if key not in _FILE_KEYS} for corpus in corpora]
+    return [{key: value for key, value in corpus.items() if key not in FILE_KEYS} for corpus in corpora]

@@ -1,6 +1,7 @@
 """The layout of a run folder, and the rule that it holds one run only."""
 
 import logging
+import shlex
 from collections.abc import Iterator
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
@@ -9,8 +10,8 @@ from typing import Any
 
 from manyheads.config.loading import Overrides, load_config
 from manyheads.config.run_record import CONFIG_FILE, SECRETS_FILE, is_record, write_record
-from manyheads.config.schema import CHANGEABLE, Config
-from manyheads.config.seams import IN_CONFIG
+from manyheads.config.schema import Config
+from manyheads.config.walking import leaves, slot_at
 from manyheads.errors import UserError
 from manyheads.files import remove_folder
 from manyheads.lease import Lease
@@ -43,31 +44,6 @@ STORED_FILES = (
     *("weights-*.safetensors", "optimizer-*.safetensors", "train-*.tar"),
 )
 
-# What may differ when a run is continued. The corpora may move: their content is compared, in the manifest.
-FREE_KEYS = (
-    "run_dir",
-    "imports",
-    "train.trackers",
-    "train.callbacks",
-    "train.loss.teacher",
-    "parallel",
-    "average",
-    "decode",
-    "score",
-    "phases",  # `run_config.py` keeps those that have begun
-    *(f"data.{key}" for key in ("dir", "store", "train", "valid", "test", "tokenizer", "max_lost", "clean.score.by")),
-    "data.check_languages",
-    *(
-        f"train.{key}"
-        for key in ("steps", "micro_batch_tokens", "precision", "compile", "patience", "best_by", "max_skipped_steps")
-    ),
-    *(
-        f"train.{key}"
-        for key in ("log_every", "layer_norms_every", "samples", "profile", "validate_every", "valid_beam")
-    ),
-    *(f"train.{key}" for key in ("keep_optimizer_every", "fp8", "graphs", "routes", "outlier_deviations", "rollbacks")),
-    *(f"train.{key}" for key in ("checkpoint_every", "checkpoint_minutes", "checkpoint_copy_gib", "keep_checkpoints")),
-)
 WITHOUT_WATCHERS = ("imports=[]", "train.callbacks=[]")  # to read a run's config when their modules may be gone
 
 
@@ -142,13 +118,15 @@ class RunFolder:
         return [str(path.relative_to(self.path)) for path in own]
 
     def refusal(self, changes: list[str]) -> UserError:
-        keys = (change.partition(" ")[0].partition(".") for change in changes)
-        can_change = all(key in CHANGEABLE.get(section, ()) for section, _, key in keys)
-        return UserError(
-            f"{self.path} holds a different run: {', '.join(changes)}. "
-            + "To change it from its last checkpoint on, add --change. " * can_change
-            + f"For a new run set another run_dir, and add train.init_from={self.path} to start it from these weights"
+        """Return the error for a config that differs from this run's in these ways, with each way to go on."""
+        keys = [change.partition(" ")[0] for change in changes]
+        advice = [f"To go on with it as it began, run `manyheads train {shlex.quote(str(self.config_file))}`"]
+        if all(slot_at(key).policy.on_resume == "phase" for key in keys):
+            advice.append("To change it from its last checkpoint on, add --change")
+        advice.append(
+            f"For a new run set another run_dir, and add train.init_from={self.path} to start it from these weights"
         )
+        return UserError(f"{self.path} holds a different run: {', '.join(changes)}. {'. '.join(advice)}")
 
 
 def answers_folder(config: Config) -> str:
@@ -167,14 +145,14 @@ def foreign_files(folder: Path) -> list[Path]:
 
 
 def fixed_changes(old: Config, new: Config) -> Iterator[str]:
-    before, now = (dict(_fixed_keys(config.model_dump(mode="json"))) for config in (old, new))
+    """Yield a phrase for each key that differs between two configs, and that may not simply change on a resume."""
+    before = _fixed_values(old)
+    now = _fixed_values(new)
     for key in now | before:
         if before.get(key) != now.get(key):
             yield f"{key} was {before.get(key)} and is now {now.get(key)}"
 
 
-def _fixed_keys(values: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for name, given in values.items():
-        value = {"name": given} if prefix + name in IN_CONFIG and isinstance(given, str) else given
-        if prefix + name not in FREE_KEYS:
-            yield from _fixed_keys(value, f"{prefix}{name}.") if isinstance(value, dict) else [(prefix + name, value)]
+def _fixed_values(config: Config) -> dict[str, Any]:
+    found = leaves(config.model_dump(mode="json"))
+    return {slot.key: value for slot, value in found if slot.policy.on_resume != "free" and not slot.policy.by_content}

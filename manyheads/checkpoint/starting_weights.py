@@ -41,7 +41,7 @@ def taken_over(start: ModelFolder, shapes: dict[str, tuple[int, ...]], has_its_l
 
 class StartingWeights:
     def __init__(self, config: Config, manifest: Manifest) -> None:
-        self._config, self._model = config, config.with_labels(len(manifest.labels)).model
+        self._config, self._model = config, config.resolved_model(len(manifest.labels))
         self._description, self._taken = describe(self._model, manifest.vocab_size), set[str]()
         if config.train.init_from:
             self._start = ModelFolder.find(config.train.init_from)
@@ -83,7 +83,7 @@ class StartingWeights:
 
     def _becomes_experts(self, name: str) -> bool:
         is_dense = ".feed_forward." in name and ".norms." not in name and not self._start.card.model.experts
-        return is_dense and self._model.has_experts(int(name.split(".")[1]))
+        return is_dense and any(name.startswith(f"{layer.name}.") for layer in self._model.layers if layer.has_experts)
 
     def _for_each_expert(self, name: str, size: int, start: int, stop: int) -> np.ndarray:
         """A lone expert is weighted by its probability, which starts small. So it grows to match."""

@@ -20,7 +20,7 @@ def read_test_sets(config: Config, labels: Sequence[str] | None = None) -> dict[
     if labels is None and (config.data_dir / MANIFEST_FILE).exists():
         labels = Manifest.of(config.data_dir).labels
     sets = {}
-    for name, corpus in evaluation_corpora(config.data).items():
+    for name, corpus in evaluation_corpora(config.resolved_data).items():
         copy, missing = _copy_of(name, corpus, config), corpus.missing_files()
         if missing and copy.is_ours and copy.checked() == _made_from(corpus):
             log.info("%s: there is no file %s, so the run's copy stands for it", corpus.key, missing[0])
@@ -32,7 +32,7 @@ def read_test_sets(config: Config, labels: Sequence[str] | None = None) -> dict[
 
 def keep_test_sets(config: Config) -> None:
     """Copy those that are local files into the run's folder. A fault in one is for `evaluate` to name."""
-    for name, corpus in evaluation_corpora(config.data).items():
+    for name, corpus in evaluation_corpora(config.resolved_data).items():
         is_anywhere = isinstance(corpus.entry, Synthetic) or all(isinstance(f, Download) for f in corpus.entry.files)
         copy = _copy_of(name, corpus, config)
         if not is_anywhere and (copy.is_ours or not copy.path.exists()):

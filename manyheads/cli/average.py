@@ -16,8 +16,8 @@ def average(job: LocalJob, run_dir: Path, last: int | None, best: int | None) ->
     """Average checkpoints into RUN_DIR/model. A choice by --last or --best holds for later commands too."""
     from manyheads.checkpoint.average import average
     from manyheads.checkpoint.run_folder import RunFolder
+    from manyheads.config.average import AverageConfig
     from manyheads.config.reading import validate
-    from manyheads.config.schema import AverageConfig
 
     if last and best:
         raise UserError("give --last or --best, not both")

@@ -18,7 +18,7 @@ from manyheads.errors import UserError
 def compare(hyps: tuple[Path, ...], tokenize: str | None, ter: bool, as_json: bool, **files: Any) -> None:
     """Test whether systems differ, by sacreBLEU's paired bootstrap."""
     from manyheads.config.reading import validate
-    from manyheads.config.schema import ScoreConfig
+    from manyheads.config.score import ScoreConfig
     from manyheads.metrics import significance
     from manyheads.workflow.scoring import read_for_scoring
 

@@ -19,5 +19,5 @@ def prepare(job: LocalJob, name: str, overrides: tuple[str, ...], change: bool, 
     do_pending(config, job)
     if model_work:
         return
-    manifest, unit = stages.prepare_data(config, job), config.task.cls.unit
+    manifest, unit = stages.prepare_data(config, job), config.task.cls.nouns.example
     say(f"{config.data_dir} holds {manifest.examples:,} {unit}s and a vocabulary of {manifest.vocab_size:,}")

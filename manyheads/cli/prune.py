@@ -24,4 +24,4 @@ def prune(model: Path, name: str, overrides: tuple[str, ...], output: Path, exam
     from manyheads.surgery.pruning import prune
 
     given = {key: size for key, size in sizes.items() if size}
-    say(prune(model, config_for_model(model, name, overrides).data, given, examples, output))
+    say(prune(model, config_for_model(model, name, overrides).resolved_data, given, examples, output))

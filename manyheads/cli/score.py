@@ -30,7 +30,7 @@ def score(hyp: Path, source: Path | None, task: str | None, model: Path | None, 
     """Score translations with sacreBLEU's BLEU and chrF, or another task's answers with its own scores."""
     from manyheads.config.choice import TaskChoice
     from manyheads.config.reading import validate
-    from manyheads.config.schema import ScoreConfig
+    from manyheads.config.score import ScoreConfig
     from manyheads.config.seams import METRICS, TASKS
     from manyheads.metrics.base import describe_scores
     from manyheads.workflow import scoring

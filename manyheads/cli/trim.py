@@ -16,4 +16,4 @@ def trim(model: Path, name: str, overrides: tuple[str, ...], output: Path) -> No
     from manyheads.checkpoint.fine_tuning import config_for_model
     from manyheads.surgery.vocabulary import trim
 
-    say(trim(model, config_for_model(model, name, overrides).data, output))
+    say(trim(model, config_for_model(model, name, overrides).resolved_data, output))

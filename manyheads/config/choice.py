@@ -2,12 +2,15 @@
 
 import json
 import re
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from pydantic import ValidationError, model_serializer, model_validator
 
 from manyheads.config import seams
 from manyheads.config.section import Section
+
+if TYPE_CHECKING:
+    from manyheads.config.schema import Config
 
 
 class Configurable:
@@ -16,10 +19,15 @@ class Configurable:
     Settings: ClassVar[type[Section]] = Section
     settings: Any
 
+    @classmethod
+    def check(cls, config: "Config") -> None:
+        """Raise a `UserError` if the rest of the config does not suit this class. It runs before a job is queued."""
+
 
 class SeamChoice(Section, extra="allow"):
     seam: ClassVar[seams.Seam]
     name: str
+    without_settings: ClassVar[tuple[str, ...]] = ()  # names besides the default whose classes need not be imported
 
     @property
     def cls(self) -> Any:
@@ -31,6 +39,17 @@ class SeamChoice(Section, extra="allow"):
 
     def build(self, *arguments: Any) -> Any:
         return self.cls(*arguments, self.settings)
+
+    def check(self, config: "Config") -> None:
+        """Have the chosen class refuse a config that does not suit it."""
+        self.cls.check(config)
+
+    def __eq__(self, other: object) -> bool:
+        """A choice also equals its name, so that a layer may ask whether `config.positions == "rotary"`."""
+        return self.name == other if isinstance(other, str) else super().__eq__(other)
+
+    def __hash__(self) -> int:
+        return hash(self.name)
 
     def __str__(self) -> str:
         return self.name
@@ -44,7 +63,7 @@ class SeamChoice(Section, extra="allow"):
         if not isinstance(values, dict) or not isinstance(name := values.get("name", default), str):
             return values
         settings = {key: value for key, value in values.items() if key not in cls.model_fields}
-        if name == default and not settings:  # these have none, and to import them would bring in torch
+        if name in (default, *cls.without_settings) and not settings:  # importing its class would bring in torch
             return values
         schema = cls.seam.find(name).Settings
         if schema.model_fields and (unknown := settings.keys() - schema.model_fields.keys()):
@@ -84,9 +103,25 @@ class FeedForwardChoice(SeamChoice):
     name: str = "dense"
 
 
+class PositionsChoice(SeamChoice):
+    seam = seams.POSITIONS
+    name: str = "sinusoidal"
+    without_settings = ("learned", "rotary", "relative")
+
+
+class LayerChoice(SeamChoice):
+    seam = seams.LAYERS
+    name: str = "residual"
+    without_settings = ("reversible",)
+
+
 class LossChoice(SeamChoice):
     seam = seams.LOSSES
     name: str = "cross_entropy"
+
+    def check(self, config: "Config") -> None:
+        """A loss is cheap to build, so its `check` may be an ordinary method that reads its settings."""
+        self.build(config.train).check(config)
 
 
 class TaskChoice(SeamChoice):

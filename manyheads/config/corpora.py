@@ -16,6 +16,7 @@ from pydantic import (
 )
 
 from manyheads.config import limits
+from manyheads.config.policy import keys_with, setting
 from manyheads.config.section import AbsolutePath, Count, Section, with_quoted_credentials
 
 Format = Literal[
@@ -38,7 +39,9 @@ Format = Literal[
 
 
 class Download(Section):
-    url: Annotated[str, Field(pattern=r"^https?://"), AfterValidator(with_quoted_credentials)]
+    url: Annotated[str, Field(pattern=r"^https?://"), AfterValidator(with_quoted_credentials)] = setting(
+        ..., "The address to download the file from.", is_secret=True
+    )
     sha256: Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")] | None = None
     md5: Annotated[str, Field(pattern=r"^[0-9a-f]{32}$")] | None = None  # for files published with no other sum
     name: Annotated[str, Field(pattern=r"^\w[\w.+-]*(/\w[\w.+-]*)*$")]  # its place in the cache
@@ -154,6 +157,9 @@ class Synthetic(_Role):
         return []
 
 
+FILE_KEYS = {key for kind in (PairedFiles, OneFile, Translated) for key in keys_with(kind, is_path=True)}
+
+
 def each_way(entries: list[Any]) -> list[Any]:
     """An entry for both directions becomes two. The reversed ones come last, so that the others keep their numbers."""
     both = [entry for entry in entries if entry.direction == "both"]
@@ -174,8 +180,8 @@ def folder_ending(corpora: list[Any], lists: list[list[Any]], first_folder: Path
     """
 
     def described(entries: list[Any]) -> str:
-        keys = {"source", "target", "references", "path", "translated_by"}
-        return repr([(file_names(each), each.model_dump_json(exclude=keys, exclude_defaults=True)) for each in entries])
+        settings = (entry.model_dump_json(exclude=FILE_KEYS, exclude_defaults=True) for entry in entries)
+        return repr(list(zip(map(file_names, entries), settings, strict=True)))
 
     def ending(text: str) -> str:
         return f"-{zlib.crc32(text.encode()):08x}"

@@ -17,10 +17,10 @@ from pydantic import (
 
 from manyheads.config import limits
 from manyheads.config.choice import (
-    TaskChoice,
     TokenizerChoice,
 )
-from manyheads.config.corpora import CorpusConfig, OneFile, Synthetic, Translated, each_way
+from manyheads.config.corpora import CorpusConfig, Translated, each_way
+from manyheads.config.policy import setting
 from manyheads.config.section import (
     AbsolutePath,
     Count,
@@ -34,7 +34,6 @@ from manyheads.config.section import (
     with_home,
     with_quoted_credentials,
 )
-from manyheads.wording import plural
 
 # No others, and no chains: some of fsspec's file systems run programs, or unpickle what they find.
 _STORE_PROTOCOLS = ("s3", "gs", "gcs", "az", "abfs", "http", "https", "file")
@@ -57,25 +56,31 @@ def _without_nulls(sets: Any) -> Any:
 
 
 class ScoreFilter(Section):
-    by: AbsolutePath  # a config, or a model
-    least: Annotated[float, Field(lt=0)] = -6.0  # the mean log-probability of a target's tokens
+    by: AbsolutePath = setting(..., "The config or the model that scores the pairs.", by_content=True)
+    least: Annotated[float, Field(lt=0)] = setting(
+        -6.0, "The lowest mean log-probability of a target's tokens that is kept."
+    )
 
 
 class AugmentConfig(Section):
-    case: Fraction = 0.0
-    typos: Fraction = 0.0
-    copies: Fraction = 0.0
+    case: Fraction = setting(0.0, "The share of the pairs that get a copy in another letter case.")
+    typos: Fraction = setting(0.0, "The share of the pairs that get a copy with a typing mistake in its source.")
+    copies: Fraction = setting(
+        0.0, "The share of the pairs that get a copy with the same made-up name, code or number on both sides."
+    )
 
 
 class CleanConfig(Section):
-    max_ratio: Annotated[float, Field(gt=1)] | None = 3.0
-    copies: bool = True
-    duplicates: bool = True
-    overlap: bool = True
-    language: bool = False
-    script: bool = False
-    numbers: bool = False
-    score: ScoreFilter | None = None
+    max_ratio: Annotated[float, Field(gt=1)] | None = setting(
+        3.0, "Leave out a pair in which one side is this many times as long as the other."
+    )
+    copies: bool = setting(True, "Leave out a pair whose two sides are the same.")
+    duplicates: bool = setting(True, "Keep only one of each repeated pair.")
+    overlap: bool = setting(True, "Leave out a pair that shares a sentence with a validation or test set.")
+    language: bool = setting(False, "Leave out a pair whose text is in another language.", needs_task=True)
+    script: bool = setting(False, "Leave out a pair whose text is in another script.", needs_task=True)
+    numbers: bool = setting(False, "Leave out a pair whose sides have different numbers.", needs_task=True)
+    score: ScoreFilter | None = setting(None, "Leave out the pairs that another model finds unlikely.", needs_task=True)
 
 
 def _kind_of_validation(value: Any) -> str:
@@ -103,35 +108,116 @@ _Validation = Annotated[
 
 
 class DataConfig(Section):
-    task: TaskChoice = Field(TaskChoice(), exclude=True)  # a copy of the config's
-    source_lang: str | None = None
-    target_lang: str | None = None
-    train: _Corpora = []
-    valid: _Validation | None = None
-    test: Annotated[dict[FileName, CorpusConfig], BeforeValidator(_without_nulls), AfterValidator(_tests_each_way)] = {}
-    clean: CleanConfig = CleanConfig()
-    augment: AugmentConfig = AugmentConfig()
-    length_ratio: PositiveFloat | Literal["auto"] = "auto"  # of a usual target to its source, in tokens
-    check_languages: bool = True
-    max_lost: Annotated[float, Field(ge=0, le=1)] = 0.5
-    temperature: PositiveFloat = 1.0
-    pair_temperature: PositiveFloat = 1.0
-    target_tags: bool = False
-    prefix: str | None = None
-    subword_dropout: Fraction = 0.0
-    both_directions: NonNegativeFloat = 0.0  # epochs
-    labels: Annotated[list[str], Field(min_length=1)] | None = None
-    mask_rate: Annotated[float, Field(gt=0, lt=1)] = 0.15
-    tokenizer: AbsolutePath | None = None
-    vocab_size: Annotated[int, Field(gt=0, le=limits.MOST_PIECES)] = 37000
-    vocab_type: TokenizerChoice = TokenizerChoice()
-    character_coverage: Annotated[float, Field(ge=0.98, le=1)] | Literal["auto"] = "auto"
-    add_characters: bool = True  # to the vocabulary of `train.init_from`
-    max_length: Length = 256
-    seed: Seed = 1
-    dir: AbsolutePath | None = None
-    store: Annotated[str, AfterValidator(_store_address)] | None = None
-    from_models: Path = Field(Path(), exclude=True)  # the folder for what other models make of the corpora
+    source_lang: str | None = setting(
+        None, "The code of the source language. Translation needs it here or on each corpus.", affects_data=True
+    )
+    target_lang: str | None = setting(
+        None, "The code of the target language, which also chooses the tokeniser of BLEU.", affects_data=True
+    )
+    train: _Corpora = setting(
+        [],
+        "A list of corpora. When you continue a run, the files may have moved, but their content must be the same.",
+        on_resume="phase",
+        by_content=True,
+    )
+    valid: _Validation | None = setting(
+        None,
+        "The validation corpus, a list of them, or a number of training pairs to hold out for validation.",
+        by_content=True,
+    )
+    test: Annotated[dict[FileName, CorpusConfig], BeforeValidator(_without_nulls), AfterValidator(_tests_each_way)] = (
+        setting({}, "Test corpora, each under a name of your choice.", on_resume="free")
+    )
+    clean: CleanConfig = setting(CleanConfig(), "The filters that leave training pairs out.", affects_data=True)
+    augment: AugmentConfig = setting(
+        AugmentConfig(), "The shares of the training pairs that get a changed copy.", affects_data=True, needs_task=True
+    )
+    length_ratio: PositiveFloat | Literal["auto"] = setting(
+        "auto",
+        "The tokens of a usual target for each of its source's, from which `clean.max_ratio` is counted.",
+        affects_data=True,
+        formerly=1.0,
+    )
+    check_languages: bool = setting(True, "Refuse a corpus whose text contradicts its languages.", on_resume="free")
+    max_lost: Annotated[float, Field(ge=0, le=1)] = setting(
+        0.5,
+        "`prepare` refuses data that would lose more than this share of its text. 1 allows any loss.",
+        on_resume="free",
+    )
+    temperature: PositiveFloat = setting(
+        1.0, "Above 1, smaller corpora are seen more often.", on_resume="phase", affects_data=True
+    )
+    pair_temperature: PositiveFloat = setting(
+        1.0, "Above 1, smaller pairs of languages are seen more often.", on_resume="phase", affects_data=True
+    )
+    target_tags: bool = setting(
+        False,
+        "Put a tag such as `<2de>` before each source, to name its target's language.",
+        affects_data=True,
+        needs_task=True,
+    )
+    prefix: str | None = setting(
+        None, "Text that goes before every source sentence.", affects_data=True, needs_task=True
+    )
+    subword_dropout: Fraction = setting(
+        0.0,
+        "The chance that a piece is split in training. Runs that share data may differ in it.",
+        on_resume="phase",
+        needs_task=True,
+    )
+    both_directions: NonNegativeFloat = setting(
+        0.0,
+        "For translation, the epochs at the start in which the model learns both directions. Runs that share data "
+        "may differ in it.",
+        needs_task=True,
+    )
+    labels: Annotated[list[str], Field(min_length=1)] | None = setting(
+        None,
+        "The list of labels, for `classification` and `tagging`. By default they are those of the training data.",
+        affects_data=True,
+        needs_task=True,
+    )
+    mask_rate: Annotated[float, Field(gt=0, lt=1)] = setting(
+        0.15, "The share of tokens that `masked_language_modeling` hides. Runs that share data may differ in it."
+    )
+    tokenizer: AbsolutePath | None = setting(
+        None, "An existing SentencePiece model or `tokenizer.json` to use, so that none is learnt.", by_content=True
+    )
+    vocab_size: Annotated[int, Field(gt=0, le=limits.MOST_PIECES)] = setting(
+        37000, "The number of pieces in the vocabulary, which both languages share.", affects_vocabulary=True
+    )
+    vocab_type: TokenizerChoice = setting(
+        TokenizerChoice(),
+        "The kind of tokenizer: `bpe`, `unigram` or your own class. It becomes `huggingface` with a "
+        "`tokenizer.json` or an imported model.",
+        affects_vocabulary=True,
+    )
+    character_coverage: Annotated[float, Field(ge=0.98, le=1)] | Literal["auto"] = setting(
+        "auto",
+        "The share of the text, from 0.98 to 1, whose characters get a piece each.",
+        affects_vocabulary=True,
+        formerly=1.0,
+    )
+    add_characters: bool = setting(
+        True, "Give the vocabulary of `train.init_from` the characters that the training text needs.", formerly=False
+    )
+    max_length: Length = setting(
+        256,
+        "Training pairs with more tokens on a side, the end token included, are left out. Other tasks divide or cut "
+        "a longer text.",
+        affects_data=True,
+    )
+    seed: Seed = setting(
+        1,
+        "The seed of the shuffle on disk. Runs with different seeds of their own can share their data.",
+        affects_data=True,
+    )
+    dir: AbsolutePath | None = setting(
+        None, "Where prepared data lives. By default it is `data` in the run folder.", on_resume="free"
+    )
+    store: Annotated[str, AfterValidator(_store_address)] | None = setting(
+        None, "An address on object storage for the shards.", on_resume="free", is_secret=True
+    )
 
     @property
     def tags(self) -> list[str]:
@@ -161,6 +247,11 @@ class DataConfig(Section):
         return self.valid if isinstance(self.valid, list) else [self.valid] if isinstance(self.valid, Section) else []
 
     @property
+    def corpora(self) -> list[CorpusConfig]:
+        """The corpora for training, for validation and for testing."""
+        return [*self.train, *self.validation_sets, *self.test.values()]
+
+    @property
     def unmixed(self) -> Self:
         """Without the settings that only say how often each stored example is seen."""
         train = [entry.model_copy(update={"weight": 1.0}) for entry in self.train]
@@ -187,35 +278,8 @@ class DataConfig(Section):
         return self
 
     @model_validator(mode="after")
-    def _suits_the_task(self) -> Self:
-        corpora = [*self.train, *self.validation_sets, *self.test.values()]
-        task = self.task.cls
-        needed = len(task.roles)
-        for corpus in corpora:
-            if isinstance(corpus, OneFile) and corpus.columns and len(corpus.columns) < needed:
-                raise ValueError(
-                    f"columns={corpus.columns} must name the source's column and then the target's or the label's"
-                    if needed <= 2
-                    else f"columns={corpus.columns} must name these in turn: {', '.join(task.roles)}"
-                )
-            if not task.target_is_text and len(getattr(corpus, "columns", None) or ()) > needed:
-                raise ValueError(f"task={self.task} reads {plural(needed, 'column')}, and `columns` names more")
-            if not isinstance(corpus, OneFile | Synthetic) and task.reads_one_file:
-                raise ValueError(
-                    f"task={self.task} reads one file: give it as `path`, and not as `source` and `target`"
-                )
-        used = {
-            f"data.{key}": getattr(self, key)
-            for key in ("prefix", "labels", "subword_dropout", "both_directions", "target_tags")
-        } | {key: any(getattr(corpus, key, None) for corpus in corpora) for key in ("tag", "synthetic", "documents")}
-        used |= {f"data.clean.{key}": getattr(self.clean, key) for key in ("language", "script", "numbers", "score")}
-        used["data.augment"] = self.augment != AugmentConfig()
-        used["translated_by"] = any(isinstance(corpus, Translated) for corpus in corpora)
-        used["direction"] = any(corpus.direction != "forward" for corpus in corpora)
-        for key, is_used in used.items():
-            if is_used and key not in task.accepts:
-                raise ValueError(f"{key if '.' in key else f'a corpus with `{key}`'} is not for task={self.task}")
-        if self.target_tags and not all(self.languages_of(corpus)[1] for corpus in corpora):
+    def _keys_agree(self) -> Self:
+        if self.target_tags and not all(self.languages_of(corpus)[1] for corpus in self.corpora):
             raise ValueError("data.target_tags needs a target_lang for each corpus")
         if self.both_directions and (self.prefix or self.tags):
             raise ValueError("data.both_directions would put the prefix or a tag in the targets: use one or the other")

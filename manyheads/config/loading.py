@@ -2,22 +2,21 @@
 
 import difflib
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from copy import deepcopy
-from functools import cache
+from functools import partial
 from itertools import count, pairwise
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, get_origin
 
 from manyheads.config import seams
+from manyheads.config.former_defaults import with_former_values
 from manyheads.config.limits import MOST_EXTENDED_FILES, MOST_YAML_DEPTH
 from manyheads.config.reading import NULLS, parse_yaml, read_yaml, validate
 from manyheads.config.run_record import as_it_stands, is_record
 from manyheads.config.schema import Config
-from manyheads.config.section import PATH_KEYS, is_address, with_home
+from manyheads.config.section import is_address, with_home
+from manyheads.config.walking import Slot, slot_at, with_texts
 from manyheads.errors import UserError
 from manyheads.wording import shortened
-
-_EARLIER_DEFAULTS = "defaults.yaml"  # in an edition's folder
 
 Source = str | Path | Mapping[str, Any]  # a file, the name of a shipped config, or what such a file would hold
 Overrides = Sequence[str | tuple[str, Any]]  # as `key=value`, or from Python as a key and its value
@@ -61,32 +60,16 @@ def origin_of(source: Source) -> object:
     return "the config" if isinstance(source, Mapping) else source
 
 
-def earlier_editions() -> list[Path]:
-    """Return a folder for each release, newest first, with its shipped configs and defaults that have changed since."""
-    return sorted((shipped_folder("configs") / "earlier").glob("*/"), reverse=True)
-
-
-@cache
-def earlier_defaults(edition: Path | None = None) -> dict[str, Any]:
-    """Return the values that keys had in a release, or else in the first, where that is not their default now."""
-    values: dict[str, Any] = {}
-    for each in earlier_editions():
-        if (edition is None or each >= edition) and (each / _EARLIER_DEFAULTS).exists():
-            values = merged(values, read_yaml(each / _EARLIER_DEFAULTS))
-    return values
-
-
-def read_values(source: Source, overrides: Overrides = (), edition: Path | None = None) -> dict[str, Any]:
+def read_values(source: Source, overrides: Overrides = ()) -> dict[str, Any]:
     """Return the values, unchecked. The modules that they name are imported."""
-    return read_sources(source, overrides, edition).values
+    return read_sources(source, overrides).values
 
 
-def read_sources(
-    source: Source, overrides: Overrides = (), edition: Path | None = None, as_fine_tune: bool = False
-) -> ConfigSources:
+def read_sources(source: Source, overrides: Overrides = (), as_fine_tune: bool | None = None) -> ConfigSources:
     """Read the values as `read_values` does, and note which keys each file gave.
 
-    A config that starts from a trained model gets fine-tuning's defaults if it has no recipe, or `as_fine_tune`.
+    A config that starts from a trained model gets fine-tuning's defaults if it has no recipe of its own.
+    `as_fine_tune` overrules that, either way.
     """
     files = count()
     given_directly: set[str] = set()
@@ -95,13 +78,10 @@ def read_sources(
     def read_file(path: Path) -> dict[str, Any]:
         if next(files) > MOST_EXTENDED_FILES:
             raise UserError(f"with {path}, the config extends more than the limit of {MOST_EXTENDED_FILES} files")
-        if edition and is_shipped(path) and (edition / path.name).exists():
-            content = read_yaml(edition / path.name)
-        else:
-            content = read_yaml(path)
+        content = read_yaml(path)
         keys_by_file[path] = section_keys(content)
         if is_record(path):  # it has every key of the release that wrote it
-            content = merged(deepcopy(earlier_defaults()), as_it_stands(content, path))
+            content = with_former_values(as_it_stands(content, path))
         return content
 
     if isinstance(source, Mapping):
@@ -119,9 +99,9 @@ def read_sources(
             values = merged(values, spelt_out)
         else:
             _set(values, key, value)
-    if edition:
-        values = merged(deepcopy(earlier_defaults(edition)), values)
-    elif _starts_from_a_model(values) and (as_fine_tune or not _has_a_recipe(values, keys_by_file)):
+    if as_fine_tune is None:
+        as_fine_tune = not _has_a_recipe(values, keys_by_file)
+    if as_fine_tune and _starts_from_a_model(values):
         recipe = "lora.yaml" if values["train"].get("lora") else "fine-tune.yaml"
         values = merged(_read(shipped_folder("configs") / recipe, (), read_file), values)
     _import_named_modules(values)
@@ -179,12 +159,7 @@ def _read(path: Path, children: tuple[Path, ...], read_file: Callable) -> dict[s
 def _with_parents(
     values: dict[str, Any], folder: Path, children: tuple[Path, ...], read_file: Callable
 ) -> dict[str, Any]:
-    for key in values.keys() & {"data", "phases"}:
-        values[key] = _anchor_paths(values[key], folder.absolute())
-    if isinstance(train := values.get("train"), dict):
-        for section, key in ((train, "init_from"), (train.get("loss"), "teacher")):
-            if isinstance(section, dict) and key in section:
-                section[key] = _anchor_paths(section[key], folder.absolute(), key)
+    values = with_texts(values, partial(_anchored, folder.absolute()))
     values = _spelt_out(values)
     parents = values.pop("extends", None) or []
     inherited: dict[str, Any] = {}
@@ -205,24 +180,28 @@ def merged(under: dict[str, Any], over: dict[str, Any]) -> dict[str, Any]:
     return under | over | {key: under[key] | over[key] for key in sections}
 
 
-def _anchor_paths(value: Any, folder: Path, key: str = "") -> Any:
-    if isinstance(value, dict):
-        return {name: _anchor_paths(item, folder, name) for name, item in value.items()}
-    if isinstance(value, list):
-        return [_anchor_paths(item, folder, key) for item in value]
-    if isinstance(value, str) and key in PATH_KEYS and not is_address(value):
-        return str(folder / with_home(value))
-    return value
+def _anchored(folder: Path, slot: Slot, text: str) -> str:
+    """Return a file's value, as an absolute path if it is a path. `run_dir` alone is left to the working directory."""
+    if slot.policy.is_path and slot.key != "run_dir" and not is_address(text):
+        return str(folder / with_home(text))
+    return text
 
 
 def _parsed(override: str) -> tuple[str, Any]:
     key, equals, text = override.partition("=")
     if not equals or not key:
         raise UserError(f"expected key=value, such as train.steps=1000, not {override!r}")
-    last = key.rpartition(".")[2]
-    is_path = last == "run_dir" or (last in PATH_KEYS - {"references"} and text[:1] + text[-1:] != "{}")
-    is_yaml = text in NULLS or (text.startswith(("[", "{")) and not is_path)
+    is_yaml = text in NULLS or (text.startswith(("[", "{")) and not _is_odd_file_name(key, text))
     return key, parse_yaml(text, shortened(override, 200)) if is_yaml else text
+
+
+def _is_odd_file_name(key: str, text: str) -> bool:
+    """Return whether a text that begins with a bracket is a path, such as `[old] corpus.txt`, and not YAML."""
+    slot = slot_at(key)
+    if not slot.policy.is_path or get_origin(slot.annotation) is list:
+        return False
+    is_download = key != "run_dir" and text.startswith("{") and text.endswith("}")
+    return not is_download
 
 
 def _set(values: dict[str, Any], key: str, value: Any) -> None:
@@ -232,11 +211,8 @@ def _set(values: dict[str, Any], key: str, value: Any) -> None:
     node: Any = values
     for depth, (part, next_part) in enumerate(pairwise(parts), 1):
         slot = _slot(node, part, key)
-        is_choice = ".".join(word for word in parts[:depth] if not word.isdigit()) in (
-            *seams.IN_CONFIG,
-            "train.trackers",
-        )
-        if is_choice and isinstance(node[slot], str):  # a name alone is about to gain a setting
+        may_be_a_name = slot_at(".".join(parts[:depth])).may_be_a_name
+        if may_be_a_name and isinstance(node[slot], str):  # a name alone is about to gain a setting
             node[slot] = [node[slot]] if next_part.isdigit() else {"name": node[slot]}
         elif not isinstance(node[slot], dict | list):
             node[slot] = [] if next_part.isdigit() and part != "test" else {}

@@ -1,6 +1,7 @@
 """The `model` section of a config. The defaults are the paper's base model."""
 
-from typing import Annotated, Literal, Self
+from functools import cache
+from typing import Annotated, Any, Literal, NamedTuple, Self
 
 from pydantic import (
     Field,
@@ -12,9 +13,11 @@ from manyheads.config import limits
 from manyheads.config.choice import (
     AttentionChoice,
     FeedForwardChoice,
+    LayerChoice,
+    PositionsChoice,
 )
+from manyheads.config.policy import setting
 from manyheads.config.section import (
-    CountOrZero,
     ExpertCount,
     Fraction,
     LayerCount,
@@ -26,10 +29,14 @@ from manyheads.config.section import (
 
 
 class LoraConfig(Section):
-    rank: Width = 16
-    alpha: PositiveFloat | None = None  # twice the rank
-    targets: Annotated[OneOrMore[str], Field(min_length=1)] = ("*",)
-    also: OneOrMore[str] = ()  # parts that are trained in full
+    rank: Width = setting(16, "The rank of each adapter.")
+    alpha: PositiveFloat | None = setting(
+        None, "The adapters are scaled by `alpha / rank`. By default it is twice the rank."
+    )
+    targets: Annotated[OneOrMore[str], Field(min_length=1)] = setting(
+        ("*",), "The projections or the parts of the model that get adapters."
+    )
+    also: OneOrMore[str] = setting((), "The parts that are trained in full.")
 
     @property
     def scale(self) -> float:
@@ -37,56 +44,135 @@ class LoraConfig(Section):
 
 
 class ModelConfig(Section):
-    attention: AttentionChoice = AttentionChoice()
-    feed_forward: FeedForwardChoice = FeedForwardChoice()
-    encoder_layers: LayerCount = 6
-    decoder_layers: LayerCount = 6
-    d_model: Width = 512
-    d_ff: Width = 2048
-    heads: Width = 8
-    kv_heads: Width | None = None
-    d_k: Width | None = None
-    d_v: Width | None = None
-    dropout: Fraction = 0.1
-    attention_dropout: Fraction = 0.0
-    layer_drop: Fraction = 0.0
-    norm: Literal["post", "pre"] = "post"
-    reversible: bool = False
-    norm_type: Literal["layer", "rms"] = "layer"
-    norm_eps: Annotated[float, Field(gt=0, lt=1)] | None = None  # by the type
-    embedding_norm: bool = False
-    qk_norm: bool = False
-    activation: Literal["relu", "gelu", "gelu_tanh", "swish", "swiglu", "geglu"] = "relu"
-    bias: bool = True  # in the feed-forward
-    attention_bias: bool = False
-    output_bias: bool = False
-    positions: Literal["sinusoidal", "learned", "rotary", "relative"] = "sinusoidal"
-    sinusoids: Literal["paper", "marian", "fairseq"] = "paper"
-    token_types: Annotated[int, Field(ge=0, le=limits.MOST_WIDTH)] = 0
-    start_token: Literal["bos", "pad", "eos", "last"] = "bos"
-    pooling: Literal["mean", "first"] = "mean"
-    output_transform: Literal["masked", "pooler"] | None = None
-    word_positions: bool = False
-    init: Literal["xavier", "depth_scaled"] = "xavier"
-    max_positions: Length = 1024
-    tie_embeddings: bool | Literal["inputs"] = True
-    scale_embeddings: bool = True
-    scale_attention: bool = True
-    scale_output: bool = False
-    window: Width | None = None
-    global_tokens: Annotated[int, Field(ge=0, le=limits.MOST_WIDTH)] = 0
-    random_blocks: Annotated[int, Field(ge=0, le=limits.MOST_WIDTH)] = 0
-    block_size: Width = 64
-    experts: ExpertCount = 0
-    experts_per_token: Annotated[ExpertCount, Field(gt=0)] = 1
-    expert_every: Annotated[LayerCount, Field(gt=0)] = 2
-    shared_experts: ExpertCount = 0
-    expert_dropout: Fraction = 0.0
-    expert_scale: PositiveFloat = 1.0
-    origin: str | None = None  # the `model_type` in transformers, if it was imported
-    labels: CountOrZero = 0  # outputs that are not the tokenizer's pieces: see `Config.with_labels`
-    two_texts: bool = Field(False, exclude=True)  # whether the task's input is a pair
-    lora: LoraConfig | None = Field(None, exclude=True)  # a copy of `train.lora`
+    attention: AttentionChoice = setting(
+        AttentionChoice(),
+        "The self-attention of every layer: `multi_head`, `linformer`, `performer`, `reformer` or your own class.",
+        free_in_fine_tune=True,
+    )
+    feed_forward: FeedForwardChoice = setting(
+        FeedForwardChoice(),
+        "The feed-forward of every layer that has no experts: `dense` or your own class.",
+        free_in_fine_tune=True,
+    )
+    encoder_layers: LayerCount = setting(6, "The depth of the encoder. It becomes 0 if the task uses none.")
+    decoder_layers: LayerCount = setting(6, "The depth of the decoder. It becomes 0 if the task uses none.")
+    d_model: Width = setting(512, "The width of the model.")
+    d_ff: Width = setting(2048, "The inner width of the feed-forward.")
+    heads: Width = setting(8, "The number of attention heads.")
+    kv_heads: Width | None = setting(
+        None, "The number of key and value heads. Fewer than the default, `heads`, gives grouped-query attention."
+    )
+    d_k: Width | None = setting(None, "A head's size for queries and keys. By default it is `d_model / heads`.")
+    d_v: Width | None = setting(None, "A head's size for values. By default it is `d_model / heads`.")
+    dropout: Fraction = setting(
+        0.1,
+        "The dropout rate on each sublayer's output, and on the sum of embedding and position.",
+        on_resume="phase",
+        free_in_fine_tune=True,
+        only_in_training=True,
+    )
+    attention_dropout: Fraction = setting(
+        0.0,
+        "The dropout rate on the attention weights. Its masks repeat only on the same layout.",
+        free_in_fine_tune=True,
+        only_in_training=True,
+    )
+    layer_drop: Fraction = setting(
+        0.0, "The chance that a training step skips a layer.", free_in_fine_tune=True, only_in_training=True
+    )
+    norm: Literal["post", "pre"] = setting(
+        "post",
+        "Whether norms come after each sublayer (`post`) or before it (`pre`). `pre` adds a norm at the end of each "
+        "stack.",
+    )
+    reversible: bool = setting(False, "Use reversible layers, which keep no activations.")
+    norm_type: Literal["layer", "rms"] = setting("layer", "`layer` for LayerNorm, or `rms` for RMSNorm.")
+    norm_eps: Annotated[float, Field(gt=0, lt=1)] | None = setting(
+        None, "What the norms add to the variance. By default it is 1e-5, and 1e-6 for `rms`."
+    )
+    embedding_norm: bool = setting(False, "Normalise the sum of embedding and position, as BART and BERT do.")
+    qk_norm: bool = setting(False, "Applies RMSNorm to each head's queries and keys.")
+    activation: Literal["relu", "gelu", "gelu_tanh", "swish", "swiglu", "geglu"] = setting(
+        "relu",
+        "The feed-forward's activation: `relu`, `gelu`, `gelu_tanh`, `swish`, or the gated `swiglu` and `geglu` "
+        "(tanh GELU, as in T5), which add a matrix of `d_ff` rows.",
+    )
+    bias: bool = setting(True, "Whether the feed-forward has biases.")
+    attention_bias: bool = setting(False, "Whether the attention's projections have biases.")
+    output_bias: bool = setting(False, "Whether the output projection has a bias.")
+    positions: PositionsChoice = setting(
+        PositionsChoice(),
+        "`sinusoidal` or `learned` positions are added to the embeddings. Self-attention applies `rotary` or "
+        "`relative` ones (T5's bias: 32 buckets up to distance 128). It can also be your own class.",
+    )
+    sinusoids: Literal["paper", "marian", "fairseq"] = setting(
+        "paper",
+        "For imports: `marian` has all the sines before the cosines. So has `fairseq`, which also counts from 2 and "
+        "spaces its waves differently.",
+    )
+    token_types: Annotated[int, Field(ge=0, le=limits.MOST_WIDTH)] = setting(
+        0, "The rows of BERT's table of token types. The second text of a pair is of the second type."
+    )
+    start_token: Literal["bos", "pad", "eos", "last"] = setting(
+        "bos",
+        "What the decoder starts from: `bos`, `eos`, the `last` token of the target's frame as in mBART, or `pad`, "
+        "whose embedding then never changes.",
+    )
+    pooling: Literal["mean", "first"] = setting(
+        "mean", "Whether a text's or a word's label comes from the `mean` of its tokens or from the `first`."
+    )
+    output_transform: Literal["masked", "pooler"] | None = setting(
+        None, "BERT's layer before the output projection: `masked` for masks, or `pooler` for a text's label."
+    )
+    word_positions: bool = setting(
+        False, "For parsing: add sinusoids that count words, on both sides.", needs_task=True
+    )
+    init: Literal["xavier", "depth_scaled"] = setting(
+        "xavier",
+        "The initialisation. `depth_scaled` divides each sublayer's last matrix by the square root of the number of "
+        "sublayers in its stack.",
+        free_in_fine_tune=True,
+        only_in_training=True,
+    )
+    max_positions: Length = setting(1024, "The longest input or output, in tokens.")
+    tie_embeddings: bool | Literal["inputs"] = setting(
+        True,
+        "With true, both embeddings and the output projection share one matrix. With `inputs`, only the two "
+        "embeddings do. With false, none do.",
+    )
+    scale_embeddings: bool = setting(True, "Multiply the embeddings by sqrt(d_model).")
+    scale_attention: bool = setting(True, "Divide the attention scores by sqrt(d_k).")
+    scale_output: bool = setting(False, "Divide the logits by sqrt(d_model), as the original T5 does.")
+    window: Width | Annotated[tuple[Width | None, ...], Field(min_length=1)] | None = setting(
+        None,
+        "How many tokens to each side self-attention sees. A list is repeated over each stack's layers, so `[64, "
+        "null]` gives every other layer the whole text.",
+        free_in_fine_tune=True,
+    )
+    global_tokens: Annotated[int, Field(ge=0, le=limits.MOST_WIDTH)] = setting(
+        0, "With a window, the first this many tokens see all others and are seen by all.", free_in_fine_tune=True
+    )
+    random_blocks: Annotated[int, Field(ge=0, le=limits.MOST_WIDTH)] = setting(
+        0,
+        "With a window, each block of tokens also sees this many blocks that are drawn at random.",
+        free_in_fine_tune=True,
+    )
+    block_size: Width = setting(64, "The tokens in a block of sparse attention.", free_in_fine_tune=True)
+    experts: ExpertCount = setting(0, "The number of experts in each layer that has them.")
+    experts_per_token: Annotated[ExpertCount, Field(gt=0)] = setting(
+        1, "The number of experts that each token is sent to."
+    )
+    expert_every: Annotated[LayerCount, Field(gt=0)] = setting(2, "One layer in this many has experts.")
+    shared_experts: ExpertCount = setting(0, "The number of further experts that every token passes through.")
+    expert_dropout: Fraction = setting(
+        0.0, "The dropout rate on the experts' outputs.", free_in_fine_tune=True, only_in_training=True
+    )
+    expert_scale: PositiveFloat = setting(
+        1.0, "Multiplies the experts' outputs, as NLLB-MoE does to make up for its dropout."
+    )
+    origin: str | None = setting(
+        None, "The `model_type` that it was imported from, which an export goes back to.", only_in_training=True
+    )
 
     @property
     def epsilon(self) -> float:
@@ -95,20 +181,6 @@ class ModelConfig(Section):
     @property
     def is_gated(self) -> bool:
         return self.activation.endswith("glu")
-
-    def matrix_of(self, role: str) -> str:
-        """The name of the vocabulary matrix that serves as `source`, `target` or `output`."""
-        if self.labels and role != "source":
-            return "labels"
-        is_own = not self.tie_embeddings or (self.tie_embeddings == "inputs" and role == "output")
-        return role if is_own else "shared"
-
-    def has_experts(self, number: int) -> bool:
-        """Whether the layer with this number in its stack has them."""
-        return self.experts > 0 and (number + 1) % self.expert_every == 0
-
-    def feed_forward_of(self, number: int) -> FeedForwardChoice:
-        return FeedForwardChoice(name="experts") if self.has_experts(number) else self.feed_forward
 
     @property
     def key_heads(self) -> int:
@@ -127,6 +199,26 @@ class ModelConfig(Section):
         """The layers that a pipeline shares out: the encoder's, the decoder's, then the output projection."""
         return self.encoder_layers + self.decoder_layers + 1
 
+    @property
+    def layers(self) -> tuple["LayerSpec", ...]:
+        """What each layer is made of: the encoder's layers, and then the decoder's."""
+        return _layer_specs(self)
+
+    @property
+    def has_windows(self) -> bool:
+        """Whether the self-attention of any layer is limited to a window."""
+        return self.window is not None and any(layer.window for layer in self.layers)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _without_the_count_of_labels(cls, values: Any) -> Any:
+        """Up to format 2, a run's config has `labels: 0` here. The count is a fact of the data, and no setting."""
+        if "labels" in cls.model_fields or not isinstance(values, dict) or "labels" not in values:
+            return values
+        if str(values["labels"]) != "0":
+            raise ValueError("model.labels is counted from the data: leave it out, and list any labels as data.labels")
+        return {key: value for key, value in values.items() if key != "labels"}
+
     @model_validator(mode="after")
     def _heads_have_a_size(self) -> Self:
         if self.d_model % self.heads and not (self.d_k and self.d_v):
@@ -134,33 +226,74 @@ class ModelConfig(Section):
                 f"model.heads={self.heads} does not divide model.d_model={self.d_model}: "
                 "change one, or set model.d_k and model.d_v"
             )
-        if self.positions == "rotary" and self.key_size % 2:
-            raise ValueError(
-                f"model.positions=rotary turns pairs of features, so model.d_k={self.key_size} must be even"
-            )
         if self.heads % self.key_heads:
             raise ValueError(f"model.kv_heads={self.kv_heads} does not divide model.heads={self.heads}")
-        if self.sinusoids != "paper" and self.positions != "sinusoidal":
-            raise ValueError(f"model.sinusoids={self.sinusoids} needs model.positions=sinusoidal")
-        if self.sinusoids == "fairseq" and (self.d_model % 2 or self.d_model < 4):
-            raise ValueError("model.sinusoids=fairseq needs an even model.d_model of 4 or more")
-        if self.reversible and self.norm != "pre":
-            raise ValueError("model.reversible needs model.norm=pre")
-        if self.token_types and self.positions != "learned":
-            raise ValueError("model.token_types needs model.positions=learned")
-        if (self.global_tokens or self.random_blocks) and not self.window:
-            raise ValueError("model.global_tokens and model.random_blocks add to a window: also set model.window")
         return self
 
     @model_validator(mode="after")
-    def _experts_are_there(self) -> Self:
+    def _no_key_is_without_effect(self) -> Self:
+        if self.sinusoids != "paper" and self.positions.name != "sinusoidal":
+            raise ValueError(f"model.sinusoids={self.sinusoids} needs model.positions=sinusoidal")
+        if self.token_types and self.positions.name != "learned":
+            raise ValueError("model.token_types needs model.positions=learned")
+        if (self.global_tokens or self.random_blocks) and not self.window:
+            raise ValueError("model.global_tokens and model.random_blocks add to a window: also set model.window")
         if self.feed_forward.name == "experts":
             raise ValueError("model.experts and model.expert_every choose the layers with experts: set those")
-        if not self.experts:
-            if self.experts_per_token > 1 or self.shared_experts or self.expert_dropout:
-                raise ValueError("model.experts_per_token, shared_experts and expert_dropout need model.experts")
-        elif self.experts_per_token > self.experts:
-            raise ValueError(f"model.experts_per_token={self.experts_per_token} is over model.experts={self.experts}")
-        elif self.expert_every > max(self.encoder_layers, self.decoder_layers):
+        if not self.experts and (self.experts_per_token > 1 or self.shared_experts or self.expert_dropout):
+            raise ValueError("model.experts_per_token, shared_experts and expert_dropout need model.experts")
+        if self.experts and self.expert_every > max(self.encoder_layers, self.decoder_layers):
             raise ValueError(f"model.expert_every={self.expert_every} leaves no layer with experts: lower it")
         return self
+
+
+class LayerSpec(NamedTuple):
+    """One layer of the encoder or the decoder. Whatever differs between layers is settled here."""
+
+    stack: str  # `encoder` or `decoder`
+    number: int  # within its stack, from 0
+    is_last: bool  # of its stack
+    kind: LayerChoice
+    attention: AttentionChoice
+    window: int | None  # of its self-attention
+    has_cross_attention: bool
+    feed_forward: FeedForwardChoice
+
+    @property
+    def name(self) -> str:
+        """The name of its module, such as `decoder.3`."""
+        return f"{self.stack}.{self.number}"
+
+    @property
+    def sublayers(self) -> tuple[str, ...]:
+        """The names of its sublayers, in the order that they run."""
+        if self.has_cross_attention:
+            return "self_attention", "cross_attention", "feed_forward"
+        return "self_attention", "feed_forward"
+
+    @property
+    def has_experts(self) -> bool:
+        return self.feed_forward.name == "experts"
+
+
+@cache
+def _layer_specs(model: ModelConfig) -> tuple[LayerSpec, ...]:
+    windows = model.window if isinstance(model.window, tuple) else (model.window,)
+    kind = LayerChoice(name="reversible" if model.reversible else "residual")
+    experts = FeedForwardChoice.model_construct(name="experts")
+    specs = []
+    for stack, depth in (("encoder", model.encoder_layers), ("decoder", model.decoder_layers)):
+        for number in range(depth):
+            has_experts = model.experts > 0 and (number + 1) % model.expert_every == 0
+            spec = LayerSpec(
+                stack=stack,
+                number=number,
+                is_last=number == depth - 1,
+                kind=kind,
+                attention=model.attention,
+                window=windows[number % len(windows)],
+                has_cross_attention=stack == "decoder" and model.encoder_layers > 0,
+                feed_forward=experts if has_experts else model.feed_forward,
+            )
+            specs.append(spec)
+    return tuple(specs)

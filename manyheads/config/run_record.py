@@ -3,7 +3,6 @@
 import hashlib
 import os
 import re
-from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -11,7 +10,8 @@ from typing import Any
 import yaml
 
 from manyheads.config.schema import Config
-from manyheads.config.section import PATH_KEYS, is_address
+from manyheads.config.section import is_address
+from manyheads.config.walking import Slot, with_texts
 from manyheads.errors import Damaged
 from manyheads.files import Record, is_same_file, write_text
 from manyheads.wording import HIDDEN, without_secrets
@@ -21,8 +21,6 @@ SECRETS_FILE = "secrets.json"
 _HEADER = "# The resolved config of this run, written by manyheads.\n"
 _CHECKSUM = "# Checksum: "
 _SIGNS_OF_A_RUN = ("checkpoints/step-*", "model/model.json", "data/manifest.json", "slurm/jobs.json", "metrics.jsonl")
-_ADDRESS_KEYS = ("url", "store")
-_FREE_FORM = ("train.trackers.", "train.callbacks.", "score.metrics.")  # whose keys are another program's
 _SECRET_NAME = re.compile(r"(?i)(key|token|secret|passw(or)?d|passphrase|pwd|credentials?|auth(orization)?)$")
 
 
@@ -40,7 +38,7 @@ def is_record(path: Path) -> bool:
 
 def public_values(config: Config) -> dict[str, Any]:
     """Return the config's values as anyone may see them."""
-    return _with_texts(config.model_dump(mode="json"), _hidden)
+    return with_texts(config.model_dump(mode="json"), _hidden)
 
 
 def dump_config(config: Config) -> str:
@@ -52,12 +50,12 @@ def write_record(config: Config, folder: Path, name: str = CONFIG_FILE) -> None:
     """Write the config into a run's folder. Its secrets go to a file there that only their owner can read."""
     secrets: dict[str, str] = {}
 
-    def note(key: str, text: str) -> str:
-        if _hidden(key, text) != text:
-            secrets[key] = text
+    def note(slot: Slot, text: str) -> str:
+        if _hidden(slot, text) != text:
+            secrets[slot.key] = text
         return text
 
-    _with_texts(config.model_dump(mode="json"), note)
+    with_texts(config.model_dump(mode="json"), note)
     if secrets:
         _Secrets(values=_read_secrets(folder) | secrets).write(folder / SECRETS_FILE, is_private=True)
     write_text(folder / name, dump_config(config))
@@ -76,14 +74,13 @@ def as_it_stands(values: dict[str, Any], path: Path) -> dict[str, Any]:
     _check_is_whole(path)
     secrets = _read_secrets(folder)
 
-    def restored(key: str, text: str) -> str:
-        if key in secrets and _hidden(key, secrets[key]) == text:
-            return secrets[key]
-        name = next(part for part in reversed(key.split(".")) if not part.isdigit())
-        is_path = name in (*PATH_KEYS, "run_dir") and not is_address(text) and not key.startswith(_FREE_FORM)
+    def restored(slot: Slot, text: str) -> str:
+        if slot.key in secrets and _hidden(slot, secrets[slot.key]) == text:
+            return secrets[slot.key]
+        is_path = slot.policy.is_path and not is_address(text)
         return str(_followed(Path(text), recorded, folder)) if is_path and not is_in_place else text
 
-    return _with_texts(values, restored)
+    return with_texts(values, restored)
 
 
 def _check_is_whole(path: Path) -> None:
@@ -105,11 +102,11 @@ def _read_secrets(folder: Path) -> dict[str, str]:
     return {}
 
 
-def _hidden(key: str, text: str) -> str:
-    name = key.rpartition(".")[2]
-    if key.startswith(_FREE_FORM):
-        return HIDDEN if _SECRET_NAME.search(name) else without_secrets(text)
-    return without_secrets(text) if name in _ADDRESS_KEYS else text
+def _hidden(slot: Slot, text: str) -> str:
+    """Return the text as anyone may see it: an address without its credentials, and a token not at all."""
+    if not slot.policy.is_secret:
+        return text
+    return HIDDEN if _SECRET_NAME.search(slot.key) else without_secrets(text)
 
 
 def _followed(path: Path, old: Path, new: Path) -> Path:
@@ -130,13 +127,3 @@ def _is_there(path: Path) -> bool:
             return True
         return bool(next(Path(path.anchor).glob(str(path.relative_to(path.anchor))), None))
     return False
-
-
-def _with_texts(value: Any, change: Callable[[str, str], str], key: str = "") -> Any:
-    """Return the values with each text replaced by `change` of its dotted key and itself."""
-    prefix = f"{key}." if key else ""
-    if isinstance(value, dict):
-        return {name: _with_texts(item, change, f"{prefix}{name}") for name, item in value.items()}
-    if isinstance(value, list):
-        return [_with_texts(item, change, f"{prefix}{number}") for number, item in enumerate(value)]
-    return change(key, value) if isinstance(value, str) else value

@@ -70,6 +70,22 @@ FEED_FORWARDS = Seam(
     "model.feed_forward.base:FeedForward",
     {"dense": "model.feed_forward.dense:Dense", "experts": "model.feed_forward.experts:Experts"},
 )
+POSITIONS = Seam(
+    "model.positions",
+    "model.positions.base:Positions",
+    {
+        "sinusoidal": "model.positions.sinusoidal:Sinusoidal",
+        "learned": "model.positions.learned:Learned",
+        "rotary": "model.positions.rotary:Rotary",
+        "relative": "model.positions.relative:RelativeBias",
+        "words": "model.positions.words:WordPositions",  # beside one of the others, by `model.word_positions`
+    },
+)
+LAYERS = Seam(  # chosen by `model.reversible`
+    "model.reversible",
+    "model.layers:Layer",
+    {"residual": "model.layers:Layer", "reversible": "model.reversible:ReversibleLayer"},
+)
 LOSSES = Seam(
     "train.loss",
     "model.losses.base:Loss",
@@ -162,7 +178,8 @@ FAMILIES = Seam(  # chosen by `import` and `export`, and not by a config
     },
 )
 IN_CONFIG = {
-    seam.key: seam for seam in (ATTENTIONS, FEED_FORWARDS, LOSSES, OPTIMIZERS, TASKS, METRICS, TOKENIZERS, CALLBACKS)
+    seam.key: seam
+    for seam in (ATTENTIONS, FEED_FORWARDS, POSITIONS, LOSSES, OPTIMIZERS, TASKS, METRICS, TOKENIZERS, CALLBACKS)
 }
 
 

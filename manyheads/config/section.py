@@ -2,26 +2,12 @@
 
 import os
 import re
-from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, create_model, model_serializer
+from pydantic import AfterValidator, BaseModel, BeforeValidator, Field
 
 from manyheads.config import limits
-
-PATH_KEYS = {
-    "source",
-    "target",
-    "references",
-    "path",
-    "tokenizer",
-    "dir",
-    "init_from",
-    "teacher",
-    "translated_by",
-    "by",
-}
 
 
 def with_home(path: str | Path) -> Path:
@@ -65,6 +51,7 @@ LayerCount = Annotated[int, Field(ge=0, le=limits.MOST_LAYERS)]
 ExpertCount = Annotated[int, Field(ge=0, le=limits.MOST_EXPERTS)]
 Width = Annotated[int, Field(gt=0, le=limits.MOST_WIDTH)]
 Length = Annotated[int, Field(ge=2, le=limits.MOST_WIDTH)]
+TokenCount = Annotated[int, Field(gt=0, le=limits.MOST_TOKENS)]
 Fraction = Annotated[float, Field(ge=0, lt=1)]
 FileName = Annotated[str, Field(pattern=r"^\w[\w.+-]*$")]
 AbsolutePath = Annotated[
@@ -78,18 +65,6 @@ OneOrMore = Annotated[tuple[Item, ...], BeforeValidator(as_list)]
 
 class Section(BaseModel, extra="forbid", frozen=True, allow_inf_nan=False):
     """Typed settings, as the fields of a pydantic model. An unknown key is refused."""
-
-
-class _SomeKeys(Section):
-    @model_serializer(mode="wrap")
-    def _only_those_given(self, dump: Any) -> Any:
-        return {key: value for key, value in dump(self).items() if key in self.model_fields_set}
-
-
-def some_keys_of(section: type[Section], keys: Iterable[str], name: str) -> type[Section]:
-    """A section for changes to these keys, which holds only those given. To be pickled, it must be called `name`."""
-    fields: Any = {key: (section.model_fields[key].annotation, section.model_fields[key]) for key in keys}
-    return create_model(name, __base__=_SomeKeys, __module__=section.__module__, **fields)
 
 
 Settings = Section  # its public name, for the settings of a user's class

@@ -2,10 +2,12 @@
 
 For an encoder-decoder both sides are tokens. For a decoder alone the source is empty. For an encoder alone the
 target's rows are (label, start, stop): each label is predicted from that span of its example's source.
+
+An example may have further named arrays, such as a weight for each label or a number from a column of its corpus.
 """
 
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import chain
 from typing import Self
@@ -13,7 +15,11 @@ from typing import Self
 import numpy as np
 
 from manyheads.data.tokenizers.base import Frame, Tokenizer
+from manyheads.errors import UserError
 
+LABEL_WEIGHTS = "label_weights"  # the name of an array that says how much each label counts
+GROUP = "group"  # the name of an array that `Examples.ungrouped` adds
+_PARTS = "_parts"  # ends the name of an array that has the lengths of a group's members in another array
 _LONG_SENTENCE = 256
 _PLAIN = Frame()
 
@@ -22,7 +28,7 @@ Labelled = tuple[list[int], list[tuple[int, int, int]]]  # a source without its 
 
 @dataclass(frozen=True)
 class Sentences:
-    """One side of some examples. A sentence's length counts its frame, which has its end token."""
+    """One named array of some examples, such as their sources. A sentence's length counts its end token."""
 
     tokens: np.ndarray
     lengths: np.ndarray
@@ -32,6 +38,12 @@ class Sentences:
         before, end, size = *frame, frame.size
         tokens = np.fromiter(chain.from_iterable((*before, *ids, *end) for ids in sentences), np.int32)
         return cls(tokens, np.array([len(ids) + size for ids in sentences], np.int64))
+
+    @classmethod
+    def from_numbers(cls, numbers: Sequence[Sequence[float]]) -> Self:
+        """Return an array of these numbers, of which each example may have any count."""
+        values = np.fromiter(chain.from_iterable(numbers), np.float32)
+        return cls(values, np.array([len(own) for own in numbers], np.int64))
 
     @classmethod
     def join(cls, parts: Sequence["Sentences"]) -> Self:
@@ -52,8 +64,33 @@ class Sentences:
 
 @dataclass(frozen=True)
 class Examples:
+    """Some examples as named arrays. The loader and the shards carry the `further` ones without knowing them."""
+
     source: Sentences
     target: Sentences
+    further: Mapping[str, Sentences] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        weights = self.further.get(LABEL_WEIGHTS)
+        if weights and not np.array_equal(weights.lengths, self.target.lengths):
+            raise UserError(f"{LABEL_WEIGHTS} must have one value for each label, which subword dropout would change")
+
+    @classmethod
+    def from_arrays(cls, arrays: Mapping[str, Sentences]) -> Self:
+        """Return the examples with these arrays, among which are `source` and `target`."""
+        further = dict(arrays)
+        return cls(further.pop("source"), further.pop("target"), further)
+
+    @property
+    def arrays(self) -> dict[str, Sentences]:
+        return {"source": self.source, "target": self.target, **self.further}
+
+    def with_arrays(self, **arrays: Sentences) -> Self:
+        """Return the examples with these arrays added, or in the place of those of the same names."""
+        for name, array in arrays.items():
+            if len(array.lengths) != len(self):
+                raise UserError(f"{name} has values for {len(array.lengths)} examples, and there are {len(self)}")
+        return self.from_arrays(self.arrays | arrays)
 
     @classmethod
     def from_ids(
@@ -88,7 +125,8 @@ class Examples:
 
     @classmethod
     def join(cls, parts: Sequence["Examples"]) -> Self:
-        return cls(Sentences.join([part.source for part in parts]), Sentences.join([part.target for part in parts]))
+        by_name = [part.arrays for part in parts]
+        return cls.from_arrays({name: Sentences.join([arrays[name] for arrays in by_name]) for name in by_name[0]})
 
     def __len__(self) -> int:
         return len(self.source.lengths)
@@ -107,16 +145,59 @@ class Examples:
         """What the model is to predict."""
         return self.target.tokens[:, 0] if self.has_spans else self.target.tokens
 
+    @cached_property
+    def label_totals(self) -> np.ndarray:
+        """For each example, the sum of its labels' weights. Without weights, that is the count of its labels."""
+        if LABEL_WEIGHTS not in self.further:
+            return self.target.lengths
+        owners = np.repeat(np.arange(len(self)), self.target.lengths)
+        return np.bincount(owners, self.further[LABEL_WEIGHTS].tokens, len(self))
+
     def take(self, indices: np.ndarray) -> "Examples":
-        return Examples(self.source.take(indices), self.target.take(indices))
+        """Return the examples at these indices, in that order."""
+        return Examples.from_arrays({name: array.take(indices) for name, array in self.arrays.items()})
 
     def between(self, start: int, stop: int) -> "Examples":
-        return Examples(self.source.between(start, stop), self.target.between(start, stop))
+        """Return the examples from `start` up to `stop`."""
+        return Examples.from_arrays({name: array.between(start, stop) for name, array in self.arrays.items()})
 
     def swapped(self, chosen: np.ndarray) -> "Examples":
-        """With source and target changing places in the examples where `chosen` is true."""
-        sides, numbers = Sentences.join([self.source, self.target]), np.arange(len(self))
-        return Examples(sides.take(numbers + len(self) * chosen), sides.take(numbers + len(self) * ~chosen))
+        """Return the examples with source and target changing places where `chosen` is true."""
+        sides = Sentences.join([self.source, self.target])
+        sources = np.arange(len(self))
+        targets = sources + len(self)
+        return self.with_arrays(
+            source=sides.take(np.where(chosen, targets, sources)),
+            target=sides.take(np.where(chosen, sources, targets)),
+        )
+
+    def grouped(self, sizes: Sequence[int]) -> "Examples":
+        """Return each run of this many neighbours as one example, such as the two sequences of a preference.
+
+        Shuffling and batching then keep a group together, and `ungrouped` parts it again within its micro-batch.
+        """
+        counts = np.array(sizes, np.int64)
+        if counts.sum() != len(self) or counts.min(initial=1) < 1:
+            raise UserError(f"the groups must each have an example, and {len(self)} in all")
+        owners = np.repeat(np.arange(len(counts)), counts)
+        arrays = {}
+        for name, array in self.arrays.items():
+            arrays[name] = Sentences(array.tokens, np.bincount(owners, array.lengths, len(counts)).astype(np.int64))
+            arrays[name + _PARTS] = Sentences(array.lengths, counts)
+        return Examples.from_arrays(arrays)
+
+    def ungrouped(self) -> "Examples":
+        """Return the members of each group as examples again. The array `group` numbers their groups from 0."""
+        if "target" + _PARTS not in self.further:
+            return self
+        arrays = {}
+        for name, array in self.arrays.items():
+            if name + _PARTS in self.further:
+                arrays[name] = Sentences(array.tokens, self.further[name + _PARTS].tokens)
+                if arrays[name].lengths.sum() != len(array.tokens):
+                    raise UserError("the examples of a group must keep their lengths: set data.subword_dropout=0")
+        numbers = np.repeat(np.arange(len(self)), self.further["target" + _PARTS].lengths)
+        return Examples.from_arrays(arrays | {GROUP: Sentences(numbers, np.ones_like(numbers))})
 
 
 def positions(lengths: np.ndarray) -> np.ndarray:

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from pydantic import BaseModel, model_validator
 
-from manyheads.config.schema import DataConfig
+from manyheads.config.resolved import DataSpec
 from manyheads.files import Record, sha256_of_json
 
 MANIFEST_FILE = "manifest.json"
@@ -64,6 +64,7 @@ class Manifest(Record):
     made_from: dict[str, Any]  # by config key: a setting, or a fingerprint of the files that the key names
     task: str = "translation"
     labels: list[str] = []
+    further_arrays: list[str] = []  # that its examples have beside their source and target
     vocab_size: int
     tokenizer_sha256: str
     added_characters: int = 0  # to the vocabulary of `train.init_from`
@@ -106,7 +107,7 @@ def _parsed(path: Path, _content: bytes | None) -> Manifest:
     return Manifest.read(path)
 
 
-def quotas(data: DataConfig, sizes: Sequence[int]) -> list[int]:
+def quotas(data: DataSpec, sizes: Sequence[int]) -> list[int]:
     """Each corpus's pairs in an epoch: as weight x size^(1 / temperature), where weight 1 sees the largest once.
 
     The same then goes for the pairs of languages, by their sums and `pair_temperature`.

@@ -13,7 +13,7 @@ from webdataset.tariterators import tar_file_iterator
 from manyheads.data.examples import Examples, Sentences
 from manyheads.data.manifest import Block, Shard, packed
 from manyheads.data.store import Store
-from manyheads.errors import Damaged
+from manyheads.errors import Damaged, UserError
 from manyheads.files import remembered_digest, sync
 
 BLOCK_EXAMPLES = 1000
@@ -28,18 +28,32 @@ class SetAside(NamedTuple):
     corpus: int
     file: Path
     offset: int
+    names: tuple[str, ...]  # of its arrays, in the order that they lie there
 
 
 def set_aside(blocks: Iterable[tuple[int, int, Examples]], path: Path, id_count: int) -> list[SetAside]:
     """Each block comes with its chunk and its corpus. Tokens, labels and places are all below `id_count`."""
-    token_type, places = np.min_scalar_type(id_count - 1), []
+    token_type = np.min_scalar_type(id_count - 1)
+    places = []
     with path.open("wb") as file:
         for chunk, corpus, block in blocks:
-            places.append(SetAside(chunk, corpus, path, file.tell()))
-            np.save(file, block.lengths.astype(np.uint32))
-            for side in (block.source, block.target):
-                np.save(file, side.tokens.astype(token_type))
+            arrays = _as_stored(block, token_type)
+            places.append(SetAside(chunk, corpus, path, file.tell(), tuple(arrays)))
+            for values in arrays.values():
+                np.save(file, values, allow_pickle=False)
     return places
+
+
+def _as_stored(block: Examples, token_type: np.dtype) -> dict[str, np.ndarray]:
+    """Return the members of a block's sample. `lengths` has a column for each array, the further ones by name."""
+    arrays = block.arrays
+    for name in block.further:
+        if name == "lengths" or not name.isidentifier():
+            raise UserError(f"an example's array cannot be named {name!r}: use letters, digits and underscores")
+    names = ["source", "target", *sorted(block.further)]
+    stored = {"lengths": np.stack([arrays[name].lengths for name in names], axis=1).astype(np.uint32)}
+    stored |= {name: arrays[name].tokens.astype(token_type) for name in ("source", "target")}
+    return stored | {name: array.tokens for name, array in block.further.items()}
 
 
 def write_shards(blocks: Sequence[SetAside], folder: Path, writer: int = 0, writers: int = 1) -> list[Shard]:
@@ -56,7 +70,7 @@ def _write_shard(path: Path, first: int, blocks: Sequence[SetAside]) -> Shard:
         for number, block in enumerate(blocks, first):
             with block.file.open("rb") as scratch:
                 scratch.seek(block.offset)
-                arrays = {f"{name}.npy": np.load(scratch) for name in ("lengths", "source", "target")}
+                arrays = {f"{name}.npy": np.load(scratch) for name in block.names}
             start = writer.tarstream.offset
             writer.write({"__key__": f"{number:08d}", **arrays})
             spans.append((start, writer.tarstream.offset - start, len(arrays["lengths.npy"]), block.corpus))
@@ -90,5 +104,8 @@ def read_block(folder: Path | Store, shard: str, block: Block) -> Examples:
         member["fname"].split(".")[1]: np.load(io.BytesIO(member["data"]), allow_pickle=False)
         for member in tar_file_iterator(io.BytesIO(content + _END_OF_TAR))
     }
-    lengths = arrays["lengths"].astype(np.int64)
-    return Examples(Sentences(arrays["source"], lengths[:, 0]), Sentences(arrays["target"], lengths[:, 1]))
+    lengths = arrays.pop("lengths").astype(np.int64)
+    names = ["source", "target", *sorted(arrays.keys() - {"source", "target"})]
+    return Examples.from_arrays(
+        {name: Sentences(arrays[name], lengths[:, column]) for column, name in enumerate(names)}
+    )

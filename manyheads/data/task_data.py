@@ -4,36 +4,51 @@ import copy
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from itertools import chain, islice
 from pathlib import Path
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 
 from manyheads.config.choice import Configurable
 from manyheads.config.corpora import Reading
-from manyheads.config.schema import DataConfig
-from manyheads.data.corpora.columns import Role, Side
+from manyheads.config.resolved import DataSpec
+from manyheads.data.corpora.columns import LABEL, SOURCE, TARGET, TEXT, Role, Side
 from manyheads.data.corpora.inputs import Input, Place, Placed, Row
 from manyheads.data.corpora.rows import placed_rows
+from manyheads.data.corpora.tagged_words import TAGS, WORDS
 from manyheads.data.corpora.text import single_spaced
-from manyheads.data.examples import Examples
+from manyheads.data.examples import Examples, Sentences
 from manyheads.data.loader.subword_dropout import SubwordDropout
 from manyheads.data.prepare.report import Report
 from manyheads.data.prepare.shuffle import Pair
 from manyheads.data.tokenizers.base import UNK, Frame, Tokenizer
 from manyheads.errors import UserError
 
+_COMMON_ROLES = {role.name: role for role in (SOURCE, TARGET, TEXT, LABEL, WORDS, TAGS)}
+
+
+class Nouns(NamedTuple):
+    """What messages call the things of a task."""
+
+    row: str = "sentence"  # of a file
+    example: str = "example"  # in training
+    input: str = "input"
+    answer: str = "prediction"
+
 
 class TaskData(Configurable):
-    roles: ClassVar[tuple[Role, ...]]  # of a file's columns
-    inputs: ClassVar[int] = 1  # of those, which a row holds with tabs between them
+    """Says which columns a task reads, and turns their rows into examples."""
+
+    roles: ClassVar[tuple[Role | str, ...]]  # of a file's columns. A name stands for a common role, or for a heading
+    inputs: ClassVar[int] = 1  # how many of those are the input, which a row holds with tabs between them
+    training_columns: ClassVar[tuple[str, ...]] = ()  # of numbers, which only training corpora have and a loss reads
     target_is_text: ClassVar[bool] = False  # and not labels; then further columns are further references
     reads_one_file: ClassVar[bool] = False  # and never `source` and `target`
     keeps_spacing: ClassVar[bool] = False
     always_varies: ClassVar[bool] = False  # from epoch to epoch, even with no subword dropout
-    needs: ClassVar[tuple[str, ...]] = ("train",)  # the keys of `data` that must be set
-    unit: ClassVar[str] = "example"
+    nouns: ClassVar[Nouns] = Nouns()
 
     # Set by `with_vocabulary`, and so not there while rows are read.
     tokenizer: Tokenizer
@@ -43,8 +58,34 @@ class TaskData(Configurable):
     usual_ratios: Mapping[tuple, float] = {}  # while data is prepared: see `usual_ratio`
     languages: tuple[str | None, str | None] = (None, None)  # set by `between`
 
-    def __init__(self, data: DataConfig, settings: Any = None) -> None:
+    def __init__(self, data: DataSpec, settings: Any = None) -> None:
         self.data, self.settings = data, settings
+
+    @classmethod
+    def columns(cls) -> list[Role]:
+        """Return the roles of the columns that every corpus of this task has."""
+        roles = [role if isinstance(role, Role) else _COMMON_ROLES.get(role) or Role(role) for role in cls.roles]
+        return [replace(role, is_input=number < cls.inputs) for number, role in enumerate(roles)]
+
+    @classmethod
+    def check_can_prepare(cls, data: DataSpec) -> None:
+        """Raise a `UserError` if `data` lacks a key that preparing needs. Other commands can do without."""
+        if not data.train:
+            raise UserError(f"data.train is not set. A config for {data.task} needs data.train")
+
+    @classmethod
+    def completed(cls, made_up: Examples) -> Examples:
+        """Return made-up examples, as a trial step uses them, with the further arrays that this task's own have."""
+        ones = Sentences.from_numbers([[1.0]] * len(made_up))
+        return made_up.with_arrays(**dict.fromkeys(cls.training_columns, ones))
+
+    def with_numbers(self, examples: Examples, pairs: Sequence[Pair]) -> Examples:
+        """Give each example, of which there is one for each pair, an array for each of the `training_columns`."""
+        arrays = {
+            name: Sentences.from_numbers([[float(pair.further[place])] for pair in pairs])
+            for place, name in enumerate(self.training_columns)
+        }
+        return examples.with_arrays(**arrays)
 
     def with_vocabulary(self, tokenizer_file: Path, labels: Sequence[str], max_length: int) -> Self:
         task = copy.copy(self)
@@ -104,7 +145,7 @@ class TaskData(Configurable):
 
     def for_training(self, pairs: list[Pair], prefix: str, report: Report) -> Examples:
         """Some rows of one corpus, without those that their tokens rule out."""
-        return self.encode([pair[1:] for pair in pairs])
+        return self.with_numbers(self.encode([pair.row for pair in pairs]), pairs)
 
     def varied(self, examples: Examples, rng: np.random.Generator, dropout: SubwordDropout | None) -> Examples:
         """Stored examples as one epoch sees them."""
@@ -119,7 +160,7 @@ class TaskData(Configurable):
         return self.varied(self.encode(rows), np.random.default_rng(0), None)
 
 
-def task_of(data: DataConfig) -> Any:
+def task_of(data: DataSpec) -> Any:
     return data.task.build(data)
 
 

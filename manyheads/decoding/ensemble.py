@@ -12,8 +12,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from manyheads.config.decode import DecodeConfig
 from manyheads.config.limits import MOST_SAMPLES
-from manyheads.config.schema import DecodeConfig
 from manyheads.data.examples import Examples, Sentences
 from manyheads.data.loader.stream import share_examples
 from manyheads.data.tokenizers.base import START_TOKENS, UNK, Frame, Tokenizer, with_prefix

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from manyheads.config.schema import DecodeConfig
+from manyheads.config.decode import DecodeConfig
 from manyheads.data.examples import Sentences
 from manyheads.data.tokenizers.base import EOS, START_TOKENS
 from manyheads.decoding.beam import Hypothesis, Stepper

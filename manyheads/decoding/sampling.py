@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from manyheads.config.schema import DecodeConfig
+from manyheads.config.decode import DecodeConfig
 from manyheads.data.tokenizers.base import BOS, EOS
 from manyheads.decoding.beam import Hypothesis, Stepper, forbid
 

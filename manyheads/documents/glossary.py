@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from manyheads.config.corpora import Reading
-from manyheads.data.corpora.columns import Side
+from manyheads.data.corpora.columns import SOURCE, TARGET, Side
 from manyheads.data.corpora.inputs import find_inputs
 from manyheads.data.corpora.rows import read_rows
 from manyheads.data.corpora.text import single_spaced
@@ -29,7 +29,7 @@ class Glossary:
             return cls(given or {})
         if not (files := find_inputs(Path(given))):
             raise UserError(f"there is no glossary {given}")
-        sides, terms = [Side("source", languages[0], None), Side("target", languages[1], None)], dict[tuple, tuple]()
+        sides, terms = [Side(SOURCE, languages[0], None), Side(TARGET, languages[1], None)], dict[tuple, tuple]()
         for term, translation in (row[:2] for file in files for row in read_rows(file, sides, Reading()) if any(row)):
             if not (term.strip() and translation.strip()):
                 raise UserError(f"{given}: {term or translation!r} has no counterpart")

@@ -7,7 +7,7 @@ from itertools import islice, takewhile
 from typing import Self
 
 from manyheads.checkpoint.model_folder import DecodingRequest, ModelFolder
-from manyheads.config.schema import DecodeConfig
+from manyheads.config.decode import DecodeConfig
 from manyheads.decoding.ensemble import Ensemble
 from manyheads.decoding.parts import joined
 from manyheads.documents.glossary import Glossary

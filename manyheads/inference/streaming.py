@@ -14,8 +14,9 @@ from typing import Any, Self
 from manyheads.checkpoint.model_folder import DecodingRequest, Languages, ModelFolder
 from manyheads.checkpoint.replacing import corpus_files_of_run, refuse_to_replace, standard_input
 from manyheads.config.corpora import Reading
+from manyheads.config.decode import SAMPLING_KEYS, DecodeConfig
 from manyheads.config.reading import validate
-from manyheads.config.schema import SAMPLING_KEYS, DataConfig, DecodeConfig
+from manyheads.config.resolved import DataSpec
 from manyheads.data.corpora.columns import Side
 from manyheads.data.corpora.corpus import Corpus
 from manyheads.data.corpora.inputs import Input
@@ -31,7 +32,7 @@ from manyheads.inference.layout import InferenceLayout
 from manyheads.inference.output import LineOutput
 from manyheads.inference.sharing import answer_chunks
 from manyheads.parallel.grid import Grid
-from manyheads.parallel.parameters import ALONE
+from manyheads.parallel.group import ALONE
 from manyheads.ranks.job import LocalJob
 from manyheads.tasks.trained import Trained, load_trained
 
@@ -101,10 +102,10 @@ class Streaming:
         self.check_output(input or standard_input())
         if input and input.is_file():
             reading, card = validate(Reading, settings, input), self.models[0].card
-            roles, columns = card.task.cls.roles[: card.task.cls.inputs], reading.columns or ()
+            roles, columns = card.task.cls.columns()[: card.task.cls.inputs], reading.columns or ()
             roles = roles[:1] if reading.format == "text" else roles  # whole lines, with their tabs
             if len(columns) not in (0, len(roles)):
-                raise UserError(f"give --column once for each of these: {', '.join(roles)}")
+                raise UserError(f"give --column once for each of these: {', '.join(map(str, roles))}")
             sides = [Side(role, self.languages[0], column) for role, column in zip_longest(roles, columns)]
             spread = self.spread.for_size(input.stat().st_size, self.models, job)
             identity += (reading, job.once(partial(remembered_digest, input, "sha256")) if self.output else None)
@@ -123,7 +124,7 @@ class Streaming:
 
     def rescore(self, entry: dict[str, Any], job: LocalJob) -> None:
         values = {"source_lang": self.languages[0], "target_lang": self.languages[1], "train": [entry]}
-        data = validate(DataConfig, values, "rescore")
+        data = validate(DataSpec, values, "rescore")
         corpus = Corpus("rescore", data.train[0], data)
         self.check_output(*(file.path for files in corpus.inputs() for file in files))
         can_resume = self.output and all(file.path.is_file() for files in corpus.inputs() for file in files)

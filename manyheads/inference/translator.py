@@ -8,7 +8,7 @@ import torch
 
 from manyheads.backends.choice import choose_backend
 from manyheads.checkpoint.model_folder import ModelFolder
-from manyheads.config.schema import DecodeConfig
+from manyheads.config.decode import DecodeConfig
 from manyheads.decoding.ensemble import Ensemble, PairScore, Translation
 from manyheads.documents.glossary import Glossary
 from manyheads.documents.lines import RealText

@@ -6,7 +6,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from manyheads.checkpoint.model_folder import ModelFolder
-from manyheads.config.schema import DecodeConfig
+from manyheads.config.decode import DecodeConfig
 from manyheads.data.examples import Examples, Sentences
 from manyheads.data.loader.stream import MicroBatch
 from manyheads.data.tokenizers.base import EOS, Tokenizer, with_prefix

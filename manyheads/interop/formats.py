@@ -1,7 +1,7 @@
 """Which models each library can express. It is known from a config, before any training."""
 
 from manyheads.config.choice import TaskChoice, TokenizerChoice
-from manyheads.config.schema import ModelConfig
+from manyheads.config.resolved import ModelSpec
 from manyheads.data.tokenizers.hugging_face import HuggingFace
 from manyheads.data.tokenizers.sentence_piece import SentencePiece
 from manyheads.interop import to_ctranslate2
@@ -11,7 +11,7 @@ FORMATS = ("huggingface", "ctranslate2")  # of whole models
 
 
 def obstacle(
-    target: str, task: TaskChoice, tokenizer: TokenizerChoice, model: ModelConfig, family: str | None = None
+    target: str, task: TaskChoice, tokenizer: TokenizerChoice, model: ModelSpec, family: str | None = None
 ) -> str | None:
     """Why such a model cannot be exported to this format, if it cannot."""
     if not issubclass(tokenizer.cls, SentencePiece | HuggingFace):
@@ -25,7 +25,7 @@ def obstacle(
     return f"{library} cannot express this model: {'; '.join(misfits)}" if misfits else None
 
 
-def family_for(task: TaskChoice, model: ModelConfig, name: str | None) -> Family:
+def family_for(task: TaskChoice, model: ModelSpec, name: str | None) -> Family:
     """The one that it was imported from, or else the first that fits. The last has a modelling file."""
     *candidates, last = families(name)
     own = [family for family in candidates if model.origin in family.model_types]

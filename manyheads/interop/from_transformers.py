@@ -10,7 +10,7 @@ from manyheads.checkpoint.model_folder import MODEL_FILE, ModelCard
 from manyheads.checkpoint.tensors import WEIGHTS, TensorShard, write_index, write_tensor_shards
 from manyheads.config.choice import TaskChoice
 from manyheads.config.reading import validate
-from manyheads.config.schema import ModelConfig
+from manyheads.config.resolved import ModelSpec
 from manyheads.data.tokenizers.base import TOKENIZER_FILE
 from manyheads.data.tokenizers.bundle import Bundle
 from manyheads.errors import UserError
@@ -49,7 +49,7 @@ def import_model(
             labels = _labels(theirs) if "Classification" in head else LABELS * (head == "QuestionAnswering")
         if task and head_of(validate(TaskChoice, {"name": task}, "--task")) != head:
             raise UserError(f"{name} has a head for {task_with(head)}, which does not suit --task {task}")
-        model = validate(ModelConfig, {"labels": len(labels)} | settings, f"{name}/config.json")
+        model = validate(ModelSpec, {"labels": len(labels)} | settings, f"{name}/config.json")
         source = fetch(name, SMALL_FILES)
         naming = (name, family.prefix, family.aliases)
         tensors = AdaptedTensors(*naming, adapter) if adapter else Tensors(*naming)
@@ -124,7 +124,7 @@ def _labels(theirs: HfConfig) -> list[str]:
 
 
 def _tokenizer_and_its_use(
-    source: Path, family: Family, theirs: HfConfig, model: ModelConfig, rows: int
+    source: Path, family: Family, theirs: HfConfig, model: ModelSpec, rows: int
 ) -> tuple[bytes, HfConfig]:
     """Our file of it, and the keys of the model's card that depend on it."""
     if (source / OWN_TOKENIZER).exists():

@@ -4,7 +4,8 @@ import logging
 from typing import Any
 
 from manyheads.checkpoint.model_folder import ModelCard
-from manyheads.config.schema import DecodeConfig, ModelConfig
+from manyheads.config.decode import DecodeConfig
+from manyheads.config.resolved import ModelSpec
 
 log = logging.getLogger(__name__)
 
@@ -21,7 +22,7 @@ _LACKING = {
 }
 
 
-def our_decode(theirs: dict[str, Any], model: ModelConfig, before: int) -> dict[str, Any]:
+def our_decode(theirs: dict[str, Any], model: ModelSpec, before: int) -> dict[str, Any]:
     """`before` counts the tokens between the start token and a target's text. What is not said keeps our default."""
     given = {key: value for key, value in theirs.items() if value is not None}
     if lacking := [f"{key}={given[key]}" for key, neutral in _LACKING.items() if given.get(key, neutral) != neutral]:

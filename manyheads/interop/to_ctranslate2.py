@@ -1,7 +1,8 @@
 """A model as CTranslate2's `TransformerSpec`, filled directly: its Marian loader would start from a zero vector."""
 
 import json
-from itertools import groupby, product
+from collections.abc import Container
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
@@ -9,35 +10,63 @@ import numpy as np
 import sentencepiece
 
 from manyheads.checkpoint.model_folder import ModelFolder
-from manyheads.config.schema import ModelConfig
+from manyheads.config.resolved import ModelSpec
+from manyheads.config.support import ANY, unsupported_keys
 from manyheads.data.tokenizers.base import BOS, EOS, START_TOKENS, TOKENIZER_FILE, UNK, Tokenizer
 from manyheads.data.tokenizers.bundle import DESCRIPTION
 from manyheads.data.tokenizers.hugging_face import read_description
 from manyheads.data.tokenizers.sentence_piece import SentencePiece
 from manyheads.errors import UserError
 from manyheads.interop.check import Example
-from manyheads.interop.families.base import shown
 from manyheads.interop.generation import ctranslate2_options
 from manyheads.interop.to_hf_tokenizer import standalone
 from manyheads.interop.weights import Weights, hf_order
-from manyheads.model.positions import RELATIVE_REACH
-from manyheads.model.structure import SIDES, stacks, sublayers
+from manyheads.model.positions.relative import RELATIVE_REACH
+from manyheads.model.structure import SIDES
 
 OPTIONS_FILE = "decoding.json"
 _ACTIVATIONS = {"relu": "RELU", "gelu": "GELU", "gelu_tanh": "GELUTanh", "swish": "SWISH"}
 _ACTIVATIONS |= {"swiglu": "SWISH", "geglu": "GELUTanh"}
 _QUANTISATIONS = {"fp32": None, "fp16": "float16", "int8": "int8"}
+_SUPPORTED: dict[str, Container] = dict.fromkeys(
+    [
+        "encoder_layers",
+        "decoder_layers",
+        "d_model",
+        "d_ff",
+        "heads",
+        "d_k",
+        "max_positions",
+        "norm_eps",
+        "block_size",
+        "embedding_norm",
+        "bias",
+        "attention_bias",
+        "output_bias",
+        "tie_embeddings",
+        "scale_embeddings",
+        "scale_attention",
+        "scale_output",
+        "pooling",
+        "expert_every",
+        "expert_scale",
+    ],
+    ANY,
+)
+_SUPPORTED |= {
+    "norm": ["post", "pre"],
+    "norm_type": ["layer", "rms"],
+    "activation": list(_ACTIVATIONS),
+    "positions": ["sinusoidal", "learned", "rotary", "relative"],
+    "sinusoids": ["paper", "marian", "fairseq"],
+    "start_token": ["bos", "pad", "eos", "last"],
+}
 
 
-def misfits(model: ModelConfig) -> list[str]:
-    plain = {"attention": "multi_head", "feed_forward": "dense", "experts": 0, "window": None, "qk_norm": False}
-    plain |= {"kv_heads": model.heads, "d_v": model.key_size, "token_types": 0, "output_transform": None}
-    plain |= {"reversible": False}
-    found = model.model_dump() | {"kv_heads": model.key_heads, "d_v": model.value_size}
-    found |= {"attention": model.attention.name, "feed_forward": model.feed_forward.name}
-    return [
-        f"model.{key}={shown(found[key])} (it takes {shown(own)})" for key, own in plain.items() if found[key] != own
-    ]
+def misfits(model: ModelSpec) -> list[str]:
+    """Return a phrase for each of the model's keys that CTranslate2 cannot express."""
+    full_heads = model.model_copy(update={"kv_heads": model.key_heads, "d_v": model.value_size})
+    return unsupported_keys(full_heads, _SUPPORTED | {"kv_heads": [model.heads], "d_v": [model.key_size]})
 
 
 def write(folder: ModelFolder, precision: str, output: Path) -> None:
@@ -52,16 +81,17 @@ def write(folder: ModelFolder, precision: str, output: Path) -> None:
         part = getattr(spec, stack)
         (part.embeddings[0] if stack == "encoder" else part.embeddings).weight = weights.matrix(side)
         part.scale_embeddings = model.scale_embeddings
-        if model.positions in ("sinusoidal", "learned"):
+        if model.positions.name in ("sinusoidal", "learned"):
             part.position_encodings.encodings = weights.positions(stack)
-        elif model.positions == "rotary":
+        elif model.positions.name == "rotary":
             vars(part).pop("position_encodings", None)  # the encoder's spec has them whatever it is told
         if model.norm == "pre":
             _set_norm(part.layer_norm, weights, f"{stack}_norm")
         if model.embedding_norm:
             _set_norm(part.layernorm_embedding, weights, f"{side}_norm")
-        for layer, kind in product(range(len(stacks(model)[stack])), sublayers(model, stack)):
-            _set_sublayer(part.layer[layer], weights, stack, layer, kind)
+    for layer in model.layers:
+        for kind in layer.sublayers:
+            _set_sublayer(getattr(spec, layer.stack).layer[layer.number], weights, layer.stack, layer.number, kind)
     spec.decoder.projection.weight = weights.matrix("output")
     if model.output_bias:
         spec.decoder.projection.bias = weights.bias(f"embeddings.{model.matrix_of('output')}")
@@ -95,7 +125,7 @@ def _tokenizer_files(tokenizer: Any) -> dict[str, bytes]:
     return files | ({TOKENIZER_FILE: files[min(models)]} if len(models) == 1 and models <= files.keys() else {})
 
 
-def _empty_spec(model: ModelConfig) -> Any:
+def _empty_spec(model: ModelSpec) -> Any:
     from ctranslate2 import specs
 
     options = {
@@ -105,8 +135,8 @@ def _empty_spec(model: ModelConfig) -> Any:
         "ffn_glu": model.is_gated,
         "rms_norm": model.norm_type == "rms",
         "layernorm_embedding": model.embedding_norm,
-        "relative_attention_bias": model.positions == "relative",
-        **({"rotary_dim": model.key_size, "head_dim": model.key_size} if model.positions == "rotary" else {}),
+        "relative_attention_bias": model.positions.name == "relative",
+        **({"rotary_dim": model.key_size, "head_dim": model.key_size} if model.positions.name == "rotary" else {}),
     }
     return specs.TransformerSpec(
         specs.TransformerEncoderSpec(model.encoder_layers, **options),
@@ -138,7 +168,7 @@ def _set_sublayer(layer_spec: Any, weights: Weights, stack: str, layer: int, kin
             if model.attention_bias:
                 linear.bias = np.concatenate([weights.bias(part) for part in parts])
         spec.queries_scale = weights.query_scale
-        if is_self and model.positions == "relative":
+        if is_self and model.positions.name == "relative":
             spec.relative_attention_bias = np.ascontiguousarray(weights.positions(stack))
             spec.relative_attention_max_distance = np.int32(RELATIVE_REACH)
     _set_norm(spec.layer_norm, weights, f"{stack}.{layer}.norms.{kind}")

@@ -19,7 +19,7 @@ from manyheads.interop.families.remote_code import MODELING, OWN_TOKENIZER, TOKE
 from manyheads.interop.generation import their_generation
 from manyheads.interop.to_hf_tokenizer import special_ids, tokenizer_files
 from manyheads.interop.weights import Weights, hf_order
-from manyheads.tasks.trained import trained_task
+from manyheads.tasks.trained import resolved_model
 
 _CARRIED = {
     "task",
@@ -49,9 +49,9 @@ def write(family: Family, folder: ModelFolder, output: Path, merges: bool = True
             "label2id": {label: n for n, label in enumerate(card.labels)},
         }
     if card.model.word_positions:
-        marks: Any = trained_task([folder]).word_marks()
-        marks["source"] = marks["source"][np.argsort(hf_order(tokenizer))]
-        config["word_marks"] = {side: np.flatnonzero(each).tolist() for side, each in marks.items()}
+        marks = resolved_model(folder).word_marks
+        order = hf_order(tokenizer)
+        config["word_marks"] = {"source": sorted(order[id_] for id_ in marks.source), "target": list(marks.target)}
     files = tokenizer_files(tokenizer, card, has_code)
     if card.model.decoder_layers:
         tokens = _decoding_tokens(card, tokenizer)

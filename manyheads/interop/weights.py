@@ -18,6 +18,7 @@ from manyheads.data.tokenizers.base import Tokenizer
 from manyheads.data.tokenizers.hugging_face import HuggingFace
 from manyheads.model.description import Description, describe
 from manyheads.model.feed_forward.experts import BIAS_GAIN
+from manyheads.model.positions.sinusoidal import Sinusoids
 from manyheads.model.structure import SIDES
 from manyheads.parallel.lora import is_factor, projection_of
 from manyheads.parallel.names import HEAD
@@ -159,6 +160,6 @@ class Weights:
 
     def positions(self, stack: str) -> np.ndarray:
         """[places, d_model] to add to the embeddings, or a relative bias as [buckets, heads]."""
-        if self.model.positions == "sinusoidal":
-            return self.description.outline.positions[SIDES[stack]].table.numpy()  # type: ignore[operator]
+        if self.model.positions.name == "sinusoidal":
+            return Sinusoids(self.model.max_positions, self.model.d_model, self.model.sinusoids).table.numpy()
         return self[f"positions.{SIDES[stack]}.weight"]

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any, ClassVar
 
 from manyheads.config.choice import Configurable
-from manyheads.config.schema import ScoreConfig
+from manyheads.config.score import ScoreConfig
 from manyheads.errors import UserError
 
 Lines = Sequence[str]
@@ -30,7 +30,7 @@ class Metric(Configurable):
     def fetch(self) -> None:
         """Download what it needs, and raise if it does not work. `submit` calls this, and so does a new run."""
 
-    def check(self, references: Sequence[Lines]) -> None:
+    def check_references(self, references: Sequence[Lines]) -> None:
         """Raise a `UserError` if it cannot score against these. It is asked before training too."""
 
     def __call__(self, answers: Lines, references: Sequence[Lines]) -> dict[str, Any]:

@@ -6,7 +6,7 @@ from typing import Any
 
 from sacrebleu.metrics import BLEU, CHRF, TER
 
-from manyheads.config.schema import ScoreConfig
+from manyheads.config.score import ScoreConfig
 from manyheads.data.corpora.languages import language_code
 from manyheads.data.corpora.tokenised import is_unspaced
 from manyheads.errors import UserError
@@ -44,7 +44,7 @@ class _FromSacreBleu(Metric):
         raise NotImplementedError
 
     def __call__(self, answers: Lines, references: Sequence[Lines]) -> dict[str, Any]:
-        self.check(references)
+        self.check_references(references)
         result = self.metric.corpus_score(answers, without_gaps(references), RESAMPLES if self.config.confidence else 1)
         found = {self.scores[0]: result.score, "signature": str(self.metric.get_signature())}
         # sacreBLEU offers the interval rounded, in text, and in no other way.
@@ -64,7 +64,7 @@ class Bleu(_FromSacreBleu):
         except (OSError, SystemExit) as error:  # sacreBLEU exits if the server's certificate is not trusted
             raise UserError(f"sacreBLEU cannot download its tokeniser {name}: {error}") from None
 
-    def check(self, references: Sequence[Lines]) -> None:
+    def check_references(self, references: Sequence[Lines]) -> None:
         """Go by characters if the references have no spaces, whatever their language was said to be."""
         if not self.config.tokenize and self.metric.tokenizer_signature == "13a" and is_unspaced(references[0]):
             self.metric = BLEU(tokenize="char", force=True)
@@ -83,7 +83,7 @@ class Ter(_FromSacreBleu):
     def _new(self, code: str) -> TER:
         return TER(normalized=code in ("zh", "ja"), asian_support=code in ("zh", "ja"))
 
-    def check(self, references: Sequence[Lines]) -> None:
+    def check_references(self, references: Sequence[Lines]) -> None:
         if not self.metric.asian_support and is_unspaced(references[0]):
             raise UserError(
                 "TER would take whole phrases for words, since the references have no spaces between them. "

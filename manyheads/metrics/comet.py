@@ -9,7 +9,7 @@ from shutil import which
 from statistics import fmean
 from typing import Any
 
-from manyheads.config.schema import ScoreConfig
+from manyheads.config.score import ScoreConfig
 from manyheads.config.section import Section
 from manyheads.data.corpora.text import single_spaced
 from manyheads.errors import Failure, UserError

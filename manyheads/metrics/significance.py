@@ -6,7 +6,7 @@ from typing import Any
 from sacrebleu.significance import PairedTest
 from tabulate import tabulate
 
-from manyheads.config.schema import ScoreConfig
+from manyheads.config.score import ScoreConfig
 from manyheads.metrics.base import Lines, check_lengths, title_of
 from manyheads.metrics.bleu import RESAMPLES, without_gaps
 
@@ -23,7 +23,7 @@ def compare(
         check_lengths(hypotheses, references)
     metrics = {}
     for choice in wanted.metrics_beside(("bleu", "chrf")):
-        (ours := choice.build(lang, wanted)).check(references)
+        (ours := choice.build(lang, wanted)).check_references(references)
         metrics[choice.name] = ours.metric
     signatures, results = PairedTest(list(systems), metrics, without_gaps(references), "bs", RESAMPLES)()
     rows: list[dict[str, Any]] = [{"system": name} for name, _ in systems]

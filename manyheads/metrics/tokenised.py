@@ -7,7 +7,7 @@ from typing import Any
 
 from sacrebleu.metrics import BLEU
 
-from manyheads.config.schema import Tokenised
+from manyheads.config.score import Tokenised
 from manyheads.data.corpora.tokenised import is_unspaced
 from manyheads.errors import UserError
 from manyheads.metrics.base import Lines, Metric
@@ -32,14 +32,14 @@ class TokenisedBleu(Metric):
 
     scores = ("tokenised_bleu",)
 
-    def check(self, references: Sequence[Lines]) -> None:
+    def check_references(self, references: Sequence[Lines]) -> None:
         if is_unspaced(references[0]):
             raise UserError(
                 "tokenised BLEU needs spaces between words: leave out --tokenised, or set score.tokenised=null"
             )
 
     def __call__(self, answers: Lines, references: Sequence[Lines]) -> dict[str, Any]:
-        self.check(references)
+        self.check_references(references)
         lang, style = bare_code(self.lang), self.config.tokenised or "compound-split"
         found, *wanted = (tokenise(lines, lang, style) for lines in (answers, *references))
         bleu = BLEU(tokenize="none", smooth_method="none", force=True)

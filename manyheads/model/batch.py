@@ -11,14 +11,14 @@ from torch import Tensor
 from manyheads.backends.arrays import to_device
 from manyheads.backends.generic import Backend
 from manyheads.backends.noise import Noise
-from manyheads.config.schema import ModelConfig
+from manyheads.config.model import ModelConfig
 from manyheads.data.examples import Examples, Sentences, positions
-from manyheads.data.loader.stream import MicroBatch
+from manyheads.data.loader.stream import ONE_OF_EACH, MicroBatch, StepCounts
 from manyheads.data.tokenizers.base import START_TOKENS, UNK
-from manyheads.model.attention.sdpa import AttentionBackend, AttentionBuilder
+from manyheads.model.attention.sdpa import AttentionBackend, AttentionBuilder, ByWindow
 from manyheads.model.aux_losses import RunningSums, TakesAuxLosses
-from manyheads.model.losses.base import Output
-from manyheads.parallel.grid import Group
+from manyheads.model.losses.base import Loss, Output
+from manyheads.parallel.group import Group
 
 _PAPERS = ModelConfig()
 
@@ -30,15 +30,15 @@ class Tokens(TakesAuxLosses):
     ids: Tensor  # [tokens]
     positions: Tensor  # [tokens]: places within sentences
     noise: Noise | None = None  # what dropout draws from; none turns it off
-    words: Tensor | None = None  # [tokens]: for `WordPositions`, if these are not whole sentences
-    # What self-attention is to know of positions, if the model tells it: see `Transformer._located`.
+    counts: Tensor | None = None  # [tokens]: in decoding, what `Positions.counted_on` has counted for each hypothesis
+    # What self-attention is to know of positions, if the model's encoding acts there.
     rotation: Tensor | None = None  # [tokens, d_k]
     bias: Tensor | None = None  # [heads, ...]: as `AttentionBackend.distances` lays out queries and keys
     residual_noise: Noise | None = None  # `noise`, for the tokens that this rank has between sublayers
     sums: RunningSums = field(default_factory=RunningSums)
     share: Tensor | float = 1.0  # of each token in a mean over the step; 0 in a dummy batch
     sentences: Sentences | None = None  # on the host
-    tape: list[Tensor] = field(default_factory=list)  # for a stage's reversible layers
+    shared: list[Tensor] = field(default_factory=list)  # a place in which a stage's layers may leave tensors
 
     @classmethod
     def of(
@@ -65,6 +65,11 @@ class Tokens(TakesAuxLosses):
     @property
     def lengths(self) -> np.ndarray:
         return np.ones(self.count, np.int64) if self.sentences is None else self.sentences.lengths
+
+    @property
+    def first_of_sentence(self) -> Tensor:
+        """For each token, the index of its sentence's first token."""
+        return torch.arange(self.count, device=self.ids.device) - self.positions
 
     def noise_of_shard(self, group: Group) -> Noise | None:
         """For this rank's share of the tokens."""
@@ -103,11 +108,12 @@ class Batch:
     source: Tokens
     target: Tokens  # the decoder's input: the labels shifted right, behind a start token
     labels: Tensor
-    encoder_sdpa: AttentionBackend | None
-    decoder_sdpa: AttentionBackend | None
+    encoder_sdpa: ByWindow
+    decoder_sdpa: ByWindow
     cross_sdpa: AttentionBackend | None
     pooling: Pooling | None  # in place of a decoder
     loss: Callable[[Output], Tensor]
+    loss_share: Tensor | float  # the factor that makes what `loss` returns a part of the step's mean
     sums: RunningSums
 
     @classmethod
@@ -117,25 +123,30 @@ class Batch:
         attention: AttentionBuilder,
         noise: tuple[int, int] | None = None,
         loss: Callable[[Output], Tensor] = Output.cross_entropy,
-        step_tokens: tuple[int, int] = (1, 1),
+        step: StepCounts = ONE_OF_EACH,
         model: ModelConfig = _PAPERS,
     ) -> Self:
-        """`step_tokens` are the source tokens and the labels of the whole step, which sums are divided by."""
-        examples, backend, sums = micro.examples, attention.backend, RunningSums()
-        encodes, decodes = len(examples.source.tokens) > 0, not examples.has_spans
+        """Put a micro-batch on the device. `noise` is the seed and the step, or None to turn dropout off."""
+        examples = micro.examples
+        backend = attention.backend
+        sums = RunningSums()
+        encodes = len(examples.source.tokens) > 0
+        decodes = not examples.has_spans
         shifted = shifted_right(examples.target if decodes else Sentences.from_ids([]), model)
         between = attention.plan(np.where([encodes, decodes], examples.lengths, 0))
-        source_share, target_share = shares_of(micro, step_tokens)
+        source_share, target_share, example_share = shares_of(micro, step)
+        is_by_example = isinstance(loss, Loss) and loss.mean_over == "examples"
         return cls(
             examples=examples,
             source=Tokens.of(examples.source, backend, micro.source_offset, noise, sums=sums, share=source_share),
             target=Tokens.of(shifted, backend, micro.target_offset, noise, sums=sums, share=target_share),
             labels=to_device(examples.labels.astype(np.int64), backend.device),
-            encoder_sdpa=between(0, 0, False) if encodes else None,
-            decoder_sdpa=between(1, 1, True) if decodes else None,
+            encoder_sdpa=attention.by_window(between, side=0, causal=False) if encodes else {},
+            decoder_sdpa=attention.by_window(between, side=1, causal=True) if decodes else {},
             cross_sdpa=between(1, 0, False) if encodes and decodes else None,
             pooling=None if decodes else Pooling.of(examples, backend.device, model.pooling),
             loss=loss,
+            loss_share=example_share if is_by_example else target_share,
             sums=sums,
         )
 
@@ -153,9 +164,9 @@ def shifted_right(labels: Sentences, model: ModelConfig) -> Sentences:
     return shifted
 
 
-def shares_of(micro: MicroBatch, step_tokens: tuple[int, int]) -> list[float]:
-    """Return the weight of one source token, and of one label, in a mean over the step."""
-    return [0.0 if micro.is_dummy else 1 / max(count, 1) for count in step_tokens]
+def shares_of(micro: MicroBatch, step: StepCounts) -> list[float]:
+    """Return the weight of one source token, of one label and of one example, in a mean over the step."""
+    return [0.0 if micro.is_dummy else 1 / (count or 1) for count in step]
 
 
 def dummy_examples(model: ModelConfig, lengths: Sequence[tuple[int, int]]) -> Examples:

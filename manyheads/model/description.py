@@ -10,14 +10,14 @@ from itertools import chain, pairwise
 import numpy as np
 import torch
 
-from manyheads.config.schema import ModelConfig
+from manyheads.config.resolved import ModelSpec
 from manyheads.model.structure import parts_of_layer
 from manyheads.model.transformer import Transformer
 from manyheads.parallel.parameters import Placement, placement_of
 
 
 class Description:
-    def __init__(self, config: ModelConfig, vocab_size: int) -> None:
+    def __init__(self, config: ModelSpec, vocab_size: int) -> None:
         self.config, self.vocab_size = config, vocab_size
         self.parameter_count = cache(self._parameter_count)  # the planner asks for each many times
         self.size_of, self.flops = cache(self._size_of), cache(self._flops)

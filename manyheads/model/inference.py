@@ -11,19 +11,21 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from manyheads.config.model import LayerSpec
 from manyheads.data.examples import Sentences
 from manyheads.data.loader.stream import MicroBatch
 from manyheads.model.attention.cache import Cache, SourceCache, StepCache
 from manyheads.model.attention.padding import Rows
-from manyheads.model.attention.sdpa import AttentionBuilder
+from manyheads.model.attention.sdpa import AttentionBackend, AttentionBuilder
+from manyheads.model.attention.sparse import Pattern
 from manyheads.model.attention.static_cache import StaticCache
 from manyheads.model.batch import Batch, Tokens
 from manyheads.model.losses.base import all_logits
 from manyheads.model.losses.fused import label_log_probabilities
 from manyheads.model.replayed_steps import STEPS_A_GRAPH, DecodingGraphs, ReplayedSteps
 from manyheads.model.transformer import Transformer
-from manyheads.parallel.grid import Grid, Group
-from manyheads.parallel.parameters import ALONE
+from manyheads.parallel.grid import Grid
+from manyheads.parallel.group import ALONE, Group
 from manyheads.parallel.tensor import log_probabilities
 from manyheads.parallel.watchdog import beat
 
@@ -96,20 +98,19 @@ class Decoding:
         self._replayed: ReplayedSteps | None = None  # while it has the cache's entries
         self._memory: Tensor | None = None  # until the first step has made keys and values of it
         device, has_encoder = inference.grid.device, bool(self._model.config.encoder_layers)
-        self._words = torch.zeros(count, dtype=torch.long, device=device)  # that each hypothesis has used up
+        self._counts = torch.zeros(count, dtype=torch.long, device=device)  # see `Tokens.counts`
         backend = inference.grid.backend
         self._sources: dict[int, SourceCache] = {}
         if not len(given.tokens):
             return
-        tokens, sdpa = (
-            Tokens.of(given, backend),
-            inference.attention.plan(given.lengths[:, None])(0, 0, not has_encoder),
-        )
+        tokens = Tokens.of(given, backend)
+        attention = inference.attention
+        sdpa = attention.by_window(attention.plan(given.lengths[:, None]), side=0, causal=not has_encoder)
         rows = Rows.of(given.lengths, np.arange(count), np.zeros(count, np.int64), device)
         self._sources = {int(number): SourceCache(rows, backend) for number in self._model.decoder}
         if not has_encoder:
             self._cache.fill(rows)
-            self._decode(tokens, sdpa.distances, lambda layer: self._cache.filling(layer, rows, sdpa))
+            self._decode(tokens, lambda layer: self._cache.filling(layer.number, rows, sdpa[layer.window]))
             return
         for stage in self._model.stages:
             if stage.takes[0] or "source" in stage.roles:
@@ -173,7 +174,9 @@ class Decoding:
 
     def _new_cache(self) -> Cache:
         attention = self._inference.attention
-        return Cache(self._sentences, attention.pattern, attention.backend, attention.dtype)
+        config = self._model.config
+        patterns = [Pattern.of(config, layer.window) for layer in config.layers if layer.stack == "decoder"]
+        return Cache(self._sentences, patterns, attention.backend, attention.dtype)
 
     def _any_rank_goes_on(self, this_one: bool) -> bool:
         beat()
@@ -182,26 +185,25 @@ class Decoding:
 
     @torch.no_grad()
     def _advance(self, tokens: Tensor, parents: Tensor) -> Tensor:
-        model, places = self._model, self._cache.advance(parents, self._sentences)
-        if model.word_positions:
-            self._words = self._words[parents] + model.word_positions.moves("target", tokens)
-        return self._next_log_probs(Tokens(tokens, places, words=self._words), self._cache)
+        places = self._cache.advance(parents, self._sentences)
+        self._counts = self._model.counted_on(self._counts[parents], tokens)
+        return self._next_log_probs(Tokens(tokens, places, counts=self._counts), self._cache)
 
     def _next_log_probs(self, newest: Tokens, cache: StepCache) -> Tensor:
         model = self._model
-        x = self._decode(newest, cache.distances, cache.of_layer)
+        x = self._decode(newest, lambda layer: cache.of_layer(layer.number))
         scores = model.project(log_probabilities, x) if "output" in model.roles else None
         return self._inference.from_last_stage(scores, newest.count, model.outputs)
 
-    def _decode(self, tokens: Tokens, distances: Callable, sdpa_of_layer: Callable) -> Tensor:
+    def _decode(self, tokens: Tokens, sdpa_of_layer: Callable[[LayerSpec], AttentionBackend]) -> Tensor:
         """This rank's parts of the decoder."""
 
-        def context(layer: int) -> tuple:
-            return sdpa_of_layer(layer), self._sources.get(layer), self._memory
+        def context(layer: LayerSpec) -> tuple:
+            return sdpa_of_layer(layer), self._sources.get(layer.number), self._memory
 
         for stage in self._model.stages:
             x: Any = self._inference.receive(stage.takes[1] * tokens.count) if stage.takes[1] else None
-            x = self._model.decode(stage, tokens, x, distances, context)
+            x = self._model.decode(stage, tokens, x, context)
             if stage.gives[1]:
                 self._inference.grid.pipeline.send_on(x)
         self._memory = None

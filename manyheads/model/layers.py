@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -10,7 +10,9 @@ from torch.utils.checkpoint import checkpoint
 
 from manyheads.backends.generic import Backend
 from manyheads.backends.noise import chance
-from manyheads.config.schema import ModelConfig
+from manyheads.config.choice import Configurable
+from manyheads.config.model import LayerSpec
+from manyheads.config.resolved import ModelSpec
 from manyheads.errors import UserError
 from manyheads.model.attention.multi_head import CrossAttention
 from manyheads.model.attention.sdpa import AttentionBackend, CheckedAttention
@@ -18,42 +20,58 @@ from manyheads.model.aux_losses import AuxLoss
 from manyheads.model.batch import Tokens
 from manyheads.model.dropout import Dropout, RepeatableRandomness
 from manyheads.model.norms import new_norm
-from manyheads.model.structure import stacks, sublayers
+from manyheads.model.structure import stacks
 from manyheads.model.sublayer import Site, Sublayer, has_hooks
-from manyheads.parallel.grid import Group
+from manyheads.parallel.group import ALONE, Group
 from manyheads.parallel.lora import add_adapters
-from manyheads.parallel.parameters import ALONE, outline_of, placement_of
+from manyheads.parallel.parameters import outline_of, placement_of
 from manyheads.parallel.sequence import shard_of, whole_of
 from manyheads.parallel.tensor import with_one_gradient
 
 
-class Layer(nn.Module):
-    """The unit that is compiled, recomputed, and gathered by ZeRO 3."""
+class Layer(nn.Module, Configurable):
+    """The paper's residual layer. A layer is the unit that is compiled, recomputed, and gathered by ZeRO 3."""
+
+    streams: ClassVar[int] = 1  # the vectors that a token has between two layers of a stack
+    keeps_activations: ClassVar[bool] = True  # for its backward pass
+    capture_obstacle: ClassVar[str] = ""  # why its training cannot be replayed from a CUDA graph, if it cannot
 
     def __init__(
-        self, name: str, config: ModelConfig, group: Group, backend: Backend, experts: Group, sequence: Group
+        self, spec: LayerSpec, config: ModelSpec, group: Group, backend: Backend, experts: Group, sequence: Group
     ) -> None:
         """Its input and output have only this rank's share of the tokens, of those of the ranks of `sequence`."""
         super().__init__()
-        self.sequence, self.drop_rate = sequence, config.layer_drop
-        self.stack, number = name.split(".")
-        self.kinds, self.tag = sublayers(config, self.stack), f"{self.stack}.{int(number):02d}"
-        self.backend, self.pre_norm, self.recomputes = backend, config.norm == "pre", False
-        # With this on each sublayer's last matrix, a stack adds as much variance at any depth.
-        gain = (len(self.kinds) * len(stacks(config)[self.stack])) ** -0.5 if config.init == "depth_scaled" else 1.0
-        choices = {"self_attention": config.attention, "feed_forward": config.feed_forward_of(int(number))}
+        self.spec = spec
+        self.kinds = spec.sublayers
+        self.tag = f"{spec.stack}.{spec.number:02d}"
+        self.sequence = sequence
+        self.backend = backend
+        self.drop_rate = config.layer_drop
+        self.pre_norm = config.norm == "pre"
+        self.recomputes = False
+        site = Site(spec.name, config, group, backend, _gain(spec, config), experts, window=spec.window)
         for kind in self.kinds:
-            cls, settings = (choices[kind].cls, choices[kind].settings) if kind in choices else (CrossAttention, None)
-            site = Site(f"{name}.{kind}", config, group, backend, gain, experts, cls.takes_shards and sequence.size > 1)
-            sublayer: Sublayer = outline_of(site.name, partial(cls, site, settings))
-            if config.lora:
-                add_adapters(sublayer, site.name, config.lora)
-            sublayer.has_ordinary_parameters = any(placement_of(each).is_ordinary for each in sublayer.parameters())
-            self.add_module(kind, sublayer)
+            self.add_module(kind, self._new_sublayer(kind, site))
         self.norms = nn.ModuleDict({kind: new_norm(config, backend, sequence) for kind in self.kinds})
-        self.dropouts = {kind: Dropout(config.dropout, f"{name}.{kind}", backend) for kind in self.kinds}
+        self.dropouts = {kind: Dropout(config.dropout, f"{spec.name}.{kind}", backend) for kind in self.kinds}
         # The seeding of attention dropout cannot be traced once for all.
-        self.compiles = all(getattr(self, kind).compiles for kind in self.kinds) and not config.attention_dropout
+        self.compiles = self.can_compile(spec) and not config.attention_dropout
+
+    @classmethod
+    def can_compile(cls, spec: LayerSpec) -> bool:
+        """Return whether torch.compile can trace a layer of this kind with these sublayers."""
+        return spec.attention.cls.compiles and spec.feed_forward.cls.compiles
+
+    def _new_sublayer(self, kind: str, layer_site: Site) -> Sublayer:
+        choice = {"self_attention": self.spec.attention, "feed_forward": self.spec.feed_forward}.get(kind)
+        cls = choice.cls if choice else CrossAttention
+        takes_shards = cls.takes_shards and self.sequence.size > 1
+        site = replace(layer_site, name=f"{layer_site.name}.{kind}", takes_shards=takes_shards)
+        sublayer: Sublayer = outline_of(site.name, partial(cls, site, choice.settings if choice else None))
+        if site.config.lora:
+            add_adapters(sublayer, site.name, site.config.lora)
+        sublayer.has_ordinary_parameters = any(placement_of(each).is_ordinary for each in sublayer.parameters())
+        return sublayer
 
     def forward(self, x: Tensor, tokens: Tokens, sdpa: AttentionBackend, *source: Any) -> Tensor:
         """With cross-attention, `source` is its attention backend and the encoder's output."""
@@ -99,8 +117,15 @@ class Layer(nn.Module):
         return self.dropouts[kind](y.to(x.dtype), tokens.residual_noise, add_to)
 
     def flops(self, source: float, target: float) -> float:
-        own = source if self.stack == "encoder" else target
+        own = source if self.spec.stack == "encoder" else target
         return sum(getattr(self, kind).flops(own, source if kind == "cross_attention" else own) for kind in self.kinds)
+
+
+def _gain(spec: LayerSpec, config: ModelSpec) -> float:
+    """Return the factor on each sublayer's last matrix. With `depth_scaled`, a stack adds as much at any depth."""
+    if config.init != "depth_scaled":
+        return 1.0
+    return (len(spec.sublayers) * len(stacks(config)[spec.stack])) ** -0.5
 
 
 def skipped(x: Tensor, _: Any = None, memory: Tensor | None = None) -> Tensor:

@@ -6,9 +6,9 @@ If the ranks of a `group` normalise different heads or tokens with one weight, i
 from torch import Tensor, nn
 
 from manyheads.backends.generic import Backend
-from manyheads.config.schema import ModelConfig
-from manyheads.parallel.grid import Group
-from manyheads.parallel.parameters import ALONE, ONES, ZEROS, new_parameter
+from manyheads.config.resolved import ModelSpec
+from manyheads.parallel.group import ALONE, Group
+from manyheads.parallel.parameters import ONES, ZEROS, new_parameter
 from manyheads.parallel.tensor import copy_to_group
 
 
@@ -34,5 +34,5 @@ class RMSNorm(nn.Module):
         return self.backend.rms_norm(x, copy_to_group(self.weight, self.group), self.eps)
 
 
-def new_norm(config: ModelConfig, backend: Backend, group: Group = ALONE) -> nn.Module:
+def new_norm(config: ModelSpec, backend: Backend, group: Group = ALONE) -> nn.Module:
     return (LayerNorm if config.norm_type == "layer" else RMSNorm)(config.d_model, backend, group, config.epsilon)

@@ -12,10 +12,11 @@ from torch import Tensor
 
 from manyheads.backends.gpus import exchange_obstacle, model_capture_obstacle
 from manyheads.backends.graphs import Recorder, Recording
-from manyheads.config.schema import ModelConfig
+from manyheads.config.resolved import ModelSpec
 from manyheads.errors import first_line_of
 from manyheads.model.attention.static_cache import StaticCache
-from manyheads.parallel.grid import Grid, Group
+from manyheads.parallel.grid import Grid
+from manyheads.parallel.group import Group
 
 log = logging.getLogger(__name__)
 
@@ -36,14 +37,14 @@ class DecodingGraphs:
         self._device = device
 
     @classmethod
-    def of(cls, model: ModelConfig, grid: Grid, lockstep: Group) -> Self | None:
+    def of(cls, model: ModelSpec, grid: Grid, lockstep: Group) -> Self | None:
         """Return them if this device has graphs and they can serve this model. If they cannot, the log says why."""
         if not (grid.backend.recorder and model.decoder_layers):
             return None
         obstacles = {
             "a pipeline's stages wait for one another": grid.pipeline.size > 1,
             "the data ranks exchange weights or tokens": lockstep.size > 1,
-            "model.window chooses keys on the host": model.window is not None,
+            "model.window chooses keys on the host": model.has_windows,
         }
         reason = model_capture_obstacle(model) or exchange_obstacle(grid.tensor.size, grid.backend.collectives)
         reason = reason or next((text for text, holds in obstacles.items() if holds), None)

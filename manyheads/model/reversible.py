@@ -11,24 +11,33 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from manyheads.config.schema import ModelConfig
+from manyheads.config.model import LayerSpec
+from manyheads.config.schema import Config
+from manyheads.errors import UserError
 from manyheads.model.attention.sdpa import AttentionBackend
 from manyheads.model.aux_losses import AuxLoss
 from manyheads.model.batch import Tokens
 from manyheads.model.layers import Layer, skipped
-from manyheads.model.structure import stacks
 
 
 class ReversibleLayer(Layer):
     """Between two of them, `x` is [tokens, 2 x d_model]."""
 
-    def __init__(self, name: str, config: ModelConfig, *others: Any) -> None:
-        super().__init__(name, config, *others)
-        number = int(name.split(".")[1])
-        self.is_first, self.is_last = number == 0, number == len(stacks(config)[self.stack]) - 1
+    streams = 2
+    keeps_activations = False
+    capture_obstacle = "reversible layers run a backward pass of their own"
+
+    @classmethod
+    def check(cls, config: Config) -> None:
+        if config.model.norm != "pre":
+            raise UserError("model.reversible needs model.norm=pre")
+
+    @classmethod
+    def can_compile(cls, spec: LayerSpec) -> bool:
+        return False
 
     def forward(self, x: Tensor, tokens: Tokens, sdpa: AttentionBackend, *source: Any) -> Tensor:
-        x = x.double().repeat(1, 2) if self.is_first else x.double()
+        x = x.double().repeat(1, 2) if self.spec.number == 0 else x.double()
         if not torch.is_grad_enabled():
             x = self.compute(x, tokens, sdpa, *source)
         elif self.is_dropped(tokens):
@@ -41,7 +50,7 @@ class ReversibleLayer(Layer):
             x, *totals = _Reversed.apply(given, x, memory, tokens.bias, *learning)
             aux_losses = [term._replace(total=total) for term, total in zip(aux_losses, totals, strict=True)]
             x = self.with_aux_losses(x, tokens, aux_losses)
-        return x.unflatten(1, (2, -1)).mean(1) if self.is_last else x
+        return x.unflatten(1, (2, -1)).mean(1) if self.spec.is_last else x
 
     def compute(self, x: Tensor, tokens: Tokens, sdpa: AttentionBackend, *source: Any) -> Tensor:
         a, b = x.chunk(2, 1)
@@ -55,13 +64,13 @@ class ReversibleLayer(Layer):
 
 
 class _Reversed(torch.autograd.Function):
-    """It saves no activation. The stage's `tokens.tape` holds the output of the layer whose backward pass is next."""
+    """It saves no activation. The stage's `tokens.shared` holds the output of the layer whose backward pass is next."""
 
     @staticmethod
     def forward(ctx: Any, given: tuple, x: Tensor, memory: Tensor | None, *_: Any) -> tuple[Tensor, ...]:
         layer, tokens, sdpa, cross_sdpa = ctx.given = given
         ctx.memory, y = memory, layer.compute(x, tokens, sdpa, cross_sdpa, memory)
-        tokens.tape[:] = [y.detach()]
+        tokens.shared[:] = [y.detach()]
         return y, *(term.total.clone() for term in tokens.aux_losses)
 
     @staticmethod
@@ -70,7 +79,7 @@ class _Reversed(torch.autograd.Function):
         memory, bias = (x if x is None else x.detach().requires_grad_() for x in (ctx.memory, tokens.bias))
         inputs = [memory, bias, *(each for each in layer.parameters() if each.requires_grad)]
         wanted, found = [each for each in inputs if each is not None], dict[int, Tensor]()
-        (a, b), (of_a, of_b) = tokens.tape.pop().chunk(2, 1), grad.chunk(2, 1)
+        (a, b), (of_a, of_b) = tokens.shared.pop().chunk(2, 1), grad.chunk(2, 1)
         for kind in reversed(layer.kinds):
             aux_losses: list[AuxLoss] = []
             with torch.enable_grad():
@@ -83,5 +92,5 @@ class _Reversed(torch.autograd.Function):
             of_given, *others = torch.autograd.grad(outputs, [given, *wanted], gradients, allow_unused=True)
             found |= {id(each): own for each, own in zip(wanted, others, strict=True) if own is not None}
             a, b, of_a, of_b = b - y.detach(), a, of_b, of_a + of_given
-        tokens.tape.append(torch.cat([a, b], 1))
+        tokens.shared.append(torch.cat([a, b], 1))
         return None, torch.cat([of_a, of_b], 1), *(found.get(id(each)) for each in inputs)

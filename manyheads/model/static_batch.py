@@ -14,11 +14,13 @@ from torch import Tensor
 from manyheads.backends.arrays import to_device
 from manyheads.backends.generic import Offsets
 from manyheads.backends.noise import Noise, token_keys
-from manyheads.config.schema import ModelConfig
+from manyheads.config.resolved import ModelSpec
 from manyheads.data.examples import Examples, Sentences, positions
-from manyheads.data.loader.stream import MicroBatch
+from manyheads.data.loader.stream import MicroBatch, StepCounts
 from manyheads.data.tokenizers.base import UNK
-from manyheads.model.attention.sdpa import AttentionBackend, AttentionBuilder, PackedAttention
+from manyheads.errors import UserError
+from manyheads.model.attention.sdpa import AttentionBackend, AttentionBuilder, PackedAttention, reach_of
+from manyheads.model.attention.sparse import Pattern
 from manyheads.model.aux_losses import RunningSums
 from manyheads.model.batch import Batch, Tokens, shares_of, shifted_right
 from manyheads.model.losses.base import Output
@@ -83,20 +85,22 @@ class StaticBatch:
         cls,
         micro: MicroBatch,
         noise: tuple[int, int],
-        step_tokens: tuple[int, int],
-        model: ModelConfig,
+        step: StepCounts,
+        model: ModelSpec,
         longest: int,
         device: torch.device,
         plain: Callable[[], Batch],
     ) -> Self:
         """`noise` is the seed and the step. `longest` is that of the corpus, so that it seldom changes the size."""
         examples = micro.examples
+        if examples.further:
+            raise UserError(f"CUDA graphs cannot replay examples with {min(examples.further)}: set train.graphs=false")
         size, added = pass_size(examples.lengths, longest)
         source = _padded(examples.source, size.source, added, size.sentences)
         target = _padded(examples.target, size.target, added, size.sentences)
         inputs = _padded(shifted_right(examples.target, model), size.target, added, size.sentences)
         real_counts = examples.lengths.sum(axis=0)
-        shares = np.array(shares_of(micro, step_tokens)).view(np.int64)  # their bits
+        shares = np.array(shares_of(micro, step)[:2]).view(np.int64)  # their bits
         arrays = [real_counts, shares, target.tokens]
         for side, offset in ((source, micro.source_offset), (inputs, micro.target_offset)):
             keys = token_keys(*noise, offset, len(side.tokens))
@@ -132,9 +136,8 @@ class StaticBatch:
             )
             starts.append(side_starts.int())
 
-        def between(query: int, key: int, causal: bool) -> AttentionBackend:
-            window = attention.window(query == key, causal)
-            offsets = Offsets(starts[query], starts[key], size.longest, size.longest, window)
+        def between(query: int, key: int, causal: bool, pattern: Pattern | None = None) -> AttentionBackend:
+            offsets = Offsets(starts[query], starts[key], size.longest, size.longest, reach_of(pattern, causal))
             return PackedAttention(attention.backend, offsets, attention.head_sizes, _needs_padded_attention)
 
         return Batch(
@@ -142,11 +145,12 @@ class StaticBatch:
             source=sides[0],
             target=sides[1],
             labels=labels,
-            encoder_sdpa=between(0, 0, False) if size.source else None,
-            decoder_sdpa=between(1, 1, True),
+            encoder_sdpa=attention.by_window(between, side=0, causal=False) if size.source else {},
+            decoder_sdpa=attention.by_window(between, side=1, causal=True),
             cross_sdpa=between(1, 0, False) if size.source else None,
             pooling=None,
             loss=loss,
+            loss_share=sides[1].share,
             sums=sums,
         )
 

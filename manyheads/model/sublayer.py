@@ -8,9 +8,9 @@ from torch import nn
 
 from manyheads.backends.generic import Backend
 from manyheads.config.choice import Configurable
-from manyheads.config.schema import ModelConfig
-from manyheads.parallel.grid import Group
-from manyheads.parallel.parameters import ALONE, Init, placement_of, xavier
+from manyheads.config.resolved import ModelSpec
+from manyheads.parallel.group import ALONE, Group
+from manyheads.parallel.parameters import Init, placement_of, xavier
 from manyheads.parallel.tensor import ColumnParallelLinear, RowParallelLinear
 
 
@@ -19,12 +19,13 @@ class Site:
     """A sublayer's place in the model, and this rank's place in the job."""
 
     name: str  # such as `decoder.3.self_attention`
-    config: ModelConfig
+    config: ModelSpec
     group: Group  # the ranks of the tensor split
     backend: Backend
     gain: float  # for the initial values of the sublayer's last matrix
     experts: Group = ALONE  # the ranks between which experts are divided
     takes_shards: bool = False  # under sequence parallelism, it is given and returns only this rank's tokens
+    window: int | None = None  # how far to each side its layer's self-attention sees
 
     @property
     def is_causal(self) -> bool:
@@ -58,6 +59,7 @@ class Sublayer(nn.Module, Configurable):
     """
 
     compiles = takes_shards = captures = has_ordinary_parameters = False
+    capture_obstacle = ""  # why it cannot be captured, for the log
 
     def __init_subclass__(cls, compiles: bool = False, takes_shards: bool = False, captures: bool = False) -> None:
         cls.compiles = compiles

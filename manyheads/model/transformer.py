@@ -4,73 +4,83 @@
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import chain, compress
 from operator import mul
-from typing import Any, Self, cast
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 
 from manyheads.backends.generic import GENERIC, Backend
-from manyheads.config.schema import Config, ModelConfig
+from manyheads.config.model import LayerSpec
+from manyheads.config.resolved import ModelSpec
 from manyheads.errors import UserError
-from manyheads.model.attention.sdpa import AttentionBackend
+from manyheads.model.attention.sdpa import ByWindow
 from manyheads.model.aux_losses import AuxLoss
 from manyheads.model.batch import Batch, Tokens
 from manyheads.model.dropout import Dropout
 from manyheads.model.layers import Layer
 from manyheads.model.losses.base import Output
 from manyheads.model.norms import new_norm
-from manyheads.model.positions import WordMarks, WordPositions, new_positions
-from manyheads.model.reversible import ReversibleLayer
+from manyheads.model.positions.base import Distances, Positions, PositionSite
 from manyheads.model.static_batch import StaticBatch
-from manyheads.model.structure import Stage, parts_of
+from manyheads.model.structure import SIDES, Stage, parts_of
 from manyheads.model.transforms import TRANSFORMS
-from manyheads.parallel.grid import Grid, Group
-from manyheads.parallel.parameters import ALONE
+from manyheads.parallel.group import ALONE, Group
+from manyheads.parallel.parameters import outline_of
 from manyheads.parallel.sequence import shard_of, whole_of
 from manyheads.parallel.tensor import Matrix, VocabParallelEmbedding, look_up
 
+Context = Callable[[LayerSpec], tuple]  # a layer's backend of self-attention, and then what cross-attention needs
+
 
 class Transformer(nn.Module):
-    """Its parameters are on the meta device until `materialize` gives them memory."""
+    """The model of figure 1 of the paper. Its parameters are on the meta device until `materialize` gives them memory.
+
+    `group` has the ranks of the tensor split, and `experts` those between which experts are divided.
+    """
 
     def __init__(
         self,
-        config: ModelConfig,
+        config: ModelSpec,
         vocab_size: int,
         group: Group = ALONE,
         stages: Sequence[range] = (),
         backend: Backend = GENERIC,
-        word_marks: WordMarks | None = None,
         experts: Group | None = None,
         splits_sequence: bool = False,
     ) -> None:
         super().__init__()
-        self.config, self.vocab_size, self.outputs = config, vocab_size, config.labels or vocab_size
-        self._dropouts = {role: Dropout(config.dropout, role, backend) for role in ("source", "target")}
-        stages, self.sequence = stages or [range(config.depth)], group if splits_sequence else ALONE
+        stages = stages or [range(config.depth)]
+        self.config = config
+        self.vocab_size = vocab_size
+        self.outputs = config.labels or vocab_size
+        self.sequence = group if splits_sequence else ALONE
         self.stages = [Stage.of(config, layers) for layers in stages]
         self.roles = [role for stage in self.stages for role in stage.roles]
-        self.word_positions = WordPositions(config, word_marks) if config.word_positions else None
-        self.embeddings, self.positions, self.encoder, self.decoder = (nn.ModuleDict() for _ in range(4))
+        self._dropouts = {side: Dropout(config.dropout, side, backend) for side in SIDES.values()}
+        self.embeddings = nn.ModuleDict()
+        self.positions = nn.ModuleDict()
+        self.encoder = nn.ModuleDict()
+        self.decoder = nn.ModuleDict()
         self.transform = nn.ModuleDict()
         self.encoder_norm: nn.Module | None = None
         self.decoder_norm: nn.Module | None = None
-        layer = ReversibleLayer if config.reversible else Layer
+        specs = {layer.name: layer for layer in config.layers}
         for part in parts_of(config, chain(*stages)):
             match part.split("."):
                 case ["embeddings", name]:
                     self.embeddings[name] = self._new_vocabulary(name, group, backend)
                 case ["transform", kind]:
                     self.transform[kind] = TRANSFORMS[kind](config, backend)
-                case ["positions", side]:
-                    self.positions[side] = new_positions(config, group, causal=side == "target")
+                case ["positions", name]:
+                    self.positions[name] = self._new_positions(name, group)
                 case [stack, number]:
-                    getattr(self, stack)[number] = layer(part, config, group, backend, experts or group, self.sequence)
+                    layer = specs[part].kind.cls(specs[part], config, group, backend, experts or group, self.sequence)
+                    getattr(self, stack)[number] = layer
                 case [norm]:
                     setattr(self, norm, new_norm(config, backend))
 
@@ -80,130 +90,154 @@ class Transformer(nn.Module):
         # Marian starts from zeros, which transformers keeps as the padding's row. So that row must not learn.
         is_start = config.start_token == "pad" and name == config.matrix_of("target") != "labels"
         rows = config.labels if name == "labels" else self.vocab_size
-        return VocabParallelEmbedding(rows, config.d_model, group, backend, has_bias, fixed_rows=int(is_start))
+        return VocabParallelEmbedding(rows, config.d_model, group, backend, has_bias, fixed_rows=1 if is_start else 0)
 
-    @classmethod
-    def for_training(
-        cls, config: Config, vocab_size: int, grid: Grid, stages: Sequence[range], word_marks: WordMarks | None = None
-    ) -> Self:
-        parallel, numbers = config.parallel, sorted(chain(*stages))
-        model = cls(
-            config.model, vocab_size, grid.tensor, stages, grid.backend, word_marks, grid.experts, parallel.sequence
-        )
-        linear = grid.backend.fp8_linear() if config.train.fp8 else None
-        for number, layer in zip(numbers, model.blocks(), strict=False):
-            layer.recomputes = parallel.activation_checkpointing or number in parallel.recomputed
-            for matrix in (module for module in layer.modules() if isinstance(module, Matrix)):
-                matrix.in_training = linear
-        return model
+    def _new_positions(self, name: str, group: Group) -> Positions:
+        side = name.partition("_")[0]
+        choice = self.config.position_encodings[name.removeprefix(side)]
+        return outline_of(f"positions.{name}", partial(choice.build, PositionSite(side, self.config, group)))
+
+    def recompute(self, numbers: Collection[int]) -> None:
+        """Have the layers of these numbers run again in the backward pass, in place of keeping their activations."""
+        recomputed = {layer.name for number, layer in enumerate(self.config.layers) if number in numbers}
+        for layer in self.blocks():
+            layer.recomputes = layer.spec.name in recomputed
+
+    def multiply_in_training_by(self, linear: Callable | None) -> None:
+        """Have the layers' matrices use this product while they train, such as one in fp8."""
+        for layer in self.blocks():
+            for module in layer.modules():
+                if isinstance(module, Matrix):
+                    module.in_training = linear
 
     def forward(
         self, batch: Batch, carried: Tensor | None = None, read_out: Callable | None = None, virtual_stage: int = 0
     ) -> Tensor:
-        """This micro-batch's share of the step's loss, or else `read_out(output matrix, [labels, d_model])`.
+        """Run one of this rank's stages on a micro-batch, with what the stage before has `carried` to it.
 
-        Before the last stage, what is carried to the next: [carried tokens, d_model]. `virtual_stage` is which of this
-        rank's stages to run.
+        The last stage returns the micro-batch's share of the step's loss, or else the result of
+        `read_out(output matrix, [labels, d_model])`. The others return what they carry on: [rows, d_model].
         """
         stage = self.stages[virtual_stage]
         memory, x = _unpacked(carried, batch, stage)
         if batch.encoder_sdpa:
             memory = self.encode(stage, batch.source, batch.encoder_sdpa, memory)
-        if sdpa := batch.decoder_sdpa:
-            x = self.decode(stage, batch.target, x, sdpa.distances, lambda _: (sdpa, batch.cross_sdpa, memory))
+        if batch.decoder_sdpa:
+            sdpa = batch.decoder_sdpa
+            x = self.decode(stage, batch.target, x, lambda layer: (sdpa[layer.window], batch.cross_sdpa, memory))
         if "output" not in stage.roles:
             return torch.cat(list(compress((memory, x), stage.gives)))
-        x = batch.pooling(memory) if batch.pooling else x
+        if batch.pooling:
+            x = batch.pooling(memory)
         return self.project(read_out or partial(_share_of_loss, batch), x)
 
-    def encode(self, stage: Stage, source: Tokens, sdpa: AttentionBackend, x: Tensor | None) -> Tensor:
+    def encode(self, stage: Stage, source: Tokens, sdpa: ByWindow, x: Tensor | None) -> Tensor:
         """Run the stage's part of the encoder, if any, on `x` from the stage before: [source tokens, d_model]."""
-        x = self.embed("source", source) if "source" in stage.roles else cast(Tensor, x)
-        if stage.encoder:
-            layers = [(self.encoder[number], (sdpa,)) for number in stage.encoder]
-            x = self._through(layers, x, self._located("source", source, sdpa.distances))
+        x = self._run_stack(stage.encoder, source, x, lambda layer: (sdpa[layer.window],))
         return self.encoder_norm(x) if self.encoder_norm and stage.ends_encoder else x
 
-    def decode(
-        self, stage: Stage, target: Tokens, x: Tensor | None, distances: Callable, context: Callable[[int], tuple]
-    ) -> Tensor:
-        """The same for the decoder. `context` gives a layer's two attention backends and the encoder's output."""
-        x = self.embed("target", target) if "target" in stage.roles else cast(Tensor, x)
-        if stage.decoder:
-            layers = [(self.decoder[number], context(int(number))) for number in stage.decoder]
-            x = self._through(layers, x, self._located("target", target, distances))
-        return x
+    def decode(self, stage: Stage, target: Tokens, x: Tensor | None, context: Context) -> Tensor:
+        """Run the stage's part of the decoder, if any, on `x` from the stage before: [target tokens, d_model]."""
+        return self._run_stack(stage.decoder, target, x, context)
 
-    def _through(self, layers: list[tuple[nn.Module, Any]], x: Tensor, tokens: Tokens) -> Tensor:
-        """Between stages, a token with two streams has two rows."""
-        dtype, width = x.dtype, self.config.d_model
+    def _run_stack(self, layers: list[LayerSpec], tokens: Tokens, x: Tensor | None, context: Context) -> Tensor:
+        """Run some layers of one stack, and its embedding if they are its first."""
+        if not layers:
+            return cast(Tensor, x)
+        stack = layers[0].stack
+        contexts = [context(layer) for layer in layers]
+        if layers[0].number == 0 or x is None:
+            x = self.embed(SIDES[stack], tokens, contexts[0][0].distances)
+        tokens = replace(tokens, residual_noise=tokens.noise_of_shard(self.sequence), shared=[])
+        located: dict[int | None, Tokens] = {}  # by window, since a bias is laid out as that window's kernel has it
+        for layer, (sdpa, *_) in zip(layers, contexts, strict=True):
+            if layer.window not in located:
+                located[layer.window] = self._with_positions(SIDES[stack], tokens, sdpa.distances)
+
+        # Between stages, a token with several streams has a row for each.
+        dtype = x.dtype
         x = shard_of(x.view(tokens.count, -1) if len(x) > tokens.count else x, self.sequence)
-        for layer, context in layers:
-            x = layer(x, tokens, *context)
-        x = whole_of(x.to(dtype), self.sequence, tokens.count)
-        return x.reshape(-1, width) if x.shape[1] > width else x
+        for layer, own_context in zip(layers, contexts, strict=True):
+            x = getattr(self, stack)[str(layer.number)](x, located[layer.window], *own_context)
+        x = whole_of(cast(Tensor, x).to(dtype), self.sequence, tokens.count)
+        return x.reshape(-1, self.config.d_model) if x.shape[1] > self.config.d_model else x
 
-    def embed(self, role: str, tokens: Tokens) -> Tensor:
-        """[tokens] -> [tokens, d_model]"""
-        words = self.vocabulary(role)(look_up, tokens.ids)
+    def embed(self, side: str, tokens: Tokens, distances: Distances) -> Tensor:
+        """Return the input of a stack's first layer (sections 3.4 and 3.5): [tokens] -> [tokens, d_model]."""
         scale = math.sqrt(self.config.d_model) if self.config.scale_embeddings else 1
-        if self.config.positions in ("sinusoidal", "learned"):
-            # Not `add` with an alpha, which in 16 bits rounds a tensor's last values in another way than the rest.
-            x = self.positions[role](tokens.positions, tokens.ids).to(words.dtype) + words * scale
-        else:
-            x = words * scale
-        if counter := self.word_positions:
-            numbers = counter.count(role, tokens.ids, tokens.positions) if tokens.words is None else tokens.words
-            x = x + counter.sinusoids(numbers).to(x.dtype)
-        x = self.get_submodule(f"{role}_norm")(x) if self.config.embedding_norm else x
-        return self._dropouts[role](x, tokens.noise)
+        # Not `add` with an alpha, which in 16 bits rounds a tensor's last values in another way than the rest.
+        x = self.vocabulary(side)(look_up, tokens.ids) * scale
+        for encoding in self._encodings(side, "embeddings"):
+            x = x + encoding(tokens, distances).to(x.dtype)
+        if self.config.embedding_norm:
+            x = self.get_submodule(f"{side}_norm")(x)
+        return self._dropouts[side](x, tokens.noise)
 
-    def _located(self, side: str, tokens: Tokens, distances: Callable[[], Tensor]) -> Tokens:
-        """The tokens with what the layers need to know of their positions."""
-        tokens = replace(tokens, residual_noise=tokens.noise_of_shard(self.sequence), tape=[])
-        if self.config.positions == "rotary":
-            return replace(tokens, rotation=self.positions[side](tokens.positions))
-        if self.config.positions == "relative":
-            return replace(tokens, bias=self.positions[side](distances()))
+    def _with_positions(self, side: str, tokens: Tokens, distances: Distances) -> Tokens:
+        """Return the tokens with what self-attention needs to know of their positions."""
+        for encoding in self._encodings(side, "queries_and_keys"):
+            tokens = replace(tokens, rotation=encoding(tokens, distances))
+        for encoding in self._encodings(side, "scores"):
+            tokens = replace(tokens, bias=encoding(tokens, distances))
         return tokens
 
+    def _encodings(self, side: str, acts_on: str) -> list[Positions]:
+        """Return this rank's position encodings of one side and one kind."""
+        own = [cast(Positions, encoding) for encoding in self.positions.values()]
+        return [encoding for encoding in own if encoding.site.side == side and encoding.acts_on == acts_on]
+
+    def counted_on(self, counts: Tensor, ids: Tensor) -> Tensor:
+        """In decoding, return each hypothesis's `Tokens.counts` once it has gained one of these ids."""
+        for encoding in self._encodings("target", "embeddings"):
+            counts = encoding.counted_on(counts, ids)
+        return counts
+
     def project(self, use: Callable, x: Tensor) -> Tensor:
-        """Hand the last stack's output and the output matrix to `use`."""
-        x = self.decoder_norm(x) if self.decoder_norm else x
+        """Hand the output matrix and the last stack's output, [labels, d_model], to `use`, and return its result."""
+        if self.decoder_norm:
+            x = self.decoder_norm(x)
         for transform in self.transform.values():
             x = transform(x)
-        return self.vocabulary("output")(use, x * self.config.d_model**-0.5 if self.config.scale_output else x)
+        if self.config.scale_output:
+            x = x * self.config.d_model**-0.5
+        return self.vocabulary("output")(use, x)
 
     def carried_shapes(self, batch: Batch | StaticBatch, virtual_stage: int = 0) -> tuple[tuple[int, int], ...]:
-        """Of what a stage is handed, and of what it hands on."""
-        stage, counts = self.stages[virtual_stage], batch.token_counts
-        return tuple((sum(map(mul, counts, sides)), self.config.d_model) for sides in (stage.takes, stage.gives))
+        """Return the shapes of what a stage is handed, and of what it hands on."""
+        stage = self.stages[virtual_stage]
+        rows = (sum(map(mul, batch.token_counts, vectors)) for vectors in (stage.takes, stage.gives))
+        return tuple((count, self.config.d_model) for count in rows)
 
     def set_dropout(self, rate: float) -> None:
+        """Change the rate of the dropout on the embeddings and on each sublayer's output."""
         for dropouts in (self._dropouts, *(layer.dropouts for layer in self.blocks())):
             for dropout in dropouts.values():
                 dropout.rate = rate
 
     def vocabulary(self, role: str) -> VocabParallelEmbedding:
+        """Return the matrix that serves as `source`, `target` or `output`."""
         return cast(VocabParallelEmbedding, self.embeddings[self.config.matrix_of(role)])
 
     def blocks(self) -> list[Layer]:
+        """Return this rank's layers: the encoder's, and then the decoder's."""
         return cast(list[Layer], [*self.encoder.values(), *self.decoder.values()])
 
 
 def _unpacked(carried: Tensor | None, batch: Batch, stage: Stage) -> tuple[Any, ...]:
-    """Copies, since a compiled layer tells a view from the tensors that the layers after it get."""
+    """Divide what a stage is handed into the source's rows and the target's.
+
+    They are copies, since a compiled layer tells a view from the tensors that the layers after it get.
+    """
     if carried is None:
         return None, None
-    source = batch.source.count * stage.takes[0]
-    return tuple(map(torch.clone, carried.split([source, len(carried) - source])))
+    source_rows = batch.source.count * stage.takes[0]
+    return tuple(map(torch.clone, carried.split([source_rows, len(carried) - source_rows])))
 
 
 def _share_of_loss(batch: Batch, vocabulary: VocabParallelEmbedding, x: Tensor) -> Tensor:
     aux_losses: list[AuxLoss] = []
-    total = batch.loss(
-        Output(x, batch.labels, vocabulary, batch.examples, aux_losses=aux_losses, is_real=batch.target.is_real)
-    )
+    output = Output(x, batch.labels, vocabulary, batch.examples, aux_losses=aux_losses, is_real=batch.target.is_real)
+    total = batch.loss(output)
     if total.ndim:
         raise UserError(f"a loss must return one number, its sum over the labels, and this has {list(total.shape)}")
-    return batch.sums.add(total * batch.target.share, aux_losses, batch.target.share, "train/{}")
+    return batch.sums.add(total * batch.loss_share, aux_losses, batch.target.share, "train/{}")

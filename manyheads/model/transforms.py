@@ -3,7 +3,7 @@
 from torch import Tensor, nn
 
 from manyheads.backends.generic import Backend
-from manyheads.config.schema import ModelConfig
+from manyheads.config.resolved import ModelSpec
 from manyheads.model.feed_forward.dense import activated
 from manyheads.model.norms import new_norm
 from manyheads.parallel.parameters import ZEROS, new_parameter, xavier
@@ -12,7 +12,7 @@ from manyheads.parallel.parameters import ZEROS, new_parameter, xavier
 class Pooler(nn.Module):
     """For a text's label."""
 
-    def __init__(self, config: ModelConfig, backend: Backend) -> None:
+    def __init__(self, config: ModelSpec, backend: Backend) -> None:
         super().__init__()
         self.backend = backend
         self.weight = new_parameter((config.d_model, config.d_model), xavier(config.d_model, config.d_model))
@@ -25,7 +25,7 @@ class Pooler(nn.Module):
 class MaskedHead(Pooler):
     """For hidden pieces."""
 
-    def __init__(self, config: ModelConfig, backend: Backend) -> None:
+    def __init__(self, config: ModelSpec, backend: Backend) -> None:
         super().__init__(config, backend)
         self.activation, self.norm = "gelu" if config.is_gated else config.activation, new_norm(config, backend)
 

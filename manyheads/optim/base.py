@@ -6,11 +6,11 @@ import torch
 from torch import Tensor
 
 from manyheads.config.choice import Configurable
-from manyheads.config.schema import OptimizerConfig
+from manyheads.config.optimizer import OptimizerConfig
+from manyheads.config.schema import Config
+from manyheads.errors import UserError
 
-ParameterKind = Literal[
-    "hidden", "embedding", "vector"
-]  # of a parameter: a matrix in a layer, another matrix, or the rest
+ParameterKind = Literal["hidden", "embedding", "vector"]  # a matrix in a layer, another matrix, or the rest
 
 
 class Optimizer(Configurable):
@@ -29,6 +29,14 @@ class Optimizer(Configurable):
 
     def __init__(self, config: OptimizerConfig, settings: Any = None) -> None:
         self.config, self.settings = config, settings
+
+    @classmethod
+    def check(cls, config: Config) -> None:
+        name = config.optimizer.name
+        if config.optimizer.ema_decay and "average" in cls.state:
+            raise UserError(f"{name} averages the weights itself: set optimizer.ema_decay=0")
+        if config.optimizer.ema_decay and "weights" in cls.state:
+            raise UserError(f"optimizer.ema_decay stores `weights`, so {name} needs another name for its state")
 
     def step(
         self, weights: Tensor, gradient: Tensor, state: dict[str, Tensor], lr: float, weight_decay: float, count: int

@@ -6,7 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from manyheads.config.schema import Config, Precision, TrainConfig
+from manyheads.config.schema import Config
+from manyheads.config.train import Precision, TrainConfig
 from manyheads.optim.base import Optimizer, ParameterKind
 from manyheads.optim.width import rate_scale
 from manyheads.parallel.lora import is_factor

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from manyheads.backends.exchange import Wait, done
 from manyheads.backends.generic import Backend
 from manyheads.backends.gradients import Total, offer_total
-from manyheads.parallel.grid import Group
+from manyheads.parallel.group import Group
 
 
 class Bucket:

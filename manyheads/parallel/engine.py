@@ -7,17 +7,20 @@ from functools import cache, partial
 from itertools import repeat
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from manyheads.backends.generic import DTYPES
-from manyheads.config.schema import Config, Precision
+from manyheads.config.schema import Config
+from manyheads.config.train import Precision
 from manyheads.parallel.buckets import Reducer
 from manyheads.parallel.deepspeed.engines import start_engine
 from manyheads.parallel.deepspeed.settings import bucket_size, deepspeed_settings, zero_stage
 from manyheads.parallel.deepspeed.state import OptimizerState, ShardedOptimizer
-from manyheads.parallel.grid import Grid, Group, rank_table
-from manyheads.parallel.parameters import ALONE, ZEROS, Placement, Read, fill, marked, new_parameter, placement_of
+from manyheads.parallel.grid import Grid
+from manyheads.parallel.group import ALONE, Group
+from manyheads.parallel.parameters import ZEROS, Placement, Read, fill, marked, new_parameter, placement_of
 from manyheads.parallel.stopwatch import Stopwatch
 from manyheads.parallel.watchdog import beat
 
@@ -110,7 +113,7 @@ class Engine:
         self._tied = {name: [stage % grid.pipeline.size for stage in stages] for name, stages in tied.items()}
         self.stopwatch = Stopwatch(grid.backend)
         self._stage = _Stage(model, grid, dtype, self.stopwatch)
-        settings = deepspeed_settings(config, precision, grid.data.size)
+        settings = deepspeed_settings(config, precision, grid.gradients.size)
         self._engine = start_engine(self._stage, partial(self._optimizer, rule), settings, dtype, grid)
         self.state = OptimizerState(self._engine.optimizer, self.learning, grid)
         self._engine.optimizer.overlap_gathers(model, self._stage.blocks())
@@ -149,7 +152,7 @@ class Engine:
                 group["shards"] = grid.shards_of(placement.is_expert)
             groups = [other for other in groups if other is not group] + [group]
             group["params"].append(parameter)
-        if zero_stage(config.parallel.zero, grid.data.size) == 3:
+        if zero_stage(config.parallel.zero, grid.gradients.size) == 3:
             # It lays all shards end to end, and experts that need no gather are used where they lie: keep them aligned.
             groups.sort(key=lambda group: not placement_of(group["params"][0]).is_expert)
         return ShardedOptimizer(groups, rule)
@@ -157,9 +160,9 @@ class Engine:
     def _tied_groups(self) -> dict[str, Group]:
         """For each parameter that several ranks of the pipeline have, the ranks that hold the same shard of it."""
         grid = self._grid
-        table = rank_table(grid.tensor.size, grid.pipeline.size, grid.data.size)
+        table = np.array(grid.mesh.partition(["pipeline"])).T  # [stage, the ranks of that stage]
         groups = {
-            name: Group.among(table[holders].reshape(len(holders), -1).T.tolist(), grid.backend)
+            name: Group.among(table[holders].T.tolist(), grid.backend)
             for name, users in self._tied.items()
             if len(holders := sorted(set(users))) > 1
         }
@@ -197,7 +200,7 @@ class Engine:
 
         engine, stage, grid, optimizer = self._engine, self._stage, self._grid, self.state.optimizer
         optimizer.may_update = cache(lambda: accepts(loss(), norm()))
-        engine.set_train_batch_size(len(micro_batches) * grid.data.size)
+        engine.set_train_batch_size(len(micro_batches) * grid.gradients.size)
         for group in engine.optimizer.param_groups:
             group["lr"] = learning_rate
         engine.optimizer.start_step(len(micro_batches))

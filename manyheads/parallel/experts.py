@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from manyheads.backends.generic import Backend, GroupedProduct, GroupSizes
-from manyheads.parallel.grid import Group
+from manyheads.parallel.group import Group
 from manyheads.parallel.parameters import ZEROS, Init, new_expert_parameter
 
 Compute = Callable[[Tensor, Tensor], Tensor]  # from rows in the order of this rank's experts, and each one's count

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from manyheads.backends.exchange import Wait
 from manyheads.backends.generic import Backend
-from manyheads.parallel.grid import Group
+from manyheads.parallel.group import Group
 
 
 class FlatWeights(NamedTuple):

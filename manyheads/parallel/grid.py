@@ -1,150 +1,15 @@
-"""The ranks of a job as a pipeline x data x tensor grid."""
+"""One rank's groups along the axes of the mesh, and its device."""
 
-import math
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, replace
-from typing import Any, Self, TypeVar, cast
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Self
 
-import numpy as np
 import torch
 import torch.distributed as dist
-from torch import Tensor
 
-from manyheads.backends.exchange import Exchange, Wait, done
 from manyheads.backends.generic import GENERIC, Backend
-from manyheads.errors import Failure
-
-Value = TypeVar("Value")
-
-
-@dataclass(frozen=True)
-class Group:
-    """Ranks that work together. The default is a group of one, whose collectives do nothing."""
-
-    members: tuple[int, ...] = (0,)  # global ranks
-    rank: int = 0  # this process's place among them
-    exchange: Exchange | None = None
-
-    @classmethod
-    def among(cls, partition: Iterable[Sequence[int]], backend: Backend, library: str | None = None) -> Self:
-        """This rank's group of the given ones. Every rank of the job must call this with the same argument."""
-        own = cls((dist.get_rank(),))
-        for members in partition:
-            handle = dist.new_group(list(members), backend=library) if len(members) > 1 else None
-            if handle and dist.get_rank() in members:
-                own = cls(tuple(members), list(members).index(dist.get_rank()), backend.exchange(handle))
-        return own
-
-    @classmethod
-    def of_all(cls) -> Self:
-        ranks = tuple(range(dist.get_world_size()))
-        return cls(ranks, dist.get_rank(), Exchange(dist.group.WORLD) if len(ranks) > 1 else None)
-
-    @property
-    def size(self) -> int:
-        return len(self.members)
-
-    def sum_(self, tensor: Tensor) -> Tensor:
-        if self.exchange:
-            self.exchange.sum_(tensor)
-        return tensor
-
-    def max_(self, tensor: Tensor) -> Tensor:
-        if self.exchange:
-            self.exchange.max_(tensor)
-        return tensor
-
-    def broadcast_(self, tensor: Tensor, source: int) -> Tensor:
-        if self.exchange:
-            self.exchange.broadcast_(tensor, self.members[source])
-        return tensor
-
-    def shard(self, flat: Tensor) -> Tensor:
-        """This rank's, of equal parts."""
-        return flat.view(self.size, -1)[self.rank]
-
-    def reduce_scatter_(self, flat: Tensor) -> Wait:
-        """Begin to sum each member's shard on that member."""
-        return self.exchange.reduce_scatter_(flat) if self.exchange else done
-
-    def all_gather_(self, flat: Tensor) -> Wait:
-        """Begin to fill the other members' shards with theirs."""
-        return self.exchange.all_gather_(flat) if self.exchange else done
-
-    def all_gather_together_(self, flats: list[Tensor]) -> Wait:
-        """Begin to do so for several tensors of one type."""
-        return self.exchange.all_gather_together_(flats) if self.exchange else done
-
-    def all_to_all(self, rows: Tensor, sent: list[int], received: list[int]) -> Tensor:
-        return self.exchange.all_to_all(rows.contiguous(), sent, received) if self.exchange else rows
-
-    def send_on(self, tensor: Tensor) -> None:
-        """To the next rank, and from the last to the first."""
-        cast(Exchange, self.exchange).send(tensor.contiguous(), self.members[(self.rank + 1) % self.size])
-
-    def receive_(self, tensor: Tensor) -> Tensor:
-        """Fill `tensor` with what the rank before this one sends on."""
-        cast(Exchange, self.exchange).receive_(tensor, self.members[self.rank - 1])
-        return tensor
-
-    def gather(self, value: Value) -> list[Value]:
-        """Every member's value, on every member."""
-        values = [value] * self.size
-        if self.exchange:
-            dist.all_gather_object(values, value, group=self.exchange.handle)
-        return values
-
-    def table(self, numbers: list[float], device: torch.device) -> Tensor:
-        """[members, numbers], on the host of every member."""
-        rows = torch.zeros(self.size, len(numbers), dtype=torch.float64)
-        rows[self.rank] = torch.tensor(numbers, dtype=torch.float64)
-        return self.sum_(rows.to(device)).cpu()
-
-    def merged(self, value: Value, merge: Callable[[Value, Value], Value]) -> Value:
-        """All members' values, in order, on the first member. They meet in pairs, so none handles more than a few."""
-        distance = 1
-        while self.exchange and distance < self.size:
-            if self.rank & distance:
-                dist.send_object_list([value], self.members[self.rank - distance], self.exchange.handle)
-                break
-            if self.rank + distance < self.size:
-                received: list[Any] = [None]
-                dist.recv_object_list(received, self.members[self.rank + distance], self.exchange.handle)
-                value = merge(value, received[0])
-            distance *= 2
-        return value
-
-    def scatter(self, values: list[Value] | None, source: int) -> Value:
-        """This member's, of the values that `source` has for all."""
-        own: list[Any] = list(values) if values else [None]
-        if self.exchange:
-            dist.scatter_object_list(own, values, self.members[source], self.exchange.handle)
-        return cast(Value, own[0])
-
-    def from_first(self, compute: Callable[[], Value]) -> Value:
-        """Run `compute` on the first member alone. Every member gets its result, or its failure."""
-        outcome: list[Any] = [None]
-        if self.rank == 0:
-            try:
-                outcome = [compute()]
-            except Failure as failure:
-                outcome = [failure]
-        if self.exchange:
-            dist.broadcast_object_list(outcome, self.members[0], group=self.exchange.handle)
-        if isinstance(outcome[0], Failure):
-            raise outcome[0]
-        return outcome[0]
-
-
-def rank_table(tensor: int, pipeline: int, data: int) -> np.ndarray:
-    """[stage, data rank, tensor rank]. A tensor group's ranks are neighbours, so they share a node."""
-    return np.arange(pipeline * data * tensor).reshape(pipeline, data, tensor)
-
-
-def _along(table: np.ndarray, axes: list[int], backend: Backend, library: str | None = None) -> Group:
-    """Of the ranks that differ only on these axes."""
-    last = np.moveaxis(table, axes, range(-len(axes), 0))
-    return Group.among(last.reshape(-1, math.prod(last.shape[-len(axes) :])).tolist(), backend, library)
+from manyheads.parallel.group import ALONE, Group
+from manyheads.parallel.mesh import EXAMPLE_AXES, GRADIENT_AXES, Mesh
 
 
 @dataclass(frozen=True)
@@ -152,48 +17,75 @@ class Grid:
     """This rank's groups. The default is one process on the CPU, and needs no `torch.distributed`."""
 
     backend: Backend = GENERIC
-    world: Group = Group()
-    tensor: Group = Group()
-    pipeline: Group = Group()
-    data: Group = Group()
+    world: Group = ALONE
+    tensor: Group = ALONE
+    pipeline: Group = ALONE
+    data: Group = ALONE  # the ranks that have this one's part of the model, and other examples
+    gradients: Group = ALONE  # the ranks that sum their gradients with this one's
     # Parts of the above. Tensor ranks hold different experts too, and no expert is cut up.
-    experts: Group = Group()  # holds each of a layer's experts once
-    shards: Group = Group()  # the data ranks between which ZeRO divides a weight
-    expert_shards: Group = Group()  # those of them that have the same experts
-    split_shards: Group = Group()  # `shards` of every tensor rank: all that have a part of a split weight
-    replicas: Group = Group()  # the data ranks that have the same shards
+    experts: Group = ALONE  # holds each of a layer's experts once
+    shards: Group = ALONE  # the ranks between which ZeRO divides a weight
+    expert_shards: Group = ALONE  # those of them that have the same experts
+    split_shards: Group = ALONE  # `shards` of every tensor rank: all that have a part of a split weight
+    replicas: Group = ALONE  # the ranks that have the same shards
+    mesh: Mesh = field(default_factory=Mesh)
 
     @classmethod
     def form(cls, backend: Backend, tensor: int, pipeline: int) -> Self:
-        table = rank_table(tensor, pipeline, dist.get_world_size() // (tensor * pipeline))
-        stages, data, split = (_along(table, [axis], backend) for axis in range(3))
-        return cls(backend, Group.of_all(), split, stages, data, experts=split, shards=data, expert_shards=data)
-
-    def divided(self, expert: int, shard_group: int | None) -> Self:
-        """With the data ranks in groups for hybrid sharding, and those in groups for expert parallelism."""
-        sizes = (self.pipeline.size, -1, (shard_group or self.data.size) // expert, expert, self.tensor.size)
-        table, backend = np.arange(self.world.size).reshape(sizes), self.backend
-        shards = _along(table, [2, 3], backend) if table.shape[1] > 1 else self.data
-        wider = shards if self.tensor.size == 1 else self.tensor if shards.size == 1 else None
+        """Form the groups of a job whose other ranks hold copies of the model. Every rank must call this."""
+        mesh = Mesh.of(tensor, pipeline, dist.get_world_size() // (tensor * pipeline))
+        grid = cls(backend, Group.of_all(), mesh=mesh)
+        stages = grid._group(["pipeline"])
+        data = grid._group(EXAMPLE_AXES)
+        split = grid._group(["tensor"])
         return replace(
-            self,
-            split_shards=wider or _along(table, [2, 3, 4], backend),
-            experts=_along(table, [3, 4], backend) if expert > 1 else self.tensor,
-            shards=shards,
-            expert_shards=_along(table, [2], backend) if expert > 1 else shards,
-            replicas=_along(table, [1], backend),
+            grid,
+            tensor=split,
+            pipeline=stages,
+            data=data,
+            gradients=grid._group(GRADIENT_AXES, or_else=[data]),
+            experts=split,
+            shards=data,
+            expert_shards=data,
         )
 
+    def divided(self, expert: int, shard_group: int | None) -> Self:
+        """Form the groups for hybrid sharding and for expert parallelism. Every rank must call this."""
+        grid = replace(self, mesh=Mesh.of(self.tensor.size, self.pipeline.size, self.data.size, expert, shard_group))
+        shards = grid._group(["shard", "expert"], or_else=[self.gradients])
+        return replace(
+            grid,
+            shards=shards,
+            split_shards=grid._group(["shard", "expert", "tensor"], or_else=[shards, self.tensor]),
+            experts=grid._group(["expert", "tensor"], or_else=[self.tensor]),
+            expert_shards=grid._group(["shard"], or_else=[shards]),
+            replicas=grid._group(["replica"]),
+        )
+
+    def _group(self, axes: Sequence[str], or_else: Sequence[Group] = ()) -> Group:
+        """Return this rank's group along these axes.
+
+        Each of `or_else` contains that group or lies within it. One of the same size is therefore the same ranks, and
+        serves in its place, which saves a communicator.
+        """
+        for group in or_else:
+            if group.size == self.mesh.size_along(axes):
+                return group
+        return Group.among(self.mesh.partition(axes), self.backend)
+
     def shards_of(self, is_expert: bool) -> Group:
+        """Return the ranks between which ZeRO divides an expert's weights, or any other's."""
         return self.expert_shards if is_expert else self.shards
 
     def on_the_host(self) -> Group:
-        """A new group of all ranks, for Python's values. Each thread that exchanges needs one of its own."""
+        """Form a new group of all ranks, for Python's values. Each thread that exchanges needs one of its own."""
         return Group.among([self.world.members], GENERIC, "gloo")
 
     def neighbours_on_the_host(self, size: int) -> Group:
-        """The same, of this many data ranks in a row."""
-        return _along(np.arange(self.world.size).reshape(-1, size, self.tensor.size), [1], GENERIC, "gloo")
+        """Form such a group of this many data ranks in a row."""
+        partition = self.mesh.partition(EXAMPLE_AXES)
+        runs = [ranks[start : start + size] for ranks in partition for start in range(0, len(ranks), size)]
+        return Group.among(runs, GENERIC, "gloo")
 
     @property
     def device(self) -> torch.device:

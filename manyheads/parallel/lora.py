@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from manyheads.config.schema import LoraConfig
+from manyheads.config.model import LoraConfig
 from manyheads.parallel.names import is_among
 from manyheads.parallel.parameters import ZEROS, Init, new_parameter, placement_of
 from manyheads.parallel.tensor import Matrix, copy_to_group

@@ -13,7 +13,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from manyheads.parallel.grid import Grid, Group
+from manyheads.parallel.grid import Grid
+from manyheads.parallel.group import Group
 from manyheads.parallel.parameters import Placement
 from manyheads.parallel.watchdog import beat
 

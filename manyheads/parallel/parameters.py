@@ -18,14 +18,13 @@ from torch import Tensor, nn
 
 from manyheads.backends.noise import noise_key
 from manyheads.errors import UserError
-from manyheads.parallel.grid import Group
+from manyheads.parallel.group import Group
 from manyheads.parallel.watchdog import beat
 
 Model = TypeVar("Model", bound=nn.Module)
 
 Read = Callable[[int, int], np.ndarray]  # a range of a tensor's flattened elements
 
-ALONE = Group()
 _CHUNK = 1 << 20
 
 

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from manyheads.parallel.grid import Group
+from manyheads.parallel.group import Group
 
 
 def shard_of(x: Tensor, group: Group) -> Tensor:

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from manyheads.backends.generic import Backend, Product
-from manyheads.parallel.grid import Group
+from manyheads.parallel.group import Group
 from manyheads.parallel.parameters import ZEROS, Init, marked, new_parameter
 from manyheads.parallel.sequence import gathered, scattered, shard_of_sum
 

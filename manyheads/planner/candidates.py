@@ -93,7 +93,7 @@ def _layouts_with_kept_keys(work: Workload, gpus: int) -> Iterator[Candidate]:
         if any(kept.get(key, size) != size for key, size in layout._asdict().items()):
             continue
         shards = kept.get("shard_group") or layout.data
-        expert = math.gcd(shards, work.config.model.experts // layout.tensor or 1)
+        expert = math.gcd(shards, work.spec.experts // layout.tensor or 1)
         stages = len(kept["cuts"]) + 1 if kept.get("cuts") else layout.pipeline
         virtual_stages = max(stages // layout.pipeline, 1) if layout.pipeline > 1 else 1
         for zero in _options(work, "zero", [1] if layout.pipeline > 1 else [1, 2, 3]):

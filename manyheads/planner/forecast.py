@@ -36,7 +36,7 @@ def forecast(config: Config) -> dict[str, Any]:
         "tokens": train.steps * train.batch_tokens,
         "passes": train.steps * train.batch_tokens / corpus if corpus else None,
         "is_prepared": work.manifest is not None,
-        "exports": {name: obstacle(name, config.task, config.data.vocab_type, work.config.model) for name in FORMATS},
+        "exports": {name: obstacle(name, config.task, config.data.vocab_type, work.spec) for name in FORMATS},
     }
 
 
@@ -71,7 +71,7 @@ def _rough_tokens(config: Config) -> float | None:
     from manyheads.data.corpora.corpus import training_corpora  # it brings an HTTP library, which is slow to import
 
     files: set[Input] = set()
-    for corpus in training_corpora(config.data):
+    for corpus in training_corpora(config.resolved_data):
         for file in corpus.entry.files:
             pattern = cache_folder() / file.name if isinstance(file, Download) else file
             if not (found := find_inputs(pattern)):

@@ -28,7 +28,7 @@ def saved_bytes(work: Workload, tensor: int, sequence: bool) -> dict[LayerKind, 
 
     A user's sublayer is taken to keep what the built-in one does.
     """
-    model, size = work.config.model, work.number_bytes
+    model, size = work.spec, work.number_bytes
     source, target = (length / max(work.lengths) for length in work.lengths)
     # Outside CUDA, RMSNorm is not one kernel: it works in fp32 and keeps its input and its result.
     rms = size if work.on_gpu else 8
@@ -46,17 +46,23 @@ def saved_bytes(work: Workload, tensor: int, sequence: bool) -> dict[LayerKind, 
     per_key = size * padding * (keys + values) + (rms * keys * grouped if model.qk_norm else 0)
     per_key += size * values * grouped if grouped < 1 else 0
     per_query += 0 if work.has_flash else size * values
-    seen = keys_seen(model, max(work.lengths), causal=not model.encoder_layers)
-    if model.positions == "relative" or model.attention_dropout:  # the attention weights exist
-        per_query += 4 * padding * model.heads / tensor * 2 * seen
-    copies = seen / model.block_size if seen < max(work.lengths) and not work.has_flash else 1  # in sparse tiles
-    turned = 2 * size * keys if work.has_flash and model.positions == "rotary" and not model.qk_norm else 0
+    is_rotated = work.has_flash and work.positions_act_on == "queries_and_keys" and not model.qk_norm
+    rotated = 2 * size * keys if is_rotated else 0
+    longest = max(work.lengths)
+
+    def attention_weights(window: int | None) -> float:
+        if work.positions_act_on != "scores" and not model.attention_dropout:  # then they never exist
+            return 0
+        return 4 * padding * model.heads / tensor * 2 * keys_seen(model, window, longest, not model.encoder_layers)
 
     saved: dict[LayerKind, float] = {}
-    cross = target * (sublayer + per_query) + source * per_key if source else 0
-    for has_experts in (False, True):
-        layer = 2 * sublayer + (experts if has_experts else dense) + per_query + copies * per_key + turned
-        saved |= {LayerKind(False, has_experts): source * layer, LayerKind(True, has_experts): target * layer + cross}
+    for kind in work.layer_kinds:
+        seen = keys_seen(model, kind.window, longest, causal=not model.encoder_layers)
+        copies = seen / model.block_size if seen < longest and not work.has_flash else 1  # in sparse tiles
+        queries = per_query + attention_weights(kind.window)
+        layer = 2 * sublayer + (experts if kind.has_experts else dense) + queries + copies * per_key + rotated
+        cross = target * (sublayer + queries) + source * per_key if source else 0
+        saved[kind] = target * layer + cross if kind.is_decoder else source * layer
     return saved
 
 
@@ -83,7 +89,7 @@ def recomputed(work: Workload, choice: Candidate, share: Share) -> list[int]:
 
 
 def rank_memory(work: Workload, choice: Candidate, share: Share) -> Memory:
-    model, size, count = work.config.model, work.number_bytes, share.held(choice)
+    model, size, count = work.spec, work.number_bytes, share.held(choice)
     own = 0 if choice.offload and work.on_gpu else share.owned(choice)
     zero, bucket = zero_stage(choice.zero, choice.data), bucket_size(model, choice.tensor)
     largest, activations = (
@@ -124,16 +130,17 @@ def _layer_size(work: Workload, choice: Candidate, share: Share) -> float:
 def _largest_matrix(work: Workload, choice: Candidate, share: Share) -> float:
     """Of those that may be larger than a bucket: a vocabulary's, or the first matrix of all of a layer's experts."""
     experts = share.experts / max(share.expert_layers, 1) / choice.expert
-    return max([*share.vocabularies.values(), experts * (2 / 3 if work.config.model.is_gated else 1 / 2)])
+    return max([*share.vocabularies.values(), experts * (2 / 3 if work.spec.is_gated else 1 / 2)])
 
 
 def _activations(work: Workload, choice: Candidate, share: Share, recomputed: list[int]) -> float:
-    model, size, tokens = work.config.model, work.number_bytes, work.pass_tokens(choice)
+    model, size, tokens = work.spec, work.number_bytes, work.pass_tokens(choice)
     saved, virtual_stages = saved_bytes(work, choice.tensor, choice.sequence), choice.virtual_stages
     inputs = size * model.d_model / (choice.tensor if choice.sequence else 1)
     kept = sum(saved[kind] * count for kind, count in share.counts.items())
     kept -= sum(saved[share.kinds[layer]] - inputs for layer in recomputed)
-    kept = 16 * model.d_model * virtual_stages if model.reversible else kept  # two streams in fp64
+    if not work.layer_class.keeps_activations:  # but for the streams at each stage's end, in fp64
+        kept = 8 * work.layer_class.streams * model.d_model * virtual_stages
     kept += size * model.d_model * (6 if choice.pipeline > 1 else 2) * virtual_stages  # what enters and leaves a stage
     ahead = (
         warm_up_passes(share.rank, choice.pipeline, virtual_stages) + 1
@@ -142,7 +149,7 @@ def _activations(work: Workload, choice: Candidate, share: Share, recomputed: li
     )
     in_flight = min(work.passes(choice), ahead / virtual_stages)
     largest = max((saved[kind] for kind in share.counts), default=0)
-    again = 1.5 if recomputed or model.reversible else 0.5
+    again = 1.5 if recomputed or not work.layer_class.keeps_activations else 0.5
     backward = tokens * largest * again + 2 * size * _largest_matrix(work, choice, share)
     loss = 0.0
     if share.is_last:

@@ -147,7 +147,7 @@ def _refinements(work: Workload, choice: Candidate) -> dict[str, list[Any]]:
     powers = [2**power for power in range(choice.data.bit_length())]
     refinements: dict[str, list[Any]] = {
         "sequence": [False] if choice.sequence else [],
-        "expert": powers if work.config.model.experts else [],
+        "expert": powers if work.spec.experts else [],
         "virtual_stages": _VIRTUAL_STAGES if choice.pipeline > 1 else [],
         "shard_group": [size for size in powers if 1 < size < choice.data] if choice.zero == 3 else [],
     }

@@ -29,12 +29,12 @@ from manyheads.model.transformer import Transformer
 from manyheads.optim.update_rule import UpdateRule
 from manyheads.parallel.grid import Grid
 from manyheads.planner.forecast import announce_forecast
-from manyheads.planner.memory import rank_memory
-from manyheads.planner.search import with_recomputation
+from manyheads.planner.memory import rank_memory, recomputed
 from manyheads.planner.traffic import rank_traffic
 from manyheads.planner.workload import Candidate, Workload
 from manyheads.ranks.layout import Layout, choose_layout
 from manyheads.ranks.rank import ignore_renamed_collectives
+from manyheads.training.building import model_for_training
 
 _GPU = GPUS["h100"]
 
@@ -86,7 +86,7 @@ def rehearse_rank(config: Config, layout: Layout, rank: int) -> Rehearsed:
         "train": config.train.model_copy(update={"batch_tokens": tokens, "micro_batch_tokens": a_pass}),
         "parallel": config.parallel.model_copy(update={"offload": False}),
     }
-    config = with_recomputation(config.model_copy(update=shortened), layout.data, _GPU)
+    config = config.model_copy(update=shortened)
     with ProcessPoolExecutor(1, get_context("fork")) as pool:
         return pool.submit(_as_rank, config, layout, rank).result()
 
@@ -100,7 +100,7 @@ def _as_rank(config: Config, layout: Layout, rank: int) -> Rehearsed:
     grid = grid.divided(config.parallel.expert, config.parallel.shard_group)
     work, choice = Workload.of(config, _GPU), Candidate.of(config, layout.data)
     share = work.shares(choice)[grid.pipeline.rank]
-    model = Transformer.for_training(work.config, work.vocab_size, grid, share.stages)
+    model = model_for_training(config, work.spec, work.vocab_size, grid, share.stages, recomputed(work, choice, share))
     parameters = sum(parameter.numel() for parameter in model.parameters())
     tied = work.model.tied_parameters(work.model.stages(choice.pipeline, choice.virtual_stages, choice.cuts))
 
@@ -130,7 +130,7 @@ def _step(work: Workload, choice: Candidate, model: Transformer, tied: dict, gri
     count = max(round(work.pass_tokens(choice) / work.loss.copies / max(source, target)), 1)
     examples = dummy_examples(config.model, [(source, target - 1), *[(source, target)] * (count - 1)])
     attention = AttentionBuilder.best(config.model, grid.backend, DTYPES[precision])
-    micro = MicroBatch(examples).repeated(work.loss.copies)
+    micro = MicroBatch(config.task.cls.completed(examples)).as_sequences(work.loss.copies)
     batch = Batch.of(micro, attention, (config.seed, 1), work.loss, model=config.model)
     meter.sent_bytes = 0
     engine.step([batch] * work.passes(choice), 1e-3, lambda *_: True)

@@ -15,8 +15,8 @@ from manyheads.planner.workload import Candidate, Hardware, Workload
 log = logging.getLogger(__name__)
 
 
-def with_recomputation(config: Config, data: int, gpu: Gpu | None) -> Config:
-    """Return the config with the layers that `parallel.activation_gib` calls for."""
+def layers_within_budget(config: Config, data: int, gpu: Gpu | None) -> tuple[int, ...]:
+    """Return the numbers of the layers to recompute, so that activations keep within `parallel.activation_gib`."""
     work = Workload.of(config, gpu)
     choice = Candidate.of(config, data)
     layers = tuple(sorted(layer for share in work.shares(choice) for layer in recomputed(work, choice, share)))
@@ -27,7 +27,7 @@ def with_recomputation(config: Config, data: int, gpu: Gpu | None) -> Config:
             " Lower train.micro_batch_tokens",
             *(needed, choice.activation_gib),
         )
-    return config.model_copy(update={"parallel": config.parallel.model_copy(update={"recomputed": layers})})
+    return layers
 
 
 def settle_auto(config: Config, hardware: Hardware, gpus: int) -> Config:

@@ -84,7 +84,7 @@ def least_gpu_seconds(work: Workload, hardware: Hardware) -> float:
     whole = Candidate(tensor=1, pipeline=1, data=1, zero=1)
     (share,) = work.shares(whole)
     tokens = work.loss.copies * work.config.train.batch_tokens
-    products = work.step_flops / _product_rate(work, hardware, work.config.model.d_ff, tokens)
+    products = work.step_flops / _product_rate(work, hardware, work.spec.d_ff, tokens)
     return products + _activation_seconds(work, whole, hardware, share, tokens)
 
 
@@ -102,7 +102,7 @@ def _pass(
     work: Workload, choice: Candidate, hardware: Hardware, share: Share, traffic: Traffic, replays: bool
 ) -> _Pass:
     """Estimate one pass of a rank. The host queues work ahead of the device, so the slower of them sets the time."""
-    model = work.config.model
+    model = work.spec
     tokens = work.pass_tokens(choice)
     passes = work.passes(choice)
     again = len(recomputed(work, choice, share)) / max(len(share.kinds), 1)
@@ -156,7 +156,7 @@ def _after_passes(
     passes = work.passes(choice)
     count = share.held(choice)
     own = share.owned(choice)
-    bucket = bucket_size(work.config.model, choice.tensor)
+    bucket = bucket_size(work.spec, choice.tensor)
     rate = _link_rate(hardware, choice.tensor * choice.shards)
     latency = -(-count // bucket) * (choice.shards - 1) * rates.hop_seconds  # of sending each bucket once
     reductions = 1 if choice.zero == 1 else passes
@@ -173,7 +173,7 @@ def _after_passes(
         exposed = reductions * max(reducing - one_pass.seconds * 2 / 3, last)
         exposed += max(gathering - one_pass.seconds / 3, gathering * unhidden)
     exposed += traffic.replicas / _link_rate(hardware, choice.tensor * choice.data)
-    width = work.config.model.d_model
+    width = work.spec.d_model
     whole = max(own * work.whole_share, work.largest_whole)
     exposed += whole * work.rule.optimizer.flops(width) / _product_rate(work, hardware, width, width)
     own *= work.trained_share
@@ -186,7 +186,7 @@ def _after_passes(
 def _product_rate(work: Workload, hardware: Hardware, features: float, tokens: float) -> float:
     """Return a product's FLOPs a second. They are those of 16 bits under `train.fp8`, whose gain is not measured."""
     rates = hardware.rates
-    width = min(work.config.model.d_model, features)
+    width = min(work.spec.d_model, features)
     rate = hardware.gpu.teraflops * 1e12 * rates.product_share
     if work.number_bytes == 4:
         rate /= rates.fp32_slowdown

@@ -20,7 +20,7 @@ class Traffic(NamedTuple):
 
 def rank_traffic(work: Workload, choice: Candidate, share: Share) -> Traffic:
     """Round a ring of n ranks, a reduce-scatter or a gather sends (n - 1) / n of a tensor. An all-reduce is both."""
-    model, size, passes = work.config.model, work.number_bytes, work.passes(choice)
+    model, size, passes = work.spec, work.number_bytes, work.passes(choice)
     tokens = passes * work.pass_tokens(choice) / max(work.lengths)
     source, target = (tokens * length * model.d_model * size for length in work.lengths)  # a side's states
     again = Counter(share.kinds[layer] for layer in recomputed(work, choice, share))

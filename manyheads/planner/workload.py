@@ -10,10 +10,13 @@ from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 from manyheads.backends.gpus import GPUS, Gpu, find_gpu, flash_obstacle
-from manyheads.config.schema import Config, ModelConfig
+from manyheads.config.model import LayerSpec
+from manyheads.config.resolved import ModelSpec
+from manyheads.config.schema import Config
 from manyheads.data.manifest import MANIFEST_FILE, Manifest
 from manyheads.errors import UserError
 from manyheads.model.description import Description, describe
+from manyheads.model.layers import Layer
 from manyheads.model.losses.base import Loss
 from manyheads.model.structure import crossing, stack_sizes, vocabulary_roles
 from manyheads.optim.update_rule import UpdateRule, trained_share
@@ -79,6 +82,7 @@ class Hardware:
 @dataclass(frozen=True, eq=False)
 class Workload:
     config: Config
+    spec: ModelSpec
     manifest: Manifest | None
     number_bytes: int
     has_flash: bool  # or on a CPU, our kernel for packed tokens
@@ -91,7 +95,7 @@ class Workload:
         labels = (
             manifest.labels if manifest else config.data.labels or range(_LABELS if config.task.cls.has_labels else 0)
         )
-        config, precision = config.with_labels(len(labels)), config.train.precision
+        precision = config.train.precision
         is_fp32, model = precision == "fp32" or (precision == "auto" and gpu is None), config.model
         if gpu and precision == "bf16" and not gpu.is_ampere_or_later:
             raise UserError("this GPU has no bf16: set train.precision=fp16")
@@ -99,7 +103,15 @@ class Workload:
             raise UserError("this GPU has no fp8: set train.fp8=false")
         device_has_flash = gpu is None or (gpu.is_ampere_or_later and not is_fp32)
         has_flash = device_has_flash and not (flash_obstacle(model) or model.global_tokens or model.random_blocks)
-        return cls(config, manifest, 4 if is_fp32 else 2, has_flash, gpu is not None, _kept_values(config))
+        return cls(
+            config,
+            config.resolved_model(len(labels)),
+            manifest,
+            4 if is_fp32 else 2,
+            has_flash,
+            gpu is not None,
+            _kept_values(config),
+        )
 
     @property
     def kept_settings(self) -> list[str]:
@@ -111,8 +123,21 @@ class Workload:
         return expected_vocab_size(self.config)
 
     @cached_property
+    def layer_kinds(self) -> set["LayerKind"]:
+        return set(map(LayerKind.of, self.spec.layers))
+
+    @cached_property
+    def layer_class(self) -> type[Layer]:
+        """The class of its layers, which says what they keep for the backward pass."""
+        return self.spec.layers[0].kind.cls
+
+    @cached_property
+    def positions_act_on(self) -> str:
+        return self.spec.positions.cls.acts_on
+
+    @cached_property
     def model(self) -> Description:
-        return describe(self.config.model, self.vocab_size)
+        return describe(self.spec, self.vocab_size)
 
     @cached_property
     def optimizer_bytes(self) -> float:
@@ -267,6 +292,11 @@ class LayerKind(NamedTuple):
 
     is_decoder: bool
     has_experts: bool
+    window: int | None
+
+    @classmethod
+    def of(cls, layer: LayerSpec) -> "LayerKind":
+        return cls(layer.stack == "decoder", layer.has_experts, layer.window)
 
 
 @dataclass(frozen=True, eq=False)
@@ -280,7 +310,7 @@ class Share:
     experts: int  # before `parallel.expert` divides them
     vocabularies: dict[str, int]  # by part
     holders: dict[str, int]  # of each of those, among the ranks of the pipeline
-    model: ModelConfig
+    model: ModelSpec
 
     @cached_property
     def roles(self) -> list[str]:
@@ -322,18 +352,13 @@ class Share:
 def _shares(
     model: Description, tensor: int, pipeline: int, virtual_stages: int, cuts: tuple[int, ...] | None
 ) -> list[Share]:
-    stages, encoders = _stages(model, pipeline, virtual_stages, cuts), model.config.encoder_layers
+    stages = _stages(model, pipeline, virtual_stages, cuts)
+    specs = model.config.layers
     layers = [tuple(chain(*stages[rank::pipeline])) for rank in range(pipeline)]
     vocabularies = [model.embedding_sizes(own, tensor) for own in layers]
     holders, shares = Counter(chain(*vocabularies)), []
     for rank, own in enumerate(layers):
-        kinds = {
-            layer: LayerKind(
-                layer >= encoders, model.config.has_experts(layer - encoders if layer >= encoders else layer)
-            )
-            for layer in own
-            if layer < model.config.depth - 1
-        }
+        kinds = {number: LayerKind.of(specs[number]) for number in own if number < len(specs)}
         count, experts = model.parameter_count(own, tensor), model.expert_count(own, tensor)
         dense = count - experts
         shares.append(

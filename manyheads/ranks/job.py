@@ -13,7 +13,7 @@ from manyheads.training.stopping import leave_marker
 from manyheads.workers import Workers
 
 if TYPE_CHECKING:  # these import torch, which a command may never need
-    from manyheads.parallel.grid import Group
+    from manyheads.parallel.group import Group
     from manyheads.ranks.layout import Layout
     from manyheads.ranks.rank import Rank, RankWork
 

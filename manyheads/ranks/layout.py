@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from manyheads.config.limits import MOST_RANKS, MOST_RANKS_A_NODE
-from manyheads.config.schema import Config, ModelConfig
+from manyheads.config.model import ModelConfig
+from manyheads.config.schema import Config
 from manyheads.data.manifest import Manifest
 from manyheads.data.tokenizers.base import TOKENIZER_FILE
 from manyheads.errors import UserError
@@ -81,7 +82,7 @@ def decoding_layout(config: Config, ranks: int) -> Layout:
 
 def decoding_bytes(config: Config, layout: Layout) -> int:
     """Of the 16-bit weights on the fullest rank."""
-    model = describe(config.model, expected_vocab_size(config))
+    model = describe(config.resolved_model(), expected_vocab_size(config))
     return 2 * max(model.parameter_count(layers, layout.tensor) for layers in model.stages(layout.pipeline))
 
 

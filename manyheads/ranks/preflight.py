@@ -17,7 +17,8 @@ import torch.distributed as dist
 from manyheads.backends.choice import working_gpu_count
 from manyheads.backends.generic import GENERIC, Backend
 from manyheads.errors import Failure
-from manyheads.parallel.grid import Grid, Group
+from manyheads.parallel.grid import Grid
+from manyheads.parallel.group import Group
 from manyheads.parallel.watchdog import beat
 
 log = logging.getLogger(__name__)

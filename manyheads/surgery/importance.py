@@ -7,12 +7,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from manyheads.config.model import LayerSpec
 from manyheads.data.loader.stream import MicroBatch
 from manyheads.model.inference import Inference
 from manyheads.model.losses.base import Output
 from manyheads.model.structure import SIDES
 
-Layers = dict[str, list[str]]  # by stack, their numbers
+Layers = dict[str, list[LayerSpec]]  # by stack
 
 
 class Importance:

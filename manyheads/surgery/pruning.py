@@ -1,6 +1,7 @@
 """`manyheads prune`: a smaller dense model, of the layers, heads and feed-forward units that matter most."""
 
 import math
+from collections.abc import Container
 from itertools import islice
 from pathlib import Path
 
@@ -9,7 +10,8 @@ import numpy as np
 from manyheads.backends.choice import choose_backend
 from manyheads.checkpoint.model_folder import ModelFolder
 from manyheads.checkpoint.tensors import WEIGHTS, write_index, write_tensor_shards
-from manyheads.config.schema import DataConfig, ModelConfig
+from manyheads.config.resolved import DataSpec, ModelSpec
+from manyheads.config.support import ANY, unsupported_keys
 from manyheads.data.corpora.corpus import training_corpora
 from manyheads.data.examples import Examples
 from manyheads.data.loader.stream import share_examples
@@ -19,17 +21,57 @@ from manyheads.errors import UserError
 from manyheads.files import new_folder
 from manyheads.interop.weights import Weights, fused, hf_order
 from manyheads.model.description import describe
-from manyheads.model.structure import SIDES, sublayers
+from manyheads.model.structure import SIDES
 from manyheads.parallel.grid import Grid
 from manyheads.surgery.importance import Importance, Layers
 from manyheads.tasks.base import Task
-from manyheads.tasks.trained import trained_task
+from manyheads.tasks.trained import resolved_model, trained_task
 
 _TOKENS_A_BATCH = 512  # small, since gradients of opposite signs cancel within one
+_SUPPORTED: dict[str, Container] = dict.fromkeys(
+    [
+        "encoder_layers",
+        "decoder_layers",
+        "d_model",
+        "d_ff",
+        "heads",
+        "d_k",
+        "max_positions",
+        "norm_eps",
+        "block_size",
+        "embedding_norm",
+        "bias",
+        "attention_bias",
+        "output_bias",
+        "tie_embeddings",
+        "scale_embeddings",
+        "scale_attention",
+        "scale_output",
+        "kv_heads",
+        "d_v",
+        "qk_norm",
+        "norm",
+        "norm_type",
+        "activation",
+        "sinusoids",
+        "start_token",
+        "token_types",
+        "pooling",
+        "output_transform",
+        "word_positions",
+        "window",
+        "global_tokens",
+        "random_blocks",
+        "expert_every",
+        "expert_scale",
+    ],
+    ANY,
+)
+_SUPPORTED["positions"] = ["sinusoidal", "learned", "rotary", "relative"]
 _Kept = dict[str, np.ndarray]  # by sublayer, whether each of its heads or units stays
 
 
-def prune(model: Path, data: DataConfig, sizes: dict[str, int], examples: int, output: Path) -> str:
+def prune(model: Path, data: DataSpec, sizes: dict[str, int], examples: int, output: Path) -> str:
     """`sizes` has the keys of `model` that are to shrink."""
     folder = ModelFolder.find(model)
     folder.card.check_task(data.task, folder.path)
@@ -37,7 +79,7 @@ def prune(model: Path, data: DataConfig, sizes: dict[str, int], examples: int, o
     new = _smaller(old, sizes)
     with new_folder(output) as written:
         sample = _sample(task, data, examples)
-        whole = load_whole(folder, Grid(choose_backend()), "fp32", task.word_marks())
+        whole = load_whole(folder, resolved_model(folder), Grid(choose_backend()), "fp32")
         batches = share_examples(sample, max(_TOKENS_A_BATCH, int(sample.lengths.max())), 0, 1)
         importance = Importance(whole, batches, task.held_out_loss)
         importance.give_up_layers({stack: getattr(new, f"{stack}_layers") for stack in SIDES})
@@ -48,19 +90,22 @@ def prune(model: Path, data: DataConfig, sizes: dict[str, int], examples: int, o
         card = card.model_copy(update={"model": new, "lora": None})
         card.write_with_tokenizer(written, folder.tokenizer_file.read_bytes())
     before, after = (_in_layers(each, card.vocab_size) for each in (old, new))
-    left = "; ".join(f"{stack} layers {', '.join(own)}" for stack, own in layers.items() if own)
+    left = "; ".join(
+        f"{stack} layers {', '.join(str(each.number) for each in own)}" for stack, own in layers.items() if own
+    )
     return f"{output} has {after:,} of the {before:,} parameters outside the embeddings, from {left}. Now fine-tune it"
 
 
-def _smaller(model: ModelConfig, sizes: dict[str, int]) -> ModelConfig:
+def _smaller(model: ModelSpec, sizes: dict[str, int]) -> ModelSpec:
     if not sizes:
         raise UserError("say what to keep: --heads, --d-ff, --encoder-layers or --decoder-layers")
     for key, size in sizes.items():
         if size > getattr(model, key):
             raise UserError(f"cannot keep {size} of model.{key}={getattr(model, key)}")
-    plain = {"attention": "multi_head", "feed_forward": "dense", "experts": "0", "reversible": "False"}
-    for key in (key for key, value in plain.items() if str(getattr(model, key)) != value):
-        raise UserError(f"a model with model.{key}={getattr(model, key)} cannot be pruned")
+    for misfit in unsupported_keys(model, _SUPPORTED):
+        raise UserError(f"a model with {misfit.partition(' (')[0]} cannot be pruned")
+    if isinstance(model.window, tuple) and {"encoder_layers", "decoder_layers"} & sizes.keys():
+        raise UserError("the layers of a model with several windows cannot be pruned, since each would get another's")
     if sizes.get("heads", model.heads) == model.heads:
         return model.model_copy(update=sizes)
     if model.key_heads < model.heads:
@@ -68,7 +113,7 @@ def _smaller(model: ModelConfig, sizes: dict[str, int]) -> ModelConfig:
     return model.model_copy(update=sizes | {"d_k": model.key_size, "d_v": model.value_size, "kv_heads": None})
 
 
-def _sample(task: Task, data: DataConfig, count: int) -> Examples:
+def _sample(task: Task, data: DataSpec, count: int) -> Examples:
     """The first rows of each corpus."""
     parts, corpora = [], training_corpora(data)
     for corpus in corpora:
@@ -80,18 +125,18 @@ def _sample(task: Task, data: DataConfig, count: int) -> Examples:
     return Examples.join(parts)
 
 
-def _heads_and_units(importance: Importance, old: ModelConfig, new: ModelConfig) -> _Kept:
+def _heads_and_units(importance: Importance, old: ModelSpec, new: ModelSpec) -> _Kept:
     """Each sublayer keeps as many. A relative bias belongs to a stack, so its layers then keep the same heads."""
     names = {
-        f"{stack}.{number}.{kind}.{'down' if kind == 'feed_forward' else 'out'}": "d_ff"
+        f"{layer.name}.{kind}.{'down' if kind == 'feed_forward' else 'out'}": "d_ff"
         if kind == "feed_forward"
         else "heads"
-        for stack, numbers in importance.layers.items()
-        for number in numbers
-        for kind in sublayers(old, stack)
+        for layers in importance.layers.values()
+        for layer in layers
+        for kind in layer.sublayers
     }
     found = importance.of_inputs(list(names), {name: getattr(old, key) for name, key in names.items()})
-    for stack in SIDES if old.positions == "relative" else ():
+    for stack in SIDES if old.positions.name == "relative" else ():
         together = [name for name in found if name.startswith(stack) and ".self_attention." in name]
         found |= dict.fromkeys(together, np.sum([found[name] for name in together], axis=0))
     ranks = {name: (-values).argsort(kind="stable").argsort() for name, values in found.items()}
@@ -101,12 +146,12 @@ def _heads_and_units(importance: Importance, old: ModelConfig, new: ModelConfig)
 def _cut(weights: Weights, name: str, layers: Layers, kept: _Kept) -> np.ndarray:
     """A tensor of the new model. Its matrices are [outputs, inputs]."""
     first, second, *rest = name.split(".")
-    if first == "positions" and weights.model.positions == "relative":
+    if first == "positions" and weights.model.positions.name == "relative":
         stack = next(stack for stack, side in SIDES.items() if side == second)
-        return weights[name][:, kept[f"{stack}.{layers[stack][0]}.self_attention"]]
+        return weights[name][:, kept[f"{layers[stack][0].name}.self_attention"]]
     if first not in SIDES:
         return weights[name]
-    layer = f"{first}.{layers[first][int(second)]}"
+    layer = layers[first][int(second)].name
     values, (sublayer, part, *_) = weights[".".join([layer, *rest])], rest
     if sublayer == "norms" or part.endswith("_norm") or (part in ("out", "down") and values.ndim == 1):
         return values
@@ -114,6 +159,6 @@ def _cut(weights: Weights, name: str, layers: Layers, kept: _Kept) -> np.ndarray
     return values.compress(np.repeat(stays, values.shape[axis] // len(stays)), axis)
 
 
-def _in_layers(model: ModelConfig, vocab_size: int) -> int:
+def _in_layers(model: ModelSpec, vocab_size: int) -> int:
     shapes = describe(model, vocab_size).shapes.items()
     return sum(math.prod(shape) for name, shape in shapes if not name.startswith(("embeddings.", "positions.")))

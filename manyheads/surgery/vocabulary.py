@@ -8,7 +8,7 @@ import numpy as np
 
 from manyheads.checkpoint.model_folder import MODEL_FILE, ModelFolder
 from manyheads.checkpoint.tensors import WEIGHTS, TensorShard, files_for, write_index, write_tensor_file
-from manyheads.config.schema import DataConfig
+from manyheads.config.resolved import DataSpec
 from manyheads.data.corpora.corpus import training_corpora
 from manyheads.data.corpora.languages import code_for
 from manyheads.data.tokenizers.base import TOKENIZER_FILE, with_prefix
@@ -51,7 +51,7 @@ def extend(model: Path, output: Path, tokens: Sequence[str], language: str | Non
     )
 
 
-def trim(model: Path, data: DataConfig, output: Path) -> str:
+def trim(model: Path, data: DataSpec, output: Path) -> str:
     """The corpora are cut exactly as before. Every character stays, so other text is only cut into more pieces."""
     folder, old = _opened(model)
     if not (corpora := training_corpora(data)):

@@ -3,11 +3,13 @@
 from collections.abc import Sequence
 from functools import partial
 from itertools import zip_longest
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
-import numpy as np
-
-from manyheads.config.schema import Config, DecodeConfig, ScoreConfig
+from manyheads.config.decode import DecodeConfig
+from manyheads.config.resolved import ModelSpec
+from manyheads.config.schema import Config
+from manyheads.config.score import ScoreConfig
 from manyheads.data.corpora.inputs import Row
 from manyheads.data.corpora.text import single_spaced
 from manyheads.data.manifest import HeldOut
@@ -15,6 +17,8 @@ from manyheads.data.task_data import TaskData
 from manyheads.errors import UserError
 from manyheads.metrics.base import measure
 from manyheads.parallel.watchdog import patiently
+from manyheads.tasks import heads
+from manyheads.tasks.heads import Head
 from manyheads.wording import shortened
 
 if TYPE_CHECKING:  # reading a config imports its task, and should not bring in torch
@@ -49,20 +53,28 @@ class Task(TaskData):
 
     stacks: ClassVar[tuple[str, ...]] = ("encoder",)
     has_labels: ClassVar[bool] = False  # as its outputs, in place of the tokenizer's pieces
-    head: ClassVar[str | None] = None  # its kind in transformers, if that does not follow from the rest
     splits_sentences: ClassVar[bool] = True  # in `translate`, between two languages
-    berts_transform: ClassVar[str | None] = None  # `model.output_transform`, when it is fine-tuned from BERT
     command: ClassVar[str] = "predict"  # that uses the trained model
     accepts: ClassVar[set[str]] = {"data.subword_dropout"}  # of the config's keys that only some tasks take
     defaults: ClassVar[dict[str, dict[str, Any]]] = {}  # by section, where they are not the schema's
     metrics: ClassVar[tuple[str, ...]] = ()  # that score its answers, the chief one first
     scores: ClassVar[tuple[str, ...]] = ()  # or else, the names of those that its own `score` gives
     lower_is_better: ClassVar[tuple[str, ...]] = ()
-    nouns: ClassVar[tuple[str, str, str]] = ("sentence", "input", "prediction")  # for a row, its input and its answer
 
     @classmethod
     def check(cls, config: Config) -> None:
         """Raise a ValueError if the rest of the config does not suit this task."""
+
+    @classmethod
+    def head(cls) -> Head:
+        """Return the kind of its output. By default that follows from its stacks, and from whether it has labels."""
+        if "decoder" in cls.stacks:
+            return heads.TEXT_FOR_TEXT if "encoder" in cls.stacks else heads.NEXT_TOKEN
+        return heads.LABEL_FOR_WORDS if cls.has_labels else heads.HIDDEN_TOKENS
+
+    def resolve(self, model: ModelSpec, tokenizer_file: Path, labels: Sequence[str]) -> ModelSpec:
+        """Return the model's spec with whatever it needs to know of the vocabulary. Most models need nothing."""
+        return model
 
     def predict(
         self, model: "Ensemble", lines: Sequence[str], decode: DecodeConfig, first_line: int = 1
@@ -94,18 +106,14 @@ class Task(TaskData):
         """For validation and pruning, summed over the labels."""
         return output.cross_entropy()
 
-    def word_marks(self) -> dict[str, np.ndarray] | None:
-        """For `model.word_positions`: by side and id, 1 for a token that moves on by a word."""
-        return None
-
     @classmethod
     def input_limit(cls, trained_length: int | None, max_positions: int) -> int:
         """A single stack divides a long text into the lengths that it knows. Two stacks take all they can."""
-        return max_positions if cls.stacks[1:] else trained_length or max_positions
+        return max_positions if len(cls.stacks) == 2 else trained_length or max_positions
 
     def describe_samples(self, rows: Sequence[Row], answers: Sequence[str]) -> str:
         """The first rows, as many as there are answers."""
-        given, answered = (f"{noun}:" for noun in self.nouns[1:])
+        given, answered = (f"{noun}:" for noun in (self.nouns.input, self.nouns.answer))
         return "\n\n".join(
             f"{given:<13}{row[0]}\n{answered:<13}{answer}\n{'reference:':<13}{self.references(row)[0]}"
             for row, answer in zip(rows, answers, strict=False)

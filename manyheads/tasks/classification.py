@@ -3,13 +3,14 @@
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, ClassVar
 
-from manyheads.config.schema import DecodeConfig
-from manyheads.data.corpora.columns import Role
+from manyheads.config.decode import DecodeConfig
+from manyheads.data.corpora.columns import LABEL, TEXT, Role
 from manyheads.data.corpora.inputs import Place, Row
 from manyheads.data.examples import Examples
 from manyheads.data.prepare.report import Report
 from manyheads.data.prepare.shuffle import Pair
 from manyheads.tasks.base import BLANK, Prediction
+from manyheads.tasks.heads import LABEL_FOR_TEXT, Head
 from manyheads.tasks.labelling import Labelling, unknown_label
 
 if TYPE_CHECKING:  # reading a config imports its task, and should not bring in torch
@@ -17,9 +18,12 @@ if TYPE_CHECKING:  # reading a config imports its task, and should not bring in 
 
 
 class Classification(Labelling):
-    roles: ClassVar[tuple[Role, ...]] = ("text", "label")
+    roles: ClassVar[tuple[Role | str, ...]] = (TEXT, LABEL)
     metrics = ("labels",)
-    berts_transform = "pooler"
+
+    @classmethod
+    def head(cls) -> Head:
+        return LABEL_FOR_TEXT
 
     def checked(self, place: Place, row: Row, labels: frozenset[str] | None) -> Row:
         text, label = super().checked(place, row[:2], labels)
@@ -42,7 +46,7 @@ class Classification(Labelling):
         for pair, ids in zip(pairs, texts, strict=True):
             if len(ids) > self.room:
                 report.harm("cut", pair, 1 - self.room / len(ids))
-        return self._examples(texts, [pair.target for pair in pairs])
+        return self.with_numbers(self._examples(texts, [pair.target for pair in pairs]), pairs)
 
     def _examples(self, texts: list[list[int]], labels: list[str]) -> Examples:
         room, frame = self.room, self.frame

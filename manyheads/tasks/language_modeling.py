@@ -8,14 +8,15 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from manyheads.config.corpora import Reading
-from manyheads.config.schema import DecodeConfig, ScoreConfig
-from manyheads.data.corpora.columns import Side
+from manyheads.config.decode import DecodeConfig
+from manyheads.config.score import ScoreConfig
+from manyheads.data.corpora.columns import TEXT, Side
 from manyheads.data.corpora.inputs import Input, Place, Placed, Row
 from manyheads.data.corpora.rows import corpus_in, format_of
 from manyheads.data.corpora.text import read_lines
 from manyheads.data.examples import Examples, Sentences
 from manyheads.data.manifest import HeldOut
-from manyheads.data.task_data import in_range
+from manyheads.data.task_data import Nouns, in_range
 from manyheads.data.tokenizers.base import EOS
 from manyheads.errors import UserError
 from manyheads.tasks.base import Prediction, Scored, Task
@@ -30,13 +31,12 @@ ENDS, _GOES_ON = "ends", "goes on"
 class LanguageModeling(Task):
     """A row is a document, or a passage of a long one, and whether the document ends there."""
 
-    roles = ("text",)
+    roles = (TEXT,)
     stacks, command, accepts = ("decoder",), "generate", {"documents"}
     reads_one_file = keeps_spacing = True
     scores = lower_is_better = ("bits_per_byte", "perplexity")
-    nouns = ("document", "prompt", "continuation")
+    nouns = Nouns(row="document", example="context", input="prompt", answer="continuation")
     defaults = {"train": {"best_by": "loss", "label_smoothing": 0}}
-    unit = "context"
 
     def read(self, files: Sequence[Input], sides: Sequence[Side], reading: Reading, keep_all: bool) -> Iterator[Placed]:
         files = [member for file in files for member in (corpus_in(file, sides) if file.is_archive else []) or [file]]

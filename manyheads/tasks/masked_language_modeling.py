@@ -8,7 +8,9 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from manyheads.config.schema import DecodeConfig, ScoreConfig
+from manyheads.config.decode import DecodeConfig
+from manyheads.config.score import ScoreConfig
+from manyheads.data.corpora.columns import TEXT
 from manyheads.data.corpora.inputs import Row
 from manyheads.data.examples import Examples, Labelled, Sentences, positions
 from manyheads.data.loader.subword_dropout import SubwordDropout
@@ -25,8 +27,7 @@ _NOT_A_SPACE = "\ue000"  # of private use, so in no piece
 class MaskedLanguageModeling(Task):
     """Examples are stored whole, and masked anew in each epoch."""
 
-    roles = ("text",)
-    berts_transform = "masked"
+    roles = (TEXT,)
     reads_one_file = always_varies = True
     scores, lower_is_better = ("accuracy", "perplexity"), ("perplexity",)
     defaults = {"train": {"best_by": "loss", "label_smoothing": 0}}

@@ -2,17 +2,35 @@
 
 from collections.abc import Sequence
 
+from manyheads.data.corpora.columns import Role
 from manyheads.data.corpora.inputs import Place, Row
 from manyheads.data.corpora.text import single_spaced
+from manyheads.data.task_data import Nouns
 from manyheads.tasks.base import two_texts
 from manyheads.tasks.classification import Classification
+
+FIRST = Role(
+    "first",
+    {"sentence1", "sentence_1", "sentence_a", "text1", "text_a", "question1", "premise", "question", "#1_string"},
+)
+SECOND = Role(
+    "second",
+    {"sentence2", "sentence_2", "sentence_b", "text2", "text_b", "question2", "hypothesis", "sentence", "#2_string"},
+)
+RELATION = Role(
+    "relation",
+    {"label", "labels", "category", "class", "gold_label", "entailment_judgment", "is_duplicate", "quality"},
+    "label",
+)
 
 
 class PairClassification(Classification):
     """A row's input is the two texts, with a tab between them."""
 
-    roles, inputs = ("first", "second", "relation"), 2
-    reads_one_file, unit = True, "pair"
+    roles = (FIRST, SECOND, RELATION)
+    inputs = 2
+    reads_one_file = True
+    nouns = Nouns(example="pair")
 
     def checked(self, place: Place, row: Row, labels: frozenset[str] | None) -> Row:
         """SNLI and MNLI have a dash where there is no label."""

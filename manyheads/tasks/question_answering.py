@@ -12,15 +12,20 @@ from typing import TYPE_CHECKING, Annotated, NamedTuple
 import numpy as np
 from pydantic import Field
 
-from manyheads.config.schema import Config, DecodeConfig
+from manyheads.config.corpora import Format, Reading
+from manyheads.config.decode import DecodeConfig
+from manyheads.config.schema import Config
 from manyheads.config.seams import LOSSES
 from manyheads.config.section import Count, Section
-from manyheads.data.corpora.columns import alternatives, with_alternatives
-from manyheads.data.corpora.inputs import Place, Row
+from manyheads.data.corpora.columns import Role, Side, alternatives, with_alternatives
+from manyheads.data.corpora.inputs import Input, Place, Row
+from manyheads.data.corpora.rows import first_bytes
 from manyheads.data.corpora.text import single_spaced
 from manyheads.data.examples import Examples
+from manyheads.data.task_data import Nouns
 from manyheads.errors import UserError
 from manyheads.tasks.base import BLANK, Prediction, Task, two_texts
+from manyheads.tasks.heads import SPAN, Head
 
 if TYPE_CHECKING:  # reading a config imports its task, and should not bring in torch
     from torch import Tensor
@@ -29,6 +34,18 @@ if TYPE_CHECKING:  # reading a config imports its task, and should not bring in 
     from manyheads.model.losses.base import Output
 
 LABELS = ["start", "end"]
+
+
+def _find_format(file: Input, sides: Sequence[Side], reading: Reading) -> Format | None:
+    """Tell SQuAD's own JSON from a list of rows."""
+    is_squad = file.name.suffix == ".json" and re.search(rb'"paragraphs"\s*:', first_bytes(file))
+    return "squad" if is_squad else None
+
+
+QUESTION = Role("question", {"query"}, find_format=_find_format)
+CONTEXT = Role("context", {"passage", "paragraph"})
+ANSWER = Role("answer", {"answers", "answers.text", "answer_text"}, "alternatives")
+ANSWER_START = Role("answer_start", {"answers.answer_start"}, "alternative numbers")
 
 
 class _Window(NamedTuple):
@@ -50,11 +67,13 @@ def _start_of(answer: str, context: str, offset: str) -> int | None:
 class QuestionAnswering(Task):
     """A row has the question, a tab and the context; and then the first answer's offset, and each answer."""
 
-    roles, inputs = ("question", "context", "answer", "answer_start"), 2
-    has_labels = reads_one_file = True
+    roles = (QUESTION, CONTEXT, ANSWER, ANSWER_START)
+    inputs = 2
+    has_labels = True
+    reads_one_file = True
     accepts = set()
-    head, unit, metrics = "QuestionAnswering", "window", ("squad",)
-    nouns = ("question", "question", "answer")
+    metrics = ("squad",)
+    nouns = Nouns(row="question", example="window", input="question", answer="answer")
     defaults = {"train": {"loss": "span", "label_smoothing": 0}}
 
     class Settings(Section):
@@ -66,6 +85,10 @@ class QuestionAnswering(Task):
     def check(cls, config: Config) -> None:
         if config.train.loss.name in set(LOSSES.built_in) - {"span"}:
             raise ValueError(f"task={config.task} needs train.loss=span")
+
+    @classmethod
+    def head(cls) -> Head:
+        return SPAN
 
     def checked(self, place: Place, row: Row, labels: frozenset[str] | None) -> Row:
         question, context, answers, offsets = row

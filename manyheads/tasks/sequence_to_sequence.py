@@ -5,13 +5,14 @@ from typing import TYPE_CHECKING, ClassVar
 
 import numpy as np
 
-from manyheads.config.schema import DecodeConfig
-from manyheads.data.corpora.columns import Role
+from manyheads.config.decode import DecodeConfig
+from manyheads.data.corpora.columns import SOURCE, TARGET, Role
 from manyheads.data.corpora.inputs import Row
 from manyheads.data.examples import Examples
 from manyheads.data.loader.subword_dropout import SubwordDropout
 from manyheads.data.prepare.report import Report
 from manyheads.data.prepare.shuffle import Pair
+from manyheads.data.task_data import Nouns
 from manyheads.data.tokenizers.base import with_prefix
 from manyheads.tasks.base import Prediction, Task
 
@@ -23,9 +24,9 @@ _SHORTEST_FOR_RATIO = 5  # tokens: "Hi." may well take four times as many in ano
 
 class SequenceToSequence(Task):
     stacks = ("encoder", "decoder")
-    roles: ClassVar[tuple[Role, ...]] = ("source", "target")
+    roles: ClassVar[tuple[Role | str, ...]] = (SOURCE, TARGET)
     target_is_text = True
-    unit = "pair"
+    nouns = Nouns(example="pair")
     accepts = {"data.subword_dropout", "data.prefix", "tag", "synthetic"}
     metrics: ClassVar[tuple[str, ...]] = ("bleu", "chrf")
 
@@ -46,7 +47,7 @@ class SequenceToSequence(Task):
             "too_long": examples.lengths.max(axis=1) > self.max_length,
             "ratio": (own / usual > allowed[:, ::-1]).any(axis=1),
         }
-        return report.without(faults, examples, pairs)
+        return report.without(faults, self.with_numbers(examples, pairs), pairs)
 
     def varied(self, examples: Examples, rng: np.random.Generator, dropout: SubwordDropout | None) -> Examples:
         return dropout.apply(examples, rng) if dropout else examples

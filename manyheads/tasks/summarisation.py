@@ -6,25 +6,35 @@ from typing import Literal
 import numpy as np
 
 from manyheads.config.section import Section
-from manyheads.data.corpora.columns import alternatives, with_alternatives
+from manyheads.data.corpora.columns import Role, alternatives, with_alternatives
 from manyheads.data.corpora.inputs import Place, Row
 from manyheads.data.corpora.text import single_spaced
 from manyheads.data.examples import Examples
 from manyheads.data.prepare.report import Report
 from manyheads.data.prepare.shuffle import Pair
-from manyheads.data.task_data import TaskData
+from manyheads.data.task_data import Nouns, TaskData
 from manyheads.data.tokenizers.base import with_prefix
 from manyheads.errors import UserError
 from manyheads.tasks.sequence_to_sequence import SequenceToSequence
+
+DOCUMENT = Role(
+    "document", {"article", "story", "text", "source", "src", "dialogue", "content", "body", "input"}, "sentences"
+)
+SUMMARY = Role(
+    "summary",
+    {"summaries", "highlights", "headline", "target", "tgt", "tldr", "abstract", "reference", "output"},
+    "alternatives",
+)
 
 
 class Summarisation(SequenceToSequence):
     """It learns from a document's first summary, and is scored against them all."""
 
-    roles = ("document", "summary")
-    command, unit, metrics = "translate", "document", ("rouge",)
+    roles = (DOCUMENT, SUMMARY)
+    command = "translate"
+    metrics = ("rouge",)
     accepts = SequenceToSequence.accepts - {"synthetic"}
-    nouns = ("document", "document", "summary")
+    nouns = Nouns(row="document", example="document", input="document", answer="summary")
     splits_sentences = False
 
     class Settings(Section):
@@ -56,4 +66,6 @@ class Summarisation(SequenceToSequence):
                 report.harm("cut", pair, 1 - self.room / len(ids))
         summaries = self.tokenizer.encode_targets([alternatives(pair.target)[0] for pair in pairs])
         lengths = np.array([len(ids) for ids in summaries]) + self.tokenizer.frame("target").size
-        return report.without({"too_long": lengths > self.max_length}, self.encode(rows), pairs)
+        return report.without(
+            {"too_long": lengths > self.max_length}, self.with_numbers(self.encode(rows), pairs), pairs
+        )

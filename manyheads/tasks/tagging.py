@@ -4,9 +4,11 @@ from collections.abc import Iterable, Sequence
 from itertools import islice
 from typing import TYPE_CHECKING
 
-from manyheads.config.schema import DecodeConfig
+from manyheads.config.decode import DecodeConfig
 from manyheads.data.corpora.inputs import Place, Row
+from manyheads.data.corpora.tagged_words import TAGS, WORDS
 from manyheads.data.examples import Examples, Labelled
+from manyheads.data.task_data import Nouns
 from manyheads.errors import UserError
 from manyheads.tasks.base import Prediction
 from manyheads.tasks.labelling import Labelling, unknown_label
@@ -16,8 +18,8 @@ if TYPE_CHECKING:  # reading a config imports its task, and should not bring in 
 
 
 class Tagging(Labelling):
-    roles = ("words", "tags")
-    unit = "sentence"
+    roles = (WORDS, TAGS)
+    nouns = Nouns(example="sentence")
     metrics = ("tags",)
 
     def checked(self, place: Place, row: Row, labels: frozenset[str] | None) -> Row:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from manyheads.checkpoint.model_folder import Languages, ModelFolder
-from manyheads.config.schema import DataConfig
+from manyheads.config.resolved import DataSpec, ModelSpec
 from manyheads.data.task_data import task_of
 from manyheads.decoding.ensemble import Ensemble
 from manyheads.decoding.restore import load_for_inference
@@ -18,18 +18,25 @@ class Trained(NamedTuple):
     ensemble: Ensemble
 
 
-def trained_task(folders: Sequence[ModelFolder], data: DataConfig | None = None) -> Task:
+def trained_task(folders: Sequence[ModelFolder], data: DataSpec | None = None) -> Task:
     card = folders[0].card
     limit = min(card.task.cls.input_limit(each.card.max_length, each.card.model.max_positions) for each in folders)
-    task = task_of((data or DataConfig(task=card.task)).model_copy(update={"vocab_type": card.tokenizer}))
+    task = task_of((data or DataSpec(task=card.task)).model_copy(update={"vocab_type": card.tokenizer}))
     return task.with_vocabulary(folders[0].tokenizer_file, card.labels, limit)
+
+
+def resolved_model(folder: ModelFolder) -> ModelSpec:
+    """Return the spec of a stored model, with what its task has to tell it."""
+    card = folder.card
+    task: Task = task_of(DataSpec(task=card.task).model_copy(update={"vocab_type": card.tokenizer}))
+    return task.resolve(card.model, folder.tokenizer_file, card.labels)
 
 
 def load_trained(
     folders: Sequence[ModelFolder],
     grid: Grid,
     precision: str = "auto",
-    data: DataConfig | None = None,
+    data: DataSpec | None = None,
     languages: Languages | None = None,
 ) -> Trained:
     """`data` is the config of the run that the model is from, if it is at hand."""
@@ -40,5 +47,5 @@ def load_trained(
         if (folder.card.task, folder.card.labels) != (card.task, card.labels):
             raise UserError(f"{folder.path} and {first.path} differ in task or labels, so they make no ensemble")
     task = trained_task(folders, data).between(*(languages or (card.source_lang, card.target_lang)))
-    models = [load_for_inference(folder, grid, precision, task.word_marks()) for folder in folders]
+    models = [load_for_inference(folder, resolved_model(folder), grid, precision) for folder in folders]
     return Trained(task, Ensemble(models, task.tokenizer))

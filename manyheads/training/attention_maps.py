@@ -2,7 +2,7 @@
 
 import warnings
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
@@ -50,19 +50,27 @@ class _Recorder:
 
 def attention_maps(inference: Inference, tokenizer: Tokenizer, source: str, target: str) -> dict[str, AttentionMap]:
     config = inference.model.config
-    most = min(_MOST_TOKENS, config.max_positions - 1, config.window or _MOST_TOKENS) + 1  # so each token may see all
+    windows = [layer.window for layer in config.layers if layer.window]
+    most = min(_MOST_TOKENS, config.max_positions - 1, *windows) + 1  # so each token may see all
     batch = inference.batch(MicroBatch(Examples.from_pairs([(source, target)], tokenizer, most)))
     recorders: dict[str, Any] = {
-        f"{kind}_sdpa": _Recorder(getattr(batch, f"{kind}_sdpa"), kind == "decoder")
-        for kind in ("encoder", "decoder", "cross")
+        "encoder": _Recorder(next(iter(batch.encoder_sdpa.values())), causal=False),
+        "decoder": _Recorder(next(iter(batch.decoder_sdpa.values())), causal=True),
+        "cross": _Recorder(cast(AttentionBackend, batch.cross_sdpa), causal=False),
     }
-    inference.loss(replace(batch, **recorders))
+    recorded = replace(
+        batch,
+        encoder_sdpa=dict.fromkeys(batch.encoder_sdpa, recorders["encoder"]),
+        decoder_sdpa=dict.fromkeys(batch.decoder_sdpa, recorders["decoder"]),
+        cross_sdpa=recorders["cross"],
+    )
+    inference.loss(recorded)
     read, given, written = (
         tokenizer.pieces(ids.tolist()) for ids in (batch.source.ids, batch.target.ids, batch.labels)
     )
     maps, grid = {}, inference.grid
     for kind, labels in {"encoder": (read, read), "decoder": (written, given), "cross": (written, read)}.items():
-        by_stage = grid.pipeline.gather(recorders[f"{kind}_sdpa"].weights)
+        by_stage = grid.pipeline.gather(recorders[kind].weights)
         for last_layer in [weights for stage in by_stage for weights in stage][-1:]:  # a user's attention may have none
             maps[kind] = AttentionMap(np.mean(grid.tensor.gather(last_layer), axis=0), *labels)
     return maps

@@ -29,7 +29,7 @@ from manyheads.errors import Damaged, Failure
 from manyheads.files import partial_folder, publish_folder, set_aside
 from manyheads.lease import Lease
 from manyheads.memory import free_memory
-from manyheads.parallel.grid import Group
+from manyheads.parallel.group import Group
 from manyheads.parallel.watchdog import beat
 from manyheads.training.trainer import Trainer
 

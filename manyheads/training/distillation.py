@@ -10,10 +10,12 @@ from torch import Tensor
 
 from manyheads.checkpoint.fine_tuning import starting_tokenizer
 from manyheads.checkpoint.model_folder import ModelFolder, fingerprint_at
-from manyheads.checkpoint.retention import saved_progress
+from manyheads.checkpoint.retention import is_finished, saved_progress
 from manyheads.checkpoint.run_folder import RunFolder
-from manyheads.config.schema import Config, Precision
+from manyheads.config.policy import setting
+from manyheads.config.schema import Config
 from manyheads.config.section import AbsolutePath, Section
+from manyheads.config.train import Precision
 from manyheads.data.loader.stream import MicroBatch
 from manyheads.data.manifest import MANIFEST_FILE, Manifest
 from manyheads.decoding.restore import load_whole
@@ -22,20 +24,26 @@ from manyheads.model.description import Description, describe
 from manyheads.model.losses.base import Loss, Output
 from manyheads.model.losses.fused import Mixed, log_normalisers
 from manyheads.parallel.grid import Grid
+from manyheads.tasks.trained import resolved_model
 
 
 class Distillation(Loss):
     """The last stage runs the whole teacher, under the same tensor split."""
 
     class Settings(Section):
-        teacher: AbsolutePath
+        teacher: AbsolutePath = setting(..., "The model to learn from.", by_content=True)
         weight: Annotated[float, Field(gt=0, le=1)] = 0.5  # the rest is the cross-entropy's
 
     @cached_property
     def _folder(self) -> ModelFolder:
         return ModelFolder.find(self.settings.teacher)
 
-    def check(self, config: Config) -> None:
+    @classmethod
+    def check(cls, config: Config) -> None:
+        if not is_finished(config):  # a run that is done needs no teacher
+            cls(config.train, config.train.loss.settings)._check_teacher(config)
+
+    def _check_teacher(self, config: Config) -> None:
         card, data, saved = self._folder.card, config.data, saved_progress(RunFolder(config.run_dir)).values()
         manifest = Manifest.of(config.data_dir) if (config.data_dir / MANIFEST_FILE).exists() else None
         labels, languages = manifest.labels if manifest else data.labels, (card.source_lang, card.target_lang)
@@ -60,7 +68,6 @@ class Distillation(Loss):
             f"has {card.model.max_positions} positions: lower data.max_length to that": (
                 data.max_length > card.model.max_positions
             ),
-            "has model.word_positions, which a teacher cannot have": card.model.word_positions,
         }
         for problem in filter(problems.get, problems):
             raise UserError(f"the teacher {self.settings.teacher} {problem}")
@@ -78,7 +85,7 @@ class Distillation(Loss):
 
     def start(self, grid: Grid, precision: Precision) -> None:
         alone = Grid(grid.backend, world=grid.data, tensor=grid.tensor)  # the data ranks share the check of its files
-        self._inference = load_whole(self._folder, alone, precision, None)
+        self._inference = load_whole(self._folder, resolved_model(self._folder), alone, precision)
 
     def __call__(self, output: Output) -> Tensor:
         model, backend, group = self._inference.model, output.vocabulary.backend, output.vocabulary.group

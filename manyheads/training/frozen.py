@@ -25,7 +25,7 @@ from manyheads.errors import Damaged, Failure
 from manyheads.files import partial_folder, publish_folder, remove_folder
 from manyheads.model.description import describe
 from manyheads.optim.update_rule import is_frozen
-from manyheads.parallel.grid import Group
+from manyheads.parallel.group import Group
 from manyheads.parallel.parameters import Read
 from manyheads.parallel.watchdog import beat
 
@@ -41,7 +41,7 @@ class FrozenWeights:
     def __init__(self, config: Config, world: Group) -> None:
         self._config, self._world, self._manifest = config, world, Manifest.of(config.data_dir)
         self._run, self._folder = RunFolder(config.run_dir), config.run_dir / "checkpoints" / FOLDER
-        model = describe(config.with_labels(len(self._manifest.labels)).model, self._manifest.vocab_size)
+        model = describe(config.resolved_model(len(self._manifest.labels)), self._manifest.vocab_size)
         self._shapes = {
             name: each.shape for name, each in model.placements.items() if is_frozen(config.train, name, each)
         }

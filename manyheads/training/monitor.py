@@ -13,7 +13,7 @@ from manyheads.model.feed_forward.experts import LOAD
 from manyheads.optim.schedule import learning_rate
 from manyheads.optim.update_rule import trained_share
 from manyheads.parallel.engine import StepResult
-from manyheads.parallel.grid import Group
+from manyheads.parallel.group import Group
 from manyheads.training.stragglers import Stragglers
 from manyheads.training.trainer import Step, Trainer
 

@@ -10,7 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from manyheads.config.run_record import public_values
-from manyheads.config.schema import Config, TrackerConfig
+from manyheads.config.schema import Config
+from manyheads.config.train import TrackerConfig
 from manyheads.errors import Damaged, UserError, first_line_of
 from manyheads.files import Record, is_copy_of, set_aside
 from manyheads.training.tracker_thread import TrackerThread

@@ -1,7 +1,7 @@
 """One rank's part of a run: its slice of the model in the engine, and its share of each step's data."""
 
 import logging
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Collection, Generator, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property, partial
 from itertools import islice
@@ -13,17 +13,19 @@ from manyheads.backends.generic import DTYPES
 from manyheads.checkpoint.progress import Routes
 from manyheads.checkpoint.starting_weights import StartingWeights
 from manyheads.checkpoint.tensors import OPTIMIZER, WEIGHTS, TensorReader
-from manyheads.config.schema import Config, Precision
+from manyheads.config.schema import Config
+from manyheads.config.train import Precision
+from manyheads.data.examples import Examples
 from manyheads.data.loader.order import Order
 from manyheads.data.loader.prefetch import prefetch
 from manyheads.data.loader.reader_rotation import ReaderGroup, reader_group_size, steps_in_rotation
-from manyheads.data.loader.stream import MicroBatch, training_steps
+from manyheads.data.loader.stream import ONE_OF_EACH, MicroBatch, StepCounts, training_steps
 from manyheads.data.manifest import MANIFEST_FILE, Manifest
 from manyheads.data.task_data import task_of
 from manyheads.data.tokenizers.base import TOKENIZER_FILE
 from manyheads.model.attention.sdpa import AttentionBuilder
 from manyheads.model.aux_losses import RunningSums
-from manyheads.model.batch import Batch
+from manyheads.model.batch import Batch, dummy_examples
 from manyheads.model.description import describe
 from manyheads.model.inference import Inference
 from manyheads.model.losses.base import Loss
@@ -34,10 +36,12 @@ from manyheads.model.transformer import Transformer
 from manyheads.optim.schedule import learning_rate
 from manyheads.optim.update_rule import AVERAGE, UpdateRule
 from manyheads.parallel.engine import Engine, StepResult
-from manyheads.parallel.grid import Grid, Group
+from manyheads.parallel.grid import Grid
+from manyheads.parallel.group import ALONE, Group
 from manyheads.parallel.lora import is_factor
-from manyheads.parallel.parameters import ALONE, fill
+from manyheads.parallel.parameters import fill
 from manyheads.tasks.base import Task
+from manyheads.training.building import model_for_training
 from manyheads.training.captured_passes import CapturedPasses
 from manyheads.wording import plural
 
@@ -67,14 +71,25 @@ class Trainer:
     `config` has the settings of the latest step, and `plan` those of the whole run with its phases.
     """
 
-    def __init__(self, config: Config, grid: Grid, precision_so_far: Precision | None = None) -> None:
-        parallel, self.manifest, backend = config.parallel, Manifest.of(config.data_dir), grid.backend
-        self.grid = grid = grid.divided(parallel.expert, parallel.shard_group)
-        self.plan = self.config = config = config.with_labels(len(self.manifest.labels))
+    def __init__(
+        self, config: Config, grid: Grid, precision_so_far: Precision | None = None, recomputed: Collection[int] = ()
+    ) -> None:
+        """`recomputed` has the numbers of the layers that were chosen to keep within `parallel.activation_gib`."""
+        parallel = config.parallel
+        backend = grid.backend
+        grid = grid.divided(parallel.expert, parallel.shard_group)
+        self.grid = grid
+        self.plan = config
+        self.config = config
+        self.manifest = Manifest.of(config.data_dir)
+        labels = self.manifest.labels
+        task: Task = task_of(config.resolved_data)
+        self.spec = task.resolve(config.resolved_model(len(labels)), config.data_dir / TOKENIZER_FILE, labels)
+        self.recomputed = range(self.spec.depth) if parallel.activation_checkpointing else recomputed
         folders = {each.data_dir for each in config.after(0) if (each.data_dir / MANIFEST_FILE).exists()}
         self.longest = max(Manifest.of(folder).longest for folder in folders)
         self.precision = backend.precision(config.train.precision, precision_so_far)
-        self.description = describe(config.model, self.manifest.vocab_size)
+        self.description = describe(self.spec, self.manifest.vocab_size)
         self.stages = self.description.stages(grid.pipeline.size, parallel.virtual_stages, parallel.cuts)
         self.attention = AttentionBuilder.best(config.model, backend, DTYPES[self.precision])
         self.loss: Loss = config.train.loss.build(config.train)
@@ -96,8 +111,11 @@ class Trainer:
 
     def new_model(self, stages: Sequence[range]) -> Transformer:
         """Build these stages of the model on the meta device, split as this rank's are."""
-        marks = self.task.word_marks() if self.config.model.word_positions else None
-        return Transformer.for_training(self.config, self.manifest.vocab_size, self.grid, stages, marks)
+        return model_for_training(self.config, self.spec, self.manifest.vocab_size, self.grid, stages, self.recomputed)
+
+    def dummy_examples(self, lengths: Sequence[tuple[int, int]]) -> Examples:
+        """Return made-up examples with at most these lengths of source and target, for a trial."""
+        return self.config.task.cls.completed(dummy_examples(self.spec, lengths))
 
     def limit_compiling(self, model: Transformer) -> None:
         """Keep the layers eager if attention works on sparse tiles, since no one compiled graph serves all of those."""
@@ -123,7 +141,7 @@ class Trainer:
 
     @cached_property
     def task(self) -> Task:
-        config, task = self.config, task_of(self.config.data)
+        config, task = self.config, task_of(self.config.resolved_data)
         limit = task.input_limit(config.data.max_length, config.model.max_positions)
         task = task.with_vocabulary(config.data_dir / TOKENIZER_FILE, self.manifest.labels, limit)
         return task.between(config.data.source_lang, config.data.target_lang)
@@ -161,25 +179,21 @@ class Trainer:
             if with_copies or not is_copy:
                 yield Stored(OPTIMIZER, name, tuple(values.shape), 0, values.view(-1))
 
-    def batch(self, micro_batch: MicroBatch, step: int, step_tokens: tuple[int, int] = (1, 1)) -> Batch | StaticBatch:
-        """Put a micro-batch on the device. `step_tokens` are the source tokens and the labels of its whole step."""
-        plain = partial(self.plain_batch, micro_batch, step, step_tokens)
+    def batch(self, micro_batch: MicroBatch, step: int, counts: StepCounts = ONE_OF_EACH) -> Batch | StaticBatch:
+        """Put a micro-batch of this step on the device. `counts` are those of the whole step."""
+        plain = partial(self.plain_batch, micro_batch, step, counts)
         if not self.captured_passes:
             return plain()
-        micro, noise, counts = self._with_copies(micro_batch, step, step_tokens)
-        return StaticBatch.of(micro, noise, counts, self.config.model, self.longest, self.grid.device, plain)
+        micro = micro_batch.as_sequences(self.loss.copies)
+        noise = (self.config.seed, step)
+        counts = counts.times(self.loss.copies)
+        return StaticBatch.of(micro, noise, counts, self.spec, self.longest, self.grid.device, plain)
 
-    def plain_batch(self, micro_batch: MicroBatch, step: int, step_tokens: tuple[int, int] = (1, 1)) -> Batch:
-        micro, noise, counts = self._with_copies(micro_batch, step, step_tokens)
-        return Batch.of(micro, self.attention, noise, self.loss, counts, self.config.model)
-
-    def _with_copies(
-        self, micro_batch: MicroBatch, step: int, step_tokens: tuple[int, int]
-    ) -> tuple[MicroBatch, tuple[int, int], tuple[int, int]]:
-        """Return the micro-batch with the copies that the loss asks for, its dropout's key, and the step's tokens."""
-        copies = self.loss.copies
-        source, target = step_tokens
-        return micro_batch.repeated(copies), (self.config.seed, step), (copies * source, copies * target)
+    def plain_batch(self, micro_batch: MicroBatch, step: int, counts: StepCounts = ONE_OF_EACH) -> Batch:
+        """Put a micro-batch on the device without the padding that a CUDA graph needs."""
+        micro = micro_batch.as_sequences(self.loss.copies)
+        noise = (self.config.seed, step)
+        return Batch.of(micro, self.attention, noise, self.loss, counts.times(self.loss.copies), self.spec)
 
     def steps(self, done: int, position: int) -> Generator[Step, None, None]:
         """The steps after step `done`, which ended at `position` of the data, built ahead of their use."""
@@ -195,8 +209,9 @@ class Trainer:
             share = (order, position, train.batch_tokens, train.micro_batch_tokens, ranks.rank, ranks.size)
             stream = steps_in_rotation(*share, team) if team else training_steps(*share)
             for data in islice(stream, end and end - done):
-                done, position, tokens = done + 1, data.next_position, (data.source_tokens, data.target_tokens)
-                batches = [self.batch(micro, done, tokens) for micro in data.micro_batches]
+                done += 1
+                position = data.next_position
+                batches = [self.batch(micro, done, data.counts) for micro in data.micro_batches]
                 yield Step(done, batches, data.target_tokens, position, position / sum(order.per_epoch), config)
 
     def _change_to(self, config: Config) -> None:
@@ -259,4 +274,4 @@ class Trainer:
 
     @cached_property
     def _decoding_graphs(self) -> DecodingGraphs | None:
-        return DecodingGraphs.of(self.config.model, self.grid, self._lockstep) if self.config.train.graphs else None
+        return DecodingGraphs.of(self.spec, self.grid, self._lockstep) if self.config.train.graphs else None

@@ -5,7 +5,6 @@ from collections.abc import Callable
 from manyheads.checkpoint.progress import Routes
 from manyheads.data.loader.stream import MicroBatch
 from manyheads.errors import UserError
-from manyheads.model.batch import dummy_examples
 from manyheads.training.routes.chooser import RouteChooser
 from manyheads.training.trainer import Step, Trainer
 
@@ -26,7 +25,7 @@ def try_largest_step(trainer: Trainer) -> None:
     share = train.batch_tokens // grid.data.size + longest  # ranks share a batch evenly, to within a sentence
     whole, rest = divmod(min(train.micro_batch_tokens, train.batch_tokens, share), longest)
     lengths = [(length, length) for length in [longest] * whole + [rest] if length]
-    batch = trainer.batch(MicroBatch(dummy_examples(trainer.config.model, lengths), is_dummy=True), 0)
+    batch = trainer.batch(MicroBatch(trainer.dummy_examples(lengths), is_dummy=True), 0)
     buffers = {name: (buffer.clone(), buffer._version) for name, buffer in trainer.model.named_buffers()}
     # The first stage holds the activations of one micro-batch for each stage; a second pass meets old gradients.
     passes = min(-(-share // train.micro_batch_tokens), trainer.config.parallel.stages + 1)

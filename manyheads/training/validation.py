@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 
 from manyheads.checkpoint.progress import Validation
-from manyheads.config.schema import ScoreConfig
+from manyheads.config.score import ScoreConfig
 from manyheads.data.loader.stream import share_examples
 from manyheads.data.manifest import VALID_FILE, HeldOut
 from manyheads.decoding.ensemble import Ensemble

@@ -45,7 +45,7 @@ class Evaluation:
     @classmethod
     def of(cls, config: Config, precision: str, path: Path, folder: Path | None) -> "Evaluation":
         """Of the test sets, or of the validation set if there are none."""
-        data, model = config.data, ModelFolder.find(path)
+        data, model = config.resolved_data, ModelFolder.find(path)
         model.card.check_task(config.task, model.path)
         for corpus in evaluation_corpora(data).values():
             model.check_prefix(" ".join(corpus.tags), f"{corpus.key}: the tag")
@@ -122,7 +122,7 @@ class Evaluation:
 
     def _rows_trained_on(self, name: str) -> int | None:
         """It is not known of a model without its run's data, and a validation set is no test."""
-        corpus = evaluation_corpora(self.config.data).get(name)
+        corpus = evaluation_corpora(self.config.resolved_data).get(name)
         if not (corpus and RunFolder(self.config.run_dir).is_ours):
             return None
         try:
@@ -188,7 +188,7 @@ def _is_run_of(path: Path, config: Config) -> bool:
 
 def _score(evaluation: Evaluation, grid: Grid) -> dict[str, Scored]:
     config = evaluation.config
-    task, model = load_trained([evaluation.model], grid, evaluation.precision, config.data)
+    task, model = load_trained([evaluation.model], grid, evaluation.precision, config.resolved_data)
     request = DecodingRequest(config.decode, config.data.prefix, config.data.languages)
     model = model.dividing(request.prefix, evaluation.model.longest_part(request))
     return {name: task.score(model, rows, config.decode, config.score) for name, rows in evaluation.test_sets.items()}
@@ -206,7 +206,7 @@ def _track(config: Config, scores: dict[str, dict], step: int) -> None:
 
 def describe_test_sets(scores: dict[str, dict], config: Config) -> str:
     def describe(name: str, entry: dict) -> str:
-        size = plural(entry["sentences"], config.task.cls.nouns[0])
+        size = plural(entry["sentences"], config.task.cls.nouns.row)
         seen = f", of which {entry['trained_on']:,} were trained on" if entry.get("trained_on") else ""
         return f"{name} ({size}{seen})\n{describe_scores(entry, config.scores)}"
 

@@ -66,7 +66,7 @@ def _fingerprint(by: Path) -> str | None:
 
 
 def _all_work(config: Config) -> Iterator[ModelWork]:
-    for corpus in training_corpora(config.data):
+    for corpus in training_corpora(config.resolved_data):
         if isinstance(entry := corpus.entry, Translated):
             languages = corpus.languages_as_read[:: 1 if entry.source else -1]
             yield ModelWork(corpus, entry.translated_by, languages, corpus.translations_file)
@@ -85,7 +85,7 @@ def pending(config: Config) -> list[ModelWork]:
 def check_models_are_the_same(config: Config, manifest: Manifest) -> None:
     """Refuse data for a new run if a model that had a part in it has changed since."""
     recorded = manifest.made_from.get("models", {})
-    for corpus in training_corpora(config.data):
+    for corpus in training_corpora(config.resolved_data):
         if corpus.model and corpus.key in recorded and _fingerprint(corpus.model) not in (recorded[corpus.key], None):
             raise PreparedOtherwise(f"{config.data_dir} was prepared with another model than {corpus.model} is now")
 

@@ -26,7 +26,7 @@ def rows_trained_on(held_out: HeldOut, prefix: str, config: Config) -> int | Non
         manifest = Manifest.of(folder)
         if held_out.fingerprint in manifest.kept_apart:
             continue
-        wanted = [_hashes_in(corpus, rows, phase, manifest) for corpus in training_corpora(phase.data)]
+        wanted = [_hashes_in(corpus, rows, phase, manifest) for corpus in training_corpora(phase.resolved_data)]
         place = Store(phase.data.store) if phase.data.store else folder
         for shard in manifest.shards:
             for block in shard.blocks:

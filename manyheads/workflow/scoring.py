@@ -8,9 +8,10 @@ from typing import Any
 
 from manyheads.config.corpora import Reading
 from manyheads.config.reading import validate
-from manyheads.config.schema import DataConfig, ScoreConfig
+from manyheads.config.resolved import DataSpec
+from manyheads.config.score import ScoreConfig
 from manyheads.config.seams import TASKS
-from manyheads.data.corpora.columns import Side
+from manyheads.data.corpora.columns import TARGET, Side
 from manyheads.data.corpora.corpus import Corpus
 from manyheads.data.corpora.inputs import Input, find_inputs
 from manyheads.data.corpora.references import check_references
@@ -43,7 +44,7 @@ def read_for_scoring(
     for path, column in wanted:
         if not (files := find_inputs(path)):
             raise UserError(f"there is no file {path}")
-        texts.append([text for file in files for (text,) in read_rows(file, [Side("target", lang, column)], reading)])
+        texts.append([text for file in files for (text,) in read_rows(file, [Side(TARGET, lang, column)], reading)])
     if len(set(map(len, texts))) > 1:
         sizes = " but ".join(f"{path} has {len(text)} lines" for (path, _), text in zip(wanted, texts, strict=True))
         raise UserError(f"{sizes}: these files must pair line by line")
@@ -70,16 +71,17 @@ def score_answers(task: str, hyp: Path, refs: Sequence[Path], lang: str, reading
     answers = [re.sub(r"\t-?\d+\.\d{4}$", "", line).strip() for line in read_lines(hyp, reading["encoding"])]
     for path, (right, *_) in zip(refs, references, strict=True):
         if len(answers) < len(right) or any(answers[len(right) :]):
-            raise UserError(f"{hyp} has {len(answers)} lines, but {path} has {len(right)} {cls.nouns[0]}s")
+            raise UserError(f"{hyp} has {len(answers)} lines, but {path} has {len(right)} {cls.nouns.row}s")
     scores = measure(cls.metrics, answers[: len(right)], [*chain(*references)], lang, wanted)
     return scores, _names(cls.metrics, wanted)
 
 
 def _right_answers(task: str, path: Path, reading: dict) -> list[Sequence[str]]:
     """From a corpus of the task; or from plain text that has one a line, unless that could be CoNLL."""
-    data = validate(DataConfig, {"task": task, "valid": {"path": path, **reading}}, "score")
+    data = validate(DataSpec, {"task": task, "valid": {"path": path, **reading}}, "score")
     own, entry = task_of(data), data.validation_sets[0]
-    if own.roles[0] != "words" and path.is_file() and format_of(Input(path), [Side(own.roles[0])], entry) == "text":
+    first = own.columns()[0]
+    if first.content != "words" and path.is_file() and format_of(Input(path), [Side(first)], entry) == "text":
         lines = list(read_lines(path, entry.encoding))
         if not any("\t" in line.strip() for line in lines):
             return [list(map(single_spaced, "\n".join(lines).rstrip().split("\n")))]

@@ -25,16 +25,6 @@ def check_warm_up(config: Config) -> None:
         )
 
 
-def check_sparsity(config: Config) -> None:
-    train = config.train
-    if train.sparsity and train.sparsity.end > train.steps:
-        log.warning(
-            "train.sparsity.end=%d is after train.steps=%d, so the model will have fewer zeros. "
-            "Unless the run is to be continued, end sooner",
-            *(train.sparsity.end, train.steps),
-        )
-
-
 def check_tags(config: Config, held_out: list[Corpus], start: ModelFolder | None) -> None:
     data = config.data
     known = sorted({*data.tags, *(start.tags if start else [])})
@@ -70,7 +60,7 @@ def check_freeze(config: Config, start: ModelFolder) -> None:
     if not ((train := config.train).freeze or train.lora):
         return
     labels = (len(start.card.labels) or 1) if config.task.cls.has_labels else 0  # the data has not shown them yet
-    model = describe(config.with_labels(labels).model, start.card.vocab_size)
+    model = describe(config.resolved_model(labels), start.card.vocab_size)
     _check_parts("train.freeze", train.freeze, shapes := model.shapes)
     frozen = {name for name, placement in model.placements.items() if is_frozen(train, name, placement)}
     if train.lora:
@@ -90,7 +80,7 @@ def check_freeze(config: Config, start: ModelFolder) -> None:
 def check_groups(config: Config) -> None:
     """Only the parameters' names matter here, so any vocabulary and count of labels will do."""
     for number, group in enumerate(config.optimizer.groups):
-        model = config.with_labels(int(config.task.cls.has_labels)).model
+        model = config.resolved_model(int(config.task.cls.has_labels))
         _check_parts(f"optimizer.groups.{number}", group.parts, describe(model, config.data.vocab_size).shapes)
 
 

@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
@@ -13,15 +13,16 @@ from manyheads.backends.choice import first_gpu, gpu_count
 from manyheads.checkpoint.completion import is_trained
 from manyheads.checkpoint.fine_tuning import starting_tokenizer
 from manyheads.checkpoint.model_folder import ModelFolder
-from manyheads.checkpoint.retention import is_finished, saved_progress
+from manyheads.checkpoint.retention import saved_progress
 from manyheads.checkpoint.run_folder import RunFolder
+from manyheads.config.checks import check_parts
 from manyheads.config.schema import Config
 from manyheads.data.corpora.corpus import evaluation_corpora, training_corpora, validation_corpora
 from manyheads.data.manifest import MANIFEST_FILE, Manifest
 from manyheads.data.prepare.data_folder import PreparedOtherwise, prepare
 from manyheads.data.tokenizers.base import TOKENIZER_FILE
 from manyheads.errors import Failure, RankCrashed, Stopped, UserError
-from manyheads.planner.search import settle_auto, with_recomputation
+from manyheads.planner.search import layers_within_budget, settle_auto
 from manyheads.planner.workload import Hardware
 from manyheads.ranks.job import LocalJob
 from manyheads.ranks.layout import Layout, check_sizes, choose_layout, cpu_model_bytes
@@ -34,7 +35,6 @@ from manyheads.workflow.settings import (
     check_freeze,
     check_groups,
     check_languages,
-    check_sparsity,
     check_tags,
     check_warm_up,
 )
@@ -51,18 +51,16 @@ def check_run(config: Config) -> Path | None:
     """What can be known before any data is read. Returns the tokenizer, if one is given."""
     run = RunFolder(config.run_dir)
     run.check_can_hold(config)
+    check_parts(config)
     check_trackers(config)
     if config.train.fp8:
         fp8.check_is_installed()
-    held_out = [*validation_corpora(config.data), *evaluation_corpora(config.data).values()]
+    held_out = [*validation_corpora(config.resolved_data), *evaluation_corpora(config.resolved_data).values()]
     for metric in config.score.metrics_beside(config.task.cls.metrics):
         for lang in {config.data.target_lang, *(corpus.languages[1] for corpus in held_out)}:
             metric.build(lang or "", config.score)
     check_warm_up(config)
-    check_sparsity(config)
     check_groups(config)
-    if not is_finished(config):  # it then needs no teacher
-        config.train.loss.build(config.train).check(config)
     if config.train.init_from is None:
         if not run.steps():
             check_tags(config, held_out, None)
@@ -75,7 +73,7 @@ def check_run(config: Config) -> Path | None:
         return prepared if prepared.exists() else ModelFolder.find(run.path).tokenizer_file
     start = ModelFolder.find(config.train.init_from)
     check_tags(config, held_out, start)
-    check_languages(config, [*training_corpora(config.data), *held_out], start)
+    check_languages(config, [*training_corpora(config.resolved_data), *held_out], start)
     check_freeze(config, start)
     start.weights.verify()
     return starting_tokenizer(config, start)
@@ -88,13 +86,13 @@ def prepare_data(config: Config, workers: Workers = ONE_WORKER) -> Manifest:
     is_past = all(each.data_dir != config.data_dir for each in coming)
     if not (is_past and workers.once((config.data_dir / MANIFEST_FILE).exists)):
         with advice_on_other_data(config):
-            prepare(config.data, config.data_dir, tokenizer, may_grow, workers)
+            prepare(config.resolved_data, config.data_dir, tokenizer, may_grow, workers)
             if not done:  # a run that has begun keeps its data, whatever becomes of those models
                 workers.once(lambda: check_models_are_the_same(config, Manifest.of(config.data_dir)))
     manifest = workers.once(partial(Manifest.of, config.data_dir))
     for each in {each.data_dir: each for each in coming if each.data_dir != config.data_dir}.values():
         labels = each.data.labels or (manifest.labels if "data.labels" in each.task.cls.accepts else None)
-        data = each.data.unmixed.model_copy(update={"labels": labels})
+        data = each.resolved_data.unmixed.model_copy(update={"labels": labels})
         with advice_on_other_data(each):
             prepare(data, each.data_dir, config.data_dir / TOKENIZER_FILE, workers=workers)
     if config.phases:
@@ -115,11 +113,11 @@ def try_metrics(config: Config) -> None:
         metric.build(config.data.target_lang or "", config.score).fetch()
     if not (config.score.ter or config.score.tokenised or config.score.metrics):
         return
-    for corpus in [*validation_corpora(config.data), *evaluation_corpora(config.data).values()]:
+    for corpus in [*validation_corpora(config.resolved_data), *evaluation_corpora(config.resolved_data).values()]:
         if corpus.task.target_is_text and not corpus.missing_files():
             references = corpus.held_out().references
             for metric in config.score.metrics_beside(config.task.cls.metrics):
-                metric.build(corpus.languages[1] or "", config.score).check(references)
+                metric.build(corpus.languages[1] or "", config.score).check_references(references)
 
 
 @contextmanager
@@ -168,25 +166,29 @@ def prepare_and_choose_layout(config: Config, job: LocalJob) -> Layout:
     return choose_layout(config, job.once(partial(prepare_data, config)), job.ranks, gpus)
 
 
-def within_memory_budget(config: Config, layout: Layout, job: LocalJob) -> Config:
+def layers_to_recompute(config: Config, layout: Layout, job: LocalJob) -> Collection[int]:
+    """Return the numbers of the layers that `parallel.activation_gib` calls for, on the device at hand."""
     if not config.parallel.activation_gib:
-        return config
-    return job.once(
-        lambda: with_recomputation(config, layout.data, Hardware.of(*first_gpu(), 1).gpu if gpu_count() else None)
-    )
+        return ()
+
+    def choose() -> Collection[int]:
+        gpu = Hardware.of(*first_gpu(), 1).gpu if gpu_count() else None
+        return layers_within_budget(config, layout.data, gpu)
+
+    return job.once(choose)
 
 
 def train(config: Config, job: LocalJob) -> Layout:
     do_pending(config, job)
     config = with_planned_layout(config, job)
     layout = prepare_and_choose_layout(config, job)
-    config = within_memory_budget(config, layout, job)
+    recomputed = layers_to_recompute(config, layout, job)
     if job.once(partial(_settle_if_trained, config)):
         return layout
     if not job.once(RunFolder(config.run_dir).steps):
         job.once(partial(try_metrics, config))
     try:
-        job.on_ranks(partial(_train_rank, config, job.ranks is not None), layout, TRAINING_MODULES)
+        job.on_ranks(partial(_train_rank, config, recomputed, job.ranks is not None), layout, TRAINING_MODULES)
     except Failure as failure:
         if not isinstance(failure, UserError) and (job.rank == 0 or isinstance(failure, RankCrashed)):
             _note_in_log(config, failure)
@@ -204,7 +206,7 @@ def _settle_if_trained(config: Config) -> bool:
     return True
 
 
-def _train_rank(config: Config, check_nodes: bool, grid: "Grid") -> None:
+def _train_rank(config: Config, recomputed: Collection[int], check_nodes: bool, grid: "Grid") -> None:
     from manyheads.ranks import preflight
     from manyheads.training.loop import train
 
@@ -213,7 +215,7 @@ def _train_rank(config: Config, check_nodes: bool, grid: "Grid") -> None:
     with log_to_file(config.run_dir / "logs" / "train.log"):
         if check_nodes:
             preflight.check_nodes(grid, config.run_dir)
-        train(config, grid)
+        train(config, grid, recomputed)
 
 
 def _note_in_log(config: Config, failure: Failure) -> None:

@@ -1,7 +1,7 @@
 """A few steps on a layout and on one process, side by side."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from functools import partial
 from itertools import islice
 from typing import NamedTuple
@@ -9,7 +9,8 @@ from typing import NamedTuple
 from tabulate import tabulate
 
 from manyheads.checkpoint.progress import Routes
-from manyheads.config.schema import Config, ParallelConfig
+from manyheads.config.parallel import ParallelConfig
+from manyheads.config.schema import Config
 from manyheads.errors import Failure, on_out_of_memory
 from manyheads.parallel.grid import Grid
 from manyheads.planner.forecast import announce_forecast
@@ -18,9 +19,9 @@ from manyheads.ranks.layout import Layout
 from manyheads.ranks.local_ranks import start_local_ranks
 from manyheads.workflow.stages import (
     TRAINING_MODULES,
+    layers_to_recompute,
     prepare_and_choose_layout,
     with_planned_layout,
-    within_memory_budget,
 )
 
 log = logging.getLogger(__name__)
@@ -38,7 +39,7 @@ def verify(config: Config, steps: int, job: LocalJob) -> Iterator[str]:
     """Yields the lines of the comparison; raises a failure after them if the two differ."""
     config = with_planned_layout(config, job)
     layout = prepare_and_choose_layout(config, job)
-    config = within_memory_budget(config, layout, job)
+    recomputed = layers_to_recompute(config, layout, job)
     job.once(partial(announce_forecast, config))
     if config.model.attention_dropout:
         log.info("Attention dropout is turned off for this check: its masks depend on the layout")
@@ -46,7 +47,7 @@ def verify(config: Config, steps: int, job: LocalJob) -> Iterator[str]:
     log.info("Running %d steps on one process", steps)
     expected = _alone(config, steps, job)
     log.info("Running them on tensor %d x pipeline %d x data %d, %s", *layout, config.parallel.summary)
-    found = job.on_ranks(partial(_trace, config, steps), layout, TRAINING_MODULES)
+    found = job.on_ranks(partial(_trace, config, recomputed, steps), layout, TRAINING_MODULES)
     try:
         yield from compare(expected, found)
     except _Mismatch as failure:
@@ -64,7 +65,7 @@ class _Mismatch(Failure):
 
 
 def _alone(config: Config, steps: int, job: LocalJob) -> Trace:
-    work = partial(_trace, config.model_copy(update={"parallel": ParallelConfig()}), steps)
+    work = partial(_trace, config.model_copy(update={"parallel": ParallelConfig()}), (), steps)
     return job.once(partial(start_local_ranks, work, Layout(), job.timeout, TRAINING_MODULES, not job.ranks))
 
 
@@ -104,13 +105,13 @@ def compare(expected: Trace, found: Trace) -> Iterator[str]:
     yield f"The layout matches one process to within {limits}."
 
 
-def _trace(config: Config, steps: int, grid: Grid) -> Trace:
+def _trace(config: Config, recomputed: Collection[int], steps: int, grid: Grid) -> Trace:
     from manyheads.training.loop import callbacks_of
     from manyheads.training.trainer import Trainer
     from manyheads.training.trial import make_ready
 
     with on_out_of_memory("in verify, where one process holds the whole model: try fewer layers"):
-        trainer = Trainer(config, grid)
+        trainer = Trainer(config, grid, recomputed=recomputed)
         callbacks_of(trainer)  # for their hooks
         make_ready(trainer, Routes(), trainer.start_afresh)
         results = map(trainer.update, islice(trainer.steps(0, 0), steps))

@@ -48,7 +48,7 @@ def run(config: Config, job: LocalJob) -> Outcome:
 def _check_before_other_runs(config: Config) -> None:
     stages.check_run(config)
     if not (config.data_dir / MANIFEST_FILE).exists():
-        check_inputs(config.data, config.data_dir)
+        check_inputs(config.resolved_data, config.data_dir)
 
 
 def _run(config: Config, job: LocalJob, is_last: bool) -> Outcome:
@@ -73,4 +73,4 @@ def _run(config: Config, job: LocalJob, is_last: bool) -> Outcome:
 def _samples(evaluation: Evaluation) -> str:
     name, test_set = next(iter(evaluation.test_sets.items()))
     answers = list(read_lines(evaluation.answers_file(name).path))
-    return task_of(evaluation.config.data).describe_samples(test_set.rows, answers[:_SAMPLES])
+    return task_of(evaluation.config.resolved_data).describe_samples(test_set.rows, answers[:_SAMPLES])

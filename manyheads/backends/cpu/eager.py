@@ -11,7 +11,7 @@ from manyheads.backends.exchange import Exchange
 from manyheads.backends.generic import Backend, Product
 from manyheads.backends.gpus import CPU_LOSS_CHUNK_LOGITS
 from manyheads.backends.noise import Noise, NoiseSite, skip_ahead_mask
-from manyheads.config.schema import Precision
+from manyheads.config.train import Precision
 
 _TINY_MATRIX = 4096  # elements: oneDNN takes longer to generate code for such a product than MKL does to compute it
 _OUTER_ROWS = 2048  # of a product that is added up, so that it is still in the cache then

@@ -12,7 +12,7 @@ from manyheads.backends.generic import Backend, Offsets
 from manyheads.backends.gradients import Total
 from manyheads.backends.noise import Noise, NoiseSite, mask_generator, threshold_and_scale
 from manyheads.backends.softmax import Summing
-from manyheads.config.schema import ModelConfig
+from manyheads.config.model import ModelConfig
 
 _LONGEST_PACKED = 256  # a sentence's scores must stay in the cache
 _MOST_TOP = 32  # the kernel keeps the largest values so far in a sorted list

@@ -1,87 +1,62 @@
 """Which column, key or part of a file holds the source and which the target, or the text and its labels."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
+from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
+from manyheads.config.corpora import Format, Reading
+from manyheads.data.corpora.inputs import Input
 from manyheads.data.corpora.languages import code_of_tag, language_code, language_words, scripts_differ
 from manyheads.data.corpora.text import single_spaced
 from manyheads.errors import UserError
 
-Role = Literal[
-    "source",
-    "target",
-    "text",
-    "label",
-    "words",
-    "tags",
-    "document",
-    "summary",
-    "first",
-    "second",
-    "relation",
-    "question",
-    "context",
-    "answer",
-    "answer_start",
-]
-SEVERAL = ("summary", "answer", "answer_start")  # the roles in which a list holds alternatives
-_OR = "\x1f"  # between those. It is white space, so no text that has been tidied has one
-
-_ROLE_WORDS = {
-    "source": {"source", "src", "original", "input"},
-    "target": {"target", "tgt", "trg", "translation", "output", "reference", "ref", "hypothesis", "hyp"},
-}
-_ROLE_NAMES = {  # of the roles that have no language
-    "text": {"text", "sentence", "document", "content", "query", "question", "utterance", "review", "tweet", "input"},
-    "label": {"label", "labels", "category", "class", "intent", "sentiment", "topic", "target", "output"},
-    "relation": {
-        "label",
-        "labels",
-        "category",
-        "class",
-        "gold_label",
-        "entailment_judgment",
-        "is_duplicate",
-        "quality",
-    },
-    "words": {"words", "tokens", "text", "sentence"},
-    "tags": {"tags", "labels", "ner_tags", "pos_tags", "ner", "upos"},
-    "document": {"article", "story", "text", "source", "src", "dialogue", "content", "body", "input"},
-    "summary": {"summaries", "highlights", "headline", "target", "tgt", "tldr", "abstract", "reference", "output"},
-    "first": {
-        "sentence1",
-        "sentence_1",
-        "sentence_a",
-        "text1",
-        "text_a",
-        "question1",
-        "premise",
-        "question",
-        "#1_string",
-    },
-    "second": {
-        "sentence2",
-        "sentence_2",
-        "sentence_b",
-        "text2",
-        "text_b",
-        "question2",
-        "hypothesis",
-        "sentence",
-        "#2_string",
-    },
-    "question": {"query"},
-    "context": {"passage", "paragraph"},
-    "answer": {"answers", "answers.text", "answer_text"},
-    "answer_start": {"answers.answer_start"},
-}
+_OR = "\x1f"  # between alternatives. It is white space, so no text that has been tidied has one
 _FILLER_WORDS = {"text", "txt", "sentence", "sentences", "segment"}
 _OFTEN_ROW_NUMBERS = ("id", "no", "nr")  # and also Indonesian, Norwegian and Ndebele
 _LONGEST_NAME = 60
 
 
+# What a cell may hold. A list in it is read as the words or the tags of a sentence, as the sentences of a text, or as
+# alternatives, which may be numbers.
+Content = Literal["text", "label", "words", "tags", "sentences", "alternatives", "alternative numbers"]
+
+
+@dataclass(frozen=True)
+class Role:
+    """What a task wants of one column. The readers know only this, and no task."""
+
+    name: str
+    headings: Collection[str] = ()  # that it may have besides its name, in lower case
+    content: Content = "text"
+    is_input: bool = True  # of the model. In a table of two columns and no header, the input comes first
+    has_language: bool = False  # then it may also be headed by that language's name or code
+    # For the first column: tells the format of a file that may not go by its name, or returns None.
+    find_format: Callable[[Input, Sequence["Side"], Reading], Format | None] | None = None
+
+    def __str__(self) -> str:
+        return self.name
+
+
+SOURCE = Role("source", {"src", "original", "input"}, has_language=True)
+TARGET = Role(
+    "target",
+    {"tgt", "trg", "translation", "output", "reference", "ref", "hypothesis", "hyp"},
+    is_input=False,
+    has_language=True,
+)
+TEXT = Role("text", {"sentence", "document", "content", "query", "question", "utterance", "review", "tweet", "input"})
+LABEL = Role(
+    "label",
+    {"labels", "category", "class", "intent", "sentiment", "topic", "target", "output"},
+    content="label",
+    is_input=False,
+)
+
+
 class Side(NamedTuple):
+    """A column that is looked for in a file."""
+
     role: Role
     lang: str | None = None
     column: str | None = None  # a name, or a number from 1
@@ -89,11 +64,6 @@ class Side(NamedTuple):
     @property
     def number(self) -> int | None:
         return int(self.column) if self.column and self.column.isdecimal() else None
-
-    @property
-    def is_second(self) -> bool:
-        """Of two columns with no header."""
-        return self.role in ("target", "label", "tags", "summary")
 
     def candidates(self, names: Sequence[str]) -> list[int]:
         """The places of the names that fit this side best. Nested keys are joined by dots."""
@@ -110,16 +80,17 @@ class Side(NamedTuple):
         if self.column:
             column = self.column.casefold()
             return 2 if name == column else 1 if f".{column}." in f".{name}." else 0
-        if self.role in _ROLE_NAMES:
+        if not self.role.has_language:
             name = name.replace(" ", "_")
-            return 2 if name == self.role else 1 if name in _ROLE_NAMES[self.role] else 0
+            return 2 if name == self.role.name else 1 if name in self.role.headings else 0
         if len(name) > _LONGEST_NAME or re.search(r"\s.*\.|\.(\s|$)", name):  # a sentence
             return 0
         *parents, last = [part for part in name.split(".") if part not in _FILLER_WORDS] or [""]
         if parents[:1] == ["hyp"]:  # a system's output in a WMT file is never taken for the reference
             return 0
         words = set(re.findall(r"[^\W_]+", last)) - _FILLER_WORDS
-        of_role, of_language = _ROLE_WORDS[self.role], language_words(self.lang) if self.lang else frozenset()
+        of_role = {self.role.name, *self.role.headings}
+        of_language = language_words(self.lang) if self.lang else frozenset()
         if self.lang and code_of_tag(last) == language_code(self.lang) and name in _OFTEN_ROW_NUMBERS:
             return 1
         if self.lang and last.replace("_", "-") == self.lang.casefold().replace("_", "-"):
@@ -151,6 +122,6 @@ def choose(names: Sequence[str], sides: Sequence[Side], where: str) -> list[int]
 
 
 def not_found(names: Sequence[str], sides: Sequence[Side], where: str) -> UserError:
-    wanted = " and ".join(side.column or side.lang or side.role for side in sides)
+    wanted = " and ".join(side.column or side.lang or side.role.name for side in sides)
     shown = ", ".join(repr(name[:_LONGEST_NAME]) for name in names[:12])
     return UserError(f"{where}: cannot find {wanted} among {shown}. Set `columns`, by name or by number from 1")

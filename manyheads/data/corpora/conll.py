@@ -22,7 +22,7 @@ def read_conll(file: Input, sides: Sequence[Side], encoding: str | None) -> Iter
     if named := [side.column for side in sides if side.column and not side.number]:
         raise UserError(f"{file} has no header, so give `columns` by number from 1, and not as {named[0]}")
     defaults = (1, 3) if is_universal else (0, -1)
-    places = [side.number - 1 if side.number else defaults[1 if side.is_second else 0] for side in sides]
+    places = [side.number - 1 if side.number else defaults[0 if side.role.is_input else 1] for side in sides]
     width = 0
     for is_sentence, lines in groupby(enumerate(read_lines(file, encoding), 1), lambda line: bool(line[1].strip())):
         words: dict[int, list[str]] = {}

@@ -1,9 +1,10 @@
 """A config's corpus entry as sentences."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import islice, repeat
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -17,10 +18,10 @@ from manyheads.config.corpora import (
     Translated,
     file_names,
 )
-from manyheads.config.schema import DataConfig
-from manyheads.data.corpora.columns import Side
+from manyheads.config.resolved import DataSpec
+from manyheads.data.corpora.columns import Role, Side
 from manyheads.data.corpora.identification import contradiction
-from manyheads.data.corpora.inputs import Input, Row, find_inputs, members_matching
+from manyheads.data.corpora.inputs import Input, Place, Row, find_inputs, members_matching
 from manyheads.data.corpora.references import check_references
 from manyheads.data.corpora.rows import placed_rows, read_side_by_side
 from manyheads.data.corpora.synthetic import synthetic_corpus
@@ -32,13 +33,17 @@ from manyheads.data.tokenizers.base import with_prefix
 from manyheads.derived import DerivedFile
 from manyheads.errors import UserError
 from manyheads.files import remembered_digest, sha256_of_json
+from manyheads.wording import shortened
+
+_LARGEST_NUMBER = 3e38  # of fp32
 
 
 @dataclass(frozen=True)
 class Corpus:
     key: str  # in the config
     entry: CorpusConfig
-    data: DataConfig
+    data: DataSpec
+    is_for_training: bool = False
 
     @property
     def languages(self) -> tuple[str | None, str | None]:
@@ -99,9 +104,16 @@ class Corpus:
     def rows(
         self, keep_all: bool = False, labels: Sequence[str] | None = None, share: slice = slice(None)
     ) -> Iterator[Row]:
-        """The source, the target and any further references, without the prefix. `labels` are those allowed."""
+        """Yield each row's source, without the prefix, and its target. `labels` are those allowed.
+
+        Any further references follow them; or in a training corpus, the task's `training_columns`.
+        """
         rows = self.rows_as_read(keep_all, labels, share)
-        return ((row[1], row[0]) for row in rows) if self.entry.direction == "reverse" else rows
+        return (
+            ((row[1], row[0], *row[len(row) - len(self._number_columns) :]) for row in rows)
+            if self.entry.direction == "reverse"
+            else rows
+        )
 
     def rows_as_read(
         self, keep_all: bool = False, labels: Sequence[str] | None = None, share: slice = slice(None)
@@ -114,24 +126,44 @@ class Corpus:
                 tuple(line.split("\t"))[:: 1 if entry.source else -1] for line in _lines(self.translations_file)
             )
             return islice(rows_made, share.start, None, share.step)
-        columns = entry.columns or repeat(None, max(len(entry.files), len(task.roles)))
-        sides = [
-            Side(task.roles[min(number, len(task.roles) - 1)], self.languages_as_read[min(number, 1)], column)
-            for number, column in enumerate(columns)
-        ][: None if task.target_is_text else len(task.roles)]
+        sides = self._sides(entry)
         if isinstance(entry, OneFile):
             rows = task.read(self.inputs()[0], sides, entry, keep_all)
         else:
             rows = in_range(read_side_by_side(self.inputs()[: len(sides)], sides, entry), entry)
         allowed = frozenset(known) if (known := labels or self.data.labels) else None
-        return (task.checked(place, row, allowed) for place, row in islice(rows, share.start, None, share.step))
+        return (self._checked(place, row, allowed) for place, row in islice(rows, share.start, None, share.step))
+
+    @cached_property
+    def _number_columns(self) -> tuple[str, ...]:
+        return self.task.training_columns if self.is_for_training else ()
+
+    def _sides(self, entry: OneFile | PairedFiles) -> list[Side]:
+        """Return the columns to look for: the task's, and then any further references or columns of numbers."""
+        roles = self.task.columns()
+        if self._number_columns:
+            roles += [Role(name, is_input=False) for name in self._number_columns]
+        elif self.task.target_is_text:
+            roles += [roles[-1]] * (len(entry.columns or entry.files) - len(roles))
+        names = [*(entry.columns or ()), *[None] * len(roles)]
+        return [Side(role, self.languages_as_read[min(number, 1)], names[number]) for number, role in enumerate(roles)]
+
+    def _checked(self, place: Place, row: Row, labels: frozenset[str] | None) -> Row:
+        if not self._number_columns:
+            return self.task.checked(place, row, labels)
+        own = len(row) - len(self._number_columns)
+        source, target, *_ = self.task.checked(place, row[:own], labels)
+        if not (source and target):  # it will be left out, so it needs no numbers
+            return source, target, *row[own:]
+        cells = zip(self._number_columns, row[own:], strict=True)
+        return source, target, *(_number(place, name, cell) for name, cell in cells)
 
     def texts_to_translate(self) -> Iterator[str]:
         entry = self.entry
         assert isinstance(entry, Translated)
         number = 0 if entry.source else 1
         side = Side(
-            self.task.roles[number], self.languages_as_read[number], entry.columns[0] if entry.columns else None
+            self.task.columns()[number], self.languages_as_read[number], entry.columns[0] if entry.columns else None
         )
         rows = in_range((row for file in self.inputs()[0] for row in placed_rows(file, [side], entry, False)), entry)
         return (single_spaced(text) for _, (text,) in rows)
@@ -195,6 +227,14 @@ class Corpus:
         return [None if file in missing else sha256_of_json(_content_of(file)) for file in self.entry.files]
 
 
+def _number(place: Place, name: str, cell: str) -> str:
+    """Return a cell that must be a finite number, as Python writes it."""
+    with suppress(ValueError):
+        if abs(float(cell)) <= _LARGEST_NUMBER:
+            return repr(float(cell))
+    raise UserError(f"{place}: {name} must be a number such as 0.5, and not {shortened(cell)!r}")
+
+
 def _content_of(file: Path | Download) -> list:
     if isinstance(file, Download):
         return [file.checksum, file.member]
@@ -213,14 +253,16 @@ def _downloaded(file: Download) -> list[Input]:
     return members_matching(fetch(file), file.member) if file.member else [Input(fetch(file))]
 
 
-def training_corpora(data: DataConfig) -> list[Corpus]:
-    return [Corpus(f"data.train.{number}", entry, data) for number, entry in enumerate(data.train)]
+def training_corpora(data: DataSpec) -> list[Corpus]:
+    return [
+        Corpus(f"data.train.{number}", entry, data, is_for_training=True) for number, entry in enumerate(data.train)
+    ]
 
 
-def validation_corpora(data: DataConfig) -> list[Corpus]:
+def validation_corpora(data: DataSpec) -> list[Corpus]:
     has_several = isinstance(data.valid, list)
     return [Corpus("data.valid" + f".{n}" * has_several, entry, data) for n, entry in enumerate(data.validation_sets)]
 
 
-def evaluation_corpora(data: DataConfig) -> dict[str, Corpus]:
+def evaluation_corpora(data: DataSpec) -> dict[str, Corpus]:
     return {name: Corpus(f"data.test.{name}", entry, data) for name, entry in data.test.items()}

@@ -7,7 +7,7 @@ from typing import Any
 
 from lxml import etree
 
-from manyheads.data.corpora.columns import Side
+from manyheads.data.corpora.columns import SOURCE, Side
 from manyheads.data.corpora.inputs import Input
 from manyheads.data.corpora.markup import elements
 from manyheads.data.corpora.records import Record
@@ -66,7 +66,7 @@ def xliff_units(file: Input, encoding: str | None, sides: Sequence[Side]) -> Ite
     """Of version 1 or 2. Fields are named as `source.en` and `target.de`, so a file serves in either direction."""
     codes = _Codes(file)
     units = elements(file, ["trans-unit", "segment"], encoding)
-    wants_sources = any(side.role == "source" and not side.column for side in sides)
+    wants_sources = any(side.role == SOURCE and not side.column for side in sides)
     for unit in _unless_keyed(units, file) if wants_sources else units:
         stated = {name: value for parent in unit.iterancestors() for name, value in parent.attrib.items()}
         langs = {

@@ -13,7 +13,7 @@ from typing import Any
 
 import ijson
 
-from manyheads.data.corpora.columns import SEVERAL, Side, choose, not_found, with_alternatives
+from manyheads.data.corpora.columns import Content, Side, choose, not_found, with_alternatives
 from manyheads.data.corpora.inputs import Input, Place, Placed
 from manyheads.data.corpora.text import MAX_LINE_CHARACTERS, one_word, read_chunks, read_lines
 from manyheads.errors import UserError
@@ -56,16 +56,19 @@ def select(file: Input, records: Iterable[Record], sides: Sequence[Side], may_la
 
 
 def _row(values: Sequence[Any], keys: Sequence[str], sides: Sequence[Side], place: Place) -> Placed:
-    return place, tuple(_text(*field, place) for field in zip(values, keys, sides, strict=True))
+    cells = zip(values, keys, sides, strict=True)
+    return place, tuple(_text(value, key, side.role.content, place) for value, key, side in cells)
 
 
-def _text(value: Any, key: str, side: Side, place: Place) -> str:
-    if isinstance(value, list) and side.role in ("words", "tags"):
-        return " ".join(one_word(_text(item, key, side._replace(role="label"), place)) for item in value)
-    if isinstance(value, list) and side.role in (*SEVERAL, "document"):  # which may come as its sentences
-        texts = (_text(item, key, side._replace(role="text"), place) for item in value)
-        return with_alternatives(texts) if side.role in SEVERAL else " ".join(texts)
-    if isinstance(value, bool) and side.role in ("label", "relation"):
+def _text(value: Any, key: str, content: Content, place: Place) -> str:
+    """Return a field as text. Whether it may be a list, and what that means, depends on the content that is wanted."""
+    if isinstance(value, list) and content in ("words", "tags"):
+        return " ".join(one_word(_text(item, key, "label", place)) for item in value)
+    if isinstance(value, list) and content == "sentences":
+        return " ".join(_text(item, key, "text", place) for item in value)
+    if isinstance(value, list) and content in ("alternatives", "alternative numbers"):
+        return with_alternatives(_text(item, key, "text", place) for item in value)
+    if isinstance(value, bool) and content == "label":
         return json.dumps(value)
     if isinstance(value, list | dict | bool):
         raise UserError(f"{place}: {key} is not text")
@@ -111,9 +114,9 @@ def json_array(file: Input, encoding: str | None, sides: Sequence[Side]) -> Iter
             if isinstance(item, dict):
                 yield f"item {number}", _flat(item)
                 continue
-            cells = item if isinstance(item, list) and [side.role for side in sides] != ["words"] else [item]
+            cells = item if isinstance(item, list) and [side.role.content for side in sides] != ["words"] else [item]
             is_in_order = len(cells) == len(sides) and not any(side.column for side in sides)
-            names = [side.role for side in sides] if is_in_order else map(str, range(1, len(cells) + 1))
+            names = [side.role.name for side in sides] if is_in_order else map(str, range(1, len(cells) + 1))
             yield f"item {number}", dict(zip(names, cells, strict=True))
     except (ijson.JSONError, RecursionError, UnicodeError) as error:
         problem = str(error).splitlines()[0] if isinstance(error, ijson.JSONError) else "it cannot be decoded"

@@ -7,8 +7,8 @@ from os.path import commonprefix
 
 from manyheads.config.corpora import Format, Reading
 from manyheads.data.corpora import localisation, markup, records
-from manyheads.data.corpora.columns import Side
-from manyheads.data.corpora.conll import looks_like_conll, read_conll
+from manyheads.data.corpora.columns import TARGET, Side
+from manyheads.data.corpora.conll import read_conll
 from manyheads.data.corpora.foreign import plain_lines, refuse_by_name
 from manyheads.data.corpora.inputs import Input, Place, Placed, Row
 from manyheads.data.corpora.squad import squad_questions
@@ -33,7 +33,6 @@ _BY_SUFFIX: dict[str, Format] = {
     ".xml": "sgml",  # or what its first tag says
 }
 _BY_ROOT: dict[bytes, Format] = {b"<tmx": "tmx", b"<xliff": "xliff", b"<dataset": "wmt-xml"}
-_FIRST_LINES = 500
 _FEW_MEMBERS = 20  # a tar with more is a WebDataset shard
 
 
@@ -43,7 +42,7 @@ def read_rows(file: Input, sides: Sequence[Side], reading: Reading, keep_all: bo
 
 def placed_rows(file: Input, sides: Sequence[Side], reading: Reading, keep_all: bool = False) -> Iterator[Placed]:
     """With `keep_all`, a row's number matters: none is left out as blank, as a title or for lack of a side."""
-    if not file.path.is_file() and (reading.format or _format_by_name(file, sides)) != "text":
+    if not file.path.is_file() and (reading.format or format_by_name(file, sides)) != "text":
         raise UserError(f"{file} is a pipe, and only plain text can be read from one: save it as a file")
     if file.is_archive and reading.format != "webdataset" and (members := corpus_in(file, sides)):
         if len(members) == 1:
@@ -136,7 +135,7 @@ def _check_the_rest(files: Sequence[Input], whole_rows: int, rest: Iterable[Row]
 
 def check_segments_pair(files: Sequence[Input], reading: Reading) -> None:
     """Of those among the files that are SGML."""
-    files = [file for file in files if file.path.is_file() and format_of(file, [Side("target")], reading) == "sgml"]
+    files = [file for file in files if file.path.is_file() and format_of(file, [Side(TARGET)], reading) == "sgml"]
     for segments in zip(*(markup.sgml_segments(file, reading.encoding) for file in files), strict=False):
         if len({place for place, _ in segments}) > 1:
             places = " but ".join(f"{file} has {place}" for file, (place, _) in zip(files, segments, strict=True))
@@ -147,29 +146,24 @@ def format_of(file: Input, sides: Sequence[Side], reading: Reading) -> Format:
     if reading.format:
         return reading.format
     refuse_by_name(file)
-    if sides[0].role == "words" and _format_by_name(file, sides) in ("text", "tsv"):
-        return _format_of_words(file, sides, reading)
+    find_format = sides[0].role.find_format
+    if find_format and (found := find_format(file, sides, reading)):
+        return found
     if file.name.suffix not in (".xml", ".json"):
-        return _format_by_name(file, sides)
-    with file.open() as stream:
-        head = stream.read(1 << 16).replace(b"\0", b"")
-    if file.name.suffix == ".json" and sides[0].role == "question" and re.search(rb'"paragraphs"\s*:', head):
-        return "squad"
+        return format_by_name(file, sides)
+    head = first_bytes(file)
     if file.name.suffix == ".json":
         return "json" if re.match(rb"[\s\x80-\xff]*\[", head) else "jsonl"  # after any byte-order mark
     return next((kind for tag, kind in _BY_ROOT.items() if tag in head), "sgml")
 
 
-def _format_of_words(file: Input, sides: Sequence[Side], reading: Reading) -> Format:
-    """CoNLL and trees come under any name."""
-    head = list(islice(read_lines(file, reading.encoding), _FIRST_LINES))
-    if re.match(r"\s*\([^\s()]*\s*\(", "\n".join(head)):
-        return "trees"
-    has_no_table = len(sides) > 1 and not any("\t" in line or "," in line for line in head)
-    return "conll" if has_no_table or looks_like_conll(head) else _format_by_name(file, sides)
+def first_bytes(file: Input) -> bytes:
+    """Return the start of a file without its zero bytes, so that ASCII can be found there in any encoding."""
+    with file.open() as stream:
+        return stream.read(1 << 16).replace(b"\0", b"")
 
 
-def _format_by_name(file: Input, sides: Sequence[Side]) -> Format:
+def format_by_name(file: Input, sides: Sequence[Side]) -> Format:
     if file.is_archive:
         return "webdataset"
     if file.name.suffix in _BY_SUFFIX:

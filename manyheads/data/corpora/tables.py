@@ -48,7 +48,7 @@ def read_table(file: Input, sides: Sequence[Side], reading: Reading, is_csv: boo
         return
     last_heading, places, width = _find_columns(sample, sides, reading, file, may_have_title=not keep_all)
     lengths = {width, _usual_length([row for row in sample if row[0] > last_heading] or sample, sides)}
-    readers = [_CELL_READERS.get(side.role, str) for side in sides]
+    readers = [_CELL_READERS.get(side.role.content, str) for side in sides]
     skipped, example = 0, ""
     for line, cells in chain(first, rows):
         here = Place(file, f"line {line}")
@@ -93,10 +93,9 @@ def _alternatives(cell: str) -> str:
 _CELL_READERS: dict[str, Callable[[str], str]] = {
     "words": _words,
     "tags": _tags,
-    "document": lambda cell: " ".join(_list_in(cell) or [cell]),
-    "summary": _alternatives,
-    "answer": _alternatives,
-    "answer_start": lambda cell: with_alternatives(_tags(cell).split()),
+    "sentences": lambda cell: " ".join(_list_in(cell) or [cell]),
+    "alternatives": _alternatives,
+    "alternative numbers": lambda cell: with_alternatives(_tags(cell).split()),
 }
 
 
@@ -178,15 +177,15 @@ def _find_columns(
     places = None
     if numbered:
         places = choose([""] * width, sides, "")
-    elif sides[0].role in ("first", "question"):
+    elif len(sides) > 2 or (len(sides) == 2 and sides[1].role.is_input):
         is_plain = width == len(sides) and not any(side.column for side in sides)
         has_names = any(side.is_heading(cell) for side in sides for cell in cells)
         places = list(range(width)) if is_plain and (reading.header is not None or not has_names) else None
     elif not any(side.column for side in sides) and not any(_has_text(row[2:width]) for _, row in rows):
         width = min(width, 2)
-        is_either = len(sides) < width and sides[0].role not in ("source", "target")
+        is_either = len(sides) < width and not sides[0].role.has_language
         if not is_either and (reading.header is not None or not _is_another_header(cells[:2], sides)):
-            places = [1 if side.is_second and width == 2 else 0 for side in sides]
+            places = [0 if side.role.is_input or width < 2 else 1 for side in sides]
     if not places or len(set(places)) < len(sides):
         raise not_found(cells, sides, f"{file}, line {line}")
     if reading.header:
@@ -202,7 +201,7 @@ def _is_another_header(cells: list[str], sides: Sequence[Side]) -> bool:
     if len(cells) < 2 or len(sides) < 2:
         return False
     is_reversed = any(map(Side.is_heading, sides, cells[::-1]))
-    is_likely = sides[0].role != "source" or all(map(code_of_tag, cells))
+    is_likely = not sides[0].role.has_language or all(map(code_of_tag, cells))
     return is_reversed or (any(map(Side.is_heading, sides, cells)) and is_likely)
 
 

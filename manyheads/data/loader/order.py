@@ -10,7 +10,8 @@ from typing import Self
 
 import numpy as np
 
-from manyheads.config.schema import Config, DataConfig
+from manyheads.config.resolved import DataSpec
+from manyheads.config.schema import Config
 from manyheads.data.examples import Examples, fewer_if_long
 from manyheads.data.loader.prefetch import prefetch
 from manyheads.data.loader.subword_dropout import SubwordDropout
@@ -36,11 +37,11 @@ class Order:
 
     folder: Path
     seed: int
-    data: DataConfig = field(default_factory=DataConfig)
+    data: DataSpec = field(default_factory=DataSpec)
 
     @classmethod
     def of(cls, config: Config) -> Self:
-        return cls(config.data_dir, config.seed, config.data)
+        return cls(config.data_dir, config.seed, config.resolved_data)
 
     @cached_property
     def store(self) -> Store | None:

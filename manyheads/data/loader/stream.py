@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -16,19 +17,34 @@ class MicroBatch:
     target_offset: int = 0
     is_dummy: bool = False  # counts for nothing; keeps a rank with no sentence in step with the others
 
-    def repeated(self, copies: int) -> "MicroBatch":
-        """Each example's copies follow it, so that their offsets do not depend on where the step was cut."""
-        if copies == 1:
-            return self
-        examples = self.examples.take(np.arange(len(self.examples)).repeat(copies))
-        return MicroBatch(examples, copies * self.source_offset, copies * self.target_offset, self.is_dummy)
+    def as_sequences(self, copies: int = 1) -> "MicroBatch":
+        """Return what the model is given: each example this many times in a row, and each group as its members.
+
+        An example's copies follow it, so that their offsets do not depend on where the step was cut.
+        """
+        examples = self.examples if copies == 1 else self.examples.take(np.arange(len(self.examples)).repeat(copies))
+        return MicroBatch(examples.ungrouped(), copies * self.source_offset, copies * self.target_offset, self.is_dummy)
+
+
+class StepCounts(NamedTuple):
+    """How much a whole step has, over all ranks. Each sum over a micro-batch is divided by one of these."""
+
+    source_tokens: float
+    labels: float  # each by its weight
+    examples: float
+
+    def times(self, copies: int) -> "StepCounts":
+        return StepCounts(*(copies * count for count in self))
+
+
+ONE_OF_EACH = StepCounts(1, 1, 1)  # where sums are wanted, and not means
 
 
 @dataclass(frozen=True)
 class StepData:
     micro_batches: list[MicroBatch]  # this data rank's
-    source_tokens: int  # these two over all ranks
-    target_tokens: int
+    counts: StepCounts
+    target_tokens: int  # over all ranks
     next_position: int
 
 
@@ -47,7 +63,9 @@ def steps_of_ranks(
         position += len(lengths)
         source_tokens, target_tokens = lengths.sum(axis=0).tolist()
         shares = _shares(runs, lengths, micro_batch_tokens, wanted, ranks)
-        yield [StepData(share, source_tokens, target_tokens, position) for share in shares]
+        labels = sum(float(window.label_totals[indices].sum()) for window, indices in runs)
+        counts = StepCounts(source_tokens, labels, len(lengths))
+        yield [StepData(share, counts, target_tokens, position) for share in shares]
 
 
 def share_examples(examples: Examples, micro_batch_tokens: int, rank: int, ranks: int) -> list[MicroBatch]:

@@ -30,16 +30,19 @@ class SubwordDropout:
         self._halves = np.array([way for ways in splits for way in ways], np.int32).reshape(-1, 2)
 
     def apply(self, examples: Examples, rng: np.random.Generator) -> Examples:
-        return Examples(self._resplit(examples.source, rng)[0], self._resplit(examples.target, rng)[0])
+        source, _ = self._resplit(examples.source, rng)
+        target, _ = self._resplit(examples.target, rng)
+        return examples.with_arrays(source=source, target=target)
 
     def apply_to_source(self, examples: Examples, rng: np.random.Generator) -> Examples:
         """Labelled spans move with their text."""
         source, target = examples.source, examples.target
         if not examples.has_spans:
-            return Examples(self._resplit(source, rng)[0], target)
+            return examples.with_arrays(source=self._resplit(source, rng)[0])
         owners = np.repeat(np.arange(len(examples)), target.lengths)[:, None]
         split, bounds = self._resplit(source, rng, owners, target.tokens[:, 1:].astype(np.int64))
-        return Examples(split, Sentences(np.hstack([target.tokens[:, :1], bounds]), target.lengths))
+        spans = Sentences(np.hstack([target.tokens[:, :1], bounds]), target.lengths)
+        return examples.with_arrays(source=split, target=spans)
 
     def _resplit(
         self, side: Sentences, rng: np.random.Generator, owners: np.ndarray = _NONE, bounds: np.ndarray = _NONE

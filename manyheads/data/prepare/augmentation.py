@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from manyheads.config.schema import AugmentConfig
+from manyheads.config.data import AugmentConfig
 from manyheads.data.prepare.shuffle import Pair
 
 Rng = np.random.Generator
@@ -16,7 +16,9 @@ def augmented(pairs: list[Pair], rates: AugmentConfig, seed: tuple[int, int]) ->
 
     def copies(change: Callable[[str, str, Rng], tuple[str, str]], rate: float) -> Iterator[Pair]:
         for number in np.flatnonzero(rng.random(len(pairs)) < rate):
-            yield Pair(pairs[number].corpus, *change(*pairs[number][1:], rng))
+            pair = pairs[number]
+            source, target = change(pair.source, pair.target, rng)
+            yield pair._replace(source=source, target=target)
 
     rng, kinds = (
         np.random.default_rng(seed),

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 from tqdm import tqdm
 
-from manyheads.config.schema import DataConfig
+from manyheads.config.resolved import DataSpec
 from manyheads.data.corpora.corpus import Corpus, evaluation_corpora, training_corpora, validation_corpora
 from manyheads.data.examples import Examples, fewer_if_long
 from manyheads.data.manifest import MANIFEST_FILE, VALID_FILE, HeldOut, Manifest, quotas
@@ -39,7 +39,7 @@ _TEXT_BYTES_PER_FILE_BYTE = 4  # as if every file were compressed
 
 
 def build(
-    data: DataConfig,
+    data: DataSpec,
     folder: Path,
     given_tokenizer: bytes | None,
     adds_characters: bool,
@@ -110,6 +110,7 @@ def build(
         made_from=made_from,
         task=data.task.name,
         labels=labels,
+        further_arrays=sorted(set(in_order[0].names) - {"lengths", "source", "target"}),
         vocab_size=len(task.tokenizer),
         tokenizer_sha256=sha256_of_file(folder / TOKENIZER_FILE),
         added_characters=added_characters,
@@ -126,7 +127,8 @@ def build(
     workers.once(lambda: write_text(folder / REPORT_FILE, report.text(manifest.per_epoch, names)))
     workers.once(lambda: manifest.write(folder / MANIFEST_FILE))
     log.info(
-        f"Prepared {manifest.examples:,} {kind.unit}s with {manifest.target_tokens:,} target tokens; {report.summary()}"
+        f"Prepared {manifest.examples:,} {kind.nouns.example}s with {manifest.target_tokens:,} target tokens; "
+        f"{report.summary()}"
     )
     for name, quota in zip(names, manifest.per_epoch, strict=True):
         if not quota:
@@ -136,21 +138,19 @@ def build(
 
 def _by_languages(held: list[Pair], corpora: list[Corpus]) -> list[HeldOut]:
     rows: dict[tuple, list[tuple[str, ...]]] = defaultdict(list)
-    for corpus, source, target in held:
+    for corpus, source, target, _ in held:
         rows[corpora[corpus].languages].append((with_prefix(corpora[corpus].prefix, source), target))
     return [
         HeldOut(rows=own, source_lang=first or "", target_lang=second or "") for (first, second), own in rows.items()
     ]
 
 
-def _sample(
-    data: DataConfig, kind: TaskData, pairs: ShuffledPairs, sizes: list[int], held: list[Pair]
-) -> Iterator[str]:
+def _sample(data: DataSpec, kind: TaskData, pairs: ShuffledPairs, sizes: list[int], held: list[Pair]) -> Iterator[str]:
     """Yield the sentences to fit a vocabulary to. They are mixed as training will be, as far as no pair comes twice."""
     shares = quotas(data, sizes)
     room = [-(-_TOKENIZER_SAMPLE_PAIRS * share // sum(shares)) for share in shares]
     left, characters = sum(map(min, room, sizes)), 0
-    for corpus, source, target in for_training(pairs, held, kind, Report()):
+    for corpus, source, target, _ in for_training(pairs, held, kind, Report()):
         if room[corpus]:
             room[corpus], left, characters = room[corpus] - 1, left - 1, characters + len(source)
             yield from kind.sentences(with_prefix(data.prefix, source), target)
@@ -158,7 +158,7 @@ def _sample(
             return
 
 
-def _add_characters(data: DataConfig, path: Path, sentences: Iterable[str]) -> int:
+def _add_characters(data: DataSpec, path: Path, sentences: Iterable[str]) -> int:
     """Give the tokenizer at `path` a piece for each character of the sentences that it lacks, and count them."""
     tokenizer = data.vocab_type.build(path, data.task.cls.keeps_spacing)
     if not tokenizer.has_unknown:
@@ -179,7 +179,7 @@ def _add_characters(data: DataConfig, path: Path, sentences: Iterable[str]) -> i
 def _usual_ratios(pairs: Iterable[Pair], corpora: list[Corpus], task: TaskData) -> dict[tuple, float]:
     """Return the median ratio of a target's tokens to its source's, by the pair of languages."""
     samples: dict[tuple, list[tuple[str, str]]] = defaultdict(list)
-    for corpus, source, target in islice(pairs, _RATIO_SAMPLE_PAIRS * len({each.languages for each in corpora})):
+    for corpus, source, target, _ in islice(pairs, _RATIO_SAMPLE_PAIRS * len({each.languages for each in corpora})):
         samples[corpora[corpus].languages].append((source, target))
     ratios = {}
     for languages, rows in samples.items():
@@ -190,7 +190,7 @@ def _usual_ratios(pairs: Iterable[Pair], corpora: list[Corpus], task: TaskData) 
     return ratios
 
 
-def _warn_of_split_tags(data: DataConfig, task: TaskData) -> None:
+def _warn_of_split_tags(data: DataSpec, task: TaskData) -> None:
     for tag, ids in zip(data.tags, task.tokenizer.encode(data.tags), strict=True):
         if len(ids) != 1:
             log.warning("The tag %s is not one piece of this tokenizer, but %s", tag, task.tokenizer.pieces(ids))

@@ -22,7 +22,7 @@ class Unseen:
         self._texts = {whatever_the_tokens(text) for row in rows for text in (row if task.target_is_text else row[:1])}
 
     def __contains__(self, pair: Pair) -> bool:
-        sides = pair[1:] if self._has_two_sides else [pair.source]
+        sides = pair.row if self._has_two_sides else [pair.source]
         return bool(self._texts) and not self._texts.isdisjoint(map(whatever_the_tokens, sides))
 
 
@@ -49,7 +49,9 @@ def clean_text(
             corpus.check_languages(first)
         for place, row, score in zip(count(reader, readers), chain(first, rows), scores):
             report.place = (0, number, place)
-            _, source, target = pair = Pair(number, *row[:2])
+            numbers = row[2:] if corpus.task.training_columns else ()  # or else they are further references
+            pair = Pair(number, row[0], row[1] if len(row) > 1 else "", numbers)
+            source, target = pair.row
             if target and (own := labels_in(target)):
                 labels.update(own)
             if not all(row[:2]) or source.isspace():
@@ -78,7 +80,7 @@ def hold_out(pairs: ShuffledPairs, size: int) -> list[Pair]:
 
 def for_training(pairs: ShuffledPairs, held: list[Pair], task: TaskData, report: Report) -> Iterator[Pair]:
     """Without duplicates, and without the held-out pairs or any that share a sentence with them."""
-    unseen, chosen = Unseen((pair[1:] for pair in held), task), set(held)
+    unseen, chosen = Unseen((pair.row for pair in held), task), set(held)
     for pair, is_duplicate in pairs:
         if is_duplicate:
             report.drop("duplicate", pair)

@@ -7,8 +7,10 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from manyheads.config.loading import earlier_defaults, merged
-from manyheads.config.schema import DataConfig
+from manyheads.config.former_defaults import former_values
+from manyheads.config.loading import merged
+from manyheads.config.policy import keys_with
+from manyheads.config.resolved import DataSpec
 from manyheads.data.corpora.corpus import evaluation_corpora, training_corpora, validation_corpora
 from manyheads.data.corpora.foreign import refuse_by_name
 from manyheads.data.corpora.inputs import Input
@@ -32,7 +34,7 @@ class PreparedOtherwise(UserError):
 
 
 def prepare(
-    data: DataConfig,
+    data: DataSpec,
     folder: Path,
     tokenizer: Path | None = None,
     may_grow: bool = False,
@@ -61,13 +63,9 @@ def prepare(
     return manifest
 
 
-def check_inputs(data: DataConfig, folder: Path) -> None:
+def check_inputs(data: DataSpec, folder: Path) -> None:
     """The checks that take no time, ahead of a first `prepare`."""
-    needed = data.task.cls.needs
-    for name in needed:
-        corpora = (*data.train, *data.validation_sets, *data.test.values())
-        if not (getattr(data, name) or (corpora and all(getattr(entry, name, None) for entry in corpora))):
-            raise UserError(f"data.{name} is not set. A config for {data.task} needs data.{', '.join(needed)}")
+    data.task.cls.check_can_prepare(data)
     for corpus in [*training_corpora(data), *validation_corpora(data), *evaluation_corpora(data).values()]:
         corpus.check_files_are_there()
         for file in corpus.entry.files:
@@ -78,11 +76,11 @@ def check_inputs(data: DataConfig, folder: Path) -> None:
     _check_is_empty(folder)
 
 
-def check_prepared(data: DataConfig, folder: Path, tokenizer: Path | None = None) -> Manifest:
+def check_prepared(data: DataSpec, folder: Path, tokenizer: Path | None = None) -> Manifest:
     """Refuse a data folder that is damaged, or was made from other text or settings."""
     manifest = Manifest.of(folder)
     # A setting that came after the data was prepared counts as having had its default.
-    defaults = _settings(DataConfig(), learns_tokenizer="tokenizer" not in manifest.made_from) | {"task": manifest.task}
+    defaults = _settings(DataSpec(), learns_tokenizer="tokenizer" not in manifest.made_from) | {"task": manifest.task}
     recorded = merged(defaults, manifest.made_from)
     made_from = _made_from(data, tokenizer)
     if (
@@ -110,9 +108,8 @@ def check_prepared(data: DataConfig, folder: Path, tokenizer: Path | None = None
 
 
 def _is_earlier_default(key: str, value: Any) -> bool:
-    earlier = DataConfig(**earlier_defaults()["data"])
-    name = key.removeprefix("data.")
-    return name in earlier.model_fields_set and getattr(earlier, name) == value
+    """Return whether a key had this value in effect before it existed."""
+    return any((key, value) == (f"{section}.{name}", former) for section, name, former in former_values())
 
 
 def _agrees(recorded: Any, found: Any, is_of_files: bool) -> bool:
@@ -122,22 +119,21 @@ def _agrees(recorded: Any, found: Any, is_of_files: bool) -> bool:
     return recorded == found
 
 
-def _given(data: DataConfig, tokenizer: Path | None, new_tags: Sequence[str] = ()) -> bytes | None:
+def _given(data: DataSpec, tokenizer: Path | None, new_tags: Sequence[str] = ()) -> bytes | None:
     kind = data.vocab_type.cls
     return kind.with_tags(kind.adopt(tokenizer), new_tags) if tokenizer else None
 
 
-def _settings(data: DataConfig, learns_tokenizer: bool) -> dict[str, Any]:
-    names = {"source_lang", "target_lang", "max_length", "seed", "clean", "temperature", "prefix", "labels"}
-    names |= {"pair_temperature", "target_tags", "augment", "length_ratio"}
+def _settings(data: DataSpec, learns_tokenizer: bool) -> dict[str, Any]:
+    names = keys_with(DataSpec, affects_data=True)
     if learns_tokenizer:
-        names |= {"vocab_size", "vocab_type", "character_coverage"}
+        names |= keys_with(DataSpec, affects_vocabulary=True)
     settings = data.model_dump(mode="json", include=names)
     (settings["clean"].get("score") or {}).pop("by", None)  # it may move
     return {"task": data.task.model_dump(mode="json")} | {f"data.{name}": value for name, value in settings.items()}
 
 
-def _made_from(data: DataConfig, tokenizer: Path | None) -> dict[str, Any]:
+def _made_from(data: DataSpec, tokenizer: Path | None) -> dict[str, Any]:
     made_from = _settings(data, learns_tokenizer=tokenizer is None)
     if given := _given(data, tokenizer):
         made_from["tokenizer"] = hashlib.sha256(given).hexdigest()
@@ -151,7 +147,7 @@ def _made_from(data: DataConfig, tokenizer: Path | None) -> dict[str, Any]:
     return made_from | ({"data.valid": data.valid} if isinstance(data.valid, int) else {})
 
 
-def _models(data: DataConfig) -> dict[str, Any]:
+def _models(data: DataSpec) -> dict[str, Any]:
     """Return the fingerprint of each model that has translated or scored a corpus."""
     models = {corpus.key: corpus.fingerprint_of_model() for corpus in training_corpora(data) if corpus.model}
     return {"models": models} if models else {}
@@ -174,7 +170,7 @@ def _stored_manifest(store: Store) -> bytes | None:
         return None
 
 
-def fetch_prepared(data: DataConfig, folder: Path) -> None:
+def fetch_prepared(data: DataSpec, folder: Path) -> None:
     """If only `data.store` has the data, copy all but its shards to the folder."""
     if not data.store or (folder / MANIFEST_FILE).exists():
         return
@@ -192,7 +188,7 @@ def fetch_prepared(data: DataConfig, folder: Path) -> None:
                 sync(path)
 
 
-def _move_to_store(data: DataConfig, folder: Path, manifest: Manifest) -> None:
+def _move_to_store(data: DataSpec, folder: Path, manifest: Manifest) -> None:
     """The manifest goes last, as it vouches for the rest. The shards here go only once it is there."""
     if not data.store:
         return

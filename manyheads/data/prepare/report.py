@@ -150,8 +150,9 @@ class Report:
                 )
 
     def _example(self, reason: str) -> str:
-        corpus, *row = self._examples_of(reason)[0]
-        return f"{' and '.join(repr(shortened(text)) for text in row if text) or 'a blank'} in data.train.{corpus}"
+        pair = self._examples_of(reason)[0]
+        texts = " and ".join(repr(shortened(text)) for text in pair.row if text)
+        return f"{texts or 'a blank'} in data.train.{pair.corpus}"
 
     def text(self, per_epoch: Sequence[int], names: Sequence[str]) -> str:
         rows = []
@@ -167,10 +168,7 @@ class Report:
 
     def _reasons(self, names: Sequence[str]) -> Iterator[str]:
         for reason, count in (self.dropped | {kind: self._harmed[kind] for kind in HARMS}).items():
-            examples = "".join(
-                f"\n  {names[corpus]}" + "".join(f"\n    {single_spaced(text[:_EXAMPLE_CHARACTERS])}" for text in row)
-                for corpus, *row in self._examples_of(reason)
-            )
+            examples = "".join(_shown(pair, names[pair.corpus]) for pair in self._examples_of(reason))
             if count:
                 yield f"{reason}: {count:,} {(REASONS | HARMS)[reason]}, such as{examples}"
 
@@ -184,3 +182,8 @@ class Report:
             for start, counts in zip(starts, bins, strict=True)
         ]
         return tabulate(rows, ["tokens", "sources", "", "targets", ""], intfmt=",")
+
+
+def _shown(pair: Pair, corpus_name: str) -> str:
+    """Return a pair as the report has it: its corpus, and then a line for each side."""
+    return f"\n  {corpus_name}" + "".join(f"\n    {single_spaced(text[:_EXAMPLE_CHARACTERS])}" for text in pair.row)

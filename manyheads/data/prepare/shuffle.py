@@ -19,6 +19,11 @@ class Pair(NamedTuple):
     corpus: int
     source: str
     target: str = ""
+    further: tuple[str, ...] = ()  # the cells of its task's `training_columns`
+
+    @property
+    def row(self) -> tuple[str, str]:
+        return self.source, self.target
 
 
 class ShuffledPairs:
@@ -39,8 +44,8 @@ class ShuffledPairs:
         sizes, seed, count = Counter[int](), self._seed, self._buckets
         with ExitStack() as stack:
             files = [stack.enter_context((self._folder / f"bucket-{n}-{writer}").open("wb")) for n in range(count)]
-            for number, (corpus, source, target) in enumerate(pairs):
-                text = source.encode().translate(_HIDE) + f"\t{target}\n".encode()
+            for number, (corpus, source, target, further) in enumerate(pairs):
+                text = source.encode().translate(_HIDE) + "\t".join(["", target, *further]).encode() + b"\n"
                 salt = f"{seed}\t{'' if self._find_duplicates else number}\t{self._prefixes[corpus]}\t".encode()
                 key = hashlib.blake2b(salt + text, digest_size=12).hexdigest()
                 files[int(key[:8], 16) * count >> 32].write(f"{key}\t{corpus:06d}\t".encode() + text)
@@ -53,6 +58,7 @@ class ShuffledPairs:
         for number in range(self._buckets):
             parts = (path.read_bytes().split(b"\n")[:-1] for path in self._folder.glob(f"bucket-{number}-*"))
             for line in sorted(chain.from_iterable(parts)):
-                key, corpus, source, target = line.split(b"\t")
-                yield Pair(int(corpus), source.translate(_SHOW).decode(), target.decode()), key == last_key
+                key, corpus, source, cells = line.split(b"\t", 3)
+                target, *further = cells.decode().split("\t")
+                yield Pair(int(corpus), source.translate(_SHOW).decode(), target, tuple(further)), key == last_key
                 last_key = key

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Self
 from manyheads.config.choice import Configurable
 
 if TYPE_CHECKING:
-    from manyheads.config.schema import DataConfig
+    from manyheads.config.resolved import DataSpec
 
 PAD, UNK, BOS, EOS = range(4)
 START_TOKENS = {"bos": BOS, "pad": PAD, "eos": EOS}  # by `model.start_token`
@@ -46,7 +46,7 @@ class Tokenizer(Configurable):
         raise NotImplementedError
 
     @classmethod
-    def learn_for(cls, data: "DataConfig", sample: Callable[[], Iterable[str]]) -> bytes:
+    def learn_for(cls, data: "DataSpec", sample: Callable[[], Iterable[str]]) -> bytes:
         """Call `learn` as the config asks. Each call of `sample` gives the same sentences."""
         return cls.learn(sample(), data.vocab_size, data.tags, data.task.cls.keeps_spacing, data.vocab_type.settings)
 

@@ -10,7 +10,7 @@ from typing import Any
 
 import sentencepiece
 
-from manyheads.config.schema import DataConfig
+from manyheads.config.resolved import DataSpec
 from manyheads.data.corpora.text import single_spaced
 from manyheads.data.tokenizers.base import BOS, EOS, PAD, UNK, Tokenizer
 from manyheads.errors import UserError
@@ -39,7 +39,7 @@ class SentencePiece(Tokenizer):
         self.has_unknown = not self._pieces.is_byte(self._pieces.piece_to_id("<0x00>"))
 
     @classmethod
-    def learn_for(cls, data: DataConfig, sample: Callable[[], Iterable[str]]) -> bytes:
+    def learn_for(cls, data: DataSpec, sample: Callable[[], Iterable[str]]) -> bytes:
         coverage = data.character_coverage
         if coverage == "auto":
             coverage = _fitted_coverage(sample(), data.vocab_size)

@@ -4,7 +4,7 @@ import re
 
 import numpy as np
 
-from manyheads.config.schema import ModelConfig
+from manyheads.config.resolved import ModelSpec
 from manyheads.data.tokenizers.bundle import LANGUAGE, Bundle
 from manyheads.interop.families.base import Family, HfConfig
 from manyheads.interop.hf_files import Tensors
@@ -59,7 +59,7 @@ class BartLike(Family):
     }
     derived = r"embed_positions\."
 
-    def read(self, tensors: Tensors, model: ModelConfig, name: str) -> np.ndarray:
+    def read(self, tensors: Tensors, model: ModelSpec, name: str) -> np.ndarray:
         if name != _OUTPUT_BIAS:
             return super().read(tensors, model, name)
         has_bias = "final_logits_bias" in tensors
@@ -69,7 +69,7 @@ class BartLike(Family):
         values = super().written(weights, name)
         return values[None] if name == _OUTPUT_BIAS else values
 
-    def their_config(self, model: ModelConfig, head: str, ids: dict[str, int]) -> HfConfig:
+    def their_config(self, model: ModelSpec, head: str, ids: dict[str, int]) -> HfConfig:
         own = {"attention_dropout": model.attention_dropout, "forced_eos_token_id": None}
         return super().their_config(model, head, ids) | own
 
@@ -91,7 +91,7 @@ class MBart(Bart):
     model_types = {"mbart": "MBart"}
     settings = Bart.settings | {"norm": "pre", "start_token": "last"}
 
-    def their_config(self, model: ModelConfig, head: str, ids: dict[str, int]) -> HfConfig:
+    def their_config(self, model: ModelSpec, head: str, ids: dict[str, int]) -> HfConfig:
         """CTranslate2 reads these keys, which transformers no longer does."""
         return super().their_config(model, head, ids) | {"normalize_before": True, "normalize_embedding": True}
 

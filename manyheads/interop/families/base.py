@@ -1,6 +1,5 @@
 """The interface of a model family: tables of how its config and its tensors' names correspond to ours, either way."""
 
-import json
 import re
 from collections.abc import Iterator
 from typing import Any, ClassVar
@@ -8,9 +7,11 @@ from typing import Any, ClassVar
 import numpy as np
 
 from manyheads.config.choice import TaskChoice
+from manyheads.config.policy import keys_with
 from manyheads.config.reading import validate
-from manyheads.config.schema import ModelConfig
+from manyheads.config.resolved import ModelSpec
 from manyheads.config.seams import FAMILIES, TASKS
+from manyheads.config.support import shown
 from manyheads.data.tokenizers.bundle import Bundle
 from manyheads.errors import UserError
 from manyheads.interop.hf_files import Tensors
@@ -24,8 +25,7 @@ ACTIVATIONS |= {"swish": "swish", "silu": "swish"}
 OWN_KEY = "manyheads"  # in config.json, for what transformers has no place for
 HfConfig = dict[str, Any]
 
-_NOT_IN_THE_FUNCTION = {"dropout", "attention_dropout", "expert_dropout", "layer_drop", "init", "block_size"}
-_NOT_IN_THE_FUNCTION |= {"origin", "labels"}
+_NOT_IN_THE_FUNCTION = keys_with(ModelSpec, only_in_training=True) | {"block_size", "labels"}
 _BIASES = ("bias", "attention_bias", "output_bias")
 _SOME_IDS = {"bos": 0, "pad": 1, "eos": 2}
 
@@ -56,7 +56,7 @@ class Family:
     specials: ClassVar[dict[str, str]] = {"pad": "<pad>", "unk": "<unk>", "bos": "<s>", "eos": "</s>", "mask": "<mask>"}
     has_t5s_tokenizer: ClassVar[bool] = False
 
-    def their_name(self, model: ModelConfig, name: str) -> str:
+    def their_name(self, model: ModelSpec, name: str) -> str:
         """Of a tensor that `Weights` names. The table may list the tensor itself, or else its module."""
         stack = next((stack for stack, side in SIDES.items() if re.match(rf"(positions\.)?({stack}|{side})", name)), "")
         module, _, leaf = (numbered := re.sub(r"\d+", "#", name)).rpartition(".")
@@ -95,18 +95,18 @@ class Family:
             ours["start_token"] = roles[start]
         return self.settings | ours | {"origin": theirs["model_type"]}
 
-    def completed(self, model: ModelConfig, tensors: Tensors) -> ModelConfig:
+    def completed(self, model: ModelSpec, tensors: Tensors) -> ModelSpec:
         """With what only the tensors show."""
         for name in self.aliases:
             for alias in tensors.unlike(name):
                 raise refusal("tie_word_embeddings", f"false ({alias} is not {name})", [True])
         return model
 
-    def read(self, tensors: Tensors, model: ModelConfig, name: str) -> np.ndarray:
+    def read(self, tensors: Tensors, model: ModelSpec, name: str) -> np.ndarray:
         values = tensors[self.their_name(model, name)]
         return values[self.skipped_positions :] if re.fullmatch(r"positions\.\w+\.weight", name) else values
 
-    def kept(self, tensors: Tensors, model: ModelConfig) -> Iterator[tuple[str, np.ndarray]]:
+    def kept(self, tensors: Tensors, model: ModelSpec) -> Iterator[tuple[str, np.ndarray]]:
         """What is stored beside the model's parameters, once those are read."""
         for name in (name for name in self.spare if self.their_name(model, name) in tensors.unread):
             yield name, self.read(tensors, model, name)
@@ -120,13 +120,13 @@ class Family:
 
     # Export
 
-    def misfits(self, model: ModelConfig, head: str) -> list[str]:
+    def misfits(self, model: ModelSpec, head: str) -> list[str]:
         """What it cannot express."""
         if head not in self.heads or (model.labels and model.decoder_layers):
             return ["its task"]
         theirs = self.defaults | self.their_config(model, head, _SOME_IDS)
         try:
-            back = _described(validate(ModelConfig, self.our_config(theirs), "it"))
+            back = _described(validate(ModelSpec, self.our_config(theirs), "it"))
         except UserError as error:
             return [f"its config there {error}"]
         return [
@@ -135,7 +135,7 @@ class Family:
             if value != back.get(key) and value not in (self.folded.get(key, []) or [value] * (key in self.folded))
         ]
 
-    def their_config(self, model: ModelConfig, head: str, ids: dict[str, int]) -> HfConfig:
+    def their_config(self, model: ModelSpec, head: str, ids: dict[str, int]) -> HfConfig:
         """`ids` are theirs, of the special tokens by role."""
         model_type = model.origin if model.origin in self.model_types else next(iter(self.model_types))
         activation = next(
@@ -178,7 +178,7 @@ class Family:
         names = (self.their_name(weights.model, f"{name}.weight").removesuffix(".weight") for name in weights.factors())
         return dict(zip(names, weights.factors().values(), strict=True))
 
-    def _position_tables(self, model: ModelConfig) -> list[str]:
+    def _position_tables(self, model: ModelSpec) -> list[str]:
         sides = [side for stack, side in SIDES.items() if self.skipped_positions and getattr(model, f"{stack}_layers")]
         return [self.their_name(model, f"positions.{side}.weight") for side in sides]
 
@@ -187,25 +187,15 @@ def refusal(key: str, value: object, allowed: list) -> UserError:
     return UserError(f"has {key}={shown(value)}, and only {' or '.join(map(shown, allowed))} can be imported")
 
 
-def shown(value: object) -> str:
-    return value if isinstance(value, str) else json.dumps(value)
-
-
-def _described(model: ModelConfig) -> HfConfig:
+def _described(model: ModelSpec) -> HfConfig:
     sizes = {"d_k": model.key_size, "d_v": model.value_size, "kv_heads": model.key_heads, "norm_eps": model.epsilon}
     unused = () if model.experts else ("expert_every",)
     return model.model_dump(exclude={*_NOT_IN_THE_FUNCTION, *unused}) | sizes
 
 
 def head_of(task: TaskChoice) -> str:
-    """A user's task has the head of the built-in one that it is most like."""
-    if (cls := task.cls).head:
-        return cls.head
-    if "decoder" in cls.stacks:
-        return "Seq2SeqLM" if "encoder" in cls.stacks else "CausalLM"
-    if not cls.has_labels:
-        return "MaskedLM"
-    return "SequenceClassification" if cls.berts_transform else "TokenClassification"
+    """Return the name of the task's kind of head in transformers."""
+    return task.cls.head().name
 
 
 def task_with(head: str) -> str:

@@ -3,7 +3,7 @@
 from typing import ClassVar
 
 from manyheads.config.choice import TaskChoice
-from manyheads.config.schema import ModelConfig
+from manyheads.config.resolved import ModelSpec
 from manyheads.data.tokenizers.bundle import Bundle
 from manyheads.interop.families.base import Family, HfConfig, head_of, refusal
 from manyheads.interop.hf_files import Tensors
@@ -74,7 +74,7 @@ class Bert(Family):
         ours["max_positions"] -= self.skipped_positions
         return ours | {"output_transform": _TRANSFORMS[self.head(theirs)]}
 
-    def completed(self, model: ModelConfig, tensors: Tensors) -> ModelConfig:
+    def completed(self, model: ModelSpec, tensors: Tensors) -> ModelSpec:
         """One that was saved without a head can still be fine-tuned."""
         if model.output_transform == "masked" and self.their_name(model, "transform.masked.weight") not in tensors:
             model = model.model_copy(update={"output_transform": None, "output_bias": False})
@@ -86,7 +86,7 @@ class Bert(Family):
     def head_names(self, task: TaskChoice) -> dict[str, str]:
         return {name: other for name, (other,) in self.span_head.items() if head_of(task) == "QuestionAnswering"}
 
-    def their_config(self, model: ModelConfig, head: str, ids: dict[str, int]) -> HfConfig:
+    def their_config(self, model: ModelSpec, head: str, ids: dict[str, int]) -> HfConfig:
         return super().their_config(model, head, ids) | {
             "max_position_embeddings": model.max_positions + self.skipped_positions,
             "attention_probs_dropout_prob": model.attention_dropout,
@@ -109,7 +109,7 @@ class Roberta(Bert):
     }
     activations = {"gelu": "gelu"}  # its head has no other
 
-    def their_name(self, model: ModelConfig, name: str) -> str:
+    def their_name(self, model: ModelSpec, name: str) -> str:
         if name.startswith("embeddings.labels.") and model.output_transform == "pooler":
             return name.replace("embeddings.labels", "classifier.out_proj")
         return super().their_name(model, name)

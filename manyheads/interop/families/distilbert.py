@@ -1,6 +1,6 @@
 """DistilBERT, to fill masks, to tag or to answer. Its classifier has a ReLU where ours has BERT's tanh."""
 
-from manyheads.config.schema import ModelConfig
+from manyheads.config.resolved import ModelSpec
 from manyheads.interop.families.base import Family, HfConfig
 from manyheads.interop.families.bert import Bert
 
@@ -39,5 +39,5 @@ class DistilBert(Bert):
     }
     aliases = Bert.span_head | {"distilbert.embeddings.word_embeddings.weight": ("vocab_projector.weight",)}
 
-    def their_config(self, model: ModelConfig, head: str, ids: dict[str, int]) -> HfConfig:
+    def their_config(self, model: ModelSpec, head: str, ids: dict[str, int]) -> HfConfig:
         return Family.their_config(self, model, head, ids) | {"attention_dropout": model.attention_dropout}

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from manyheads.config.schema import ModelConfig
+from manyheads.config.resolved import ModelSpec
 from manyheads.interop.families.base import Family, HfConfig
 from manyheads.interop.hf_files import Tensors
 from manyheads.interop.weights import Weights
@@ -56,12 +56,12 @@ class Gpt2(Family):
     def our_config(self, theirs: HfConfig) -> HfConfig:
         return super().our_config(theirs | {"n_inner": theirs.get("n_inner") or 4 * theirs.get("n_embd", 0)})
 
-    def read(self, tensors: Tensors, model: ModelConfig, name: str) -> np.ndarray:
+    def read(self, tensors: Tensors, model: ModelSpec, name: str) -> np.ndarray:
         values, part = super().read(tensors, model, name), name.split(".")[-2]
         values = values.T if name.startswith("decoder.") else values
         return np.split(values, 3)[_FUSED.index(part)] if part in _FUSED else values
 
-    def their_config(self, model: ModelConfig, head: str, ids: dict[str, int]) -> HfConfig:
+    def their_config(self, model: ModelSpec, head: str, ids: dict[str, int]) -> HfConfig:
         own = {"embd_pdrop": model.dropout, "attn_pdrop": model.attention_dropout, "bos_token_id": ids["eos"]}
         return super().their_config(model, head, ids) | own
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from manyheads.config.schema import ModelConfig
+from manyheads.config.resolved import ModelSpec
 from manyheads.data.tokenizers.bundle import LANGUAGE, Bundle
 from manyheads.errors import UserError
 from manyheads.interop.families.bart import LAYER, BartLike
@@ -62,7 +62,7 @@ class NllbMoe(M2M100):
         rate = theirs["moe_token_dropout"]
         return super().our_config(theirs) | {"expert_dropout": rate, "expert_scale": round(1 - rate, 12)}
 
-    def their_config(self, model: ModelConfig, head: str, ids: dict[str, int]) -> HfConfig:
+    def their_config(self, model: ModelSpec, head: str, ids: dict[str, int]) -> HfConfig:
         """Fine-tuning balances the experts by a bias on the router."""
         own = {"moe_token_dropout": round(1 - model.expert_scale, 12), "router_bias": True}
         return super().their_config(model, head, ids) | own
@@ -73,7 +73,7 @@ class NllbMoe(M2M100):
                 module.forward = partial(_routed, module)
         return "\ntransformers 5.27 sends this family's tokens to the wrong experts, and the check corrected that."
 
-    def read(self, tensors: Tensors, model: ModelConfig, name: str) -> np.ndarray:
+    def read(self, tensors: Tensors, model: ModelSpec, name: str) -> np.ndarray:
         if name.endswith(".router.bias") and self.their_name(model, name) not in tensors:
             return np.zeros(model.experts, np.float32)
         return super().read(tensors, model, name)

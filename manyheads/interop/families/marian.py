@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from manyheads.config.schema import ModelConfig
+from manyheads.config.resolved import ModelSpec
 from manyheads.interop.families.bart import BartLike
 from manyheads.interop.weights import Weights
 from manyheads.model.structure import SIDES
@@ -35,7 +35,7 @@ class Pegasus(Marian):
 
     def their_tensors(self, weights: Weights) -> Iterator[tuple[str, np.ndarray]]:
         yield from super().their_tensors(weights)
-        for stack in SIDES if weights.model.positions == "sinusoidal" else ():
+        for stack in SIDES if weights.model.positions.name == "sinusoidal" else ():
             yield f"model.{stack}.embed_positions.weight", weights.positions(stack)[:, _order(weights.model)]
 
 
@@ -44,6 +44,6 @@ class Blenderbot(Pegasus):
     settings = BartLike.settings | {"norm": "pre", "positions": "learned"}
 
 
-def _order(model: ModelConfig) -> np.ndarray | slice:
-    is_papers = (model.positions, model.sinusoids) == ("sinusoidal", "paper")
+def _order(model: ModelSpec) -> np.ndarray | slice:
+    is_papers = (model.positions.name, model.sinusoids) == ("sinusoidal", "paper")
     return np.r_[0 : model.d_model : 2, 1 : model.d_model : 2] if is_papers else slice(None)

@@ -1,10 +1,60 @@
 """Any model of built-in layers, with a modelling file of its own. Its settings and its tensors have our names."""
 
-from manyheads.config.schema import ModelConfig
+from collections.abc import Container
+
+from manyheads.config.resolved import ModelSpec
+from manyheads.config.support import ANY, unsupported_keys
 from manyheads.interop.families.base import HEADS, Family, HfConfig
 
 MODELING, TOKENIZATION = "modeling_manyheads", "tokenization_manyheads"
 OWN_TOKENIZER = "manyheads.tokenizer"  # our file of it, for an import
+
+# What the modelling file has code for.
+_SUPPORTED: dict[str, Container] = dict.fromkeys(
+    [
+        "encoder_layers",
+        "decoder_layers",
+        "d_model",
+        "d_ff",
+        "heads",
+        "d_k",
+        "max_positions",
+        "norm_eps",
+        "block_size",
+        "embedding_norm",
+        "bias",
+        "attention_bias",
+        "output_bias",
+        "tie_embeddings",
+        "scale_embeddings",
+        "scale_attention",
+        "scale_output",
+        "kv_heads",
+        "d_v",
+        "qk_norm",
+        "token_types",
+        "word_positions",
+        "window",
+        "global_tokens",
+        "random_blocks",
+        "experts",
+        "experts_per_token",
+        "expert_every",
+        "shared_experts",
+        "expert_scale",
+    ],
+    ANY,
+)
+_SUPPORTED |= {
+    "norm": ["post", "pre"],
+    "norm_type": ["layer", "rms"],
+    "activation": ["relu", "gelu", "gelu_tanh", "swish", "swiglu", "geglu"],
+    "positions": ["sinusoidal", "learned", "rotary", "relative"],
+    "sinusoids": ["paper", "marian", "fairseq"],
+    "start_token": ["bos", "pad", "eos", "last"],
+    "pooling": ["mean", "first"],
+    "output_transform": [None, "masked", "pooler"],
+}
 
 
 class RemoteCode(Family):
@@ -12,21 +62,16 @@ class RemoteCode(Family):
     heads = {head: f"For{head}" for head in HEADS}
     takes_any = True
 
-    def their_name(self, model: ModelConfig, name: str) -> str:
+    def their_name(self, model: ModelSpec, name: str) -> str:
         return name
 
     def our_config(self, theirs: HfConfig) -> HfConfig:
         return theirs.get("settings", {})
 
-    def misfits(self, model: ModelConfig, head: str) -> list[str]:
-        own = {"attention": "multi_head", "feed_forward": "dense", "reversible": "False"}
-        return [
-            f"model.{key}={getattr(model, key)} (it takes {name})"
-            for key, name in own.items()
-            if str(getattr(model, key)) != name
-        ]
+    def misfits(self, model: ModelSpec, head: str) -> list[str]:
+        return unsupported_keys(model, _SUPPORTED)
 
-    def their_config(self, model: ModelConfig, head: str, ids: dict[str, int]) -> HfConfig:
+    def their_config(self, model: ModelSpec, head: str, ids: dict[str, int]) -> HfConfig:
         sizes = {"d_k": model.key_size, "d_v": model.value_size, "kv_heads": model.key_heads, "norm_eps": model.epsilon}
         return super().their_config(model, head, ids) | {
             "auto_map": {

@@ -4,11 +4,11 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from manyheads.config.schema import ModelConfig
+from manyheads.config.resolved import ModelSpec
 from manyheads.interop.families.base import Family, HfConfig
 from manyheads.interop.hf_files import Tensors
 from manyheads.interop.weights import Weights
-from manyheads.model.positions import RELATIVE_BUCKETS, RELATIVE_REACH
+from manyheads.model.positions.relative import RELATIVE_BUCKETS, RELATIVE_REACH
 
 _LAYER = "{stack}.block.{0}.layer"
 _ATTENTIONS = {"self_attention": "0.SelfAttention", "cross_attention": "1.EncDecAttention"}
@@ -59,7 +59,7 @@ class T5(Family):
     aliases = {"shared.weight": ("encoder.embed_tokens.weight", "decoder.embed_tokens.weight")}
     derived = r"EncDecAttention.relative_attention_bias|^lm_head"  # the first models have one, and never use it
 
-    def their_name(self, model: ModelConfig, name: str) -> str:
+    def their_name(self, model: ModelSpec, name: str) -> str:
         return super().their_name(model, name).replace(".wi.", ".wi_1." if model.is_gated else ".wi.")
 
     def our_config(self, theirs: HfConfig) -> HfConfig:
@@ -70,11 +70,11 @@ class T5(Family):
         is_scaled = theirs.get("scale_decoder_outputs", theirs.get("tie_word_embeddings", True))
         return ours | {"d_v": ours["d_k"], "scale_output": is_scaled and theirs["model_type"] == "t5"}
 
-    def completed(self, model: ModelConfig, tensors: Tensors) -> ModelConfig:
+    def completed(self, model: ModelSpec, tensors: Tensors) -> ModelSpec:
         is_tied = "lm_head.weight" not in tensors or np.array_equal(tensors["lm_head.weight"], tensors["shared.weight"])
         return super().completed(model, tensors).model_copy(update={"tie_embeddings": is_tied or "inputs"})
 
-    def their_config(self, model: ModelConfig, head: str, ids: dict[str, int]) -> HfConfig:
+    def their_config(self, model: ModelSpec, head: str, ids: dict[str, int]) -> HfConfig:
         return super().their_config(model, head, ids) | {"tie_word_embeddings": _is_tied(model)}
 
     def their_tensors(self, weights: Weights) -> Iterator[tuple[str, np.ndarray]]:
@@ -88,6 +88,6 @@ class T5(Family):
         return weights[name] * scales.get(name.split(".")[-2], 1)
 
 
-def _is_tied(model: ModelConfig) -> bool:
+def _is_tied(model: ModelSpec) -> bool:
     """Which also says that the output is scaled."""
     return model.tie_embeddings is True and model.scale_output and not model.scale_embeddings

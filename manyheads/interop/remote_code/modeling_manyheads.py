@@ -57,9 +57,9 @@ def hashed(x: Tensor) -> Tensor:
     return x ^ (x >> 16)
 
 
-def sparse_pattern(s: Any, queries: Tensor, keys: Tensor, lengths: Tensor | None) -> Tensor:
+def sparse_pattern(s: Any, window: int, queries: Tensor, keys: Tensor, lengths: Tensor | None) -> Tensor:
     """Which places see which. A decoder has no `lengths`."""
-    allowed = ((queries - keys).abs() <= s.window) | (keys < s.global_tokens) | (queries < s.global_tokens)
+    allowed = ((queries - keys).abs() <= window) | (keys < s.global_tokens) | (queries < s.global_tokens)
     blocks = queries // s.block_size
     choices = blocks.clamp(min=1) if lengths is None else -(-lengths // s.block_size)
     for draw in range(s.random_blocks):
@@ -215,14 +215,17 @@ class ManyheadsModel(PreTrainedModel):
         keys = (mask.cumsum(3) - 1).clamp(min=0)  # places, as [sentences, 1, 1, keys]
         queries = keys[..., -new:].transpose(2, 3)
         allowed = mask & (keys <= queries) if causal else mask
-        if s.window:
-            allowed = allowed & sparse_pattern(s, queries, keys, None if causal else mask.sum(3, keepdim=True))
         x = self.embed(SIDES[stack], ids, places := queries[:, 0, :, 0])
-        scores = additive(allowed, x.dtype)
+        bias = 0
         if s.positions == "relative":
-            scores = scores + self.positions[SIDES[stack]](buckets(keys - queries, causal)[:, 0]).movedim(3, 1)
-        for layer in getattr(self, stack):
-            x = layer(x, scores, places, cache, source)
+            bias = self.positions[SIDES[stack]](buckets(keys - queries, causal)[:, 0]).movedim(3, 1)
+        lengths = None if causal else mask.sum(3, keepdim=True)
+        scores = []  # for each window, which the layers take in turn
+        for window in s.window if isinstance(s.window, list) else [s.window]:
+            seen = allowed & sparse_pattern(s, window, queries, keys, lengths) if window else allowed
+            scores.append(additive(seen, x.dtype) + bias)
+        for number, layer in enumerate(getattr(self, stack)):
+            x = layer(x, scores[number % len(scores)], places, cache, source)
         return getattr(self, f"{stack}_norm")(x)
 
     def project(self, x: Tensor, labels: Tensor | None) -> dict[str, Any]:

@@ -109,7 +109,7 @@ def _check(runs: Runs, ranks: int, hardware: Hardware | None, must_fit: list[Con
         )
     tokenizers = [check_run(config) for config in runs.configs]
     manifest = None
-    fetch_prepared(first.data, first.data_dir)
+    fetch_prepared(first.resolved_data, first.data_dir)
     coming = {
         each.data_dir: each for config in runs.configs for each in config.after(RunFolder(config.run_dir).last_step())
     }
@@ -120,12 +120,14 @@ def _check(runs: Runs, ranks: int, hardware: Hardware | None, must_fit: list[Con
         with advice_on_other_data(first):
             is_in_use = first.data_dir in coming
             manifest = (
-                check_prepared(first.data, first.data_dir, tokenizers[0]) if is_in_use else Manifest.of(first.data_dir)
+                check_prepared(first.resolved_data, first.data_dir, tokenizers[0])
+                if is_in_use
+                else Manifest.of(first.data_dir)
             )
             if not RunFolder(first.run_dir).steps():
                 check_models_are_the_same(first, manifest)
     for each in missing:
-        check_inputs(each.data, each.data_dir)
+        check_inputs(each.resolved_data, each.data_dir)
     for config in runs.configs:
         if manifest:
             check_same_data(config)
@@ -143,7 +145,7 @@ def _check(runs: Runs, ranks: int, hardware: Hardware | None, must_fit: list[Con
 
 
 def _read_text(config: Config) -> None:
-    for corpus in [*training_corpora(config.data), *validation_corpora(config.data)]:
+    for corpus in [*training_corpora(config.resolved_data), *validation_corpora(config.resolved_data)]:
         if corpus.size() < _QUICK_TO_READ_BYTES:
             if isinstance(corpus.entry, Translated):
                 deque(corpus.texts_to_translate(), maxlen=0)

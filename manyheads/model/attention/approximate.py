@@ -7,19 +7,22 @@ from torch import Tensor
 
 from manyheads.backends.arrays import to_device
 from manyheads.backends.noise import noise_key
+from manyheads.config.model import ModelConfig
 from manyheads.errors import UserError
 from manyheads.model.batch import Tokens
 from manyheads.model.sublayer import Site
 
 
-def check_scores_are_not_needed(site: Site) -> None:
-    config = site.config
-    needs = {"positions=relative": config.positions == "relative", "window": config.window}
-    for key, is_set in (needs | {"attention_dropout": config.attention_dropout}).items():
+def check_scores_are_not_needed(model: ModelConfig) -> None:
+    """Refuse the keys that act on the score of each pair of tokens."""
+    acts_on_scores = {
+        f"positions={model.positions}": model.positions.cls.acts_on == "scores",
+        "window": model.has_windows,
+        "attention_dropout": model.attention_dropout > 0,
+    }
+    for key, is_set in acts_on_scores.items():
         if is_set:
-            raise UserError(
-                f"model.attention={config.attention} has no score for each pair, so it takes no model.{key}"
-            )
+            raise UserError(f"model.attention={model.attention} has no score for each pair, so it takes no model.{key}")
 
 
 class Draws:

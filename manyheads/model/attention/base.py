@@ -20,5 +20,5 @@ class Attention(Sublayer):
 
     def flops(self, tokens: float, keys: float) -> float:
         config = self.site.config
-        pairs = tokens * keys_seen(config, keys, self.site.is_causal)
+        pairs = tokens * keys_seen(config, self.site.window, keys, self.site.is_causal)
         return super().flops(tokens, keys) + 2 * pairs * config.heads * (config.key_size + config.value_size)

@@ -56,9 +56,22 @@ class Entries(NamedTuple):
     capacity: int
 
 
+class _View(NamedTuple):
+    """What the layers with one pattern see in a step."""
+
+    visible: slice | Tensor  # the entries that any hypothesis sees
+    mask: Tensor  # [sentences, 1, hypotheses, those entries]
+
+
 class Cache:
-    def __init__(self, sentences: int, pattern: Pattern | None, backend: Backend, dtype: torch.dtype) -> None:
-        self._pattern, self._backend, self._dtype, device = pattern, backend, dtype, backend.device
+    """Self-attention's keys and values for the tokens so far. `patterns` has each decoder layer's, if it is sparse."""
+
+    def __init__(self, sentences: int, patterns: list[Pattern | None], backend: Backend, dtype: torch.dtype) -> None:
+        self._patterns = patterns
+        self._backend = backend
+        self._dtype = dtype
+        self._views: dict[Pattern | None, _View] = {}  # of the current step
+        device = backend.device
         self._seen = torch.zeros(sentences, 1, 0, dtype=torch.bool, device=device)  # [sentences, hypotheses, entries]
         self._places = torch.zeros(sentences, 0, dtype=torch.long, device=device)  # of each entry in its sentence
         self._newest = torch.full((sentences, 1), -1, device=device)  # the place of each sentence's last token
@@ -89,15 +102,16 @@ class Cache:
         themselves = torch.eye(width, dtype=torch.bool, device=parents.device).expand(sentences, -1, -1)
         self._seen = torch.cat([self._seen, themselves], 2)
         self._places = torch.cat([self._places, self._newest.expand(-1, width)], 1)
-
-        allowed = self._seen
-        self._visible: slice | Tensor = slice(allowed.shape[2])
-        if self._pattern:
-            near = self._pattern.allows(self._newest.cpu().numpy(), self._places.cpu().numpy(), None)
-            allowed = allowed & torch.from_numpy(near).to(allowed.device)[:, None]
-            self._visible = allowed.flatten(0, 1).any(0).nonzero()[:, 0]
-        self._mask = additive_mask(allowed[:, None, :, self._visible], self._dtype)
+        self._views = {pattern: self._view(pattern) for pattern in set(self._patterns)}
         return self._newest.expand(-1, width).flatten()
+
+    def _view(self, pattern: Pattern | None) -> _View:
+        if not pattern:
+            return _View(slice(self._seen.shape[2]), additive_mask(self._seen[:, None], self._dtype))
+        near = pattern.allows(self._newest.cpu().numpy(), self._places.cpu().numpy(), None)
+        allowed = self._seen & torch.from_numpy(near).to(self._seen.device)[:, None]
+        visible = allowed.flatten(0, 1).any(0).nonzero()[:, 0]
+        return _View(visible, additive_mask(allowed[:, None, :, visible], self._dtype))
 
     def entries(self, steps: int) -> Entries:
         """Return what this holds after a step, with room for some more steps."""
@@ -123,8 +137,9 @@ class Cache:
             ]
         self._capacity = sources.shape[1]
 
-    def distances(self) -> Tensor:
-        return (self._places[:, self._visible] - self._newest)[:, None]
+    def distances(self, layer: int) -> Tensor:
+        visible, _ = self._views[self._patterns[layer]]
+        return (self._places[:, visible] - self._newest)[:, None]
 
     def of_layer(self, layer: int) -> AttentionBackend:
         return Stepping(self, layer, self._states.setdefault(layer, []))
@@ -135,15 +150,17 @@ class Cache:
             self._stored[layer] = [x.new_empty(sentences, self._capacity, *x.shape[1:]) for x in (keys, values)]
         for stored, newest in zip(self._stored[layer], (keys, values), strict=True):
             stored[:, used - width : used] = newest.unflatten(0, (sentences, width))
-        keys, values = (stored[:, self._visible].transpose(1, 2) for stored in self._stored[layer])
-        mask = self._mask if bias is None else self._mask + bias.transpose(0, 1)
+        visible, mask = self._views[self._patterns[layer]]
+        keys, values = (stored[:, visible].transpose(1, 2) for stored in self._stored[layer])
+        if bias is not None:
+            mask = mask + bias.transpose(0, 1)
         return attend_by_sentence(self._backend, queries, keys, values, mask)
 
 
 class StepCache(Protocol):
     """What a step needs of a `Cache` or a `StaticCache`."""
 
-    def distances(self) -> Tensor: ...
+    def distances(self, layer: int) -> Tensor: ...
 
     def of_layer(self, layer: int) -> AttentionBackend: ...
 
@@ -159,7 +176,7 @@ class Stepping:
     state: list[Tensor]
 
     def distances(self) -> Tensor:
-        return self.cache.distances()
+        return self.cache.distances(self.layer)
 
     def __call__(
         self, queries: Tensor, keys: Tensor, values: Tensor, dropout: float = 0.0, bias: Tensor | None = None

@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from manyheads.config.schema import Config
 from manyheads.config.section import Section, Width
 from manyheads.model.attention.approximate import check_scores_are_not_needed
 from manyheads.model.attention.chunks import Chunks
@@ -27,10 +28,14 @@ class Linformer(MultiHeadAttention, takes_shards=True):
     class Settings(Section):
         rank: Width = 128
 
+    @classmethod
+    def check(cls, config: Config) -> None:
+        if config.model.encoder_layers:
+            check_scores_are_not_needed(config.model)
+
     def __init__(self, site: Site, settings: Any = None) -> None:
         super().__init__(site, settings)
         if not site.is_causal:
-            check_scores_are_not_needed(site)
             places = site.config.max_positions
             self.projections = new_parameter((places, 2 * settings.rank), Init("normal", (places**-0.5,)))
 

@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from manyheads.config.schema import Config
 from manyheads.config.section import Section, Width
 from manyheads.model.attention.approximate import Draws, check_scores_are_not_needed
 from manyheads.model.attention.chunks import Chunks
@@ -27,9 +28,12 @@ class Performer(MultiHeadAttention, takes_shards=True):
         features: Width = 128
         redraw: bool = True  # in each step
 
+    @classmethod
+    def check(cls, config: Config) -> None:
+        check_scores_are_not_needed(config.model)
+
     def __init__(self, site: Site, settings: Any = None) -> None:
         super().__init__(site, settings)
-        check_scores_are_not_needed(site)
         self.directions = Draws(site, self._directions, settings.redraw)
 
     def _directions(self, rng: np.random.Generator) -> np.ndarray:

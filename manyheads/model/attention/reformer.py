@@ -14,6 +14,7 @@ from torch import Tensor
 
 from manyheads.backends.arrays import to_device
 from manyheads.config.limits import MOST_WIDTH
+from manyheads.config.schema import Config
 from manyheads.config.section import Section, Width
 from manyheads.errors import UserError
 from manyheads.model.attention.approximate import Draws, check_scores_are_not_needed
@@ -33,13 +34,17 @@ class Reformer(Heads, Attention, takes_shards=True):
         rounds: Annotated[int, Field(gt=0, le=64)] = 2
         reach: Width = 32
 
-    def __init__(self, site: Site, settings: Any = None) -> None:
-        super().__init__(site, settings)
-        check_scores_are_not_needed(site)
-        if site.config.qk_norm or site.config.key_heads < site.config.heads:
+    @classmethod
+    def check(cls, config: Config) -> None:
+        model = config.model
+        check_scores_are_not_needed(model)
+        if model.qk_norm or model.key_heads < model.heads:
             raise UserError(
                 "model.attention=reformer makes keys of its queries: unset model.kv_heads and model.qk_norm"
             )
+
+    def __init__(self, site: Site, settings: Any = None) -> None:
+        super().__init__(site, settings)
         self.qv = Projection(site, "query", "value")
         shape = (site.config.key_size, settings.rounds, settings.buckets // 2)
         self.rotations = Draws(site, lambda rng: rng.normal(size=shape))

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from manyheads.backends.arrays import additive_mask, to_device
 from manyheads.backends.generic import Backend, Offsets
-from manyheads.config.schema import ModelConfig
+from manyheads.config.model import ModelConfig
 from manyheads.errors import UserError
 from manyheads.model.attention.padding import Rows, fill_rows, for_each_query
 from manyheads.model.attention.sparse import Pattern, SparseAttention
@@ -116,23 +116,26 @@ class PaddedAttention:
         return self.queries.pack(self.backend.attend_padded(*spread, mask, dropout, self.causal and mask is None))
 
 
+ByWindow = dict[int | None, AttentionBackend]  # self-attention's backends, one for each window that layers have
+
+
 @dataclass(frozen=True)
 class AttentionBuilder:
+    """Chooses, for each batch, the fastest way to attend that suits the model and the device."""
+
     backend: Backend
     dtype: torch.dtype
     kernel_limit: int = 0  # the longest sentence that the backend's kernel for packed tokens takes
-    pattern: Pattern | None = None  # of self-attention
+    patterns: tuple[Pattern | None, ...] = (None,)  # that the layers' self-attention has, each once
     head_sizes: tuple[int, int] | None = None
 
     @classmethod
     def best(cls, config: ModelConfig, backend: Backend, dtype: torch.dtype) -> Self:
-        return cls(
-            backend,
-            dtype,
-            backend.longest_packed(config, dtype),
-            Pattern.of(config),
-            (config.key_size, config.value_size),
-        )
+        """Return the builder for this model, with the backend's kernel for packed tokens if that can serve it."""
+        windows = dict.fromkeys(layer.window for layer in config.layers)
+        patterns = tuple(Pattern.of(config, window) for window in windows)
+        head_sizes = (config.key_size, config.value_size)
+        return cls(backend, dtype, backend.longest_packed(config, dtype), patterns, head_sizes)
 
     @property
     def device(self) -> torch.device:
@@ -144,16 +147,19 @@ class AttentionBuilder:
         return 0 if self.backend.routes.get("attention") == "padded" else self.kernel_limit
 
     def needs_tiles(self, longest: int) -> bool:
-        """A kernel for packed tokens has a window of its own."""
-        return self.pattern is not None and not (longest <= self.longest_packed and self.pattern.is_only_a_window)
+        """Return whether any layer attends by sparse tiles, for sentences up to this length."""
+        return any(self._needs_tiles(pattern, longest) for pattern in self.patterns if pattern)
 
-    def window(self, is_self_attention: bool, causal: bool) -> tuple[int, int]:
-        """Return how far back and ahead a query sees, as `Offsets` has it."""
-        reach = self.pattern.window if self.pattern and is_self_attention else -1
-        return reach, 0 if causal else reach
+    def _needs_tiles(self, pattern: Pattern, longest: int) -> bool:
+        """A kernel for packed tokens has a window of its own, but no global tokens or random blocks."""
+        return not (longest <= self.longest_packed and pattern.is_only_a_window)
 
-    def plan(self, lengths: np.ndarray) -> Callable[[int, int, bool], AttentionBackend]:
-        """For lengths [sentences, sides], a function from (query side, key side, causal) to the backend for it."""
+    def by_window(self, between: "Between", side: int, causal: bool) -> ByWindow:
+        """Return the backends for one side's self-attention."""
+        return {pattern.window if pattern else None: between(side, side, causal, pattern) for pattern in self.patterns}
+
+    def plan(self, lengths: np.ndarray) -> "Between":
+        """Return a function that makes the backends for sentences of these lengths, [sentences, sides]."""
         longest = lengths.max(axis=0).tolist()
 
         @cache
@@ -166,18 +172,30 @@ class AttentionBuilder:
             return {n: Rows.of(side, row, columns[:, n], self.device) for n, side in enumerate(lengths.T) if side.any()}
 
         @cache
-        def general(query: int, key: int, causal: bool) -> AttentionBackend:
-            if self.pattern and query == key and longest[key] > self.pattern.window + 1:
-                return SparseAttention.of(self.pattern, lengths[:, key], causal, self.backend, self.dtype)
+        def general(query: int, key: int, causal: bool, pattern: Pattern | None) -> AttentionBackend:
+            if pattern and longest[key] > pattern.window + 1:
+                return SparseAttention.of(pattern, lengths[:, key], causal, self.backend, self.dtype)
             return PaddedAttention.between(self.backend, rows()[query], rows()[key], causal, self.dtype)
 
-        def between(query: int, key: int, causal: bool) -> AttentionBackend:
-            pattern = self.pattern if query == key else None
-            is_tiled = pattern and self.needs_tiles(longest[key]) and longest[key] > pattern.window + 1
+        def between(query: int, key: int, causal: bool, pattern: Pattern | None = None) -> AttentionBackend:
+            any_kernel = partial(general, query, key, causal, pattern)
+            is_tiled = pattern and self._needs_tiles(pattern, longest[key]) and longest[key] > pattern.window + 1
             if is_tiled or max(longest[query], longest[key]) > self.longest_packed:
-                return general(query, key, causal)
-            extent = (cu_seqlens()[query], cu_seqlens()[key], longest[query], longest[key])
-            offsets = Offsets(*extent, self.window(query == key, causal))
-            return PackedAttention(self.backend, offsets, self.head_sizes, partial(general, query, key, causal))
+                return any_kernel()
+            starts = cu_seqlens()
+            offsets = Offsets(starts[query], starts[key], longest[query], longest[key], reach_of(pattern, causal))
+            return PackedAttention(self.backend, offsets, self.head_sizes, any_kernel)
 
         return between
+
+
+class Between(Protocol):
+    """Makes the backend with which one side's queries attend to one side's keys. Sides are numbered from 0."""
+
+    def __call__(self, query: int, key: int, causal: bool, pattern: Pattern | None = None) -> AttentionBackend: ...
+
+
+def reach_of(pattern: Pattern | None, causal: bool) -> tuple[int, int]:
+    """Return how far back and ahead a query sees, as `Offsets` has it."""
+    reach = pattern.window if pattern else -1
+    return reach, 0 if causal else reach

@@ -15,7 +15,7 @@ from torch import Tensor
 from manyheads.backends.arrays import additive_mask, to_device
 from manyheads.backends.generic import Backend
 from manyheads.backends.noise import mix
-from manyheads.config.schema import ModelConfig
+from manyheads.config.model import ModelConfig
 from manyheads.model.attention.padding import aligned, for_each_query
 
 
@@ -28,10 +28,11 @@ class Pattern(NamedTuple):
     block_size: int
 
     @classmethod
-    def of(cls, config: ModelConfig) -> Self | None:
-        if config.window is None:
+    def of(cls, config: ModelConfig, window: int | None) -> Self | None:
+        """Return the pattern of a layer with this window. One without a window sees everything, and has none."""
+        if window is None:
             return None
-        return cls(config.window, config.global_tokens, config.random_blocks, config.block_size)
+        return cls(window, config.global_tokens, config.random_blocks, config.block_size)
 
     @property
     def is_only_a_window(self) -> bool:
@@ -64,11 +65,11 @@ class Pattern(NamedTuple):
         return (mix(mix(blocks + 1) + draw) % choices for draw in range(self.random_blocks))
 
 
-def keys_seen(config: ModelConfig, length: float, causal: bool) -> float:
-    """About how many each query of self-attention is multiplied with."""
-    if config.window is None:
+def keys_seen(config: ModelConfig, window: int | None, length: float, causal: bool) -> float:
+    """Return about how many keys each query of self-attention is multiplied with."""
+    if window is None:
         return length
-    near = config.window * (1 if causal else 2) + config.block_size * (1 + config.random_blocks)
+    near = window * (1 if causal else 2) + config.block_size * (1 + config.random_blocks)
     return min(near + 2 * config.global_tokens, length)
 
 

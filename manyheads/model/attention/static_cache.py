@@ -44,7 +44,7 @@ class StaticCache:
         self._mask = additive_mask(self._seen[:, None], self._dtype)
         return self._newest.expand(-1, width).flatten()
 
-    def distances(self) -> Tensor:
+    def distances(self, layer: int) -> Tensor:
         return (self._places - self._newest)[:, None]
 
     def of_layer(self, layer: int) -> AttentionBackend:

@@ -13,6 +13,8 @@ import torch
 from torch import Tensor, nn
 
 from manyheads.backends.generic import Backend
+from manyheads.config.schema import Config
+from manyheads.errors import UserError
 from manyheads.model.aux_losses import AuxLoss
 from manyheads.model.batch import Tokens
 from manyheads.model.dropout import Dropout
@@ -77,6 +79,14 @@ class _Logits(torch.autograd.Function):
 
 class Experts(FeedForward, takes_shards=True):
     """Its matrices have the names and layout of `Dense`'s, with the experts on a new first axis."""
+
+    capture_obstacle = "experts get another count of tokens from each batch"
+
+    @classmethod
+    def check(cls, config: Config) -> None:
+        model = config.model
+        if model.experts_per_token > model.experts:
+            raise UserError(f"model.experts_per_token={model.experts_per_token} is over model.experts={model.experts}")
 
     def __init__(self, site: Site, settings: Any = None) -> None:
         super().__init__(site, settings)

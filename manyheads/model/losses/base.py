@@ -1,20 +1,27 @@
 """The loss's interface, and the paper's label-smoothed cross-entropy (section 5.4)."""
 
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 
+from manyheads.backends.arrays import to_device
+from manyheads.backends.gpus import LOSS_CHUNK_TOKENS
 from manyheads.config.choice import Configurable
-from manyheads.config.schema import Config, Precision, TrainConfig
-from manyheads.data.examples import Examples
+from manyheads.config.train import Precision, TrainConfig
+from manyheads.data.examples import LABEL_WEIGHTS, Examples
 from manyheads.errors import UserError
 from manyheads.model.aux_losses import AuxLoss, TakesAuxLosses
 from manyheads.model.losses.fused import Mixed, fused_cross_entropy
 from manyheads.parallel.grid import Grid
 from manyheads.parallel.tensor import VocabParallelEmbedding, copy_to_group
+
+if TYPE_CHECKING:
+    from manyheads.model.description import Description
 
 _TAKEN = (
     "loss",
@@ -49,9 +56,13 @@ class Output(TakesAuxLosses):
         super().add_loss(name, values, weight)
 
     def cross_entropy(self, label_smoothing: float = 0.0, z_loss: float = 0.0, mixed: Mixed | None = None) -> Tensor:
-        """Summed over the labels. It never holds all the logits at once."""
-        given = (self.vocabulary, self.states, self.labels, label_smoothing, z_loss, mixed, self.is_real)
-        loss, divergence, *measures = fused_cross_entropy(*given)
+        """Return the cross-entropy summed over the labels, each by its weight. It never holds all the logits."""
+        weights = self.label_weights
+        if mixed and weights is not None:
+            raise UserError("this loss does not take examples that have label weights")
+        loss, divergence, *measures = fused_cross_entropy(
+            self.vocabulary, self.states, self.labels, label_smoothing, z_loss, mixed, self.is_real, weights
+        )
         self._measured(*measures)
         if mixed and self.aux_losses is not None:
             self.aux_losses.append(AuxLoss("divergence", divergence, 0))
@@ -64,6 +75,40 @@ class Output(TakesAuxLosses):
         right = (logits.argmax(1) == labels).sum()
         self._measured(F.cross_entropy(logits.detach(), labels, ignore_index=-1, reduction="sum"), right)
         return logits
+
+    def label_log_probabilities(self) -> Tensor:
+        """Return each label's log-probability [labels], with its gradient. It holds the logits of a chunk at a time."""
+
+        def of_chunk(states: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+            logits = all_logits(self.vocabulary, states)
+            return -F.cross_entropy(logits, labels, reduction="none"), (logits.argmax(1) == labels).sum()
+
+        chunks = zip(self.states.split(LOSS_CHUNK_TOKENS), self.labels.split(LOSS_CHUNK_TOKENS), strict=True)
+        results = [checkpoint(of_chunk, *chunk, use_reentrant=False, preserve_rng_state=False) for chunk in chunks]
+        values = torch.cat([of_labels for of_labels, _ in results])
+        self._measured(-values.detach().sum(), torch.stack([right for _, right in results]).sum())
+        return values
+
+    def sequence_log_probabilities(self) -> Tensor:
+        """Return the sum of `label_log_probabilities` for each sequence, each label by its weight: [sequences]."""
+        values = self.label_log_probabilities()
+        weights = self.label_weights
+        if weights is not None:
+            values = values * weights
+        sequences = len(self.examples)
+        owners = to_device(np.repeat(np.arange(sequences), self.examples.target.lengths), values.device)
+        return values.new_zeros(sequences).index_add(0, owners, values)
+
+    def array(self, name: str) -> Tensor:
+        """Return one of the examples' further arrays on the device, with all their values end to end."""
+        if name not in self.examples.further:
+            raise UserError(f"the loss needs each example's {name}, and this task's examples have none")
+        return to_device(self.examples.further[name].tokens, self.labels.device)
+
+    @property
+    def label_weights(self) -> Tensor | None:
+        """How much each label counts, [labels], unless they all count once."""
+        return self.array(LABEL_WEIGHTS) if LABEL_WEIGHTS in self.examples.further else None
 
     def _measured(self, negative_log_likelihood: Tensor, right: Tensor) -> None:
         if self.aux_losses is not None and not any(term.name == "log_perplexity" for term in self.aux_losses):
@@ -78,6 +123,9 @@ def all_logits(vocabulary: VocabParallelEmbedding, x: Tensor) -> Tensor:
 
 
 class Loss(Configurable):
+    """What training minimises. It is given the model's output for one micro-batch at a time."""
+
+    mean_over: ClassVar[Literal["labels", "examples"]] = "labels"  # what the step's sum is divided by the count of
     copies: ClassVar[int] = 1  # of each example, one after another, each with its own dropout
     # A class declared with `captures=True` promises that it can be replayed from a CUDA graph: it reads nothing on
     # the host that changes between batches, and counts only the labels that `output.is_real` marks.
@@ -89,22 +137,19 @@ class Loss(Configurable):
     def __init__(self, config: TrainConfig, settings: Any = None) -> None:
         self.config, self.settings = config, settings
 
-    def check(self, config: Config) -> None:
-        """Raise a `UserError` if the run does not suit this loss. It is called before a job is queued."""
-
     @property
     def fingerprint(self) -> str:
         """Of its teacher's weights. Checkpoints record it, so that the teacher may move but not change."""
         return ""
 
-    def teacher(self) -> Any:
-        """The `Description` of a second model that the last stage runs without gradients, for the planner."""
+    def teacher(self) -> "Description | None":
+        """Return any second model that the last stage runs without gradients, for the planner."""
 
     def start(self, grid: Grid, precision: Precision) -> None:
         """Called once, on the ranks that will compute the loss."""
 
     def __call__(self, output: Output) -> Tensor:
-        """The loss summed over the micro-batch's labels. The trainer divides it by the labels of the whole step."""
+        """Return the loss summed over the micro-batch. The trainer divides it by the step's count of `mean_over`."""
         raise NotImplementedError
 
 

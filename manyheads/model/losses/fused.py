@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from manyheads.backends.gpus import LOSS_CHUNK_TOKENS
-from manyheads.parallel.grid import Group
+from manyheads.parallel.group import Group
 from manyheads.parallel.tensor import VocabParallelEmbedding, copy_to_group, log_probabilities
 
 _CHUNK_MULTIPLE = 64  # tokens: products are fastest on round sizes
@@ -36,16 +36,17 @@ def fused_cross_entropy(
     z_loss: float,
     mixed: Mixed | None = None,
     is_real: Tensor | None = None,
+    weights: Tensor | None = None,
 ) -> tuple[Tensor, ...]:
     """[tokens, d_model] and [tokens] -> fp32 sums over the tokens, on every tensor rank: the loss; and with no
     gradient, the divergence, the negative log-likelihood and the right guesses.
 
-    Only the tokens that `is_real` marks count, if it is given.
+    Only the tokens that `is_real` marks count, and each as much as its entry in `weights`, if those are given.
     """
     if is_real is not None:  # with a state of zeros and a label that no rank has, most of the sums leave a token out
         x = x.where(is_real[:, None], 0)
         labels = labels.where(is_real, -1)
-    given = (labels, smoothing, z_loss, mixed, vocabulary, torch.is_grad_enabled())
+    given = (labels, weights, smoothing, z_loss, mixed, vocabulary, torch.is_grad_enabled())
     return _FusedLoss.apply(copy_to_group(x, vocabulary.group), vocabulary.weight, vocabulary.bias, given)
 
 
@@ -77,18 +78,26 @@ def _over_the_group(group: Group, normalisers: Tensor, peaks: Tensor) -> tuple[T
 class _FusedLoss(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, given: tuple) -> tuple[Tensor, ...]:
-        labels, smoothing, z_loss, mixed, vocabulary, learn = given
+        labels, weights, smoothing, z_loss, mixed, vocabulary, learn = given
         backend, group, real = vocabulary.backend, vocabulary.group, vocabulary.real_rows
         exact = torch.promote_types(x.dtype, torch.float32)
         rows, here = vocabulary.locate(labels)
         counted = (labels >= 0).to(exact)
-        count = counted.sum()
+
+        def weighted(values: Tensor, span: slice = slice(None)) -> Tensor:
+            """Multiply each token's value, or its row of values, by its label's weight."""
+            if weights is None:
+                return values
+            factors = weights[span, None] if values.ndim > 1 else weights[span]
+            return (values * factors).to(values.dtype if values.is_floating_point() else exact)
+
+        count = weighted(counted).sum()
         chunk = _chunk_size(len(x), backend.loss_chunk_logits // len(weight))
 
         # mean(z) is linear in x and in the matrix, so neither it nor its gradients need the logits.
         share = mixed.cross_entropy_weight if mixed else 1.0
         uniform, pull = share * smoothing / vocabulary.size, share * (1 - smoothing)
-        x_sum, weight_sum = x.sum(0, dtype=exact), weight[:real].sum(0, dtype=exact)
+        x_sum, weight_sum = weighted(x).sum(0, dtype=exact), weight[:real].sum(0, dtype=exact)
         grad_weight, grad_bias = (
             torch.zeros_like(each, dtype=exact) if learn and each is not None and each.requires_grad else None
             for each in (weight, bias)
@@ -105,6 +114,7 @@ class _FusedLoss(torch.autograd.Function):
             if learn:
                 scale = (share + 2 * z_loss * normaliser) * counted[span]
                 logits = backend.softmax_gradient(logits, real, normaliser, scale, own_labels[span], pull)
+                logits = weighted(logits, span)
                 if mixed:
                     logits[:, :real].add_(gradient, alpha=mixed.weight)
                 grad_x.append(backend.linear(logits, weight.T))
@@ -118,17 +128,22 @@ class _FusedLoss(torch.autograd.Function):
         if grad_bias is not None:
             grad_bias[:real] -= uniform * count
         if learn:
-            ctx.save_for_backward(torch.cat(grad_x) - uniform * weight_sum, grad_weight, grad_bias)
+            of_smoothing = weighted((uniform * weight_sum).expand(len(x), -1))
+            ctx.save_for_backward(torch.cat(grad_x) - of_smoothing, grad_weight, grad_bias)
         ctx.dtype = x.dtype
         normalisers, peaks, label_logits = torch.cat(by_token, 1)
         normalisers = normalisers * counted
         own = [
-            label_logits.where(here, 0).sum(),
+            weighted(label_logits.where(here, 0)).sum(),
             x_sum.dot(weight_sum) + (0 if bias is None else count * bias[:real].sum(dtype=exact)),
-            (here & (label_logits == peaks)).sum(dtype=exact),
+            weighted(here & (label_logits == peaks)).sum(dtype=exact),
         ]
-        (label_logit, logit_sum, right), normaliser = group.sum_(torch.stack(own)), normalisers.sum()
-        loss = share * normaliser + z_loss * normalisers.dot(normalisers) - (pull * label_logit + uniform * logit_sum)
+        (label_logit, logit_sum, right), normaliser = group.sum_(torch.stack(own)), weighted(normalisers).sum()
+        loss = (
+            share * normaliser
+            + z_loss * weighted(normalisers).dot(normalisers)
+            - (pull * label_logit + uniform * logit_sum)
+        )
         loss = loss + mixed.weight * divergence if mixed else loss
         ctx.mark_non_differentiable(*(measures := (divergence, normaliser - label_logit, right.clone())))
         return loss, *measures

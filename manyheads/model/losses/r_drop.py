@@ -23,7 +23,8 @@ class RDrop(Loss):
     class Settings(Section):
         alpha: PositiveFloat = 5.0  # of the mean of the two divergences, beside the sum of the two cross-entropies
 
-    def check(self, config: Config) -> None:
+    @classmethod
+    def check(cls, config: Config) -> None:
         if not (config.model.dropout or config.model.attention_dropout or config.model.expert_dropout):
             log.warning(
                 "Without dropout, R-Drop's two passes are the same: train.loss=cross_entropy takes half the time"

@@ -26,8 +26,9 @@ def span_loss(output: Output, label_smoothing: float = 0.0, z_loss: float = 0.0)
 
 
 class SpanLoss(Loss):
-    def check(self, config: Config) -> None:
-        if config.task.cls.head != "QuestionAnswering":
+    @classmethod
+    def check(cls, config: Config) -> None:
+        if config.task.cls.head().name != "QuestionAnswering":
             raise UserError(f"train.loss=span is not for task={config.task}")
 
     def __call__(self, output: Output) -> Tensor:

@@ -14,7 +14,8 @@ from manyheads.backends.exchange import Wait, done
 from manyheads.parallel.deepspeed.library import deepspeed, start_deepspeed
 from manyheads.parallel.deepspeed.zero import BucketedZero
 from manyheads.parallel.deepspeed.zero3 import Zero3, gather_whole
-from manyheads.parallel.grid import Grid, Group
+from manyheads.parallel.grid import Grid
+from manyheads.parallel.group import Group
 from manyheads.parallel.interleaving import Pass, timetable
 from manyheads.parallel.parameters import materialize, placement_of
 
@@ -32,7 +33,7 @@ def start_engine(
 ) -> Any:
     """For this rank's stage, which is on the meta device. It is an `engine._Stage`."""
     start_deepspeed()
-    topology = pipe.topology.PipeModelDataParallelTopology(grid.pipeline.size, grid.tensor.size, grid.data.size)
+    topology = pipe.topology.PipeModelDataParallelTopology(grid.pipeline.size, grid.tensor.size, grid.gradients.size)
     handles = {is_expert: _handle(grid.shards_of(is_expert)) for is_expert in (False, True)}
     with redirect_stdout(io.StringIO()):  # DeepSpeed prints its topology
         if grid.pipeline.size > 1:  # one layer a stage: the model has already been cut

@@ -2,7 +2,9 @@
 
 from typing import Any
 
-from manyheads.config.schema import Config, ModelConfig, Precision
+from manyheads.config.model import ModelConfig
+from manyheads.config.schema import Config
+from manyheads.config.train import Precision
 
 FEWEST_IN_A_BUCKET = 1 << 22  # a smaller exchange is mostly latency
 

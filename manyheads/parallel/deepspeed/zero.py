@@ -18,7 +18,8 @@ from manyheads.parallel.buckets import Bucket, Reducer, ShardedBucket
 from manyheads.parallel.deepspeed.library import deepspeed
 from manyheads.parallel.gathers import FlatWeights, Gathers
 from manyheads.parallel.grid import Grid
-from manyheads.parallel.parameters import ALONE, placement_of
+from manyheads.parallel.group import ALONE
+from manyheads.parallel.parameters import placement_of
 
 
 class BucketedZero(deepspeed.runtime.zero.stage_1_and_2.DeepSpeedZeroOptimizer):

@@ -10,7 +10,7 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
-from manyheads.config.schema import DecodeConfig
+from manyheads.config.decode import DecodeConfig
 from manyheads.data.corpora.trees import CLOSE, TOP, is_open
 from manyheads.data.examples import Sentences
 from manyheads.data.tokenizers.base import EOS

@@ -2,18 +2,20 @@
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING
 
-import numpy as np
-
 from manyheads.config.corpora import Reading
-from manyheads.config.schema import DecodeConfig
+from manyheads.config.decode import DecodeConfig
+from manyheads.config.resolved import ModelSpec, WordMarks
 from manyheads.data.corpora.columns import Side
 from manyheads.data.corpora.inputs import Input, Placed, Row
+from manyheads.data.corpora.tagged_words import TAGS, WORDS
 from manyheads.data.corpora.trees import CLOSE, bracketed, escaped, is_open
 from manyheads.data.examples import Examples
 from manyheads.data.prepare.report import Report
 from manyheads.data.prepare.shuffle import Pair
+from manyheads.data.task_data import Nouns
 from manyheads.data.tokenizers.base import EOS, UNK
 from manyheads.tasks.base import BLANK, Prediction, Task
 
@@ -26,8 +28,10 @@ SPECIAL_SYMBOLS = ("< pad >", "< unknown >", "< start >", "< end >")  # a tree's
 class Parsing(Task):
     """The decoder has a vocabulary of its own: a symbol for each label and tag, and one that closes any bracket."""
 
-    roles = ("words", "tags")
-    stacks, unit, metrics = ("encoder", "decoder"), "tree", ("brackets",)
+    roles = (WORDS, TAGS)
+    stacks = ("encoder", "decoder")
+    nouns = Nouns(example="tree")
+    metrics = ("brackets",)
     reads_one_file = has_labels = True
     accepts = {"data.subword_dropout", "model.word_positions"}
     defaults = {"decode": {"max_extra_tokens": 300}}
@@ -45,7 +49,7 @@ class Parsing(Task):
         return self._cut(rows, self.max_length - 1)
 
     def for_training(self, pairs: list[Pair], prefix: str, report: Report) -> Examples:
-        examples = self._cut([pair[1:] for pair in pairs], self.max_length)
+        examples = self._cut([pair.row for pair in pairs], self.max_length)
         return report.without({"too_long": examples.lengths.max(axis=1) > self.max_length}, examples, pairs)
 
     def _cut(self, rows: Sequence[Row], most: int) -> Examples:
@@ -54,13 +58,14 @@ class Parsing(Task):
         targets = [[self.label_ids.get(symbol, UNK) for symbol in symbols.split()] for _, symbols in rows]
         return Examples.from_ids([ids[:most] for ids in sources], [ids[:most] for ids in targets])
 
-    def word_marks(self) -> dict[str, np.ndarray]:
-        """The pieces that begin a word, and the symbols that use one up."""
-        starts = [
-            id_ == EOS or piece.startswith("\u2581") for id_, piece in enumerate(self.tokenizer.ordinary_pieces())
-        ]
-        tags = [not (id_ <= EOS or label == CLOSE or is_open(label)) for id_, label in enumerate(self.labels)]
-        return {"source": np.array(starts, np.int64), "target": np.array(tags, np.int64)}
+    def resolve(self, model: ModelSpec, tokenizer_file: Path, labels: Sequence[str]) -> ModelSpec:
+        """Tell positions that count words which pieces begin a word, and which symbols use one up."""
+        if not model.word_positions:
+            return model
+        pieces = self.data.vocab_type.build(tokenizer_file, self.keeps_spacing).ordinary_pieces()
+        starts = (id_ for id_, piece in enumerate(pieces) if id_ == EOS or piece.startswith("\u2581"))
+        tags = (id_ for id_, label in enumerate(labels) if not (id_ <= EOS or label == CLOSE or is_open(label)))
+        return model.model_copy(update={"word_marks": WordMarks(tuple(starts), tuple(tags))})
 
     def predict(
         self, model: "Ensemble", lines: Sequence[str], decode: DecodeConfig, first_line: int = 1

@@ -3,17 +3,44 @@
 A pruned weight is one that is zero, so there is no mask to save, and a run resumes on any layout.
 """
 
+import logging
 import math
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
-from manyheads.optim.update_rule import is_frozen
-from manyheads.parallel.engine import Fragment
+from manyheads.config.schema import Config
+from manyheads.errors import UserError
+from manyheads.optim.update_rule import AVERAGE, is_frozen
 from manyheads.training.callbacks.base import Callback
+
+if TYPE_CHECKING:  # checking a config imports its callbacks, and should not bring in DeepSpeed
+    from manyheads.parallel.engine import Fragment
+
+log = logging.getLogger(__name__)
 
 
 class Sparsity(Callback):
+    """Prunes as `train.sparsity` says, and does nothing without that."""
+
+    @classmethod
+    def check(cls, config: Config) -> None:
+        train = config.train
+        if not train.sparsity:
+            return
+        if train.lora or config.optimizer.ema_decay or AVERAGE in config.optimizer.cls.state:
+            raise UserError(
+                "train.sparsity prunes the weights that learn, so it cannot go with LoRA or an average of them"
+            )
+        if train.sparsity.end > train.steps:
+            log.warning(
+                "train.sparsity.end=%d is after train.steps=%d, so the model will have fewer zeros. "
+                "Unless the run is to be continued, end sooner",
+                train.sparsity.end,
+                train.steps,
+            )
+
     def on_start(self, step: int) -> None:
         train = self.trainer.config.train
         self._plan, self._masks = train.sparsity, list[Tensor]()
@@ -24,7 +51,7 @@ class Sparsity(Callback):
             if name.endswith(".weight") and not is_frozen(train, name, each)
         }
 
-    def _fragments(self) -> list[Fragment]:
+    def _fragments(self) -> list["Fragment"]:
         return [each for each in self.trainer.engine.fragments() if each.name in self._sizes]
 
     def before_step(self, step: int) -> None:
@@ -58,7 +85,7 @@ class Sparsity(Callback):
         for fragment in fragments:
             fragment.weights.masked_fill_(_magnitudes(fragment) <= largest[fragment.name], 0)
 
-    def _largest_pruned(self, fragments: list[Fragment], share: float) -> dict[str, int]:
+    def _largest_pruned(self, fragments: list["Fragment"], share: float) -> dict[str, int]:
         """Each matrix's quantile, as its bits. A matrix lies on many ranks, so they count their way to it by bytes."""
         grid, rows = self.trainer.grid, {name: row for row, name in enumerate(self._sizes)}
         wanted = torch.tensor([[round(share * size)] for size in self._sizes.values()])
@@ -75,6 +102,6 @@ class Sparsity(Callback):
         return dict(zip(rows, found.flatten().tolist(), strict=True))
 
 
-def _magnitudes(fragment: Fragment) -> Tensor:
+def _magnitudes(fragment: "Fragment") -> Tensor:
     """As integers, which have the same order."""
     return fragment.weights.abs().view(torch.int32)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from manyheads.backends.arrays import to_device
+from manyheads.model.attention.sparse import Pattern
 from manyheads.training.routes.trial import Trial, difference, pass_tokens, random_lengths, random_values
 from manyheads.training.trainer import Trainer
 
@@ -52,20 +53,20 @@ class AttentionTrial(KernelTrial):
             longest = min(trainer.longest, _PROOF_TOKENS)
             lengths = np.concatenate([lengths.clip(max=longest), [[1, longest], [longest, 1], [0, 0], [0, 0]]])
         between = trainer.attention.plan(lengths)
-        kinds = {}
-        if model.encoder_layers:
-            kinds["the encoder's attention"] = (0, 0, False)
-        if model.decoder_layers:
-            kinds["the decoder's attention"] = (1, 1, True)
+        kinds: dict[str, tuple[int, int, bool, Pattern | None]] = {}
+        for layer in model.layers:
+            side = 1 if layer.stack == "decoder" else 0
+            name = f"the {layer.stack}'s attention" + (f" within {layer.window} tokens" if layer.window else "")
+            kinds[name] = (side, side, layer.stack == "decoder", Pattern.of(model, layer.window))
         if model.encoder_layers and model.decoder_layers:
-            kinds["cross-attention"] = (1, 0, False)
+            kinds["cross-attention"] = (1, 0, False, None)
         shape = (model.heads // trainer.grid.tensor.size, 4, model.key_size)  # queries, keys, values and a gradient
         sides = [random_values(trainer, count, *shape, seed=side) for side, count in enumerate(lengths.sum(axis=0))]
         backends = {kind: between(*sides_and_order) for kind, sides_and_order in kinds.items()}
 
         def work() -> dict[str, Tensor]:
             results = {}
-            for kind, (query, key, _) in kinds.items():
+            for kind, (query, key, *_) in kinds.items():
                 parts = {"queries": sides[query][:, :, 0], "keys": sides[key][:, :, 1], "values": sides[key][:, :, 2]}
                 inputs = [part.detach().requires_grad_() for part in parts.values()]
                 output = backends[kind](inputs[0], inputs[1], inputs[2])

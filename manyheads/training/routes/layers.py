@@ -13,7 +13,6 @@ from torch import Tensor
 
 from manyheads.data.loader.stream import MicroBatch
 from manyheads.errors import first_line_of
-from manyheads.model.structure import Stage
 from manyheads.model.transformer import Transformer
 from manyheads.optim.update_rule import is_frozen
 from manyheads.parallel.deepspeed.settings import zero_stage
@@ -47,7 +46,7 @@ class _OneLayer:
         self._model = trainer.new_model([range(number, number + 1)])
         trainer.limit_compiling(self._model)
         _give_random_weights(self._model, trainer)
-        if zero_stage(trainer.config.parallel.zero, trainer.grid.data.size) == 3:  # or the run would compile again
+        if zero_stage(trainer.config.parallel.zero, trainer.grid.gradients.size) == 3:  # or the run would compile again
             hold_parameters_as_zero3_does(self._model)
         # Inductor tunes its kernels for the first batch that it sees, so this one has the run's size.
         examples = random_examples(trainer, random_lengths(trainer, pass_tokens(trainer), seed=0), seed=0)
@@ -115,13 +114,13 @@ class LayersTrial(Trial):
 
     def _layers(self) -> Iterator[_OneLayer]:
         """Build the first of each kind of layer that this rank has, but for those that are never compiled."""
-        config = self.trainer.config
+        specs = self.trainer.spec.layers
         first_of_kind: dict[tuple, int] = {}
         for number in chain.from_iterable(self.trainer.own_stages):
-            stage = Stage.of(config.model, range(number, number + 1))
-            in_stack = [int(each) for each in (*stage.encoder, *stage.decoder)]  # none for the output projection
-            if not any(config.model.has_experts(each) or config.model.reversible for each in in_stack):
-                kind = (bool(stage.encoder), bool(stage.decoder), number in config.parallel.recomputed)
+            if number == len(specs):
+                first_of_kind[("output",)] = number
+            elif specs[number].kind.cls.can_compile(specs[number]):
+                kind = (specs[number].stack, specs[number].window, number in self.trainer.recomputed)
                 first_of_kind.setdefault(kind, number)
         for number in first_of_kind.values():
             yield _OneLayer(self.trainer, number)

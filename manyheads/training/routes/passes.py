@@ -8,7 +8,7 @@ import numpy as np
 from torch import Tensor
 
 from manyheads.backends.gpus import GRAPH_MEMORY_FACTOR, capture_obstacle, exchange_obstacle
-from manyheads.data.loader.stream import MicroBatch
+from manyheads.data.loader.stream import MicroBatch, StepCounts
 from manyheads.errors import Failure, first_line_of
 from manyheads.model.batch import Batch
 from manyheads.model.static_batch import StaticBatch
@@ -30,6 +30,8 @@ def obstacle(trainer: Trainer) -> str | None:
     reason = capture_obstacle(config, config.parallel.zero)
     if not reason and (attention.longest_packed < trainer.longest or attention.needs_tiles(trainer.longest)):
         reason = "attention is padded anew for each batch"
+    if not reason and trainer.manifest.further_arrays:
+        reason = f"the examples have {trainer.manifest.further_arrays[0]}, which a static batch has no place for"
     if not reason and trainer.has_foreign_hooks:
         reason = "a callback has put hooks on the model"
     reason = reason or exchange_obstacle(grid.tensor.size, grid.backend.collectives)
@@ -100,7 +102,7 @@ class PassesTrial(Trial):
         batches = []
         for offset in range(number, number + passes * tokens, tokens):
             micro = MicroBatch(random_examples(trainer, lengths, seed=offset), offset, offset)
-            batches.append(trainer.batch(micro, number, (step_tokens, step_tokens)))
+            batches.append(trainer.batch(micro, number, StepCounts(step_tokens, step_tokens, 1)))
             batches[-1].sums.gradient_scale = trainer.engine.gradient_scale
         return batches
 

@@ -9,7 +9,6 @@ from torch import Tensor
 
 from manyheads.data.examples import Examples
 from manyheads.data.tokenizers.base import EOS
-from manyheads.model.batch import dummy_examples
 from manyheads.training.trainer import Trainer
 
 # A result that is under this share of the largest may be all rounding, as the gradient of a key's bias is.
@@ -81,7 +80,7 @@ def random_lengths(trainer: Trainer, tokens: int, seed: int) -> np.ndarray:
 
 def random_examples(trainer: Trainer, lengths: np.ndarray, seed: int) -> Examples:
     """Return examples of these lengths for this model, of random tokens."""
-    examples = dummy_examples(trainer.config.model, lengths.tolist())
+    examples = trainer.dummy_examples(lengths.tolist())
     generator = np.random.default_rng(seed)
     for name in ("source",) if examples.has_spans else ("source", "target"):
         side = getattr(examples, name)

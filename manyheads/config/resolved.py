@@ -1,0 +1,54 @@
+"""Sections of a config, completed by what follows from the rest of it and from the data.
+
+A `Config` is what the user wrote. The data's code reads its `resolved_data`, and the model, the planner and the
+exports read its `resolved_model`.
+"""
+
+from pathlib import Path
+from typing import NamedTuple
+
+from pydantic import Field
+
+from manyheads.config.choice import PositionsChoice, TaskChoice
+from manyheads.config.data import DataConfig
+from manyheads.config.model import LoraConfig, ModelConfig
+from manyheads.config.policy import setting
+from manyheads.config.section import CountOrZero
+
+
+class DataSpec(DataConfig):
+    """The `data` section, with the task that it is for."""
+
+    task: TaskChoice = Field(TaskChoice(), exclude=True)
+    from_models: Path = Field(Path(), exclude=True)  # the folder for what other models make of the corpora
+
+
+class WordMarks(NamedTuple):
+    """The ids that move on by a word, on each side."""
+
+    source: tuple[int, ...] = ()
+    target: tuple[int, ...] = ()
+
+
+class ModelSpec(ModelConfig):
+    """All that is needed to build a model, but for the size of its vocabulary. A model folder stores one."""
+
+    labels: CountOrZero = setting(0, "The count of outputs, if they are not the tokenizer's pieces.")
+    # A model folder does not store these, since they follow from its task, its adapters and its tokenizer.
+    two_texts: bool = Field(False, exclude=True)  # whether the task's input is a pair
+    lora: LoraConfig | None = Field(None, exclude=True)
+    word_marks: WordMarks = Field(WordMarks(), exclude=True)
+
+    def matrix_of(self, role: str) -> str:
+        """Return the name of the vocabulary matrix that serves as `source`, `target` or `output`."""
+        if self.labels and role != "source":
+            return "labels"
+        is_own = not self.tie_embeddings or (self.tie_embeddings == "inputs" and role == "output")
+        return role if is_own else "shared"
+
+    @property
+    def position_encodings(self) -> dict[str, PositionsChoice]:
+        """The encodings of each side, by what their modules' names have after the side's."""
+        if self.word_positions:
+            return {"": self.positions, "_words": PositionsChoice.model_construct(name="words")}
+        return {"": self.positions}

@@ -1,0 +1,1 @@
+"""The position encodings, one a file. `base.py` has their interface."""
