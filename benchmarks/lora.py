@@ -42,7 +42,9 @@ def overrides(sources: Path, targets: Path, work: Path) -> list[str]:
 
 def save_batches(config: Config, path: Path) -> None:
     order, train = np.array(hf_order(ModelFolder(config.train.init_from).tokenizer())), config.train
-    steps = training_steps(Order.of(config), 0, train.batch_tokens, train.micro_batch_tokens, 0, 1)
+    steps = training_steps(
+        Order(config.data_dir, config.seed, config.resolved_data), 0, train.batch_tokens, train.micro_batch_tokens, 0, 1
+    )
     batches = [
         [[order[ids].tolist() for ids in np.split(side.tokens, side.starts[1:])] for side in (each.source, each.target)]
         for step in islice(steps, WARM_UP + STEPS)

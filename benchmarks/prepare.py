@@ -68,7 +68,9 @@ def loader_speed(config: Config, ranks: int) -> float:
     """The target tokens a second that one rank gets as tensors, for its own use."""
     size, attention = config.train.batch_tokens, AttentionBuilder(GENERIC, torch.bfloat16, config.model.max_positions)
     start, tokens = time.perf_counter(), 0
-    for step in islice(training_steps(Order.of(config), 0, size, size, 0, ranks), STEPS):
+    for step in islice(
+        training_steps(Order(config.data_dir, config.seed, config.resolved_data), 0, size, size, 0, ranks), STEPS
+    ):
         tokens += sum(len(Batch.of(micro, attention).labels) for micro in step.micro_batches)
     return tokens / (time.perf_counter() - start)
 
@@ -78,7 +80,16 @@ def resume_seconds(config: Config) -> tuple[float, float]:
     start = time.perf_counter()
     position = int(19.9 * prepare_data(config).examples)
     checked = time.perf_counter()
-    next(training_steps(Order.of(config), position, config.train.batch_tokens, config.train.batch_tokens, 0, 1))
+    next(
+        training_steps(
+            Order(config.data_dir, config.seed, config.resolved_data),
+            position,
+            config.train.batch_tokens,
+            config.train.batch_tokens,
+            0,
+            1,
+        )
+    )
     return checked - start, time.perf_counter() - checked
 
 

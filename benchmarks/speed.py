@@ -65,7 +65,7 @@ def config_of(size: str, folder: Path, text: str, *overrides: str) -> Config:
 
 def training(config: Config, warm_up: int, steps: int, peers: list[str], layout: Layout | None = None) -> Runners:
     manifest = Manifest.of(config.data_dir)
-    window, order = next(Order.of(config).windows(0))
+    window, order = next(Order(config.data_dir, config.seed, config.resolved_data).windows(0))
     window = window.take(order)
     sides = (
         [ids.tolist() for ids in np.split(side.tokens, side.starts[1:])] for side in (window.source, window.target)

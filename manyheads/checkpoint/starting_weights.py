@@ -53,7 +53,7 @@ class StartingWeights:
 
     def _initial(self, name: str, start: int, stop: int) -> np.ndarray:
         values = initial_values(self._config.seed, name, self._description.placements[name], start, stop)
-        return values * np.float32(initial_scale(self._config, name))
+        return values * np.float32(initial_scale(self._config.optimizer, self._config.model, name))
 
     def _given(self, name: str, start: int, stop: int) -> np.ndarray:
         weights, shape = self._start.merged, self._start.weights.index.tensors[name].shape

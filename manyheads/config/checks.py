@@ -10,19 +10,19 @@ def check_parts(config: Config) -> None:
 
     It imports their classes, and with them torch, so loading a config leaves this out. Only the task is asked then.
     """
-    for choice in chosen_parts(config):
+    check_model_parts(config)
+    metrics = config.score.metrics_beside(config.task.cls.metrics)
+    for choice in (config.train.loss, config.data.vocab_type, *metrics, *callback_choices(config)):
         choice.check(config)
 
 
-def chosen_parts(config: Config) -> list[SeamChoice]:
-    """Return the config's choices at each seam but the task's, each once."""
-    choices: list[SeamChoice] = [*config.resolved_model().position_encodings.values()]
+def check_model_parts(config: Config) -> None:
+    """Ask only the layers, the positions and the optimizer. That is enough for a plan, and needs no files."""
+    choices: list[SeamChoice] = [*config.resolved_model().position_encodings.values(), config.optimizer]
     for layer in config.model.layers:
         choices += [layer.kind, layer.attention, layer.feed_forward]
-    choices += [config.train.loss, config.optimizer, config.data.vocab_type]
-    choices += config.score.metrics_beside(config.task.cls.metrics)
-    choices += callback_choices(config)
-    return list({(type(choice), choice.name): choice for choice in choices}.values())
+    for choice in dict.fromkeys(choices):
+        choice.check(config)
 
 
 def callback_choices(config: Config) -> list[CallbackChoice]:

@@ -2,13 +2,13 @@
 
 import math
 
-from manyheads.config.schema import Config
+from manyheads.config.optimizer import OptimizerConfig
 
 
-def learning_rate(config: Config, step: int) -> float:
-    optimizer, last = config.optimizer, config.train.steps
+def learning_rate(optimizer: OptimizerConfig, d_model: int, last: int, step: int) -> float:
+    """Return the rate of this step, in a run of `last` steps. The width sets the paper's peak, if none is given."""
     warmup = max(optimizer.warmup_steps, 1)
-    peak = optimizer.lr or ((optimizer.base_width or config.model.d_model) * warmup) ** -0.5  # as in the paper
+    peak = optimizer.lr or ((optimizer.base_width or d_model) * warmup) ** -0.5  # as in the paper
     if step <= warmup:
         return peak * step / warmup
     if optimizer.schedule == "constant" or not optimizer.cls.follows_schedule:

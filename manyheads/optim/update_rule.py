@@ -6,7 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from manyheads.config.schema import Config
+from manyheads.config.model import ModelConfig
+from manyheads.config.optimizer import OptimizerConfig
 from manyheads.config.train import Precision, TrainConfig
 from manyheads.optim.base import Optimizer, ParameterKind
 from manyheads.optim.width import rate_scale
@@ -26,23 +27,34 @@ class Treatment(NamedTuple):
 
 
 class UpdateRule:
-    def __init__(self, config: Config, precision: Precision = "fp32") -> None:
-        self._config, self._ema_decay = config, config.optimizer.ema_decay
-        self.optimizer: Optimizer = config.optimizer.build(config.optimizer)
+    """Says how each parameter is updated, and applies the update to shards of them."""
+
+    def __init__(
+        self, config: OptimizerConfig, model: ModelConfig, train: TrainConfig, precision: Precision = "fp32"
+    ) -> None:
+        self._config = config
+        self._model = model
+        self._train = train
+        self._ema_decay = config.ema_decay
+        self.optimizer: Optimizer = config.build(config)
         self.optimizer.dtype = torch.bfloat16 if precision == "bf16" else torch.float32
+
+    @property
+    def clip_norm(self) -> float | None:
+        return self._config.clip_norm
 
     def treatment(self, name: str, placement: Placement) -> Treatment:
         """Weight decay is for matrices, unless a group says otherwise. Of groups that overlap, the later one holds."""
         config, kind = self._config, _kind(name, placement)
-        scale, decay = 1.0, config.optimizer.weight_decay if placement.is_matrix else 0.0
-        for group in (group for group in config.optimizer.groups if is_among(name, group.parts)):
+        scale, decay = 1.0, config.weight_decay if placement.is_matrix else 0.0
+        for group in (group for group in config.groups if is_among(name, group.parts)):
             scale = scale if group.lr_scale is None else group.lr_scale
             decay = decay if group.weight_decay is None else group.weight_decay
-        by_width = rate_scale(config, name, kind)  # a step decays the weights as much at any width
+        by_width = rate_scale(config, self._model, name, kind)  # a step decays the weights as much at any width
         return Treatment(scale * by_width, decay / by_width, kind in self.optimizer.whole)
 
     def is_frozen(self, name: str, placement: Placement) -> bool:
-        return is_frozen(self._config.train, name, placement)
+        return is_frozen(self._train, name, placement)
 
     def state(self, treatment: Treatment) -> tuple[str, ...]:
         """The names of what is kept for each weight, and so is sharded as the weights are."""

@@ -12,9 +12,11 @@ import torch
 from torch import Tensor, nn
 
 from manyheads.backends.generic import DTYPES
-from manyheads.config.schema import Config
+from manyheads.config.model import ModelConfig
+from manyheads.config.parallel import ParallelConfig
 from manyheads.config.train import Precision
 from manyheads.parallel.buckets import Reducer
+from manyheads.parallel.contracts import Updater
 from manyheads.parallel.deepspeed.engines import start_engine
 from manyheads.parallel.deepspeed.settings import bucket_size, deepspeed_settings, zero_stage
 from manyheads.parallel.deepspeed.state import OptimizerState, ShardedOptimizer
@@ -105,15 +107,26 @@ class Engine:
     """
 
     def __init__(
-        self, model: nn.Module, tied: dict[str, list[int]], rule: Any, config: Config, precision: Precision, grid: Grid
+        self,
+        model: nn.Module,
+        tied: dict[str, list[int]],
+        rule: Updater,
+        parallel: ParallelConfig,
+        shape: ModelConfig,
+        precision: Precision,
+        grid: Grid,
     ) -> None:
-        self.model, self._grid, self._config, dtype = model, grid, config, DTYPES[precision]
+        self.model = model
+        self._grid = grid
+        self._zero = zero_stage(parallel.zero, grid.gradients.size)
+        self._bucket_size = bucket_size(shape, parallel.tensor)
+        dtype = DTYPES[precision]
         for name, parameter in model.named_parameters():
             marked(parameter, is_frozen=rule.is_frozen(name, placement_of(parameter)))
         self._tied = {name: [stage % grid.pipeline.size for stage in stages] for name, stages in tied.items()}
         self.stopwatch = Stopwatch(grid.backend)
         self._stage = _Stage(model, grid, dtype, self.stopwatch)
-        settings = deepspeed_settings(config, precision, grid.gradients.size)
+        settings = deepspeed_settings(parallel, shape, rule.clip_norm, precision, grid.gradients.size)
         self._engine = start_engine(self._stage, partial(self._optimizer, rule), settings, dtype, grid)
         self.state = OptimizerState(self._engine.optimizer, self.learning, grid)
         self._engine.optimizer.overlap_gathers(model, self._stage.blocks())
@@ -128,13 +141,12 @@ class Engine:
     def learning(self) -> dict[str, nn.Parameter]:
         return {name: parameter for name, parameter in self.model.named_parameters() if parameter.requires_grad}
 
-    def _optimizer(self, rule: Any, stage: Any) -> ShardedOptimizer:
+    def _optimizer(self, rule: Updater, stage: Any) -> ShardedOptimizer:
         """Each parameter group is a bucket, and they come in the order that the backward pass fills them.
 
         A tied matrix has a bucket to itself, so that every stage partitions it alike.
         """
-        config, tied, grid, tensor = self._config, self._tied_groups(), self._grid, self._grid.tensor
-        most = bucket_size(config.model, config.parallel.tensor)
+        tied, grid, tensor = self._tied_groups(), self._grid, self._grid.tensor
         groups: list[dict[str, Any]] = []
         filling: dict[tuple, dict[str, Any]] = {}
         for name, parameter in reversed((self.learning or {"idle": stage.idle}).items()):
@@ -146,13 +158,13 @@ class Engine:
             uses = self._tied[name].count(grid.pipeline.rank) if name in self._tied else 1
             kind = (treatment, placement.is_split, placement.is_expert, name if name in tied or uses > 1 else None)
             group = filling.get(kind)
-            if not group or sum(member.numel() for member in (*group["params"], parameter)) > most:
+            if not group or sum(member.numel() for member in (*group["params"], parameter)) > self._bucket_size:
                 group = filling[kind] = {"params": [], "treatment": treatment}
                 group.update(is_copy=self._is_copy(name, parameter), tied=tied.get(name, ALONE), uses=uses)
                 group["shards"] = grid.shards_of(placement.is_expert)
             groups = [other for other in groups if other is not group] + [group]
             group["params"].append(parameter)
-        if zero_stage(config.parallel.zero, grid.gradients.size) == 3:
+        if self._zero == 3:
             # It lays all shards end to end, and experts that need no gather are used where they lie: keep them aligned.
             groups.sort(key=lambda group: not placement_of(group["params"][0]).is_expert)
         return ShardedOptimizer(groups, rule)

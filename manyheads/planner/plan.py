@@ -4,6 +4,7 @@ from typing import Any
 
 from tabulate import tabulate
 
+from manyheads.config.checks import check_model_parts
 from manyheads.config.schema import Config
 from manyheads.errors import UserError
 from manyheads.planner.advice import conflict, nothing_fits, waste
@@ -19,6 +20,7 @@ _SHOWN = 10
 
 def plan(config: Config, hardware: Hardware, gpus: int) -> dict[str, Any]:
     """Return the plan for this many GPUs, as `--json` prints it."""
+    check_model_parts(config)
     work = Workload.of(config, hardware.gpu)
     if "micro_batch_tokens" in work.kept:
         check_sizes(config, work.manifest)

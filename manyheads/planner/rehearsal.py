@@ -20,6 +20,7 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 from manyheads.backends.fake import FakeGpu, Meter
 from manyheads.backends.generic import DTYPES
 from manyheads.backends.gpus import GPUS
+from manyheads.config.checks import check_model_parts
 from manyheads.config.schema import Config
 from manyheads.data.loader.stream import MicroBatch
 from manyheads.errors import Failure, UserError
@@ -50,6 +51,7 @@ class Rehearsed(NamedTuple):
 
 def rehearse(config: Config, ranks: tuple[int, ...]) -> Iterator[str]:
     """A line for each rank; by default for the last rank of the first, the middle and the last stage."""
+    check_model_parts(config)
     parallel = config.parallel
     if parallel.auto:
         raise UserError("a rehearsal needs a layout, and not parallel=auto: `manyheads plan` gives one to paste")
@@ -117,7 +119,15 @@ def _step(work: Workload, choice: Candidate, model: Transformer, tied: dict, gri
     skip_comparing_traces()
     config, train, rank = work.config, work.config.train, grid.world.rank
     precision = "bf16" if train.precision == "auto" else train.precision
-    engine = Engine(model, tied, UpdateRule(config, precision), config, precision, grid)
+    engine = Engine(
+        model,
+        tied,
+        UpdateRule(config.optimizer, config.model, config.train, precision),
+        config.parallel,
+        work.spec,
+        precision,
+        grid,
+    )
     if "output" in model.roles:
         work.loss.start(grid, precision)
     unused = engine.learning

@@ -169,7 +169,7 @@ class Workload:
 
     @cached_property
     def rule(self) -> UpdateRule:
-        return UpdateRule(self.config)
+        return UpdateRule(self.config.optimizer, self.config.model, self.config.train)
 
     @cached_property
     def loss(self) -> Loss:

@@ -10,7 +10,6 @@ from torch import Tensor
 
 from manyheads.backends.generic import DTYPES
 from manyheads.model.feed_forward.experts import LOAD
-from manyheads.optim.schedule import learning_rate
 from manyheads.optim.update_rule import trained_share
 from manyheads.parallel.engine import StepResult
 from manyheads.parallel.group import Group
@@ -64,7 +63,7 @@ class Monitor:
             **means,
             "train/loss": loss,
             "train/grad_norm": result.grad_norm,
-            "train/lr": learning_rate(trainer.config, step.number),
+            "train/lr": trainer.learning_rate(step.number),
             "train/tokens": step.target_tokens,
             "train/epoch": step.epoch,
             "train/skipped": 0 if result.applied else 1,

@@ -99,8 +99,11 @@ class Trainer:
         self.own_stages = self.stages[grid.pipeline.rank :: grid.pipeline.size]
         self.model = self.new_model(self.own_stages)
         self.limit_compiling(self.model)
-        tied, rule = self.description.tied_parameters(self.stages), UpdateRule(config, self.precision)
-        self.engine = Engine(self.model, tied, rule, config, self.precision, grid)
+        tied, rule = (
+            self.description.tied_parameters(self.stages),
+            UpdateRule(config.optimizer, config.model, config.train, self.precision),
+        )
+        self.engine = Engine(self.model, tied, rule, parallel, self.spec, self.precision, grid)
         if "output" in self.model.roles:
             self.loss.start(grid, self.precision)
         self.outlier_limits: tuple[float, ...] = ()  # of the next step's loss and gradient norm
@@ -205,7 +208,7 @@ class Trainer:
         """The position carries over into a phase with other data, where it is as good a place to begin as any."""
         ranks, ends = self.grid.data, [phase.after for phase in self.plan.phases if phase.after > done]
         for config, end in zip(self.plan.after(done), [*ends, None], strict=True):
-            order, train = Order.of(config), config.train
+            order, train = Order(config.data_dir, config.seed, config.resolved_data), config.train
             share = (order, position, train.batch_tokens, train.micro_batch_tokens, ranks.rank, ranks.size)
             stream = steps_in_rotation(*share, team) if team else training_steps(*share)
             for data in islice(stream, end and end - done):
@@ -219,6 +222,10 @@ class Trainer:
             self.captured_passes.forget()  # they hold the dropout's rate and the label smoothing
         self.config, self.manifest, self.loss.config = config, Manifest.of(config.data_dir), config.train
         self.model.set_dropout(config.model.dropout)
+
+    def learning_rate(self, step: int) -> float:
+        """Return the rate of a step in the current phase."""
+        return learning_rate(self.config.optimizer, self.spec.d_model, self.config.train.steps, step)
 
     def update(self, step: Step) -> StepResult:
         def with_aux_losses(loss: Tensor) -> Tensor:
@@ -238,7 +245,7 @@ class Trainer:
         run_pass = self.captured_passes if replays else None
         if run_pass:
             run_pass.capture_new_sizes()
-        result = self.engine.step(step.batches, learning_rate(self.config, step.number), accepts, run_pass)
+        result = self.engine.step(step.batches, self.learning_rate(step.number), accepts, run_pass)
         if self.config.train.callbacks:  # they may read the weights
             self.engine.state.finish_gathers()
         return result._replace(loss=with_aux_losses(result.loss))

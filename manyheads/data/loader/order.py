@@ -6,12 +6,10 @@ from dataclasses import dataclass, field
 from functools import cached_property, partial
 from itertools import count
 from pathlib import Path
-from typing import Self
 
 import numpy as np
 
 from manyheads.config.resolved import DataSpec
-from manyheads.config.schema import Config
 from manyheads.data.examples import Examples, fewer_if_long
 from manyheads.data.loader.prefetch import prefetch
 from manyheads.data.loader.subword_dropout import SubwordDropout
@@ -38,10 +36,6 @@ class Order:
     folder: Path
     seed: int
     data: DataSpec = field(default_factory=DataSpec)
-
-    @classmethod
-    def of(cls, config: Config) -> Self:
-        return cls(config.data_dir, config.seed, config.resolved_data)
 
     @cached_property
     def store(self) -> Store | None:

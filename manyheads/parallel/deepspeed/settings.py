@@ -3,7 +3,7 @@
 from typing import Any
 
 from manyheads.config.model import ModelConfig
-from manyheads.config.schema import Config
+from manyheads.config.parallel import ParallelConfig
 from manyheads.config.train import Precision
 
 FEWEST_IN_A_BUCKET = 1 << 22  # a smaller exchange is mostly latency
@@ -24,14 +24,17 @@ def zero_stage(asked: int, data_ranks: int) -> int:
     return asked if data_ranks > 1 else min(asked, 2)
 
 
-def deepspeed_settings(config: Config, precision: Precision, data_ranks: int) -> dict[str, Any]:
-    parallel = config.parallel
-    bucket, gathered = bucket_size(config.model, parallel.tensor), gathered_size(config.model, parallel.tensor)
+def deepspeed_settings(
+    parallel: ParallelConfig, model: ModelConfig, clip_norm: float | None, precision: Precision, data_ranks: int
+) -> dict[str, Any]:
+    """Return the config of DeepSpeed's engine."""
+    bucket = bucket_size(model, parallel.tensor)
+    gathered = gathered_size(model, parallel.tensor)
     return {
         # Placeholders: micro-batches are sized in tokens, and their count is set at each step.
         "train_micro_batch_size_per_gpu": 1,
         "gradient_accumulation_steps": 1,
-        "gradient_clipping": config.optimizer.clip_norm or 0.0,
+        "gradient_clipping": clip_norm or 0.0,
         "bf16": {"enabled": precision == "bf16", "check_grad_overflow": True},
         "fp16": {"enabled": precision == "fp16", "initial_scale_power": 16, "hysteresis": 1},
         "data_types": {"grad_accum_dtype": "fp32"},

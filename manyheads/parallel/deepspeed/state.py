@@ -8,6 +8,7 @@ from typing import Any, cast
 import torch
 from torch import Tensor, nn
 
+from manyheads.parallel.contracts import Updater
 from manyheads.parallel.deepspeed.zero import BucketedZero
 from manyheads.parallel.deepspeed.zero3 import Zero3
 from manyheads.parallel.grid import Grid
@@ -22,7 +23,7 @@ class ShardedOptimizer(torch.optim.Optimizer):
 
     matrices: WholeMatrices
 
-    def __init__(self, groups: list[dict[str, Any]], rule: Any) -> None:
+    def __init__(self, groups: list[dict[str, Any]], rule: Updater) -> None:
         super().__init__(groups, {"lr": 0.0})
         self.rule, self.updates = rule, 0
         self.partitions: dict[Tensor, dict[str, Any]] = {}  # with each one's group
@@ -53,7 +54,7 @@ class ShardedOptimizer(torch.optim.Optimizer):
         kept = 1 - lr * treatment.lr_scale * treatment.weight_decay
         decayed = {partition: partition * kept for partition in partitions if partition in self.watched}
         weights = [partition.data for partition in partitions]
-        gradients = [partition.grad for partition in partitions]
+        gradients = [cast(Tensor, partition.grad) for partition in partitions]
         self.rule.step(weights, gradients, [self.state[partition] for partition in partitions], lr, treatment, count)
         for partition, before in decayed.items():
             for name, span in self.watched[partition].items():
