@@ -1,0 +1,83 @@
+site_name: manyheads
+site_description: Train the Transformer, from one core to a SLURM cluster
+use_directory_urls: false  # so that the built pages open from disk, with no server
+
+theme:
+  name: material
+  font: false  # so that the pages fetch nothing from another site
+  features: [navigation.sections, navigation.footer, content.code.copy]
+
+markdown_extensions:
+  - pymdownx.superfences
+  - toc: {permalink: true}
+
+hooks:
+  - docs/hooks/examples.py
+
+exclude_docs: |
+  /hooks/
+
+# `mkdocs build --strict` fails on any warning.
+validation:
+  omitted_files: warn
+  not_found: warn
+  absolute_links: warn
+  unrecognized_links: warn
+  anchors: warn
+
+nav:
+  - Start here: index.md
+  - Tutorials:
+      - tutorials/your-corpus.md
+      - tutorials/fine-tuning.md
+      - tutorials/your-layer.md
+  - Guides:
+      - Data:
+          - guides/data.md
+          - guides/multilingual.md
+          - guides/other-models.md
+      - Training:
+          - guides/training.md
+          - guides/monitoring.md
+          - guides/changing-a-run.md
+          - guides/optimizers.md
+          - guides/losses.md
+      - Clusters:
+          - guides/slurm.md
+          - guides/planning.md
+          - guides/verifying.md
+          - guides/torchrun.md
+      - Using a model:
+          - guides/translating.md
+          - guides/scoring.md
+          - guides/exporting.md
+      - Starting from a trained model:
+          - guides/importing.md
+          - guides/fine-tuning.md
+          - guides/vocabulary.md
+          - guides/pruning.md
+      - Other models and tasks:
+          - guides/experts.md
+          - guides/long-inputs.md
+          - guides/tasks.md
+          - guides/extending.md
+  - Concepts:
+      - concepts/parallelism.md
+      - concepts/precision.md
+      - concepts/batches.md
+      - concepts/checkpoints.md
+      - concepts/devices.md
+      - concepts/pretend-gpu.md
+      - concepts/architecture.md
+  - Reference:
+      - reference/config.md
+      - reference/shipped-configs.md
+      - reference/cluster-file.md
+      - reference/corpora.md
+      - reference/python.md
+      - reference/run-folder.md
+      - reference/logged-values.md
+      - reference/faults.md
+      - reference/limits.md
+      - reference/performance.md
+      - reference/glossary.md
