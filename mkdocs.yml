@@ -3,13 +3,9 @@ site_description: Train the Transformer, from one core to a SLURM cluster
 use_directory_urls: false  # so that the built pages open from disk, with no server
 
 theme:
-  name: material
-  font: false  # so that the pages fetch nothing from another site
-  features: [navigation.sections, navigation.footer, content.code.copy]
-
-markdown_extensions:
-  - pymdownx.superfences
-  - toc: {permalink: true}
+  name: readthedocs
+  highlightjs: false  # so that the pages fetch nothing from another site
+  navigation_depth: 3
 
 hooks:
   - docs/hooks/examples.py
