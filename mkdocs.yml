@@ -8,6 +8,7 @@ theme:
   navigation_depth: 3
 
 hooks:
+  - docs/hooks/reference.py
   - docs/hooks/examples.py
 
 exclude_docs: |
@@ -66,6 +67,7 @@ nav:
       - concepts/pretend-gpu.md
       - concepts/architecture.md
   - Reference:
+      - reference/commands.md
       - reference/config.md
       - reference/shipped-configs.md
       - reference/cluster-file.md

@@ -1,0 +1,117 @@
+"""Generates the parts of the manual that come from the code. To bring them up to date, run:
+
+    python docs/hooks/reference.py
+
+A page marks such a part with the lines `<!-- generated: NAME ARGUMENT... -->` and `<!-- end of generated -->`.
+`GENERATORS[NAME]` is called with the arguments, and the Markdown that it returns goes between those lines. The result
+is committed, so that the pages are whole on a git host too. As a MkDocs hook, this file warns of a page that is out
+of date, which fails a strict build.
+"""
+
+import inspect
+import logging
+import re
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+import click
+from mkdocs.structure.pages import Page
+
+from manyheads.cli import main as command_group
+
+DOCS = Path(__file__).parents[1]
+GENERATED_PART = re.compile(r"(?ms)^(<!-- generated: ([^\n]+) -->)\n.*?^(<!-- end of generated -->)$")
+
+log = logging.getLogger("mkdocs.hooks.reference")
+
+
+def escaped(text: str) -> str:
+    """Return plain text as Markdown on one line. What is between backticks stays code."""
+    parts = " ".join(text.split()).split("`")
+    parts[::2] = [part.replace("<", "&lt;").replace("*", r"\*") for part in parts[::2]]
+    return "`".join(parts)
+
+
+def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    """Return a Markdown table of cells that are Markdown already."""
+    lines = [f"| {' | '.join(row)} |" for row in (header, *rows)]
+    lines.insert(1, "|---" * len(header) + "|")
+    return "\n".join(lines)
+
+
+def commands() -> str:
+    """Return a list of the commands, and then a section for each."""
+    summaries = []
+    sections = []
+    for name, command in command_group.commands.items():
+        summaries.append([f"[`{name}`](#{name})", escaped(command.get_short_help_str(limit=200))])
+        sections.append(command_section(name, command))
+    return "\n\n".join([table(["Command", "What it does"], summaries), *sections])
+
+
+def command_section(name: str, command: click.Command) -> str:
+    """Return a command's heading, usage, description and table of options."""
+    context = click.Context(command, info_name=name)
+    usage = " ".join(["manyheads", name, *command.collect_usage_pieces(context)])
+    paragraphs = inspect.cleandoc(command.help or "").split("\n\n")
+    parts = [f"## {name}", f"```text\n{usage}\n```", *map(escaped, paragraphs)]
+    options = [parameter for parameter in command.params if isinstance(parameter, click.Option)]
+    rows = [option_row(*record) for option in options if (record := option.get_help_record(context))]
+    if rows:
+        parts.append(table(["Option", "Meaning"], rows))
+    return "\n\n".join(parts)
+
+
+def option_row(usage: str, meaning: str) -> list[str]:
+    """Return the cells for an option, from the two columns that `--help` prints for it."""
+    # A bar would end the cell, and a git host and MkDocs disagree on how to escape one in code.
+    choices = re.search(r" \[(\S+\|\S+)\]$", usage)
+    if choices:
+        usage = usage[: choices.start()] + " CHOICE"
+        meaning = f"One of {code_list(choices[1].split('|'))}. {meaning}"
+    meaning = re.sub(r"(?<![\w`-])--[a-z][a-z-]*", r"`\g<0>`", meaning)
+    return [f"`{usage.replace('|', '/')}`", escaped(meaning).replace("|", r"\|")]
+
+
+def code_list(names: Iterable[object]) -> str:
+    """Return the names as code, with commas between them."""
+    return ", ".join(f"`{name}`" for name in names)
+
+
+GENERATORS: dict[str, Callable[..., str]] = {
+    "commands": commands,
+}
+
+
+def regenerated(markdown: str) -> str:
+    """Return a page with each of its generated parts written anew."""
+
+    def generate(part: re.Match[str]) -> str:
+        opening, call, closing = part.groups()
+        name, *arguments = call.split()
+        return "\n\n".join([opening, GENERATORS[name](*arguments).strip(), closing])
+
+    return GENERATED_PART.sub(generate, markdown)
+
+
+def on_page_markdown(markdown: str, page: Page, **_: Any) -> str:
+    """Give MkDocs the page as the code now has it, and warn if the committed page differs."""
+    current = regenerated(markdown)
+    if current != markdown:
+        log.warning("docs/%s is out of date: run `python docs/hooks/reference.py`", page.file.src_uri)
+    return current
+
+
+def update_pages() -> None:
+    """Rewrite each page that is out of date, and print its path."""
+    for path in sorted(DOCS.rglob("*.md")):
+        markdown = path.read_text(encoding="utf-8")
+        current = regenerated(markdown)
+        if current != markdown:
+            path.write_text(current, encoding="utf-8")
+            print(f"Updated {path}")
+
+
+if __name__ == "__main__":
+    update_pages()
