@@ -27,9 +27,11 @@ log = logging.getLogger("mkdocs.hooks.reference")
 
 
 def escaped(text: str) -> str:
-    """Return plain text as Markdown on one line. What is between backticks stays code."""
+    """Return plain text as Markdown on one line. What is between backticks stays code, and flags become code."""
     parts = " ".join(text.split()).split("`")
-    parts[::2] = [part.replace("<", "&lt;").replace("*", r"\*") for part in parts[::2]]
+    for index in range(0, len(parts), 2):
+        prose = re.sub(r"[*|\\]", r"\\\g<0>", parts[index]).replace("<", "&lt;")
+        parts[index] = re.sub(r"(?<![\w-])--[a-z][a-z-]*", r"`\g<0>`", prose)
     return "`".join(parts)
 
 
@@ -57,21 +59,35 @@ def command_section(name: str, command: click.Command) -> str:
     paragraphs = inspect.cleandoc(command.help or "").split("\n\n")
     parts = [f"## {name}", f"```text\n{usage}\n```", *map(escaped, paragraphs)]
     options = [parameter for parameter in command.params if isinstance(parameter, click.Option)]
-    rows = [option_row(*record) for option in options if (record := option.get_help_record(context))]
+    rows = [option_row(option, context) for option in options if not option.hidden]
     if rows:
-        parts.append(table(["Option", "Meaning"], rows))
+        parts.append(table(["Option", "Takes", "Default", "Meaning"], rows))
     return "\n\n".join(parts)
 
 
-def option_row(usage: str, meaning: str) -> list[str]:
-    """Return the cells for an option, from the two columns that `--help` prints for it."""
-    # A bar would end the cell, and a git host and MkDocs disagree on how to escape one in code.
-    choices = re.search(r" \[(\S+\|\S+)\]$", usage)
-    if choices:
-        usage = usage[: choices.start()] + " CHOICE"
-        meaning = f"One of {code_list(choices[1].split('|'))}. {meaning}"
-    meaning = re.sub(r"(?<![\w`-])--[a-z][a-z-]*", r"`\g<0>`", meaning)
-    return [f"`{usage.replace('|', '/')}`", escaped(meaning).replace("|", r"\|")]
+def option_row(option: click.Option, context: click.Context) -> list[str]:
+    """Return an option's names, the value that it takes, its default and its meaning."""
+    meaning = option.help or ""
+    default = "required" if option.required else option.get_help_extra(context).get("default", "")
+    # A default that is no fixed value, such as the model's own, is written at the end of the help.
+    stated = re.search(r"\s*\[default: (.*)\]$", meaning)
+    if stated:
+        meaning = meaning[: stated.start()]
+        default = stated[1]
+    names = code_list([*option.opts, *option.secondary_opts])
+    return [names, option_value(option, context), escaped(default), escaped(meaning)]
+
+
+def option_value(option: click.Option, context: click.Context) -> str:
+    """Return what follows an option on the command line: its choices, or a placeholder with any range."""
+    if option.is_flag:
+        return ""
+    if isinstance(option.type, click.Choice):
+        return code_list(option.type.choices)
+    placeholders = option.make_metavar(context).removesuffix(" RANGE").split("|")
+    value = " or ".join(f"`{placeholder}`" for placeholder in placeholders)
+    bounds = option.get_help_extra(context).get("range")
+    return f"{value}, `{bounds}`" if bounds else value
 
 
 def code_list(names: Iterable[object]) -> str:
