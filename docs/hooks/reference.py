@@ -9,16 +9,22 @@ of date, which fails a strict build.
 """
 
 import inspect
+import json
 import logging
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import click
 from mkdocs.structure.pages import Page
+from pydantic import BaseModel
+from pydantic.fields import FieldInfo
+from pydantic_core import to_jsonable_python
 
 from manyheads.cli import main as command_group
+from manyheads.config.policy import Policy, policy_of, types_in
+from manyheads.config.schema import Config
 
 DOCS = Path(__file__).parents[1]
 GENERATED_PART = re.compile(r"(?ms)^(<!-- generated: ([^\n]+) -->)\n.*?^(<!-- end of generated -->)$")
@@ -95,8 +101,65 @@ def code_list(names: Iterable[object]) -> str:
     return ", ".join(f"`{name}`" for name in names)
 
 
+def config_keys(section: str | None = None) -> str:
+    """Return the table of one section's keys, or with no section that of the keys at the top of a config."""
+    if section:
+        field = Config.model_fields[section]
+        rows = list(nested_key_rows(f"{section}.", field, policy_of(field)))
+    else:
+        rows = [top_key_row(name, field) for name, field in Config.model_fields.items()]
+    return table(["Key", "Default", "On resume", "Meaning"], rows)
+
+
+def top_key_row(name: str, field: FieldInfo) -> list[str]:
+    """Return the row of a key at the top. A section's row is a link, so the build fails if the page lacks its table."""
+    if nested_fields(field):
+        return [f"[`{name}`](#{name})", "", "", escaped(field.description or "")]
+    return key_row(name, field, policy_of(field))
+
+
+def nested_key_rows(prefix: str, parent: FieldInfo, parent_policy: Policy) -> Iterator[list[str]]:
+    """Yield a row for each key within `parent`, each followed by the rows of the keys within it."""
+    for name, field in nested_fields(parent).items():
+        policy = policy_of(field).within(parent_policy)
+        yield key_row(prefix + name, field, policy)
+        yield from nested_key_rows(f"{prefix}{name}.", field, policy)
+
+
+def nested_fields(field: FieldInfo) -> dict[str, FieldInfo]:
+    """Return the keys within a key, if its value has one shape whose keys are all described.
+
+    A corpus has several shapes, and a class's settings depend on the class, so their own pages describe them.
+    """
+    shapes = {each for each in types_in(field.annotation) if isinstance(each, type) and issubclass(each, BaseModel)}
+    if len(shapes) != 1:
+        return {}
+    fields = shapes.pop().model_fields
+    return fields if all(each.description for each in fields.values()) else {}
+
+
+def key_row(key: str, field: FieldInfo, policy: Policy) -> list[str]:
+    """Return a key's name, its default, whether it may change on resume, and its meaning."""
+    # At the top, loading fills in the one required key, `run_dir`.
+    default = "required" if field.is_required() and "." in key else default_of(field)
+    return [f"`{key}`", default, policy.on_resume, escaped(field.description or "")]
+
+
+def default_of(field: FieldInfo) -> str:
+    """Return a key's default as a config would write it, or nothing if it is unset or its own keys have the rows."""
+    if field.is_required() or nested_fields(field):
+        return ""
+    value = to_jsonable_python(field.get_default(call_default_factory=True))
+    if value in (None, [], {}):
+        return ""
+    if isinstance(value, float) and value.is_integer():
+        value = int(value)
+    return f"`{value if isinstance(value, str) else json.dumps(value)}`"
+
+
 GENERATORS: dict[str, Callable[..., str]] = {
     "commands": commands,
+    "config-keys": config_keys,
 }
 
 
