@@ -1,4 +1,4 @@
-# The paper's parser, trained on the WSJ alone (section 6.3). Add your copy of the treebank: see docs/tasks.md.
+# The paper's parser, trained on the WSJ alone (section 6.3). Add your copy of the treebank: see docs/guides/tasks.md.
 # The paper gives the depth, d_model, vocabulary and decoding, and otherwise follows `base`. It chose dropout and the
 # rate on section 22 and does not state them: the dropout, batch and steps here are untried.
 extends: base

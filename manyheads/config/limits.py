@@ -1,6 +1,6 @@
 """The most that a size may be: far beyond any real run, and short of what would hang or overflow before it failed.
 
-docs/config.md lists them. This file imports nothing, so that the command line's options can use it.
+docs/reference/limits.md lists them. This file imports nothing, so that the command line's options can use it.
 """
 
 MOST_RANKS = 1 << 17

@@ -92,7 +92,12 @@ class Description:
         return {name: sorted(set(users[part])) for part, name in shared if not name.endswith(".bias")}  # the output's
 
 
-describe = cache(Description)
+_described = cache(Description)
+
+
+def describe(config: ModelSpec, vocab_size: int) -> Description:
+    """Return the description of this model. It is made once, however often it is asked for."""
+    return _described(config, vocab_size)
 
 
 def _balanced(costs: list[float], stages: int) -> list[int]:

@@ -207,9 +207,9 @@ def expected_vocab_size(config: Config) -> int:
 
 def cpu_model_bytes(config: Config) -> int:
     """At the peak of an fp32 step: two copies of the weights, two of the gradients, and the optimizer's state."""
-    return (16 + 4 * (len(config.optimizer.cls.state) + bool(config.optimizer.ema_decay))) * describe(
-        config.model, expected_vocab_size(config)
-    ).parameter_count()
+    states = len(config.optimizer.cls.state) + (1 if config.optimizer.ema_decay else 0)
+    model = describe(config.resolved_model(), expected_vocab_size(config))
+    return (16 + 4 * states) * model.parameter_count()
 
 
 def _data_ranks_on_cpu(config: Config, manifest: Manifest | None) -> int:
