@@ -69,6 +69,7 @@ nav:
   - Reference:
       - reference/commands.md
       - reference/config.md
+      - reference/combinations.md
       - reference/shipped-configs.md
       - reference/cluster-file.md
       - reference/corpora.md

@@ -30,6 +30,8 @@ from manyheads.workflow import evaluation, stages, whole_run
 
 @dataclass(frozen=True)
 class Run:
+    """What `train` or `run` has left in a run folder."""
+
     folder: Path
     step: int  # the last that was trained
     model: Path  # after `run` the average, and after `train` the newest weights
@@ -60,9 +62,9 @@ def evaluate(
     config: Source | None = None,
     **overrides: Any,
 ) -> dict[str, dict]:
-    """The scores on each test set of a run, or of `config`. `run` may also be a checkpoint or any model folder.
+    """Return the scores on each test set of a run, or of `config`.
 
-    `copies` of the model share the text, as with `--data`.
+    `run` may also be a checkpoint or any model folder. `copies` of the model share the text, as with `--data`.
     """
     if not all(isinstance(count, int) and count > 0 for count in (tensor, pipeline, 1 if copies is None else copies)):
         raise UserError("tensor, pipeline and copies must be whole numbers from 1")
@@ -77,7 +79,7 @@ def load(
     precision: str = "auto",
     **settings: Any,
 ) -> Translator | Predictor:
-    """A `Translator` for a translation model, and a `Predictor` for any other. Several models make an ensemble."""
+    """Return a `Translator` for a translation model, and a `Predictor` for any other. Several make an ensemble."""
     given = [model] if isinstance(model, Run | str | Path) else model
     paths = [each.model if isinstance(each, Run) else each for each in given]
     translates = paths and ModelFolder.find(Path(paths[0])).card.task.cls.command == "translate"
@@ -85,7 +87,7 @@ def load(
 
 
 def _read(read: Callable[[Overrides], Config], overrides: Mapping[str, Any]) -> Config:
-    """Importing a config's modules adds the working directory to `sys.path`, and that is undone."""
+    """Read a config with these overrides, and undo what importing its modules has added to `sys.path`."""
     path = list(sys.path)
     try:
         return read(list(_by_key(overrides)))
@@ -94,7 +96,7 @@ def _read(read: Callable[[Overrides], Config], overrides: Mapping[str, Any]) -> 
 
 
 def _by_key(overrides: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
-    """A section's keys replace the config's one by one, as they do in a file that extends it."""
+    """Yield the overrides by dotted key. A section's keys replace the config's one by one, as in a file."""
     for key, value in overrides.items():
         if isinstance(value, Mapping) and "." not in key and key != "task":
             yield from ((f"{key}.{name}", item) for name, item in value.items())
@@ -103,9 +105,11 @@ def _by_key(overrides: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
 
 
 def _run(config: Config, model: Path, scores: dict[str, dict]) -> Run:
+    """Return the description of a run whose stages have ended."""
     folder = RunFolder(config.run_dir)
     return Run(folder.path, folder.steps()[-1], model, scores, read_metrics(folder / METRICS_FILE))
 
 
-def _scores(config: Config, path: Path, spread: InferenceLayout, job: LocalJob) -> dict[str, dict]:
-    return evaluation.evaluate(config, spread, job, path=path)[1]
+def _scores(config: Config, path: Path, layout: InferenceLayout, job: LocalJob) -> dict[str, dict]:
+    """Evaluate the model at `path`, and return its scores by test set."""
+    return evaluation.evaluate(config, layout, job, path=path)[1]

@@ -25,6 +25,7 @@ from pydantic_core import to_jsonable_python
 from manyheads.cli import main as command_group
 from manyheads.config.policy import Policy, policy_of, types_in
 from manyheads.config.schema import Config
+from manyheads.workflow import combinations
 
 DOCS = Path(__file__).parents[1]
 GENERATED_PART = re.compile(r"(?ms)^(<!-- generated: ([^\n]+) -->)\n.*?^(<!-- end of generated -->)$")
@@ -158,6 +159,7 @@ def default_of(field: FieldInfo) -> str:
 
 
 GENERATORS: dict[str, Callable[..., str]] = {
+    "combinations": combinations.table,
     "commands": commands,
     "config-keys": config_keys,
 }

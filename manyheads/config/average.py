@@ -8,6 +8,8 @@ from manyheads.config.section import (
 
 
 class AverageConfig(Section):
+    """The checkpoints whose mean is a run's model."""
+
     last: Count = setting(5, "The number of recent checkpoints that are averaged into the model.")
     best: Count | None = setting(
         None, "If this is set, that many checkpoints with the best validation scores are averaged instead."

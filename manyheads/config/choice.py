@@ -25,19 +25,24 @@ class Configurable:
 
 
 class SeamChoice(Section, extra="allow"):
+    """The class that a config has chosen at a seam, by name, with that class's settings."""
+
     seam: ClassVar[seams.Seam]
     name: str
     without_settings: ClassVar[tuple[str, ...]] = ()  # names besides the default whose classes need not be imported
 
     @property
     def cls(self) -> Any:
+        """The chosen class."""
         return self.seam.find(self.name)
 
     @property
     def settings(self) -> Any:
+        """The chosen class's settings, as an instance of its `Settings`."""
         return self.cls.Settings(**self.model_extra or {})
 
     def build(self, *arguments: Any) -> Any:
+        """Return an instance of the chosen class, made with these arguments and then its settings."""
         return self.cls(*arguments, self.settings)
 
     def check(self, config: "Config") -> None:
@@ -57,16 +62,20 @@ class SeamChoice(Section, extra="allow"):
     @model_validator(mode="before")
     @classmethod
     def _with_checked_settings(cls, given: Any) -> Any:
-        """Defaults are filled in, so that a run records the values that it had."""
+        """Check the settings against the class's, and fill in their defaults so that a run records them."""
         values = {"name": given} if isinstance(given, str) else given
+        if not isinstance(values, dict):
+            return values
         default = cls.model_fields["name"].default
-        if not isinstance(values, dict) or not isinstance(name := values.get("name", default), str):
+        name = values.get("name", default)
+        if not isinstance(name, str):
             return values
         settings = {key: value for key, value in values.items() if key not in cls.model_fields}
         if name in (default, *cls.without_settings) and not settings:  # importing its class would bring in torch
             return values
         schema = cls.seam.find(name).Settings
-        if schema.model_fields and (unknown := settings.keys() - schema.model_fields.keys()):
+        unknown = settings.keys() - schema.model_fields.keys()
+        if schema.model_fields and unknown:
             raise ValueError(f"{name} has no setting {min(unknown)}: it has {', '.join(schema.model_fields)}")
         if taken := schema.model_fields.keys() & cls.model_fields.keys():
             raise ValueError(f"{name} has a setting {min(taken)}, but {cls.seam.key}.{min(taken)} is a key already")
@@ -79,10 +88,13 @@ class SeamChoice(Section, extra="allow"):
 
     @model_serializer(mode="wrap")
     def _as_short_as_can_be(self, dump: Any) -> Any:
-        return self.name if (values := dump(self)).keys() == {"name"} else values
+        """Write a choice that has no settings as its name alone."""
+        values = dump(self)
+        return self.name if values.keys() == {"name"} else values
 
 
 def _typed(value: Any) -> Any:
+    """Return the values with each text that spells a number, `true` or `false` converted to that."""
     if isinstance(value, dict):
         return {key: _typed(item) for key, item in value.items()}
     if isinstance(value, list):
@@ -94,28 +106,38 @@ def _typed(value: Any) -> Any:
 
 
 class AttentionChoice(SeamChoice):
+    """A kind of self-attention."""
+
     seam = seams.ATTENTIONS
     name: str = "multi_head"
 
 
 class FeedForwardChoice(SeamChoice):
+    """A kind of feed-forward sublayer."""
+
     seam = seams.FEED_FORWARDS
     name: str = "dense"
 
 
 class PositionsChoice(SeamChoice):
+    """A position encoding."""
+
     seam = seams.POSITIONS
     name: str = "sinusoidal"
     without_settings = ("learned", "rotary", "relative")
 
 
 class LayerChoice(SeamChoice):
+    """A way to join a layer's sublayers."""
+
     seam = seams.LAYERS
     name: str = "residual"
     without_settings = ("reversible",)
 
 
 class LossChoice(SeamChoice):
+    """A training loss."""
+
     seam = seams.LOSSES
     name: str = "cross_entropy"
 
@@ -125,18 +147,26 @@ class LossChoice(SeamChoice):
 
 
 class TaskChoice(SeamChoice):
+    """A task."""
+
     seam = seams.TASKS
     name: str = "translation"
 
 
 class TokenizerChoice(SeamChoice):
+    """A kind of tokenizer."""
+
     seam = seams.TOKENIZERS
     name: str = "bpe"
 
 
 class MetricChoice(SeamChoice):
+    """A metric."""
+
     seam = seams.METRICS
 
 
 class CallbackChoice(SeamChoice):
+    """A callback."""
+
     seam = seams.CALLBACKS

@@ -39,6 +39,8 @@ Format = Literal[
 
 
 class Download(Section):
+    """A file to fetch into the cache, with the checksum that it must have."""
+
     url: Annotated[str, Field(pattern=r"^https?://"), AfterValidator(with_quoted_credentials)] = setting(
         ..., "The address to download the file from.", is_secret=True
     )
@@ -60,6 +62,7 @@ class Download(Section):
 
 
 def _file_kind(value: Any) -> str:
+    """Return whether a file is given as a path or as a download."""
     return "<download>" if isinstance(value, dict | Download) else "<path>"
 
 
@@ -69,6 +72,7 @@ File = Annotated[
 
 
 def _text_codec(name: str) -> str:
+    """Return Python's own name for a text encoding, or refuse one that it does not know."""
     try:
         b"\0\0\0\0".decode(name, "ignore")
     except (LookupError, UnicodeError):
@@ -77,7 +81,7 @@ def _text_codec(name: str) -> str:
 
 
 class Reading(Section):
-    """What is left out is worked out from the file."""
+    """How to read a corpus's files. What is left out is worked out from the file."""
 
     format: Format | None = None
     encoding: Annotated[str, AfterValidator(_text_codec)] | None = None
@@ -97,6 +101,8 @@ class Reading(Section):
 
 
 class _Role(Section):
+    """What a corpus is to the run: its weight, its tag, its languages and its direction."""
+
     weight: Annotated[float, Field(gt=0, le=limits.MOST_WEIGHT)] = 1.0
     tag: Annotated[str, Field(pattern=r"^\S+$")] | None = None
     source_lang: str | None = None
@@ -105,6 +111,8 @@ class _Role(Section):
 
 
 class PairedFiles(Reading, _Role):
+    """A corpus whose sides lie in files of their own, which pair line by line."""
+
     source: File
     target: File
     references: list[File] = []  # besides the target
@@ -121,6 +129,8 @@ class PairedFiles(Reading, _Role):
 
 
 class OneFile(Reading, _Role):
+    """A corpus whose one file has all its columns."""
+
     path: File
 
     @property
@@ -150,6 +160,8 @@ class Translated(Reading, _Role):
 
 
 class Synthetic(_Role):
+    """A part of the corpus that manyheads makes up, for the quickstart and the tests."""
+
     synthetic: Literal["train", "valid", "test"]
 
     @property
@@ -161,7 +173,10 @@ FILE_KEYS = {key for kind in (PairedFiles, OneFile, Translated) for key in keys_
 
 
 def each_way(entries: list[Any]) -> list[Any]:
-    """An entry for both directions becomes two. The reversed ones come last, so that the others keep their numbers."""
+    """Return the entries with each one for both directions as two.
+
+    The reversed ones come last, so that the others keep their numbers.
+    """
     both = [entry for entry in entries if entry.direction == "both"]
     forward = [entry.model_copy(update={"direction": "forward"}) if entry in both else entry for entry in entries]
     return forward + [entry.model_copy(update={"direction": "reverse"}) for entry in both]
@@ -195,6 +210,7 @@ def folder_ending(corpora: list[Any], lists: list[list[Any]], first_folder: Path
 
 
 def _corpus_kind(value: Any) -> str:
+    """Return which kind of corpus an entry is, by the keys that it has."""
     keys = value if isinstance(value, dict) else getattr(value, "__dict__", ())
     kinds = {"synthetic": "<synthetic>", "translated_by": "<translated>", "path": "<one>"}
     return next((kind for key, kind in kinds.items() if key in keys), "<paired>")

@@ -40,6 +40,7 @@ _STORE_PROTOCOLS = ("s3", "gs", "gcs", "az", "abfs", "http", "https", "file")
 
 
 def _store_address(address: str) -> str:
+    """Return the address of an object store in one spelling, or refuse one that is not safe to open."""
     address = with_quoted_credentials(address)
     if address.partition("://")[0] not in _STORE_PROTOCOLS or "://" not in address or "::" in address:
         raise ValueError(
@@ -49,13 +50,15 @@ def _store_address(address: str) -> str:
 
 
 def _without_nulls(sets: Any) -> Any:
-    """`null` takes away one that is inherited, or all."""
+    """Return the test sets without those set to `null`, which takes away an inherited one, or all."""
     if isinstance(sets, dict):
         return {name: entry for name, entry in sets.items() if entry is not None}
     return {} if sets is None else sets
 
 
 class ScoreFilter(Section):
+    """The filter that leaves out the pairs which another model finds unlikely."""
+
     by: AbsolutePath = setting(..., "The config or the model that scores the pairs.", by_content=True)
     least: Annotated[float, Field(lt=0)] = setting(
         -6.0, "The lowest mean log-probability of a target's tokens that is kept."
@@ -63,6 +66,8 @@ class ScoreFilter(Section):
 
 
 class AugmentConfig(Section):
+    """The shares of the training pairs that get a changed copy."""
+
     case: Fraction = setting(0.0, "The share of the pairs that get a copy in another letter case.")
     typos: Fraction = setting(0.0, "The share of the pairs that get a copy with a typing mistake in its source.")
     copies: Fraction = setting(
@@ -71,8 +76,10 @@ class AugmentConfig(Section):
 
 
 class CleanConfig(Section):
+    """The filters that leave training pairs out."""
+
     max_ratio: Annotated[float, Field(gt=1)] | None = setting(
-        3.0, "Leave out a pair in which one side is this many times as long as the other."
+        3.0, "Leave out a pair whose lengths are further than this factor from `length_ratio`."
     )
     copies: bool = setting(True, "Leave out a pair whose two sides are the same.")
     duplicates: bool = setting(True, "Keep only one of each repeated pair.")
@@ -84,14 +91,19 @@ class CleanConfig(Section):
 
 
 def _kind_of_validation(value: Any) -> str:
-    return "<several>" if isinstance(value, list) else "<count>" if str(value).lstrip("-").isdigit() else "<corpus>"
+    """Return which of its three forms `data.valid` has."""
+    if isinstance(value, list):
+        return "<several>"
+    return "<count>" if str(value).lstrip("-").isdigit() else "<corpus>"
 
 
 def _as_several_if_both_ways(valid: Any) -> Any:
+    """Return a validation set for both directions as a list of two."""
     return each_way([valid]) if getattr(valid, "direction", None) == "both" else valid
 
 
 def _tests_each_way(sets: dict[str, Any]) -> dict[str, Any]:
+    """Return the test sets with each one for both directions as two, the second named `NAME-reversed`."""
     return {
         key: entry
         for name, given in sets.items()
@@ -108,6 +120,8 @@ _Validation = Annotated[
 
 
 class DataConfig(Section):
+    """The corpora, and how they are prepared and mixed."""
+
     source_lang: str | None = setting(
         None, "The code of the source language. Translation needs it here or on each corpus.", affects_data=True
     )
@@ -221,30 +235,42 @@ class DataConfig(Section):
 
     @property
     def tags(self) -> list[str]:
+        """The tags that go before any training source."""
         return sorted({tag for entry in self.train for tag in self.tags_of(entry)})
 
     @property
     def always_has_a_tag(self) -> bool:
+        """Whether every training source has a tag before it."""
         return bool(self.train) and all(map(self.tags_of, self.train))
 
-    def tags_of(self, entry: Any) -> list[str]:
-        return [f"<2{self.languages_of(entry)[1]}>"] * self.target_tags + [entry.tag] * bool(entry.tag)
+    def tags_of(self, entry: CorpusConfig) -> list[str]:
+        """Return the tags that go before each source of this corpus."""
+        tags = []
+        if self.target_tags:
+            tags.append(f"<2{self.languages_of(entry)[1]}>")
+        if entry.tag:
+            tags.append(entry.tag)
+        return tags
 
-    def languages_of(self, entry: Any) -> tuple[str | None, str | None]:
-        """Of the source and the target, as the model gets them."""
-        first, second = entry.source_lang or self.source_lang, entry.target_lang or self.target_lang
+    def languages_of(self, entry: CorpusConfig) -> tuple[str | None, str | None]:
+        """Return the languages of this corpus's source and target, as the model gets them."""
+        first = entry.source_lang or self.source_lang
+        second = entry.target_lang or self.target_lang
         return (second, first) if entry.direction == "reverse" else (first, second)
 
     @property
     def languages(self) -> tuple[str | None, str | None]:
-        """Those that the model takes when it is told none."""
-        pairs, own = list(map(self.languages_of, self.train)), (self.source_lang, self.target_lang)
+        """The source and target languages that the model takes when it is told none."""
+        pairs = [self.languages_of(entry) for entry in self.train]
+        own = (self.source_lang, self.target_lang)
         return own if own in pairs or not pairs else pairs[0]
 
     @property
-    def validation_sets(self) -> list[Any]:
-        """There are none here if they are held out of the training data."""
-        return self.valid if isinstance(self.valid, list) else [self.valid] if isinstance(self.valid, Section) else []
+    def validation_sets(self) -> list[CorpusConfig]:
+        """The corpora for validation. There are none here if it is held out of the training data."""
+        if isinstance(self.valid, list):
+            return self.valid
+        return [self.valid] if isinstance(self.valid, Section) else []
 
     @property
     def corpora(self) -> list[CorpusConfig]:
@@ -253,14 +279,14 @@ class DataConfig(Section):
 
     @property
     def unmixed(self) -> Self:
-        """Without the settings that only say how often each stored example is seen."""
+        """This section without the settings that only say how often each stored example is seen."""
         train = [entry.model_copy(update={"weight": 1.0}) for entry in self.train]
         return self.model_copy(update={"train": train, "temperature": 1.0, "pair_temperature": 1.0})
 
     @model_validator(mode="before")
     @classmethod
     def _knows_its_tokenizer(cls, values: Any) -> Any:
-        """A tokenizer.json, or an imported model's tokenizer, is no SentencePiece model."""
+        """Set `vocab_type` for a given tokenizer.json or an imported model's tokenizer."""
         given = values.get("tokenizer") if isinstance(values, dict) else None
         if not isinstance(given, str | Path) or values.get("vocab_type", "bpe") not in ("bpe", "unigram"):
             return values

@@ -18,6 +18,8 @@ SAMPLING_KEYS = ("temperature", "top_k", "top_p", "mbr")
 
 
 class DecodeConfig(Section):
+    """How outputs are searched for or sampled."""
+
     beam: Annotated[int, Field(gt=0, le=limits.MOST_BEAM)] = setting(4, "The beam size. 1 is greedy decoding.")
     length_penalty: Annotated[float, Field(ge=0, le=10)] = setting(0.6, "The exponent in `((5 + n) / 6)^0.6`.")
     length_penalty_form: Literal["paper", "power"] = setting(
@@ -57,11 +59,13 @@ class DecodeConfig(Section):
 
     @property
     def samples(self) -> bool:
+        """Whether outputs are sampled, and not searched for."""
         return bool(self.temperature or self.top_k or self.top_p or self.mbr)
 
     def penalty(self, length: int) -> float:
-        """What the log-probability of this many tokens is divided by."""
+        """Return what the log-probability of an output with this many tokens is divided by."""
         return ((5 + length) / 6 if self.length_penalty_form == "paper" else length) ** self.length_penalty
 
     def searching(self, beam: int) -> Self:
+        """Return these settings for a search with this beam, without any sampling."""
         return self.model_copy(update={"beam": beam} | dict.fromkeys(SAMPLING_KEYS))

@@ -30,7 +30,7 @@ class ConfigSources(NamedTuple):
 
 
 def shipped_folder(name: str) -> Path:
-    """`configs` or `slurm`: inside the package in a wheel, beside it in a checkout."""
+    """Return our folder `configs` or `slurm`, which is inside the package in a wheel and beside it in a checkout."""
     package = Path(__file__).parents[1]
     return package / name if (package / name).is_dir() else package.parent / name
 
@@ -41,7 +41,7 @@ def is_shipped(path: Path) -> bool:
 
 
 def find_shipped(name: str, path: Path, folder: Path, kind: str) -> Path:
-    """The file `path`, or else the YAML file called `name` in one of our own folders."""
+    """Return the file `path` if there is one, or else the YAML file called `name` in one of our own folders."""
     shipped = {path.stem: path for path in sorted(folder.glob("*.yaml"))}
     if path.exists() and not path.is_dir():
         return path
@@ -53,10 +53,12 @@ def find_shipped(name: str, path: Path, folder: Path, kind: str) -> Path:
 
 
 def load_config(source: Source, overrides: Overrides = ()) -> Config:
+    """Return the checked config of a file, a shipped name or a mapping, with these overrides."""
     return validate(Config, read_values(source, overrides), origin_of(source))
 
 
 def origin_of(source: Source) -> object:
+    """Return what a message calls this source."""
     return "the config" if isinstance(source, Mapping) else source
 
 
@@ -86,10 +88,12 @@ def read_sources(source: Source, overrides: Overrides = (), as_fine_tune: bool |
 
     if isinstance(source, Mapping):
         given_directly |= section_keys(source)
-        values, name = _with_parents(_plain(source), Path(), (), read_file), "run"
+        values = _with_parents(_plain(source), Path(), (), read_file)
+        name = "run"
     else:
         path = _find(str(source), Path())
-        values, name = _read(path, (), read_file), path.stem
+        values = _read(path, (), read_file)
+        name = path.stem
     values.setdefault("run_dir", f"runs/{name}")
     for override in overrides:
         key, value = _parsed(override) if isinstance(override, str) else _plain(override)
@@ -124,15 +128,19 @@ def section_keys(values: Mapping[str, Any]) -> set[str]:
 
 
 def _plain(value: Any) -> Any:
-    """Python's values as YAML would give them."""
+    """Return Python's values as YAML would give them."""
     if isinstance(value, Mapping):
         return {key: _plain(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return [_plain(item) for item in value]
-    return seams.name_of(value) if isinstance(value, type) else str(value) if isinstance(value, Path) else value
+    if isinstance(value, type):
+        return seams.name_of(value)
+    return str(value) if isinstance(value, Path) else value
 
 
 def _import_named_modules(values: dict[str, Any]) -> None:
+    """Import the modules of `imports`, and those of the user's classes that the config chooses."""
+
     def at(key: str) -> list:
         node: Any = values
         for part in key.split("."):
@@ -147,10 +155,12 @@ def _import_named_modules(values: dict[str, Any]) -> None:
 
 
 def _find(name: str, folder: Path) -> Path:
+    """Return the config file of this name or path, as seen from `folder`."""
     return find_shipped(name, folder / with_home(name), shipped_folder("configs"), "config")
 
 
 def _read(path: Path, children: tuple[Path, ...], read_file: Callable) -> dict[str, Any]:
+    """Return a file's values over those that it extends. `children` are the files that led here."""
     if path.resolve() in children:
         raise UserError(f"{path} extends itself")
     return _with_parents(read_file(path), path.parent, (*children, path.resolve()), read_file)
@@ -159,6 +169,7 @@ def _read(path: Path, children: tuple[Path, ...], read_file: Callable) -> dict[s
 def _with_parents(
     values: dict[str, Any], folder: Path, children: tuple[Path, ...], read_file: Callable
 ) -> dict[str, Any]:
+    """Return these values over those of the configs that they extend, with paths taken from `folder`."""
     values = with_texts(values, partial(_anchored, folder.absolute()))
     values = _spelt_out(values)
     parents = values.pop("extends", None) or []
@@ -169,13 +180,20 @@ def _with_parents(
 
 
 def _spelt_out(values: dict[str, Any]) -> dict[str, Any]:
-    """Two sections may be given as one word, which must not replace their other keys."""
-    auto = {"parallel": {"auto": True}} if values.get("parallel") == "auto" else {}
-    return values | auto | ({"optimizer": {"name": name}} if isinstance(name := values.get("optimizer"), str) else {})
+    """Return the values with `parallel` and `optimizer` as mappings where they are one word.
+
+    As words, they would replace those sections' other keys.
+    """
+    spelt_out = dict(values)
+    if values.get("parallel") == "auto":
+        spelt_out["parallel"] = {"auto": True}
+    if isinstance(values.get("optimizer"), str):
+        spelt_out["optimizer"] = {"name": values["optimizer"]}
+    return spelt_out
 
 
 def merged(under: dict[str, Any], over: dict[str, Any]) -> dict[str, Any]:
-    """Sections merge key by key. Below that, a corpus or a list is replaced whole."""
+    """Return one config's values over another's. Sections merge key by key, and anything in them is replaced whole."""
     sections = [key for key, value in over.items() if isinstance(value, dict) and isinstance(under.get(key), dict)]
     return under | over | {key: under[key] | over[key] for key in sections}
 
@@ -188,6 +206,7 @@ def _anchored(folder: Path, slot: Slot, text: str) -> str:
 
 
 def _parsed(override: str) -> tuple[str, Any]:
+    """Return the key and the value of a `key=value`. The value stays text, unless it is a list, a mapping or null."""
     key, equals, text = override.partition("=")
     if not equals or not key:
         raise UserError(f"expected key=value, such as train.steps=1000, not {override!r}")
@@ -205,6 +224,7 @@ def _is_odd_file_name(key: str, text: str) -> bool:
 
 
 def _set(values: dict[str, Any], key: str, value: Any) -> None:
+    """Set a dotted key in the values, and make the mappings and lists on its way."""
     parts = key.split(".")
     if len(parts) > MOST_YAML_DEPTH:
         raise UserError(f"{shortened(key)} is nested deeper than the limit of {MOST_YAML_DEPTH}")
@@ -221,7 +241,7 @@ def _set(values: dict[str, Any], key: str, value: Any) -> None:
 
 
 def _slot(node: dict | list, part: str, key: str) -> Any:
-    """The key or index of `part` in `node`, which gains an empty slot there if it has none."""
+    """Return the key or index of `part` in `node`, which gains an empty slot there if it has none."""
     if isinstance(node, dict):
         node.setdefault(part, None)
         return part

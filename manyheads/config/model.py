@@ -29,6 +29,8 @@ from manyheads.config.section import (
 
 
 class LoraConfig(Section):
+    """The low-rank adapters that are trained in place of a model's weights."""
+
     rank: Width = setting(16, "The rank of each adapter.")
     alpha: PositiveFloat | None = setting(
         None, "The adapters are scaled by `alpha / rank`. By default it is twice the rank."
@@ -40,10 +42,13 @@ class LoraConfig(Section):
 
     @property
     def scale(self) -> float:
+        """The factor on the product of an adapter's two matrices."""
         return self.alpha / self.rank if self.alpha else 2.0
 
 
 class ModelConfig(Section):
+    """The shape of the model, as the user gives it."""
+
     attention: AttentionChoice = setting(
         AttentionChoice(),
         "The self-attention of every layer: `multi_head`, `linformer`, `performer`, `reformer` or your own class.",
@@ -176,22 +181,27 @@ class ModelConfig(Section):
 
     @property
     def epsilon(self) -> float:
+        """What the norms add to the variance."""
         return self.norm_eps or (1e-5 if self.norm_type == "layer" else 1e-6)
 
     @property
     def is_gated(self) -> bool:
+        """Whether the feed-forward's activation has a gate, and so a third matrix."""
         return self.activation.endswith("glu")
 
     @property
     def key_heads(self) -> int:
+        """The number of key and value heads."""
         return self.kv_heads or self.heads
 
     @property
     def key_size(self) -> int:
+        """A head's size for queries and keys."""
         return self.d_k or self.d_model // self.heads
 
     @property
     def value_size(self) -> int:
+        """A head's size for values."""
         return self.d_v or self.d_model // self.heads
 
     @property
@@ -278,6 +288,7 @@ class LayerSpec(NamedTuple):
 
 @cache
 def _layer_specs(model: ModelConfig) -> tuple[LayerSpec, ...]:
+    """Work out each layer's spec. It is cached, since the planner asks thousands of times."""
     windows = model.window if isinstance(model.window, tuple) else (model.window,)
     kind = LayerChoice(name="reversible" if model.reversible else "residual")
     experts = FeedForwardChoice.model_construct(name="experts")

@@ -17,12 +17,16 @@ from manyheads.config.section import (
 
 
 class ParameterGroup(Section):
+    """Parts of the model that have a rate or a weight decay of their own."""
+
     parts: Annotated[OneOrMore[str], Field(min_length=1)] = setting(..., "The parts of the model that this group has.")
     lr_scale: PositiveFloat | None = setting(None, "The factor on their learning rate.")
     weight_decay: NonNegativeFloat | None = setting(None, "Their weight decay, in place of the optimizer's.")
 
 
 class OptimizerConfig(SeamChoice):
+    """The optimizer and its schedule. Any other keys are the chosen optimizer's own settings."""
+
     seam = seams.OPTIMIZERS
     name: str = setting("adamw", "The optimizer: `adamw`, `muon`, `schedule_free`, `adafactor` or your own class.")
     lr: PositiveFloat | None = setting(

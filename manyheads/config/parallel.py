@@ -17,6 +17,8 @@ _Parts = Annotated[int, Field(gt=0, le=limits.MOST_RANKS_A_NODE)]
 
 
 class ParallelConfig(Section):
+    """How a run is divided between ranks. It changes only speed and memory."""
+
     auto: bool = setting(
         False, "Take the planner's first choice for the keys that you have not set. `parallel: auto` is short for it."
     )
@@ -55,11 +57,12 @@ class ParallelConfig(Section):
 
     @property
     def summary(self) -> str:
+        """The ZeRO stage and the refinements, for a log line."""
         return ", ".join([f"ZeRO {self.zero}", *(f"{key}={str(on).lower()}" for key, on in self.refinements.items())])
 
     @property
     def stages(self) -> int:
-        """Over all the ranks of a pipeline."""
+        """The number of stages over all the ranks of a pipeline."""
         return self.pipeline * self.virtual_stages
 
     @model_validator(mode="after")

@@ -22,6 +22,8 @@ PHASE_KEYS = {name: keys_with(section, on_resume="phase") for name, section in _
 
 
 class _Changes(Section):
+    """Some keys of a section, of which only those that were given count."""
+
     @model_serializer(mode="wrap")
     def _only_those_given(self, dump: Any) -> Any:
         return {key: value for key, value in dump(self).items() if key in self.model_fields_set}
@@ -53,6 +55,7 @@ class Phase(Section):
     train: _TrainChanges = _TrainChanges()
 
     def changes(self, section: str) -> dict[str, Any]:
+        """Return the keys that this phase sets in a section, with their values."""
         given = getattr(self, section)
         return {key: getattr(given, key) for key in given.model_fields_set}
 

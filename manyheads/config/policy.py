@@ -39,6 +39,8 @@ class Policy:
 
 
 class _Rules(TypedDict, total=False):
+    """The fields of `Policy` that a key may be declared with."""
+
     on_resume: OnResume
     by_content: bool
     is_secret: bool

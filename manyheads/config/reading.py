@@ -15,7 +15,8 @@ from manyheads.wording import shortened
 
 Model = TypeVar("Model", bound=BaseModel)
 NULLS = ("null", "~", "")
-_INDEX, _NAME = "0", "NAME"
+_INDEX = "0"
+_NAME = "NAME"
 _MOST_PROBLEMS = 20  # in one message
 
 
@@ -24,10 +25,11 @@ class _TextLoader(yaml.BaseLoader):
 
     def __init__(self, stream: Any) -> None:
         super().__init__(stream)
-        self._depth = self._aliased = 0
+        self._depth = 0
+        self._aliased = 0  # characters that aliases have stood for so far
 
     def compose_node(self, parent: Any, index: Any) -> Any:
-        """An alias counts as all that it stands for: a few lines of them can stand for billions of values."""
+        """Read a node within the limits. An alias counts as all that it stands for, which can be billions of values."""
         event = self.peek_event()
         self._depth += 1
         self._check(self._depth, event.start_mark)
@@ -38,13 +40,17 @@ class _TextLoader(yaml.BaseLoader):
         return node
 
     def _count(self, node: Any, depth: int, mark: Any) -> None:
+        """Add the size of what an alias stands for, and check the limits on the way."""
         is_scalar = isinstance(node, yaml.ScalarNode)
         self._aliased += 4 + (len(node.value) if is_scalar else 0)  # with what would stand between values
         self._check(depth, mark)
-        for child in () if is_scalar else chain(*node.value) if isinstance(node, yaml.MappingNode) else node.value:
+        if is_scalar:
+            return
+        for child in chain(*node.value) if isinstance(node, yaml.MappingNode) else node.value:
             self._count(child, depth + 1, mark)
 
     def _check(self, depth: int, mark: Any) -> None:
+        """Refuse a file that is nested too deeply, or whose aliases stand for too much."""
         if depth > MOST_YAML_DEPTH:
             problem = f"values are nested deeper than the limit of {MOST_YAML_DEPTH}"
         elif self._aliased > MOST_ALIASED_CHARACTERS:
@@ -54,9 +60,11 @@ class _TextLoader(yaml.BaseLoader):
         raise yaml.MarkedYAMLError(problem=problem, problem_mark=mark)
 
     def construct_scalar(self, node: Any) -> Any:
+        """Return a scalar as its text, or None for an unquoted null."""
         return None if node.style is None and node.value in NULLS else node.value
 
     def construct_mapping(self, node: Any, deep: bool = False) -> dict:
+        """Return a mapping, and refuse one that has a key twice."""
         seen = set()
         for key, _ in node.value:
             if str(key.value) in seen:
@@ -66,6 +74,7 @@ class _TextLoader(yaml.BaseLoader):
 
 
 def parse_yaml(text: str | bytes, origin: object) -> Any:
+    """Return YAML's values with every scalar as text. An error names `origin` and the line."""
     try:
         return yaml.load(text, _TextLoader)
     except yaml.MarkedYAMLError as error:
@@ -76,6 +85,7 @@ def parse_yaml(text: str | bytes, origin: object) -> Any:
 
 
 def read_yaml(path: Path) -> dict[str, Any]:
+    """Return the mapping that a YAML file holds, with every scalar as text."""
     try:
         with path.open("rb") as file:
             text = file.read(MOST_YAML_BYTES + 1)
@@ -83,12 +93,14 @@ def read_yaml(path: Path) -> dict[str, Any]:
         raise UserError(f"cannot read {path}: {error.strerror}") from None
     if len(text) > MOST_YAML_BYTES:
         raise UserError(f"{path} is over the limit of {MOST_YAML_BYTES >> 20} MiB for a config")
-    if not isinstance(content := parse_yaml(text, path) or {}, dict):
+    content = parse_yaml(text, path) or {}
+    if not isinstance(content, dict):
         raise UserError(f"{path} must hold `key: value` lines")
     return content
 
 
 def validate(schema: type[Model], values: dict[str, Any], origin: object) -> Model:
+    """Return the values as an instance of `schema`, or raise one `UserError` that names each wrong key."""
     try:
         return schema.model_validate(values)
     except ValidationError as error:
@@ -102,9 +114,11 @@ def validate(schema: type[Model], values: dict[str, Any], origin: object) -> Mod
 
 
 def _explain(schema: type[BaseModel], problem: Any) -> tuple[str, str]:
+    """Return the dotted key of one of pydantic's problems, and a sentence about it for the user."""
     # Besides keys and list indices, pydantic's location holds the names of a union's members.
     path = [str(part) for part in problem["loc"] if not str(part).startswith(("<", "[", "constrained-", "literal["))]
-    key, given = ".".join(path), shortened(repr(problem["input"]), 200)
+    key = ".".join(path)
+    given = shortened(repr(problem["input"]), 200)
     match problem["type"]:
         case "extra_forbidden":
             return key, f"unknown key {key}{_suggestion(schema, path)}"
@@ -120,7 +134,10 @@ def _explain(schema: type[BaseModel], problem: Any) -> tuple[str, str]:
 
 
 def _suggestion(schema: type[BaseModel], path: list[str]) -> str:
-    """A key that can be typed as it is. One deep in another section, such as a download's `name`, is no help."""
+    """Return a "did you mean" for an unknown key, or nothing if none is near.
+
+    It offers only a key that can be typed as it is. One deep in another section, such as a download's `name`, is no help.
+    """
     keys = [_as_typed(key, path) for key in dict.fromkeys(known_keys(schema))]
     keys = [key for key in keys if key.count(".") <= (len(path) + 1 if key.startswith(f"{path[0]}.") else 1)]
     misplaced = [key for key in keys if key.rpartition(".")[2] == path[-1]]
@@ -129,7 +146,7 @@ def _suggestion(schema: type[BaseModel], path: list[str]) -> str:
 
 
 def _as_typed(key: str, path: list[str]) -> str:
-    """With the user's own indices and names, as far as `path` goes the same way."""
+    """Return a key of the schema with the user's own indices and names, as far as `path` goes the same way."""
     parts = key.split(".")
     for place, (part, theirs) in enumerate(zip(parts, path[:-1], strict=False)):
         if part not in (theirs, _NAME) and not (part == _INDEX and theirs.isdigit()):
@@ -139,7 +156,7 @@ def _as_typed(key: str, path: list[str]) -> str:
 
 
 def known_keys(annotation: Any, prefix: str = "") -> Iterator[str]:
-    """The dotted keys of a schema. `0` stands for an index into a list, and `NAME` for a name that users choose."""
+    """Yield a schema's dotted keys. `0` stands for an index into a list, and `NAME` for a name of any choice."""
     if isinstance(annotation, type) and issubclass(annotation, BaseModel):
         for name, field in annotation.model_fields.items():
             if not field.exclude:

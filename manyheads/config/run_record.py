@@ -25,6 +25,8 @@ _SECRET_NAME = re.compile(r"(?i)(key|token|secret|passw(or)?d|passphrase|pwd|cre
 
 
 class _Secrets(Record):
+    """The values that a run's config.yaml hides."""
+
     values: dict[str, str]  # by dotted key
 
 
@@ -42,6 +44,7 @@ def public_values(config: Config) -> dict[str, Any]:
 
 
 def dump_config(config: Config) -> str:
+    """Return the text of a run's config.yaml: its header, its checksum and its values without secrets."""
     text = yaml.safe_dump(public_values(config), sort_keys=False, allow_unicode=True)
     return f"{_HEADER}{_CHECKSUM}{hashlib.sha256(text.encode()).hexdigest()}\n{text}"
 
@@ -84,6 +87,7 @@ def as_it_stands(values: dict[str, Any], path: Path) -> dict[str, Any]:
 
 
 def _check_is_whole(path: Path) -> None:
+    """Refuse a record whose checksum does not match. One without a checksum passes."""
     _, second_line, text = [*path.read_bytes().split(b"\n", 2), b"", b""][:3]
     if not second_line.startswith(_CHECKSUM.encode()):
         return
@@ -95,7 +99,7 @@ def _check_is_whole(path: Path) -> None:
 
 
 def _read_secrets(folder: Path) -> dict[str, str]:
-    """Another user may read the run, and does without them."""
+    """Return a run's secrets by dotted key. Another user, who may read the run but not those, gets none."""
     with suppress(PermissionError):
         if (folder / SECRETS_FILE).exists():
             return _Secrets.read(folder / SECRETS_FILE).values
@@ -121,7 +125,7 @@ def _followed(path: Path, old: Path, new: Path) -> Path:
 
 
 def _is_there(path: Path) -> bool:
-    """A corpus's path may be a pattern, or lead into an archive."""
+    """Return whether a path names anything. It may be a pattern, or lead into an archive."""
     with suppress(OSError, ValueError):
         if path.exists() or any(parent.is_file() for parent in path.parents):
             return True

@@ -36,6 +36,8 @@ from manyheads.config.train import TrainConfig
 
 
 class Config(Section):
+    """All the settings of one run, checked against one another."""
+
     format: Annotated[int, Field(ge=1, le=1)] = setting(1, "The version of this schema.")
     imports: OneOrMore[str] = setting(
         (), "Modules of yours to import, if the model of `train.init_from` needs them.", on_resume="free"
@@ -63,6 +65,7 @@ class Config(Section):
 
     @property
     def data_dir(self) -> Path:
+        """The folder of the prepared data."""
         return self.data.dir or self.run_dir / "data"
 
     @property
@@ -72,7 +75,7 @@ class Config(Section):
         return {name: name in scorer.lower_is_better for scorer in scorers for name in scorer.scores}
 
     def at(self, step: int) -> Self:
-        """The settings of this step. Other corpora have a data folder of their own, and other weights need none."""
+        """Return the settings of this step. A phase with other corpora has a data folder of its own."""
         return next(self._settings_after(step - 1))
 
     def after(self, step: int) -> list[Self]:
@@ -80,6 +83,7 @@ class Config(Section):
         return list(self._settings_after(step))
 
     def _settings_after(self, step: int) -> Iterator[Self]:
+        """Yield the settings of the step after this one, and then those of each later phase."""
         changes: dict[str, dict[str, Any]] = {name: {} for name in PHASE_KEYS}
         lists = [self.data.unmixed.train]  # of corpora, each once
         for phase in self.phases:
@@ -89,13 +93,18 @@ class Config(Section):
                 so_far |= phase.changes(name)
             if "train" in phase.data.model_fields_set:
                 corpora = self.data.model_copy(update={"train": phase.data.train}).unmixed.train
-                lists += [] if corpora in lists else [corpora]
+                if corpora not in lists:
+                    lists.append(corpora)
         yield self._changed_by(changes, lists)
 
     def _changed_by(self, changes: dict[str, dict[str, Any]], lists: list[list]) -> Self:
+        """Return this config with these changes and no phases. `lists` has each list of corpora so far."""
         sections = {name: getattr(self, name).model_copy(update=keys) for name, keys in changes.items()}
         config = self.model_copy(update=sections | {"phases": ()})
-        if "train" not in changes["data"] or (corpora := config.data.unmixed.train) == lists[0]:
+        if "train" not in changes["data"]:
+            return config
+        corpora = config.data.unmixed.train
+        if corpora == lists[0]:
             return config
         ending = folder_ending(corpora, lists[1:], self.data_dir)
         store = self.data.store and with_ending(self.data.store, ending)
@@ -116,6 +125,7 @@ class Config(Section):
     @model_validator(mode="before")
     @classmethod
     def _follows_the_task(cls, values: Any) -> Any:
+        """Fill in the task's defaults, ahead of the schema's."""
         if not isinstance(values, dict):
             return values
         try:
@@ -126,7 +136,9 @@ class Config(Section):
 
     @model_validator(mode="after")
     def _phases_follow_one_another(self) -> Self:
-        if (steps := [phase.after for phase in self.phases]) != sorted(set(steps)):
+        """Refuse phases that are out of order, or whose data settings are not valid."""
+        steps = [phase.after for phase in self.phases]
+        if steps != sorted(set(steps)):
             raise ValueError(f"each of the phases must come after a later step than the last, and not after {steps}")
         for phase, settings in zip(self.phases, self.after(0)[1:], strict=True):
             if not phase.changes("data"):
@@ -141,6 +153,7 @@ class Config(Section):
 
     @model_validator(mode="after")
     def _sections_agree(self) -> Self:
+        """Refuse keys of different sections that contradict one another."""
         check_data_suits(self.data, self.task)
         check_model_suits(self.model, self.task)
         if not (self.task.cls.metrics or self.task.cls.scores):

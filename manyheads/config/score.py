@@ -15,6 +15,8 @@ BleuTokenizer = Literal["13a", "intl", "char", "zh", "ja-mecab", "ko-mecab", "fl
 
 
 class ScoreConfig(Section):
+    """The scores that are reported, beside the task's own."""
+
     tokenize: BleuTokenizer | None = setting(
         None, "The tokeniser of BLEU, in validation too. By default the target language chooses it."
     )
@@ -31,9 +33,11 @@ class ScoreConfig(Section):
     )
 
     def metrics_beside(self, own: Sequence[str]) -> list[MetricChoice]:
-        """A task's own metrics, and then those that these settings add."""
-        switched_on = [name for name, is_on in {"ter": self.ter, "tokenised_bleu": self.tokenised}.items() if is_on]
-        names = [*own, *switched_on] if "bleu" in own else own  # the two switches are for translations
-        return list(
-            {choice.name: choice for choice in (*(MetricChoice(name=n) for n in names), *self.metrics)}.values()
-        )
+        """Return a task's own metrics, and then those that these settings add, each once."""
+        names = list(own)
+        if "bleu" in own and self.ter:  # the two switches are for translations
+            names.append("ter")
+        if "bleu" in own and self.tokenised:
+            names.append("tokenised_bleu")
+        choices = [*(MetricChoice(name=name) for name in names), *self.metrics]
+        return list({choice.name: choice for choice in choices}.values())

@@ -24,11 +24,14 @@ USER_CLASSES: dict[str, type] = {}  # by name, for new processes: those of a not
 
 
 class Seam(NamedTuple):
+    """A place where a config chooses a class: its key, the class's interface and the built-in names."""
+
     key: str  # in the config
     interface: str
     built_in: dict[str, str]
 
     def find(self, name: str) -> Any:
+        """Return the class of this name. A user's class must have been imported already."""
         if name in self.built_in:
             return resolve_name(f"manyheads.{self.built_in[name]}")
         if not (module := module_of(name)):
@@ -49,7 +52,7 @@ class Seam(NamedTuple):
         return found
 
     def load(self, name: str) -> Any:
-        """`find`, for a name that the user gave on the command line."""
+        """Return the class of a name that the user gave on the command line, and import its module if need be."""
         if module := module_of(name):
             import_module(module)
         return self.find(name)
@@ -184,12 +187,13 @@ IN_CONFIG = {
 
 
 def module_of(name: object) -> str | None:
-    """Of a name such as `package.module:Name`."""
+    """Return the module of a name such as `package.module:Name`, or None for any other name."""
     found = re.fullmatch(r"(\w[\w.]*):[\w.<>]+", str(name))
     return found[1] if found else None
 
 
 def name_of(cls: type) -> str:
+    """Return the name by which a config refers to a class that was given from Python, and remember the class."""
     name = f"{cls.__module__}:{cls.__qualname__}"
     while "<locals>" in name and USER_CLASSES.get(name, cls) is not cls:  # one function may make several
         name += "_"
@@ -198,7 +202,10 @@ def name_of(cls: type) -> str:
 
 
 def pack_user_classes() -> dict[str, bytes]:
-    """For a process that this one starts. A class that can be imported goes by its name, and any other as its code."""
+    """Return the user's classes as bytes, for a process that this one starts.
+
+    A class that can be imported goes by its name, and any other as its code.
+    """
     packed = {}
     for name, cls in list(USER_CLASSES.items()):
         try:
@@ -210,6 +217,7 @@ def pack_user_classes() -> dict[str, bytes]:
 
 
 def unpack_user_classes(packed: dict[str, bytes]) -> None:
+    """Make the classes that `pack_user_classes` gave known in this process."""
     for name, content in packed.items():
         _search_working_directory()
         with suppress(ImportError, AttributeError):  # as above
@@ -217,7 +225,7 @@ def unpack_user_classes(packed: dict[str, bytes]) -> None:
 
 
 def import_module(module: str) -> None:
-    """For code that the user has named."""
+    """Import a module that the user has named, and turn any failure into a `UserError`."""
     try:
         _search_working_directory()
         importlib.import_module(module)
@@ -232,7 +240,7 @@ def import_module(module: str) -> None:
 
 
 def _search_working_directory() -> None:
-    """As `python -m` does, but last, so that a user's file never hides an installed package."""
+    """Add the working directory to Python's path: last, so that it hides no installed package."""
     if str(Path.cwd()) not in sys.path:
         sys.path.append(str(Path.cwd()))
     importlib.invalidate_caches()

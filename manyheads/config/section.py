@@ -11,10 +11,12 @@ from manyheads.config import limits
 
 
 def with_home(path: str | Path) -> Path:
+    """Return the path with a leading `~` replaced by the home folder."""
     return Path(os.path.expanduser(path))  # noqa: PTH111 (pathlib raises if ~name is no user)
 
 
 def is_address(value: Any) -> bool:
+    """Return whether a value is an address such as `s3://bucket`, and not a path."""
     return isinstance(value, str) and bool(re.match(r"\w+://", value))
 
 
@@ -31,6 +33,7 @@ def with_ending(address: str, ending: str) -> str:
 
 
 def _not_an_address(value: Any) -> Any:
+    """Refuse an address where a path is needed, and otherwise return the value."""
     if is_address(value):
         raise ValueError(
             f"{value} is an address, where a path is needed. A file to download is given as {{url, sha256, name}}, "
@@ -40,8 +43,10 @@ def _not_an_address(value: Any) -> Any:
 
 
 def as_list(value: Any) -> Any:
-    """One item may stand for a list, and `null` for an empty one."""
-    return [] if value is None else [value] if isinstance(value, str | dict) else value
+    """Return a value as a list: one item stands for a list of it, and `null` for an empty one."""
+    if value is None:
+        return []
+    return [value] if isinstance(value, str | dict) else value
 
 
 Count = Annotated[int, Field(gt=0, le=limits.MOST_COUNT)]

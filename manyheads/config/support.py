@@ -9,6 +9,8 @@ from manyheads.config.policy import policies_of
 
 
 class _Anything:
+    """A container that has every value."""
+
     def __contains__(self, value: object) -> bool:
         return True
 

@@ -27,6 +27,7 @@ def with_task_defaults(values: dict[str, Any], task: TaskChoice) -> dict[str, An
 
 
 def _chief_score(task: TaskChoice) -> str:
+    """Return the name of the score that chooses the best checkpoint by default."""
     if task.cls.scores:
         return task.cls.scores[0]
     if task.cls.metrics:
@@ -66,6 +67,7 @@ def _keys_in_use(section: Section, prefix: str) -> Iterator[str]:
 
 
 def _corpus_keys_in_use(corpus: CorpusConfig) -> Iterator[str]:
+    """Yield the keys of this corpus that only some tasks take."""
     for key in ("tag", "synthetic", "documents"):
         if getattr(corpus, key, None):
             yield key
@@ -76,6 +78,7 @@ def _corpus_keys_in_use(corpus: CorpusConfig) -> Iterator[str]:
 
 
 def _check_columns(corpus: CorpusConfig, task: TaskChoice, of_numbers: tuple[str, ...]) -> None:
+    """Refuse a corpus that cannot have the task's columns, and these columns of numbers after them."""
     if of_numbers and not isinstance(corpus, OneFile):
         raise ValueError(f"task={task} trains on the column {of_numbers[0]} too: give each corpus as a table's `path`")
     needed = [*map(str, task.cls.columns()), *of_numbers]

@@ -33,12 +33,15 @@ class TrackerConfig(Section, extra="allow"):
 
 
 class SparsityConfig(Section):
+    """The schedule of gradual magnitude pruning."""
+
     share: Annotated[float, Field(gt=0, lt=1)] = setting(..., "The share of each matrix that is zero in the end.")
     start: CountOrZero = setting(0, "The step after which pruning begins.")
     end: Count = setting(..., "The step at which the whole share is pruned.")
     every: Count = setting(100, "The steps between two prunings.")
 
     def share_at(self, step: int) -> float:
+        """Return the share of each matrix that is zero after this step, which lies from `start` to `end`."""
         return self.share * (1 - (1 - (step - self.start) / (self.end - self.start)) ** 3)
 
     @model_validator(mode="after")
@@ -61,6 +64,8 @@ class RoutesConfig(Section):
 
 
 class TrainConfig(Section):
+    """The steps of a run, and what is logged, validated and saved."""
+
     steps: Count = setting(100_000, "The number of updates.", on_resume="free")
     batch_tokens: TokenCount = setting(
         25_000, "The most source tokens, and target tokens, in an update, over all ranks.", on_resume="phase"
@@ -82,7 +87,7 @@ class TrainConfig(Section):
         0.0, "The weight of `logsumexp(logits)^2` in the loss, which keeps the logits from drifting."
     )
     precision: Literal["auto", "fp32", "bf16", "fp16"] = setting(
-        "auto", "`auto`, `fp32`, `bf16` or `fp16`: see Precision.", on_resume="free"
+        "auto", "`auto`, `fp32`, `bf16` or `fp16`. `auto` takes the device's fastest.", on_resume="free"
     )
     fp8: bool = setting(False, "Multiply the layers' matrices in 8 bits. This has not run on a GPU.", on_resume="free")
     compile: bool = setting(True, "On a GPU, compile the layers.", on_resume="free")
@@ -176,7 +181,7 @@ class TrainConfig(Section):
 
     @property
     def ranks_by(self) -> str:
-        """Without decoding, validation has only the loss."""
+        """The score that ranks the checkpoints. Without decoding, validation has only the loss."""
         return self.best_by if self.valid_beam else "loss"
 
     @property
@@ -193,7 +198,8 @@ class TrainConfig(Section):
             raise ValueError("train.fp8 works beside bf16, and not beside train.precision=fp16")
         if self.rollbacks and not self.checkpoint_every:
             raise ValueError("train.rollbacks goes back to a checkpoint of train.checkpoint_every, so that cannot be 0")
-        if (every := self.keep_optimizer_every) and (not self.checkpoint_every or every % self.checkpoint_every):
+        every = self.keep_optimizer_every
+        if every and (not self.checkpoint_every or every % self.checkpoint_every):
             raise ValueError(f"train.keep_optimizer_every={every} must be a multiple of train.checkpoint_every")
         if self.profile and self.profile[0] > self.profile[1]:
             raise ValueError(f"train.profile={list(self.profile)} must be a first step and a last one")
