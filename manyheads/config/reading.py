@@ -136,7 +136,7 @@ def _explain(schema: type[BaseModel], problem: Any) -> tuple[str, str]:
 def _suggestion(schema: type[BaseModel], path: list[str]) -> str:
     """Return a "did you mean" for an unknown key, or nothing if none is near.
 
-    It offers only a key that can be typed as it is. One deep in another section, such as a download's `name`, is no help.
+    It offers only a key that can be typed as it is. One deep in another section is no help.
     """
     keys = [_as_typed(key, path) for key in dict.fromkeys(known_keys(schema))]
     keys = [key for key in keys if key.count(".") <= (len(path) + 1 if key.startswith(f"{path[0]}.") else 1)]
