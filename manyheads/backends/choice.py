@@ -14,20 +14,24 @@ if TYPE_CHECKING:
 
 
 def choose_backend(device: "str | torch.device | None" = None, local_rank: int = 0) -> "Backend":
-    """By default on this rank's GPU, if there are any. A process that has called this cannot fork one that uses it."""
+    """Return the fastest backend for a device: by default this rank's GPU, or the CPU if there are none.
+
+    A process that has called this cannot fork one that uses the GPU.
+    """
     import torch
 
     from manyheads.backends.cpu.fused import fastest_cpu_backend
     from manyheads.backends.generic import Backend
 
-    if (named := os.environ.get("MANYHEADS_BACKEND", "")) not in ("", "generic"):
+    named = os.environ.get("MANYHEADS_BACKEND", "")
+    if named not in ("", "generic"):
         raise UserError(f"MANYHEADS_BACKEND={named} must be generic, or not set")
     if device is None and working_gpu_count() < gpu_count():
         raise UserError(
             f"this machine has GPUs, but torch {torch.__version__} cannot use them: is the driver too old for it? "
             "To run on the CPU, set CUDA_VISIBLE_DEVICES to nothing"
         )
-    device = torch.device(device or (f"cuda:{0 if _sharing() else local_rank}" if gpu_count() else "cpu"))
+    device = torch.device(device or _default_device(local_rank))
     if device.type == "cuda":
         from manyheads.backends.cuda import CudaBackend, SharedGpuBackend
 
@@ -35,26 +39,37 @@ def choose_backend(device: "str | torch.device | None" = None, local_rank: int =
     return fastest_cpu_backend() if device.type == "cpu" and not named else Backend(device)
 
 
+def _default_device(local_rank: int) -> str:
+    """Return the name of this rank's GPU, which is the first if ranks share one, or `cpu` if there are none."""
+    if not gpu_count():
+        return "cpu"
+    return "cuda:0" if _sharing() else f"cuda:{local_rank}"
+
+
 def gpu_count() -> int:
-    """Or the count of ranks that are to share the first."""
+    """Return the count of this machine's GPUs, or the count of ranks that are to share the first, if that is set."""
     import torch
 
-    return torch.cuda.device_count() and (_sharing() or torch.cuda.device_count())
+    if not torch.cuda.device_count():
+        return 0
+    return _sharing() or torch.cuda.device_count()
 
 
 def working_gpu_count() -> int:
+    """Return `gpu_count()`, or 0 if torch cannot use the GPUs."""
     import torch
 
     return gpu_count() if torch.cuda.is_available() else 0
 
 
 def first_gpu() -> tuple[str, float]:
-    """Its name and GiB, asked in another process so that this one holds no CUDA context."""
+    """Return the first GPU's name and GiB of memory. Another process asks, so that this one holds no CUDA context."""
     with ProcessPoolExecutor(1, get_context("spawn")) as pool:
         return pool.submit(_first_gpu).result()
 
 
 def _first_gpu() -> tuple[str, float]:
+    """Return the first GPU's name and GiB of memory, asked in this process."""
     import torch
 
     properties = torch.cuda.get_device_properties(0)
@@ -62,6 +77,7 @@ def _first_gpu() -> tuple[str, float]:
 
 
 def _sharing() -> int:
+    """Return the count of ranks that `MANYHEADS_SHARE_GPU` puts on one GPU, or 0 if it is not set."""
     ranks = os.environ.get("MANYHEADS_SHARE_GPU") or "0"
     if not ranks.isdecimal():
         raise UserError(f"MANYHEADS_SHARE_GPU={ranks} must be a count of ranks, such as 2")

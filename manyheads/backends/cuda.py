@@ -27,7 +27,10 @@ log = logging.getLogger(__name__)
 
 
 def compile_for_any_shape(function: Callable) -> Callable:
-    """Mixed-order reductions are chosen by the count of tokens, so with them a layer would compile again."""
+    """Compile a function once for inputs of all sizes.
+
+    Mixed-order reductions are off: they are chosen by the count of tokens, so with them a layer would compile again.
+    """
     return torch.compile(function, dynamic=True, options={"triton.mix_order_reduction": False})
 
 
@@ -49,6 +52,8 @@ _GROUPED_KERNEL_GENERATIONS = (9, 10)  # on others, `grouped_mm` loops, and wait
 
 
 class CudaBackend(Backend):
+    """The backend for one NVIDIA GPU."""
+
     collectives = "nccl"
     timed_size = 4096
 
@@ -63,6 +68,7 @@ class CudaBackend(Backend):
 
     @cached_property
     def capability(self) -> tuple[int, int]:
+        """The GPU's compute capability, such as (9, 0) for an H100."""
         return torch.cuda.get_device_capability(self.device)
 
     def start_rank(self) -> None:
@@ -70,10 +76,13 @@ class CudaBackend(Backend):
         torch.cuda.set_device(self.device)
 
     def start_thread(self) -> None:
-        """A thread begins on GPU 0, and to pin memory there would open a context on another rank's GPU."""
+        """Make this rank's GPU the new thread's device.
+
+        A thread begins on GPU 0, and to pin memory there would open a context on another rank's GPU.
+        """
         torch.cuda.set_device(self.device)
 
-    def exchange(self, handle: Any) -> Exchange:
+    def exchange(self, handle: dist.ProcessGroup) -> Exchange:
         return Nccl(handle)
 
     def kernel_routes(self, model: ModelConfig, dtype: torch.dtype) -> dict[str, list[str]]:
@@ -95,6 +104,7 @@ class CudaBackend(Backend):
         return "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
 
     def _packing_obstacle(self, model: ModelConfig, dtype: torch.dtype) -> str | None:
+        """Return why attention over packed tokens cannot serve this model on this GPU, or None if it can."""
         if self.capability < (8, 0):
             return "it needs an Ampere or later GPU"
         return "it needs bf16 or fp16" if dtype == torch.float32 else flash_obstacle(model)
@@ -117,7 +127,7 @@ class CudaBackend(Backend):
         dropout: float = 0,
         causal: bool = False,
     ) -> Tensor:
-        """Without cuDNN, which plans anew for each shape: ours change at every call."""
+        """Attend over padded rows without cuDNN, which plans anew for each shape: ours change at every call."""
         with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]):
             return super().attend_padded(queries, keys, values, mask, dropout, causal)
 
@@ -130,6 +140,7 @@ class CudaBackend(Backend):
         return Fp8Linear(emulate=False)
 
     def _has_grouped_kernel(self, dtype: torch.dtype) -> bool:
+        """Return whether `grouped_mm` is a single kernel for this type on this GPU."""
         return dtype == torch.bfloat16 and self.capability[0] in _GROUPED_KERNEL_GENERATIONS
 
     def group_sizes(self, counts: Tensor, x: Tensor) -> GroupSizes:
@@ -138,7 +149,10 @@ class CudaBackend(Backend):
         return super().group_sizes(counts, x)
 
     def grouped_linear(self, x: Tensor, weight: Tensor, bias: Tensor | None, sizes: GroupSizes) -> Tensor:
-        """One kernel, which reads the counts on the device. It needs rows at multiples of 16 bytes."""
+        """Multiply all the groups in one kernel, which reads the counts on the device, or else one by one.
+
+        The kernel needs rows at multiples of 16 bytes.
+        """
         if not isinstance(sizes, Tensor) or any(size % 8 for size in (*weight.shape[1:], weight.storage_offset())):
             return super().grouped_linear(x, weight, bias, sizes)
         ends = sizes.cumsum(0)
@@ -154,7 +168,7 @@ class CudaBackend(Backend):
             super().add_outer_products_(total, left, right)
 
     def square_norms(self, flats: list[Tensor]) -> Tensor:
-        """A GPU sums each tensor in a tree, so one call for all of them is exact enough."""
+        """Return each tensor's sum of squares, from one call for all. A GPU sums in a tree, which is exact enough."""
         if flats[0].is_cpu:  # they are offloaded
             return super().square_norms(flats)
         return torch.stack(torch._foreach_norm(flats)).square()
@@ -223,7 +237,10 @@ class CudaBackend(Backend):
 
 
 class _ZeroGradientIfUnused(torch.autograd.Function):
-    """`grouped_mm` never writes the gradient of a group that has no rows. It may hold NaN, which no product removes."""
+    """The identity on a grouped weight, which zeroes the gradient of each group with no rows.
+
+    `grouped_mm` never writes the gradient of a group that has no rows. It may hold NaN, which no product removes.
+    """
 
     @staticmethod
     def forward(ctx: Any, weight: Tensor, counts: Tensor) -> Tensor:
@@ -237,8 +254,10 @@ class _ZeroGradientIfUnused(torch.autograd.Function):
 
 
 class Nccl(Exchange):
+    """The exchanges between GPUs, by NCCL."""
+
     def all_gather_together_(self, flats: list[Tensor]) -> Wait:
-        """NCCL takes them all in one launch."""
+        """Begin to gather all the tensors in one launch."""
         with dist._coalescing_manager(self.handle, async_ops=True) as together:
             for flat in flats:
                 dist.all_gather_into_tensor(flat, self.shard(flat), group=self.handle)
@@ -246,7 +265,10 @@ class Nccl(Exchange):
 
 
 class SharedGpuBackend(CudaBackend):
-    """Several ranks on one GPU, to try a layout where there is no second. NCCL refuses that, so they use gloo."""
+    """The backend for several ranks on one GPU, to try a layout where there is no second.
+
+    NCCL refuses that, so they use gloo.
+    """
 
     collectives = "gloo"
 
@@ -254,18 +276,22 @@ class SharedGpuBackend(CudaBackend):
         os.environ["LOCAL_RANK"] = "0"  # DeepSpeed and accelerate take the GPU's number from it
         super().start_rank()
 
-    def exchange(self, handle: Any) -> Exchange:
+    def exchange(self, handle: dist.ProcessGroup) -> Exchange:
         return _ThroughHost(handle)
 
 
 class _ThroughHost(Exchange):
-    """gloo sums and broadcasts a GPU's tensors by itself, and does the rest for the host's only."""
+    """The exchanges of a GPU's tensors over gloo, by way of copies on the host.
+
+    gloo sums and broadcasts a GPU's tensors by itself, and does the rest for the host's only.
+    """
 
     def send(self, tensor: Tensor, peer: int) -> None:
         super().send(tensor.cpu(), peer)
 
     def receive_(self, tensor: Tensor, peer: int) -> None:
-        super().receive_(received := torch.empty_like(tensor, device="cpu"), peer)
+        received = torch.empty_like(tensor, device="cpu")
+        super().receive_(received, peer)
         tensor.copy_(received)
 
     def begin_send(self, tensor: Tensor, peer: int) -> Wait:
@@ -280,11 +306,15 @@ class _ThroughHost(Exchange):
         return super().all_to_all(rows.cpu(), sent, received).to(rows.device)
 
     def reduce_scatter_(self, flat: Tensor) -> Wait:
-        super().reduce_scatter_(copy := flat.cpu())()
+        copy = flat.cpu()
+        wait = super().reduce_scatter_(copy)
+        wait()
         self.shard(flat).copy_(self.shard(copy))
         return done
 
     def all_gather_(self, flat: Tensor) -> Wait:
-        super().all_gather_(copy := flat.cpu())()
+        copy = flat.cpu()
+        wait = super().all_gather_(copy)
+        wait()
         flat.copy_(copy)
         return done

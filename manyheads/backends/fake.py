@@ -27,15 +27,15 @@ _ROUNDS = {
 
 
 class FakeGpu(CudaBackend):
-    """The operators of an H100, on the host's device. Nothing is compiled, and all experts get as many tokens."""
+    """A backend with the operators of an H100, on the host's device.
 
-    now, seconds, synchronize, seed_generator = (
-        Backend.now,
-        Backend.seconds,
-        Backend.synchronize,
-        Backend.seed_generator,
-    )
+    Nothing is compiled, and all experts get as many tokens.
+    """
 
+    now = Backend.now
+    seconds = Backend.seconds
+    synchronize = Backend.synchronize
+    seed_generator = Backend.seed_generator
     exchange = Backend.exchange
     capability = (9, 0)
     recorder = None
@@ -49,12 +49,13 @@ class FakeGpu(CudaBackend):
     def fp8_linear(self) -> Fp8Linear:
         return Fp8Linear(emulate=True)
 
-    def read_counts(self, counts: Tensor, rows: int) -> Any:
+    def read_counts(self, counts: Tensor, rows: int) -> list[Any]:
+        """Return made-up counts of this shape, which divide `rows` as evenly as they can."""
         bounds = np.arange(counts.shape[-1] + 1) * rows // counts.shape[-1]
         return np.broadcast_to(np.diff(bounds), counts.shape).tolist()
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float = 1e-6) -> Tensor:
-        """As on a GPU, one kernel that keeps its input. The host's takes several steps in fp32."""
+        """Stand in for a GPU's RMS norm, with one kernel that keeps its input. The host's takes several in fp32."""
         return torch.layer_norm(x, x.shape[-1:], weight)
 
     def _mask(self, x: Tensor, noise: Noise, place: NoiseSite, threshold: int) -> Tensor:
@@ -62,40 +63,50 @@ class FakeGpu(CudaBackend):
 
 
 class Meter(TorchDispatchMode):
-    """Enter it within `FakeTensorMode`. A value that the host reads is 1 if it is a float, and otherwise 0."""
+    """A dispatch mode that counts the peak bytes of the tensors made within it, and the bytes sent to other ranks.
+
+    Enter it within `FakeTensorMode`. A value that the host reads is 1 if it is a float, and otherwise 0.
+    """
 
     def __init__(self) -> None:
         super().__init__()
-        self.peak_bytes, self.sent_bytes = 0, 0.0
-        self._bytes, self._storages = 0, weakref.WeakSet[torch.UntypedStorage]()
+        self.peak_bytes = 0
+        self.sent_bytes = 0.0
+        self._bytes = 0
+        self._storages = weakref.WeakSet[torch.UntypedStorage]()
 
     def __torch_dispatch__(self, operator: Any, types: Any, arguments: Any = (), options: Any = None) -> Any:
         if operator is torch.ops.aten._local_scalar_dense.default:
             return 1.0 if arguments[0].is_floating_point() else 0
         if operator.namespace == "c10d":
             self.sent_bytes += _sent(operator._opname, arguments)
-        result = operator(*arguments, **options or {})
+        result = operator(*arguments, **(options or {}))
         for tensor in tree_leaves(result):
             if isinstance(tensor, Tensor) and tensor.device.type != "meta":
                 self._hold(tensor.untyped_storage())
         return result
 
     def _hold(self, storage: torch.UntypedStorage) -> None:
+        """Count a storage's bytes from now until it is freed, unless it is counted already."""
         if storage not in self._storages:
             self._storages.add(storage)
             self._add(storage.nbytes())
             weakref.finalize(storage, self._add, -storage.nbytes())
 
     def _add(self, size: int) -> None:
+        """Add `size` bytes, which may be negative, to those in use, and raise the peak to match."""
         self._bytes += size
         self.peak_bytes = max(self.peak_bytes, self._bytes)
 
 
 def _sent(collective: str, arguments: tuple) -> float:
+    """Return the bytes that this rank sends in one call of a c10d operator, if collectives go round a ring."""
     if collective == "send":
         return sum(tensor.nbytes for tensor in arguments[0])
     if collective not in _ROUNDS:
         return 0
     whole, rounds = _ROUNDS[collective]
-    group = dist.ProcessGroup.unbox(next(each for each in arguments if isinstance(each, torch.ScriptObject)))
-    return rounds * sum(tensor.nbytes for tensor in tree_leaves(arguments[whole])) * (1 - 1 / group.size())
+    boxed_group = next(argument for argument in arguments if isinstance(argument, torch.ScriptObject))
+    ranks = dist.ProcessGroup.unbox(boxed_group).size()
+    whole_bytes = sum(tensor.nbytes for tensor in tree_leaves(arguments[whole]))
+    return rounds * whole_bytes * (1 - 1 / ranks)

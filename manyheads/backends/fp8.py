@@ -16,12 +16,13 @@ _MULTIPLE = 16  # of a matrix's sides, which the kernels need
 
 
 def check_is_installed() -> None:
+    """Refuse to go on if torchao, which fp8 needs, is not installed."""
     if not find_spec("torchao"):
         raise UserError("train.fp8 needs torchao: pip install torchao")
 
 
 class Fp8Linear:
-    """As `Backend.linear`. An emulation rounds as the kernels do, and is slower than 16 bits."""
+    """A `Backend.linear` that multiplies in 8 bits. An emulation rounds as the kernels do, and is slower than 16."""
 
     def __init__(self, emulate: bool) -> None:
         check_is_installed()
@@ -38,6 +39,7 @@ class Fp8Linear:
         self._settings = LinearMMConfig(*products), recipe
 
     def __call__(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        """Return `x @ weight.T + bias`, in 8 bits unless a side of the weight is no multiple of 16."""
         if weight.shape[0] % _MULTIPLE or weight.shape[1] % _MULTIPLE:
             return F.linear(x, weight, bias)
         y = self._matmul.apply(x, weight.T, *self._settings)

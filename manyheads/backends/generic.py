@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, cast
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.distributed import ProcessGroup
 
 from manyheads.backends import softmax
 from manyheads.backends.arrays import to_device
@@ -49,10 +50,12 @@ class Offsets(NamedTuple):
     def reach(self) -> tuple[int, int]:
         """The window, with a distance beyond any sentence in place of -1."""
         back, ahead = self.window
-        return _FAR if back < 0 else back, _FAR if ahead < 0 else ahead
+        return (_FAR if back < 0 else back), (_FAR if ahead < 0 else ahead)
 
 
 class Backend:
+    """The operations that differ by device, each in its plain torch form."""
+
     collectives = "gloo"  # torch.distributed's name for the library that joins the ranks
     loss_chunk_logits = LOSS_CHUNK_LOGITS
     timed_size = 512  # of a square matrix that keeps the device busy
@@ -82,14 +85,17 @@ class Backend:
         """List the values that `routes` may have for kernels: the likely fastest first, and the plain one last."""
         return {}
 
-    def exchange(self, handle: Any) -> Exchange:
-        """For a process group. Every member must call this."""
+    def exchange(self, handle: ProcessGroup) -> Exchange:
+        """Return the means to pass tensors within a torch.distributed process group. Every member must call this."""
         return Exchange(handle)
 
     # Precision
 
     def precision(self, asked: str, so_far: Precision | None = None) -> Precision:
-        """Settle `auto`. `so_far` is what a run that resumes has trained in."""
+        """Return the precision to train in: the one asked for, or for `auto` the fastest here. Refuse any other name.
+
+        `so_far` is what a run that resumes has trained in.
+        """
         if asked != "auto" and asked not in DTYPES:
             raise UserError(f"the precision must be auto, fp32, bf16 or fp16, not {asked!r}")
         return self._fastest_precision(so_far) if asked == "auto" else cast(Precision, asked)
@@ -103,16 +109,20 @@ class Backend:
         return DTYPES[self.precision("auto" if asked == "int8" else asked)]
 
     def _fastest_precision(self, so_far: Precision | None) -> Precision:
+        """Return what `auto` means on this device, for a run that has trained in `so_far`."""
         return "fp32"
 
     # Attention
 
     def longest_packed(self, model: ModelConfig, dtype: torch.dtype) -> int:
-        """The longest sentence that `attend` takes. The model pads a batch with a longer one into rows."""
+        """Return the length of the longest sentence that `attend` takes, or 0 if it cannot serve this model.
+
+        The model pads a batch with a longer one into rows.
+        """
         return 0
 
     def attend(self, queries: Tensor, keys: Tensor, values: Tensor, offsets: Offsets) -> Tensor:
-        """Over packed tokens, [tokens, heads, size]."""
+        """Return attention over packed tokens, [tokens, heads, size], each within its own sentence."""
         raise NotImplementedError("plain torch attends over rows only")
 
     def attend_padded(
@@ -124,11 +134,11 @@ class Backend:
         dropout: float = 0,
         causal: bool = False,
     ) -> Tensor:
-        """Over [rows, heads, width, size], with a mask to add to the scores."""
+        """Return attention over padded rows, [rows, heads, width, size], with a mask to add to the scores."""
         return F.scaled_dot_product_attention(queries, keys, values, mask, dropout, causal)
 
     def attend_in_rows(self, queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor) -> Tensor:
-        """The same for decoding, with no gradient."""
+        """Do what `attend_padded` does, for decoding, with no gradient."""
         return self.attend_padded(queries, keys, values, mask)
 
     def seed_generator(self, seed: int) -> None:
@@ -138,7 +148,7 @@ class Backend:
     # Products
 
     def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-        """[tokens, inputs] and [outputs, inputs] -> [tokens, outputs]"""
+        """Return `x @ weight.T + bias`: [tokens, inputs] and [outputs, inputs] -> [tokens, outputs]."""
         return F.linear(x, weight, bias)
 
     def add_linear_(self, y: Tensor, x: Tensor, weight: Tensor) -> Tensor:
@@ -146,6 +156,7 @@ class Backend:
         return y.addmm_(x, weight.T)
 
     def fp8_linear(self) -> Fp8Linear:
+        """Return a `linear` that multiplies in 8 bits, or that emulates this on a device that is no GPU."""
         return Fp8Linear(emulate=True)
 
     def group_sizes(self, counts: Tensor, x: Tensor) -> GroupSizes:
@@ -153,22 +164,33 @@ class Backend:
         return self.read_counts(counts, len(x))
 
     def grouped_linear(self, x: Tensor, weight: Tensor, bias: Tensor | None, sizes: GroupSizes) -> Tensor:
-        """`linear` with [groups, outputs, inputs] and [groups, outputs], each group for its count of tokens in turn."""
+        """Apply `linear` to consecutive groups of the rows of x, each with its own weight and bias.
+
+        The weight is [groups, outputs, inputs], the bias is [groups, outputs], and `sizes` has each group's count of
+        rows.
+        """
         counts = self.read_counts(sizes, len(x)) if isinstance(sizes, Tensor) else sizes
         biases = [None] * len(weight) if bias is None else bias.unbind()
         parts = zip(x.split(counts), weight.unbind(), biases, strict=True)
-        return torch.cat([(self.linear if len(part) else F.linear)(part, matrix, own) for part, matrix, own in parts])
+        outputs = []
+        for part, matrix, part_bias in parts:
+            linear = self.linear if len(part) else F.linear
+            outputs.append(linear(part, matrix, part_bias))
+        return torch.cat(outputs)
 
-    def read_counts(self, counts: Tensor, rows: int) -> Any:
-        """As lists, each of about `rows` in all. This waits for the device."""
+    def read_counts(self, counts: Tensor, rows: int) -> list[Any]:
+        """Return a tensor of counts as lists on the host. This waits for the device.
+
+        Each list adds up to about `rows`, from which a fake device makes its counts up.
+        """
         return counts.tolist()
 
     def outer_products(self, left: Tensor, right: Tensor) -> Tensor:
-        """`left.T @ right`, a sum over tokens. It has no gradient."""
+        """Return `left.T @ right`, a sum over tokens. It has no gradient."""
         return left.T @ right
 
     def add_outer_products_(self, total: Tensor, left: Tensor, right: Tensor) -> None:
-        """Add them to `total`, which may be of a wider type."""
+        """Add `left.T @ right` to `total`, which may be of a wider type."""
         total += left.T @ right
 
     def fixed_linear(self, weight: Tensor) -> Product:
@@ -184,51 +206,67 @@ class Backend:
         return Int8Linear(weight)
 
     def look_up(self, weight: Tensor, ids: Tensor) -> Tensor:
+        """Return the rows of an embedding matrix that these ids name."""
         return F.embedding(ids, weight)
 
     # Dropout
 
     def noise(self, seed: int, step: int, offset: int, tokens: int) -> Noise:
+        """Return what dropout's masks follow from, for `tokens` tokens at `offset` in a step's whole batch."""
         return Noise(seed, step, offset, to_device(token_keys(seed, step, offset, tokens), self.device))
 
     def dropout(self, x: Tensor, rate: float, noise: Noise, place: NoiseSite, add_to: Tensor | None = None) -> Tensor:
-        """[tokens, features] -> the same, plus `add_to` if given."""
+        """Return x, [tokens, features], after dropout, plus `add_to` if given.
+
+        The mask follows from `noise` and `place` alone.
+        """
         threshold, scale = threshold_and_scale(rate)
         keep = self._mask(x, noise, place, threshold)
         return x * keep * scale if add_to is None else torch.addcmul(add_to, x, keep, value=scale)
 
     def _mask(self, x: Tensor, noise: Noise, place: NoiseSite, threshold: int) -> Tensor:
+        """Return which elements of x dropout keeps: those whose random bits reach the threshold."""
         return self.compiled(hashed_mask)(place.key, noise.keys, x.shape[1], threshold)
 
     # Element-wise work
 
     def layer_norm(self, x: Tensor, weight: Tensor, bias: Tensor, eps: float = 1e-5) -> Tensor:
-        """In at least fp32: in bf16, torch's CPU kernel stops adding up the weights' gradients after 256 rows."""
+        """Return the layer norm of x's last axis, computed in at least fp32.
+
+        In bf16, torch's CPU kernel stops adding up the weights' gradients after 256 rows.
+        """
         exact = torch.promote_types(x.dtype, torch.float32)
         return F.layer_norm(x.to(exact), x.shape[-1:], weight.to(exact), bias.to(exact), eps).to(x.dtype)
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float = 1e-6) -> Tensor:
+        """Return x divided by the root mean square of its last axis, times the weight."""
         return F.rms_norm(x, x.shape[-1:], weight, eps)
 
     def gated(self, x: Tensor, kind: str) -> Tensor:
-        """[tokens, 2 d_ff] -> [tokens, d_ff]. Each unit's gate and value are neighbours."""
+        """Return each unit's value times its activated gate: [tokens, 2 d_ff] -> [tokens, d_ff].
+
+        Each unit's gate and value are neighbours. `kind` is a key of `GATES`.
+        """
         gates, values = x.unflatten(-1, (-1, 2)).movedim(-1, 0).contiguous()
         return GATES[kind](gates) * values
 
     def rotate(self, x: Tensor, sinusoids: Tensor) -> Tensor:
-        """Rotary positions: turn each pair of features of [tokens, heads, d_k] by its token's angle for that pair."""
+        """Apply rotary positions: turn each pair of features of [tokens, heads, d_k] by its token's angle for it."""
         sin, cos = sinusoids[:, None].unflatten(-1, (-1, 2)).unbind(-1)
         even, odd = x.unflatten(-1, (-1, 2)).unbind(-1)
         return torch.stack([even * cos - odd * sin, even * sin + odd * cos], -1).flatten(-2).to(x.dtype)
 
     def log_sum_exp(self, logits: Tensor, classes: int) -> tuple[Tensor, Tensor]:
-        """Of each row's first `classes` logits, in at least fp32; and the largest of them."""
+        """Return the log-sum-exp of each row's first `classes` logits, in at least fp32, and the largest of them."""
         return self.compiled(softmax.log_sum_exp)(logits, classes)
 
     def softmax_gradient(
         self, logits: Tensor, classes: int, normalisers: Tensor, scales: Tensor, labels: Tensor, pull: float
     ) -> Tensor:
-        """`scale * exp(logit - normaliser)`, less `pull` at each row's label. It may overwrite the logits."""
+        """Return the loss's gradient for the logits, which it may overwrite.
+
+        That is `scale * exp(logit - normaliser)`, less `pull` at each row's label.
+        """
         return self.compiled(softmax.softmax_gradient)(logits, classes, normalisers, scales, labels, pull)
 
     def pair_divergence(self, logits: Tensor, normalisers: Tensor, group: softmax.Summing) -> tuple[Tensor, Tensor]:
@@ -241,11 +279,13 @@ class Backend:
         return values, columns
 
     def log_softmax(self, logits: Tensor, classes: int, exact: tuple[Tensor, Tensor] | None = None) -> Tensor:
-        """Return fp32 [rows, classes], with no gradient. It may overwrite the logits.
+        """Return the log-softmax of each row's first `classes` logits, in fp32 and with no gradient.
 
-        `exact` has some columns of each row, and fp32 values that take the place of their logits.
+        It may overwrite the logits. `exact` has some columns of each row, and fp32 values to use for their logits.
         """
-        logits = logits if exact is None else logits.float().scatter_(1, *exact)
+        if exact is not None:
+            columns, values = exact
+            logits = logits.float().scatter_(1, columns, values)
         logits[:, classes:] = -torch.inf  # cutting the padding off first would cost a copy
         return logits.log_softmax(-1, dtype=torch.float32)[:, :classes]
 
@@ -260,9 +300,11 @@ class Backend:
 
     @property
     def compiles(self) -> bool:
+        """Whether `compiled` compiles functions at present."""
         return self._compiler is not None and self.routes.get("layers") != "eager"
 
     def compiled(self, function: Callable) -> Callable:
+        """Return the function compiled, or as it is if compiling is off or the compiler is tracing the caller."""
         if self._compiler is None or torch.compiler.is_compiling() or not self.compiles:
             return function
         return self._compiler(function)
@@ -279,11 +321,11 @@ class Backend:
     # Measuring
 
     def now(self) -> Any:
-        """A mark in the device's queue of work, made without waiting for it."""
+        """Return a mark in the device's queue of work, made without waiting for it. `seconds` takes two of them."""
         return time.perf_counter()
 
     def seconds(self, start: Any, stop: Any) -> float:
-        """Between two marks. This waits for the device to reach the second."""
+        """Return the time between two marks from `now`. This waits for the device to reach the second."""
         return stop - start
 
     def synchronize(self) -> None:
@@ -308,12 +350,13 @@ class Backend:
         return self.seconds_of(work)
 
     def peak_flops(self, dtype: torch.dtype) -> float:
-        """What `speed/utilisation` is a share of. 0 if it is not known."""
+        """Return the operations a second that `speed/utilisation` is a share of, or 0 if that is not known."""
         return self.product_flops(dtype, tries=5)
 
     def product_flops(self, dtype: torch.dtype, tries: int = 2) -> float:
-        """The speed of a large matrix product, at its best."""
-        size, seconds = self.timed_size, []
+        """Time a large matrix product, and return the operations a second of the best try."""
+        size = self.timed_size
+        seconds = []
         matrix = torch.ones(size, size, dtype=dtype, device=self.device)
         for _ in range(tries):
             start = self.now()
@@ -323,15 +366,15 @@ class Backend:
         return 2 * size**3 / min(seconds)
 
     def free_memory(self) -> int:
-        """The bytes that this rank may still take."""
+        """Return the bytes that this rank may still take."""
         return free_memory() // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
 
     def transient_memory(self) -> int:
-        """The bytes by which this rank's peak so far exceeds what it holds now. It is 0 where that is not known."""
+        """Return the bytes by which this rank's peak so far exceeds what it holds now, or 0 if that is not known."""
         return 0
 
     def peak_memory(self) -> float:
-        """In GiB, since the process began."""
+        """Return the most memory that this process has held on the device since it began, in GiB."""
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
 
 
@@ -339,5 +382,6 @@ GENERIC = Backend(torch.device("cpu"))
 
 
 def _square_norm(flat: Tensor) -> Tensor:
+    """Return the sum of the squares of a flat tensor, added in runs so that the small ones are not lost."""
     whole = len(flat) - len(flat) % _NORM_RUN
     return flat[:whole].view(-1, _NORM_RUN).norm(dim=1).square().sum() + flat[whole:].square().sum()

@@ -10,7 +10,8 @@ from manyheads.config.resolved import ModelSpec
 from manyheads.config.schema import Config
 
 # Logits in a chunk of the loss: on a GPU enough to fill it, and on a CPU few enough for its cache.
-LOSS_CHUNK_LOGITS, CPU_LOSS_CHUNK_LOGITS = 1 << 27, 1 << 21
+LOSS_CHUNK_LOGITS = 1 << 27
+CPU_LOSS_CHUNK_LOGITS = 1 << 21
 LOSS_CHUNK_TOKENS = 256  # the fewest in a chunk, since each chunk reads the whole matrix
 
 # CUDA graphs keep a step's passing memory for good. Validation, and a step that cannot be replayed, need as much again.
@@ -18,6 +19,8 @@ GRAPH_MEMORY_FACTOR = 2.5
 
 
 class Gpu(NamedTuple):
+    """The published figures of one kind of GPU."""
+
     memory: float  # GiB
     teraflops: float  # dense, in 16 bits
     memory_bandwidth: float  # GB/s
@@ -45,11 +48,15 @@ _MIG_SLICES = 7
 
 
 def find_gpu(name: str) -> Gpu | None:
-    """By a device's or a SLURM resource's name, such as `NVIDIA A100-SXM4-40GB`, `v100_16` or `a100_3g.20gb`."""
+    """Return the figures of the GPU that a device's or a SLURM resource's name means, or None if it is not known.
+
+    Such names are `NVIDIA A100-SXM4-40GB`, `v100_16` and `a100_3g.20gb`.
+    """
     chips = "|".join(kind for kind in GPUS if "-" not in kind)
-    if not (found := re.search(rf"({chips})(?=\D|$|\d\dg)(.*)", name.lower())):  # an A1000 is no A100
+    match = re.search(rf"({chips})(?=\D|$|\d\dg)(.*)", name.lower())  # an A1000 is no A100
+    if not match:
         return None
-    chip, rest = found.groups()
+    chip, rest = match.groups()
     sizes = re.findall(r"(?<!\d)(\d+) ?gi?b|(?<![\d.])(\d{2,3})(?:g|\b|_)", rest)
     memory = int("".join(sizes[-1])) if sizes else math.inf
     variants = [f"{chip}-{word}" for word in (f"{memory}gb", *re.findall("[a-z]+", rest))]
@@ -63,7 +70,7 @@ def find_gpu(name: str) -> Gpu | None:
 
 
 def flash_obstacle(config: ModelConfig) -> str | None:
-    """Why flash attention cannot serve this model, if it cannot."""
+    """Return why flash attention cannot serve this model, or None if it can."""
     if config.attention_dropout:
         return "it has no attention dropout"
     if config.positions.cls.acts_on == "scores":
@@ -74,7 +81,7 @@ def flash_obstacle(config: ModelConfig) -> str | None:
 
 
 def model_capture_obstacle(model: ModelSpec) -> str | None:
-    """Why this model's layers cannot be replayed from a CUDA graph, in training or in decoding, if they cannot."""
+    """Return why this model's layers cannot be replayed from a CUDA graph, in training or decoding, or else None."""
     choices: list[SeamChoice] = [layer.feed_forward for layer in model.layers]
     choices += model.position_encodings.values()
     choices += [layer.attention for layer in model.layers]
@@ -85,12 +92,15 @@ def model_capture_obstacle(model: ModelSpec) -> str | None:
 
 
 def exchange_obstacle(tensor_ranks: int, library: str) -> str | None:
-    """Why a tensor group's exchanges cannot be in a CUDA graph, if they cannot."""
+    """Return why a tensor group's exchanges cannot be in a CUDA graph, or None if they can."""
     return "gloo's exchanges cannot be captured" if tensor_ranks > 1 and library == "gloo" else None
 
 
 def capture_obstacle(config: Config, zero: int) -> str | None:
-    """Why this run's passes cannot be replayed from CUDA graphs under this ZeRO stage, as far as its config shows."""
+    """Return why this run's passes cannot be replayed from CUDA graphs under this ZeRO stage, or else None.
+
+    It goes by what the config shows.
+    """
     model = config.resolved_model()
     if zero > 1:
         return f"under parallel.zero={zero}, gradients take new memory in each pass"

@@ -12,17 +12,22 @@ from torch import Tensor, nn
 
 
 class Total(NamedTuple):
+    """The tensor in which a weight's gradients add up over a step."""
+
     values: Tensor  # fp32, of the weight's shape
     is_new: bool  # it holds no values yet, so write it and do not add to it
 
 
 def offer_total(parameter: nn.Parameter, claim: Callable[[], Total | None]) -> None:
-    """Say where the parameter's gradients add up. Outside a training step, `claim` returns None."""
+    """Let backward passes find the sum of this parameter's gradients, by calling `claim`.
+
+    Outside a training step, `claim` returns None.
+    """
     parameter.claim_total = claim  # type: ignore[attr-defined]
 
 
 def parameter_of(weight: Tensor | None) -> nn.Parameter | None:
-    """Return the parameter that `weight` is, or is the transpose of."""
+    """Return the parameter that `weight` is, or is the transpose of. Return None if there is none."""
     if weight is None or isinstance(weight, nn.Parameter):
         return weight
     base = weight._base

@@ -32,6 +32,7 @@ class Recording:
         self.parts: list[Callable[[], object]] = []
 
     def replay(self) -> None:
+        """Launch the graphs, and do the host's work between them, in the order that they were recorded."""
         for part in self.parts:
             part()
 
@@ -44,11 +45,13 @@ class _Capture:
         self._pool = pool
 
     def begin_graph(self) -> None:
+        """Begin to capture the next graph of the recording."""
         self._graph = torch.cuda.CUDAGraph()
         # The threads that build batches and write checkpoints go on using the GPU meanwhile.
         self._graph.capture_begin(pool=self._pool.handle, capture_error_mode="thread_local")
 
     def end_graph(self) -> None:
+        """End the graph that is being captured, and add it to the recording."""
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "The CUDA Graph is empty")
             self._graph.capture_end()
@@ -57,13 +60,14 @@ class _Capture:
 
 
 class Recorder:
-    """Captures a device's work. Unlike `torch.cuda.graph`, a capture does not wait for the device."""
+    """The means to capture a GPU's work as graphs. Unlike `torch.cuda.graph`, it does not wait for the device."""
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self._capture: _Capture | None = None
 
     def new_pool(self) -> Pool:
+        """Return a new pool of memory, for graphs on this device to share."""
         return Pool(self._device)
 
     def make_room(self) -> None:

@@ -18,7 +18,7 @@ def quantized(matrix: Tensor) -> tuple[Tensor, Tensor]:
 
 
 class Int8Linear:
-    """It does what `Backend.linear` does with one weight, [outputs, inputs], in plain torch."""
+    """A `Backend.linear` with one weight, [outputs, inputs], that multiplies in int8 in plain torch."""
 
     def __init__(self, weight: Tensor) -> None:
         self._levels, self._scales = quantized(weight)
@@ -26,4 +26,6 @@ class Int8Linear:
     def __call__(self, x: Tensor, bias: Tensor | None = None) -> Tensor:
         levels, scales = quantized(x)
         y = torch._int_mm(levels, self._levels.T) * scales[:, None] * self._scales
-        return (y if bias is None else y + bias).to(x.dtype)
+        if bias is not None:
+            y = y + bias
+        return y.to(x.dtype)

@@ -28,10 +28,14 @@ class Noise:
     keys: Tensor | None = None  # [tokens]: a hash of the seed, the step and each one's offset
 
     def of_shard(self, rank: int, ranks: int, tokens: int) -> "Noise":
-        """For one of equal shards of these tokens, the last ones padded."""
+        """Return the coordinates of `rank`'s shard, when these tokens are cut into equal ones, the last padded."""
         size = -(-tokens // ranks)
-        keys = None if self.keys is None else F.pad(self.keys, (0, -tokens % ranks))[rank * size :][:size].clone()
-        return Noise(self.seed, self.step, self.offset + rank * size, keys)
+        start = rank * size
+        keys = None
+        if self.keys is not None:
+            padded = F.pad(self.keys, (0, -tokens % ranks))
+            keys = padded[start : start + size].clone()
+        return Noise(self.seed, self.step, self.offset + start, keys)
 
 
 class NoiseSite:
@@ -43,27 +47,36 @@ class NoiseSite:
 
 
 def noise_key(*parts: object) -> int:
-    return int.from_bytes(hashlib.blake2b(" ".join(map(str, parts)).encode(), digest_size=7).digest())
+    """Return a 56-bit hash of the parts' text, which is the same in every process."""
+    text = " ".join(map(str, parts))
+    return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=7).digest())
 
 
 def chance(*parts: object) -> float:
-    """From 0 to 1."""
+    """Return a number from 0 to 1 that looks random, and depends on nothing but the parts."""
     return noise_key(*parts) / (1 << 56)
 
 
 def threshold_and_scale(rate: float) -> tuple[int, float]:
-    """An element is kept if its bits reach the threshold, and is then multiplied by the scale."""
+    """Return dropout's threshold and scale for this rate.
+
+    An element is kept if its bits reach the threshold, and is then multiplied by the scale.
+    """
     threshold = min(round(rate * LEVELS), LEVELS - 1)
     return threshold, LEVELS / (LEVELS - threshold)
 
 
 def token_keys(seed: int, step: int, offset: int, count: int) -> np.ndarray:
+    """Return a hash of the seed, the step and the offset for each of `count` tokens, from `offset` on."""
     high, low = divmod(noise_key(seed, step), 1 << 28)
     return mix(mix(np.arange(offset, offset + count) + low) + high)
 
 
 def hashed_mask(place_key: Tensor, token_keys: Tensor, features: int, threshold: int) -> Tensor:
-    """[tokens, features], from a hash of each element's coordinates. A compiler fuses it into what uses it."""
+    """Return which elements dropout keeps, [tokens, features], from a hash of each one's coordinates.
+
+    A compiler fuses it into what uses it.
+    """
     columns = mix(torch.arange(1, features + 1, device=token_keys.device))
     return mix(mix(token_keys + place_key)[:, None] ^ columns) % LEVELS >= threshold
 
@@ -75,13 +88,13 @@ def mask_generator(noise: Noise, place: NoiseSite, features: int) -> np.random.P
 
 
 def skip_ahead_mask(noise: Noise, place: NoiseSite, tokens: int, features: int, threshold: int) -> Tensor:
-    """[tokens, features], from `mask_generator`."""
+    """Return which elements dropout keeps, [tokens, features], from the bits of `mask_generator`."""
     words = mask_generator(noise, place, features).random_raw((tokens, -(-features // 4)))
     return torch.from_numpy(words.view(np.uint16)[:, :features] >= threshold)
 
 
 def mix(x: Integers) -> Integers:
-    """A 32-bit hash in int64, where no product overflows."""
+    """Return a 32-bit hash of each integer. It works in int64, where no product overflows."""
     for _ in range(2):
         x = x & 0xFFFFFFFF
         x = (x ^ (x >> 16)) * 0x45D9F3B

@@ -58,6 +58,7 @@ def _write(
     SIZE: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> None:
+    """Store [tokens, WIDTH] of one head, but nothing past the last token or the last feature."""
     features = tl.arange(0, WIDTH)[None, :]
     is_inside = (tokens[:, None] < count) & (features < SIZE)
     tl.store(head + tokens[:, None].to(tl.int64) * stride + features, values.to(head.dtype.element_ty), mask=is_inside)
@@ -113,9 +114,9 @@ def backward_of_queries(
     inside = tl.minimum(asking, query_count - 1)
     starts, stops = _runs(inside, q_starts, k_starts, sentences, back, ahead)
     queries = _read(q + head * q_head, asking, query_count, q_token, SIZE, WIDTH)
-    given = _read(grad + head * SIZE, asking, query_count, HEADS * SIZE, SIZE, WIDTH)
+    grad_outputs = _read(grad + head * SIZE, asking, query_count, HEADS * SIZE, SIZE, WIDTH)
     outputs = _read(output + head * SIZE, asking, query_count, HEADS * SIZE, SIZE, WIDTH)
-    mean = tl.sum(given.to(tl.float32) * outputs.to(tl.float32), 1)
+    mean = tl.sum(grad_outputs.to(tl.float32) * outputs.to(tl.float32), 1)
     normaliser = tl.load(normalisers + head * query_count + inside)
     sums = tl.zeros([TILE, WIDTH], tl.float32)
     for first in range(tl.min(starts), tl.max(stops), STEP):
@@ -124,7 +125,7 @@ def backward_of_queries(
         values = _read(v + head * v_head, seen, key_count, v_token, SIZE, WIDTH)
         is_seen = (seen[None, :] >= starts[:, None]) & (seen[None, :] < stops[:, None])
         scores = tl.where(is_seen, tl.dot(queries, tl.trans(keys)) * scale, float("-inf"))
-        grad_scores = tl.exp(scores - normaliser[:, None]) * (tl.dot(given, tl.trans(values)) - mean[:, None])
+        grad_scores = tl.exp(scores - normaliser[:, None]) * (tl.dot(grad_outputs, tl.trans(values)) - mean[:, None])
         sums += tl.dot(grad_scores.to(keys.dtype), keys)
     _write(grad_q + head * SIZE, sums * scale, asking, query_count, HEADS * SIZE, SIZE, WIDTH)
     tl.store(means + head * query_count + asking, mean, mask=asking < query_count)
@@ -152,13 +153,13 @@ def backward_of_keys(
     for first in range(tl.min(starts), tl.max(stops), STEP):
         asking = first + tl.arange(0, STEP)
         queries = _read(q + head * q_head, asking, query_count, q_token, SIZE, WIDTH)
-        given = _read(grad + head * SIZE, asking, query_count, HEADS * SIZE, SIZE, WIDTH)
+        grad_outputs = _read(grad + head * SIZE, asking, query_count, HEADS * SIZE, SIZE, WIDTH)
         places = head * query_count + tl.minimum(asking, query_count - 1)
         sees = (asking[None, :] >= starts[:, None]) & (asking[None, :] < stops[:, None])
         scores = tl.where(sees, tl.dot(keys, tl.trans(queries)) * scale, float("-inf"))
         weights = tl.exp(scores - tl.load(normalisers + places)[None, :])
-        grad_scores = weights * (tl.dot(values, tl.trans(given)) - tl.load(means + places)[None, :])
-        value_sums += tl.dot(weights.to(given.dtype), given)
+        grad_scores = weights * (tl.dot(values, tl.trans(grad_outputs)) - tl.load(means + places)[None, :])
+        value_sums += tl.dot(weights.to(grad_outputs.dtype), grad_outputs)
         key_sums += tl.dot(grad_scores.to(queries.dtype), queries)
     _write(grad_k + head * SIZE, key_sums * scale, seen, key_count, HEADS * SIZE, SIZE, WIDTH)
     _write(grad_v + head * SIZE, value_sums, seen, key_count, HEADS * SIZE, SIZE, WIDTH)

@@ -27,6 +27,7 @@ def attend(queries: Tensor, keys: Tensor, values: Tensor, offsets: Offsets) -> T
 def forward(
     queries: Tensor, keys: Tensor, values: Tensor, q_starts: Tensor, k_starts: Tensor, back: int, ahead: int
 ) -> tuple[Tensor, Tensor]:
+    """Return attention's output, and the logarithms of its softmaxes' denominators, [heads, queries]."""
     from manyheads.backends import tile_kernels
 
     output, normalisers = _room_for_outputs(queries)
@@ -48,6 +49,7 @@ def backward(
     back: int,
     ahead: int,
 ) -> tuple[Tensor, Tensor, Tensor]:
+    """Return the gradients of the queries, the keys and the values, from that of attention's output."""
     from manyheads.backends import tile_kernels
 
     grad = grad.contiguous()
@@ -64,8 +66,8 @@ def _inputs(
 ) -> list[Any]:
     """Return the arguments that all three kernels begin with."""
     strided: list[Any] = []
-    for given in (queries, keys, values):
-        x = given if given.stride(2) == 1 else given.contiguous()
+    for projection in (queries, keys, values):
+        x = projection if projection.stride(2) == 1 else projection.contiguous()
         strided += [x, x.stride(0), x.stride(1)]
     counts = (len(q_starts) - 1, len(queries), len(keys))
     return [*strided, q_starts, k_starts, *counts, back, ahead, queries.shape[2] ** -0.5]
@@ -80,22 +82,27 @@ def _launch(kernel: Any, tiled: Tensor, *arguments: Any) -> None:
 
 
 def _room_for_outputs(queries: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
+    """Return empty tensors for the two results of `forward`."""
     tokens, heads, _size = queries.shape
     return queries.new_empty(queries.shape), queries.new_empty(heads, tokens, dtype=torch.float32)
 
 
 def _room_for_gradients(queries: Tensor, keys: Tensor, values: Tensor, *_: Any) -> tuple[Tensor, Tensor, Tensor]:
+    """Return empty tensors for the three results of `backward`."""
     return queries.new_empty(queries.shape), keys.new_empty(keys.shape), values.new_empty(values.shape)
 
 
 def _save(ctx: Any, inputs: tuple, output: tuple[Tensor, Tensor]) -> None:
+    """Keep the inputs and the results of `forward` for its backward pass."""
     ctx.save_for_backward(*inputs[:5], *output)
     ctx.reach = inputs[5:]
     ctx.mark_non_differentiable(output[1])
 
 
 def _gradients(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
-    return *backward(*ctx.saved_tensors, grad, *ctx.reach), None, None, None, None
+    """Return the gradient of each argument of `forward`, from what `_save` kept."""
+    grad_q, grad_k, grad_v = backward(*ctx.saved_tensors, grad, *ctx.reach)
+    return grad_q, grad_k, grad_v, None, None, None, None
 
 
 forward.register_fake(_room_for_outputs)

@@ -14,10 +14,10 @@ from manyheads.backends.generic import GroupedProduct, GroupSizes, Product
 
 
 class DecodingCpuBackend(FusedCpuBackend):
-    """It has no gradients."""
+    """The CPU backend for decoding, whose results do not depend on the batch. It has no gradients."""
 
     def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-        """The tokens are laid out as panels here, since they are fewer than the weight's rows."""
+        """Return `x @ weight.T + bias`, with the tokens laid out as panels: they are fewer than the weight's rows."""
         y = PanelLinear(x)(weight).T.contiguous()
         return y if bias is None else y + bias
 

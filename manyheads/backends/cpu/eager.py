@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.distributed import ProcessGroup
 
 from manyheads.backends.cpu import products
 from manyheads.backends.cpu.shared_memory import SharedMemory
@@ -18,6 +19,8 @@ _OUTER_ROWS = 2048  # of a product that is added up, so that it is still in the 
 
 
 class CpuBackend(Backend):
+    """The backend for a CPU that needs no compiler."""
+
     loss_chunk_logits = CPU_LOSS_CHUNK_LOGITS
 
     def __init__(self) -> None:
@@ -33,28 +36,38 @@ class CpuBackend(Backend):
             self._packable.add(torch.bfloat16)
             self._by_onednn.add(torch.bfloat16)
 
-    def exchange(self, handle: Any) -> Exchange:
+    def exchange(self, handle: ProcessGroup) -> Exchange:
         return SharedMemory.among(handle) or Exchange(handle)
 
     def _fastest_precision(self, so_far: Precision | None) -> Precision:
-        """A run that began in fp32, when that was all that `auto` meant here, stays in it."""
+        """Return bf16 if this CPU has instructions for it, and else fp32.
+
+        A run that began in fp32, when that was all that `auto` meant here, stays in it.
+        """
         return "bf16" if self._has_bf16 and so_far != "fp32" else "fp32"
 
     def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         is_tiny = x.dtype == torch.float32 and weight.numel() <= _TINY_MATRIX
         if (is_tiny or x.dtype not in self._by_onednn) and not weight.is_mkldnn:
             return super().linear(x, weight, bias)
-        return (products.Linear.apply if torch.is_grad_enabled() else products.linear)(x, weight, bias)
+        if torch.is_grad_enabled():
+            return products.Linear.apply(x, weight, bias)
+        return products.linear(x, weight, bias)
 
     def outer_products(self, left: Tensor, right: Tensor) -> Tensor:
-        return (products.outer_products if left.dtype in self._by_onednn else super().outer_products)(left, right)
+        if left.dtype in self._by_onednn:
+            return products.outer_products(left, right)
+        return super().outer_products(left, right)
 
     def add_outer_products_(self, total: Tensor, left: Tensor, right: Tensor) -> None:
         for part, columns in zip(total.split(_OUTER_ROWS), left.split(_OUTER_ROWS, dim=1), strict=True):
             part += self.outer_products(columns, right)
 
     def fixed_linear(self, weight: Tensor) -> Product:
-        """Each product would otherwise lay the matrix out anew, for only a few tokens."""
+        """Return `linear` with this weight laid out once for oneDNN, if its type allows.
+
+        Each product would otherwise lay the matrix out anew, for only a few tokens.
+        """
         if weight.dtype in self._packable:
             weight = torch.ops.mkldnn._reorder_linear_weight(weight.contiguous())
         return super().fixed_linear(weight)
@@ -66,12 +79,15 @@ class CpuBackend(Backend):
         return Noise(seed, step, offset)
 
     def _mask(self, x: Tensor, noise: Noise, place: NoiseSite, threshold: int) -> Tensor:
-        """A CPU is quicker with a generator than with a hash."""
+        """Return which elements of x dropout keeps, from a generator: a CPU is quicker with that than with a hash."""
         return skip_ahead_mask(noise, place, len(x), x.shape[1], threshold)
 
 
 class _LookUp(torch.autograd.Function):
-    """torch's own sums a common token's gradients in the weight's type here, and in 16 bits loses most of them."""
+    """An embedding look-up that sums its gradients in at least fp32.
+
+    torch's own sums a common token's gradients in the weight's type here, and in 16 bits loses most of them.
+    """
 
     @staticmethod
     def forward(ctx: Any, weight: Tensor, ids: Tensor) -> Tensor:
@@ -81,7 +97,8 @@ class _LookUp(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        rows, places = ctx.saved_tensors[0].unique(return_inverse=True)
+        (ids,) = ctx.saved_tensors
+        rows, places = ids.unique(return_inverse=True)
         exact = grad.to(torch.promote_types(grad.dtype, torch.float32))
         sums = exact.new_zeros(len(rows), grad.shape[1]).index_add_(0, places, exact)
         return grad.new_zeros(ctx.shape).index_copy_(0, rows, sums.to(grad.dtype)), None

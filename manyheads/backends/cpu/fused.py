@@ -20,11 +20,12 @@ _NORM_ROWS = 128  # that one thread sums a norm's gradients over, so that the re
 
 
 def fastest_cpu_backend() -> CpuBackend:
+    """Return the backend with our C++ kernels if they can be built here, and else the one with torch alone."""
     return FusedCpuBackend() if load_library() else CpuBackend()
 
 
 class FusedCpuBackend(CpuBackend):
-    """For fp32 and bf16. Other types go the way of `CpuBackend`."""
+    """The CPU backend with our C++ kernels, for fp32 and bf16. Other types go the way of `CpuBackend`."""
 
     @property
     def _has_products(self) -> bool:
@@ -34,7 +35,9 @@ class FusedCpuBackend(CpuBackend):
     def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         if not (self._has_products and matrices.can_multiply(x, weight)):
             return super().linear(x, weight, bias)
-        return (matrices.Bf16Linear.apply if torch.is_grad_enabled() else matrices.linear)(x, weight, bias)
+        if torch.is_grad_enabled():
+            return matrices.Bf16Linear.apply(x, weight, bias)
+        return matrices.linear(x, weight, bias)
 
     def add_outer_products_(self, total: Tensor, left: Tensor, right: Tensor) -> None:
         if self._has_products and left.dtype == torch.bfloat16:
@@ -70,13 +73,19 @@ class FusedCpuBackend(CpuBackend):
         return _Masked.apply(x, bits, scale, add_to)
 
     def layer_norm(self, x: Tensor, weight: Tensor, bias: Tensor, eps: float = 1e-5) -> Tensor:
-        return (_LayerNorm.apply if x.dtype in SUFFIXES else super().layer_norm)(x, weight, bias, eps)
+        if x.dtype not in SUFFIXES:
+            return super().layer_norm(x, weight, bias, eps)
+        return _LayerNorm.apply(x, weight, bias, eps)
 
     def gated(self, x: Tensor, kind: str) -> Tensor:
-        return (_Gated.apply if x.dtype in SUFFIXES else super().gated)(x, kind)
+        if x.dtype not in SUFFIXES:
+            return super().gated(x, kind)
+        return _Gated.apply(x, kind)
 
     def rotate(self, x: Tensor, sinusoids: Tensor) -> Tensor:
-        return (_Rotation.apply if x.dtype in SUFFIXES else super().rotate)(x, sinusoids)
+        if x.dtype not in SUFFIXES:
+            return super().rotate(x, sinusoids)
+        return _Rotation.apply(x, sinusoids)
 
     def log_sum_exp(self, logits: Tensor, classes: int) -> tuple[Tensor, Tensor]:
         if logits.dtype not in SUFFIXES:
@@ -90,7 +99,8 @@ class FusedCpuBackend(CpuBackend):
     ) -> Tensor:
         if logits.dtype not in SUFFIXES:
             return super().softmax_gradient(logits, classes, normalisers, scales, labels, pull)
-        logits, *by_row = (part.contiguous() for part in (logits, normalisers, scales, labels))
+        logits = logits.contiguous()
+        by_row = [values.contiguous() for values in (normalisers, scales, labels)]
         call("softmax_gradient", logits, *logits.shape, classes, *by_row, float(pull))
         return logits
 
@@ -120,11 +130,11 @@ class FusedCpuBackend(CpuBackend):
             return super().pair_divergence(logits, normalisers, group)
         logits = _dense_rows(logits)
         divergences = torch.empty(len(logits), dtype=torch.float32)
-        given: list[Any] = [logits, logits.stride(0), *logits.shape, normalisers.contiguous(), divergences]
-        call("pair_divergence", *given, None)
+        arguments: list[Any] = [logits, logits.stride(0), *logits.shape, normalisers.contiguous(), divergences]
+        call("pair_divergence", *arguments, None)
         group.sum_(divergences)
         gradient = logits.new_empty(logits.shape)
-        call("pair_divergence", *given, gradient)
+        call("pair_divergence", *arguments, gradient)
         return divergences.sum(), gradient
 
 
@@ -134,24 +144,35 @@ def attend_in_rows(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor |
     seen, d_v = values.shape[2:]
     if mask is None:
         mask = queries.new_zeros(seen)
-    given = [_dense_rows(x) for x in (queries, keys, values, mask.expand(rows, heads, count, seen))]
-    strides = torch.tensor([x.stride()[:3] for x in given])
+    inputs = [_dense_rows(x) for x in (queries, keys, values, mask.expand(rows, heads, count, seen))]
+    strides = torch.tensor([x.stride()[:3] for x in inputs])
     output = queries.new_empty(rows, count, heads, d_v)
-    call("attention_in_rows", *given, strides, rows, heads, count, seen, d_k, d_v, causal, output)
+    call("attention_in_rows", *inputs, strides, rows, heads, count, seen, d_k, d_v, causal, output)
     return output.transpose(1, 2)
 
 
 def _strided(*tensors: Tensor) -> list[Any]:
-    """Each [tokens, heads, size] with its strides, so that a part of a fused projection need not be copied out."""
-    return [argument for x in map(_dense_rows, tensors) for argument in (x, *x.stride()[:2])]
+    """Return a kernel's arguments for these [tokens, heads, size]: each tensor, then its first two strides.
+
+    With the strides, a part of a fused projection need not be copied out.
+    """
+    arguments: list[Any] = []
+    for tensor in tensors:
+        x = _dense_rows(tensor)
+        arguments += [x, x.stride(0), x.stride(1)]
+    return arguments
 
 
 def _dense_rows(x: Tensor) -> Tensor:
+    """Return x, or a contiguous copy if the elements of its last axis are not neighbours in memory."""
     return x if x.stride(-1) == 1 else x.contiguous()
 
 
 class _Attention(torch.autograd.Function):
-    """The backward pass computes the weights again, so only the projections are kept."""
+    """Attention over packed tokens, by our kernel.
+
+    The backward pass computes the weights again, so only the projections are kept.
+    """
 
     @staticmethod
     def forward(ctx: Any, queries: Tensor, keys: Tensor, values: Tensor, offsets: Offsets) -> Tensor:
@@ -171,6 +192,8 @@ class _Attention(torch.autograd.Function):
 
 
 class _Masked(torch.autograd.Function):
+    """Dropout by a mask of packed bits, plus `add_to` if there is one."""
+
     @staticmethod
     def forward(ctx: Any, x: Tensor, bits: Tensor, scale: float, add_to: Tensor | None) -> Tensor:
         ctx.save_for_backward(bits)
@@ -180,46 +203,62 @@ class _Masked(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         (bits,) = ctx.saved_tensors
-        return _masked(grad, bits, ctx.scale, None), None, None, grad if ctx.needs_input_grad[3] else None
+        grad_add_to = grad if ctx.needs_input_grad[3] else None
+        return _masked(grad, bits, ctx.scale, None), None, None, grad_add_to
 
 
 def _masked(x: Tensor, bits: Tensor, scale: float, add_to: Tensor | None) -> Tensor:
-    call("masked", x.contiguous(), bits, add_to, x.numel(), scale, y := x.new_empty(x.shape))
+    """Return x times `scale` where its bit is set and zero elsewhere, plus `add_to` if there is one."""
+    y = x.new_empty(x.shape)
+    call("masked", x.contiguous(), bits, add_to, x.numel(), scale, y)
     return y
 
 
 class _LayerNorm(torch.autograd.Function):
+    """Layer norm of [tokens, features], by our kernels."""
+
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
-        ctx.save_for_backward(x := x.contiguous(), weight)
+        x = x.contiguous()
+        ctx.save_for_backward(x, weight)
         ctx.eps = eps
-        call("layer_norm", x, weight, bias, *x.shape, eps, y := torch.empty_like(x))
+        y = torch.empty_like(x)
+        call("layer_norm", x, weight, bias, *x.shape, eps, y)
         return y
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, weight = ctx.saved_tensors
-        grad_x, sums = torch.empty_like(x), x.new_zeros(-(-len(x) // _NORM_ROWS), 2, x.shape[1], dtype=torch.float32)
+        grad_x = torch.empty_like(x)
+        sums = x.new_zeros(-(-len(x) // _NORM_ROWS), 2, x.shape[1], dtype=torch.float32)
         call("layer_norm_backward", x, weight, grad.contiguous(), *x.shape, ctx.eps, _NORM_ROWS, grad_x, sums)
-        return grad_x, *sums.sum(0).to(x.dtype), None
+        grad_weight, grad_bias = sums.sum(0).to(x.dtype)
+        return grad_x, grad_weight, grad_bias, None
 
 
 class _Gated(torch.autograd.Function):
+    """The gated activation of `Backend.gated`, by our kernel."""
+
     @staticmethod
     def forward(ctx: Any, x: Tensor, kind: str) -> Tensor:
-        ctx.save_for_backward(x := x.contiguous())
-        ctx.is_gelu, y = kind == "geglu", x.new_empty(len(x), x.shape[1] // 2)
+        x = x.contiguous()
+        ctx.save_for_backward(x)
+        ctx.is_gelu = kind == "geglu"
+        y = x.new_empty(len(x), x.shape[1] // 2)
         call("gated", x, None, y.numel(), ctx.is_gelu, y)
         return y
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
         (x,) = ctx.saved_tensors
-        call("gated", x, grad.contiguous(), grad.numel(), ctx.is_gelu, grad_x := torch.empty_like(x))
+        grad_x = torch.empty_like(x)
+        call("gated", x, grad.contiguous(), grad.numel(), ctx.is_gelu, grad_x)
         return grad_x, None
 
 
 class _Rotation(torch.autograd.Function):
+    """The rotary positions of `Backend.rotate`, by our kernel. The gradient is turned the other way."""
+
     @staticmethod
     def forward(ctx: Any, x: Tensor, sinusoids: Tensor) -> Tensor:
         ctx.sinusoids = sinusoids.float().contiguous()
@@ -231,5 +270,7 @@ class _Rotation(torch.autograd.Function):
 
 
 def _rotated(x: Tensor, sinusoids: Tensor, direction: float) -> Tensor:
-    call("rotate", *_strided(x), *x.shape, sinusoids, direction, y := x.new_empty(x.shape))
+    """Return x with each pair of features turned by its angle: forwards if `direction` is 1, and back if it is -1."""
+    y = x.new_empty(x.shape)
+    call("rotate", *_strided(x), *x.shape, sinusoids, direction, y)
     return y

@@ -26,6 +26,7 @@ _FLAGS.append("--param=avoid-fma-max-bits=0")
 
 @cache
 def load_library() -> ctypes.CDLL | None:
+    """Return the library of kernels, which is built first if the cache lacks it, or None if that cannot be done."""
     compiler = [os.environ.get("CXX", "g++"), *_FLAGS]
     sources = sorted(Path(__file__).parent.glob("*.cpp"))
     headers = sorted(Path(__file__).parent.glob("*.h"))
@@ -48,7 +49,10 @@ def load_library() -> ctypes.CDLL | None:
 
 
 def has_kernel(kernel: str, dtype: torch.dtype) -> bool:
-    """Whether the library has it. Some are built only for a CPU with certain instructions."""
+    """Return whether the library has this kernel for this type.
+
+    Some are built only for a CPU with certain instructions.
+    """
     return dtype in SUFFIXES and hasattr(load_library(), f"{kernel}_{SUFFIXES[dtype]}")
 
 
@@ -59,15 +63,19 @@ def constant(name: str) -> int:
 
 
 def call(kernel: str, first: Tensor, *others: Tensor | bytes | int | float | None) -> None:
-    """The kernel for the type of `first`. It gets a tensor's address, an int as a long and a float as a float."""
+    """Run the kernel of this name for the type of `first`, on all the arguments.
+
+    It gets a tensor's address, an int as a long and a float as a float.
+    """
     arguments = (first, *others)
     function = _function(kernel, first.dtype, tuple(map(type, arguments)))
-    function(*[each.data_ptr() if isinstance(each, Tensor) else each for each in arguments])
+    function(*[argument.data_ptr() if isinstance(argument, Tensor) else argument for argument in arguments])
 
 
 @cache
 def _function(kernel: str, dtype: torch.dtype, types: tuple[type, ...]) -> Any:
+    """Return the C function of a kernel for `dtype`, declared for arguments of these Python types."""
     library: Any = load_library()
-    c_types = [_C_TYPES.get(each, ctypes.c_void_p) for each in types]
+    c_types = [_C_TYPES.get(python_type, ctypes.c_void_p) for python_type in types]
     suffix = "bits" if dtype == torch.uint8 else SUFFIXES[dtype]
     return ctypes.CFUNCTYPE(None, *c_types).in_dll(library, f"{kernel}_{suffix}")

@@ -15,7 +15,7 @@ from manyheads.backends.gradients import Total, claim_total, parameter_of
 
 
 def can_multiply(x: Tensor, weight: Tensor) -> bool:
-    """Whether the kernels take these, in both passes. They read two neighbours of the summed axis at a time."""
+    """Return whether the kernels take these, in both passes. They read two neighbours of the summed axis at a time."""
     if not (x.dtype == weight.dtype == torch.bfloat16 and x.ndim == 2 and x.numel()) or weight.is_mkldnn:
         return False
     outputs, inputs = weight.shape
@@ -32,7 +32,7 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 
 
 def write_outer_products(total: Total, left: Tensor, right: Tensor) -> None:
-    """Give `left.T @ right`, a sum over tokens, to a contiguous total."""
+    """Add `left.T @ right`, a sum over tokens, to a contiguous total, or write it there if the total is new."""
     left = left.contiguous()
     right = right.contiguous()
     tokens, rows = left.shape
@@ -40,15 +40,18 @@ def write_outer_products(total: Total, left: Tensor, right: Tensor) -> None:
 
 
 def write_column_sums(total: Total, x: Tensor) -> None:
-    """Give the sum over the tokens of `x` to a total."""
+    """Add the sum over the tokens of `x` to a total, or write it there if the total is new."""
     call("column_sums", x.contiguous(), *x.shape, *total)
 
 
 def new_total(*shape: int) -> Total:
+    """Return an fp32 total of this shape that holds no values yet."""
     return Total(torch.empty(shape, dtype=torch.float32), is_new=True)
 
 
 class Bf16Linear(torch.autograd.Function):
+    """`linear` with a backward pass, which adds the parameters' gradients straight to their totals where it can."""
+
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         ctx.save_for_backward(x if ctx.needs_input_grad[1] else None, weight)
@@ -62,7 +65,8 @@ class Bf16Linear(torch.autograd.Function):
         weight_parameter, bias_parameter = ctx.parameters
         grad = grad.contiguous()
         grad_x = linear(grad, weight.T) if ctx.needs_input_grad[0] else None
-        grad_weight = grad_bias = None
+        grad_weight = None
+        grad_bias = None
         if x is not None:
             is_transposed = not weight.is_contiguous()  # the gradient is made as the weight lies in memory
             left, right = (x, grad) if is_transposed else (grad, x)

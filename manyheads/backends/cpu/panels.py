@@ -15,7 +15,7 @@ _WORD_BYTES = 4
 
 
 class PanelLinear:
-    """It does what `Backend.linear` does with one weight, [outputs, inputs]."""
+    """A `Backend.linear` with one weight, [outputs, inputs], which is laid out once as our kernel reads it."""
 
     def __init__(self, weight: Tensor) -> None:
         self._outputs = len(weight)
@@ -32,7 +32,7 @@ class PanelLinear:
 
 
 class Int8PanelLinear:
-    """It does what `Int8Linear` does, and rounds the tokens and scales the sums in the same pass."""
+    """An `Int8Linear` by our kernel, which rounds the tokens and scales the sums in the same pass."""
 
     def __init__(self, weight: Tensor) -> None:
         self._outputs = len(weight)

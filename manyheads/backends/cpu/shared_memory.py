@@ -22,33 +22,41 @@ _MOST_RANKS = 4  # each reads the slot of every other
 
 
 class SharedMemory(Exchange):
-    """Each rank writes to its own slot, and reads all. Two sets take turns, so one wait serves each exchange."""
+    """Sums and gathers through shared memory, in which each rank writes to its own slot and reads all.
 
-    def __init__(self, handle: Any, memory: mmap.mmap) -> None:
+    Two sets of slots alternate, so one wait serves each exchange.
+    """
+
+    def __init__(self, handle: dist.ProcessGroup, memory: mmap.mmap) -> None:
         super().__init__(handle)
         self._sets = list(torch.frombuffer(memory, dtype=torch.uint8).view(2, -1, _SLOT_BYTES))
 
     @classmethod
-    def among(cls, handle: Any) -> Self | None:
-        """For all the ranks of a gloo group, or for none. The memory has no name, so a kill leaves nothing behind."""
+    def among(cls, handle: dist.ProcessGroup) -> Self | None:
+        """Return an exchange through shared memory for all the ranks of a gloo group, or None for all of them.
+
+        Every member must call this. The memory has no name, so a kill leaves nothing behind.
+        """
         ranks = dist.get_world_size(handle)
         if ranks > _MOST_RANKS or dist.get_backend(handle) != "gloo" or not hasattr(os, "memfd_create"):
             return None
-        size, memory = 2 * ranks * _SLOT_BYTES, None
-        with os.fdopen(os.memfd_create(name := f"manyheads-{os.urandom(8).hex()}"), "r+b") as own:
-            own.truncate(size)
-            host, path, name = _gather(
-                (socket.gethostname(), Path(f"/proc/{os.getpid()}/fd/{own.fileno()}"), name), handle
-            )[0]
+        size = 2 * ranks * _SLOT_BYTES
+        memory = None
+        name = f"manyheads-{os.urandom(8).hex()}"
+        with os.fdopen(os.memfd_create(name), "r+b") as own_file:
+            own_file.truncate(size)
+            own_path = Path(f"/proc/{os.getpid()}/fd/{own_file.fileno()}")
+            # Every rank maps the first rank's memory.
+            first_host, first_path, first_name = _gather((socket.gethostname(), own_path, name), handle)[0]
             with suppress(OSError):  # in another container, that number is another process's or nobody's
-                if host == socket.gethostname() and name in path.readlink().name:
-                    with path.open("r+b") as first:
-                        memory = mmap.mmap(first.fileno(), size)
+                if first_host == socket.gethostname() and first_name in first_path.readlink().name:
+                    with first_path.open("r+b") as first_file:
+                        memory = mmap.mmap(first_file.fileno(), size)
             is_shared = all(_gather(memory is not None, handle))
         return cls(handle, memory) if memory and is_shared else None
 
     def sum_(self, tensor: Tensor) -> None:
-        """Every rank adds in the same order, and so gets the same bits."""
+        """Replace the tensor with its sum over the ranks. Each adds in the same order, and so gets the same bits."""
         for part in tensor.view(-1).split(_SLOT_BYTES // tensor.element_size()):
             slots = self._slots(part.dtype, len(part))
             slots[self.rank].copy_(part)
@@ -58,13 +66,14 @@ class SharedMemory(Exchange):
                 part += other
 
     def reduce_scatter_(self, flat: Tensor) -> Wait:
-        """No other core could do it meanwhile, so it is put off until it is waited for.
+        """Return a wait that does the whole reduction when it is called, since no other core could do it meanwhile.
 
         Then a step's buckets are all reduced at its end, and ranks do not wait for one another in the backward pass.
         """
         return partial(self._reduce_scatter_now, flat)
 
     def _reduce_scatter_now(self, flat: Tensor) -> None:
+        """Add the other ranks' values to this rank's shard of `flat`, a slot's worth at a time."""
         for shards in flat.view(self.size, -1).split(_SLOT_BYTES // flat.element_size() // self.size, dim=1):
             slots = self._slots(flat.dtype, shards.numel()).unflatten(1, shards.shape)  # [sender, receiver, values]
             for other in self._others:
@@ -84,14 +93,17 @@ class SharedMemory(Exchange):
 
     @property
     def _others(self) -> list[int]:
+        """The places in the group of all the ranks but this one."""
         return [rank for rank in range(self.size) if rank != self.rank]
 
     def _slots(self, dtype: torch.dtype, length: int) -> Tensor:
+        """Switch to the other set of slots, and return it as [ranks, length] of this type."""
         self._sets.reverse()
         return self._sets[0].view(dtype)[:, :length]
 
 
-def _gather(value: Any, handle: Any) -> list[Any]:
+def _gather(value: Any, handle: dist.ProcessGroup) -> list[Any]:
+    """Return the Python value of every rank of a process group, in order."""
     values = [value] * dist.get_world_size(handle)
     dist.all_gather_object(values, value, group=handle)
     return values
