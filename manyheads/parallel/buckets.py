@@ -21,8 +21,14 @@ class Bucket:
     """
 
     def __init__(self, parameters: Sequence[nn.Parameter], weights: Tensor, data: Group, uses: int = 1) -> None:
-        """`uses` counts this rank's stages that have these parameters, each with a backward pass of its own."""
-        self.parameters, self._weights, self.data, self._uses = parameters, weights, data, uses
+        """Make the bucket of `parameters`, which are views of the flat `weights` that the group `data` divides.
+
+        `uses` counts this rank's stages that have these parameters, each with a backward pass of its own.
+        """
+        self.parameters = parameters
+        self._weights = weights
+        self.data = data
+        self._uses = uses
         self.is_static = False  # the gradients keep their memory, and are zeroed before each step, as a graph needs
         self._gradients: Tensor | None = None
         self._written: set[nn.Parameter] = set()
@@ -31,6 +37,7 @@ class Bucket:
         self._wait: Wait | None = None
 
     def start_step(self, passes: int) -> None:
+        """Prepare for the gradients of a step with this many backward passes."""
         self._missing = passes * self._uses * len(self.parameters)
         self._written = set(self.parameters) if self.is_static else set()
 
@@ -41,7 +48,10 @@ class Bucket:
         return Total(self._total_of(parameter), is_new)
 
     def add(self, parameter: nn.Parameter) -> None:
-        """Take the gradient that a backward pass has just given it, unless the pass has added that itself."""
+        """Move the gradient that a backward pass has just given the parameter into the bucket's sum.
+
+        There is none if the pass has added it to the sum itself.
+        """
         if parameter.grad is None:
             return
         total = self.claim(parameter)
@@ -57,24 +67,35 @@ class Bucket:
 
     @property
     def is_full(self) -> bool:
+        """Whether every gradient that is due before the next reduction has been added."""
         return self._missing == 0
 
     def reduce(self) -> None:
-        """Begin to. The backward pass goes on meanwhile."""
+        """Begin to sum each shard of the gradients on the data rank that owns it.
+
+        The backward pass goes on meanwhile. A parameter that got no gradient counts as zeros.
+        """
         for parameter in set(self.parameters) - self._written:
             self._total_of(parameter).zero_()
         self._wait = self.data.reduce_scatter_(self.gradients())
 
     def make_room(self) -> None:
-        """The next bucket is on its way, or the pass is over."""
+        """Free the memory of a reduction that has begun, if this kind of bucket can. This one cannot.
+
+        It is called when the next bucket is on its way, or the pass is over.
+        """
 
     def finish_reducing(self) -> None:
+        """Wait for the reduction, if one has begun."""
         if self._wait is not None:
             self._wait()
             self._wait = done
 
     def reduced(self) -> Tensor:
-        """This rank's shard of the sum over the data ranks. The memory goes with it, until the next gradient."""
+        """Wait for the reduction, and return this rank's shard of the sum over the data ranks.
+
+        The bucket's memory goes with it, until the next gradient.
+        """
         assert self._wait is not None
         self._wait()
         self._wait = None
@@ -84,27 +105,31 @@ class Bucket:
         return shard
 
     def gradients(self) -> Tensor:
+        """Return the flat fp32 tensor in which the gradients add up, and allocate it if there is none."""
         if self._gradients is None:
             new = torch.zeros_like if self._has_padding else torch.empty_like
             self._gradients = new(self._weights, dtype=torch.float32)
         return self._gradients
 
     def _total_of(self, parameter: nn.Parameter) -> Tensor:
+        """Return the view of `gradients()` that belongs to this parameter."""
         return self.gradients().as_strided(parameter.shape, parameter.stride(), parameter.storage_offset())
 
 
 class ShardedBucket(Bucket):
-    """As ZeRO 2 has it: each pass's gradients are reduced, and only this rank's shard adds up, in `total`."""
+    """A bucket as ZeRO 2 has it: each pass's gradients are reduced, and only this rank's shard adds up, in `total`."""
 
     def __init__(self, parameters: Sequence[nn.Parameter], weights: Tensor, data: Group, total: Tensor) -> None:
         super().__init__(parameters, weights, data)
-        self._total, self._is_first_pass = total, True
+        self._total = total
+        self._is_first_pass = True
 
     def start_step(self, passes: int) -> None:
         super().start_step(1)
         self._is_first_pass = True
 
     def make_room(self) -> None:
+        """Finish a reduction that has begun, add this rank's shard to the total, and let the rest go."""
         if self._wait is None:
             return
         shard = super().reduced()
@@ -120,7 +145,10 @@ class ShardedBucket(Bucket):
 
 
 class Reducer:
-    """Reduces each bucket as soon as it is full and those before it have gone, so every rank keeps one order."""
+    """The receiver of the backward pass's gradients, which puts them in their buckets and reduces those.
+
+    It reduces each bucket as soon as it is full and those before it have gone, so every rank keeps one order.
+    """
 
     def __init__(self, buckets: Sequence[Bucket], backend: Backend) -> None:
         self.buckets = buckets
@@ -140,6 +168,7 @@ class Reducer:
             bucket.is_static = is_static
 
     def start_step(self, passes: int) -> None:
+        """Prepare every bucket for a step with this many backward passes, and zero the static ones."""
         self._sent = 0
         self._is_in_step = True
         for bucket in self.buckets:
@@ -148,12 +177,15 @@ class Reducer:
             torch._foreach_zero_(static)
 
     def end_passes(self) -> None:
-        """From now until the next step, a backward pass is no part of training, and cannot claim a total."""
+        """Note that the step's passes are over.
+
+        From now until the next step, a backward pass is no part of training, and cannot claim a total.
+        """
         self._is_in_step = False
 
     @contextmanager
     def capturing(self) -> Iterator[None]:
-        """Enter this around a backward pass that is being captured.
+        """Keep the reductions out of the CUDA graph of a backward pass that is captured within the block.
 
         Data ranks replay different graphs, which NCCL does not allow if those hold exchanges. So the graph is cut
         where a bucket may fill, and the host begins the reduction there.
@@ -167,7 +199,10 @@ class Reducer:
             self._uncounted = None
 
     def flush(self) -> None:
-        """After a backward pass that ends in a reduction. A bucket is left only if one of its parameters was unused."""
+        """Reduce the buckets that are left, and wait for all, after a backward pass that ends in a reduction.
+
+        A bucket is left only if one of its parameters was unused.
+        """
         while self._sent < len(self.buckets):
             self._send_next()
         self.buckets[-1].make_room()
@@ -176,9 +211,11 @@ class Reducer:
         self._sent = 0
 
     def _claim(self, parameter: nn.Parameter) -> Total | None:
+        """Return the sum of the parameter's gradients for the caller to write, or None outside a step."""
         return self._bucket_of[parameter].claim(parameter) if self._is_in_step else None
 
     def _add(self, parameter: nn.Parameter) -> None:
+        """Put a parameter's new gradient in its bucket, and count it: now, or during a capture at the next cut."""
         bucket = self._bucket_of[parameter]
         bucket.add(parameter)
         if self._uncounted is None:
@@ -190,17 +227,20 @@ class Reducer:
             self._cut_graph()
 
     def _cut_graph(self) -> None:
+        """Cut the graph that is being captured, so that each replay counts here the gradients since the last cut."""
         if self._uncounted:
             self._backend.outside_graph(partial(self._count, self._uncounted))
             self._uncounted = Counter()
 
     def _count(self, gradients: dict[Bucket, int]) -> None:
+        """Count this many more gradients in each bucket, and begin to reduce, in order, those that are full."""
         for bucket, count in gradients.items():
             bucket.count(count)
         while self._sent < len(self.buckets) and self.buckets[self._sent].is_full:
             self._send_next()
 
     def _send_next(self) -> None:
+        """Begin to reduce the next bucket, and let the one before it free its memory."""
         self.buckets[self._sent].reduce()
         if self._sent:
             self.buckets[self._sent - 1].make_room()

@@ -26,12 +26,13 @@ from manyheads.parallel.parameters import ZEROS, Placement, Read, fill, marked, 
 from manyheads.parallel.stopwatch import Stopwatch
 from manyheads.parallel.watchdog import beat
 
-RunPass = Callable[
-    [Any, Tensor | None, int], Tensor
-]  # a stage's forward pass: the micro-batch, `carried` and `virtual_stage`
+# A stage's forward pass, from the micro-batch, `carried` and `virtual_stage`.
+RunPass = Callable[[Any, Tensor | None, int], Tensor]
 
 
 class StepResult(NamedTuple):
+    """The loss and the gradient's norm of one training step, and whether its update was applied."""
+
     loss: Tensor  # this rank's share: over all ranks, the shares add up to the step's loss
     grad_norm: float  # before clipping
     applied: bool  # the same on every rank
@@ -51,13 +52,20 @@ class Fragment:
 
 
 class _Stage(nn.Module):
-    """Feeds the model its micro-batches. DeepSpeed runs a stage's forward passes in order, so a queue serves."""
+    """This rank's part of the model as DeepSpeed sees it: a module that feeds the model its micro-batches.
+
+    DeepSpeed runs a stage's forward passes in order, so a queue serves.
+    """
 
     def __init__(self, model: Any, grid: Grid, dtype: torch.dtype, stopwatch: Stopwatch) -> None:
         super().__init__()
-        self.model, self.stopwatch, self.blocks = model, stopwatch, model.blocks
-        self.is_first, self.virtual_stages = grid.pipeline.rank == 0, len(model.stages)
-        self._device, self._dtype = grid.device, dtype
+        self.model = model
+        self.stopwatch = stopwatch
+        self.blocks = model.blocks
+        self.is_first = grid.pipeline.rank == 0
+        self.virtual_stages = len(model.stages)
+        self._device = grid.device
+        self._dtype = dtype
         self.queue: deque[Any] = deque()
         self.run_pass: RunPass = self.run_model
         self.loss_factor = 1.0
@@ -66,24 +74,35 @@ class _Stage(nn.Module):
             self.idle = new_parameter((1,), ZEROS)  # DeepSpeed needs something to optimize
 
     def _apply(self, *_: Any, **__: Any) -> "_Stage":
-        """DeepSpeed would move and cast it. It is made where it belongs, and a fake tensor cannot be moved."""
+        """Ignore the move and the cast that DeepSpeed asks for.
+
+        The stage is made where it belongs, and a fake tensor cannot be moved.
+        """
         return self
 
     def incoming(self) -> Tensor:
-        """Room for what the stage before hands on for the next micro-batch."""
+        """Return an empty tensor for what the stage before hands on for the next micro-batch."""
         return self.room(self.queue[0], 0)
 
     def room(self, micro_batch: Any, virtual_stage: int, for_gradient: bool = False) -> Tensor:
-        taken, given = self.model.carried_shapes(micro_batch, virtual_stage)
-        return torch.empty(given if for_gradient else taken, dtype=self._dtype, device=self._device)
+        """Return an empty tensor to receive a virtual stage's input in, or else the gradient of its output."""
+        input_shape, output_shape = self.model.carried_shapes(micro_batch, virtual_stage)
+        return torch.empty(output_shape if for_gradient else input_shape, dtype=self._dtype, device=self._device)
 
     def forward(self, carried: Tensor) -> Tensor:
+        """Run the next micro-batch in the queue. The first stage ignores `carried`."""
         return self.run(self.queue.popleft(), None if self.is_first else carried, 0)
 
     def run_model(self, micro_batch: Any, carried: Tensor | None, virtual_stage: int) -> Tensor:
+        """Call the model on a micro-batch. This is the default `run_pass`."""
         return self.model(micro_batch, carried, virtual_stage=virtual_stage)
 
     def run(self, micro_batch: Any, carried: Tensor | None, virtual_stage: int) -> Tensor:
+        """Run and time one forward pass, and return what the backward pass starts from.
+
+        That is the activations for the next stage, or on the last the loss times `loss_factor`. The loss itself is
+        added to `losses`.
+        """
         beat()
         with self.stopwatch("forward"):
             output = self.run_pass(micro_batch, carried, virtual_stage)
@@ -96,14 +115,15 @@ class _Stage(nn.Module):
 
 
 class Engine:
-    """Trains a model that is still on the meta device, called as `model(micro_batch, carried, virtual_stage=...)` for
-    each of this rank's `stages`.
+    """The trainer of one rank's part of a model, which it takes while that is still on the meta device.
 
-    The model returns its share of the loss on the last stage, and on the others one float tensor, which is `carried` to
-    the next: see its `carried_shapes`. Its `blocks()` are the modules that ZeRO 3 gathers whole. `rule` is an
-    `UpdateRule`. `tied` names each parameter that several layers use, with the stages that do. Weights start
-    as zeros: call `fill_frozen`, fill `fragments()`, then call `state.update_working_copies()`. A frozen weight exists
-    only in the working type.
+    The model is called as `model(micro_batch, carried, virtual_stage=...)` for each of this rank's `stages`. It returns
+    its share of the loss on the last stage, and on the others one float tensor, which is `carried` to the next: see its
+    `carried_shapes`. Its `blocks()` are the modules that ZeRO 3 gathers whole. `rule` is an `UpdateRule`. `tied` names
+    each parameter that several layers use, with the stages that do.
+
+    Weights start as zeros: call `fill_frozen`, fill `fragments()`, then call `state.update_working_copies()`. A frozen
+    weight exists only in the working type.
     """
 
     def __init__(
@@ -134,35 +154,43 @@ class Engine:
 
     @property
     def reducer(self) -> Reducer:
-        """It takes the gradients from the backward pass, under ZeRO 1 and 2."""
+        """The reducer, which takes the gradients from the backward pass under ZeRO 1 and 2."""
         return self._engine.optimizer.reducer
 
     @property
     def learning(self) -> dict[str, nn.Parameter]:
+        """This rank's parameters that are not frozen, by name."""
         return {name: parameter for name, parameter in self.model.named_parameters() if parameter.requires_grad}
 
     def _optimizer(self, rule: Updater, stage: Any) -> ShardedOptimizer:
-        """Each parameter group is a bucket, and they come in the order that the backward pass fills them.
+        """Build the optimizer, with a parameter group for each bucket, in the order that the backward pass fills them.
 
         A tied matrix has a bucket to itself, so that every stage partitions it alike.
         """
-        tied, grid, tensor = self._tied_groups(), self._grid, self._grid.tensor
+        tied = self._tied_groups()
+        grid = self._grid
         groups: list[dict[str, Any]] = []
-        filling: dict[tuple, dict[str, Any]] = {}
-        for name, parameter in reversed((self.learning or {"idle": stage.idle}).items()):
-            treatment = rule.treatment(name, placement := placement_of(parameter))
-            if placement.fixed_rows:
-                parameter.register_hook(partial(_without_rows, placement.fixed_rows))
-            if placement.is_ordinary and tensor.size > 1:  # as `with_one_gradient` does for its input
-                parameter.register_hook(lambda gradient: tensor.sum_((gradient / tensor.size).contiguous()))
+        filling: dict[tuple, dict[str, Any]] = {}  # for each kind of parameter, the group that still takes more
+        parameters = self.learning or {"idle": stage.idle}
+        for name, parameter in reversed(parameters.items()):
+            placement = placement_of(parameter)
+            treatment = rule.treatment(name, placement)
+            _hook_gradient(parameter, grid.tensor)
             uses = self._tied[name].count(grid.pipeline.rank) if name in self._tied else 1
-            kind = (treatment, placement.is_split, placement.is_expert, name if name in tied or uses > 1 else None)
+            is_alone = name in tied or uses > 1
+            kind = (treatment, placement.is_split, placement.is_expert, name if is_alone else None)
             group = filling.get(kind)
             if not group or sum(member.numel() for member in (*group["params"], parameter)) > self._bucket_size:
-                group = filling[kind] = {"params": [], "treatment": treatment}
-                group.update(is_copy=self._is_copy(name, parameter), tied=tied.get(name, ALONE), uses=uses)
-                group["shards"] = grid.shards_of(placement.is_expert)
-            groups = [other for other in groups if other is not group] + [group]
+                group = {
+                    "params": [],
+                    "treatment": treatment,
+                    "is_copy": self._is_copy(name, parameter),
+                    "tied": tied.get(name, ALONE),
+                    "uses": uses,
+                    "shards": grid.shards_of(placement.is_expert),
+                }
+                filling[kind] = group
+            groups = [other for other in groups if other is not group] + [group]  # it is full when its last member is
             group["params"].append(parameter)
         if self._zero == 3:
             # It lays all shards end to end, and experts that need no gather are used where they lie: keep them aligned.
@@ -170,35 +198,41 @@ class Engine:
         return ShardedOptimizer(groups, rule)
 
     def _tied_groups(self) -> dict[str, Group]:
-        """For each parameter that several ranks of the pipeline have, the ranks that hold the same shard of it."""
+        """Form, for each parameter that several ranks of the pipeline have, the group that holds one shard of it.
+
+        Every rank must call this. It gets only the groups that it is in.
+        """
         grid = self._grid
         table = np.array(grid.mesh.partition(["pipeline"])).T  # [stage, the ranks of that stage]
-        groups = {
-            name: Group.among(table[holders].T.tolist(), grid.backend)
-            for name, users in self._tied.items()
-            if len(holders := sorted(set(users))) > 1
-        }
+        groups = {}
+        for name, users in self._tied.items():
+            holders = sorted(set(users))
+            if len(holders) > 1:
+                groups[name] = Group.among(table[holders].T.tolist(), grid.backend)
         return {name: group for name, group in groups.items() if group.size > 1}
 
     def _is_copy(self, name: str, parameter: nn.Parameter) -> bool:
-        """Whether an earlier stage, replica or tensor rank holds the same values."""
+        """Return whether an earlier stage, replica or tensor rank holds the same values."""
         grid = self._grid
         is_tied_copy = name in self._tied and grid.pipeline.rank != self._tied[name][0]
-        return is_tied_copy or grid.replicas.rank > 0 or (grid.tensor.rank > 0 and not placement_of(parameter).is_split)
+        is_tensor_copy = grid.tensor.rank > 0 and not placement_of(parameter).is_split
+        return is_tied_copy or grid.replicas.rank > 0 or is_tensor_copy
 
     @property
     def gradient_scale(self) -> float:
-        """What a micro-batch's share of the loss is multiplied by before its backward pass."""
+        """The factor by which a micro-batch's share of the loss is multiplied before its backward pass."""
         return self.state.loss_scale.get("cur_scale", 1.0)
 
     def step(
         self,
-        micro_batches: Sequence[Any],
+        micro_batches: Sequence[object],
         learning_rate: float,
         accepts: Callable[[Tensor, float], bool],
         run_pass: RunPass | None = None,
     ) -> StepResult:
-        """`accepts` is asked, with this rank's share of the loss and the gradient's norm, if that is finite.
+        """Run the passes of these micro-batches, and update the weights if the gradient is finite and is accepted.
+
+        `accepts` is asked, with this rank's share of the loss and the gradient's norm, if that is finite.
 
         `run_pass` is called in place of the model. The new weights may still be on their way when this returns: the
         model's forward pass waits for them, and any other reader must first call `state.finish_gathers()`.
@@ -210,13 +244,17 @@ class Engine:
         def norm() -> float:
             return float(engine.optimizer._global_grad_norm)
 
-        engine, stage, grid, optimizer = self._engine, self._stage, self._grid, self.state.optimizer
+        engine = self._engine
+        stage = self._stage
+        grid = self._grid
+        optimizer = self.state.optimizer
         optimizer.may_update = cache(lambda: accepts(loss(), norm()))
         engine.set_train_batch_size(len(micro_batches) * grid.gradients.size)
         for group in engine.optimizer.param_groups:
             group["lr"] = learning_rate
         engine.optimizer.start_step(len(micro_batches))
-        stage.queue, stage.losses = deque(micro_batches), []
+        stage.queue = deque(micro_batches)
+        stage.losses = []
         stage.run_pass = run_pass or stage.run_model
         # DeepSpeed takes the mean over micro-batches. Over data ranks our optimizers sum: to undo a mean here would
         # make fp16 gradients overflow sooner on more ranks.
@@ -229,19 +267,22 @@ class Engine:
                 engine.set_gradient_accumulation_boundary(len(stage.queue) == 1)
                 engine.backward(engine(nothing))
                 engine.step()
-        if applied := (is_finite := engine.was_step_applied()) and optimizer.may_update():
+        is_finite = engine.was_step_applied()
+        applied = is_finite and optimizer.may_update()
+        if applied:
             optimizer.updates += 1
         return StepResult(loss(), norm() if is_finite else torch.inf, applied, is_finite)
 
     def matrix_states(self) -> Iterator[tuple[str, Tensor, bool]]:
-        """Of the matrices that this rank updates whole: each state's name and values, and whether it is a copy."""
+        """Yield each state of the matrices that this rank updates whole: its name, values, and if it is a copy."""
         for matrix in self.state.optimizer.matrices.owned():
             name = matrix.parameter.name
             is_copy = self._is_copy(name, self.model.get_parameter(name))
-            yield from ((f"{matrix.name}.{key}", values, is_copy) for key, values in matrix.state.items())
+            for key, values in matrix.state.items():
+                yield f"{matrix.name}.{key}", values, is_copy
 
     def fill_frozen(self, source: Callable[[str], Read]) -> None:
-        """Every rank must call this."""
+        """Fill each frozen parameter from the reader that `source` returns for its name. Every rank must call this."""
         for name, parameter in self.model.named_parameters():
             if not parameter.requires_grad:
                 with self.state.filling(parameter) as (offset, values):
@@ -249,15 +290,28 @@ class Engine:
                     fill(values, start, source(name))
 
     def fragments(self) -> Iterator[Fragment]:
+        """Yield this rank's range of each parameter that learns, with views of its fp32 weights and state."""
         for name, parameter in self.learning.items():
-            if (share := self.state.share_of(parameter)) is None:
+            share = self.state.share_of(parameter)
+            if share is None:
                 continue
-            placement, (offset, weights, state) = placement_of(parameter), share
+            offset, weights, state = share
+            placement = placement_of(parameter)
             start, weights = placement.clip(weights, offset)
             if len(weights):
                 state = {key: values[: len(weights)] for key, values in state.items()}
                 yield Fragment(name, placement, start, weights, state, self._is_copy(name, parameter))
 
 
+def _hook_gradient(parameter: nn.Parameter, tensor: Group) -> None:
+    """Have a parameter's gradient lose its fixed rows, and an ordinary one's be averaged over the tensor group."""
+    placement = placement_of(parameter)
+    if placement.fixed_rows:
+        parameter.register_hook(partial(_without_rows, placement.fixed_rows))
+    if placement.is_ordinary and tensor.size > 1:  # as `with_one_gradient` does for its input
+        parameter.register_hook(lambda gradient: tensor.sum_((gradient / tensor.size).contiguous()))
+
+
 def _without_rows(count: int, gradient: Tensor) -> None:
+    """Zero the first `count` rows of a gradient, in place."""
     gradient[:count] = 0

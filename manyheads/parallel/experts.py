@@ -23,56 +23,69 @@ class ExpertLinear(nn.Module):
         self, shape: tuple[int, int, int], init: Init, group: Group, backend: Backend, bias: bool, is_transposed: bool
     ) -> None:
         super().__init__()
-        self.backend, self.is_transposed = backend, is_transposed
+        self.backend = backend
+        self.is_transposed = is_transposed
         self.weight = new_expert_parameter(shape, init, group)
-        self.bias = new_expert_parameter((shape[0], shape[2 if is_transposed else 1]), ZEROS, group) if bias else None
+        outputs = shape[2] if is_transposed else shape[1]
+        self.bias = new_expert_parameter((shape[0], outputs), ZEROS, group) if bias else None
 
     def pack(self) -> None:
-        """Prepare for decoding, once the weight is loaded."""
+        """Lay the weight out for decoding, once it is loaded."""
         self.packed = self.backend.fixed_grouped_linear(self._by_output().detach())
 
     def forward(self, x: Tensor, sizes: GroupSizes) -> Tensor:
+        """Apply each expert's layer to its rows of x, which are in the experts' order with these counts."""
         if self.packed:
             return self.packed(x, self.bias, sizes)
         return self.backend.grouped_linear(x, self._by_output(), self.bias, sizes)
 
     def _by_output(self) -> Tensor:
+        """Return the weight as [experts, outputs, inputs]."""
         return self.weight.mT if self.is_transposed else self.weight
 
 
 def count_by_expert(chosen: Tensor, experts: int) -> Tensor:
-    """`bincount` would wait for the device."""
+    """Return how many times each expert's number is in `chosen`, [experts]. `bincount` would wait for the device."""
     return chosen.new_zeros(experts).index_add_(0, chosen.flatten(), torch.ones_like(chosen).flatten())
 
 
 def through_experts(
     rows: Tensor, chosen: Tensor, experts: int, compute: Compute, group: Group, backend: Backend
 ) -> Tensor:
-    """[rows, d_model] and each row's expert -> [rows, d_model]"""
+    """Have each row computed by its chosen expert, on whichever rank has that, and return them in their order.
 
-    def on_their_ranks(rows: Tensor) -> Tensor:
+    The rows and the result are [rows, d_model], and `chosen` is [rows]. Every rank of the group must call this.
+    """
+
+    def on_expert_ranks(rows: Tensor) -> Tensor:
+        """Send rows that are sorted by expert to their experts' ranks, and return what those compute."""
         if group.size == 1:
             return compute(rows, counts)
-        one_each, own = [1] * group.size, counts.view(group.size, -1)
-        arriving = group.all_to_all(own, one_each, one_each)  # [ranks, experts of this one]
-        sent, received = backend.read_counts(torch.stack([own.sum(1), arriving.sum(1)]), len(rows))
+        one_each = [1] * group.size
+        leaving = counts.view(group.size, -1)  # [ranks, experts of each]
+        arriving = group.all_to_all(leaving, one_each, one_each)  # [ranks, experts of this one]
+        sent, received = backend.read_counts(torch.stack([leaving.sum(1), arriving.sum(1)]), len(rows))
         rows = _AllToAll.apply(rows, group, sent, received)
-        owners = torch.repeat_interleave(arriving.flatten(), output_size=len(rows)) % own.shape[1]
+        owners = torch.repeat_interleave(arriving.flatten(), output_size=len(rows)) % leaving.shape[1]
         rows = _while_sorted(rows, owners, lambda rows: compute(rows, arriving.sum(0)))
         return _AllToAll.apply(rows, group, received, sent)
 
     counts = count_by_expert(chosen, experts)
-    return _while_sorted(rows, chosen, on_their_ranks)
+    return _while_sorted(rows, chosen, on_expert_ranks)
 
 
 def _while_sorted(rows: Tensor, keys: Tensor, work: Callable[[Tensor], Tensor]) -> Tensor:
+    """Sort the rows by their keys, apply `work`, and return its rows in the first order."""
     order = keys.argsort(stable=True)
     inverse = torch.empty_like(order).scatter_(0, order, torch.arange(len(order), device=order.device))
     return _Permute.apply(work(_Permute.apply(rows, order, inverse)), inverse, order)
 
 
 class _Permute(torch.autograd.Function):
-    """Autograd would not know that no row repeats, and would add the gradients into zeros."""
+    """A reordering of rows, whose gradient is the inverse reordering.
+
+    Autograd would not know that no row repeats, and would add the gradients into zeros.
+    """
 
     @staticmethod
     def forward(ctx: Any, rows: Tensor, order: Tensor, inverse: Tensor) -> Tensor:
@@ -81,16 +94,20 @@ class _Permute(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        return grad.index_select(0, *ctx.saved_tensors), None, None
+        (inverse,) = ctx.saved_tensors
+        return grad.index_select(0, inverse), None, None
 
 
 class _AllToAll(torch.autograd.Function):
+    """An exchange of rows within a group, whose gradients go back the way that the rows came."""
+
     @staticmethod
     def forward(ctx: Any, rows: Tensor, group: Group, sent: list[int], received: list[int]) -> Tensor:
-        ctx.way_back = group, received, sent
+        ctx.group = group
+        ctx.sent = sent
+        ctx.received = received
         return group.all_to_all(rows, sent, received)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
-        group, *counts = ctx.way_back
-        return group.all_to_all(grad, *counts), None, None, None
+        return ctx.group.all_to_all(grad, ctx.received, ctx.sent), None, None, None

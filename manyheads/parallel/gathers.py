@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from functools import partial
 from itertools import chain
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch import Tensor, nn
 
@@ -14,15 +14,18 @@ from manyheads.parallel.group import Group
 
 
 class FlatWeights(NamedTuple):
+    """The weights of one bucket, in the working type."""
+
     parameters: Sequence[nn.Parameter]
     values: Tensor  # that they are views of
     shards: Group  # the ranks that each update a part of them
 
 
 class Gathers:
-    """Gathers buckets in waves of 1, 2, 4 and so on, in the order that the forward pass needs them.
+    """The all-gathers that bring every rank the updated weights.
 
-    So the pass soon has its first weights, and a model of any size takes only a few launches.
+    Buckets go in waves of 1, 2, 4 and so on, in the order that the forward pass needs them. So the pass soon has its
+    first weights, and a model of any size takes only a few launches.
     """
 
     def __init__(self, buckets: Sequence[FlatWeights], backend: Backend) -> None:
@@ -33,6 +36,7 @@ class Gathers:
         self._asked_for = 0  # the count of waves that the present forward pass has waited for
 
     def begin(self) -> None:
+        """Begin to gather every bucket's weights, without waiting for any."""
         for number, wave in enumerate(self._waves):
             by_group: dict[Group, list[Tensor]] = defaultdict(list)
             for bucket in wave:
@@ -40,17 +44,18 @@ class Gathers:
             self._under_way[number] = [group.all_gather_together_(flats) for group, flats in by_group.items()]
 
     def finish(self) -> None:
-        """Call this before the weights are used in any other way than by the model's forward pass."""
+        """Wait for all the gathers.
+
+        Call this before the weights are used in any other way than by the model's forward pass.
+        """
         self._wait_for(len(self._waves))
 
     def hook(self, model: nn.Module, layers: Sequence[nn.Module]) -> None:
         """Have each layer, and each other module with parameters of its own, wait for them before it runs."""
-        waves_needed = {
-            parameter: number + 1
-            for number, wave in enumerate(self._waves)
-            for bucket in wave
-            for parameter in bucket.parameters
-        }
+        waves_needed: dict[nn.Parameter, int] = {}
+        for count, wave in enumerate(self._waves, start=1):
+            for bucket in wave:
+                waves_needed.update(dict.fromkeys(bucket.parameters, count))
         if not waves_needed:
             return
         model.register_forward_pre_hook(self._start_pass)
@@ -58,19 +63,25 @@ class Gathers:
         others = [module for module in model.modules() if module not in in_layers]
         for module in (*layers, *others):
             parameters = module.parameters(recurse=module in in_layers)
-            if waves := max((waves_needed.get(parameter, 0) for parameter in parameters), default=0):
+            waves = max((waves_needed.get(parameter, 0) for parameter in parameters), default=0)
+            if waves:
                 module.register_forward_pre_hook(partial(self._before_use, waves))
 
-    def _start_pass(self, *_: Any) -> None:
+    def _start_pass(self, *_: object) -> None:
+        """Note that a forward pass begins, which has waited for no wave yet."""
         self._asked_for = 0
 
-    def _before_use(self, waves: int, *_: Any) -> None:
-        """A pass asks for each wave once, since a CUDA graph must be cut where it does."""
+    def _before_use(self, waves: int, *_: object) -> None:
+        """Wait for the first `waves` waves, unless this pass has done so.
+
+        A pass asks for each wave once, since a CUDA graph must be cut where it does.
+        """
         if waves > self._asked_for:
             self._asked_for = waves
             self._backend.outside_graph(partial(self._wait_for, waves))
 
     def _wait_for(self, waves: int) -> None:
+        """Wait for those of the first `waves` waves that are still under way."""
         for number in range(waves):
             for wait in self._under_way.pop(number, []):
                 wait()

@@ -82,15 +82,17 @@ class Grid:
         return Group.among([self.world.members], GENERIC, "gloo")
 
     def neighbours_on_the_host(self, size: int) -> Group:
-        """Form such a group of this many data ranks in a row."""
+        """Form a new group for Python's values, of `size` data ranks in a row. Every rank must call this."""
         partition = self.mesh.partition(EXAMPLE_AXES)
         runs = [ranks[start : start + size] for ranks in partition for start in range(0, len(ranks), size)]
         return Group.among(runs, GENERIC, "gloo")
 
     @property
     def device(self) -> torch.device:
+        """The device that this rank computes on."""
         return self.backend.device
 
     @property
     def is_main(self) -> bool:
+        """Whether this is the first rank of the job."""
         return self.world.rank == 0

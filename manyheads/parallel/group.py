@@ -25,59 +25,72 @@ class Group:
 
     @classmethod
     def among(cls, partition: Iterable[Sequence[int]], backend: Backend, library: str | None = None) -> Self:
-        """This rank's group of the given ones. Every rank of the job must call this with the same argument."""
-        own = cls((dist.get_rank(),))
+        """Form a group of each list of ranks in `partition`, and return this rank's: itself alone if it is in none.
+
+        Every rank of the job must call this with the same `partition`. `library` is torch.distributed's backend.
+        """
+        group = cls((dist.get_rank(),))
         for members in partition:
             handle = dist.new_group(list(members), backend=library) if len(members) > 1 else None
             if handle and dist.get_rank() in members:
-                own = cls(tuple(members), list(members).index(dist.get_rank()), backend.exchange(handle))
-        return own
+                group = cls(tuple(members), list(members).index(dist.get_rank()), backend.exchange(handle))
+        return group
 
     @classmethod
     def of_all(cls) -> Self:
+        """Return the group of all the job's ranks."""
         ranks = tuple(range(dist.get_world_size()))
-        return cls(ranks, dist.get_rank(), Exchange(dist.group.WORLD) if len(ranks) > 1 else None)
+        return cls(
+            ranks, dist.get_rank(), Exchange(cast(dist.ProcessGroup, dist.group.WORLD)) if len(ranks) > 1 else None
+        )
 
     @property
     def size(self) -> int:
         return len(self.members)
 
     def sum_(self, tensor: Tensor) -> Tensor:
+        """Replace the tensor with its sum over the members, and return it."""
         if self.exchange:
             self.exchange.sum_(tensor)
         return tensor
 
     def max_(self, tensor: Tensor) -> Tensor:
+        """Replace the tensor with its element-wise maximum over the members, and return it."""
         if self.exchange:
             self.exchange.max_(tensor)
         return tensor
 
     def broadcast_(self, tensor: Tensor, source: int) -> Tensor:
+        """Replace the tensor with that of the member at place `source` in the group, and return it."""
         if self.exchange:
             self.exchange.broadcast_(tensor, self.members[source])
         return tensor
 
     def shard(self, flat: Tensor) -> Tensor:
-        """This rank's, of equal parts."""
+        """Return a view of this rank's part of a flat tensor, which has an equal part for each member."""
         return flat.view(self.size, -1)[self.rank]
 
     def reduce_scatter_(self, flat: Tensor) -> Wait:
-        """Begin to sum each member's shard on that member."""
+        """Begin to sum each member's shard of `flat` on that member, in place. Return the wait for it."""
         return self.exchange.reduce_scatter_(flat) if self.exchange else done
 
     def all_gather_(self, flat: Tensor) -> Wait:
-        """Begin to fill the other members' shards with theirs."""
+        """Begin to fill each other member's shard of `flat` from that member. Return the wait for it."""
         return self.exchange.all_gather_(flat) if self.exchange else done
 
     def all_gather_together_(self, flats: list[Tensor]) -> Wait:
-        """Begin to do so for several tensors of one type."""
+        """Begin an `all_gather_` of several tensors of one type. Return the wait for them all."""
         return self.exchange.all_gather_together_(flats) if self.exchange else done
 
     def all_to_all(self, rows: Tensor, sent: list[int], received: list[int]) -> Tensor:
+        """Send each member its count in `sent` of the rows, in order, and return the rows that arrive.
+
+        `received` has the count that comes from each member.
+        """
         return self.exchange.all_to_all(rows.contiguous(), sent, received) if self.exchange else rows
 
     def send_on(self, tensor: Tensor) -> None:
-        """To the next rank, and from the last to the first."""
+        """Send a tensor to the next member, or from the last to the first."""
         cast(Exchange, self.exchange).send(tensor.contiguous(), self.members[(self.rank + 1) % self.size])
 
     def receive_(self, tensor: Tensor) -> Tensor:
@@ -86,20 +99,23 @@ class Group:
         return tensor
 
     def gather(self, value: Value) -> list[Value]:
-        """Every member's value, on every member."""
+        """Return every member's Python value, in order, on every member."""
         values = [value] * self.size
         if self.exchange:
             dist.all_gather_object(values, value, group=self.exchange.handle)
         return values
 
     def table(self, numbers: list[float], device: torch.device) -> Tensor:
-        """[members, numbers], on the host of every member."""
+        """Return every member's numbers as [members, numbers], on the host of every member."""
         rows = torch.zeros(self.size, len(numbers), dtype=torch.float64)
         rows[self.rank] = torch.tensor(numbers, dtype=torch.float64)
         return self.sum_(rows.to(device)).cpu()
 
     def merged(self, value: Value, merge: Callable[[Value, Value], Value]) -> Value:
-        """All members' values, in order, on the first member. They meet in pairs, so none handles more than a few."""
+        """Merge all the members' values in order, and return the result on the first. The others get only a part.
+
+        They meet in pairs, so none handles more than a few.
+        """
         distance = 1
         while self.exchange and distance < self.size:
             if self.rank & distance:
@@ -113,11 +129,11 @@ class Group:
         return value
 
     def scatter(self, values: list[Value] | None, source: int) -> Value:
-        """This member's, of the values that `source` has for all."""
-        own: list[Any] = list(values) if values else [None]
+        """Return this member's entry of `values`, which only the member at place `source` need have."""
+        received: list[Any] = list(values) if values else [None]
         if self.exchange:
-            dist.scatter_object_list(own, values, self.members[source], self.exchange.handle)
-        return cast(Value, own[0])
+            dist.scatter_object_list(received, values, self.members[source], self.exchange.handle)
+        return cast(Value, received[0])
 
     def from_first(self, compute: Callable[[], Value]) -> Value:
         """Run `compute` on the first member alone. Every member gets its result, or its failure."""

@@ -16,41 +16,65 @@ from manyheads.parallel.tensor import Matrix, copy_to_group
 
 
 class Factors(nn.Module):
-    """`a` is [rank, inputs], or the reverse if the matrix `is_transposed`. `b` is [outputs, rank]."""
+    """The two low-rank matrices of one projection.
+
+    `a` is [rank, inputs], or the reverse if the matrix `is_transposed`. `b` is [outputs, rank].
+    """
 
     def __init__(self, inputs: int, outputs: int, rank: int, matrix: Matrix) -> None:
         super().__init__()
         init = Init("uniform", (inputs**-0.5,))  # as in PEFT
         if matrix.is_transposed:
-            self.a, self.b = new_parameter((inputs, rank), init, matrix.group), new_parameter((outputs, rank), ZEROS)
+            self.a = new_parameter((inputs, rank), init, matrix.group)
+            self.b = new_parameter((outputs, rank), ZEROS)
         else:
-            self.a, self.b = new_parameter((rank, inputs), init), new_parameter((outputs, rank), ZEROS, matrix.group)
+            self.a = new_parameter((rank, inputs), init)
+            self.b = new_parameter((outputs, rank), ZEROS, matrix.group)
 
 
 class Adapter(nn.Module):
-    """For all the projections of a fused matrix, in two products."""
+    """The LoRA factors of all the adapted projections of a fused matrix, which it applies in two products."""
 
     def __init__(self, matrix: Matrix, parts: dict[str, int], adapted: list[str], lora: LoraConfig) -> None:
         super().__init__()
-        self.group, self.backend, self.is_transposed = matrix.group, matrix.backend, matrix.is_transposed
-        self.parts, self.adapted, self.rank, self.scale = parts, adapted, lora.rank, lora.scale
-        outputs, inputs = placement_of(matrix.weight).shape[:: -1 if matrix.is_transposed else 1]
+        self.group = matrix.group
+        self.backend = matrix.backend
+        self.is_transposed = matrix.is_transposed
+        self.parts = parts
+        self.adapted = adapted
+        self.rank = lora.rank
+        self.scale = lora.scale
+        rows, columns = placement_of(matrix.weight).shape
+        outputs = columns if matrix.is_transposed else rows
+        inputs = rows if matrix.is_transposed else columns
         for part in adapted:
-            self.add_module(part, Factors(inputs, outputs * parts[part] // sum(parts.values()), lora.rank, matrix))
+            part_outputs = outputs * parts[part] // sum(parts.values())
+            self.add_module(part, Factors(inputs, part_outputs, lora.rank, matrix))
 
     def forward(self, x: Tensor, add_to: Tensor | None = None) -> Any:
-        """Without `add_to`, the two matrices whose `linear` is to be added."""
+        """Add LoRA's term for x to `add_to` in place, and return that.
+
+        Without `add_to`, return the two matrices whose `linear` is that term.
+        """
         a = torch.cat([getattr(self, part).a for part in self.adapted])
         b = self._interleaved() * self.scale
-        a, b = (a.T, copy_to_group(b, self.group)) if self.is_transposed else (copy_to_group(a, self.group), b)
+        if self.is_transposed:
+            a = a.T
+            b = copy_to_group(b, self.group)
+        else:
+            a = copy_to_group(a, self.group)
         low = self.backend.linear(x, a)
         return (low, b) if add_to is None else self.backend.add_linear_(add_to, low, b)
 
     def _interleaved(self) -> Tensor:
-        """[this rank's outputs, all the ranks side by side], with each `b` in its projection's rows."""
+        """Return all the `b` factors as one matrix, with each in its projection's rows and in columns of its own.
+
+        It is [this rank's outputs, rank x adapted projections], and zero elsewhere.
+        """
         if len(self.parts) == 1:
             return getattr(self, self.adapted[0]).b
-        width, blocks = self.rank * len(self.adapted), {}
+        width = self.rank * len(self.adapted)
+        blocks = {}
         for number, part in enumerate(self.adapted):
             b = getattr(self, part).b.view(-1, self.parts[part], self.rank)
             blocks[part] = F.pad(b, (number * self.rank, width - (number + 1) * self.rank))
@@ -59,24 +83,31 @@ class Adapter(nn.Module):
 
 
 def add_adapters(sublayer: nn.Module, name: str, lora: LoraConfig) -> None:
+    """Give an `Adapter` to each matrix of the sublayer called `name` that has a projection among LoRA's targets."""
     for path, matrix in list(sublayer.named_modules(prefix=name)):
         if isinstance(matrix, Matrix):
-            owner, _, own = path.rpartition(".")
-            parts = matrix.parts or {own: 1}
+            owner, _, matrix_name = path.rpartition(".")
+            parts = matrix.parts or {matrix_name: 1}
             if adapted := [part for part in parts if is_target(f"{owner}.{part}", lora.targets)]:
                 matrix.lora = Adapter(matrix, parts, adapted, lora)
 
 
 def is_target(projection: str, targets: tuple[str, ...]) -> bool:
-    """A target is a part of the model, or the end of a projection's name."""
+    """Return whether a projection is among the targets, each a part of the model or the end of a projection's name."""
     return is_among(projection, [*targets, *(f"*.{target}" for target in targets)])
 
 
 def is_factor(parameter: str) -> bool:
+    """Return whether the parameter of this name is one of LoRA's factors."""
     return ".lora." in parameter
 
 
 def projection_of(factor: str) -> str:
-    """`encoder.0.self_attention.key` for `encoder.0.self_attention.qkv.lora.key.a`"""
+    """Return the name of the projection that a factor adapts.
+
+    For `encoder.0.self_attention.qkv.lora.key.a` it is `encoder.0.self_attention.key`.
+    """
     matrix, _, rest = factor.partition(".lora.")
-    return f"{matrix.rpartition('.')[0]}.{rest.partition('.')[0]}"
+    sublayer, _, _ = matrix.rpartition(".")
+    part, _, _ = rest.partition(".")
+    return f"{sublayer}.{part}"

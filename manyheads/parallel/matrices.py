@@ -7,12 +7,13 @@ stays there. The others are dealt out in rounds, one to each rank, so that all w
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from manyheads.parallel.contracts import WholeMatrixOptimizer
 from manyheads.parallel.grid import Grid
 from manyheads.parallel.group import Group
 from manyheads.parallel.parameters import Placement
@@ -33,6 +34,8 @@ class Sharded(NamedTuple):
 
 @dataclass
 class WholeMatrix:
+    """One matrix that the optimizer takes whole: a parameter, or one expert's part of one."""
+
     parameter: Sharded
     name: str  # an expert's has its number
     start: int  # in the whole parameter, flattened
@@ -46,11 +49,13 @@ class WholeMatrix:
 
     @property
     def gradient(self) -> Tensor:
-        """This rank's part."""
+        """This rank's part of the matrix's gradient, as a flat view."""
         return self.parameter.partition.grad[self.own]  # type: ignore[index]
 
 
 class _Round(NamedTuple):
+    """Matrices that are updated at the same time, each on another member of a group."""
+
     group: Group
     matrices: list[WholeMatrix]  # by owner. The last members may have none
     received: list[int]  # from each member, of this rank's matrix
@@ -58,11 +63,15 @@ class _Round(NamedTuple):
 
 
 class WholeMatrices:
-    def __init__(self, parameters: Iterable[Sharded], optimizer: Any, grid: Grid) -> None:
-        self._optimizer, self._device = optimizer, grid.device
+    """All the matrices that the optimizer takes whole, with the plan of which rank updates each."""
+
+    def __init__(self, parameters: Iterable[Sharded], optimizer: WholeMatrixOptimizer, grid: Grid) -> None:
+        self._optimizer = optimizer
+        self._device = grid.device
         self._local: list[WholeMatrix] = []
         self._rounds: list[_Round] = []
-        spread: dict[Group, list[tuple[WholeMatrix, np.ndarray]]] = defaultdict(list)
+        # The matrices that lie on several ranks of a group, each with the range that every member has of it.
+        divided: dict[Group, list[tuple[WholeMatrix, np.ndarray]]] = defaultdict(list)
         for parameter in parameters:
             placement = parameter.placement
             is_cut = placement.is_split and not placement.is_expert
@@ -74,20 +83,29 @@ class WholeMatrices:
                 first, last = (bounds[group.rank] - held[group.rank, 0] + parameter.start).tolist()
                 matrix.own = slice(first, last) if last > first else slice(0)
                 if np.count_nonzero(np.diff(bounds)) > 1:
-                    spread[group].append((matrix, bounds))
+                    divided[group].append((matrix, bounds))
                 elif last > first:
                     self._local.append(matrix)
         for group in dict.fromkeys([grid.split_shards, grid.shards, grid.expert_shards]):  # one order on every rank
-            self._rounds += _rounds(group, spread[group])
+            self._rounds += _rounds(group, divided[group])
         for matrix in self.owned():
-            shapes, beside = optimizer.matrix_state(*matrix.shape), matrix.parameter.partition
-            matrix.state = {key: beside.new_zeros(shape) for key, shape in shapes.items()}
+            shapes = optimizer.matrix_state(*matrix.shape)
+            partition = matrix.parameter.partition
+            matrix.state = {key: partition.new_zeros(shape) for key, shape in shapes.items()}
 
     def owned(self) -> Iterator[WholeMatrix]:
+        """Yield the matrices whose state this rank keeps."""
         yield from self._local
-        yield from (own for each in self._rounds for own in each.matrices[each.group.rank :][:1])
+        for round_ in self._rounds:
+            if round_.group.rank < len(round_.matrices):
+                yield round_.matrices[round_.group.rank]
 
     def turn_gradients_into_directions(self, count: int) -> None:
+        """Overwrite each matrix's gradient with the optimizer's direction for update number `count`.
+
+        Every rank must call this.
+        """
+
         def direction(matrix: WholeMatrix, gradient: Tensor) -> Tensor:
             state = {key: values.to(self._device) for key, values in matrix.state.items()}  # it may be offloaded
             result = self._optimizer.direction(gradient.to(self._device).view(matrix.shape), state, count)
@@ -98,30 +116,37 @@ class WholeMatrices:
 
         for matrix in self._local:
             matrix.gradient.copy_(direction(matrix, matrix.gradient))
-        for each in self._rounds:
-            self._on_owners(each, direction)
+        for round_ in self._rounds:
+            self._on_owners(round_, direction)
 
-    def _on_owners(self, this: _Round, work: Callable[[WholeMatrix, Tensor], Tensor]) -> None:
-        group, parts = this.group, [matrix.gradient for matrix in this.matrices]
-        sent = [*map(len, parts), *[0] * (group.size - len(parts))]
-        flat = group.all_to_all(torch.cat(parts).to(self._device), sent, this.received)
-        if this.order:
-            by_member = flat.split(this.received)
-            pieces = [by_member[member] for member in this.order]
-            _scatter(work(this.matrices[group.rank], torch.cat(pieces)), pieces)
-        _scatter(group.all_to_all(flat, this.received, sent), parts)
+    def _on_owners(self, round_: _Round, work: Callable[[WholeMatrix, Tensor], Tensor]) -> None:
+        """Send each gradient of a round to its owner, apply `work` to it there, and put the result in its place."""
+        group = round_.group
+        parts = [matrix.gradient for matrix in round_.matrices]
+        sent = [len(part) for part in parts] + [0] * (group.size - len(parts))
+        flat = group.all_to_all(torch.cat(parts).to(self._device), sent, round_.received)
+        if round_.order:
+            by_member = flat.split(round_.received)
+            pieces = [by_member[member] for member in round_.order]
+            _scatter(work(round_.matrices[group.rank], torch.cat(pieces)), pieces)
+        _scatter(group.all_to_all(flat, round_.received, sent), parts)
 
 
 def _held(parameter: Sharded, data_ranks: int, tensor_ranks: int) -> np.ndarray:
-    """[members, 2]: where each one's range of the whole parameter starts and stops. Tensor ranks are neighbours."""
+    """Return where each member's range of the whole parameter starts and stops, as [members, 2].
+
+    Tensor ranks are neighbours among the members.
+    """
     cuts = (np.arange(data_ranks + 1) * parameter.share - parameter.offset).clip(0, parameter.length)
     starts = np.arange(tensor_ranks) * parameter.length if tensor_ranks > 1 else np.array([parameter.placement.start])
-    return (np.stack([cuts[:-1], cuts[1:]], 1)[:, None] + starts[:, None]).reshape(-1, 2)
+    shares = np.stack([cuts[:-1], cuts[1:]], 1)  # [data ranks, 2], within a tensor rank's part
+    return (shares[:, None] + starts[:, None]).reshape(-1, 2)
 
 
 def _matrices(parameter: Sharded) -> Iterator[WholeMatrix]:
-    """Of experts, those of this rank's part."""
-    placement, (_, rows, columns) = parameter.placement, parameter.placement.matrices
+    """Yield the parameter as one matrix, or if it holds experts, the matrix of each in this tensor rank's part."""
+    placement = parameter.placement
+    _, rows, columns = placement.matrices
     if not placement.is_expert:
         yield WholeMatrix(parameter, parameter.name, 0, (rows, columns))
         return
@@ -129,16 +154,21 @@ def _matrices(parameter: Sharded) -> Iterator[WholeMatrix]:
         yield WholeMatrix(parameter, f"{parameter.name}.{start // (rows * columns)}", start, (rows, columns))
 
 
-def _rounds(group: Group, spread: list[tuple[WholeMatrix, np.ndarray]]) -> Iterator[_Round]:
-    """Matrices of like size go together, so that no rank waits long for another."""
-    spread = sorted(spread, key=lambda entry: -entry[0].size)
-    for first in range(0, len(spread), group.size):
-        matrices, bounds = zip(*spread[first : first + group.size], strict=True)
-        starts, stops = (bounds[group.rank] if group.rank < len(bounds) else np.zeros_like(bounds[0])).T
+def _rounds(group: Group, divided: list[tuple[WholeMatrix, np.ndarray]]) -> Iterator[_Round]:
+    """Deal the matrices that lie on several ranks out into rounds, of one for each member of the group.
+
+    Matrices of like size go together, so that no rank waits long for another.
+    """
+    divided = sorted(divided, key=lambda entry: -entry[0].size)
+    for first in range(0, len(divided), group.size):
+        matrices, bounds = zip(*divided[first : first + group.size], strict=True)
+        own_bounds = bounds[group.rank] if group.rank < len(bounds) else np.zeros_like(bounds[0])
+        starts, stops = own_bounds.T
         order = [member for member in starts.argsort(kind="stable").tolist() if stops[member] > starts[member]]
         yield _Round(group, list(matrices), (stops - starts).tolist(), order)
 
 
 def _scatter(flat: Tensor, parts: list[Tensor]) -> None:
+    """Copy consecutive pieces of `flat` into the parts."""
     for part, values in zip(parts, flat.split([len(part) for part in parts]), strict=True):
         part.copy_(values)

@@ -35,4 +35,5 @@ class Mesh(NamedTuple):
         """Divide all the ranks into the groups whose members differ only on these axes."""
         places = sorted(map(self._fields.index, axes))
         ranks = np.arange(math.prod(self)).reshape(self)
-        return np.moveaxis(ranks, places, range(-len(places), 0)).reshape(-1, self.size_along(axes)).tolist()
+        axes_last = np.moveaxis(ranks, places, range(-len(places), 0))
+        return axes_last.reshape(-1, self.size_along(axes)).tolist()

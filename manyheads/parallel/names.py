@@ -12,7 +12,9 @@ _STACKS = {
 
 
 def is_among(parameter: str, parts: Iterable[str]) -> bool:
-    """A part is a parameter's name, the start of one, or a glob. A stack has its norms and its positions.
+    """Return whether the parameter of this name belongs to any of these parts of the model.
+
+    A part is a parameter's name, the start of one, or a glob. A stack has its norms and its positions.
 
     A task's head is stored among the embeddings, but only a part that says `labels` has it.
     """

@@ -13,22 +13,22 @@ from manyheads.parallel.group import Group
 
 
 def shard_of(x: Tensor, group: Group) -> Tensor:
-    """This rank's tokens, of an `x` that is the same on every rank."""
+    """Return this rank's shard of the tokens of an `x` that is the same on every rank."""
     return _Shard.apply(x, group, False) if group.size > 1 else x
 
 
 def shard_of_sum(x: Tensor, group: Group) -> Tensor:
-    """This rank's tokens, of the sum of every rank's `x`."""
+    """Return this rank's shard of the tokens of the sum of every rank's `x`."""
     return _Shard.apply(x, group, True) if group.size > 1 else x
 
 
 def whole_of(shard: Tensor, group: Group, tokens: int) -> Tensor:
-    """For work that every rank then repeats."""
+    """Gather the ranks' shards into all `tokens` rows, for work that every rank then repeats."""
     return _Whole.apply(shard, group, tokens) if group.size > 1 else shard
 
 
 def gathered(shard: Tensor, group: Group) -> Tensor:
-    """With the padding, and with no gradient."""
+    """Return every rank's shard, one after another, with the padding and with no gradient."""
     whole = shard.new_empty(group.size * shard.shape[0], shard.shape[1])
     group.shard(whole.view(-1)).copy_(shard.reshape(-1))
     group.all_gather_(whole.view(-1))()
@@ -36,7 +36,7 @@ def gathered(shard: Tensor, group: Group) -> Tensor:
 
 
 def scattered(x: Tensor, group: Group, sums: bool) -> Tensor:
-    """With no gradient."""
+    """Return this rank's padded shard of `x`, or with `sums` of the sum of every rank's `x`. It has no gradient."""
     padded = F.pad(x, (0, 0, 0, -x.shape[0] % group.size)).contiguous()  # always a copy
     if sums:
         group.reduce_scatter_(padded.view(-1))()
@@ -44,9 +44,12 @@ def scattered(x: Tensor, group: Group, sums: bool) -> Tensor:
 
 
 class _Shard(torch.autograd.Function):
+    """The step from all the tokens to this rank's shard, whose gradient is gathered."""
+
     @staticmethod
     def forward(ctx: Any, x: Tensor, group: Group, sums: bool) -> Tensor:
-        ctx.group, ctx.tokens = group, x.shape[0]
+        ctx.group = group
+        ctx.tokens = x.shape[0]
         return scattered(x, group, sums)
 
     @staticmethod
@@ -55,6 +58,8 @@ class _Shard(torch.autograd.Function):
 
 
 class _Whole(torch.autograd.Function):
+    """The step from this rank's shard to all the tokens, whose gradient is cut back to the shard."""
+
     @staticmethod
     def forward(ctx: Any, shard: Tensor, group: Group, tokens: int) -> Tensor:
         ctx.group = group

@@ -17,9 +17,12 @@ _EXACT_LOGITS = 8  # of each token, on each tensor rank
 
 
 class _CopyToGroup(torch.autograd.Function):
+    """The identity, whose gradient is multiplied by `share` and summed over the group."""
+
     @staticmethod
     def forward(ctx: Any, x: Tensor, group: Group, share: float) -> Tensor:
-        ctx.group, ctx.share = group, share
+        ctx.group = group
+        ctx.share = share
         return x.view_as(x)
 
     @staticmethod
@@ -28,6 +31,8 @@ class _CopyToGroup(torch.autograd.Function):
 
 
 class _ReduceFromGroup(torch.autograd.Function):
+    """The sum over the group, whose gradient passes back unchanged."""
+
     @staticmethod
     def forward(ctx: Any, x: Tensor, group: Group) -> Tensor:
         return group.sum_(x.clone(memory_format=torch.contiguous_format))
@@ -38,20 +43,27 @@ class _ReduceFromGroup(torch.autograd.Function):
 
 
 class _TimesGathered(torch.autograd.Function):
-    """It keeps only the shard, and gathers the tokens again for the weight's gradient."""
+    """A linear layer over every rank's tokens, from this rank's shard of them.
+
+    It keeps only the shard, and gathers the tokens again for the weight's gradient.
+    """
 
     @staticmethod
     def forward(ctx: Any, shard: Tensor, weight: Tensor, bias: Tensor | None, matrix: "Matrix") -> Tensor:
         ctx.save_for_backward(shard if weight.requires_grad else None, weight)
-        ctx.matrix, ctx.bias_learns = matrix, bias is not None and bias.requires_grad
+        ctx.matrix = matrix
+        ctx.bias_learns = bias is not None and bias.requires_grad
         return matrix.linear(gathered(shard, matrix.group), weight, bias)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        (shard, weight), matrix, grad = ctx.saved_tensors, ctx.matrix, grad.contiguous()
+        shard, weight = ctx.saved_tensors
+        matrix = ctx.matrix
+        grad = grad.contiguous()
         grad_weight = None if shard is None else matrix.backend.outer_products(grad, gathered(shard, matrix.group))
         grad_shard = scattered(matrix.linear(grad, weight.T), matrix.group, sums=True)
-        return grad_shard, grad_weight, grad.sum(0) if ctx.bias_learns else None, None
+        grad_bias = grad.sum(0) if ctx.bias_learns else None
+        return grad_shard, grad_weight, grad_bias, None
 
 
 def copy_to_group(x: Tensor, group: Group) -> Tensor:
@@ -60,11 +72,15 @@ def copy_to_group(x: Tensor, group: Group) -> Tensor:
 
 
 def with_one_gradient(x: Tensor, group: Group) -> Tensor:
-    """For work that every rank repeats. A GPU may round it differently each time, and the ranks would drift apart."""
+    """Return `x`, with its gradient averaged over the group, for work that every rank repeats.
+
+    A GPU may round that work differently each time, and the ranks would drift apart.
+    """
     return _CopyToGroup.apply(x, group, 1 / group.size) if group.size > 1 else x
 
 
 def reduce_from_group(x: Tensor, group: Group) -> Tensor:
+    """Return the sum of every rank's `x`. Its gradient passes back to each unchanged."""
     return _ReduceFromGroup.apply(x, group) if group.size > 1 else x
 
 
@@ -81,35 +97,44 @@ class Matrix(nn.Module):
 
     def __init__(self, group: Group, backend: Backend) -> None:
         super().__init__()
-        self.group, self.backend = group, backend
+        self.group = group
+        self.backend = backend
         self.lora: nn.Module | None = None  # adds to the product of the same input: see `lora.py`
 
     def pack(self) -> None:
-        """For decoding, once the weight is loaded."""
+        """Lay the weight out for decoding, once it is loaded."""
         self.packed = self.backend.fixed_linear(self._by_output().detach())
 
     def round_to_int8(self) -> None:
-        """For decoding, in place of `pack`."""
+        """Round a copy of the weight to int8 for decoding, in place of `pack`."""
         self.packed = self.backend.int8_linear(self._by_output().detach())
         self.is_int8 = True
 
     def times(self, x: Tensor, bias: Tensor | None = None) -> Tensor:
+        """Return x times this rank's weight, plus the bias and any LoRA term."""
         y = self.packed(x, bias) if self.packed else self.linear(x, self._by_output(), bias)
         return y if self.lora is None else self.lora(x, y)
 
     def times_gathered(self, shard: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-        """This rank's tokens -> every rank's"""
+        """Gather every rank's shard of the tokens, and return them all times `weight`, plus the bias."""
         return _TimesGathered.apply(shard, weight, bias, self)
 
     def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-        return (self.in_training if self.training and self.in_training else self.backend.linear)(x, weight, bias)
+        """Return `x @ weight.T + bias`, by `in_training` if that is set and in force, and else by the backend."""
+        if self.training and self.in_training:
+            return self.in_training(x, weight, bias)
+        return self.backend.linear(x, weight, bias)
 
     def _by_output(self) -> Tensor:
+        """Return the weight as [outputs, inputs]."""
         return self.weight.T if self.is_transposed else self.weight
 
 
 class ColumnParallelLinear(Matrix):
-    """[tokens, inputs] -> [tokens, this rank's outputs]. The weight is [outputs, inputs]."""
+    """A linear layer whose outputs are split over a group: [tokens, inputs] -> [tokens, this rank's outputs].
+
+    The weight is [outputs, inputs].
+    """
 
     def __init__(
         self, inputs: int, outputs: int, init: Init, group: Group, backend: Backend, bias: bool = False
@@ -126,7 +151,10 @@ class ColumnParallelLinear(Matrix):
 
 
 class RowParallelLinear(Matrix):
-    """[tokens, this rank's inputs] -> [tokens, outputs]. The weight is [inputs, outputs], to be cut by rows too."""
+    """A linear layer whose inputs are split over a group: [tokens, this rank's inputs] -> [tokens, outputs].
+
+    The weight is [inputs, outputs], so that it is cut by rows too.
+    """
 
     is_transposed = True
 
@@ -163,30 +191,34 @@ class VocabParallelEmbedding(Matrix):
         self.bias = new_parameter((size,), ZEROS, group, rows) if bias else None
 
     def logits(self, x: Tensor) -> Tensor:
-        """[tokens, d_model] -> [tokens, this rank's rows]"""
+        """Return the logits of this rank's part of the vocabulary: [tokens, d_model] -> [tokens, this rank's rows]."""
         return self.times(x, self.bias)
 
-    def forward(self, use: Callable[..., Tensor], *arguments: Any) -> Tensor:
-        """Every use of the matrix comes through here, because ZeRO 3 gathers weights around `forward`."""
+    def forward(self, use: Callable[..., Tensor], *arguments: object) -> Tensor:
+        """Return `use(self, *arguments)`.
+
+        Every use of the matrix comes through here, because ZeRO 3 gathers weights around `forward`.
+        """
         return use(self, *arguments)
 
     def gather(self, logits: Tensor) -> Tensor:
-        """[tokens, this rank's rows] -> [tokens, every rank's rows]"""
+        """Join the ranks' logits, on every rank: [tokens, this rank's rows] -> [tokens, every rank's rows]."""
         if self.group.size == 1:
             return logits
         after = (self.group.size - 1) * logits.shape[1] - self.first_id
         return reduce_from_group(F.pad(logits, (self.first_id, after)), self.group)
 
     def locate(self, ids: Tensor) -> tuple[Tensor, Tensor]:
-        """Each id's row here (0 if another rank has it), and whether this rank has it."""
+        """Return each id's row here (0 if another rank has it), and whether this rank has it."""
         rows = ids - self.first_id
         here = (rows >= 0) & (rows < self.real_rows)
         return rows.where(here, 0), here
 
 
 def look_up(vocabulary: VocabParallelEmbedding, ids: Tensor) -> Tensor:
-    """[tokens] -> [tokens, d_model]"""
-    weight, backend = vocabulary.weight, vocabulary.backend
+    """Return each id's embedding, from whichever rank has it: [tokens] -> [tokens, d_model]."""
+    weight = vocabulary.weight
+    backend = vocabulary.backend
     if vocabulary.group.size == 1:
         return backend.look_up(weight, ids)
     rows, here = vocabulary.locate(ids)
@@ -194,15 +226,20 @@ def look_up(vocabulary: VocabParallelEmbedding, ids: Tensor) -> Tensor:
 
 
 def log_probabilities(vocabulary: VocabParallelEmbedding, x: Tensor) -> Tensor:
-    """[tokens, d_model] -> fp32 [tokens, whole vocabulary], on every rank. For decoding: it has no gradient."""
-    backend, logits = vocabulary.backend, vocabulary.logits(x)
+    """Return the log-softmax of x's logits on every rank: [tokens, d_model] -> fp32 [tokens, whole vocabulary].
+
+    It is for decoding, and has no gradient.
+    """
+    backend = vocabulary.backend
+    logits = vocabulary.logits(x)
     exact = None
     # Few bits round a large logit enough to tip a search, so the likeliest are computed again.
     if logits.element_size() == 2 or vocabulary.is_int8:
         _, rows = backend.top_k(logits[:, : vocabulary.real_rows], min(_EXACT_LOGITS, vocabulary.real_rows))
         values = (F.embedding(rows, vocabulary.weight).float() * x[:, None]).sum(2)
-        exact = rows, values if vocabulary.bias is None else values + vocabulary.bias[rows]
+        exact_values = values if vocabulary.bias is None else values + vocabulary.bias[rows]
+        exact = (rows, exact_values)
     if vocabulary.group.size == 1:
         return backend.log_softmax(logits, vocabulary.size, exact)
-    own = logits if exact is None else logits.float().scatter_(1, *exact)
-    return backend.log_softmax(vocabulary.gather(own), vocabulary.size)
+    own_logits = logits if exact is None else logits.float().scatter_(1, *exact)
+    return backend.log_softmax(vocabulary.gather(own_logits), vocabulary.size)

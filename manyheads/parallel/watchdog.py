@@ -9,7 +9,10 @@ import time
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from torch.distributed import Store
 
 _TICK_SECONDS = 0.25
 _ROLL_CALL_SECONDS = 5.0
@@ -39,7 +42,7 @@ def patiently() -> Iterator[None]:
 
 
 @contextmanager
-def watching(store: Any, rank: int, ranks: int, seconds: float, on_hang: Callable[[str], None]) -> Iterator[None]:
+def watching(store: "Store", rank: int, ranks: int, seconds: float, on_hang: Callable[[str], None]) -> Iterator[None]:
     """Call `on_hang` from another thread after `seconds` with no `beat`. The ranks compare notes in `store`."""
     done = threading.Event()
 
@@ -63,16 +66,11 @@ def watching(store: Any, rank: int, ranks: int, seconds: float, on_hang: Callabl
         done.set()
 
 
-def _blame(store: Any, rank: int, ranks: int) -> str:
-    notes: dict[int, str] = {rank: _whereabouts()}
+def _blame(store: "Store", rank: int, ranks: int) -> str:
+    """Return a phrase that names the ranks that likely caused a hang, after comparing notes with the others."""
+    whereabouts = _whereabouts()
     try:
-        store.set(f"stalled/{rank}", notes[rank])
-        deadline = time.monotonic() + _ROLL_CALL_SECONDS
-        while len(notes) < ranks and time.monotonic() < deadline:
-            time.sleep(_TICK_SECONDS)
-            for other in set(range(ranks)) - set(notes):
-                if store.check([f"stalled/{other}"]):
-                    notes[other] = store.get(f"stalled/{other}").decode()
+        notes = _roll_call(store, rank, ranks, whereabouts)
     except RuntimeError:
         return f"rank {rank} has lost touch with the first node"
     suspects = [f"rank {other} does not answer" for other in range(ranks) if other not in notes]
@@ -85,7 +83,21 @@ def _blame(store: Any, rank: int, ranks: int) -> str:
     return "; ".join(suspects[:4]) or "every rank is waiting for another, so suspect the network"
 
 
+def _roll_call(store: "Store", rank: int, ranks: int, whereabouts: str) -> dict[int, str]:
+    """Post this rank's whereabouts in the store, and return those of every rank that posts in time, by rank."""
+    notes = {rank: whereabouts}
+    store.set(f"stalled/{rank}", whereabouts)
+    deadline = time.monotonic() + _ROLL_CALL_SECONDS
+    while len(notes) < ranks and time.monotonic() < deadline:
+        time.sleep(_TICK_SECONDS)
+        for other in set(range(ranks)) - set(notes):
+            if store.check([f"stalled/{other}"]):
+                notes[other] = store.get(f"stalled/{other}").decode()
+    return notes
+
+
 def _whereabouts() -> str:
+    """Return a phrase with this host, and where its main thread is: waiting for other ranks, or in which function."""
     stack = traceback.extract_stack(sys._current_frames()[threading.main_thread().ident or 0])
     innermost = stack[-1]
     waiting = any(code in innermost.filename for code in _COMMUNICATION_CODE)

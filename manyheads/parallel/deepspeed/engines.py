@@ -31,7 +31,10 @@ def start_engine(
     dtype: torch.dtype,
     grid: Grid,
 ) -> Any:
-    """For this rank's stage, which is on the meta device. It is an `engine._Stage`."""
+    """Give this rank's stage its memory and its optimizer, and return the DeepSpeed engine that trains it.
+
+    `stage` is an `engine._Stage`, on the meta device.
+    """
     start_deepspeed()
     topology = pipe.topology.PipeModelDataParallelTopology(grid.pipeline.size, grid.tensor.size, grid.gradients.size)
     handles = {is_expert: _handle(grid.shards_of(is_expert)) for is_expert in (False, True)}
@@ -40,31 +43,34 @@ def start_engine(
             materialize(stage, grid.device, dtype)
             layers = [stage if number == grid.pipeline.rank else None for number in range(grid.pipeline.size)]
             module = pipe.PipelineModule(layers, topology=topology, partition_method="uniform", dynamic_shape=True)
-            engine, mpu = _InterleavedEngine if stage.virtual_stages > 1 else _PipelineEngine, module.mpu()
+            engine_class: Any = _InterleavedEngine if stage.virtual_stages > 1 else _PipelineEngine
+            mpu = module.mpu()
         else:
-            engine, mpu = _Engine, pipe.topology.PipelineParallelGrid(topology)
-            is_partitioned = settings["zero_optimization"]["stage"] == 3
-            module = (
-                _partitioned(stage, settings, dtype, grid, mpu, handles)
-                if is_partitioned
-                else materialize(stage, grid.device, dtype)
-            )
+            engine_class = _Engine
+            mpu = pipe.topology.PipelineParallelGrid(topology)
+            if settings["zero_optimization"]["stage"] == 3:
+                module = _partitioned(stage, settings, dtype, grid, mpu, handles)
+            else:
+                module = materialize(stage, grid.device, dtype)
         options = {"config": settings, "config_class": deepspeed.DeepSpeedConfig(settings, mpu), "mpu": mpu}
         optimizer = new_optimizer(stage)
         for group in optimizer.param_groups:
             group["handle"] = handles[placement_of(group["params"][0]).is_expert]
-        return engine(grid, args=None, model=module, optimizer=optimizer, **options)
+        return engine_class(grid, args=None, model=module, optimizer=optimizer, **options)
 
 
 def _handle(group: Group) -> Any:
-    """DeepSpeed needs a process group even for one rank."""
+    """Return the group's torch.distributed process group, and make one for a single rank: DeepSpeed needs it."""
     return group.exchange.handle if group.exchange else dist.new_group(group.members, use_local_synchronization=True)
 
 
 def _partitioned(
     stage: Any, settings: dict[str, Any], dtype: torch.dtype, grid: Grid, mpu: Any, handles: dict[bool, Any]
 ) -> Any:
-    """Each parameter is made on the device, and partitioned at once."""
+    """Give the stage its memory under ZeRO 3, and return it.
+
+    Each parameter is made on the device, and partitioned at once.
+    """
 
     def partition(parameter: Any) -> None:
         parameter.ds_zero_partition_process_group = handles[placement_of(parameter).is_expert]
@@ -79,18 +85,21 @@ def _partitioned(
 
 
 class _Engine(deepspeed.DeepSpeedEngine):
+    """DeepSpeed's engine, with our ZeRO optimizers in place of its own."""
+
     def __init__(self, grid: Grid, **options: Any) -> None:
         self._ranks = grid
         super().__init__(**options)
 
     def _broadcast_model(self) -> None:
-        """The weights are zeros until each rank loads its own."""
+        """Broadcast nothing. The weights are zeros until each rank loads its own."""
 
     def _do_optimizer_sanity_check(self, basic_optimizer: Any) -> str:
-        """And not `BF16_Optimizer`, so that bf16 runs the code that the other precisions do."""
+        """Choose ZeRO, and not `BF16_Optimizer`, so that bf16 runs the code that the other precisions do."""
         return deepspeed.runtime.engine.ZERO_OPTIMIZATION
 
     def _configure_zero_optimizer(self, optimizer: Any) -> Any:
+        """Return the optimizer wrapped in `Zero3`, or under ZeRO 1 and 2 in `BucketedZero`."""
         if self.zero_optimization_partition_weights():
             return Zero3.extending(super()._configure_zero_optimizer(optimizer), self._ranks)
         return BucketedZero(
@@ -111,18 +120,23 @@ class _Engine(deepspeed.DeepSpeedEngine):
 
 
 class _PipelineEngine(_Engine, deepspeed.PipelineEngine):
-    """DeepSpeed sends each activation's shape ahead of it, and the receiver waits for the device to read that."""
+    """DeepSpeed's pipeline engine, for stages that know the shapes of what they receive.
+
+    DeepSpeed's own sends each activation's shape ahead of it, and the receiver waits for the device to read that.
+    """
 
     def _send_activations(self, buffer_id: int) -> None:
+        """Send a pass's output to the next stage, without its shape."""
         pipe.p2p.send(self.pipe_buffers["outputs"][buffer_id], self.next_stage)
 
     def _receive_activations(self, buffer_id: int) -> None:
+        """Receive the next pass's input from the stage before."""
         incoming: Tensor = self.module.forward_funcs[0].incoming()
         pipe.p2p.recv(incoming, self.prev_stage)
         self.pipe_buffers["inputs"][buffer_id] = incoming.requires_grad_()
 
     def _aggregate_total_loss(self) -> None:
-        """The training loop sums it, with the ranks' votes. So only let go of the passes' outputs.
+        """Only let go of the passes' outputs, since the training loop sums the loss, with the ranks' votes.
 
         They would keep autograd's nodes for the parameters, which stay on the stream of the pass that made them. A
         CUDA graph is captured on another stream, and could not use those.
@@ -137,40 +151,52 @@ class _PipelineEngine(_Engine, deepspeed.PipelineEngine):
 
 
 class _InterleavedEngine(_PipelineEngine):
-    """DeepSpeed's instructions know of one stage a rank, so these passes are ours. The step that follows is its own."""
+    """The pipeline engine for several virtual stages a rank, which follows `interleaving.timetable`.
+
+    DeepSpeed's instructions know of one stage a rank, so these passes are ours. The step that follows is its own.
+    """
 
     def _exec_schedule(self, _: Any) -> None:
-        stage, pipeline = self.module.forward_funcs[0], self._ranks.pipeline
-        exchange, batches, last = pipeline.exchange, list(stage.queue), pipeline.size * stage.virtual_stages - 1
+        """Run a step's passes and exchanges by the timetable, then reduce the gradients and update the weights."""
+        stage = self.module.forward_funcs[0]
+        pipeline = self._ranks.pipeline
+        exchange = pipeline.exchange
         assert exchange
-        given: dict[Pass, Tensor] = {}  # what each pass starts from: activations, or their gradient
+        batches = list(stage.queue)
+        stages = pipeline.size * stage.virtual_stages
+        inputs: dict[Pass, Tensor] = {}  # what each pass starts from: activations, or their gradient
         arriving: dict[Pass, Wait] = {}
         kept: dict[Pass, tuple[Tensor | None, Tensor]] = {}  # for a backward pass, the input and output of the forward
         sends: deque[Wait] = deque()
-        for action, this in timetable(pipeline.rank, pipeline.size, stage.virtual_stages, len(batches)):
-            batch, virtual_stage = batches[this.micro_batch], this.stage // pipeline.size
+        for action, current in timetable(pipeline.rank, pipeline.size, stage.virtual_stages, len(batches)):
+            batch = batches[current.micro_batch]
+            virtual_stage = current.stage // pipeline.size
             if action == "receive":
-                sender = pipeline.members[(this.stage + (1 if this.is_backward else -1)) % pipeline.size]
-                given[this] = stage.room(batch, virtual_stage, for_gradient=this.is_backward)
-                arriving[this] = exchange.begin_receive_(given[this], sender)
+                sending_stage = current.stage + 1 if current.is_backward else current.stage - 1
+                sender = pipeline.members[sending_stage % pipeline.size]
+                inputs[current] = stage.room(batch, virtual_stage, for_gradient=current.is_backward)
+                arriving[current] = exchange.begin_receive_(inputs[current], sender)
             elif action == "send":
-                sends.append(exchange.begin_send(given.pop(this), pipeline.members[this.stage % pipeline.size]))
+                receiver = pipeline.members[current.stage % pipeline.size]
+                sends.append(exchange.begin_send(inputs.pop(current), receiver))
                 if len(sends) > _SENDS_UNDER_WAY:
-                    sends.popleft()()
+                    sends.popleft()()  # wait for the oldest
             else:
-                arriving.pop(this, done)()
-                following, start = this.following(last + 1), given.pop(this, None)
-                if this.is_backward:
-                    carried, output = kept.pop(this)
+                arriving.pop(current, done)()  # wait for its input
+                following = current.following(stages)
+                start = inputs.pop(current, None)
+                if current.is_backward:
+                    carried, output = kept.pop(current)
                     output.backward(start)
                     result = None if carried is None else carried.grad
                 else:
                     output = stage.run(batch, None if start is None else start.requires_grad_(), virtual_stage)
-                    kept[this._replace(is_backward=True)], result = (start, output), output.detach()
-                    if this.stage == last:
+                    kept[current._replace(is_backward=True)] = (start, output)
+                    result = output.detach()
+                    if current.stage == stages - 1:
                         result = torch.full_like(output, self.optimizer.loss_scale / len(batches))
                 if following and result is not None:
-                    given[following] = result
+                    inputs[following] = result
         for wait in sends:
             wait()
         self._exec_reduce_grads()

@@ -7,20 +7,28 @@ from manyheads.config.parallel import ParallelConfig
 from manyheads.config.train import Precision
 
 FEWEST_IN_A_BUCKET = 1 << 22  # a smaller exchange is mostly latency
+_MOST_IN_A_BUCKET = 1 << 27
 
 
 def bucket_size(model: ModelConfig, tensor: int, layers: int = 1) -> int:
-    """Elements that are reduced at once. ZeRO 3 holds about three copies of them, and DeepSpeed's default is 5e8."""
-    return min(max(layers * 4 * model.d_model * model.d_ff // tensor, FEWEST_IN_A_BUCKET), 1 << 27)
+    """Return how many elements are reduced at once: about the weights of this many layers, within limits.
+
+    ZeRO 3 holds about three copies of them, and DeepSpeed's default is 5e8.
+    """
+    weights = layers * 4 * model.d_model * model.d_ff // tensor
+    return min(max(weights, FEWEST_IN_A_BUCKET), _MOST_IN_A_BUCKET)
 
 
 def gathered_size(model: ModelConfig, tensor: int) -> int:
-    """Elements of the weights that ZeRO 3 may hold whole, ahead of their use."""
+    """Return how many elements of the weights ZeRO 3 may hold whole, ahead of their use."""
     return bucket_size(model, tensor, layers=4)
 
 
 def zero_stage(asked: int, data_ranks: int) -> int:
-    """One data rank has no weights to gather, and stage 3 would wait for the device at each of them."""
+    """Return the ZeRO stage to run: the one that was asked for, but at most 2 on one data rank.
+
+    One data rank has no weights to gather, and stage 3 would wait for the device at each of them.
+    """
     return asked if data_ranks > 1 else min(asked, 2)
 
 
@@ -30,6 +38,7 @@ def deepspeed_settings(
     """Return the config of DeepSpeed's engine."""
     bucket = bucket_size(model, parallel.tensor)
     gathered = gathered_size(model, parallel.tensor)
+    offload = {"offload_optimizer": {"device": "cpu", "pin_memory": True}} if parallel.offload else {}
     return {
         # Placeholders: micro-batches are sized in tokens, and their count is set at each step.
         "train_micro_batch_size_per_gpu": 1,
@@ -49,7 +58,7 @@ def deepspeed_settings(
             "stage3_max_reuse_distance": 0,
             "stage3_param_persistence_threshold": 0,  # one that is kept whole costs a collective of its own each step
             "sub_group_size": bucket,
-            **({"offload_optimizer": {"device": "cpu", "pin_memory": True}} if parallel.offload else {}),
+            **offload,
         },
         "zero_force_ds_cpu_optimizer": False,
         "zero_allow_untested_optimizer": True,

@@ -19,13 +19,14 @@ _LOSS_SCALE_FIELDS = ("cur_scale", "cur_iter", "last_overflow_iter")
 
 
 class ShardedOptimizer(torch.optim.Optimizer):
-    """Applies an `UpdateRule` to the flat partitions that DeepSpeed makes of its groups."""
+    """The torch optimizer that applies an `UpdateRule` to the flat partitions that DeepSpeed makes of its groups."""
 
     matrices: WholeMatrices
 
     def __init__(self, groups: list[dict[str, Any]], rule: Updater) -> None:
         super().__init__(groups, {"lr": 0.0})
-        self.rule, self.updates = rule, 0
+        self.rule = rule
+        self.updates = 0
         self.partitions: dict[Tensor, dict[str, Any]] = {}  # with each one's group
         self.may_update: Callable[[], bool] = lambda: True  # asked once the gradient's norm is known
         self.watched: dict[Tensor, dict[str, slice]] = {}  # by partition, the parameters to take `norms` of
@@ -33,6 +34,7 @@ class ShardedOptimizer(torch.optim.Optimizer):
 
     @torch.no_grad()
     def step(self, closure: None = None) -> None:  # type: ignore[override]
+        """Update every partition from its gradient, unless `may_update` refuses."""
         if not self.may_update():
             return
         gradient_norms = {
@@ -40,16 +42,20 @@ class ShardedOptimizer(torch.optim.Optimizer):
             for partition, spans in self.watched.items()
             for name, span in spans.items()
         }
-        self.matrices.turn_gradients_into_directions(count := self.updates + 1)
+        count = self.updates + 1
+        self.matrices.turn_gradients_into_directions(count)
         alike: dict[Any, list[Tensor]] = defaultdict(list)
         for partition, group in self.partitions.items():
             alike[group["treatment"]].append(partition)
         for treatment, partitions in alike.items():
-            # Watching a partition takes a copy of it, so those go one at a time.
-            for some in ([partition] for partition in partitions) if self.watched else [partitions]:
-                self._update(some, treatment, count, gradient_norms)
+            if self.watched:  # watching a partition takes a copy of it, so those go one at a time
+                for partition in partitions:
+                    self._update([partition], treatment, count, gradient_norms)
+            else:
+                self._update(partitions, treatment, count, gradient_norms)
 
     def _update(self, partitions: list[Tensor], treatment: Any, count: int, gradient_norms: dict[str, Tensor]) -> None:
+        """Update partitions that have one treatment, and record the `norms` of their watched parameters."""
         lr = self.partitions[partitions[0]]["lr"]
         kept = 1 - lr * treatment.lr_scale * treatment.weight_decay
         decayed = {partition: partition * kept for partition in partitions if partition in self.watched}
@@ -62,22 +68,24 @@ class ShardedOptimizer(torch.optim.Optimizer):
 
 
 class OptimizerState:
-    """`zero.locate` gives the offset of this rank's share in a parameter, the flat partition with it, and where."""
+    """Access to the fp32 weights, the optimizer's state and the loss scale that this rank holds, under any stage."""
 
     def __init__(self, zero: BucketedZero | Zero3, parameters: dict[str, nn.Parameter], grid: Grid) -> None:
-        self._zero, self.optimizer = zero, zero.optimizer
+        self._zero = zero
+        self.optimizer = zero.optimizer
         self.outside_training = zero.outside_training
         self.finish_gathers = zero.finish_gathers
         self.filling = zero.filling
-        optimizer, rule = self.optimizer, self.optimizer.rule
+        optimizer = self.optimizer
+        rule = optimizer.rule
         optimizer.partitions = dict(zip(zero.partitions, zero.groups, strict=True))
         for partition, group in optimizer.partitions.items():
             optimizer.state[partition] = {name: torch.zeros_like(partition) for name in rule.state(group["treatment"])}
-        whole = (
-            Sharded(name, placement, *zero.division_of(parameter))
-            for name, parameter in parameters.items()
-            if rule.treatment(name, placement := placement_of(parameter)).is_whole
-        )
+        whole = []
+        for name, parameter in parameters.items():
+            placement = placement_of(parameter)
+            if rule.treatment(name, placement).is_whole:
+                whole.append(Sharded(name, placement, *zero.division_of(parameter)))
         optimizer.matrices = WholeMatrices(whole, rule.optimizer, grid)
         self._first_loss_scale = self.loss_scale
 
@@ -87,7 +95,7 @@ class OptimizerState:
         self._zero.finish_gathers()
 
     def exchange_weights_with(self, name: str) -> None:
-        """With the state of that name, if there is any. A second call undoes it."""
+        """Swap the weights with the optimizer's state of this name, if there is any. A second call undoes it."""
         self.finish_gathers()
         states = {partition: state[name] for partition, state in self.optimizer.state.items() if name in state}
         for partition, values in states.items():
@@ -97,37 +105,44 @@ class OptimizerState:
         if states:
             self.update_working_copies()
 
-    def share_of(self, parameter: Any) -> tuple[int, Tensor, dict[str, Tensor]] | None:
-        """This rank's offset in the flattened parameter, and views of the weights and the state from there."""
+    def share_of(self, parameter: nn.Parameter) -> tuple[int, Tensor, dict[str, Tensor]] | None:
+        """Return this rank's offset in the flattened parameter, and views of the weights and the state from there.
+
+        Under ZeRO 1 and 2, return None if this rank has none of the parameter.
+        """
         self.finish_gathers()  # in fp32, they read these very weights
-        if (place := self._zero.locate(parameter)) is None:
+        place = self._zero.locate(parameter)
+        if place is None:
             return None
         offset, partition, span = place
-        return (
-            offset,
-            partition.data[span],
-            {name: flat[span] for name, flat in self.optimizer.state[partition].items()},
-        )
+        state = {name: flat[span] for name, flat in self.optimizer.state[partition].items()}
+        return offset, partition.data[span], state
 
     @contextmanager
     def norms(self, parameters: dict[str, nn.Parameter]) -> Iterator[dict[str, tuple[Tensor, Tensor]]]:
-        """For a step within the block, of this rank's share of each parameter that learns: the norm of the clipped
-        gradient, and that of the update without its weight decay."""
-        self.optimizer.watched, self.optimizer.norms = defaultdict(dict), {}
+        """Yield a dict that a step within the block fills with two norms for each parameter that learns.
+
+        They are of this rank's share: the norm of the clipped gradient, and that of the update without its weight
+        decay.
+        """
+        self.optimizer.watched = defaultdict(dict)
+        self.optimizer.norms = {}
         for name, parameter in parameters.items():
-            if parameter.requires_grad and (place := self._zero.locate(parameter)):
-                self.optimizer.watched[place[1]][name] = place[2]
+            place = self._zero.locate(parameter) if parameter.requires_grad else None
+            if place:
+                _, partition, span = place
+                self.optimizer.watched[partition][name] = span
         yield self.optimizer.norms
         self.optimizer.watched = {}
 
     @property
     def loss_scale(self) -> dict[str, float]:
-        """Empty unless the precision is fp16."""
+        """The state of the dynamic loss scale, as it is saved. It is empty unless the precision is fp16."""
         scaler = self._zero.loss_scaler
         return {name: getattr(scaler, name) for name in _LOSS_SCALE_FIELDS} if scaler.dynamic else {}
 
     def restart(self, updates: int, loss_scale: dict[str, float]) -> None:
-        """Set the counters, as saved. With no saved loss scale, that starts afresh."""
+        """Set the count of updates and the loss scale, as saved. With no saved loss scale, that starts afresh."""
         self.optimizer.updates = updates
         if self._first_loss_scale:  # the loop, and not DeepSpeed, decides when overflows are too many
             self._zero.loss_scaler.__dict__.update(loss_scale or self._first_loss_scale, raise_error_at_min_scale=False)

@@ -23,15 +23,21 @@ from manyheads.parallel.parameters import placement_of
 
 
 class BucketedZero(deepspeed.runtime.zero.stage_1_and_2.DeepSpeedZeroOptimizer):
-    """Each group says whether another rank has its gradient too (`is_copy`), which ranks divide it (`shards`), which
-    ranks of the pipeline share it (`tied`), and how many of this rank's stages use it (`uses`)."""
+    """DeepSpeed's optimizer for ZeRO 1 and 2, with our reduction, update and gathers.
+
+    Each group says whether another rank has its gradient too (`is_copy`), which ranks divide it (`shards`), which ranks
+    of the pipeline share it (`tied`), and how many of this rank's stages use it (`uses`).
+    """
 
     def __init__(self, grid: Grid, *arguments: Any, **options: Any) -> None:
         super().__init__(*arguments, has_moe_layers=True, **options)
-        self._grid, self.partitions, groups = grid, self.single_partition_of_fp32_groups, self.optimizer.param_groups
+        self._grid = grid
+        self.partitions = self.single_partition_of_fp32_groups
+        groups = self.optimizer.param_groups
         self.groups = groups
         self._shards = [group["shards"].shard(flat) for group, flat in zip(groups, self.bit16_groups_flat, strict=True)]
-        self.param_buffer_of_bit16_for_cpu_offload_groups = self.temp_grad_buffer_for_gpu_offload = None
+        self.param_buffer_of_bit16_for_cpu_offload_groups = None
+        self.temp_grad_buffer_for_gpu_offload = None
         buckets: list[Bucket] = []
         for group, parameters, flat, master, shard in zip(
             groups, self.bit16_groups, self.bit16_groups_flat, self.partitions, self._shards, strict=True
@@ -39,48 +45,63 @@ class BucketedZero(deepspeed.runtime.zero.stage_1_and_2.DeepSpeedZeroOptimizer):
             if (master.dtype, master.device) == (shard.dtype, shard.device):
                 master.data = shard  # fp32 needs no second copy
             if self.partition_gradients:
-                master.grad = torch.zeros_like(master) if master.grad is None else master.grad
+                if master.grad is None:
+                    master.grad = torch.zeros_like(master)
                 buckets.append(ShardedBucket(parameters, flat, group["shards"], master.grad))
             else:
                 buckets.append(Bucket(parameters, flat, group["shards"], group["uses"]))
         self._link_all_hp_params()
         self._group_of = {parameter: index for index, group in enumerate(self.bit16_groups) for parameter in group}
         self.reducer = Reducer(buckets, grid.backend)
-        weights = list(map(FlatWeights, self.bit16_groups, self.bit16_groups_flat, (each["shards"] for each in groups)))
+        weights = [
+            FlatWeights(parameters, flat, group["shards"])
+            for parameters, flat, group in zip(self.bit16_groups, self.bit16_groups_flat, groups, strict=True)
+        ]
         self._gathers = Gathers(weights[::-1], grid.backend)  # the groups are in the order of the backward pass
 
     def overlap_gathers(self, model: nn.Module, layers: Sequence[nn.Module]) -> None:
+        """Have each of the model's layers wait for its own weights, so that the gathers overlap the forward pass."""
         self._gathers.hook(model, layers)
 
     def _configure_moe_settings(self) -> None:
-        """Experts are divided between fewer ranks than other weights are."""
+        """Tell DeepSpeed which ranks divide each parameter group.
+
+        Experts are divided between fewer ranks than other weights are.
+        """
         for index, group in enumerate(self.optimizer.param_groups):
-            self.real_dp_process_group[index], self.partition_count[index] = group["handle"], group["shards"].size
+            self.real_dp_process_group[index] = group["handle"]
+            self.partition_count[index] = group["shards"].size
 
     def _not_needed(self) -> None:
-        """These serve DeepSpeed's reduction, and their work grows with the count of ranks."""
+        """Do nothing, in place of methods that serve DeepSpeed's reduction. Their work grows with the ranks."""
 
     create_gradient_handling_hooks = _not_needed
-    initialize_gradient_partitioning_data_structures = reset_partition_gradient_structures = _not_needed
+    initialize_gradient_partitioning_data_structures = _not_needed
+    reset_partition_gradient_structures = _not_needed
 
     def start_step(self, passes: int) -> None:
+        """Prepare the buckets for a step with this many backward passes."""
         self.reducer.start_step(passes)
 
     def overlapping_partition_gradients_reduce_epilogue(self) -> None:
+        """Finish reducing the gradients. DeepSpeed calls this after a backward pass under ZeRO 2."""
         self.reducer.flush()
 
     def reduce_gradients(self, pipeline_parallel: bool = False) -> None:
+        """Finish reducing the gradients. DeepSpeed calls this after a step's last backward pass under ZeRO 1."""
         self.reducer.flush()
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        """After a step. The parameters have none: the buckets took them."""
+        """Drop the partitions' gradients after a step. The parameters have none: the buckets took them."""
         if not self.cpu_offload:  # or the host's pinned memory would be made again
             for master in self.partitions:
                 master.grad = None
 
     @torch.no_grad()
     def step(self, closure: None = None) -> None:
-        grid, groups = self._grid, self.optimizer.param_groups
+        """Give each partition its reduced gradient, summed over the stages that share it, then clip and update."""
+        grid = self._grid
+        groups = self.optimizer.param_groups
         self.reducer.end_passes()
         self.finish_gathers()  # a pass need not have used every weight
         for master, bucket, group in zip(self.partitions, self.reducer.buckets, groups, strict=True):
@@ -105,46 +126,67 @@ class BucketedZero(deepspeed.runtime.zero.stage_1_and_2.DeepSpeedZeroOptimizer):
             self._grid.backend.synchronize()
 
     def finish_gathers(self) -> None:
+        """Wait until the updated weights have arrived from the other data ranks."""
         self._gathers.finish()
 
     def locate(self, parameter: Any) -> tuple[int, Tensor, slice] | None:
+        """Return the offset of this rank's share in a parameter, the flat partition with it, and its slice of that.
+
+        Return None if this rank has none of the parameter.
+        """
         if (mapping := parameter._hp_mapping) is None:
             return None
-        start, size = mapping.hp_fragment_address.start, mapping.hp_fragment_address.numel
+        start = mapping.hp_fragment_address.start
+        size = mapping.hp_fragment_address.numel
         return mapping.lp_fragment_address.start, self.partitions[mapping.param_group_index], slice(start, start + size)
 
     def division_of(self, parameter: Any) -> tuple[int, int, int, Tensor, int]:
-        """As `matrices.Sharded` has it."""
-        partition, place = self.partitions[self._group_of[parameter]], self.locate(parameter)
-        return parameter.numel(), parameter.storage_offset(), len(partition), partition, place[2].start if place else 0
+        """Return how ZeRO divides a parameter: the fields of `matrices.Sharded`, from `length` on."""
+        partition = self.partitions[self._group_of[parameter]]
+        place = self.locate(parameter)
+        start = place[2].start if place else 0
+        return parameter.numel(), parameter.storage_offset(), len(partition), partition, start
 
     @contextmanager
     def filling(self, frozen: Any) -> Iterator[tuple[int, Tensor]]:
-        """An offset in the flattened parameter and the values from there, to write. Ranks read a share each."""
-        flat, group = frozen.data.view(-1), self._grid.shards_of(placement_of(frozen).is_expert)
-        group = ALONE if len(flat) % group.size else group
+        """Yield an offset in a flattened frozen parameter and the values from there, for the block to write.
+
+        The ranks write a share each, and then gather the others'. If the shares would be unequal, each writes it all.
+        """
+        flat = frozen.data.view(-1)
+        group = self._grid.shards_of(placement_of(frozen).is_expert)
+        if len(flat) % group.size:
+            group = ALONE
         yield group.rank * len(flat) // group.size, group.shard(flat)
         group.all_gather_(flat)()
 
     @contextmanager
     def outside_training(self) -> Iterator[None]:
+        """Make the weights ready for passes within the block that are no part of training."""
         self.finish_gathers()
         yield
 
 
 def clip_and_update(zero: Any, grid: Grid) -> None:
-    """Under any stage, once each partition has its whole gradient."""
-    gradients, divisor = [partition.grad for partition in zero.partitions], zero.loss_scale
+    """Unscale and clip the gradients, update the weights, and begin to gather them. On an overflow, update nothing.
+
+    It serves every ZeRO stage, once each partition has its whole gradient. It also sets the gradient's norm and the
+    next loss scale.
+    """
+    gradients = [partition.grad for partition in zero.partitions]
+    divisor = zero.loss_scale
     squares = grid.backend.square_norms(gradients)
     # A copy is multiplied by zero, so that an overflow in it is still seen.
     counts = to_device(np.array([0 if group["is_copy"] else 1 for group in zero.groups], np.float32), squares.device)
     total = grid.world.sum_(squares.dot(counts).to(grid.device))
-    zero._global_grad_norm = norm = total.sqrt().item() / divisor
+    norm = total.sqrt().item() / divisor
+    zero._global_grad_norm = norm
     zero.overflow = not math.isfinite(norm)
     zero._update_scale(zero.overflow)
     if zero.overflow:
         return
-    divisor *= max((norm + 1e-6) / zero.clip_grad, 1) if zero.clip_grad else 1
+    if zero.clip_grad:
+        divisor *= max((norm + 1e-6) / zero.clip_grad, 1)
     if divisor != 1:
         torch._foreach_mul_(gradients, 1 / divisor)
     zero.optimizer.step()

@@ -16,11 +16,15 @@ GATHERED_SHARE = 0.5  # of the free memory, which whole weights may take during 
 
 
 def gather_whole(layer: nn.Module) -> None:
-    """Hook the layer, and none of its parts. Call this before the engine is made."""
+    """Have ZeRO 3 gather all of a layer's weights at once, and not part by part.
+
+    Call this before the engine is made.
+    """
     deepspeed.utils.set_z3_leaf_modules(layer, [type(layer)])
     forward = layer.forward
 
     def forgetting_weights(*arguments: Any, **options: Any) -> Any:
+        """Run the layer, without letting autograd keep its gathered weights."""
         with _saving_by_reference([parameter for parameter in layer.parameters() if parameter.numel()]):
             return forward(*arguments, **options)
 
@@ -30,9 +34,14 @@ def gather_whole(layer: nn.Module) -> None:
 
 
 def _needing_a_gradient(_: nn.Module, arguments: tuple) -> tuple:
-    """DeepSpeed reduces a layer's gradients once its input has one. After frozen layers, that would be at once."""
+    """Return a layer's arguments, with the first made to require a gradient if gradients are on.
+
+    DeepSpeed reduces a layer's gradients once its input has one. After frozen layers, that would be at once.
+    """
     x, *others = arguments
-    return x if x.requires_grad or not torch.is_grad_enabled() else x.detach().requires_grad_(), *others
+    if not x.requires_grad and torch.is_grad_enabled():
+        x = x.detach().requires_grad_()
+    return x, *others
 
 
 def hold_parameters_as_zero3_does(model: nn.Module) -> None:
@@ -42,17 +51,21 @@ def hold_parameters_as_zero3_does(model: nn.Module) -> None:
 
 
 def skip_comparing_traces() -> None:
-    """For a rank that has no real peers."""
+    """Stop DeepSpeed from comparing its trace of a pass with other ranks', for a rank that has no real peers."""
     deepspeed.runtime.zero.partitioned_param_coordinator.assert_ints_same_as_other_ranks = lambda _: None
 
 
 def _saving_by_reference(parameters: list[nn.Parameter]) -> Any:
-    """Autograd saves views of the weights, such as their transposes, and a view would keep the gathered memory after
-    ZeRO has let it go. So note where each view lies, and take it again from what the backward pass gathers."""
+    """Return a context in which autograd saves a view of one of these parameters as a note of where it lies.
+
+    Autograd saves views of the weights, such as their transposes, and a view would keep the gathered memory after ZeRO
+    has let it go. So take each view again from what the backward pass gathers.
+    """
     extents = [(parameter.untyped_storage()._cdata, parameter.storage_offset(), parameter) for parameter in parameters]
 
     def pack(saved: Tensor) -> Any:
-        memory, offset = saved.untyped_storage()._cdata, saved.storage_offset()
+        memory = saved.untyped_storage()._cdata
+        offset = saved.storage_offset()
         for storage, start, parameter in extents:
             if storage == memory and 0 <= offset - start < parameter.numel():
                 return parameter, saved.shape, saved.stride(), offset - start
@@ -68,19 +81,25 @@ def _saving_by_reference(parameters: list[nn.Parameter]) -> Any:
 
 
 def _reduce_scatter(whole: Tensor, shard: Tensor, group: Any = None) -> None:
-    """DeepSpeed's does it in place. For GPUs that talk over gloo, it then copies the input back over the result.
+    """Write this rank's part of the sum of every rank's `whole` to `shard`, in place of DeepSpeed's function.
+
+    DeepSpeed's does it in place. For GPUs that talk over gloo, it then copies the input back over the result.
 
     The input comes divided by the count of ranks, and we want the sum.
     """
-    deepspeed.comm.reduce_scatter_fn(reduced := torch.empty_like(shard), whole, group=group)
+    reduced = torch.empty_like(shard)
+    deepspeed.comm.reduce_scatter_fn(reduced, whole, group=group)
     torch.mul(reduced, len(whole) // len(shard), out=shard)
 
 
 class Zero3(deepspeed.runtime.zero.stage3.DeepSpeedZeroOptimizer_Stage3):
+    """DeepSpeed's optimizer for ZeRO 3, with our update and with the methods that `BucketedZero` has."""
+
     @classmethod
     def extending(cls, zero: Any, grid: Grid) -> "Zero3":
-        """The engine makes its own, from some forty settings."""
-        zero.__class__, zero._grid = cls, grid
+        """Turn the ZeRO 3 optimizer that the engine has made, from some forty settings, into one of this class."""
+        zero.__class__ = cls
+        zero._grid = grid
         zero.partitions = list(zero.fp32_partitioned_groups_flat)
         zero.groups = [zero.optimizer.param_groups[index] for index in zero.sub_group_to_group_id.values()]
         deepspeed.runtime.comm.coalesced_collectives._torch_reduce_scatter_fn = _reduce_scatter
@@ -90,11 +109,14 @@ class Zero3(deepspeed.runtime.zero.stage3.DeepSpeedZeroOptimizer_Stage3):
         return zero
 
     def start_step(self, passes: int) -> None:
-        """Each pass is reduced by itself."""
+        """Do nothing, since each pass is reduced by itself."""
 
     @torch.no_grad()
     def step(self, closure: None = None) -> None:
-        """DeepSpeed's updates one partition after another, so ranks could not work on different matrices at once."""
+        """Sum the partitions' gradients over the replicas, then clip and update them all at once.
+
+        DeepSpeed's updates one partition after another, so ranks could not work on different matrices at once.
+        """
         grid = self._grid
         if self.offload_optimizer:  # the gradients are on their way to the host
             grid.backend.synchronize()
@@ -103,17 +125,18 @@ class Zero3(deepspeed.runtime.zero.stage3.DeepSpeedZeroOptimizer_Stage3):
             gradients = self.grad_partitions_flat_buffer.split([len(partition) for partition in self.partitions])
             for partition, gradient in zip(self.partitions, gradients, strict=True):
                 partition.grad = gradient
-        for partition in self.partitions if grid.replicas.size > 1 else ():
-            partition.grad.copy_(grid.replicas.sum_(partition.grad.to(grid.device)))
+        if grid.replicas.size > 1:
+            for partition in self.partitions:
+                partition.grad.copy_(grid.replicas.sum_(partition.grad.to(grid.device)))
         self._partition_all_parameters()
         clip_and_update(self, grid)
         self._overflow_clean_up(self.loss_scale)  # which only forgets the step's gradients
 
     def overlap_gathers(self, model: nn.Module, layers: Sequence[nn.Module]) -> None:
-        """DeepSpeed's own hooks gather each layer ahead of its use."""
+        """Do nothing, since DeepSpeed's own hooks gather each layer ahead of its use."""
 
     def finish_gathers(self) -> None:
-        """None outlasts a pass."""
+        """Do nothing, since no gather outlasts a pass."""
 
     def begin_gathers(self) -> None:
         """Round this rank's updated weights to the working type. The passes gather them."""
@@ -123,36 +146,43 @@ class Zero3(deepspeed.runtime.zero.stage3.DeepSpeedZeroOptimizer_Stage3):
         self._grid.backend.synchronize()  # gathers have a stream of their own, which does not wait for these weights
 
     def locate(self, parameter: Any) -> tuple[int, Tensor, slice] | None:
+        """Return the offset of this rank's share in a parameter, the flat partition with it, and its slice of that."""
         index, start, size = self.grad_position[self.get_param_id(parameter)]
         offset = size * dist.get_rank(parameter.ds_process_group)
-        return offset, self.partitions[index], slice(start, start + max(min(size, parameter.ds_numel - offset), 0))
+        length = max(min(size, parameter.ds_numel - offset), 0)  # without the padding
+        return offset, self.partitions[index], slice(start, start + length)
 
     def division_of(self, parameter: Any) -> tuple[int, int, int, Tensor, int]:
-        """As `matrices.Sharded` has it."""
+        """Return how ZeRO divides a parameter: the fields of `matrices.Sharded`, from `length` on."""
         index, start, size = self.grad_position[self.get_param_id(parameter)]
         return parameter.ds_numel, 0, size, self.partitions[index], start
 
     @contextmanager
     def filling(self, frozen: Any) -> Iterator[tuple[int, Tensor]]:
-        """An offset in the flattened parameter and the values from there, to write."""
+        """Yield this rank's offset in a flattened frozen parameter, and its values from there, to be written."""
         shard = frozen.ds_tensor.data
         offset = len(shard) * dist.get_rank(frozen.ds_process_group)
         yield offset, shard[: max(frozen.ds_numel - offset, 0)]
 
     @contextmanager
     def outside_training(self) -> Iterator[None]:
-        """ZeRO 3 prefetches by a trace of the training pass, which other passes must neither use nor spoil.
+        """Set ZeRO 3 up for passes within the block that are no part of training. Every rank must enter.
+
+        ZeRO 3 prefetches by a trace of the training pass, which other passes must neither use nor spoil.
 
         Weights that fit on every rank stay once they are gathered, and are not gathered again for each token.
         """
-        coordinator, grid = self.parameter_offload.get_param_coordinator(), self._grid
+        coordinator = self.parameter_offload.get_param_coordinator()
+        grid = self._grid
         if not coordinator.is_invalid_trace():
             coordinator._invalidate_trace()
         sharded = list(self.module.parameters())
         size = sum(parameter.ds_numel * parameter.element_size() for parameter in sharded)
         lacks_room = torch.tensor(int(size > GATHERED_SHARE * grid.backend.free_memory()), device=grid.device)
-        for parameter in () if grid.world.max_(lacks_room) else sharded:
-            parameter.is_external_param = True  # the only kind that DeepSpeed never lets go, with or without a trace
+        if not grid.world.max_(lacks_room):
+            for parameter in sharded:
+                # It is the only kind that DeepSpeed never lets go, with or without a trace.
+                parameter.is_external_param = True
         yield
         for parameter in sharded:
             parameter.is_external_param = False
