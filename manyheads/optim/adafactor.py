@@ -12,13 +12,16 @@ _FORGETTING = 0.8
 
 
 class Adafactor(AdamW):
+    """The optimizer that divides a matrix's gradient by the root of its mean squares, kept by row and by column."""
+
     whole = ("hidden", "embedding")
 
     def matrix_state(self, rows: int, columns: int) -> dict[str, tuple[int, ...]]:
         return {"row_squares": (rows, 1), "column_squares": (1, columns)}
 
     def direction(self, gradient: Tensor, state: dict[str, Tensor], count: int) -> Tensor:
-        rows, columns = state["row_squares"], state["column_squares"]
+        rows = state["row_squares"]
+        columns = state["column_squares"]
         for axis, squares in ((1, rows), (0, columns)):
             mean = gradient.norm(dim=axis, keepdim=True).square() / gradient.shape[axis]
             squares.lerp_(mean + _FLOOR, count**-_FORGETTING)

@@ -1,7 +1,5 @@
 """Adam with decoupled weight decay, by torch's fused kernel."""
 
-from typing import Any
-
 from torch import Tensor
 from torch.optim.adamw import adamw
 
@@ -9,6 +7,8 @@ from manyheads.optim.base import Optimizer
 
 
 class AdamW(Optimizer):
+    """The optimizer that keeps two moments for each weight, and updates many shards in one kernel."""
+
     state = ("exp_avg", "exp_avg_sq")
 
     def step(
@@ -16,11 +16,19 @@ class AdamW(Optimizer):
     ) -> None:
         self._fused_step([weights], [gradient], [state], lr, weight_decay, count)
 
-    def step_all(self, *arguments: Any) -> None:
+    def step_all(
+        self,
+        weights: list[Tensor],
+        gradients: list[Tensor],
+        states: list[dict[str, Tensor]],
+        lr: float,
+        weight_decay: float,
+        count: int,
+    ) -> None:
         if type(self).step is AdamW.step:
-            self._fused_step(*arguments)
+            self._fused_step(weights, gradients, states, lr, weight_decay, count)
         else:  # a subclass has a step of its own
-            super().step_all(*arguments)
+            super().step_all(weights, gradients, states, lr, weight_decay, count)
 
     def _fused_step(
         self,
@@ -31,6 +39,7 @@ class AdamW(Optimizer):
         weight_decay: float,
         count: int,
     ) -> None:
+        """Update all these shards and their states in place, by one call of torch's fused AdamW."""
         beta1, beta2 = self.config.betas
         adamw(
             weights,

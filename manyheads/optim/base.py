@@ -14,7 +14,7 @@ ParameterKind = Literal["hidden", "embedding", "vector"]  # a matrix in a layer,
 
 
 class Optimizer(Configurable):
-    """`step` treats each weight by itself, so that it can be given any shard of them.
+    """The base class of optimizers. `step` treats each weight by itself, so that it can be given any shard of them.
 
     Matrices of the kinds in `whole` go to `direction` instead, each on one rank.
     """
@@ -28,10 +28,12 @@ class Optimizer(Configurable):
     dtype = torch.float32  # for products: bf16 if the run's are
 
     def __init__(self, config: OptimizerConfig, settings: Any = None) -> None:
-        self.config, self.settings = config, settings
+        self.config = config
+        self.settings = settings
 
     @classmethod
     def check(cls, config: Config) -> None:
+        """Refuse `optimizer.ema_decay` if it clashes with the names of this optimizer's state."""
         name = config.optimizer.name
         if config.optimizer.ema_decay and "average" in cls.state:
             raise UserError(f"{name} averages the weights itself: set optimizer.ema_decay=0")
@@ -41,7 +43,7 @@ class Optimizer(Configurable):
     def step(
         self, weights: Tensor, gradient: Tensor, state: dict[str, Tensor], lr: float, weight_decay: float, count: int
     ) -> None:
-        """Change `weights` and `state` in place. All are flat fp32 tensors of one length.
+        """Take one step: change `weights` and `state` in place. All are flat fp32 tensors of one length.
 
         The gradient is already clipped. `count` is the number of this update, from 1: a skipped step has none.
         """
@@ -61,16 +63,20 @@ class Optimizer(Configurable):
             self.step(shard, gradient, state, lr, weight_decay, count)
 
     def matrix_state(self, rows: int, columns: int) -> dict[str, tuple[int, ...]]:
-        """The names and shapes of the fp32 values that `direction` keeps for a matrix, from zero."""
+        """Return the names and shapes of the fp32 values that `direction` keeps for a matrix, from zero."""
         return {}
 
     def direction(self, gradient: Tensor, state: dict[str, Tensor], count: int) -> Tensor:
-        """[rows, columns] -> the same. The trainer decays the matrix, and subtracts this times the rate.
+        """Return the direction of a whole matrix's update, from its gradient. Both are [rows, columns].
 
-        Change `state` in place. The gradient may be overwritten.
+        The trainer decays the matrix, and subtracts this times the rate. Change `state` in place. The gradient may be
+        overwritten.
         """
         raise NotImplementedError
 
     def flops(self, width: int) -> float:
-        """Of `direction`, for each weight of a matrix whose shorter side is this long. It is for the planner."""
+        """Return the operations that `direction` takes for each weight of a matrix whose shorter side is `width`.
+
+        It is for the planner.
+        """
         return 0

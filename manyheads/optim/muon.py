@@ -18,10 +18,14 @@ _ADAM_RMS = 0.2
 
 
 class Muon(AdamW):
+    """The optimizer that moves a layer's matrices along their orthogonalised momentum."""
+
     whole = ("hidden",)
     width_exponent = 0.5  # the update's singular values are all alike, and grow as the root of the width
 
     class Settings(Section):
+        """The decay of the momentum, and the count of Newton-Schulz rounds."""
+
         momentum: Fraction = 0.95
         ns_steps: Annotated[int, Field(ge=1, le=20)] = 5
 
@@ -39,10 +43,11 @@ class Muon(AdamW):
 
 
 def _orthogonalised(x: Tensor, rounds: int) -> Tensor:
-    """By Newton-Schulz iteration, on the shorter side."""
+    """Return the matrix with its singular values brought near 1, by Newton-Schulz iteration on the shorter side."""
     if len(x) > x.shape[1]:
         return _orthogonalised(x.T, rounds).T
-    (a, b, c), x = _POLYNOMIAL, x / x.norm().clamp(min=1e-7)
+    a, b, c = _POLYNOMIAL
+    x = x / x.norm().clamp(min=1e-7)
     for _ in range(rounds):
         gram = x @ x.T
         x = torch.addmm(x, torch.addmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)

@@ -17,4 +17,7 @@ def learning_rate(optimizer: OptimizerConfig, d_model: int, last: int, step: int
         return peak * math.sqrt(warmup / step)
     start = max(warmup, last * (1 - optimizer.decay_fraction))
     done = max(step - start, 0) / (last + 1 - start)  # zero would come one step after the last, so none is wasted
-    return peak * (1 - done if optimizer.schedule == "linear" else (1 + math.cos(math.pi * done)) / 2)
+    if optimizer.schedule == "linear":
+        return peak * (1 - done)
+    cosine = (1 + math.cos(math.pi * done)) / 2
+    return peak * cosine

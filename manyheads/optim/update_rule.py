@@ -19,15 +19,15 @@ AVERAGE = "average"
 
 
 class Treatment(NamedTuple):
-    """Parameters with the same one may share a flat tensor."""
+    """How a parameter is updated. Parameters with the same treatment may share a flat tensor."""
 
     lr_scale: float
     weight_decay: float
-    is_whole: bool
+    is_whole: bool  # the optimizer takes its matrices whole, and not as shards
 
 
 class UpdateRule:
-    """Says how each parameter is updated, and applies the update to shards of them."""
+    """The rule that says how each parameter is updated, and applies the update to shards of them."""
 
     def __init__(
         self, config: OptimizerConfig, model: ModelConfig, train: TrainConfig, precision: Precision = "fp32"
@@ -41,33 +41,48 @@ class UpdateRule:
 
     @property
     def clip_norm(self) -> float | None:
+        """The global norm to which larger gradients are scaled down, if there is one."""
         return self._config.clip_norm
 
     def treatment(self, name: str, placement: Placement) -> Treatment:
-        """Weight decay is for matrices, unless a group says otherwise. Of groups that overlap, the later one holds."""
-        config, kind = self._config, _kind(name, placement)
-        scale, decay = 1.0, config.weight_decay if placement.is_matrix else 0.0
-        for group in (group for group in config.groups if is_among(name, group.parts)):
-            scale = scale if group.lr_scale is None else group.lr_scale
-            decay = decay if group.weight_decay is None else group.weight_decay
+        """Return this parameter's scale of the rate, its weight decay, and whether it is updated whole.
+
+        Weight decay is for matrices, unless a group says otherwise. Of groups that overlap, the later one holds.
+        """
+        config = self._config
+        kind = _kind(name, placement)
+        scale = 1.0
+        decay = config.weight_decay if placement.is_matrix else 0.0
+        for group in config.groups:
+            if not is_among(name, group.parts):
+                continue
+            if group.lr_scale is not None:
+                scale = group.lr_scale
+            if group.weight_decay is not None:
+                decay = group.weight_decay
         by_width = rate_scale(config, self._model, name, kind)  # a step decays the weights as much at any width
         return Treatment(scale * by_width, decay / by_width, kind in self.optimizer.whole)
 
     def is_frozen(self, name: str, placement: Placement) -> bool:
+        """Return whether this parameter stays as it starts."""
         return is_frozen(self._train, name, placement)
 
     def state(self, treatment: Treatment) -> tuple[str, ...]:
-        """The names of what is kept for each weight, and so is sharded as the weights are."""
-        own = () if treatment.is_whole else self.optimizer.state
-        return (*own, AVERAGE) if self._ema_decay else own
+        """Return the names of what is kept for each weight, and so is sharded as the weights are."""
+        names = () if treatment.is_whole else self.optimizer.state
+        return (*names, AVERAGE) if self._ema_decay else names
 
     def state_size(self, name: str, placement: Placement) -> int:
-        """The count of all the values that are kept for a parameter."""
+        """Return the count of all the values of optimizer state that are kept for a parameter."""
         if self.is_frozen(name, placement):
             return 0
-        treatment, (count, *shape) = self.treatment(name, placement), placement.matrices
-        shapes = self.optimizer.matrix_state(*shape).values() if treatment.is_whole else ()
-        return len(self.state(treatment)) * math.prod(placement.shape) + count * sum(map(math.prod, shapes))
+        treatment = self.treatment(name, placement)
+        size = len(self.state(treatment)) * math.prod(placement.shape)
+        if treatment.is_whole:
+            matrices, rows, columns = placement.matrices
+            shapes = self.optimizer.matrix_state(rows, columns).values()
+            size += matrices * sum(math.prod(shape) for shape in shapes)
+        return size
 
     def step(
         self,
@@ -79,7 +94,8 @@ class UpdateRule:
         count: int,
     ) -> None:
         """Update shards that have one treatment. If their matrices are taken whole, the gradients are directions."""
-        lr, decay = lr * treatment.lr_scale, treatment.weight_decay
+        lr = lr * treatment.lr_scale
+        decay = treatment.weight_decay
         if treatment.is_whole:
             torch._foreach_mul_(weights, 1 - lr * decay)
             torch._foreach_sub_(weights, gradients, alpha=lr)
@@ -90,24 +106,31 @@ class UpdateRule:
 
 
 def is_frozen(train: TrainConfig, name: str, placement: Placement) -> bool:
-    """Beside LoRA's factors a task's head learns, since it may be new."""
+    """Return whether this parameter stays as it starts, by its own mark, by `train.freeze` or under LoRA.
+
+    Beside LoRA's factors a task's head learns, since it may be new.
+    """
     if placement.is_frozen:
         return True
     if is_among(name, train.always_learn or ()):
         return False
     if is_among(name, train.freeze):
         return True
-    return train.lora is not None and not (is_factor(name) or is_among(name, (*HEADS, *train.lora.also)))
+    if train.lora is None:
+        return False
+    learns = is_factor(name) or is_among(name, (*HEADS, *train.lora.also))
+    return not learns
 
 
 def trained_share(train: TrainConfig, placements: dict[str, Placement]) -> float:
-    sizes = {name: math.prod(each.shape) for name, each in placements.items()}
-    return 1 - sum(sizes[name] for name, each in placements.items() if is_frozen(train, name, each)) / sum(
-        sizes.values()
-    )
+    """Return the share of the model's weights that are not frozen, from 0 to 1."""
+    sizes = {name: math.prod(placement.shape) for name, placement in placements.items()}
+    frozen = sum(sizes[name] for name, placement in placements.items() if is_frozen(train, name, placement))
+    return 1 - frozen / sum(sizes.values())
 
 
 def _kind(name: str, placement: Placement) -> ParameterKind:
+    """Return whether a parameter is a matrix in a layer (`hidden`), another matrix (`embedding`), or a `vector`."""
     if not placement.is_matrix:
         return "vector"
     return "hidden" if name.startswith(("encoder.", "decoder.")) else "embedding"

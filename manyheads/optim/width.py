@@ -11,18 +11,23 @@ from manyheads.optim.base import ParameterKind
 
 
 def rate_scale(optimizer: OptimizerConfig, model: ModelConfig, name: str, kind: ParameterKind) -> float:
-    """An embedding is stored divided by the root of the width, so its rate is too."""
+    """Return the factor on this parameter's learning rate that makes up for the model's width.
+
+    An embedding is stored divided by the root of the width, so its rate is too.
+    """
     if kind == "hidden":
         return _widening(optimizer, model) ** -optimizer.cls.width_exponent
-    return (
-        _widening(optimizer, model) ** -0.5 if name.startswith("embeddings.") else initial_scale(optimizer, model, name)
-    )
+    if name.startswith("embeddings."):
+        return _widening(optimizer, model) ** -0.5
+    return initial_scale(optimizer, model, name)
 
 
 def initial_scale(optimizer: OptimizerConfig, model: ModelConfig, name: str) -> float:
-    carries = name.startswith(f"{last_norm(model)}.") and not model.scale_output
-    return _widening(optimizer, model) ** -0.5 if carries else 1.0
+    """Return the factor on this parameter's initial values. It is 1 but for the last norm, which scales the logits."""
+    scales_logits = name.startswith(f"{last_norm(model)}.") and not model.scale_output
+    return _widening(optimizer, model) ** -0.5 if scales_logits else 1.0
 
 
 def _widening(optimizer: OptimizerConfig, model: ModelConfig) -> float:
+    """Return how many times wider the model is than `optimizer.base_width`, or 1 if that is not set."""
     return model.d_model / (optimizer.base_width or model.d_model)
