@@ -25,10 +25,13 @@ class Origin(Record):
 
 @dataclass(frozen=True)
 class DerivedFile:
+    """A file that is made from others, with the hidden record that vouches for it."""
+
     path: Path
 
     @property
     def _origin_file(self) -> Path:
+        """The path of the hidden record beside the file."""
         return self.path.with_name(f".{self.path.name}.origin")
 
     @property
@@ -61,10 +64,11 @@ class DerivedFile:
         Origin().write(self._origin_file)
 
     def record(self, made_from: MadeFrom) -> None:
-        """Vouch for the file that has just been written."""
+        """Vouch for the file that has just been written, by recording its checksum and what it was made from."""
         Origin(made_from=made_from, sha256=sha256_of_file(self.path)).write(self._origin_file)
 
     def write_text(self, text: str, made_from: MadeFrom) -> None:
+        """Write the file as this text, and record what it was made from."""
         self.make_way()
         write_text(self.path, text)
         self.record(made_from)

@@ -10,6 +10,7 @@ from manyheads.wording import safe_to_show
 
 TIMEOUT_SECONDS = 480.0  # by default, a job with no progress for this long has hung
 _CANNOT_WRITE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EACCES, errno.EPERM)
+_OUT_OF_MEMORY = ("out of memory", "can't allocate memory")  # in the messages of torch's allocators
 
 
 class Failure(Exception):
@@ -28,7 +29,7 @@ class UserError(Failure):
 
 
 class Damaged(UserError):
-    """A stored file is missing, or is not what was written."""
+    """The error for a stored file that is missing, or is not what was written."""
 
 
 class RankCrashed(Failure):
@@ -36,7 +37,7 @@ class RankCrashed(Failure):
 
 
 class Stopped(Failure):
-    """Asked to stop, by a signal or else by the stop file."""
+    """The end of a command that was asked to stop, by a signal or else by the stop file."""
 
     def __init__(self, message: str, signal: int = 0) -> None:
         super().__init__(message)
@@ -51,7 +52,7 @@ def first_line_of(error: BaseException) -> str:
 
 @contextmanager
 def explained() -> Iterator[None]:
-    """Ctrl-C, and a file that cannot be used, become failures with a message."""
+    """Turn Ctrl-C within the block into `Stopped`, and a file that cannot be used into a `UserError`."""
     try:
         yield
     except KeyboardInterrupt:
@@ -63,7 +64,7 @@ def explained() -> Iterator[None]:
 
 
 def is_refused_write(error: BaseException) -> bool:
-    """Return whether a disk is full or may not be written to. Trying again would not help."""
+    """Return whether the error says that a disk is full or may not be written to. Trying again would not help."""
     return isinstance(error, OSError) and error.errno in _CANNOT_WRITE
 
 
@@ -77,7 +78,10 @@ def about_a_file(error: OSError) -> UserError:
 
 @contextmanager
 def unwinding_on_term() -> Iterator[None]:
-    """TERM raises, as Ctrl-C does, so that what is half written is cleared away. Another's handler stays in charge."""
+    """Have SIGTERM raise `Stopped` within the block, so that what is half written is cleared away.
+
+    It does nothing outside the main thread, or if the signal has a handler already.
+    """
 
     def stop(number: int, _frame: object) -> None:
         raise Stopped("Stopped", number)
@@ -94,11 +98,11 @@ def unwinding_on_term() -> Iterator[None]:
 
 @contextmanager
 def on_out_of_memory(advice: str) -> Iterator[None]:
+    """Turn running out of memory within the block into a `UserError` that ends with this advice."""
     try:
         yield
     except (MemoryError, RuntimeError) as error:
-        if isinstance(error, MemoryError) or any(
-            sign in str(error) for sign in ("out of memory", "can't allocate memory")
-        ):
+        says_so = any(sign in str(error) for sign in _OUT_OF_MEMORY)
+        if isinstance(error, MemoryError) or says_so:
             raise UserError(f"out of memory {advice}") from None
         raise

@@ -17,22 +17,30 @@ from pydantic import BaseModel, ValidationError
 from manyheads.errors import Damaged, UserError, unwinding_on_term
 
 QUICK_TO_READ_BYTES = 8 << 20
-_OWNERS_ACCESS = {False: 0o600, True: 0o700}  # to a file and to a folder
+_OWNERS_FILE_ACCESS = 0o600
+_OWNERS_FOLDER_ACCESS = 0o700
 
 
 def digest_of_file(path: Path, algorithm: str) -> str:
+    """Read a file, and return its hexadecimal digest by one of hashlib's algorithms."""
     with path.open("rb") as file:
         return hashlib.file_digest(file, algorithm).hexdigest()
 
 
 def cache_folder() -> Path:
+    """Return the folder of manyheads' cache: `MANYHEADS_CACHE`, or else one in the user's cache folder."""
     default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "manyheads"
     return Path(os.environ.get("MANYHEADS_CACHE") or default).expanduser()
 
 
 def remembered_digest(path: Path, algorithm: str) -> str:
-    """A large file is read once, and not at each start of a run, for as long as it is neither changed nor replaced."""
-    if (state := path.stat()).st_size < QUICK_TO_READ_BYTES:
+    """Return a file's digest, without reading it again for as long as it is neither changed nor replaced.
+
+    A large file's digest is noted in the cache folder, so it is not read at each start of a run. A small file's is
+    remembered only by this process.
+    """
+    state = path.stat()
+    if state.st_size < QUICK_TO_READ_BYTES:
         return _digest_as_of(path, algorithm, state.st_ctime_ns, state.st_size)
     note = cache_folder() / "digests" / f"{algorithm}-{state.st_ino}-{state.st_size}-{state.st_ctime_ns}"
     with suppress(OSError):
@@ -46,22 +54,30 @@ def remembered_digest(path: Path, algorithm: str) -> str:
 
 @cache
 def _digest_as_of(path: Path, algorithm: str, *_state: int) -> str:
+    """Return a file's digest, which this process computes once for each `_state` of the file."""
     return digest_of_file(path, algorithm)
 
 
 def sha256_of_file(path: Path) -> str:
+    """Return the hexadecimal SHA-256 of a file's content."""
     return digest_of_file(path, "sha256")
 
 
 def sha256_of_json(value: Any) -> str:
+    """Return the hexadecimal SHA-256 of a value written as JSON, with sorted keys."""
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
 
 
 def check_file(path: Path, sha256: str, once: bool = False) -> None:
-    """`once` is for a file that is checked again as it is used, since it does not see a disk's own faults."""
+    """Raise `Damaged` if the file is missing, or does not have this SHA-256.
+
+    With `once`, a remembered digest serves. That is for a file that is checked again as it is used, since it does not
+    see a disk's own faults.
+    """
     if not path.is_file():
         raise Damaged(f"{path} is missing")
-    if (remembered_digest if once else digest_of_file)(path, "sha256") != sha256:
+    digest = remembered_digest(path, "sha256") if once else digest_of_file(path, "sha256")
+    if digest != sha256:
         raise Damaged(f"{path} is damaged or was changed: its SHA-256 is not the recorded one")
 
 
@@ -76,7 +92,10 @@ def sync(path: Path) -> None:
 
 @contextmanager
 def naming(path: object, in_place_of: Path | None = None) -> Iterator[None]:
-    """The system names no file when a write to an open one fails, as on a full disk. Nor is a scratch name of use."""
+    """Have an `OSError` from the block name `path`, if it names no file or names `in_place_of`.
+
+    The system names no file when a write to an open one fails, as on a full disk. Nor is a scratch name of use.
+    """
     try:
         yield
     except OSError as error:
@@ -90,7 +109,8 @@ def give_access_of(old: Path, new: Path) -> None:
     with suppress(FileNotFoundError):
         state = old.stat()
         with suppress(PermissionError):  # some file systems have neither, and only a member may give a group
-            new.chmod(stat.S_IMODE(state.st_mode) | _OWNERS_ACCESS[old.is_dir()])
+            owners_access = _OWNERS_FOLDER_ACCESS if old.is_dir() else _OWNERS_FILE_ACCESS
+            new.chmod(stat.S_IMODE(state.st_mode) | owners_access)
             os.chown(new, -1, state.st_gid)
 
 
@@ -112,12 +132,13 @@ def atomic_file(path: Path, is_private: bool = False) -> Iterator[Path]:
 
 
 def write_text(path: Path, text: str, is_private: bool = False) -> None:
+    """Replace a file with this text in UTF-8, whole or not at all. Only its owner may read a private one."""
     with atomic_file(path, is_private) as scratch:
         scratch.write_text(text, encoding="utf-8")
 
 
 def partial_folder(folder: Path) -> Path:
-    """Where `folder` is written before it is whole."""
+    """Return the hidden path where `folder` is written before it is whole."""
     return folder.with_name(f".{folder.name}.partial")
 
 
@@ -130,7 +151,10 @@ def publish_folder(folder: Path) -> None:
 
 
 def remove_folder(folder: Path) -> None:
-    """Remove by way of another name, so that a half-removed folder is never taken for a whole one."""
+    """Remove a folder, if it is there.
+
+    It is renamed first, so that a half-removed folder is never taken for a whole one.
+    """
     trash = folder.with_name(f".{folder.name}.trash")
     shutil.rmtree(trash, ignore_errors=True)
     if folder.exists():
@@ -155,7 +179,10 @@ def atomic_folder(folder: Path) -> Iterator[Path]:
 
 @contextmanager
 def new_folder(folder: Path) -> Iterator[Path]:
-    """As `atomic_folder`, for a place that the user chose: what is there already is never replaced."""
+    """Yield an empty folder that becomes `folder` if the block succeeds. Refuse a `folder` that holds anything.
+
+    It is for a place that the user chose: unlike `atomic_folder`, it never replaces what is there already.
+    """
     folder = folder.resolve()
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise UserError(f"{folder} is there already: remove it, or choose another --output")
@@ -171,7 +198,7 @@ def set_aside(path: Path) -> Path:
 
 
 def link_or_copy(source: Path, target: Path) -> None:
-    """Give a file that never changes a second name, or else a copy. A folder's files are each treated so."""
+    """Make `target` a hard link to a file that never changes, or else a copy. A folder's files are each treated so."""
     if source.is_dir() and not source.is_symlink():
         target.mkdir(parents=True)
         for path in source.iterdir():
@@ -198,7 +225,10 @@ def is_same_file(one: Path, other: Path) -> bool:
 
 
 def is_copy_of(original: str, folder: Path) -> bool:
-    """Return whether a record in `folder` was written in another that is still there. A moved folder is no copy."""
+    """Return whether `original`, where a record in `folder` was written, is another folder that is still there.
+
+    A moved folder is no copy.
+    """
     return bool(original) and os.path.exists(original) and not is_same_file(Path(original), folder)  # noqa: PTH110
 
 
@@ -208,11 +238,17 @@ class Record(BaseModel, ser_json_inf_nan="constants"):
     FORMAT: ClassVar[int] = 1
 
     def write(self, path: Path, is_private: bool = False) -> None:
+        """Write the record to `path`, whole or not at all. Only its owner may read a private one."""
         content = {"format": self.FORMAT, **self.model_dump(mode="json")}
-        write_text(path, json.dumps({**content, "checksum": sha256_of_json(content)}, indent=1) + "\n", is_private)
+        with_checksum = {**content, "checksum": sha256_of_json(content)}
+        write_text(path, json.dumps(with_checksum, indent=1) + "\n", is_private)
 
     @classmethod
     def read(cls, path: Path) -> Self:
+        """Return the record at `path`.
+
+        Raise `Damaged` if it is missing or was changed, and `UserError` if it is from a newer manyheads.
+        """
         try:
             content = json.loads(path.read_bytes())
         except FileNotFoundError:

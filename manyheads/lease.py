@@ -17,7 +17,10 @@ EXPIRY_SECONDS = 30
 
 
 class Lease:
-    """With `wait`, queues behind a live holder. Without, refuses."""
+    """An exclusive hold on the folder of the lock file `path`, for the length of a `with` block.
+
+    With `wait`, it queues behind a live holder. Without, it refuses.
+    """
 
     def __init__(self, path: Path, wait: bool = False) -> None:
         self._path = path
@@ -29,15 +32,22 @@ class Lease:
         with suppress(Timeout), naming(self._path.parent, in_place_of=self._path):
             self._lease.acquire(timeout=0.3)  # enough to take over from a dead process of this machine
             return self
-        owner, renewed = self._lease.owner, self._last_renewal()
+        owner = self._lease.owner
+        renewed = self._last_renewal()
         holder = f"process {owner.pid} on {owner.hostname}" if owner else "another process"
         log.info("Waiting for the lease %s, held by %s", self._path, holder)
+
+        def should_give_up() -> bool:
+            """Return whether the holder has shown that it is alive, and this process is not to queue behind it."""
+            return not self._wait and self._last_renewal() not in (renewed, None)
+
         with suppress(Timeout):
-            self._lease.acquire(cancel_check=lambda: not self._wait and self._last_renewal() not in (renewed, None))
+            self._lease.acquire(cancel_check=should_give_up)
             return self
         raise UserError(f"{self._path.parent} is in use by {holder}. Stop that process, or choose another run_dir")
 
     def _last_renewal(self) -> int | None:
+        """Return when the lease's file last changed, in nanoseconds, or None if it cannot be read."""
         with suppress(OSError), self._path.open("rb") as file:  # opening makes NFS refresh what it knows of the file
             return os.fstat(file.fileno()).st_mtime_ns
         return None
@@ -46,7 +56,9 @@ class Lease:
         self._lease.release()
 
     def check(self) -> None:
-        """Call this before writing: a holder that was paused for long may have been replaced.
+        """Raise if this process no longer holds the lease.
+
+        Call this before writing: a holder that was paused for long may have been replaced.
 
         It reads the lease's file, since the thread that renews it takes seconds to notice a loss.
         """
@@ -61,4 +73,5 @@ class Lease:
             raise self._loss()
 
     def _loss(self) -> Failure:
+        """Return the error that says that the lease is lost."""
         return Failure(f"this process lost its lease on {self._path.parent}, so it stops without writing there")

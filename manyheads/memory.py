@@ -21,13 +21,18 @@ def free_memory() -> int:
 
 
 def _room_in_groups() -> Iterator[int]:
-    """SLURM sets a job's limit on a group above the task's own, so each level counts."""
-    for line in _OWN_GROUPS.read_text().splitlines() if _OWN_GROUPS.exists() else ():
-        _, controller, own = line.split(":", 2)
+    """Yield the bytes left under each memory limit of this process's control groups.
+
+    SLURM sets a job's limit on a group above the task's own, so each level counts.
+    """
+    if not _OWN_GROUPS.exists():
+        return
+    for line in _OWN_GROUPS.read_text().splitlines():
+        _, controller, group_path = line.split(":", 2)
         if controller not in _NAMES:
             continue
         limit_file, use_file, cache_keys = _NAMES[controller]
-        group = Path(own.lstrip("/"))
+        group = Path(group_path.lstrip("/"))
         for level in (group, *group.parents):
             folder = _ALL_GROUPS / controller / level
             with suppress(OSError, ValueError):  # this level has no limit

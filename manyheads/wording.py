@@ -16,29 +16,33 @@ def without_secrets(text: str) -> str:
 
 
 def printable(text: str) -> str:
-    """Spell out the control characters, which a terminal would obey."""
-    return _CONTROL.sub(lambda found: f"\\x{ord(found[0]):02x}", text)
+    """Return the text with its control characters, which a terminal would obey, spelled out as `\\x1b` is."""
+    return _CONTROL.sub(lambda match: f"\\x{ord(match[0]):02x}", text)
 
 
 def safe_to_show(text: str) -> str:
-    """Return the text as it may go to a terminal or a log."""
+    """Return the text as it may go to a terminal or a log: with no secrets, and no control characters."""
     return printable(without_secrets(text))
 
 
 def plural(count: int, noun: str) -> str:
+    """Return a count with its noun, such as `1 line` or `1,200 lines`."""
     return f"{count:,} {noun}" if count == 1 else f"{count:,} {noun}s"
 
 
 def shortened(text: str, most: int = 60) -> str:
+    """Return the text without its secrets, and cut to `most` characters with an ellipsis if it is longer."""
     text = without_secrets(text)  # a cut address could no longer be told for one
     return text if len(text) <= most else f"{text[: most - 3]}..."
 
 
 def some_lines(details: dict[int, str], total: int, first_line: int) -> str:
-    """A count and an example. `details` are by place among `total` lines, of which the first has this number."""
-    example = f"line {first_line + min(details)} ({details[min(details)]})"
-    return (
-        example
-        if total == 1
-        else f"{len(details):,} of lines {first_line} to {first_line + total - 1}, such as {example}"
-    )
+    """Return a phrase that counts the lines with a problem, and gives the first of them as an example.
+
+    `details` has each one's problem, by its index among `total` lines. The first of those has the number `first_line`.
+    """
+    index = min(details)
+    example = f"line {first_line + index} ({details[index]})"
+    if total == 1:
+        return example
+    return f"{len(details):,} of lines {first_line} to {first_line + total - 1}, such as {example}"

@@ -9,21 +9,25 @@ Result = TypeVar("Result")
 
 
 class Workers:
-    """This process alone. A job of several overrides `once` and `each`, and a failure in either is raised in all."""
+    """The processes that share a piece of work. This base class is one process alone.
 
-    rank, count = 0, 1
+    A job of several overrides `once` and `each`, and a failure in either is raised in all.
+    """
+
+    rank = 0
+    count = 1
 
     def once(self, action: Callable[[], Result]) -> Result:
         """Run `action` in one process, and give every process its result."""
         return action()
 
     def each(self, action: Callable[[], Result]) -> list[Result]:
-        """Run it in every process, and give every process all the results, by rank."""
+        """Run `action` in every process, and give every process all the results, by rank."""
         return [action()]
 
     @contextmanager
     def held_by_first(self, manager: AbstractContextManager) -> Iterator[None]:
-        """All wait for the first to enter it, and to leave it."""
+        """Have the first process alone hold `manager` around the block. All wait for it to enter, and to leave."""
 
         def enter(stack: ExitStack) -> None:
             stack.enter_context(manager)
