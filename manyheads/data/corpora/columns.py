@@ -63,30 +63,41 @@ class Side(NamedTuple):
 
     @property
     def number(self) -> int | None:
+        """The column's number from 1, if it was asked for by number."""
         return int(self.column) if self.column and self.column.isdecimal() else None
 
     def candidates(self, names: Sequence[str]) -> list[int]:
-        """The places of the names that fit this side best. Nested keys are joined by dots."""
+        """Return the indices of the names that fit this side best, or none. Nested keys are joined by dots."""
         if self.number is not None:
             return [self.number - 1] if 0 < self.number <= len(names) else []
         fits = [self._fit(name.strip().casefold()) for name in names]
         best = max(fits, default=0)
-        return [place for place, fit in enumerate(fits) if fit == best > 0]
+        return [place for place, fit in enumerate(fits) if fit == best and fit > 0]
 
     def is_heading(self, cell: str) -> bool:
+        """Return whether a cell names this side's role or language, as a header would, whatever `column` says."""
         return self._replace(column=None)._fit(cell.strip().casefold()) > 0
 
     def _fit(self, name: str) -> int:
+        """Return how well a heading in lower case fits this side: 0 for not at all, and more for a better fit."""
         if self.column:
             column = self.column.casefold()
-            return 2 if name == column else 1 if f".{column}." in f".{name}." else 0
+            if name == column:
+                return 2
+            return 1 if f".{column}." in f".{name}." else 0
         if not self.role.has_language:
             name = name.replace(" ", "_")
-            return 2 if name == self.role.name else 1 if name in self.role.headings else 0
+            if name == self.role.name:
+                return 2
+            return 1 if name in self.role.headings else 0
+        return self._fit_with_language(name)
+
+    def _fit_with_language(self, name: str) -> int:
+        """Return `_fit` for a side that may be headed by its language, which fits better than its role does."""
         if len(name) > _LONGEST_NAME or re.search(r"\s.*\.|\.(\s|$)", name):  # a sentence
             return 0
         *parents, last = [part for part in name.split(".") if part not in _FILLER_WORDS] or [""]
-        if parents[:1] == ["hyp"]:  # a system's output in a WMT file is never taken for the reference
+        if parents and parents[0] == "hyp":  # a system's output in a WMT file is never taken for the reference
             return 0
         words = set(re.findall(r"[^\W_]+", last)) - _FILLER_WORDS
         of_role = {self.role.name, *self.role.headings}
@@ -97,31 +108,36 @@ class Side(NamedTuple):
             return 4
         if self.lang and code_of_tag(last) == language_code(self.lang):
             return 0 if scripts_differ(last, self.lang) else 3
-        return (3 if words & of_language else 2) if words and words <= of_role | of_language else 0
+        if not words or not words <= of_role | of_language:
+            return 0
+        return 3 if words & of_language else 2
 
 
 def alternatives(cell: str) -> list[str]:
+    """Return the texts that `with_alternatives` has joined into one cell."""
     return list(map(single_spaced, cell.split(_OR)))
 
 
 def with_alternatives(texts: Iterable[str]) -> str:
+    """Return one cell that holds all of these texts that are not blank, such as a question's right answers."""
     return _OR.join(filter(None, map(single_spaced, texts)))
 
 
 def choose(names: Sequence[str], sides: Sequence[Side], where: str) -> list[int] | None:
-    """Each side's place among `names`, or None if one is not there."""
+    """Return each side's index among `names`, or None unless each has its own. Refuse a side that several fit."""
     places = []
     for side in sides:
-        found = side.candidates(names)
-        if len(found) > 1:
+        candidates = side.candidates(names)
+        if len(candidates) > 1:
             raise UserError(
-                f"{where}: the {side.role} could be {' or '.join(names[place] for place in found)}. Set `columns`"
+                f"{where}: the {side.role} could be {' or '.join(names[place] for place in candidates)}. Set `columns`"
             )
-        places += found
+        places += candidates
     return places if len(set(places)) == len(sides) else None
 
 
 def not_found(names: Sequence[str], sides: Sequence[Side], where: str) -> UserError:
+    """Return the error to raise when the sides are not among these names of columns."""
     wanted = " and ".join(side.column or side.lang or side.role.name for side in sides)
     shown = ", ".join(repr(name[:_LONGEST_NAME]) for name in names[:12])
     return UserError(f"{where}: cannot find {wanted} among {shown}. Set `columns`, by name or by number from 1")

@@ -17,16 +17,24 @@ _HEADER = re.compile(r"(word|token)s? (ner_|pos_)?(tag|label)s?", re.IGNORECASE)
 
 
 def read_conll(file: Input, sides: Sequence[Side], encoding: str | None) -> Iterator[Placed]:
-    """By default the first and the last column; in CoNLL-U, the word and its universal part of speech."""
+    """Yield each sentence of a CoNLL file, with its place. Each side is one column's cells, joined by spaces.
+
+    By default the sides are the first and the last column; in CoNLL-U, the word and its universal part of speech.
+    """
     is_universal = file.name.suffix == ".conllu"
     if named := [side.column for side in sides if side.column and not side.number]:
         raise UserError(f"{file} has no header, so give `columns` by number from 1, and not as {named[0]}")
-    defaults = (1, 3) if is_universal else (0, -1)
-    places = [side.number - 1 if side.number else defaults[0 if side.role.is_input else 1] for side in sides]
+    word_column, tag_column = (1, 3) if is_universal else (0, -1)
+    places = []
+    for side in sides:
+        default = word_column if side.role.is_input else tag_column
+        places.append(side.number - 1 if side.number else default)
     width = 0
     for is_sentence, lines in groupby(enumerate(read_lines(file, encoding), 1), lambda line: bool(line[1].strip())):
+        if not is_sentence:
+            continue
         words: dict[int, list[str]] = {}
-        for number, line in lines if is_sentence else ():
+        for number, line in lines:
             cells = _cells(line)
             is_header = number == 1 and _HEADER.fullmatch(f"{cells[0]} {cells[-1]}")
             if is_header or (not words and _PREAMBLE.match(line)) or (is_universal and not cells[0].isdecimal()):
@@ -41,14 +49,17 @@ def read_conll(file: Input, sides: Sequence[Side], encoding: str | None) -> Iter
 
 
 def looks_like_conll(head: Sequence[str]) -> bool:
-    """Whether these first lines are all of one count of columns, with no space in a tag, and end a sentence."""
+    """Return whether these first lines are mostly of one count of columns, with no space in a tag, and have a blank."""
     rows = [_cells(line) for line in head if line.strip() and not _PREAMBLE.match(line)]
     if len(rows) < _ENOUGH_LINES and not any("\t" in line for line in head):
         return False  # a few sentences may well have as many words each
-    widths = Counter(map(len, rows)).most_common(1)
-    is_even = bool(rows) and widths[0][0] > 1 and widths[0][1] > 0.7 * len(rows)  # the reader names a ragged one
+    if not rows:
+        return False
+    usual_width, usual_rows = Counter(map(len, rows)).most_common(1)[0]
+    is_even = usual_width > 1 and usual_rows > 0.7 * len(rows)  # the reader names a ragged one
     return is_even and not any(" " in cells[-1] for cells in rows) and not all(map(str.strip, head))
 
 
 def _cells(line: str) -> list[str]:
+    """Return a line's columns, which tabs part if it has any, and otherwise spaces."""
     return line.rstrip(" \t").split("\t") if "\t" in line else [cell for cell in line.split(" ") if cell]

@@ -40,6 +40,8 @@ _LARGEST_NUMBER = 3e38  # of fp32
 
 @dataclass(frozen=True)
 class Corpus:
+    """One corpus of the config, which can read its rows from its files, check them and fingerprint them."""
+
     key: str  # in the config
     entry: CorpusConfig
     data: DataSpec
@@ -47,11 +49,13 @@ class Corpus:
 
     @property
     def languages(self) -> tuple[str | None, str | None]:
+        """The languages of the source and the target, as the model sees them."""
         return self.data.languages_of(self.entry)
 
     @property
     def languages_as_read(self) -> tuple[str | None, ...]:
-        return self.languages[:: -1 if self.entry.direction == "reverse" else 1]
+        """The languages in the order of the files, which is the other way round if `direction` is `reverse`."""
+        return self.languages[::-1] if self.entry.direction == "reverse" else self.languages
 
     @property
     def tags(self) -> list[str]:
@@ -59,15 +63,17 @@ class Corpus:
 
     @cached_property
     def prefix(self) -> str:
-        """What goes before each source sentence."""
+        """The text that goes before each source sentence: `data.prefix`, and then the corpus's tags."""
         return single_spaced(" ".join([self.data.prefix or "", *self.tags]))
 
     def missing_files(self) -> list[Path]:
+        """Return the entry's local paths and patterns that match no file."""
         return [file for file in self.entry.files if isinstance(file, Path) and not find_inputs(file)]
 
     def check_files_are_there(self) -> None:
-        for path in self.missing_files():
-            raise UserError(f"{self.key}: there is no file {path}")
+        """Refuse the corpus if one of its local files is missing."""
+        if missing := self.missing_files():
+            raise UserError(f"{self.key}: there is no file {missing[0]}")
 
     @property
     def file_names(self) -> list[str]:
@@ -80,7 +86,7 @@ class Corpus:
         if not (self.data.check_languages and self.task.target_is_text and source and target) or is_written_here:
             return
         names = self.file_names if isinstance(self.entry, PairedFiles) else []
-        as_read = [row[1::-1] for row in rows] if self.entry.direction == "reverse" else rows
+        as_read = [row[:2][::-1] for row in rows] if self.entry.direction == "reverse" else rows
         if problem := contradiction(as_read, (source, target), names):
             advice = "Swap `source` and `target`" if names else "Set `columns`, such as [2, 1]"
             raise UserError(
@@ -89,12 +95,12 @@ class Corpus:
             )
 
     def inputs(self) -> list[list[Input]]:
-        """For each file of the entry, what it matches on this machine, downloaded if need be."""
+        """Return, for each file of the entry, what it matches on this machine, downloaded if need be."""
         self.check_files_are_there()
         return [_downloaded(file) if isinstance(file, Download) else find_inputs(file) for file in self.entry.files]
 
     def size(self) -> int:
-        """On disk, in bytes."""
+        """Return the size of the corpus's files on disk, in bytes."""
         return sum(path.stat().st_size for path in {file.path for files in self.inputs() for file in files})
 
     @cached_property
@@ -109,33 +115,38 @@ class Corpus:
         Any further references follow them; or in a training corpus, the task's `training_columns`.
         """
         rows = self.rows_as_read(keep_all, labels, share)
-        return (
-            ((row[1], row[0], *row[len(row) - len(self._number_columns) :]) for row in rows)
-            if self.entry.direction == "reverse"
-            else rows
-        )
+        if self.entry.direction != "reverse":
+            return rows
+        return ((row[1], row[0], *row[len(row) - len(self._number_columns) :]) for row in rows)
 
     def rows_as_read(
         self, keep_all: bool = False, labels: Sequence[str] | None = None, share: slice = slice(None)
     ) -> Iterator[Row]:
-        entry, task = self.entry, self.task
+        """Yield the checked rows with their sides in the order of the files, whatever the corpus's `direction`.
+
+        `share` picks every nth row, for one of several readers. With `keep_all`, a file's blank and incomplete rows are
+        not passed over.
+        """
+        entry = self.entry
+        task = self.task
         if isinstance(entry, Synthetic):
             return iter(synthetic_corpus()[entry.synthetic][share])
         if isinstance(entry, Translated):
-            rows_made = (
-                tuple(line.split("\t"))[:: 1 if entry.source else -1] for line in _lines(self.translations_file)
-            )
+            step = 1 if entry.source else -1  # the file has the given text first, whichever side that is
+            rows_made = (tuple(line.split("\t"))[::step] for line in _lines(self.translations_file))
             return islice(rows_made, share.start, None, share.step)
         sides = self._sides(entry)
         if isinstance(entry, OneFile):
             rows = task.read(self.inputs()[0], sides, entry, keep_all)
         else:
             rows = in_range(read_side_by_side(self.inputs()[: len(sides)], sides, entry), entry)
-        allowed = frozenset(known) if (known := labels or self.data.labels) else None
+        known = labels or self.data.labels
+        allowed = frozenset(known) if known else None
         return (self._checked(place, row, allowed) for place, row in islice(rows, share.start, None, share.step))
 
     @cached_property
     def _number_columns(self) -> tuple[str, ...]:
+        """The names of the columns of numbers that follow the target. Only a training corpus has them."""
         return self.task.training_columns if self.is_for_training else ()
 
     def _sides(self, entry: OneFile | PairedFiles) -> list[Side]:
@@ -149,22 +160,23 @@ class Corpus:
         return [Side(role, self.languages_as_read[min(number, 1)], names[number]) for number, role in enumerate(roles)]
 
     def _checked(self, place: Place, row: Row, labels: frozenset[str] | None) -> Row:
+        """Return a row as the task keeps it, with any columns of numbers checked and put after its target."""
         if not self._number_columns:
             return self.task.checked(place, row, labels)
-        own = len(row) - len(self._number_columns)
-        source, target, *_ = self.task.checked(place, row[:own], labels)
+        first_number = len(row) - len(self._number_columns)
+        source, target, *_ = self.task.checked(place, row[:first_number], labels)
         if not (source and target):  # it will be left out, so it needs no numbers
-            return source, target, *row[own:]
-        cells = zip(self._number_columns, row[own:], strict=True)
+            return source, target, *row[first_number:]
+        cells = zip(self._number_columns, row[first_number:], strict=True)
         return source, target, *(_number(place, name, cell) for name, cell in cells)
 
     def texts_to_translate(self) -> Iterator[str]:
+        """Yield the texts of the one side that a corpus with `translated_by` has, for the model to translate."""
         entry = self.entry
         assert isinstance(entry, Translated)
         number = 0 if entry.source else 1
-        side = Side(
-            self.task.columns()[number], self.languages_as_read[number], entry.columns[0] if entry.columns else None
-        )
+        column = entry.columns[0] if entry.columns else None
+        side = Side(self.task.columns()[number], self.languages_as_read[number], column)
         rows = in_range((row for file in self.inputs()[0] for row in placed_rows(file, [side], entry, False)), entry)
         return (single_spaced(text) for _, (text,) in rows)
 
@@ -176,29 +188,35 @@ class Corpus:
         return self.data.clean.score.by if self.data.clean.score else None
 
     def fingerprint_of_model(self) -> str:
-        """Return that of the model which did so."""
-        return (self.translations_file if isinstance(self.entry, Translated) else self.scores_file).checked()["model"]
+        """Return the fingerprint of the model that translated or scored this corpus, as recorded with its output."""
+        output = self.translations_file if isinstance(self.entry, Translated) else self.scores_file
+        return output.checked()["model"]
 
     @property
     def translations_file(self) -> DerivedFile:
-        """Each text, a tab, and its translation."""
+        """The file of a model's translations of this corpus. Each line has a text, a tab, and its translation."""
         return self._made_by_model("tsv")
 
     @property
     def scores_file(self) -> DerivedFile:
-        """The mean log-probability of each target's tokens, by the model of `data.clean.score`."""
+        """The file with the mean log-probability of each target's tokens, by the model of `data.clean.score`."""
         return self._made_by_model("scores")
 
     def scores(self, share: slice) -> Iterator[float]:
+        """Yield the score of each row in this share, from `scores_file`."""
         return map(float, islice(_lines(self.scores_file), share.start, None, share.step))
 
     def _made_by_model(self, suffix: str) -> DerivedFile:
+        """Return the file for a model's output on this corpus, named by a hash of its text, reading and model."""
         reading = {key: value for key, value in self.settings.items() if key not in ("weight", "tag", "direction")}
         key = sha256_of_json([self.fingerprint(), reading, self.languages_as_read, str(self.model)])
         return DerivedFile(self.data.from_models / f"{key[:16]}.{suffix}")
 
     def held_out(self, labels: Sequence[str] | None = None) -> HeldOut:
-        """As a validation or test set: small enough to hold, and never filtered."""
+        """Return the whole corpus as a validation or test set, which is small enough to hold and is never filtered.
+
+        Refuse one that is empty or runs the wrong way, and warn of text that would make its scores mislead.
+        """
         rows = [(with_prefix(self.prefix, source), *rest) for source, *rest in self.rows(labels=labels)]
         if not any(all(map(str.strip, row[:2])) for row in rows):
             raise UserError(f"{self.key} has no sentences")
@@ -211,18 +229,18 @@ class Corpus:
 
     @property
     def settings(self) -> dict[str, Any]:
-        """All but where its files are."""
+        """The entry's settings that differ from their defaults, leaving out where its files are."""
         keys = {*Reading.model_fields, *Synthetic.model_fields, "decode"}
         return self.entry.model_dump(mode="json", include=keys, exclude_defaults=True)
 
     def fingerprint(self) -> str:
-        """Changes with the files' content, and not with their place."""
+        """Return a hash of the corpus, which changes with the files' content and not with their place."""
         if isinstance(self.entry, Synthetic):
             return sha256_of_json(synthetic_corpus()[self.entry.synthetic])
         return sha256_of_json([_content_of(file) for file in self.entry.files])
 
     def file_fingerprints(self) -> list[str | None]:
-        """Return one for each of its files, or None for one that is not there."""
+        """Return a hash of the content of each of its files, or None for one that is not there."""
         missing = self.missing_files()
         return [None if file in missing else sha256_of_json(_content_of(file)) for file in self.entry.files]
 
@@ -236,33 +254,42 @@ def _number(place: Place, name: str, cell: str) -> str:
 
 
 def _content_of(file: Path | Download) -> list:
+    """Return what identifies a file's content: the checksum and the archive member of each thing that it matches."""
     if isinstance(file, Download):
         return [file.checksum, file.member]
     return [[remembered_digest(match.path, "sha256"), match.member] for match in find_inputs(file)]
 
 
 def _lines(made: DerivedFile) -> Iterator[str]:
+    """Yield the lines of a file that a model has made, after checking the file."""
     made.checked()
     with made.path.open(encoding="utf-8", newline="\n") as file:
         yield from (line.removesuffix("\n") for line in file)
 
 
 def _downloaded(file: Download) -> list[Input]:
+    """Download a file unless it is in the cache, and return it, or the members of it that are asked for."""
     from manyheads.data.corpora.download import fetch  # here, since `translate` would otherwise import requests
 
     return members_matching(fetch(file), file.member) if file.member else [Input(fetch(file))]
 
 
 def training_corpora(data: DataSpec) -> list[Corpus]:
+    """Return a corpus for each entry of `data.train`."""
     return [
         Corpus(f"data.train.{number}", entry, data, is_for_training=True) for number, entry in enumerate(data.train)
     ]
 
 
 def validation_corpora(data: DataSpec) -> list[Corpus]:
+    """Return a corpus for each entry of `data.valid`. There are none if that is a count of pairs to hold out."""
     has_several = isinstance(data.valid, list)
-    return [Corpus("data.valid" + f".{n}" * has_several, entry, data) for n, entry in enumerate(data.validation_sets)]
+    return [
+        Corpus(f"data.valid.{number}" if has_several else "data.valid", entry, data)
+        for number, entry in enumerate(data.validation_sets)
+    ]
 
 
 def evaluation_corpora(data: DataSpec) -> dict[str, Corpus]:
+    """Return a corpus for each test set of `data.test`, by its name."""
     return {name: Corpus(f"data.test.{name}", entry, data) for name, entry in data.test.items()}

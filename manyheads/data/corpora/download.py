@@ -24,7 +24,7 @@ _retrying = Retrying(
 
 
 def fetch(file: Download) -> Path:
-    """The file's verified copy in the cache, downloaded if it is not there."""
+    """Return the path of the file's verified copy in the cache, downloading it if it is not there."""
     path = cache_folder() / file.name
     if not path.exists():
         try:
@@ -41,10 +41,12 @@ def fetch(file: Download) -> Path:
 
 
 def _checksum(file: Download) -> str:
+    """Return the file's expected checksum and its kind, for a message."""
     return f"SHA-256 {file.sha256}" if file.sha256 else f"MD5 {file.md5}"
 
 
 def _download(file: Download, path: Path) -> None:
+    """Download a file to `path`, resuming any earlier attempt. It gets that name only if its checksum is right."""
     log.info("Downloading %s", file.url)
     partial = path.with_name(path.name + ".partial")
     partial.touch()
@@ -63,7 +65,10 @@ def _download(file: Download, path: Path) -> None:
 
 
 def _gets_further(url: str, partial: Path) -> bool:
-    """Whether the file is whole now. A connection that breaks counts as a failure only if it brought nothing new."""
+    """Download more of a file into `partial`, and return whether it is whole now.
+
+    A connection that breaks counts as a failure only if it brought nothing new.
+    """
     before = partial.stat().st_size
     try:
         _append_the_rest(url, partial)
@@ -75,6 +80,7 @@ def _gets_further(url: str, partial: Path) -> bool:
 
 
 def _append_the_rest(url: str, partial: Path) -> None:
+    """Append the bytes that `partial` lacks, or write it anew if the server does not send ranges."""
     have = partial.stat().st_size
     headers = {"Accept-Encoding": "identity", "Range": f"bytes={have}-"}
     with requests.get(url, headers=headers, stream=True, timeout=30) as response:

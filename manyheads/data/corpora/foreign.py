@@ -40,12 +40,13 @@ _FIRST_LINES = 40
 
 
 def refuse_by_name(file: Input) -> None:
+    """Refuse a file whose suffix shows a format that is not read, such as subtitles or a spreadsheet."""
     if reason := _BY_SUFFIX.get(file.name.suffix):
         raise UserError(f"{file} {reason}")
 
 
 def plain_lines(file: Input, lines: Iterator[str]) -> Iterator[str]:
-    """The same lines, unless the first ones show another format."""
+    """Yield the same lines, but refuse the file if the first ones show another format than plain text."""
     head = list(islice(lines, _FIRST_LINES))
     start = "\n".join(line[:200] for line in head).lstrip()
     for pattern, reason in _BY_START.items():

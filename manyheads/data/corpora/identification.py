@@ -6,7 +6,8 @@ from typing import Any
 
 from manyheads.data.corpora.languages import language_code, languages_named
 
-_SAMPLE_ROWS, _SAMPLE_CHARACTERS = 200, 300  # of each row
+_SAMPLE_ROWS = 200
+_SAMPLE_CHARACTERS = 300  # of each row
 _FEWEST_CHARACTERS = 200  # on a side, for a verdict on a corpus
 # py3langid cannot tell the members of each group apart, and knows Serbian mostly in Cyrillic.
 _ALIKE = ({"sr", "hr", "bs", "sh", "cnr"}, {"no", "nb", "nn"}, {"ms", "id"})
@@ -14,6 +15,7 @@ _ALIKE = ({"sr", "hr", "bs", "sh", "cnr"}, {"no", "nb", "nn"}, {"ms", "id"})
 
 @cache
 def identifier() -> Any:
+    """Return py3langid's `LanguageIdentifier`, which is loaded once."""
     from py3langid.langid import MODEL_FILE, LanguageIdentifier
 
     return LanguageIdentifier.from_model_file(MODEL_FILE)
@@ -46,9 +48,13 @@ def contradiction(rows: Sequence[Sequence[str]], langs: tuple[str, str], names: 
     for side in (0, 1):
         if is_in(side, langs[1 - side]) and (leans_wrong or not (knows_both or is_in(1 - side, langs[1 - side]))):
             return "its text runs the other way"
-    for side in (0, 1) if names else ():
+    if not names:
+        return None
+    for side in (0, 1):
         named = languages_named(names[side], names[1 - side], [language_code(lang) for lang in langs])
-        for lang in sorted(named) if not is_in(side, langs[side]) else ():
+        if is_in(side, langs[side]):
+            continue
+        for lang in sorted(named):
             if is_in(side, lang):
                 return f"the name and the text of {names[side]} both say {lang}"
     return None

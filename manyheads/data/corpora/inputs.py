@@ -31,7 +31,8 @@ else:
 MAX_EXPANSION = 300  # text shrinks 3 to 30 times
 FREE_EXPANSION_BYTES = 64 << 20
 _CHUNK = 1 << 20
-_FEW_MATCHES, _OPEN_ARCHIVES = 2, 4
+_FEW_MATCHES = 2
+_OPEN_ARCHIVES = 4
 _Zip = tuple[zipfile.ZipFile, dict[str, zipfile.ZipInfo]]
 
 _DECOMPRESSORS: dict[bytes, Callable[[Any], Any]] = {  # by how the file starts
@@ -52,6 +53,8 @@ _DAMAGE = (EOFError, zlib.error, lzma.LZMAError, zstd.ZstdError, tarfile.TarErro
 
 
 class Input(NamedTuple):
+    """A file to read: one on disk, or a member of the archive at `path`."""
+
     path: Path
     member: str | None = None
     glob: str | None = None  # that matched it, among many others of its archive
@@ -61,7 +64,7 @@ class Input(NamedTuple):
 
     @property
     def name(self) -> PurePosixPath:
-        """In lower case, and without the suffix of its compression."""
+        """The file's own name, in lower case and without the suffix of its compression."""
         return PurePosixPath(re.sub(_COMPRESSED_SUFFIX, "", posixpath.basename(str(self)).lower()))
 
     @property
@@ -69,6 +72,7 @@ class Input(NamedTuple):
         return self.name.suffix in (".zip", ".tar", ".tgz", ".tbz2", ".txz", ".tzst")
 
     def check_expansion(self, size: int) -> None:
+        """Refuse the file if `size` bytes, once decompressed, is too many times its size on disk."""
         if size > FREE_EXPANSION_BYTES and self.path.is_file() and size > MAX_EXPANSION * self.path.stat().st_size:
             raise UserError(
                 f"{self} expands to over {MAX_EXPANSION} times its size, which is the limit. "
@@ -77,12 +81,14 @@ class Input(NamedTuple):
 
     @contextmanager
     def open(self) -> Iterator[io.BufferedReader]:
-        """The decompressed bytes."""
+        """Open the file as a stream of its decompressed bytes. An error in reading it becomes a `UserError`."""
         with self._explaining(), ExitStack() as stack:
             file: Any = stack.enter_context(self.path.open("rb"))
             if self.member is None:
                 yield self._decompressed(file)
-            elif (is_zip := file.peek(2).startswith(b"PK") and zipfile.is_zipfile(self.path)) or self.glob:
+                return
+            is_zip = file.peek(2).startswith(b"PK") and zipfile.is_zipfile(self.path)
+            if is_zip or self.glob:
                 state = self.path, self.path.stat().st_ctime_ns, os.getpid()
                 archive = _opened_zip(*state) if is_zip else _tar_as_zip(self.glob, *state)
                 yield self._decompressed(stack.enter_context(_zip_member(self, *archive)))
@@ -95,7 +101,7 @@ class Input(NamedTuple):
                 _drain(tar)
 
     def members(self) -> Iterator[str]:
-        """The names of this archive's files."""
+        """Yield the names of this archive's files, but for hidden ones."""
         with self._explaining():
             if self.member is None and self.name.suffix == ".zip":
                 with zipfile.ZipFile(self.path) as archive:
@@ -104,17 +110,19 @@ class Input(NamedTuple):
                 yield from (name for name, _ in self.tar_files())
 
     def tar_files(self) -> Iterator[tuple[str, Any]]:
-        """Each file's name, and its content to be read before the next."""
+        """Yield the name of each file in this tar, and a stream of its content, to be read before the next."""
         with self.open() as tar:
             yield from _tar_files(tar)
 
     def _decompressed(self, file: Any) -> io.BufferedReader:
+        """Return a stream of the file's bytes, decompressed if its first bytes show that it is compressed."""
         head = file.peek(16)
         opener = next((opener for magic, opener in _DECOMPRESSORS.items() if re.match(magic, head)), None)
         return io.BufferedReader(_Checked(opener(file) if opener else file, self), _CHUNK)
 
     @contextmanager
     def _explaining(self) -> Iterator[None]:
+        """Turn an error in reading or decompressing within the block into a `UserError` that names this file."""
         try:
             yield
         except (*_DAMAGE, OSError) as error:
@@ -134,6 +142,7 @@ class Place(NamedTuple):
         return f"{self.file}, {self.where}"
 
     def of_word(self, number: int) -> str:
+        """Return, for a message, where the row's word with this index is: its own line if it has one."""
         return f"{self.file}, line {self.word_lines[number]}" if self.word_lines else str(self)
 
 
@@ -142,10 +151,12 @@ Placed = tuple[Place, Row]
 
 
 class _Checked(io.RawIOBase):
-    """Holds a stream to the limit on expansion, and explains its errors wherever it is read."""
+    """A stream that holds another to the limit on expansion, and explains its errors wherever it is read."""
 
     def __init__(self, stream: Any, origin: Input) -> None:
-        self._stream, self._origin, self._size = stream, origin, 0
+        self._stream = stream
+        self._origin = origin
+        self._size = 0
 
     def readable(self) -> bool:
         return True
@@ -160,7 +171,7 @@ class _Checked(io.RawIOBase):
 
 
 class _StrictTarInfo(tarfile.TarInfo):
-    """`tarfile` takes a damaged or missing header for the end of the archive."""
+    """A tar header that raises an error if it is damaged or missing, which `tarfile` takes for the archive's end."""
 
     @classmethod
     def fromtarfile(cls, archive: tarfile.TarFile) -> Any:
@@ -173,6 +184,7 @@ class _StrictTarInfo(tarfile.TarInfo):
 
 
 def _tar_files(stream: Any) -> Iterator[tuple[str, Any]]:
+    """Yield the name and content of each file in a stream of a tar, but for hidden ones. Refuse data after its end."""
     # Not closed: a member is read after this has been left, and the stream's owner closes the file.
     archive: Any = tarfile.open(fileobj=stream, mode="r|", bufsize=1 << 16, tarinfo=_StrictTarInfo)  # noqa: SIM115
     while entry := archive.next():
@@ -185,18 +197,24 @@ def _tar_files(stream: Any) -> Iterator[tuple[str, Any]]:
 
 
 def _zip_files(archive: zipfile.ZipFile) -> dict[str, zipfile.ZipInfo]:
+    """Return the entries of a zip archive's files by name, but for hidden ones."""
     entries = (entry for entry in archive.infolist() if not (entry.is_dir() or _is_hidden(entry.filename)))
     return {posixpath.normpath(entry.filename): entry for entry in entries}
 
 
 @lru_cache(maxsize=_OPEN_ARCHIVES)
 def _opened_zip(path: Path, *_state: int) -> _Zip:
-    return (archive := zipfile.ZipFile(path)), _zip_files(archive)
+    """Return the open zip archive at `path`, and its entries. `_state` is only part of the cache's key."""
+    archive = zipfile.ZipFile(path)
+    return archive, _zip_files(archive)
 
 
 @lru_cache(maxsize=_OPEN_ARCHIVES)
 def _tar_as_zip(glob: str, path: Path, *_state: int) -> _Zip:
-    """A tar can only be read from its start, so its matches are copied once, to a scratch file that has no name."""
+    """Return an open zip archive of a tar's files that match `glob`, and its entries.
+
+    A tar can only be read from its start, so its matches are copied once, to a scratch file that has no name.
+    """
     cache_folder().mkdir(parents=True, exist_ok=True)
     scratch = tempfile.TemporaryFile(dir=cache_folder())  # noqa: SIM115 (it lasts as long as the archive is cached)
     with zipfile.ZipFile(scratch, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as copy:
@@ -204,10 +222,12 @@ def _tar_as_zip(glob: str, path: Path, *_state: int) -> _Zip:
             if fnmatchcase(name, glob) and name not in copy.NameToInfo:
                 with copy.open(name, "w", force_zip64=True) as member:
                     shutil.copyfileobj(content, member, _CHUNK)
-    return (archive := zipfile.ZipFile(scratch)), _zip_files(archive)
+    archive = zipfile.ZipFile(scratch)
+    return archive, _zip_files(archive)
 
 
 def _zip_member(file: Input, archive: zipfile.ZipFile, entries: dict[str, zipfile.ZipInfo]) -> Any:
+    """Open the member of a zip archive that `file` names, or refuse one that is missing, too large or encrypted."""
     if (entry := entries.get(file.member or "")) is None:
         raise _no_member(file)
     file.check_expansion(entry.file_size)
@@ -218,27 +238,29 @@ def _zip_member(file: Input, archive: zipfile.ZipFile, entries: dict[str, zipfil
 
 
 def _is_hidden(name: str) -> bool:
-    """Such as the `._name` that macOS adds beside each file."""
+    """Return whether a file's name starts with a dot, as does the `._name` that macOS adds beside each file."""
     return posixpath.basename(name).startswith(".")
 
 
 def _drain(stream: Any) -> None:
-    """A compressed file's checksum is at its end."""
+    """Read a stream to its end, which is where a compressed file's checksum is."""
     while stream.read(_CHUNK):
         pass
 
 
 def _no_member(file: Input) -> UserError:
+    """Return the error to raise when an archive lacks the member that `file` names."""
     names = list(Input(file.path).members())
     return UserError(f"{file.path} has no member {file.member}. It has {', '.join(names[:12]) or 'none'}")
 
 
 def find_inputs(pattern: Path) -> list[Input]:
-    """The files that a path or a glob names, in order of name. An archive counts as a folder."""
+    """Return the files that a path or a glob names, in order of name. An archive counts as a folder."""
     return list(_matches(Path(pattern.anchor), pattern.relative_to(pattern.anchor).parts))
 
 
 def members_matching(archive: Path, pattern: str) -> list[Input]:
+    """Return the members of an archive that a name or a glob names, in order. Refuse a glob that matches none."""
     if not re.search(r"[*?[]", pattern):
         return [Input(archive, posixpath.normpath(pattern))]
     names = set(Input(archive).members())
@@ -249,13 +271,17 @@ def members_matching(archive: Path, pattern: str) -> list[Input]:
 
 
 def _matches(start: Path, parts: tuple[str, ...]) -> Iterator[Input]:
+    """Yield the files under `start` that match the remaining `parts` of a pattern, looking into archives too."""
     if not parts:
-        yield from [] if start.is_dir() else [Input(start)]
+        if not start.is_dir():
+            yield Input(start)
     elif start.is_file():
-        yield from members_matching(start, "/".join(parts)) if Input(start).is_archive else []
+        if Input(start).is_archive:
+            yield from members_matching(start, "/".join(parts))
     elif (start / parts[0]).exists():  # a name that is there is never a pattern
         yield from _matches(start / parts[0], parts[1:])
     elif start.is_dir():
         pattern = parts[0] if parts[0] == "**" else re.sub(r"\*+", "*", parts[0])
         for path in sorted(start.glob(pattern)):
-            yield from [] if _is_hidden(path.name) and path != start else _matches(path, parts[1:])
+            if path == start or not _is_hidden(path.name):
+                yield from _matches(path, parts[1:])

@@ -18,7 +18,7 @@ _MAIN_VARIETIES = {"no": "nb"}  # of a language that covers several, and that is
 
 @lru_cache(maxsize=1024)
 def code_of_tag(tag: str) -> str | None:
-    """`zh` for `zh-CN`, `zho_Hans` and `cmn`. None if this is not a language tag."""
+    """Return a tag's language code, such as `zh` for `zh-CN`, `zho_Hans` and `cmn`, or None if it is not a tag."""
     with suppress(ValueError):
         language = langcodes.Language.get(tag).prefer_macrolanguage()
         if language.language and langcodes.Language.make(language.language).is_valid():
@@ -27,25 +27,26 @@ def code_of_tag(tag: str) -> str | None:
 
 
 def language_code(tag_or_name: str) -> str:
-    """As `code_of_tag`, and for names such as `Chinese` too. What is neither stands for itself."""
+    """Return the language code of a tag, or of a name such as `Chinese`. What is neither is returned in lower case."""
     with suppress(LookupError):
         return code_of_tag(tag_or_name) or code_of_tag(str(langcodes.find(tag_or_name))) or ""
     return tag_or_name.lower()
 
 
 def languages_named(name: str, other: str, expected: Collection[str]) -> set[str]:
-    """By the words of a file's name that its partner's lacks: `de` for `train.de-en.de` beside `train.de-en.en`.
+    """Return the codes of the languages that a file's name has and its partner's lacks.
 
-    A word of three letters counts only if it is an expected language, since `src`, `dev` and `tok` are codes too.
+    That is `de` for `train.de-en.de` beside `train.de-en.en`. A word of three letters counts only if it is an expected
+    language, since `src`, `dev` and `tok` are codes too.
     """
-    own, others = (Counter(re.findall(r"[^\W_]+", text.lower())) for text in (name, other))
-    codes = {word: code_of_tag(word) for word in own - others if word.isalpha()}
+    words, other_words = (Counter(re.findall(r"[^\W_]+", text.lower())) for text in (name, other))
+    codes = {word: code_of_tag(word) for word in words - other_words if word.isalpha()}
     return {code for word, code in codes.items() if code and (len(word) == 2 or code in expected)}
 
 
 @lru_cache(maxsize=1024)
 def language_words(lang: str) -> frozenset[str]:
-    """The words that may stand for a language at the head of a column: its tag, and its English and own names."""
+    """Return the words that may stand for a language at the head of a column: its tag, its English and own names."""
     names = [lang]
     if code := code_of_tag(language_code(lang)):
         language = langcodes.Language.get(code)
@@ -85,17 +86,23 @@ def codes_for(lang: str, codes: Sequence[str]) -> list[str]:
 
 
 def code_for(lang: str, codes: Sequence[str], noun: str, in_any_script: bool = False) -> str:
-    """Return the one of `codes_for`, or refuse. With `in_any_script`, another script serves if there is no better."""
-    found = codes_for(lang, codes) or (_of_language(lang, codes) if in_any_script else [])
-    if len(found) == 1:
-        return found[0]
-    if found:
-        raise UserError(f"this model has more than one {noun} for {lang}: name one of {', '.join(found)}")
+    """Return the one of a model's codes that fits a language, or refuse if there is none or more than one.
+
+    Messages call a code `noun`. With `in_any_script`, another script serves if there is no better.
+    """
+    fitting = codes_for(lang, codes)
+    if not fitting and in_any_script:
+        fitting = _of_language(lang, codes)
+    if len(fitting) == 1:
+        return fitting[0]
+    if fitting:
+        raise UserError(f"this model has more than one {noun} for {lang}: name one of {', '.join(fitting)}")
     near = _of_language(lang, codes) or difflib.get_close_matches(lang, codes, 5, cutoff=0)
     raise UserError(f"this model has no {noun} for {lang}. The nearest of its {len(codes)} are {', '.join(near)}")
 
 
 def _bare(code: str) -> str:
+    """Return a model's code without the marks around it: `de` for `<2de>` and `__de__`."""
     return re.sub(r"^[\W_]+2?|[\W_]+$", "", code)
 
 
@@ -104,6 +111,6 @@ def _of_language(lang: str, codes: Sequence[str]) -> list[str]:
     wanted = language_code(lang)
     languages = {code: code_of_tag(_bare(code)) for code in codes}
     for accepted in (wanted, _MAIN_VARIETIES.get(wanted)):
-        if found := [code for code in codes if accepted and languages[code] == accepted]:
-            return found
+        if matching := [code for code in codes if accepted and languages[code] == accepted]:
+            return matching
     return [code for code in codes if MACROLANGUAGES.get(languages[code] or "") == wanted]

@@ -28,13 +28,15 @@ _CODE_OF_SPACE = re.compile(
 
 
 class _Codes:
-    """Takes them out of the text, and keeps count."""
+    """A remover of the inline formatting codes in one file's segments, which keeps count of them."""
 
     def __init__(self, file: Input) -> None:
-        self._file, self._count, self._example = file, 0, ""
+        self._file = file
+        self._count = 0
+        self._example = ""
 
     def text_of(self, segment: Any) -> str:
-        """A code that stands for a break or a space leaves a space."""
+        """Return a segment's text without its codes. A code that stands for a break or a space leaves a space."""
         for code in segment.iter(*_CODES):
             native = "".join(code.itertext()) or code.get("equiv-text") or code.get("equiv") or ""
             kind = " ".join(code.get(name, "") for name in ("type", "ctype", "subType"))
@@ -47,11 +49,13 @@ class _Codes:
         return "".join(segment.itertext())
 
     def report(self) -> None:
+        """Warn of the codes that were left out, if there were any."""
         if self._count:
             log.warning("%s: left out %s, such as %s", self._file, plural(self._count, "inline code"), self._example)
 
 
 def tmx_units(file: Input, encoding: str | None) -> Iterator[Record]:
+    """Yield a record for each translation unit of a TMX file, with a field for each language."""
     codes = _Codes(file)
     for unit in elements(file, ["tu"], encoding):
         fields: dict[str, str] = {}
@@ -63,24 +67,28 @@ def tmx_units(file: Input, encoding: str | None) -> Iterator[Record]:
 
 
 def xliff_units(file: Input, encoding: str | None, sides: Sequence[Side]) -> Iterator[Record]:
-    """Of version 1 or 2. Fields are named as `source.en` and `target.de`, so a file serves in either direction."""
+    """Yield a record for each unit of an XLIFF file of version 1 or 2.
+
+    Fields are named as `source.en` and `target.de`, so a file serves in either direction.
+    """
     codes = _Codes(file)
     units = elements(file, ["trans-unit", "segment"], encoding)
     wants_sources = any(side.role == SOURCE and not side.column for side in sides)
-    for unit in _unless_keyed(units, file) if wants_sources else units:
+    if wants_sources:
+        units = _unless_keyed(units, file)
+    for unit in units:
         stated = {name: value for parent in unit.iterancestors() for name, value in parent.attrib.items()}
         langs = {
             "source": stated.get("source-language") or stated.get("srcLang"),
             "target": stated.get("target-language") or stated.get("trgLang"),
         }
-        yield (
-            f"line {unit.sourceline}",
-            {
-                f"{role}.{lang if _tells_apart(langs, sides) else role}": codes.text_of(part)
-                for role, lang in langs.items()
-                if (part := unit.find(f"{{*}}{role}")) is not None
-            },
-        )
+        fields = {}
+        for role, lang in langs.items():
+            part = unit.find(f"{{*}}{role}")
+            if part is not None:
+                suffix = lang if _tells_apart(langs, sides) else role
+                fields[f"{role}.{suffix}"] = codes.text_of(part)
+        yield f"line {unit.sourceline}", fields
     codes.report()
 
 
@@ -100,7 +108,7 @@ def _unless_keyed(units: Iterator[Any], file: Input) -> Iterator[Any]:
     for count, unit in enumerate(units, 1):
         if count <= _FIRST_UNITS:
             source = (unit.findtext("{*}source") or "").strip()
-            names = {each.get(name) for each in (unit, unit.getparent()) for name in ("id", "resname", "name")}
+            names = {element.get(name) for element in (unit, unit.getparent()) for name in ("id", "resname", "name")}
             if source in names and _KEY.fullmatch(source):
                 keys.append(source)
         if count == _FIRST_UNITS:
@@ -110,5 +118,5 @@ def _unless_keyed(units: Iterator[Any], file: Input) -> Iterator[Any]:
 
 
 def _tells_apart(langs: dict[str, str | None], sides: Sequence[Side]) -> bool:
-    """Whether the sides can be found by their languages. Otherwise they are found as the source and the target."""
+    """Return whether the sides can be found by their languages, and need not be found as source and target."""
     return all(langs.values()) and all(side.lang or side.column for side in sides)

@@ -18,7 +18,10 @@ _LIBXML2_ADVICE = r",? *(use|try|see) (XML_PARSE_\w+|xml[A-Z]\w+)( option)?\.?" 
 
 
 def wmt_segments(file: Input, encoding: str | None) -> Iterator[Record]:
-    """Fields are named as `src.en`, `ref.A.de` and `hyp.SYSTEM.de`."""
+    """Yield a record for each segment of a WMT XML file.
+
+    Fields are named as `src.en`, `ref.A.de` and `hyp.SYSTEM.de`.
+    """
     for document in elements(file, ["doc"], encoding):
         for line_break in document.iter("br"):
             line_break.text = " "
@@ -32,7 +35,10 @@ def wmt_segments(file: Input, encoding: str | None) -> Iterator[Record]:
 
 
 def elements(file: Input, names: Sequence[str], encoding: str | None) -> Iterator[Any]:
-    """Each is dropped once used. Nothing outside the file is read, and libxml2 limits the depth to 256."""
+    """Yield the elements of an XML file that have one of these names, in any namespace.
+
+    Each is dropped once used. Nothing outside the file is read, and libxml2 limits the depth to 256.
+    """
     safely = {"resolve_entities": False, "load_dtd": False, "no_network": True, "huge_tree": False}
     with file.open() as stream:
         source = codecs.EncodedFile(stream, "utf-8", encoding) if encoding else stream  # libxml2 knows fewer
@@ -45,7 +51,8 @@ def elements(file: Input, names: Sequence[str], encoding: str | None) -> Iterato
         )
         try:
             for _, element in events:
-                for entity in element.iter(etree.Entity):
+                entity = next(element.iter(etree.Entity), None)
+                if entity is not None:
                     raise UserError(f"{file}, line {element.sourceline}: the entity {entity.text} is not expanded here")
                 yield element
                 element.clear()
@@ -59,28 +66,33 @@ def elements(file: Input, names: Sequence[str], encoding: str | None) -> Iterato
 
 
 def sgml_segments(file: Input, encoding: str | None) -> Iterator[tuple[str, str]]:
-    """Each segment's place, as a document and an id, and its text.
+    """Yield the place, as a document and an id, and the text of each segment of an SGML file.
 
     These files have bare `&` and `<` in their sentences, which an XML or HTML parser refuses or swallows.
     """
-    document, pending, opened_at = "", "", 0
+    document = ""
+    pending = ""
+    opened_at = 0
     for number, line in enumerate(read_lines(file, encoding), 1):
         is_within_segment = pending and len(pending) <= MAX_LINE_CHARACTERS and "seg" not in line.lower()
-        opened_at, end = opened_at if pending else number, 0
+        if not pending:
+            opened_at = number
+        end = 0
         pending += f" {line}"
         if is_within_segment:
             continue
-        for found in re.finditer(r"<doc\b([^<>]*)>|<seg\b([^<>]*?)(?:/>|>(.*?)(</seg\s*>|$))", pending, re.I | re.S):
-            if found[1] is not None:
-                document = _attribute(found[1], "docid")
-            elif found[3] and (len(found[3]) > MAX_LINE_CHARACTERS or re.search(r"<seg\b", found[3], re.I)):
+        for tag in re.finditer(r"<doc\b([^<>]*)>|<seg\b([^<>]*?)(?:/>|>(.*?)(</seg\s*>|$))", pending, re.I | re.S):
+            document_attributes, segment_attributes, content, closing_tag = tag.groups()
+            if document_attributes is not None:
+                document = _attribute(document_attributes, "docid")
+            elif content and (len(content) > MAX_LINE_CHARACTERS or re.search(r"<seg\b", content, re.I)):
                 raise UserError(f"{file}, line {opened_at}: this <seg> is not closed")
-            elif found[4] == "":
-                end = found.start()
+            elif closing_tag == "":  # the segment goes on in the next line
+                end = tag.start()
                 break
             else:
-                text = re.sub(r"&#?\w+;", lambda entity: html.unescape(entity[0]), found[3] or "")
-                yield f"segment {_attribute(found[2], 'id')} of {document}", text
+                text = re.sub(r"&#?\w+;", lambda entity: html.unescape(entity[0]), content or "")
+                yield f"segment {_attribute(segment_attributes, 'id')} of {document}", text
         else:
             end = len(pending)
         pending = pending[end:]
@@ -89,10 +101,11 @@ def sgml_segments(file: Input, encoding: str | None) -> Iterator[tuple[str, str]
 
 
 def _attribute(attributes: str, name: str) -> str:
-    found = re.search(rf"""\b{name}\s*=\s*["']?([^"'\s]*)""", attributes, re.I)
-    return found[1] if found else ""
+    """Return the value of the named one among a tag's attributes, quoted or not, or a blank if it is not there."""
+    match = re.search(rf"""\b{name}\s*=\s*["']?([^"'\s]*)""", attributes, re.I)
+    return match[1] if match else ""
 
 
 def untagged_lines(file: Input, encoding: str | None) -> Iterator[str]:
-    """IWSLT's `train.tags` files: plain sentences, among lines that describe each talk."""
+    """Yield the sentences of one of IWSLT's `train.tags` files, without the lines that describe each talk."""
     return (line for line in read_lines(file, encoding) if not re.match(rf"\s*</?({_TALK_TAGS})[\s/>]", line))

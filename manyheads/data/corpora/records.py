@@ -30,19 +30,26 @@ _NESTING = {"start_array": 1, "start_map": 1, "end_array": -1, "end_map": -1}
 
 
 def select(file: Input, records: Iterable[Record], sides: Sequence[Side], may_lack: bool = False) -> Iterator[Placed]:
-    """Each record's text for these sides. With `may_lack`, a record that lacks one is left out, unless all do."""
+    """Yield each record's texts for these sides, with its place. Refuse a record that lacks a side.
+
+    With `may_lack`, such a record is left out with a warning, unless all are.
+    """
 
     @lru_cache(maxsize=256)
     def keys_among(names: tuple[str, ...]) -> list[str]:
         return [names[place] for place in choose(names, sides, str(file)) or []]
 
-    whole, lacking, refusal, first = 0, 0, None, ""
+    whole = 0
+    lacking = 0
+    refusal = None
+    first_lacking = ""
     for where, fields in records:
         if keys := keys_among(tuple(fields)):
             whole += 1
             yield _row([fields[key] for key in keys], keys, sides, Place(file, where))
             continue
-        lacking, first = lacking + 1, first or where
+        lacking += 1
+        first_lacking = first_lacking or where
         refusal = refusal or not_found(list(fields), sides, f"{file}, {where}")
         if not may_lack:
             raise refusal
@@ -51,17 +58,23 @@ def select(file: Input, records: Iterable[Record], sides: Sequence[Side], may_la
     if lacking:
         log.warning(
             "%s: %d of its %d segments lack one of the sides, and are left out, such as the one at %s",
-            *(file, lacking, whole + lacking, first),
+            file,
+            lacking,
+            whole + lacking,
+            first_lacking,
         )
 
 
 def _row(values: Sequence[Any], keys: Sequence[str], sides: Sequence[Side], place: Place) -> Placed:
+    """Return the place, and the values of a record's fields as a row of texts."""
     cells = zip(values, keys, sides, strict=True)
     return place, tuple(_text(value, key, side.role.content, place) for value, key, side in cells)
 
 
 def _text(value: Any, key: str, content: Content, place: Place) -> str:
     """Return a field as text. Whether it may be a list, and what that means, depends on the content that is wanted."""
+    if value is None:
+        return ""
     if isinstance(value, list) and content in ("words", "tags"):
         return " ".join(one_word(_text(item, key, "label", place)) for item in value)
     if isinstance(value, list) and content == "sentences":
@@ -73,7 +86,7 @@ def _text(value: Any, key: str, content: Content, place: Place) -> str:
     if isinstance(value, list | dict | bool):
         raise UserError(f"{place}: {key} is not text")
     try:
-        text = value.decode("utf-8-sig") if isinstance(value, bytes) else "" if value is None else str(value)
+        text = value.decode("utf-8-sig") if isinstance(value, bytes) else str(value)
         text.encode()  # JSON can spell half of a surrogate pair
     except UnicodeError:
         raise UserError(f"{place}: {key} is not valid UTF-8") from None
@@ -83,6 +96,7 @@ def _text(value: Any, key: str, content: Content, place: Place) -> str:
 
 
 def _flat(fields: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Return nested fields as one level, with their keys joined by dots."""
     flat: dict[str, Any] = {}
     for key, value in fields.items():
         flat |= _flat(value, f"{prefix}{key}.") if isinstance(value, dict) else {prefix + key: value}
@@ -90,9 +104,11 @@ def _flat(fields: dict[str, Any], prefix: str = "") -> dict[str, Any]:
 
 
 def _json_object(text: str | bytes, where: str) -> dict[str, Any]:
+    """Return the flattened fields of a JSON object, or refuse text that is not one."""
     try:
         # Numbers stay as they were written.
-        if isinstance(value := json.loads(text, strict=False, parse_int=str, parse_float=str), dict):
+        value = json.loads(text, strict=False, parse_int=str, parse_float=str)
+        if isinstance(value, dict):
             return _flat(value)
         problem = f"it is a {type(value).__name__}"
     except (ValueError, RecursionError) as error:
@@ -101,13 +117,17 @@ def _json_object(text: str | bytes, where: str) -> dict[str, Any]:
 
 
 def json_lines(file: Input, encoding: str | None) -> Iterator[Record]:
+    """Yield a record for each line of a JSON Lines file that is not blank."""
     for number, line in enumerate(read_lines(file, encoding), 1):
         if line.strip():
             yield f"line {number}", _json_object(line, f"{file}, line {number}")
 
 
 def json_array(file: Input, encoding: str | None, sides: Sequence[Side]) -> Iterator[Record]:
-    """Its items are objects; or lists, as the rows of a table with no header; or texts, for a single side."""
+    """Yield a record for each item of a file that is one JSON array.
+
+    Its items are objects; or lists, as the rows of a table with no header; or texts, for a single side.
+    """
     number = 0
     try:
         for number, item in enumerate(_items(file, encoding), 1):
@@ -124,21 +144,27 @@ def json_array(file: Input, encoding: str | None, sides: Sequence[Side]) -> Iter
 
 
 def _fed(parser: Any, file: Input, encoding: str | None) -> Iterator[int]:
-    """Gives one of ijson's parsers the file a chunk at a time, and yields each chunk's length."""
+    """Give one of ijson's parsers the file a chunk at a time, and yield each chunk's length."""
     for text in chain(filter(None, read_chunks(file, encoding)), [""]):
-        parser.send(text.encode()) if text else parser.close()
+        if text:
+            parser.send(text.encode())
+        else:
+            parser.close()
         yield len(text)
 
 
 def _items(file: Input, encoding: str | None) -> Iterator[Any]:
-    """One at a time, however long the array is."""
-    found = ijson.sendable_list()
-    builder, size = ijson.ObjectBuilder(), 0
-    parser, depth = ijson.basic_parse_coro(found), 0
+    """Yield the items of a file's JSON array one at a time, however long it is. Refuse one too large or too deep."""
+    events = ijson.sendable_list()
+    parser = ijson.basic_parse_coro(events)
+    builder = ijson.ObjectBuilder()
+    size = 0
+    depth = 0
     for characters in _fed(parser, file, encoding):
         size += characters
-        for event, value in found:
-            before, depth = depth, depth + _NESTING.get(event, 0)
+        for event, value in events:
+            before = depth
+            depth += _NESTING.get(event, 0)
             if depth > _DEEPEST_JSON:
                 raise UserError(f"{file} is nested deeper than the limit of {_DEEPEST_JSON}")
             if not before and event != "start_array":
@@ -147,24 +173,27 @@ def _items(file: Input, encoding: str | None) -> Iterator[Any]:
                 builder.event(event, value)
                 if depth == 1:
                     yield builder.value
-                    builder, size = ijson.ObjectBuilder(), 0
-        found.clear()
+                    builder = ijson.ObjectBuilder()
+                    size = 0
+        events.clear()
         if size > 4 * MAX_LINE_CHARACTERS:
             raise UserError(f"{file} has an item over the limit of {4 * MAX_LINE_CHARACTERS:,} characters")
 
 
 def json_items(file: Input, encoding: str | None, path: str) -> Iterator[Any]:
-    """Those at this path of ijson's, one at a time."""
-    parser = ijson.items_coro(found := ijson.sendable_list(), path)
+    """Yield the values of a JSON file that lie at `path`, which is in ijson's notation, one at a time."""
+    items = ijson.sendable_list()
+    parser = ijson.items_coro(items, path)
     try:
         for _ in _fed(parser, file, encoding):
-            yield from found
-            found.clear()
+            yield from items
+            items.clear()
     except (ijson.JSONError, RecursionError, UnicodeError) as error:
         raise UserError(f"{file} is not whole JSON: {str(error).splitlines()[0]}") from None
 
 
 def parquet_rows(file: Input, sides: Sequence[Side]) -> Iterator[Placed]:
+    """Yield each row of a Parquet file as the texts of these sides, with its place."""
     import pyarrow.parquet
 
     with ExitStack() as stack:
@@ -177,9 +206,11 @@ def parquet_rows(file: Input, sides: Sequence[Side]) -> Iterator[Placed]:
             shutil.copyfileobj(source, copy)
             source = copy
         try:
-            size = number = 0
+            size = 0
+            number = 0
             for batch in pyarrow.parquet.ParquetFile(source).iter_batches(_PARQUET_ROWS):
-                file.check_expansion(size := size + batch.nbytes)
+                size += batch.nbytes
+                file.check_expansion(size)
                 table = pyarrow.Table.from_batches([batch]).flatten()
                 if (places := choose(table.column_names, sides, str(file))) is None:
                     raise not_found(table.column_names, sides, str(file))
@@ -192,7 +223,10 @@ def parquet_rows(file: Input, sides: Sequence[Side]) -> Iterator[Placed]:
 
 
 def webdataset_samples(file: Input) -> Iterator[Record]:
-    """Neighbouring files with one name before the first dot. Only text and JSON are decoded: nothing is unpickled."""
+    """Yield a record for each sample of a WebDataset shard: neighbouring files with one name before the first dot.
+
+    Only text and JSON are decoded: nothing is unpickled.
+    """
 
     def key_of(entry: tuple[str, Any]) -> str:
         folder, name = posixpath.split(entry[0])
@@ -201,6 +235,7 @@ def webdataset_samples(file: Input) -> Iterator[Record]:
     for key, entries in groupby(file.tar_files(), key_of):
         fields: dict[str, Any] = {}
         for name, content in entries:
-            field, value = name[len(key) + 1 :], content.read(4 * MAX_LINE_CHARACTERS + 4)
+            field = name[len(key) + 1 :]
+            value = content.read(4 * MAX_LINE_CHARACTERS + 4)
             fields |= _json_object(value, f"{file}/{name}") if field == "json" else {field: value}
         yield f"sample {key}", fields

@@ -37,19 +37,26 @@ _FEW_MEMBERS = 20  # a tar with more is a WebDataset shard
 
 
 def read_rows(file: Input, sides: Sequence[Side], reading: Reading, keep_all: bool = False) -> Iterator[Row]:
+    """Yield a file's rows as `placed_rows` does, without their places."""
     return (row for _, row in placed_rows(file, sides, reading, keep_all))
 
 
 def placed_rows(file: Input, sides: Sequence[Side], reading: Reading, keep_all: bool = False) -> Iterator[Placed]:
-    """With `keep_all`, a row's number matters: none is left out as blank, as a title or for lack of a side."""
+    """Yield each row of a file in any supported format, with its place. A row has a text for each side.
+
+    With `keep_all`, a row's number matters: none is left out as blank, as a title or for lack of a side.
+    """
     if not file.path.is_file() and (reading.format or format_by_name(file, sides)) != "text":
         raise UserError(f"{file} is a pipe, and only plain text can be read from one: save it as a file")
-    if file.is_archive and reading.format != "webdataset" and (members := corpus_in(file, sides)):
+    if file.is_archive and reading.format != "webdataset":
+        members = corpus_in(file, sides)
         if len(members) == 1:
             return placed_rows(members[0], sides, reading, keep_all)
-        return read_side_by_side([[member] for member in members], sides, reading)
+        if members:
+            return read_side_by_side([[member] for member in members], sides, reading)
     encoding = reading.encoding
-    match kind := format_of(file, sides, reading):
+    kind = format_of(file, sides, reading)
+    match kind:
         case "tsv" | "csv":
             return read_table(file, sides, reading, kind == "csv", keep_all)
         case "jsonl":
@@ -83,7 +90,7 @@ def placed_rows(file: Input, sides: Sequence[Side], reading: Reading, keep_all: 
 
 
 def read_side_by_side(files: Sequence[Sequence[Input]], sides: Sequence[Side], reading: Reading) -> Iterator[Placed]:
-    """Row n of each side's files together. One side may end in more blank lines than another."""
+    """Yield rows made of row n of each side's files together. One side may end in more blank lines than another."""
     for group in _matched_up(files, sides):
         check_segments_pair(group, reading)
         columns = [
@@ -99,21 +106,28 @@ def read_side_by_side(files: Sequence[Sequence[Input]], sides: Sequence[Side], r
 
 
 def _matched_up(files: Sequence[Sequence[Input]], sides: Sequence[Side]) -> list[tuple[Input, ...]]:
-    """By the part of their names that the wildcards stand for, without any language in it."""
+    """Return groups of one file for each side, which belong together, or refuse files that do not pair up.
+
+    They are matched by the part of their names that the wildcards stand for, without any language in it.
+    """
     languages = "|".join(re.escape(side.lang) for side in sides if side.lang)
     by_name = []
     for matches in files:
         names = [re.sub(rf"(?<![a-z])({languages})(?![a-z])", "", str(file)) for file in matches]
-        head, tail = (len(commonprefix([name[::step] for name in names])) for step in (1, -1))  # noqa: RUF071
-        by_name.append(sorted(zip((name[head : max(len(name) - tail, head)] for name in names), matches, strict=True)))
+        head = len(commonprefix(names))  # noqa: RUF071
+        tail = len(commonprefix([name[::-1] for name in names]))  # noqa: RUF071
+        varying_parts = [name[head : max(len(name) - tail, head)] for name in names]
+        by_name.append(sorted(zip(varying_parts, matches, strict=True)))
     for entries in zip_longest(*by_name):
         if None in entries or len({name for name, _ in entries}) > 1:
-            found = " and ".join(str(entry[1]) if entry else "nothing" for entry in entries)
-            raise UserError(f"the patterns must match files of like names, and would pair {found}")
-    return list(zip(*([file for _, file in entries] for entries in by_name), strict=True))
+            pairing = " and ".join(str(entry[1]) if entry else "nothing" for entry in entries)
+            raise UserError(f"the patterns must match files of like names, and would pair {pairing}")
+    in_order = [[file for _, file in entries] for entries in by_name]
+    return list(zip(*in_order, strict=True))
 
 
 def _of_one_line(archive: Input, rows: Iterable[Placed]) -> Iterator[Placed]:
+    """Yield the rows of an archive, but refuse it at a row whose every text has several lines, as whole files do."""
     for place, row in rows:
         if all("\n" in text.strip() for text in row):
             raise UserError(
@@ -124,7 +138,9 @@ def _of_one_line(archive: Input, rows: Iterable[Placed]) -> Iterator[Placed]:
 
 
 def _check_the_rest(files: Sequence[Input], whole_rows: int, rest: Iterable[Row]) -> None:
-    counts, has_text = [whole_rows] * len(files), False
+    """Refuse files of unequal length, unless the `rest`, which follows the rows that all of them have, is blank."""
+    counts = [whole_rows] * len(files)
+    has_text = False
     for row in rest:
         counts = [count if line is None else count + 1 for count, line in zip(counts, row, strict=True)]
         has_text |= any(line and line.strip() for line in row)
@@ -134,7 +150,7 @@ def _check_the_rest(files: Sequence[Input], whole_rows: int, rest: Iterable[Row]
 
 
 def check_segments_pair(files: Sequence[Input], reading: Reading) -> None:
-    """Of those among the files that are SGML."""
+    """Refuse the SGML files among these unless they have the same documents and segments in the same order."""
     files = [file for file in files if file.path.is_file() and format_of(file, [Side(TARGET)], reading) == "sgml"]
     for segments in zip(*(markup.sgml_segments(file, reading.encoding) for file in files), strict=False):
         if len({place for place, _ in segments}) > 1:
@@ -143,12 +159,14 @@ def check_segments_pair(files: Sequence[Input], reading: Reading) -> None:
 
 
 def format_of(file: Input, sides: Sequence[Side], reading: Reading) -> Format:
+    """Return a file's format: the one that is set, or else the one that its name and its first bytes show."""
     if reading.format:
         return reading.format
     refuse_by_name(file)
     find_format = sides[0].role.find_format
-    if find_format and (found := find_format(file, sides, reading)):
-        return found
+    by_content = find_format(file, sides, reading) if find_format else None
+    if by_content:
+        return by_content
     if file.name.suffix not in (".xml", ".json"):
         return format_by_name(file, sides)
     head = first_bytes(file)
@@ -164,6 +182,7 @@ def first_bytes(file: Input) -> bytes:
 
 
 def format_by_name(file: Input, sides: Sequence[Side]) -> Format:
+    """Return the format that a file's name suggests. With no known suffix, it is TSV if columns are wanted."""
     if file.is_archive:
         return "webdataset"
     if file.name.suffix in _BY_SUFFIX:
@@ -174,7 +193,10 @@ def format_by_name(file: Input, sides: Sequence[Side]) -> Format:
 
 
 def corpus_in(archive: Input, sides: Sequence[Side]) -> list[Input]:
-    """Its only corpus file, or a file for each language as OPUS packs them. None for a WebDataset shard."""
+    """Return an archive's only corpus file, or a file for each language as OPUS packs them.
+
+    The list is empty for a WebDataset shard. Refuse an archive in which the corpus cannot be told.
+    """
     if archive.member and archive.name.suffix == ".zip":
         raise UserError(f"{archive} is an archive within an archive: unpack the outer one first")
     if archive.member:

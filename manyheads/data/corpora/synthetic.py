@@ -13,11 +13,14 @@ _NOMINATIVE, _ACCUSATIVE, _DATIVE = range(3)
 
 
 class _Words(NamedTuple):
+    """A phrase in both languages."""
+
     english: str
     german: str
 
 
 def _table(text: str) -> list[list[str]]:
+    """Return the words of each entry, where commas part the entries."""
     return [entry.split() for entry in text.split(",")]
 
 
@@ -55,16 +58,19 @@ _DECLENSION = {
 
 
 def _noun_phrase(rng: random.Random, nouns: list[list[str]], case: int) -> _Words:
+    """Draw one of the nouns with an article, and perhaps an adjective. The German is declined in this case."""
     english, german, gender = rng.choice(nouns)
     article = rng.choice(["the", "a"])
     german_article, ending = _DECLENSION[article, gender][case]
     if rng.random() < 0.35:
         adjective, stem = rng.choice(_ADJECTIVES)
-        english, german = f"{adjective} {english}", f"{stem}{ending} {german}"
+        english = f"{adjective} {english}"
+        german = f"{stem}{ending} {german}"
     return _Words(f"{article} {english}", f"{german_article} {german}")
 
 
 def _clause(rng: random.Random, german_order: str) -> _Words:
+    """Draw a clause. `german_order` is a template that places its German `subject`, `verb` and `rest`."""
     subject = _noun_phrase(rng, _BEINGS, _NOMINATIVE)
     present, participle, german_present, german_participle, takes = rng.choice(_VERBS)
     objects = [_noun_phrase(rng, nouns, case) for case, nouns in takes]
@@ -73,31 +79,37 @@ def _clause(rng: random.Random, german_order: str) -> _Words:
         objects.append(_Words(f"in {place.english}", f"in {place.german}".replace("in dem", "im")))
     english_rest, german_rest = (" ".join(side) for side in zip(*objects, strict=True))
     if rng.random() < 0.35:
-        present, german_present, german_rest = f"has {participle}", "hat", f"{german_rest} {german_participle}"
+        present = f"has {participle}"
+        german_present = "hat"
+        german_rest = f"{german_rest} {german_participle}"
     german = german_order.format(subject=subject.german, verb=german_present, rest=german_rest)
     return _Words(f"{subject.english} {present} {english_rest}", german)
 
 
 def _sentence(rng: random.Random) -> tuple[str, str]:
+    """Draw an English sentence and its German translation."""
     if rng.random() < 0.3:
         adverb, german_adverb = rng.choice(_ADVERBS)
         english, german = _clause(rng, "{verb} {subject} {rest}")
-        english, german = f"{adverb} {english}", f"{german_adverb} {german}"
+        english = f"{adverb} {english}"
+        german = f"{german_adverb} {german}"
     else:
         english, german = _clause(rng, "{subject} {verb} {rest}")
     if rng.random() < 0.2:
         reason = _clause(rng, "{subject} {rest} {verb}")
-        english, german = f"{english} because {reason.english}", f"{german}, weil {reason.german}"
+        english = f"{english} because {reason.english}"
+        german = f"{german}, weil {reason.german}"
     return f"{english[0].upper()}{english[1:]}.", f"{german[0].upper()}{german[1:]}."
 
 
 @functools.cache
 def synthetic_corpus() -> dict[str, list[tuple[str, str]]]:
-    """The train, valid and test pairs. No sentence is in the corpus twice."""
+    """Return the English-German pairs of `train`, `valid` and `test`. No sentence is in the corpus twice."""
     rng = random.Random(2017)
     distinct: dict[str, str] = {}
     while len(distinct) < sum(_SIZES.values()):
-        distinct.setdefault(*_sentence(rng))
+        english, german = _sentence(rng)
+        distinct.setdefault(english, german)
     pairs = list(distinct.items())
     rng.shuffle(pairs)  # short sentences run out first, so the order of drawing is not neutral
     return {split: [pairs.pop() for _ in range(size)] for split, size in _SIZES.items()}

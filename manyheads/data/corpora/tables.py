@@ -29,27 +29,26 @@ _Row = tuple[int, list[str]]  # its first line's number, and its cells
 
 
 def read_table(file: Input, sides: Sequence[Side], reading: Reading, is_csv: bool, keep_all: bool) -> Iterator[Placed]:
-    csv.field_size_limit(MAX_LINE_CHARACTERS)
-    lines = read_lines(file, reading.encoding)
-    lines = lines if reading.format else plain_lines(file, lines)
-    head = list(islice(lines, _SAMPLE_ROWS))
-    delimiter = reading.delimiter
-    if head and (hint := re.fullmatch("sep=(.)", head[0])):  # Excel's
-        head[0], delimiter = "", delimiter or hint[1]
-    delimiter = delimiter or _find_delimiter(head, is_csv, file)
-    quoted = reading.quoted
-    if quoted is None:
-        quoted = delimiter != "\t" or _has_quoting(read_lines(file, reading.encoding))
-    rows = _split(chain(head, lines), delimiter, quoted, file)
+    """Yield each row of a TSV or CSV file as the cells of these sides, with its place.
+
+    Unless `reading` gives them, the delimiter, the quoting and the header are found from the file. With `keep_all`, a
+    blank line gives a row of blanks. A ragged row is refused, or left out if `reading` says so.
+    """
+    delimiter, rows = _rows_of_cells(file, reading, is_csv)
     first = list(islice(rows, _SAMPLE_ROWS))
-    while not any(_has_text(cells) for _, cells in first) and (more := list(islice(rows, _SAMPLE_ROWS))):
+    while not any(_has_text(cells) for _, cells in first):
+        more = list(islice(rows, _SAMPLE_ROWS))
+        if not more:
+            break
         first = first + more if keep_all else more
     if not (sample := [row for row in first if _has_text(row[1])]):
         return
     last_heading, places, width = _find_columns(sample, sides, reading, file, may_have_title=not keep_all)
-    lengths = {width, _usual_length([row for row in sample if row[0] > last_heading] or sample, sides)}
+    body = [row for row in sample if row[0] > last_heading]
+    lengths = {width, _usual_length(body or sample, sides)}
     readers = [_CELL_READERS.get(side.role.content, str) for side in sides]
-    skipped, example = 0, ""
+    skipped = 0
+    example = ""
     for line, cells in chain(first, rows):
         here = Place(file, f"line {line}")
         if line <= last_heading or not _has_text(cells):
@@ -59,7 +58,8 @@ def read_table(file: Input, sides: Sequence[Side], reading: Reading, is_csv: boo
         elif len(cells) > max(places) and (len(cells) in lengths or width <= 2) and not _has_text(cells[width:]):
             yield here, tuple(read(cells[place]) for read, place in zip(readers, places, strict=True))
         elif reading.skip_ragged_rows:
-            skipped, example = skipped + 1, example or f"line {line}: {shortened(delimiter.join(cells))!r}"
+            skipped += 1
+            example = example or f"line {line}: {shortened(delimiter.join(cells))!r}"
         else:
             raise UserError(
                 f"{file}, line {line} has {plural(len(cells), 'cell')}, and the others have {width}. "
@@ -70,8 +70,28 @@ def read_table(file: Input, sides: Sequence[Side], reading: Reading, is_csv: boo
         log.warning("%s: left out %d ragged rows, such as %s", file, skipped, example)
 
 
+def _rows_of_cells(file: Input, reading: Reading, is_csv: bool) -> tuple[str, Iterator[_Row]]:
+    """Return a table's delimiter, and all its rows cut into cells, finding the delimiter and quoting if need be."""
+    csv.field_size_limit(MAX_LINE_CHARACTERS)
+    lines = read_lines(file, reading.encoding)
+    lines = lines if reading.format else plain_lines(file, lines)
+    head = list(islice(lines, _SAMPLE_ROWS))
+    delimiter = reading.delimiter
+    hint = re.fullmatch("sep=(.)", head[0]) if head else None  # Excel's
+    if hint:
+        head[0] = ""
+        delimiter = delimiter or hint[1]
+    delimiter = delimiter or _find_delimiter(head, is_csv, file)
+    quoted = reading.quoted
+    if quoted is None:
+        quoted = delimiter != "\t" or _has_quoting(read_lines(file, reading.encoding))
+    return delimiter, _split(chain(head, lines), delimiter, quoted, file)
+
+
 def _list_in(cell: str) -> list[str] | None:
-    """pandas writes a list into a cell as Python or NumPy shows it."""
+    """Return the list of texts that a cell spells, or None. pandas writes a list into a cell as Python or NumPy shows
+    it.
+    """
     if re.fullmatch(rf"\[(?:(?:{_PYTHON_TEXT})[,\s]*+)+\]", cell):
         with suppress(SyntaxError, ValueError):
             return list(map(ast.literal_eval, re.findall(_PYTHON_TEXT, cell)))
@@ -79,14 +99,18 @@ def _list_in(cell: str) -> list[str] | None:
 
 
 def _words(cell: str) -> str:
-    return " ".join(map(one_word, items)) if (items := _list_in(cell)) else cell
+    """Return a cell's words with spaces between them, whether it is a list or is such a text already."""
+    items = _list_in(cell)
+    return " ".join(map(one_word, items)) if items else cell
 
 
 def _tags(cell: str) -> str:
+    """Return a cell's tags with spaces between them. It may be a list of numbers, or whatever `_words` takes."""
     return " ".join(re.findall(r"\d+", cell)) if re.fullmatch(r"\[[\d,\s]+\]", cell) else _words(cell)
 
 
 def _alternatives(cell: str) -> str:
+    """Return a cell that is a list of texts, or one text, as `with_alternatives` joins them."""
     return "" if cell == "[]" else with_alternatives(_list_in(cell) or [cell])
 
 
@@ -104,12 +128,13 @@ def _has_text(cells: list[str]) -> bool:
 
 
 def _usual_length(rows: list[_Row], sides: Sequence[Side]) -> int:
+    """Return the rows' commonest count of cells, preferring a count that is enough for the sides."""
     counts = Counter(len(cells) for _, cells in rows)
     return max(counts, key=lambda length: (length >= len(sides), counts[length], -length))
 
 
 def _find_delimiter(head: list[str], is_csv: bool, file: Input) -> str:
-    """The one that cuts the most rows into the same count of cells."""
+    """Return the delimiter that cuts the most lines of `head` into the same count of cells, or refuse a tie."""
     lines = [line.replace("\r", " ") for line in head if line.strip()]
     if not is_csv and 2 * len([line for line in lines if "\t" in line]) >= len(lines):
         return "\t"
@@ -120,24 +145,33 @@ def _find_delimiter(head: list[str], is_csv: bool, file: Input) -> str:
             for row in csv.reader(lines, delimiter=delimiter, strict=delimiter != "\t"):
                 widths[len(row)] += 1 if len(row) > 1 else 0
         evenness[delimiter] = max(widths.values(), default=0)
-    best = [delimiter for delimiter, rows in evenness.items() if rows == max(evenness.values()) > 0]
+    most_rows = max(evenness.values())
+    best = [delimiter for delimiter, rows in evenness.items() if rows == most_rows and rows > 0]
     if len(best) > 1:
         raise UserError(f"{file}: the delimiter could be {' or '.join(map(repr, best))}. Set `delimiter`")
-    return best[0] if best else "," if is_csv else "\t"
+    if best:
+        return best[0]
+    return "," if is_csv else "\t"
 
 
 def _has_quoting(lines: Iterable[str]) -> bool:
-    """Whether a TSV's quotation marks are a spreadsheet's, and not part of its sentences.
+    """Return whether a TSV's quotation marks are a spreadsheet's, and not part of its sentences.
 
-    They are if they always wrap whole cells within a line, and either some hide a quote or a tab, or all cells
-    have them, or just those with a comma do. So an unpaired quote never joins rows.
+    They are if they always wrap whole cells within a line, and either some hide a quote or a tab, or all cells have
+    them, or just those with a comma do. So an unpaired quote never joins rows.
     """
     well_formed = re.compile(rf'(?:{_QUOTED_CELL}|[^"\t]*+)(?:\t(?:{_QUOTED_CELL}|[^"\t]*+))*+')
-    hides_something, all_quoted, only_commas = False, True, True
+    hides_something = False
+    all_quoted = True
+    only_commas = True
     for line in filter(str.strip, lines):
-        if '"' in line and not well_formed.fullmatch(line):
-            return False
-        wrapped, bare = (re.findall(_QUOTED_CELL, line), re.sub(_QUOTED_CELL, "", line)) if '"' in line else ([], line)
+        wrapped = []
+        bare = line
+        if '"' in line:
+            if not well_formed.fullmatch(line):
+                return False
+            wrapped = re.findall(_QUOTED_CELL, line)
+            bare = re.sub(_QUOTED_CELL, "", line)
         hides_something = hides_something or any(re.search('["\t]', cell[1:-1]) for cell in wrapped)
         all_quoted = all_quoted and not bare.strip()
         only_commas = only_commas and "," not in bare and all("," in cell for cell in wrapped)
@@ -145,6 +179,7 @@ def _has_quoting(lines: Iterable[str]) -> bool:
 
 
 def _split(lines: Iterable[str], delimiter: str, quoted: bool, file: Input) -> Iterator[_Row]:
+    """Yield each row's cells, with the number of its first line. If `quoted`, a cell may span lines."""
     if not quoted:
         yield from enumerate((line.split(delimiter) for line in lines), 1)
         return
@@ -164,15 +199,22 @@ def _split(lines: Iterable[str], delimiter: str, quoted: bool, file: Input) -> I
 def _find_columns(
     rows: list[_Row], sides: Sequence[Side], reading: Reading, file: Input, may_have_title: bool
 ) -> tuple[int, list[int], int]:
-    """The line of the header or title, if any; each side's column; and the count of columns."""
+    """Return the line of the header or last title, or 0; each side's column; and the count of columns.
+
+    `rows` are the first that have text. Refuse a table in which the sides cannot be found.
+    """
     width = _usual_length(rows, sides)
     # A title has only its first cell. Many such rows are sentences with no translation.
     start = next((n for n, (_, cells) in enumerate(rows[:_HEADER_ROWS]) if width == 1 or _has_text(cells[1:])), 0)
     numbered = all(side.number is not None for side in sides)
-    for line, cells in rows[: start + 1] if reading.header is not False else []:
-        is_header = not numbered or (_names_all(cells, sides) and not _names_all(rows[-1][1], sides))
-        if is_header and (places := choose(cells, sides, f"{file}, line {line}")):
-            return line, places, len(cells)
+    if reading.header is not False:
+        for line, cells in rows[: start + 1]:
+            is_header = not numbered or (_names_all(cells, sides) and not _names_all(rows[-1][1], sides))
+            places = choose(cells, sides, f"{file}, line {line}") if is_header else None
+            if places:
+                return line, places, len(cells)
+
+    # No row names the sides, so they go by their numbers or their order.
     line, cells = rows[start]
     places = None
     if numbered:
@@ -197,7 +239,10 @@ def _find_columns(
 
 
 def _is_another_header(cells: list[str], sides: Sequence[Side]) -> bool:
-    """One that names a side in the other's place, or beside a language or a name that was not asked for."""
+    """Return whether two cells are a header that does not suit the sides.
+
+    Such a header names a side in the other's place, or beside a language or a name that was not asked for.
+    """
     if len(cells) < 2 or len(sides) < 2:
         return False
     is_reversed = any(map(Side.is_heading, sides, cells[::-1]))
@@ -206,5 +251,8 @@ def _is_another_header(cells: list[str], sides: Sequence[Side]) -> bool:
 
 
 def _names_all(cells: list[str], sides: Sequence[Side]) -> bool:
-    """A header does; and so does every row of a table that has columns of language codes."""
+    """Return whether each side is named by one of the cells.
+
+    That is so in a header, and also in every row of a table that has columns of language codes.
+    """
     return all(any(map(side.is_heading, cells)) for side in sides)

@@ -15,7 +15,7 @@ _FIRST_LINES = 500
 
 
 def _find_format(file: Input, sides: Sequence[Side], reading: Reading) -> Format | None:
-    """Tell CoNLL and trees by their first lines, since they come under any name."""
+    """Return `conll` or `trees` if a file's first lines show it, since these come under any name, or else None."""
     if format_by_name(file, sides) not in ("text", "tsv"):
         return None
     head = list(islice(read_lines(file, reading.encoding), _FIRST_LINES))

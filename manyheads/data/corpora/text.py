@@ -16,7 +16,9 @@ _CHUNK = 1 << 18
 
 
 def read_lines(file: Path | Input, encoding: str | None = None) -> Iterator[str]:
-    with (file if isinstance(file, Input) else Input(file)).open() as stream:
+    """Yield the lines of a text file, which may be compressed, without their line ends."""
+    readable = file if isinstance(file, Input) else Input(file)
+    with readable.open() as stream:
         lines = chain.from_iterable(lines_as_they_come(stream, file, encoding))
         first = list(islice(lines, 2))
         if len(first) == 1 and first[0].count("\r") > 1:
@@ -25,7 +27,7 @@ def read_lines(file: Path | Input, encoding: str | None = None) -> Iterator[str]
 
 
 def read_chunks(file: Input, encoding: str | None) -> Iterator[str]:
-    """For a format whose lines may be of any length."""
+    """Yield a file's text in chunks that ignore line ends, for a format whose lines may be of any length."""
     with file.open() as stream:
         try:
             yield from _decode(stream, file, encoding)
@@ -34,56 +36,76 @@ def read_chunks(file: Input, encoding: str | None) -> Iterator[str]:
 
 
 def lines_as_they_come(stream: Any, origin: object, encoding: str | None = None) -> Iterator[list[str]]:
-    """The whole lines of each read. None waits for input that has not been written yet."""
-    done, pending, end = 0, "", None
+    """Yield a list of the whole lines that each read of a stream brings.
+
+    No line waits for input that has not been written yet. `origin` names the stream in messages.
+    """
+    done = 0  # lines that have been yielded
+    pending = ""
+    end = None  # the character that ends a line, once that is known
     try:
         for text in _decode(stream, origin, encoding):
             pending += text
             if end is None and ("\n" in text or len(pending) > MAX_LINE_CHARACTERS):
                 end = "\n" if "\n" in text else "\r"
-            *lines, pending = pending.split(end) if end else [pending]
+            lines: list[str] = []
+            if end:
+                *lines, pending = pending.split(end)
             _check_lengths([*lines, pending], origin, done)
             if lines:
                 yield _trimmed(lines)
                 done += len(lines)
     except UnicodeDecodeError as error:
         before = pending + error.object[: error.start].decode(error.encoding.replace("charmap", "latin-1"), "ignore")
-        line = done + 1 + before.count(end or ("\n" if "\n" in before else "\r"))
+        end = end or ("\n" if "\n" in before else "\r")
+        line = done + 1 + before.count(end)
         raise _not_valid(error, f"{origin}, line {line}", encoding) from None
     if pending := pending.lstrip("\ufeff"):
         yield _trimmed([pending] if end else pending.removesuffix("\r").split("\r"))
 
 
 def _not_valid(error: UnicodeDecodeError, where: object, encoding: str | None) -> UserError:
-    byte, name = error.object[error.start], (encoding or error.encoding).upper()
+    """Return the error to raise for a byte that is not valid in the file's encoding."""
+    byte = error.object[error.start]
+    name = (encoding or error.encoding).upper()
     return UserError(f"{where}: byte 0x{byte:02x} is not valid {name}. Save the file as UTF-8, or name its encoding")
 
 
 def _decode(stream: Any, origin: object, encoding: str | None) -> Iterator[str]:
+    """Yield a stream's text in chunks, decoded by its byte-order mark, or else as `encoding`, or else as UTF-8."""
     head = stream.peek(64)[:64]
-    found = json.detect_encoding(head)
-    marked = found if found in ("utf-8-sig", "utf-16", "utf-32") else None  # a byte-order mark outranks `encoding`
-    if not marked and (encoding in ("utf-16", "utf-32") or (not encoding and head.count(0) > max(len(head) // 3, 2))):
+    detected = json.detect_encoding(head)
+    # A byte-order mark outranks `encoding`.
+    marked = detected if detected in ("utf-8-sig", "utf-16", "utf-32") else None
+    has_many_zeros = head.count(0) > max(len(head) // 3, 2)
+    if not marked and (encoding in ("utf-16", "utf-32") or (not encoding and has_many_zeros)):
         raise UserError(f"{origin} is not UTF-8 and has no byte-order mark: name its encoding, such as utf-16-le")
     return codecs.iterdecode(iter(partial(stream.read1, _CHUNK), b""), marked or encoding or "utf-8")
 
 
 def _trimmed(lines: list[str]) -> list[str]:
-    """Files that were joined end to end have byte-order marks further in, too."""
+    """Return lines without a leading byte-order mark or a trailing carriage return.
+
+    Files that were joined end to end have byte-order marks further in, too.
+    """
     return [line.lstrip("\ufeff").rstrip("\r") for line in lines]
 
 
 def _check_lengths(lines: Iterable[str], origin: object, done: int) -> None:
+    """Refuse a line that is over the limit on length. `done` lines have come before these."""
     for number, line in enumerate(lines, done + 1):
         if len(line) > MAX_LINE_CHARACTERS:
             raise UserError(f"{origin}, line {number} is over the limit of {MAX_LINE_CHARACTERS:,} characters")
 
 
 def single_spaced(text: str) -> str:
-    """Every run of white space, line separators included, as one space."""
+    """Return the text stripped, with every run of white space, line separators included, as one space."""
     return " ".join(text.split())
 
 
 def one_word(text: str) -> str:
-    """So that words can be joined by spaces, and cut there again."""
+    """Return the text with underscores for its white space, or one underscore if it is blank.
+
+    Words can then be joined by spaces, and cut there again.
+    """
     return "_".join(text.split()) or "_"

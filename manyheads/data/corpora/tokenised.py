@@ -27,11 +27,16 @@ _SPACE_NOT_BETWEEN_WORDS = re.compile(rf" (?:(?!{_LETTER})|(?<!{_LETTER} ))")
 
 
 def warn_if_tokenised(lines: Sequence[str], origin: object, consequence: str) -> None:
-    """By the first lines."""
+    """Warn if many of the first lines look tokenised or cut into subwords.
+
+    The warning names `origin`, and ends with `consequence`.
+    """
     sample = [line for line in lines[:SAMPLE_LINES] if line.strip()]
     for kind, sign in _SIGNS.items():
-        if len(found := list(filter(sign.search, sample))) > _LEAST_SHARE * len(sample):
-            counts, example = f"{len(found):,} of its first {len(sample):,} lines", shortened(found[0])
+        matching = list(filter(sign.search, sample))
+        if len(matching) > _LEAST_SHARE * len(sample):
+            counts = f"{len(matching):,} of its first {len(sample):,} lines"
+            example = shortened(matching[0])
             log.warning("%s looks %s: %s, such as %r. %s", origin, kind, counts, example, consequence)
             return
 
@@ -43,7 +48,7 @@ def is_unspaced(lines: Sequence[str]) -> bool:
 
 
 def whatever_the_tokens(text: str) -> str:
-    """The same for a text and for its lower-cased, tokenised or subword copies."""
+    """Return a key for comparing texts, the same for a text and for its lower-cased, tokenised or subword copies."""
     if _MARKS.search(text):
         if "\u2581" in text:
             text = text.replace(" ", "").replace("\u2581", " ")

@@ -11,19 +11,25 @@ from manyheads.data.corpora.text import read_lines
 from manyheads.errors import UserError
 from manyheads.wording import plural
 
-CLOSE, TOP = ")", "(TOP"
+CLOSE = ")"
+TOP = "(TOP"
 _NESTING = {"(": 1, ")": -1}
 _ROOTS = ("", "TOP", "ROOT", "S1")
 
 
 def read_trees(file: Input, encoding: str | None) -> Iterator[Placed]:
-    """Each tree's words and symbols, without traces and function tags. A tree may take several lines."""
+    """Yield each tree's place, and a row of its words and its symbols, without traces and function tags.
+
+    A tree may take several lines.
+    """
     tokens: list[tuple[int, str]] = []
     depth = 0
     for number, line in enumerate(read_lines(file, encoding), 1):
         if depth and line.startswith("("):
             break
-        for token in [] if line.startswith("*x*") else re.findall(r"[()]|[^\s()]+", line):  # the LDC's banner
+        if line.startswith("*x*"):  # the LDC's banner
+            continue
+        for token in re.findall(r"[()]|[^\s()]+", line):
             if not depth and token != "(":
                 problem = "has a ) too many" if token == ")" else f"has {token[:40]!r} outside any tree"
                 raise UserError(f"{file}, line {number} {problem}")
@@ -41,14 +47,22 @@ def read_trees(file: Input, encoding: str | None) -> Iterator[Placed]:
 
 
 def _linearise(file: Input, tokens: list[tuple[int, str]]) -> tuple[list[str], list[str]]:
+    """Return the words and the symbols of one tree, given its tokens with their line numbers.
+
+    Refuse a malformed one.
+    """
     words: list[str] = []
     symbols: list[str] = []
-    texts, at = [text for _, text in tokens], 0
+    texts = [text for _, text in tokens]
+    at = 0
     while at < len(texts):
         match texts[at : at + 4]:
             case [")", *_]:
                 at += 1
-                symbols.pop() if is_open(symbols[-1]) else symbols.append(CLOSE)  # it held only traces
+                if is_open(symbols[-1]):  # it held only traces
+                    symbols.pop()
+                else:
+                    symbols.append(CLOSE)
             case ["(", "(", *_] if not at:
                 at += 1
                 symbols.append(TOP)
@@ -71,12 +85,12 @@ def _linearise(file: Input, tokens: list[tuple[int, str]]) -> tuple[list[str], l
 
 
 def _without_function(label: str) -> str:
-    """NP for NP-SBJ-1, NP=2 and NP|ADVP."""
+    """Return a label without its function tags: NP for NP-SBJ-1, NP=2 and NP|ADVP."""
     return re.split(r"[-=|]", label)[0] or label
 
 
 def _with_one_root(symbols: list[str]) -> list[str]:
-    """TOP stays only where it holds several trees, or a bare word."""
+    """Return the symbols under a single root. That is TOP only where it holds several trees, or a bare word."""
     if not is_open(symbols[0]):
         return [TOP, *symbols, CLOSE]
     if symbols[0] == TOP and is_open(symbols[1]):
@@ -89,16 +103,25 @@ def _with_one_root(symbols: list[str]) -> list[str]:
 
 
 def is_open(symbol: str) -> bool:
+    """Return whether a symbol opens a constituent, as `(NP` does."""
     return symbol.startswith("(")
 
 
 def escaped(word: str) -> str:
+    """Return a word with its round brackets spelt as the Penn Treebank does."""
     return word.replace("(", "-LRB-").replace(")", "-RRB-")
 
 
 def bracketed(words: Sequence[str], symbols: Sequence[str]) -> str:
-    """On one line, under TOP."""
+    """Return the bracketed tree of these words and symbols, on one line and under TOP."""
     coming = iter(words)
     whole = symbols if symbols[0] == TOP else [TOP, *symbols, CLOSE]
-    parts = (s if s == CLOSE else f" {s}" if is_open(s) else f" ({s} {next(coming)})" for s in whole)
-    return "".join(parts).lstrip()
+
+    def written(symbol: str) -> str:
+        if symbol == CLOSE:
+            return symbol
+        if is_open(symbol):
+            return f" {symbol}"
+        return f" ({symbol} {next(coming)})"
+
+    return "".join(written(symbol) for symbol in whole).lstrip()
