@@ -30,19 +30,24 @@ class Frame(NamedTuple):
 
 
 class Tokenizer(Configurable):
-    """It is stored as one file. Text is one line with single spaces, unless the tokenizer `keeps_spacing`."""
+    """The base class of tokenizers, which turn text into ids and back.
+
+    It is stored as one file. Text is one line with single spaces, unless the tokenizer `keeps_spacing`.
+    """
 
     has_unknown = True
     mask = PAD  # tokens are packed, so nothing else uses it
 
     def __init__(self, path: Path, keeps_spacing: bool = False, settings: Any = None) -> None:
-        self.path, self.keeps_spacing, self.settings = path, keeps_spacing, settings
+        self.path = path
+        self.keeps_spacing = keeps_spacing
+        self.settings = settings
 
     @classmethod
     def learn(
         cls, sentences: Iterable[str], vocab_size: int, tags: Sequence[str], keeps_spacing: bool, settings: Any
     ) -> bytes:
-        """The content of its file. Each of `tags` should be one piece."""
+        """Learn a vocabulary from sentences, and return the content of its file. Each of `tags` should be one piece."""
         raise NotImplementedError
 
     @classmethod
@@ -52,12 +57,15 @@ class Tokenizer(Configurable):
 
     @classmethod
     def adopt(cls, path: Path) -> bytes:
-        """The content of its file, from one that the user gave as `data.tokenizer`."""
+        """Return the content of the file to store, made from one that the user gave as `data.tokenizer`."""
         return path.read_bytes()
 
     @classmethod
     def with_tags(cls, content: bytes, tags: Sequence[str]) -> bytes:
-        """The content of its file with a piece, after all others, for each of these tags that is not one yet."""
+        """Return a tokenizer file's content with a piece, after all others, for each tag that is not one yet.
+
+        By default none is added.
+        """
         return content
 
     def with_characters(self, characters: Sequence[str]) -> bytes | None:
@@ -68,79 +76,86 @@ class Tokenizer(Configurable):
         raise NotImplementedError
 
     def encode(self, texts: Sequence[str]) -> list[list[int]]:
-        """Ids without an end-of-sentence token. Blank text gives none."""
+        """Return the ids of each text, without a frame or an end-of-sentence token. Blank text gives none."""
         raise NotImplementedError
 
     def encode_targets(self, texts: Sequence[str]) -> list[list[int]]:
+        """Return ids as `encode` does, for targets, which some tokenizers cut in another way."""
         return self.encode(texts)
 
     def encode_words(self, words: Sequence[str]) -> list[list[int]]:
-        """Each as it would be within a sentence."""
+        """Return the ids of each word, as it would be cut within a sentence."""
         return self.encode(words)
 
     def encode_with_offsets(self, text: str) -> tuple[list[int], list[tuple[int, int]]]:
-        """Each id's characters in the text. By default they are those of its whole word."""
+        """Return a text's ids, and the range of characters of each. By default that is the range of its whole word."""
         words = list(re.finditer(r"\S+", text))
         encoded = self.encode_words([word[0] for word in words])
-        return [id_ for ids in encoded for id_ in ids], [
-            w.span() for w, ids in zip(words, encoded, strict=True) for _ in ids
-        ]
+        offsets = [word.span() for word, ids in zip(words, encoded, strict=True) for _ in ids]
+        return [id_ for ids in encoded for id_ in ids], offsets
 
     @property
     def separator(self) -> tuple[int, ...]:
-        """Between the two texts of a pair."""
+        """The ids that go between the two texts of a pair."""
         return (EOS,)
 
     def decode(self, ids: Sequence[int]) -> str:
+        """Return the text that these ids spell."""
         raise NotImplementedError
 
     def unknown_words(self, texts: Sequence[str], are_targets: bool = False) -> dict[int, list[str]]:
-        """By the place of each text that has any, its words that no pieces spell in full."""
+        """Return the words that no pieces spell in full, by the index of each text that has any."""
         if not self.has_unknown:
             return {}
         encode = self.encode_targets if are_targets else self.encode
         words = {place: texts[place].split() for place, ids in enumerate(encode(texts)) if UNK in ids}
-        distinct = list({word for some in words.values() for word in some})
+        distinct = list({word for text_words in words.values() for word in text_words})
         unknown = {word for word, ids in zip(distinct, encode(distinct), strict=True) if UNK in ids}
-        return {place: found for place, some in words.items() if (found := [w for w in some if w in unknown])}
+        by_place = {}
+        for place, text_words in words.items():
+            if unknown_in_text := [word for word in text_words if word in unknown]:
+                by_place[place] = unknown_in_text
+        return by_place
 
     @property
     def tags(self) -> list[str]:
-        """Those that it was given a piece for."""
+        """The tags that this tokenizer was given a piece for."""
         return []
 
     @property
     def added_tokens(self) -> dict[str, int]:
-        """With their ids. Text is first cut at these, and each part between them is then encoded by itself."""
+        """The added tokens, with their ids. Text is first cut at these, and each part between is encoded by itself."""
         return {}
 
     @property
     def languages(self) -> list[str]:
-        """The codes, if its frames name the language of each side."""
+        """The codes of its languages, if its frames name the language of each side."""
         return []
 
     @property
     def some_languages(self) -> tuple[str | None, str | None]:
-        """For work in which any will do."""
+        """A source and a target language that it knows, for work in which any will do. Both are None if it has none."""
         return (self.languages[0], self.languages[-1]) if self.languages else (None, None)
 
     def between(self, source_lang: str | None, target_lang: str | None) -> Self:
-        """With the frames of these languages."""
+        """Return a tokenizer whose frames name these languages. If frames name no language, that is this one."""
         return self
 
     def frame(self, side: str) -> Frame:
-        """Of a `source` or a `target`."""
+        """Return the special tokens around a sentence of this side, which is `source` or `target`."""
         return Frame()
 
     def pieces(self, ids: Sequence[int]) -> list[str]:
+        """Return the piece of the vocabulary that each id stands for."""
         return [self.decode([id_]) for id_ in ids]
 
     def ordinary_pieces(self) -> list[str]:
-        """By id, with a blank for each that is no part of a word, such as the special ones."""
+        """Return all pieces by id, with a blank for each that is no part of a word, such as the special ones."""
         return [""] * (EOS + 1) + self.pieces(range(EOS + 1, len(self)))
 
     @property
     def ordinary_ids(self) -> list[int]:
+        """The ids of the pieces that are parts of words."""
         return [id_ for id_, piece in enumerate(self.ordinary_pieces()) if piece]
 
     @property
@@ -150,5 +165,5 @@ class Tokenizer(Configurable):
 
 
 def with_prefix(prefix: str | None, text: str) -> str:
-    """A blank stays a blank."""
+    """Return the text after the prefix, if there is one, and a space. A blank stays a blank."""
     return f"{prefix} {text}" if prefix and text.strip() else text

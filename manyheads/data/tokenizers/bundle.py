@@ -24,8 +24,10 @@ _CONVENTIONS = "manyheads.json"
 
 
 class Conventions(BaseModel, frozen=True):
+    """What the class of a tokenizer of transformers knows beyond its files: its tokens' roles, and its frames."""
+
     rows: int  # of the model's embedding
-    vocabulary: list[str | None]  # by their ids. A row may have no token, and a last token no row
+    vocabulary: list[str | None]  # by the ids of transformers. A row may have no token, and a last token no row
     specials: dict[str, str]  # by role, and `mask`
     added: list[str] = []  # text is cut at these before anything else
     sentence_piece: tuple[str, str] | None = None  # the files that cut sources and targets, if tokenizer.json does not
@@ -39,11 +41,14 @@ class Conventions(BaseModel, frozen=True):
 
 @dataclass(frozen=True)
 class Bundle:
+    """The files of a tokenizer of transformers, by name, and its conventions."""
+
     files: dict[str, bytes]
     conventions: Conventions
 
     @classmethod
     def read(cls, source: Path | bytes) -> Self:
+        """Return the bundle in an archive, given as a file or as its bytes, or refuse one that is not a bundle."""
         try:
             with zipfile.ZipFile(io.BytesIO(source) if isinstance(source, bytes) else source) as archive:
                 files = {Path(name).name: archive.read(name) for name in archive.namelist()}
@@ -52,29 +57,41 @@ class Bundle:
             raise UserError(f"{source!s:.200} is neither a tokenizer.json nor an imported model's tokenizer") from None
 
     def content(self) -> bytes:
-        """Undated and not compressed, so that the same tokenizer has the same checksum anywhere."""
-        with zipfile.ZipFile(out := io.BytesIO(), "w") as archive:
+        """Return the bundle as the bytes of a zip archive.
+
+        It is undated and not compressed, so that the same tokenizer has the same checksum anywhere.
+        """
+        out = io.BytesIO()
+        with zipfile.ZipFile(out, "w") as archive:
             for name, content in sorted(self.files.items() | {(_CONVENTIONS, self.conventions.model_dump_json())}):
                 archive.writestr(zipfile.ZipInfo(name), content)
         return out.getvalue()
 
     def json(self, name: str) -> dict[str, Any]:
+        """Return the parsed content of one of its JSON files, or an empty dict if it has no such file."""
         return json.loads(self.files.get(name, b"{}"))
 
     @cached_property
     def their_ids(self) -> dict[str, int]:
+        """The id that transformers gives each token."""
         return {token: id_ for id_, token in enumerate(self.conventions.vocabulary) if token is not None}
 
     @cached_property
     def order(self) -> list[int]:
-        """Their id for each of ours. The special tokens come first, and an ordinary one fills any gap among them."""
+        """For each id of this package, the id of transformers.
+
+        The special tokens come first, and an ordinary one fills any gap among them.
+        """
         specials = self.conventions.specials
         firsts = [self.their_ids[specials[role]] if role in specials else None for role in ROLES]
         rest = (id_ for id_ in range(self.conventions.rows) if id_ not in firsts)
         return [*(next(rest) if id_ is None else id_ for id_ in firsts), *rest]
 
     def extended(self, tokens: Sequence[str] = (), tags: Sequence[str] = (), languages: Sequence[str] = ()) -> "Bundle":
-        """Our ids stay, and the new ones follow them. Those that it has already keep theirs."""
+        """Return the bundle with these tokens, tags and language codes added.
+
+        In this package's numbering the old ids stay, and the new ones follow them. A token that it has keeps its id.
+        """
         old = self.conventions
         new = [token for token in dict.fromkeys([*tokens, *tags, *languages]) if token not in self.their_ids]
         named = {"tags": list(dict.fromkeys([*old.tags, *tags])), "languages": [*old.languages, *languages]}
@@ -84,14 +101,16 @@ class Bundle:
         # transformers numbers added tokens without gaps, and CTranslate2 takes Marian's padding to be the last.
         gaps = {id_: f"<unused_{id_}>" for id_, token in enumerate(old.vocabulary) if token is None}
         vocabulary = [token if token is not None else gaps[id_] for id_, token in enumerate(old.vocabulary)]
-        at = len(vocabulary) - (old.sentence_piece is not None and vocabulary[-1] == old.specials.get("pad"))
+        ends_in_padding = old.sentence_piece is not None and vocabulary[-1] == old.specials.get("pad")
+        at = len(vocabulary) - 1 if ends_in_padding else len(vocabulary)
         vocabulary[at:at] = new
-        added = dict.fromkeys([*gaps.values(), *languages], True) | {t: False for t in new if t not in languages}
+        added = dict.fromkeys([*gaps.values(), *languages], True)  # and whether each is a special token
+        added |= {token: False for token in new if token not in languages}
         changes = {"rows": len(vocabulary), "vocabulary": vocabulary, "added": [*old.added, *added]}
         return Bundle(renumbered(self.files, vocabulary, added), old.model_copy(update=named | changes))
 
     def trimmed(self, kept: Collection[str]) -> "Bundle":
-        """To these tokens, and those that stand for something other than text."""
+        """Return the bundle with only these tokens, and those that stand for something other than text."""
         old = self.conventions
         kept = {*kept, *old.specials.values(), *old.added, *old.languages, *old.tags, *old.suppressed}
         by_id = {id_: token for id_, token in enumerate(old.vocabulary) if token is not None and token in kept}

@@ -14,7 +14,7 @@ _MARIANS = "source.spm"
 
 
 def with_characters(bundle: Bundle, characters: Sequence[str]) -> Bundle | None:
-    """Return the bundle with these as its last pieces. None for a kind whose class would number them otherwise."""
+    """Return the bundle with these as its last pieces, or None for a kind whose class would number them otherwise."""
     model = bundle.json(DESCRIPTION).get("model", {})
     # Older files, such as t5-small's, do not name their type. Unigram lists its pieces, and BPE has merges.
     is_described = not bundle.conventions.sentence_piece and (isinstance(model.get("vocab"), list) or "merges" in model)
@@ -40,7 +40,10 @@ def with_characters(bundle: Bundle, characters: Sequence[str]) -> Bundle | None:
 
 
 def _list_every_token(model: dict[str, Any], vocabulary: Sequence[str | None]) -> None:
-    """The library numbers the added tokens that its model lacks after the model's own, so the model gets them all."""
+    """Give the `model` of a tokenizer.json every token of the vocabulary, in place.
+
+    The library numbers the added tokens that its model lacks after the model's own, so the model gets them all.
+    """
     if "merges" in model:
         model["vocab"] = {token: id_ for id_, token in enumerate(vocabulary)}
         return

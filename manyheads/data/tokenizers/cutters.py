@@ -13,7 +13,7 @@ os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # its threads do not o
 
 
 class ByDescription:
-    """tokenizer.json, by the library that it was written for."""
+    """A cutter that runs a tokenizer.json, with the library that it was written for."""
 
     def __init__(self, bundle: Bundle) -> None:
         from tokenizers import Tokenizer
@@ -25,41 +25,51 @@ class ByDescription:
         self._is_of_bytes = "ByteLevel" in str(self._tokenizer.pre_tokenizer)
 
     def encode(self, texts: Sequence[str], is_target: bool) -> list[list[int]]:
-        return [each.ids for each in self._tokenizer.encode_batch_fast(list(texts), add_special_tokens=False)]
+        """Return the ids of each text, without special tokens. Sources and targets are cut alike."""
+        encodings = self._tokenizer.encode_batch_fast(list(texts), add_special_tokens=False)
+        return [encoding.ids for encoding in encodings]
 
     def encode_with_offsets(self, text: str) -> tuple[list[int], list[tuple[int, int]]]:
-        found = self._tokenizer.encode(text, add_special_tokens=False)
-        return found.ids, found.offsets
+        """Return a text's ids, and the range of characters of each."""
+        encoding = self._tokenizer.encode(text, add_special_tokens=False)
+        return encoding.ids, encoding.offsets
 
     def tokens_between_texts(self) -> int:
+        """Return how many special tokens the tokenizer puts between the two texts of a pair."""
         owners = self._tokenizer.encode("a", "b").sequence_ids
         return owners[owners.index(0) : owners.index(1)].count(None)
 
     def decode(self, ids: Sequence[int]) -> str:
+        """Return the text that these ids spell, special tokens included."""
         return self._tokenizer.decode(list(ids), skip_special_tokens=False)  # T5 writes its sentinels
 
     def as_piece(self, token: str) -> str:
-        """As SentencePiece would write it, with a mark where a word begins."""
+        """Return a token as SentencePiece would write it, with a mark where a word begins."""
         if self._continuing:
             return token.removeprefix(self._continuing) if token.startswith(self._continuing) else SPACE + token
         return token.replace("\u0120", SPACE) if self._is_of_bytes else token
 
 
 class BySentencePiece:
-    """A model for each side, whose pieces are looked up in one vocabulary."""
+    """A cutter with a SentencePiece model for each side, whose pieces are looked up in one vocabulary."""
 
     def __init__(self, bundle: Bundle) -> None:
-        conventions, self._ids = bundle.conventions, bundle.their_ids
+        conventions = bundle.conventions
+        self._ids = bundle.their_ids
         contents = (bundle.files[name] for name in conventions.sentence_piece or ())
         self._models = [sentencepiece.SentencePieceProcessor(model_proto=content) for content in contents]
-        self._tokens, self._unknown = conventions.vocabulary, self._ids[conventions.specials["unk"]]
+        self._tokens = conventions.vocabulary
+        self._unknown = self._ids[conventions.specials["unk"]]
         self._added = {*conventions.added} - {*conventions.specials.values()}
         longest_first = sorted(self._added, key=len, reverse=True)
         self._any_added = re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
 
     def encode(self, texts: Sequence[str], is_target: bool) -> list[list[int]]:
+        """Return the ids of each text, cut at its added tokens and then by the model of its side."""
+        model = self._models[1 if is_target else 0]
+
         def cut(part: str) -> list[str]:
-            return [part] if part in self._added else self._models[is_target].encode(part.strip(), out_type=str)
+            return [part] if part in self._added else model.encode(part.strip(), out_type=str)
 
         return [
             [self._ids.get(piece, self._unknown) for part in self._any_added.split(text) for piece in cut(part)]
@@ -67,8 +77,10 @@ class BySentencePiece:
         ]
 
     def decode(self, ids: Sequence[int]) -> str:
+        """Return the text that these ids spell, by the target's model."""
         pieces = [piece for id_ in ids if (piece := self._tokens[id_])]
         return self._models[1].decode(pieces).replace(SPACE, " ") if pieces else ""
 
     def as_piece(self, token: str) -> str:
+        """Return the token itself, which is a piece of SentencePiece already."""
         return token

@@ -26,17 +26,21 @@ _USUAL_NAMES = {
 
 
 class HuggingFace(Tokenizer):
+    """A tokenizer of transformers, stored as a `Bundle`, with its ids reordered so that the special ones come first."""
+
     def __init__(self, path: Path, keeps_spacing: bool = False, settings: Any = None) -> None:
         super().__init__(path, keeps_spacing, settings)
         self.bundle = Bundle.read(path)
-        self._conventions, self._theirs = self.bundle.conventions, self.bundle.order
-        self._ours = [UNK] * len(self._conventions.vocabulary)  # so for a token that has no row
-        for ours, theirs in enumerate(self._theirs):
-            self._ours[theirs] = ours
+        self._conventions = self.bundle.conventions
+        self._to_hf_id = self.bundle.order
+        self._from_hf_id = [UNK] * len(self._conventions.vocabulary)  # so for a token that has no row
+        for id_, hf_id in enumerate(self._to_hf_id):
+            self._from_hf_id[hf_id] = id_
         self.codes: tuple[str | None, ...] = (None, None)
         self._cutters: list[ByDescription | BySentencePiece] = []  # made at its first use, and shared with copies
         specials = self._conventions.specials
-        self.has_unknown, self.mask = "unk" in specials, self._id(specials["mask"]) if "mask" in specials else PAD
+        self.has_unknown = "unk" in specials
+        self.mask = self._id(specials["mask"]) if "mask" in specials else PAD
         self._not_text = {self._id(token) for token in (*specials.values(), *self.languages)}
 
     @classmethod
@@ -47,14 +51,19 @@ class HuggingFace(Tokenizer):
 
     @classmethod
     def adopt(cls, path: Path) -> bytes:
-        """A tokenizer.json gains those of the four special tokens that it lacks."""
+        """Return the content of a bundle, from a bundle or a tokenizer.json.
+
+        A tokenizer.json gains those of the four special tokens that it lacks.
+        """
         if is_zipfile(path):
             return Bundle.read(path).content()
         from tokenizers import AddedToken, processors
 
         tokenizer = read_description(path)
         known = tokenizer.get_vocab()
-        specials = {role: next((n for n in names if n in known), names[0]) for role, names in _USUAL_NAMES.items()}
+        specials = {}
+        for role, names in _USUAL_NAMES.items():
+            specials[role] = next((name for name in names if name in known), names[0])
         tokenizer.add_special_tokens([AddedToken(token, special=True) for token in specials.values()])
         end = (specials["eos"], tokenizer.token_to_id(specials["eos"]))
         tokenizer.post_processor = processors.TemplateProcessing(single=["$A", end[0]], special_tokens=[end])
@@ -62,10 +71,10 @@ class HuggingFace(Tokenizer):
         config |= {f"{role}_token": token for role, token in specials.items()}
         files = {DESCRIPTION: tokenizer.to_str().encode(), "tokenizer_config.json": json.dumps(config).encode()}
         vocabulary, added = tokens_of(tokenizer)
-        others = {"added": added, "suppressed": [specials["bos"]]}
-        return Bundle(
-            files, Conventions(rows=len(vocabulary), vocabulary=vocabulary, specials=specials, **others)
-        ).content()
+        conventions = Conventions(
+            rows=len(vocabulary), vocabulary=vocabulary, specials=specials, added=added, suppressed=[specials["bos"]]
+        )
+        return Bundle(files, conventions).content()
 
     @classmethod
     def with_tags(cls, content: bytes, tags: Sequence[str]) -> bytes:
@@ -78,16 +87,19 @@ class HuggingFace(Tokenizer):
         return bundle.content() if bundle else None
 
     def __len__(self) -> int:
-        return len(self._theirs)
+        return len(self._to_hf_id)
 
     @property
     def _cutter(self) -> ByDescription | BySentencePiece:
+        """The object that cuts text into the ids of transformers. It is made at its first use."""
         if not self._cutters:
-            self._cutters.append((BySentencePiece if self._conventions.sentence_piece else ByDescription)(self.bundle))
+            cutter_class = BySentencePiece if self._conventions.sentence_piece else ByDescription
+            self._cutters.append(cutter_class(self.bundle))
         return self._cutters[0]
 
     def _id(self, token: str) -> int:
-        return self._ours[self.bundle.their_ids[token]]
+        """Return a token's id in this package's numbering."""
+        return self._from_hf_id[self.bundle.their_ids[token]]
 
     def encode(self, texts: Sequence[str]) -> list[list[int]]:
         return self._encode(texts, is_target=False)
@@ -102,28 +114,36 @@ class HuggingFace(Tokenizer):
         if not isinstance(self._cutter, ByDescription):
             return super().encode_with_offsets(text)
         ids, offsets = self._cutter.encode_with_offsets(text)
-        return [self._ours[id_] for id_ in ids], offsets
+        return [self._from_hf_id[id_] for id_ in ids], offsets
 
     @cached_property
     def separator(self) -> tuple[int, ...]:
-        """RoBERTa and BART have two end tokens there."""
-        return (EOS,) * max(self._cutter.tokens_between_texts() if isinstance(self._cutter, ByDescription) else 1, 1)
+        """The end tokens that go between the two texts of a pair. RoBERTa and BART have two there."""
+        count = self._cutter.tokens_between_texts() if isinstance(self._cutter, ByDescription) else 1
+        return (EOS,) * max(count, 1)
 
     def _encode(self, texts: Sequence[str], is_target: bool) -> list[list[int]]:
-        given = [text if self.keeps_spacing or text.strip() else "" for text in texts]
-        return [[self._ours[id_] for id_ in ids] for ids in self._cutter.encode(given, is_target)]
+        texts = [text if self.keeps_spacing or text.strip() else "" for text in texts]
+        return [[self._from_hf_id[hf_id] for hf_id in hf_ids] for hf_ids in self._cutter.encode(texts, is_target)]
 
     def decode(self, ids: Sequence[int]) -> str:
-        text = self._cutter.decode([self._theirs[id_] for id_ in ids if id_ not in self._not_text])
+        text = self._cutter.decode([self._to_hf_id[id_] for id_ in ids if id_ not in self._not_text])
         return text if self.keeps_spacing else single_spaced(text)
 
     def pieces(self, ids: Sequence[int]) -> list[str]:
-        return [self._conventions.vocabulary[self._theirs[id_]] or f"<unused_{self._theirs[id_]}>" for id_ in ids]
+        hf_ids = (self._to_hf_id[id_] for id_ in ids)
+        return [self._conventions.vocabulary[hf_id] or f"<unused_{hf_id}>" for hf_id in hf_ids]
 
     def ordinary_pieces(self) -> list[str]:
-        others = {None, *self._conventions.specials.values(), *self._conventions.added}
-        tokens = (self._conventions.vocabulary[id_] for id_ in self._theirs)
-        return ["" if t in others or re.fullmatch("<0x..>", t) else self._cutter.as_piece(t) for t in tokens]  # type: ignore[arg-type]
+        not_ordinary = {*self._conventions.specials.values(), *self._conventions.added}
+        pieces = []
+        for hf_id in self._to_hf_id:
+            token = self._conventions.vocabulary[hf_id]
+            if token is None or token in not_ordinary or re.fullmatch("<0x..>", token):
+                pieces.append("")
+            else:
+                pieces.append(self._cutter.as_piece(token))
+        return pieces
 
     @property
     def tags(self) -> list[str]:
@@ -136,8 +156,10 @@ class HuggingFace(Tokenizer):
 
     @cached_property
     def never_written(self) -> list[int]:
-        conventions = self._conventions
-        return sorted({*map(self._id, conventions.suppressed), *[PAD] * (ROLES[PAD] in conventions.specials)})
+        ids = {self._id(token) for token in self._conventions.suppressed}
+        if ROLES[PAD] in self._conventions.specials:
+            ids.add(PAD)
+        return sorted(ids)
 
     @property
     def languages(self) -> list[str]:
@@ -147,26 +169,32 @@ class HuggingFace(Tokenizer):
         if not self.languages:
             return self
         bound = copy.copy(self)
-        given = zip((source_lang, target_lang), self.codes, strict=True)
+        sides = zip((source_lang, target_lang), self.codes, strict=True)
         # A script that the model lacks is refused as a run or a translation begins. A stored run may have one.
         bound.codes = tuple(
-            code_for(lang, self.languages, "language", in_any_script=True) if lang else code for lang, code in given
+            code_for(lang, self.languages, "language", in_any_script=True) if lang else code for lang, code in sides
         )
         return bound
 
     def frame(self, side: str) -> Frame:
         number = ("source", "target").index(side)
-        parts, code = (self._conventions.before[number], self._conventions.after), self.codes[number]
+        parts = (self._conventions.before[number], self._conventions.after)
+        code = self.codes[number]
         if code is None and any(LANGUAGE in part for part in parts):
             raise UserError(
                 f"this model has {len(self.languages)} languages, and needs to be told the {side}'s: "
                 f"give {('--from', '--to')[number]}, or {side}_lang"
             )
-        before, after = (tuple(self._id(code if code and t == LANGUAGE else t) for t in part) for part in parts)
-        return Frame(before, (EOS, *after))
+
+        def ids_of(tokens: list[str]) -> tuple[int, ...]:
+            return tuple(self._id(code if code and token == LANGUAGE else token) for token in tokens)
+
+        before, after = parts
+        return Frame(ids_of(before), (EOS, *ids_of(after)))
 
 
 def read_description(path: Path) -> Any:
+    """Return the `tokenizers.Tokenizer` that a tokenizer.json describes, or refuse the file."""
     from tokenizers import Tokenizer
 
     try:
@@ -176,7 +204,7 @@ def read_description(path: Path) -> Any:
 
 
 def tokens_of(tokenizer: Any) -> tuple[list[str | None], list[str]]:
-    """All by id, and the added ones."""
+    """Return a `tokenizers.Tokenizer`'s tokens by id, with None in any gap, and then its added tokens."""
     count = max(tokenizer.get_vocab().values()) + 1
     added = [token.content for token in tokenizer.get_added_tokens_decoder().values()]
     return [tokenizer.id_to_token(id_) for id_ in range(count)], added

@@ -9,7 +9,10 @@ _Ids = dict[str, int]
 
 
 def renumbered(files: dict[str, bytes], vocabulary: list[str], added: dict[str, bool]) -> dict[str, bytes]:
-    """`added` has the tokens that are new, and whether each is a special one."""
+    """Return a tokenizer's files, rewritten so that its tokens are those of `vocabulary`, with those ids.
+
+    `added` has the tokens that are new, and whether each is a special one.
+    """
     ids = {token: id_ for id_, token in enumerate(vocabulary)}
     flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
     new: list[dict[str, Any]] = [
@@ -18,14 +21,17 @@ def renumbered(files: dict[str, bytes], vocabulary: list[str], added: dict[str, 
     texts = {name: json.loads(content) for name, content in files.items() if name.endswith(".json")}
     config = texts.setdefault("tokenizer_config.json", {})
     listed = [*config.get("added_tokens_decoder", {}).values()]
-    listed += [{"content": token, **flags} for token in texts.pop("added_tokens.json", {}) if not listed]
+    legacy_added = texts.pop("added_tokens.json", {})
+    if not listed:
+        listed = [{"content": token, **flags} for token in legacy_added]
     if described := texts.get("tokenizer.json"):
         tokens = [token | {"id": ids[token["content"]]} for token in [*described["added_tokens"], *new]]
         described |= {"added_tokens": sorted(tokens, key=lambda token: token["id"]), "padding": None}
         _renumber_model(described["model"], ids)
         _renumber_frames(described.get("post_processor") or {}, ids)
         listed = [{key: value for key, value in token.items() if key != "id"} for token in tokens]
-    config["added_tokens_decoder"] = dict(sorted({ids[token["content"]]: token for token in [*listed, *new]}.items()))
+    by_id = {ids[token["content"]]: token for token in [*listed, *new]}
+    config["added_tokens_decoder"] = dict(sorted(by_id.items()))
     if "vocab.json" in texts:  # Marian's has every token, and M2M100's stops before the languages
         known = texts["vocab.json"].keys() | (added if "source.spm" in files else {})
         texts["vocab.json"] = {token: id_ for token, id_ in ids.items() if token in known}
@@ -34,7 +40,9 @@ def renumbered(files: dict[str, bytes], vocabulary: list[str], added: dict[str, 
 
 
 def _renumber_model(model: dict[str, Any], ids: _Ids) -> None:
-    if isinstance(vocabulary := model["vocab"], list):  # Unigram
+    """Change the `model` of a tokenizer.json in place to these ids, dropping the tokens and merges that have none."""
+    vocabulary = model["vocab"]
+    if isinstance(vocabulary, list):  # Unigram
         model["vocab"] = [entry for entry in vocabulary if entry[0] in ids]
         model["unk_id"] = None if model.get("unk_id") is None else ids[vocabulary[model["unk_id"]][0]]
         return
@@ -45,6 +53,7 @@ def _renumber_model(model: dict[str, Any], ids: _Ids) -> None:
 
 
 def _renumber_frames(processor: dict[str, Any], ids: _Ids) -> None:
+    """Change the ids of the special tokens in a tokenizer.json's `post_processor`, in place."""
     for inner in processor.get("processors", ()):
         _renumber_frames(inner, ids)
     for entry in processor.get("special_tokens", {}).values():
@@ -54,9 +63,12 @@ def _renumber_frames(processor: dict[str, Any], ids: _Ids) -> None:
 
 
 def _with_only(sentence_piece: bytes, ids: _Ids) -> bytes:
-    """So that it cuts no text into a piece that has no row."""
+    """Return a SentencePiece model without the ordinary pieces that `ids` lacks.
+
+    It then cuts no text into a piece that has no row.
+    """
     proto = parsed_proto(sentence_piece)
-    kept = [each for each in parsed_proto(sentence_piece).pieces if each.piece in ids or each.type != each.NORMAL]
+    kept = [entry for entry in parsed_proto(sentence_piece).pieces if entry.piece in ids or entry.type != entry.NORMAL]
     del proto.pieces[:]
     proto.pieces.extend(kept)
     return proto.SerializeToString()

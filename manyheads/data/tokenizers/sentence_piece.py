@@ -19,12 +19,16 @@ SPACE = "\u2581"
 # In a T5 model of format 1, the score that marks a piece as what transformers calls an added token. SentencePiece
 # itself ignores the score of a user-defined piece, and gives none a positive one.
 _ADDED = 1.0
-_ALPHABETS_SHARE, _LARGEST_ALPHABET = 1 / 8, 256  # of the pieces, and in all: so many characters are always kept
+# So many characters are always kept: this share of the pieces, or this count if that is more.
+_ALPHABETS_SHARE = 1 / 8
+_LARGEST_ALPHABET = 256
 _LEAST_USE = 1 / 100  # of a character that keeps its piece, as a share of the text's characters for each piece
 _LEAST_COVERAGE = 0.98  # SentencePiece takes no less
 
 
 class SentencePiece(Tokenizer):
+    """A tokenizer that is a SentencePiece model. A subclass names the algorithm that learns it."""
+
     model_type: str
 
     def __init__(self, path: Path, keeps_spacing: bool = False, settings: Any = None) -> None:
@@ -35,7 +39,8 @@ class SentencePiece(Tokenizer):
             proto = read_proto(path)
             proto.normalizer_spec.remove_extra_whitespaces = False
             content = proto.SerializeToString()
-        self._content, self._pieces = content, sentencepiece.SentencePieceProcessor(model_proto=content)
+        self._content = content
+        self._pieces = sentencepiece.SentencePieceProcessor(model_proto=content)
         self.has_unknown = not self._pieces.is_byte(self._pieces.piece_to_id("<0x00>"))
 
     @classmethod
@@ -55,7 +60,10 @@ class SentencePiece(Tokenizer):
         settings: Any,
         coverage: float = 1.0,
     ) -> bytes:
-        """A SentencePiece model that has no unknown text and rewrites no character. Each tag is one piece."""
+        """Learn and return a SentencePiece model that has no unknown text and rewrites no character.
+
+        Each tag is one piece. The characters outside the share `coverage` of the text are spelt as bytes.
+        """
         model = io.BytesIO()
         spacing: dict[str, Any] = {
             "remove_extra_whitespaces": False,
@@ -91,19 +99,28 @@ class SentencePiece(Tokenizer):
 
     @classmethod
     def adopt(cls, path: Path) -> bytes:
-        """Any SentencePiece model, with our ids for the special tokens. It cuts text as before."""
-        proto, adopted = read_proto(path), read_proto(path)
-        spec, ids = adopted.trainer_spec, {each.piece: id_ for id_, each in enumerate(proto.pieces)}
+        """Return any SentencePiece model with the special tokens moved to the first four ids.
+
+        It cuts text as before.
+        """
+        proto = read_proto(path)
+        adopted = read_proto(path)
+        spec = adopted.trainer_spec
+        ids = {entry.piece: id_ for id_, entry in enumerate(proto.pieces)}
         names = [spec.pad_piece, spec.unk_piece, spec.bos_piece, spec.eos_piece]
         if [ids.get(name) for name in names] == [PAD, UNK, BOS, EOS]:
             return path.read_bytes()
         del adopted.pieces[:]
         for name in names:
-            adopted.pieces.append(proto.pieces[ids[name]]) if name in ids else adopted.pieces.add(
-                piece=name, type="CONTROL"
-            )
-        adopted.pieces.extend(each for each in proto.pieces if each.piece not in names)
-        spec.pad_id, spec.unk_id, spec.bos_id, spec.eos_id = PAD, UNK, BOS, EOS
+            if name in ids:
+                adopted.pieces.append(proto.pieces[ids[name]])
+            else:
+                adopted.pieces.add(piece=name, type="CONTROL")
+        adopted.pieces.extend(entry for entry in proto.pieces if entry.piece not in names)
+        spec.pad_id = PAD
+        spec.unk_id = UNK
+        spec.bos_id = BOS
+        spec.eos_id = EOS
         return adopted.SerializeToString()
 
     @classmethod
@@ -126,21 +143,28 @@ class SentencePiece(Tokenizer):
 
     @property
     def never_written(self) -> list[int]:
-        """Unknown text is among these only if bytes stand in for it: T5 writes an unknown for each `Ö`."""
+        """The ids that a search may not choose.
+
+        Unknown text is among these only if bytes stand in for it: T5 writes an unknown for each `Ö`.
+        """
         return [PAD, BOS] if self.has_unknown else [PAD, UNK, BOS]
 
     @property
     def tags(self) -> list[str]:
         pieces = parsed_proto(self._content).pieces
-        return [each.piece[1:] for each in pieces if each.type == each.USER_DEFINED and each.piece.startswith(SPACE)]
+        return [
+            entry.piece[1:] for entry in pieces if entry.type == entry.USER_DEFINED and entry.piece.startswith(SPACE)
+        ]
 
     @cached_property
     def added_tokens(self) -> dict[str, int]:
-        return {each.piece: id_ for id_, each in enumerate(parsed_proto(self._content).pieces) if _is_added(each)}
+        return {entry.piece: id_ for id_, entry in enumerate(parsed_proto(self._content).pieces) if _is_added(entry)}
 
     @cached_property
     def _any_added(self) -> re.Pattern:
-        return re.compile(f"({'|'.join(map(re.escape, sorted(self.added_tokens, key=len, reverse=True)))})")
+        """A pattern that matches and captures any added token, the longest first."""
+        longest_first = sorted(self.added_tokens, key=len, reverse=True)
+        return re.compile(f"({'|'.join(map(re.escape, longest_first))})")
 
     def ordinary_pieces(self) -> list[str]:
         return [piece.piece if piece.type == piece.NORMAL else "" for piece in parsed_proto(self._content).pieces]
@@ -156,28 +180,36 @@ class SentencePiece(Tokenizer):
         ]
 
     def encode_with_offsets(self, text: str) -> tuple[list[int], list[tuple[int, int]]]:
-        found: Any = self._pieces.encode(text, return_type="offset_mapping")
-        return found["ids"], found["offsets"]
+        encoded: Any = self._pieces.encode(text, return_type="offset_mapping")
+        return encoded["ids"], encoded["offsets"]
 
     def _in_parts(self, text: str) -> list[int]:
-        parts, added = self._any_added.split(text), self.added_tokens
-        return [
-            id_ for part in parts for id_ in ([added[part]] if part in added else self._pieces.encode(part.strip()))
-        ]
+        """Return a text's ids, cutting it at its added tokens and encoding each part between them by itself."""
+        ids = []
+        for part in self._any_added.split(text):
+            if part in self.added_tokens:
+                ids.append(self.added_tokens[part])
+            else:
+                ids.extend(self._pieces.encode(part.strip()))
+        return ids
 
     def pieces(self, ids: Sequence[int]) -> list[str]:
         return self._pieces.id_to_piece(list(ids))
 
     def decode(self, ids: Sequence[int]) -> str:
-        """An unknown is left out."""
+        """Return the text that these ids spell. An unknown is left out."""
         return self._spaced(self._pieces.decode([id_ for id_ in ids if id_ != UNK]))
 
 
 class Bpe(SentencePiece):
+    """A SentencePiece vocabulary that is learnt by byte-pair encoding."""
+
     model_type = "bpe"
 
 
 class Unigram(SentencePiece):
+    """A SentencePiece vocabulary that is learnt as a unigram language model."""
+
     model_type = "unigram"
 
 
@@ -198,7 +230,8 @@ def _fitted_coverage(sentences: Iterable[str], vocab_size: int) -> float:
 def with_pieces(content: bytes, characters: Sequence[str]) -> bytes:
     """Return a SentencePiece model with an ordinary piece for each character. It cuts all other text as before."""
     proto = parsed_proto(content)
-    score, known = min(piece.score for piece in proto.pieces), {piece.piece for piece in proto.pieces}
+    score = min(piece.score for piece in proto.pieces)
+    known = {piece.piece for piece in proto.pieces}
     for character in characters:
         if character not in known:
             proto.pieces.add(piece=character, score=score)
@@ -206,16 +239,19 @@ def with_pieces(content: bytes, characters: Sequence[str]) -> bytes:
 
 
 def _is_added(piece: Any) -> bool:
+    """Return whether a model's piece is marked as what transformers calls an added token."""
     return piece.score == _ADDED and piece.type == piece.USER_DEFINED
 
 
 def parsed_proto(content: bytes) -> Any:
+    """Return the bytes of a SentencePiece model as a `ModelProto`, which can be edited."""
     from sentencepiece.sentencepiece_model_pb2 import ModelProto  # type: ignore[attr-defined]
 
     return ModelProto.FromString(content)
 
 
 def read_proto(path: Path) -> Any:
+    """Return the SentencePiece model in a file as a `ModelProto`, or refuse a file that is not one."""
     try:
         content = path.read_bytes()
         sentencepiece.SentencePieceProcessor(model_proto=content or b"\0")
