@@ -1,7 +1,7 @@
 """Further pairs that teach a model what clean corpora do not: other case, typos, and strings to be copied."""
 
 import string
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 import numpy as np
 
@@ -9,46 +9,60 @@ from manyheads.config.data import AugmentConfig
 from manyheads.data.prepare.shuffle import Pair
 
 Rng = np.random.Generator
+_Change = Callable[[str, str, Rng], tuple[str, str]]  # of a source and its target
 
 
 def augmented(pairs: list[Pair], rates: AugmentConfig, seed: tuple[int, int]) -> list[Pair]:
-    """The pairs, and then a changed copy of a share of them for each kind."""
-
-    def copies(change: Callable[[str, str, Rng], tuple[str, str]], rate: float) -> Iterator[Pair]:
+    """Return the pairs, followed by a changed copy of a random share of them for each kind of augmentation."""
+    rng = np.random.default_rng(seed)
+    changes: list[tuple[_Change, float]] = [
+        (_recased, rates.case),
+        (_mistyped, rates.typos),
+        (_with_a_string, rates.copies),
+    ]
+    copies = []
+    for change, rate in changes:
         for number in np.flatnonzero(rng.random(len(pairs)) < rate):
             pair = pairs[number]
             source, target = change(pair.source, pair.target, rng)
-            yield pair._replace(source=source, target=target)
-
-    rng, kinds = (
-        np.random.default_rng(seed),
-        {_recased: rates.case, _mistyped: rates.typos, _with_a_string: rates.copies},
-    )
-    return [*pairs, *(pair for change, rate in kinds.items() for pair in copies(change, rate))]
+            copies.append(pair._replace(source=source, target=target))
+    return [*pairs, *copies]
 
 
 def _recased(source: str, target: str, rng: Rng) -> tuple[str, str]:
-    """Capitals are answered in capitals, and a source with none or too many in the right case."""
-    return [(source.upper(), target.upper()), (source.lower(), target), (source.title(), target)][rng.integers(3)]
+    """Return the pair with its source in upper, lower or title case, at random.
+
+    Capitals are answered in capitals, and a source with none or too many in the right case.
+    """
+    variants = [(source.upper(), target.upper()), (source.lower(), target), (source.title(), target)]
+    return variants[rng.integers(3)]
 
 
 def _mistyped(source: str, target: str, rng: Rng) -> tuple[str, str]:
-    """A letter is left out, doubled or swapped with the next. Digits stay, since the target has them too."""
+    """Return the pair with one typo in its source.
+
+    A letter is left out, doubled or swapped with the next. Digits stay, since the target has them too.
+    """
     if not (places := [n for n in range(len(source) - 1) if source[n : n + 2].isalpha()]):
         return source, target
     at = rng.choice(places)
-    one, other = source[at], source[at + 1]
-    return source[:at] + [other, one + one + other, other + one][rng.integers(3)] + source[at + 2 :], target
+    one = source[at]
+    other = source[at + 1]
+    typos = [other, one + one + other, other + one]
+    return source[:at] + typos[rng.integers(3)] + source[at + 2 :], target
 
 
 def _with_a_string(source: str, target: str, rng: Rng) -> tuple[str, str]:
-    """The same one at about the same place in both, such as a name, a code, or what stands in for a URL."""
+    """Return the pair with the same random string inserted at about the same place in both sides.
+
+    It is like a name, a code, or what stands in for a URL.
+    """
     letters = "".join(rng.choice(list(string.ascii_letters + string.digits), rng.integers(3, 10)))
-    text, share = (
-        [f"X{rng.integers(1, 10)}", letters, f"@{letters}", str(rng.integers(10**6))][rng.integers(4)],
-        rng.random(),
-    )
-    source_words, target_words = source.split(), target.split()
+    texts = [f"X{rng.integers(1, 10)}", letters, f"@{letters}", str(rng.integers(10**6))]
+    text = texts[rng.integers(4)]
+    share = rng.random()
+    source_words = source.split()
+    target_words = target.split()
     for words in (source_words, target_words):
         words.insert(round(share * len(words)), text)
     return " ".join(source_words), " ".join(target_words)

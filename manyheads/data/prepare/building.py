@@ -32,7 +32,8 @@ log = logging.getLogger(__name__)
 
 _TOKENIZER_SAMPLE_PAIRS = 500_000
 _TOKENIZER_SAMPLE_CHARACTERS = 200 << 20
-_RATIO_SAMPLE_PAIRS, _FEWEST_RATIO_PAIRS = 2000, 20
+_RATIO_SAMPLE_PAIRS = 2000
+_FEWEST_RATIO_PAIRS = 20
 _EVEN_ENOUGH = 1.2  # up to this ratio, two sides count as equally long
 _CHUNK_CHARACTERS = 4 << 20
 _TEXT_BYTES_PER_FILE_BYTE = 4  # as if every file were compressed
@@ -46,37 +47,38 @@ def build(
     made_from: dict[str, Any],
     workers: Workers,
 ) -> Manifest:
-    """Every worker reads all the text, and cleans and encodes its share. The bytes are the same for any count."""
+    """Write all the files of a data folder into `folder`, and return its manifest. Every worker must call this.
+
+    Every worker reads all the text, and cleans and encodes its share. The bytes are the same for any count.
+    """
     from manyheads.data.shards import BLOCK_EXAMPLES, set_aside, write_shards  # WebDataset brings in torch: seconds
 
-    corpora, report, scratch = training_corpora(data), Report(), folder / "scratch"
-    kind, held_out = corpora[0].task, [*validation_corpora(data), *evaluation_corpora(data).values()]
+    corpora = training_corpora(data)
+    report = Report()
+    scratch = folder / "scratch"
+    bare_task = corpora[0].task  # it has no vocabulary
+    held_out = [*validation_corpora(data), *evaluation_corpora(data).values()]
     size = workers.once(lambda: sum(corpus.size() for corpus in corpora) * _TEXT_BYTES_PER_FILE_BYTE)
-    unseen = workers.once(lambda: Unseen((r for corpus in held_out for r in corpus.rows() if data.clean.overlap), kind))
+    unseen = workers.once(
+        lambda: Unseen((row for corpus in held_out for row in corpus.rows() if data.clean.overlap), bare_task)
+    )
     pairs = ShuffledPairs([corpus.prefix for corpus in corpora], data.clean.duplicates, data.seed, scratch, size)
     workers.once(scratch.mkdir)
 
-    def whole_report() -> Report:
-        return reduce(Report.take_in, workers.each(lambda: report), Report())
-
-    def read() -> tuple[Counter[int], Counter[str]]:
-        readers = workers.count if data.clean.duplicates else 1  # or the shuffle needs each pair's number among all
-        found = Counter[str]()
-        clean = clean_text(corpora, unseen, found, report, workers.rank, readers) if workers.rank < readers else ()
-        return pairs.add(_progress(clean, "Reading", workers), workers.rank), found
-
-    sizes, found = (sum(counts, Counter[Any]()) for counts in zip(*workers.each(read), strict=True))
-    _check_some_are_left(sizes.total(), whole_report())
-    labels = data.labels or kind.label_list(found)
+    # Read and clean the text, and put it into the shuffle.
+    sizes, label_counts = _read_corpora(data, corpora, unseen, pairs, report, workers)
+    _check_some_are_left(sizes.total(), _whole_report(report, workers))
+    labels = data.labels or bare_task.label_list(label_counts)
     sets = workers.once(lambda: [corpus.held_out(labels) for corpus in held_out])
     held = workers.once(lambda: hold_out(pairs, data.valid) if isinstance(data.valid, int) else [])
 
     def write_small_files() -> int:
-        """Return the count of characters that were added."""
+        """Write the validation set and the tokenizer, and return the count of characters added to the latter."""
         if data.valid:
-            HeldOut.joined(_by_languages(held, corpora) or sets[: len(data.validation_sets)]).write(folder / VALID_FILE)
+            validation_sets = _by_languages(held, corpora) or sets[: len(data.validation_sets)]
+            HeldOut.joined(validation_sets).write(folder / VALID_FILE)
         by_corpus = [sizes[number] for number in range(len(corpora))]
-        sample = partial(_sample, data, kind, pairs, by_corpus, held)
+        sample = partial(_sample, data, bare_task, pairs, by_corpus, held)
         if not given_tokenizer:
             log.info("Learning %d pieces", data.vocab_size)
         (folder / TOKENIZER_FILE).write_bytes(given_tokenizer or data.vocab_type.cls.learn_for(data, sample))
@@ -85,21 +87,26 @@ def build(
         return added
 
     added_characters = workers.once(write_small_files)
-    task = kind.with_vocabulary(folder / TOKENIZER_FILE, labels, data.max_length)
+    task = bare_task.with_vocabulary(folder / TOKENIZER_FILE, labels, data.max_length)
     _warn_of_split_tags(data, task)
-    if data.length_ratio == "auto" and data.clean.max_ratio and kind.target_is_text:
+    if data.length_ratio == "auto" and data.clean.max_ratio and bare_task.target_is_text:
         task.usual_ratios = workers.once(
-            lambda: _usual_ratios(for_training(pairs, held, kind, Report()), corpora, task)
+            lambda: _usual_ratios(for_training(pairs, held, bare_task, Report()), corpora, task)
         )
+
+    # Encode the shuffled pairs. Every worker passes over the same ones, so only the first counts those left out.
     report.place = (1,)
-    kept = _progress(for_training(pairs, held, kind, Report() if workers.rank else report), "Encoding", workers)
-    own = islice(enumerate(_chunks(kept, BLOCK_EXAMPLES)), workers.rank, None, workers.count)
+    kept = _progress(for_training(pairs, held, bare_task, Report() if workers.rank else report), "Encoding", workers)
+    own_chunks = islice(enumerate(_chunks(kept, BLOCK_EXAMPLES)), workers.rank, None, workers.count)
     id_count = max(len(task.tokenizer), len(labels), data.max_length + 1)
-    blocks = _blocks(own, corpora, task, BLOCK_EXAMPLES, report)
+    blocks = _blocks(own_chunks, corpora, task, BLOCK_EXAMPLES, report)
     aside = workers.each(lambda: set_aside(blocks, scratch / f"blocks-{workers.rank}", id_count))
+
+    # Gather all workers' blocks into shards.
     in_order = sorted(chain(*aside), key=lambda block: block.chunk)
     written = workers.each(lambda: write_shards(in_order, folder, workers.rank, workers.count))
-    shards, report = sorted(chain(*written), key=lambda shard: (len(shard.name), shard.name)), whole_report()
+    shards = sorted(chain(*written), key=lambda shard: (len(shard.name), shard.name))
+    report = _whole_report(report, workers)
     workers.once(lambda: shutil.rmtree(scratch))
     _check_some_are_left(report.kept.total(), report)
     report.check_loss(data.max_lost)
@@ -123,37 +130,69 @@ def build(
         kept_apart=[entry.fingerprint for entry in sets] if data.clean.overlap else [],
         shards=shards,
     )
+    _write_report_and_manifest(folder, manifest, report, corpora, workers)
+    return manifest
+
+
+def _read_corpora(
+    data: DataSpec, corpora: list[Corpus], unseen: Unseen, pairs: ShuffledPairs, report: Report, workers: Workers
+) -> tuple[Counter[int], Counter[str]]:
+    """Add the corpora's clean rows to `pairs`. Return all workers' counts of pairs by corpus, and of each label."""
+
+    def read() -> tuple[Counter[int], Counter[str]]:
+        readers = workers.count if data.clean.duplicates else 1  # or the shuffle needs each pair's number among all
+        labels = Counter[str]()
+        clean = clean_text(corpora, unseen, labels, report, workers.rank, readers) if workers.rank < readers else ()
+        return pairs.add(_progress(clean, "Reading", workers), workers.rank), labels
+
+    sizes, label_counts = zip(*workers.each(read), strict=True)
+    return sum(sizes, Counter[int]()), sum(label_counts, Counter[str]())
+
+
+def _whole_report(report: Report, workers: Workers) -> Report:
+    """Return the sum of all workers' reports. Every worker must call this."""
+    return reduce(Report.take_in, workers.each(lambda: report), Report())
+
+
+def _write_report_and_manifest(
+    folder: Path, manifest: Manifest, report: Report, corpora: list[Corpus], workers: Workers
+) -> None:
+    """Write the folder's last two files, log a summary, and warn of each corpus that nothing is left of."""
     names = [f"{corpus.key} ({', '.join(corpus.file_names) or 'synthetic'})" for corpus in corpora]
+    noun = corpora[0].task.nouns.example
     workers.once(lambda: write_text(folder / REPORT_FILE, report.text(manifest.per_epoch, names)))
     workers.once(lambda: manifest.write(folder / MANIFEST_FILE))
     log.info(
-        f"Prepared {manifest.examples:,} {kind.nouns.example}s with {manifest.target_tokens:,} target tokens; "
-        f"{report.summary()}"
+        f"Prepared {manifest.examples:,} {noun}s with {manifest.target_tokens:,} target tokens; {report.summary()}"
     )
     for name, quota in zip(names, manifest.per_epoch, strict=True):
         if not quota:
             log.warning("Nothing is left of %s", name)
-    return manifest
 
 
 def _by_languages(held: list[Pair], corpora: list[Corpus]) -> list[HeldOut]:
+    """Return the pairs that were held out of training as validation sets, one for each pair of languages."""
     rows: dict[tuple, list[tuple[str, ...]]] = defaultdict(list)
     for corpus, source, target, _ in held:
         rows[corpora[corpus].languages].append((with_prefix(corpora[corpus].prefix, source), target))
     return [
-        HeldOut(rows=own, source_lang=first or "", target_lang=second or "") for (first, second), own in rows.items()
+        HeldOut(rows=set_rows, source_lang=source_lang or "", target_lang=target_lang or "")
+        for (source_lang, target_lang), set_rows in rows.items()
     ]
 
 
-def _sample(data: DataSpec, kind: TaskData, pairs: ShuffledPairs, sizes: list[int], held: list[Pair]) -> Iterator[str]:
+def _sample(data: DataSpec, task: TaskData, pairs: ShuffledPairs, sizes: list[int], held: list[Pair]) -> Iterator[str]:
     """Yield the sentences to fit a vocabulary to. They are mixed as training will be, as far as no pair comes twice."""
     shares = quotas(data, sizes)
     room = [-(-_TOKENIZER_SAMPLE_PAIRS * share // sum(shares)) for share in shares]
-    left, characters = sum(map(min, room, sizes)), 0
-    for corpus, source, target, _ in for_training(pairs, held, kind, Report()):
+    left = sum(map(min, room, sizes))
+    characters = 0
+    for corpus, source, target, _ in for_training(pairs, held, task, Report()):
         if room[corpus]:
-            room[corpus], left, characters = room[corpus] - 1, left - 1, characters + len(source)
-            yield from kind.sentences(with_prefix(data.prefix, source), target)
+            room[corpus] -= 1
+            left -= 1
+            characters += len(source)
+            yield from task.sentences(with_prefix(data.prefix, source), target)
         if not left or characters > _TOKENIZER_SAMPLE_CHARACTERS:
             return
 
@@ -163,10 +202,10 @@ def _add_characters(data: DataSpec, path: Path, sentences: Iterable[str]) -> int
     tokenizer = data.vocab_type.build(path, data.task.cls.keeps_spacing)
     if not tokenizer.has_unknown:
         return 0
-    found: set[str] = set()
+    seen: set[str] = set()
     for sentence in sentences:
-        found.update(unicodedata.normalize("NFKC", sentence))  # as these tokenizers do before they look a piece up
-    characters = sorted(character for character in found if character.isprintable() and not character.isspace())
+        seen.update(unicodedata.normalize("NFKC", sentence))  # as these tokenizers do before they look a piece up
+    characters = sorted(character for character in seen if character.isprintable() and not character.isspace())
     unknown = [characters[place] for place in sorted(tokenizer.unknown_words(characters, are_targets=True))]
     content = tokenizer.with_characters(unknown) if unknown else None
     if not content:  # the report counts whatever stays unknown
@@ -179,7 +218,8 @@ def _add_characters(data: DataSpec, path: Path, sentences: Iterable[str]) -> int
 def _usual_ratios(pairs: Iterable[Pair], corpora: list[Corpus], task: TaskData) -> dict[tuple, float]:
     """Return the median ratio of a target's tokens to its source's, by the pair of languages."""
     samples: dict[tuple, list[tuple[str, str]]] = defaultdict(list)
-    for corpus, source, target, _ in islice(pairs, _RATIO_SAMPLE_PAIRS * len({each.languages for each in corpora})):
+    language_pairs = {corpus.languages for corpus in corpora}
+    for corpus, source, target, _ in islice(pairs, _RATIO_SAMPLE_PAIRS * len(language_pairs)):
         samples[corpora[corpus].languages].append((source, target))
     ratios = {}
     for languages, rows in samples.items():
@@ -191,6 +231,7 @@ def _usual_ratios(pairs: Iterable[Pair], corpora: list[Corpus], task: TaskData) 
 
 
 def _warn_of_split_tags(data: DataSpec, task: TaskData) -> None:
+    """Warn of each tag that is not one piece, and of a prefix that the tokenizer cannot spell."""
     for tag, ids in zip(data.tags, task.tokenizer.encode(data.tags), strict=True):
         if len(ids) != 1:
             log.warning("The tag %s is not one piece of this tokenizer, but %s", tag, task.tokenizer.pieces(ids))
@@ -199,7 +240,7 @@ def _warn_of_split_tags(data: DataSpec, task: TaskData) -> None:
 
 
 def _chunks(pairs: Iterable[Pair], size: int) -> Iterator[list[Pair]]:
-    """Each is of one corpus."""
+    """Yield the pairs in lists that are each of one corpus, and have `size` pairs, or fewer if their text is long."""
     waiting: dict[int, list[Pair]] = defaultdict(list)
     characters: Counter[int] = Counter()
     for pair in pairs:
@@ -214,26 +255,32 @@ def _chunks(pairs: Iterable[Pair], size: int) -> Iterator[list[Pair]]:
 def _blocks(
     chunks: Iterable[tuple[int, list[Pair]]], corpora: list[Corpus], task: TaskData, size: int, report: Report
 ) -> Iterator[tuple[int, int, Examples]]:
-    """Each comes with the numbers of its chunk and its corpus. It has fewer than `size` examples if they are long."""
+    """Augment and encode numbered chunks, count them in `report`, and yield their examples in blocks.
+
+    Each comes with the numbers of its chunk and its corpus. It has fewer than `size` examples if they are long.
+    """
     for number, chunk in chunks:
-        corpus, report.place = chunk[0].corpus, (2, number)
+        corpus = chunk[0].corpus
+        report.place = (2, number)
         originals = len(chunk)
         chunk = augmented(chunk, task.data.augment, (task.data.seed, number))
         report.added[corpus] += len(chunk) - originals
         examples = task.between(*corpora[corpus].languages).for_training(chunk, corpora[corpus].prefix, report)
         report.keep(corpus, examples.lengths)
         _note_unknown(chunk, task, report)
-        step = fewer_if_long(size, examples.lengths.max(axis=1, initial=0).sum() / max(len(examples), 1))
+        mean_length = examples.lengths.max(axis=1, initial=0).sum() / max(len(examples), 1)
+        step = fewer_if_long(size, mean_length)
         for start in range(0, len(examples), step):
             yield number, corpus, examples.between(start, start + step)
 
 
 def _note_unknown(pairs: list[Pair], task: TaskData, report: Report) -> None:
-    """A pair is as harmed as its worse side."""
+    """Record in `report` each pair with words that the tokenizer does not know. It is as harmed as its worse side."""
     shares: dict[int, float] = {}
-    sides = [[pair.source for pair in pairs], [pair.target for pair in pairs if task.target_is_text]]
-    for are_targets, texts in enumerate(sides):
-        for row, words in task.tokenizer.unknown_words(texts, bool(are_targets)).items():
+    sources = [pair.source for pair in pairs]
+    targets = [pair.target for pair in pairs] if task.target_is_text else []
+    for texts, are_targets in ((sources, False), (targets, True)):
+        for row, words in task.tokenizer.unknown_words(texts, are_targets).items():
             shares[row] = max(shares.get(row, 0), len(words) / len(texts[row].split()))
     for row in sorted(shares):
         report.harm("unknown", pairs[row], shares[row])
@@ -245,4 +292,6 @@ def _check_some_are_left(count: int, report: Report) -> None:
 
 
 def _progress(pairs: Iterable[Pair], label: str, workers: Workers) -> Iterator[Pair]:
-    return iter(tqdm(pairs, label, unit=" rows", unit_scale=True, leave=False, disable=workers.rank > 0 or None))
+    """Return the same pairs, counted by a progress bar if this is the first worker and it has a terminal."""
+    disable = True if workers.rank > 0 else None  # None leaves it to tqdm
+    return iter(tqdm(pairs, label, unit=" rows", unit_scale=True, leave=False, disable=disable))

@@ -29,21 +29,20 @@ class Unseen:
 def clean_text(
     corpora: Sequence[Corpus], unseen: Unseen, labels: Counter[str], report: Report, reader: int, readers: int
 ) -> Iterator[Pair]:
-    """The pairs that pass the checks that need no tokenizer and no other pair. `labels` gets those of every row.
+    """Yield the pairs that pass the checks that need no tokenizer and no other pair, and record the rest in `report`.
 
-    Several readers take the rows in turn.
+    The labels of every row are counted into `labels`. Several readers take the rows in turn.
     """
     for number, corpus in enumerate(corpora):
         # Within one language, as in correcting or simplifying, an unchanged sentence is a right answer.
         drop_copies = corpus.data.clean.copies and len(set(corpus.languages)) == 2
-        labels_in, rows = corpus.task.labels_in, corpus.rows(share=slice(reader, None, readers))
+        labels_in = corpus.task.labels_in
+        rows = corpus.rows(share=slice(reader, None, readers))
         first = list(islice(rows, SAMPLE_LINES if corpus.task.target_is_text else 0))
         for side, lines in zip(("source", "target"), zip(*first, strict=True), strict=False):
             warn_if_tokenised(lines, f"The {side} of {corpus.key}", RAW_TEXT_ADVICE)
-        filters, by_model = (
-            filters_for(corpus),
-            None if isinstance(corpus.entry, Translated) else corpus.data.clean.score,
-        )
+        filters = filters_for(corpus)
+        by_model = None if isinstance(corpus.entry, Translated) else corpus.data.clean.score
         scores = corpus.scores(slice(reader, None, readers)) if by_model else repeat(0.0)
         if not reader:
             corpus.check_languages(first)
@@ -52,8 +51,9 @@ def clean_text(
             numbers = row[2:] if corpus.task.training_columns else ()  # or else they are further references
             pair = Pair(number, row[0], row[1] if len(row) > 1 else "", numbers)
             source, target = pair.row
-            if target and (own := labels_in(target)):
-                labels.update(own)
+            row_labels = labels_in(target) if target else ()
+            if row_labels:
+                labels.update(row_labels)
             if not all(row[:2]) or source.isspace():
                 report.drop("empty", pair)
             elif drop_copies and source.casefold() == target.casefold():
@@ -69,7 +69,10 @@ def clean_text(
 
 
 def hold_out(pairs: ShuffledPairs, size: int) -> list[Pair]:
-    """The first of the shuffled pairs, no two with one source."""
+    """Return the first `size` of the shuffled pairs, no two with one source, to validate on.
+
+    Refuse if that would leave nothing to train on.
+    """
     chosen: dict[str, Pair] = {}
     for pair, _ in pairs:
         chosen.setdefault(pair.source.casefold(), pair)
@@ -79,8 +82,12 @@ def hold_out(pairs: ShuffledPairs, size: int) -> list[Pair]:
 
 
 def for_training(pairs: ShuffledPairs, held: list[Pair], task: TaskData, report: Report) -> Iterator[Pair]:
-    """Without duplicates, and without the held-out pairs or any that share a sentence with them."""
-    unseen, chosen = Unseen((pair.row for pair in held), task), set(held)
+    """Yield the shuffled pairs without duplicates, and without the held-out ones or any that share a sentence.
+
+    Those that are left out are recorded in `report`.
+    """
+    unseen = Unseen((pair.row for pair in held), task)
+    chosen = set(held)
     for pair, is_duplicate in pairs:
         if is_duplicate:
             report.drop("duplicate", pair)

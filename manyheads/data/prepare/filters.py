@@ -29,8 +29,9 @@ _CHINESE_CODECS = {"Hans": ("gb2312", "big5"), "Hant": ("big5", "gb2312")}  # th
 
 
 def filters_for(corpus: Corpus) -> dict[str, Filter]:
-    """By their reasons in the report, the quickest first."""
-    clean, languages = corpus.data.clean, [lang or "" for lang in corpus.languages]
+    """Return the filters that `data.clean` turns on for a corpus, by their reasons in the report, quickest first."""
+    clean = corpus.data.clean
+    languages = [lang or "" for lang in corpus.languages]
     filters: dict[str, Filter] = {"numbers": numbers_differ} if clean.numbers else {}
     for reason, new_check in {"script": _script_check, "language": language_check}.items():
         if getattr(clean, reason):
@@ -39,35 +40,45 @@ def filters_for(corpus: Corpus) -> dict[str, Filter]:
 
 
 def _on_either_side(source: Callable[[str], bool], target: Callable[[str], bool]) -> Filter:
+    """Return a filter that leaves a pair out if the check of its source or of its target is true."""
     return lambda first, second: source(first) or target(second)
 
 
 def numbers_differ(source: str, target: str) -> bool:
-    """A number may be written as a word, or in another format. So only those sides differ that share no digits."""
-    first, second = _numbers_in(source), _numbers_in(target)
+    """Return whether both sides have numbers in digits, and share none.
+
+    A number may be written as a word, or in another format, so one in common is enough.
+    """
+    first = _numbers_in(source)
+    second = _numbers_in(target)
     return bool(first and second and first.isdisjoint(second))
 
 
 def _numbers_in(text: str) -> set[str]:
-    """Return each without its outer zeros. One that may be an hour is also there as a clock of 12 hours has it."""
-    runs = [*re.findall(r"\d+", text), *re.findall(r"\d+", re.sub(r"(?<=\d)[.,'\s](?=\d)", "", text))]
+    """Return the numbers in a text, each without its outer zeros.
+
+    One that may be an hour is also there as a clock of 12 hours has it.
+    """
+    without_separators = re.sub(r"(?<=\d)[.,'\s](?=\d)", "", text)
+    runs = [*re.findall(r"\d+", text), *re.findall(r"\d+", without_separators)]
     numbers = {"".join(str(unicodedata.digit(digit)) for digit in run) for run in runs}
     hours = {f"{int(number) % 12} o'clock" for number in numbers if len(number) <= 2 and 0 < int(number) <= 24}
     return {number.strip("0") for number in numbers} | hours
 
 
 def _script_check(lang: str) -> Callable[[str], bool]:
-    """Whether most of a text's words have no letter of the language's script."""
+    """Return a function that tells whether a text is mostly in another script than the language's."""
     if not (usual := usual_script(lang)):
         log.warning("data.clean.script does not know the script of %r, and passes that side", lang)
         return lambda _: False
     stated = stated_script(lang)
     scripts = (stated,) if stated else _ALL_SCRIPTS.get(language_code(lang), (usual,))
-    own = regex.compile("|".join(rf"\p{{Script={name}}}" for each in scripts for name in _SCRIPTS.get(each, [each])))
+    names = [name for script in scripts for name in _SCRIPTS.get(script, [script])]
+    letter_of_script = regex.compile("|".join(rf"\p{{Script={name}}}" for name in names))
     weight = 4 if usual in _SCRIPTS else 1  # such a character is worth about a word of a Latin name
 
     def is_wrong(text: str) -> bool:
-        letters = len(own.findall(text))
+        letters = len(letter_of_script.findall(text))
         if weight * letters < len(regex.findall(r"\p{L}", text)) - letters:
             return True
         if stated not in _CHINESE_CODECS:
@@ -80,7 +91,7 @@ def _script_check(lang: str) -> Callable[[str], bool]:
 
 
 def language_check(lang: str) -> Callable[[str], bool]:
-    """Whether a text is clearly in another language. A short one seldom is."""
+    """Return a function that tells whether a text is clearly in another language. A short one seldom is."""
     labels = labels_for(lang)
     if not labels:
         log.warning("py3langid does not know the language %r, so no text is taken to be in another", lang)

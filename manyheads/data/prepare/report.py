@@ -37,13 +37,17 @@ HARMS = {  # no reasons to leave a row out
 }
 _FILTERS = ("numbers", "script", "language", "score")  # off by default, so they have a column only if they drop any
 _LOSSES = REASONS.keys() - {"overlap", "duplicate", "held_out"}  # which leave out nothing that training should have
-_EXAMPLES, _EXAMPLE_CHARACTERS = 5, 150
-_BINS, _BAR = 16, 30
+_EXAMPLES = 5
+_EXAMPLE_CHARACTERS = 150
+_BINS = 16
+_BAR = 30
 
 _Example = tuple[tuple[int, ...], Pair]  # with its place
 
 
 class Report:
+    """The counts of the rows that were kept, left out or harmed in preparing data, with a few examples of each."""
+
     def __init__(self) -> None:
         self.kept: Counter[int] = Counter()  # by corpus
         self.added: Counter[int] = Counter()  # likewise, the copies that augmentation has made
@@ -56,10 +60,10 @@ class Report:
         self._lengths: tuple[Counter[int], ...] = (Counter(), Counter())  # by side
 
     def take_in(self, other: "Report") -> "Report":
-        """Another worker's."""
+        """Add another worker's counts and examples to this report, and return it."""
         self._blank += other._blank
-        for own, theirs in zip(self._counters(), other._counters(), strict=True):
-            own.update(theirs)
+        for counter, other_counter in zip(self._counters(), other._counters(), strict=True):
+            counter.update(other_counter)
         for kind, share in other._shares.items():
             self._shares[kind] += share
         for key, examples in other._examples.items():
@@ -70,27 +74,33 @@ class Report:
         return [self.kept, self.added, self._harmed, *self._dropped.values(), *self._lengths]
 
     def drop(self, reason: str, pair: Pair) -> None:
+        """Record that a pair is left out, for one of the `REASONS`."""
         self._dropped[reason][pair.corpus] += 1
         if not (pair.source.strip() or pair.target):
             self._blank += 1
         self._note_example(reason, pair)
 
     def harm(self, kind: str, pair: Pair, share: float) -> None:
-        """The row loses this share of its text."""
+        """Record that a pair is kept but loses this share of its text, to one of the `HARMS`."""
         self._harmed[kind] += 1
         self._shares[kind] += share
         self._note_example(kind, pair)
 
     def _note_example(self, reason: str, pair: Pair) -> None:
-        if len(examples := self._examples[reason, pair.corpus]) < _EXAMPLES:
+        """Keep a pair as an example of a reason or a harm, unless its corpus has enough of them."""
+        examples = self._examples[reason, pair.corpus]
+        if len(examples) < _EXAMPLES:
             examples.append((self.place, pair))
 
     def _examples_of(self, reason: str) -> list[Pair]:
-        """Return some from each corpus in turn."""
+        """Return the pairs that were kept as examples of a reason or a harm, from each corpus in turn."""
         return [pair for key in sorted(self._examples) if key[0] == reason for _, pair in self._examples[key]]
 
     def without(self, faults: dict[str, np.ndarray], examples: Examples, pairs: list[Pair]) -> Examples:
-        """Drop each example that has a fault, for the first reason that it has."""
+        """Return the examples that have no fault, and record each of the others under the first reason that it has.
+
+        `faults` has a mask over the examples for each reason.
+        """
         kept = np.ones(len(pairs), bool)
         for reason, has_fault in faults.items():
             for pair in compress(pairs, has_fault & kept):
@@ -99,24 +109,28 @@ class Report:
         return examples.take(kept.nonzero()[0])
 
     def keep(self, corpus: int, lengths: np.ndarray) -> None:
+        """Record that examples of a corpus are kept, given their lengths, of shape [examples, 2]."""
         self.kept[corpus] += len(lengths)
         for counts, side in zip(self._lengths, lengths.T, strict=True):
             counts.update(side.tolist())
 
     @property
     def dropped(self) -> dict[str, int]:
+        """The count of rows that were left out, by reason."""
         return {reason: counts.total() for reason, counts in self._dropped.items()}
 
     @property
     def tokens(self) -> list[int]:
-        """By side."""
+        """The counts of source tokens and of target tokens that were kept."""
         return [sum(length * count for length, count in side.items()) for side in self._lengths]
 
     @property
     def longest(self) -> int:
+        """The length in tokens of the longest source or target that was kept."""
         return max(length for side in self._lengths for length in side)
 
     def summary(self) -> str:
+        """Return a phrase that says how many rows were left out for each reason."""
         reasons = [f"{count:,} {REASONS[reason]}" for reason, count in self.dropped.items() if count]
         return f"left out {'; '.join(reasons) or 'none'}"
 
@@ -130,7 +144,8 @@ class Report:
         dropped = {reason: count for reason, count in self.dropped.items() if count and reason in _LOSSES}
         lost = sum(dropped.values()) - self._blank
         rows = self.kept.total() + lost
-        if (share := min((lost + sum(self._shares.values())) / rows, 1)) > most:
+        share = min((lost + sum(self._shares.values())) / rows, 1)
+        if share > most:
             drops = [f"{count:,} {REASONS[why]}, such as {self._example(why)}" for why, count in dropped.items()]
             raise UserError(
                 f"{share:.0%} of the text of data.train would be lost. Of its {plural(rows, 'row')}, there are "
@@ -141,8 +156,10 @@ class Report:
 
     def check_no_corpus_is_lost(self) -> None:
         """Refuse a corpus that the filters leave nothing of. Beside larger ones, it would hardly count as a loss."""
-        for corpus in sorted({corpus for reason in _LOSSES for corpus in self._dropped[reason]} - set(+self.kept)):
-            reason = max(REASONS, key=lambda each: self._dropped[each][corpus])
+        with_losses = {corpus for reason in _LOSSES for corpus in self._dropped[reason]}
+        with_examples = {corpus for corpus, count in self.kept.items() if count > 0}
+        for corpus in sorted(with_losses - with_examples):
+            reason = max(REASONS, key=lambda why: self._dropped[why][corpus])
             if reason in _LOSSES:
                 raise UserError(
                     f"nothing would be left of data.train.{corpus}, mostly for pairs {REASONS[reason]}. "
@@ -150,11 +167,18 @@ class Report:
                 )
 
     def _example(self, reason: str) -> str:
+        """Return the first example of a reason or a harm, quoted for a message."""
         pair = self._examples_of(reason)[0]
         texts = " and ".join(repr(shortened(text)) for text in pair.row if text)
         return f"{texts or 'a blank'} in data.train.{pair.corpus}"
 
     def text(self, per_epoch: Sequence[int], names: Sequence[str]) -> str:
+        """Return the text of report.txt: a table of the named corpora, examples of each reason, and a histogram."""
+        sections = [self._table(per_epoch, names), *self._reasons(names), self._histogram()]
+        return printable("\n\n".join(sections) + "\n")
+
+    def _table(self, per_epoch: Sequence[int], names: Sequence[str]) -> str:
+        """Return a table of each corpus's rows: those read, added, left out by reason, kept, and seen in an epoch."""
         rows = []
         shown = [reason for reason in REASONS if reason not in _FILTERS or self._dropped[reason]]
         for corpus, (name, quota) in enumerate(zip(names, per_epoch, strict=True)):
@@ -162,25 +186,28 @@ class Report:
             added = [self.added[corpus]] if self.added.total() else []
             rows.append([name, sum(counts) - self.added[corpus], *added, *counts, quota])
         titles = ["corpus", "read", *(["augmented"] if self.added.total() else []), *shown, "kept", "an epoch"]
-        return printable(
-            "\n\n".join([tabulate(rows, titles, intfmt=","), *self._reasons(names), self._histogram()]) + "\n"
-        )
+        return tabulate(rows, titles, intfmt=",")
 
     def _reasons(self, names: Sequence[str]) -> Iterator[str]:
+        """Yield a paragraph for each reason and harm that has occurred, with its count and its examples."""
         for reason, count in (self.dropped | {kind: self._harmed[kind] for kind in HARMS}).items():
             examples = "".join(_shown(pair, names[pair.corpus]) for pair in self._examples_of(reason))
             if count:
                 yield f"{reason}: {count:,} {(REASONS | HARMS)[reason]}, such as{examples}"
 
     def _histogram(self) -> str:
+        """Return a table, with bars, of how many sources and targets there are in each range of lengths."""
         width = -(-self.longest // _BINS)
         starts = range(1, self.longest + 1, width)
         bins = [[sum(side[length] for length in range(n, n + width)) for side in self._lengths] for n in starts]
         tallest = max(map(max, bins))
-        rows = [
-            [f"{start}-{start + width - 1}", *(cell for n in counts for cell in (n, "#" * -(-n * _BAR // tallest)))]
-            for start, counts in zip(starts, bins, strict=True)
-        ]
+        rows = []
+        for start, counts in zip(starts, bins, strict=True):
+            row: list[str | int] = [f"{start}-{start + width - 1}"]
+            for count in counts:
+                bar_length = -(-count * _BAR // tallest)
+                row += [count, "#" * bar_length]
+            rows.append(row)
         return tabulate(rows, ["tokens", "sources", "", "targets", ""], intfmt=",")
 
 

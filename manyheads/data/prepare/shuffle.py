@@ -10,7 +10,8 @@ from typing import NamedTuple
 
 _BUCKET_BYTES = 32 << 20
 _MOST_BUCKETS = 200  # open at once, so under the lowest usual limit on open files
-_HIDE, _SHOW = bytes.maketrans(b"\t\n", b"\xfe\xff"), bytes.maketrans(b"\xfe\xff", b"\t\n")  # bytes that UTF-8 lacks
+_HIDE = bytes.maketrans(b"\t\n", b"\xfe\xff")  # as bytes that UTF-8 lacks
+_SHOW = bytes.maketrans(b"\xfe\xff", b"\t\n")
 
 
 class Pair(NamedTuple):
@@ -27,33 +28,45 @@ class Pair(NamedTuple):
 
 
 class ShuffledPairs:
-    """Sorts pairs by a keyed hash of their text, one bucket file at a time.
+    """A shuffle on disk, which sorts pairs by a keyed hash of their text, one bucket file at a time.
 
-    The order depends on the seed and the pairs, and not on their order in the files or on the count of buckets.
-    With `find_duplicates` off, a pair's number is hashed too, so that its copies scatter.
+    The order depends on the seed and the pairs, and not on their order in the files or on the count of buckets. With
+    `find_duplicates` off, a pair's number is hashed too, so that its copies scatter.
     """
 
     def __init__(
         self, prefixes: Sequence[str], find_duplicates: bool, seed: int, folder: Path, rough_bytes: int
     ) -> None:
-        self._prefixes, self._find_duplicates, self._seed, self._folder = prefixes, find_duplicates, seed, folder
+        self._prefixes = prefixes
+        self._find_duplicates = find_duplicates
+        self._seed = seed
+        self._folder = folder
         self._buckets = min(rough_bytes // _BUCKET_BYTES + 1, _MOST_BUCKETS)
 
     def add(self, pairs: Iterable[Pair], writer: int = 0) -> Counter[int]:
-        """Once for each writer. Returns their count by corpus, duplicates included."""
-        sizes, seed, count = Counter[int](), self._seed, self._buckets
+        """Write pairs to the bucket files, and return their count by corpus, duplicates included.
+
+        Each writer calls this once.
+        """
+        sizes = Counter[int]()
+        seed = self._seed
+        count = self._buckets
         with ExitStack() as stack:
             files = [stack.enter_context((self._folder / f"bucket-{n}-{writer}").open("wb")) for n in range(count)]
             for number, (corpus, source, target, further) in enumerate(pairs):
                 text = source.encode().translate(_HIDE) + "\t".join(["", target, *further]).encode() + b"\n"
                 salt = f"{seed}\t{'' if self._find_duplicates else number}\t{self._prefixes[corpus]}\t".encode()
                 key = hashlib.blake2b(salt + text, digest_size=12).hexdigest()
-                files[int(key[:8], 16) * count >> 32].write(f"{key}\t{corpus:06d}\t".encode() + text)
+                bucket = int(key[:8], 16) * count >> 32
+                files[bucket].write(f"{key}\t{corpus:06d}\t".encode() + text)
                 sizes[corpus] += 1
         return sizes
 
     def __iter__(self) -> Iterator[tuple[Pair, bool]]:
-        """Each pair, and whether it has come before. Of duplicates, the first is that of the first corpus."""
+        """Yield each pair in shuffled order, and whether it has come before.
+
+        Of duplicates, the first is that of the first corpus.
+        """
         last_key = None
         for number in range(self._buckets):
             parts = (path.read_bytes().split(b"\n")[:-1] for path in self._folder.glob(f"bucket-{number}-*"))
