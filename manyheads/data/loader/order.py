@@ -13,7 +13,7 @@ from manyheads.config.resolved import DataSpec
 from manyheads.data.examples import Examples, fewer_if_long
 from manyheads.data.loader.prefetch import prefetch
 from manyheads.data.loader.subword_dropout import SubwordDropout
-from manyheads.data.manifest import Block, Manifest, quotas
+from manyheads.data.manifest import Block, Manifest, Shard, quotas
 from manyheads.data.shards import read_block
 from manyheads.data.store import Store
 from manyheads.data.task_data import task_of
@@ -28,7 +28,9 @@ _Slice = tuple[str, Block, int, int]  # a shard's name, a block, and a range of 
 
 @dataclass(frozen=True)
 class Order:
-    """Each corpus is an endless series of passes, each over its blocks in a new order.
+    """The order in which training sees the examples of a data folder.
+
+    Each corpus is an endless series of passes, each over its blocks in a new order.
 
     An epoch takes each corpus's quota from its series, evenly over some windows. A window is shuffled whole.
     """
@@ -42,6 +44,10 @@ class Order:
         return Store(self.data.store) if self.data.store else None
 
     def windows(self, position: int) -> Iterator[Run]:
+        """Yield without end each window's examples, with the order to take them in, starting at `position`.
+
+        From a store, the next window is fetched in the background.
+        """
         return prefetch(self._windows(position), 1) if self.store else self._windows(position)
 
     @cached_property
@@ -50,54 +56,56 @@ class Order:
 
     @cached_property
     def _blocks(self) -> list[np.ndarray]:
-        """By corpus, [blocks, 3]: the number of each one's shard, its place there, and its count of examples."""
-        rows = np.concatenate(
-            [
-                np.stack(
-                    [np.full(len(examples), number), np.arange(len(examples)), examples, corpus],
-                    1,
-                    dtype=np.int32,
-                    casting="unsafe",
-                )
-                for number, (*_, examples, corpus) in enumerate(shard.columns for shard in self._manifest.shards)
-            ]
-        )
+        """For each corpus, an array of shape [blocks, 3]: each block's shard, place there, and example count."""
+        rows = np.concatenate([_block_rows(shard, number) for number, shard in enumerate(self._manifest.shards)])
         return [rows[rows[:, 3] == corpus, :3] for corpus in range(len(self._manifest.per_epoch))]
 
     @cached_property
     def _sizes(self) -> list[int]:
+        """The count of examples in each corpus."""
         return [int(blocks[:, 2].sum(dtype=np.int64)) for blocks in self._blocks]
 
     @cached_property
     def _passes(self) -> dict[int, tuple[int, np.ndarray, np.ndarray]]:
+        """For each corpus, the number of the pass that `_pass` last worked out, and its result."""
         return {}
 
     def _pass(self, corpus: int, number: int) -> tuple[np.ndarray, np.ndarray]:
-        """The order of its blocks in one pass, and where each ends. The last is kept, since a pass is many windows."""
-        if self._passes.get(corpus, [None])[0] != number:
+        """Return the order of a corpus's blocks in one pass, and the count of examples up to the end of each.
+
+        The last result is kept, since a pass is many windows.
+        """
+        if corpus not in self._passes or self._passes[corpus][0] != number:
             order = np.random.default_rng([self.seed, 1, corpus, number]).permutation(len(self._blocks[corpus]))
             self._passes[corpus] = number, order, self._blocks[corpus][order, 2].cumsum(dtype=np.int64)
         return self._passes[corpus][1:]
 
     @property
     def window_tokens(self) -> float:
-        """About how many a window has on its longer side."""
+        """The rough count of tokens that a window has on its longer side."""
         return fewer_if_long(WINDOW_EXAMPLES, self._manifest.mean_length) * self._manifest.mean_length
 
     @cached_property
     def _varied(self) -> Callable[[Examples, np.random.Generator], Examples]:
-        manifest, rate = self._manifest, self.data.subword_dropout
+        """The function that gives stored examples their random variation, such as subword dropout."""
+        manifest = self._manifest
+        rate = self.data.subword_dropout
         if not (rate or self.data.task.cls.always_varies):
             return lambda examples, _: examples
         task = task_of(self.data).with_vocabulary(self.folder / TOKENIZER_FILE, manifest.labels, manifest.longest)
-        return partial(task.varied, dropout=SubwordDropout(task.tokenizer, rate, manifest.longest) if rate else None)
+        dropout = SubwordDropout(task.tokenizer, rate, manifest.longest) if rate else None
+        return partial(task.varied, dropout=dropout)
 
     @cached_property
     def per_epoch(self) -> list[int]:
-        """By corpus. A run may have changed the weights since the data was prepared."""
+        """The count of examples that an epoch takes from each corpus.
+
+        A run may have changed the weights since the data was prepared.
+        """
         return quotas(self.data, self._sizes) if self.data.train else self._manifest.per_epoch
 
     def _windows(self, position: int) -> Iterator[Run]:
+        """Read, vary and shuffle each window from the one that holds `position`, and yield it as `windows` does."""
         quotas = self.per_epoch
         windows = -(-sum(quotas) // fewer_if_long(WINDOW_EXAMPLES, self._manifest.mean_length))
         epoch, skip = divmod(position, sum(quotas))
@@ -111,31 +119,43 @@ class Order:
                 rng = np.random.default_rng([self.seed, 0, number])
                 order = rng.permutation(size)
                 window = self._varied(window, rng)
-                if (early := (self.data.both_directions * windows - number) * size) > 0:
+                # In the first `both_directions` epochs, half of the examples run from target to source.
+                early = (self.data.both_directions * windows - number) * size
+                if early > 0:
                     window = window.swapped((rng.random(size) < 0.5) & (order.argsort() < early))
                 yield window, order[skip:]
             skip = max(skip - size, 0)
 
     def _slices(self, corpus: int, start: int, stop: int) -> Iterator[_Slice]:
-        """Examples `start` to `stop` of a corpus's series."""
+        """Yield the parts of blocks that hold examples `start` to `stop` of a corpus's endless series."""
         blocks = self._blocks[corpus]
         while start < stop:
             passes, offset = divmod(start, self._sizes[corpus])
             order, ends = self._pass(corpus, passes)
             for place in range(ends.searchsorted(offset, "right"), len(blocks)):
                 shard, row, _ = blocks[order[place]].tolist()
-                name, block = self._manifest.shards[shard].name, self._manifest.shards[shard].block(row)
+                name = self._manifest.shards[shard].name
+                block = self._manifest.shards[shard].block(row)
                 first = offset - int(ends[place]) + block.examples
                 taken = min(block.examples - first, stop - start)
                 yield name, block, first, first + taken
-                start, offset = start + taken, offset + taken
+                start += taken
+                offset += taken
                 if start == stop:
                     return
 
     def _read(self, slices: list[_Slice]) -> Examples:
+        """Read the blocks of these slices, each once, and return the slices' examples in order."""
         places = list(dict.fromkeys(part[:2] for part in slices))  # a small corpus may come round many times
         with ThreadPoolExecutor(_REQUESTS_AT_ONCE) as pool:
-            each: Callable = pool.map if self.store else map
-            read = each(lambda place: read_block(self.store or self.folder, *place), places)
+            map_places: Callable = pool.map if self.store else map
+            read = map_places(lambda place: read_block(self.store or self.folder, *place), places)
             blocks = dict(zip(places, read, strict=True))
         return Examples.join([blocks[name, block].between(start, stop) for name, block, start, stop in slices])
+
+
+def _block_rows(shard: Shard, number: int) -> np.ndarray:
+    """Return a row for each block of a shard: the shard's `number`, the block's place, its size and its corpus."""
+    *_, examples, corpus = shard.columns
+    columns = [np.full(len(examples), number), np.arange(len(examples)), examples, corpus]
+    return np.stack(columns, 1, dtype=np.int32, casting="unsafe")

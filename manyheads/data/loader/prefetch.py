@@ -13,7 +13,10 @@ Item = TypeVar("Item")
 def prefetch(
     endless: Iterator[Item], ahead: int = 2, start_thread: Callable[[], None] | None = None
 ) -> Generator[Item, None, None]:
-    """The same items in the same order. An error is raised in the place of the item that it spoilt."""
+    """Yield the items of `endless` in order, while a thread builds the next `ahead` of them.
+
+    An error is raised in the place of the item that it spoilt. The thread calls `start_thread` first.
+    """
     with ThreadPoolExecutor(1, "prefetch", start_thread) as worker:
         coming = deque(worker.submit(endless.__next__) for _ in range(ahead))
         while True:
@@ -32,6 +35,7 @@ class Lookahead(Iterator[Item]):
         return self._fetched.pop() if self._fetched else next(self._items)
 
     def coming_error(self) -> Exception | None:
+        """Fetch the next item and keep it for `next`. Return the error if it cannot be read, or else None."""
         try:
             self._fetched = [next(self)]
         except (Failure, OSError) as error:

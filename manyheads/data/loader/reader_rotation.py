@@ -1,4 +1,4 @@
-"""The data ranks of a team take turns to read the corpus for all of it, so that it is not read once by each."""
+"""The data ranks of a reader group take turns to read the corpus for all, so that it is not read once by each."""
 
 import math
 from collections.abc import Iterator
@@ -15,33 +15,47 @@ _WINDOWS_A_TURN = 4  # a turn begins within a window, which is then read twice
 
 
 class ReaderGroup(Protocol):
+    """Some neighbouring data ranks, any of which can send a value to each of the others."""
+
     @property
     def rank(self) -> int: ...
 
     @property
     def size(self) -> int: ...
 
-    def scatter(self, values: list | None, source: int) -> Any: ...
+    def scatter(self, values: list | None, source: int) -> Any:
+        """Return this rank's item of the `values` that the rank `source` gives. The others give None."""
 
 
 def reader_group_size(data_ranks: int) -> int:
-    """1 if each is to read for itself."""
+    """Return how many ranks form a reader group: the largest suitable divisor, or 1 if each is to read for itself."""
     return max((size for size in range(FEWEST_RANKS, _MOST_RANKS + 1) if data_ranks % size == 0), default=1)
 
 
 def steps_in_rotation(
-    order: Order, position: int, batch_tokens: int, micro_batch_tokens: int, rank: int, ranks: int, team: ReaderGroup
+    order: Order,
+    position: int,
+    batch_tokens: int,
+    micro_batch_tokens: int,
+    rank: int,
+    ranks: int,
+    reader_group: ReaderGroup,
 ) -> Iterator[StepData]:
-    """The same as `training_steps`, for a team of neighbours. What the reader cannot read fails on all of them."""
-    members = range(rank - team.rank, rank - team.rank + team.size)
-    for reader in cycle(range(team.size)):
+    """Yield the same steps as `training_steps`, with the group's ranks taking turns to read for all of them.
+
+    Every rank of the group must call this. What the reader cannot read fails on all of them.
+    """
+    first_member = rank - reader_group.rank
+    members = range(first_member, first_member + reader_group.size)
+    for reader in cycle(range(reader_group.size)):
         steps = steps_of_ranks(order, position, batch_tokens, micro_batch_tokens, members, ranks)
         for _ in range(math.ceil(_WINDOWS_A_TURN * order.window_tokens / batch_tokens)):
             try:
-                shares: list | None = next(steps) if reader == team.rank else None
+                shares: list | None = next(steps) if reader == reader_group.rank else None
             except (Failure, OSError) as error:
-                shares = [error] * team.size
-            if isinstance(own := team.scatter(shares, reader), Exception):
-                raise own
-            position = own.next_position
-            yield own
+                shares = [error] * reader_group.size
+            share = reader_group.scatter(shares, reader)
+            if isinstance(share, Exception):
+                raise share
+            position = share.next_position
+            yield share

@@ -12,6 +12,8 @@ from manyheads.data.loader.order import Order, Run
 
 @dataclass(frozen=True)
 class MicroBatch:
+    """The examples of one forward pass on one data rank, and where they lie in the step's whole batch."""
+
     examples: Examples
     source_offset: int = 0  # tokens before this micro-batch in the step's whole batch
     target_offset: int = 0
@@ -34,6 +36,7 @@ class StepCounts(NamedTuple):
     examples: float
 
     def times(self, copies: int) -> "StepCounts":
+        """Return the counts of a step that has each example this many times."""
         return StepCounts(*(copies * count for count in self))
 
 
@@ -42,6 +45,8 @@ ONE_OF_EACH = StepCounts(1, 1, 1)  # where sums are wanted, and not means
 
 @dataclass(frozen=True)
 class StepData:
+    """One data rank's micro-batches of a step, with the whole step's counts and the position after it."""
+
     micro_batches: list[MicroBatch]  # this data rank's
     counts: StepCounts
     target_tokens: int  # over all ranks
@@ -51,13 +56,17 @@ class StepData:
 def training_steps(
     order: Order, position: int, batch_tokens: int, micro_batch_tokens: int, rank: int, ranks: int
 ) -> Iterator[StepData]:
-    """Each step takes the next examples that fit in `batch_tokens` on both sides."""
-    return (own for (own,) in steps_of_ranks(order, position, batch_tokens, micro_batch_tokens, [rank], ranks))
+    """Yield one data rank's share of each step, without end, starting at `position` in the order.
+
+    Each step takes the next examples that fit in `batch_tokens` on both sides.
+    """
+    return (step for (step,) in steps_of_ranks(order, position, batch_tokens, micro_batch_tokens, [rank], ranks))
 
 
 def steps_of_ranks(
     order: Order, position: int, batch_tokens: int, micro_batch_tokens: int, wanted: Sequence[int], ranks: int
 ) -> Iterator[list[StepData]]:
+    """Yield, for each step from `position` on, the shares of the `wanted` ranks among `ranks` data ranks."""
     for runs in _fill_batches(order.windows(position), batch_tokens):
         lengths = np.concatenate([window.lengths[indices] for window, indices in runs])
         position += len(lengths)
@@ -69,11 +78,13 @@ def steps_of_ranks(
 
 
 def share_examples(examples: Examples, micro_batch_tokens: int, rank: int, ranks: int) -> list[MicroBatch]:
-    """One data rank's micro-batches of `examples`. Every rank gets as many."""
-    return _shares([(examples, np.arange(len(examples)))], examples.lengths, micro_batch_tokens, [rank], ranks)[0]
+    """Return one data rank's micro-batches of `examples`. Every rank gets as many."""
+    whole = (examples, np.arange(len(examples)))
+    return _shares([whole], examples.lengths, micro_batch_tokens, [rank], ranks)[0]
 
 
 def _fill_batches(windows: Iterator[Run], batch_tokens: int) -> Iterator[list[Run]]:
+    """Yield each step's batch, as runs of the next examples that together fit in `batch_tokens` on both sides."""
     runs: list[Run] = []
     room = np.full(2, batch_tokens)
     for window, order in windows:
@@ -88,32 +99,39 @@ def _fill_batches(windows: Iterator[Run], batch_tokens: int) -> Iterator[list[Ru
             if not any(len(indices) for _, indices in runs):
                 raise ValueError(f"an example is longer than a batch of {batch_tokens} tokens")
             yield runs
-            runs, room, start = [], np.full(2, batch_tokens), stop
+            runs = []
+            room = np.full(2, batch_tokens)
+            start = stop
 
 
 def _tokens_before(lengths: np.ndarray) -> np.ndarray:
-    """[2, examples + 1]: the source and target tokens before each example, and after the last."""
+    """Return the source and target tokens before each example and after the last, of shape [2, examples + 1]."""
     before = np.zeros((2, len(lengths) + 1), np.int64)
     np.cumsum(lengths.T, axis=1, out=before[:, 1:])
     return before
 
 
 def _furthest(before: np.ndarray, start: int, room: np.ndarray) -> int:
-    """Where the longest run of examples from `start` that fits in `room` stops."""
+    """Return where the longest run of examples from `start` that fits in `room` on both sides stops."""
     return min(
         int(side.searchsorted(side[start] + limit, "right")) - 1 for side, limit in zip(before, room, strict=True)
     )
 
 
 def _cut(before: np.ndarray, limit: int, ranks: int) -> np.ndarray:
-    """Bounds of the fewest micro-batches, a multiple of `ranks`, that keep within `limit`; as even as can be."""
+    """Return the bounds of the fewest micro-batches, a multiple of `ranks`, that keep within `limit` tokens.
+
+    They are as even as can be. Some may be empty, and an example over the limit is a micro-batch by itself.
+    """
     examples = before.shape[1] - 1
-    full = [0]
+    full = [0]  # the bounds if each micro-batch is filled before the next
     while full[-1] < examples:
-        full.append(max(_furthest(before, full[-1], np.full(2, limit)), full[-1] + 1))
+        start = full[-1]
+        full.append(max(_furthest(before, start, np.full(2, limit)), start + 1))
     count = -(-(len(full) - 1) // ranks) * ranks
-    work = before.sum(axis=0)
-    even = np.searchsorted((work[:-1] + work[1:]) / 2, np.linspace(0, work[-1], count + 1))
+    tokens = before.sum(axis=0)
+    middles = (tokens[:-1] + tokens[1:]) / 2
+    even = np.searchsorted(middles, np.linspace(0, tokens[-1], count + 1))
     if np.diff(before[:, even]).max() <= limit:
         return even
     return np.pad(full, (0, count + 1 - len(full)), mode="edge")
@@ -122,8 +140,13 @@ def _cut(before: np.ndarray, limit: int, ranks: int) -> np.ndarray:
 def _shares(
     runs: list[Run], lengths: np.ndarray, limit: int, wanted: Sequence[int], ranks: int
 ) -> list[list[MicroBatch]]:
+    """Cut a batch into micro-batches of up to `limit` tokens, deal them to the ranks, and return the `wanted` ranks'.
+
+    An empty micro-batch becomes a dummy that holds the batch's shortest example.
+    """
     before = _tokens_before(lengths)
-    bounds, shortest = _cut(before, limit, ranks).tolist(), int(np.diff(before.sum(axis=0)).argmin())
+    bounds = _cut(before, limit, ranks).tolist()
+    shortest = int(np.diff(before.sum(axis=0)).argmin())
 
     def micro_batch(start: int, stop: int) -> MicroBatch:
         if start == stop:
@@ -134,9 +157,11 @@ def _shares(
 
 
 def _take(runs: list[Run], start: int, stop: int) -> Examples:
+    """Return the examples from `start` up to `stop`, counted through the runs one after another."""
     parts = []
     for window, indices in runs:
         if start < len(indices) and stop > 0:
             parts.append(window.take(indices[max(start, 0) : stop]))
-        start, stop = start - len(indices), stop - len(indices)
+        start -= len(indices)
+        stop -= len(indices)
     return Examples.join(parts)
