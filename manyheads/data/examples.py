@@ -35,7 +35,9 @@ class Sentences:
 
     @classmethod
     def from_ids(cls, sentences: Sequence[Sequence[int]], frame: Frame = _PLAIN) -> Self:
-        before, end, size = *frame, frame.size
+        """Pack these lists of ids end to end, each with the frame's tokens around it."""
+        before, end = frame
+        size = frame.size
         tokens = np.fromiter(chain.from_iterable((*before, *ids, *end) for ids in sentences), np.int32)
         return cls(tokens, np.array([len(ids) + size for ids in sentences], np.int64))
 
@@ -43,21 +45,26 @@ class Sentences:
     def from_numbers(cls, numbers: Sequence[Sequence[float]]) -> Self:
         """Return an array of these numbers, of which each example may have any count."""
         values = np.fromiter(chain.from_iterable(numbers), np.float32)
-        return cls(values, np.array([len(own) for own in numbers], np.int64))
+        return cls(values, np.array([len(of_example) for of_example in numbers], np.int64))
 
     @classmethod
     def join(cls, parts: Sequence["Sentences"]) -> Self:
+        """Return the sentences of all the parts, one part after another."""
         return cls(np.concatenate([part.tokens for part in parts]), np.concatenate([part.lengths for part in parts]))
 
     @cached_property
     def starts(self) -> np.ndarray:
+        """The index in `tokens` at which each sentence starts."""
         return np.cumsum(self.lengths) - self.lengths
 
     def take(self, indices: np.ndarray) -> "Sentences":
+        """Return the sentences at these indices, in that order."""
         lengths = self.lengths[indices]
-        return Sentences(self.tokens[np.repeat(self.starts[indices], lengths) + positions(lengths)], lengths)
+        token_indices = np.repeat(self.starts[indices], lengths) + positions(lengths)
+        return Sentences(self.tokens[token_indices], lengths)
 
     def between(self, start: int, stop: int) -> "Sentences":
+        """Return the sentences from `start` up to `stop`, without copying their tokens."""
         lengths = self.lengths[start:stop]
         return Sentences(self.tokens[self.starts[start] :][: lengths.sum()], lengths)
 
@@ -83,6 +90,7 @@ class Examples:
 
     @property
     def arrays(self) -> dict[str, Sentences]:
+        """All the arrays by name: `source`, `target` and the further ones."""
         return {"source": self.source, "target": self.target, **self.further}
 
     def with_arrays(self, **arrays: Sentences) -> Self:
@@ -99,25 +107,30 @@ class Examples:
         targets: Sequence[Sequence[int]],
         frames: Sequence[Frame] = (_PLAIN, _PLAIN),
     ) -> Self:
+        """Return examples of these sources and targets, each side within its own frame."""
         return cls(Sentences.from_ids(sources, frames[0]), Sentences.from_ids(targets, frames[1]))
 
     @classmethod
     def from_pairs(cls, pairs: Sequence[Sequence[str]], tokenizer: Tokenizer, most: int | None = None) -> Self:
-        """Each side is cut to `most` tokens with its frame."""
+        """Tokenise pairs of a source and a target text. Each side is cut to `most` tokens, counting its frame."""
         frames = tokenizer.frame("source"), tokenizer.frame("target")
-        sides = tokenizer.encode([pair[0] for pair in pairs]), tokenizer.encode_targets([pair[1] for pair in pairs])
-        sources, targets = (
-            [ids[: most and max(most - frame.size, 0)] for ids in side]
-            for side, frame in zip(sides, frames, strict=True)
-        )
-        return cls.from_ids(sources, targets, frames)
+        sources = tokenizer.encode([pair[0] for pair in pairs])
+        targets = tokenizer.encode_targets([pair[1] for pair in pairs])
+
+        def cut(side: list[list[int]], frame: Frame) -> list[list[int]]:
+            room = max(most - frame.size, 0) if most else most
+            return [ids[:room] for ids in side]
+
+        return cls.from_ids(cut(sources, frames[0]), cut(targets, frames[1]), frames)
 
     @classmethod
     def from_targets(cls, target: Sentences) -> Self:
+        """Return examples with these targets and empty sources, as a decoder alone takes them."""
         return cls(Sentences(target.tokens[:0], np.zeros_like(target.lengths)), target)
 
     @classmethod
     def from_labelled(cls, labelled: Iterable[Labelled], frame: Frame = _PLAIN) -> Self:
+        """Return examples for an encoder alone: each a framed source, with its labelled spans as the target."""
         examples = list(labelled)
         spans = np.array([span for _, spans in examples for span in spans], np.int32).reshape(-1, 3)
         counts = np.array([len(spans) for _, spans in examples], np.int64)
@@ -125,6 +138,7 @@ class Examples:
 
     @classmethod
     def join(cls, parts: Sequence["Examples"]) -> Self:
+        """Return the examples of all the parts, one part after another."""
         by_name = [part.arrays for part in parts]
         return cls.from_arrays({name: Sentences.join([arrays[name] for arrays in by_name]) for name in by_name[0]})
 
@@ -133,16 +147,17 @@ class Examples:
 
     @cached_property
     def lengths(self) -> np.ndarray:
-        """[examples, 2]: source and target."""
+        """The length of each example's source and target, of shape [examples, 2]."""
         return np.stack([self.source.lengths, self.target.lengths], axis=1)
 
     @property
     def has_spans(self) -> bool:
+        """Whether the targets are rows of (label, start, stop), and not tokens."""
         return self.target.tokens.ndim == 2
 
     @property
     def labels(self) -> np.ndarray:
-        """What the model is to predict."""
+        """The ids that the model is to predict: the target tokens, or the spans' labels."""
         return self.target.tokens[:, 0] if self.has_spans else self.target.tokens
 
     @cached_property
@@ -201,10 +216,11 @@ class Examples:
 
 
 def positions(lengths: np.ndarray) -> np.ndarray:
-    """Each packed token's place in its sentence."""
+    """Return each packed token's position in its sentence, given the sentences' lengths."""
     return np.arange(lengths.sum()) - np.repeat(np.cumsum(lengths) - lengths, lengths)
 
 
 def fewer_if_long(count: int, mean_length: float) -> int:
-    """A count of examples to hold at once, lowered so that long ones take no more memory than sentences."""
-    return max(min(count, int(count * _LONG_SENTENCE / max(mean_length, 1))), 1)
+    """Return how many examples to hold at once: `count`, or fewer so that long ones take no more memory."""
+    in_same_memory = int(count * _LONG_SENTENCE / max(mean_length, 1))
+    return max(min(count, in_same_memory), 1)

@@ -30,11 +30,16 @@ class Block(NamedTuple):
 
 
 def packed(blocks: Sequence[Block]) -> str:
-    """By column, compressed, as text. As JSON's own lists, a billion pairs' blocks take seconds to parse."""
+    """Return a table of blocks as text: by column, compressed, and in base64.
+
+    As JSON's own lists, a billion pairs' blocks take seconds to parse.
+    """
     return base64.b64encode(zlib.compress(np.array(blocks, "<u8").T.tobytes())).decode()
 
 
 class Shard(BaseModel):
+    """The manifest's entry for one tar file of blocks."""
+
     name: str
     size: int
     sha256: str
@@ -43,14 +48,16 @@ class Shard(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _from_format_1(cls, values: Any) -> Any:
+        """Pack the list of blocks that a manifest of format 1 has in place of a table."""
         return values | {"table": packed(values["blocks"])} if "blocks" in values else values
 
     @property
     def columns(self) -> np.ndarray:
-        """[the fields of a block, blocks]"""
+        """The unpacked table of blocks, of shape [the fields of `Block`, blocks]."""
         return np.frombuffer(zlib.decompress(base64.b64decode(self.table)), "<u8").reshape(len(Block._fields), -1)
 
     def block(self, number: int) -> Block:
+        """Return the entry of this shard's block with this number."""
         return Block(*self.columns[:, number].tolist())
 
     @property
@@ -59,6 +66,8 @@ class Shard(BaseModel):
 
 
 class Manifest(Record):
+    """The description of a data folder: what it was made from, its counts of examples and tokens, and its shards."""
+
     FORMAT = 2
 
     made_from: dict[str, Any]  # by config key: a setting, or a fingerprint of the files that the key names
@@ -79,51 +88,54 @@ class Manifest(Record):
 
     @classmethod
     def of(cls, folder: Path) -> "Manifest":
-        """It is parsed once, however often it is asked for. Do not change it."""
+        """Return a data folder's manifest. It is parsed once, however often it is asked for, so do not change it."""
         path = folder / MANIFEST_FILE
         return _parsed(path.absolute(), path.read_bytes() if path.is_file() else None)
 
     @property
     def fingerprint(self) -> str:
-        """Of all that a run depends on. Scores on two validation sets could not be ranked together."""
+        """A hash of all in the data that a run depends on.
+
+        That includes the validation set, since scores on two validation sets could not be ranked together.
+        """
         shards = [shard.sha256 for shard in self.shards]
-        return sha256_of_json(
-            [
-                self.tokenizer_sha256,
-                shards,
-                self.per_epoch,
-                *(self.made_from[key] for key in ("data.valid", "data.valid setting")),
-            ]
-        )
+        validation = [self.made_from["data.valid"], self.made_from["data.valid setting"]]
+        return sha256_of_json([self.tokenizer_sha256, shards, self.per_epoch, *validation])
 
     @property
     def mean_length(self) -> float:
-        """Of the longer side, which is the one that fills a batch."""
+        """The mean length in tokens of the longer side, which is the one that fills a batch."""
         return max(self.source_tokens, self.target_tokens) / self.examples
 
 
 @lru_cache(maxsize=1)
 def _parsed(path: Path, _content: bytes | None) -> Manifest:
+    """Read the manifest at `path`. `_content` is only part of the cache's key, so that a changed file is read anew."""
     return Manifest.read(path)
 
 
 def quotas(data: DataSpec, sizes: Sequence[int]) -> list[int]:
-    """Each corpus's pairs in an epoch: as weight x size^(1 / temperature), where weight 1 sees the largest once.
+    """Return how many examples an epoch takes from each training corpus, given their sizes.
 
-    The same then goes for the pairs of languages, by their sums and `pair_temperature`.
+    It goes as weight x size^(1 / temperature), where weight 1 sees the largest once. The same then goes for the pairs
+    of languages, by their sums and `pair_temperature`.
     """
-    largest, by_languages = max(sizes), Counter[tuple]()
+    largest = max(sizes)
+    by_languages = Counter[tuple]()
     shares = [
-        e.weight * largest * (size / largest) ** (1 / data.temperature)
-        for e, size in zip(data.train, sizes, strict=True)
+        entry.weight * largest * (size / largest) ** (1 / data.temperature)
+        for entry, size in zip(data.train, sizes, strict=True)
     ]
     for entry, share in zip(data.train, shares, strict=True):
         by_languages[data.languages_of(entry)] += share  # type: ignore[assignment]
-    sums = (by_languages[data.languages_of(entry)] / max(by_languages.values()) for entry in data.train)
-    return [
-        max(round(share * total ** (1 / data.pair_temperature - 1)), 1) if share else 0
-        for share, total in zip(shares, sums, strict=True)
-    ]
+    counts = []
+    for entry, share in zip(data.train, shares, strict=True):
+        relative_sum = by_languages[data.languages_of(entry)] / max(by_languages.values())
+        if share:
+            counts.append(max(round(share * relative_sum ** (1 / data.pair_temperature - 1)), 1))
+        else:
+            counts.append(0)
+    return counts
 
 
 class Part(NamedTuple):
@@ -144,17 +156,28 @@ class HeldOut(Record):
 
     @classmethod
     def joined(cls, sets: Sequence["HeldOut"]) -> "HeldOut":
+        """Return these sets as one, which `by_name` can part again. A single set is returned as it is."""
         if len(sets) == 1:
             return sets[0]
-        parts = [Part(len(each.rows), *each.languages) for each in sets]
-        return cls(rows=[row for each in sets for row in each.rows], target_lang="", parts=parts)
+        parts = [Part(len(held_out.rows), *held_out.languages) for held_out in sets]
+        return cls(rows=[row for held_out in sets for row in held_out.rows], target_lang="", parts=parts)
 
     def by_name(self) -> dict[str, "HeldOut"]:
-        """Several sets are named by their languages, and numbered where those are the same."""
-        sets, rows = {}, iter(self.rows)
+        """Return the sets that were joined in this one, by name. A single set has the empty name.
+
+        Several sets are named by their languages, and numbered where those are the same.
+        """
+        sets: dict[str, HeldOut] = {}
+        rows = iter(self.rows)
         for count, source, target in self.parts:
-            names = (f"{source or 'set'}{target and '-'}{target}{f'-{n}' * (n > 1)}" for n in itertools.count(1))
-            name = next(name for name in names if name not in sets)
+            stem = source or "set"
+            if target:
+                stem += f"-{target}"
+            name = stem
+            number = 1
+            while name in sets:
+                number += 1
+                name = f"{stem}-{number}"
             sets[name] = HeldOut(rows=list(itertools.islice(rows, count)), source_lang=source, target_lang=target)
         return sets or {"": self}
 
@@ -168,9 +191,10 @@ class HeldOut(Record):
 
     @property
     def references(self) -> list[tuple[str, ...]]:
-        """One for each reference translation."""
+        """The columns after the source: for each reference translation, its text for every row."""
         return list(zip(*self.rows, strict=True))[1:]
 
     @property
     def fingerprint(self) -> str:
+        """A hash of the rows and the target language."""
         return sha256_of_json(self.model_dump(exclude={"source_lang", "parts"}))  # as data of format 1 has recorded it

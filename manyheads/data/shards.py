@@ -32,7 +32,10 @@ class SetAside(NamedTuple):
 
 
 def set_aside(blocks: Iterable[tuple[int, int, Examples]], path: Path, id_count: int) -> list[SetAside]:
-    """Each block comes with its chunk and its corpus. Tokens, labels and places are all below `id_count`."""
+    """Write blocks to the scratch file `path`, and return where each lies.
+
+    Each block comes with its chunk and its corpus. Tokens, labels and places are all below `id_count`.
+    """
     token_type = np.min_scalar_type(id_count - 1)
     places = []
     with path.open("wb") as file:
@@ -57,14 +60,16 @@ def _as_stored(block: Examples, token_type: np.dtype) -> dict[str, np.ndarray]:
 
 
 def write_shards(blocks: Sequence[SetAside], folder: Path, writer: int = 0, writers: int = 1) -> list[Shard]:
-    """Writers take the shards in turn."""
-    return [
-        _write_shard(folder / f"train-{first // SHARD_BLOCKS:05d}.tar", first, blocks[first : first + SHARD_BLOCKS])
-        for first in range(writer * SHARD_BLOCKS, len(blocks), writers * SHARD_BLOCKS)
-    ]
+    """Write this writer's shards of the blocks into `folder`, and describe them. Writers take the shards in turn."""
+    shards = []
+    for first in range(writer * SHARD_BLOCKS, len(blocks), writers * SHARD_BLOCKS):
+        path = folder / f"train-{first // SHARD_BLOCKS:05d}.tar"
+        shards.append(_write_shard(path, first, blocks[first : first + SHARD_BLOCKS]))
+    return shards
 
 
 def _write_shard(path: Path, first: int, blocks: Sequence[SetAside]) -> Shard:
+    """Copy blocks from their scratch files to one tar, as samples numbered from `first`, and describe the shard."""
     spans = []
     with path.open("wb") as file, TarWriter(file, mtime=0) as writer:
         for number, block in enumerate(blocks, first):
@@ -76,30 +81,44 @@ def _write_shard(path: Path, first: int, blocks: Sequence[SetAside]) -> Shard:
             spans.append((start, writer.tarstream.offset - start, len(arrays["lengths.npy"]), block.corpus))
     sync(path)
     with path.open("rb") as written:
-        entries = [Block(offset, size, zlib.crc32(written.read(size)), *rest) for offset, size, *rest in spans]
+        entries = [
+            Block(offset, size, zlib.crc32(written.read(size)), examples, corpus)
+            for offset, size, examples, corpus in spans
+        ]
     return Shard(
         name=path.name, size=path.stat().st_size, sha256=remembered_digest(path, "sha256"), table=packed(entries)
     )
 
 
 def read_block(folder: Path | Store, shard: str, block: Block) -> Examples:
+    """Return the examples of one block of the named shard. Raise `Damaged` if a local block fails its checksum."""
     # The bytes are fetched here because WebDataset expands names, and ends a damaged tar early in silence.
+    return _examples_in(_checked_bytes(folder, shard, block))
+
+
+def _checked_bytes(folder: Path | Store, shard: str, block: Block) -> bytes:
+    """Return a block's bytes from a folder or a store, having compared them with its checksum."""
+
     def is_whole(content: bytes) -> bool:
         return zlib.crc32(content) == block.crc32
 
     if isinstance(folder, Store):
         try:
-            content = folder.read(shard, block.offset, block.offset + block.size, is_whole)
+            return folder.read(shard, block.offset, block.offset + block.size, is_whole)
         except FileNotFoundError:
             raise Damaged(f"the shard {shard} is missing from {folder.address}") from None
-    else:
-        with (folder / shard).open("rb") as file:
-            file.seek(block.offset)
-            content = file.read(block.size)
-        if not is_whole(content):
-            raise Damaged(
-                f"the shard {folder / shard} is damaged near byte {block.offset}. Move {folder} aside and prepare again"
-            )
+    with (folder / shard).open("rb") as file:
+        file.seek(block.offset)
+        content = file.read(block.size)
+    if not is_whole(content):
+        raise Damaged(
+            f"the shard {folder / shard} is damaged near byte {block.offset}. Move {folder} aside and prepare again"
+        )
+    return content
+
+
+def _examples_in(content: bytes) -> Examples:
+    """Return the examples that a block's bytes hold."""
     arrays = {
         member["fname"].split(".")[1]: np.load(io.BytesIO(member["data"]), allow_pickle=False)
         for member in tar_file_iterator(io.BytesIO(content + _END_OF_TAR))

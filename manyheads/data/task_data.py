@@ -39,7 +39,10 @@ class Nouns(NamedTuple):
 
 
 class TaskData(Configurable):
-    """Says which columns a task reads, and turns their rows into examples."""
+    """The base class of a task's data half.
+
+    It says which columns the task reads, and turns their rows into examples.
+    """
 
     roles: ClassVar[tuple[Role | str, ...]]  # of a file's columns. A name stands for a common role, or for a heading
     inputs: ClassVar[int] = 1  # how many of those are the input, which a row holds with tabs between them
@@ -59,13 +62,18 @@ class TaskData(Configurable):
     languages: tuple[str | None, str | None] = (None, None)  # set by `between`
 
     def __init__(self, data: DataSpec, settings: Any = None) -> None:
-        self.data, self.settings = data, settings
+        self.data = data
+        self.settings = settings
 
     @classmethod
     def columns(cls) -> list[Role]:
         """Return the roles of the columns that every corpus of this task has."""
-        roles = [role if isinstance(role, Role) else _COMMON_ROLES.get(role) or Role(role) for role in cls.roles]
-        return [replace(role, is_input=number < cls.inputs) for number, role in enumerate(roles)]
+        roles = []
+        for number, role in enumerate(cls.roles):
+            if not isinstance(role, Role):
+                role = _COMMON_ROLES.get(role) or Role(role)
+            roles.append(replace(role, is_input=number < cls.inputs))
+        return roles
 
     @classmethod
     def check_can_prepare(cls, data: DataSpec) -> None:
@@ -88,14 +96,16 @@ class TaskData(Configurable):
         return examples.with_arrays(**arrays)
 
     def with_vocabulary(self, tokenizer_file: Path, labels: Sequence[str], max_length: int) -> Self:
+        """Return a copy of this task that can encode rows, with this tokenizer, these labels and this limit."""
         task = copy.copy(self)
         task.tokenizer = self.data.vocab_type.build(tokenizer_file, self.keeps_spacing)
-        task.labels, task.max_length = labels, max_length
+        task.labels = labels
+        task.max_length = max_length
         task.label_ids = {label: id_ for id_, label in enumerate(labels)}
         return task
 
     def between(self, source_lang: str | None, target_lang: str | None) -> Self:
-        """For text in these languages, which a multilingual import has to be told."""
+        """Return a copy of this task for text in these languages, which a multilingual import has to be told."""
         task = copy.copy(self)
         task.tokenizer = self.tokenizer.between(source_lang, target_lang)
         task.languages = (source_lang, target_lang)
@@ -103,69 +113,88 @@ class TaskData(Configurable):
 
     @property
     def usual_ratio(self) -> float:
-        """How many tokens a usual target of these languages has for each of its source's."""
-        given = self.data.length_ratio
-        return self.usual_ratios.get(self.languages, 1.0) if given == "auto" else given
+        """The count of tokens that a usual target of these languages has for each token of its source."""
+        ratio = self.data.length_ratio
+        return self.usual_ratios.get(self.languages, 1.0) if ratio == "auto" else ratio
 
     @property
     def frame(self) -> Frame:
+        """The special tokens around a source."""
         return self.tokenizer.frame("source")
 
     @property
     def room(self) -> int:
-        """For a source's own tokens."""
+        """The most tokens that a source may have, not counting its frame."""
         return max(self.max_length - self.frame.size, 1)
 
     def read(self, files: Sequence[Input], sides: Sequence[Side], reading: Reading, keep_all: bool) -> Iterator[Placed]:
+        """Yield the rows of these files, each with its place, as far as they are in the range `reading.rows`."""
         return in_range(chain.from_iterable(placed_rows(file, sides, reading, keep_all) for file in files), reading)
 
     def checked(self, place: Place, row: Row, labels: frozenset[str] | None) -> Row:
-        """The row as it is kept: an input and its target. `labels` are those that it may have, if known yet."""
+        """Return the row as it is kept, an input and its target, or refuse it with a message that names `place`.
+
+        `labels` are those that it may have, if known yet. By default, only its spacing is tidied.
+        """
         return tuple(map(single_spaced, row))
 
     def labels_in(self, target: str) -> Iterable[str]:
+        """Return the labels that a row's target holds. There are none if the target is text."""
         return ()
 
     def label_list(self, found: Counter[str]) -> list[str]:
-        """From how often each is in the training data."""
+        """Return the task's labels in the order of their ids, given how often each is in the training data."""
         return []
 
     def sentences(self, source: str, target: str) -> Iterable[str]:
-        """To learn the vocabulary from. SentencePiece passes over long ones."""
+        """Return the pieces of a row's text to learn the vocabulary from.
+
+        By default they are the source in parts of up to 1,000 characters, since SentencePiece passes over long ones.
+        """
         return re.findall(r".{1,1000}(?!\S)|.{1,1000}", source)
 
     def encode(self, rows: Sequence[Row]) -> Examples:
-        """Every row, cut or divided to fit in `max_length`."""
+        """Return the examples of every row, cut or divided to fit in `max_length`."""
         raise NotImplementedError
 
     def by_word(self, sentences: Sequence[Sequence[str]]) -> list[list[list[int]]]:
-        """Each word's pieces, of which it has one at least."""
+        """Return, for each sentence, the ids of each of its words. A word has one id at least."""
         pieces = iter(self.tokenizer.encode_words([word for words in sentences for word in words]))
         return [[ids or [UNK] for ids in islice(pieces, len(words))] for words in sentences]
 
     def for_training(self, pairs: list[Pair], prefix: str, report: Report) -> Examples:
-        """Some rows of one corpus, without those that their tokens rule out."""
+        """Return the examples to store for some rows of one corpus, without those that their tokens rule out.
+
+        An override records in `report` what it leaves out or cuts.
+        """
         return self.with_numbers(self.encode([pair.row for pair in pairs]), pairs)
 
     def varied(self, examples: Examples, rng: np.random.Generator, dropout: SubwordDropout | None) -> Examples:
-        """Stored examples as one epoch sees them."""
+        """Return stored examples as one epoch sees them: by default, with any subword dropout applied to the source."""
         return dropout.apply_to_source(examples, rng) if dropout else examples
 
     def targets_an_epoch(self, source_tokens: int, target_tokens: int) -> int:
-        """From the counts that are stored."""
+        """Return how many targets the model predicts in an epoch, given the counts of tokens that are stored."""
         return target_tokens
 
     def for_scoring(self, rows: Sequence[Row]) -> Examples:
-        """The same each time."""
+        """Return the examples on which to measure the loss. Their random variation is the same each time."""
         return self.varied(self.encode(rows), np.random.default_rng(0), None)
 
 
 def task_of(data: DataSpec) -> Any:
+    """Build the task that `data.task` names. It has no vocabulary yet.
+
+    The result is a `Task`, which is defined in a package above this one.
+    """
     return data.task.build(data)
 
 
 def in_range(rows: Iterable[Placed], reading: Reading) -> Iterator[Placed]:
-    """Those that the corpus's `rows` names."""
+    """Yield the rows in the range `reading.rows`, which counts from 1, or all if it is not set.
+
+    Refuse a range that goes past the last row.
+    """
     if reading.rows is None:
         yield from rows
         return
