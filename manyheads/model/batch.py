@@ -44,9 +44,12 @@ class Tokens(TakesAuxLosses):
     def of(
         cls, side: Sentences, backend: Backend, offset: int = 0, noise: tuple[int, int] | None = None, **more: Any
     ) -> Self:
-        """`noise` is the seed and the step, and `offset` the tokens before these in the step's whole batch."""
-        arrays = (side.tokens.astype(np.int64), positions(side.lengths))
-        ids, places = (to_device(array, backend.device) for array in arrays)
+        """Put one side's sentences on the device. `more` has values for the other fields.
+
+        `noise` is the seed and the step, and `offset` the tokens before these in the step's whole batch.
+        """
+        ids = to_device(side.tokens.astype(np.int64), backend.device)
+        places = to_device(positions(side.lengths), backend.device)
         if not noise:
             return cls(ids, places, sentences=side, **more)
         # A compiled layer would be compiled again for a static batch, if only that had the mask.
@@ -64,6 +67,7 @@ class Tokens(TakesAuxLosses):
 
     @property
     def lengths(self) -> np.ndarray:
+        """The count of tokens in each sentence, on the host. In a step of decoding, each hypothesis has one."""
         return np.ones(self.count, np.int64) if self.sentences is None else self.sentences.lengths
 
     @property
@@ -72,8 +76,10 @@ class Tokens(TakesAuxLosses):
         return torch.arange(self.count, device=self.ids.device) - self.positions
 
     def noise_of_shard(self, group: Group) -> Noise | None:
-        """For this rank's share of the tokens."""
-        return self.noise.of_shard(group.rank, group.size, self.count) if self.noise and group.size > 1 else self.noise
+        """Return the noise for this rank's share of the tokens, when the group's ranks divide them."""
+        if self.noise and group.size > 1:
+            return self.noise.of_shard(group.rank, group.size, self.count)
+        return self.noise
 
 
 @dataclass(frozen=True)
@@ -86,23 +92,28 @@ class Pooling:
 
     @classmethod
     def of(cls, examples: Examples, device: torch.device, kind: str) -> Self:
+        """Return the pooling for these examples' labelled spans. With `kind="first"`, only first tokens count."""
         _, starts, stops = examples.target.tokens.astype(np.int64).T
         stops = starts + 1 if kind == "first" else stops
-        firsts, sizes = np.repeat(examples.source.starts, examples.target.lengths) + starts, stops - starts
-        arrays = (np.repeat(firsts, sizes) + positions(sizes), np.repeat(np.arange(len(sizes)), sizes), sizes[:, None])
-        return cls(*(to_device(array, device) for array in arrays))
+        firsts = np.repeat(examples.source.starts, examples.target.lengths) + starts
+        sizes = stops - starts
+        tokens = np.repeat(firsts, sizes) + positions(sizes)
+        labels = np.repeat(np.arange(len(sizes)), sizes)
+        return cls(to_device(tokens, device), to_device(labels, device), to_device(sizes[:, None], device))
 
     def __call__(self, x: Tensor) -> Tensor:
-        """[source tokens, d_model] -> [labels, d_model]"""
+        """Return the mean of each label's tokens: [source tokens, d_model] -> [labels, d_model]."""
         chosen = x.index_select(0, self.tokens).to(torch.promote_types(x.dtype, torch.float32))
-        return (chosen.new_zeros(len(self.sizes), x.shape[1]).index_add(0, self.labels, chosen) / self.sizes).to(
-            x.dtype
-        )
+        means = chosen.new_zeros(len(self.sizes), x.shape[1]).index_add(0, self.labels, chosen) / self.sizes
+        return means.to(x.dtype)
 
 
 @dataclass(frozen=True)
 class Batch:
-    """A side that the model lacks has no tokens and no attention backend."""
+    """A micro-batch on the device, with the attention backends and the loss that the model runs it with.
+
+    A side that the model lacks has no tokens and no attention backend.
+    """
 
     examples: Examples
     source: Tokens
@@ -170,12 +181,13 @@ def shares_of(micro: MicroBatch, step: StepCounts) -> list[float]:
 
 
 def dummy_examples(model: ModelConfig, lengths: Sequence[tuple[int, int]]) -> Examples:
-    """Examples for this model with at most these lengths of source and target, to try its shapes and its memory."""
+    """Return examples with at most these lengths of source and target, to try a model's shapes and its memory."""
     if not model.decoder_layers:
         return Examples.from_labelled(
             ([UNK] * (source - 1), [(0, place, place + 1) for place in range(min(source, target))])
             for source, target in lengths
         )
-    sources, targets = ([[UNK] * (length - 1) for length in side] for side in zip(*lengths, strict=True))
+    sources = [[UNK] * (source - 1) for source, _ in lengths]
+    targets = [[UNK] * (target - 1) for _, target in lengths]
     examples = Examples.from_ids(sources, targets)
     return examples if model.encoder_layers else Examples.from_targets(examples.target)

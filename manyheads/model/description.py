@@ -17,14 +17,22 @@ from manyheads.parallel.parameters import Placement, placement_of
 
 
 class Description:
+    """What can be known of a model without running it: its parameters, its work, and how to divide it into stages."""
+
     def __init__(self, config: ModelSpec, vocab_size: int) -> None:
-        self.config, self.vocab_size = config, vocab_size
+        self.config = config
+        self.vocab_size = vocab_size
         self.parameter_count = cache(self._parameter_count)  # the planner asks for each many times
-        self.size_of, self.flops = cache(self._size_of), cache(self._flops)
+        self.size_of = cache(self._size_of)
+        self.flops = cache(self._flops)
 
     @cached_property
     def outline(self) -> Transformer:
-        """On one thread: a user's module may compute as it is built, and a pool of threads would hang forked ranks."""
+        """The whole model, with no memory for its parameters.
+
+        It is built on one thread: a user's module may compute as it is built, and a pool of threads would hang forked
+        ranks.
+        """
         with ExitStack() as stack:
             stack.callback(torch.set_num_threads, torch.get_num_threads())
             torch.set_num_threads(1)
@@ -40,56 +48,75 @@ class Description:
 
     @cached_property
     def parts(self) -> dict[str, dict[str, Placement]]:
-        """By part, its parameters by their whole names."""
-        return {
-            part: {name: placement_of(each) for name, each in self.outline.get_submodule(part).named_parameters(part)}
-            for part in self._parts_of(range(self.config.depth))
-        }
+        """For each of the model's parts, the placements of its parameters by their whole names."""
+        parts = {}
+        for part in self._parts_of(range(self.config.depth)):
+            parameters = self.outline.get_submodule(part).named_parameters(part)
+            parts[part] = {name: placement_of(parameter) for name, parameter in parameters}
+        return parts
 
     @cached_property
     def placements(self) -> dict[str, Placement]:
-        return {name: each for part in self.parts.values() for name, each in part.items()}
+        """The placement of every parameter, by its name."""
+        return {name: placement for part in self.parts.values() for name, placement in part.items()}
 
     @cached_property
     def shapes(self) -> dict[str, tuple[int, ...]]:
-        return {name: each.shape for name, each in self.placements.items()}
+        """The whole shape of every parameter, by its name."""
+        return {name: placement.shape for name, placement in self.placements.items()}
 
     def _size_of(self, part: str, tensor: int = 1, only_experts: bool = False) -> int:
-        """On one tensor rank, but for padding."""
-        counted = (each for each in self.parts[part].values() if each.is_expert or not only_experts)
-        return sum(math.prod(each.shape) // (tensor if each.can_split else 1) for each in counted)
+        """Return how many parameters of a part each of `tensor` tensor ranks holds, without padding."""
+        return sum(
+            math.prod(placement.shape) // (tensor if placement.can_split else 1)
+            for placement in self.parts[part].values()
+            if placement.is_expert or not only_experts
+        )
 
     def _parameter_count(self, layers: Sequence[int] | None = None, tensor: int = 1) -> int:
-        """Of the whole model, or on one tensor rank of those that have these layers."""
+        """Return how many parameters these layers, or by default all, have on each of `tensor` tensor ranks."""
         return sum(self.size_of(part, tensor) for part in self._parts_of(layers or range(self.config.depth)))
 
     def expert_count(self, layers: Sequence[int], tensor: int) -> int:
-        """Those of the same parameters that are experts'."""
+        """Return how many of the parameters that `parameter_count` counts for these layers are experts'."""
         return sum(self.size_of(part, tensor, True) for part in self._parts_of(layers))
 
     def embedding_sizes(self, layers: Sequence[int], tensor: int) -> dict[str, int]:
+        """Return the count of parameters, on one tensor rank, of each vocabulary matrix that these layers use."""
         return {part: self.size_of(part, tensor) for part in self._parts_of(layers) if "embeddings." in part}
 
     def _flops(self, source: float, target: float) -> list[float]:
-        """Each layer's work in the forward pass of one example with these lengths. The backward pass is twice that."""
+        """Return each layer's FLOPs in the forward pass of one example with these lengths.
+
+        The output projection's come last. The backward pass takes twice as many.
+        """
         output = 2 * target * self.config.d_model * self.outline.outputs
         return [*(layer.flops(source, target) for layer in self.outline.blocks()), output]
 
     def stages(self, ranks: int, virtual_stages: int = 1, boundaries: Sequence[int] | None = None) -> list[range]:
-        """Each stage's layers: at the given boundaries, or else where the slowest rank is as fast as it can be."""
+        """Return each stage's layers: at the given boundaries, or else so that the slowest rank is fastest."""
         if boundaries is None:
-            boundaries = _balanced(self.flops(1, 1), ranks * virtual_stages) if ranks * virtual_stages > 1 else []
-            boundaries = _evened(self.flops(1, 1), boundaries, ranks) if virtual_stages > 1 else boundaries
+            count = ranks * virtual_stages
+            boundaries = _balanced(self.flops(1, 1), count) if count > 1 else []
+            if virtual_stages > 1:
+                boundaries = _evened(self.flops(1, 1), boundaries, ranks)
         return [range(*bounds) for bounds in pairwise([0, *boundaries, self.config.depth])]
 
     def tied_parameters(self, stages: Sequence[range]) -> dict[str, list[int]]:
-        """Each parameter that several layers use, with the stages that hold it."""
+        """Return the name of each parameter that several layers use, with the stages that hold it."""
         users = defaultdict(list)
         for stage, layers in enumerate(stages):
-            for part in (part for layer in layers for part in self._parts_by_layer[layer]):
-                users[part].append(stage)
-        shared = ((part, name) for part in sorted(users) if users[part][1:] for name in self.parts[part])
-        return {name: sorted(set(users[part])) for part, name in shared if not name.endswith(".bias")}  # the output's
+            for layer in layers:
+                for part in self._parts_by_layer[layer]:
+                    users[part].append(stage)
+
+        tied = {}
+        for part in sorted(users):
+            if len(users[part]) > 1:
+                for name in self.parts[part]:
+                    if not name.endswith(".bias"):  # only the output uses a vocabulary matrix's bias
+                        tied[name] = sorted(set(users[part]))
+        return tied
 
 
 _described = cache(Description)
@@ -101,6 +128,7 @@ def describe(config: ModelSpec, vocab_size: int) -> Description:
 
 
 def _balanced(costs: list[float], stages: int) -> list[int]:
+    """Return the boundaries that divide layers of these costs into stages, with the slowest as fast as it can be."""
     before = np.cumsum([0, *costs])
     load = np.where(before > before[:, None], before - before[:, None], np.inf)  # of a stage [from, to)
     slowest = load[0]
@@ -108,7 +136,8 @@ def _balanced(costs: list[float], stages: int) -> list[int]:
         slowest = np.maximum(slowest[:, None], load).min(axis=0)
     # Of the ways to be that fast, the most even.
     squares = np.where(load <= slowest[-1], load**2, np.inf)
-    best, last_boundaries = squares[0], []
+    best = squares[0]
+    last_boundaries = []
     for _ in range(stages - 1):
         last_boundaries.append((best[:, None] + squares).argmin(axis=0))
         best = (best[:, None] + squares).min(axis=0)
@@ -119,14 +148,21 @@ def _balanced(costs: list[float], stages: int) -> list[int]:
 
 
 def _evened(costs: list[float], boundaries: list[int], ranks: int) -> list[int]:
-    """Even stages may still add up unevenly on a rank that has several. So move boundaries while that helps."""
+    """Return the boundaries, moved a layer at a time for as long as that makes the ranks' loads more even.
+
+    Even stages may still add up unevenly on a rank that has several.
+    """
     before = np.cumsum([0, *costs]) / sum(costs)
 
     def unevenness(moved: np.ndarray) -> float:
         loads = np.diff(before[[0, *moved, len(costs)]])
         return np.square(loads.reshape(-1, ranks).sum(axis=0)).sum() if loads.min() > 0 else np.inf
 
-    best, moves = np.array(boundaries), np.eye(len(boundaries), dtype=int)
-    while unevenness(better := min([*best + moves, *best - moves], key=unevenness)) < unevenness(best) * (1 - 1e-9):
-        best = better
-    return best.tolist()
+    best = np.array(boundaries)
+    moves = np.eye(len(boundaries), dtype=int)
+    while True:
+        neighbour = min([*(best + moves), *(best - moves)], key=unevenness)
+        is_better = unevenness(neighbour) < unevenness(best) * (1 - 1e-9)
+        if not is_better:
+            return best.tolist()
+        best = neighbour

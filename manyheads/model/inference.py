@@ -16,7 +16,7 @@ from manyheads.data.examples import Sentences
 from manyheads.data.loader.stream import MicroBatch
 from manyheads.model.attention.cache import Cache, SourceCache, StepCache
 from manyheads.model.attention.padding import Rows
-from manyheads.model.attention.sdpa import AttentionBackend, AttentionBuilder
+from manyheads.model.attention.sdpa import AttentionBackend, AttentionBuilder, ByWindow
 from manyheads.model.attention.sparse import Pattern
 from manyheads.model.attention.static_cache import StaticCache
 from manyheads.model.batch import Batch, Tokens
@@ -34,6 +34,8 @@ _EAGER_STEPS = 3  # the first ones may have one hypothesis for each sentence, an
 
 @dataclass(frozen=True)
 class Inference:
+    """This rank's part of a model, with what it needs to run without gradients."""
+
     model: Transformer
     grid: Grid
     attention: AttentionBuilder
@@ -41,27 +43,30 @@ class Inference:
     graphs: DecodingGraphs | None = None
 
     def batch(self, micro: MicroBatch) -> Batch:
+        """Put a micro-batch on the device, with dropout off."""
         return Batch.of(micro, self.attention, model=self.model.config)
 
     def loss(self, batch: Batch) -> Tensor:
-        """The summed negative log-likelihood on the last stage, and zero on the others."""
+        """Return the batch's summed negative log-likelihood on the last stage, and zero on the others."""
         output = self._forward(batch, None)
         return torch.zeros((), device=self.grid.device) if output is None else output
 
     def label_log_probabilities(self, batch: Batch) -> Tensor:
-        """[labels]"""
+        """Return the log-probability of each of the batch's labels: [labels]."""
         output = self._forward(batch, lambda vocabulary, x: label_log_probabilities(vocabulary, x, batch.labels))
         return self.from_last_stage(output, len(batch.labels))
 
     def log_probabilities(self, batch: Batch) -> Tensor:
-        """[labels, the choices for each]"""
+        """Return the log-probability of every possible output in the place of each label: [labels, outputs]."""
         return self.from_last_stage(self._forward(batch, log_probabilities), len(batch.labels), self.model.outputs)
 
     def logits(self, batch: Batch) -> Tensor:
+        """Return the logit of every possible output in the place of each label: [labels, outputs]."""
         return self.from_last_stage(self._forward(batch, all_logits), len(batch.labels), self.model.outputs)
 
     @torch.no_grad()
     def _forward(self, batch: Batch, read_out: Callable | None) -> Tensor | None:
+        """Run this rank's stages. Return the model's output if it has the last one, and otherwise None."""
         beat()
         for virtual_stage, stage in enumerate(self.model.stages):
             (tokens, _), _ = self.model.carried_shapes(batch, virtual_stage)
@@ -72,10 +77,12 @@ class Inference:
         return None
 
     def receive(self, tokens: int) -> Tensor:
+        """Wait for the activations that the stage before sends, and return them: [tokens, d_model]."""
         buffer = torch.empty(tokens, self.model.config.d_model, dtype=self.attention.dtype, device=self.grid.device)
         return self.grid.pipeline.receive_(buffer)
 
     def from_last_stage(self, output: Tensor | None, *shape: int) -> Tensor:
+        """Return the last stage's `output` on every stage. The other stages pass None, and all give its shape."""
         pipeline = self.grid.pipeline
         if output is None:
             output = torch.empty(shape, device=self.grid.device)
@@ -91,13 +98,16 @@ class Decoding:
 
     @torch.no_grad()
     def __init__(self, inference: Inference, given: Sentences) -> None:
-        self._inference, self._model = inference, inference.model
-        self._sentences = count = len(given.lengths)
+        self._inference = inference
+        self._model = inference.model
+        count = len(given.lengths)
+        self._sentences = count
         self._cache = self._new_cache()
         self._steps = 0
         self._replayed: ReplayedSteps | None = None  # while it has the cache's entries
         self._memory: Tensor | None = None  # until the first step has made keys and values of it
-        device, has_encoder = inference.grid.device, bool(self._model.config.encoder_layers)
+        device = inference.grid.device
+        has_encoder = bool(self._model.config.encoder_layers)
         self._counts = torch.zeros(count, dtype=torch.long, device=device)  # see `Tokens.counts`
         backend = inference.grid.backend
         self._sources: dict[int, SourceCache] = {}
@@ -108,19 +118,23 @@ class Decoding:
         sdpa = attention.by_window(attention.plan(given.lengths[:, None]), side=0, causal=not has_encoder)
         rows = Rows.of(given.lengths, np.arange(count), np.zeros(count, np.int64), device)
         self._sources = {int(number): SourceCache(rows, backend) for number in self._model.decoder}
-        if not has_encoder:
+        if has_encoder:
+            self._encode(tokens, sdpa)
+        else:
             self._cache.fill(rows)
             self._decode(tokens, lambda layer: self._cache.filling(layer.number, rows, sdpa[layer.window]))
-            return
+
+    def _encode(self, source: Tokens, sdpa: ByWindow) -> None:
+        """Run this rank's parts of the encoder, and keep their output for the first step."""
         for stage in self._model.stages:
             if stage.takes[0] or "source" in stage.roles:
-                memory = inference.receive(stage.takes[0] * tokens.count) if stage.takes[0] else None
-                self._memory = self._model.encode(stage, tokens, sdpa, memory)
+                memory = self._inference.receive(stage.takes[0] * source.count) if stage.takes[0] else None
+                self._memory = self._model.encode(stage, source, sdpa, memory)
             if stage.gives[0]:
-                inference.grid.pipeline.send_on(cast(Tensor, self._memory))
+                self._inference.grid.pipeline.send_on(cast(Tensor, self._memory))
 
     def keep(self, sentences: Tensor) -> None:
-        """Go on with these sentences only."""
+        """Go on with only the sentences at these indices."""
         self._sentences = len(sentences)
         if self._replayed:
             self._replayed.keep(sentences)
@@ -129,10 +143,10 @@ class Decoding:
             source.keep(sentences)
 
     def step(self, tokens: Tensor, parents: Tensor) -> Tensor:
-        """Extend hypothesis `parents[i]` of the last step by `tokens[i]`. Before the first, each sentence has one.
+        """Extend hypothesis `parents[i]` of the last step by `tokens[i]`, and return the next log-probabilities.
 
-        Returns log-probabilities, [hypotheses, vocabulary]. Every sentence has the same count of hypotheses,
-        next to one another.
+        They are [hypotheses, vocabulary]. Before the first step, each sentence has one hypothesis. Every sentence has
+        the same count of hypotheses, next to one another.
         """
         self._any_rank_goes_on(True)
         self._steps += 1
@@ -147,6 +161,10 @@ class Decoding:
         return log_probs
 
     def _start_replaying(self, graphs: DecodingGraphs, width: int) -> None:
+        """Hand the cache's entries to a static cache, so that a CUDA graph can take the next steps.
+
+        `width` is the count of hypotheses that each sentence has.
+        """
         attention = self._inference.attention
         cache = StaticCache(self._cache.entries(STEPS_A_GRAPH), attention.backend, attention.dtype)
 
@@ -159,17 +177,24 @@ class Decoding:
         self._replayed = ReplayedSteps(graphs, cache, step, self._sentences, width, attention.device)
 
     def _stop_replaying(self, replayed: ReplayedSteps, parents: Tensor) -> Tensor:
-        """Take the entries back, with the rows of the sentences that are done. Returns `parents` as they count them."""
+        """Take the entries back from the static cache, and return `parents` as indices among all its hypotheses.
+
+        The entries still have the rows of the sentences that are done.
+        """
         self._replayed = None
         self._cache.go_on_from(replayed.cache.entries())
         self.keep(replayed.rows)
         return replayed.in_the_cache(parents)
 
     def finish(self) -> None:
-        """Ranks in lockstep must run as many passes, so one that is done decodes dummy tokens until all are."""
+        """End the decoding of this batch.
+
+        Ranks in lockstep must run as many passes, so one that is done decodes dummy tokens until all are.
+        """
         self._replayed = None  # it refers back to this, so only the garbage collector would free the cache
         while self._any_rank_goes_on(False):
-            self._cache, idle = self._new_cache(), torch.arange(self._sentences, device=self._inference.grid.device)
+            self._cache = self._new_cache()
+            idle = torch.arange(self._sentences, device=self._inference.grid.device)
             self._advance(torch.zeros_like(idle), idle)
 
     def _new_cache(self) -> Cache:
@@ -179,24 +204,28 @@ class Decoding:
         return Cache(self._sentences, patterns, attention.backend, attention.dtype)
 
     def _any_rank_goes_on(self, this_one: bool) -> bool:
+        """Return whether any rank in lockstep has a step to take. They must all call this."""
         beat()
-        group, device = self._inference.lockstep, self._inference.grid.device
+        group = self._inference.lockstep
+        device = self._inference.grid.device
         return bool(group.max_(torch.tensor(int(this_one), device=device))) if group.size > 1 else this_one
 
     @torch.no_grad()
     def _advance(self, tokens: Tensor, parents: Tensor) -> Tensor:
+        """Take one step without a CUDA graph, and return the log-probabilities: [hypotheses, vocabulary]."""
         places = self._cache.advance(parents, self._sentences)
         self._counts = self._model.counted_on(self._counts[parents], tokens)
         return self._next_log_probs(Tokens(tokens, places, counts=self._counts), self._cache)
 
     def _next_log_probs(self, newest: Tokens, cache: StepCache) -> Tensor:
+        """Run the newest tokens through the model, and return the next ones' log-probabilities on every stage."""
         model = self._model
         x = self._decode(newest, lambda layer: cache.of_layer(layer.number))
         scores = model.project(log_probabilities, x) if "output" in model.roles else None
         return self._inference.from_last_stage(scores, newest.count, model.outputs)
 
     def _decode(self, tokens: Tokens, sdpa_of_layer: Callable[[LayerSpec], AttentionBackend]) -> Tensor:
-        """This rank's parts of the decoder."""
+        """Run this rank's parts of the decoder, and return their output: [tokens, d_model]."""
 
         def context(layer: LayerSpec) -> tuple:
             return sdpa_of_layer(layer), self._sources.get(layer.number), self._memory

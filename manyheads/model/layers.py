@@ -39,7 +39,10 @@ class Layer(nn.Module, Configurable):
     def __init__(
         self, spec: LayerSpec, config: ModelSpec, group: Group, backend: Backend, experts: Group, sequence: Group
     ) -> None:
-        """Its input and output have only this rank's share of the tokens, of those of the ranks of `sequence`."""
+        """Build the layer's sublayers, each with its norm and its dropout.
+
+        The ranks of `sequence` divide the tokens, so the layer's input and output have only this rank's share.
+        """
         super().__init__()
         self.spec = spec
         self.kinds = spec.sublayers
@@ -63,6 +66,7 @@ class Layer(nn.Module, Configurable):
         return spec.attention.cls.compiles and spec.feed_forward.cls.compiles
 
     def _new_sublayer(self, kind: str, layer_site: Site) -> Sublayer:
+        """Build the `self_attention`, `cross_attention` or `feed_forward` sublayer, with any LoRA adapters."""
         choice = {"self_attention": self.spec.attention, "feed_forward": self.spec.feed_forward}.get(kind)
         cls = choice.cls if choice else CrossAttention
         takes_shards = cls.takes_shards and self.sequence.size > 1
@@ -70,55 +74,77 @@ class Layer(nn.Module, Configurable):
         sublayer: Sublayer = outline_of(site.name, partial(cls, site, choice.settings if choice else None))
         if site.config.lora:
             add_adapters(sublayer, site.name, site.config.lora)
-        sublayer.has_ordinary_parameters = any(placement_of(each).is_ordinary for each in sublayer.parameters())
+        sublayer.has_ordinary_parameters = any(
+            placement_of(parameter).is_ordinary for parameter in sublayer.parameters()
+        )
         return sublayer
 
     def forward(self, x: Tensor, tokens: Tokens, sdpa: AttentionBackend, *source: Any) -> Tensor:
-        """With cross-attention, `source` is its attention backend and the encoder's output."""
+        """Run the layer on `x` [tokens, d_model]. In training it may be skipped, compiled or recomputed.
+
+        With cross-attention, `source` is its attention backend and the encoder's output.
+        """
         if not torch.is_grad_enabled():
             return self.compute(x, tokens, sdpa, *source)
         if self.is_dropped(tokens):
             return skipped(x, *source)
         run = _recomputed if self.recomputes else _computed
         # A compiled graph would not see a hook that came later, or one that only another layer has.
-        if self.compiles and self.backend.compiles and not any(map(has_hooks, list(self.modules())[1:])):
+        if self.compiles and self.backend.compiles and not self._has_inner_hooks():
             # It has no use for the share, and would be compiled again for a static batch, where that is a tensor.
             x, aux_losses = self.backend.compiled(run)(self, x, replace(tokens, share=1.0), sdpa, *source)
         else:
             x, aux_losses = run(self, x, tokens, sdpa, *source)
         return self.with_aux_losses(x, tokens, aux_losses)
 
+    def _has_inner_hooks(self) -> bool:
+        """Return whether any module within the layer has a hook."""
+        return any(has_hooks(module) for module in self.modules() if module is not self)
+
     def is_dropped(self, tokens: Tokens) -> bool:
-        """By LayerDrop (Fan et al., 2020), for a whole step."""
+        """Return whether LayerDrop (Fan et al., 2020) skips this layer. It decides once for a whole step."""
         noise = tokens.noise
         return bool(self.drop_rate and noise and chance(noise.seed, noise.step, self.tag) < self.drop_rate)
 
     def with_aux_losses(self, x: Tensor, tokens: Tokens, aux_losses: list[AuxLoss]) -> Tensor:
+        """Count this layer's auxiliary losses in the batch's sums, and return `x`, tied to their backward pass."""
         return tokens.sums.add(x, aux_losses, tokens.share, f"{{}}/{self.tag}")
 
     def compute(self, x: Tensor, tokens: Tokens, sdpa: AttentionBackend, *source: Any) -> Tensor:
-        """`LayerNorm(x + Dropout(Sublayer(x)))`, or with pre-norm `x + Dropout(Sublayer(LayerNorm(x)))`."""
+        """Apply each sublayer in turn to `x` [tokens, d_model], with its residual connection.
+
+        That is `LayerNorm(x + Dropout(Sublayer(x)))`, or with pre-norm `x + Dropout(Sublayer(LayerNorm(x)))`.
+        """
         for kind in self.kinds:
-            norm, context = self.norms[kind], self.context(kind, tokens, sdpa, source, x.dtype)
+            norm = self.norms[kind]
+            context = self.context(kind, tokens, sdpa, source, x.dtype)
             x = self.branch(kind, norm(x) if self.pre_norm else x, tokens, context, add_to=x)
-            x = x if self.pre_norm else norm(x)
+            if not self.pre_norm:
+                x = norm(x)
         return x
 
     def context(self, kind: str, tokens: Tokens, sdpa: AttentionBackend, source: tuple, dtype: torch.dtype) -> tuple:
-        """What a sublayer is given besides its input and the tokens."""
+        """Return the arguments that a sublayer of this kind takes after its input and the tokens."""
         if kind == "self_attention":
             return (CheckedAttention(sdpa, tokens.count, dtype),)
         return source if kind == "cross_attention" else ()
 
     def branch(self, kind: str, x: Tensor, tokens: Tokens, context: tuple, add_to: Tensor | None = None) -> Tensor:
+        """Return `Dropout(Sublayer(x))` for the sublayer of this kind, plus `add_to` if given.
+
+        Under sequence parallelism, a sublayer that does not take shards is given all the tokens.
+        """
         sublayer = getattr(self, kind)
         gathers = ALONE if sublayer.takes_shards else self.sequence
         y = shard_of(_called(sublayer, whole_of(x, gathers, tokens.count), tokens, *context), gathers)
         return self.dropouts[kind](y.to(x.dtype), tokens.residual_noise, add_to)
 
     def flops(self, source: float, target: float) -> float:
-        own = source if self.spec.stack == "encoder" else target
-        return sum(getattr(self, kind).flops(own, source if kind == "cross_attention" else own) for kind in self.kinds)
+        """Return the FLOPs of the layer's forward pass for one example with these lengths of source and target."""
+        tokens = source if self.spec.stack == "encoder" else target
+        return sum(
+            getattr(self, kind).flops(tokens, source if kind == "cross_attention" else tokens) for kind in self.kinds
+        )
 
 
 def _gain(spec: LayerSpec, config: ModelSpec) -> float:
@@ -129,11 +155,15 @@ def _gain(spec: LayerSpec, config: ModelSpec) -> float:
 
 
 def skipped(x: Tensor, _: Any = None, memory: Tensor | None = None) -> Tensor:
-    """The encoder's output still gets a gradient, of zeros, since the stage that gave it waits for one."""
+    """Return the output of a layer that LayerDrop skips, which equals its input `x`.
+
+    The encoder's output still gets a gradient, of zeros, since the stage that gave it waits for one.
+    """
     return x if memory is None else x + memory[:0].sum().to(x.dtype)
 
 
 def _called(sublayer: Sublayer, x: Tensor, tokens: Tokens, *context: Any) -> Tensor:
+    """Call a sublayer with repeatable random numbers, and refuse an output whose shape is not that of `x`."""
     site = sublayer.site
     if sublayer.has_ordinary_parameters:
         x = with_one_gradient(x, site.group)
@@ -149,11 +179,17 @@ def _called(sublayer: Sublayer, x: Tensor, tokens: Tokens, *context: Any) -> Ten
 
 
 def _computed(layer: Layer, x: Tensor, tokens: Tokens, *context: Any) -> tuple[Tensor, list[AuxLoss]]:
-    """The terms are returned, so that a recomputation does not count them again."""
+    """Return the layer's output and its auxiliary losses.
+
+    Those are returned, and not added to the sums here, so that a recomputation does not count them again.
+    """
     aux_losses: list[AuxLoss] = []
     return layer.compute(x, replace(tokens, aux_losses=aux_losses), *context), aux_losses
 
 
 def _recomputed(*arguments: Any) -> tuple[Tensor, list[AuxLoss]]:
-    """It is compiled with its checkpoint, so that the backward pass is one graph and never traces the layer again."""
+    """Return what `_computed` does, and have the backward pass run it again in place of keeping activations.
+
+    It is compiled with its checkpoint, so that the backward pass is one graph and never traces the layer again.
+    """
     return checkpoint(_computed, *arguments, use_reentrant=False, preserve_rng_state=False)

@@ -13,26 +13,39 @@ from manyheads.parallel.tensor import copy_to_group
 
 
 class LayerNorm(nn.Module):
+    """Layer normalisation, with a learned weight and bias: [..., size] -> the same."""
+
     def __init__(self, size: int, backend: Backend, group: Group = ALONE, eps: float = 1e-5) -> None:
         super().__init__()
-        self.backend, self.group, self.eps = backend, group, eps
+        self.backend = backend
+        self.group = group
+        self.eps = eps
         self.weight = new_parameter((size,), ONES)
         self.bias = new_parameter((size,), ZEROS)
 
     def forward(self, x: Tensor) -> Tensor:
-        weight, bias = copy_to_group(self.weight, self.group), copy_to_group(self.bias, self.group)
+        """Bring each vector to mean 0 and variance 1, then scale and shift it: [..., size] -> the same."""
+        weight = copy_to_group(self.weight, self.group)
+        bias = copy_to_group(self.bias, self.group)
         return self.backend.layer_norm(x, weight, bias, self.eps)
 
 
 class RMSNorm(nn.Module):
+    """Division by the root mean square, with a learned weight and no bias: [..., size] -> the same."""
+
     def __init__(self, size: int, backend: Backend, group: Group = ALONE, eps: float = 1e-6) -> None:
         super().__init__()
-        self.backend, self.group, self.eps = backend, group, eps
+        self.backend = backend
+        self.group = group
+        self.eps = eps
         self.weight = new_parameter((size,), ONES)
 
     def forward(self, x: Tensor) -> Tensor:
+        """Divide each vector by its root mean square, then scale it: [..., size] -> the same."""
         return self.backend.rms_norm(x, copy_to_group(self.weight, self.group), self.eps)
 
 
 def new_norm(config: ModelSpec, backend: Backend, group: Group = ALONE) -> nn.Module:
-    return (LayerNorm if config.norm_type == "layer" else RMSNorm)(config.d_model, backend, group, config.epsilon)
+    """Return a norm over d_model features, of the type that `model.norm_type` names."""
+    cls = LayerNorm if config.norm_type == "layer" else RMSNorm
+    return cls(config.d_model, backend, group, config.epsilon)

@@ -38,7 +38,10 @@ class DecodingGraphs:
 
     @classmethod
     def of(cls, model: ModelSpec, grid: Grid, lockstep: Group) -> Self | None:
-        """Return them if this device has graphs and they can serve this model. If they cannot, the log says why."""
+        """Return the shared state for a model's graphs, or None if the device or the model cannot have them.
+
+        If it is the model or its layout that cannot, the log says why.
+        """
         if not (grid.backend.recorder and model.decoder_layers):
             return None
         obstacles = {
@@ -59,12 +62,16 @@ class DecodingGraphs:
             self.is_on = False
             log.warning(
                 "Turned off CUDA graphs for decoding. It goes on without them; please report this line. %s (torch %s)",
-                *(fault or "Another rank found a fault", torch.__version__),
+                fault or "Another rank found a fault",
+                torch.__version__,
             )
 
 
 class ReplayedSteps:
-    """`step(tokens, parents)` is one step on the cache, for all of its hypotheses, to their log-probabilities."""
+    """A run of one batch's decoding steps that are replayed from one graph.
+
+    `step(tokens, parents)` is one step on the cache, for all of its hypotheses, to their log-probabilities.
+    """
 
     def __init__(
         self,
@@ -88,10 +95,12 @@ class ReplayedSteps:
         self._recorded: tuple[Recording, Tensor] | None = None
 
     def keep(self, sentences: Tensor) -> None:
+        """Go on with only the sentences at these indices. The others keep their rows in the cache."""
         self.rows = self.rows[sentences]
         self._slots = self._slots.view(-1, self._width)[sentences].flatten()
 
     def can_take(self, parents: Tensor) -> bool:
+        """Return whether the graph can take another step, with this many hypotheses."""
         return self._steps_left > 0 and self._graphs.is_on and len(parents) == len(self._slots)
 
     def in_the_cache(self, parents: Tensor) -> Tensor:
@@ -99,6 +108,7 @@ class ReplayedSteps:
         return self._last_slots[parents]
 
     def step(self, tokens: Tensor, parents: Tensor) -> Tensor:
+        """Extend hypothesis `parents[i]` by `tokens[i]`, and return log-probabilities [hypotheses, vocabulary]."""
         self._tokens.index_copy_(0, self._slots, tokens)
         self._parents.index_copy_(0, self._slots, self.in_the_cache(parents))
         self._last_slots = self._slots
@@ -107,10 +117,14 @@ class ReplayedSteps:
         return log_probs.index_select(0, self._slots)
 
     def _eager(self) -> Tensor:
+        """Take the step without the graph."""
         return self._step(self._tokens, self._parents)
 
     def _capture(self) -> None:
-        """It runs nothing, so after a failure the step can still be taken eagerly."""
+        """Record the step as a graph, or turn the graphs off if that fails on any rank.
+
+        It runs nothing, so after a failure the step can still be taken eagerly.
+        """
         fault = None
         try:
             self._recorded = self._graphs.recorder.capture(self._eager, self._graphs.pool)
@@ -119,6 +133,7 @@ class ReplayedSteps:
         self._graphs.agree_on(fault)
 
     def _replayed(self) -> Tensor:
+        """Take the step by the graph, which is captured on first use, or eagerly if the graphs are off."""
         if not self._recorded:
             self._capture()
         if not (self._recorded and self._graphs.is_on):
@@ -128,13 +143,16 @@ class ReplayedSteps:
         return log_probs
 
     def _proved(self) -> Tensor:
-        """Take the step by the graph, and then again eagerly, which overwrites whatever the graph has cached."""
+        """Take the step by the graph and again eagerly, and turn the graphs off if the two differ.
+
+        It returns the eager step's result. That step also overwrites whatever the graph has cached.
+        """
         self._graphs.steps_to_prove -= 1
         before = [tensor.clone() for tensor in self.cache.state]
-        found = self._replayed()
+        replayed = self._replayed()
         torch._foreach_copy_(self.cache.state, before)
         expected = self._eager()
         if self._graphs.is_on:
-            is_same = found.isclose(expected, rtol=0, atol=_TOLERANCE, equal_nan=True).all()
+            is_same = replayed.isclose(expected, rtol=0, atol=_TOLERANCE, equal_nan=True).all()
             self._graphs.agree_on(None if is_same else "A replayed step differs from the eager one")
         return expected

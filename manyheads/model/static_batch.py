@@ -56,6 +56,7 @@ def pass_size(lengths: np.ndarray, longest: int) -> tuple[PassSize, int]:
 
 
 def _rounded_up(count: int, sizes_an_octave: int) -> int:
+    """Round a count up to one of at most this many even sizes between two powers of two."""
     octave_start = 1 << (count.bit_length() - 1)
     stride = max(octave_start // sizes_an_octave, _SMALLEST_STRIDE)
     return -(-count // stride) * stride
@@ -71,7 +72,7 @@ def _padded(side: Sentences, tokens: int, added: int, sentences: int) -> Sentenc
 
 @dataclass(frozen=True)
 class StaticBatch:
-    """For a model with a decoder, whose attention takes packed tokens."""
+    """A micro-batch that is padded for a CUDA graph, for a model with a decoder whose attention takes packed tokens."""
 
     size: PassSize
     values: Tensor  # int64, on the device: see `unpacked`
@@ -91,7 +92,10 @@ class StaticBatch:
         device: torch.device,
         plain: Callable[[], Batch],
     ) -> Self:
-        """`noise` is the seed and the step. `longest` is that of the corpus, so that it seldom changes the size."""
+        """Pad a micro-batch, and put all its values on the device in one tensor.
+
+        `noise` is the seed and the step. `longest` is that of the corpus, so that it seldom changes the size.
+        """
         examples = micro.examples
         if examples.further:
             raise UserError(f"CUDA graphs cannot replay examples with {min(examples.further)}: set train.graphs=false")
@@ -126,9 +130,11 @@ class StaticBatch:
         parts = [part.clone() for part in values.split([2, 2, size.target, *source_sizes, *target_sizes])]
         real_counts, share_bits, labels = parts[:3]
         shares = share_bits.view(torch.float64).float()
-        sides, starts = [], []
+        sides = []
+        starts = []
         for side, sentences in enumerate((self.padded.source, self.padded.target)):
-            ids, places, keys, side_starts = parts[3 + 4 * side :][:4]
+            first = 3 + 4 * side
+            ids, places, keys, side_starts = parts[first : first + 4]
             is_real = torch.arange(len(ids), device=ids.device) < real_counts[side]
             noise = Noise(0, 0, 0, keys)  # the keys hold the seed, the step and the offsets
             sides.append(
@@ -156,4 +162,5 @@ class StaticBatch:
 
 
 def _needs_padded_attention() -> AttentionBackend:
+    """Refuse the attention that the kernel for packed tokens cannot do, since a graph cannot replay it."""
     raise NotImplementedError("attention with a bias, dropout or other head sizes is padded anew for each batch")

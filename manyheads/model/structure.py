@@ -37,6 +37,7 @@ def parts_of_layer(config: ModelSpec, number: int) -> list[str]:
 
 
 def _parts_of_output(config: ModelSpec) -> list[str]:
+    """Return the modules between the last layer and the output matrix."""
     parts = []
     if config.norm == "pre" and config.decoder_layers:
         parts.append("decoder_norm")
@@ -66,7 +67,7 @@ def vocabulary_roles(config: ModelSpec, layers: range) -> list[str]:
 def stack_sizes(config: ModelSpec, layers: range) -> tuple[int, ...]:
     """Return how many of these layers are the encoder's, and how many the decoder's."""
     return tuple(
-        len(range(max(layers.start, own.start), min(layers.stop, own.stop))) for own in stacks(config).values()
+        len(range(max(layers.start, stack.start), min(layers.stop, stack.stop))) for stack in stacks(config).values()
     )
 
 

@@ -1,6 +1,7 @@
 """What attention and feed-forward modules have in common: where they stand, and what they cost."""
 
 import math
+from collections.abc import Sized
 from dataclasses import dataclass
 from typing import Any
 
@@ -29,12 +30,13 @@ class Site:
 
     @property
     def is_causal(self) -> bool:
+        """Whether the sublayer is in the decoder, where a token sees no later one."""
         return self.name.startswith("decoder")
 
     def column_parallel(
         self, inputs: int, outputs: int, bias: bool = False, init: Init | None = None
     ) -> ColumnParallelLinear:
-        """A linear layer of which each tensor rank computes some of the outputs."""
+        """Return a linear layer of which each tensor rank computes some of the outputs."""
         linear = ColumnParallelLinear(inputs, outputs, init or xavier(inputs, outputs), self.group, self.backend, bias)
         linear.takes_shards = self.takes_shards
         return linear
@@ -42,7 +44,7 @@ class Site:
     def row_parallel(
         self, inputs: int, outputs: int, bias: bool = False, init: Init | None = None
     ) -> RowParallelLinear:
-        """A linear layer that takes each tensor rank's part of the inputs, and gives all the outputs."""
+        """Return a linear layer that takes each tensor rank's part of the inputs, and gives all the outputs."""
         init = init or xavier(inputs, outputs, self.gain)
         linear = RowParallelLinear(inputs, outputs, init, self.group, self.backend, bias)
         linear.takes_shards = self.takes_shards
@@ -50,7 +52,9 @@ class Site:
 
 
 class Sublayer(nn.Module, Configurable):
-    """It may hold any torch modules. Those are whole on each tensor rank, so give them whole tensors.
+    """The base class of a layer's attention and feed-forward modules.
+
+    It may hold any torch modules. Those are whole on each tensor rank, so give them whole tensors.
 
     A class declared with `compiles=True` promises that torch.compile can trace it, and that it leaves torch's random
     numbers alone. One with `takes_shards=True` heeds `site.takes_shards`. One with `captures=True` can be replayed
@@ -58,7 +62,10 @@ class Sublayer(nn.Module, Configurable):
     subclass inherits none of these promises.
     """
 
-    compiles = takes_shards = captures = has_ordinary_parameters = False
+    compiles = False
+    takes_shards = False
+    captures = False
+    has_ordinary_parameters = False
     capture_obstacle = ""  # why it cannot be captured, for the log
 
     def __init_subclass__(cls, compiles: bool = False, takes_shards: bool = False, captures: bool = False) -> None:
@@ -68,31 +75,36 @@ class Sublayer(nn.Module, Configurable):
 
     def __init__(self, site: Site, settings: Any = None) -> None:
         super().__init__()
-        self.site, self.settings = site, settings
+        self.site = site
+        self.settings = settings
 
     def flops(self, tokens: float, keys: float) -> float:
-        """Of the forward pass for one sentence that attends to `keys` tokens. By default, each matrix is used once."""
+        """Return the FLOPs of the forward pass for one sentence of `tokens` tokens that attends to `keys` tokens.
+
+        By default, each matrix is used once for each token.
+        """
         return 2 * tokens * matrix_elements(self)
 
 
 def matrix_elements(module: nn.Module) -> int:
-    return sum(math.prod(each.shape) for each in map(placement_of, module.parameters()) if each.is_matrix)
+    """Return the count of elements in all of a module's matrices, before any split between ranks."""
+    return sum(
+        math.prod(placement.shape) for placement in map(placement_of, module.parameters()) if placement.is_matrix
+    )
 
 
 def hook_count(model: nn.Module) -> int:
     """Count the hooks on all of a model's modules, and on its parameters' gradients."""
-    on_modules = (
-        hooks
-        for each in model.modules()
-        for hooks in (each._forward_hooks, each._forward_pre_hooks, each._backward_hooks, each._backward_pre_hooks)
-    )
-    on_parameters = (
-        hooks for each in model.parameters() for hooks in (each._backward_hooks, each._post_accumulate_grad_hooks)
-    )
-    return sum(len(hooks) for hooks in (*on_modules, *on_parameters) if hooks)
+    hooks: list[Sized | None] = []
+    for module in model.modules():
+        hooks += [module._forward_hooks, module._forward_pre_hooks, module._backward_hooks, module._backward_pre_hooks]
+    for parameter in model.parameters():
+        hooks += [parameter._backward_hooks, parameter._post_accumulate_grad_hooks]
+    return sum(len(of_one_kind) for of_one_kind in hooks if of_one_kind)
 
 
 def has_hooks(module: nn.Module) -> bool:
+    """Return whether the module itself, and not one within it, has a forward or a backward hook."""
     return bool(
         module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks
     )

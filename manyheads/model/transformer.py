@@ -85,14 +85,16 @@ class Transformer(nn.Module):
                     setattr(self, norm, new_norm(config, backend))
 
     def _new_vocabulary(self, name: str, group: Group, backend: Backend) -> VocabParallelEmbedding:
+        """Build the vocabulary matrix of this name, which may serve as an embedding, as the output, or as both."""
         config = self.config
         has_bias = config.output_bias and name == config.matrix_of("output") and "output" in self.roles
         # Marian starts from zeros, which transformers keeps as the padding's row. So that row must not learn.
-        is_start = config.start_token == "pad" and name == config.matrix_of("target") != "labels"
+        is_start = config.start_token == "pad" and name == config.matrix_of("target") and name != "labels"
         rows = config.labels if name == "labels" else self.vocab_size
         return VocabParallelEmbedding(rows, config.d_model, group, backend, has_bias, fixed_rows=1 if is_start else 0)
 
     def _new_positions(self, name: str, group: Group) -> Positions:
+        """Build the position encoding of this name, which begins with the side that it serves."""
         side = name.partition("_")[0]
         choice = self.config.position_encodings[name.removeprefix(side)]
         return outline_of(f"positions.{name}", partial(choice.build, PositionSite(side, self.config, group)))
@@ -156,9 +158,11 @@ class Transformer(nn.Module):
 
         # Between stages, a token with several streams has a row for each.
         dtype = x.dtype
-        x = shard_of(x.view(tokens.count, -1) if len(x) > tokens.count else x, self.sequence)
-        for layer, own_context in zip(layers, contexts, strict=True):
-            x = getattr(self, stack)[str(layer.number)](x, located[layer.window], *own_context)
+        if len(x) > tokens.count:
+            x = x.view(tokens.count, -1)
+        x = shard_of(x, self.sequence)
+        for layer, layer_context in zip(layers, contexts, strict=True):
+            x = getattr(self, stack)[str(layer.number)](x, located[layer.window], *layer_context)
         x = whole_of(cast(Tensor, x).to(dtype), self.sequence, tokens.count)
         return x.reshape(-1, self.config.d_model) if x.shape[1] > self.config.d_model else x
 
@@ -183,8 +187,8 @@ class Transformer(nn.Module):
 
     def _encodings(self, side: str, acts_on: str) -> list[Positions]:
         """Return this rank's position encodings of one side and one kind."""
-        own = [cast(Positions, encoding) for encoding in self.positions.values()]
-        return [encoding for encoding in own if encoding.site.side == side and encoding.acts_on == acts_on]
+        encodings = [cast(Positions, encoding) for encoding in self.positions.values()]
+        return [encoding for encoding in encodings if encoding.site.side == side and encoding.acts_on == acts_on]
 
     def counted_on(self, counts: Tensor, ids: Tensor) -> Tensor:
         """In decoding, return each hypothesis's `Tokens.counts` once it has gained one of these ids."""
@@ -235,6 +239,7 @@ def _unpacked(carried: Tensor | None, batch: Batch, stage: Stage) -> tuple[Any, 
 
 
 def _share_of_loss(batch: Batch, vocabulary: VocabParallelEmbedding, x: Tensor) -> Tensor:
+    """Return the micro-batch's share of the step's loss, from the last stack's output `x` [labels, d_model]."""
     aux_losses: list[AuxLoss] = []
     output = Output(x, batch.labels, vocabulary, batch.examples, aux_losses=aux_losses, is_real=batch.target.is_real)
     total = batch.loss(output)

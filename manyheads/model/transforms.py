@@ -10,7 +10,7 @@ from manyheads.parallel.parameters import ZEROS, new_parameter, xavier
 
 
 class Pooler(nn.Module):
-    """For a text's label."""
+    """BERT's head for a text's label, a linear layer and a tanh: [labels, d_model] -> the same."""
 
     def __init__(self, config: ModelSpec, backend: Backend) -> None:
         super().__init__()
@@ -19,17 +19,20 @@ class Pooler(nn.Module):
         self.bias = new_parameter((config.d_model,), ZEROS)
 
     def forward(self, x: Tensor) -> Tensor:
+        """Apply the linear layer and the tanh: [labels, d_model] -> the same."""
         return self.backend.linear(x, self.weight, self.bias).tanh()
 
 
 class MaskedHead(Pooler):
-    """For hidden pieces."""
+    """BERT's head for hidden pieces, a linear layer, an activation and a norm: [labels, d_model] -> the same."""
 
     def __init__(self, config: ModelSpec, backend: Backend) -> None:
         super().__init__(config, backend)
-        self.activation, self.norm = "gelu" if config.is_gated else config.activation, new_norm(config, backend)
+        self.activation = "gelu" if config.is_gated else config.activation
+        self.norm = new_norm(config, backend)
 
     def forward(self, x: Tensor) -> Tensor:
+        """Apply the linear layer, the activation and the norm: [labels, d_model] -> the same."""
         return self.norm(activated(self.backend.linear(x, self.weight, self.bias), self.activation, self.backend, self))
 
 

@@ -26,15 +26,23 @@ def check_scores_are_not_needed(model: ModelConfig) -> None:
 
 
 class Draws:
-    """A layer's are the same for all heads, ranks and micro-batches. Outside training they never change."""
+    """A layer's random array, such as its hashes' rotations, which with `redraws` is drawn anew in each step.
+
+    It is the same for all heads, ranks and micro-batches. Outside training it never changes.
+    """
 
     def __init__(self, site: Site, draw: Callable[[np.random.Generator], np.ndarray], redraws: bool = True) -> None:
-        self._site, self._draw, self._redraws = site, draw, redraws
+        self._site = site
+        self._draw = draw
+        self._redraws = redraws
         self._latest: dict[int, Tensor] = {}
 
     def __call__(self, tokens: Tokens) -> Tensor:
+        """Return the array of the step that these tokens belong to, in fp32 on their device."""
         noise = tokens.noise if self._redraws else None
-        if (key := noise_key(self._site.name, *((noise.seed, noise.step) if noise else ()))) not in self._latest:
+        name = self._site.name
+        key = noise_key(name, noise.seed, noise.step) if noise else noise_key(name)
+        if key not in self._latest:
             values = self._draw(np.random.default_rng(key)).astype(np.float32)
             self._latest = {key: to_device(values, tokens.ids.device)}
         return self._latest[key]

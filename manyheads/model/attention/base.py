@@ -9,8 +9,10 @@ from manyheads.model.sublayer import Sublayer
 
 
 class Attention(Sublayer):
+    """The base class of a layer's self-attention sublayer."""
+
     def forward(self, x: Tensor, tokens: Tokens, sdpa: AttentionBackend) -> Tensor:
-        """[tokens, d_model] -> the same.
+        """Let each token attend to its sentence: [tokens, d_model] -> the same.
 
         Call `sdpa(queries, keys, values)` once, on [tokens, heads, size]. It keeps each token within its sentence and
         masks the future. In decoding, `x` holds the newest tokens only, and `sdpa` remembers the keys and values.

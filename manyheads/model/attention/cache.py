@@ -21,7 +21,11 @@ _STEPS_OF_ROOM = 8  # between two copies, unless sentences leave
 
 
 def attend_by_sentence(backend: Backend, queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor) -> Tensor:
-    """[hypotheses, heads, size] over [sentences, heads, entries, size]. Queries that share a key ask as one head."""
+    """Let each hypothesis attend to its sentence's entries, and return [hypotheses, heads, size].
+
+    The queries are [hypotheses, heads, size], and the keys and values [sentences, heads, entries, size]. Queries that
+    share a key ask as one head.
+    """
     asking = queries.unflatten(0, (len(keys), -1)).transpose(1, 2)
     rows = asking.shape[:3]
     if keys.shape[1] < rows[1]:
@@ -30,16 +34,22 @@ def attend_by_sentence(backend: Backend, queries: Tensor, keys: Tensor, values: 
 
 
 class SourceCache:
-    """One layer's, as its attention backend. A sentence's hypotheses are neighbours, and share them."""
+    """One layer's backend of cross-attention in decoding, which keeps the source's keys and values.
+
+    A sentence's hypotheses are neighbours, and share them.
+    """
 
     def __init__(self, rows: Rows, backend: Backend) -> None:
-        self._rows, self._backend = rows, backend
+        self._rows = rows
+        self._backend = backend
         self._stored: list[Tensor] = []  # keys and values [sentences, heads, width, size], and their mask
 
     def keep(self, sentences: Tensor) -> None:
+        """Keep only the sentences at these indices."""
         self._stored = [tensor.index_select(0, sentences) for tensor in self._stored]
 
     def __call__(self, queries: Tensor, keys: Tensor | None, values: Tensor | None, dropout: float) -> Tensor:
+        """Attend to the source. The first call gives its keys and values, and the later ones give None."""
         if keys is not None and values is not None:
             mask = additive_mask(self._rows.sentence_at[:, None, None] >= 0, keys.dtype)
             self._stored = [self._rows.spread(keys).contiguous(), self._rows.spread(values).contiguous(), mask]
@@ -87,16 +97,19 @@ class Cache:
         self._newest = self._seen.sum(2) - 1
 
     def filling(self, layer: int, rows: Rows, sdpa: AttentionBackend) -> AttentionBackend:
+        """Return a backend that attends to the prompts by `sdpa`, and stores their keys and values for this layer."""
         return _Filling(self._stored.setdefault(layer, []), rows, sdpa, self._states.setdefault(layer, []))
 
     def advance(self, parents: Tensor, sentences: int) -> Tensor:
-        """Begin a step, in which hypothesis i extends `parents[i]`. Returns the places of their new tokens."""
+        """Begin a step, in which hypothesis i extends `parents[i]`, and return the places of their new tokens."""
         width = len(parents) // sentences
         for state in self._states.values():
             state[:] = [x[parents] for x in state]
         rows = parents[::width] // self._seen.shape[1]
         self._seen = self._seen.flatten(0, 1)[parents].unflatten(0, (sentences, width))
-        has_all, self._places, self._newest = sentences == len(self._places), self._places[rows], self._newest[rows] + 1
+        has_all = sentences == len(self._places)
+        self._places = self._places[rows]
+        self._newest = self._newest[rows] + 1
         if not has_all or self._seen.shape[2] + width > self._capacity:
             self._compact(rows, _STEPS_OF_ROOM)
         themselves = torch.eye(width, dtype=torch.bool, device=parents.device).expand(sentences, -1, -1)
@@ -106,6 +119,7 @@ class Cache:
         return self._newest.expand(-1, width).flatten()
 
     def _view(self, pattern: Pattern | None) -> _View:
+        """Return the entries that the layers with this pattern see in this step, and their mask."""
         if not pattern:
             return _View(slice(self._seen.shape[2]), additive_mask(self._seen[:, None], self._dtype))
         near = pattern.allows(self._newest.cpu().numpy(), self._places.cpu().numpy(), None)
@@ -119,18 +133,19 @@ class Cache:
         return Entries(self._seen, self._places, self._newest, self._stored, self._capacity)
 
     def go_on_from(self, entries: Entries) -> None:
+        """Replace what this holds by the entries that a `StaticCache` hands back."""
         self._seen, self._places, self._newest, self._stored, self._capacity = entries
 
     def _compact(self, rows: Tensor, steps: int) -> None:
         """Keep these rows, with only the entries that some hypothesis descends from, and make room for some steps."""
-        is_live, width = self._seen.any(1), self._seen.shape[1]
+        is_live = self._seen.any(1)
+        width = self._seen.shape[1]
         count = int(is_live.sum(1).max())
         order = (~is_live).byte().argsort(dim=1, stable=True)[:, :count]
-        self._seen, self._places = (
-            self._seen.gather(2, order[:, None].expand(-1, width, -1)),
-            self._places.gather(1, order),
-        )
-        sources = rows[:, None] * self._capacity + F.pad(order, (0, max(steps * width, count // 8)))
+        self._seen = self._seen.gather(2, order[:, None].expand(-1, width, -1))
+        self._places = self._places.gather(1, order)
+        room = max(steps * width, count // 8)
+        sources = rows[:, None] * self._capacity + F.pad(order, (0, room))
         for tensors in self._stored.values():
             tensors[:] = [
                 x.flatten(0, 1).index_select(0, sources.flatten()).unflatten(0, sources.shape) for x in tensors
@@ -138,13 +153,19 @@ class Cache:
         self._capacity = sources.shape[1]
 
     def distances(self, layer: int) -> Tensor:
+        """Return how far each entry that a layer sees is ahead of the newest token: [sentences, 1, entries]."""
         visible, _ = self._views[self._patterns[layer]]
         return (self._places[:, visible] - self._newest)[:, None]
 
     def of_layer(self, layer: int) -> AttentionBackend:
+        """Return a layer's backend of self-attention for this step."""
         return Stepping(self, layer, self._states.setdefault(layer, []))
 
     def attend(self, layer: int, queries: Tensor, keys: Tensor, values: Tensor, bias: Tensor | None) -> Tensor:
+        """Store the newest tokens' keys and values, and attend over each hypothesis's tokens so far.
+
+        The queries, keys, values and result are [hypotheses, heads, size].
+        """
         sentences, width, used = self._seen.shape
         if layer not in self._stored:
             self._stored[layer] = [x.new_empty(sentences, self._capacity, *x.shape[1:]) for x in (keys, values)]
@@ -160,11 +181,14 @@ class Cache:
 class StepCache(Protocol):
     """What a step needs of a `Cache` or a `StaticCache`."""
 
-    def distances(self, layer: int) -> Tensor: ...
+    def distances(self, layer: int) -> Tensor:
+        """Return how far each entry that a layer sees is ahead of the newest token: [sentences, 1, entries]."""
 
-    def of_layer(self, layer: int) -> AttentionBackend: ...
+    def of_layer(self, layer: int) -> AttentionBackend:
+        """Return a layer's backend of self-attention for this step."""
 
-    def attend(self, layer: int, queries: Tensor, keys: Tensor, values: Tensor, bias: Tensor | None) -> Tensor: ...
+    def attend(self, layer: int, queries: Tensor, keys: Tensor, values: Tensor, bias: Tensor | None) -> Tensor:
+        """Store the newest keys and values [hypotheses, heads, size], and attend over the tokens so far."""
 
 
 @dataclass(frozen=True)
@@ -176,6 +200,7 @@ class Stepping:
     state: list[Tensor]
 
     def distances(self) -> Tensor:
+        """Return how far each cached key is ahead of the newest token: [sentences, 1, entries]."""
         return self.cache.distances(self.layer)
 
     def __call__(
@@ -186,12 +211,15 @@ class Stepping:
 
 @dataclass(frozen=True)
 class _Filling:
+    """One layer's attention backend for the prompts, which also stores their keys and values in the cache."""
+
     stored: list[Tensor]
     rows: Rows
     sdpa: AttentionBackend
     state: list[Tensor]
 
     def distances(self) -> Tensor:
+        """Return how far each key is ahead of each query."""
         return self.sdpa.distances()
 
     def __call__(

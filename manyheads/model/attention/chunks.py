@@ -16,7 +16,10 @@ _LARGEST = 128
 
 @dataclass(frozen=True)
 class Chunks:
-    """Each is of one sentence, and a sentence's last is padded with zeros."""
+    """A layout of packed tokens in chunks of one width.
+
+    Each chunk is of one sentence, and a sentence's last is padded with zeros.
+    """
 
     rows: Rows
     sentence: Tensor  # [chunks]
@@ -26,25 +29,35 @@ class Chunks:
 
     @classmethod
     def of(cls, lengths: np.ndarray, device: torch.device) -> Self:
+        """Cut sentences of these lengths into chunks about as wide as their mean length, up to a limit."""
         size = min(aligned(int(lengths.mean())), _LARGEST)
         counts = -(-lengths // size)
-        sentence, number = np.repeat(np.arange(len(lengths)), counts), positions(counts)
+        sentence = np.repeat(np.arange(len(lengths)), counts)
+        number = positions(counts)
         sizes = np.minimum(lengths[sentence] - number * size, size)
         rows = Rows.of(sizes, np.arange(len(sizes)), np.zeros_like(sizes), device)
-        on_device = {"sentence": sentence, "number": number, "counts": counts}
-        return cls(rows, **{name: to_device(x, device) for name, x in on_device.items()}, most=int(counts.max()))
+        return cls(
+            rows=rows,
+            sentence=to_device(sentence, device),
+            number=to_device(number, device),
+            counts=to_device(counts, device),
+            most=int(counts.max()),
+        )
 
     def spread(self, x: Tensor) -> Tensor:
-        """[tokens, heads, size] -> [chunks, heads, width, size]"""
+        """Lay tokens out in chunks, with zeros as padding: [tokens, heads, size] -> [chunks, heads, width, size]."""
         return self.rows.spread(x) * (self.rows.sentence_at >= 0)[:, None, :, None]
 
     def totals(self, x: Tensor) -> Tensor:
-        """[chunks, ...] -> fp32 or better [sentences, ...]. They are added in order, so a recomputation is the same."""
+        """Return the sum over each sentence's chunks: [chunks, ...] -> fp32 or better [sentences, ...].
+
+        They are added in order, so a recomputation is the same.
+        """
         x = x.to(torch.promote_types(x.dtype, torch.float32))
         return torch.segment_reduce(x, "sum", lengths=self.counts, unsafe=True)
 
     def before(self, x: Tensor) -> Tensor:
-        """[chunks, a, b, c] -> the sum over each one's earlier chunks.
+        """Return for each chunk the sum over its sentence's earlier chunks: [chunks, a, b, c] -> the same.
 
         It doubles its reach in each round. One running sum over all would let a sentence round another's.
         """

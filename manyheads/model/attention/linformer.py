@@ -5,7 +5,6 @@ That mixes in later tokens, so a decoder keeps full attention.
 
 from typing import Any
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -23,9 +22,14 @@ from manyheads.parallel.tensor import copy_to_group
 
 
 class Linformer(MultiHeadAttention, takes_shards=True):
-    """The heads share the paper's E and F, which lie side by side in `projections`: [places, 2 x rank]."""
+    """Self-attention in which an encoder's tokens attend to `rank` learned mixtures of their keys and values.
+
+    The heads share the paper's E and F, which lie side by side in `projections`: [places, 2 x rank].
+    """
 
     class Settings(Section):
+        """The settings of Linformer."""
+
         rank: Width = 128
 
     @classmethod
@@ -42,14 +46,17 @@ class Linformer(MultiHeadAttention, takes_shards=True):
     def attend(self, queries: Tensor, keys: Tensor, values: Tensor, tokens: Tokens, sdpa: AttentionBackend) -> Tensor:
         if self.site.is_causal:
             return super().attend(queries, keys, values, tokens, sdpa)
-        chunks, backend = Chunks.of(tokens.lengths, queries.device), self.site.backend
-        own = backend.look_up(copy_to_group(self.projections, self.site.group), tokens.positions)
-        keys, values = (
-            chunks.totals(weights.mT @ chunks.rows.spread(x)).index_select(0, chunks.sentence).to(x.dtype)
-            for weights, x in zip(
-                torch.chunk(chunks.spread(own[:, None]), 2, dim=3), for_each_query(queries, keys, values), strict=True
-            )
-        )  # [chunks, heads, rank, size]
+        chunks = Chunks.of(tokens.lengths, queries.device)
+        backend = self.site.backend
+        projections = backend.look_up(copy_to_group(self.projections, self.site.group), tokens.positions)
+
+        def projected(weights: Tensor, x: Tensor) -> Tensor:
+            """Return each chunk's copy of its sentence's mixtures: [chunks, heads, rank, size]."""
+            return chunks.totals(weights.mT @ chunks.rows.spread(x)).index_select(0, chunks.sentence).to(x.dtype)
+
+        keys, values = map(
+            projected, chunks.spread(projections[:, None]).chunk(2, dim=3), for_each_query(queries, keys, values)
+        )
         return chunks.rows.pack(F.scaled_dot_product_attention(chunks.rows.spread(queries), keys, values))
 
     def flops(self, tokens: float, keys: float) -> float:

@@ -3,7 +3,7 @@
 A query then needs only the sum over its keys of features x value, which in decoding is a state of constant size.
 """
 
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -16,7 +16,7 @@ from manyheads.model.attention.approximate import Draws, check_scores_are_not_ne
 from manyheads.model.attention.chunks import Chunks
 from manyheads.model.attention.multi_head import MultiHeadAttention
 from manyheads.model.attention.padding import for_each_query
-from manyheads.model.attention.sdpa import state_of
+from manyheads.model.attention.sdpa import AttentionBackend, state_of
 from manyheads.model.batch import Tokens
 from manyheads.model.sublayer import Site, matrix_elements
 
@@ -24,7 +24,11 @@ FLOOR = 1e-6  # of a key's features: keys whose features all underflow get equal
 
 
 class Performer(MultiHeadAttention, takes_shards=True):
+    """Self-attention that estimates the softmax by random features, at a cost that is linear in length."""
+
     class Settings(Section):
+        """The settings of Performer."""
+
         features: Width = 128
         redraw: bool = True  # in each step
 
@@ -37,22 +41,31 @@ class Performer(MultiHeadAttention, takes_shards=True):
         self.directions = Draws(site, self._directions, settings.redraw)
 
     def _directions(self, rng: np.random.Generator) -> np.ndarray:
-        """[features, d_k]: each is Gaussian, and those of a block are orthogonal."""
+        """Draw the features' directions, [features, d_k]. Each is Gaussian, and those of a block are orthogonal."""
         size = self.site.config.key_size
-        bases, triangles = np.linalg.qr(rng.normal(size=(-(-self.settings.features // size), size, size)))
+        blocks = -(-self.settings.features // size)
+        bases, triangles = np.linalg.qr(rng.normal(size=(blocks, size, size)))
         units = (bases.swapaxes(1, 2) * np.sign(triangles.diagonal(0, 1, 2))[..., None]).reshape(-1, size)
         return (units * np.sqrt(rng.chisquare(size, (len(units), 1))))[: self.settings.features]
 
-    def attend(self, queries: Tensor, keys: Tensor, values: Tensor, tokens: Tokens, sdpa: Any) -> Tensor:
-        given, exact = queries.dtype, torch.promote_types(queries.dtype, torch.float32)  # 16 bits cannot hold the sums
+    def attend(self, queries: Tensor, keys: Tensor, values: Tensor, tokens: Tokens, sdpa: AttentionBackend) -> Tensor:
+        dtype = queries.dtype
+        exact = torch.promote_types(dtype, torch.float32)  # 16 bits cannot hold the sums
         keys, values = for_each_query(queries, keys, values)
         queries, keys = (x.to(exact) * x.shape[2] ** -0.25 for x in (queries, keys))
         values = F.pad(values.to(exact), (0, 1), value=1)  # so that the last sum is that of the weights
-        sums = (self._step if tokens.is_step else self._whole)(queries, keys, values, tokens, state_of(sdpa))
-        return (sums[..., :-1] / sums[..., -1:]).to(given)
+        state = state_of(sdpa)
+        if tokens.is_step:
+            sums = self._step(queries, keys, values, tokens, cast(list[Tensor], state))
+        else:
+            sums = self._whole(queries, keys, values, tokens, state)
+        return (sums[..., :-1] / sums[..., -1:]).to(dtype)
 
     def _features(self, queries: Tensor, keys: Tensor, tokens: Tokens) -> tuple[Tensor, Tensor]:
-        """Any factor of a query's cancels. A key's squared length goes in as one more input, to save a pass."""
+        """Return the random features of the queries and of the keys: [..., d_k] -> [..., features].
+
+        Any factor of a query's cancels. A key's squared length goes in as one more input, to save a pass.
+        """
         directions = self.directions(tokens).to(queries.dtype)
         keys = torch.cat([keys, keys.square().sum(-1, keepdim=True)], -1)
         of_keys = F.linear(keys, F.pad(directions, (0, 1), value=-0.5)).exp_() + FLOOR
@@ -61,6 +74,10 @@ class Performer(MultiHeadAttention, takes_shards=True):
     def _whole(
         self, queries: Tensor, keys: Tensor, values: Tensor, tokens: Tokens, state: list[Tensor] | None
     ) -> Tensor:
+        """Return each query's weighted sum of values, for whole sentences: [tokens, heads, size].
+
+        If they are prompts, their sums over keys are left in `state`.
+        """
         chunks = Chunks.of(tokens.lengths, queries.device)
         # Laid out first, since the features are several times as large.
         queries, keys, values = (
@@ -75,6 +92,7 @@ class Performer(MultiHeadAttention, takes_shards=True):
         return chunks.rows.pack(queries @ chunks.totals(summed).index_select(0, chunks.sentence).mT)
 
     def _step(self, queries: Tensor, keys: Tensor, values: Tensor, tokens: Tokens, state: list[Tensor]) -> Tensor:
+        """Add the newest tokens to `state`, and return each query's weighted sum: [hypotheses, heads, size]."""
         queries, keys = self._features(queries, keys, tokens)
         state[:] = [sum(state, values[..., None] * keys[:, :, None])]
         return (state[0] @ queries[..., None])[..., 0]

@@ -6,7 +6,7 @@ Queries, keys and values are [tokens, heads, size]. Keys and values may have few
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache, partial
-from typing import Any, Protocol, Self
+from typing import Protocol, Self
 
 import numpy as np
 import torch
@@ -21,24 +21,28 @@ from manyheads.model.attention.sparse import Pattern, SparseAttention
 
 
 class AttentionBackend(Protocol):
-    """A way to compute it, which knows which keys each query sees."""
+    """A way to compute attention for one batch, which knows which keys each query sees."""
 
     def distances(self) -> Tensor:
-        """How far each key is ahead of each query. A bias is [heads, *this shape]."""
+        """Return how far each key is ahead of each query. A bias is [heads, *this shape]."""
 
     def __call__(
         self, queries: Tensor, keys: Tensor, values: Tensor, dropout: float = 0.0, bias: Tensor | None = None
-    ) -> Tensor: ...
+    ) -> Tensor:
+        """Return each query's weighted mean of the values that it sees: [tokens, heads, size]."""
 
 
-def state_of(sdpa: AttentionBackend) -> Any:
-    """In decoding, a list for a layer's own tensors [hypotheses, ...], which follow their hypotheses. Else none."""
+def state_of(sdpa: AttentionBackend) -> list[Tensor] | None:
+    """Return the list in which a layer may keep tensors [hypotheses, ...] in decoding, or None outside decoding.
+
+    They are reordered in each step, so that they follow their hypotheses.
+    """
     return getattr(sdpa, "state", None)
 
 
 @dataclass(frozen=True)
 class PackedAttention:
-    """For a backend's kernel that reads packed tokens as they are, such as variable-length flash attention."""
+    """Attention by a kernel that reads packed tokens as they are, such as variable-length flash attention."""
 
     backend: Backend
     offsets: Offsets
@@ -46,6 +50,7 @@ class PackedAttention:
     general: Callable[[], AttentionBackend]  # for what the kernel cannot do, which a user's attention may ask for
 
     def distances(self) -> Tensor:
+        """Return how far each key is ahead of each query, as the general backend lays them out."""
         return self.general().distances()
 
     def __call__(
@@ -57,22 +62,31 @@ class PackedAttention:
 
 
 class CheckedAttention:
-    """What a self-attention module is given. The kernels trust their inputs, so this checks them."""
+    """The backend that a self-attention module is given, which checks the shapes and casts the types of its inputs.
+
+    The kernels trust their inputs.
+    """
 
     def __init__(self, sdpa: AttentionBackend, tokens: int, dtype: torch.dtype) -> None:
-        self._sdpa, self._tokens, self._dtype = sdpa, tokens, dtype
+        self._sdpa = sdpa
+        self._tokens = tokens
+        self._dtype = dtype
 
     @property
     def state(self) -> list[Tensor] | None:
+        """The layer's own tensors in decoding: see `state_of`."""
         return state_of(self._sdpa)
 
     def distances(self) -> Tensor:
+        """Return how far each key is ahead of each query."""
         return self._sdpa.distances()
 
     def __call__(
         self, queries: Tensor, keys: Tensor, values: Tensor, dropout: float = 0.0, bias: Tensor | None = None
     ) -> Tensor:
-        q, k, v = queries.shape, keys.shape, values.shape
+        q = queries.shape
+        k = keys.shape
+        v = values.shape
         is_packed = len(q) == len(k) == len(v) == 3 and q[0] == k[0] == v[0] == self._tokens
         if not (is_packed and q[2] == k[2] and k[1] == v[1] and q[1] % k[1] == 0):
             raise UserError(f"sdpa takes [{self._tokens} tokens, heads, size], and got {list(q)}, {list(k)}, {list(v)}")
@@ -84,7 +98,7 @@ class CheckedAttention:
 
 @dataclass(frozen=True)
 class PaddedAttention:
-    """For `scaled_dot_product_attention`, which runs anywhere but needs rectangles."""
+    """Attention by `scaled_dot_product_attention`, which runs anywhere but needs the tokens padded into rectangles."""
 
     backend: Backend
     queries: Rows
@@ -94,6 +108,7 @@ class PaddedAttention:
 
     @classmethod
     def between(cls, backend: Backend, queries: Rows, keys: Rows, causal: bool, dtype: torch.dtype) -> Self:
+        """Return the backend in which each query sees the keys of its own sentence, and if `causal` no later one."""
         if queries.are_whole_sentences and keys.are_whole_sentences:
             return cls(backend, queries, keys, None, causal)
         asking = queries.sentence_at[:, None, :, None]
@@ -101,7 +116,10 @@ class PaddedAttention:
         return cls(backend, queries, keys, additive_mask(allowed.tril() if causal else allowed, dtype), causal)
 
     def distances(self) -> Tensor:
-        """A sentence is unbroken in its row, so this serves every row."""
+        """Return how far each key is ahead of each query, [width, width].
+
+        A sentence is unbroken in its row, so this serves every row.
+        """
         places = torch.arange(self.keys.sentence_at.shape[1], device=self.keys.sentence_at.device)
         return places - places[:, None]
 
@@ -109,10 +127,12 @@ class PaddedAttention:
         self, queries: Tensor, keys: Tensor, values: Tensor, dropout: float = 0.0, bias: Tensor | None = None
     ) -> Tensor:
         keys, values = for_each_query(queries, keys, values)
-        mask, spread = self.mask, (self.queries.spread(queries), self.keys.spread(keys), self.keys.spread(values))
+        spread = (self.queries.spread(queries), self.keys.spread(keys), self.keys.spread(values))
+        mask = self.mask
         if bias is not None:
-            hidden = torch.full_like(bias[:1], -torch.inf if self.causal else 0).triu(1)[None] if mask is None else mask
-            mask = hidden + bias
+            if mask is None:
+                mask = torch.full_like(bias[:1], -torch.inf if self.causal else 0).triu(1)[None]
+            mask = mask + bias
         return self.queries.pack(self.backend.attend_padded(*spread, mask, dropout, self.causal and mask is None))
 
 
@@ -121,7 +141,7 @@ ByWindow = dict[int | None, AttentionBackend]  # self-attention's backends, one 
 
 @dataclass(frozen=True)
 class AttentionBuilder:
-    """Chooses, for each batch, the fastest way to attend that suits the model and the device."""
+    """The maker of each batch's attention backends, which chooses the fastest that suit the model and the device."""
 
     backend: Backend
     dtype: torch.dtype
@@ -143,7 +163,10 @@ class AttentionBuilder:
 
     @property
     def longest_packed(self) -> int:
-        """A batch with a longer sentence is padded. The kernels may have been turned off since this was made."""
+        """The longest sentence that the kernel for packed tokens takes now. A batch with a longer one is padded.
+
+        The kernels may have been turned off since this was made.
+        """
         return 0 if self.backend.routes.get("attention") == "padded" else self.kernel_limit
 
     def needs_tiles(self, longest: int) -> bool:
@@ -151,7 +174,10 @@ class AttentionBuilder:
         return any(self._needs_tiles(pattern, longest) for pattern in self.patterns if pattern)
 
     def _needs_tiles(self, pattern: Pattern, longest: int) -> bool:
-        """A kernel for packed tokens has a window of its own, but no global tokens or random blocks."""
+        """Return whether this pattern needs sparse tiles, for sentences up to this length.
+
+        A kernel for packed tokens has a window of its own, but no global tokens or random blocks.
+        """
         return not (longest <= self.longest_packed and pattern.is_only_a_window)
 
     def by_window(self, between: "Between", side: int, causal: bool) -> ByWindow:
@@ -190,7 +216,10 @@ class AttentionBuilder:
 
 
 class Between(Protocol):
-    """Makes the backend with which one side's queries attend to one side's keys. Sides are numbered from 0."""
+    """A function that makes the backend with which one side's queries attend to one side's keys.
+
+    Sides are numbered from 0.
+    """
 
     def __call__(self, query: int, key: int, causal: bool, pattern: Pattern | None = None) -> AttentionBackend: ...
 

@@ -36,22 +36,27 @@ class Pattern(NamedTuple):
 
     @property
     def is_only_a_window(self) -> bool:
+        """Whether it has neither global tokens nor random blocks."""
         return not (self.global_tokens or self.random_blocks)
 
     def allows(self, queries: np.ndarray, keys: np.ndarray, length: int | None) -> np.ndarray:
-        """For places that broadcast together. With no `length` it is causal, and does not depend on what follows."""
+        """Return whether each query sees each key, for arrays of places that broadcast together.
+
+        `length` is the sentence's. With none the pattern is causal, and does not depend on what follows.
+        """
         allowed = (abs(queries - keys) <= self.window) | (keys < self.global_tokens) | (queries < self.global_tokens)
         for blocks in self._drawn(queries // self.block_size, length):
             allowed |= keys // self.block_size == blocks
         return allowed & (keys <= queries) if length is None else allowed
 
     def groups(self, length: int, causal: bool) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        """Runs of a sentence's queries, each with the keys that any of them may see."""
+        """Yield the places of each run of a sentence's queries, with those of the keys that any of them may see."""
         first = min(self.global_tokens, length)
         if first:
             yield np.arange(first), np.arange(first if causal else length)
         for block in range(first // self.block_size, -(-length // self.block_size)):
-            start, stop = max(block * self.block_size, first), min((block + 1) * self.block_size, length)
+            start = max(block * self.block_size, first)
+            stop = min((block + 1) * self.block_size, length)
             if start < stop:
                 drawn = self._drawn(np.array([block]), None if causal else length)
                 keys = [np.arange(first), np.arange(max(start - self.window, 0), stop + self.window)]
@@ -60,7 +65,10 @@ class Pattern(NamedTuple):
                 yield np.arange(start, stop), seen[seen < (stop if causal else length)]
 
     def _drawn(self, blocks: np.ndarray, length: int | None) -> Iterator[np.ndarray]:
-        """The random blocks that each of these blocks sees: any in the sentence, or if causal any before it."""
+        """Yield, for each draw, the random block that each of these blocks sees.
+
+        It is any in the sentence, or with no `length`, which stands for causal, any before it.
+        """
         choices = np.maximum(blocks, 1) if length is None else -(-length // self.block_size)
         return (mix(mix(blocks + 1) + draw) % choices for draw in range(self.random_blocks))
 
@@ -83,12 +91,15 @@ class _Tiles(NamedTuple):
 
 @dataclass(frozen=True)
 class SparseAttention:
+    """An attention backend that computes only the tiles of queries and keys which a `Pattern` needs."""
+
     backend: Backend
     tiles: list[_Tiles]
     slot_of: Tensor  # [tokens]: each one's place among the queries of all the tiles
 
     @classmethod
     def of(cls, pattern: Pattern, lengths: np.ndarray, causal: bool, backend: Backend, dtype: torch.dtype) -> Self:
+        """Return the backend for self-attention with this pattern, over sentences of these lengths."""
         device = backend.device
         by_size = defaultdict(list)  # within a factor of two, so that a long sentence never pads a short one
         for start, length in zip((np.cumsum(lengths) - lengths).tolist(), lengths.tolist(), strict=True):
@@ -96,22 +107,31 @@ class SparseAttention:
                 allowed = pattern.allows(queries[:, None], keys, None if causal else length)
                 size = ((len(queries) - 1).bit_length(), (len(keys) - 1).bit_length())
                 by_size[size].append((start + queries, start + keys, allowed))
-        tiles, slot_of, slots = [], np.zeros(lengths.sum(), np.int64), 0
+        tiles = []
+        slot_of = np.zeros(lengths.sum(), np.int64)
+        slots = 0
         for groups in by_size.values():
             height, width = aligned(np.max([allowed.shape for *_, allowed in groups], axis=0))
             query_at, key_at = (np.zeros((len(groups), size), np.int64) for size in (height, width))
             mask = np.zeros((len(groups), 1, height, width), bool)
             for number, (queries, keys, allowed) in enumerate(groups):
-                query_at[number, : len(queries)], key_at[number, : len(keys)] = queries, keys
+                query_at[number, : len(queries)] = queries
+                key_at[number, : len(keys)] = keys
                 mask[number, 0, : len(queries), : len(keys)] = allowed
                 mask[number, 0, len(queries) :] = True  # no softmax over nothing
                 slot_of[queries] = slots + number * height + np.arange(len(queries))
             slots += query_at.size
-            places = (to_device(array, device) for array in (query_at, key_at))
-            tiles.append(_Tiles(next(places), next(places), additive_mask(to_device(mask, device), dtype)))
+            tiles.append(
+                _Tiles(
+                    query_at=to_device(query_at, device),
+                    key_at=to_device(key_at, device),
+                    mask=additive_mask(to_device(mask, device), dtype),
+                )
+            )
         return cls(backend, tiles, to_device(slot_of, device))
 
     def distances(self) -> Tensor:
+        """Return how far each key is ahead of each query, for all the tiles' pairs end to end: [pairs]."""
         return torch.cat([(tiles.key_at[:, None] - tiles.query_at[..., None]).flatten() for tiles in self.tiles])
 
     def __call__(

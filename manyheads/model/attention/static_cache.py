@@ -11,7 +11,9 @@ from manyheads.model.attention.sdpa import AttentionBackend
 
 
 class StaticCache:
-    """It goes on from a `Cache` that has room for its steps. No sentence leaves it, and nothing is compacted.
+    """A cache of self-attention's keys and values whose tensors keep their shapes and addresses.
+
+    It goes on from a `Cache` that has room for its steps. No sentence leaves it, and nothing is compacted.
 
     A query attends over the whole capacity, and a mask hides the entries that are not written yet.
     """
@@ -34,7 +36,7 @@ class StaticCache:
         return [self._seen, self._places, self._newest, self._written]
 
     def advance(self, parents: Tensor) -> Tensor:
-        """Begin a step, in which hypothesis i extends `parents[i]`. Returns the places of their new tokens."""
+        """Begin a step, in which hypothesis i extends `parents[i]`, and return the places of their new tokens."""
         sentences, width, _ = self._seen.shape
         self._newest.add_(1)
         self._written.add_(width)
@@ -45,12 +47,15 @@ class StaticCache:
         return self._newest.expand(-1, width).flatten()
 
     def distances(self, layer: int) -> Tensor:
+        """Return how far each entry is ahead of the newest token: [sentences, 1, capacity]."""
         return (self._places - self._newest)[:, None]
 
     def of_layer(self, layer: int) -> AttentionBackend:
+        """Return a layer's backend of self-attention for this step."""
         return Stepping(self, layer, [])
 
     def attend(self, layer: int, queries: Tensor, keys: Tensor, values: Tensor, bias: Tensor | None) -> Tensor:
+        """Store the newest keys and values [hypotheses, heads, size], and attend over the tokens so far."""
         for stored, newest in zip(self._stored[layer], (keys, values), strict=True):
             stored.index_copy_(1, self._written, newest.unflatten(0, self._seen.shape[:2]))
         keys, values = (stored.transpose(1, 2) for stored in self._stored[layer])

@@ -26,7 +26,7 @@ from manyheads.parallel.parameters import ZEROS, Init, new_parameter, xavier
 from manyheads.parallel.sequence import shard_of, whole_of
 from manyheads.parallel.tensor import copy_to_group
 
-LOAD = "experts/load"  # a term with each expert's share of the tokens
+LOAD = "experts/load"  # the name under which each expert's share of the tokens is logged
 BIAS_GAIN = 128  # Adam moves one bias far more slowly than a whole row of weights moves its logit
 _BALANCE_WEIGHT = 1e-3  # Adam ignores it. It only keeps the bias out of the gradient's norm
 # Every other expert's share is this much larger. A load that met its share exactly would leave a gradient of rounding
@@ -36,12 +36,15 @@ _SPREAD = 0.1  # the standard deviation of a new router's logits
 
 
 def initial_gate(experts: int) -> float:
-    """About the largest probability that a new router gives, by Blom's estimate of the largest of normal values."""
+    """Return about the largest probability that a new router gives a token.
+
+    It uses Blom's estimate of the largest of some normal values.
+    """
     return math.exp(_SPREAD * NormalDist().inv_cdf((experts - 0.375) / (experts + 0.25))) / experts
 
 
 class Router(nn.Module):
-    """[tokens, d_model] -> fp32 probabilities [tokens, experts]. Each tensor rank has its own tokens."""
+    """The module that rates the experts for each token. Each tensor rank has its own tokens."""
 
     def __init__(self, site: Site) -> None:
         super().__init__()
@@ -52,19 +55,24 @@ class Router(nn.Module):
         self.bias = new_parameter((config.experts,), ZEROS)
 
     def forward(self, x: Tensor) -> Tensor:
+        """Return each expert's probability for each token: [tokens, d_model] -> fp32 [tokens, experts]."""
         exact = torch.promote_types(x.dtype, torch.float32)
-        weight, bias = copy_to_group(self.weight, self.group).to(exact), self.bias.detach().to(exact)
+        weight = copy_to_group(self.weight, self.group).to(exact)
+        bias = self.bias.detach().to(exact)
         return _Logits.apply(x, weight, self.backend).add(bias, alpha=BIAS_GAIN).softmax(1)
 
     def balance(self, loads: Tensor) -> Tensor:
-        """Zero, but its gradient lowers the bias of each expert that has more than its share."""
+        """Return a loss of zero, whose gradient lowers the bias of each expert that has more than its share.
+
+        `loads` [experts] has the count of tokens that each was given.
+        """
         bias = copy_to_group(self.bias, self.group).to(loads.dtype)
         tilt = torch.arange(len(loads), device=loads.device) % 2 * _TILT
         return (bias - bias.detach()).dot(loads - loads.mean() * (1 + tilt - tilt.mean()))
 
 
 class _Logits(torch.autograd.Function):
-    """In the weight's type, without keeping a copy of the input in it."""
+    """The router's product, computed in the weight's type without keeping a copy of the input in that type."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, backend: Backend) -> Tensor:
@@ -78,7 +86,10 @@ class _Logits(torch.autograd.Function):
 
 
 class Experts(FeedForward, takes_shards=True):
-    """Its matrices have the names and layout of `Dense`'s, with the experts on a new first axis."""
+    """A feed-forward sublayer that sends each token to a few of its experts: [tokens, d_model] -> the same.
+
+    Its matrices have the names and layout of `Dense`'s, with the experts on a new first axis.
+    """
 
     capture_obstacle = "experts get another count of tokens from each batch"
 
@@ -91,17 +102,16 @@ class Experts(FeedForward, takes_shards=True):
     def __init__(self, site: Site, settings: Any = None) -> None:
         super().__init__(site, settings)
         config = site.config
-        experts, d_model, d_ff, rest = (
-            config.experts,
-            config.d_model,
-            config.d_ff,
-            (site.experts, site.backend, config.bias),
-        )
+        experts = config.experts
+        d_model = config.d_model
+        d_ff = config.d_ff
         self.router = Router(site)
-        self.up = ExpertLinear(
-            (experts, (2 if config.is_gated else 1) * d_ff, d_model), xavier(d_model, d_ff), *rest, False
+        up_shape = (experts, 2 * d_ff if config.is_gated else d_ff, d_model)
+        down_shape = (experts, d_ff, d_model)
+        self.up = ExpertLinear(up_shape, xavier(d_model, d_ff), site.experts, site.backend, config.bias, False)
+        self.down = ExpertLinear(
+            down_shape, xavier(d_ff, d_model, site.gain), site.experts, site.backend, config.bias, True
         )
-        self.down = ExpertLinear((experts, d_ff, d_model), xavier(d_ff, d_model, site.gain), *rest, True)
         self.up.parts = {"gate": 1, "up": 1} if config.is_gated else {"up": 1}
         self.dropout = Dropout(config.expert_dropout, f"{site.name}.experts", site.backend)
         # They begin by adding nothing, so that a dense model can be the start of this one.
@@ -117,32 +127,42 @@ class Experts(FeedForward, takes_shards=True):
         return y if self.shared is None else y + self.shared(x, tokens)
 
     def _routed(self, x: Tensor, tokens: Tokens) -> Tensor:
-        """For this tensor rank's tokens. One expert is weighted by its probability, and several by their shares."""
-        site, each = self.site, self.site.config.experts_per_token
+        """Send this tensor rank's tokens to their experts, and return the weighted outputs: [tokens, d_model].
+
+        One expert is weighted by its probability, and several by their shares.
+        """
+        site = self.site
+        per_token = self.site.config.experts_per_token
         probabilities = self.router(x)
-        gates, chosen = probabilities.topk(each)
+        gates, chosen = probabilities.topk(per_token)
         if not tokens.share:  # a dummy batch's tokens are all alike, and would fill one rank's memory
             chosen = torch.arange(chosen.numel(), device=x.device).view_as(chosen) % site.config.experts
-        gates = self.dropout(
-            gates / gates.sum(1, keepdim=True) if each > 1 else gates, tokens.noise_of_shard(site.group)
-        )
-        gates = gates if site.config.expert_scale == 1 else gates * site.config.expert_scale
+        if per_token > 1:
+            gates = gates / gates.sum(1, keepdim=True)
+        gates = self.dropout(gates, tokens.noise_of_shard(site.group))
+        if site.config.expert_scale != 1:
+            gates = gates * site.config.expert_scale
         if tokens.aux_losses is not None:
             real = max(tokens.count - site.group.rank * len(x), 0)
             tokens.aux_losses.extend(self._aux_losses(probabilities[:real].detach(), chosen[:real]))
-        rows = x[:, None].expand(-1, each, -1).flatten(0, 1)
+        rows = x[:, None].expand(-1, per_token, -1).flatten(0, 1)
         rows = through_experts(rows, chosen.flatten(), site.config.experts, self._compute, site.experts, site.backend)
         weighted = rows * gates.to(x.dtype).view(-1, 1)
-        return weighted.unflatten(0, (-1, each)).sum(1) if each > 1 else weighted
+        return weighted.unflatten(0, (-1, per_token)).sum(1) if per_token > 1 else weighted
 
     def _compute(self, rows: Tensor, counts: Tensor) -> Tensor:
+        """Run this rank's experts on `rows` [rows, d_model], which are sorted by expert, with `counts` for each."""
         site = self.site
         sizes = site.backend.group_sizes(counts, rows)
         return self.down(activated(self.up(rows, sizes), site.config.activation, site.backend, self.up), sizes)
 
     def _aux_losses(self, probabilities: Tensor, chosen: Tensor) -> list[AuxLoss]:
-        """The logs take the mean over tensor ranks, which here have different tokens."""
-        loads, ranks = count_by_expert(chosen, probabilities.shape[1]).to(probabilities.dtype), self.site.group.size
+        """Return the loss that balances the router, and the experts' loads and the router's entropy for the logs.
+
+        The logs take the mean over tensor ranks, which here have different tokens.
+        """
+        loads = count_by_expert(chosen, probabilities.shape[1]).to(probabilities.dtype)
+        ranks = self.site.group.size
         return [
             AuxLoss("", self.router.balance(loads), _BALANCE_WEIGHT),
             AuxLoss(LOAD, ranks * loads / chosen.shape[1], 0),
@@ -150,5 +170,6 @@ class Experts(FeedForward, takes_shards=True):
         ]
 
     def flops(self, tokens: float, keys: float) -> float:
-        config, routed = self.site.config, matrix_elements(self.up) + matrix_elements(self.down)
+        config = self.site.config
+        routed = matrix_elements(self.up) + matrix_elements(self.down)
         return 2 * tokens * (matrix_elements(self) - routed * (1 - config.experts_per_token / config.experts))

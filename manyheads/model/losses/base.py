@@ -23,6 +23,7 @@ from manyheads.parallel.tensor import VocabParallelEmbedding, copy_to_group
 if TYPE_CHECKING:
     from manyheads.model.description import Description
 
+# The names that the trainer logs itself, under `train/`.
 _TAKEN = (
     "loss",
     "accuracy",
@@ -51,6 +52,7 @@ class Output(TakesAuxLosses):
         return self.labels.shape[0]
 
     def add_loss(self, name: str, values: Tensor, weight: float = 1.0) -> None:
+        """Add `weight` times the step's mean of `values` [labels] to the loss, and log it as `train/name`."""
         if name in _TAKEN:
             raise UserError(f"the trainer logs train/{name} itself, so give your value another name")
         super().add_loss(name, values, weight)
@@ -60,16 +62,16 @@ class Output(TakesAuxLosses):
         weights = self.label_weights
         if mixed and weights is not None:
             raise UserError("this loss does not take examples that have label weights")
-        loss, divergence, *measures = fused_cross_entropy(
+        loss, divergence, negative_log_likelihood, right = fused_cross_entropy(
             self.vocabulary, self.states, self.labels, label_smoothing, z_loss, mixed, self.is_real, weights
         )
-        self._measured(*measures)
+        self._measured(negative_log_likelihood, right)
         if mixed and self.aux_losses is not None:
             self.aux_losses.append(AuxLoss("divergence", divergence, 0))
         return loss
 
     def logits(self) -> Tensor:
-        """[labels, vocabulary], in at least fp32. They take far more memory than `cross_entropy` does."""
+        """Return the logits [labels, vocabulary], in at least fp32. They take far more memory than `cross_entropy`."""
         logits = all_logits(self.vocabulary, self.states)
         labels = self.labels if self.is_real is None else self.labels.where(self.is_real, -1)
         right = (logits.argmax(1) == labels).sum()
@@ -111,13 +113,15 @@ class Output(TakesAuxLosses):
         return self.array(LABEL_WEIGHTS) if LABEL_WEIGHTS in self.examples.further else None
 
     def _measured(self, negative_log_likelihood: Tensor, right: Tensor) -> None:
-        if self.aux_losses is not None and not any(term.name == "log_perplexity" for term in self.aux_losses):
+        """Log the summed negative log-likelihood and the count of right guesses, once for a micro-batch."""
+        if self.aux_losses is not None and not any(aux_loss.name == "log_perplexity" for aux_loss in self.aux_losses):
             self.aux_losses.extend(
                 [AuxLoss("log_perplexity", negative_log_likelihood, 0), AuxLoss("accuracy", right, 0)]
             )
 
 
 def all_logits(vocabulary: VocabParallelEmbedding, x: Tensor) -> Tensor:
+    """Return the logits of every class, on every tensor rank: [tokens, d_model] -> fp32 or better [tokens, classes]."""
     logits = vocabulary.gather(vocabulary.logits(copy_to_group(x, vocabulary.group)))
     return logits[:, : vocabulary.size].to(torch.promote_types(logits.dtype, torch.float32))
 
@@ -135,18 +139,22 @@ class Loss(Configurable):
         cls.captures = captures
 
     def __init__(self, config: TrainConfig, settings: Any = None) -> None:
-        self.config, self.settings = config, settings
+        self.config = config
+        self.settings = settings
 
     @property
     def fingerprint(self) -> str:
-        """Of its teacher's weights. Checkpoints record it, so that the teacher may move but not change."""
+        """A fingerprint of its teacher's weights, or an empty string if it has no teacher.
+
+        Checkpoints record it, so that the teacher may move but not change.
+        """
         return ""
 
     def teacher(self) -> "Description | None":
         """Return any second model that the last stage runs without gradients, for the planner."""
 
     def start(self, grid: Grid, precision: Precision) -> None:
-        """Called once, on the ranks that will compute the loss."""
+        """Set up whatever the loss needs on the device. It is called once, on the ranks that will compute the loss."""
 
     def __call__(self, output: Output) -> Tensor:
         """Return the loss summed over the micro-batch. The trainer divides it by the step's count of `mean_over`."""
@@ -154,5 +162,7 @@ class Loss(Configurable):
 
 
 class CrossEntropy(Loss, captures=True):
+    """The paper's loss: cross-entropy with label smoothing, and any z-loss."""
+
     def __call__(self, output: Output) -> Tensor:
         return output.cross_entropy(self.config.label_smoothing, self.config.z_loss)

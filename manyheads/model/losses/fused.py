@@ -38,48 +38,62 @@ def fused_cross_entropy(
     is_real: Tensor | None = None,
     weights: Tensor | None = None,
 ) -> tuple[Tensor, ...]:
-    """[tokens, d_model] and [tokens] -> fp32 sums over the tokens, on every tensor rank: the loss; and with no
-    gradient, the divergence, the negative log-likelihood and the right guesses.
+    """Project `x` [tokens, d_model] to the vocabulary, and return the loss against `labels` [tokens].
+
+    The result is four fp32 sums over the tokens, on every tensor rank: the loss; and with no gradient, the divergence,
+    the negative log-likelihood and the right guesses.
 
     Only the tokens that `is_real` marks count, and each as much as its entry in `weights`, if those are given.
     """
     if is_real is not None:  # with a state of zeros and a label that no rank has, most of the sums leave a token out
         x = x.where(is_real[:, None], 0)
         labels = labels.where(is_real, -1)
-    given = (labels, weights, smoothing, z_loss, mixed, vocabulary, torch.is_grad_enabled())
-    return _FusedLoss.apply(copy_to_group(x, vocabulary.group), vocabulary.weight, vocabulary.bias, given)
+    arguments = (labels, weights, smoothing, z_loss, mixed, vocabulary, torch.is_grad_enabled())
+    return _FusedLoss.apply(copy_to_group(x, vocabulary.group), vocabulary.weight, vocabulary.bias, arguments)
 
 
 def label_log_probabilities(vocabulary: VocabParallelEmbedding, x: Tensor, labels: Tensor) -> Tensor:
-    """[tokens, d_model] and [tokens] -> fp32 [tokens], with no gradient."""
+    """Return each label's log-probability, with no gradient: [tokens, d_model] and [tokens] -> fp32 [tokens]."""
     chunks = zip(x.split(LOSS_CHUNK_TOKENS), labels[:, None].split(LOSS_CHUNK_TOKENS), strict=True)
     return torch.cat([log_probabilities(vocabulary, part).gather(1, wanted)[:, 0] for part, wanted in chunks])
 
 
 def _chunk_size(tokens: int, most: int) -> int:
-    """Of the fewest chunks of about `most` tokens or fewer, as even as can be."""
+    """Return the size that divides the tokens into the fewest even chunks of about `most` tokens or fewer."""
     chunks = -(-tokens // max(most, LOSS_CHUNK_TOKENS))
     return -(-tokens // (chunks * _CHUNK_MULTIPLE)) * _CHUNK_MULTIPLE
 
 
 def log_normalisers(vocabulary: VocabParallelEmbedding, logits: Tensor) -> Tensor:
-    """Over all classes, from the logits of this rank's."""
+    """Return each token's logsumexp over all classes, [tokens], from the logits of this rank's classes."""
     return _over_the_group(vocabulary.group, *vocabulary.backend.log_sum_exp(logits, vocabulary.real_rows))[0]
 
 
 def _over_the_group(group: Group, normalisers: Tensor, peaks: Tensor) -> tuple[Tensor, Tensor]:
-    """From those of this rank's classes to those of all."""
+    """Return each token's logsumexp and largest logit over all classes, from those over this rank's classes."""
     if group.size == 1:
         return normalisers, peaks
     peaks = group.max_(peaks)
     return peaks + group.sum_((normalisers - peaks).exp()).log(), peaks
 
 
+def _zero_gradient(parameter: Tensor | None, dtype: torch.dtype) -> Tensor | None:
+    """Return zeros in which to sum a parameter's gradient, or None if it is absent or frozen."""
+    if parameter is None or not parameter.requires_grad:
+        return None
+    return torch.zeros_like(parameter, dtype=dtype)
+
+
 class _FusedLoss(torch.autograd.Function):
+    """The loss of `fused_cross_entropy`. Its forward pass makes the gradients, and its backward pass scales them."""
+
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, given: tuple) -> tuple[Tensor, ...]:
-        labels, weights, smoothing, z_loss, mixed, vocabulary, learn = given
-        backend, group, real = vocabulary.backend, vocabulary.group, vocabulary.real_rows
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, arguments: tuple) -> tuple[Tensor, ...]:
+        """Return the sums of `fused_cross_entropy`, and save the loss's gradients for `x`, `weight` and `bias`."""
+        labels, weights, smoothing, z_loss, mixed, vocabulary, learn = arguments
+        backend = vocabulary.backend
+        group = vocabulary.group
+        real = vocabulary.real_rows
         exact = torch.promote_types(x.dtype, torch.float32)
         rows, here = vocabulary.locate(labels)
         counted = (labels >= 0).to(exact)
@@ -96,15 +110,20 @@ class _FusedLoss(torch.autograd.Function):
 
         # mean(z) is linear in x and in the matrix, so neither it nor its gradients need the logits.
         share = mixed.cross_entropy_weight if mixed else 1.0
-        uniform, pull = share * smoothing / vocabulary.size, share * (1 - smoothing)
-        x_sum, weight_sum = weighted(x).sum(0, dtype=exact), weight[:real].sum(0, dtype=exact)
-        grad_weight, grad_bias = (
-            torch.zeros_like(each, dtype=exact) if learn and each is not None and each.requires_grad else None
-            for each in (weight, bias)
-        )
-        grad_x, by_token, divergence, own_labels = [], [], x_sum.new_zeros(()), rows.where(here, -1)
-        for span in (slice(start, start + chunk) for start in range(0, len(x), chunk)):
-            part, row = x[span], rows[span]
+        uniform = share * smoothing / vocabulary.size  # the weight of every class in the smoothed target
+        pull = share * (1 - smoothing)  # the label's further weight
+        x_sum = weighted(x).sum(0, dtype=exact)
+        weight_sum = weight[:real].sum(0, dtype=exact)
+        grad_weight = _zero_gradient(weight, exact) if learn else None
+        grad_bias = _zero_gradient(bias, exact) if learn else None
+        grad_x = []
+        by_token = []  # for each chunk, [3, tokens]: the log-normalisers, the largest logits and the labels' logits
+        divergence = x_sum.new_zeros(())
+        own_labels = rows.where(here, -1)
+        for start in range(0, len(x), chunk):
+            span = slice(start, start + chunk)
+            part = x[span]
+            row = rows[span]
             logits = backend.linear(part, weight, bias)
             normaliser, peak = _over_the_group(group, *backend.log_sum_exp(logits, real))
             by_token.append(torch.stack([normaliser, peak, logits.gather(1, row[:, None])[:, 0].to(exact)]))
@@ -131,23 +150,30 @@ class _FusedLoss(torch.autograd.Function):
             of_smoothing = weighted((uniform * weight_sum).expand(len(x), -1))
             ctx.save_for_backward(torch.cat(grad_x) - of_smoothing, grad_weight, grad_bias)
         ctx.dtype = x.dtype
+
+        # Sum over the tokens, and then over the tensor ranks, each of which has only some of the classes.
         normalisers, peaks, label_logits = torch.cat(by_token, 1)
         normalisers = normalisers * counted
-        own = [
+        partial_sums = [
             weighted(label_logits.where(here, 0)).sum(),
             x_sum.dot(weight_sum) + (0 if bias is None else count * bias[:real].sum(dtype=exact)),
             weighted(here & (label_logits == peaks)).sum(dtype=exact),
         ]
-        (label_logit, logit_sum, right), normaliser = group.sum_(torch.stack(own)), weighted(normalisers).sum()
+        label_logit, logit_sum, right = group.sum_(torch.stack(partial_sums))
+        normaliser = weighted(normalisers).sum()
         loss = (
             share * normaliser
             + z_loss * weighted(normalisers).dot(normalisers)
             - (pull * label_logit + uniform * logit_sum)
         )
-        loss = loss + mixed.weight * divergence if mixed else loss
-        ctx.mark_non_differentiable(*(measures := (divergence, normaliser - label_logit, right.clone())))
+        if mixed:
+            loss = loss + mixed.weight * divergence
+        measures = (divergence, normaliser - label_logit, right.clone())
+        ctx.mark_non_differentiable(*measures)
         return loss, *measures
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
-        return *(None if saved is None else saved.mul_(grad).to(ctx.dtype) for saved in ctx.saved_tensors), None
+        """Return the saved gradients, multiplied in place by that of the loss."""
+        gradients = [None if saved is None else saved.mul_(grad).to(ctx.dtype) for saved in ctx.saved_tensors]
+        return *gradients, None

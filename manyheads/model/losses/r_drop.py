@@ -18,9 +18,13 @@ log = logging.getLogger(__name__)
 
 
 class RDrop(Loss):
+    """The cross-entropy of two copies of each example, plus the symmetric KL divergence between their outputs."""
+
     copies = 2
 
     class Settings(Section):
+        """The settings of R-Drop."""
+
         alpha: PositiveFloat = 5.0  # of the mean of the two divergences, beside the sum of the two cross-entropies
 
     @classmethod
@@ -31,7 +35,8 @@ class RDrop(Loss):
             )
 
     def __call__(self, output: Output) -> Tensor:
-        backend, group = output.vocabulary.backend, output.vocabulary.group
+        backend = output.vocabulary.backend
+        group = output.vocabulary.group
         order = to_device(_side_by_side(output.examples.target.lengths[::2]), backend.device)
         paired = replace(output, states=output.states.index_select(0, order), labels=output.labels[order])
 
@@ -43,6 +48,6 @@ class RDrop(Loss):
 
 
 def _side_by_side(lengths: np.ndarray) -> np.ndarray:
-    """The order of the labels in which each is followed by its copy."""
+    """Return the order of the labels in which each is followed by its copy. `lengths` has each example's once."""
     firsts = np.repeat(2 * (np.cumsum(lengths) - lengths), lengths) + positions(lengths)
     return np.stack([firsts, firsts + np.repeat(lengths, lengths)], 1).ravel()

@@ -11,21 +11,30 @@ from manyheads.model.losses.base import Loss, Output, all_logits
 
 
 def span_loss(output: Output, label_smoothing: float = 0.0, z_loss: float = 0.0) -> Tensor:
-    """An example's is the mean of its start's and its end's, and counts once for each of its labels."""
-    labels, logits = output.examples.target, all_logits(output.vocabulary, output.states)
-    sizes, last = labels.lengths, labels.starts + labels.lengths - 1
+    """Return the cross-entropy of each answer's start and end among its example's tokens, summed over the examples.
+
+    An example's is the mean of its start's and its end's, and counts once for each of its labels.
+    """
+    labels = output.examples.target
+    logits = all_logits(output.vocabulary, output.states)
+    sizes = labels.lengths
+    last = labels.starts + labels.lengths - 1
     places = np.minimum(labels.starts[:, None] + np.arange(sizes.max()), last[:, None])
     is_token = np.arange(sizes.max()) < np.maximum(sizes - 2, 1)[:, None]
-    places, is_token, answers, weights = (
-        to_device(x, logits.device) for x in (places, is_token, np.maximum(last[:, None] - [1, 0], 0), sizes / 2)
-    )
-    by_example, is_token = logits[places], is_token[..., None]  # [examples, tokens, 2]
+    answers = np.maximum(
+        last[:, None] - [1, 0], 0
+    )  # [examples, 2]: the last two labels stand for the start and the end
+    places, is_token, answers, weights = (to_device(x, logits.device) for x in (places, is_token, answers, sizes / 2))
+    by_example = logits[places]  # [examples, tokens, 2]
+    is_token = is_token[..., None]
     totals = by_example.where(is_token, -torch.inf).logsumexp(1)
     wanted = logits.gather(0, answers).lerp(by_example.where(is_token, 0).sum(1) / is_token.sum(1), label_smoothing)
     return ((totals - wanted + z_loss * totals.square()).sum(1) * weights.to(logits.dtype)).sum()
 
 
 class SpanLoss(Loss):
+    """The loss of extractive question answering: see `span_loss`."""
+
     @classmethod
     def check(cls, config: Config) -> None:
         if config.task.cls.head().name != "QuestionAnswering":

@@ -24,6 +24,7 @@ class PositionSite:
 
     @property
     def is_causal(self) -> bool:
+        """Whether the stack is the decoder, in which a token sees no later one."""
         return self.side == "target"
 
     @property
@@ -34,7 +35,7 @@ class PositionSite:
 
 
 class Positions(nn.Module, Configurable):
-    """Tells a stack where its tokens are. Each stack has one, which all its layers share.
+    """A module that tells a stack where its tokens are. Each stack has one, which all its layers share.
 
     `acts_on` says what `forward` returns:
 

@@ -13,7 +13,7 @@ from manyheads.parallel.parameters import Init, new_parameter
 
 
 class Learned(Positions, captures=True):
-    """Adds a learned vector for each token's place to its embedding."""
+    """An encoding that adds a learned vector for each token's place to its embedding."""
 
     has_a_row_for_each_place = True
 

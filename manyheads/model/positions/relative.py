@@ -16,7 +16,7 @@ RELATIVE_REACH = 128  # beyond this, all distances share a bucket
 
 
 class RelativeBias(Positions, captures=True):
-    """Adds a learned bias to the attention scores, by head and by bucket of distance."""
+    """An encoding that adds a learned bias to the attention scores, by head and by bucket of distance."""
 
     acts_on = "scores"
     is_transposed = True  # against other libraries, so that it is split by heads

@@ -12,7 +12,7 @@ from manyheads.model.positions.sinusoidal import Sinusoids
 
 
 class Rotary(Positions, captures=True):
-    """Has self-attention rotate each pair of a query's and a key's features by an angle that grows with its place."""
+    """An encoding that rotates each pair of a query's and a key's features by an angle that grows with its place."""
 
     acts_on = "queries_and_keys"
 

@@ -42,7 +42,7 @@ class Sinusoids:
 
 
 class Sinusoidal(Positions, captures=True):
-    """Adds fixed sinusoids of each token's place to its embedding."""
+    """An encoding that adds fixed sinusoids of each token's place to its embedding."""
 
     def __init__(self, site: PositionSite, settings: Any = None) -> None:
         super().__init__(site, settings)

@@ -15,7 +15,7 @@ from manyheads.model.positions.sinusoidal import Sinusoids
 
 
 class WordPositions(Positions):
-    """Adds sinusoids of each piece's word, and of the next word at each symbol of the tree.
+    """An encoding that adds sinusoids of each piece's word, and of the next word at each symbol of the tree.
 
     With them the decoder finds its place in the sentence without learning to count, which takes a large treebank.
     """
