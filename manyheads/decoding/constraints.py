@@ -11,21 +11,25 @@ from manyheads.decoding.beam import Stepper
 
 
 class _Wrapper:
+    """The base of a `Stepper` that stands between a search and another `Stepper`."""
+
     def __init__(self, writer: Stepper) -> None:
         self._writer = writer
 
     def keep(self, sentences: Tensor) -> None:
+        """Go on with only the sentences at these indices."""
         self._writer.keep(sentences)
 
 
 class Opening(_Wrapper):
-    """The first step gives the model these tokens, in place of the search's own start token."""
+    """A `Stepper` whose first step gives the model these tokens, in place of the search's own start token."""
 
     def __init__(self, writer: Stepper, tokens: list[int]) -> None:
         super().__init__(writer)
         self._coming = tokens
 
     def step(self, tokens: Tensor, parents: Tensor) -> Tensor:
+        """Take a step as `Stepper.step` does. The first feeds the model all the opening tokens, not `tokens`."""
         if not self._coming:
             return self._writer.step(tokens, parents)
         while self._coming:
@@ -35,15 +39,21 @@ class Opening(_Wrapper):
 
 
 class Constrained(_Wrapper):
-    """By `decode.min_tokens` and `decode.no_repeat_ngram`. As in transformers, the tokens `before` are in a repeat."""
+    """A `Stepper` that rules out the tokens which `decode.min_tokens` and `decode.no_repeat_ngram` forbid.
+
+    As in transformers, the tokens `before` the output count towards a repeat.
+    """
 
     def __init__(self, writer: Stepper, decode: DecodeConfig, before: Sequence[int] = ()) -> None:
         super().__init__(writer)
-        self._fewest, self._size, self._written = decode.min_tokens, decode.no_repeat_ngram, 0
+        self._fewest = decode.min_tokens
+        self._size = decode.no_repeat_ngram
+        self._written = 0
         self._before = before
         self._history: Tensor | None = None  # [hypotheses, tokens]
 
     def step(self, tokens: Tensor, parents: Tensor) -> Tensor:
+        """Take a step as `Stepper.step` does, and rule out an end that is too early and any repeated n-gram."""
         log_probs = self._writer.step(tokens, parents)
         if self._written < self._fewest:
             log_probs[:, EOS] = -torch.inf
@@ -53,11 +63,14 @@ class Constrained(_Wrapper):
         return log_probs
 
     def _forbid_repeats(self, log_probs: Tensor, tokens: Tensor, parents: Tensor) -> None:
+        """Add `tokens` to the history, and rule out in place each next token that would repeat an n-gram."""
         if self._history is None:
-            history = self._history = tokens.new_tensor(self._before).expand(len(tokens), -1)
+            self._history = tokens.new_tensor(self._before).expand(len(tokens), -1)
         else:
-            history = self._history = torch.cat([self._history[parents], tokens], 1)
-        if (length := history.shape[1]) >= self._size:
+            self._history = torch.cat([self._history[parents], tokens], 1)
+        history = self._history
+        length = history.shape[1]
+        if length >= self._size:
             runs = history.unfold(1, self._size, 1)
             would_repeat = (runs[..., :-1] == history[:, None, length - self._size + 1 :]).all(2)
             log_probs.scatter_add_(1, runs[..., -1], torch.where(would_repeat, -torch.inf, 0.0).to(log_probs.dtype))

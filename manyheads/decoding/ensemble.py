@@ -34,11 +34,15 @@ _TOKENS_A_SENTENCE = 64  # for `decode.batch_size`, where examples are taken by 
 
 
 class Translation(NamedTuple):
+    """One translation of a line, with its score."""
+
     text: str
     score: float  # log-probability over the length penalty; with `decode.mbr`, the mean chrF
 
 
 class PairScore(NamedTuple):
+    """How likely the model finds a given target for its source."""
+
     score: float  # as a translation's
     log_probability: float
     tokens: int  # of the target, with its end token
@@ -46,7 +50,9 @@ class PairScore(NamedTuple):
 
 @dataclass(frozen=True)
 class Ensemble:
-    """A token's probability is the mean of the models'.
+    """One or more models with one vocabulary, which translate and score lines of text together.
+
+    A token's probability is the mean of the models'.
 
     Every rank passes the same text and gets all the results; the data ranks share the work.
     """
@@ -59,36 +65,44 @@ class Ensemble:
     longest_part: int | None = None  # in tokens. Without it, a source that is too long is cut and not divided
 
     def between(self, source_lang: str | None, target_lang: str | None) -> Self:
+        """Return a copy whose tokenizer is set to translate between these languages."""
         return replace(self, tokenizer=self.tokenizer.between(source_lang, target_lang))
 
     def dividing(self, prefix: str | None, longest_part: int | None) -> Self:
-        """Return one that translates a source which is too long in parts, each with the source's prefix and tags."""
+        """Return a copy that translates a source which is too long in parts, each with its prefix and tags."""
         return replace(self, prefix=prefix, longest_part=longest_part)
 
     def translate(
         self, lines: Sequence[str], decode: DecodeConfig, n_best: int = 1, first_line: int = 1
     ) -> list[list[Translation]]:
-        if n_best > MOST_SAMPLES:
-            raise UserError(f"an n-best list of {n_best:,} is over the limit of {MOST_SAMPLES:,}")
-        if n_best < 1 or (n_best > decode.beam and not decode.samples):
-            raise UserError(f"the n-best list must hold from 1 to {decode.beam} translations (the beam), not {n_best}")
-        if decode.mbr and n_best > decode.mbr:
-            raise UserError(f"the n-best list can hold at most the {decode.mbr} samples of --mbr, not {n_best}")
+        """Return the `n_best` translations of each line, best first.
+
+        `first_line` is the first line's number, which warnings show and on which samples depend.
+        """
+        _check_n_best(n_best, decode)
         if not self.longest_part:
             return self._translate(lines, decode, n_best, first_line)
         encoded = zip(lines, self.tokenizer.encode(lines), strict=True)
         parts = [self._parts(line) if len(ids) > self._room("source") else [line] for line, ids in encoded]
-        owners = [self._line_of(place) for place, own in enumerate(parts) for _ in own]
+        owners = [self._line_of(place) for place, line_parts in enumerate(parts) for _ in line_parts]
         model = replace(self, owners=(owners, self.owners[1] if self.owners else len(lines)))
-        found = iter(model._translate(list(chain.from_iterable(parts)), decode, n_best, first_line))
-        return [[*map(_as_one, zip(*islice(found, len(own)), strict=True))] for own in parts]
+        translated = iter(model._translate(list(chain.from_iterable(parts)), decode, n_best, first_line))
+        results = []
+        for line_parts in parts:
+            n_best_lists = islice(translated, len(line_parts))
+            results.append([_as_one(of_one_rank) for of_one_rank in zip(*n_best_lists, strict=True)])
+        return results
 
     def _parts(self, source: str) -> list[str]:
-        """A part takes at most half of the positions, so that its translation has room too."""
+        """Divide a source into parts that fit the model, each with the source's prefix and tags.
+
+        A part takes at most half of the positions, so that its translation has room too.
+        """
         most = min(self.longest_part or self._most_positions, self._room("source") // 2)
         prefix = self.prefix if self.prefix and source.startswith(self.prefix) else ""
         words = source.removeprefix(prefix).split()
-        tags = list(takewhile({*self.tokenizer.tags}.__contains__, words))
+        known_tags = set(self.tokenizer.tags)
+        tags = list(takewhile(lambda word: word in known_tags, words))
         opening = " ".join([prefix, *tags]).strip()
         parts = parts_of(" ".join(words[len(tags) :]), lambda part: len(self.tokenizer.encode([part])[0]) <= most)
         return [with_prefix(opening, part) for part in parts]
@@ -96,54 +110,62 @@ class Ensemble:
     def _translate(
         self, lines: Sequence[str], decode: DecodeConfig, n_best: int, first_line: int
     ) -> list[list[Translation]]:
-        sources, wanted = self.encode(lines, first_line), decode.mbr or n_best
+        """Return the `n_best` translations of each line, which is cut if it is too long. Blanks fill a short list."""
+        sources = self.encode(lines, first_line)
+        wanted = decode.mbr or n_best
 
-        def search(own: list[int]) -> list[list[Hypothesis]]:
+        def search(places: list[int]) -> list[list[Hypothesis]]:
             # A rank with no sentence decodes an empty one, since ZeRO 3 needs it to take part.
-            numbers = [first_line + self._line_of(place) for place in own] or [0]
-            return self._search([sources[line] for line in own] or [[]], numbers, decode, wanted)
+            numbers = [first_line + self._line_of(place) for place in places] or [0]
+            return self._search([sources[line] for line in places] or [[]], numbers, decode, wanted)
 
-        found = self.in_batches({line: len(ids) for line, ids in enumerate(sources) if ids}, decode, search)
-        best = {line: hypotheses[0].ids for line, hypotheses in sorted(found.items()) if hypotheses}
+        by_line = self.in_batches({line: len(ids) for line, ids in enumerate(sources) if ids}, decode, search)
+        best = {line: hypotheses[0].ids for line, hypotheses in sorted(by_line.items()) if hypotheses}
         self._warn_of_outputs(best, sources, decode, first_line)
         results = []
         for line, ids in enumerate(sources):
-            texts = [Translation(self.tokenizer.decode(ids), score) for ids, score in found.get(line, [])]
+            texts = [Translation(self.tokenizer.decode(ids), score) for ids, score in by_line.get(line, [])]
             if decode.mbr and texts:
-                scores = mean_chrf([text for text, _ in texts]).tolist()
-                ranked = sorted(zip(texts, scores, strict=True), key=lambda pair: -pair[1])
-                texts = [Translation(text, score) for (text, _), score in ranked[:n_best]]
-            results.append(texts + [Translation("", -math.inf if ids else 0.0)] * (n_best - len(texts)))
+                texts = _ranked_by_chrf(texts)[:n_best]
+
+            blank = Translation("", -math.inf if ids else 0.0)
+            results.append(texts + [blank] * (n_best - len(texts)))
         return results
 
     def score(self, pairs: Sequence[Sequence[str]], decode: DecodeConfig, first_line: int = 1) -> list[PairScore]:
-        given = len(self.tokenizer.frame("target").before)
+        """Return how likely each pair's target is, given its source."""
+        opening_tokens = len(self.tokenizer.frame("target").before)
         return [
-            PairScore(sum(values) / decode.penalty(given + len(values)), sum(values), len(values))
+            PairScore(sum(values) / decode.penalty(opening_tokens + len(values)), sum(values), len(values))
             for values in self.log_probabilities(pairs, decode, first_line)
         ]
 
     def log_probabilities(
         self, pairs: Sequence[Sequence[str]], decode: DecodeConfig, first_line: int = 1
     ) -> list[list[float]]:
-        """Of each token of each target, its end token included."""
+        """Return the log-probability of each token of each pair's target, its end token included."""
         sources = self.encode([pair[0] for pair in pairs], first_line)
         targets = self.encode([pair[1] for pair in pairs], first_line, side="target")
         frames = self.tokenizer.frame("source"), self.tokenizer.frame("target")
         examples = Examples.from_ids(sources, targets, frames)
-        values, starts = self.label_log_probabilities(examples, decode), examples.target.starts + len(frames[1].before)
+        values = self.label_log_probabilities(examples, decode)
+        starts = examples.target.starts + len(frames[1].before)
         return [values[start:][: len(ids) + 1].tolist() for start, ids in zip(starts, targets, strict=True)]
 
     def label_log_probabilities(self, examples: Examples, decode: DecodeConfig) -> np.ndarray:
+        """Return the log-probability of each of the examples' labels, end to end: [labels]."""
         return self._by_label(examples, decode, Inference.label_log_probabilities, lambda values: values)
 
     def logits(self, examples: Examples, decode: DecodeConfig) -> np.ndarray:
-        """[labels, the choices for each]: their plain mean, since each model's have an offset of their own."""
+        """Return the logit of every possible output in the place of each label: [labels, outputs].
+
+        It is the plain mean over the models, since each one's logits have an offset of their own.
+        """
         alone = (Ensemble([model], self.tokenizer) for model in self.models)
-        return np.mean([each._by_label(examples, decode, Inference.logits, lambda x: x) for each in alone], axis=0)
+        return np.mean([one._by_label(examples, decode, Inference.logits, lambda x: x) for one in alone], axis=0)
 
     def choose(self, examples: Examples, decode: DecodeConfig) -> tuple[np.ndarray, np.ndarray]:
-        """The likeliest output in the place of each label, and its log-probability."""
+        """Return the likeliest output in the place of each label, and its log-probability: [labels] each."""
 
         def likeliest(log_probs: Tensor) -> Tensor:
             return torch.stack([part.double() for part in log_probs.max(1)], 1)
@@ -152,52 +174,59 @@ class Ensemble:
         return best.astype(np.int64), scores
 
     def _by_label(self, examples: Examples, decode: DecodeConfig, read: Callable, reduce: Callable) -> np.ndarray:
-        """`reduce` of the mean of what `read(model, batch)` gives, for each label in turn."""
+        """Run the examples in batches over the data ranks, and return one result for each label, in their order.
+
+        A batch's results are `reduce` of the models' mean of the log-probabilities that `read(model, batch)` gives.
+        """
         if not len(examples):
             return np.zeros(0)
-        data, found = self.models[0].grid.data, {}
+        data = self.models[0].grid.data
+        by_offset = {}
         for micro in share_examples(examples, decode.batch_size * _TOKENS_A_SENTENCE, data.rank, data.size):
             values = reduce(_mean([read(model, model.batch(micro)) for model in self.models]))
             if not micro.is_dummy:
-                found[micro.target_offset] = values.cpu().numpy()
-        for share in data.gather(found):
-            found |= share
-        return np.concatenate([found[offset] for offset in sorted(found)])
+                by_offset[micro.target_offset] = values.cpu().numpy()
+        for share in data.gather(by_offset):
+            by_offset |= share
+        return np.concatenate([by_offset[offset] for offset in sorted(by_offset)])
 
     @property
     def _most_positions(self) -> int:
+        """The longest sequence that all the models take."""
         return min(model.model.config.max_positions for model in self.models)
 
     def _room(self, side: str) -> int:
+        """Return how many tokens a `source` or a `target` may have, beside the special ones that frame it."""
         return self._most_positions - self.tokenizer.frame(side).size
 
     def encode(
         self, lines: Sequence[str], first_line: int, room: int | None = None, side: str = "source"
     ) -> list[list[int]]:
-        """Each line's ids, cut to fit the model or else `room`, with a warning of any text that is lost."""
-        encoded = (self.tokenizer.encode_targets if side == "target" else self.tokenizer.encode)(lines)
+        """Return each line's ids, cut to `room` or by default to fit the model, and warn of any text that is lost."""
+        encoded = self.tokenizer.encode_targets(lines) if side == "target" else self.tokenizer.encode(lines)
         self.warn_of_unknown(lines, first_line, side == "target")
         return self.cut(encoded, first_line, room or self._room(side))
 
     def cut(self, encoded: list[list[int]], first_line: int, room: int) -> list[list[int]]:
+        """Return the first `room` ids of each line, and warn of the lines that had more."""
         long = {line: f"{len(ids)} tokens" for line, ids in enumerate(encoded) if len(ids) > room}
         self._warn(f"Only the first {room} tokens are used in", long, len(encoded), first_line)
         return [ids[:room] for ids in encoded]
 
     def warn_of_unknown(self, lines: Sequence[str], first_line: int, are_targets: bool = False) -> None:
-        found = self.tokenizer.unknown_words(lines, are_targets)
-        unknown = {line: repr(shortened(words[0])) for line, words in found.items()}
+        """Warn of the lines that have text which the tokenizer does not know."""
+        words_by_line = self.tokenizer.unknown_words(lines, are_targets)
+        unknown = {line: repr(shortened(words[0])) for line, words in words_by_line.items()}
         self._warn("The model cannot read text that its tokenizer does not know, in", unknown, len(lines), first_line)
 
     def _warn_of_outputs(
         self, outputs: dict[int, list[int]], sources: list[list[int]], decode: DecodeConfig, first_line: int
     ) -> None:
+        """Warn of the outputs that were cut at the length limit, and of those that have unknown tokens."""
         limits = self._limits(sources, decode)
         cut = {line: f"{len(ids)} tokens" for line, ids in outputs.items() if len(ids) + 1 >= limits[line]}
-        lowest, advice = (
-            min((limits[line] - 1 for line in cut), default=0),
-            "That is model.max_positions: divide the input",
-        )
+        lowest = min((limits[line] - 1 for line in cut), default=0)
+        advice = "That is model.max_positions: divide the input"
         if lowest < self._room("target"):
             key = "max_tokens" if lowest == decode.max_tokens else "max_extra_tokens"
             advice = f"Raise --{key.replace('_', '-')} (decode.{key}), unless the model is repeating itself"
@@ -206,40 +235,48 @@ class Ensemble:
         self._warn("The output lacks text that the tokenizer cannot write, in", unknown, len(sources), first_line)
 
     def _warn(self, what: str, details: dict[int, str], total: int, first_line: int, advice: str = "") -> None:
-        """Once for all the lines that it concerns, which are the keys of `details`."""
+        """Log one warning for all the lines that it concerns, which are the keys of `details`."""
         if details and not self.is_quiet:
             details = {self._line_of(place): detail for place, detail in reversed(details.items())}
             total = self.owners[1] if self.owners else total
-            log.warning("%s %s%s", what, some_lines(details, total, first_line), advice and f". {advice}")
+            ending = f". {advice}" if advice else ""
+            log.warning("%s %s%s", what, some_lines(details, total, first_line), ending)
 
     def _line_of(self, place: int) -> int:
+        """Return the index of the line that the text at this index is, or is a part of."""
         return self.owners[0][place] if self.owners else place
 
     def in_batches(
         self, lengths: dict[int, int], decode: DecodeConfig, work: Callable[[list[int]], list[Result]]
     ) -> dict[int, Result]:
-        """`work` on batches of lines of like length, and its results by line."""
-        data, longest_first = self.models[0].grid.data, sorted(lengths, key=lambda line: -lengths[line])
-        found: dict[int, Result] = {}
+        """Call `work` on batches of lines of like length, over the data ranks, and return all the results by line.
+
+        `lengths` has each line's length by its index, and `work` is given a list of those indices, which may be empty.
+        """
+        data = self.models[0].grid.data
+        longest_first = sorted(lengths, key=lambda line: -lengths[line])
+        results: dict[int, Result] = {}
         for start in range(0, len(longest_first), decode.batch_size * data.size):
-            own = longest_first[start : start + decode.batch_size * data.size][data.rank :: data.size]
-            found.update(zip(own, work(own), strict=False))
-        for share in data.gather(found):
-            found |= share
-        return found
+            own_lines = longest_first[start : start + decode.batch_size * data.size][data.rank :: data.size]
+            results.update(zip(own_lines, work(own_lines), strict=False))
+        for share in data.gather(results):
+            results |= share
+        return results
 
     def _search(
         self, sources: list[list[int]], lines: list[int], decode: DecodeConfig, n_best: int
     ) -> list[list[Hypothesis]]:
-        given = Sentences.from_ids(sources, self.tokenizer.frame("source"))
-        frame, limits = self.tokenizer.frame("target"), self._limits(sources, decode)
+        """Return the `n_best` hypotheses for each source of one batch, under the constraints of `decode`."""
+        framed = Sentences.from_ids(sources, self.tokenizer.frame("source"))
+        frame = self.tokenizer.frame("target")
+        limits = self._limits(sources, decode)
         if decode.min_tokens > self._room("target"):
             raise UserError(f"decode.min_tokens={decode.min_tokens} is more than model.max_positions has room for")
         steer = partial(Constrained, decode=decode, before=frame.before)
-        return self.search(given, limits, lines, decode, n_best, steer, frame)
+        return self.search(framed, limits, lines, decode, n_best, steer, frame)
 
     def _limits(self, sources: list[list[int]], decode: DecodeConfig) -> list[int]:
-        """On each output's tokens, its end token included."""
+        """Return the most tokens that each source's output may have, its end token included."""
         most = min(self._room("target"), decode.max_tokens or self._most_positions)
         return [min(max(len(ids), decode.min_tokens) + decode.max_extra_tokens, most) + 1 for ids in sources]
 
@@ -253,48 +290,85 @@ class Ensemble:
         steer: Callable[[Stepper], Stepper] = lambda writer: writer,
         frame: Frame | None = None,
     ) -> list[list[Hypothesis]]:
-        """On this data rank alone, by beam search or by sampling. `steer` may change what the search sees.
+        """Return the `n_best` hypotheses for each sentence, by beam search or by sampling, on this data rank alone.
+
+        `given` has the sources, or a decoder's prompts. `lines` has their numbers, on which samples depend. `steer` may
+        change what the search sees.
 
         A hypothesis lacks the tokens of `frame`, but the length penalty counts those before it, as transformers does.
         """
-        decodings, (before, end) = [Decoding(model, given) for model in self.models], frame or Frame()
-        config, backend = self.models[0].model.config, self.models[0].grid.backend
+        decodings = [Decoding(model, given) for model in self.models]
+        before, end = frame or Frame()
+        config = self.models[0].model.config
+        backend = self.models[0].grid.backend
         writer: Stepper = Writer(decodings, self.tokenizer.never_written)
-        if not (is_continuation := not config.encoder_layers):
+        is_continuation = not config.encoder_layers
+        if not is_continuation:
             writer = Opening(writer, [START_TOKENS.get(config.start_token, end[-1]), *before])
         if decode.samples:
             hypotheses = sample(
                 steer(writer), limits, lines, n_best, decode, backend.device, is_continuation, len(before)
             )
         else:
-            settings = (decode.beam, lambda length: decode.penalty(len(before) + length), n_best, backend)
-            hypotheses = beam_search(steer(writer), limits, *settings, is_continuation, decode.early_stopping)
+            hypotheses = beam_search(
+                steer(writer),
+                limits,
+                decode.beam,
+                lambda length: decode.penalty(len(before) + length),
+                n_best,
+                backend,
+                is_continuation,
+                decode.early_stopping,
+            )
         for decoding in decodings:
             decoding.finish()
         return hypotheses
 
 
 class Writer(NamedTuple):
-    """The models' next tokens, as the searches see them."""
+    """The `Stepper` of an ensemble, which gives the searches the mean of its models' next tokens."""
 
     decodings: list[Decoding]
     never_written: list[int]
 
     def step(self, tokens: Tensor, parents: Tensor) -> Tensor:
+        """Step every model, and return the log of their mean probabilities, with `never_written` ruled out."""
         log_probs = _mean([decoding.step(tokens, parents) for decoding in self.decodings])
         log_probs[:, self.never_written] = -torch.inf
         return log_probs
 
     def keep(self, sentences: Tensor) -> None:
+        """Go on with only the sentences at these indices."""
         for decoding in self.decodings:
             decoding.keep(sentences)
 
 
+def _check_n_best(n_best: int, decode: DecodeConfig) -> None:
+    """Refuse a length of n-best list that this search cannot fill."""
+    if n_best > MOST_SAMPLES:
+        raise UserError(f"an n-best list of {n_best:,} is over the limit of {MOST_SAMPLES:,}")
+    if n_best < 1 or (n_best > decode.beam and not decode.samples):
+        raise UserError(f"the n-best list must hold from 1 to {decode.beam} translations (the beam), not {n_best}")
+    if decode.mbr and n_best > decode.mbr:
+        raise UserError(f"the n-best list can hold at most the {decode.mbr} samples of --mbr, not {n_best}")
+
+
+def _ranked_by_chrf(samples: list[Translation]) -> list[Translation]:
+    """Return the samples, each scored by its mean chrF against them all, best first."""
+    texts = [text for text, _ in samples]
+    rescored = [Translation(text, score) for text, score in zip(texts, mean_chrf(texts).tolist(), strict=True)]
+    return sorted(rescored, key=lambda translation: -translation.score)
+
+
 def _as_one(parts: Sequence[Translation]) -> Translation:
+    """Join the translations of a line's parts into one, whose score is the mean of theirs."""
     if len(parts) == 1:
         return parts[0]
     return Translation(joined([part.text for part in parts]), sum(part.score for part in parts) / len(parts))
 
 
 def _mean(log_probs: list[Tensor]) -> Tensor:
-    return torch.stack(log_probs).logsumexp(0) - math.log(len(log_probs)) if log_probs[1:] else log_probs[0]
+    """Return the log of the mean of the probabilities whose logs these are."""
+    if len(log_probs) == 1:
+        return log_probs[0]
+    return torch.stack(log_probs).logsumexp(0) - math.log(len(log_probs))

@@ -5,16 +5,19 @@ from collections.abc import Sequence
 
 import numpy as np
 
-_ORDERS, _BETA = range(1, 7), 2  # as in sacreBLEU
+# As in sacreBLEU.
+_ORDERS = range(1, 7)
+_BETA = 2
 
 
 def mean_chrf(texts: Sequence[str]) -> np.ndarray:
-    """Of each text as the hypothesis, with each in turn as the reference."""
+    """Return each text's mean chrF as the hypothesis, with each of the texts in turn as the reference."""
     distinct = Counter(texts)
     precision, recall, orders = np.zeros((3, len(distinct), len(distinct)))
     for order in _ORDERS:
         counts = _counts(["".join(text.split()) for text in distinct], order)
-        matches, sizes = np.stack([np.minimum(own, counts).sum(1) for own in counts]), counts.sum(1)
+        matches = np.stack([np.minimum(row, counts).sum(1) for row in counts])
+        sizes = counts.sum(1)
         precision += matches / sizes.clip(1)[:, None]
         recall += matches / sizes.clip(1)
         orders += np.outer(sizes, sizes) > 0
@@ -24,9 +27,10 @@ def mean_chrf(texts: Sequence[str]) -> np.ndarray:
 
 
 def _counts(texts: list[str], order: int) -> np.ndarray:
-    """[texts, the n-grams of any]"""
+    """Return how often each text has each character n-gram of this order: [texts, the n-grams of any]."""
     columns: dict[str, int] = {}
-    found = [
-        [columns.setdefault(text[n : n + order], len(columns)) for n in range(len(text) - order + 1)] for text in texts
-    ]
-    return np.stack([np.bincount(np.array(own, np.int64), minlength=len(columns)) for own in found])
+    columns_by_text = []
+    for text in texts:
+        ngrams = [text[start : start + order] for start in range(len(text) - order + 1)]
+        columns_by_text.append([columns.setdefault(ngram, len(columns)) for ngram in ngrams])
+    return np.stack([np.bincount(np.array(row, np.int64), minlength=len(columns)) for row in columns_by_text])

@@ -22,28 +22,40 @@ log = logging.getLogger(__name__)
 def continuations(
     model: Ensemble, lines: Sequence[str], context: int, decode: DecodeConfig, first_line: int
 ) -> list[tuple[str, float]]:
-    """Up to `decode.max_extra_tokens` more. When the context is full, a new round goes on from its last half."""
+    """Return the text that the model adds to each line, and its log-probability.
+
+    It adds up to `decode.max_extra_tokens`. When the `context` of tokens is full, a new round goes on from its last
+    half.
+    """
     tokenizer = model.tokenizer
     prompts = tokenizer.encode(lines)
     model.warn_of_unknown(lines, first_line)
-    texts, scores = [list(ids) for ids in prompts], [0.0] * len(lines)
+    texts = [list(ids) for ids in prompts]
+    scores = [0.0] * len(lines)
     most = min(decode.max_extra_tokens, decode.max_tokens or decode.max_extra_tokens)
     wanted = {line: most for line, ids in enumerate(prompts) if ids and most}
-    for line in (line for line in wanted if len(prompts[line]) >= context):
-        log.warning("Line %d fills the model's context of %d tokens: only its end is used", first_line + line, context)
+    for line in wanted:
+        if len(prompts[line]) >= context:
+            log.warning(
+                "Line %d fills the model's context of %d tokens: only its end is used", first_line + line, context
+            )
 
-    def write(decode: DecodeConfig, counts: dict[int, int], own: list[int]) -> list[list[Hypothesis]]:
-        recent = [texts[line][-(context - counts[line]) :] for line in own]
-        numbers = [first_line + line for line in own]
-        return _continue(model, recent, [counts[line] for line in own], numbers, decode) if own else []
+    def write(decode: DecodeConfig, counts: dict[int, int], batch: list[int]) -> list[list[Hypothesis]]:
+        recent = [texts[line][-(context - counts[line]) :] for line in batch]
+        numbers = [first_line + line for line in batch]
+        return _continue(model, recent, [counts[line] for line in batch], numbers, decode) if batch else []
 
     while wanted:
         counts = {line: min(left, max(context - len(texts[line]), 0) or context // 2) for line, left in wanted.items()}
-        found: dict[int, list[Hypothesis]] = {}
+        written: dict[int, list[Hypothesis]] = {}
         for is_one_token in (False, True):  # without a start token, nothing comes before the last of those
-            alike = {n: c for n, c in counts.items() if (min(len(texts[n]), context - c) == 1) == is_one_token}
-            found |= model.in_batches(alike, decode, partial(write, decode, counts))
-        for line, hypotheses in found.items():
+            alike = {
+                line: count
+                for line, count in counts.items()
+                if (min(len(texts[line]), context - count) == 1) == is_one_token
+            }
+            written |= model.in_batches(alike, decode, partial(write, decode, counts))
+        for line, hypotheses in written.items():
             ids, score = hypotheses[0] if hypotheses else ([], -math.inf)
             texts[line] += ids
             scores[line] += score * decode.penalty(len(ids) + 1)
@@ -59,7 +71,10 @@ def continuations(
 def _continue(
     model: Ensemble, prompts: list[list[int]], counts: list[int], lines: list[int], decode: DecodeConfig
 ) -> list[list[Hypothesis]]:
-    """GPT-2's start token only parts documents, and its prompts are given without one."""
+    """Return the best continuation of each prompt in one batch, of at most its count of tokens.
+
+    GPT-2's start token only parts documents, and its prompts are given without one.
+    """
 
     def steer(writer: Stepper) -> Stepper:
         return _FromPrompts(Constrained(writer, decode), [ids[-1] for ids in prompts], counts)
@@ -72,8 +87,11 @@ def _continue(
 
 
 class _FromPrompts:
-    """A search begins with a start token, and pays for an end token. This one begins with each prompt's last
-    token, and stops for nothing once it has written its count."""
+    """A `Stepper` that goes on from prompts, each for a count of tokens.
+
+    A search begins with a start token, and pays for an end token. This one begins with each prompt's last token, and
+    stops for nothing once it has written its count.
+    """
 
     def __init__(self, writer: Stepper, lasts: list[int], counts: list[int]) -> None:
         self._writer = writer
@@ -81,12 +99,15 @@ class _FromPrompts:
         self._left = torch.tensor(counts)
 
     def step(self, tokens: Tensor, parents: Tensor) -> Tensor:
+        """Take a step as `Stepper.step` does. The end token is free for a hypothesis that has written its count."""
         if self._lasts is not None:
-            tokens, self._lasts = self._lasts.to(tokens.device)[parents], None
+            tokens = self._lasts.to(tokens.device)[parents]
+            self._lasts = None
         log_probs = self._writer.step(tokens, parents)
         self._left = self._left.to(tokens.device)[parents] - 1
         log_probs[:, EOS].masked_fill_(self._left < 0, 0)
         return log_probs
 
     def keep(self, sentences: Tensor) -> None:
+        """Go on with only the sentences at these indices."""
         self._writer.keep(sentences)

@@ -42,6 +42,7 @@ def load_whole(folder: ModelFolder, spec: ModelSpec, grid: Grid, precision: str)
 
 
 def _load(folder: ModelFolder, spec: ModelSpec, grid: Grid, precision: str) -> Inference:
+    """Build this rank's stage of the model, and fill it with the folder's weights."""
     card = folder.card
     dtype = grid.backend.decoding_dtype(precision)
     layers = describe(spec, card.vocab_size).stages(grid.pipeline.size)[grid.pipeline.rank]
@@ -55,7 +56,10 @@ def _load(folder: ModelFolder, spec: ModelSpec, grid: Grid, precision: str) -> I
 
 
 def _fix_weights(model: Transformer, fix: Callable[[Matrix], None]) -> None:
-    """Do it for the output matrix, and for the sublayers that are ours: a user's may read its weights itself."""
+    """Lay the weights out for decoding, by `fix`, and free the layers' ordinary copies. Experts are always packed.
+
+    It does so for the output matrix, and for the sublayers that are ours: a user's may read its weights itself.
+    """
     for module in model.modules():
         if isinstance(module, ExpertLinear):
             module.pack()

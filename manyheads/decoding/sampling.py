@@ -21,8 +21,9 @@ def sample(
     may_be_empty: bool = False,
     given: int = 0,
 ) -> list[list[Hypothesis]]:
-    """`count` samples of each sentence, best first. Each depends on the seed and its line, and not on the batch.
+    """Return `count` samples of each sentence, best first.
 
+    Each depends on the seed and its number in `lines`, and not on the batch. `limits` count the end-of-sentence token.
     The length penalty also counts `given` tokens, which came before the first step.
     """
     steps = max(limits)
@@ -39,25 +40,32 @@ def sample(
         forbid(log_probs, length > 1 or may_be_empty, at_limit)
         tokens = _draw(log_probs, uniform[active, :, length - 1], decode).where(is_open[active], EOS)
         totals[active] += log_probs.gather(2, tokens[..., None])[..., 0].where(is_open[active], 0)
-        history[active, :, length], is_open[active] = tokens, tokens != EOS
+        history[active, :, length] = tokens
+        is_open[active] = tokens != EOS
         kept = is_open[active].any(1).nonzero()[:, 0]
         if not len(kept):
             break
         if len(kept) < len(active):
             model.keep(kept)
-        active, parents = active[kept], (kept[:, None] * count + torch.arange(count, device=device)).flatten()
+        active = active[kept]
+        parents = (kept[:, None] * count + torch.arange(count, device=device)).flatten()
 
     def hypothesis(ids: list[int], total: float) -> Hypothesis:
-        return Hypothesis(ids[1 : ids.index(EOS)], total / decode.penalty(given + ids.index(EOS)))
+        end = ids.index(EOS)
+        return Hypothesis(ids[1:end], total / decode.penalty(given + end))
 
-    return [
-        sorted((hypothesis(*found) for found in zip(*rows, strict=True) if found[1] > -np.inf), key=lambda h: -h.score)
-        for rows in zip(history.tolist(), totals.tolist(), strict=True)
-    ]
+    results = []
+    for histories, sums in zip(history.tolist(), totals.tolist(), strict=True):
+        samples = [hypothesis(ids, total) for ids, total in zip(histories, sums, strict=True) if total > -np.inf]
+        results.append(sorted(samples, key=lambda drawn: -drawn.score))
+    return results
 
 
 def _draw(log_probs: Tensor, uniform: Tensor, decode: DecodeConfig) -> Tensor:
-    """[..., vocabulary] and [...] -> [...]: the token at which the cumulative probability passes `uniform`."""
+    """Draw a token from each row of `log_probs` [..., vocabulary], after the temperature, top-k and top-p.
+
+    It is the one at which the cumulative probability passes `uniform` [...].
+    """
     ids = torch.arange(log_probs.shape[-1], device=log_probs.device).expand_as(log_probs)
     if decode.top_k or decode.top_p:
         log_probs, ids = log_probs.topk(min(decode.top_k or log_probs.shape[-1], log_probs.shape[-1]))
