@@ -1,7 +1,7 @@
 """Translating lines of real text: a sentence at a time, and once more for each that has come out wrong."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import islice, takewhile
 from typing import Self
@@ -20,14 +20,24 @@ _BANNED_REPEAT = 3  # tokens, in the second try at a sentence that looped
 
 @dataclass
 class _Job:
+    """One sentence to translate, with the index of its line and its latest translation."""
+
     line: int
     prefix: str
     sentence: Sentence
     translation: str = ""
 
+    def source(self, with_stand_ins: bool) -> str:
+        """Return the text that the model is given, which is empty if the sentence has nothing to translate."""
+        if not self.sentence.has_words:
+            return ""
+        return f"{self.prefix} {self.sentence.source(with_stand_ins)}".strip()
+
 
 @dataclass(frozen=True)
 class RealText:
+    """A translator of lines that may have several sentences, markup and glossary terms."""
+
     model: Ensemble
     decode: DecodeConfig
     lang: str  # of the source
@@ -37,65 +47,89 @@ class RealText:
     def of(
         cls, folder: ModelFolder, model: Ensemble, request: DecodingRequest, as_is: bool, glossary: Glossary
     ) -> Self | None:
-        """None where lines are taken as they are."""
+        """Return a translator of real text for this model and request, or None where lines are taken as they are."""
         lang = None if as_is else folder.sentence_language(request)
         if glossary and not lang:
             raise UserError("a glossary is for a model that translates, and not for --as-is or an n-best list")
         return cls(model, request.decode, lang, glossary) if lang else None
 
     def translate(self, lines: Sequence[str], prefix: str | None, first_line: int = 1) -> list[str]:
-        tags = {*self.model.tokenizer.tags}
-        jobs, own_tokens = [], tags | {*self.model.tokenizer.added_tokens}
-        for number, line in enumerate(lines):
-            leading = list(takewhile(tags.__contains__, line.split()))  # a line's own tag is for all its sentences
-            text, before = line.split(None, len(leading))[len(leading) :], " ".join(filter(None, [prefix, *leading]))
-            jobs += [_Job(number, before, each) for rest in text for each in sentences_of(rest, self.lang, own_tokens)]
+        """Return the translation of each line, made a sentence at a time, with its markup put back.
+
+        A sentence is translated again if it misses a glossary term, if it loops, or if it loses or repeats what was to
+        be copied. `prefix` goes before each sentence, and `first_line` is the first line's number.
+        """
+        jobs = self._jobs(lines, prefix)
 
         def run(
-            some: list[_Job], source: Callable[[Sentence], str], decode: DecodeConfig, is_quiet: bool = True
+            some: list[_Job], decode: DecodeConfig, with_stand_ins: bool = True, is_quiet: bool = True
         ) -> list[str]:
-            model = replace(
-                self.model, is_quiet=is_quiet or self.model.is_quiet, owners=([job.line for job in some], len(lines))
-            )
-            texts = [f"{job.prefix} {source(job.sentence)}".strip() if job.sentence.has_words else "" for job in some]
+            """Return the best translation of each of these sentences."""
+            owners = ([job.line for job in some], len(lines))
+            model = replace(self.model, is_quiet=is_quiet or self.model.is_quiet, owners=owners)
+            texts = [job.source(with_stand_ins) for job in some]
             return [best.text for (best,) in model.translate(texts, decode, 1, first_line)]
 
-        def redo(
-            some: list[_Job], source: Callable[[Sentence], str], decode: DecodeConfig, is_quiet: bool = True
-        ) -> None:
-            for job, translation in zip(some, run(some, source, decode, is_quiet), strict=True):
-                job.translation = translation
+        _record(jobs, run(jobs, self.decode, is_quiet=False))
+
+        missed_terms = [job for job in jobs if self._copies_unmet_terms(job)]
+        _record(missed_terms, run(missed_terms, self.decode))
 
         unrepeated = self.decode.model_copy(update={"no_repeat_ngram": self.decode.no_repeat_ngram or _BANNED_REPEAT})
-        redo(jobs, Sentence.source, self.decode, is_quiet=False)
-        redo([job for job in jobs if self._copies_unmet_terms(job)], Sentence.source, self.decode)
-        redo(
-            [job for job in jobs if _loops(job.translation) and not _loops(job.sentence.text)],
-            Sentence.source,
-            unrepeated,
-        )
-        redo(
-            [job for job in jobs if not job.sentence.came_through(job.translation)],
-            lambda each: each.source(False),
-            unrepeated,
-        )
-        parts = [replace(job, sentence=Sentence(phrase)) for job in jobs for phrase in job.sentence.phrases()]
-        phrases = iter(run(parts, Sentence.source, self.decode))
-        found: list[list[str]] = [[] for _ in lines]
-        for job in jobs:
-            own = job.sentence.phrases()
-            found[job.line].append(
-                job.sentence.restored(job.translation, dict(zip(own, islice(phrases, len(own)), strict=True)))
-            )
-        return list(map(joined, found))
+        looped = [job for job in jobs if _loops(job.translation) and not _loops(job.sentence.text)]
+        _record(looped, run(looped, unrepeated))
+
+        lost_stand_ins = [job for job in jobs if not job.sentence.came_through(job.translation)]
+        _record(lost_stand_ins, run(lost_stand_ins, unrepeated, with_stand_ins=False))
+
+        phrase_jobs = [replace(job, sentence=Sentence(phrase)) for job in jobs for phrase in job.sentence.phrases()]
+        return _as_lines(jobs, run(phrase_jobs, self.decode), len(lines))
+
+    def _jobs(self, lines: Sequence[str], prefix: str | None) -> list[_Job]:
+        """Divide the lines into sentences. The tags that a line begins with go before each of its sentences."""
+        tags = set(self.model.tokenizer.tags)
+        own_tokens = tags | set(self.model.tokenizer.added_tokens)
+        jobs = []
+        for number, line in enumerate(lines):
+            leading = list(takewhile(lambda word: word in tags, line.split()))
+            pieces = line.split(maxsplit=len(leading))
+            if len(pieces) > len(leading):  # the last piece is all the text after the tags
+                opening = " ".join(filter(None, [prefix, *leading]))
+                sentences = sentences_of(pieces[-1], self.lang, own_tokens)
+                jobs += [_Job(number, opening, sentence) for sentence in sentences]
+        return jobs
 
     def _copies_unmet_terms(self, job: _Job) -> bool:
-        """A term that the model has got right by itself keeps the model's grammar."""
+        """Mark the terms that the job's translation misses to be copied in, and return whether it missed any.
+
+        A term that the model has got right by itself keeps the model's grammar.
+        """
         unmet = self.glossary.unmet(job.sentence.text, job.translation)
         for start, stop, translation in reversed(unmet):
             job.sentence.copy_as(start, stop, translation)
         return bool(unmet)
 
 
+def _record(jobs: list[_Job], translations: list[str]) -> None:
+    """Give each job its new translation."""
+    for job, translation in zip(jobs, translations, strict=True):
+        job.translation = translation
+
+
+def _as_lines(jobs: list[_Job], phrase_translations: list[str], line_count: int) -> list[str]:
+    """Put the markup back in each job's translation, and join those of each line.
+
+    `phrase_translations` has the translations of all the jobs' `phrases`, in order.
+    """
+    remaining = iter(phrase_translations)
+    by_line: list[list[str]] = [[] for _ in range(line_count)]
+    for job in jobs:
+        phrases = job.sentence.phrases()
+        translated = dict(zip(phrases, islice(remaining, len(phrases)), strict=True))
+        by_line[job.line].append(job.sentence.restored(job.translation, translated))
+    return [joined(sentences) for sentences in by_line]
+
+
 def _loops(text: str) -> bool:
-    return any(len(found[0]) >= 12 and not found[1].isdigit() for found in _LOOP.finditer(f"{text} "))
+    """Return whether a text has something other than digits four times running, over 12 characters or more."""
+    return any(len(match[0]) >= 12 and not match[1].isdigit() for match in _LOOP.finditer(f"{text} "))
