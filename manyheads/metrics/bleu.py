@@ -18,7 +18,10 @@ _WITHOUT_SPACES = ("th", "lo", "km", "my", "bo", "dz", "shn", "mnw")  # and with
 
 
 def bare_code(lang: str) -> str:
-    """sacreBLEU picks its tokeniser by the bare code, and takes `zh-CN` or `zho` for a language with spaces."""
+    """Return the short code by which sacreBLEU knows a language, or the target of a pair such as `en-zh`.
+
+    sacreBLEU picks its tokeniser by the bare code, and takes `zh-CN` or `zho` for a language with spaces.
+    """
     if re.fullmatch(r"[a-z]{2}-(zh|ja|ko|en)|(zh|ja|ko)-(de|fr|es|ru|cs|it|pt)", lang):  # a pair, as sacreBLEU takes
         lang = lang[3:]
     code = language_code(lang.partition(".")[0]) if lang else ""
@@ -26,8 +29,11 @@ def bare_code(lang: str) -> str:
 
 
 def without_gaps(references: Sequence[Lines]) -> list[Any]:
-    """As sacreBLEU takes references that some sentences lack. A blank would be the nearest in length to any short
-    translation, and so turn off the brevity penalty."""
+    """Return the references with None for each blank one, as sacreBLEU takes those that some sentences lack.
+
+    A blank would be the nearest in length to any short translation, and so turn off the brevity penalty. A sentence
+    that has only blanks keeps them.
+    """
     rows = [
         [text if text.strip() else None for text in row] if any(map(str.strip, row)) else row
         for row in zip(*references, strict=True)
@@ -36,22 +42,31 @@ def without_gaps(references: Sequence[Lines]) -> list[Any]:
 
 
 class _FromSacreBleu(Metric):
+    """The base class of the metrics that sacreBLEU computes."""
+
     def __init__(self, lang: str, config: ScoreConfig, settings: Any = None) -> None:
         super().__init__(lang, config, settings)
         self.metric = self._new(bare_code(lang))
 
     def _new(self, code: str) -> Any:
+        """Return sacreBLEU's metric for the language with this bare code."""
         raise NotImplementedError
 
     def __call__(self, answers: Lines, references: Sequence[Lines]) -> dict[str, Any]:
         self.check_references(references)
-        result = self.metric.corpus_score(answers, without_gaps(references), RESAMPLES if self.config.confidence else 1)
-        found = {self.scores[0]: result.score, "signature": str(self.metric.get_signature())}
-        # sacreBLEU offers the interval rounded, in text, and in no other way.
-        return found | ({f"{self.scores[0]}_confidence": float(result._ci)} if self.config.confidence else {})
+        resamples = RESAMPLES if self.config.confidence else 1
+        result = self.metric.corpus_score(answers, without_gaps(references), resamples)
+        name = self.scores[0]
+        scores = {name: result.score, "signature": str(self.metric.get_signature())}
+        if self.config.confidence:
+            # sacreBLEU offers the interval rounded, in text, and in no other way.
+            scores[f"{name}_confidence"] = float(result._ci)
+        return scores
 
 
 class Bleu(_FromSacreBleu):
+    """sacreBLEU's BLEU, with a tokeniser that suits the language."""
+
     scores = ("bleu",)
 
     def _new(self, code: str) -> BLEU:
@@ -71,6 +86,8 @@ class Bleu(_FromSacreBleu):
 
 
 class Chrf(_FromSacreBleu):
+    """sacreBLEU's chrF, the F-score of character n-grams."""
+
     scores = ("chrf",)
 
     def _new(self, code: str) -> CHRF:
@@ -78,12 +95,16 @@ class Chrf(_FromSacreBleu):
 
 
 class Ter(_FromSacreBleu):
-    scores = lower_is_better = ("ter",)
+    """sacreBLEU's TER, the edits that turn a translation into its reference, in per cent of the reference's words."""
+
+    scores = ("ter",)
+    lower_is_better = scores
 
     def _new(self, code: str) -> TER:
         return TER(normalized=code in ("zh", "ja"), asian_support=code in ("zh", "ja"))
 
     def check_references(self, references: Sequence[Lines]) -> None:
+        """Refuse references without spaces between words, unless the language is Chinese or Japanese."""
         if not self.metric.asian_support and is_unspaced(references[0]):
             raise UserError(
                 "TER would take whole phrases for words, since the references have no spaces between them. "

@@ -20,9 +20,13 @@ _INSTALL = "pipx install --python python3.11 unbabel-comet && pipx inject --forc
 
 
 class Comet(Metric):
+    """COMET's learned rating of translations, times 100. It needs their sources."""
+
     scores = ("comet",)
 
     class Settings(Section):
+        """Which COMET model to use, and how to run it."""
+
         model: str = "Unbabel/wmt22-comet-da"  # on the hub, or a checkpoint's path
         command: str = "comet-score"
         gpus: int = 0
@@ -47,14 +51,17 @@ class Comet(Metric):
         return {"comet": 100 * fmean(scores), "signature": f"model:{self.settings.model}|nrefs:1"}
 
     def _scores(self, sources: Lines, translations: Lines, references: Lines, gpus: int) -> list[float]:
+        """Run COMET's command on these lines, and return each translation's score."""
         with tempfile.TemporaryDirectory() as scratch:
-            command, output = [self.settings.command, f"--model={self.settings.model}"], Path(scratch, "scores.json")
+            command = [self.settings.command, f"--model={self.settings.model}"]
+            output = Path(scratch, "scores.json")
             for name, lines in {"sources": sources, "translations": translations, "references": references}.items():
                 Path(scratch, name).write_text("".join(f"{single_spaced(line)}\n" for line in lines), encoding="utf-8")
                 command += [f"--{name}", f"{scratch}/{name}"]
             command += [f"--gpus={gpus}", f"--to_json={output}", "--quiet"]
             done = subprocess.run(command, capture_output=True, text=True, errors="replace")
             if done.returncode or not output.exists():
-                raise Failure(f"{self.settings.command} failed: {done.stderr.strip().rpartition(chr(10))[2]}")
+                last_line = done.stderr.strip().rpartition("\n")[2]
+                raise Failure(f"{self.settings.command} failed: {last_line}")
             (rows,) = json.loads(output.read_bytes()).values()
         return [row["COMET"] for row in rows]

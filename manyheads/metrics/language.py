@@ -10,7 +10,10 @@ from manyheads.metrics.base import Lines, Metric
 
 
 class WrongLanguage(Metric):
-    scores = lower_is_better = ("wrong_language",)
+    """The share of answers, in per cent, that py3langid takes for another language than `lang`."""
+
+    scores = ("wrong_language",)
+    lower_is_better = scores
 
     def __init__(self, lang: str, config: ScoreConfig, settings: Any = None) -> None:
         super().__init__(lang, config, settings)

@@ -15,6 +15,7 @@ from manyheads.metrics.bleu import bare_code, without_gaps
 
 
 def tokenise(lines: Sequence[str], lang: str, style: Tokenised) -> list[str]:
+    """Return the lines as Moses tokenises them, lower-cased or with compounds split if `style` says so."""
     from sacremoses import MosesPunctNormalizer, MosesTokenizer
 
     tokenizer = MosesTokenizer(lang)
@@ -28,11 +29,12 @@ def tokenise(lines: Sequence[str], lang: str, style: Tokenised) -> list[str]:
 
 
 class TokenisedBleu(Metric):
-    """Unsmoothed, as multi-bleu.perl's is."""
+    """BLEU on Moses-tokenised text, unsmoothed as multi-bleu.perl's is."""
 
     scores = ("tokenised_bleu",)
 
     def check_references(self, references: Sequence[Lines]) -> None:
+        """Refuse references without spaces between words."""
         if is_unspaced(references[0]):
             raise UserError(
                 "tokenised BLEU needs spaces between words: leave out --tokenised, or set score.tokenised=null"
@@ -40,9 +42,11 @@ class TokenisedBleu(Metric):
 
     def __call__(self, answers: Lines, references: Sequence[Lines]) -> dict[str, Any]:
         self.check_references(references)
-        lang, style = bare_code(self.lang), self.config.tokenised or "compound-split"
+        lang = bare_code(self.lang)
+        style = self.config.tokenised or "compound-split"
         found, *wanted = (tokenise(lines, lang, style) for lines in (answers, *references))
         bleu = BLEU(tokenize="none", smooth_method="none", force=True)
-        score, count = bleu.corpus_score(found, without_gaps(wanted)).score, bleu.get_signature().info["nrefs"]
+        score = bleu.corpus_score(found, without_gaps(wanted)).score
+        count = bleu.get_signature().info["nrefs"]
         signature = f"nrefs:{count}|tok:moses-{lang}|style:{style}|smooth:none|sacremoses:{version('sacremoses')}"
         return {"tokenised_bleu": score, "signature": signature}
