@@ -15,13 +15,17 @@ Read = Callable[[int, int], Iterator[list]]  # from the items to skip and the mo
 
 
 def in_chunks(read: Callable[[], Iterator], skip: int, size: int) -> Iterator[list]:
+    """Yield the items of `read()` in lists of up to `size`, leaving out the first `skip` items."""
     items = islice(read(), skip, None)
     while chunk := list(islice(items, size)):
         yield chunk
 
 
 def as_it_comes(pipe: Connection, origin: object, _skip: int, size: int) -> Iterator[list[str]]:
-    """Whatever lines have come. While none do, empty chunks keep the ranks from taking the wait for a hang."""
+    """Yield a pipe's lines as soon as they come, in lists of up to `size`. `origin` names the pipe in errors.
+
+    While no lines come, empty chunks keep the ranks from taking the wait for a hang.
+    """
     arrivals: Queue[list[str] | Exception | None] = Queue(maxsize=2)
 
     def listen() -> None:

@@ -31,7 +31,10 @@ class Written(Origin):
 
 @dataclass(frozen=True)
 class LineOutput:
-    """It is made by the command's own process, which outlives its ranks and can clear up after them."""
+    """The destination of a command's lines: a file, or else standard output.
+
+    It is made by the command's own process, which outlives its ranks and can clear up after them.
+    """
 
     name: Path | None = None
     path: Path | None = None  # to write to meanwhile
@@ -40,12 +43,16 @@ class LineOutput:
     @classmethod
     @contextmanager
     def to(cls, name: Path | None, made_from: MadeFrom | None = None) -> Iterator["LineOutput"]:
-        """With `made_from`, what is written stays after any failure, and the same work goes on from there."""
+        """Yield an output to the file `name`, or to standard output. A regular file appears only on success.
+
+        With `made_from`, what is written stays after any failure, and the same work goes on from there.
+        """
         is_open_already = name and name.parent in (Path("/dev"), Path("/dev/fd"))  # such as /dev/stdout
         if name is None or is_open_already or (name.exists() and not name.is_file()):
             yield cls(name, name)
             return
-        if not (target := name.resolve()).parent.is_dir():
+        target = name.resolve()
+        if not target.parent.is_dir():
             raise UserError(f"cannot write {name}: there is no folder {name.parent}")
         if made_from is None:
             with atomic_file(target) as scratch:
@@ -66,7 +73,10 @@ class LineOutput:
                     partial.unlink(missing_ok=True)
 
     def append(self, text: str, items: int) -> None:
-        """`items` are all that are answered so far. Compressed parts that follow one another are one valid file."""
+        """Write `text` at the end of the output and, if the work can be resumed, record how far it has come.
+
+        `items` counts all that are answered so far. Compressed parts that follow one another are one valid file.
+        """
         digest = self._digest
         with naming(self.name or "standard output"), ExitStack() as stack:
             file = stack.enter_context(self.path.open("ab")) if self.path else sys.stdout.buffer
@@ -80,6 +90,7 @@ class LineOutput:
                 self.so_far.model_copy(update=reached).write(_record_of(self.path))
 
     def _encoded(self, text: str) -> bytes:
+        """Return the text as UTF-8, compressed if the output's suffix calls for that."""
         compressor = COMPRESSORS.get(self.name.suffix.lower()) if self.name else None
         if not compressor:
             return text.encode()
@@ -98,22 +109,23 @@ class LineOutput:
 
 
 def _record_of(partial: Path) -> Path:
+    """Return the path of the record that says how much of a partial file is safely written."""
     return partial.with_suffix(".progress")
 
 
 def _resumed(partial: Path, made_from: MadeFrom) -> Written:
     """Return how far the same work has come. Whatever was written after the last record is cut off."""
     with suppress(Damaged, FileNotFoundError):
-        found = Written.read(_record_of(partial))
-        if found.made_from == made_from:
-            os.truncate(partial, min(found.size, partial.stat().st_size))
+        written = Written.read(_record_of(partial))
+        if written.made_from == made_from:
+            os.truncate(partial, min(written.size, partial.stat().st_size))
             try:
-                check_file(partial, found.sha256)
+                check_file(partial, written.sha256)
             except Damaged as error:
                 log.warning("%s, so the work starts again", error)
             else:
-                log.info("Resuming after line %s", f"{found.items:,}")
-                return found
+                log.info("Resuming after line %s", f"{written.items:,}")
+                return written
     _record_of(partial).unlink(missing_ok=True)
     partial.write_bytes(b"")
     return Written(made_from=made_from)

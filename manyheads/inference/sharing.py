@@ -18,32 +18,49 @@ _SECONDS_BETWEEN_REPORTS = 60
 def answer_chunks(
     read: Read, answer: Callable[[list, int], Iterable[str]], share: int, to: LineOutput, grid: Grid
 ) -> None:
-    """`answer` is from some items and the first one's number, to lines. A copy has up to `share` items at a time."""
-    world, copies = grid.on_the_host() if grid.world.size > 1 else grid.world, grid.data.size
-    first = done = world.from_first(lambda: to.so_far.items if to.so_far else 0)
-    chunks, chunk, start = read(done, share * copies), list[object](), time.monotonic()
+    """Answer all of the input, and write the lines in its order. Every rank must call this.
+
+    The first rank reads a chunk and deals it out, up to `share` items to each copy of the model. `answer` takes some
+    items and the first one's number, and returns their lines. Items that `to` already has are skipped.
+    """
+    world = grid.on_the_host() if grid.world.size > 1 else grid.world
+    copies = grid.data.size
+    done_before = world.from_first(lambda: to.so_far.items if to.so_far else 0)
+    done = done_before
+    chunks = read(done, share * copies)
+    chunk: list = []  # only the first rank fills it
+    start = time.monotonic()
     reported = start
 
     def take_next() -> int | None:
-        chunk[:] = taken = next(chunks, [None])
-        return None if taken == [None] else len(taken)
+        """Read the next chunk into `chunk`, and return its size, or None at the end of the input."""
+        taken = next(chunks, None)
+        if taken is None:
+            return None
+        chunk[:] = taken
+        return len(taken)
 
     while (size := world.from_first(take_next)) is not None:
         beat()
         bounds = [size * copy // copies for copy in range(copies + 1)]
-        owners = (rank // grid.tensor.size % copies for rank in range(world.size))
-        own = world.scatter([chunk[bounds[n] : bounds[n + 1]] for n in owners] if grid.is_main else None, 0)
+        copy_of_each_rank = (rank // grid.tensor.size % copies for rank in range(world.size))
+        shares = [chunk[bounds[copy] : bounds[copy + 1]] for copy in copy_of_each_rank] if grid.is_main else None
+        items = world.scatter(shares, 0)
+        first_number = done + bounds[grid.data.rank] + 1
         with kept_warnings() as warnings:
-            text = "".join(f"{line}\n" for line in answer(own, done + bounds[grid.data.rank] + 1))
-        speaks = not (grid.tensor.rank or grid.pipeline.rank)
-        found, done = world.merged([(text, warnings)] * speaks, list.__add__), done + size
+            text = "".join(f"{line}\n" for line in answer(items, first_number))
+        speaks_for_its_copy = grid.tensor.rank == 0 and grid.pipeline.rank == 0
+        results = world.merged([(text, warnings)] if speaks_for_its_copy else [], list.__add__)
+        done += size
         if grid.is_main:
-            for warning in (warning for _, some in found for warning in some):
-                log.warning("%s", warning)
+            for _, warnings_of_copy in results:
+                for warning in warnings_of_copy:
+                    log.warning("%s", warning)
             if size:
-                to.append("".join(text for text, _ in found), done)
-        if to.path and (now := time.monotonic()) - reported > _SECONDS_BETWEEN_REPORTS:
-            log.info(f"{done:,} lines are done, at {(done - first) / (now - start):,.1f} a second")
+                to.append("".join(text for text, _ in results), done)
+        now = time.monotonic()
+        if to.path and now - reported > _SECONDS_BETWEEN_REPORTS:
+            log.info(f"{done:,} lines are done, at {(done - done_before) / (now - start):,.1f} a second")
             reported = now
     if grid.is_main and not done:
         to.append("", 0)

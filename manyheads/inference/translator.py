@@ -32,17 +32,21 @@ class _Loaded:
         precision: str = "auto",
         **settings: Any,
     ) -> None:
-        folders = [ModelFolder.find(Path(path)) for path in ([model] if isinstance(model, str | Path) else model)]
+        paths = [model] if isinstance(model, str | Path) else model
+        folders = [ModelFolder.find(Path(path)) for path in paths]
         if not folders:
             raise UserError("at least one model is needed")
-        self._first, self._settings = folders[0], settings
-        if isinstance(self, Translator) and (task := self._first.card.task).cls.command != "translate":
+        self._first = folders[0]
+        self._settings = settings
+        task = self._first.card.task
+        if isinstance(self, Translator) and task.cls.command != "translate":
             raise UserError(f"{self._first.path} is a model for {task}: use manyheads.Predictor")
-        self._first.decoding(settings)
+        self._first.decoding(settings)  # refuses bad settings before the weights are loaded
         grid = Grid(choose_backend(device))
         self._task, self._ensemble = load_trained(folders, grid, precision)
 
     def _prepared(self, texts: Iterable[str], settings: dict[str, Any]) -> tuple[Ensemble, list[str], DecodeConfig]:
+        """Return what one call needs: the ensemble for its languages, the texts with any prefix, and how to decode."""
         if isinstance(texts, str):
             raise TypeError("expected a list of sentences, not one string")
         request = self._first.decoding(self._settings | settings)
@@ -51,15 +55,15 @@ class _Loaded:
 
 
 class Predictor(_Loaded):
-    """For a model of any task."""
+    """A trained model of any task, loaded in this process to predict from texts."""
 
     def predict(self, texts: Iterable[str], **settings: Any) -> list[Prediction]:
-        """Each text's label, tags, tree, filled masks, continuation or translation. A blank gives a blank."""
+        """Return each text's label, tags, tree, filled masks, continuation or translation. A blank gives a blank."""
         return self._task.predict(*self._prepared(texts, settings))
 
 
 class Translator(_Loaded):
-    """For a translation model."""
+    """A trained translation model, loaded in this process to translate texts and to score translations."""
 
     def translate(
         self,
@@ -68,26 +72,25 @@ class Translator(_Loaded):
         glossary: Mapping[str, str] | Path | str | None = None,
         **settings: Any,
     ) -> list[str]:
-        """The best translation of each text, or a sampled one. A blank gives a blank.
+        """Return the best translation of each text, or a sampled one. A blank gives a blank.
 
         Unless it is taken `as_is`, a text is translated a sentence at a time, and its markup comes through unchanged.
         """
-        texts, request = (
-            sentences if isinstance(sentences, str) else list(sentences),
-            self._first.decoding(self._settings | settings),
-        )
+        texts = sentences if isinstance(sentences, str) else list(sentences)  # `_prepared` refuses one string
+        request = self._first.decoding(self._settings | settings)
         model, sources, decode = self._prepared(texts, settings)
         if real_text := RealText.of(self._first, model, request, as_is, Glossary.of(glossary, request.languages)):
             return real_text.translate(self._first.with_own_tag(texts, request.prefix), request.prefix)
         return [best.text for (best,) in model.translate(sources, decode)]
 
     def n_best(self, sentences: Iterable[str], n: int, **settings: Any) -> list[list[Translation]]:
-        """`n` translations of each sentence with their scores, best first."""
+        """Return `n` translations of each sentence with their scores, best first."""
         model, sources, decode = self._prepared(sentences, settings)
         return model.translate(sources, decode, n)
 
     def score(self, pairs: Iterable[tuple[str, str]], **settings: Any) -> list[PairScore]:
-        """How likely each target is as the translation of its source."""
-        given = list(pairs)
-        model, sources, decode = self._prepared([source for source, _ in given], settings)
-        return model.score(list(zip(sources, [target for _, target in given], strict=True)), decode)
+        """Return how likely each target is as the translation of its source."""
+        listed = list(pairs)
+        model, sources, decode = self._prepared([source for source, _ in listed], settings)
+        targets = [target for _, target in listed]
+        return model.score(list(zip(sources, targets, strict=True)), decode)
