@@ -1,1 +1,5 @@
-"""Making a trained model smaller."""
+"""Changing the shape of a trained model, and writing the result as a new model folder.
+
+`prune` in `pruning.py` removes layers, heads and feed-forward units, by the measures of `importance.py`. `extend` and
+`trim` in `vocabulary.py` add and remove tokens. Read `pruning.py` first.
+"""

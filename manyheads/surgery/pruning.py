@@ -72,10 +72,15 @@ _Kept = dict[str, np.ndarray]  # by sublayer, whether each of its heads or units
 
 
 def prune(model: Path, data: DataSpec, sizes: dict[str, int], examples: int, output: Path) -> str:
-    """`sizes` has the keys of `model` that are to shrink."""
+    """Write a pruned copy of a model to `output`, and return what to tell the user.
+
+    `sizes` has the keys of `model` that are to shrink. Importance is measured on about `examples` rows of `data`.
+    """
     folder = ModelFolder.find(model)
     folder.card.check_task(data.task, folder.path)
-    card, old, task = folder.card, folder.card.model, trained_task([folder], data)
+    card = folder.card
+    old = folder.card.model
+    task = trained_task([folder], data)
     new = _smaller(old, sizes)
     with new_folder(output) as written:
         sample = _sample(task, data, examples)
@@ -83,27 +88,39 @@ def prune(model: Path, data: DataSpec, sizes: dict[str, int], examples: int, out
         batches = share_examples(sample, max(_TOKENS_A_BATCH, int(sample.lengths.max())), 0, 1)
         importance = Importance(whole, batches, task.held_out_loss)
         importance.give_up_layers({stack: getattr(new, f"{stack}_layers") for stack in SIDES})
-        layers, kept, weights = importance.layers, _heads_and_units(importance, old, new), Weights(folder)
+        layers = importance.layers
+        kept = _heads_and_units(importance, old, new)
+        weights = Weights(folder)
         description = describe(new, card.vocab_size)
         shards = fused(description, lambda name: _cut(weights, name, layers, kept), hf_order(task.tokenizer))
         write_index(written, WEIGHTS, [write_tensor_shards(written, WEIGHTS, 0, shards)])
         card = card.model_copy(update={"model": new, "lora": None})
         card.write_with_tokenizer(written, folder.tokenizer_file.read_bytes())
-    before, after = (_in_layers(each, card.vocab_size) for each in (old, new))
-    left = "; ".join(
-        f"{stack} layers {', '.join(str(each.number) for each in own)}" for stack, own in layers.items() if own
-    )
+    return _summary(output, old, new, layers, card.vocab_size)
+
+
+def _summary(output: Path, old: ModelSpec, new: ModelSpec, layers: Layers, vocab_size: int) -> str:
+    """Return a message that says how many parameters are left, and which layers they are from."""
+    before = _parameters_in_layers(old, vocab_size)
+    after = _parameters_in_layers(new, vocab_size)
+    by_stack = []
+    for stack, kept in layers.items():
+        if kept:
+            numbers = ", ".join(str(layer.number) for layer in kept)
+            by_stack.append(f"{stack} layers {numbers}")
+    left = "; ".join(by_stack)
     return f"{output} has {after:,} of the {before:,} parameters outside the embeddings, from {left}. Now fine-tune it"
 
 
 def _smaller(model: ModelSpec, sizes: dict[str, int]) -> ModelSpec:
+    """Return the model's spec with these smaller sizes. Refuse a model that cannot be pruned to them."""
     if not sizes:
         raise UserError("say what to keep: --heads, --d-ff, --encoder-layers or --decoder-layers")
     for key, size in sizes.items():
         if size > getattr(model, key):
             raise UserError(f"cannot keep {size} of model.{key}={getattr(model, key)}")
-    for misfit in unsupported_keys(model, _SUPPORTED):
-        raise UserError(f"a model with {misfit.partition(' (')[0]} cannot be pruned")
+    if misfits := unsupported_keys(model, _SUPPORTED):
+        raise UserError(f"a model with {misfits[0].partition(' (')[0]} cannot be pruned")
     if isinstance(model.window, tuple) and {"encoder_layers", "decoder_layers"} & sizes.keys():
         raise UserError("the layers of a model with several windows cannot be pruned, since each would get another's")
     if sizes.get("heads", model.heads) == model.heads:
@@ -114,37 +131,44 @@ def _smaller(model: ModelSpec, sizes: dict[str, int]) -> ModelSpec:
 
 
 def _sample(task: Task, data: DataSpec, count: int) -> Examples:
-    """The first rows of each corpus."""
-    parts, corpora = [], training_corpora(data)
+    """Return examples of about `count` training rows: the first ones of each corpus, in equal shares."""
+    parts = []
+    corpora = training_corpora(data)
     for corpus in corpora:
         rows = (row for row in corpus.rows(labels=task.labels if task.has_labels else None) if all(row[:2]))
-        taken = [(with_prefix(corpus.prefix, row[0]), *row[1:]) for row in islice(rows, -(-count // len(corpora)))]
-        parts += [task.between(*corpus.languages).for_scoring(taken)] if taken else []
+        share = math.ceil(count / len(corpora))
+        taken = [(with_prefix(corpus.prefix, row[0]), *row[1:]) for row in islice(rows, share)]
+        if taken:
+            parts.append(task.between(*corpus.languages).for_scoring(taken))
     if not parts:
         raise UserError("importance is measured on data.train, and that has no examples")
     return Examples.join(parts)
 
 
 def _heads_and_units(importance: Importance, old: ModelSpec, new: ModelSpec) -> _Kept:
-    """Each sublayer keeps as many. A relative bias belongs to a stack, so its layers then keep the same heads."""
-    names = {
-        f"{layer.name}.{kind}.{'down' if kind == 'feed_forward' else 'out'}": "d_ff"
-        if kind == "feed_forward"
-        else "heads"
-        for layers in importance.layers.values()
-        for layer in layers
-        for kind in layer.sublayers
-    }
-    found = importance.of_inputs(list(names), {name: getattr(old, key) for name, key in names.items()})
-    for stack in SIDES if old.positions.name == "relative" else ():
-        together = [name for name in found if name.startswith(stack) and ".self_attention." in name]
-        found |= dict.fromkeys(together, np.sum([found[name] for name in together], axis=0))
-    ranks = {name: (-values).argsort(kind="stable").argsort() for name, values in found.items()}
-    return {name.rpartition(".")[0]: ranks[name] < getattr(new, key) for name, key in names.items()}
+    """Return which heads or feed-forward units each sublayer keeps: its most important, as many as `new` has.
+
+    A relative bias belongs to a stack, so its layers then keep the same heads.
+    """
+    size_keys = {}  # by each sublayer's last matrix, the key of `model` that counts the parts of its inputs
+    for layers in importance.layers.values():
+        for layer in layers:
+            for kind in layer.sublayers:
+                if kind == "feed_forward":
+                    size_keys[f"{layer.name}.{kind}.down"] = "d_ff"
+                else:
+                    size_keys[f"{layer.name}.{kind}.out"] = "heads"
+    scores = importance.of_inputs(list(size_keys), {name: getattr(old, key) for name, key in size_keys.items()})
+    if old.positions.name == "relative":
+        for stack in SIDES:
+            together = [name for name in scores if name.startswith(stack) and ".self_attention." in name]
+            scores |= dict.fromkeys(together, np.sum([scores[name] for name in together], axis=0))
+    places = {name: (-values).argsort(kind="stable").argsort() for name, values in scores.items()}  # 0 is the best
+    return {name.rpartition(".")[0]: places[name] < getattr(new, key) for name, key in size_keys.items()}
 
 
 def _cut(weights: Weights, name: str, layers: Layers, kept: _Kept) -> np.ndarray:
-    """A tensor of the new model. Its matrices are [outputs, inputs]."""
+    """Return the pruned model's tensor `name`, cut from the old model's `weights`. Matrices are [outputs, inputs]."""
     first, second, *rest = name.split(".")
     if first == "positions" and weights.model.positions.name == "relative":
         stack = next(stack for stack, side in SIDES.items() if side == second)
@@ -152,13 +176,17 @@ def _cut(weights: Weights, name: str, layers: Layers, kept: _Kept) -> np.ndarray
     if first not in SIDES:
         return weights[name]
     layer = layers[first][int(second)].name
-    values, (sublayer, part, *_) = weights[".".join([layer, *rest])], rest
-    if sublayer == "norms" or part.endswith("_norm") or (part in ("out", "down") and values.ndim == 1):
+    values = weights[".".join([layer, *rest])]
+    sublayer, part = rest[:2]
+    is_last_projection = part in ("out", "down")
+    if sublayer == "norms" or part.endswith("_norm") or (is_last_projection and values.ndim == 1):
         return values
-    axis, stays = int(part in ("out", "down")), kept[f"{layer}.{sublayer}"]
+    axis = 1 if is_last_projection else 0
+    stays = kept[f"{layer}.{sublayer}"]
     return values.compress(np.repeat(stays, values.shape[axis] // len(stays)), axis)
 
 
-def _in_layers(model: ModelSpec, vocab_size: int) -> int:
+def _parameters_in_layers(model: ModelSpec, vocab_size: int) -> int:
+    """Return how many parameters the model has outside its embeddings and positions."""
     shapes = describe(model, vocab_size).shapes.items()
     return sum(math.prod(shape) for name, shape in shapes if not name.startswith(("embeddings.", "positions.")))
