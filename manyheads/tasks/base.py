@@ -29,6 +29,8 @@ if TYPE_CHECKING:  # reading a config imports its task, and should not bring in 
 
 
 class Prediction(NamedTuple):
+    """A model's answer to one input, with its score."""
+
     text: str
     score: float  # its log-probability; after a search, over the length penalty
 
@@ -37,6 +39,7 @@ BLANK = Prediction("", 0.0)
 
 
 def two_texts(line: str) -> tuple[str, str]:
+    """Return the two texts on either side of a line's tab. Refuse a line with no tab or several, unless it is blank."""
     if line.strip() and line.count("\t") != 1:
         raise UserError(f"this model takes two texts with one tab between them, and not {shortened(line)!r}")
     first, _, second = line.partition("\t")
@@ -44,12 +47,17 @@ def two_texts(line: str) -> tuple[str, str]:
 
 
 class Scored(NamedTuple):
+    """A model's answers to a held-out set, and its scores there by name."""
+
     answers: list[str]  # one for each row, or none if the scores need none
     scores: dict[str, Any]
 
 
 class Task(TaskData):
-    """In `predict` and `score`, every rank passes the same text and gets all the results."""
+    """What a model is trained to do: its stacks and head, how it predicts, and how it is scored.
+
+    In `predict` and `score`, every rank passes the same text and gets all the results.
+    """
 
     stacks: ClassVar[tuple[str, ...]] = ("encoder",)
     has_labels: ClassVar[bool] = False  # as its outputs, in place of the tokenizer's pieces
@@ -79,10 +87,11 @@ class Task(TaskData):
     def predict(
         self, model: "Ensemble", lines: Sequence[str], decode: DecodeConfig, first_line: int = 1
     ) -> list[Prediction]:
-        """One for each line. A blank gives a blank."""
+        """Return a prediction for each line. A blank gives a blank. `first_line` numbers the lines in warnings."""
         raise NotImplementedError
 
     def score(self, model: "Ensemble", held_out: HeldOut, decode: DecodeConfig, wanted: ScoreConfig) -> Scored:
+        """Predict an answer for each held-out row, and score those against the references by the task's metrics."""
         answers = [text for text, _ in self.predict(model.between(*held_out.languages), held_out.sources, decode)]
         references = self.all_references(held_out.rows)
         prefixes = {*self.data.tags, *self.tokenizer.tags}
@@ -95,26 +104,30 @@ class Task(TaskData):
             return Scored(answers, model.models[0].grid.world.from_first(measured))
 
     def references(self, row: Row) -> Sequence[str]:
-        """The right answers, written as the model's are."""
+        """Return a row's right answers, written as the model's are."""
         return row[1:]
 
     def all_references(self, rows: Sequence[Row]) -> list[Sequence[str]]:
-        """A list for each right answer, with a blank where a row has fewer."""
+        """Return the rows' first references, then their second, and so on, with a blank where a row has fewer."""
         return list(zip_longest(*map(self.references, rows), fillvalue=""))
 
     def held_out_loss(self, output: "Output") -> "Tensor":
-        """For validation and pruning, summed over the labels."""
+        """Return the loss that validation and pruning measure, summed over the labels."""
         return output.cross_entropy()
 
     @classmethod
     def input_limit(cls, trained_length: int | None, max_positions: int) -> int:
-        """A single stack divides a long text into the lengths that it knows. Two stacks take all they can."""
+        """Return the most tokens that a trained model is given in one example.
+
+        A single stack divides a long text into the lengths that it knows. Two stacks take all they can.
+        """
         return max_positions if len(cls.stacks) == 2 else trained_length or max_positions
 
     def describe_samples(self, rows: Sequence[Row], answers: Sequence[str]) -> str:
-        """The first rows, as many as there are answers."""
-        given, answered = (f"{noun}:" for noun in (self.nouns.input, self.nouns.answer))
+        """Return a text that shows each answer between its row's input and its reference. Later rows are left out."""
+        input_heading = f"{self.nouns.input}:"
+        answer_heading = f"{self.nouns.answer}:"
         return "\n\n".join(
-            f"{given:<13}{row[0]}\n{answered:<13}{answer}\n{'reference:':<13}{self.references(row)[0]}"
+            f"{input_heading:<13}{row[0]}\n{answer_heading:<13}{answer}\n{'reference:':<13}{self.references(row)[0]}"
             for row, answer in zip(rows, answers, strict=False)
         )

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, ClassVar
 from manyheads.config.decode import DecodeConfig
 from manyheads.data.corpora.columns import LABEL, TEXT, Role
 from manyheads.data.corpora.inputs import Place, Row
-from manyheads.data.examples import Examples
+from manyheads.data.examples import Examples, Labelled
 from manyheads.data.prepare.report import Report
 from manyheads.data.prepare.shuffle import Pair
 from manyheads.tasks.base import BLANK, Prediction
@@ -18,6 +18,8 @@ if TYPE_CHECKING:  # reading a config imports its task, and should not bring in 
 
 
 class Classification(Labelling):
+    """The task of choosing one label for a whole text."""
+
     roles: ClassVar[tuple[Role | str, ...]] = (TEXT, LABEL)
     metrics = ("labels",)
 
@@ -35,13 +37,15 @@ class Classification(Labelling):
         return [target]
 
     def ids_of(self, inputs: Sequence[str]) -> list[list[int]]:
+        """Return each input's token ids, neither cut to length nor framed."""
         return self.tokenizer.encode(inputs)
 
     def encode(self, rows: Sequence[Row]) -> Examples:
-        """A row to be predicted has no label, and gets the first."""
+        """Return an example for each row, cut to fit. A row to be predicted has no label, and gets the first."""
         return self._examples(self.ids_of([text for text, _ in rows]), [label for _, label in rows])
 
     def for_training(self, pairs: list[Pair], prefix: str, report: Report) -> Examples:
+        """Return an example for each pair. A text that is too long is cut, and that is reported."""
         texts = self.ids_of([pair.source for pair in pairs])
         for pair, ids in zip(pairs, texts, strict=True):
             if len(ids) > self.room:
@@ -49,14 +53,18 @@ class Classification(Labelling):
         return self.with_numbers(self._examples(texts, [pair.target for pair in pairs]), pairs)
 
     def _examples(self, texts: list[list[int]], labels: list[str]) -> Examples:
-        room, frame = self.room, self.frame
-        labelled = (
-            (ids[:room], [(self.label_ids.get(label, 0), 0, min(len(ids), room) + frame.size)])
-            for ids, label in zip(texts, labels, strict=True)
-        )
-        return Examples.from_labelled(labelled, frame)
+        """Return an example for each text, cut to fit, whose one label spans all of its tokens."""
+        room = self.room
+        frame = self.frame
+
+        def labelled(ids: list[int], label: str) -> Labelled:
+            length = min(len(ids), room) + frame.size
+            return ids[:room], [(self.label_ids.get(label, 0), 0, length)]
+
+        return Examples.from_labelled((labelled(ids, label) for ids, label in zip(texts, labels, strict=True)), frame)
 
     def for_scoring(self, rows: Sequence[Row]) -> Examples:
+        """Return an example for each row that has a label."""
         return self.encode([row for row in rows if row[1]])
 
     def predict(

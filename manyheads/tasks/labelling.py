@@ -13,11 +13,16 @@ _FEW_LABELS = 12
 
 
 class Labelling(Task):
+    """A task whose outputs are labels: those of `data.labels`, or else those of the training data."""
+
     has_labels = True
     accepts = {"data.subword_dropout", "data.labels"}
 
     def label_list(self, found: Counter[str]) -> list[str]:
-        """Labels that come once are the sign of a wrong column, or of a header that was taken for a row."""
+        """Return the training data's labels in sorted order, and warn of or refuse those that come only once.
+
+        Labels that come once are the sign of a wrong column, or of a header that was taken for a row.
+        """
         once = [label for label, count in found.items() if count == 1]
         if len(once) > max(found.total() / 2, _FEW_LABELS):
             raise UserError(
@@ -31,10 +36,12 @@ class Labelling(Task):
 
 
 def _some(labels: Collection[str]) -> str:
+    """Return the first few labels in sorted order, for a message."""
     return ", ".join(sorted(labels)[:_FEW_LABELS]) + (", ..." if len(labels) > _FEW_LABELS else "")
 
 
 def unknown_label(label: str, where: str, labels: frozenset[str]) -> UserError:
+    """Return the error for a label that is not among `labels`. `where` names its place in a file."""
     return UserError(
         f"{where}: the label {label[:60]!r} is unknown. The labels are those of data.labels, or else of the "
         f"training data: {_some(labels)}"

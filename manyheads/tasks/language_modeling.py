@@ -25,21 +25,31 @@ if TYPE_CHECKING:  # reading a config imports its task, and should not bring in 
     from manyheads.decoding.ensemble import Ensemble
 
 PASSAGE_CHARACTERS = 1 << 16
-ENDS, _GOES_ON = "ends", "goes on"
+# A row's second column: whether its document ends with it.
+ENDS = "ends"
+_GOES_ON = "goes on"
 
 
 class LanguageModeling(Task):
-    """A row is a document, or a passage of a long one, and whether the document ends there."""
+    """The task of predicting each next token of a text, with a decoder alone.
+
+    A row is a document, or a passage of a long one, and whether the document ends there.
+    """
 
     roles = (TEXT,)
-    stacks, command, accepts = ("decoder",), "generate", {"documents"}
-    reads_one_file = keeps_spacing = True
-    scores = lower_is_better = ("bits_per_byte", "perplexity")
+    stacks = ("decoder",)
+    command = "generate"
+    accepts = {"documents"}
+    reads_one_file = True
+    keeps_spacing = True
+    scores = ("bits_per_byte", "perplexity")
+    lower_is_better = ("bits_per_byte", "perplexity")
     nouns = Nouns(row="document", example="context", input="prompt", answer="continuation")
     defaults = {"train": {"best_by": "loss", "label_smoothing": 0}}
 
     def read(self, files: Sequence[Input], sides: Sequence[Side], reading: Reading, keep_all: bool) -> Iterator[Placed]:
-        files = [member for file in files for member in (corpus_in(file, sides) if file.is_archive else []) or [file]]
+        """Return a row for each row of a table, or for each passage of the documents in text files."""
+        files = [member for file in files for member in _members_of(file, sides)]
         if tables := [file for file in files if format_of(file, sides, reading) != "text"]:
             if reading.documents or len(tables) < len(files):
                 raise UserError(
@@ -58,15 +68,23 @@ class LanguageModeling(Task):
         return row
 
     def encode(self, rows: Sequence[Row]) -> Examples:
-        """Documents run on, each with an end token, and are cut into contexts. None spans a break in the text."""
+        """Return the rows' text as contexts of up to `max_length` tokens.
+
+        Documents run on, each with an end token, and are cut into contexts. None spans a break in the text.
+        """
         lengths: list[int] = []
         tokens: list[int] = []
         start = 0
         for number, ids in enumerate(self.tokenizer.encode([text for text, _ in rows])):
-            tokens += [*ids, EOS] if rows[number][1] == ENDS else ids
-            if rows[number][1] == _GOES_ON or number == len(rows) - 1:
+            ending = rows[number][1]
+            tokens += ids
+            if ending == ENDS:
+                tokens.append(EOS)
+            if ending == _GOES_ON or number == len(rows) - 1:
                 whole, rest = divmod(len(tokens) - start, self.max_length)
-                lengths += [self.max_length] * whole + ([rest] if rest else [])
+                lengths += [self.max_length] * whole
+                if rest:
+                    lengths.append(rest)
                 start = len(tokens)
         return Examples.from_targets(Sentences(np.array(tokens, np.int32), np.array(lengths, np.int64)))
 
@@ -76,11 +94,15 @@ class LanguageModeling(Task):
         from manyheads.decoding.prompts import continuations
 
         context = max(self.max_length - 1, 2)
-        return [Prediction(*found) for found in continuations(model, lines, context, decode, first_line)]
+        return [Prediction(text, score) for text, score in continuations(model, lines, context, decode, first_line)]
 
     def score(self, model: "Ensemble", held_out: HeldOut, decode: DecodeConfig, wanted: ScoreConfig) -> Scored:
-        """Over contexts that do not overlap. The bytes are those that the tokens spell."""
-        tokenizer, examples = self.tokenizer, self.encode(held_out.rows)
+        """Return the held-out text's bits per byte and perplexity, over contexts that do not overlap.
+
+        The bytes are those that the tokens spell.
+        """
+        tokenizer = self.tokenizer
+        examples = self.encode(held_out.rows)
         nats = -float(model.label_log_probabilities(examples, decode).sum(dtype=np.float64))
         size = sum(len(tokenizer.decode(ids).encode()) for ids in tokenizer.encode(held_out.sources))
         tokens = len(examples.labels)
@@ -89,24 +111,37 @@ class LanguageModeling(Task):
         return Scored([], scores | {"signature": signature, "sentences": len(held_out.rows)})
 
 
+def _members_of(file: Input, sides: Sequence[Side]) -> Sequence[Input]:
+    """Return the corpus files in an archive, or else the file itself."""
+    members = corpus_in(file, sides) if file.is_archive else []
+    return members or [file]
+
+
 def _documents(lines: Iterable[Placed], unit: str) -> Iterator[Iterable[Placed]]:
+    """Yield the lines of each document. `unit` says whether documents are files, paragraphs or lines."""
     for _, of_file in groupby(lines, lambda line: line[0].file):
         if unit == "files":
             yield of_file
             continue
         for has_text, paragraph in groupby(of_file, lambda line: bool(line[1][0].strip())):
-            if has_text:
-                yield from [paragraph] if unit == "paragraphs" else ([line] for line in paragraph)
+            if not has_text:
+                continue
+            if unit == "paragraphs":
+                yield paragraph
+            else:
+                for line in paragraph:
+                    yield [line]
 
 
 def _passages(document: Iterable[Placed]) -> Iterator[Placed]:
-    """So that no document is ever held whole."""
+    """Yield a document's lines joined into rows of about `PASSAGE_CHARACTERS`, so that it is never held whole."""
     lines: list[str] = []
     size = 0
     for place, (line,) in document:
         if size >= PASSAGE_CHARACTERS:
             yield place, ("".join(lines), _GOES_ON)
-            lines, size = [], 0
+            lines = []
+            size = 0
         lines.append(f"{line}\n")
         size += len(line) + 1
     yield place, ("".join(lines), ENDS)

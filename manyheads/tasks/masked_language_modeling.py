@@ -25,28 +25,37 @@ _NOT_A_SPACE = "\ue000"  # of private use, so in no piece
 
 
 class MaskedLanguageModeling(Task):
-    """Examples are stored whole, and masked anew in each epoch."""
+    """The task of filling in hidden pieces of a text. Examples are stored whole, and masked anew in each epoch."""
 
     roles = (TEXT,)
-    reads_one_file = always_varies = True
-    scores, lower_is_better = ("accuracy", "perplexity"), ("perplexity",)
+    reads_one_file = True
+    always_varies = True
+    scores = ("accuracy", "perplexity")
+    lower_is_better = ("perplexity",)
     defaults = {"train": {"best_by": "loss", "label_smoothing": 0}}
 
     def encode(self, rows: Sequence[Row]) -> Examples:
-        texts, room = self.tokenizer.encode([row[0] for row in rows]), self.room
+        """Return each text in parts that fit, with no labels yet: `varied` chooses those."""
+        texts = self.tokenizer.encode([row[0] for row in rows])
+        room = self.room
         parts = (ids[at : at + room] for ids in texts for at in range(0, len(ids), room))
         return Examples.from_labelled(((part, []) for part in parts), self.frame)
 
     def varied(self, examples: Examples, rng: np.random.Generator, dropout: SubwordDropout | None) -> Examples:
-        """As BERT: of the chosen tokens 80% are masked, 10% replaced and 10% left. Each example has one at least."""
+        """Return the examples with some tokens chosen at random as their labels, and at least one in each.
+
+        As in BERT, 80% of the chosen tokens are masked, 10% replaced and 10% left.
+        """
         source = super().varied(examples, rng, dropout).source
-        places, owners = positions(source.lengths), np.repeat(np.arange(len(examples)), source.lengths)
+        places = positions(source.lengths)
+        owners = np.repeat(np.arange(len(examples)), source.lengths)
         is_text = (places >= len(self.frame.before)) & (places < source.lengths[owners] - len(self.frame.end))
         draws = np.where(is_text, rng.random(len(places)), 2)
-        chosen = np.flatnonzero(
-            draws <= np.maximum(np.minimum.reduceat(draws, source.starts), self.data.mask_rate)[owners]
-        )
-        tokens, fates = source.tokens.astype(np.int32), rng.random(len(chosen))
+        lowest_draws = np.minimum.reduceat(draws, source.starts)
+        thresholds = np.maximum(lowest_draws, self.data.mask_rate)  # by example
+        chosen = np.flatnonzero(draws <= thresholds[owners])
+        tokens = source.tokens.astype(np.int32)
+        fates = rng.random(len(chosen))
         spans = np.stack([tokens[chosen], places[chosen], places[chosen] + 1], axis=1)
         others = np.where(fates < 0.9, rng.choice(self._ordinary, len(chosen)), tokens[chosen])
         tokens[chosen] = np.where(fates < 0.8, self.tokenizer.mask, others)
@@ -55,6 +64,7 @@ class MaskedLanguageModeling(Task):
 
     @cached_property
     def _ordinary(self) -> np.ndarray:
+        """The ids that a chosen token may be replaced with."""
         return np.array(self.tokenizer.ordinary_ids)
 
     def targets_an_epoch(self, source_tokens: int, target_tokens: int) -> int:
@@ -63,33 +73,40 @@ class MaskedLanguageModeling(Task):
     def predict(
         self, model: "Ensemble", lines: Sequence[str], decode: DecodeConfig, first_line: int = 1
     ) -> list[Prediction]:
-        """Each `<mask>` becomes one piece."""
+        """Return each line with its likeliest piece in the place of each `<mask>`."""
         model.warn_of_unknown([line.replace(MASK_TEXT, " ") for line in lines], first_line)
-        texts, room = [self._with_masks(line) for line in lines], self.room
-        mask, first = self.tokenizer.mask, len(self.frame.before)
-        parts: list[Labelled] = [
-            (part, [(0, place, place + 1) for place, id_ in enumerate(part, first) if id_ == mask])
-            for ids in texts
-            for part in (ids[at : at + room] for at in range(0, len(ids), room))
-            if mask in part
-        ]
+        texts = [self._with_masks(line) for line in lines]
+        room = self.room
+        mask = self.tokenizer.mask
+        first = len(self.frame.before)
+        parts: list[Labelled] = []
+        for ids in texts:
+            for at in range(0, len(ids), room):
+                part = ids[at : at + room]
+                spans = [(0, place, place + 1) for place, id_ in enumerate(part, first) if id_ == mask]
+                if spans:
+                    parts.append((part, spans))
         examples = Examples.from_labelled(parts, self.frame)
         best, scores = (iter(values.tolist()) for values in model.choose(examples, decode))
-        return [
-            Prediction(
-                self.tokenizer.decode([next(best) if id_ == mask else id_ for id_ in ids]),
-                sum(islice(scores, ids.count(mask))),
-            )
-            for ids in texts
-        ]
+        predictions = []
+        for ids in texts:
+            filled = [next(best) if id_ == mask else id_ for id_ in ids]
+            score = sum(islice(scores, ids.count(mask)))
+            predictions.append(Prediction(self.tokenizer.decode(filled), score))
+        return predictions
 
     def _with_masks(self, line: str) -> list[int]:
-        """The tokenizer would begin a word after each mask, even where there is no space."""
+        """Return a line's ids, with the mask's id for each `<mask>`.
+
+        The tokenizer would begin a word after each mask, even where there is no space. So the text after one is encoded
+        behind a stand-in character, whose ids are then dropped.
+        """
         first, *rest = (part.rstrip() for part in line.split(MASK_TEXT))
         ids, opening, *others = self.tokenizer.encode([first, _NOT_A_SPACE, *(_NOT_A_SPACE + text for text in rest)])
         return ids + [id_ for part in others for id_ in (self.tokenizer.mask, *part[len(opening) :])]
 
     def score(self, model: "Ensemble", held_out: HeldOut, decode: DecodeConfig, wanted: ScoreConfig) -> Scored:
+        """Return the accuracy and the perplexity on masked tokens, which are the same ones each time."""
         examples = self.for_scoring(held_out.rows)
         best, _ = model.choose(examples, decode)
         loss = -model.label_log_probabilities(examples, decode).mean(dtype=np.float64)

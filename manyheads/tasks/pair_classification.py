@@ -25,7 +25,7 @@ RELATION = Role(
 
 
 class PairClassification(Classification):
-    """A row's input is the two texts, with a tab between them."""
+    """The task of choosing one label for two texts. A row's input is the two texts, with a tab between them."""
 
     roles = (FIRST, SECOND, RELATION)
     inputs = 2
@@ -33,15 +33,24 @@ class PairClassification(Classification):
     nouns = Nouns(example="pair")
 
     def checked(self, place: Place, row: Row, labels: frozenset[str] | None) -> Row:
-        """SNLI and MNLI have a dash where there is no label."""
-        _, label = super().checked(place, ("", "" if row[2].strip() == "-" else row[2]), labels)
+        """Return the two texts as one input, and the label. SNLI and MNLI have a dash where there is no label."""
+        label = "" if row[2].strip() == "-" else row[2]
+        _, label = super().checked(place, ("", label), labels)
         texts = list(map(single_spaced, row[:2]))
-        return "\t".join(texts) if all(texts) else "", label
+        both = "\t".join(texts) if all(texts) else ""
+        return both, label
 
     def ids_of(self, inputs: Sequence[str]) -> list[list[int]]:
-        """Where there is no room for both, the longer loses its end. That is put last, where the caller cuts."""
-        pairs, separator = list(map(two_texts, inputs)), self.tokenizer.separator
+        """Return the ids of each input's two texts, with the separator between them.
+
+        Where there is no room for both, the longer loses its end. That is put last, where the caller cuts.
+        """
+        pairs = list(map(two_texts, inputs))
+        separator = self.tokenizer.separator
         firsts, seconds = (self.tokenizer.encode([pair[side] for pair in pairs]) for side in (0, 1))
         room = self.room - len(separator)
-        kept = (max(room - len(second), room // 2) for second in seconds)
-        return [[*a[:n], *separator, *b, *a[n:]] for a, b, n in zip(firsts, seconds, kept, strict=True)]
+        joined = []
+        for first, second in zip(firsts, seconds, strict=True):
+            kept = max(room - len(second), room // 2)
+            joined.append([*first[:kept], *separator, *second, *first[kept:]])
+        return joined

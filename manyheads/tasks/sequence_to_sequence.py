@@ -23,6 +23,8 @@ _SHORTEST_FOR_RATIO = 5  # tokens: "Hi." may well take four times as many in ano
 
 
 class SequenceToSequence(Task):
+    """A task in which an encoder reads a source text and a decoder writes a target text."""
+
     stacks = ("encoder", "decoder")
     roles: ClassVar[tuple[Role | str, ...]] = (SOURCE, TARGET)
     target_is_text = True
@@ -37,15 +39,16 @@ class SequenceToSequence(Task):
         return Examples.from_pairs(rows, self.tokenizer, self.max_length)
 
     def for_training(self, pairs: list[Pair], prefix: str, report: Report) -> Examples:
+        """Return the pairs' examples, less those that are empty, too long, or too unequal in length."""
         tokenizer = self.tokenizer
         examples = Examples.from_pairs([(with_prefix(prefix, pair.source), pair.target) for pair in pairs], tokenizer)
-        own = examples.lengths - Examples.from_pairs([(prefix, "")], tokenizer).lengths  # less the prefix and frames
+        text_lengths = examples.lengths - Examples.from_pairs([(prefix, "")], tokenizer).lengths  # less prefix, frames
         usual = np.array([1, self.usual_ratio])  # of the source and the target
-        allowed = (self.data.clean.max_ratio or np.inf) * np.maximum(own, _SHORTEST_FOR_RATIO) / usual
+        allowed = (self.data.clean.max_ratio or np.inf) * np.maximum(text_lengths, _SHORTEST_FOR_RATIO) / usual
         faults = {
-            "empty": own.min(axis=1) <= 0,
+            "empty": text_lengths.min(axis=1) <= 0,
             "too_long": examples.lengths.max(axis=1) > self.max_length,
-            "ratio": (own / usual > allowed[:, ::-1]).any(axis=1),
+            "ratio": (text_lengths / usual > allowed[:, ::-1]).any(axis=1),
         }
         return report.without(faults, self.with_numbers(examples, pairs), pairs)
 

@@ -28,7 +28,7 @@ SUMMARY = Role(
 
 
 class Summarisation(SequenceToSequence):
-    """It learns from a document's first summary, and is scored against them all."""
+    """The task of writing a summary of a document. It learns from the first summary, and is scored against them all."""
 
     roles = (DOCUMENT, SUMMARY)
     command = "translate"
@@ -38,6 +38,8 @@ class Summarisation(SequenceToSequence):
     splits_sentences = False
 
     class Settings(Section):
+        """How a summary that is a list is read."""
+
         lists: Literal["alternatives", "sentences"] | None = None  # what the items of a summary are
 
     def checked(self, place: Place, row: Row, labels: frozenset[str] | None) -> Row:
@@ -54,8 +56,11 @@ class Summarisation(SequenceToSequence):
         return super().encode([(row[0], alternatives(row[1])[0]) for row in rows])
 
     def for_training(self, pairs: list[Pair], prefix: str, report: Report) -> Examples:
-        """A long document is cut, where a translation's source would be left out."""
-        if not self.settings.lists and any(alternatives(pair.target)[1:] for pair in pairs):
+        """Return the pairs' examples, less those whose summary is too long.
+
+        A long document is cut, where a translation's source would be left out.
+        """
+        if not self.settings.lists and any(len(alternatives(pair.target)) > 1 for pair in pairs):
             raise UserError(
                 "some summaries of data.train are lists. Say what their items are, as in "
                 "task: {name: summarisation, lists: sentences}, or else alternatives"
@@ -66,6 +71,5 @@ class Summarisation(SequenceToSequence):
                 report.harm("cut", pair, 1 - self.room / len(ids))
         summaries = self.tokenizer.encode_targets([alternatives(pair.target)[0] for pair in pairs])
         lengths = np.array([len(ids) for ids in summaries]) + self.tokenizer.frame("target").size
-        return report.without(
-            {"too_long": lengths > self.max_length}, self.with_numbers(self.encode(rows), pairs), pairs
-        )
+        examples = self.with_numbers(self.encode(rows), pairs)
+        return report.without({"too_long": lengths > self.max_length}, examples, pairs)

@@ -18,11 +18,14 @@ if TYPE_CHECKING:  # reading a config imports its task, and should not bring in 
 
 
 class Tagging(Labelling):
+    """The task of choosing a label for each word of a sentence."""
+
     roles = (WORDS, TAGS)
     nouns = Nouns(example="sentence")
     metrics = ("tags",)
 
     def checked(self, place: Place, row: Row, labels: frozenset[str] | None) -> Row:
+        """Return the words and their tags. Refuse a row with unequal counts of them, or with an unknown tag."""
         words, tags = (column.split() for column in row[:2])
         if len(words) != len(tags):
             raise UserError(f"{place} has {len(words)} words but {len(tags)} tags")
@@ -35,17 +38,21 @@ class Tagging(Labelling):
         return target.split()
 
     def encode(self, rows: Sequence[Row]) -> Examples:
-        """A long sentence is divided between words, so that every word has its tag."""
+        """Return examples with a label over each word's pieces.
+
+        A long sentence is divided between words, so that every word has its tag.
+        """
         parts: list[Labelled] = []
-        room, first = self.room, len(self.frame.before)
+        room = self.room
+        first = len(self.frame.before)
         for words, (_, tags) in zip(self.by_word([words.split() for words, _ in rows]), rows, strict=True):
-            given = iter(tags.split())
+            remaining_tags = iter(tags.split())
             for number, ids in enumerate(ids[:room] for ids in words):
-                if not number or len(parts[-1][0]) + len(ids) > room:
+                if number == 0 or len(parts[-1][0]) + len(ids) > room:
                     parts.append(([], []))
                 source, spans = parts[-1]
                 start = first + len(source)
-                spans.append((self.label_ids.get(next(given, ""), 0), start, start + len(ids)))
+                spans.append((self.label_ids.get(next(remaining_tags, ""), 0), start, start + len(ids)))
                 source += ids
         return Examples.from_labelled(parts, self.frame)
 
@@ -54,9 +61,10 @@ class Tagging(Labelling):
     ) -> list[Prediction]:
         model.warn_of_unknown(lines, first_line)
         best, scores = model.choose(self.encode([(line, "") for line in lines]), decode)
-        coming = zip(best.tolist(), scores.tolist(), strict=True)
-        sentences = (list(islice(coming, len(line.split()))) for line in lines)
-        return [
-            Prediction(" ".join(self.labels[tag] for tag, _ in words), sum(score for _, score in words))
-            for words in sentences
-        ]
+        tags_and_scores = zip(best.tolist(), scores.tolist(), strict=True)
+        predictions = []
+        for line in lines:
+            words = list(islice(tags_and_scores, len(line.split())))
+            tags = " ".join(self.labels[tag] for tag, _ in words)
+            predictions.append(Prediction(tags, sum(score for _, score in words)))
+        return predictions

@@ -14,13 +14,17 @@ from manyheads.tasks.base import Task
 
 
 class Trained(NamedTuple):
+    """One or more loaded models as an ensemble, with their task."""
+
     task: Task
     ensemble: Ensemble
 
 
 def trained_task(folders: Sequence[ModelFolder], data: DataSpec | None = None) -> Task:
+    """Return the task of some stored models, with the first one's vocabulary and the least of their input limits."""
     card = folders[0].card
-    limit = min(card.task.cls.input_limit(each.card.max_length, each.card.model.max_positions) for each in folders)
+    cards = [folder.card for folder in folders]
+    limit = min(card.task.cls.input_limit(member.max_length, member.model.max_positions) for member in cards)
     task = task_of((data or DataSpec(task=card.task)).model_copy(update={"vocab_type": card.tokenizer}))
     return task.with_vocabulary(folders[0].tokenizer_file, card.labels, limit)
 
@@ -39,13 +43,18 @@ def load_trained(
     data: DataSpec | None = None,
     languages: Languages | None = None,
 ) -> Trained:
-    """`data` is the config of the run that the model is from, if it is at hand."""
-    first, card = folders[0], folders[0].card
+    """Load stored models onto the grid as one ensemble. Refuse models that differ in tokenizer, task or labels.
+
+    `data` is the config of the run that the model is from, if it is at hand.
+    """
+    first = folders[0]
+    card = folders[0].card
     for folder in folders:
         if folder.card.tokenizer_sha256 != card.tokenizer_sha256:
             raise UserError(f"{folder.path} and {first.path} have other tokenizers, so they make no ensemble")
         if (folder.card.task, folder.card.labels) != (card.task, card.labels):
             raise UserError(f"{folder.path} and {first.path} differ in task or labels, so they make no ensemble")
-    task = trained_task(folders, data).between(*(languages or (card.source_lang, card.target_lang)))
+    source_lang, target_lang = languages or (card.source_lang, card.target_lang)
+    task = trained_task(folders, data).between(source_lang, target_lang)
     models = [load_for_inference(folder, resolved_model(folder), grid, precision) for folder in folders]
     return Trained(task, Ensemble(models, task.tokenizer))

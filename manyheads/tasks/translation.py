@@ -7,6 +7,8 @@ from manyheads.tasks.sequence_to_sequence import SequenceToSequence
 
 
 class TranslationTask(SequenceToSequence):
+    """The task of translating a sentence from one language into another."""
+
     command = "translate"
     accepts = {*SequenceToSequence.accepts, "data.both_directions", "data.target_tags", "data.augment", "direction"}
     accepts |= {"translated_by", *(f"data.clean.{key}" for key in ("language", "script", "numbers", "score"))}

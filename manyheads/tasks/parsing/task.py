@@ -26,13 +26,17 @@ SPECIAL_SYMBOLS = ("< pad >", "< unknown >", "< start >", "< end >")  # a tree's
 
 
 class Parsing(Task):
-    """The decoder has a vocabulary of its own: a symbol for each label and tag, and one that closes any bracket."""
+    """The task of writing a sentence's constituency tree, a symbol at a time.
+
+    The decoder has a vocabulary of its own: a symbol for each label and tag, and one that closes any bracket.
+    """
 
     roles = (WORDS, TAGS)
     stacks = ("encoder", "decoder")
     nouns = Nouns(example="tree")
     metrics = ("brackets",)
-    reads_one_file = has_labels = True
+    reads_one_file = True
+    has_labels = True
     accepts = {"data.subword_dropout", "model.word_positions"}
     defaults = {"decode": {"max_extra_tokens": 300}}
 
@@ -53,6 +57,7 @@ class Parsing(Task):
         return report.without({"too_long": examples.lengths.max(axis=1) > self.max_length}, examples, pairs)
 
     def _cut(self, rows: Sequence[Row], most: int) -> Examples:
+        """Return an example for each row, with its words' pieces and its tree's symbols each cut to `most`."""
         by_word = self.by_word([words.split() for words, _ in rows])
         sources = [[id_ for ids in words for id_ in ids] for words in by_word]
         targets = [[self.label_ids.get(symbol, UNK) for symbol in symbols.split()] for _, symbols in rows]
@@ -74,11 +79,10 @@ class Parsing(Task):
 
         model.warn_of_unknown(lines, first_line)
         sentences = [escaped(line).split() for line in lines]
+        trees = parse(self, model, sentences, decode, first_line)
         return [
             Prediction(bracketed(words, symbols), score) if words else BLANK
-            for words, (symbols, score) in zip(
-                sentences, parse(self, model, sentences, decode, first_line), strict=True
-            )
+            for words, (symbols, score) in zip(sentences, trees, strict=True)
         ]
 
     def references(self, row: Row) -> Sequence[str]:
