@@ -25,7 +25,10 @@ _GREEDY_TOKENS = 24
 
 
 class Example(NamedTuple):
-    """In the other library's ids. A stack that the model lacks has no input."""
+    """One example to give to an exported model.
+
+    It is in the other library's ids. A stack that the model lacks has no input.
+    """
 
     source: list[int]
     target: list[int]  # the decoder's input
@@ -33,47 +36,59 @@ class Example(NamedTuple):
 
 
 class Exported(Protocol):
-    """A model in the other library."""
+    """An exported model as the other library has loaded it. All ids are that library's."""
 
     caveat: str
 
     def ids(self, text: str, is_target: bool) -> list[int]:
-        """Without the tokens around them."""
+        """Return the ids of a source or a target text, without the special tokens around them."""
 
-    def log_probabilities(self, example: Example) -> list[float]: ...
+    def log_probabilities(self, example: Example) -> list[float]:
+        """Return the log-probability of each of the example's labels."""
 
-    def greedy(self, source: list[int], opening: list[int], most_tokens: int) -> list[int]: ...
+    def greedy(self, source: list[int], opening: list[int], most_tokens: int) -> list[int]:
+        """Return the ids of a greedy translation, which writes up to `most_tokens` after the decoder's `opening`."""
 
 
 class Check:
-    """It keeps our results and lets our model go, so that only one of the two is in memory at a time.
+    """A model's results on some test inputs, to be compared with those of its export.
 
-    They are on plain sentences, and on random pieces of the model's own vocabulary, whatever its languages.
+    It keeps the results and lets the model go, so that only one of the two is in memory at a time. The inputs are plain
+    sentences, and random pieces of the model's own vocabulary, whatever its languages.
     """
 
     def __init__(self, folder: ModelFolder) -> None:
-        card = self._card = folder.card
+        card = folder.card
+        self._card = card
         some = folder.tokenizer().some_languages
         languages = (card.source_lang or some[0], card.target_lang or some[1])
         model = replace(load_trained([folder], Grid(), "fp32", languages=languages).ensemble, is_quiet=True)
-        self._tokenizer, self._order = model.tokenizer, np.array(hf_order(model.tokenizer))
+        self._tokenizer = model.tokenizer
+        self._order = np.array(hf_order(model.tokenizer))
         self._texts = self._some_texts()
-        examples, decode = self._examples(), DecodeConfig(beam=1, max_extra_tokens=_GREEDY_TOKENS)
+        examples = self._examples()
+        decode = DecodeConfig(beam=1, max_extra_tokens=_GREEDY_TOKENS)
         self._expected = model.label_log_probabilities(examples, decode)
         batches = (model.models[0].batch(MicroBatch(examples.between(n, n + 1))) for n in range(len(examples)))
         outputs = np.arange(len(card.labels)) if card.labels else self._order
-        self._given = [
-            Example(*(order[ids.numpy()].tolist() for order, ids in sides))
+        self._hf_examples = [
+            Example(
+                source=self._order[batch.source.ids.numpy()].tolist(),
+                target=outputs[batch.target.ids.numpy()].tolist(),
+                labels=outputs[batch.labels.numpy()].tolist(),
+            )
             for batch in batches
-            for sides in [((self._order, batch.source.ids), (outputs, batch.target.ids), (outputs, batch.labels))]
         ]
         translates = card.task.cls.command == "translate"
         self._translations = [best.text for (best,) in model.translate(self._texts, decode)] if translates else []
 
     def _some_texts(self) -> list[str]:
-        tokenizer, rng, ordinary = self._tokenizer, np.random.default_rng(0), self._tokenizer.ordinary_ids
+        """Return the texts to test with: two sentences and some random pieces, less any that the model cannot hold."""
+        tokenizer = self._tokenizer
+        rng = np.random.default_rng(0)
+        ordinary = self._tokenizer.ordinary_ids
         texts = [*_SENTENCES, *(tokenizer.decode(rng.choice(ordinary, length).tolist()) for length in (1, 5, 15, 40))]
-        for token in _added_tokens(tokenizer):  # `tokenizer` tries those
+        for token in _added_tokens(tokenizer):  # `_check_tokenizer` tries those
             texts = [text.replace(token, " ") for text in texts]
         texts = [with_prefix(self._card.prefix, text) for text in texts]
         lengths = zip(map(len, tokenizer.encode(texts)), map(len, tokenizer.encode_targets(texts)), strict=True)
@@ -84,8 +99,13 @@ class Check:
         ]
 
     def _examples(self) -> Examples:
-        tokenizer, labels, head = self._tokenizer, self._card.labels, head_of(self._card.task)
-        texts, frame, rng = tokenizer.encode(self._texts), tokenizer.frame("source"), np.random.default_rng(0)
+        """Return the test texts as examples for the model's kind of head, with made-up targets or labels."""
+        tokenizer = self._tokenizer
+        labels = self._card.labels
+        head = head_of(self._card.task)
+        texts = tokenizer.encode(self._texts)
+        frame = tokenizer.frame("source")
+        rng = np.random.default_rng(0)
         if head == "CausalLM":
             return Examples.from_targets(Sentences.from_ids(texts))
         if head == "Seq2SeqLM" and not labels:
@@ -95,34 +115,39 @@ class Check:
 
         def spans(length: int) -> list[tuple[int, int, int]]:
             bounds = [(0, length)] if head == "SequenceClassification" else [(n, n + 1) for n in range(length)]
-            return [(int(rng.integers(len(labels) or len(tokenizer))), *each) for each in bounds]
+            return [(int(rng.integers(len(labels) or len(tokenizer))), start, stop) for start, stop in bounds]
 
         return Examples.from_labelled(((ids, spans(len(ids) + frame.size)) for ids in texts), frame)
 
-    def verdict(self, theirs: Exported, precision: str) -> str:
-        caveat = self._check_tokenizer(theirs)
-        found = np.concatenate([theirs.log_probabilities(example) for example in self._given])
-        difference = np.linalg.norm(found - self._expected) / np.linalg.norm(self._expected)
+    def verdict(self, exported: Exported, precision: str) -> str:
+        """Return a message that says how closely the export agrees with the model. Raise a `Failure` if it does not."""
+        caveat = self._check_tokenizer(exported)
+        actual = np.concatenate([exported.log_probabilities(example) for example in self._hf_examples])
+        difference = np.linalg.norm(actual - self._expected) / np.linalg.norm(self._expected)
         if not difference <= TOLERANCES[precision]:
             raise Failure(
                 f"the exported model's log-probabilities differ from ours by {difference:.1e}, and {precision} allows "
                 f"{TOLERANCES[precision]:.0e}, so nothing was exported"
             )
-        verdict = f"On {len(found)} outputs its log-probabilities are within {difference:.1e} of ours"
+        verdict = f"On {len(actual)} outputs its log-probabilities are within {difference:.1e} of ours"
         if precision != "fp32" or not self._translations:
             return f"{verdict}.{caveat}"
-        self._check_translations(theirs)
+        self._check_translations(exported)
         return f"{verdict}, and its {len(self._texts)} greedy translations are ours.{caveat}"
 
-    def _check_tokenizer(self, theirs: Exported) -> str:
-        """Returns a caveat if added tokens are cut differently, since most text has none."""
-        ours, card = self._tokenizer, self._card
+    def _check_tokenizer(self, exported: Exported) -> str:
+        """Raise a `Failure` if the exported tokenizer cuts text differently. Return a caveat, or an empty string.
+
+        Added tokens that are cut differently get only the caveat, since most text has none.
+        """
+        tokenizer = self._tokenizer
+        card = self._card
 
         def differs(text: str, is_target: bool = False) -> bool:
-            (ids,) = (ours.encode_targets if is_target else ours.encode)([text])
-            return theirs.ids(text, is_target) != self._order[ids].tolist()
+            (ids,) = tokenizer.encode_targets([text]) if is_target else tokenizer.encode([text])
+            return exported.ids(text, is_target) != self._order[ids].tolist()
 
-        for tag in dict.fromkeys([*card.tags, *ours.tags]):
+        for tag in dict.fromkeys([*card.tags, *tokenizer.tags]):
             if any(differs(with_prefix(prefix, f"{tag} {_SENTENCES[0]}")) for prefix in {None, card.prefix}):
                 raise Failure(
                     f"the exported tokenizer does not read the tag {tag} as ours does, so nothing was exported"
@@ -130,22 +155,27 @@ class Check:
         for text in [*self._texts, _SPACED]:
             if differs(text) or (self._translations and differs(text, is_target=True)):
                 raise Failure(f"the exported tokenizer cuts {text!r} differently from ours, so nothing was exported")
-        if not (tokens := [token for token in _added_tokens(ours) if differs(f"a {token} b{token}c")]):
+        tokens = [token for token in _added_tokens(tokenizer) if differs(f"a {token} b{token}c")]
+        if not tokens:
             return ""
         return (
             f"\nIts tokenizer treats the spaces around {plural(len(tokens), 'added token')}, such as {tokens[0]}, "
             "differently from ours. Cut a text at each, and encode the parts between them one by one."
         )
 
-    def _check_translations(self, theirs: Exported) -> None:
-        tokenizer, ours = self._tokenizer, np.argsort(self._order)
-        source, target = tokenizer.frame("source"), tokenizer.frame("target")
-        for text, example, translation in zip(self._texts, self._given, self._translations, strict=True):
+    def _check_translations(self, exported: Exported) -> None:
+        """Raise a `Failure` unless the export's greedy translation of each test text is the model's."""
+        tokenizer = self._tokenizer
+        ids_from_hf = np.argsort(self._order)
+        source = tokenizer.frame("source")
+        target = tokenizer.frame("target")
+        for text, example, translation in zip(self._texts, self._hf_examples, self._translations, strict=True):
             most = min(len(example.source) - source.size + _GREEDY_TOKENS, self._card.model.max_positions - target.size)
-            written = theirs.greedy(example.source, example.target[: 1 + len(target.before)], most)
-            if tokenizer.decode(ours[written].tolist()) != translation:
+            written = exported.greedy(example.source, example.target[: 1 + len(target.before)], most)
+            if tokenizer.decode(ids_from_hf[written].tolist()) != translation:
                 raise Failure(f"the exported model translates {text!r} differently from ours, so nothing was exported")
 
 
 def _added_tokens(tokenizer: Tokenizer) -> list[str]:
+    """Return the tokenizer's added tokens, other than its tags."""
     return [token for token in tokenizer.added_tokens if token not in tokenizer.tags]

@@ -6,11 +6,12 @@ from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 
-from manyheads.checkpoint.model_folder import ModelFolder
+from manyheads.checkpoint.model_folder import ModelCard, ModelFolder
 from manyheads.errors import UserError
 from manyheads.files import new_folder
 from manyheads.interop import to_ctranslate2, to_peft, to_transformers
 from manyheads.interop.check import Check, Exported
+from manyheads.interop.families.base import Family
 from manyheads.interop.families.remote_code import RemoteCode
 from manyheads.interop.formats import family_for, obstacle
 from manyheads.memory import free_memory
@@ -21,7 +22,11 @@ _PACKAGES = {"huggingface": "transformers", "peft": "peft", "ctranslate2": "ctra
 
 
 def export(model: Path, target: str, output: Path, precision: str, family_name: str | None = None) -> str:
-    """Writing takes a file's worth of memory for transformers. The check takes a whole model's, for each in turn."""
+    """Write a model in the format `target`, check it in that library, and return what to tell the user.
+
+    Writing takes a file's worth of memory for transformers. The check takes a whole model's, for each in turn, and is
+    left out if that much is not free.
+    """
     folder = ModelFolder.find(model)
     card = folder.card
     if family_name and target == "ctranslate2":
@@ -29,31 +34,23 @@ def export(model: Path, target: str, output: Path, precision: str, family_name: 
     if target != "ctranslate2" and precision != "fp32":
         raise UserError("--precision is for CTranslate2: transformers takes its dtype as it loads a model")
     family = family_for(card.task, card.model, family_name)
-    if reason := obstacle(target, card.task, card.tokenizer, card.model, family_name) or (
-        target == "peft" and to_peft.obstacle(family, card)
-    ):
+    reason = obstacle(target, card.task, card.tokenizer, card.model, family_name)
+    if not reason and target == "peft":
+        reason = to_peft.obstacle(family, card)
+    if reason:
         raise UserError(reason)
-    if not find_spec(package := _PACKAGES[target]):
+    package = _PACKAGES[target]
+    if not find_spec(package):
         raise UserError(f"this export needs {package}: pip install {package}")
-    size, free = 4 * describe(card.model, card.vocab_size).parameter_count(), free_memory()
+    size = 4 * describe(card.model, card.vocab_size).parameter_count()
+    free = free_memory()
     if size > free and target == "ctranslate2":
         raise UserError(
             f"CTranslate2 writes a model whole, which takes {size / 2**30:.0f} GiB, and {free / 2**30:.0f} are free"
         )
     folder.weights.verify()
 
-    ways: dict[str, tuple[Callable[[Path], None], Callable[[Path], Exported]]] = {
-        "huggingface": (
-            partial(to_transformers.write, family, folder),
-            partial(to_transformers.TransformersModel, family, card),
-        ),
-        "peft": (partial(to_peft.write, family, folder), partial(to_peft.loaded, family, folder)),
-        "ctranslate2": (
-            partial(to_ctranslate2.write, folder, precision),
-            partial(to_ctranslate2.Ctranslate2Model, folder),
-        ),
-    }
-    write, load = ways[target]
+    write, load = _writer_and_loader(target, family, folder, precision)
     with new_folder(output) as written:
         write(written)
         verdict = f"It was not checked, which takes {size / 2**30:.0f} GiB of memory: {free / 2**30:.0f} are free."
@@ -61,8 +58,25 @@ def export(model: Path, target: str, output: Path, precision: str, family_name: 
             gc.collect()  # models have cycles, and one must go before the next comes
             check = Check(folder)
             gc.collect()
-            theirs = load(written)
-            verdict = check.verdict(theirs, precision) + theirs.caveat
+            exported = load(written)
+            verdict = check.verdict(exported, precision) + exported.caveat
+    return "\n".join([f"Exported to {output}. {verdict}", *_notes(target, family, card, output)])
+
+
+def _writer_and_loader(
+    target: str, family: Family, folder: ModelFolder, precision: str
+) -> tuple[Callable[[Path], None], Callable[[Path], Exported]]:
+    """Return a function that writes the export into a folder, and one that loads it from there in its library."""
+    if target == "peft":
+        return partial(to_peft.write, family, folder), partial(to_peft.loaded, family, folder)
+    if target == "ctranslate2":
+        return partial(to_ctranslate2.write, folder, precision), partial(to_ctranslate2.Ctranslate2Model, folder)
+    write = partial(to_transformers.write, family, folder)
+    return write, partial(to_transformers.TransformersModel, family, folder.card)
+
+
+def _notes(target: str, family: Family, card: ModelCard, output: Path) -> list[str]:
+    """Return lines that tell the user what they must know to use this export."""
     notes = [f"Put this before each source: {card.prefix}"] if card.prefix else []
     if target == "ctranslate2":
         notes.append(
@@ -77,4 +91,4 @@ def export(model: Path, target: str, output: Path, precision: str, family_name: 
         notes.append(
             "No class of transformers fits it, so it has a modelling file: load it with trust_remote_code=True"
         )
-    return "\n".join([f"Exported to {output}. {verdict}", *notes])
+    return notes

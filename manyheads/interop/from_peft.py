@@ -17,6 +17,8 @@ _ADVICE = "Merge it with PEFT's merge_and_unload, save that model, and import it
 
 
 class PeftAdapter:
+    """A plain LoRA adapter, from a folder or the hub. It notes which of its tensors have been used."""
+
     def __init__(self, name: str) -> None:
         self.name = name
         folder = fetch(name, [_CONFIG, *_WEIGHTS])
@@ -52,7 +54,8 @@ class PeftAdapter:
                 values = self._tensor(name)
             module, _, kind = name.rpartition(".")
             if kind == "weight" and f"{module}.lora_A.weight" in self._keys:
-                a, b = self._tensor(f"{module}.lora_A.weight"), self._tensor(f"{module}.lora_B.weight")
+                a = self._tensor(f"{module}.lora_A.weight")
+                b = self._tensor(f"{module}.lora_B.weight")
                 change = self._scale(module, len(a)) * (b @ a)
                 change = change.T if self._config.get("fan_in_fan_out") else change
                 if change.shape != values.shape:
@@ -61,19 +64,22 @@ class PeftAdapter:
         return values
 
     def check_all_is_used(self) -> None:
+        """Refuse an adapter with a tensor that was never applied to its base."""
         if self._unused:
             raise UserError(f"{self.name} has {min(self._unused)}, for which its base has no place. {_ADVICE}")
 
     def _tensor(self, name: str) -> np.ndarray:
+        """Return one of the adapter's tensors, and note that it has been used."""
         if name not in self._keys:
             raise UserError(f"{self._path} has no tensor {name}")
         self._unused.discard(name)
         return tensor_in(self._path, self._keys[name])
 
     def _scale(self, module: str, rank: int) -> np.float32:
+        """Return the factor on a module's `b @ a`: its alpha over its rank, or over the rank's root for rsLoRA."""
         patterns = self._config.get("alpha_pattern") or {}
-        own = (alpha for pattern, alpha in patterns.items() if re.match(rf"(.*\.)?({pattern})$", module))
-        alpha = next(own, self._config.get("lora_alpha", 8))
+        alphas = (alpha for pattern, alpha in patterns.items() if re.match(rf"(.*\.)?({pattern})$", module))
+        alpha = next(alphas, self._config.get("lora_alpha", 8))
         return np.float32(alpha / (math.sqrt(rank) if self._config.get("use_rslora") else rank))
 
 

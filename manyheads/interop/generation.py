@@ -9,7 +9,8 @@ from manyheads.config.resolved import ModelSpec
 
 log = logging.getLogger(__name__)
 
-_USUAL_TOKENS, _LONGEST = 20, 256  # in a sentence; the second for a model whose training is not known
+_USUAL_TOKENS = 20  # in a sentence
+_LONGEST = 256  # tokens in a sentence, for a model whose training is not known
 _ALIKE = {"num_beams": "beam", "no_repeat_ngram_size": "no_repeat_ngram"}
 _OF_SEARCH = {"length_penalty": 1.0, "early_stopping": False}  # with its defaults
 _OF_SAMPLING = {"temperature": 1.0, "top_k": 50, "top_p": 1.0}
@@ -22,37 +23,49 @@ _LACKING = {
 }
 
 
-def our_decode(theirs: dict[str, Any], model: ModelSpec, before: int) -> dict[str, Any]:
-    """`before` counts the tokens between the start token and a target's text. What is not said keeps our default."""
-    given = {key: value for key, value in theirs.items() if value is not None}
-    if lacking := [f"{key}={given[key]}" for key, neutral in _LACKING.items() if given.get(key, neutral) != neutral]:
+def decode_from_hf(hf_settings: dict[str, Any], model: ModelSpec, before: int) -> dict[str, Any]:
+    """Return the keys of `decode` for transformers' generation settings, and warn of any that it lacks.
+
+    `before` counts the tokens between the start token and a target's text. What is not said keeps our default.
+    """
+    stated = {key: value for key, value in hf_settings.items() if value is not None}
+    if lacking := [f"{key}={stated[key]}" for key, neutral in _LACKING.items() if stated.get(key, neutral) != neutral]:
         log.warning("These generation settings have no counterpart, and are left out: %s", ", ".join(lacking))
-    decode = {"length_penalty_form": "power"} | {ours: given[key] for key, ours in _ALIKE.items() if key in given}
-    if given.get("num_beams", 1) > 1:
-        decode |= {key: given.get(key, default) for key, default in _OF_SEARCH.items()}
-    if given.get("do_sample"):
-        decode |= {key: given.get(key, default) or None for key, default in _OF_SAMPLING.items()}
+    decode = {"length_penalty_form": "power"} | {
+        decode_key: stated[key] for key, decode_key in _ALIKE.items() if key in stated
+    }
+    if stated.get("num_beams", 1) > 1:
+        decode |= {key: stated.get(key, default) for key, default in _OF_SEARCH.items()}
+    if stated.get("do_sample"):
+        decode |= {key: stated.get(key, default) or None for key, default in _OF_SAMPLING.items()}
     if not model.encoder_layers:
-        return {"beam": 1, "max_extra_tokens": given.get("max_new_tokens", 50)} | decode
-    most = given["max_new_tokens"] + 1 if "max_new_tokens" in given else given.get("max_length", 20)
-    fewest = given["min_new_tokens"] + 1 if "min_new_tokens" in given else given.get("min_length", 0)
+        return {"beam": 1, "max_extra_tokens": stated.get("max_new_tokens", 50)} | decode
+    most = stated["max_new_tokens"] + 1 if "max_new_tokens" in stated else stated.get("max_length", 20)
+    fewest = stated["min_new_tokens"] + 1 if "min_new_tokens" in stated else stated.get("min_length", 0)
     is_a_limit = most != 20 and most < model.max_positions  # older versions wrote their default of 20 into every config
     return decode | {"min_tokens": max(fewest - 1 - before, 0), "max_tokens": most - 2 - before if is_a_limit else None}
 
 
-def their_generation(card: ModelCard, before: int) -> dict[str, Any]:
+def hf_generation(card: ModelCard, before: int) -> dict[str, Any]:
+    """Return the model's decoding settings as transformers' generation settings.
+
+    `before` counts the tokens between the start token and a target's text.
+    """
     decode = card.decode
-    theirs = {key: getattr(decode, ours) for key, ours in _ALIKE.items()}
+    hf_settings = {key: getattr(decode, decode_key) for key, decode_key in _ALIKE.items()}
     if decode.samples:
         sampling = {"temperature": decode.temperature or 1.0, "top_k": decode.top_k or 0, "top_p": decode.top_p or 1.0}
-        theirs |= {"do_sample": True, "num_beams": 1, **sampling}
+        hf_settings |= {"do_sample": True, "num_beams": 1, **sampling}
     elif decode.beam > 1:
-        theirs["length_penalty"] = _as_a_power(decode)
-        theirs |= {} if decode.early_stopping == "never" else {"early_stopping": decode.early_stopping}
+        hf_settings["length_penalty"] = _as_a_power(decode)
+        if decode.early_stopping != "never":
+            hf_settings["early_stopping"] = decode.early_stopping
     if not card.model.encoder_layers:
-        return theirs | {"max_new_tokens": decode.max_extra_tokens}
-    theirs["max_length"] = min(_most_tokens(card) + 2 + before, card.model.max_positions)
-    return theirs | ({"min_length": decode.min_tokens + 1 + before} if decode.min_tokens else {})
+        return hf_settings | {"max_new_tokens": decode.max_extra_tokens}
+    hf_settings["max_length"] = min(_most_tokens(card) + 2 + before, card.model.max_positions)
+    if decode.min_tokens:
+        hf_settings["min_length"] = decode.min_tokens + 1 + before
+    return hf_settings
 
 
 def ctranslate2_options(card: ModelCard, never_written: list[str]) -> dict[str, Any]:
@@ -74,12 +87,19 @@ def ctranslate2_options(card: ModelCard, never_written: list[str]) -> dict[str, 
 
 
 def _as_a_power(decode: DecodeConfig) -> float:
-    """Both libraries divide by a power of the length. This one grows as our penalty does, at a sentence's length."""
+    """Return the length penalty as the power of the length that both other libraries divide by.
+
+    For a penalty of another form, it is the power that grows as that does at a usual sentence's length.
+    """
     if decode.length_penalty_form == "power":
         return decode.length_penalty
     return round(decode.length_penalty * _USUAL_TOKENS / (5 + _USUAL_TOKENS), 4)
 
 
 def _most_tokens(card: ModelCard) -> int:
-    """Neither library limits an output by its source. So the limit is that for the longest training example."""
+    """Return the most tokens that an export may write for one source.
+
+    Neither library limits an output by its source. So unless one is set, the limit is that for the longest training
+    example.
+    """
     return card.decode.max_tokens or (card.longest or card.max_length or _LONGEST) + card.decode.max_extra_tokens

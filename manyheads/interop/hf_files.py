@@ -19,8 +19,10 @@ _WEIGHTS = {"model.safetensors": "model*.safetensors", "pytorch_model.bin": "pyt
 
 
 def read_json(path: Path, if_there: bool = False) -> dict[str, Any]:
+    """Return the JSON object in a file, and refuse anything else. With `if_there`, a missing file gives `{}`."""
     try:
-        if isinstance(content := {} if if_there and not path.exists() else json.loads(path.read_bytes()), dict):
+        content = {} if if_there and not path.exists() else json.loads(path.read_bytes())
+        if isinstance(content, dict):
             return content
     except OSError as error:
         raise UserError(f"cannot read {path}: {error.strerror}") from None
@@ -30,6 +32,7 @@ def read_json(path: Path, if_there: bool = False) -> dict[str, Any]:
 
 
 def fetch(name: str, files: Sequence[str]) -> Path:
+    """Return the folder `name` if there is one, or else download the hub's files that match and return their folder."""
     from huggingface_hub import snapshot_download
 
     try:
@@ -41,8 +44,10 @@ def fetch(name: str, files: Sequence[str]) -> Path:
 
 
 def _weight_files(name: str) -> list[Path]:
+    """Return the paths of a model's weights, whole or in shards, fetching them if need be."""
     for whole, pattern in _WEIGHTS.items():
-        folder = fetch(name, [pattern, index := f"{whole}.index.json"])
+        index = f"{whole}.index.json"
+        folder = fetch(name, [pattern, index])
         if (folder / whole).exists():
             return [folder / whole]
         if shards := read_json(folder / index, if_there=True).get("weight_map"):
@@ -51,35 +56,47 @@ def _weight_files(name: str) -> list[Path]:
 
 
 class Tensors:
-    """Those of one file or several, as fp32, a tensor at a time. They are named as a model with a head has them."""
+    """The tensors of a model of transformers, by name, each read from its file as fp32 when it is asked for.
+
+    They are named as a model with a head has them.
+    """
 
     def __init__(self, name: str, prefix: str, aliases: dict[str, tuple[str, ...]]) -> None:
-        """A model that was saved without its head lacks `prefix`. `aliases` are other names of a tied tensor."""
-        self._origin, self._aliases, self._read = name, aliases, set[str]()
+        """Find the tensors of the model `name`.
+
+        A model that was saved without its head lacks `prefix`. `aliases` are other names of a tied tensor.
+        """
+        self._origin = name
+        self._aliases = aliases
+        self._read = set[str]()
         files = {key: path for path in _weight_files(name) for key in keys_in(path)}
         added = "" if any(key.startswith(prefix) for key in files) else prefix
         self._places = {added + _modern(key): (path, key) for key, path in files.items()}
 
     def __contains__(self, name: str) -> bool:
-        return any(each in self._places for each in (name, *self._aliases.get(name, ())))
+        return any(alias in self._places for alias in (name, *self._aliases.get(name, ())))
 
     def __getitem__(self, name: str) -> np.ndarray:
         if name not in self:
             raise UserError(f"{self._origin} has no tensor {name}, which its config.json calls for")
-        self._read.update(names := (name, *self._aliases.get(name, ())))
-        return tensor_in(*next(self._places[each] for each in names if each in self._places))
+        names = (name, *self._aliases.get(name, ()))
+        self._read.update(names)
+        path, key = next(self._places[alias] for alias in names if alias in self._places)
+        return tensor_in(path, key)
 
     def unlike(self, name: str) -> list[str]:
-        """Those of its aliases that have other values."""
+        """Return those aliases of a tensor that are stored with other values than it has."""
         others = [alias for alias in self._aliases.get(name, ()) if alias in self._places]
         return [alias for alias in others if not np.array_equal(self[alias], self[name])]
 
     @property
     def unread(self) -> list[str]:
+        """The names of the tensors that have not been asked for yet."""
         return sorted(self._places.keys() - self._read)
 
 
 def tensor_in(path: Path, key: str) -> np.ndarray:
+    """Return one tensor of a safetensors or pickled file, as fp32."""
     if path.suffix == ".bin":
         return _unpickled(path)[key].float().numpy()
     with safe_open(path, "pt") as file:
@@ -87,10 +104,12 @@ def tensor_in(path: Path, key: str) -> np.ndarray:
 
 
 def _modern(key: str) -> str:
+    """Return a tensor's name with a LayerNorm's old `gamma` and `beta` changed to `weight` and `bias`."""
     return key.replace("LayerNorm.gamma", "LayerNorm.weight").replace("LayerNorm.beta", "LayerNorm.bias")
 
 
 def keys_in(path: Path) -> list[str]:
+    """Return the names of the tensors in a file. Refuse one that is missing or damaged."""
     if not path.exists():
         raise UserError(f"there is no {path}, which the index of the shards names")
     try:
@@ -106,5 +125,5 @@ def keys_in(path: Path) -> list[str]:
 
 @lru_cache(maxsize=1)
 def _unpickled(path: Path) -> dict[str, torch.Tensor]:
-    """torch's loader of weights alone runs no code from the file."""
+    """Return the tensors of a pickled file. torch's loader of weights alone runs no code from the file."""
     return torch.load(path, "cpu", weights_only=True, mmap=is_zipfile(path))

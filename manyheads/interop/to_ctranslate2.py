@@ -70,16 +70,35 @@ def misfits(model: ModelSpec) -> list[str]:
 
 
 def write(folder: ModelFolder, precision: str, output: Path) -> None:
-    weights, model, tokenizer = Weights(folder), folder.card.model, folder.tokenizer()
-    if tokenizer.between(*tokenizer.some_languages).frame("source").end[1:]:
+    """Write a translation model for CTranslate2 into `output`, with its tokenizer and its decoding options."""
+    weights = Weights(folder)
+    model = folder.card.model
+    tokenizer = folder.tokenizer()
+    if len(tokenizer.between(*tokenizer.some_languages).frame("source").end) > 1:
         raise UserError(
             "this model has its language after the end token. Export it to huggingface, and give that to "
             "CTranslate2's ct2-transformers-converter"
         )
     spec = _empty_spec(model)
+    _set_weights(spec, weights)
+    _set_vocabulary(spec, tokenizer, model)
+    spec.config.layer_norm_epsilon = model.epsilon
+    spec.validate()
+    spec.optimize(quantization=_QUANTISATIONS[precision])
+    spec.save(str(output))
+    for name, content in _tokenizer_files(tokenizer).items():
+        (output / name).write_bytes(content)
+    options = ctranslate2_options(folder.card, tokenizer.pieces(tokenizer.never_written))
+    (output / OPTIONS_FILE).write_text(json.dumps(options, indent=1) + "\n")
+
+
+def _set_weights(spec: Any, weights: Weights) -> None:
+    """Fill a `TransformerSpec` with all of the model's weights."""
+    model = weights.model
     for stack, side in SIDES.items():
         part = getattr(spec, stack)
-        (part.embeddings[0] if stack == "encoder" else part.embeddings).weight = weights.matrix(side)
+        embeddings = part.embeddings[0] if stack == "encoder" else part.embeddings
+        embeddings.weight = weights.matrix(side)
         part.scale_embeddings = model.scale_embeddings
         if model.positions.name in ("sinusoidal", "learned"):
             part.position_encodings.encodings = weights.positions(stack)
@@ -97,35 +116,41 @@ def write(folder: ModelFolder, precision: str, output: Path) -> None:
         spec.decoder.projection.bias = weights.bias(f"embeddings.{model.matrix_of('output')}")
     if model.scale_output:
         spec.decoder.scale_outputs = weights.output_scale
-    spec.register_source_vocabulary(pieces := _pieces(tokenizer))
+
+
+def _set_vocabulary(spec: Any, tokenizer: Tokenizer, model: ModelSpec) -> None:
+    """Give a `TransformerSpec` the pieces of both sides, and tell it the special ones."""
+    pieces = _pieces(tokenizer)
+    spec.register_source_vocabulary(pieces)
     spec.register_target_vocabulary(pieces)
-    config, start = spec.config, START_TOKENS.get(model.start_token, EOS)
-    config.unk_token, config.bos_token, config.eos_token, config.decoder_start_token = tokenizer.pieces(
-        [UNK, BOS, EOS, start]
-    )
-    config.add_source_eos, config.layer_norm_epsilon = True, model.epsilon
-    spec.validate()
-    spec.optimize(quantization=_QUANTISATIONS[precision])
-    spec.save(str(output))
-    for name, content in _tokenizer_files(tokenizer).items():
-        (output / name).write_bytes(content)
-    options = ctranslate2_options(folder.card, tokenizer.pieces(tokenizer.never_written))
-    (output / OPTIONS_FILE).write_text(json.dumps(options, indent=1) + "\n")
+    config = spec.config
+    start = START_TOKENS.get(model.start_token, EOS)
+    specials = tokenizer.pieces([UNK, BOS, EOS, start])
+    config.unk_token, config.bos_token, config.eos_token, config.decoder_start_token = specials
+    config.add_source_eos = True
 
 
 def _pieces(tokenizer: Tokenizer) -> list[str]:
+    """Return the vocabulary's pieces in the order of the export's ids."""
     return tokenizer.pieces(np.argsort(hf_order(tokenizer)).tolist())
 
 
 def _tokenizer_files(tokenizer: Any) -> dict[str, bytes]:
-    """A SentencePiece model that serves both sides is always `tokenizer.model`."""
+    """Return the content of the tokenizer's files, by name.
+
+    A SentencePiece model that serves both sides is always `tokenizer.model`.
+    """
     if isinstance(tokenizer, SentencePiece):
         return {TOKENIZER_FILE: standalone(tokenizer)}
-    files, models = tokenizer.bundle.files, set(tokenizer.bundle.conventions.sentence_piece or ["spiece.model"])
-    return files | ({TOKENIZER_FILE: files[min(models)]} if len(models) == 1 and models <= files.keys() else {})
+    files = tokenizer.bundle.files
+    models = set(tokenizer.bundle.conventions.sentence_piece or ["spiece.model"])
+    if len(models) == 1 and models <= files.keys():
+        return files | {TOKENIZER_FILE: files[min(models)]}
+    return dict(files)
 
 
 def _empty_spec(model: ModelSpec) -> Any:
+    """Return a `TransformerSpec` with the model's structure and no weights."""
     from ctranslate2 import specs
 
     options = {
@@ -136,8 +161,9 @@ def _empty_spec(model: ModelSpec) -> Any:
         "rms_norm": model.norm_type == "rms",
         "layernorm_embedding": model.embedding_norm,
         "relative_attention_bias": model.positions.name == "relative",
-        **({"rotary_dim": model.key_size, "head_dim": model.key_size} if model.positions.name == "rotary" else {}),
     }
+    if model.positions.name == "rotary":
+        options |= {"rotary_dim": model.key_size, "head_dim": model.key_size}
     return specs.TransformerSpec(
         specs.TransformerEncoderSpec(model.encoder_layers, **options),
         specs.TransformerDecoderSpec(model.decoder_layers, **options),
@@ -145,13 +171,16 @@ def _empty_spec(model: ModelSpec) -> Any:
 
 
 def _set_norm(spec: Any, weights: Weights, name: str) -> None:
+    """Fill a norm's spec with the gain of the norm `name`, and with its bias if the spec has one."""
     spec.gamma = weights[f"{name}.weight"]
     if hasattr(spec, "beta"):
         spec.beta = weights.bias(name)
 
 
 def _set_sublayer(layer_spec: Any, weights: Weights, stack: str, layer: int, kind: str) -> None:
-    model, name = weights.model, f"{stack}.{layer}.{kind}"
+    """Fill a layer's spec with the weights and the norm of its sublayer `kind`."""
+    model = weights.model
+    name = f"{stack}.{layer}.{kind}"
     if kind == "feed_forward":
         spec = layer_spec.ffn
         ups = {"gate": spec.linear_0, "up": spec.linear_0_noact} if model.is_gated else {"up": spec.linear_0}
@@ -163,7 +192,8 @@ def _set_sublayer(layer_spec: Any, weights: Weights, stack: str, layer: int, kin
         is_self = kind == "self_attention"
         spec = layer_spec.self_attention if is_self else layer_spec.attention
         q, k, v, out = (f"{name}.{part}" for part in ("query", "key", "value", "out"))
-        for linear, parts in zip(spec.linear, [[q, k, v], [out]] if is_self else [[q], [k, v], [out]], strict=True):
+        groups = [[q, k, v], [out]] if is_self else [[q], [k, v], [out]]  # each is one matrix there
+        for linear, parts in zip(spec.linear, groups, strict=True):
             linear.weight = np.ascontiguousarray(np.concatenate([weights[f"{part}.weight"] for part in parts]))
             if model.attention_bias:
                 linear.bias = np.concatenate([weights.bias(part) for part in parts])
@@ -175,7 +205,10 @@ def _set_sublayer(layer_spec: Any, weights: Weights, stack: str, layer: int, kin
 
 
 class Ctranslate2Model:
-    """With the tokenizer as its user would run it: by SentencePiece, or else by the tokenizers library."""
+    """An export as CTranslate2 loads it, for the check. See `Exported` for its methods.
+
+    Its tokenizer is run as its user would run it: by SentencePiece, or else by the tokenizers library.
+    """
 
     caveat = ""
 
@@ -183,30 +216,33 @@ class Ctranslate2Model:
         import ctranslate2
 
         ctranslate2.set_log_level(40)  # it warns that a CPU computes fp16 weights in fp32
-        self._translator, self._folder, ours = ctranslate2.Translator(str(exported)), exported, folder.tokenizer()
-        self._pieces = _pieces(ours)
-        self._ids, self._never_written = (
-            {piece: id_ for id_, piece in enumerate(self._pieces)},
-            ours.pieces(ours.never_written),
-        )
-        self._unknown, self._tags = ours.pieces([UNK])[0], {tag for tag in ours.tags if tag in self._ids}
+        self._translator = ctranslate2.Translator(str(exported))
+        self._folder = exported
+        tokenizer = folder.tokenizer()
+        self._pieces = _pieces(tokenizer)
+        self._ids = {piece: id_ for id_, piece in enumerate(self._pieces)}
+        self._never_written = tokenizer.pieces(tokenizer.never_written)
+        self._unknown = tokenizer.pieces([UNK])[0]
+        self._tags = {tag for tag in tokenizer.tags if tag in self._ids}
 
     def ids(self, text: str, is_target: bool) -> list[int]:
         models = (self._folder / name for name in (TOKENIZER_FILE, "target.spm" if is_target else "source.spm"))
-        if not (path := next(filter(Path.exists, models), None)):
+        path = next(filter(Path.exists, models), None)
+        if not path:
             return read_description(self._folder / DESCRIPTION).encode(text, add_special_tokens=False).ids
         cut = sentencepiece.SentencePieceProcessor(model_file=str(path)).encode
-        parts = groupby(text.split(" "), self._tags.__contains__)  # an imported model's tag is given as it is
-        pieces = [
-            piece for is_tag, words in parts for piece in (words if is_tag else cut(" ".join(words), out_type=str))
-        ]
+        pieces: list[str] = []
+        for is_tag, group in groupby(text.split(" "), lambda word: word in self._tags):
+            words = list(group)
+            pieces += words if is_tag else cut(" ".join(words), out_type=str)  # an imported model's tag stays whole
         return [self._ids.get(piece, self._ids[self._unknown]) for piece in pieces]
 
     def _source(self, ids: list[int]) -> list[list[str]]:
+        """Return a batch of one source, as pieces and without its end token, which CTranslate2 adds."""
         return [[self._pieces[id_] for id_ in ids[:-1]]]
 
     def log_probabilities(self, example: Example) -> list[float]:
-        """It adds the start token and an end token itself."""
+        """Return the log-probability of each target token. CTranslate2 adds the start and end tokens itself."""
         target = [self._pieces[id_] for id_ in example.target[1:]]
         return self._translator.score_batch(self._source(example.source), [target])[0].log_probs
 

@@ -18,18 +18,22 @@ _CONFIG = "tokenizer_config.json"
 
 
 def special_ids(tokenizer: Tokenizer) -> dict[str, int]:
-    """The other library's, by role."""
+    """Return the other library's ids of the special tokens, by role."""
     if not isinstance(tokenizer, HuggingFace):
         return {role: id_ for id_, role in enumerate(ROLES)}
     return {role: tokenizer.bundle.their_ids[token] for role, token in tokenizer.bundle.conventions.specials.items()}
 
 
 def tokenizer_files(tokenizer: Tokenizer, card: ModelCard, has_own_class: bool) -> dict[str, bytes]:
-    """For transformers. A SentencePiece model of ours is run by Marian's tokenizer, or else by a class of its own."""
+    """Return the content of the tokenizer's files for transformers, by name.
+
+    A SentencePiece model that was trained here is run by Marian's tokenizer, or else by a class of its own.
+    """
     if isinstance(tokenizer, HuggingFace):
         return _handed_back(tokenizer, card)
     assert isinstance(tokenizer, SentencePiece)
-    pieces, content = tokenizer.pieces(range(len(tokenizer))), standalone(tokenizer)
+    pieces = tokenizer.pieces(range(len(tokenizer)))
+    content = standalone(tokenizer)
     added = {
         n: {"content": token, "special": False, "normalized": False} for token, n in tokenizer.added_tokens.items()
     }
@@ -48,17 +52,22 @@ def tokenizer_files(tokenizer: Tokenizer, card: ModelCard, has_own_class: bool) 
 
 
 def _handed_back(tokenizer: HuggingFace, card: ModelCard) -> dict[str, bytes]:
-    bundle, origin = tokenizer.bundle, card.model.origin
-    files, config = dict(bundle.files), bundle.json(_CONFIG)
+    """Return the files that a tokenizer came with, changed to name the model's languages and to frame its prompts."""
+    bundle = tokenizer.bundle
+    origin = card.model.origin
+    files = dict(bundle.files)
+    config = bundle.json(_CONFIG)
     if tokenizer.languages and card.source_lang and card.target_lang:
         bound = tokenizer.between(card.source_lang, card.target_lang)
         codes = dict(zip(("src_lang", "tgt_lang"), (code.strip("_") for code in bound.codes if code), strict=True))
-        config |= codes if not {*bound.codes} & {*bundle.conventions.new_languages} else {}
+        if not set(bound.codes) & set(bundle.conventions.new_languages):
+            config |= codes
     if origin is None and not card.model.encoder_layers:  # a prompt has a start token, and no end
         from tokenizers import Tokenizer as Described
         from tokenizers.processors import TemplateProcessing
 
-        described, first = Described.from_buffer(files[DESCRIPTION]), bundle.conventions.specials["bos"]
+        described = Described.from_buffer(files[DESCRIPTION])
+        first = bundle.conventions.specials["bos"]
         described.post_processor = TemplateProcessing([first, "$A"], special_tokens=[(first, bundle.their_ids[first])])
         files[DESCRIPTION] = described.to_str().encode()
     return files | {_CONFIG: _json(config)}
@@ -68,14 +77,21 @@ def _json(content: dict[str, Any]) -> bytes:
     return json.dumps(content, indent=1).encode()
 
 
-def _language_codes(ours: SentencePiece) -> dict[str, int]:
-    """Marian's tokenizer takes a `>>de<<` off the front of a text, and looks it up as it stands."""
-    codes = [tag for tag in ours.tags if tag.startswith(">>") and tag.endswith("<<")]
-    return {code: ids[-1] for code, ids in zip(codes, ours.encode(codes), strict=True)}
+def _language_codes(tokenizer: SentencePiece) -> dict[str, int]:
+    """Return the id of each tag of the form `>>de<<`.
+
+    Marian's tokenizer takes a `>>de<<` off the front of a text, and looks it up as it stands.
+    """
+    codes = [tag for tag in tokenizer.tags if tag.startswith(">>") and tag.endswith("<<")]
+    return {code: ids[-1] for code, ids in zip(codes, tokenizer.encode(codes), strict=True)}
 
 
 def standalone(tokenizer: SentencePiece) -> bytes:
-    """With a rule that makes all white space a space, which manyheads does outside SentencePiece."""
+    """Return the SentencePiece model as a file's content, changed to treat white space by itself as manyheads does.
+
+    Unless spacing is kept, that takes a rule to make all white space a space, which manyheads does outside
+    SentencePiece.
+    """
     proto = read_proto(tokenizer.path)
     if tokenizer.keeps_spacing:
         proto.normalizer_spec.remove_extra_whitespaces = False

@@ -16,7 +16,7 @@ from manyheads.data.tokenizers.sentence_piece import SentencePiece
 from manyheads.interop.check import Example
 from manyheads.interop.families.base import OWN_KEY, Family, HfConfig, head_of
 from manyheads.interop.families.remote_code import MODELING, OWN_TOKENIZER, TOKENIZATION, RemoteCode
-from manyheads.interop.generation import their_generation
+from manyheads.interop.generation import hf_generation
 from manyheads.interop.to_hf_tokenizer import special_ids, tokenizer_files
 from manyheads.interop.weights import Weights, hf_order
 from manyheads.tasks.trained import resolved_model
@@ -37,37 +37,49 @@ _CODE = Path(__file__).with_name("remote_code")
 
 
 def write(family: Family, folder: ModelFolder, output: Path, merges: bool = True) -> None:
-    card, tokenizer, has_code = folder.card, folder.tokenizer(), isinstance(family, RemoteCode)
-    _save_shards(family.their_tensors(Weights(folder, merges)), output)
-    config = family.their_config(card.model, head_of(card.task), special_ids(tokenizer)) | {
-        "vocab_size": card.vocab_size
-    }
-    config[OWN_KEY] = card.model_dump(mode="json", include=_CARRIED | {"tokenizer"} if has_code else _CARRIED)
-    if card.labels:
-        config |= {
-            "id2label": dict(enumerate(card.labels)),
-            "label2id": {label: n for n, label in enumerate(card.labels)},
-        }
-    if card.model.word_positions:
-        marks = resolved_model(folder).word_marks
-        order = hf_order(tokenizer)
-        config["word_marks"] = {"source": sorted(order[id_] for id_ in marks.source), "target": list(marks.target)}
+    """Write a model into `output` as transformers saves one of this family. `merges` adds any adapters to it."""
+    card = folder.card
+    tokenizer = folder.tokenizer()
+    has_code = isinstance(family, RemoteCode)
+    _save_shards(family.hf_tensors(Weights(folder, merges)), output)
+    config = _config(family, folder, tokenizer)
     files = tokenizer_files(tokenizer, card, has_code)
     if card.model.decoder_layers:
         tokens = _decoding_tokens(card, tokenizer)
         config |= {key: id_ for key, id_ in tokens.items() if key in config}
         before = len(tokenizer.between(*tokenizer.some_languages).frame("target").before)
-        files["generation_config.json"] = json.dumps(tokens | their_generation(card, before), indent=1).encode()
+        files["generation_config.json"] = json.dumps(tokens | hf_generation(card, before), indent=1).encode()
     if has_code:
-        modules = [MODELING, *[TOKENIZATION] * isinstance(tokenizer, SentencePiece)]
+        modules = [MODELING, TOKENIZATION] if isinstance(tokenizer, SentencePiece) else [MODELING]
         files |= {f"{module}.py": (_CODE / f"{module}.py").read_bytes() for module in modules}
         files[OWN_TOKENIZER] = folder.tokenizer_file.read_bytes()
-    for name, content in (files | {"config.json": json.dumps(config, indent=1).encode()}).items():
+    files["config.json"] = json.dumps(config, indent=1).encode()
+    for name, content in files.items():
         (output / name).write_bytes(content)
 
 
+def _config(family: Family, folder: ModelFolder, tokenizer: Tokenizer) -> HfConfig:
+    """Return the model's config.json: the family's keys, any labels, and what an import needs of the model's card."""
+    card = folder.card
+    config = family.their_config(card.model, head_of(card.task), special_ids(tokenizer))
+    config = config | {"vocab_size": card.vocab_size}
+    carried = _CARRIED | {"tokenizer"} if isinstance(family, RemoteCode) else _CARRIED
+    config[OWN_KEY] = card.model_dump(mode="json", include=carried)
+    if card.labels:
+        config["id2label"] = dict(enumerate(card.labels))
+        config["label2id"] = {label: id_ for id_, label in enumerate(card.labels)}
+    if card.model.word_positions:
+        marks = resolved_model(folder).word_marks
+        order = hf_order(tokenizer)
+        config["word_marks"] = {"source": sorted(order[id_] for id_ in marks.source), "target": list(marks.target)}
+    return config
+
+
 def _decoding_tokens(card: ModelCard, tokenizer: Tokenizer) -> HfConfig:
-    """A model of many languages is left to be told its target's, unless it has one of its own."""
+    """Return the generation settings that name tokens: those that start and end a text, and those never written.
+
+    A model of many languages is left to be told its target's, unless it has one of its own.
+    """
     order: Any = range(len(card.labels)) if card.labels else hf_order(tokenizer)
     ids = {role: order[id_] for role, id_ in START_TOKENS.items() if card.labels or role in special_ids(tokenizer)}
     tokens: HfConfig = {f"{role}_token_id": id_ for role, id_ in ids.items()}
@@ -76,14 +88,15 @@ def _decoding_tokens(card: ModelCard, tokenizer: Tokenizer) -> HfConfig:
         return tokens
     is_settled = not card.labels and (card.target_lang or not tokenizer.languages)
     before, end = tokenizer.between(card.source_lang, card.target_lang).frame("target") if is_settled else Frame()
-    return tokens | {
-        "decoder_start_token_id": ids.get(card.model.start_token, order[end[-1]]),
-        "begin_suppress_tokens": [ids["eos"]],
-        **({"forced_bos_token_id": order[before[0]]} if before else {}),
-    }
+    tokens["decoder_start_token_id"] = ids.get(card.model.start_token, order[end[-1]])
+    tokens["begin_suppress_tokens"] = [ids["eos"]]
+    if before:
+        tokens["forced_bos_token_id"] = order[before[0]]
+    return tokens
 
 
 def _save_shards(tensors: Iterable[tuple[str, np.ndarray]], output: Path) -> None:
+    """Write named tensors to one safetensors file or, if they are too large, to several with an index."""
     files: dict[str, str] = {}
     pending: dict[str, np.ndarray] = {}
 
@@ -98,14 +111,18 @@ def _save_shards(tensors: Iterable[tuple[str, np.ndarray]], output: Path) -> Non
             flush()
         pending[name] = np.ascontiguousarray(values)
     flush()
-    if len(names := set(files.values())) == 1:
+    names = set(files.values())
+    if len(names) == 1:
         (output / names.pop()).rename(output / "model.safetensors")
     else:
         (output / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": files}))
 
 
 class TransformersModel:
-    """The only code that it trusts is the modelling file that has just been written."""
+    """An export as transformers loads it, for the check. See `Exported` for its methods.
+
+    The only code that it trusts is the modelling file that has just been written.
+    """
 
     def __init__(self, family: Family, card: ModelCard, folder: Path) -> None:
         logging.getLogger("torchao").setLevel(logging.ERROR)  # transformers imports it, and it warns of GPU kernels
@@ -122,16 +139,18 @@ class TransformersModel:
             self._tokenizer.tgt_lang = self._tokenizer.src_lang
 
     def ids(self, text: str, is_target: bool) -> list[int]:
-        return self._tokenizer(**{"text_target" if is_target else "text": text}, add_special_tokens=False).input_ids
+        argument = "text_target" if is_target else "text"
+        return self._tokenizer(**{argument: text}, add_special_tokens=False).input_ids
 
     @torch.no_grad()
     def log_probabilities(self, example: Example) -> list[float]:
-        source, target = torch.tensor([example.source]), torch.tensor([example.target])
+        source = torch.tensor([example.source])
+        target = torch.tensor([example.target])
         if self._head == "Seq2SeqLM":
             logits = self.model(input_ids=source, decoder_input_ids=target).logits
         elif self._head == "QuestionAnswering":
-            found = self.model(input_ids=source)
-            logits = torch.stack([found.start_logits, found.end_logits], 2)
+            answer = self.model(input_ids=source)
+            logits = torch.stack([answer.start_logits, answer.end_logits], 2)
         else:
             logits = self.model(input_ids=source if example.source else target).logits
         rows = logits.log_softmax(-1).flatten(0, -2)
@@ -140,5 +159,6 @@ class TransformersModel:
     def greedy(self, source: list[int], opening: list[int], most_tokens: int) -> list[int]:
         inputs = {"input_ids": torch.tensor([source]), "attention_mask": torch.ones(1, len(source), dtype=torch.long)}
         options: HfConfig = {"num_beams": 1, "do_sample": False, "min_length": 0, "no_repeat_ngram_size": 0}
-        options |= {"decoder_start_token_id": opening[0], "forced_bos_token_id": opening[1] if opening[1:] else None}
+        options["decoder_start_token_id"] = opening[0]
+        options["forced_bos_token_id"] = opening[1] if len(opening) > 1 else None
         return self.model.generate(**inputs, **options, max_new_tokens=len(opening) - 1 + most_tokens)[0].tolist()

@@ -17,6 +17,8 @@ _OUTPUT_BIAS = "embeddings.shared.bias"
 
 
 class BartLike(Family):
+    """The base of the families whose configs and tensors are named as BART's are."""
+
     settings = {"attention_bias": True, "output_bias": True}
     keys = {
         "encoder_layers": "encoder_layers",
@@ -39,11 +41,11 @@ class BartLike(Family):
         "positions.*": "model.{stack}.embed_positions",
         **{f"{side}_norm": "model.{stack}.layernorm_embedding" for side in ("source", "target")},
         "*_norm": "model.{stack}.layer_norm",
-        **{f"*.#.norms.{kind}": f"{LAYER}.{theirs}_layer_norm" for kind, theirs in _ATTENTIONS.items()},
+        **{f"*.#.norms.{kind}": f"{LAYER}.{hf_kind}_layer_norm" for kind, hf_kind in _ATTENTIONS.items()},
         "*.#.norms.feed_forward": f"{LAYER}.final_layer_norm",
         **{
-            f"*.#.{kind}.{part}": f"{LAYER}.{theirs}.{projection}"
-            for kind, theirs in _ATTENTIONS.items()
+            f"*.#.{kind}.{part}": f"{LAYER}.{hf_kind}.{projection}"
+            for kind, hf_kind in _ATTENTIONS.items()
             for part, projection in _PROJECTIONS.items()
         },
         "*.#.feed_forward.up": f"{LAYER}.fc1",
@@ -60,39 +62,46 @@ class BartLike(Family):
     derived = r"embed_positions\."
 
     def read(self, tensors: Tensors, model: ModelSpec, name: str) -> np.ndarray:
+        """Flatten the output bias, which is one row there, and give zeros if the model has none."""
         if name != _OUTPUT_BIAS:
             return super().read(tensors, model, name)
         has_bias = "final_logits_bias" in tensors
         return tensors["final_logits_bias"].ravel() if has_bias else 0 * tensors["model.shared.weight"][:, 0]
 
     def written(self, weights: Weights, name: str) -> np.ndarray:
+        """Give the output bias the shape of one row."""
         values = super().written(weights, name)
         return values[None] if name == _OUTPUT_BIAS else values
 
     def their_config(self, model: ModelSpec, head: str, ids: dict[str, int]) -> HfConfig:
-        own = {"attention_dropout": model.attention_dropout, "forced_eos_token_id": None}
-        return super().their_config(model, head, ids) | own
+        further = {"attention_dropout": model.attention_dropout, "forced_eos_token_id": None}
+        return super().their_config(model, head, ids) | further
 
 
 class Bart(BartLike):
+    """BART, which has learned positions and a norm on its embeddings."""
+
     model_types = {"bart": "Bart"}
     settings = BartLike.settings | {"positions": "learned", "embedding_norm": True}
     skipped_positions = 2
 
     def frames(self, bundle: Bundle, generation: HfConfig) -> HfConfig:
-        """Some were fine-tuned to write the first word at once."""
+        """Put the start token before a source, and before a target unless the model was tuned to do without it."""
         first = [bundle.conventions.specials["bos"]]
         return {"before": (first, first if generation.get("forced_bos_token_id") is not None else [])}
 
 
 class MBart(Bart):
-    """The first have the language last, and start from it. mBART-50 has it first, and starts from the end token."""
+    """mBART and mBART-50, which are pre-norm and mark each text with its language.
+
+    The first has the language last, and starts from it. mBART-50 has it first, and starts from the end token.
+    """
 
     model_types = {"mbart": "MBart"}
     settings = Bart.settings | {"norm": "pre", "start_token": "last"}
 
     def their_config(self, model: ModelSpec, head: str, ids: dict[str, int]) -> HfConfig:
-        """CTranslate2 reads these keys, which transformers no longer does."""
+        """Add two keys that CTranslate2 reads, though transformers no longer does."""
         return super().their_config(model, head, ids) | {"normalize_before": True, "normalize_embedding": True}
 
     def frames(self, bundle: Bundle, generation: HfConfig) -> HfConfig:

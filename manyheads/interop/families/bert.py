@@ -17,6 +17,7 @@ _TRANSFORMS = {
 
 
 def _body(prefix: str) -> dict[str, str]:
+    """Return the table of names for the layers that BERT and RoBERTa share, under this prefix."""
     layer = prefix + "encoder.layer.{0}"
     return {
         "embeddings.shared": f"{prefix}embeddings.word_embeddings",
@@ -34,6 +35,8 @@ def _body(prefix: str) -> dict[str, str]:
 
 
 class Bert(Family):
+    """BERT, with a head to fill masks, to classify, to tag or to answer."""
+
     model_types = {"bert": "Bert"}
     heads = {head: f"For{head}" for head in _TRANSFORMS}
     settings = {"decoder_layers": 0, "positions": "learned", "scale_embeddings": False, "pooling": "first"}
@@ -67,16 +70,16 @@ class Bert(Family):
     spare: ClassVar[tuple[str, ...]] = ("transform.pooler.weight", "transform.pooler.bias")
     specials = {"pad": "[PAD]", "unk": "[UNK]", "bos": "[CLS]", "eos": "[SEP]", "mask": "[MASK]"}
 
-    def our_config(self, theirs: HfConfig) -> HfConfig:
-        if (kind := theirs.get("problem_type")) not in (None, "single_label_classification"):
+    def our_config(self, hf_config: HfConfig) -> HfConfig:
+        if (kind := hf_config.get("problem_type")) not in (None, "single_label_classification"):
             raise refusal("problem_type", kind, ["single_label_classification"])
-        ours = super().our_config(theirs)
-        ours["max_positions"] -= self.skipped_positions
-        return ours | {"output_transform": _TRANSFORMS[self.head(theirs)]}
+        values = super().our_config(hf_config)
+        values["max_positions"] -= self.skipped_positions
+        return values | {"output_transform": _TRANSFORMS[self.head(hf_config)]}
 
     def completed(self, model: ModelSpec, tensors: Tensors) -> ModelSpec:
-        """One that was saved without a head can still be fine-tuned."""
-        if model.output_transform == "masked" and self.their_name(model, "transform.masked.weight") not in tensors:
+        """Leave out the head for masks if the model was saved without it, so that it can still be fine-tuned."""
+        if model.output_transform == "masked" and self.hf_name(model, "transform.masked.weight") not in tensors:
             model = model.model_copy(update={"output_transform": None, "output_bias": False})
         return super().completed(model, tensors)
 
@@ -94,9 +97,14 @@ class Bert(Family):
 
 
 class Roberta(Bert):
+    """RoBERTa and XLM-RoBERTa, which are BERT with other names for the heads and two unused positions."""
+
     model_types = {"roberta": "Roberta", "xlm-roberta": "XLMRoberta"}
     fixed = Bert.fixed | {"pad_token_id": 1}  # its positions count on from there
-    prefix, skipped_positions, spare, specials = "roberta.", 2, (), Family.specials
+    prefix = "roberta."
+    skipped_positions = 2
+    spare = ()
+    specials = Family.specials
     names = _body(prefix) | {
         "embeddings.shared.bias": "lm_head.bias",
         "transform.masked": "lm_head.dense",
@@ -109,7 +117,7 @@ class Roberta(Bert):
     }
     activations = {"gelu": "gelu"}  # its head has no other
 
-    def their_name(self, model: ModelSpec, name: str) -> str:
+    def hf_name(self, model: ModelSpec, name: str) -> str:
         if name.startswith("embeddings.labels.") and model.output_transform == "pooler":
             return name.replace("embeddings.labels", "classifier.out_proj")
-        return super().their_name(model, name)
+        return super().hf_name(model, name)

@@ -8,6 +8,8 @@ _LAYER = "distilbert.transformer.layer.{0}"
 
 
 class DistilBert(Bert):
+    """DistilBERT, which is BERT with other names, and with no token types and no pooler."""
+
     model_types = {"distilbert": "DistilBert"}
     heads = {head: ending for head, ending in Bert.heads.items() if head != "SequenceClassification"}
     settings = Bert.settings | {"norm_eps": 1e-12}
@@ -20,8 +22,10 @@ class DistilBert(Bert):
         "dropout": "dropout",
         "max_position_embeddings": "max_positions",
     }
-    defaults, fixed = {"activation": "gelu", "dropout": 0.1}, {}
-    prefix, spare = "distilbert.", ()
+    defaults = {"activation": "gelu", "dropout": 0.1}
+    fixed = {}
+    prefix = "distilbert."
+    spare = ()
     names = {
         "embeddings.shared": "distilbert.embeddings.word_embeddings",
         "positions.source": "distilbert.embeddings.position_embeddings",

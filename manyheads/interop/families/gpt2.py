@@ -15,6 +15,8 @@ _FUSED = ("query", "key", "value")
 
 
 class Gpt2(Family):
+    """GPT-2, a pre-norm decoder with learned positions."""
+
     model_types = {"gpt2": "GPT2"}
     heads = {"CausalLM": "LMHeadModel"}
     settings = {"encoder_layers": 0, "norm": "pre", "positions": "learned", "scale_embeddings": False}
@@ -48,46 +50,55 @@ class Gpt2(Family):
         "*.#.feed_forward.up": f"{_LAYER}.mlp.c_fc",
         "*.#.feed_forward.down": f"{_LAYER}.mlp.c_proj",
     }
-    prefix, is_transposed = "transformer.", True
+    prefix = "transformer."
+    is_transposed = True
     aliases = {"transformer.wte.weight": ("lm_head.weight",)}
     derived = r"\.attn\.(masked_)?bias$"
     specials = {"eos": "<|endoftext|>"}
 
-    def our_config(self, theirs: HfConfig) -> HfConfig:
-        return super().our_config(theirs | {"n_inner": theirs.get("n_inner") or 4 * theirs.get("n_embd", 0)})
+    def our_config(self, hf_config: HfConfig) -> HfConfig:
+        return super().our_config(hf_config | {"n_inner": hf_config.get("n_inner") or 4 * hf_config.get("n_embd", 0)})
 
     def read(self, tensors: Tensors, model: ModelSpec, name: str) -> np.ndarray:
-        values, part = super().read(tensors, model, name), name.split(".")[-2]
+        """Transpose a layer's matrix, and take the queries', keys' or values' third of the fused one."""
+        values = super().read(tensors, model, name)
+        part = name.split(".")[-2]
         values = values.T if name.startswith("decoder.") else values
         return np.split(values, 3)[_FUSED.index(part)] if part in _FUSED else values
 
     def their_config(self, model: ModelSpec, head: str, ids: dict[str, int]) -> HfConfig:
-        own = {"embd_pdrop": model.dropout, "attn_pdrop": model.attention_dropout, "bos_token_id": ids["eos"]}
-        return super().their_config(model, head, ids) | own
+        further = {"embd_pdrop": model.dropout, "attn_pdrop": model.attention_dropout, "bos_token_id": ids["eos"]}
+        return super().their_config(model, head, ids) | further
 
-    def their_tensors(self, weights: Weights) -> Iterator[tuple[str, np.ndarray]]:
-        return ((name, values) for name, values in super().their_tensors(weights) if values.size)
+    def hf_tensors(self, weights: Weights) -> Iterator[tuple[str, np.ndarray]]:
+        """Leave out the empty tensors that `written` gives for keys and values."""
+        return ((name, values) for name, values in super().hf_tensors(weights) if values.size)
 
     def written(self, weights: Weights, name: str) -> np.ndarray:
-        """The queries bring the keys and the values."""
+        """Return the queries' tensor joined with the keys' and the values', and an empty one for each of those two."""
         if re.search(r"\.(key|value)\.", name):
             return np.zeros(0)
-        parts = [weights[name.replace("query", part)] for part in (_FUSED if ".query." in name else ["query"])]
-        return np.concatenate(parts).T if name.startswith("decoder.") else weights[name]
+        if not name.startswith("decoder."):
+            return weights[name]
+        names = [name.replace("query", part) for part in _FUSED] if ".query." in name else [name]
+        return np.concatenate([weights[part] for part in names]).T
 
-    def their_factors(self, weights: Weights) -> dict[str, tuple[np.ndarray, np.ndarray]]:
-        """Three pairs make one of their ranks' sum, in which each `b` has its own rows and columns."""
-        found, factors, width = super().their_factors(weights), weights.factors(), weights.model.d_model
+    def hf_factors(self, weights: Weights) -> dict[str, tuple[np.ndarray, np.ndarray]]:
+        """Join the pairs of each layer's queries, keys and values into one pair for their fused matrix.
+
+        Its rank is the sum of their ranks, and each `b` has its own rows and columns in it.
+        """
+        by_module = super().hf_factors(weights)
+        factors = weights.factors()
+        width = weights.model.d_model
         for layer in range(weights.model.decoder_layers):
-            pairs = {
-                n: pair
-                for n, part in enumerate(_FUSED)
-                if (pair := factors.get(f"decoder.{layer}.self_attention.{part}"))
-            }
-            if pairs:
-                columns = [np.pad(b, ((n * width, (2 - n) * width), (0, 0))) for n, (_, b) in pairs.items()]
-                found[f"transformer.h.{layer}.attn.c_attn"] = (
-                    np.vstack([a for a, _ in pairs.values()]),
-                    np.hstack(columns),
-                )
-        return found
+            a_rows = []
+            b_columns = []
+            for place, part in enumerate(_FUSED):
+                if pair := factors.get(f"decoder.{layer}.self_attention.{part}"):
+                    a, b = pair
+                    a_rows.append(a)
+                    b_columns.append(np.pad(b, ((place * width, (2 - place) * width), (0, 0))))
+            if a_rows:
+                by_module[f"transformer.h.{layer}.attn.c_attn"] = (np.vstack(a_rows), np.hstack(b_columns))
+        return by_module

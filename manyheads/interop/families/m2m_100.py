@@ -17,6 +17,8 @@ _CODE = r"__\w+__|[a-z]{3}_[A-Z][a-z]{3}"  # M2M100's or NLLB's
 
 
 class M2M100(BartLike):
+    """M2M100 and NLLB, which put a language's code before each source and each target."""
+
     model_types = {"m2m_100": "M2M100"}
     settings = {"attention_bias": True, "norm": "pre", "sinusoids": "fairseq"}
     defaults = BartLike.defaults | {"activation_function": "relu", "scale_embedding": True}
@@ -25,13 +27,17 @@ class M2M100(BartLike):
     def frames(self, bundle: Bundle, generation: HfConfig) -> HfConfig:
         if bundle.json("tokenizer_config.json").get("legacy_behaviour"):
             raise refusal("legacy_behaviour", True, [False])
-        if not (codes := [token for token in bundle.conventions.added if re.fullmatch(_CODE, token)]):
+        codes = [token for token in bundle.conventions.added if re.fullmatch(_CODE, token)]
+        if not codes:
             raise UserError("has no language codes among its tokenizer's additional_special_tokens")
         return {"languages": codes, "before": ([LANGUAGE], [LANGUAGE])}
 
 
 class NllbMoe(M2M100):
-    """Its experts have a capacity in training, and ours drop no token. Outside training it has none either."""
+    """NLLB-MoE, which is NLLB with experts in some layers.
+
+    Its experts have a capacity in training, and ours drop no token. Outside training it has none either.
+    """
 
     model_types = {"nllb-moe": "NllbMoe"}
     settings = M2M100.settings | {"experts_per_token": 2}
@@ -57,29 +63,34 @@ class NllbMoe(M2M100):
         "*.#.feed_forward.experts.#.down": LAYER + ".ffn.experts.expert_{1}.fc2",
     }
 
-    def our_config(self, theirs: HfConfig) -> HfConfig:
-        """It drops experts' outputs without scaling up the rest, and scales them down outside training."""
-        rate = theirs["moe_token_dropout"]
-        return super().our_config(theirs) | {"expert_dropout": rate, "expert_scale": round(1 - rate, 12)}
+    def our_config(self, hf_config: HfConfig) -> HfConfig:
+        """Turn its `moe_token_dropout` into both a dropout rate and a scale.
+
+        It drops experts' outputs without scaling up the rest, and scales them down outside training.
+        """
+        rate = hf_config["moe_token_dropout"]
+        return super().our_config(hf_config) | {"expert_dropout": rate, "expert_scale": round(1 - rate, 12)}
 
     def their_config(self, model: ModelSpec, head: str, ids: dict[str, int]) -> HfConfig:
-        """Fine-tuning balances the experts by a bias on the router."""
-        own = {"moe_token_dropout": round(1 - model.expert_scale, 12), "router_bias": True}
-        return super().their_config(model, head, ids) | own
+        """Also turn on the router's bias, since fine-tuning balances the experts by that."""
+        further = {"moe_token_dropout": round(1 - model.expert_scale, 12), "router_bias": True}
+        return super().their_config(model, head, ids) | further
 
     def mend(self, loaded: Any) -> str:
+        """Replace the `forward` of each layer's experts, which sends tokens to the wrong ones."""
         for module in loaded.modules():
             if type(module).__name__ == "NllbMoeExperts":
                 module.forward = partial(_routed, module)
         return "\ntransformers 5.27 sends this family's tokens to the wrong experts, and the check corrected that."
 
     def read(self, tensors: Tensors, model: ModelSpec, name: str) -> np.ndarray:
-        if name.endswith(".router.bias") and self.their_name(model, name) not in tensors:
+        if name.endswith(".router.bias") and self.hf_name(model, name) not in tensors:
             return np.zeros(model.experts, np.float32)
         return super().read(tensors, model, name)
 
 
 def _routed(experts: Any, x: Any, _first_choices: Any, gates: Any) -> Any:
-    each = (experts[f"expert_{number}"] for number in range(experts.num_experts))
-    outputs = (expert(x) * gates[:, number, None] for number, expert in enumerate(each))
+    """Return the sum of every expert's output times its gate. It takes the place of `NllbMoeExperts.forward`."""
+    modules = (experts[f"expert_{number}"] for number in range(experts.num_experts))
+    outputs = (expert(x) * gates[:, number, None] for number, expert in enumerate(modules))
     return sum(outputs) * (1 - experts.moe_token_dropout)

@@ -6,7 +6,8 @@ from manyheads.config.resolved import ModelSpec
 from manyheads.config.support import ANY, unsupported_keys
 from manyheads.interop.families.base import HEADS, Family, HfConfig
 
-MODELING, TOKENIZATION = "modeling_manyheads", "tokenization_manyheads"
+MODELING = "modeling_manyheads"
+TOKENIZATION = "tokenization_manyheads"
 OWN_TOKENIZER = "manyheads.tokenizer"  # our file of it, for an import
 
 # What the modelling file has code for.
@@ -58,15 +59,17 @@ _SUPPORTED |= {
 
 
 class RemoteCode(Family):
+    """The family for a model that no class of transformers fits, whose export carries its own code."""
+
     model_types = {"manyheads": "Manyheads"}
     heads = {head: f"For{head}" for head in HEADS}
     takes_any = True
 
-    def their_name(self, model: ModelSpec, name: str) -> str:
+    def hf_name(self, model: ModelSpec, name: str) -> str:
         return name
 
-    def our_config(self, theirs: HfConfig) -> HfConfig:
-        return theirs.get("settings", {})
+    def our_config(self, hf_config: HfConfig) -> HfConfig:
+        return hf_config.get("settings", {})
 
     def misfits(self, model: ModelSpec, head: str) -> list[str]:
         return unsupported_keys(model, _SUPPORTED)

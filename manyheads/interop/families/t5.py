@@ -16,8 +16,11 @@ _FEED_FORWARDS = {"encoder": 1, "decoder": 2}
 
 
 class T5(Family):
+    """T5 and mT5, which have relative positions, RMS norms and no biases."""
+
     model_types = {"t5": "T5", "mt5": "MT5"}
-    takes_any = has_t5s_tokenizer = True
+    takes_any = True
+    has_t5s_tokenizer = True
     settings = {"norm": "pre", "norm_type": "rms", "bias": False, "positions": "relative"}
     settings |= {"scale_embeddings": False, "scale_attention": False}
     keys = {
@@ -43,51 +46,52 @@ class T5(Family):
         "embeddings.output": "lm_head",
         "positions.*": "{stack}.block.0.layer.0.SelfAttention.relative_attention_bias",
         "*_norm": "{stack}.final_layer_norm",
-        **{f"*.#.norms.{kind}": f"{_LAYER}.{theirs[0]}.layer_norm" for kind, theirs in _ATTENTIONS.items()},
+        **{f"*.#.norms.{kind}": f"{_LAYER}.{hf_part[0]}.layer_norm" for kind, hf_part in _ATTENTIONS.items()},
         **{f"{stack}.#.norms.feed_forward": f"{_LAYER}.{n}.layer_norm" for stack, n in _FEED_FORWARDS.items()},
         **{
-            f"*.#.{kind}.{part}": f"{_LAYER}.{theirs}.{part[0]}"
-            for kind, theirs in _ATTENTIONS.items()
+            f"*.#.{kind}.{part}": f"{_LAYER}.{hf_part}.{part[0]}"
+            for kind, hf_part in _ATTENTIONS.items()
             for part in ("query", "key", "value", "out")
         },
         **{
-            f"{stack}.#.feed_forward.{part}": f"{_LAYER}.{n}.DenseReluDense.{theirs}"
+            f"{stack}.#.feed_forward.{part}": f"{_LAYER}.{n}.DenseReluDense.{hf_part}"
             for stack, n in _FEED_FORWARDS.items()
-            for part, theirs in {"gate": "wi_0", "up": "wi", "down": "wo"}.items()
+            for part, hf_part in {"gate": "wi_0", "up": "wi", "down": "wo"}.items()
         },
     }
     aliases = {"shared.weight": ("encoder.embed_tokens.weight", "decoder.embed_tokens.weight")}
     derived = r"EncDecAttention.relative_attention_bias|^lm_head"  # the first models have one, and never use it
 
-    def their_name(self, model: ModelSpec, name: str) -> str:
-        return super().their_name(model, name).replace(".wi.", ".wi_1." if model.is_gated else ".wi.")
+    def hf_name(self, model: ModelSpec, name: str) -> str:
+        return super().hf_name(model, name).replace(".wi.", ".wi_1." if model.is_gated else ".wi.")
 
-    def our_config(self, theirs: HfConfig) -> HfConfig:
-        ours = super().our_config(
-            theirs | {"num_decoder_layers": theirs.get("num_decoder_layers") or theirs.get("num_layers")}
-        )
+    def our_config(self, hf_config: HfConfig) -> HfConfig:
+        decoder_layers = hf_config.get("num_decoder_layers") or hf_config.get("num_layers")
+        values = super().our_config(hf_config | {"num_decoder_layers": decoder_layers})
         # transformers 4 scales the output if it is tied. Version 5 says "tied" of all, and has a key for the scale.
-        is_scaled = theirs.get("scale_decoder_outputs", theirs.get("tie_word_embeddings", True))
-        return ours | {"d_v": ours["d_k"], "scale_output": is_scaled and theirs["model_type"] == "t5"}
+        is_scaled = hf_config.get("scale_decoder_outputs", hf_config.get("tie_word_embeddings", True))
+        return values | {"d_v": values["d_k"], "scale_output": is_scaled and hf_config["model_type"] == "t5"}
 
     def completed(self, model: ModelSpec, tensors: Tensors) -> ModelSpec:
+        """Tie the output matrix to the embeddings, unless the tensors have one that differs."""
         is_tied = "lm_head.weight" not in tensors or np.array_equal(tensors["lm_head.weight"], tensors["shared.weight"])
         return super().completed(model, tensors).model_copy(update={"tie_embeddings": is_tied or "inputs"})
 
     def their_config(self, model: ModelSpec, head: str, ids: dict[str, int]) -> HfConfig:
         return super().their_config(model, head, ids) | {"tie_word_embeddings": _is_tied(model)}
 
-    def their_tensors(self, weights: Weights) -> Iterator[tuple[str, np.ndarray]]:
-        yield from super().their_tensors(weights)
+    def hf_tensors(self, weights: Weights) -> Iterator[tuple[str, np.ndarray]]:
+        """Add an output matrix if the model's is tied, but its scales keep T5 from tying it."""
+        yield from super().hf_tensors(weights)
         if weights.model.tie_embeddings is True and not _is_tied(weights.model):
             yield "lm_head.weight", weights.matrix("output") * weights.output_scale
 
     def written(self, weights: Weights, name: str) -> np.ndarray:
-        """T5 scales neither its embeddings nor its attention, so the factors go into the weights."""
+        """Work the model's scales into the weights, since T5 scales neither its embeddings nor its attention."""
         scales = {"shared": weights.input_scale, "output": weights.output_scale, "query": weights.query_scale}
         return weights[name] * scales.get(name.split(".")[-2], 1)
 
 
 def _is_tied(model: ModelSpec) -> bool:
-    """Which also says that the output is scaled."""
+    """Return the model's `tie_word_embeddings` in T5's config, which also says that the output is scaled."""
     return model.tie_embeddings is True and model.scale_output and not model.scale_embeddings

@@ -8,14 +8,18 @@ from transformers import PreTrainedTokenizer
 
 
 class ManyheadsTokenizer(PreTrainedTokenizer):
-    """A text ends in the end token, unless the model `continues` it: then it begins with the start token."""
+    """The tokenizer of an export whose SentencePiece model was trained with manyheads.
+
+    A text ends in the end token, unless the model `continues` it: then it begins with the start token.
+    """
 
     # The second is for an import.
     vocab_files_names = {"vocab_file": "spiece.model", "original_file": "manyheads.tokenizer"}
     model_input_names = ["input_ids", "attention_mask"]
 
     def __init__(self, vocab_file: str, original_file: str, continues: bool = False, **options: Any) -> None:
-        self.files, self.continues = [Path(vocab_file), Path(original_file)], continues
+        self.files = [Path(vocab_file), Path(original_file)]
+        self.continues = continues
         self.pieces = sentencepiece.SentencePieceProcessor(model_file=vocab_file)
         super().__init__(continues=continues, **options)
 
