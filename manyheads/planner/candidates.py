@@ -11,91 +11,97 @@ _MICRO_BATCH_TOKENS = [2**power for power in range(15, 7, -1)]
 
 
 class Saving(NamedTuple):
-    """A way to spend time for memory."""
+    """A way to spend time for memory: offloading the optimizer, recomputing activations, both or neither."""
 
     offload: bool
     activation_checkpointing: bool
 
     def includes(self, other: "Saving") -> bool:
         """Return whether this does all that the other does."""
-        return all(own or not others for own, others in zip(self, other, strict=True))
+        return all(does or not other_does for does, other_does in zip(self, other, strict=True))
 
 
-def _options(work: Workload, key: str, values: list[Any]) -> list[Any]:
+def _options(workload: Workload, key: str, values: list[Any]) -> list[Any]:
     """Return the values to try for a key: the user's alone if it is kept, and otherwise these."""
-    return [work.kept[key]] if key in work.kept else values
+    return [workload.kept[key]] if key in workload.kept else values
 
 
-def kept_ranks(work: Workload) -> int:
+def kept_ranks(workload: Workload) -> int:
     """Return the count of ranks that the kept keys take. Any layout has a multiple of it."""
-    return math.prod(work.kept.get(key, 1) for key in Layout._fields)
+    return math.prod(workload.kept.get(key, 1) for key in Layout._fields)
 
 
-def fixes_gpus(work: Workload) -> bool:
+def fixes_gpus(workload: Workload) -> bool:
     """Return whether the kept keys allow only one count of GPUs."""
-    return all(key in work.kept for key in Layout._fields)
+    return all(key in workload.kept for key in Layout._fields)
 
 
-def allowed_layouts(work: Workload, hardware: Hardware, gpus: int) -> Iterator[Candidate]:
-    """Yield each split and ZeRO stage that can work, with the refinements that save most memory."""
-    for choice in _layouts_with_kept_keys(work, gpus):
-        spans_nodes = hardware.gpus_per_node % choice.tensor != 0
-        if spans_nodes and "tensor" not in work.kept:
+def allowed_layouts(workload: Workload, hardware: Hardware, gpus: int) -> Iterator[Candidate]:
+    """Yield each split of the GPUs and ZeRO stage that can work, with the refinements that save most memory."""
+    for candidate in _layouts_with_kept_keys(workload, gpus):
+        spans_nodes = hardware.gpus_per_node % candidate.tensor != 0
+        if spans_nodes and "tensor" not in workload.kept:
             continue
-        has_nothing_to_shard = choice.zero > 1 and choice.data == 1
-        if has_nothing_to_shard and "zero" not in work.kept:
+        has_nothing_to_shard = candidate.zero > 1 and candidate.data == 1
+        if has_nothing_to_shard and "zero" not in workload.kept:
             continue
-        if not any(problems(work, choice)):
-            yield choice
+        if not any(problems(workload, candidate)):
+            yield candidate
 
 
-def problems(work: Workload, choice: Candidate) -> Iterator[str]:
-    """Yield each reason why training would refuse this choice."""
-    config = choice.applied_to(work.config)
-    yield from layout_problems(config, work.manifest, choice.layout, choice.zero)
-    yield from refinement_problems(config, choice.layout)
-    yield from cuts_problems(config)
+def problems(workload: Workload, candidate: Candidate) -> Iterator[str]:
+    """Yield each reason why training would refuse this candidate."""
+    config = candidate.applied_to(workload.config)
+    yield from layout_problems(config, workload.manifest, candidate.layout, candidate.zero)
+    yield from refinement_problems(config, candidate.layout)
+    yield from cuts_problems(config.parallel, config.model.depth)
 
 
-def obstacle(work: Workload, hardware: Hardware, gpus: int) -> str:
-    """Say why `allowed_layouts` yields nothing, by the layout that comes nearest to working."""
-    choices = list(_layouts_with_kept_keys(work, gpus))
-    if not choices:
-        sizes = " x ".join(f"{key} {work.kept.get(key, 'N')}" for key in Layout._fields)
+def obstacle(workload: Workload, hardware: Hardware, gpus: int) -> str:
+    """Return the reason why `allowed_layouts` yields nothing, by the layout that comes nearest to working."""
+    candidates = list(_layouts_with_kept_keys(workload, gpus))
+    if not candidates:
+        sizes = " x ".join(f"{key} {workload.kept.get(key, 'N')}" for key in Layout._fields)
         return f"{sizes} cannot be {gpus:,}"
-    reasons = [list(problems(work, choice)) for choice in choices]
+    reasons = [list(problems(workload, candidate)) for candidate in candidates]
     if not all(reasons):
         return f"a tensor group would have to span nodes of {hardware.gpus_per_node} GPUs, or ZeRO to have one rank"
     fewest = min(reasons, key=len)
     return "; ".join(fewest)
 
 
-def micro_batch_sizes(work: Workload, choice: Candidate) -> list[int]:
-    """Return the sizes to try, from the largest to the smallest."""
-    longest = work.manifest.longest if work.manifest else work.config.data.max_length
-    share = math.ceil(work.config.train.batch_tokens / choice.data) + longest  # in one pass, however sentences fall
-    sizes = [size for size in dict.fromkeys(min(size, share) for size in _MICRO_BATCH_TOKENS) if size >= longest]
-    return _options(work, "micro_batch_tokens", sizes or [longest])
+def micro_batch_sizes(workload: Workload, candidate: Candidate) -> list[int]:
+    """Return the values of `train.micro_batch_tokens` to try, from the largest to the smallest."""
+    longest = workload.manifest.longest if workload.manifest else workload.config.data.max_length
+    # This size holds a data rank's whole share in one pass, however sentences fall.
+    share = math.ceil(workload.config.train.batch_tokens / candidate.data) + longest
+    capped = dict.fromkeys(min(size, share) for size in _MICRO_BATCH_TOKENS)
+    sizes = [size for size in capped if size >= longest]
+    return _options(workload, "micro_batch_tokens", sizes or [longest])
 
 
-def savings(work: Workload) -> list[Saving]:
-    """Return the ways to try. The first saves least memory, and the last most."""
+def savings(workload: Workload) -> list[Saving]:
+    """Return the ways of saving memory to try. The first saves least memory, and the last most."""
     both = [False, True]
-    has_budget = work.kept.get("activation_gib")  # which a config cannot have beside activation_checkpointing
-    recomputing = [False] if has_budget else _options(work, "activation_checkpointing", both)
-    return [Saving(offload, recomputes) for offload in _options(work, "offload", both) for recomputes in recomputing]
+    has_budget = workload.kept.get("activation_gib")  # which a config cannot have beside activation_checkpointing
+    recomputing = [False] if has_budget else _options(workload, "activation_checkpointing", both)
+    return [
+        Saving(offload, recomputes) for offload in _options(workload, "offload", both) for recomputes in recomputing
+    ]
 
 
-def _layouts_with_kept_keys(work: Workload, gpus: int) -> Iterator[Candidate]:
+def _layouts_with_kept_keys(workload: Workload, gpus: int) -> Iterator[Candidate]:
     """Yield each split and ZeRO stage that has the kept values, whether it can work or not."""
-    kept = work.kept
+    kept = workload.kept
     for layout in layouts_of(gpus):
         if any(kept.get(key, size) != size for key, size in layout._asdict().items()):
             continue
         shards = kept.get("shard_group") or layout.data
-        expert = math.gcd(shards, work.spec.experts // layout.tensor or 1)
+        expert = math.gcd(shards, workload.spec.experts // layout.tensor or 1)
         stages = len(kept["cuts"]) + 1 if kept.get("cuts") else layout.pipeline
         virtual_stages = max(stages // layout.pipeline, 1) if layout.pipeline > 1 else 1
-        for zero in _options(work, "zero", [1] if layout.pipeline > 1 else [1, 2, 3]):
-            choice = Candidate(*layout, zero, expert=expert, sequence=layout.tensor > 1, virtual_stages=virtual_stages)
-            yield choice._replace(**kept)
+        for zero in _options(workload, "zero", [1] if layout.pipeline > 1 else [1, 2, 3]):
+            candidate = Candidate(
+                *layout, zero, expert=expert, sequence=layout.tensor > 1, virtual_stages=virtual_stages
+            )
+            yield candidate._replace(**kept)

@@ -15,57 +15,85 @@ from manyheads.planner.workload import Workload
 
 log = logging.getLogger(__name__)
 
-_BYTES_A_TOKEN, _COMPRESSION = 4.5, 3  # of news text
+_BYTES_A_TOKEN = 4.5  # of news text
+_COMPRESSION = 3  # the factor by which a compressed file of news text is smaller
 
 
 def forecast(config: Config) -> dict[str, Any]:
-    work, train = Workload.of(config, None), config.train
-    weights = 4 * work.model.parameter_count()
-    learnt = round(weights * work.trained_share)  # the others are written once
-    whole = learnt + round(work.optimizer_bytes * work.model.parameter_count())
-    resumable = RESUMABLE + 1 + (2 if train.rollbacks else 0)  # one is written before the oldest is removed
-    resumable += train.steps // train.keep_optimizer_every if train.keep_optimizer_every else 0
-    older = max(train.keep_checkpoints, config.average.last) + (config.average.best or 1)
-    saves = train.steps // train.checkpoint_every + 1 if train.checkpoint_every else 1
-    if not train.checkpoint_minutes:
-        older = min(older, saves + (config.average.best or 1))
-    corpus = sum(work.manifest.per_epoch) * work.manifest.mean_length if work.manifest else _rough_tokens(config)
+    """Estimate a run's disk space and passes over its corpus, and find what stops each export, as values for JSON."""
+    workload = Workload.of(config, None)
+    train = config.train
+    weight_bytes = 4 * workload.model.parameter_count()
+    trained_bytes = round(weight_bytes * workload.trained_share)  # frozen weights are written once
+    checkpoint_bytes = trained_bytes + round(workload.optimizer_bytes * workload.model.parameter_count())
+    resumable, weights_only = _most_checkpoints(config)
+    frozen_and_averaged_bytes = 2 * weight_bytes - trained_bytes
+    if workload.manifest:
+        corpus_tokens: float | None = sum(workload.manifest.per_epoch) * workload.manifest.mean_length
+    else:
+        corpus_tokens = _rough_tokens(config)
+    tokens = train.steps * train.batch_tokens
     return {
-        "checkpoint_bytes": whole,
-        "disk_bytes": resumable * whole + older * learnt + 2 * weights - learnt,  # with the averaged model
-        "tokens": train.steps * train.batch_tokens,
-        "passes": train.steps * train.batch_tokens / corpus if corpus else None,
-        "is_prepared": work.manifest is not None,
-        "exports": {name: obstacle(name, config.task, config.data.vocab_type, work.spec) for name in FORMATS},
+        "checkpoint_bytes": checkpoint_bytes,
+        "disk_bytes": resumable * checkpoint_bytes + weights_only * trained_bytes + frozen_and_averaged_bytes,
+        "tokens": tokens,
+        "passes": tokens / corpus_tokens if corpus_tokens else None,
+        "is_prepared": workload.manifest is not None,
+        "exports": {name: obstacle(name, config.task, config.data.vocab_type, workload.spec) for name in FORMATS},
     }
 
 
-def describe_forecast(found: dict[str, Any]) -> str:
+def _most_checkpoints(config: Config) -> tuple[int, int]:
+    """Return the most checkpoints on disk at once: those with the optimizer's state, and those with only weights."""
+    train = config.train
+    resumable = RESUMABLE + 1  # one is written before the oldest is removed
+    if train.rollbacks:
+        resumable += 2
+    if train.keep_optimizer_every:
+        resumable += train.steps // train.keep_optimizer_every
+    best = config.average.best or 1
+    weights_only = max(train.keep_checkpoints, config.average.last) + best
+    if not train.checkpoint_minutes:
+        saves = train.steps // train.checkpoint_every + 1 if train.checkpoint_every else 1
+        weights_only = min(weights_only, saves + best)
+    return resumable, weights_only
+
+
+def describe_forecast(figures: dict[str, Any]) -> str:
+    """Return the result of `forecast` as lines of text for the user."""
     passes = "the passes over the corpus are known once it is prepared"
-    if found["passes"]:
-        passes = f"{found['passes']:,.1f} passes over the corpus"
-        passes = passes if found["is_prepared"] else f"roughly {passes}, by the size of its files"
-    formats = [name for name, reason in found["exports"].items() if not reason]
-    return "\n".join(
-        [
-            f"A checkpoint takes {_size(found['checkpoint_bytes'])}, and the run at most {_size(found['disk_bytes'])}.",
-            f"It trains on up to {found['tokens']:,} tokens a side: {passes}.",
-            *([f"It will export to {' and '.join(formats)}."] if formats else []),
-            *(f"It will not export to {name}: {reason}." for name, reason in found["exports"].items() if reason),
-        ]
-    )
+    if figures["passes"]:
+        passes = f"{figures['passes']:,.1f} passes over the corpus"
+        if not figures["is_prepared"]:
+            passes = f"roughly {passes}, by the size of its files"
+    lines = [
+        f"A checkpoint takes {_size(figures['checkpoint_bytes'])}, and the run at most {_size(figures['disk_bytes'])}.",
+        f"It trains on up to {figures['tokens']:,} tokens a side: {passes}.",
+    ]
+    formats = [name for name, reason in figures["exports"].items() if not reason]
+    if formats:
+        lines.append(f"It will export to {' and '.join(formats)}.")
+    lines += [f"It will not export to {name}: {reason}." for name, reason in figures["exports"].items() if reason]
+    return "\n".join(lines)
 
 
 def announce_forecast(config: Config, runs: int = 1) -> None:
-    log.info("%s", describe_forecast(found := forecast(config)))
+    """Log a run's forecast, and warn if the disk may have no room for the checkpoints of this many such runs."""
+    figures = forecast(config)
+    log.info("%s", describe_forecast(figures))
     place = next(folder for folder in (config.run_dir, *config.run_dir.parents) if folder.exists())
     used = sum(path.stat().st_size for path in config.run_dir.glob("checkpoints/step-*/*"))
-    if (needed := runs * (found["disk_bytes"] - used)) > (free := shutil.disk_usage(place).free):
+    needed = runs * (figures["disk_bytes"] - used)
+    free = shutil.disk_usage(place).free
+    if needed > free:
         log.warning("Checkpoints may take %s more, and %s has %s free", _size(needed), place, _size(free))
 
 
 def _rough_tokens(config: Config) -> float | None:
-    """On a side. Nothing is downloaded or read through for this."""
+    """Estimate the training corpora's tokens on one side from their files' sizes, or return None if any is absent.
+
+    Nothing is downloaded or read through for this.
+    """
     if not config.data.train:
         return None
     from manyheads.data.corpora.corpus import training_corpora  # it brings an HTTP library, which is slow to import
@@ -74,9 +102,10 @@ def _rough_tokens(config: Config) -> float | None:
     for corpus in training_corpora(config.resolved_data):
         for file in corpus.entry.files:
             pattern = cache_folder() / file.name if isinstance(file, Download) else file
-            if not (found := find_inputs(pattern)):
+            matches = find_inputs(pattern)
+            if not matches:
                 return None
-            files.update(Input(each.path) for each in found)
+            files.update(Input(match.path) for match in matches)
     size = sum(file.path.stat().st_size * (_COMPRESSION if _is_compressed(file.path) else 1) for file in files)
     return size / _BYTES_A_TOKEN / (2 if config.task.cls.target_is_text else 1)
 
@@ -86,5 +115,6 @@ def _is_compressed(path: Path) -> bool:
 
 
 def _size(count: float) -> str:
+    """Return a count of bytes as text in a decimal unit, such as `1.5 GB`."""
     power = min((len(str(int(count))) - 1) // 3, 5)
     return f"{count / 1000**power:.3g} {['bytes', 'kB', 'MB', 'GB', 'TB', 'PB'][power]}"

@@ -16,6 +16,8 @@ _DIVERGENCE_BYTES = 16  # for each logit
 
 
 class Memory(NamedTuple):
+    """The bytes on one rank's device at its peak, by part."""
+
     weights: float
     gradients: float  # with the buffers that reduce them
     optimizer: float
@@ -23,42 +25,53 @@ class Memory(NamedTuple):
 
 
 @cache
-def saved_bytes(work: Workload, tensor: int, sequence: bool) -> dict[LayerKind, float]:
-    """What a layer keeps for the backward pass, for each token of the longer side.
+def saved_bytes(workload: Workload, tensor: int, sequence: bool) -> dict[LayerKind, float]:
+    """Return the bytes that each kind of layer keeps for the backward pass, for each token of the longer side.
 
     A user's sublayer is taken to keep what the built-in one does.
     """
-    model, size = work.spec, work.number_bytes
-    source, target = (length / max(work.lengths) for length in work.lengths)
+    model = workload.spec
+    size = workload.number_bytes
+    source, target = (length / max(workload.lengths) for length in workload.lengths)
     # Outside CUDA, RMSNorm is not one kernel: it works in fp32 and keeps its input and its result.
-    rms = size if work.on_gpu else 8
-    mask = (1 if work.on_gpu else 1 / 8) if model.dropout else 0
-    sublayer = model.d_model * ((rms if model.norm_type == "rms" else size) + size + mask) / (tensor if sequence else 1)
+    rms = size if workload.on_gpu else 8
+    norm = rms if model.norm_type == "rms" else size
+    mask: float = 0
+    if model.dropout:
+        mask = 1 if workload.on_gpu else 1 / 8
+    sublayer = model.d_model * (norm + size + mask) / (tensor if sequence else 1)
     dense = size * model.d_ff / tensor * {"relu": 1, "swiglu": 4, "geglu": 4}.get(model.activation, 2)
     # A row for each of a token's experts, on its way in and out; and the router's probabilities.
     routed = (model.experts_per_token * 2 * size * model.d_model + 4 * model.experts) / tensor
     experts = routed + (model.experts_per_token + model.shared_experts) * dense
 
-    keys, values = (model.heads * width / tensor for width in (model.key_size, model.value_size))
-    padding = 1 if work.has_flash else _PADDING
+    keys = model.heads * model.key_size / tensor
+    values = model.heads * model.value_size / tensor
+    padding = 1 if workload.has_flash else _PADDING
     grouped = model.key_heads / model.heads  # keys and values are repeated for the kernel, beside their projection
-    per_query = size * padding * (keys + values) + (rms * keys if model.qk_norm else 0)
-    per_key = size * padding * (keys + values) + (rms * keys * grouped if model.qk_norm else 0)
-    per_key += size * values * grouped if grouped < 1 else 0
-    per_query += 0 if work.has_flash else size * values
-    is_rotated = work.has_flash and work.positions_act_on == "queries_and_keys" and not model.qk_norm
+    per_query = size * padding * (keys + values)
+    per_key = size * padding * (keys + values)
+    if model.qk_norm:
+        per_query += rms * keys
+        per_key += rms * keys * grouped
+    if grouped < 1:
+        per_key += size * values * grouped
+    if not workload.has_flash:
+        per_query += size * values
+    is_rotated = workload.has_flash and workload.positions_act_on == "queries_and_keys" and not model.qk_norm
     rotated = 2 * size * keys if is_rotated else 0
-    longest = max(work.lengths)
+    longest = max(workload.lengths)
 
     def attention_weights(window: int | None) -> float:
-        if work.positions_act_on != "scores" and not model.attention_dropout:  # then they never exist
+        """Return the bytes of attention weights that are kept for one query."""
+        if workload.positions_act_on != "scores" and not model.attention_dropout:  # then they never exist
             return 0
         return 4 * padding * model.heads / tensor * 2 * keys_seen(model, window, longest, not model.encoder_layers)
 
     saved: dict[LayerKind, float] = {}
-    for kind in work.layer_kinds:
+    for kind in workload.layer_kinds:
         seen = keys_seen(model, kind.window, longest, causal=not model.encoder_layers)
-        copies = seen / model.block_size if seen < longest and not work.has_flash else 1  # in sparse tiles
+        copies = seen / model.block_size if seen < longest and not workload.has_flash else 1  # in sparse tiles
         queries = per_query + attention_weights(kind.window)
         layer = 2 * sublayer + (experts if kind.has_experts else dense) + queries + copies * per_key + rotated
         cross = target * (sublayer + queries) + source * per_key if source else 0
@@ -66,21 +79,24 @@ def saved_bytes(work: Workload, tensor: int, sequence: bool) -> dict[LayerKind, 
     return saved
 
 
-def peak_memory(work: Workload, choice: Candidate) -> Memory:
-    """On the rank where it is largest."""
-    return max((rank_memory(work, choice, share) for share in work.distinct_shares(choice)), key=sum)
+def peak_memory(workload: Workload, candidate: Candidate) -> Memory:
+    """Estimate the peak memory, by part, of the rank that needs most."""
+    return max((rank_memory(workload, candidate, share) for share in workload.distinct_shares(candidate)), key=sum)
 
 
-def recomputed(work: Workload, choice: Candidate, share: Share) -> list[int]:
-    """For `activation_gib`, the fewest layers that keep within it, or else all. Those that keep most go first."""
-    if not choice.activation_gib:
-        return list(share.kinds) if choice.activation_checkpointing else []
-    saved = saved_bytes(work, choice.tensor, choice.sequence)
+def recomputed(workload: Workload, candidate: Candidate, share: Share) -> list[int]:
+    """Return the numbers of the layers whose activations this rank recomputes in the backward pass.
+
+    For `activation_gib` they are the fewest layers that keep within it, or else all. Those that keep most go first.
+    """
+    if not candidate.activation_gib:
+        return list(share.kinds) if candidate.activation_checkpointing else []
+    saved = saved_bytes(workload, candidate.tensor, candidate.sequence)
     layers = sorted(share.kinds, key=lambda layer: -saved[share.kinds[layer]])
-    budget = choice.activation_gib * 2**30
+    budget = candidate.activation_gib * 2**30
 
     def fits(count: int) -> bool:
-        return _activations(work, choice, share, layers[:count]) <= budget
+        return _activations(workload, candidate, share, layers[:count]) <= budget
 
     if fits(0):
         return []
@@ -88,75 +104,94 @@ def recomputed(work: Workload, choice: Candidate, share: Share) -> list[int]:
     return layers[: bisect_left(range(len(layers)), True, lo=1, key=fits)]
 
 
-def rank_memory(work: Workload, choice: Candidate, share: Share) -> Memory:
-    model, size, count = work.spec, work.number_bytes, share.held(choice)
-    own = 0 if choice.offload and work.on_gpu else share.owned(choice)
-    zero, bucket = zero_stage(choice.zero, choice.data), bucket_size(model, choice.tensor)
-    largest, activations = (
-        _largest_matrix(work, choice, share),
-        _activations(work, choice, share, recomputed(work, choice, share)),
-    )
-    activations = max(activations, _MATRIX_COPIES * 4 * work.largest_whole)
-    trained = work.trained_share  # the others have neither gradients nor an fp32 copy
-    teacher = work.teacher.parameter_count(None, choice.tensor) if work.teacher and share.is_last else 0
+def rank_memory(workload: Workload, candidate: Candidate, share: Share) -> Memory:
+    """Estimate the peak memory, by part, of a rank that has this share of the model."""
+    model = workload.spec
+    size = workload.number_bytes
+    count = share.held(candidate)
+    owned = 0 if candidate.offload and workload.on_gpu else share.owned(candidate)
+    zero = zero_stage(candidate.zero, candidate.data)
+    bucket = bucket_size(model, candidate.tensor)
+    largest = _largest_matrix(workload, candidate, share)
+    activations = _activations(workload, candidate, share, recomputed(workload, candidate, share))
+    activations = max(activations, _MATRIX_COPIES * 4 * workload.largest_whole)
+    trained = workload.trained_share  # the others have neither gradients nor an fp32 copy
+    teacher = workload.teacher.parameter_count(None, candidate.tensor) if workload.teacher and share.is_last else 0
     if zero == 3:  # a shard; and what is gathered or on its way: the vocabulary, a layer, and those fetched ahead
-        layer = _layer_size(work, choice, share) + gathered_size(model, choice.tensor)
+        layer = _layer_size(workload, candidate, share) + gathered_size(model, candidate.tensor)
+        vocabulary = max(share.vocabularies.values(), default=0)
         return Memory(
-            size * (share.owned(choice) + max(share.vocabularies.values(), default=0) + min(layer, count) + teacher),
-            4 * trained * own + 3 * 4 * bucket,
-            (4 * trained + work.optimizer_bytes) * own,
-            activations,
+            weights=size * (share.owned(candidate) + vocabulary + min(layer, count) + teacher),
+            gradients=4 * trained * owned + 3 * 4 * bucket,
+            optimizer=(4 * trained + workload.optimizer_bytes) * owned,
+            activations=activations,
         )
     if zero == 2:  # a shard, and the buckets that are filling or on their way
-        gradients = 4 * trained * own + 4 * min(2 * bucket + largest, trained * count)
+        gradients = 4 * trained * owned + 4 * min(2 * bucket + largest, trained * count)
     else:
         gradients = 4 * trained * count
-        if work.passes(choice) == 1:  # the gradients appear only as the activations go
+        if workload.passes(candidate) == 1:  # the gradients appear only as the activations go
             activations = max(activations - gradients, 2 * size * largest)
     master = 0 if size == 4 else 4 * trained  # fp32 needs no second copy
-    return Memory(size * (count + teacher), gradients, (master + work.optimizer_bytes) * own, activations)
+    return Memory(size * (count + teacher), gradients, (master + workload.optimizer_bytes) * owned, activations)
 
 
-def _layer_size(work: Workload, choice: Candidate, share: Share) -> float:
-    """Of the largest, which ZeRO 3 gathers whole."""
-    last_of_each_kind = [range(layer, layer + 1) for layer in {kind: n for n, kind in share.kinds.items()}.values()]
+def _layer_size(workload: Workload, candidate: Candidate, share: Share) -> float:
+    """Return the count of parameters in the rank's largest layer, which ZeRO 3 gathers whole."""
+    last_numbers = {kind: number for number, kind in share.kinds.items()}
+    last_of_each_kind = [range(number, number + 1) for number in last_numbers.values()]
     return max(
-        work.model.parameter_count(layer, choice.tensor)
-        - work.model.expert_count(layer, choice.tensor) * (1 - 1 / choice.expert)
+        workload.model.parameter_count(layer, candidate.tensor)
+        - workload.model.expert_count(layer, candidate.tensor) * (1 - 1 / candidate.expert)
         for layer in last_of_each_kind
     )
 
 
-def _largest_matrix(work: Workload, choice: Candidate, share: Share) -> float:
-    """Of those that may be larger than a bucket: a vocabulary's, or the first matrix of all of a layer's experts."""
-    experts = share.experts / max(share.expert_layers, 1) / choice.expert
-    return max([*share.vocabularies.values(), experts * (2 / 3 if work.spec.is_gated else 1 / 2)])
+def _largest_matrix(workload: Workload, candidate: Candidate, share: Share) -> float:
+    """Return the count of parameters in the rank's largest matrix, of those that may be larger than a bucket.
+
+    That is a vocabulary's, or the first matrix of all of a layer's experts.
+    """
+    experts = share.experts / max(share.expert_layers, 1) / candidate.expert
+    return max([*share.vocabularies.values(), experts * (2 / 3 if workload.spec.is_gated else 1 / 2)])
 
 
-def _activations(work: Workload, choice: Candidate, share: Share, recomputed: list[int]) -> float:
-    model, size, tokens = work.spec, work.number_bytes, work.pass_tokens(choice)
-    saved, virtual_stages = saved_bytes(work, choice.tensor, choice.sequence), choice.virtual_stages
-    inputs = size * model.d_model / (choice.tensor if choice.sequence else 1)
+def _activations(workload: Workload, candidate: Candidate, share: Share, recomputed: list[int]) -> float:
+    """Return the peak bytes of a rank's activations if it recomputes these layers.
+
+    They are what the passes in flight keep, and the scratch space of the backward pass or of the loss.
+    """
+    model = workload.spec
+    size = workload.number_bytes
+    tokens = workload.pass_tokens(candidate)
+    saved = saved_bytes(workload, candidate.tensor, candidate.sequence)
+    virtual_stages = candidate.virtual_stages
+    inputs = size * model.d_model / (candidate.tensor if candidate.sequence else 1)
     kept = sum(saved[kind] * count for kind, count in share.counts.items())
     kept -= sum(saved[share.kinds[layer]] - inputs for layer in recomputed)
-    if not work.layer_class.keeps_activations:  # but for the streams at each stage's end, in fp64
-        kept = 8 * work.layer_class.streams * model.d_model * virtual_stages
-    kept += size * model.d_model * (6 if choice.pipeline > 1 else 2) * virtual_stages  # what enters and leaves a stage
-    ahead = (
-        warm_up_passes(share.rank, choice.pipeline, virtual_stages) + 1
-        if virtual_stages > 1
-        else choice.pipeline - share.rank
-    )
-    in_flight = min(work.passes(choice), ahead / virtual_stages)
+    if not workload.layer_class.keeps_activations:  # but for the streams at each stage's end, in fp64
+        kept = 8 * workload.layer_class.streams * model.d_model * virtual_stages
+    # What enters and leaves a stage.
+    kept += size * model.d_model * (6 if candidate.pipeline > 1 else 2) * virtual_stages
+    if virtual_stages > 1:
+        ahead = warm_up_passes(share.rank, candidate.pipeline, virtual_stages) + 1
+    else:
+        ahead = candidate.pipeline - share.rank
+    in_flight = min(workload.passes(candidate), ahead / virtual_stages)
     largest = max((saved[kind] for kind in share.counts), default=0)
-    again = 1.5 if recomputed or not work.layer_class.keeps_activations else 0.5
-    backward = tokens * largest * again + 2 * size * _largest_matrix(work, choice, share)
-    loss = 0.0
-    if share.is_last:
-        rows = work.vocab_size / choice.tensor
-        chunk = min(
-            tokens, max((LOSS_CHUNK_LOGITS if work.on_gpu else CPU_LOSS_CHUNK_LOGITS) / rows, LOSS_CHUNK_TOKENS)
-        )
-        loss = chunk * rows * (8 if work.on_gpu else size) + (4 + size) * max(share.vocabularies.values())
-        loss += chunk * rows * _DIVERGENCE_BYTES * (work.loss.copies > 1 or work.teacher is not None)
+    layers_of_scratch = 1.5 if recomputed or not workload.layer_class.keeps_activations else 0.5
+    backward = tokens * largest * layers_of_scratch + 2 * size * _largest_matrix(workload, candidate, share)
+    loss = _loss_bytes(workload, candidate, share) if share.is_last else 0.0
     return tokens * kept * in_flight + max(backward, loss)
+
+
+def _loss_bytes(workload: Workload, candidate: Candidate, share: Share) -> float:
+    """Return the bytes of the loss's scratch space: one chunk of logits, and the output matrix's gradient."""
+    size = workload.number_bytes
+    rows = workload.vocab_size / candidate.tensor
+    most_logits = LOSS_CHUNK_LOGITS if workload.on_gpu else CPU_LOSS_CHUNK_LOGITS
+    chunk = min(workload.pass_tokens(candidate), max(most_logits / rows, LOSS_CHUNK_TOKENS))
+    scratch = chunk * rows * (8 if workload.on_gpu else size) + (4 + size) * max(share.vocabularies.values())
+    if workload.loss.copies > 1 or workload.teacher is not None:
+        scratch += chunk * rows * _DIVERGENCE_BYTES
+    return scratch

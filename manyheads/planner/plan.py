@@ -1,4 +1,4 @@
-"""`manyheads plan`."""
+"""The `manyheads plan` command: the layouts that fit on a count of GPUs, as values for JSON and as text."""
 
 from typing import Any
 
@@ -19,54 +19,55 @@ _SHOWN = 10
 
 
 def plan(config: Config, hardware: Hardware, gpus: int) -> dict[str, Any]:
-    """Return the plan for this many GPUs, as `--json` prints it."""
+    """Return the plan for this many GPUs, as `--json` prints it: the layouts that fit, warnings and a forecast."""
     check_model_parts(config)
-    work = Workload.of(config, hardware.gpu)
-    if "micro_batch_tokens" in work.kept:
-        check_sizes(config, work.manifest)
-    problem = conflict(work, hardware, gpus)
+    workload = Workload.of(config, hardware.gpu)
+    if "micro_batch_tokens" in workload.kept:
+        check_sizes(config, workload.manifest)
+    problem = conflict(workload, hardware, gpus)
     if problem:
         raise UserError(problem)
-    estimates = fitting_layouts(work, hardware, gpus)
+    estimates = fitting_layouts(workload, hardware, gpus)
     fewest = None
     fewer = None
     if estimates:
         best = estimates[0]
-        fewer = nearly_as_fast(work, hardware, gpus, best.speed.step_seconds)
-        warning = waste(work, best.choice, best.speed, fewer)
+        fewer = nearly_as_fast(workload, hardware, gpus, best.speed.step_seconds)
+        warning = waste(workload, best.choice, best.speed, fewer)
     else:
-        fewest = fewest_gpus(work, hardware)
-        warning = nothing_fits(work, hardware, gpus, fewest)
+        fewest = fewest_gpus(workload, hardware)
+        warning = nothing_fits(workload, hardware, gpus, fewest)
     return {
-        "parameters": work.model.parameter_count(),
+        "parameters": workload.model.parameter_count(),
         "gpus": gpus,
         "usable_gib": hardware.usable_bytes / 2**30,
         "estimated": True,
-        "kept": work.kept_settings,
+        "kept": workload.kept_settings,
         "rates": {"measured": hardware.rates.measured, "assumed": hardware.rates.assumed},
-        "layouts": [_layout_entry(work, estimate) for estimate in estimates],
+        "layouts": [_layout_entry(workload, estimate) for estimate in estimates],
         "warning": warning,
-        "nearly_as_fast": _layout_entry(work, fewer) if fewer else None,
+        "nearly_as_fast": _layout_entry(workload, fewer) if fewer else None,
         "fewest_gpus": fewest,
         "forecast": forecast(config),
     }
 
 
-def _layout_entry(work: Workload, estimate: Estimate) -> dict[str, Any]:
-    choice, memory, speed = estimate
-    target_tokens = work.config.train.batch_tokens * work.lengths[1] / max(work.lengths)
+def _layout_entry(workload: Workload, estimate: Estimate) -> dict[str, Any]:
+    """Return one layout's settings and estimates as values for JSON."""
+    candidate, memory, speed = estimate
+    target_tokens = workload.config.train.batch_tokens * workload.lengths[1] / max(workload.lengths)
     return {
-        "gpus": choice.gpus,
-        **{key: value for key, value in choice._asdict().items() if key != "cuts"},
+        "gpus": candidate.gpus,
+        **{key: value for key, value in candidate._asdict().items() if key != "cuts"},
         "memory_gib": {part: size / 2**30 for part, size in {**memory._asdict(), "total": sum(memory)}.items()},
         "bubble": speed.bubble,
         "traffic_gb": {kind: size / 1e9 for kind, size in speed.traffic.items()},
         "step_seconds": speed.step_seconds,
         "tokens_per_second": target_tokens / speed.step_seconds,
         "utilisation": speed.utilisation,
-        "warning": waste(work, choice, speed, None),
-        "gpu_hours": work.gpu_hours(choice, speed.step_seconds),
-        "overrides": choice.overrides(work.config),
+        "warning": waste(workload, candidate, speed, None),
+        "gpu_hours": workload.gpu_hours(candidate, speed.step_seconds),
+        "overrides": candidate.overrides(workload.config),
     }
 
 
@@ -90,6 +91,7 @@ def describe(plan: dict[str, Any]) -> str:
 
 
 def _describe_rates(rates: dict[str, dict[str, float]]) -> str:
+    """Return text that says which of the hardware's rates were measured, and which assumed."""
     if not rates["measured"]:
         return "All rates are assumed. `make gpu` measures them, for --rates."
     measured = ", ".join(f"{name} {value:.3g}" for name, value in rates["measured"].items())
@@ -98,15 +100,16 @@ def _describe_rates(rates: dict[str, dict[str, float]]) -> str:
 
 
 def _table(layouts: list[dict[str, Any]]) -> str:
+    """Return the layouts as a text table, with a numbered row for each."""
     titles = (
         "# tensor pipeline data zero weights gradients optimizer activations total bubble traffic s/step peak GPU-hours"
     )
     rows = []
     for number, layout in enumerate(layouts, 1):
-        rows.append(
-            [str(value) for value in (number, *(layout[key] for key in ("tensor", "pipeline", "data", "zero")))]
-            + [f"{size:.1f}" for size in layout["memory_gib"].values()]
-            + [f"{layout['bubble']:.0%}", f"{sum(layout['traffic_gb'].values()):.1f}"]
-            + [f"{layout['step_seconds']:.3f}", f"{layout['utilisation']:.0%}", f"{layout['gpu_hours']:,.0f}"]
-        )
+        row = [str(number)]
+        row += [str(layout[key]) for key in ("tensor", "pipeline", "data", "zero")]
+        row += [f"{size:.1f}" for size in layout["memory_gib"].values()]
+        row += [f"{layout['bubble']:.0%}", f"{sum(layout['traffic_gb'].values()):.1f}"]
+        row += [f"{layout['step_seconds']:.3f}", f"{layout['utilisation']:.0%}", f"{layout['gpu_hours']:,.0f}"]
+        rows.append(row)
     return tabulate(rows, titles.split(), "plain", disable_numparse=True, stralign="right")

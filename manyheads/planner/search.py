@@ -17,56 +17,62 @@ log = logging.getLogger(__name__)
 
 def layers_within_budget(config: Config, data: int, gpu: Gpu | None) -> tuple[int, ...]:
     """Return the numbers of the layers to recompute, so that activations keep within `parallel.activation_gib`."""
-    work = Workload.of(config, gpu)
-    choice = Candidate.of(config, data)
-    layers = tuple(sorted(layer for share in work.shares(choice) for layer in recomputed(work, choice, share)))
-    needed = max(rank_memory(work, choice, share).activations for share in work.shares(choice)) / 2**30
-    if needed > (choice.activation_gib or needed):
+    workload = Workload.of(config, gpu)
+    candidate = Candidate.of(config, data)
+    layers = tuple(
+        sorted(layer for share in workload.shares(candidate) for layer in recomputed(workload, candidate, share))
+    )
+    needed = max(rank_memory(workload, candidate, share).activations for share in workload.shares(candidate)) / 2**30
+    if candidate.activation_gib and needed > candidate.activation_gib:
         log.warning(
             "Even with every layer recomputed, activations take an estimated %.3g GiB, over parallel.activation_gib=%g."
             " Lower train.micro_batch_tokens",
-            *(needed, choice.activation_gib),
+            needed,
+            candidate.activation_gib,
         )
     return layers
 
 
 def settle_auto(config: Config, hardware: Hardware, gpus: int) -> Config:
     """Return the config with the planner's first choice in place of `parallel: auto`. Warn if it wastes the GPUs."""
-    work = Workload.of(config, hardware.gpu)
-    layouts = fitting_layouts(work, hardware, gpus)
+    workload = Workload.of(config, hardware.gpu)
+    layouts = fitting_layouts(workload, hardware, gpus)
     if not layouts:
-        reason = conflict(work, hardware, gpus) or nothing_fits(work, hardware, gpus, fewest_gpus(work, hardware))
+        reason = conflict(workload, hardware, gpus) or nothing_fits(
+            workload, hardware, gpus, fewest_gpus(workload, hardware)
+        )
         raise UserError(f"parallel=auto: {reason}")
-    choice = layouts[0].choice
-    keeping = f", keeping {' '.join(work.kept_settings)}" if work.kept else ""
-    log.info("parallel=auto chose %s%s", " ".join(choice.overrides(config)), keeping)
-    _warn_of_waste(work, choice, hardware)
-    return choice.applied_to(config)
+    candidate = layouts[0].choice
+    keeping = f", keeping {' '.join(workload.kept_settings)}" if workload.kept else ""
+    log.info("parallel=auto chose %s%s", " ".join(candidate.overrides(config)), keeping)
+    _warn_of_waste(workload, candidate, hardware)
+    return candidate.applied_to(config)
 
 
 def check_fits(config: Config, hardware: Hardware, data: int) -> None:
     """Refuse a layout that is estimated not to fit, with one that does. Warn of one that wastes the GPUs."""
-    work = Workload.of(config, hardware.gpu)
-    choice = Candidate.of(config, data)
-    needed = sum(peak_memory(work, choice))
+    workload = Workload.of(config, hardware.gpu)
+    candidate = Candidate.of(config, data)
+    needed = sum(peak_memory(workload, candidate))
     if needed <= hardware.usable_bytes:
-        _warn_of_waste(work, choice, hardware)
+        _warn_of_waste(workload, candidate, hardware)
         return
-    layouts = fitting_layouts(work, hardware, choice.gpus)
+    layouts = fitting_layouts(workload, hardware, candidate.gpus)
     if layouts:
-        keeping = f", which keeps {' '.join(work.kept_settings)}" if work.kept else ""
+        keeping = f", which keeps {' '.join(workload.kept_settings)}" if workload.kept else ""
         advice = f"Try {' '.join(layouts[0].choice.overrides(config))}{keeping}"
     else:
-        advice = nothing_fits(work, hardware, choice.gpus, fewest_gpus(work, hardware))
+        advice = nothing_fits(workload, hardware, candidate.gpus, fewest_gpus(workload, hardware))
     raise UserError(
         f"this layout needs an estimated {needed / 2**30:.0f} GiB on a GPU, "
         f"and {hardware.usable_bytes / 2**30:.0f} are usable. {advice}. To submit it all the same, add --force"
     )
 
 
-def _warn_of_waste(work: Workload, choice: Candidate, hardware: Hardware) -> None:
-    speed = step_speed(work, choice, hardware)
-    fewer = nearly_as_fast(work, hardware, choice.gpus, speed.step_seconds)
-    warning = waste(work, choice, speed, fewer)
+def _warn_of_waste(workload: Workload, candidate: Candidate, hardware: Hardware) -> None:
+    """Log a warning if far fewer GPUs would be nearly as fast, or if the passes cannot keep a GPU busy."""
+    speed = step_speed(workload, candidate, hardware)
+    fewer = nearly_as_fast(workload, hardware, candidate.gpus, speed.step_seconds)
+    warning = waste(workload, candidate, speed, fewer)
     if warning:
         log.warning("%s", warning)

@@ -20,6 +20,8 @@ _REPLAYED_LAUNCHES = 0.1  # of an eager pass's: see `benchmarks/launches.py`
 
 
 class Speed(NamedTuple):
+    """The estimated time of one step, and the figures that explain it."""
+
     step_seconds: float
     bubble: float  # the part of the passes' time in which the slowest stage waits
     traffic: dict[str, float]  # bytes that the busiest rank sends in a step, by kind of parallelism
@@ -28,30 +30,35 @@ class Speed(NamedTuple):
 
 
 class _Pass(NamedTuple):
-    """One micro-batch through one rank's stages, both ways."""
+    """The time of one micro-batch through one rank's stages, forward and backward."""
 
     seconds: float
     device_seconds: float
 
 
-def step_speed(work: Workload, choice: Candidate, hardware: Hardware) -> Speed:
+def step_speed(workload: Workload, candidate: Candidate, hardware: Hardware) -> Speed:
     """Estimate one step of training with this layout."""
-    passes = work.passes(choice)
-    shares = work.distinct_shares(choice)
-    traffic = [rank_traffic(work, choice, share) for share in shares]
-    replays = _can_capture(work, choice) and _has_room_for_graphs(work, choice, hardware)
-    times = [_pass(work, choice, hardware, *rank, replays) for rank in zip(shares, traffic, strict=True)]
+    passes = workload.passes(candidate)
+    shares = workload.distinct_shares(candidate)
+    traffic = [rank_traffic(workload, candidate, share) for share in shares]
+    replays = _can_capture(workload, candidate) and _has_room_for_graphs(workload, candidate, hardware)
+    times = [
+        _pass(workload, candidate, hardware, share, sent, replays) for share, sent in zip(shares, traffic, strict=True)
+    ]
     slowest = max(times)
     through = sum(time.seconds * ranks for time, ranks in zip(times, shares.values(), strict=True))
     # Interleaving shortens the filling and draining of a pipeline, but not one micro-batch's way through it.
     in_passes = max(
-        passes * slowest.seconds + (through - slowest.seconds) / choice.virtual_stages,
-        through + (passes - 1) * slowest.seconds / choice.virtual_stages,
+        passes * slowest.seconds + (through - slowest.seconds) / candidate.virtual_stages,
+        through + (passes - 1) * slowest.seconds / candidate.virtual_stages,
     )
-    after = max(_after_passes(work, choice, hardware, *rank) for rank in zip(shares, traffic, times, strict=True))
+    after = max(
+        _after_passes(workload, candidate, hardware, share, sent, time)
+        for share, sent, time in zip(shares, traffic, times, strict=True)
+    )
     seconds = in_passes + after + hardware.rates.step_host_seconds
 
-    peak = hardware.gpu.teraflops * 1e12 * choice.gpus
+    peak = hardware.gpu.teraflops * 1e12 * candidate.gpus
     busiest = {
         "tensor": max(rank.tensor for rank in traffic),
         "expert": max(rank.experts for rank in traffic),
@@ -60,140 +67,153 @@ def step_speed(work: Workload, choice: Candidate, hardware: Hardware) -> Speed:
     }
     bubble = 1 - passes * slowest.seconds / in_passes
     starved = 1 - slowest.device_seconds / slowest.seconds
-    return Speed(seconds, bubble, busiest, work.step_flops / seconds / peak, starved)
+    return Speed(seconds, bubble, busiest, workload.step_flops / seconds / peak, starved)
 
 
-def least_step_seconds(work: Workload, choice: Candidate, hardware: Hardware) -> float:
-    """Return a bound that `step_speed` cannot beat, however this choice saves memory.
+def least_step_seconds(workload: Workload, candidate: Candidate, hardware: Hardware) -> float:
+    """Return a lower bound on the seconds of a step, however this candidate saves memory.
 
     It takes a pipeline's ranks to share the work evenly, so it needs only one estimate for all of them.
     """
-    whole = choice._replace(
+    whole = candidate._replace(
         pipeline=1, virtual_stages=1, cuts=None, offload=False, activation_checkpointing=False, activation_gib=None
     )
-    (share,) = work.shares(whole)
-    traffic = rank_traffic(work, whole, share)
-    one_pass = _pass(work, whole, hardware, share, traffic, _can_capture(work, whole))
-    passes = work.passes(choice) + (choice.pipeline - 1) / choice.virtual_stages
-    all_ranks = passes * one_pass.seconds + _after_passes(work, whole, hardware, share, traffic, one_pass)
-    return all_ranks / choice.pipeline + hardware.rates.step_host_seconds
+    (share,) = workload.shares(whole)
+    traffic = rank_traffic(workload, whole, share)
+    one_pass = _pass(workload, whole, hardware, share, traffic, _can_capture(workload, whole))
+    passes = workload.passes(candidate) + (candidate.pipeline - 1) / candidate.virtual_stages
+    all_ranks = passes * one_pass.seconds + _after_passes(workload, whole, hardware, share, traffic, one_pass)
+    return all_ranks / candidate.pipeline + hardware.rates.step_host_seconds
 
 
-def least_gpu_seconds(work: Workload, hardware: Hardware) -> float:
+def least_gpu_seconds(workload: Workload, hardware: Hardware) -> float:
     """Return a bound that no layout beats on a step's time times its GPUs: the passes, with no waiting or exchange."""
     whole = Candidate(tensor=1, pipeline=1, data=1, zero=1)
-    (share,) = work.shares(whole)
-    tokens = work.loss.copies * work.config.train.batch_tokens
-    products = work.step_flops / _product_rate(work, hardware, work.spec.d_ff, tokens)
-    return products + _activation_seconds(work, whole, hardware, share, tokens)
+    (share,) = workload.shares(whole)
+    tokens = workload.loss.copies * workload.config.train.batch_tokens
+    products = workload.step_flops / _product_rate(workload, hardware, workload.spec.d_ff, tokens)
+    return products + _activation_seconds(workload, whole, hardware, share, tokens)
 
 
-def _can_capture(work: Workload, choice: Candidate) -> bool:
-    return work.config.train.graphs and work.has_flash and not capture_obstacle(work.config, choice.zero)
+def _can_capture(workload: Workload, candidate: Candidate) -> bool:
+    """Return whether the settings let passes be replayed from CUDA graphs."""
+    return workload.config.train.graphs and workload.has_flash and not capture_obstacle(workload.config, candidate.zero)
 
 
-def _has_room_for_graphs(work: Workload, choice: Candidate, hardware: Hardware) -> bool:
-    memory = peak_memory(work, choice)
+def _has_room_for_graphs(workload: Workload, candidate: Candidate, hardware: Hardware) -> bool:
+    """Return whether the fullest GPU still fits with the extra memory that CUDA graphs take."""
+    memory = peak_memory(workload, candidate)
     passing = memory.gradients + memory.activations
     return memory.weights + memory.optimizer + GRAPH_MEMORY_FACTOR * passing <= hardware.usable_bytes
 
 
 def _pass(
-    work: Workload, choice: Candidate, hardware: Hardware, share: Share, traffic: Traffic, replays: bool
+    workload: Workload, candidate: Candidate, hardware: Hardware, share: Share, traffic: Traffic, replays: bool
 ) -> _Pass:
-    """Estimate one pass of a rank. The host queues work ahead of the device, so the slower of them sets the time."""
-    model = work.spec
-    tokens = work.pass_tokens(choice)
-    passes = work.passes(choice)
-    again = len(recomputed(work, choice, share)) / max(len(share.kinds), 1)
-    by_layer = work.model.flops(*work.lengths)
-    flops = sum(sum(by_layer[layers.start : layers.stop]) for layers in share.stages) * tokens / max(work.lengths)
-    dense_rate = _product_rate(work, hardware, model.d_ff / choice.tensor, tokens)
+    """Estimate the time of one pass of a rank. `replays` says whether it is replayed from a CUDA graph.
+
+    The host queues work ahead of the device, so the slower of them sets the time.
+    """
+    model = workload.spec
+    tokens = workload.pass_tokens(candidate)
+    passes = workload.passes(candidate)
+    recomputed_share = len(recomputed(workload, candidate, share)) / max(len(share.kinds), 1)
+    by_layer = workload.model.flops(*workload.lengths)
+    flops = sum(sum(by_layer[layers.start : layers.stop]) for layers in share.stages) * tokens / max(workload.lengths)
+    dense_rate = _product_rate(workload, hardware, model.d_ff / candidate.tensor, tokens)
     rows = tokens * model.experts_per_token / max(model.experts, 1)  # of each expert, from each data rank
     routed = 2 * rows * share.experts
-    products = (flops / choice.tensor - routed) / dense_rate
-    products += routed / _product_rate(work, hardware, model.d_ff, rows * choice.expert)
-    if work.teacher and share.is_last:  # a forward pass, which is a third of the work
-        taught = sum(work.teacher.flops(*work.lengths)) * tokens / max(work.lengths) / choice.tensor
+    products = (flops / candidate.tensor - routed) / dense_rate
+    products += routed / _product_rate(workload, hardware, model.d_ff, rows * candidate.expert)
+    if workload.teacher and share.is_last:  # a forward pass, which is a third of the work
+        taught = sum(workload.teacher.flops(*workload.lengths)) * tokens / max(workload.lengths) / candidate.tensor
         products += taught / 3 / dense_rate
-    moving = _activation_seconds(work, choice, hardware, share, tokens)
-    device = (1 + again / 3) * ((2 + work.trained_share) * products + moving)
-    device += _GRADIENT_BYTES * work.trained_share * share.held(choice) / _memory_rate(hardware)
+    moving = _activation_seconds(workload, candidate, hardware, share, tokens)
+    device = (1 + recomputed_share / 3) * ((2 + workload.trained_share) * products + moving)
+    device += _GRADIENT_BYTES * workload.trained_share * share.held(candidate) / _memory_rate(hardware)
 
     decoders = sum(count for kind, count in share.counts.items() if kind.is_decoder)
-    all_reduces = (2 * len(share.kinds) + decoders) * (2 + again) + decoders + 1 if choice.tensor > 1 else 0
-    device += traffic.tensor / passes / _link_rate(hardware, choice.tensor)
-    device += all_reduces * choice.tensor * hardware.rates.hop_seconds
-    device += traffic.experts / passes / _link_rate(hardware, choice.tensor * choice.expert)
-    device += 2 * traffic.pipeline / passes / _link_rate(hardware, choice.gpus)
-    host = _host_seconds(choice, hardware.rates, share, again, all_reduces)
+    all_reduces: float = 0
+    if candidate.tensor > 1:
+        all_reduces = (2 * len(share.kinds) + decoders) * (2 + recomputed_share) + decoders + 1
+    device += traffic.tensor / passes / _link_rate(hardware, candidate.tensor)
+    device += all_reduces * candidate.tensor * hardware.rates.hop_seconds
+    device += traffic.experts / passes / _link_rate(hardware, candidate.tensor * candidate.expert)
+    device += 2 * traffic.pipeline / passes / _link_rate(hardware, candidate.gpus)
+    host = _host_seconds(candidate, hardware.rates, share, recomputed_share, all_reduces)
     return _Pass(max(device, _REPLAYED_LAUNCHES * host if replays else host), device)
 
 
-def _host_seconds(choice: Candidate, rates: Rates, share: Share, again: float, all_reduces: float) -> float:
-    """Return the host's time to launch one pass of a rank. `again` is the share of its layers that are recomputed."""
+def _host_seconds(
+    candidate: Candidate, rates: Rates, share: Share, recomputed_share: float, all_reduces: float
+) -> float:
+    """Return the host's time to launch one pass of a rank, which recomputes this share of its layers."""
     layers = sum(map(len, share.stages))
-    seconds = rates.layer_host_seconds * (layers + _EAGER_LAYER * share.expert_layers) * (1 + again / 3)
-    if zero_stage(choice.zero, choice.data) == 3:
+    seconds = rates.layer_host_seconds * (layers + _EAGER_LAYER * share.expert_layers) * (1 + recomputed_share / 3)
+    if zero_stage(candidate.zero, candidate.data) == 3:
         seconds *= 2  # its hooks gather and release each layer's weights
-        seconds += rates.shard_host_seconds * choice.shards * layers
-    collectives = 2 * all_reduces if choice.sequence else all_reduces
+        seconds += rates.shard_host_seconds * candidate.shards * layers
+    collectives = 2 * all_reduces if candidate.sequence else all_reduces
     return seconds + collectives * rates.collective_host_seconds
 
 
-def _activation_seconds(work: Workload, choice: Candidate, hardware: Hardware, share: Share, tokens: float) -> float:
+def _activation_seconds(
+    workload: Workload, candidate: Candidate, hardware: Hardware, share: Share, tokens: float
+) -> float:
     """Return the time in which a rank's layers read and write the activations of this many tokens."""
-    saved = saved_bytes(work, choice.tensor, choice.sequence)
+    saved = saved_bytes(workload, candidate.tensor, candidate.sequence)
     moved = _PASSES_OVER_ACTIVATIONS * tokens * sum(saved[kind] * count for kind, count in share.counts.items())
     return moved / _memory_rate(hardware)
 
 
 def _after_passes(
-    work: Workload, choice: Candidate, hardware: Hardware, share: Share, traffic: Traffic, one_pass: _Pass
+    workload: Workload, candidate: Candidate, hardware: Hardware, share: Share, traffic: Traffic, one_pass: _Pass
 ) -> float:
     """Return the time of the optimizer, and of what is left of the data ranks' exchanges once the passes are over."""
     rates = hardware.rates
-    passes = work.passes(choice)
-    count = share.held(choice)
-    own = share.owned(choice)
-    bucket = bucket_size(work.spec, choice.tensor)
-    rate = _link_rate(hardware, choice.tensor * choice.shards)
-    latency = -(-count // bucket) * (choice.shards - 1) * rates.hop_seconds  # of sending each bucket once
-    reductions = 1 if choice.zero == 1 else passes
+    passes = workload.passes(candidate)
+    count = share.held(candidate)
+    owned = share.owned(candidate)
+    bucket = bucket_size(workload.spec, candidate.tensor)
+    rate = _link_rate(hardware, candidate.tensor * candidate.shards)
+    buckets = -(-count // bucket)  # rounded up
+    latency = buckets * (candidate.shards - 1) * rates.hop_seconds  # of sending each bucket once
+    reductions = 1 if candidate.zero == 1 else passes
     reducing = traffic.gradients / reductions / rate + latency
-    gathering = traffic.weights / rate + latency * (2 * passes if choice.zero == 3 else 1)
+    gathering = traffic.weights / rate + latency * (2 * passes if candidate.zero == 3 else 1)
 
     # The last bucket and the embeddings fill only as the backward pass ends, so nothing hides them.
     # The next forward pass needs their weights first, and hides the gather of the others.
     unhidden = min((bucket + sum(share.vocabularies.values())) / count, 1)
     last = reducing * unhidden
-    if choice.zero == 3:  # weights are fetched ahead of their use, through both passes
+    if candidate.zero == 3:  # weights are fetched ahead of their use, through both passes
         exposed = passes * max(reducing + gathering / passes - one_pass.seconds, last)
     else:
         exposed = reductions * max(reducing - one_pass.seconds * 2 / 3, last)
         exposed += max(gathering - one_pass.seconds / 3, gathering * unhidden)
-    exposed += traffic.replicas / _link_rate(hardware, choice.tensor * choice.data)
-    width = work.spec.d_model
-    whole = max(own * work.whole_share, work.largest_whole)
-    exposed += whole * work.rule.optimizer.flops(width) / _product_rate(work, hardware, width, width)
-    own *= work.trained_share
-    if choice.offload:
+    exposed += traffic.replicas / _link_rate(hardware, candidate.tensor * candidate.data)
+    width = workload.spec.d_model
+    whole = max(owned * workload.whole_share, workload.largest_whole)
+    exposed += whole * workload.rule.optimizer.flops(width) / _product_rate(workload, hardware, width, width)
+    owned *= workload.trained_share
+    if candidate.offload:
         copied = 4 * (2 * reductions - 1) + 4  # the sum of the gradients to and fro, and the fp32 weights back
-        return exposed + own * (copied / rates.pcie_bytes_per_second + 1 / rates.host_adam_per_second)
-    return exposed + own * _OPTIMIZER_BYTES / _memory_rate(hardware)
+        return exposed + owned * (copied / rates.pcie_bytes_per_second + 1 / rates.host_adam_per_second)
+    return exposed + owned * _OPTIMIZER_BYTES / _memory_rate(hardware)
 
 
-def _product_rate(work: Workload, hardware: Hardware, features: float, tokens: float) -> float:
+def _product_rate(workload: Workload, hardware: Hardware, features: float, tokens: float) -> float:
     """Return a product's FLOPs a second. They are those of 16 bits under `train.fp8`, whose gain is not measured."""
     rates = hardware.rates
-    width = min(work.spec.d_model, features)
+    width = min(workload.spec.d_model, features)
     rate = hardware.gpu.teraflops * 1e12 * rates.product_share
-    if work.number_bytes == 4:
+    if workload.number_bytes == 4:
         rate /= rates.fp32_slowdown
     return rate * width / (width + rates.half_speed_width) * tokens / (tokens + rates.half_speed_tokens)
 
 
 def _memory_rate(hardware: Hardware) -> float:
+    """Return the bytes a second that a GPU moves to and from its own memory in practice."""
     return hardware.gpu.memory_bandwidth * 1e9 * hardware.rates.memory_share
 
 

@@ -1,7 +1,6 @@
 """The bytes that a rank sends in a step. A test holds them to what the engine's collectives carry."""
 
 from collections import Counter
-from itertools import compress
 from typing import NamedTuple
 
 from manyheads.parallel.deepspeed.settings import gathered_size, zero_stage
@@ -10,6 +9,8 @@ from manyheads.planner.workload import Candidate, Share, Workload
 
 
 class Traffic(NamedTuple):
+    """The bytes that one rank sends in a step, by what they are for."""
+
     tensor: float
     experts: float
     pipeline: float
@@ -18,43 +19,78 @@ class Traffic(NamedTuple):
     weights: float  # gathered from the data ranks, in the working type; and whole matrices, to their owners and back
 
 
-def rank_traffic(work: Workload, choice: Candidate, share: Share) -> Traffic:
-    """Round a ring of n ranks, a reduce-scatter or a gather sends (n - 1) / n of a tensor. An all-reduce is both."""
-    model, size, passes = work.spec, work.number_bytes, work.passes(choice)
-    tokens = passes * work.pass_tokens(choice) / max(work.lengths)
-    source, target = (tokens * length * model.d_model * size for length in work.lengths)  # a side's states
-    again = Counter(share.kinds[layer] for layer in recomputed(work, choice, share))
-    roles = share.roles
+def rank_traffic(workload: Workload, candidate: Candidate, share: Share) -> Traffic:
+    """Estimate the bytes that a rank with this share of the model sends in a step.
 
-    rounds, routed = 2 * sum(source if role == "source" else target for role in roles), 0.0
-    for kind, count in share.counts.items():
-        states, has_cross = target if kind.is_decoder else source, kind.is_decoder and model.encoder_layers > 0
-        split = 1 + has_cross + (not kind.has_experts or model.shared_experts > 0)
-        # Sequence parallelism gathers a sublayer's input once more, and has the tokens divided as experts need them.
-        rounds += states * split * ((5 if choice.sequence else 4) * count + 2 * again[kind])
-        rounds += 2 * source * count * has_cross
-        if kind.has_experts:
-            rounds += 0 if choice.sequence else states * (2 * count + again[kind])
-            routed += states * model.experts_per_token / choice.tensor * (4 * count + 2 * again[kind])
-    for sizes in share.stack_sizes if choice.sequence else ():  # a stage hands on all the tokens
-        rounds += 2 * sum(compress((source, target), sizes))
-    handed = sum(source * first + target * second for first, second in share.crossings)
-
-    zero, others, matrices = zero_stage(choice.zero, choice.data), 1 - 1 / choice.shards, share.vocabularies
-    elsewhere = share.held(choice) - share.owned(choice)
-    gradients = 4 * elsewhere * (1 if zero == 1 else passes)
-    gradients += sum(2 * 4 * count / choice.data * (1 - 1 / share.holders[name]) for name, count in matrices.items())
-    gathered = elsewhere * work.trained_share
-    if zero == 3:  # at each use, in each direction; but what was used last going forward is still there coming back
-        repeats = sum(matrices[f"embeddings.{model.matrix_of(role)}"] for role in roles) - sum(matrices.values())
-        kept = gathered_size(model, choice.tensor) + matrices[f"embeddings.{model.matrix_of('output')}"]
-        gathered = passes * max(2 * elsewhere + (2 * repeats - kept) * others, elsewhere)
-    others_of_all = 1 - 1 / (choice.shards * choice.tensor)  # at most: a matrix that is on one rank stays there
+    Round a ring of n ranks, a reduce-scatter or a gather sends (n - 1) / n of a tensor. An all-reduce is both.
+    """
+    tokens = workload.passes(candidate) * workload.pass_tokens(candidate) / max(workload.lengths)
+    # The bytes of each side's states, over all the passes.
+    source, target = (tokens * length * workload.spec.d_model * workload.number_bytes for length in workload.lengths)
+    tensor, experts = _within_layers(workload, candidate, share, source, target)
     return Traffic(
-        rounds * (1 - 1 / choice.tensor),
-        routed * (1 - 1 / (choice.tensor * choice.expert)),
-        handed,
-        gradients * work.trained_share,
-        2 * 4 * work.trained_share * share.owned(choice) * (1 - choice.shards / choice.data),
-        size * gathered + (2 * 4 * share.owned(choice) * work.whole_share * others_of_all),
+        tensor=tensor,
+        experts=experts,
+        pipeline=sum(source * of_source + target * of_target for of_source, of_target in share.crossings),
+        gradients=_gradient_bytes(workload, candidate, share),
+        replicas=2 * 4 * workload.trained_share * share.owned(candidate) * (1 - candidate.shards / candidate.data),
+        weights=_weight_bytes(workload, candidate, share),
     )
+
+
+def _within_layers(
+    workload: Workload, candidate: Candidate, share: Share, source: float, target: float
+) -> tuple[float, float]:
+    """Return the bytes sent to the other tensor ranks, and to and from experts, given those of each side's states."""
+    model = workload.spec
+    recomputed_counts = Counter(share.kinds[layer] for layer in recomputed(workload, candidate, share))
+    round_the_ring = 2 * sum(source if role == "source" else target for role in share.roles)
+    routed = 0.0
+    for kind, count in share.counts.items():
+        states = target if kind.is_decoder else source
+        again = recomputed_counts[kind]
+        has_cross_attention = kind.is_decoder and model.encoder_layers > 0
+        split_sublayers = 2 if has_cross_attention else 1
+        if not kind.has_experts or model.shared_experts > 0:
+            split_sublayers += 1
+        # Sequence parallelism gathers a sublayer's input once more, and has the tokens divided as experts need them.
+        round_the_ring += states * split_sublayers * ((5 if candidate.sequence else 4) * count + 2 * again)
+        if has_cross_attention:
+            round_the_ring += 2 * source * count
+        if kind.has_experts:
+            if not candidate.sequence:
+                round_the_ring += states * (2 * count + again)
+            routed += states * model.experts_per_token / candidate.tensor * (4 * count + 2 * again)
+    if candidate.sequence:  # a stage hands on all the tokens
+        for sizes in share.stack_sizes:
+            round_the_ring += 2 * sum(side for side, layers in zip((source, target), sizes, strict=False) if layers)
+    return round_the_ring * (1 - 1 / candidate.tensor), routed * (1 - 1 / (candidate.tensor * candidate.expert))
+
+
+def _gradient_bytes(workload: Workload, candidate: Candidate, share: Share) -> float:
+    """Return the bytes of gradients sent to the other data ranks, and to stages that share a vocabulary matrix."""
+    owned_elsewhere = share.held(candidate) - share.owned(candidate)
+    reductions = 1 if zero_stage(candidate.zero, candidate.data) == 1 else workload.passes(candidate)
+    sent = 4 * owned_elsewhere * reductions
+    sent += sum(
+        2 * 4 * count / candidate.data * (1 - 1 / share.holders[name]) for name, count in share.vocabularies.items()
+    )
+    return sent * workload.trained_share
+
+
+def _weight_bytes(workload: Workload, candidate: Candidate, share: Share) -> float:
+    """Return the bytes sent to gather sharded weights, and to bring whole matrices to their owners and back."""
+    model = workload.spec
+    owned_elsewhere = share.held(candidate) - share.owned(candidate)
+    gathered = owned_elsewhere * workload.trained_share
+    if zero_stage(candidate.zero, candidate.data) == 3:
+        # It gathers at each use, in each direction; but what was used last going forward is still there coming back.
+        matrices = share.vocabularies
+        repeats = sum(matrices[f"embeddings.{model.matrix_of(role)}"] for role in share.roles) - sum(matrices.values())
+        kept = gathered_size(model, candidate.tensor) + matrices[f"embeddings.{model.matrix_of('output')}"]
+        other_shards = 1 - 1 / candidate.shards
+        in_a_pass = max(2 * owned_elsewhere + (2 * repeats - kept) * other_shards, owned_elsewhere)
+        gathered = workload.passes(candidate) * in_a_pass
+    other_ranks = 1 - 1 / (candidate.shards * candidate.tensor)  # at most: a matrix that is on one rank stays there
+    whole_matrices = 2 * 4 * share.owned(candidate) * workload.whole_share * other_ranks
+    return workload.number_bytes * gathered + whole_matrices

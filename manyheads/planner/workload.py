@@ -23,12 +23,16 @@ from manyheads.optim.update_rule import UpdateRule, trained_share
 from manyheads.planner.rates import Rates, read_rates
 from manyheads.ranks.layout import Layout, expected_vocab_size
 
-_NEWS_SENTENCE, _LABELS = 28, 100  # tokens and labels, assumed until the data is prepared
-_RESERVED_GIB, _USABLE = 2, 0.92  # CUDA's context and NCCL's buffers; then the allocator's fragments
+_NEWS_SENTENCE = 28  # tokens, assumed until the data is prepared
+_LABELS = 100  # likewise
+_RESERVED_GIB = 2  # for CUDA's context and NCCL's buffers
+_USABLE = 0.92  # of the rest, after the allocator's fragments
 
 
 @dataclass(frozen=True)
 class Hardware:
+    """The machines to plan for: a kind of GPU, its count in a node, the network, and the rates that they achieve."""
+
     gpu: Gpu
     gpus_per_node: int = 8
     network_bandwidth: float = 25  # GB/s each way, for each GPU, between nodes
@@ -43,7 +47,11 @@ class Hardware:
         link: float | None = None,
         network: float | None = None,
     ) -> Self:
-        """A GPU of an unknown kind needs its memory given, and is taken to be as fast as an A100."""
+        """Return the hardware with the named GPU. `memory` in GiB, and `link` and `network` in GB/s, replace its
+        figures.
+
+        A GPU of an unknown kind needs its memory given, and is taken to be as fast as an A100.
+        """
         known = find_gpu(name or "")
         if not known and not memory:
             raise UserError(f"name one of the GPUs {', '.join(GPUS)}, or give the GPU's memory in GiB")
@@ -63,11 +71,11 @@ class Hardware:
     ) -> Self:
         """Return the GPU of a file of rates, with those rates. They say nothing of another kind, so that is refused."""
         file = read_rates(path)
-        own = cls.of(file.gpu, memory or file.gpu_memory, gpus_per_node, link, network)
+        of_file = cls.of(file.gpu, memory or file.gpu_memory, gpus_per_node, link, network)
         if name is None:
-            return replace(own, rates=file.rates)
+            return replace(of_file, rates=file.rates)
         named = cls.of(name, memory, gpus_per_node, link, network)
-        if (named.gpu.teraflops, named.gpu.memory_bandwidth) != (own.gpu.teraflops, own.gpu.memory_bandwidth):
+        if (named.gpu.teraflops, named.gpu.memory_bandwidth) != (of_file.gpu.teraflops, of_file.gpu.memory_bandwidth):
             raise UserError(
                 f"{path} was measured on {file.gpu}, which is not --gpu {name}. Leave out --gpu to plan for the "
                 "file's GPU, or leave out --rates"
@@ -76,27 +84,35 @@ class Hardware:
 
     @property
     def usable_bytes(self) -> float:
+        """The bytes of one GPU's memory that tensors can fill."""
         return (self.gpu.memory - _RESERVED_GIB) * _USABLE * 2**30
 
 
 @dataclass(frozen=True, eq=False)
 class Workload:
+    """A run as the planner sees it, whatever its layout: the model, the data's sizes, and the number format."""
+
     config: Config
     spec: ModelSpec
     manifest: Manifest | None
-    number_bytes: int
+    number_bytes: int  # of a weight or an activation, in the working precision
     has_flash: bool  # or on a CPU, our kernel for packed tokens
     on_gpu: bool
     kept: dict[str, Any]  # the values that the user set, by their fields in `Candidate`
 
     @classmethod
     def of(cls, config: Config, gpu: Gpu | None) -> Self:
+        """Return a config's workload on this GPU, or on a CPU if it is None. Refuse a precision that the GPU lacks."""
         manifest = Manifest.of(config.data_dir) if (config.data_dir / MANIFEST_FILE).exists() else None
-        labels = (
-            manifest.labels if manifest else config.data.labels or range(_LABELS if config.task.cls.has_labels else 0)
-        )
+        if manifest:
+            label_count = len(manifest.labels)
+        elif config.data.labels:
+            label_count = len(config.data.labels)
+        else:
+            label_count = _LABELS if config.task.cls.has_labels else 0
+        model = config.model
         precision = config.train.precision
-        is_fp32, model = precision == "fp32" or (precision == "auto" and gpu is None), config.model
+        is_fp32 = precision == "fp32" or (precision == "auto" and gpu is None)
         if gpu and precision == "bf16" and not gpu.is_ampere_or_later:
             raise UserError("this GPU has no bf16: set train.precision=fp16")
         if gpu and config.train.fp8 and not gpu.has_fp8:
@@ -104,13 +120,13 @@ class Workload:
         device_has_flash = gpu is None or (gpu.is_ampere_or_later and not is_fp32)
         has_flash = device_has_flash and not (flash_obstacle(model) or model.global_tokens or model.random_blocks)
         return cls(
-            config,
-            config.resolved_model(len(labels)),
-            manifest,
-            4 if is_fp32 else 2,
-            has_flash,
-            gpu is not None,
-            _kept_values(config),
+            config=config,
+            spec=config.resolved_model(label_count),
+            manifest=manifest,
+            number_bytes=4 if is_fp32 else 2,
+            has_flash=has_flash,
+            on_gpu=gpu is not None,
+            kept=_kept_values(config),
         )
 
     @property
@@ -120,10 +136,12 @@ class Workload:
 
     @cached_property
     def vocab_size(self) -> int:
+        """The size of the vocabulary that the run has, or will learn."""
         return expected_vocab_size(self.config)
 
     @cached_property
     def layer_kinds(self) -> set["LayerKind"]:
+        """The kinds of layer that the model has."""
         return set(map(LayerKind.of, self.spec.layers))
 
     @cached_property
@@ -133,55 +151,62 @@ class Workload:
 
     @cached_property
     def positions_act_on(self) -> str:
+        """What the position encoding is applied to, such as `scores` or `queries_and_keys`."""
         return self.spec.positions.cls.acts_on
 
     @cached_property
     def model(self) -> Description:
+        """The model's shapes, counts of parameters and arithmetic, known without building it."""
         return describe(self.spec, self.vocab_size)
 
     @cached_property
     def optimizer_bytes(self) -> float:
-        """Of its state, for a mean parameter."""
-        state = sum(self.rule.state_size(name, each) for name, each in self.model.placements.items())
+        """The mean bytes of optimizer state for each parameter of the model."""
+        state = sum(self.rule.state_size(name, placement) for name, placement in self.model.placements.items())
         return 4 * state / self.model.parameter_count()
 
     @cached_property
     def _whole_matrices(self) -> dict[str, int]:
-        """By name, the size of each parameter's matrices that the optimizer takes whole."""
-        learning = ((name, each) for name, each in self.model.placements.items() if not self.rule.is_frozen(name, each))
+        """The size of one matrix of each parameter whose matrices the optimizer takes whole, by parameter name."""
         return {
-            name: math.prod(each.matrices[1:]) for name, each in learning if self.rule.treatment(name, each).is_whole
+            name: math.prod(placement.matrices[1:])
+            for name, placement in self.model.placements.items()
+            if not self.rule.is_frozen(name, placement) and self.rule.treatment(name, placement).is_whole
         }
 
     @cached_property
     def trained_share(self) -> float:
-        """Of the parameters. It is taken to be the same on every rank."""
+        """The fraction of the parameters that are not frozen. It is taken to be the same on every rank."""
         return trained_share(self.config.train, self.model.placements)
 
     @cached_property
     def largest_whole(self) -> int:
+        """The count of parameters in the largest matrix that the optimizer takes whole, or 0 if it takes none."""
         return max(self._whole_matrices.values(), default=0)
 
     @cached_property
     def whole_share(self) -> float:
-        """Their share of the parameters."""
+        """The fraction of the parameters that lie in matrices which the optimizer takes whole."""
         return sum(math.prod(self.model.shapes[name]) for name in self._whole_matrices) / self.model.parameter_count()
 
     @cached_property
     def rule(self) -> UpdateRule:
+        """The rule by which the optimizer updates each parameter."""
         return UpdateRule(self.config.optimizer, self.config.model, self.config.train)
 
     @cached_property
     def loss(self) -> Loss:
+        """The run's training loss."""
         return self.config.train.loss.build(self.config.train)
 
     @cached_property
     def teacher(self) -> Description | None:
+        """The description of the model that the loss distils from, if there is one."""
         return self.loss.teacher()
 
     @cached_property
     def lengths(self) -> tuple[float, float]:
-        """Of the mean source and target sentence."""
+        """The mean tokens of a source and of a target sentence. They are assumed until the data is prepared."""
         if manifest := self.manifest:
             return manifest.source_tokens / manifest.examples, manifest.target_tokens / manifest.examples
         if not self.config.model.encoder_layers:
@@ -194,33 +219,37 @@ class Workload:
         examples = self.loss.copies * self.config.train.batch_tokens / max(self.lengths)
         return (2 + self.trained_share) * examples * sum(self.model.flops(*self.lengths))
 
-    def gpu_hours(self, choice: "Candidate", step_seconds: float) -> float:
-        """Return the cost of the whole run."""
-        return step_seconds * self.config.train.steps * choice.gpus / 3600
+    def gpu_hours(self, candidate: "Candidate", step_seconds: float) -> float:
+        """Return the GPU-hours that the whole run takes, if each step takes this long."""
+        return step_seconds * self.config.train.steps * candidate.gpus / 3600
 
-    def passes(self, choice: "Candidate") -> int:
-        """Of each data rank, in a step."""
-        return math.ceil(self.config.train.batch_tokens / choice.data / choice.micro_batch_tokens)
+    def passes(self, candidate: "Candidate") -> int:
+        """Return the count of micro-batches that each data rank runs in a step."""
+        return math.ceil(self.config.train.batch_tokens / candidate.data / candidate.micro_batch_tokens)
 
-    def pass_tokens(self, choice: "Candidate") -> float:
-        """On a micro-batch's longer side, with the copies that the loss asks for."""
-        return self.loss.copies * self.config.train.batch_tokens / choice.data / self.passes(choice)
+    def pass_tokens(self, candidate: "Candidate") -> float:
+        """Return the tokens on a micro-batch's longer side, with the copies that the loss asks for."""
+        return self.loss.copies * self.config.train.batch_tokens / candidate.data / self.passes(candidate)
 
-    def shares(self, choice: "Candidate") -> list["Share"]:
-        """By rank of the pipeline."""
-        return _shares(self.model, choice.tensor, choice.pipeline, choice.virtual_stages, choice.cuts)
+    def shares(self, candidate: "Candidate") -> list["Share"]:
+        """Return the part of the model that each rank of the pipeline has, by rank."""
+        return _shares(self.model, candidate.tensor, candidate.pipeline, candidate.virtual_stages, candidate.cuts)
 
-    def distinct_shares(self, choice: "Candidate") -> dict["Share", int]:
+    def distinct_shares(self, candidate: "Candidate") -> dict["Share", int]:
         """Return the first of each set of a pipeline's ranks that do the same work, with the count of that set.
 
         Most of a long pipeline's ranks are alike. The first has most passes in flight, and so needs most memory.
         """
-        if choice.activation_gib:  # the passes in flight then decide what a rank recomputes
-            return dict.fromkeys(self.shares(choice), 1)
-        return _distinct_shares(self.model, choice.tensor, choice.pipeline, choice.virtual_stages, choice.cuts)
+        if candidate.activation_gib:  # the passes in flight then decide what a rank recomputes
+            return dict.fromkeys(self.shares(candidate), 1)
+        return _distinct_shares(
+            self.model, candidate.tensor, candidate.pipeline, candidate.virtual_stages, candidate.cuts
+        )
 
 
 class Candidate(NamedTuple):
+    """One way to run a workload: values for the `parallel` keys, and for `train.micro_batch_tokens`."""
+
     tensor: int
     pipeline: int
     data: int
@@ -237,9 +266,10 @@ class Candidate(NamedTuple):
 
     @classmethod
     def of(cls, config: Config, data: int) -> Self:
-        given = config.parallel.model_dump(include=set(cls._fields))
-        given.update(data=data, cuts=tuple(given["cuts"]) if given["cuts"] else None)
-        return cls(**given, micro_batch_tokens=config.train.micro_batch_tokens)
+        """Return the candidate that a config spells out, with this count of data ranks."""
+        settings = config.parallel.model_dump(include=set(cls._fields))
+        settings.update(data=data, cuts=tuple(settings["cuts"]) if settings["cuts"] else None)
+        return cls(**settings, micro_batch_tokens=config.train.micro_batch_tokens)
 
     @property
     def layout(self) -> Layout:
@@ -251,19 +281,25 @@ class Candidate(NamedTuple):
 
     @property
     def shards(self) -> int:
-        """The data ranks between which ZeRO divides a weight."""
+        """The count of data ranks between which ZeRO divides a weight."""
         return self.shard_group or self.data
 
     def overrides(self, config: Config) -> list[str]:
-        """The later keys are left out where both this and the config have their defaults."""
-        given, optional = self.of(config, self.data), self._fields[self._fields.index("expert") :]
-        return [
-            _override(key, value)
-            for key, value in self._asdict().items()
-            if key not in optional or not value == getattr(given, key) == self._field_defaults[key]
-        ]
+        """Return the `key=value` words that give the config this candidate's settings.
+
+        The keys from `expert` on are left out where both this and the config have their defaults.
+        """
+        configured = self.of(config, self.data)
+        optional = self._fields[self._fields.index("expert") :]
+        overrides = []
+        for key, value in self._asdict().items():
+            is_needless = key in optional and value == getattr(configured, key) == self._field_defaults[key]
+            if not is_needless:
+                overrides.append(_override(key, value))
+        return overrides
 
     def applied_to(self, config: Config) -> Config:
+        """Return a copy of the config with this candidate's settings, and with `parallel.auto` off."""
         settings = self._asdict() | {"auto": False, "cuts": self.cuts and list(self.cuts)}
         train = config.train.model_copy(update={"micro_batch_tokens": settings.pop("micro_batch_tokens")})
         return config.model_copy(update={"train": train, "parallel": config.parallel.model_copy(update=settings)})
@@ -288,7 +324,7 @@ def _kept_values(config: Config) -> dict[str, Any]:
 
 
 class LayerKind(NamedTuple):
-    """Of a layer."""
+    """The traits of a layer that decide its memory and traffic. Layers of one kind are estimated together."""
 
     is_decoder: bool
     has_experts: bool
@@ -296,6 +332,7 @@ class LayerKind(NamedTuple):
 
     @classmethod
     def of(cls, layer: LayerSpec) -> "LayerKind":
+        """Return the kind of one layer of a resolved model."""
         return cls(layer.stack == "decoder", layer.has_experts, layer.window)
 
 
@@ -314,7 +351,7 @@ class Share:
 
     @cached_property
     def roles(self) -> list[str]:
-        """Its stages' uses for a vocabulary matrix."""
+        """The uses that its stages make of a vocabulary matrix, such as `source` or `output`."""
         return [role for layers in self.stages for role in vocabulary_roles(self.model, layers)]
 
     @cached_property
@@ -329,10 +366,12 @@ class Share:
 
     @cached_property
     def counts(self) -> Counter[LayerKind]:
+        """The count of its layers of each kind."""
         return Counter(self.kinds.values())
 
     @cached_property
     def expert_layers(self) -> int:
+        """The count of its layers that have experts."""
         return sum(kind.has_experts for kind in self.kinds.values())
 
     @cached_property
@@ -340,26 +379,33 @@ class Share:
         """Whether it has the output projection and the loss."""
         return self.stages[-1].stop == self.model.depth
 
-    def held(self, choice: Candidate) -> float:
-        return self.dense + self.experts / choice.expert
+    def held(self, candidate: Candidate) -> float:
+        """Return the count of parameters that the rank computes with, before ZeRO shards them."""
+        return self.dense + self.experts / candidate.expert
 
-    def owned(self, choice: Candidate) -> float:
-        """ZeRO divides experts between fewer ranks, by as much as there are fewer of them here."""
-        return (self.dense + self.experts) / choice.shards
+    def owned(self, candidate: Candidate) -> float:
+        """Return the count of parameters in the rank's ZeRO shard, whose optimizer state it keeps.
+
+        ZeRO divides experts between fewer ranks, by as much as there are fewer of them here.
+        """
+        return (self.dense + self.experts) / candidate.shards
 
 
 @cache
 def _shares(
     model: Description, tensor: int, pipeline: int, virtual_stages: int, cuts: tuple[int, ...] | None
 ) -> list[Share]:
+    """Divide the model into stages, deal them round the pipeline's ranks, and return each rank's share."""
     stages = _stages(model, pipeline, virtual_stages, cuts)
     specs = model.config.layers
-    layers = [tuple(chain(*stages[rank::pipeline])) for rank in range(pipeline)]
-    vocabularies = [model.embedding_sizes(own, tensor) for own in layers]
-    holders, shares = Counter(chain(*vocabularies)), []
-    for rank, own in enumerate(layers):
-        kinds = {number: LayerKind.of(specs[number]) for number in own if number < len(specs)}
-        count, experts = model.parameter_count(own, tensor), model.expert_count(own, tensor)
+    layers_by_rank = [tuple(chain(*stages[rank::pipeline])) for rank in range(pipeline)]
+    vocabularies = [model.embedding_sizes(layers, tensor) for layers in layers_by_rank]
+    holders = Counter(chain(*vocabularies))
+    shares = []
+    for rank, layers in enumerate(layers_by_rank):
+        kinds = {number: LayerKind.of(specs[number]) for number in layers if number < len(specs)}
+        count = model.parameter_count(layers, tensor)
+        experts = model.expert_count(layers, tensor)
         dense = count - experts
         shares.append(
             Share(rank, stages[rank::pipeline], kinds, dense, experts, vocabularies[rank], holders, model.config)
@@ -371,6 +417,7 @@ def _shares(
 def _distinct_shares(
     model: Description, tensor: int, pipeline: int, virtual_stages: int, cuts: tuple[int, ...] | None
 ) -> dict[Share, int]:
+    """Return the first of each set of ranks' shares that are alike, with the count of that set."""
     alike: dict[tuple, list[Share]] = {}
     for share in _shares(model, tensor, pipeline, virtual_stages, cuts):
         stages = tuple(_stage_likeness(model, layers) for layers in share.stages)

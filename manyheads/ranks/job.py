@@ -23,44 +23,60 @@ Result = TypeVar("Result")
 
 
 def current_job() -> "LocalJob":
-    return (
-        TorchrunJob() if all(name in os.environ for name in ("RANK", "LOCAL_WORLD_SIZE", "MASTER_ADDR")) else LocalJob()
-    )
+    """Return a `TorchrunJob` if the environment shows that torchrun started this process, and else a `LocalJob`."""
+    if all(name in os.environ for name in ("RANK", "LOCAL_WORLD_SIZE", "MASTER_ADDR")):
+        return TorchrunJob()
+    return LocalJob()
 
 
 class LocalJob(Workers):
+    """A command that runs in one process, which starts ranks on this machine whenever it needs them."""
+
     ranks: int | None = None  # any count can be started
     timeout = TIMEOUT_SECONDS
 
     def on_ranks(self, work: "RankWork[Result]", layout: "Layout", preload: Sequence[str] = ()) -> Result:
-        """Run `work` on every rank of the layout."""
+        """Run `work` on every rank of the layout, and return its result: rank 0's, if the ranks are started here.
+
+        Ranks that are forked share the `preload` modules.
+        """
         from manyheads.ranks.local_ranks import start_local_ranks
 
         return start_local_ranks(work, layout, self.timeout, preload)
 
     def wait_for_all(self) -> None:
-        """No rank leaves while another may talk to it."""
+        """Wait for the job's other processes, if it has any, so that none leaves while another may talk to it."""
 
     def finish(self) -> None:
-        """The command has done its work."""
+        """End the job after the command has done its work. A single process has nothing to do for that."""
 
     def fail(self, failure: Failure) -> NoReturn:
+        """Report the failure, and end this process with its exit code."""
         _report(failure)
         sys.exit(failure.exit_code)
 
 
 class TorchrunJob(LocalJob):
+    """A command that torchrun started once for each rank. This process joins the others when it first needs them."""
+
     def __init__(self) -> None:
         self.rank = int(os.environ["RANK"])
-        self.ranks = self.count = int(os.environ["WORLD_SIZE"])
+        self.count = int(os.environ["WORLD_SIZE"])
+        self.ranks = self.count
 
     @cached_property
     def _member(self) -> "Rank":
+        """This process as a rank. The first use checks the node's GPUs and meets the other ranks."""
         from manyheads.ranks.preflight import check_devices
         from manyheads.ranks.rank import Rank
 
         check_devices()
         return Rank.join("env://", self.timeout, self.fail)
+
+    @property
+    def _has_joined(self) -> bool:
+        """Whether this process has met the other ranks. Asking does not make it meet them."""
+        return "_member" in vars(self)
 
     @property
     def _everyone(self) -> "Group":
@@ -76,18 +92,20 @@ class TorchrunJob(LocalJob):
         except Failure as failure:
             outcome = failure
         outcomes = self._explained(lambda: self._everyone.gather(outcome))
-        if failure_of_any := next((each for each in outcomes if isinstance(each, Failure)), None):
-            raise failure_of_any
+        failures = [gathered for gathered in outcomes if isinstance(gathered, Failure)]
+        if failures:
+            raise failures[0]
         return outcomes
 
     def on_ranks(self, work: "RankWork[Result]", layout: "Layout", preload: Sequence[str] = ()) -> Result:
         return self._explained(lambda: self._member.work(work, layout, self.timeout))
 
     def wait_for_all(self) -> None:
-        if "_member" in vars(self):
+        if self._has_joined:
             self._explained(lambda: self._everyone.gather(None))
 
     def finish(self) -> None:
+        """Leave the marker that the job is done, wait for the other ranks, and end this process."""
         leave_marker("done")
         self.wait_for_all()
         sys.stdout.flush()
@@ -96,19 +114,23 @@ class TorchrunJob(LocalJob):
     def fail(self, failure: Failure) -> NoReturn:
         if isinstance(failure, Stopped | UserError):
             leave_marker("stopped" if isinstance(failure, Stopped) else "refused")
-        try:  # when several ranks have the same to say, one says it
-            is_first = (
-                "_member" not in vars(self)
-                or self._member.store.add(hashlib.sha256(str(failure).encode(errors="replace")).hexdigest(), 1) == 1
-            )
-        except RuntimeError:
-            is_first = True
-        if is_first:
+        if self._is_first_to_report(failure):
             _report(failure)
         os._exit(failure.exit_code)  # an orderly exit would wait for ranks that may be gone
 
+    def _is_first_to_report(self, failure: Failure) -> bool:
+        """Claim this failure's message, and return whether no other rank had claimed it, so that only one says it."""
+        if not self._has_joined:
+            return True
+        try:
+            key = hashlib.sha256(str(failure).encode(errors="replace")).hexdigest()
+            return self._member.store.add(key, 1) == 1
+        except RuntimeError:
+            return True
+
     @staticmethod
     def _explained(action: Callable[[], Result]) -> Result:
+        """Return the action's result, and raise any error of it as a `Failure`."""
         from manyheads.ranks.rank import as_failure
 
         try:
@@ -118,5 +140,6 @@ class TorchrunJob(LocalJob):
 
 
 def _report(failure: Failure) -> None:
+    """Log a failure on any rank: as information if it is a stop that was asked for, and otherwise as an error."""
     log.setLevel(logging.INFO)
     log.log(logging.INFO if isinstance(failure, Stopped) else logging.ERROR, "%s", failure)

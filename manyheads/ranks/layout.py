@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from manyheads.config.limits import MOST_RANKS, MOST_RANKS_A_NODE
 from manyheads.config.model import ModelConfig
+from manyheads.config.parallel import ParallelConfig
 from manyheads.config.schema import Config
 from manyheads.data.manifest import Manifest
 from manyheads.data.tokenizers.base import TOKENIZER_FILE
@@ -24,17 +25,23 @@ _FEWEST_TOKENS_A_CORE = 256  # with fewer, a CPU rank spends its step on the exc
 
 
 class Layout(NamedTuple):
+    """A split of a job's ranks: the degrees of tensor, pipeline and data parallelism."""
+
     tensor: int = 1
     pipeline: int = 1
     data: int = 1
 
     @property
     def ranks(self) -> int:
+        """The count of ranks in all."""
         return math.prod(self)
 
 
 def choose_layout(config: Config, manifest: Manifest | None, ranks: int | None = None, gpus: int = 0) -> Layout:
-    """The config's layout, with `data: auto` settled. `ranks` is given if they have been started or requested."""
+    """Return the config's layout, with `data: auto` settled. Refuse one that cannot work, naming the nearest that can.
+
+    `ranks` is given if they have been started or requested. `gpus` is the count on this machine.
+    """
     parallel = config.parallel
     model_ranks = parallel.tensor * parallel.pipeline
     if parallel.data != "auto":
@@ -62,14 +69,18 @@ def choose_layout(config: Config, manifest: Manifest | None, ranks: int | None =
         raise UserError(
             f"this layout cannot work: {'; '.join(problems)}. The nearest that can:\n  " + "\n  ".join(nearest)
         )
-    for problem in cuts_problems(config):
-        raise UserError(f"{problem}. Set parallel.cuts=null to have them chosen")
+    cuts_problem = next(cuts_problems(parallel, config.model.depth), None)
+    if cuts_problem:
+        raise UserError(f"{cuts_problem}. Set parallel.cuts=null to have them chosen")
     return layout
 
 
 def decoding_layout(config: Config, ranks: int) -> Layout:
-    """Training's tensor split, and as few stages as leave room to decode. ZeRO, which decoding lacks, may have been
-    all that let the model fit. It lacks `parallel.expert` too, so a model with experts may need a wider split."""
+    """Return a layout of this many ranks for decoding: training's tensor split, and as few stages as leave room.
+
+    ZeRO, which decoding lacks, may have been all that let the model fit. It lacks `parallel.expert` too, so a model
+    with experts may need a wider split.
+    """
     tensor = math.gcd(ranks, config.parallel.tensor)
     widest = max(_WIDEST_DECODING_SPLIT if config.model.experts else 1, tensor)
     usable = [
@@ -81,13 +92,18 @@ def decoding_layout(config: Config, ranks: int) -> Layout:
 
 
 def decoding_bytes(config: Config, layout: Layout) -> int:
-    """Of the 16-bit weights on the fullest rank."""
+    """Return the bytes of 16-bit weights on the layout's fullest rank."""
     model = describe(config.resolved_model(), expected_vocab_size(config))
     return 2 * max(model.parameter_count(layers, layout.tensor) for layers in model.stages(layout.pipeline))
 
 
 def layouts_of(ranks: int) -> list[Layout]:
-    return [Layout(t, p, ranks // (t * p)) for t in _divisors(ranks) for p in _divisors(ranks // t)]
+    """Return every layout of exactly this many ranks, whether or not it suits a model."""
+    return [
+        Layout(tensor, pipeline, ranks // (tensor * pipeline))
+        for tensor in _divisors(ranks)
+        for pipeline in _divisors(ranks // tensor)
+    ]
 
 
 def _divisors(number: int) -> list[int]:
@@ -96,11 +112,13 @@ def _divisors(number: int) -> list[int]:
 
 
 def local_problems(layout: Layout) -> Iterator[str]:
+    """Yield the reason why the layout has too many ranks for one machine, if it has."""
     if layout.ranks > MOST_RANKS_A_NODE:
         yield f"{layout.ranks:,} ranks on one machine are over the limit of {MOST_RANKS_A_NODE:,}"
 
 
 def split_problems(model: ModelConfig, layout: Layout) -> Iterator[str]:
+    """Yield each reason why the model cannot be divided between the layout's tensor ranks and pipeline stages."""
     for key in _SPLIT_SIZES:
         if (getattr(model, key) or 0) % layout.tensor:
             yield f"parallel.tensor={layout.tensor} does not divide model.{key}={getattr(model, key)}"
@@ -109,12 +127,15 @@ def split_problems(model: ModelConfig, layout: Layout) -> Iterator[str]:
 
 
 def layout_problems(config: Config, manifest: Manifest | None, layout: Layout, zero: int) -> Iterator[str]:
+    """Yield each reason why the layout does not suit the model, its teacher, this ZeRO stage or the batch size."""
     yield from split_problems(config.model, layout)
-    if layout.tensor > 1 and (teacher := config.train.loss.build(config.train).teacher()):
+    teacher = config.train.loss.build(config.train).teacher() if layout.tensor > 1 else None
+    if teacher:
         yield from (f"{problem} of the teacher" for problem in split_problems(teacher.config, Layout(layout.tensor)))
     if layout.pipeline > 1 and zero > 1:
         yield f"a pipeline needs parallel.zero=1, not {zero}"
-    if layout.data > (sentences := _sentences_a_step(config, manifest)):
+    sentences = _sentences_a_step(config.train.batch_tokens, manifest)
+    if layout.data > sentences:
         yield (
             f"train.batch_tokens={config.train.batch_tokens} is about {sentences} sentences, "
             f"too few to feed {layout.data} data ranks"
@@ -122,8 +143,12 @@ def layout_problems(config: Config, manifest: Manifest | None, layout: Layout, z
 
 
 def refinement_problems(config: Config, layout: Layout) -> Iterator[str]:
-    model, parallel = config.model, config.parallel
-    expert, group, virtual_stages = parallel.expert, parallel.shard_group, parallel.virtual_stages
+    """Yield each reason why `parallel.expert`, `shard_group` or `virtual_stages` does not suit the layout or model."""
+    model = config.model
+    parallel = config.parallel
+    expert = parallel.expert
+    group = parallel.shard_group
+    virtual_stages = parallel.virtual_stages
     if expert > 1 and not model.experts:
         yield f"parallel.expert={expert} needs model.experts"
     elif expert > 1 and model.experts % (expert * layout.tensor):
@@ -145,34 +170,44 @@ def refinement_problems(config: Config, layout: Layout) -> Iterator[str]:
         )
 
 
-def cuts_problems(config: Config) -> Iterator[str]:
-    """Yield the reason why `parallel.cuts` does not suit the model or the count of stages, if there is one."""
-    cuts = config.parallel.cuts
-    stages = config.parallel.stages
-    depth = config.model.depth
+def cuts_problems(parallel: ParallelConfig, depth: int) -> Iterator[str]:
+    """Yield the reason why `parallel.cuts` does not suit the model's depth or the count of stages, if there is one."""
+    cuts = parallel.cuts
+    stages = parallel.stages
     if cuts is not None and (len(cuts) != stages - 1 or cuts != sorted(set(cuts)) or max(cuts, default=0) >= depth):
         yield f"parallel.cuts={cuts} must be {stages - 1} rising numbers from 1 to {depth - 1} for {stages} stages"
 
 
 def check_sizes(config: Config, manifest: Manifest | None) -> None:
+    """Refuse a batch or a micro-batch that is too small for the longest training sentence, if the data is prepared."""
+    if not manifest:
+        return
     for key in ("batch_tokens", "micro_batch_tokens"):
-        if manifest and (tokens := getattr(config.train, key)) < manifest.longest:
+        tokens = getattr(config.train, key)
+        if tokens < manifest.longest:
             raise UserError(
                 f"train.{key}={tokens} cannot hold the longest training sentence: raise it to {manifest.longest}, "
                 "or prepare with a lower data.max_length"
             )
 
 
-def _sentences_a_step(config: Config, manifest: Manifest | None) -> int:
-    return max(int(config.train.batch_tokens / (manifest.mean_length if manifest else _SHORTEST_SENTENCE)), 1)
+def _sentences_a_step(batch_tokens: int, manifest: Manifest | None) -> int:
+    """Return about how many sentences a batch holds. Until the data is prepared, that is the most that it could."""
+    length = manifest.mean_length if manifest else _SHORTEST_SENTENCE
+    return max(int(batch_tokens / length), 1)
 
 
 def _nearest(config: Config, manifest: Manifest | None, wanted: Layout, ranks: int) -> list[str]:
-    """As overrides to paste. They use `ranks` ranks, or as nearly as many as can be used."""
-    model, sentences = config.model, _sentences_a_step(config, manifest)
+    """Return up to three layouts that can work and are most like the wanted one, each as overrides to paste.
+
+    They use `ranks` ranks, or as nearly as many as can be used.
+    """
+    model = config.model
+    sentences = _sentences_a_step(config.train.batch_tokens, manifest)
+    widest_split = math.gcd(*(getattr(model, key) or 0 for key in _SPLIT_SIZES))
     largest = [
         Layout(tensor, pipeline, min(ranks // (tensor * pipeline), sentences))
-        for tensor in _divisors(math.gcd(*(getattr(model, key) or 0 for key in _SPLIT_SIZES)))
+        for tensor in _divisors(widest_split)
         for pipeline in range(1, min(model.depth, ranks // tensor) + 1)
     ]
     usable = max(layout.ranks for layout in largest)
@@ -187,6 +222,7 @@ def _nearest(config: Config, manifest: Manifest | None, wanted: Layout, ranks: i
 
 
 def _without_unfit_refinements(config: Config, layout: Layout) -> str:
+    """Return overrides that turn the config's refinements off, or an empty string if they all suit this layout."""
     plain = {"expert": 1, "virtual_stages": 1, "shard_group": "null"}
     if not any(refinement_problems(config, layout)) and not (config.parallel.shard_group and layout.pipeline > 1):
         return ""
@@ -194,35 +230,43 @@ def _without_unfit_refinements(config: Config, layout: Layout) -> str:
 
 
 def expected_vocab_size(config: Config) -> int:
-    """That of the tokenizer which the run has or is given, and otherwise the size that it will learn."""
+    """Return the size of the tokenizer that the run has or is given, and otherwise the size that it will learn."""
     data = config.data
-    if (prepared := config.data_dir / TOKENIZER_FILE).exists():
+    prepared = config.data_dir / TOKENIZER_FILE
+    if prepared.exists():
         return len(data.vocab_type.build(prepared, False))
     if data.tokenizer is None:
         return data.vocab_size
     with tempfile.TemporaryDirectory() as scratch:  # adopting it may add special tokens
-        (adopted := Path(scratch, TOKENIZER_FILE)).write_bytes(data.vocab_type.cls.adopt(data.tokenizer))
+        adopted = Path(scratch, TOKENIZER_FILE)
+        adopted.write_bytes(data.vocab_type.cls.adopt(data.tokenizer))
         return len(data.vocab_type.build(adopted, False))
 
 
 def cpu_model_bytes(config: Config) -> int:
-    """At the peak of an fp32 step: two copies of the weights, two of the gradients, and the optimizer's state."""
+    """Return the bytes that one copy of the model takes at the peak of an fp32 step, without its activations.
+
+    They are two copies of the weights, two of the gradients, and the optimizer's state.
+    """
     states = len(config.optimizer.cls.state) + (1 if config.optimizer.ema_decay else 0)
     model = describe(config.resolved_model(), expected_vocab_size(config))
     return (16 + 4 * states) * model.parameter_count()
 
 
 def _data_ranks_on_cpu(config: Config, manifest: Manifest | None) -> int:
-    """A rank a core beats threads, while each has enough tokens and the copies of the model fit in memory."""
-    model, train = config.model, config.train
-    activations = (
-        4 * min(train.micro_batch_tokens, train.batch_tokens) * model.depth * (30 * model.d_model + model.d_ff)
-    )
+    """Return how many data ranks to start on a machine with no GPU.
+
+    A rank a core beats threads, while each has enough tokens and the copies of the model fit in memory.
+    """
+    model = config.model
+    train = config.train
+    pass_tokens = min(train.micro_batch_tokens, train.batch_tokens)
+    activations = 4 * pass_tokens * model.depth * (30 * model.d_model + model.d_ff)
     replica_bytes = cpu_model_bytes(config) + activations + (500 << 20)
     limits = (
         core_count() // (config.parallel.tensor * config.parallel.pipeline),
         train.batch_tokens // _FEWEST_TOKENS_A_CORE,
-        _sentences_a_step(config, manifest),
+        _sentences_a_step(train.batch_tokens, manifest),
         free_memory() // replica_bytes,
     )
     return max(min(limits), 1)

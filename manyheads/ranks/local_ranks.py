@@ -13,7 +13,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import psutil
 
@@ -32,25 +32,23 @@ _SIGNALS = (signal.SIGINT, signal.SIGTERM)
 def start_local_ranks(
     work: RankWork[Result], layout: Layout, seconds: float, preload: Sequence[str] = (), can_fork: bool = True
 ) -> Result:
-    """Run `work` on every rank and return rank 0's result. Ranks that are forked share the `preload` modules."""
+    """Start a process for each rank of the layout, run `work` in all, and return rank 0's result.
+
+    If any rank fails, all are ended and the cause is raised. `seconds` is the watchdog's limit for a rank that hangs.
+    Ranks that are forked share the `preload` modules.
+    """
     fork = can_fork and sys.platform == "linux" and not gpu_count()
-    for module in preload if fork else ():
-        importlib.import_module(module)
+    if fork:
+        for module in preload:
+            importlib.import_module(module)
     context: Any = multiprocessing.get_context("fork" if fork else "spawn")
     ranks: dict[Connection, BaseProcess] = {}
     with tempfile.TemporaryDirectory() as scratch:
         try:
             for number in range(layout.ranks):
                 receiver, sender = context.Pipe(duplex=False)
-                arguments = (
-                    work,
-                    layout,
-                    number,
-                    f"file://{scratch}/store",
-                    seconds,
-                    sender,
-                    seams.pack_user_classes(),
-                )
+                address = f"file://{scratch}/store"
+                arguments = (work, layout, number, address, seconds, sender, seams.pack_user_classes())
                 process = context.Process(target=_run_rank, args=arguments, name=f"rank {number}")
                 process.start()
                 ranks[receiver] = process
@@ -61,36 +59,52 @@ def start_local_ranks(
             for process in ranks.values():
                 process.kill()
                 process.join()
-    if failures := [(when, outcome) for when, outcome in outcomes.values() if isinstance(outcome, Failure)]:
-        failure = min(failures, key=lambda entry: (isinstance(entry[1], RankCrashed), entry[0]))[1]
+    failures = [outcome for outcome in outcomes.values() if isinstance(outcome.value, Failure)]
+    if failures:
+        # The cause is the earliest failure, but a crash counts only if there is none of another kind.
+        failure = min(failures, key=lambda outcome: (isinstance(outcome.value, RankCrashed), outcome.when)).value
         if received and isinstance(failure, Stopped | _Killed):
             raise Stopped(str(failure) if isinstance(failure, Stopped) else "Stopped", received[0])
         raise failure
-    return outcomes["rank 0"][1]
+    return outcomes["rank 0"].value
 
 
 class _Killed(Failure):
-    pass
+    """The failure of a rank whose process ended without sending an outcome."""
 
 
-def _collect(ranks: dict[Connection, BaseProcess]) -> dict[str, tuple[float, Any]]:
-    """Each rank's result or failure, with its time. After a failure, only what comes soon."""
-    outcomes: dict[str, tuple[float, Any]] = {}
-    waiting, deadline = list(ranks), None
-    while waiting and (ready := wait(waiting, deadline and max(deadline - time.time(), 0))):
+class _Outcome(NamedTuple):
+    """How one rank ended."""
+
+    when: float  # as `time.time` gives it
+    value: Any  # its result, or a `Failure`
+
+
+def _collect(ranks: dict[Connection, BaseProcess]) -> dict[str, _Outcome]:
+    """Wait for the ranks to end, and return their outcomes by process name. After a failure, wait only briefly."""
+    outcomes: dict[str, _Outcome] = {}
+    waiting = list(ranks)
+    deadline = None
+    while waiting:
+        timeout = None if deadline is None else max(deadline - time.time(), 0)
+        ready = wait(waiting, timeout)
+        if not ready:
+            break
         for receiver in [receiver for receiver in waiting if receiver in ready]:
             waiting.remove(receiver)
             process = ranks[receiver]
             try:
-                outcomes[process.name] = receiver.recv()
+                outcome = _Outcome(*receiver.recv())
             except EOFError:
-                outcomes[process.name] = time.time(), _Killed(_cause_of_death(process))
-            if isinstance(outcomes[process.name][1], Failure):
-                deadline = deadline or time.time() + _GRACE_SECONDS
+                outcome = _Outcome(time.time(), _Killed(_cause_of_death(process)))
+            outcomes[process.name] = outcome
+            if isinstance(outcome.value, Failure) and deadline is None:
+                deadline = time.time() + _GRACE_SECONDS
     return outcomes
 
 
 def _cause_of_death(process: BaseProcess) -> str:
+    """Wait for a process to end, and return a message that names its signal or exit code."""
     process.join()
     code = process.exitcode or 0
     cause = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with code {code}"
@@ -103,12 +117,18 @@ def _cause_of_death(process: BaseProcess) -> str:
 
 @contextmanager
 def _forwarding_signals(processes: list[BaseProcess]) -> Iterator[list[int]]:
-    """TERM or Ctrl-C asks the ranks to stop. A second Ctrl-C kills them."""
+    """Pass signals on to the ranks during the block, and yield the list in which those received are noted.
+
+    TERM or Ctrl-C asks the ranks to stop. A second Ctrl-C kills them.
+    """
     received: list[int] = []
 
     def forward(number: int, _: Any) -> None:
         for process in processes:
-            process.kill() if received and number == signal.SIGINT else process.terminate()
+            if received and number == signal.SIGINT:
+                process.kill()
+            else:
+                process.terminate()
         received.append(number)
 
     before = [signal.signal(number, forward) for number in _SIGNALS]
@@ -128,6 +148,8 @@ def _run_rank(
     parent: Connection,
     classes: dict[str, bytes],
 ) -> NoReturn:
+    """Make this new process rank `number`, join the others, do the work, send the outcome to the parent, and exit."""
+
     def end(outcome: Any) -> NoReturn:
         with suppress(OSError):
             sys.stdout.flush()

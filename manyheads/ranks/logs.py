@@ -15,6 +15,8 @@ _log = logging.getLogger("manyheads")
 
 
 class _Console(logging.Handler):
+    """A handler that writes to standard error around any progress bar, and shows each warning only once."""
+
     def __init__(self) -> None:
         super().__init__(logging.INFO)
         self._warned: set[str] = set()
@@ -31,6 +33,8 @@ class _Console(logging.Handler):
 
 
 class _LogFile(logging.FileHandler):
+    """A handler that writes a run's log, with text made safe to show."""
+
     def format(self, record: logging.LogRecord) -> str:
         return safe_to_show(super().format(record))
 
@@ -39,7 +43,7 @@ class _LogFile(logging.FileHandler):
 
 
 def log_to_console(rank: int = 0) -> None:
-    """Other ranks than the first speak only of errors."""
+    """Send the package's messages to standard error. Other ranks than the first speak only of errors."""
     _log.handlers = [_Console()]
     _log.setLevel(logging.DEBUG if rank == 0 else logging.ERROR)
     _log.propagate = False
@@ -47,20 +51,27 @@ def log_to_console(rank: int = 0) -> None:
 
 @contextmanager
 def kept_warnings() -> Iterator[list[str]]:
-    """Those of the block, on any rank, for the first to show."""
-    warnings, before = list[str](), (_log.handlers, _log.level)
-    _log.handlers = [keeper := BufferingHandler(sys.maxsize)]
+    """Hold back the block's messages, and yield a list that has its warnings and errors once the block ends.
+
+    It works on any rank, so that the first can show them.
+    """
+    warnings: list[str] = []
+    handlers_before = _log.handlers
+    level_before = _log.level
+    keeper = BufferingHandler(sys.maxsize)
+    _log.handlers = [keeper]
     _log.setLevel(logging.WARNING)
     try:
         yield warnings
     finally:
         warnings += [record.getMessage() for record in keeper.buffer]
-        _log.handlers = before[0]
-        _log.setLevel(before[1])
+        _log.handlers = handlers_before
+        _log.setLevel(level_before)
 
 
 @contextmanager
 def log_to_file(path: Path) -> Iterator[None]:
+    """Append the package's messages to this file too, each with its time, during the block."""
     path.parent.mkdir(parents=True, exist_ok=True)
     handler = _LogFile(path, encoding="utf-8", delay=True, errors="replace")
     handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s", "%Y-%m-%d %H:%M:%S"))

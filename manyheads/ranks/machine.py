@@ -10,12 +10,13 @@ from pathlib import Path
 
 import psutil
 
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_M_TRIM_THRESHOLD = -1  # glibc's numbers for these parameters of `mallopt`
+_M_MMAP_THRESHOLD = -3
 _SPINS = 1000  # about 20 microseconds. OpenMP's default is 300,000; with far fewer, each kernel has to wake the threads
 
 
 def core_count() -> int:
-    """The physical cores that this process may use, within a container's quota."""
+    """Return the count of physical cores that this process may use, within a container's quota."""
     usable = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     with suppress(OSError, ValueError):
         quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
@@ -33,6 +34,8 @@ def let_waiting_threads_sleep() -> None:
 
 
 def end_with_parent(parent: int) -> None:
+    """Start a thread that ends this process as soon as the process with id `parent` is no longer its parent."""
+
     def watch() -> None:
         while os.getppid() == parent:
             time.sleep(0.2)

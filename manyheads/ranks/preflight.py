@@ -8,7 +8,6 @@ import uuid
 from contextlib import suppress
 from itertools import pairwise
 from pathlib import Path
-from typing import Any
 
 import psutil
 import torch
@@ -29,23 +28,33 @@ _MOST_NAMED = 8  # slow ranks, in one message
 
 
 def check_devices() -> None:
-    """Before the ranks meet, since a node that fell back to its CPU would leave the others waiting."""
+    """Fail if this node has fewer working GPUs than the job needs on it.
+
+    Call this before the ranks meet, since a node that fell back to its CPU would leave the others waiting.
+    """
     expected = int(os.environ.get("MANYHEADS_GPUS_PER_NODE", 0))
-    found = working_gpu_count()
-    if (expected or found) and found < (needed := max(expected, int(os.environ["LOCAL_WORLD_SIZE"]))):
-        raise Failure(f"node {socket.gethostname()} has {found} working GPUs, and the job needs {needed} on it")
+    working = working_gpu_count()
+    if not (expected or working):
+        return
+    needed = max(expected, int(os.environ["LOCAL_WORLD_SIZE"]))
+    if working < needed:
+        raise Failure(f"node {socket.gethostname()} has {working} working GPUs, and the job needs {needed} on it")
 
 
-def choose_gloo_interface(store: Any, rank: int, ranks: int) -> None:
-    """The one that leads to the first node. By itself gloo takes the host name's address, which is often loopback."""
+def choose_gloo_interface(store: dist.Store, rank: int, ranks: int) -> None:
+    """Have gloo use the network interface that leads to the first node, unless `GLOO_SOCKET_IFNAME` is set.
+
+    By itself gloo takes the host name's address, which is often loopback. Every rank must call this.
+    """
     if rank == ranks - 1:
-        store.set("first node", socket.getaddrinfo(os.environ["MASTER_ADDR"], None)[0][4][0])
+        socket_address = socket.getaddrinfo(os.environ["MASTER_ADDR"], None)[0][4]
+        store.set("first node", str(socket_address[0]))
     first_node = store.get("first node").decode()
     with socket.socket(socket.AF_INET6 if ":" in first_node else socket.AF_INET, socket.SOCK_DGRAM) as probe:
         probe.connect((first_node, int(os.environ["MASTER_PORT"])))  # finds the route, and sends nothing
-        own = probe.getsockname()[0]
+        own_address = probe.getsockname()[0]
     for interface, addresses in psutil.net_if_addrs().items():
-        if any(address.address == own for address in addresses):
+        if any(address.address == own_address for address in addresses):
             os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
 
 
@@ -67,7 +76,9 @@ def check_nodes(grid: Grid, run_dir: Path) -> None:
     slowest_first = sorted(speeds, key=speeds.__getitem__)
     log.info(
         "Checked %d nodes: all-reduce runs at %.3g GB/s; the slowest to reach a neighbour is %s",
-        *(len(leaders), everyone, named(slowest_first[0])),
+        len(leaders),
+        everyone,
+        named(slowest_first[0]),
     )
     least = float(os.environ.get("MANYHEADS_MIN_BANDWIDTH", 0))
     slow = [named(rank) for rank in slowest_first if speeds[rank] < least]
@@ -79,16 +90,18 @@ def check_nodes(grid: Grid, run_dir: Path) -> None:
 
 
 def _check_folder(grid: Grid, run_dir: Path, hosts: list[str], leaders: list[int]) -> None:
-    """Every node writes a file there, and reads the first node's."""
-    token, rank = grid.world.from_first(lambda: uuid.uuid4().hex), grid.world.rank
-    own, first = run_dir / f".check-{token}-{rank}", run_dir / f".check-{token}-0"
+    """Fail unless every node can write a file in the run folder, and can see the first node's file there."""
+    token = grid.world.from_first(lambda: uuid.uuid4().hex)
+    rank = grid.world.rank
+    own_file = run_dir / f".check-{token}-{rank}"
+    first_file = run_dir / f".check-{token}-0"
 
     def write() -> None:
-        own.write_text(token)
+        own_file.write_text(token)
 
     def read() -> None:
         deadline = time.monotonic() + _SHARED_FOLDER_SECONDS
-        while not first.exists():
+        while not first_file.exists():
             if time.monotonic() > deadline:
                 raise OSError(0, "it is not shared with the first node")
             time.sleep(0.2)
@@ -106,7 +119,7 @@ def _check_folder(grid: Grid, run_dir: Path, hosts: list[str], leaders: list[int
                 raise Failure("; ".join(problems))
     finally:
         with suppress(OSError):
-            own.unlink()
+            own_file.unlink()
 
 
 def _rank_bandwidths(grid: Grid, local_ranks: list[int]) -> dict[int, float]:
@@ -116,7 +129,7 @@ def _rank_bandwidths(grid: Grid, local_ranks: list[int]) -> dict[int, float]:
     """
     best = 0.0
     for local in sorted(set(local_ranks)):
-        ring = [rank for rank, own in enumerate(local_ranks) if own == local]
+        ring = [rank for rank, its_local in enumerate(local_ranks) if its_local == local]
         for pairs in _rounds_of_pairs(ring):
             pair = Group.among(pairs, GENERIC)
             if pair.exchange:
@@ -142,7 +155,7 @@ def _rounds_of_pairs(ring: list[int]) -> list[list[list[int]]]:
 
 
 def _bandwidth(group: Group, backend: Backend) -> float:
-    """The bus bandwidth of an all-reduce in GB/s, as nccl-tests defines it. The best of a few tries."""
+    """Measure the bus bandwidth of the group's all-reduce in GB/s, as nccl-tests defines it. The best try counts."""
     probe = torch.zeros(_PROBE_BYTES[backend.collectives] // 4, device=backend.device)
     seconds = []
     for _ in range(4):

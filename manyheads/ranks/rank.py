@@ -8,7 +8,7 @@ import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 import torch.distributed as dist
@@ -31,11 +31,13 @@ _NO_TIMEOUT = timedelta(days=7)  # the watchdog ends a hung job instead, and can
 
 @dataclass(frozen=True)
 class Rank:
+    """This process as a member of a job whose ranks have met."""
+
     number: int
     everyone: Group
     backend: Backend
-    store: Any
-    on_hang: Callable[[Failure], None]
+    store: dist.Store  # shared by all the ranks, for the watchdog's notes
+    on_hang: Callable[[Failure], None]  # called when the watchdog finds the job hung
 
     @classmethod
     def join(cls, address: str, seconds: float, on_hang: Callable[[Failure], None]) -> "Rank":
@@ -43,10 +45,10 @@ class Rank:
         ignore_renamed_collectives()
         most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]  # a gloo group has a socket for each member
         resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
-        number, count = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
-        threads = os.environ.setdefault(
-            "OMP_NUM_THREADS", str(max(core_count() // int(os.environ["LOCAL_WORLD_SIZE"]), 1))
-        )
+        number = int(os.environ["RANK"])
+        count = int(os.environ["WORLD_SIZE"])
+        local_count = int(os.environ["LOCAL_WORLD_SIZE"])
+        threads = os.environ.setdefault("OMP_NUM_THREADS", str(max(core_count() // local_count, 1)))
         torch.set_num_threads(int(threads))
         backend = choose_backend(local_rank=int(os.environ["LOCAL_RANK"]))
         backend.start_rank()
@@ -55,12 +57,11 @@ class Rank:
             reuse_freed_memory()
         store = next(dist.rendezvous(address, number, count, timeout=timedelta(seconds=seconds)))[0]
         call = os.environ.get("MANYHEADS_CALL", "")  # torchrun's store outlives each call from Python
-        notes = dist.PrefixStore(
-            call, store.clone()
-        )  # its own connection, since the main thread can block on the first
+        # The watchdog has its own connection, since the main thread can block on the first.
+        notes = dist.PrefixStore(call, store.clone())
         store = dist.PrefixStore(call, store)
         with watching(notes, number, count, seconds, lambda message: on_hang(Failure(message))):
-            if count > int(os.environ["LOCAL_WORLD_SIZE"]):  # beside NCCL too: saves use gloo
+            if count > local_count:  # beside NCCL too: saves use gloo
                 choose_gloo_interface(store, number, count)
             shared = dist.PrefixStore("default_pg", store)
             dist.init_process_group(
@@ -69,6 +70,7 @@ class Rank:
         return cls(number, Group.of_all(), backend, notes, on_hang)
 
     def work(self, work: RankWork[Result], layout: Layout, seconds: float) -> Result:
+        """Form the layout's grid, run `work` on it under the watchdog, and return its result once all ranks finish."""
         with watching(
             self.store, self.number, self.everyone.size, seconds, lambda message: self.on_hang(Failure(message))
         ):
@@ -79,11 +81,15 @@ class Rank:
 
 
 def ignore_renamed_collectives() -> None:
-    """torch 2.13 renames two, and 2.11 has only the old names. DeepSpeed calls them too."""
+    """Silence torch's warnings about the old names of collectives.
+
+    torch 2.13 renames two, and 2.11 has only the old names. DeepSpeed calls them too.
+    """
     warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated", FutureWarning)
 
 
 def as_failure(error: BaseException) -> Failure:
+    """Return any error as a `Failure` to report. An unexpected one becomes a `RankCrashed` that names this rank."""
     if isinstance(error, Failure):
         return error
     if isinstance(error, OSError) and is_refused_write(error):
