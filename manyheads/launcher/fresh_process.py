@@ -25,7 +25,10 @@ _calls = itertools.count()
 
 
 def in_fresh_process(work: Callable[[LocalJob], Result]) -> Result:
-    """What it prints goes to `sys.stderr`, so a notebook shows it. Ctrl-C has it save and stop, and is then raised."""
+    """Call `work` in a new Python process, and return its result or raise its `Failure`. `work` must pickle.
+
+    What it prints goes to `sys.stderr`, so a notebook shows it. Ctrl-C has it save and stop, and is then raised.
+    """
     variables = {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)), "MANYHEADS_CALL": str(next(_calls))}
     with tempfile.TemporaryFile() as file:  # the work goes in, and its outcome comes back
         _write(file, (seams.pack_user_classes(), work))
@@ -50,6 +53,7 @@ def in_fresh_process(work: Callable[[LocalJob], Result]) -> Result:
 
 
 def _relay(process: subprocess.Popen) -> None:
+    """Copy the process's output to `sys.stderr` until it ends. Ctrl-C is passed on to it, and raised after its end."""
     try:
         for line in cast(IO[str], process.stdout):
             print(line, end="", file=sys.stderr, flush=True)
@@ -60,6 +64,7 @@ def _relay(process: subprocess.Popen) -> None:
 
 
 def _write(file: IO[bytes], value: Any) -> None:
+    """Pickle a value at the start of the file, and rewind the file for its reader."""
     file.seek(0)
     pickle.dump(value, file)
     file.flush()
@@ -67,12 +72,14 @@ def _write(file: IO[bytes], value: Any) -> None:
 
 
 def _main(descriptor: int, parent: int) -> None:
+    """Be the fresh process: read the work from the open file, do it, write its outcome there, and exit."""
     end_with_parent(parent)
     let_waiting_threads_sleep()
     with os.fdopen(descriptor, "r+b") as file:
         classes, work = pickle.load(file)
         seams.unpack_user_classes(classes)
-        log_to_console((job := current_job()).rank)
+        job = current_job()
+        log_to_console(job.rank)
         try:
             with explained():
                 outcome = work(job)

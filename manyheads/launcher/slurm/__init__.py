@@ -1,1 +1,7 @@
-"""Runs as chains of SLURM jobs."""
+"""Runs as chains of SLURM jobs, each of which waits for the one before: translate, prepare, train and evaluate.
+
+Enter at `submit.py`, and read it first. `sweep.py` turns the command's arguments into runs, `cluster.py` reads the
+cluster file, and `scripts.py` writes the batch scripts. `chain.py` records, queues and cancels the jobs, and
+`status.py` reports on them. `one_command.py` queues a single command. All reach SLURM through `commands.py`, with the
+variables that `environment.py` lets through.
+"""

@@ -16,6 +16,8 @@ SHARED_STAGES = ("translate", "prepare")  # by all the runs of a sweep
 
 
 class Chain(Record):
+    """The record of the SLURM jobs that one submission queued, kept in the run's or the sweep's folder."""
+
     name: str  # ends each job's name; SLURM may give an old id to someone else's job
     nodes: int
     save_seconds: int
@@ -26,10 +28,15 @@ class Chain(Record):
 
     @staticmethod
     def file(folder: Path) -> Path:
+        """Return the path of the record in a run's or a sweep's folder."""
         return folder / "slurm" / "jobs.json"
 
     @classmethod
     def of(cls, folder: Path) -> "Chain | None":
+        """Read a folder's chain, or return None if the folder was never submitted.
+
+        A copy of a submitted folder has no jobs of its own: a run's gives None, and a sweep's keeps only its members.
+        """
         if not cls.file(folder).exists():
             return None
         chain = cls.read(cls.file(folder))
@@ -38,23 +45,25 @@ class Chain(Record):
         return chain.model_copy(update={"jobs": {}}) if chain.members else None
 
     def member(self, index: int) -> "Chain":
-        """One run of a sweep: its tasks of the arrays, and the prepare job that all share."""
+        """Return the chain of one run of a sweep: its tasks of the arrays, and the jobs that all the runs share."""
         jobs = {stage: job if stage in SHARED_STAGES else f"{job}_{index}" for stage, job in self.jobs.items()}
         folder = str(Path(self.folder, self.members[index]))
         return self.model_copy(update={"jobs": jobs, "logs": f"../{self.logs}", "members": [], "folder": folder})
 
     def queued(self) -> Iterator[tuple[str, str, QueuedJob]]:
-        """The stage, id and state of each job or task that SLURM still knows."""
+        """Yield the stage, id and state of each job or task that SLURM still knows."""
         for stage, job in self.jobs.items():
             for task, state in queued(job).items():
                 if state.name == job_name(stage, self.name):
                     yield stage, task, state
 
     def active(self) -> list[tuple[str, str, QueuedJob]]:
-        return [entry for entry in self.queued() if entry[2].is_active]
+        """Return the stage, id and state of each job or task that has not ended."""
+        return [(stage, task, state) for stage, task, state in self.queued() if state.is_active]
 
 
 def job_name(stage: str, name: str) -> str:
+    """Return the name that SLURM shows for one stage of the chain with this name."""
     return f"{stage}-{name}"
 
 
@@ -66,10 +75,9 @@ def queue_held(
     after_jobs: Collection[str] = (),
 ) -> None:
     """Submit each script to follow the one before, adding its id to `jobs`. The first is held until released."""
-    order = [
-        "--hold",
-        *[f"--dependency=afterok:{':'.join(after_jobs)}", "--kill-on-invalid-dep=yes"] * bool(after_jobs),
-    ]
+    order = ["--hold"]
+    if after_jobs:
+        order += [f"--dependency=afterok:{':'.join(after_jobs)}", "--kill-on-invalid-dep=yes"]
     for stage, script in scripts.items():
         jobs[stage] = sbatch(*order, str(script), options=options)
         after = "aftercorr" if is_sweep and stage == "train" else "afterok"
@@ -77,18 +85,26 @@ def queue_held(
 
 
 def cancel(folder: Path) -> str:
+    """End the active jobs of a run or a sweep, giving training time to save, and return a message for the user."""
     chain = Chain.of(folder)
     if chain is None:
         raise UserError(f"{folder} was never submitted: it has no slurm/jobs.json")
     if any("_" in job for job in chain.jobs.values()):  # the rest of the sweep needs its data
         chain.jobs = {stage: job for stage, job in chain.jobs.items() if stage not in SHARED_STAGES}
-    if not (active := chain.active()):
+    active = chain.active()
+    if not active:
         return f"{folder} has no job queued or running"
     for stage, job, state in reversed(active):
         # Plain scancel would leave only SLURM's KillWait, usually 30 s, to save in.
         gently = ["--batch", "--signal=USR2"] if (stage, state.state) == ("train", "RUNNING") else []
         with suppress(UserError):  # it has just ended
             call("scancel", *gently, job)
+    _wait_until_ended(chain)
+    return f"Cancelled {', '.join(job for _, job, _ in active)}. To go on from the last checkpoint, submit again"
+
+
+def _wait_until_ended(chain: Chain) -> None:
+    """Wait up to `save_seconds` for the jobs to end. Cancel outright any that is pending, or that outlasts the wait."""
     log.info("Waiting for the jobs to end; training has up to %d s to save", chain.save_seconds)
     deadline = time.monotonic() + chain.save_seconds
     while left := chain.active():
@@ -98,4 +114,3 @@ def cancel(folder: Path) -> str:
         if time.monotonic() > deadline:
             break
         time.sleep(1)
-    return f"Cancelled {', '.join(job for _, job, _ in active)}. To go on from the last checkpoint, submit again"

@@ -21,12 +21,16 @@ _OURS = "nodes|ntasks|ntasks-per-node|array|dependency|signal|requeue|no-requeue
 
 
 class Container(Section):
+    """The container that the jobs run Python in."""
+
     runtime: Literal["apptainer", "singularity", "pyxis"]
     image: Line
     mounts: list[Annotated[Line, Field(pattern=r"^[^,\x00-\x1f]+$")]] = []
 
 
 class Resources(Section):
+    """What a job asks SLURM for, apart from its nodes and GPUs."""
+
     partition: Line | None = None
     account: Line | None = None
     qos: Line | None = None
@@ -38,6 +42,7 @@ class Resources(Section):
 
     @model_validator(mode="after")
     def _extra_lines_are_extra(self) -> Self:
+        """Refuse an `sbatch` line that sets an option which manyheads sets itself."""
         for line in self.sbatch:
             if re.match(rf"--({_OURS})([= ]|$)|-[NnadoeJtHW]", line):
                 raise ValueError(f"sbatch: {line} is set by manyheads, from --nodes, --sweep or a key of this file")
@@ -45,10 +50,14 @@ class Resources(Section):
 
 
 class StepRequest(Resources):
+    """How the prepare or the evaluate job's request differs from the training job's."""
+
     nodes: Annotated[int, Field(gt=0, le=MOST_RANKS)] | None = None
 
 
 class Cluster(Resources):
+    """A cluster file: the training job's request, the nodes' hardware, and how to start and restart a job there."""
+
     time_limit: TimeLimit
     gpus_per_node: Annotated[int, Field(ge=0, le=MOST_RANKS_A_NODE)] = 0
     gpu_type: Line | None = None
@@ -73,25 +82,26 @@ class Cluster(Resources):
 
     @property
     def ranks(self) -> int:
-        """On each node."""
+        """The count of ranks on each node."""
         return self.ranks_per_node or self.gpus_per_node or 1
 
     @property
     def hardware(self) -> Hardware | None:
-        """If the file says enough of its GPUs to plan for them."""
+        """The hardware for the planner, or None if the file does not say enough of its GPUs."""
         name = self.gpu or (self.gpu_type if find_gpu(self.gpu_type or "") else None)
         if not (self.gpus_per_node and (name or self.gpu_memory)):
             return None
         return Hardware.of(name, self.gpu_memory, self.gpus_per_node, self.link_bandwidth, self.network_bandwidth)
 
     def request(self, stage: str) -> Resources:
-        """The training job's request, with the changes given for this stage."""
+        """Return what this stage's job asks for: the training job's request, with the changes given for the stage."""
         if stage in ("train", "translate"):
             return self
         return self.model_copy(update=getattr(self, stage).model_dump(exclude_unset=True, exclude={"nodes"}))
 
     @model_validator(mode="after")
     def _can_train(self) -> Self:
+        """Refuse a count of ranks that is not the count of GPUs, and a time limit that leaves no time to train."""
         if self.gpus_per_node and self.ranks != self.gpus_per_node:
             raise ValueError("ranks_per_node is for nodes with no GPU: with GPUs there is a rank for each")
         # SLURM may send its warning a minute early.
@@ -103,13 +113,13 @@ class Cluster(Resources):
 
 
 def load_cluster(name: str) -> Cluster:
-    """From a file, or from a shipped example by its name."""
+    """Read a cluster file from its path, or a shipped example by its name."""
     path = find_shipped(name, Path(name), shipped_folder("slurm") / "clusters", "cluster")
     return validate(Cluster, read_yaml(path), path)
 
 
 def _seconds(limit: str) -> int:
-    """SLURM's forms: M, M:S, H:M:S, D-H, D-H:M and D-H:M:S."""
+    """Return a time limit in seconds. SLURM's forms are M, M:S, H:M:S, D-H, D-H:M and D-H:M:S."""
     days, _, rest = limit.rpartition("-")
     parts = [int(part) for part in rest.split(":")]
     units = (3600, 60, 1) if days or len(parts) == 3 else (60, 1)

@@ -9,6 +9,8 @@ from manyheads.launcher.slurm.environment import environment
 
 
 class QueuedJob(NamedTuple):
+    """What `squeue` says of one job, or of one task of an array."""
+
     name: str
     state: str
     reason: str
@@ -16,12 +18,16 @@ class QueuedJob(NamedTuple):
 
     @property
     def is_active(self) -> bool:
+        """Whether the job has yet to end."""
         ended = "BOOT_FAIL CANCELLED COMPLETED DEADLINE FAILED NODE_FAIL OUT_OF_MEMORY PREEMPTED TIMEOUT"
         return self.state not in ended.split()
 
 
 def call(*command: str, stdin: str = "", options: Collection[str] = ()) -> str:
-    """Run a SLURM command, with no shell. `options` are those that its script sets. A refusal gives SLURM's reason."""
+    """Run a SLURM command, with no shell, and return its output. A refusal is raised with SLURM's reason.
+
+    `options` are those that its script sets, which the environment must not override.
+    """
     try:
         outcome = subprocess.run(
             command, input=stdin, capture_output=True, text=True, errors="replace", env=environment(options)
@@ -37,12 +43,13 @@ def call(*command: str, stdin: str = "", options: Collection[str] = ()) -> str:
 
 
 def sbatch(*arguments: str, options: Collection[str]) -> str:
-    """Gives the job's id."""
-    return call("sbatch", "--parsable", *arguments, options=options).split()[-1].partition(";")[0]
+    """Submit a batch script, and return the job's id."""
+    output = call("sbatch", "--parsable", *arguments, options=options)
+    return output.split()[-1].partition(";")[0]  # a cluster's name may follow the id
 
 
 def queued(job: str) -> dict[str, QueuedJob]:
-    """What SLURM still knows of a job, or of each task of an array, by id. It forgets ended jobs in minutes."""
+    """Return what SLURM still knows of a job, or of each task of an array, by id. It forgets ended jobs in minutes."""
     try:
         listing = call("squeue", "--noheader", "--array", "--states=all", f"--jobs={job}", "--format=%i|%j|%T|%r|%L")
     except UserError as error:

@@ -20,8 +20,14 @@ _VARIABLES = {  # where they are not named as the option is
 
 
 def environment(options: Collection[str]) -> dict[str, str]:
-    """Ours, less what would override these options of sbatch. So `SBATCH_ACCOUNT` serves if none is `--account`."""
-    long = [_SHORT.get(option, option) for option in options]
-    overriding = [f"SBATCH_{_VARIABLES.get(option, option[2:].upper().replace('-', '_'))}$" for option in long]
-    unwanted = re.compile("|".join([f"(?!{_OF_THE_CLUSTER}){_NOT_OURS}", _BREAK_THE_CHAIN, *overriding]))
+    """Return this process's environment, less what would mislead SLURM's commands or override these sbatch options.
+
+    So `SBATCH_ACCOUNT` serves if none of the options is `--account`.
+    """
+    patterns = [f"(?!{_OF_THE_CLUSTER}){_NOT_OURS}", _BREAK_THE_CHAIN]
+    for option in options:
+        long_option = _SHORT.get(option, option)
+        variable = _VARIABLES.get(long_option, long_option[2:].upper().replace("-", "_"))
+        patterns.append(f"SBATCH_{variable}$")
+    unwanted = re.compile("|".join(patterns))
     return {name: value for name, value in os.environ.items() if not unwanted.match(name)}

@@ -11,9 +11,13 @@ from manyheads.launcher.slurm.sweep import Runs
 
 
 def submit_command(arguments: Sequence[str], output: Path, cluster: Cluster, nodes: int) -> str:
-    """The script and the logs go in a folder beside the output."""
+    """Queue `manyheads` with these arguments as one job, and return a message that names the job and its log.
+
+    The script and the logs go in a folder beside the output.
+    """
     folder = Path(f"{output.absolute()}.slurm")
-    scripts, path = Scripts(Runs(folder, []), cluster, nodes), folder / "translate.sbatch"
+    scripts = Scripts(Runs(folder, []), cluster, nodes)
+    path = folder / "translate.sbatch"
     text = scripts.resumable(join(arguments))
     scripts.check_may_write([path])
     call("sbatch", "--test-only", stdin=text, options=scripts.options)

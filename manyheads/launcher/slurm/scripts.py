@@ -27,11 +27,15 @@ _MOST_READERS_A_NODE = 8  # each reads all the text
 
 
 class _Template(Template):
+    """A template whose placeholders start with `@@`, since a shell script is full of `$`."""
+
     delimiter = "@@"
 
 
 @dataclass(frozen=True)
 class Scripts:
+    """The maker of one submission's batch scripts, for these runs on this many nodes of a cluster."""
+
     runs: Runs
     cluster: Cluster
     nodes: int
@@ -46,11 +50,12 @@ class Scripts:
 
     @property
     def name(self) -> str:
+        """The folder's name, made safe to be part of a job's name."""
         return re.sub(r"[^A-Za-z0-9_.-]", "_", self.runs.folder.name)[:60]
 
     @cached_property
     def options(self) -> set[str]:
-        """Those of sbatch that the cluster file settles, for any of the jobs."""
+        """The names of the sbatch options that the scripts set, for any of the jobs."""
         gpus = self.cluster.gpus_per_node
         lines = [
             line
@@ -61,6 +66,7 @@ class Scripts:
 
     @property
     def _site_file(self) -> Path:
+        """The file with the cluster file's `env` and `setup`, which each script reads."""
         return self.runs.folder / "slurm" / "site.sh"
 
     def check_may_write(self, paths: Iterable[Path]) -> None:
@@ -80,12 +86,16 @@ class Scripts:
             write_text(path, text, is_private=True)
 
     def render(self, stage: str) -> str:
+        """Return the text of the batch script for a stage: translate, prepare, train or evaluate."""
         if stage == "translate":
             return self.resumable('prepare "$run/config.yaml" --model-work')
         return {"prepare": self._prepare, "train": self._train, "evaluate": self._evaluate}[stage]()
 
     def resumable(self, arguments: str) -> str:
-        """For decoding on every rank. It goes on from what it has written, so the job need only be requeued."""
+        """Return a batch script that runs `manyheads` with these arguments on every rank, to decode a corpus.
+
+        The command goes on from what it has written, so at its time limit the job need only be requeued.
+        """
         cluster = self.cluster
         requeue = f'((${{SLURM_RESTART_COUNT:-0}} < {_MOST_REQUEUES})) && scontrol requeue "$SLURM_JOB_ID"'
         commands = [
@@ -98,15 +108,15 @@ class Scripts:
         return self._fill("step", "translate", self.nodes, cluster.gpus_per_node, [signal], **values)
 
     def _prepare(self) -> str:
+        """Return the batch script that prepares the data, with no GPUs."""
         nodes = self.cluster.prepare.nodes or 1
         ranks = min(self.cluster.request("prepare").cpus_per_node or 1, _MOST_READERS_A_NODE)
-        commands = [
-            *["export CUDA_VISIBLE_DEVICES="] * (nodes > 1),
-            self._manyheads('prepare "$run/config.yaml"', nodes, ranks),
-        ]
+        commands = ["export CUDA_VISIBLE_DEVICES="] if nodes > 1 else []
+        commands.append(self._manyheads('prepare "$run/config.yaml"', nodes, ranks))
         return self._fill("step", "prepare", nodes, 0, [], purpose="Prepares the data", commands="\n".join(commands))
 
     def _train(self) -> str:
+        """Return the batch script that trains, and that is warned to save before its time limit."""
         cluster = self.cluster
         survival = [f"--signal=B:USR1@{cluster.save_seconds}"]
         settings = ("save_seconds", "meet_seconds", "max_retries", "max_stalls", "gpus_per_node", "min_bandwidth")
@@ -122,14 +132,14 @@ class Scripts:
         )
 
     def _evaluate(self) -> str:
-        """Without gradients and the optimizer's state, the weights need an eighth of training's memory."""
-        cluster, configs = self.cluster, self.runs.configs
+        """Return the batch script that averages the checkpoints and scores the result, on as few nodes as serve.
+
+        Without gradients and the optimizer's state, the weights need an eighth of training's memory.
+        """
+        cluster = self.cluster
+        configs = self.runs.configs
         nodes = cluster.evaluate.nodes or min(max(map(self._nodes_to_decode, configs)), self.nodes)
-        layouts = [decoding_layout(config, nodes * cluster.ranks) for config in configs]
-        tensor = math.gcd(*(layout.tensor for layout in layouts))  # one script serves all the runs of a sweep
-        most_ranks = max(layout.tensor * layout.pipeline for layout in layouts)
-        pipeline = min(most_ranks // tensor, *(config.model.depth for config in configs))
-        pipeline = math.gcd(pipeline, nodes * cluster.ranks // tensor)
+        tensor, pipeline = self._decoding_split(nodes * cluster.ranks)
         steps = ['average "$run"']
         if all(config.data.test or config.data.valid for config in configs):
             steps.append(f'evaluate "$run" --tensor {tensor} --pipeline {pipeline}')
@@ -138,9 +148,22 @@ class Scripts:
         purpose = "Averages the checkpoints and scores the result"
         return self._fill("step", "evaluate", nodes, gpus, [], purpose=purpose, commands=commands)
 
+    def _decoding_split(self, ranks: int) -> tuple[int, int]:
+        """Return the tensor and pipeline degrees to decode with. One script serves all the runs of a sweep."""
+        configs = self.runs.configs
+        layouts = [decoding_layout(config, ranks) for config in configs]
+        tensor = math.gcd(*(layout.tensor for layout in layouts))
+        most_ranks = max(layout.tensor * layout.pipeline for layout in layouts)
+        pipeline = min(most_ranks // tensor, *(config.model.depth for config in configs))
+        return tensor, math.gcd(pipeline, ranks // tensor)
+
     def _nodes_to_decode(self, config: Config) -> int:
-        """The least power of two whose GPUs the 16-bit weights leave half empty."""
-        if not (hardware := self.cluster.hardware):
+        """Return the fewest nodes, as a power of two, whose GPUs the 16-bit weights leave half empty.
+
+        The doubling stops once it reaches the training job's nodes. With unknown GPUs, the answer is 1.
+        """
+        hardware = self.cluster.hardware
+        if not hardware:
             return 1
         nodes = 1
         while nodes < self.nodes:
@@ -151,38 +174,58 @@ class Scripts:
 
     @staticmethod
     def _manyheads(arguments: str, nodes: int, ranks_per_node: int) -> str:
+        """Return the script's line that runs `manyheads` with these arguments, on one node or on all of several."""
         if nodes > 1:
             return f"on_all_nodes {ranks_per_node} {arguments}"
         return f'"${{srun[@]}}" "${{python[@]}}" -m manyheads {arguments}'
 
-    def _fill(self, template: str, stage: str, nodes: int, gpus: int, more: list[str], **values: str) -> str:
-        cluster, request = self.cluster, self.cluster.request(stage)
-        srun, python = ["srun", "--export=ALL"], [cluster.python or ("python" if cluster.container else sys.executable)]
-        if request.cpus_per_node:  # some versions of srun do not inherit it from sbatch
-            srun.append(f"--cpus-per-task={request.cpus_per_node}")
-        if (container := cluster.container) and container.runtime == "pyxis":
-            srun.append(f"--container-image={container.image}")
-            srun += [f"--container-mounts={','.join(container.mounts)}"] if container.mounts else []
-        elif container:
-            binds = [f"--bind={mount}" for mount in container.mounts]
-            python = [container.runtime, "exec", *(["--nv"] if gpus else []), *binds, container.image, *python]
+    def _fill(self, template: str, stage: str, nodes: int, gpus: int, extra_options: list[str], **values: str) -> str:
+        """Return a stage's script from the named template. `values` fill the placeholders that only that one has."""
+        cluster = self.cluster
+        options = [*self._directives(stage, nodes, gpus), *extra_options, *cluster.request(stage).sbatch]
         configs = self.runs.configs[:1] if stage in SHARED_STAGES else self.runs.configs
-        adoption = [f'cp "$run/{DEFERRED_CONFIG}" "$run/config.yaml"'] if self.defers_config else []
-        site = [f"source {quote(str(self._site_file))}"] if cluster.env or cluster.setup else []
+        setup = self._exports(stage, nodes)
+        if self.defers_config:
+            setup.append(f'cp "$run/{DEFERRED_CONFIG}" "$run/config.yaml"')
+        if cluster.env or cluster.setup:
+            setup.append(f"source {quote(str(self._site_file))}")
         text = (shipped_folder("slurm") / "templates" / f"{template}.sbatch").read_text()
         return _Template(text).substitute(
-            directives="\n".join(
-                f"#SBATCH {line}" for line in [*self._directives(stage, nodes, gpus), *more, *request.sbatch]
-            ),
+            directives="\n".join(f"#SBATCH {option}" for option in options),
             runs="\n".join(f"    {quote(str(config.run_dir))}" for config in configs),
-            setup="\n".join([*self._exports(stage, nodes), *adoption, *site]),
-            srun=join(srun),
-            python=join(python),
+            setup="\n".join(setup),
+            srun=join(self._srun_command(stage)),
+            python=join(self._python_command(gpus)),
             **values,
         )
 
+    def _srun_command(self, stage: str) -> list[str]:
+        """Return the words of the `srun` that starts a stage's tasks, in the container if that is Pyxis's."""
+        words = ["srun", "--export=ALL"]
+        cpus = self.cluster.request(stage).cpus_per_node
+        if cpus:  # some versions of srun do not inherit it from sbatch
+            words.append(f"--cpus-per-task={cpus}")
+        container = self.cluster.container
+        if container and container.runtime == "pyxis":
+            words.append(f"--container-image={container.image}")
+            if container.mounts:
+                words.append(f"--container-mounts={','.join(container.mounts)}")
+        return words
+
+    def _python_command(self, gpus: int) -> list[str]:
+        """Return the words that start Python on a node, in the container if that is Apptainer's or Singularity's."""
+        container = self.cluster.container
+        python = self.cluster.python or ("python" if container else sys.executable)
+        if not container or container.runtime == "pyxis":
+            return [python]
+        gpu_flags = ["--nv"] if gpus else []
+        binds = [f"--bind={mount}" for mount in container.mounts]
+        return [container.runtime, "exec", *gpu_flags, *binds, container.image, python]
+
     def _directives(self, stage: str, nodes: int, gpus: int) -> list[str]:
-        request, is_array = self.cluster.request(stage), self.runs.is_sweep and stage not in SHARED_STAGES
+        """Return the sbatch options that manyheads sets for a stage's job, with this many GPUs on each node."""
+        request = self.cluster.request(stage)
+        is_array = self.runs.is_sweep and stage not in SHARED_STAGES
         logs = Path(str(self.runs.folder).replace("%", "%%")) / "logs"
         options = {
             "job-name": job_name(stage, self.name),
@@ -190,11 +233,11 @@ class Scripts:
             "account": request.account,
             "qos": request.qos,
             "constraint": request.constraint,
-            "array": is_array and f"0-{len(self.runs.configs) - 1}",
+            "array": f"0-{len(self.runs.configs) - 1}" if is_array else None,
             "nodes": nodes,
             "ntasks-per-node": 1,
             "cpus-per-task": request.cpus_per_node,
-            "gres": gpus and ":".join(filter(None, ["gpu", self.cluster.gpu_type, str(gpus)])),
+            "gres": ":".join(filter(None, ["gpu", self.cluster.gpu_type, str(gpus)])) if gpus else None,
             "mem": request.memory,
             "time": request.time_limit,
             "output": logs / f"{stage}-{'%A_%a' if is_array else '%j'}.out",
@@ -203,6 +246,7 @@ class Scripts:
         return [*(f"--{name}={_for_sbatch(str(value))}" for name, value in options.items() if value), "--requeue"]
 
     def _exports(self, stage: str, nodes: int) -> list[str]:
+        """Return the `export` lines of the variables that manyheads sets for a stage's job."""
         cluster = self.cluster
         variables = {"MANYHEADS_CACHE": str(cache_folder().absolute()), "PYTHONUNBUFFERED": "1"}
         if stage in ("train", "translate") and cluster.cpus_per_node:
@@ -215,5 +259,8 @@ class Scripts:
 
 
 def _for_sbatch(value: str) -> str:
-    """sbatch reads quotes much as a shell does, but takes a backslash as an escape inside them too."""
+    """Return a value quoted for an #SBATCH line.
+
+    sbatch reads quotes much as a shell does, but takes a backslash as an escape inside them too.
+    """
     return quote(value.replace("\\", "\\\\"))

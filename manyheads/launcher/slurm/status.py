@@ -27,26 +27,41 @@ _RECENT_ROWS = 20
 
 
 def statuses(folder: Path) -> list[dict[str, Any]]:
-    """One for a run, and one for each member of a sweep."""
+    """Return the status of a run, or that of each member of a sweep, as values for JSON."""
     chain = Chain.of(folder)
-    return [_status(folder / member) for member in chain.members] if chain and chain.members else [_status(folder)]
+    if chain and chain.members:
+        return [_status(folder / member) for member in chain.members]
+    return [_status(folder)]
 
 
 def _status(folder: Path) -> dict[str, Any]:
-    run, chain = RunFolder(folder), Chain.of(folder)
+    """Return one run's state, jobs, progress, scores and last error, as values for JSON."""
+    run = RunFolder(folder)
+    chain = Chain.of(folder)
     config = run.read_config(WITHOUT_WATCHERS)
-    train, chief = config.train, next(iter(config.scores))
-    rows, saved = read_metrics(run / METRICS_FILE), saved_progress(run)
+    train = config.train
+    chief = next(iter(config.scores))
+    rows = read_metrics(run / METRICS_FILE)
+    saved = saved_progress(run)
     latest = {tag: value for row in rows for tag, value in row.items()}
     step = max([latest.get("step", 0), *saved])
     is_trained = bool(saved) and saved[max(saved)].is_finished(config)
     jobs = _jobs(chain) if chain else {}
     scores = _scores(run, step)
-    damage, divergence = _damage(run, is_trained), saved[max(saved)].divergence if is_trained else None
-    result = "damaged" if damage else "diverged" if divergence else "finished" if scores else "trained"
+    damage = _damage(run, is_trained)
+    divergence = saved[max(saved)].divergence if is_trained else None
+    if damage:
+        result = "damaged"
+    elif not is_trained:
+        result = None
+    elif divergence:
+        result = "diverged"
+    else:
+        result = "finished" if scores else "trained"
+    is_held = (run / ".lease").exists() and not chain
     return {
         "run": str(folder),
-        "state": _state(jobs, result if damage or is_trained else None, (run / ".lease").exists() and not chain),
+        "state": _state(jobs, result, is_held),
         "jobs": jobs,
         "step": step,
         "steps": train.steps,
@@ -64,7 +79,7 @@ def _status(folder: Path) -> dict[str, Any]:
 
 
 def _scores(run: RunFolder, step: int) -> dict[str, dict]:
-    """Return those of the run's model as it is now."""
+    """Return the stored scores of the run's model by test set, or none if the model is older than this step."""
     with suppress(UserError):
         model = ModelFolder.find(run.path)
         if model.card.trained_to >= step:
@@ -73,23 +88,34 @@ def _scores(run: RunFolder, step: int) -> dict[str, dict]:
 
 
 def _damage(run: RunFolder, is_trained: bool) -> str | None:
-    """Of the newest checkpoint, or else of the averaged model."""
-    found = [damage_of(run.checkpoint(step), to_resume=not is_trained) for step in run.steps()[-1:]]
-    return next(filter(None, found), None) or (damage_of(run / "model") if (run / "model").exists() else None)
+    """Return what is damaged in the newest checkpoint, or else in the averaged model, or None if both are sound."""
+    steps = run.steps()
+    if steps:
+        damage = damage_of(run.checkpoint(steps[-1]), to_resume=not is_trained)
+        if damage:
+            return damage
+    return damage_of(run / "model") if (run / "model").exists() else None
 
 
 def _jobs(chain: Chain) -> dict[str, dict[str, Any]]:
+    """Return each stage's job id and state. One that SLURM has forgotten is ENDED; with no `squeue`, it is UNKNOWN."""
     can_ask = which("squeue")
     jobs = {
         stage: {"id": job, "state": "ENDED" if can_ask else "UNKNOWN", "active": False}
         for stage, job in chain.jobs.items()
     }
-    for stage, _, job in chain.queued() if can_ask else []:
+    if not can_ask:
+        return jobs
+    for stage, _, job in chain.queued():
         jobs[stage] |= {"state": job.state, "active": job.is_active, "reason": job.reason, "time_left": job.time_left}
     return jobs
 
 
 def _state(jobs: dict[str, dict[str, Any]], result: str | None, is_held: bool) -> str:
+    """Return a few words on what the run is doing: by its first active job, or else by its `result` if it has one.
+
+    `is_held` says that a run which was never submitted has a lease file, as it does while training or after a kill.
+    """
     for stage, job in jobs.items():
         if job["active"]:
             doing = {
@@ -107,6 +133,7 @@ def _state(jobs: dict[str, dict[str, Any]], result: str | None, is_held: bool) -
 
 
 def _seconds_left(rows: list[dict], steps: int) -> int | None:
+    """Estimate the seconds that this many steps will take, by the latest timed rows of metrics if there are any."""
     timed = [row for row in rows if row.get("speed/tokens_per_second") and row.get("train/tokens")][-_RECENT_ROWS:]
     if not timed:
         return None
@@ -114,32 +141,43 @@ def _seconds_left(rows: list[dict], steps: int) -> int | None:
 
 
 def _read(path: Path) -> str:
+    """Return a file's text after a line break, so that its first line is like the others. A missing file is empty."""
     return "\n" + path.read_text(errors="replace") if path.exists() else ""
 
 
 def _log(folder: Path, chain: Chain, stage: str) -> str:
+    """Return the text of the log of a stage's job."""
     return _read(folder / chain.logs / f"{stage}-{chain.jobs.get(stage)}.out")
 
 
 def _last_error(folder: Path, chain: Chain | None) -> str | None:
-    """Of the last attempt that had one, its first error: those after it are mostly its echoes."""
+    """Return the error in the run's logs that best explains its latest failure, if there is one.
+
+    Of SLURM's last attempt that had one, it is the first error: those after it are mostly its echoes. For a run that
+    was never submitted, it is the last error of the training log.
+    """
     if chain is None:
-        return next(reversed(re.findall(r"(?m)^\S+ \S+ ERROR (.*)", _read(folder / "logs" / "train.log"))), None)
+        logged = re.findall(r"(?m)^\S+ \S+ ERROR (.*)", _read(folder / "logs" / "train.log"))
+        return logged[-1] if logged else None
     for stage in reversed(chain.jobs):
         for attempt in reversed(_log(folder, chain, stage).split(_ATTEMPT_HEADING)):
             # After a stop that was asked for, srun's complaints mean nothing.
-            slurms = [] if "\nSaved step" in attempt else re.findall(_SLURMS_ERROR, attempt)
-            if errors := re.findall(_OUR_ERROR, attempt) or slurms:
+            slurm_errors = [] if "\nSaved step" in attempt else re.findall(_SLURMS_ERROR, attempt)
+            errors = re.findall(_OUR_ERROR, attempt) or slurm_errors
+            if errors:
                 causes = [error for error in errors if not re.search("Connection (closed|reset)", error)]
                 return (causes or errors)[0]
     return None
 
 
 def describe(status: dict[str, Any]) -> str:
+    """Return one run's status as a text table, without the lines that have nothing to say."""
+
     def shown(key: str, form: str) -> str | None:
         return None if status[key] is None else form.format(status[key])
 
-    chief, title = status["score"], title_of(status["score"])
+    chief = status["score"]
+    title = title_of(chief)
     lines = {"run": status["run"], "state": status["state"]}
     for stage, job in status["jobs"].items():
         detail = {"PENDING": " ({reason})", "RUNNING": ", {time_left} to its limit"}.get(job["state"], "")
@@ -155,4 +193,4 @@ def describe(status: dict[str, Any]) -> str:
         "problem": status["problem"],
         "last error": status["last_error"],
     }
-    return tabulate([line for line in lines.items() if line[1]], tablefmt="plain", disable_numparse=True)
+    return tabulate([(label, text) for label, text in lines.items() if text], tablefmt="plain", disable_numparse=True)

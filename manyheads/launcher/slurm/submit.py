@@ -12,6 +12,7 @@ from manyheads.checkpoint.damage import check_can_resume
 from manyheads.checkpoint.run_folder import RunFolder
 from manyheads.checkpoint.test_sets import read_test_sets
 from manyheads.config.corpora import Translated
+from manyheads.config.resolved import DataSpec
 from manyheads.config.run_record import write_record
 from manyheads.config.schema import Config
 from manyheads.data.corpora.corpus import training_corpora, validation_corpora
@@ -36,18 +37,26 @@ _QUICK_TO_READ_BYTES = 64 << 20  # larger training text is left to the prepare j
 
 
 def submit(runs: Runs, cluster: Cluster, nodes: int | None, dry_run: bool, force: bool) -> str:
+    """Check the runs, write their configs and batch scripts, queue the jobs, and return a message for the user.
+
+    Other runs whose models these need are submitted first. With `dry_run` nothing is queued, and the message has the
+    scripts. With `force`, a layout is submitted even if it is estimated not to fit.
+    """
     previous = Chain.of(runs.folder)
-    nodes = nodes or (previous.nodes if previous else _fewest_nodes(runs, cluster))
+    if not nodes:
+        nodes = previous.nodes if previous else _fewest_nodes(runs, cluster)
     unplanned = [config for config in runs.configs if not config.parallel.auto]  # the planner checks its own choices
     runs = runs._replace(configs=[_planned(config, cluster, nodes) for config in runs.configs])
     defers_config = dry_run and any(RunFolder(config.run_dir).has_weights for config in runs.configs)
     scripts = Scripts(runs, cluster, nodes, defers_config)
     is_prepared = _check(runs, nodes * cluster.ranks, cluster.hardware, [] if force else unplanned, dry_run)
-    if untrained := [config for config in runs.configs if not is_trained(config)]:
+    untrained = [config for config in runs.configs if not is_trained(config)]
+    if untrained:
         announce_forecast(untrained[0], len(untrained))
     for config in untrained:
         check_can_resume(RunFolder(config.run_dir))
-    others, has_model_work = configs_needed(runs.configs[0]), bool(pending(runs.configs[0]))
+    others = configs_needed(runs.configs[0])
+    has_model_work = bool(pending(runs.configs[0]))
     needed = {
         "translate": has_model_work,
         "prepare": not is_prepared,
@@ -61,11 +70,12 @@ def submit(runs: Runs, cluster: Cluster, nodes: int | None, dry_run: bool, force
         for text in texts.values():
             call("sbatch", "--test-only", stdin=text, options=scripts.options)
 
-    said = [
-        f"{other.run_dir}: {submit(Runs(other.run_dir, [other]), cluster, nodes, dry_run, force)}"
-        for other in others
-        if not _last_job(other) and not (is_trained(other) and (other.run_dir / "model").exists())
-    ]
+    said = []
+    for other in others:
+        if _last_job(other.run_dir) or (is_trained(other) and (other.run_dir / "model").exists()):
+            continue
+        message = submit(Runs(other.run_dir, [other]), cluster, nodes, dry_run, force)
+        said.append(f"{other.run_dir}: {message}")
     (runs.folder / "slurm").mkdir(parents=True, exist_ok=True)
     with Lease(runs.folder / "slurm" / ".lease", wait=True):
         if not dry_run or which("squeue"):
@@ -74,23 +84,31 @@ def submit(runs: Runs, cluster: Cluster, nodes: int | None, dry_run: bool, force
         scripts.write({paths[stage]: text for stage, text in texts.items()})
         if dry_run:
             return "\n".join([*said, *(f"==> {paths[stage]} <==\n{text}" for stage, text in texts.items())])
-        jobs = _queue(runs, scripts, paths, [*filter(None, map(_last_job, others))])
+        last_jobs = [_last_job(other.run_dir) for other in others]
+        jobs = _queue(runs, scripts, paths, after_jobs=[job for job in last_jobs if job])
     queued = ", ".join(f"{stage} as job {job}" for stage, job in jobs.items())
     return "\n".join([*said, f"Queued {queued}.\nTo follow it: manyheads status {quote(str(runs.folder))}"])
 
 
-def _last_job(config: Config) -> str | None:
-    """Of a run that is queued or running."""
-    chain = Chain.of(config.run_dir)
-    return next((job for _, job, _ in reversed(chain.active())), None) if chain and which("squeue") else None
+def _last_job(run_dir: Path) -> str | None:
+    """Return the id of a run's last job that is queued or running, or None if there is none or no `squeue` to ask."""
+    chain = Chain.of(run_dir)
+    if not (chain and which("squeue")):
+        return None
+    jobs = [job for _, job, _ in chain.active()]
+    return jobs[-1] if jobs else None
 
 
 def _fewest_nodes(runs: Runs, cluster: Cluster) -> int:
+    """Return the fewest nodes that hold the first run's layout, taking `data: auto` as 1."""
     parallel = runs.configs[0].parallel
-    return -(-parallel.tensor * parallel.pipeline * (1 if parallel.data == "auto" else parallel.data) // cluster.ranks)
+    data = 1 if parallel.data == "auto" else parallel.data
+    ranks = parallel.tensor * parallel.pipeline * data
+    return -(-ranks // cluster.ranks)  # rounded up
 
 
 def _planned(config: Config, cluster: Cluster, nodes: int) -> Config:
+    """Return the config with `parallel: auto` settled for this many nodes, if it asks for that and they have GPUs."""
     if not (config.parallel.auto and cluster.gpus_per_node):
         return config
     if cluster.hardware is None:
@@ -100,34 +118,8 @@ def _planned(config: Config, cluster: Cluster, nodes: int) -> Config:
 
 def _check(runs: Runs, ranks: int, hardware: Hardware | None, must_fit: list[Config], dry_run: bool) -> bool:
     """Refuse runs that cannot work, and those of `must_fit` that will not fit. Return whether all data is prepared."""
-    first = runs.configs[0]
-    if runs.is_sweep and RunFolder(runs.folder).config_file.exists():
-        raise UserError(f"{runs.folder} holds a single run: give the sweep a run_dir of its own")
-    if not runs.is_sweep and (chain := Chain.of(runs.folder)) and chain.members:
-        raise UserError(
-            f"{runs.folder} holds a sweep: submit it with the same configs and --sweep, or set another run_dir"
-        )
-    tokenizers = [check_run(config) for config in runs.configs]
-    manifest = None
-    fetch_prepared(first.resolved_data, first.data_dir)
-    coming = {
-        each.data_dir: each for config in runs.configs for each in config.after(RunFolder(config.run_dir).last_step())
-    }
-    missing = [
-        each for folder, each in ({first.data_dir: first} | coming).items() if not (folder / MANIFEST_FILE).exists()
-    ]
-    if (first.data_dir / MANIFEST_FILE).exists():
-        with advice_on_other_data(first):
-            is_in_use = first.data_dir in coming
-            manifest = (
-                check_prepared(first.resolved_data, first.data_dir, tokenizers[0])
-                if is_in_use
-                else Manifest.of(first.data_dir)
-            )
-            if not RunFolder(first.run_dir).steps():
-                check_models_are_the_same(first, manifest)
-    for each in missing:
-        check_inputs(each.resolved_data, each.data_dir)
+    _check_folder(runs)
+    manifest, unprepared = _check_data(runs)
     for config in runs.configs:
         if manifest:
             check_same_data(config)
@@ -137,15 +129,58 @@ def _check(runs: Runs, ranks: int, hardware: Hardware | None, must_fit: list[Con
     if not dry_run:  # this downloads: compute nodes often cannot
         for config in runs.configs:
             read_test_sets(config)
-        for config in {each.score.model_dump_json(): each for each in runs.configs}.values():
+        by_scoring = {config.score.model_dump_json(): config for config in runs.configs}
+        for config in by_scoring.values():
             try_metrics(config)
-        for each in missing:
-            _read_text(each)
-    return not missing
+        for config in unprepared:
+            _read_text(config.resolved_data)
+    return not unprepared
 
 
-def _read_text(config: Config) -> None:
-    for corpus in [*training_corpora(config.resolved_data), *validation_corpora(config.resolved_data)]:
+def _check_folder(runs: Runs) -> None:
+    """Refuse a sweep in the folder of a single run, and a single run in the folder of a sweep."""
+    if runs.is_sweep:
+        if RunFolder(runs.folder).config_file.exists():
+            raise UserError(f"{runs.folder} holds a single run: give the sweep a run_dir of its own")
+        return
+    chain = Chain.of(runs.folder)
+    if chain and chain.members:
+        raise UserError(
+            f"{runs.folder} holds a sweep: submit it with the same configs and --sweep, or set another run_dir"
+        )
+
+
+def _check_data(runs: Runs) -> tuple[Manifest | None, list[Config]]:
+    """Check each run's config, fetch any prepared data, and check that data or else the inputs to prepare it from.
+
+    Return the first run's manifest if its data is prepared, and a config for each data folder that is not.
+    """
+    first = runs.configs[0]
+    tokenizers = [check_run(config) for config in runs.configs]
+    fetch_prepared(first.resolved_data, first.data_dir)
+    coming = {}  # the configs of the phases that are yet to be trained, by their data's folder
+    for config in runs.configs:
+        for phase in config.after(RunFolder(config.run_dir).last_step()):
+            coming[phase.data_dir] = phase
+    by_folder = {first.data_dir: first} | coming
+    unprepared = [config for folder, config in by_folder.items() if not (folder / MANIFEST_FILE).exists()]
+    manifest = None
+    if (first.data_dir / MANIFEST_FILE).exists():
+        with advice_on_other_data(first):
+            if first.data_dir in coming:
+                manifest = check_prepared(first.resolved_data, first.data_dir, tokenizers[0])
+            else:
+                manifest = Manifest.of(first.data_dir)
+            if not RunFolder(first.run_dir).steps():
+                check_models_are_the_same(first, manifest)
+    for config in unprepared:
+        check_inputs(config.resolved_data, config.data_dir)
+    return manifest, unprepared
+
+
+def _read_text(data: DataSpec) -> None:
+    """Read through each small training and validation corpus, and check languages, so that faults show up now."""
+    for corpus in [*training_corpora(data), *validation_corpora(data)]:
         if corpus.size() < _QUICK_TO_READ_BYTES:
             if isinstance(corpus.entry, Translated):
                 deque(corpus.texts_to_translate(), maxlen=0)
@@ -156,8 +191,12 @@ def _read_text(config: Config) -> None:
 
 
 def _refuse_if_active(runs: Runs) -> None:
+    """Refuse to submit while the folder, or any of its runs, has a job that is queued or running."""
     for folder in dict.fromkeys([runs.folder, *(config.run_dir for config in runs.configs)]):
-        for stage, job, state in chain.active() if (chain := Chain.of(folder)) else []:
+        chain = Chain.of(folder)
+        active = chain.active() if chain else []
+        if active:
+            stage, job, state = active[0]
             raise UserError(
                 f"{folder} is already queued or running: its {stage} job {job} is {state.state}. "
                 f"Wait, or end it with: manyheads cancel {quote(str(folder))}"
@@ -165,6 +204,7 @@ def _refuse_if_active(runs: Runs) -> None:
 
 
 def _write_configs(runs: Runs, defers_config: bool) -> None:
+    """Make the folders that the jobs need, and write each run's config: if deferred, aside for a script to adopt."""
     (runs.folder / "logs").mkdir(exist_ok=True)  # SLURM fails a job whose log folder is missing
     for config in runs.configs:
         run = RunFolder(config.run_dir)
@@ -177,6 +217,10 @@ def _write_configs(runs: Runs, defers_config: bool) -> None:
 
 
 def _queue(runs: Runs, scripts: Scripts, paths: dict[str, Path], after_jobs: list[str]) -> dict[str, str]:
+    """Queue the scripts to follow `after_jobs`, record the chain, release it, and return the job ids by stage.
+
+    If anything fails on the way, the jobs that were queued are cancelled.
+    """
     chain = Chain(
         name=scripts.name,
         nodes=scripts.nodes,

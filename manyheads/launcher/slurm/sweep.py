@@ -19,15 +19,22 @@ _SweepFile = RootModel[Annotated[dict[FileName, list[str]], Field(min_length=1)]
 
 
 class Runs(NamedTuple):
+    """What one submission trains: a single run, or the runs of a sweep."""
+
     folder: Path  # holds the scripts and logs: the run's own, or the one around a sweep's runs
     configs: list[Config]
 
     @property
     def is_sweep(self) -> bool:
+        """Whether the runs have folders of their own, within `folder`."""
         return any(config.run_dir != self.folder for config in self.configs)
 
 
 def plan_runs(arguments: Sequence[str], sweeps: Sequence[str], change: bool = False) -> Runs:
+    """Return the runs that `submit`'s arguments ask for: one for each config and each combination of swept values.
+
+    `arguments` are the names of configs, and `key=value` overrides for all of them.
+    """
     names = [arguments[0], *(word for word in arguments[1:] if "=" not in word)]
     overrides = [word for word in arguments[1:] if "=" in word]
     first = load_run_config(names[0], overrides, change)
@@ -36,7 +43,8 @@ def plan_runs(arguments: Sequence[str], sweeps: Sequence[str], change: bool = Fa
 
     configs: dict[str, Config] = {}
     for name, variants in product(names, product(*map(_variants, sweeps))):
-        parts = ([Path(name).stem] if names[1:] else []) + [label for label, _ in variants]
+        parts = [Path(name).stem] if len(names) > 1 else []
+        parts += [label for label, _ in variants]
         settings = [setting for _, changes in variants for setting in changes]
         label = re.sub(r"[^\w.=+-]|^\.", "_", "+".join(parts))
         if label in (*configs, "data", "logs", "slurm"):
@@ -48,7 +56,10 @@ def plan_runs(arguments: Sequence[str], sweeps: Sequence[str], change: bool = Fa
 
 
 def _variants(sweep: str) -> list[tuple[str, list[str]]]:
-    """Each one's label and overrides: from `key=a,b`, or from a file or shipped sweep of `label: [overrides]`."""
+    """Return the label and the overrides of each variant that one `--sweep` names.
+
+    It is `key=a,b`, or a file or shipped sweep of `label: [overrides]`.
+    """
     key, _, values = sweep.partition("=")
     if values and key not in ("run_dir", "data.dir"):
         settings = [f"{key}={value}" for value in re.split(r",(?![^\[]*\])", values)]  # not at a comma inside [...]
@@ -62,6 +73,8 @@ def _variants(sweep: str) -> list[tuple[str, list[str]]]:
 
 
 def _check_data_is_shared(configs: list[Config]) -> None:
+    """Refuse a sweep whose runs differ in a setting that decides the prepared data."""
+
     def data_settings(config: Config) -> dict[str, object]:
         settings = {
             f"data.{key}": value
