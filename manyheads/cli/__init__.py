@@ -1,4 +1,9 @@
-"""The `manyheads` command, with one file for each of its own. They import as they run, so that `--help` is quick."""
+"""The `manyheads` command line, with one file for each command, named after it.
+
+Enter at `main` here, which runs every command within a job and reports its failure. Read `options.py` first, for the
+options that commands share, and then a short command such as `run.py`. A command imports what it needs as it runs, so
+that `--help` is quick. The manual's reference of commands is generated from the docstrings and help texts.
+"""
 
 from pkgutil import resolve_name
 
@@ -17,12 +22,16 @@ import_ extend trim prune export verify plan rehearse submit status cancel examp
 
 
 class _Commands(click.Group):
+    """The group of commands, which lists them in the order of `_COMMANDS` and runs each within the current job."""
+
     def list_commands(self, context: click.Context) -> list[str]:
         return list(self.commands)
 
     def invoke(self, context: click.Context) -> None:
+        """Run the chosen command with the current job as the context's object. Report any failure, and exit."""
         let_waiting_threads_sleep()
-        job = context.obj = current_job()
+        job = current_job()
+        context.obj = job
         log_to_console(job.rank)
         try:
             with explained():

@@ -1,3 +1,5 @@
+"""The `manyheads average` command."""
+
 from pathlib import Path
 
 import click
@@ -9,8 +11,8 @@ from manyheads.ranks.job import LocalJob
 
 @click.command()
 @click.argument("run_dir", type=PATH)
-@click.option("--last", type=COUNT, metavar="N", help="The last N checkpoints.")
-@click.option("--best", type=COUNT, metavar="N", help="The N with the best validation scores.")
+@click.option("--last", type=COUNT, metavar="N", help="Average the last N checkpoints.")
+@click.option("--best", type=COUNT, metavar="N", help="Average the N checkpoints with the best validation scores.")
 @click.pass_obj
 def average(job: LocalJob, run_dir: Path, last: int | None, best: int | None) -> None:
     """Average checkpoints into RUN_DIR/model. A choice by --last or --best holds for later commands too."""

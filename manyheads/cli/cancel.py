@@ -1,3 +1,5 @@
+"""The `manyheads cancel` command."""
+
 from pathlib import Path
 
 import click

@@ -1,19 +1,24 @@
+"""The `manyheads compare` command."""
+
 import json
 from pathlib import Path
 from typing import Any
 
 import click
 
-from manyheads.cli.options import (
-    PATH,
-    say,
-    scoring_options,
-)
+from manyheads.cli.options import PATH, say, scoring_options
 from manyheads.errors import UserError
 
 
 @click.command()
-@click.option("--hyp", "hyps", type=PATH, required=True, multiple=True, help="The baseline, then each other system.")
+@click.option(
+    "--hyp",
+    "hyps",
+    type=PATH,
+    required=True,
+    multiple=True,
+    help="Read a system's translations from this file. Give it first for the baseline, then for each other system.",
+)
 @scoring_options
 def compare(hyps: tuple[Path, ...], tokenize: str | None, ter: bool, as_json: bool, **files: Any) -> None:
     """Test whether systems differ, by sacreBLEU's paired bootstrap."""
@@ -24,7 +29,8 @@ def compare(hyps: tuple[Path, ...], tokenize: str | None, ter: bool, as_json: bo
 
     if len(hyps) < 2:
         raise UserError("give --hyp at least twice: the baseline, then each system to compare with it")
-    wanted = validate(ScoreConfig, {"tokenize": tokenize, "ter": ter}, "compare")
+    score_config = validate(ScoreConfig, {"tokenize": tokenize, "ter": ter}, "compare")
     systems, references = read_for_scoring(hyps, **files)
-    result = significance.compare(list(zip(map(str, hyps), systems, strict=True)), references, files["lang"], wanted)
+    named_systems = list(zip(map(str, hyps), systems, strict=True))
+    result = significance.compare(named_systems, references, files["lang"], score_config)
     say(json.dumps(result) if as_json else significance.describe_comparison(result))

@@ -1,3 +1,5 @@
+"""The `manyheads example` command."""
+
 import click
 
 from manyheads.errors import UserError
@@ -9,7 +11,8 @@ def example(name: str | None) -> None:
     """Print a shipped config, sweep, cluster file or batch script, to copy and edit. Or list their names."""
     from manyheads.config.loading import shipped_folder
 
-    configs, slurm = shipped_folder("configs"), shipped_folder("slurm")
+    configs = shipped_folder("configs")
+    slurm = shipped_folder("slurm")
     paths = [*configs.glob("*.yaml"), *configs.glob("sweeps/*.yaml"), *slurm.glob("clusters/*.yaml")]
     files = {path.stem: path for path in (*sorted(paths), slurm / "by-hand.sbatch")}
     if name is None:

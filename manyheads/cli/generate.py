@@ -1,3 +1,5 @@
+"""The `manyheads generate` command."""
+
 from pathlib import Path
 from typing import Any
 
@@ -20,9 +22,18 @@ from manyheads.ranks.job import LocalJob
 
 @click.command()
 @click.option("--prompt", help="Print this text and its continuation.")
-@click.option("--input", type=PATH, help="Or a prompt a line, with \\n for a line break.  [default: standard input]")
+@click.option(
+    "--input",
+    type=PATH,
+    help="Read a prompt from each line of this file, with \\n for a line break.  [default: standard input]",
+)
 @reading_options
-@click.option("--max-tokens", "max_extra_tokens", type=COUNT, help="The most to add.  [default: the model's]")
+@click.option(
+    "--max-tokens",
+    "max_extra_tokens",
+    type=COUNT,
+    help="Add at most this many tokens to each prompt.  [default: the model's]",
+)
 @options(beam_option, sampling_options, decoding_options)
 @click.pass_obj
 def generate(job: LocalJob, prompt: str | None, input: Path | None, **flags: Any) -> None:

@@ -1,3 +1,5 @@
+"""The `manyheads import` command."""
+
 from pathlib import Path
 
 import click
@@ -7,11 +9,23 @@ from manyheads.cli.options import PATH, import_option, say
 
 @click.command("import")
 @click.argument("name", metavar="NAME_OR_DIR")
-@click.option("--output", type=PATH, required=True, help="The model folder to make.")
-@click.option("--prefix", help='Kept as the model\'s own, such as "translate English to German:".')
-@click.option("--family", metavar="MODULE:NAME", help="A model family of yours.  [default: the one that fits]")
-@click.option("--task", metavar="NAME", help="Such as pair_classification.  [default: by the model's head]")
-@click.option("--base", metavar="NAME_OR_DIR", help="For an adapter of PEFT.  [default: the model that it names]")
+@click.option("--output", type=PATH, required=True, help="Make this folder for the model.")
+@click.option(
+    "--prefix", help='Keep this as the model\'s own prefix for each source, such as "translate English to German:".'
+)
+@click.option(
+    "--family", metavar="MODULE:NAME", help="Import it as this model family of yours.  [default: the one that fits]"
+)
+@click.option(
+    "--task",
+    metavar="NAME",
+    help="Import the model for this task, such as pair_classification.  [default: by the model's head]",
+)
+@click.option(
+    "--base",
+    metavar="NAME_OR_DIR",
+    help="Merge an adapter of PEFT into this base model.  [default: the model that it names]",
+)
 @import_option
 def import_(
     name: str, output: Path, prefix: str | None, family: str | None, task: str | None, base: str | None

@@ -18,6 +18,8 @@ overrides_argument = click.argument("overrides", nargs=-1, metavar="[KEY=VALUE].
 
 
 def options(*decorators: Callable) -> Callable:
+    """Return one decorator that applies these click decorators, as if they were stacked in this order."""
+
     def decorate(command: Callable) -> Callable:
         for decorator in reversed(decorators):
             command = decorator(command)
@@ -30,7 +32,7 @@ config_arguments = options(click.argument("name", metavar="CONFIG"), overrides_a
 change_option = click.option(
     "--change", is_flag=True, help="Take a new rate, batch size, dropout or corpus from the last checkpoint on."
 )
-spread_options = options(
+layout_options = options(
     click.option("--tensor", type=RANKS_OF_A_NODE, default=1, help="Split each layer over this many ranks."),
     click.option("--pipeline", type=RANKS_OF_A_NODE, default=1, help="Split the layers into this many stages."),
     click.option("--data", type=RANKS, help="Share the sentences among this many copies of the model."),
@@ -38,12 +40,13 @@ spread_options = options(
         "--precision",
         type=click.Choice(["auto", "fp32", "bf16", "fp16", "int8"]),
         default="auto",
-        help="Of the arithmetic. On a CPU, int8 is the fastest.  [default: auto]",
+        help="Do the arithmetic in this number format. On a CPU, int8 is the fastest.  [default: auto]",
     ),
 )
 
 
-def _import(_context: Any, _option: Any, modules: tuple[str, ...]) -> None:
+def _import(_context: click.Context, _option: click.Parameter, modules: tuple[str, ...]) -> None:
+    """Import the user's modules that `--import` names, as click parses that option."""
     from manyheads.config.seams import import_module
 
     for module in modules:
@@ -56,64 +59,115 @@ import_option = click.option(
     multiple=True,
     expose_value=False,
     callback=_import,
-    help="Import a module of yours that the model needs; may be repeated.",
+    help="Import a module of yours that the model needs. It may be repeated.",
 )
 decoding_options = options(
     click.argument("models", nargs=-1, required=True, type=PATH, metavar="MODEL..."),
     click.option(
-        "--output", type=PATH, help="Compressed if it ends in .gz, .bz2, .xz or .zst.  [default: standard output]"
+        "--output",
+        type=PATH,
+        help="Write to this file. It is compressed if its name ends in .gz, .bz2, .xz or .zst.  [default: standard"
+        " output]",
     ),
-    click.option("--length-penalty", type=float, help="Its exponent.  [default: the model's]"),
+    click.option(
+        "--length-penalty", type=float, help="Use this exponent in the length penalty.  [default: the model's]"
+    ),
     click.option(
         "--length-penalty-form",
         type=click.Choice(["paper", "power"]),
-        help="Of (5 + n) / 6, or of n as in transformers.  [default: the model's]",
+        help="Choose what the exponent applies to, for n tokens: paper is (5 + n) / 6, and power is n, as in "
+        "transformers.  [default: the model's]",
     ),
-    click.option("--batch-size", type=COUNT, help="Sentences at once.  [default: the model's]"),
-    spread_options,
+    click.option(
+        "--batch-size",
+        type=COUNT,
+        help="Decode this many sentences at once in each copy of the model.  [default: the model's]",
+    ),
+    layout_options,
     import_option,
 )
 
 
 direction_options = options(
     click.option(
-        "--from", "source_lang", metavar="LANG", help="For a model of many languages, such as en or eng_Latn."
+        "--from",
+        "source_lang",
+        metavar="LANG",
+        help="Name the source language for a model of many languages, such as en or eng_Latn.",
     ),
-    click.option("--to", "target_lang", metavar="LANG", help="Likewise. It also chooses among a model's tags."),
-    click.option("--prefix", help="Text, or a tag, to put before each source.  [default: the model's]"),
+    click.option(
+        "--to",
+        "target_lang",
+        metavar="LANG",
+        help="Name the target language for a model of many languages. It also chooses among a model's tags.",
+    ),
+    click.option("--prefix", help="Put this text, or tag, before each source.  [default: the model's]"),
 )
 beam_option = click.option(
-    "--beam", type=click.IntRange(1, limits.MOST_BEAM), help="1 is greedy.  [default: the model's]"
+    "--beam",
+    type=click.IntRange(1, limits.MOST_BEAM),
+    help="Search with a beam of this width. A beam of 1 is greedy.  [default: the model's]",
 )
 reading_options = options(
     click.option(
-        "--column", metavar="NAME|N", multiple=True, help="That holds the text; twice for two.  [default: by its name]"
+        "--column",
+        metavar="NAME|N",
+        multiple=True,
+        help="Read the text from the column with this name or number. Give it twice for a task with two inputs.  "
+        "[default: by its name]",
     ),
-    click.option("--format", help="As a corpus's, such as text or jsonl.  [default: by the file's name]"),
-    click.option("--encoding", help="Of the file.  [default: UTF-8, or as a byte-order mark says]"),
+    click.option(
+        "--format",
+        help="Read the input file in this corpus format, such as text or jsonl.  [default: by the file's name]",
+    ),
+    click.option(
+        "--encoding",
+        help="Read the input file in this character encoding.  [default: UTF-8, or as a byte-order mark says]",
+    ),
 )
 sampling_options = options(
     click.option("--temperature", type=AMOUNT, help="Sample at this temperature, and do not search."),
     click.option("--top-k", type=COUNT, metavar="K", help="Sample from the K likeliest tokens."),
     click.option("--top-p", type=float, metavar="P", help="Sample from the fewest tokens that hold this probability."),
-    click.option("--seed", type=click.IntRange(min=0), help="Of sampling.  [default: 1]"),
+    click.option("--seed", type=click.IntRange(min=0), help="Seed the sampling with this number.  [default: 1]"),
 )
 scoring_options = options(
-    click.option("--ref", "refs", type=PATH, multiple=True, help="A reference; may be repeated."),
-    click.option("--lang", help="The target language, which picks the BLEU tokeniser."),
-    click.option("--hyp-column", metavar="NAME|N", help="If the translations are in a table.  [default: the target]"),
-    click.option("--ref-column", "ref_columns", metavar="NAME|N", multiple=True, help="Likewise; may be repeated."),
-    click.option("--encoding", help="Of all the files.  [default: UTF-8, or as a byte-order mark says]"),
-    click.option("--tokenize", metavar="NAME", help="BLEU's tokeniser, such as intl or char.  [default: by --lang]"),
+    click.option(
+        "--ref",
+        "refs",
+        type=PATH,
+        multiple=True,
+        help="Read reference translations from this file. It may be repeated.",
+    ),
+    click.option("--lang", help="Name the target language, which picks the BLEU tokeniser."),
+    click.option(
+        "--hyp-column",
+        metavar="NAME|N",
+        help="Read the translations from this column, if they are in a table.  [default: the target]",
+    ),
+    click.option(
+        "--ref-column",
+        "ref_columns",
+        metavar="NAME|N",
+        multiple=True,
+        help="Read the references from this column, if they are in a table. It may be repeated.",
+    ),
+    click.option(
+        "--encoding",
+        help="Read all the files in this character encoding.  [default: UTF-8, or as a byte-order mark says]",
+    ),
+    click.option(
+        "--tokenize", metavar="NAME", help="Use this tokeniser for BLEU, such as intl or char.  [default: by --lang]"
+    ),
     click.option("--ter", is_flag=True, help="Add the translation edit rate."),
-    click.option("--json", "as_json", is_flag=True),
+    click.option("--json", "as_json", is_flag=True, help="Print the result as JSON."),
 )
 
 
 def pop_reading(flags: dict[str, Any]) -> dict[str, Any]:
-    """Those of `reading_options`, as a corpus's settings."""
-    column = flags.pop("column")
-    return {key: flags.pop(key) for key in ("format", "encoding")} | {"columns": list(column) or None}
+    """Remove the values of `reading_options` from a command's flags, and return them as a corpus's settings."""
+    columns = list(flags.pop("column"))
+    return {"format": flags.pop("format"), "encoding": flags.pop("encoding"), "columns": columns or None}
 
 
 def say(text: str) -> None:

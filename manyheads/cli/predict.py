@@ -1,3 +1,5 @@
+"""The `manyheads predict` command."""
+
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +11,11 @@ from manyheads.ranks.job import LocalJob
 
 
 @click.command()
-@click.option("--input", type=PATH, help="A text a line, a table, CoNLL or trees.  [default: standard input]")
+@click.option(
+    "--input",
+    type=PATH,
+    help="Read this file, which holds a text on each line, a table, CoNLL or trees.  [default: standard input]",
+)
 @reading_options
 @click.option("--scores", is_flag=True, help="Add each answer's log-probability, after a tab.")
 @options(beam_option, decoding_options)

@@ -1,3 +1,5 @@
+"""The `manyheads prepare` command."""
+
 import click
 
 from manyheads.cli.options import change_option, config_arguments, say
@@ -19,5 +21,6 @@ def prepare(job: LocalJob, name: str, overrides: tuple[str, ...], change: bool, 
     do_pending(config, job)
     if model_work:
         return
-    manifest, unit = stages.prepare_data(config, job), config.task.cls.nouns.example
+    manifest = stages.prepare_data(config, job)
+    unit = config.task.cls.nouns.example
     say(f"{config.data_dir} holds {manifest.examples:,} {unit}s and a vocabulary of {manifest.vocab_size:,}")

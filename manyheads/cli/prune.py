@@ -1,3 +1,5 @@
+"""The `manyheads prune` command."""
+
 from pathlib import Path
 
 import click
@@ -9,13 +11,17 @@ from manyheads.cli.options import COUNT, PATH, import_option, overrides_argument
 @click.argument("model", type=PATH)
 @click.argument("name", metavar="CONFIG")
 @overrides_argument
-@click.option("--output", type=PATH, required=True, help="The model folder to make.")
-@click.option("--heads", type=COUNT, help="To keep in each attention.")
-@click.option("--d-ff", type=COUNT, help="The units to keep in each feed-forward.")
-@click.option("--encoder-layers", type=COUNT, help="To keep.")
-@click.option("--decoder-layers", type=COUNT, help="To keep.")
+@click.option("--output", type=PATH, required=True, help="Make this folder for the pruned model.")
+@click.option("--heads", type=COUNT, help="Keep this many heads in each attention.")
+@click.option("--d-ff", type=COUNT, help="Keep this many units in each feed-forward.")
+@click.option("--encoder-layers", type=COUNT, help="Keep this many layers of the encoder.")
+@click.option("--decoder-layers", type=COUNT, help="Keep this many layers of the decoder.")
 @click.option(
-    "--examples", type=COUNT, default=1000, show_default=True, help="Of data.train, to measure importance on."
+    "--examples",
+    type=COUNT,
+    default=1000,
+    show_default=True,
+    help="Measure importance on this many examples of data.train.",
 )
 @import_option
 def prune(model: Path, name: str, overrides: tuple[str, ...], output: Path, examples: int, **sizes: int | None) -> None:
@@ -23,5 +29,5 @@ def prune(model: Path, name: str, overrides: tuple[str, ...], output: Path, exam
     from manyheads.checkpoint.fine_tuning import config_for_model
     from manyheads.surgery.pruning import prune
 
-    given = {key: size for key, size in sizes.items() if size}
-    say(prune(model, config_for_model(model, name, overrides).resolved_data, given, examples, output))
+    kept_sizes = {key: size for key, size in sizes.items() if size}
+    say(prune(model, config_for_model(model, name, overrides).resolved_data, kept_sizes, examples, output))

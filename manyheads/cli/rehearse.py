@@ -1,3 +1,5 @@
+"""The `manyheads rehearse` command."""
+
 import click
 
 from manyheads.cli.options import overrides_argument, say
@@ -11,7 +13,8 @@ from manyheads.cli.options import overrides_argument, say
     "ranks",
     type=click.IntRange(min=0),
     multiple=True,
-    help="[default: one of the first, middle and last stage]",
+    help="Rehearse the rank with this number, counted from 0. It may be repeated.  "
+    "[default: one each of the first, middle and last stage]",
 )
 def rehearse(name: str, overrides: tuple[str, ...], ranks: tuple[int, ...]) -> None:
     """Run one step of ranks of any layout here, on fake tensors."""

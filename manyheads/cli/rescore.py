@@ -1,3 +1,5 @@
+"""The `manyheads rescore` command."""
+
 from pathlib import Path
 from typing import Any
 
@@ -10,20 +12,34 @@ from manyheads.ranks.job import LocalJob
 
 
 @click.command()
-@click.option("--source", type=PATH, help="One sentence a line.")
-@click.option("--target", type=PATH, help="Their translations.")
-@click.option("--pairs", type=PATH, help="Or both in one file, such as a TSV.")
-@click.option("--columns", nargs=2, metavar="SOURCE TARGET", help="Names, or numbers from 1.")
+@click.option("--source", type=PATH, help="Read the sources from this file, with one sentence on each line.")
+@click.option("--target", type=PATH, help="Read the translations of --source from this file.")
+@click.option(
+    "--pairs", type=PATH, help="Read both sides from this one file, such as a TSV, in place of --source and --target."
+)
+@click.option(
+    "--columns",
+    nargs=2,
+    metavar="SOURCE TARGET",
+    help="Read the source and the target from these columns. Give their names, or their numbers from 1.",
+)
 @options(direction_options, decoding_options)
 @click.pass_obj
 def rescore(
-    job: LocalJob, source: Path | None, target: Path | None, pairs: Path | None, columns: Any, **flags: Any
+    job: LocalJob,
+    source: Path | None,
+    target: Path | None,
+    pairs: Path | None,
+    columns: tuple[str, str] | None,
+    **flags: Any,
 ) -> None:
     """Write each given pair's score, log-probability and tokens, for reranking and filtering."""
     with importing_quickly():
         from manyheads.inference.streaming import Streaming
 
-    if bool(source) != bool(target) or bool(source) == bool(pairs):
+    has_two_files = source and target and not pairs
+    has_one_file = pairs and not (source or target)
+    if not (has_two_files or has_one_file):
         raise UserError("give --source and --target, or else --pairs")
     files = {"path": pairs} if pairs else {"source": source, "target": target}
     Streaming.of("translate", **flags).rescore(files | {"columns": columns}, job)

@@ -1,3 +1,5 @@
+"""The `manyheads score` command."""
+
 import json
 from pathlib import Path
 from typing import Any
@@ -9,7 +11,9 @@ from manyheads.errors import UserError
 
 
 @click.command()
-@click.option("--hyp", type=PATH, required=True, help="The translations, or another task's answers.")
+@click.option(
+    "--hyp", type=PATH, required=True, help="Score the translations, or another task's answers, in this file."
+)
 @scoring_options
 @click.option("--confidence", is_flag=True, help="Add 95% intervals, from 1,000 resamples.")
 @click.option(
@@ -20,11 +24,15 @@ from manyheads.errors import UserError
     "metrics",
     multiple=True,
     metavar="NAME",
-    help="Add one, such as comet or a MODULE:NAME; may be repeated.",
+    help="Add this metric, such as comet or a MODULE:NAME of yours. It may be repeated.",
 )
-@click.option("--source", type=PATH, help="What was translated, one sentence a line, for COMET.")
-@click.option("--task", metavar="NAME", help="Whose scores to give.  [default: translation]")
-@click.option("--model", type=PATH, help="A language model, to add the perplexity of generated text.")
+@click.option(
+    "--source",
+    type=PATH,
+    help="Read what was translated from this file, with one sentence on each line. COMET needs it.",
+)
+@click.option("--task", metavar="NAME", help="Give the scores of this task.  [default: translation]")
+@click.option("--model", type=PATH, help="Add the perplexity of generated text under this language model.")
 @import_option
 def score(hyp: Path, source: Path | None, task: str | None, model: Path | None, as_json: bool, **flags: Any) -> None:
     """Score translations with sacreBLEU's BLEU and chrF, or another task's answers with its own scores."""
@@ -37,22 +45,28 @@ def score(hyp: Path, source: Path | None, task: str | None, model: Path | None, 
 
     for name in flags["metrics"]:
         METRICS.load(name)
-    wanted = validate(ScoreConfig, {key: flags.pop(key) for key in ScoreConfig.model_fields}, "score")
-    cls = TASKS.load(task) if task else TaskChoice().cls
-    if not cls.metrics and cls.command != "generate":
+    score_config = validate(ScoreConfig, {key: flags.pop(key) for key in ScoreConfig.model_fields}, "score")
+    task_class = TASKS.load(task) if task else TaskChoice().cls
+    if not task_class.metrics and task_class.command != "generate":
         raise UserError(f"task={task} has no answers to score, only its model's probabilities: use manyheads evaluate")
-    is_translation = "bleu" in cls.metrics
-    suits = {"model": not cls.metrics} | dict.fromkeys(("refs", "metrics"), bool(cls.metrics))
-    suits |= dict.fromkeys(("source", "hyp_column", "ter", "tokenised", "confidence"), is_translation)
+    is_translation = "bleu" in task_class.metrics
+    _refuse_options_of_other_tasks(task or str(TaskChoice()), bool(task_class.metrics), is_translation)
+    if not task or is_translation:
+        result, names = scoring.score_translations(hyp, source, score_config, **flags)
+    elif task_class.metrics:
+        reading = {"encoding": flags["encoding"], "columns": flags["ref_columns"] or None}
+        result, names = scoring.score_answers(task, hyp, flags["refs"], flags["lang"] or "", reading, score_config)
+    else:
+        result, names = scoring.score_text(hyp, flags["encoding"], model, score_config)
+    say(json.dumps(result) if as_json else describe_scores(result, names))
+
+
+def _refuse_options_of_other_tasks(task: str, has_metrics: bool, is_translation: bool) -> None:
+    """Refuse any option on the command line that does not apply to this task."""
+    applies = {"model": not has_metrics, "refs": has_metrics, "metrics": has_metrics}
+    applies |= dict.fromkeys(("source", "hyp_column", "ter", "tokenised", "confidence"), is_translation)
     context = click.get_current_context()
     for option in context.command.params:
-        if context.params.get(str(option.name)) and not suits.get(str(option.name), True):
-            raise UserError(f"{option.opts[0]} is not for --task {task or TaskChoice()}")
-    if not task or is_translation:
-        result, names = scoring.score_translations(hyp, source, wanted, **flags)
-    elif cls.metrics:
-        reading = {"encoding": flags["encoding"], "columns": flags["ref_columns"] or None}
-        result, names = scoring.score_answers(task, hyp, flags["refs"], flags["lang"] or "", reading, wanted)
-    else:
-        result, names = scoring.score_text(hyp, flags["encoding"], model, wanted)
-    say(json.dumps(result) if as_json else describe_scores(result, names))
+        name = str(option.name)
+        if context.params.get(name) and not applies.get(name, True):
+            raise UserError(f"{option.opts[0]} is not for --task {task}")

@@ -1,3 +1,5 @@
+"""The `manyheads submit` command."""
+
 import click
 
 from manyheads.cli.options import RANKS, change_option, say
@@ -6,15 +8,20 @@ from manyheads.cli.options import RANKS, change_option, say
 @click.command()
 @click.argument("arguments", nargs=-1, required=True, metavar="CONFIG... [KEY=VALUE]...")
 @click.option(
-    "--cluster", required=True, metavar="FILE", help="The cluster file, or an example's name: cpu, gpu, container."
+    "--cluster",
+    required=True,
+    metavar="FILE",
+    help="Use this cluster file, or the example with this name: cpu, gpu or container.",
 )
-@click.option("--nodes", type=RANKS, help="[default: as last time, or the fewest that hold the layout]")
+@click.option(
+    "--nodes", type=RANKS, help="Train on this many nodes.  [default: as last time, or the fewest that hold the layout]"
+)
 @click.option(
     "--sweep",
     "sweeps",
     multiple=True,
     metavar="KEY=A,B,...",
-    help="A run for each value, or for each entry of a sweep file; may be repeated.",
+    help="Queue a run for each of the key's values, or for each entry of a sweep file. It may be repeated.",
 )
 @click.option("--dry-run", is_flag=True, help="Write and print the scripts, and submit nothing.")
 @click.option("--force", is_flag=True, help="Submit a layout even if it is estimated not to fit.")

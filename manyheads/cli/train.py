@@ -1,3 +1,5 @@
+"""The `manyheads train` command."""
+
 import click
 
 from manyheads.cli.options import change_option, config_arguments

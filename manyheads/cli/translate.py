@@ -1,3 +1,5 @@
+"""The `manyheads translate` command."""
+
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
@@ -26,39 +28,55 @@ _QUEUEING = ("--cluster", "--nodes")
 
 
 class _KeepsItsWords(click.Command):
+    """A command that keeps its raw arguments in `context.meta["words"]`, so that a SLURM job can repeat them."""
+
     def parse_args(self, context: click.Context, words: list[str]) -> list[str]:
         context.meta["words"] = list(words)
         return super().parse_args(context, words)
 
 
 @click.command(cls=_KeepsItsWords)
-@click.option("--input", type=PATH, help="One sentence a line, or any corpus format.  [default: standard input]")
+@click.option(
+    "--input",
+    type=PATH,
+    help="Translate this file, which has one sentence on each line or is in any corpus format.  [default: standard "
+    "input]",
+)
 @reading_options
 @click.option(
     "--n-best",
     type=click.IntRange(1, MOST_SAMPLES),
     metavar="N",
-    help="Write N lines for each: line number, score, text.",
+    help="Write N translations of each input, each as a line with the input's line number, a score and the text.",
 )
 @click.option(
     "--max-extra-tokens",
     type=click.IntRange(min=0),
     metavar="N",
-    help="How much longer than its source a translation may be.  [default: the model's]",
+    help="Let a translation be at most N tokens longer than its source.  [default: the model's]",
 )
-@click.option("--min-tokens", type=click.IntRange(min=0), metavar="N", help="In a translation.  [default: the model's]")
-@click.option("--max-tokens", type=COUNT, metavar="N", help="Likewise.  [default: the model's]")
+@click.option(
+    "--min-tokens",
+    type=click.IntRange(min=0),
+    metavar="N",
+    help="Write at least N tokens in each translation.  [default: the model's]",
+)
+@click.option(
+    "--max-tokens", type=COUNT, metavar="N", help="Write at most N tokens in each translation.  [default: the model's]"
+)
 @click.option(
     "--no-repeat-ngram",
     type=click.IntRange(min=0),
     metavar="N",
-    help="Write no run of N tokens twice; 0 allows any.  [default: the model's]",
+    help="Write no run of N tokens twice. With 0, any repeat is allowed.  [default: the model's]",
 )
 @click.option("--mbr", type=click.IntRange(2, MOST_SAMPLES), metavar="N", help="Take the most central of N samples.")
 @click.option("--as-is", is_flag=True, help="Give the model each line as it is, with its markup and all its sentences.")
-@click.option("--glossary", type=PATH, help="A table of terms, and the translation that each must have.")
+@click.option(
+    "--glossary", type=PATH, help="Read from this file a table of terms, and the translation that each must have."
+)
 @click.option("--cluster", metavar="FILE", help="Queue the work as a SLURM job, with this cluster file.")
-@click.option("--nodes", type=RANKS, help="For that job.  [default: 1]")
+@click.option("--nodes", type=RANKS, help="Use this many nodes for the job of --cluster.  [default: 1]")
 @options(beam_option, sampling_options, direction_options, decoding_options)
 @click.pass_obj
 def translate(
@@ -68,18 +86,29 @@ def translate(
     with importing_quickly():
         from manyheads.inference.streaming import Streaming
 
-    reading, cluster, nodes = pop_reading(flags), flags.pop("cluster"), flags.pop("nodes")
+    reading = pop_reading(flags)
+    cluster = flags.pop("cluster")
+    nodes = flags.pop("nodes")
     streaming = Streaming.of("translate", **flags)
     if not (cluster or nodes):
-        return streaming.translate(input, reading, n_best, as_is, glossary, job)
+        streaming.translate(input, reading, n_best, as_is, glossary, job)
+        return
     if not (cluster and input and input.is_file() and streaming.output):
         raise UserError("a SLURM job needs --cluster, a file as --input, and an --output")
     streaming.check_output(input, glossary)
     from manyheads.launcher.slurm.cluster import load_cluster
     from manyheads.launcher.slurm.one_command import submit_command
 
-    words = click.get_current_context().meta["words"]
-    own = [
-        w for before, w in pairwise(["", *words]) if before not in _QUEUEING and w.partition("=")[0] not in _QUEUEING
-    ]
-    return say(submit_command(["translate", *own], streaming.output, load_cluster(cluster), nodes or 1))
+    words = _without_queueing_options(click.get_current_context().meta["words"])
+    say(submit_command(["translate", *words], streaming.output, load_cluster(cluster), nodes or 1))
+
+
+def _without_queueing_options(words: list[str]) -> list[str]:
+    """Return a command line without `--cluster`, `--nodes` and their values, whether those follow a space or `=`."""
+    kept = []
+    for before, word in pairwise(["", *words]):
+        is_option = word.partition("=")[0] in _QUEUEING
+        is_value = before in _QUEUEING
+        if not (is_option or is_value):
+            kept.append(word)
+    return kept

@@ -1,3 +1,5 @@
+"""The `manyheads trim` command."""
+
 from pathlib import Path
 
 import click
@@ -9,7 +11,7 @@ from manyheads.cli.options import PATH, import_option, overrides_argument, say
 @click.argument("model", type=PATH)
 @click.argument("name", metavar="CONFIG")
 @overrides_argument
-@click.option("--output", type=PATH, required=True, help="The model folder to make.")
+@click.option("--output", type=PATH, required=True, help="Make this folder for the trimmed model.")
 @import_option
 def trim(model: Path, name: str, overrides: tuple[str, ...], output: Path) -> None:
     """Cut an imported model's vocabulary down to what the config's training corpora need."""

@@ -1,3 +1,5 @@
+"""The `manyheads verify` command."""
+
 import click
 
 from manyheads.cli.options import config_arguments, say
@@ -7,7 +9,13 @@ from manyheads.ranks.job import LocalJob
 
 @click.command()
 @config_arguments
-@click.option("--steps", type=click.IntRange(1, MOST_COUNT), default=10, show_default=True)
+@click.option(
+    "--steps",
+    type=click.IntRange(1, MOST_COUNT),
+    default=10,
+    show_default=True,
+    help="Compare this many steps of training.",
+)
 def verify(job: LocalJob, name: str, overrides: tuple[str, ...], steps: int) -> None:
     """Compare a few steps on a layout with one process."""
     from manyheads.checkpoint.run_config import load_run_config
