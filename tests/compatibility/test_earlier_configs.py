@@ -80,6 +80,7 @@ def test_a_run_of_a_shipped_config_that_has_changed_is_refused_with_the_command_
     assert "Resuming from step 1" in manyheads("train", command[1], *SMALL_TEXT, "train.steps=2").err
     now = recorded_config("runs/multi30k")
     assert now["optimizer"]["name"] == "adamw"
+    del begun["model"]["labels"]  # it is no longer a key of a config
     for section in ("model", "optimizer"):
         assert {key: now[section][key] for key in begun[section]} == begun[section]
     assert metric(Path("runs/multi30k"), "train/lr")[2] == pytest.approx(0.006 * 2 / 400)
