@@ -148,10 +148,10 @@ def _suggestion(schema: type[BaseModel], path: list[str]) -> str:
 def _as_typed(key: str, path: list[str]) -> str:
     """Return a key of the schema with the user's own indices and names, as far as `path` goes the same way."""
     parts = key.split(".")
-    for place, (part, theirs) in enumerate(zip(parts, path[:-1], strict=False)):
-        if part not in (theirs, _NAME) and not (part == _INDEX and theirs.isdigit()):
+    for place, (part, typed) in enumerate(zip(parts, path[:-1], strict=False)):
+        if part not in (typed, _NAME) and not (part == _INDEX and typed.isdigit()):
             break
-        parts[place] = theirs
+        parts[place] = typed
     return ".".join(parts)
 
 

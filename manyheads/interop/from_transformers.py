@@ -46,7 +46,7 @@ def import_model(
             family = _family_of(hf_config, families(family_name))
             hf_config = family.defaults | {key: value for key, value in hf_config.items() if value is not None}
             head = family.head(hf_config)
-            settings = family.our_config(hf_config)
+            settings = family.model_from_hf(hf_config)
             labels = _labels_for(head, hf_config)
         if task and head_of(validate(TaskChoice, {"name": task}, "--task")) != head:
             raise UserError(f"{name} has a head for {task_with(head)}, which does not suit --task {task}")
@@ -145,7 +145,7 @@ def _classifier_labels(hf_config: HfConfig) -> list[str]:
 def _check_special_ids(bundle: Bundle, hf_config: HfConfig, model: ModelSpec) -> None:
     """Refuse a config whose id for the decoder's start or end token is not its tokenizer's."""
     for role in {"eos", model.start_token} & {"eos", "pad", "bos"}:
-        id_ = bundle.their_ids.get(bundle.conventions.specials.get(role, ""))
+        id_ = bundle.hf_ids.get(bundle.conventions.specials.get(role, ""))
         if id_ != hf_config.get(f"{role}_token_id", id_):
             raise refusal(f"{role}_token_id", hf_config[f"{role}_token_id"], [f"its tokenizer's {id_}"])
 

@@ -21,7 +21,7 @@ def special_ids(tokenizer: Tokenizer) -> dict[str, int]:
     """Return the other library's ids of the special tokens, by role."""
     if not isinstance(tokenizer, HuggingFace):
         return {role: id_ for id_, role in enumerate(ROLES)}
-    return {role: tokenizer.bundle.their_ids[token] for role, token in tokenizer.bundle.conventions.specials.items()}
+    return {role: tokenizer.bundle.hf_ids[token] for role, token in tokenizer.bundle.conventions.specials.items()}
 
 
 def tokenizer_files(tokenizer: Tokenizer, card: ModelCard, has_own_class: bool) -> dict[str, bytes]:
@@ -68,7 +68,7 @@ def _handed_back(tokenizer: HuggingFace, card: ModelCard) -> dict[str, bytes]:
 
         described = Described.from_buffer(files[DESCRIPTION])
         first = bundle.conventions.specials["bos"]
-        described.post_processor = TemplateProcessing([first, "$A"], special_tokens=[(first, bundle.their_ids[first])])
+        described.post_processor = TemplateProcessing([first, "$A"], special_tokens=[(first, bundle.hf_ids[first])])
         files[DESCRIPTION] = described.to_str().encode()
     return files | {_CONFIG: _json(config)}
 

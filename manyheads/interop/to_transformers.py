@@ -61,7 +61,7 @@ def write(family: Family, folder: ModelFolder, output: Path, merges: bool = True
 def _config(family: Family, folder: ModelFolder, tokenizer: Tokenizer) -> HfConfig:
     """Return the model's config.json: the family's keys, any labels, and what an import needs of the model's card."""
     card = folder.card
-    config = family.their_config(card.model, head_of(card.task), special_ids(tokenizer))
+    config = family.model_to_hf(card.model, head_of(card.task), special_ids(tokenizer))
     config = config | {"vocab_size": card.vocab_size}
     carried = _CARRIED | {"tokenizer"} if isinstance(family, RemoteCode) else _CARRIED
     config[OWN_KEY] = card.model_dump(mode="json", include=carried)

@@ -21,15 +21,15 @@ def waste(workload: Workload, candidate: Candidate, speed: Speed, fewer: Estimat
     )
     if fewer:
         hours = workload.gpu_hours(candidate, speed.step_seconds)
-        fewer_hours = workload.gpu_hours(fewer.choice, fewer.speed.step_seconds)
+        fewer_hours = workload.gpu_hours(fewer.candidate, fewer.speed.step_seconds)
         comparison = "faster than" if fewer.speed.step_seconds < speed.step_seconds else "nearly as fast as"
         cause = f": {waiting}" if is_starved else ""
         means = "with these in place of your keys, which fix the count of GPUs:" if fixes_gpus(workload) else "with"
         return (
             f"This wastes the GPUs{cause}.\n"
-            f"{plural(fewer.choice.gpus, 'GPU')} would be {comparison} these {candidate.gpus:,}: an estimated "
+            f"{plural(fewer.candidate.gpus, 'GPU')} would be {comparison} these {candidate.gpus:,}: an estimated "
             f"{fewer.speed.step_seconds:.3f} s a step against {speed.step_seconds:.3f}, and {fewer_hours:,.0f} "
-            f"GPU-hours against {hours:,.0f}, {means}\n    {' '.join(fewer.choice.overrides(workload.config))}"
+            f"GPU-hours against {hours:,.0f}, {means}\n    {' '.join(fewer.candidate.overrides(workload.config))}"
         )
     if not is_starved:
         return None
@@ -58,6 +58,6 @@ def nothing_fits(workload: Workload, hardware: Hardware, gpus: int, fewest: int 
     message = f"No layout{keeping} fits on {plural(gpus, 'GPU')}; {more}"
     without_kept_keys = fitting_layouts(replace(workload, kept={}), hardware, gpus) if workload.kept else []
     if without_kept_keys:
-        overrides = without_kept_keys[0].choice.overrides(workload.config)
+        overrides = without_kept_keys[0].candidate.overrides(workload.config)
         message += f". With other values for those keys, this fits: {' '.join(overrides)}"
     return message

@@ -33,7 +33,7 @@ def plan(config: Config, hardware: Hardware, gpus: int) -> dict[str, Any]:
     if estimates:
         best = estimates[0]
         fewer = nearly_as_fast(workload, hardware, gpus, best.speed.step_seconds)
-        warning = waste(workload, best.choice, best.speed, fewer)
+        warning = waste(workload, best.candidate, best.speed, fewer)
     else:
         fewest = fewest_gpus(workload, hardware)
         warning = nothing_fits(workload, hardware, gpus, fewest)

@@ -17,7 +17,7 @@ _VIRTUAL_STAGES = [2, 3, 4]
 class Estimate(NamedTuple):
     """A candidate that fits, with its estimated memory and speed."""
 
-    choice: Candidate
+    candidate: Candidate
     memory: Memory
     speed: Speed
 
@@ -74,7 +74,7 @@ def _ranked(workload: Workload, hardware: Hardware, layouts: Iterable[Candidate]
     estimates.sort(key=_seconds)
     for place, estimate in enumerate(estimates):
         # ZeRO 3 is slow over many shards, so it may be among the best only once it has a shard group.
-        if place < _REFINED or estimate.choice.zero == 3:
+        if place < _REFINED or estimate.candidate.zero == 3:
             estimates[place] = _refined(workload, hardware, estimate)
     return sorted(estimates, key=_seconds)
 
@@ -141,10 +141,10 @@ def _refined(workload: Workload, hardware: Hardware, best: Estimate) -> Estimate
 
     One key changes at a time. A change must gain something, so that a layout is no more intricate than it need be.
     """
-    for key, values in _refinements(workload, best.choice).items():
-        changed = [best.choice._replace(**{key: value}) for value in values]
+    for key, values in _refinements(workload, best.candidate).items():
+        changed = [best.candidate._replace(**{key: value}) for value in values]
         valid = [candidate for candidate in changed if not any(problems(workload, candidate))]
-        ways = [way for way in savings(workload) if best.choice.offload or not way.offload]
+        ways = [way for way in savings(workload) if best.candidate.offload or not way.offload]
         gain = 1 / _LEAST_GAIN if key == "sequence" else _LEAST_GAIN  # this one change makes the layout simpler
         best = _fastest(workload, hardware, valid, ways, _seconds(best) / gain) or best
     return _with_activation_budget(workload, hardware, best)
@@ -153,9 +153,9 @@ def _refined(workload: Workload, hardware: Hardware, best: Estimate) -> Estimate
 def _with_activation_budget(workload: Workload, hardware: Hardware, best: Estimate) -> Estimate:
     """Return the estimate with `activation_gib` in place of recomputing every layer, if that fits and is faster."""
     is_free = not workload.kept.keys() & {"activation_checkpointing", "activation_gib"}
-    if best.choice.activation_checkpointing and is_free:
+    if best.candidate.activation_checkpointing and is_free:
         room = (hardware.usable_bytes - sum(best.memory) + best.memory.activations) // 2**30
-        budgeted = best.choice._replace(activation_checkpointing=False, activation_gib=max(room, 1))
+        budgeted = best.candidate._replace(activation_checkpointing=False, activation_gib=max(room, 1))
         speed = step_speed(workload, budgeted, hardware)
         if speed.step_seconds <= _seconds(best) / _LEAST_GAIN and _fits(workload, hardware, budgeted):
             best = Estimate(budgeted, peak_memory(workload, budgeted), speed)

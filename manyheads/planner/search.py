@@ -42,7 +42,7 @@ def settle_auto(config: Config, hardware: Hardware, gpus: int) -> Config:
             workload, hardware, gpus, fewest_gpus(workload, hardware)
         )
         raise UserError(f"parallel=auto: {reason}")
-    candidate = layouts[0].choice
+    candidate = layouts[0].candidate
     keeping = f", keeping {' '.join(workload.kept_settings)}" if workload.kept else ""
     log.info("parallel=auto chose %s%s", " ".join(candidate.overrides(config)), keeping)
     _warn_of_waste(workload, candidate, hardware)
@@ -60,7 +60,7 @@ def check_fits(config: Config, hardware: Hardware, data: int) -> None:
     layouts = fitting_layouts(workload, hardware, candidate.gpus)
     if layouts:
         keeping = f", which keeps {' '.join(workload.kept_settings)}" if workload.kept else ""
-        advice = f"Try {' '.join(layouts[0].choice.overrides(config))}{keeping}"
+        advice = f"Try {' '.join(layouts[0].candidate.overrides(config))}{keeping}"
     else:
         advice = nothing_fits(workload, hardware, candidate.gpus, fewest_gpus(workload, hardware))
     raise UserError(

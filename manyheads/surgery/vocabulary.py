@@ -35,7 +35,7 @@ def extend(model: Path, output: Path, tokens: Sequence[str], language: str | Non
     tokens = [token for token in map(str.strip, tokens) if token]
     if not (tokens or language) or (like and not language):
         raise UserError("give a --token, a file of --tokens or a --language. --like is for the last")
-    known = old.bundle.their_ids
+    known = old.bundle.hf_ids
     if language and (language in known or len(language.split()) != 1):
         raise UserError(f"--language {language} must be one word, and one that the model does not have yet")
     new = [token for token in dict.fromkeys(tokens) if token not in known]

@@ -51,7 +51,7 @@ class FusedCpuBackend(CpuBackend):
         return DecodingCpuBackend()
 
     def longest_packed(self, model: ModelConfig, dtype: torch.dtype) -> int:
-        is_plain = not model.attention_dropout and model.positions != "relative"
+        is_plain = not model.attention_dropout and model.positions.cls.acts_on != "scores"
         return _LONGEST_PACKED if is_plain and dtype in SUFFIXES else 0
 
     def attend(self, queries: Tensor, keys: Tensor, values: Tensor, offsets: Offsets) -> Tensor:

@@ -72,7 +72,7 @@ class Bundle:
         return json.loads(self.files.get(name, b"{}"))
 
     @cached_property
-    def their_ids(self) -> dict[str, int]:
+    def hf_ids(self) -> dict[str, int]:
         """The id that transformers gives each token."""
         return {token: id_ for id_, token in enumerate(self.conventions.vocabulary) if token is not None}
 
@@ -83,7 +83,7 @@ class Bundle:
         The special tokens come first, and an ordinary one fills any gap among them.
         """
         specials = self.conventions.specials
-        firsts = [self.their_ids[specials[role]] if role in specials else None for role in ROLES]
+        firsts = [self.hf_ids[specials[role]] if role in specials else None for role in ROLES]
         rest = (id_ for id_ in range(self.conventions.rows) if id_ not in firsts)
         return [*(next(rest) if id_ is None else id_ for id_ in firsts), *rest]
 
@@ -93,7 +93,7 @@ class Bundle:
         In this package's numbering the old ids stay, and the new ones follow them. A token that it has keeps its id.
         """
         old = self.conventions
-        new = [token for token in dict.fromkeys([*tokens, *tags, *languages]) if token not in self.their_ids]
+        new = [token for token in dict.fromkeys([*tokens, *tags, *languages]) if token not in self.hf_ids]
         named = {"tags": list(dict.fromkeys([*old.tags, *tags])), "languages": [*old.languages, *languages]}
         named["new_languages"] = [*old.new_languages, *languages]
         if not new:

@@ -55,7 +55,7 @@ class BySentencePiece:
 
     def __init__(self, bundle: Bundle) -> None:
         conventions = bundle.conventions
-        self._ids = bundle.their_ids
+        self._ids = bundle.hf_ids
         contents = (bundle.files[name] for name in conventions.sentence_piece or ())
         self._models = [sentencepiece.SentencePieceProcessor(model_proto=content) for content in contents]
         self._tokens = conventions.vocabulary

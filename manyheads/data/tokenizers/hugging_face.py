@@ -99,7 +99,7 @@ class HuggingFace(Tokenizer):
 
     def _id(self, token: str) -> int:
         """Return a token's id in this package's numbering."""
-        return self._from_hf_id[self.bundle.their_ids[token]]
+        return self._from_hf_id[self.bundle.hf_ids[token]]
 
     def encode(self, texts: Sequence[str]) -> list[list[int]]:
         return self._encode(texts, is_target=False)

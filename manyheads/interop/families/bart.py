@@ -73,9 +73,9 @@ class BartLike(Family):
         values = super().written(weights, name)
         return values[None] if name == _OUTPUT_BIAS else values
 
-    def their_config(self, model: ModelSpec, head: str, ids: dict[str, int]) -> HfConfig:
+    def model_to_hf(self, model: ModelSpec, head: str, ids: dict[str, int]) -> HfConfig:
         further = {"attention_dropout": model.attention_dropout, "forced_eos_token_id": None}
-        return super().their_config(model, head, ids) | further
+        return super().model_to_hf(model, head, ids) | further
 
 
 class Bart(BartLike):
@@ -100,12 +100,12 @@ class MBart(Bart):
     model_types = {"mbart": "MBart"}
     settings = Bart.settings | {"norm": "pre", "start_token": "last"}
 
-    def their_config(self, model: ModelSpec, head: str, ids: dict[str, int]) -> HfConfig:
+    def model_to_hf(self, model: ModelSpec, head: str, ids: dict[str, int]) -> HfConfig:
         """Add two keys that CTranslate2 reads, though transformers no longer does."""
-        return super().their_config(model, head, ids) | {"normalize_before": True, "normalize_embedding": True}
+        return super().model_to_hf(model, head, ids) | {"normalize_before": True, "normalize_embedding": True}
 
     def frames(self, bundle: Bundle, generation: HfConfig) -> HfConfig:
-        codes = [token for token in bundle.their_ids if re.fullmatch(r"[a-z]{2,3}_[A-Z]{2}", token)]
+        codes = [token for token in bundle.hf_ids if re.fullmatch(r"[a-z]{2,3}_[A-Z]{2}", token)]
         config = bundle.json("tokenizer_config.json")
         is_first = "MBart50" in (config.get("tokenizer_class") or generation.get("tokenizer_class") or "")
         return {"languages": codes} | ({"before": ([LANGUAGE], [LANGUAGE])} if is_first else {"after": [LANGUAGE]})

@@ -86,7 +86,7 @@ class Family:
             raise refusal("architectures", architecture, [f"*{ending}" for ending in self.heads.values()])
         return next(iter(self.heads))
 
-    def our_config(self, hf_config: HfConfig) -> HfConfig:
+    def model_from_hf(self, hf_config: HfConfig) -> HfConfig:
         """Return the keys of `model` for a config of transformers, which has its defaults filled in.
 
         A config that no model here matches is refused.
@@ -142,9 +142,9 @@ class Family:
         """Return a phrase for each thing about the model that this family cannot express."""
         if head not in self.heads or (model.labels and model.decoder_layers):
             return ["its task"]
-        hf_config = self.defaults | self.their_config(model, head, _SOME_IDS)
+        hf_config = self.defaults | self.model_to_hf(model, head, _SOME_IDS)
         try:
-            back = _described(validate(ModelSpec, self.our_config(hf_config), "it"))
+            back = _described(validate(ModelSpec, self.model_from_hf(hf_config), "it"))
         except UserError as error:
             return [f"its config there {error}"]
         return [
@@ -153,7 +153,7 @@ class Family:
             if value != back.get(key) and not self._is_folded(key, value)
         ]
 
-    def their_config(self, model: ModelSpec, head: str, ids: dict[str, int]) -> HfConfig:
+    def model_to_hf(self, model: ModelSpec, head: str, ids: dict[str, int]) -> HfConfig:
         """Return transformers' config for a model with this head. `ids` are the special tokens' there, by role."""
         model_type = model.origin if model.origin in self.model_types else next(iter(self.model_types))
         hf_activations = (hf_name for hf_name, name in self.activations.items() if name == model.activation)

@@ -70,10 +70,10 @@ class Bert(Family):
     spare: ClassVar[tuple[str, ...]] = ("transform.pooler.weight", "transform.pooler.bias")
     specials = {"pad": "[PAD]", "unk": "[UNK]", "bos": "[CLS]", "eos": "[SEP]", "mask": "[MASK]"}
 
-    def our_config(self, hf_config: HfConfig) -> HfConfig:
+    def model_from_hf(self, hf_config: HfConfig) -> HfConfig:
         if (kind := hf_config.get("problem_type")) not in (None, "single_label_classification"):
             raise refusal("problem_type", kind, ["single_label_classification"])
-        values = super().our_config(hf_config)
+        values = super().model_from_hf(hf_config)
         values["max_positions"] -= self.skipped_positions
         return values | {"output_transform": _TRANSFORMS[self.head(hf_config)]}
 
@@ -89,8 +89,8 @@ class Bert(Family):
     def head_names(self, task: TaskChoice) -> dict[str, str]:
         return {name: other for name, (other,) in self.span_head.items() if head_of(task) == "QuestionAnswering"}
 
-    def their_config(self, model: ModelSpec, head: str, ids: dict[str, int]) -> HfConfig:
-        return super().their_config(model, head, ids) | {
+    def model_to_hf(self, model: ModelSpec, head: str, ids: dict[str, int]) -> HfConfig:
+        return super().model_to_hf(model, head, ids) | {
             "max_position_embeddings": model.max_positions + self.skipped_positions,
             "attention_probs_dropout_prob": model.attention_dropout,
         }

@@ -43,5 +43,5 @@ class DistilBert(Bert):
     }
     aliases = Bert.span_head | {"distilbert.embeddings.word_embeddings.weight": ("vocab_projector.weight",)}
 
-    def their_config(self, model: ModelSpec, head: str, ids: dict[str, int]) -> HfConfig:
-        return Family.their_config(self, model, head, ids) | {"attention_dropout": model.attention_dropout}
+    def model_to_hf(self, model: ModelSpec, head: str, ids: dict[str, int]) -> HfConfig:
+        return Family.model_to_hf(self, model, head, ids) | {"attention_dropout": model.attention_dropout}

@@ -56,8 +56,10 @@ class Gpt2(Family):
     derived = r"\.attn\.(masked_)?bias$"
     specials = {"eos": "<|endoftext|>"}
 
-    def our_config(self, hf_config: HfConfig) -> HfConfig:
-        return super().our_config(hf_config | {"n_inner": hf_config.get("n_inner") or 4 * hf_config.get("n_embd", 0)})
+    def model_from_hf(self, hf_config: HfConfig) -> HfConfig:
+        return super().model_from_hf(
+            hf_config | {"n_inner": hf_config.get("n_inner") or 4 * hf_config.get("n_embd", 0)}
+        )
 
     def read(self, tensors: Tensors, model: ModelSpec, name: str) -> np.ndarray:
         """Transpose a layer's matrix, and take the queries', keys' or values' third of the fused one."""
@@ -66,9 +68,9 @@ class Gpt2(Family):
         values = values.T if name.startswith("decoder.") else values
         return np.split(values, 3)[_FUSED.index(part)] if part in _FUSED else values
 
-    def their_config(self, model: ModelSpec, head: str, ids: dict[str, int]) -> HfConfig:
+    def model_to_hf(self, model: ModelSpec, head: str, ids: dict[str, int]) -> HfConfig:
         further = {"embd_pdrop": model.dropout, "attn_pdrop": model.attention_dropout, "bos_token_id": ids["eos"]}
-        return super().their_config(model, head, ids) | further
+        return super().model_to_hf(model, head, ids) | further
 
     def hf_tensors(self, weights: Weights) -> Iterator[tuple[str, np.ndarray]]:
         """Leave out the empty tensors that `written` gives for keys and values."""

@@ -63,18 +63,18 @@ class NllbMoe(M2M100):
         "*.#.feed_forward.experts.#.down": LAYER + ".ffn.experts.expert_{1}.fc2",
     }
 
-    def our_config(self, hf_config: HfConfig) -> HfConfig:
+    def model_from_hf(self, hf_config: HfConfig) -> HfConfig:
         """Turn its `moe_token_dropout` into both a dropout rate and a scale.
 
         It drops experts' outputs without scaling up the rest, and scales them down outside training.
         """
         rate = hf_config["moe_token_dropout"]
-        return super().our_config(hf_config) | {"expert_dropout": rate, "expert_scale": round(1 - rate, 12)}
+        return super().model_from_hf(hf_config) | {"expert_dropout": rate, "expert_scale": round(1 - rate, 12)}
 
-    def their_config(self, model: ModelSpec, head: str, ids: dict[str, int]) -> HfConfig:
+    def model_to_hf(self, model: ModelSpec, head: str, ids: dict[str, int]) -> HfConfig:
         """Also turn on the router's bias, since fine-tuning balances the experts by that."""
         further = {"moe_token_dropout": round(1 - model.expert_scale, 12), "router_bias": True}
-        return super().their_config(model, head, ids) | further
+        return super().model_to_hf(model, head, ids) | further
 
     def mend(self, loaded: Any) -> str:
         """Replace the `forward` of each layer's experts, which sends tokens to the wrong ones."""

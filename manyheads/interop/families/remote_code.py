@@ -68,15 +68,15 @@ class RemoteCode(Family):
     def hf_name(self, model: ModelSpec, name: str) -> str:
         return name
 
-    def our_config(self, hf_config: HfConfig) -> HfConfig:
+    def model_from_hf(self, hf_config: HfConfig) -> HfConfig:
         return hf_config.get("settings", {})
 
     def misfits(self, model: ModelSpec, head: str) -> list[str]:
         return unsupported_keys(model, _SUPPORTED)
 
-    def their_config(self, model: ModelSpec, head: str, ids: dict[str, int]) -> HfConfig:
+    def model_to_hf(self, model: ModelSpec, head: str, ids: dict[str, int]) -> HfConfig:
         sizes = {"d_k": model.key_size, "d_v": model.value_size, "kv_heads": model.key_heads, "norm_eps": model.epsilon}
-        return super().their_config(model, head, ids) | {
+        return super().model_to_hf(model, head, ids) | {
             "auto_map": {
                 "AutoConfig": f"{MODELING}.ManyheadsConfig",
                 f"AutoModelFor{head}": f"{MODELING}.ManyheadsFor{head}",

@@ -65,9 +65,9 @@ class T5(Family):
     def hf_name(self, model: ModelSpec, name: str) -> str:
         return super().hf_name(model, name).replace(".wi.", ".wi_1." if model.is_gated else ".wi.")
 
-    def our_config(self, hf_config: HfConfig) -> HfConfig:
+    def model_from_hf(self, hf_config: HfConfig) -> HfConfig:
         decoder_layers = hf_config.get("num_decoder_layers") or hf_config.get("num_layers")
-        values = super().our_config(hf_config | {"num_decoder_layers": decoder_layers})
+        values = super().model_from_hf(hf_config | {"num_decoder_layers": decoder_layers})
         # transformers 4 scales the output if it is tied. Version 5 says "tied" of all, and has a key for the scale.
         is_scaled = hf_config.get("scale_decoder_outputs", hf_config.get("tie_word_embeddings", True))
         return values | {"d_v": values["d_k"], "scale_output": is_scaled and hf_config["model_type"] == "t5"}
@@ -77,8 +77,8 @@ class T5(Family):
         is_tied = "lm_head.weight" not in tensors or np.array_equal(tensors["lm_head.weight"], tensors["shared.weight"])
         return super().completed(model, tensors).model_copy(update={"tie_embeddings": is_tied or "inputs"})
 
-    def their_config(self, model: ModelSpec, head: str, ids: dict[str, int]) -> HfConfig:
-        return super().their_config(model, head, ids) | {"tie_word_embeddings": _is_tied(model)}
+    def model_to_hf(self, model: ModelSpec, head: str, ids: dict[str, int]) -> HfConfig:
+        return super().model_to_hf(model, head, ids) | {"tie_word_embeddings": _is_tied(model)}
 
     def hf_tensors(self, weights: Weights) -> Iterator[tuple[str, np.ndarray]]:
         """Add an output matrix if the model's is tied, but its scales keep T5 from tying it."""
