@@ -11,6 +11,8 @@ from manyheads.config.resolved import ModelSpec
 
 
 class _Adapter(NamedTuple):
+    """The LoRA adapter of one matrix: the name that its factors are under, and the parts that it adapts."""
+
     path: str
     parts: dict[str, int]
     adapted: list[str]
@@ -18,14 +20,14 @@ class _Adapter(NamedTuple):
 
 
 def _adapters_of(model: ModelSpec, lora: LoraConfig) -> dict[str, _Adapter]:
-    """Return them by the name of their matrix."""
+    """Return the model's adapters, each by the name of its matrix."""
     from manyheads.model.description import describe  # it brings in torch
 
     modules: Any = describe(model.model_copy(update={"lora": lora}), 1).outline.named_modules()
     return {
-        f"{name}.weight": _Adapter(f"{name}.lora", each.lora.parts, each.lora.adapted, each.is_transposed)
-        for name, each in modules
-        if getattr(each, "lora", None)
+        f"{name}.weight": _Adapter(f"{name}.lora", module.lora.parts, module.lora.adapted, module.is_transposed)
+        for name, module in modules
+        if getattr(module, "lora", None)
     }
 
 
@@ -38,25 +40,30 @@ class SideBySide:
     def __init__(self, sources: list[TensorReader], model: ModelSpec, lora: LoraConfig) -> None:
         self._sources = sources
         rank = len(sources) * lora.rank
-        self.lora = lora.model_copy(update={"rank": rank, "alpha": lora.scale * rank}) if sources[1:] else lora
+        self.lora = lora
+        if len(sources) > 1:
+            self.lora = lora.model_copy(update={"rank": rank, "alpha": lora.scale * rank})
         self._rank_axes = {}
         for adapter in _adapters_of(model, lora).values():
             for part in adapter.adapted:
                 self._rank_axes[f"{adapter.path}.{part}.a"] = 1 if adapter.is_transposed else 0
                 self._rank_axes[f"{adapter.path}.{part}.b"] = 1
-        self._own_shapes = sources[0].index.shapes
+        self._source_shapes = sources[0].index.shapes
         self.shapes: dict[str, tuple[int, ...]] = {}
         for name, axis in self._rank_axes.items():
-            rows, columns = self._own_shapes[name]
+            rows, columns = self._source_shapes[name]
             self.shapes[name] = (rows, rank) if axis else (rank, columns)
 
     def factor(self, name: str) -> np.ndarray:
-        parts = [source.read(name).reshape(self._own_shapes[name]) for source in self._sources]
+        """Return the sources' factors of this name, joined along the rank. A `b` is divided by their count."""
+        parts = [source.read(name).reshape(self._source_shapes[name]) for source in self._sources]
         joined = np.concatenate(parts, self._rank_axes[name])
         return joined / np.float32(len(parts)) if name.endswith(".b") else joined
 
 
 class Merged:
+    """A reader of stored weights that adds each adapter's change to its matrix."""
+
     def __init__(self, stored: TensorReader, model: ModelSpec, lora: LoraConfig) -> None:
         self._stored = stored
         self._scale = np.float32(lora.scale)
@@ -64,6 +71,7 @@ class Merged:
         self._adapters = _adapters_of(model, lora)
 
     def read(self, name: str, start: int = 0, stop: int | None = None) -> np.ndarray:
+        """Return a range of a tensor's flattened elements, with its adapter's change added if it has one."""
         values = self._stored.read(name, start, stop)
         if name not in self._adapters:
             return values
@@ -72,13 +80,22 @@ class Merged:
         return values + self._scale * self._change(name, rows).ravel()[start % width :][: len(values)]
 
     def _change(self, name: str, rows: np.ndarray) -> np.ndarray:
-        """Of these rows of the stored matrix. einsum rounds a row alike in any range, and starts no threads."""
+        """Return the adapter's unscaled change to these rows of the stored matrix.
+
+        einsum rounds a row alike in any range, and starts no threads.
+        """
         path, parts, adapted, is_transposed = self._adapters[name]
         change = np.zeros((len(rows), self._shapes[name][1]), np.float32)
-        owners = np.resize(np.repeat(list(parts), list(parts.values())), self._shapes[name][0])
+        part_of_row = np.resize(np.repeat(list(parts), list(parts.values())), self._shapes[name][0])
         for part in adapted:
-            a, b = (self._stored.read(key).reshape(self._shapes[key]) for key in (f"{path}.{part}.{f}" for f in "ab"))
-            by_row, by_column = (a, np.ascontiguousarray(b.T)) if is_transposed else (b, a)
-            own, numbers = owners[rows] == part, np.cumsum(owners == part)[rows] - 1
-            change[own] = np.einsum("ir,rj->ij", by_row[numbers[own]], by_column)
+            a = self._factor(f"{path}.{part}.a")
+            b = self._factor(f"{path}.{part}.b")
+            by_row = a if is_transposed else b
+            by_column = np.ascontiguousarray(b.T) if is_transposed else a
+            is_in_part = part_of_row[rows] == part
+            rows_in_part = np.cumsum(part_of_row == part)[rows] - 1
+            change[is_in_part] = np.einsum("ir,rj->ij", by_row[rows_in_part[is_in_part]], by_column)
         return change
+
+    def _factor(self, name: str) -> np.ndarray:
+        return self._stored.read(name).reshape(self._shapes[name])

@@ -43,10 +43,13 @@ def average(config: Config, by_hand: AverageConfig | None = None, workers: Worke
     target = run / "model"
     lease = Lease(run / ".model.lease", wait=True)
     with workers.held_by_first(lease):
-        config = config.model_copy(update={"average": workers.once(lambda: _choice(run, config.average, by_hand))})
+        config = config.model_copy(
+            update={"average": workers.once(lambda: _settings_in_force(run, config.average, by_hand))}
+        )
         existing = _whole(target, workers)
         if existing and workers.once(lambda: _is_current(existing, run, config)):
-            if (card := existing.card.model_copy(update={"decode": config.decode})) != existing.card:
+            card = existing.card.model_copy(update={"decode": config.decode})
+            if card != existing.card:
                 workers.once(lambda: card.write(target / MODEL_FILE))
             log.info("%s is up to date", target)
             return workers.once(lambda: ModelFolder(target))
@@ -57,52 +60,68 @@ def average(config: Config, by_hand: AverageConfig | None = None, workers: Worke
             mean.write(partial_folder(target), card, workers)
             workers.once(lambda: _keep_what_is_not_replaced(target, existing.card if existing else None, card))
             workers.once(lease.check)
-    log.info("Averaged %s %s into %s", "steps" if card.steps[1:] else "step", ", ".join(map(str, card.steps)), target)
+    noun = "steps" if len(card.steps) > 1 else "step"
+    log.info("Averaged %s %s into %s", noun, ", ".join(map(str, card.steps)), target)
     return workers.once(lambda: ModelFolder(target))
 
 
 class _ByHand(Record):
+    """The record of a choice of checkpoints that was made with `average --last` or `--best`."""
+
     choice: AverageConfig
     in_place_of: AverageConfig  # the config's
 
 
-def _choice(run: RunFolder, configs: AverageConfig, by_hand: AverageConfig | None) -> AverageConfig:
+def _settings_in_force(run: RunFolder, configured: AverageConfig, by_hand: AverageConfig | None) -> AverageConfig:
+    """Return the settings to average by: those given by hand, now or earlier, or else the config's.
+
+    A new choice by hand is recorded. The record is removed once the config's settings have changed.
+    """
     path = run / CHOICE_FILE
     if by_hand:
-        _ByHand(choice=by_hand, in_place_of=configs).write(path)
+        _ByHand(choice=by_hand, in_place_of=configured).write(path)
         return by_hand
     if not path.exists():
-        return configs
+        return configured
     try:
         recorded = _ByHand.read(path)
     except Damaged as error:
         raise Damaged(f"{error}. Give `average` its --last or --best again, or remove the file") from None
-    if recorded.in_place_of == configs:
+    if recorded.in_place_of == configured:
         return recorded.choice
     path.unlink()
-    return configs
+    return configured
 
 
 def _is_current(model: ModelFolder, run: RunFolder, config: Config) -> bool:
-    """Return whether it is of the checkpoints that would be chosen now. Some may have been removed or damaged since."""
-    card, saved = model.card, saved_progress(run)
+    """Return whether the average is of the checkpoints that would be chosen now.
+
+    Some may have been removed or damaged since.
+    """
+    card = model.card
+    saved = saved_progress(run)
     if not (card.made_from and card.trained_to == run.last_step() and saved):
         return False
     as_scheduled = saved[max(saved)].model_copy(update={"scheduled": True})
     saved = dict(sorted((dict.fromkeys(card.steps, as_scheduled) | saved).items()))
-    if sorted(_candidates(saved, config)[: config.average.best or config.average.last]) != card.steps:
+    count = config.average.best or config.average.last
+    if sorted(_candidates(saved, config)[:count]) != card.steps:
         return False
     return all(_fingerprint(run, int(step)) in (recorded, None) for step, recorded in model.card.made_from.items())
 
 
 def _fingerprint(run: RunFolder, step: int) -> str | None:
+    """Return the fingerprint of a checkpoint's weights, or None if their index cannot be read."""
     with suppress(Damaged):
         return TensorReader(run.checkpoint(step), WEIGHTS).fingerprint
     return None
 
 
 def _keep_what_is_not_replaced(target: Path, old: ModelCard | None, new: ModelCard) -> None:
-    """Carry a user's own files over. Also keep an average of format 2 or earlier that may have been chosen by hand."""
+    """Carry a user's own files over from the old average's folder to the new one's.
+
+    An old average of format 2 or earlier that may have been chosen by hand is also kept, in the run's `kept` folder.
+    """
     for path in foreign_files(target):
         link_or_copy(path, partial_folder(target) / path.name)
     if old and not old.made_from and old.trained_to == new.trained_to and old.steps != new.steps:
@@ -113,7 +132,7 @@ def _keep_what_is_not_replaced(target: Path, old: ModelCard | None, new: ModelCa
 
 
 def _candidates(saved: dict[int, Progress], config: Config) -> list[int]:
-    """Return the steps in the order in which they are wanted."""
+    """Return the steps of the checkpoints that may be averaged, the most wanted first."""
     steps = best_first(saved, config) if config.average.best else last_first(saved)
     if not config.train.averages_from:
         return steps
@@ -121,13 +140,16 @@ def _candidates(saved: dict[int, Progress], config: Config) -> list[int]:
 
 
 def _choose(run: RunFolder, config: Config, workers: Workers) -> list[ModelFolder]:
+    """Return the whole checkpoints to average, oldest first. Warn if they are too few, and refuse if there is none."""
     saved = workers.once(lambda: saved_progress(run))
     for step in set(run.steps()) - set(saved):
         log.warning("Passing over %s: its progress record is damaged", run.checkpoint(step))
     wanted = config.average.best or config.average.last
     chosen: list[ModelFolder] = []
     for step in _candidates(saved, config):
-        if len(chosen) < wanted and (source := _whole(run.checkpoint(step), workers)):
+        if len(chosen) >= wanted:
+            break
+        if source := _whole(run.checkpoint(step), workers):
             chosen.append(source)
     kind = "validated checkpoint" if config.average.best else "checkpoint"
     if not chosen:
@@ -139,6 +161,7 @@ def _choose(run: RunFolder, config: Config, workers: Workers) -> list[ModelFolde
 
 
 def _whole(path: Path, workers: Workers) -> ModelFolder | None:
+    """Return the model folder at `path` if all its files have their checksums, or else None."""
     try:
         folder = workers.once(lambda: ModelFolder(path))
         workers.each(lambda: folder.weights.verify(workers.rank, workers.count))
@@ -150,14 +173,19 @@ def _whole(path: Path, workers: Workers) -> ModelFolder | None:
 
 
 class _Mean:
+    """The mean of some checkpoints' weights, which is computed a file at a time as it is written."""
+
     def __init__(self, sources: list[ModelFolder]) -> None:
         self._sources = sources
         self._newest = sources[-1]
         card = self._newest.card
-        self._adapters = SideBySide([each.weights for each in sources], card.model, card.lora) if card.lora else None
+        self._adapters = (
+            SideBySide([source.weights for source in sources], card.model, card.lora) if card.lora else None
+        )
         self._shapes = self._newest.weights.index.shapes | (self._adapters.shapes if self._adapters else {})
 
     def card(self, run: RunFolder) -> ModelCard:
+        """Return the average's card: the newest source's, with a record of what the average is made from."""
         steps = [source.card.steps[0] for source in self._sources]
         fingerprints = {str(step): _fingerprint(run, step) for step in (*steps, run.last_step())}
         changes = {
@@ -170,18 +198,23 @@ class _Mean:
         return self._newest.card.model_copy(update=changes)
 
     def write(self, folder: Path, card: ModelCard, workers: Workers) -> None:
-        own = list(enumerate(files_for(self._shapes)))[workers.rank :: workers.count]
-        written = workers.each(lambda: [(number, self._write_file(folder, number, parts)) for number, parts in own])
+        """Write the weights, the card and the tokenizer into `folder`. Every worker must call this."""
+        own_files = list(enumerate(files_for(self._shapes)))[workers.rank :: workers.count]
+        written = workers.each(
+            lambda: [(number, self._write_file(folder, number, parts)) for number, parts in own_files]
+        )
         workers.once(lambda: write_index(folder, WEIGHTS, (index for _, index in sorted(chain(*written)))))
         workers.once(lambda: card.write_with_tokenizer(folder, self._newest.tokenizer_file.read_bytes()))
 
     def _write_file(self, folder: Path, number: int, parts: list[tuple[str, int, int]]) -> TensorIndex:
+        """Write one file of the mean, with these (name, start, stop) ranges, and return its index."""
         shards = [
             TensorShard(name, self._shapes[name], first, self._read(name, first, last)) for name, first, last in parts
         ]
         return write_tensor_file(folder, WEIGHTS, 0, number, shards)
 
     def _read(self, name: str, first: int, last: int) -> np.ndarray:
+        """Return a range of a tensor's mean, summed in fp64. LoRA's factors are joined instead."""
         if self._adapters and name in self._adapters.shapes:
             return self._adapters.factor(name).ravel()[first:last]
         mean = np.empty(last - first, np.float32)

@@ -10,12 +10,16 @@ from manyheads.errors import Damaged
 def is_trained(config: Config) -> bool:
     """Return whether the newest checkpoint is the last, and whole. A run that has diverged raises a `Failure`."""
     run = RunFolder(config.run_dir)
+    steps = run.steps()
+    if not steps:
+        return False
+    newest = run.checkpoint(steps[-1])
     try:
-        for step in run.steps()[-1:]:
-            if (progress := Progress.of(run.checkpoint(step))).is_finished(config):
-                ModelFolder(run.checkpoint(step)).weights.verify()
-                progress.check_has_not_diverged()
-                return True
+        progress = Progress.of(newest)
+        if not progress.is_finished(config):
+            return False
+        ModelFolder(newest).weights.verify()
+        progress.check_has_not_diverged()
     except Damaged:
-        pass  # training names it, and goes on from the checkpoint before
-    return False
+        return False  # training names it, and goes on from the checkpoint before
+    return True

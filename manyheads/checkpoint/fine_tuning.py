@@ -16,8 +16,10 @@ from manyheads.config.loading import Overrides, Source, merged, origin_of, read_
 from manyheads.config.model import ModelConfig
 from manyheads.config.policy import keys_with
 from manyheads.config.reading import validate
+from manyheads.config.resolved import ModelSpec
 from manyheads.config.schema import Config
 from manyheads.config.section import AbsolutePath
+from manyheads.config.train import TrainConfig
 from manyheads.errors import UserError
 
 log = logging.getLogger(__name__)
@@ -26,55 +28,48 @@ _OF_EXPERTS = {"experts", "experts_per_token", "expert_every", "shared_experts"}
 
 
 def with_starting_model(values: dict[str, Any], name: object, insisted: Collection[str] = ()) -> Config:
-    """With `train.init_from`, `model` is that model's but for a stack that it lacks and the keys that may differ.
+    """Validate a config's values, and fit them to the model that it starts from, if any. Errors cite `name`.
+
+    With `train.init_from`, `model` is that model's but for a stack that it lacks and the keys that may differ.
 
     Its prefix and decoding are the defaults, if its task is the same. `insisted` has the keys that were given together
     with `train.init_from` or after it: one that the model cannot have is refused, where an inherited one gives way.
     """
-    given = validate(_Start, values, name)
-    if given.train.init_from is None:
+    basics = validate(_Start, values, name)
+    if basics.train.init_from is None:
         return validate(Config, values, name)
-    if (run := RunFolder(given.run_dir)).steps():  # the run no longer depends on where it started
+    run = RunFolder(basics.run_dir)
+    if run.steps():  # the run no longer depends on where it started
         begun = run.read_config(WITHOUT_WATCHERS)
         if begun.train.init_from is None:
             return validate(Config, values, name)
-        task, model, decode = begun.task, begun.resolved_model(), begun.decode
+        task = begun.task
+        model = begun.resolved_model()
+        decode = begun.decode
         data = begun.data.model_dump(include={"prefix", "vocab_size", "vocab_type"})
         start = None
     else:
-        start = ModelFolder.find(given.train.init_from)
+        start = ModelFolder.find(basics.train.init_from)
         card = start.card
-        task, model, decode = card.task, card.model, card.decode
+        task = card.task
+        model = card.model
+        decode = card.decode
         data = {"prefix": card.prefix, "vocab_size": card.vocab_size, "vocab_type": card.tokenizer.model_dump()}
 
-    depths = {f"{stack}_layers": getattr(model, f"{stack}_layers") for stack in given.task.cls.stacks}
+    depths = {f"{stack}_layers": getattr(model, f"{stack}_layers") for stack in basics.task.cls.stacks}
     if not any(depths.values()):
-        raise UserError(f"train.init_from is a model for {task}, which has no layers that task={given.task} could use")
-    free = keys_with(ModelConfig, free_in_fine_tune=True) | {
-        key for key in ("encoder_layers", "decoder_layers") if not depths.get(key)
-    }
-    free |= set() if model.experts and not run.steps() else _OF_EXPERTS
-    free |= set() if model.positions.cls.has_a_row_for_each_place else {"max_positions"}
-    wanted = values.get("model") or {}
-    of_its_task = {"labels"}
-    if task != given.task:
-        of_its_task |= {"output_transform", *keys_with(ModelConfig, needs_task=True)}
-    kept = model.model_dump(exclude={*of_its_task, *(key for key, depth in depths.items() if not depth)})
-    if task != given.task and model.pooling == "first":  # BERT has a head for each task
-        kept["output_transform"] = given.task.cls.head().berts_transform
-    defaults = {"decode": decode.model_dump(), "data": data} if task == given.task else {}
+        raise UserError(f"train.init_from is a model for {task}, which has no layers that task={basics.task} could use")
+    free = _free_keys(model, depths, has_begun=bool(run.steps()))
+    wanted_model = values.get("model") or {}
+    kept = _kept_values(model, depths, task, basics.task)
+    defaults = {"decode": decode.model_dump(), "data": data} if task == basics.task else {}
     values |= {section: settings | (values.get(section) or {}) for section, settings in defaults.items()}
     values["data"] = (values.get("data") or {}) | {key: data[key] for key in ("vocab_size", "vocab_type")}
-    known = {key: value for key, value in wanted.items() if key in free or key not in kept}
-    config = validate(Config, values | {"model": kept | known}, name)
-    unused = [key for key in wanted if key not in known and not _is_same(wanted[key], kept[key])]
-    if start and (refused := [key for key in unused if f"model.{key}" in insisted]):
-        raise UserError(
-            f"{name}: the model is that of train.init_from, which has "
-            f"{', '.join(f'model.{key}={kept[key]}' for key in refused)}. Leave out {', '.join(refused)}"
-        )
-    if start and unused:
-        log.info("The model of train.init_from takes the place of the config's %s", ", ".join(unused))
+    accepted = {key: value for key, value in wanted_model.items() if key in free or key not in kept}
+    config = validate(Config, values | {"model": kept | accepted}, name)
+    unused = [key for key in wanted_model if key not in accepted and not _is_same(wanted_model[key], kept[key])]
+    if start:
+        _report_unused_keys(unused, kept, insisted, name)
     if "add_characters" not in values["data"] and "teacher" in (config.train.loss.model_extra or {}):
         config = _with_key(config, "data", add_characters=False)  # it must have its teacher's vocabulary
     if config.train.always_learn is None and (config.train.freeze or config.train.lora):
@@ -85,7 +80,42 @@ def with_starting_model(values: dict[str, Any], name: object, insisted: Collecti
     return config
 
 
+def _free_keys(model: ModelSpec, depths: dict[str, int], has_begun: bool) -> set[str]:
+    """Return the keys of `model` that a fine-tune may set. `depths` has the layers of each stack that its task uses."""
+    free = keys_with(ModelConfig, free_in_fine_tune=True) | {
+        key for key in ("encoder_layers", "decoder_layers") if not depths.get(key)
+    }
+    if has_begun or not model.experts:
+        free |= _OF_EXPERTS
+    if not model.positions.cls.has_a_row_for_each_place:
+        free.add("max_positions")
+    return free
+
+
+def _kept_values(model: ModelSpec, depths: dict[str, int], old_task: TaskChoice, task: TaskChoice) -> dict[str, Any]:
+    """Return the settings that a fine-tune for `task` takes from a model for `old_task`."""
+    of_its_task = {"labels"}
+    if old_task != task:
+        of_its_task |= {"output_transform", *keys_with(ModelConfig, needs_task=True)}
+    kept = model.model_dump(exclude={*of_its_task, *(key for key, depth in depths.items() if not depth)})
+    if old_task != task and model.pooling == "first":  # BERT has a head for each task
+        kept["output_transform"] = task.cls.head().berts_transform
+    return kept
+
+
+def _report_unused_keys(unused: list[str], kept: dict[str, Any], insisted: Collection[str], name: object) -> None:
+    """Log the keys of `model` that give way to the starting model's values, or refuse if any was insisted on."""
+    if refused := [key for key in unused if f"model.{key}" in insisted]:
+        raise UserError(
+            f"{name}: the model is that of train.init_from, which has "
+            f"{', '.join(f'model.{key}={kept[key]}' for key in refused)}. Leave out {', '.join(refused)}"
+        )
+    if unused:
+        log.info("The model of train.init_from takes the place of the config's %s", ", ".join(unused))
+
+
 def _with_key(config: Config, section: str, **values: Any) -> Config:
+    """Return a copy of the config with these values in one section. They are not validated."""
     return config.model_copy(update={section: getattr(config, section).model_copy(update=values)})
 
 
@@ -102,21 +132,23 @@ def _parts_lacking(start: ModelFolder, config: Config) -> tuple[str, ...]:
 
 
 def _is_same_start(config: Config, begun: Config) -> bool:
+    """Return whether `train.init_from` names the model that the run began from, wherever that now lies."""
     if not (config.train.init_from and begun.train.init_from):
         return False
     recorded = {progress.start for progress in saved_progress(RunFolder(config.run_dir)).values() if progress.start}
-    found = fingerprint_at(config.train.init_from)
-    if not found:
+    fingerprint = fingerprint_at(config.train.init_from)
+    if not fingerprint:
         return False
     if recorded:
-        return found in recorded
-    return found == fingerprint_at(begun.train.init_from)  # format 2 records none
+        return fingerprint in recorded
+    return fingerprint == fingerprint_at(begun.train.init_from)  # format 2 records none
 
 
-def starting_tokenizer(config: Config, start: ModelFolder) -> Path:
+def starting_tokenizer(train: TrainConfig, start: ModelFolder) -> Path:
     """Return the model's tokenizer; or a teacher's, if that is the same but for pieces that its fine-tuning added."""
-    if path := (config.train.loss.model_extra or {}).get("teacher"):
-        teacher, size = ModelFolder.find(Path(path)), start.card.vocab_size
+    if path := (train.loss.model_extra or {}).get("teacher"):
+        teacher = ModelFolder.find(Path(path))
+        size = start.card.vocab_size
         is_larger = teacher.card.vocab_size > size and teacher.card.tokenizer == start.card.tokenizer
         if is_larger and teacher.tokenizer().ordinary_pieces()[:size] == start.tokenizer().ordinary_pieces():
             return teacher.tokenizer_file
@@ -124,9 +156,14 @@ def starting_tokenizer(config: Config, start: ModelFolder) -> Path:
 
 
 def config_for_model(path: Path, source: Source, overrides: Overrides) -> Config:
-    """A config's data and its ways to decode and score, for a model that need not have been trained with it."""
-    folder, values = ModelFolder.find(path), read_values(source, overrides)
-    card, data = folder.card, folder.card.model_dump(include={"source_lang", "target_lang"})
+    """Return a config for evaluating the model at `path`, which need not have been trained with `source`.
+
+    Only the task, the imports, the data and the ways to decode and score are taken from `source`.
+    """
+    folder = ModelFolder.find(path)
+    values = read_values(source, overrides)
+    card = folder.card
+    data = folder.card.model_dump(include={"source_lang", "target_lang"})
     data["max_length"] = min(card.max_length or DataConfig().max_length, card.model.max_positions)
     values = {key: values[key] for key in values.keys() & {"task", "imports", "data", "decode", "score"}}
     start = {"run_dir": folder.path, "train": {"init_from": folder.path}}
@@ -136,10 +173,13 @@ def config_for_model(path: Path, source: Source, overrides: Overrides) -> Config
 
 
 def _is_same(text: object, value: object) -> bool:
+    """Return whether two values read the same as text, in any case."""
     return str(text).lower() == str(value).lower()
 
 
 class _StartTrain(BaseModel):
+    """The one key of `train` that `_Start` needs."""
+
     init_from: AbsolutePath | None = None
 
 

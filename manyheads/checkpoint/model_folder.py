@@ -39,7 +39,7 @@ Languages = tuple[str | None, str | None]  # of the source and the target
 
 
 class DecodingRequest(NamedTuple):
-    """How to decode some text."""
+    """The settings, the prefix and the languages with which some text is to be decoded."""
 
     decode: DecodeConfig
     prefix: str | None
@@ -47,6 +47,8 @@ class DecodingRequest(NamedTuple):
 
 
 class ModelCard(Record):
+    """The content of `model.json`: all that is needed, besides the weights and the tokenizer, to use a model."""
+
     task: TaskChoice = TaskChoice()
     tokenizer: TokenizerChoice = TokenizerChoice()
     labels: list[str] = []  # of the outputs, unless they are the tokenizer's pieces
@@ -70,13 +72,16 @@ class ModelCard(Record):
     @field_validator("model")
     @classmethod
     def _knows_its_input(cls, model: ModelSpec, card: ValidationInfo) -> ModelSpec:
+        """Set the model's `two_texts` from the card's task."""
         return model.model_copy(update={"two_texts": card.data.get("task", TaskChoice()).cls.inputs > 1})
 
     def check_task(self, task: TaskChoice, path: Path) -> None:
+        """Refuse a task other than this model's. `path` is for the message."""
         if task.name != self.task.name:
             raise UserError(f"{path} is a model for {self.task}, and not for task={task}")
 
     def write_with_tokenizer(self, folder: Path, tokenizer: bytes) -> None:
+        """Write the tokenizer's file into `folder`, check its hash, and then write the card."""
         (folder / TOKENIZER_FILE).write_bytes(tokenizer)
         check_file(folder / TOKENIZER_FILE, self.tokenizer_sha256)
         sync(folder / TOKENIZER_FILE)
@@ -84,6 +89,8 @@ class ModelCard(Record):
 
 
 class ModelFolder:
+    """A stored model, open for reading. Opening checks its card, tokenizer and index, but not the weights' files."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
         self.card = ModelCard.read(path / MODEL_FILE)
@@ -93,12 +100,12 @@ class ModelFolder:
 
     @property
     def fingerprint(self) -> str:
-        """It changes with the weights and the tokenizer, and not with their place."""
+        """A hash that changes with the weights and the tokenizer, and not with their place."""
         return sha256_of_json([self.weights.fingerprint, self.card.tokenizer_sha256])
 
     @property
     def precision(self) -> Precision:
-        """That which it was trained in. Where nothing says, it is fp32, which is right for any model."""
+        """The precision that the model was trained in. Where nothing says, fp32, which is right for any model."""
         if self.card.precision:
             return self.card.precision
         for checkpoint in (self.path, RunFolder(self.path.parent).checkpoint(self.card.trained_to)):
@@ -122,22 +129,29 @@ class ModelFolder:
 
     @cached_property
     def tags(self) -> list[str]:
-        """Those that it was trained with, or has a piece for."""
+        """The tags that the model was trained with, or that its tokenizer has a piece for."""
         return sorted({*self.card.tags, *self.tokenizer().tags})
 
     @cached_property
     def languages(self) -> list[str]:
+        """The language codes that the tokenizer has, as that of a multilingual import does."""
         return self.tokenizer().languages
 
     def tokenizer(self) -> Tokenizer:
+        """Load the model's tokenizer from its file."""
         return self.card.tokenizer.build(self.tokenizer_file, self.card.task.cls.keeps_spacing)
 
     def decoding(self, settings: dict[str, Any]) -> DecodingRequest:
-        """The model's own way, as `settings` change it: `prefix`, `source_lang`, `target_lang` and `decode`'s keys."""
+        """Return the model's own way to decode, as `settings` change it. Refuse a language that it cannot serve.
+
+        The settings may be `prefix`, `source_lang`, `target_lang` and the keys of `decode`.
+        """
         changes = dict(settings)
-        if (prefix := changes.pop("prefix", self.card.prefix)) != self.card.prefix:
+        prefix = changes.pop("prefix", self.card.prefix)
+        if prefix != self.card.prefix:
             self.check_prefix(prefix or "", "the prefix")
-        source, target = changes.pop("source_lang", None), changes.pop("target_lang", None)
+        source = changes.pop("source_lang", None)
+        target = changes.pop("target_lang", None)
         own_target = language_code(self.card.target_lang or "")  # needs no tag, if some of its corpora had none
         if self.languages:
             for lang in filter(None, (source, target)):
@@ -145,15 +159,22 @@ class ModelFolder:
         elif target and self.tags and (self.card.tags or language_code(target) != own_target):
             prefix = with_prefix(prefix, code_for(target, self.tags, "tag"))
         else:
-            for verb, lang, own in (("from", source, self.card.source_lang), ("to", target, self.card.target_lang)):
-                if lang and language_code(lang) != language_code(own or ""):
-                    known = f"translates {verb} {own} only" if own else "names no languages: try a prefix"
-                    raise UserError(f"cannot translate {verb} {lang}, since {self.path} {known}")
+            self._check_language("from", source, self.card.source_lang)
+            self._check_language("to", target, self.card.target_lang)
         decode = validate(DecodeConfig, self.card.decode.model_dump() | changes, "decoding")
         return DecodingRequest(decode, prefix, (source or self.card.source_lang, target or self.card.target_lang))
 
+    def _check_language(self, direction: str, asked: str | None, trained: str | None) -> None:
+        """Refuse a language other than the one that the model was trained to translate "from" or "to"."""
+        if asked and language_code(asked) != language_code(trained or ""):
+            known = f"translates {direction} {trained} only" if trained else "names no languages: try a prefix"
+            raise UserError(f"cannot translate {direction} {asked}, since {self.path} {known}")
+
     def sentence_language(self, request: DecodingRequest) -> str | None:
-        """The language to find sentences by. One that does not translate, such as a summariser, gets whole lines."""
+        """Return the language by whose rules a source is split into sentences.
+
+        It is None for a model that does not translate, such as a summariser, which gets whole lines.
+        """
         if not self.card.task.cls.splits_sentences:
             return None
         source, target = (lang and language_code(lang) for lang in request.languages)
@@ -162,12 +183,12 @@ class ModelFolder:
         return (source or "en") if source != target or self.card.tags else None
 
     def check_prefix(self, prefix: str, origin: str) -> None:
-        """Refuse one that misspells a tag, or has none where the model needs one."""
-        if not (words := prefix.split()) or self._has_tag(prefix):
+        """Refuse a prefix that misspells a tag, or has none where the model needs one. `origin` names it."""
+        words = prefix.split()
+        if not words or self._has_tag(prefix):
             return
-        if self.card.tags or difflib.get_close_matches(
-            words[-1].lower(), [*map(str.lower, self.tags)], cutoff=_LIKE_A_TAG
-        ):
+        lowered_tags = [tag.lower() for tag in self.tags]
+        if self.card.tags or difflib.get_close_matches(words[-1].lower(), lowered_tags, cutoff=_LIKE_A_TAG):
             raise UserError(f"{origin} {prefix!r} has none of this model's tags, which are {', '.join(self.tags)}")
 
     def longest_part(self, request: DecodingRequest) -> int | None:
@@ -177,7 +198,10 @@ class ModelFolder:
         return self.card.longest or self.card.max_length or _LONGEST_PART
 
     def with_own_tag(self, lines: Iterable[str], prefix: str | None) -> list[str]:
-        """Give each line that lacks a tag the model's only one, or else that of its own target language."""
+        """Return the lines, with the model's default tag before each that has none, unless the prefix has one.
+
+        The default is the model's only tag, or else that of its own target language.
+        """
         tags = self.card.tags
         if len(tags) > 1:
             tags = codes_for(self.card.target_lang, tags) if self.card.target_lang else []
@@ -188,6 +212,7 @@ class ModelFolder:
         ]
 
     def _misspells_a_tag(self, line: str) -> bool:
+        """Return whether the line begins with something much like one of the tags of training."""
         start = line.lstrip().lower()
         return any(
             start[:1] == tag[0] and difflib.SequenceMatcher(None, start[: len(tag)], tag.lower()).ratio() >= _LIKE_A_TAG
@@ -195,14 +220,19 @@ class ModelFolder:
         )
 
     def sources(self, lines: Iterable[str], prefix: str | None, first_line: int = 1) -> list[str]:
-        """The lines with their prefix. Each may bring its own tag."""
+        """Return the lines with their prefix, and warn of any that lack a needed tag. Each may bring its own."""
         sources = [with_prefix(prefix, line) for line in self.with_own_tag(lines, prefix)]
-        checked = enumerate(sources) if self.card.tags else ()
-        if bad := {n: repr(shortened(text)) for n, text in checked if text.strip() and not self._has_tag(text)}:
+        if not self.card.tags:
+            return sources
+        untagged = {
+            n: repr(shortened(text)) for n, text in enumerate(sources) if text.strip() and not self._has_tag(text)
+        }
+        if untagged:
             log.warning(
                 "This model was trained with a tag before each source, and there is none in %s: "
                 "give one as the prefix (%s)",
-                *(some_lines(bad, len(sources), first_line), ", ".join(self.card.tags)),
+                some_lines(untagged, len(sources), first_line),
+                ", ".join(self.card.tags),
             )
         return sources
 
@@ -211,13 +241,18 @@ class ModelFolder:
 
     @classmethod
     def find(cls, path: Path) -> "ModelFolder":
-        """A model folder, a checkpoint, or a run folder: its average, unless training has gone on since."""
+        """Open the model that `path` names: a model folder, a checkpoint, or a run folder.
+
+        A run folder gives its average, or its newest checkpoint if it has no average or has trained on since.
+        """
         if (path / MODEL_FILE).exists():
             return cls(path)
         run = RunFolder(path)
         newest = run.last_step()
-        if (run / "model" / MODEL_FILE).exists() and not (averaged := cls(run / "model")).is_outdated_in(run):
-            return averaged
+        if (run / "model" / MODEL_FILE).exists():
+            averaged = cls(run / "model")
+            if not averaged.is_outdated_in(run):
+                return averaged
         if not newest:
             raise UserError(f"{path} is not a model folder, a checkpoint, or a run folder with a checkpoint")
         return cls(run.checkpoint(newest))

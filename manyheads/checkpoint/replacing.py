@@ -33,14 +33,16 @@ def corpus_files(config: Config) -> Iterator[Path]:
     later = [entry for phase in config.phases for entry in phase.changes("data").get("train", ())]
     for entry in (*data.train, *later, *data.validation_sets, *data.test.values()):
         for pattern in entry.files:
-            with suppress(UserError):  # reading it will name the fault
-                yield from (file.path for file in find_inputs(pattern)) if isinstance(pattern, Path) else ()
+            if isinstance(pattern, Path):
+                with suppress(UserError):  # reading it will name the fault
+                    yield from (file.path for file in find_inputs(pattern))
 
 
 def corpus_files_of_run(model: Path) -> Iterator[Path]:
-    """Yield those of the run that a model folder or a checkpoint lies in, if it does."""
+    """Yield the local corpus files of the run that a model folder or a checkpoint lies in, if it lies in one."""
     for folder in model.absolute().parents[:2]:
-        if (run := RunFolder(folder)).is_ours:
+        run = RunFolder(folder)
+        if run.is_ours:
             with suppress(UserError):  # its modules may be gone
                 yield from corpus_files(run.read_config(WITHOUT_WATCHERS))
 

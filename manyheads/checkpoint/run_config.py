@@ -56,13 +56,13 @@ def _users_keys(reading: ConfigSources) -> set[str]:
 
 def _keys_beside_the_start(reading: ConfigSources) -> set[str]:
     """Return the keys of the file or the overrides that give `train.init_from`, and of all that are laid over those."""
-    found: set[str] = set()
+    users_keys: set[str] = set()
     for path, keys in reading.keys_by_file.items():  # the overrides first, and each file before those that it extends
         if path is None or not (is_shipped(path) or is_record(path)):
-            found |= keys
+            users_keys |= keys
         if "train.init_from" in keys:
             break
-    return found
+    return users_keys
 
 
 def _reconciled(reading: ConfigSources, source: Source, overrides: Overrides, change: bool) -> Config:
@@ -72,7 +72,8 @@ def _reconciled(reading: ConfigSources, source: Source, overrides: Overrides, ch
     run = RunFolder(config.run_dir)
     if not (run.is_ours and run.has_weights):
         return config
-    begun, step = run.read_config(WITHOUT_WATCHERS), run.last_step()
+    begun = run.read_config(WITHOUT_WATCHERS)
+    step = run.last_step()
 
     def distance(candidate: Config) -> int:
         return len(list(fixed_changes(begun.at(step + 1), candidate.at(step + 1))))
@@ -101,12 +102,17 @@ def _with_kept_values(values: dict[str, Any], begun: Config) -> dict[str, Any]:
 
 
 def _continued(run: RunFolder, begun: Config, wanted: Config, step: int, change: bool) -> Config:
-    """The run's past, then what is wanted from here on."""
-    now, coming = (_changeable(config.at(step + 1)) for config in (begun, wanted))
-    new = {
-        name: {key: value for key, value in keys.items() if value != now[name][key]} for name, keys in coming.items()
-    }
-    first, past = _changeable(begun), {p.after: p.model_dump(mode="json") for p in begun.phases if p.after <= step}
+    """Return a config with the run's past up to `step`, and what is wanted from there on.
+
+    What differs becomes a phase if `change` is set, and is refused if not.
+    """
+    now = _changeable(begun.at(step + 1))
+    coming = _changeable(wanted.at(step + 1))
+    new = {}
+    for name, section in coming.items():
+        new[name] = {key: value for key, value in section.items() if value != now[name][key]}
+    first = _changeable(begun)
+    past = {phase.after: phase.model_dump(mode="json") for phase in begun.phases if phase.after <= step}
     if not change and _without_files(now["data"]["train"]) == _without_files(coming["data"]["train"]):
         holder = next((phase for phase in reversed(past.values()) if "train" in phase["data"]), first)
         holder["data"]["train"] = new["data"].pop("train", holder["data"]["train"])  # moved: their content is checked
@@ -122,8 +128,10 @@ def _continued(run: RunFolder, begun: Config, wanted: Config, step: int, change:
 
 
 def _changeable(config: Config) -> dict[str, Any]:
+    """Return the values that a phase may change, by section."""
     return config.model_dump(mode="json", include=PHASE_KEYS)
 
 
 def _without_files(corpora: list[dict]) -> list[dict]:
+    """Return the corpora's entries without the keys that name their files."""
     return [{key: value for key, value in corpus.items() if key not in FILE_KEYS} for corpus in corpora]

@@ -9,8 +9,11 @@ from manyheads.derived import DerivedFile
 
 
 class ScoresFile(DerivedFile):
+    """A folder's `scores.json`, with a record of which model the scores are of."""
+
     @classmethod
     def of(cls, folder: Path) -> "ScoresFile":
+        """Return the scores file of this folder, whether or not it exists."""
         return cls(folder / SCORES_FILE)
 
     def entries(self) -> dict[str, dict]:
@@ -28,7 +31,8 @@ class ScoresFile(DerivedFile):
         if model.card.lora and model.card.made_from:  # its steps were averaged in another way then
             return {}
         steps = [model.card.steps, model.card.trained_to]
-        return {name: each for name, each in self.entries().items() if [each.get("steps"), each["trained_to"]] == steps}
+        entries = self.entries()
+        return {name: entry for name, entry in entries.items() if [entry.get("steps"), entry["trained_to"]] == steps}
 
     def add(self, scores: dict[str, dict], model: ModelFolder) -> None:
         """Write these scores beside the same model's on other test sets."""

@@ -24,8 +24,11 @@ _USUAL_ROWS = 4096  # whose mean stands for that of a whole vocabulary
 
 
 def taken_over(start: ModelFolder, shapes: dict[str, tuple[int, ...]], has_its_labels: bool) -> set[str]:
-    """Those of a run's parameters that the model has. A vocabulary may have grown by some pieces, and a
-    feed-forward into experts. Its own adapters are merged, and new ones begin afresh."""
+    """Return the names of those of a run's parameters that it can take from the model `start`.
+
+    A vocabulary may have grown by some pieces, and a feed-forward into experts. The model's own adapters are merged,
+    and new ones begin afresh.
+    """
 
     def fits(name: str, stored: tuple[int, ...]) -> bool:
         if is_factor(name):
@@ -40,26 +43,35 @@ def taken_over(start: ModelFolder, shapes: dict[str, tuple[int, ...]], has_its_l
 
 
 class StartingWeights:
+    """A run's weights before step 1, read by range. `new` names those that `train.init_from` does not give."""
+
     def __init__(self, config: Config, manifest: Manifest) -> None:
-        self._config, self._model = config, config.resolved_model(len(manifest.labels))
-        self._description, self._taken = describe(self._model, manifest.vocab_size), set[str]()
+        self._config = config
+        self._model = config.resolved_model(len(manifest.labels))
+        self._description = describe(self._model, manifest.vocab_size)
+        self._taken: set[str] = set()
         if config.train.init_from:
             self._start = ModelFolder.find(config.train.init_from)
             self._taken = taken_over(self._start, self._description.shapes, self._start.card.labels == manifest.labels)
         self.new = sorted(self._description.shapes.keys() - self._taken)
 
     def of(self, name: str) -> Read:
+        """Return a function that gives any range of this parameter's flattened starting values."""
         return partial(self._given if name in self._taken else self._initial, name)
 
     def _initial(self, name: str, start: int, stop: int) -> np.ndarray:
+        """Return a range of a parameter's fresh initial values."""
         values = initial_values(self._config.seed, name, self._description.placements[name], start, stop)
         return values * np.float32(initial_scale(self._config.optimizer, self._config.model, name))
 
     def _given(self, name: str, start: int, stop: int) -> np.ndarray:
-        weights, shape = self._start.merged, self._start.weights.index.tensors[name].shape
+        """Return a range of a parameter from the starting model, grown by new rows or into experts if need be."""
+        weights = self._start.merged
+        shape = self._start.weights.index.tensors[name].shape
+        size = math.prod(shape)
         if self._becomes_experts(name):
-            return self._for_each_expert(name, math.prod(shape), start, stop)
-        if stop <= (size := math.prod(shape)):
+            return self._for_each_expert(name, size, start, stop)
+        if stop <= size:
             return weights.read(name, start, stop)
         first_new = max(start, size)
         new = self._new_rows(name, math.prod(shape[1:]))[first_new - size : stop - size]
@@ -67,10 +79,12 @@ class StartingWeights:
         return np.concatenate([weights.read(name, min(start, size), size), new + noise])
 
     def _new_rows(self, name: str, width: int) -> np.ndarray:
-        """A new tag begins as the mean of the pieces that spelt it.
+        """Return the flattened rows for the pieces that the vocabulary has gained.
 
-        A new character begins as the unknown token, which the model wrote in its place. It leans towards the
-        characters that it is akin to, so that it differs from the other new ones even if it is frozen.
+        A new tag begins as the mean of the pieces that spelt it.
+
+        A new character begins as the unknown token, which the model wrote in its place. It leans towards the characters
+        that it is akin to, so that it differs from the other new ones even if it is frozen.
         """
 
         def mean_of(ids: Iterable[int]) -> np.ndarray:
@@ -78,15 +92,22 @@ class StartingWeights:
 
         usual = self._start.merged.read(name, 0, min(_USUAL_ROWS, self._start.card.vocab_size) * width)
         usual = usual.reshape(-1, width).mean(axis=0)
-        rows = [mean_of(ids) + (_LEANING * (mean_of(akin) - usual) if akin else 0) for ids, akin in self._old_spellings]
+        rows = []
+        for ids, akin in self._old_spellings:
+            leaning = _LEANING * (mean_of(akin) - usual) if akin else 0
+            rows.append(mean_of(ids) + leaning)
         return np.concatenate(rows)
 
     def _becomes_experts(self, name: str) -> bool:
+        """Return whether this parameter is of a dense feed-forward that the run turns into experts."""
         is_dense = ".feed_forward." in name and ".norms." not in name and not self._start.card.model.experts
         return is_dense and any(name.startswith(f"{layer.name}.") for layer in self._model.layers if layer.has_experts)
 
     def _for_each_expert(self, name: str, size: int, start: int, stop: int) -> np.ndarray:
-        """A lone expert is weighted by its probability, which starts small. So it grows to match."""
+        """Return a range of a dense parameter of `size` elements, repeated once for each expert.
+
+        A lone expert is weighted by its probability, which starts small. So it grows to match.
+        """
         firsts = range(start - start % size, stop, size)
         copies = [self._start.merged.read(name, max(start - first, 0), min(stop - first, size)) for first in firsts]
         grows = self._model.experts_per_token == 1 and ".down." in name
@@ -95,7 +116,8 @@ class StartingWeights:
     @cached_property
     def _old_spellings(self) -> list[tuple[list[int], list[int]]]:
         """For each new piece, the ids that spelt it, and those of a character's other case and its bare letter."""
-        card, config = self._start.card, self._config
+        card = self._start.card
+        config = self._config
         new = config.data.vocab_type.build(config.data_dir / TOKENIZER_FILE, False)
         old = self._start.tokenizer()
         ids_of = {piece: id_ for id_, piece in enumerate(old.ordinary_pieces())}

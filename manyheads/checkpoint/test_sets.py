@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Sequence
 from contextlib import suppress
+from pathlib import Path
 
 from manyheads.config.corpora import Download, Synthetic
 from manyheads.config.schema import Config
@@ -16,12 +17,16 @@ log = logging.getLogger(__name__)
 
 
 def read_test_sets(config: Config, labels: Sequence[str] | None = None) -> dict[str, HeldOut]:
-    """Read each from its files, or from the run's copy if a file is gone. The labels are by default the data's."""
+    """Return the test sets by name, each from its files, or from the run's copy if a file is gone.
+
+    The labels are by default the prepared data's.
+    """
     if labels is None and (config.data_dir / MANIFEST_FILE).exists():
         labels = Manifest.of(config.data_dir).labels
     sets = {}
     for name, corpus in evaluation_corpora(config.resolved_data).items():
-        copy, missing = _copy_of(name, corpus, config), corpus.missing_files()
+        copy = _copy_of(name, corpus, config.run_dir)
+        missing = corpus.missing_files()
         if missing and copy.is_ours and copy.checked() == _made_from(corpus):
             log.info("%s: there is no file %s, so the run's copy stands for it", corpus.key, missing[0])
             sets[name] = HeldOut.model_validate_json(copy.path.read_bytes())
@@ -31,19 +36,23 @@ def read_test_sets(config: Config, labels: Sequence[str] | None = None) -> dict[
 
 
 def keep_test_sets(config: Config) -> None:
-    """Copy those that are local files into the run's folder. A fault in one is for `evaluate` to name."""
+    """Copy the test sets that are local files into the run's folder. A fault in one is for `evaluate` to name."""
     for name, corpus in evaluation_corpora(config.resolved_data).items():
         is_anywhere = isinstance(corpus.entry, Synthetic) or all(isinstance(f, Download) for f in corpus.entry.files)
-        copy = _copy_of(name, corpus, config)
+        copy = _copy_of(name, corpus, config.run_dir)
         if not is_anywhere and (copy.is_ours or not copy.path.exists()):
             with suppress(UserError):
                 copy.write_text(corpus.held_out().model_dump_json(), _made_from(corpus))
 
 
-def _copy_of(name: str, corpus: Corpus, config: Config) -> DerivedFile:
-    return DerivedFile(config.run_dir / "test-sets" / f"{name}-{_made_from(corpus)['entry'][:8]}.json")
+def _copy_of(name: str, corpus: Corpus, run_dir: Path) -> DerivedFile:
+    """Return the file for the run's copy of a test set, whether or not it exists."""
+    return DerivedFile(run_dir / "test-sets" / f"{name}-{_made_from(corpus)['entry'][:8]}.json")
 
 
 def _made_from(corpus: Corpus) -> MadeFrom:
-    """The files count by their paths, since their content is gone when this matters."""
+    """Return the record that ties a copy to its corpus's entry in the config.
+
+    The files count by their paths, since their content is gone when this matters.
+    """
     return {"entry": sha256_of_json([corpus.entry.model_dump(mode="json"), corpus.prefix, corpus.languages])}
