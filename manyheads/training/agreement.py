@@ -31,13 +31,13 @@ def agree(
     minutes = trainer.config.train.checkpoint_minutes
     now = time.monotonic()
     signal = stop_signal()
-    own = Requests(
+    own_requests = Requests(
         save_by_clock=grid.is_main and minutes is not None and now - scheduled_at >= 60 * minutes,
         save_to_resume=grid.is_main and now - checkpoints.saved_at >= most_unsaved_seconds(),
         data_failed=data_failed,
         stop=signal > 0 or (grid.is_main and stop_file_exists()),
     )
-    votes = np.array([checkpoints.has_failed, signal > 0, signal, *own], np.float32)
+    votes = np.array([checkpoints.has_failed, signal > 0, signal, *own_requests], np.float32)
     totals = grid.world.sum_(torch.cat([result.loss[None], to_device(votes, grid.device)]))
     loss, failed_saves, signalled_ranks, sum_of_signals, *requests = totals.tolist()
     return Agreed(

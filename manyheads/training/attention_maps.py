@@ -19,6 +19,8 @@ _MOST_TOKENS = 40
 
 
 class AttentionMap(NamedTuple):
+    """One layer's attention weights in one pair, with the pieces that label its rows and columns."""
+
     weights: np.ndarray  # [queries, keys]: the mean over heads
     queries: list[str]
     keys: list[str]
@@ -26,7 +28,7 @@ class AttentionMap(NamedTuple):
 
 @dataclass
 class _Recorder:
-    """Stands in for one sentence's attention backend, and keeps the weights of the last layer that used it."""
+    """A stand-in for one sentence's attention backend, which keeps the weights of the last layer that used it."""
 
     sdpa: AttentionBackend
     causal: bool
@@ -49,10 +51,11 @@ class _Recorder:
 
 
 def attention_maps(inference: Inference, tokenizer: Tokenizer, source: str, target: str) -> dict[str, AttentionMap]:
+    """Run one pair, and return the last layer's "encoder", "decoder" and "cross" maps. Every rank must call this."""
     config = inference.model.config
     windows = [layer.window for layer in config.layers if layer.window]
-    most = min(_MOST_TOKENS, config.max_positions - 1, *windows) + 1  # so each token may see all
-    batch = inference.batch(MicroBatch(Examples.from_pairs([(source, target)], tokenizer, most)))
+    most_tokens = min(_MOST_TOKENS, config.max_positions - 1, *windows) + 1  # so each token may see all
+    batch = inference.batch(MicroBatch(Examples.from_pairs([(source, target)], tokenizer, most_tokens)))
     recorders: dict[str, Any] = {
         "encoder": _Recorder(next(iter(batch.encoder_sdpa.values())), causal=False),
         "decoder": _Recorder(next(iter(batch.decoder_sdpa.values())), causal=True),
@@ -65,19 +68,27 @@ def attention_maps(inference: Inference, tokenizer: Tokenizer, source: str, targ
         cross_sdpa=recorders["cross"],
     )
     inference.loss(recorded)
-    read, given, written = (
-        tokenizer.pieces(ids.tolist()) for ids in (batch.source.ids, batch.target.ids, batch.labels)
-    )
-    maps, grid = {}, inference.grid
-    for kind, labels in {"encoder": (read, read), "decoder": (written, given), "cross": (written, read)}.items():
+    source_pieces = tokenizer.pieces(batch.source.ids.tolist())
+    input_pieces = tokenizer.pieces(batch.target.ids.tolist())
+    label_pieces = tokenizer.pieces(batch.labels.tolist())
+    axes = {
+        "encoder": (source_pieces, source_pieces),
+        "decoder": (label_pieces, input_pieces),
+        "cross": (label_pieces, source_pieces),
+    }
+    grid = inference.grid
+    maps = {}
+    for kind, (queries, keys) in axes.items():
         by_stage = grid.pipeline.gather(recorders[kind].weights)
-        for last_layer in [weights for stage in by_stage for weights in stage][-1:]:  # a user's attention may have none
-            maps[kind] = AttentionMap(np.mean(grid.tensor.gather(last_layer), axis=0), *labels)
+        last_of_each_stage = [weights for stage in by_stage for weights in stage]
+        if last_of_each_stage:  # a user's attention may have none
+            mean = np.mean(grid.tensor.gather(last_of_each_stage[-1]), axis=0)
+            maps[kind] = AttentionMap(mean, queries, keys)
     return maps
 
 
 def draw(attention: AttentionMap) -> np.ndarray:
-    """-> RGB [height, width, 3]"""
+    """Return a heat map of the weights as an RGB picture, of shape [height, width, 3]."""
     from matplotlib.backends.backend_agg import FigureCanvasAgg
     from matplotlib.figure import Figure
 

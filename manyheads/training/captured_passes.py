@@ -38,7 +38,7 @@ class _Pass:
     forward: Recording = field(default_factory=Recording)
     backward: Recording = field(default_factory=Recording)
     tags: list[str] = field(default_factory=list)  # of the means that it logs
-    sums: Tensor | None = None  # those means, and then the loss of its terms
+    sums: Tensor | None = None  # those means, and then the sum of its aux losses
 
 
 class _Slot:
@@ -55,6 +55,7 @@ class _Slot:
         self._buffers: dict[str, Tensor] = {}
 
     def release(self, _gradient: Tensor | None = None) -> None:
+        """Mark the slot as free for another micro-batch. This also serves as a gradient hook."""
         self.is_busy = False
 
     def buffer(self, name: str, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
@@ -66,7 +67,9 @@ class _Slot:
 
 
 class CapturedPasses:
-    """Call it as the engine calls the model, with a `StaticBatch`, and call `capture_new_sizes` between steps.
+    """A stand-in for the model that replays a pass as a CUDA graph, where it has one for the batch's size.
+
+    Call it as the engine calls the model, with a `StaticBatch`, and call `capture_new_sizes` between steps.
 
     A batch that has no graph runs eagerly with its padding, and so compiles and loads whatever a capture will need.
     That launches the same kernels, so a resumed run gets the same bits, whichever graphs it has captured by then.
@@ -91,12 +94,13 @@ class CapturedPasses:
         self._sizes.clear()
 
     def __call__(self, batch: StaticBatch, carried: Tensor | None, virtual_stage: int) -> Tensor:
+        """Run a stage's forward pass: by its graph if there is one, or else eagerly, noting its size for capture."""
         slot = self._free_slot(virtual_stage)
         if batch.size in slot.passes:
             slot.is_busy = True
             # The first stage is handed nothing, and autograd calls `backward` only for an input that needs a gradient.
-            given = torch.empty(0, device=batch.values.device, requires_grad=True) if carried is None else carried
-            return _Replayed.apply(given, batch, slot)
+            stage_input = torch.empty(0, device=batch.values.device, requires_grad=True) if carried is None else carried
+            return _Replayed.apply(stage_input, batch, slot)
         if self.failure is None and (batch.size in self._sizes or len(self._sizes) < MOST_SIZES):
             self._sizes.add(batch.size)
             slot.first_seen[batch.size] = batch
@@ -107,6 +111,7 @@ class CapturedPasses:
         return output
 
     def eagerly(self, batch: StaticBatch, carried: Tensor | None, virtual_stage: int) -> Tensor:
+        """Run a stage's forward pass on the padded batch, without a graph."""
         return self._model(self._unpack(batch, batch.values, batch.sums), carried, virtual_stage=virtual_stage)
 
     def capture_new_sizes(self) -> None:
@@ -114,20 +119,20 @@ class CapturedPasses:
 
         NCCL needs all of a group's ranks to replay an exchange if one does, so they keep the graphs only if all can.
         """
-        wanted = [
+        pending = [
             (virtual_stage, slot) for virtual_stage, slots in self._slots.items() for slot in slots if slot.first_seen
         ]
-        if not wanted:
+        if not pending:
             return
         self._recorder.make_room()
         captured = []
         try:
-            for virtual_stage, slot in wanted:
+            for virtual_stage, slot in pending:
                 for size in sorted(slot.first_seen, reverse=True):  # a smaller one can reuse a larger one's memory
                     captured.append((slot, size, self._capture(slot, slot.first_seen[size], virtual_stage)))
         except Exception as error:  # a capture runs nothing, so it has left the model and the engine as they were
             self._note_failure(first_line_of(error))
-        for _, slot in wanted:
+        for _, slot in pending:
             slot.first_seen.clear()
         if self._grid.tensor.table([float(self.failure is not None)], self._grid.device).any():
             self.failure = self.failure or "an error on another rank of this tensor group"
@@ -136,6 +141,7 @@ class CapturedPasses:
             slot.passes[size] = graphs
 
     def _note_failure(self, failure: str) -> None:
+        """Record why a capture failed, so that no other is tried, and drop any gradients that it left."""
         self.failure = failure
         self._model.zero_grad()
         if self.logs_failure:  # as an error, since that is all that other ranks than the first can log
@@ -145,21 +151,24 @@ class CapturedPasses:
             )
 
     def _free_slot(self, virtual_stage: int) -> _Slot:
+        """Return a slot of this stage that no micro-batch is using, adding one if need be."""
         slots = self._slots[virtual_stage]
         if all(slot.is_busy for slot in slots):
             slots.append(_Slot(self._recorder.new_pool()))
         return next(slot for slot in slots if not slot.is_busy)
 
     def _capture(self, slot: _Slot, batch: StaticBatch, virtual_stage: int) -> _Pass:
+        """Capture a stage's forward and backward pass for this batch's size, in the slot's memory."""
         device = batch.values.device
-        taken, given = self._model.carried_shapes(batch, virtual_stage)
+        input_shape, handed_on_shape = self._model.carried_shapes(batch, virtual_stage)
         is_last = "output" in self._model.stages[virtual_stage].roles
-        output_shape, output_dtype = ((), torch.float32) if is_last else (given, self._dtype)
+        output_shape = () if is_last else handed_on_shape
+        output_dtype = torch.float32 if is_last else self._dtype
         captured = _Pass(
             values=slot.buffer("values", batch.values.shape, torch.int64, device).copy_(batch.values),
             gradient_scale=slot.buffer("gradient_scale", (), torch.float32, device),
-            carried=slot.buffer("carried", taken, self._dtype, device),
-            carried_gradient=slot.buffer("carried_gradient", taken, self._dtype, device),
+            carried=slot.buffer("carried", input_shape, self._dtype, device),
+            carried_gradient=slot.buffer("carried_gradient", input_shape, self._dtype, device),
             output=slot.buffer("output", output_shape, output_dtype, device),
             output_gradient=slot.buffer("output_gradient", output_shape, output_dtype, device),
         )
@@ -186,7 +195,10 @@ class CapturedPasses:
 
 
 class _Replayed(torch.autograd.Function):
-    """Whatever leaves a slot is copied, since the slot's next replay overwrites it."""
+    """The autograd function whose forward and backward passes replay a slot's graphs.
+
+    Whatever leaves a slot is copied, since the slot's next replay overwrites it.
+    """
 
     @staticmethod
     def forward(ctx: Any, carried: Tensor, batch: StaticBatch, slot: _Slot) -> Tensor:
@@ -209,4 +221,5 @@ class _Replayed(torch.autograd.Function):
         captured.output_gradient.copy_(grad)
         captured.backward.replay()
         ctx.slot.release()
-        return captured.carried_gradient.clone() if len(captured.carried) else None, None, None
+        carried_gradient = captured.carried_gradient.clone() if len(captured.carried) else None
+        return carried_gradient, None, None

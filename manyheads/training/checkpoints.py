@@ -41,11 +41,17 @@ _Written = dict[str, TensorIndex] | OSError
 
 
 class Checkpoints:
-    """A thread on each rank does the saving, one checkpoint at a time. The threads have a group of their own."""
+    """One rank's part in saving a run's checkpoints, and in restoring from them.
+
+    A thread on each rank does the saving, one checkpoint at a time. The threads have a group of their own.
+    """
 
     def __init__(self, run: RunFolder, lease: Lease, trainer: Trainer, frozen: TensorIndex | None = None) -> None:
-        """Each checkpoint refers to the weights of `frozen`."""
-        self._run, self._lease, self._trainer, self._frozen = run, lease, trainer, frozen or TensorIndex()
+        """Set up the saving thread and its group. Each checkpoint will refer to the weights of `frozen`."""
+        self._run = run
+        self._lease = lease
+        self._trainer = trainer
+        self._frozen = frozen or TensorIndex()
         self._world = trainer.grid.on_the_host()
         self._writer = ThreadPoolExecutor(1, "checkpoint", trainer.grid.backend.start_thread)
         self._saving: Future | None = None
@@ -54,7 +60,10 @@ class Checkpoints:
         self._added_characters = Manifest.of(trainer.plan.data_dir).added_characters
 
     def save(self, progress: Progress, in_background: bool, then: Callable[[int, Path], object] | None = None) -> None:
-        """Training goes on once this rank's state is copied, or else, if there is no room for a copy, written.
+        """Begin to save a checkpoint of this step. Every rank must call this.
+
+        It returns once this rank's state is copied; or once that is written, if there is no room for a copy or
+        `in_background` is false.
 
         `then` is given the step and the folder, once that is whole.
         """
@@ -67,6 +76,7 @@ class Checkpoints:
 
     @property
     def has_failed(self) -> bool:
+        """Whether the latest save has ended in an error."""
         return bool(self._saving and self._saving.done() and self._saving.exception())
 
     def finish(self) -> None:
@@ -75,16 +85,17 @@ class Checkpoints:
             self._saving.result()
 
     def close(self) -> None:
-        """Whatever ended the training, a save that has begun is seen to its end."""
+        """Stop the saving thread. Whatever ended the training, a save that has begun is seen to its end."""
         self._writer.shutdown()
 
     def try_saving(self, progress: Progress) -> None:
-        """Write a whole checkpoint, and throw it away."""
+        """Write a whole checkpoint and throw it away, so that a run which cannot save fails at once."""
         folder = self._run.checkpoint(progress.step)
         self._write(folder, progress, self._state(copy=False))
         self._on_main(folder, shutil.rmtree, partial_folder(folder))
 
     def restore(self, progress: Progress) -> None:
+        """Load the weights and the optimizer's state of `progress.step`, or start afresh if that is 0."""
         trainer = self._trainer
         if progress.step:
             folder = self._run.checkpoint(progress.step)
@@ -94,9 +105,13 @@ class Checkpoints:
         trainer.engine.state.restart(progress.adam_steps, progress.loss_scale)
 
     def roll_back(self, progress: Progress) -> None:
-        """To the newest checkpoint that is known to be sound, or else to the run's first weights."""
+        """Restore the newest checkpoint that is known to be sound, or else the run's first weights.
+
+        `progress` is changed to record it.
+        """
         self.finish()
-        folder, world = self._run.checkpoint(progress.newest_sound), self._world
+        folder = self._run.checkpoint(progress.newest_sound)
+        world = self._world
         sound = Progress(data_fingerprint=progress.data_fingerprint)
         if progress.newest_sound:
             if problem := _problem(folder, world):
@@ -113,6 +128,7 @@ class Checkpoints:
         )
 
     def _check_start(self, progress: Progress) -> None:
+        """Raise a `Failure` if `train.init_from` no longer has the weights that the run began from."""
         start = self._trainer.config.train.init_from
         if start and self._world.from_first(lambda: fingerprint_at(start)) != progress.start:
             raise Failure(
@@ -126,11 +142,13 @@ class Checkpoints:
             self._lease.check_quickly()
 
     def _has_room_for_a_copy(self) -> bool:
+        """Return whether this rank's state fits in `train.checkpoint_copy_gib` and half its share of free memory."""
         size = sum(part.values.nbytes for part in self._trainer.stored())
         free = free_memory() / int(os.environ.get("LOCAL_WORLD_SIZE", 1))
         return size <= min(self._trainer.config.train.checkpoint_copy_gib * 2**30, free / 2)
 
     def _snapshot(self, progress: Progress) -> Progress:
+        """Return a copy of the progress to save, with the trainer's present settings and fingerprints."""
         trainer = self._trainer
         settings = {
             "loss_scale": trainer.engine.state.loss_scale,
@@ -141,10 +159,16 @@ class Checkpoints:
         return progress.model_copy(update=settings | fingerprints, deep=True)
 
     def _state(self, copy: bool) -> _Shards:
-        """Without a copy, shards leave the device one at a time, as they are written."""
-        return {kind: list(self._shards(kind, True)) if copy else self._shards(kind, False) for kind in _KINDS}
+        """Return this rank's shards by kind, all copied to the host at once if `copy` is set.
+
+        Without a copy, shards leave the device one at a time, as they are written.
+        """
+        if copy:
+            return {kind: list(self._shards(kind, copy=True)) for kind in _KINDS}
+        return {kind: self._shards(kind, copy=False) for kind in _KINDS}
 
     def _save(self, progress: Progress, state: _Shards, then: Callable | None) -> None:
+        """Write and publish a checkpoint, and call `then`. This runs in the saving thread."""
         folder = self._run.checkpoint(progress.step)
         self._write(folder, progress, state)
         self._on_main(folder, self._publish, folder)
@@ -152,6 +176,7 @@ class Checkpoints:
             then(progress.step, folder)
 
     def _write(self, folder: Path, progress: Progress, state: _Shards) -> None:
+        """Write a whole checkpoint into the partial folder beside `folder`. Every rank must call this."""
         partial = partial_folder(folder)
         self._on_main(folder, self._make_room, partial)
         written: _Written
@@ -161,9 +186,12 @@ class Checkpoints:
             }
         except OSError as error:
             written = OSError(f"rank {self._world.rank}: {error.strerror}")
-        self._on_main(folder, self._describe, partial, self._world.merged(written, _together), progress)
+        written = self._world.merged(written, _together)
+        self._on_main(folder, self._write_records, partial, written, progress)
 
     def _on_main(self, folder: Path, action: Callable[..., None], *arguments: Any) -> None:
+        """Run one part of saving `folder` on the main rank. An `OSError` drops the save, and fails every rank."""
+
         def attempt() -> None:
             try:
                 action(*arguments)
@@ -176,23 +204,32 @@ class Checkpoints:
         self._world.from_first(attempt)
 
     def _shards(self, kind: str, copy: bool) -> Iterator[TensorShard]:
+        """Yield this rank's shards of one kind, each moved to the host as it is asked for."""
         for part in self._trainer.stored():
             if part.kind == kind:
                 yield TensorShard(part.name, part.shape, part.start, part.values.to("cpu", copy=copy).numpy())
 
     def _make_room(self, partial: Path) -> None:
+        """Check the lease, remove what earlier saves left half done, and make the partial folder."""
         self._lease.check()
         for leftover in partial.parent.glob(".step-*"):  # from a process that was killed as it wrote or removed
             shutil.rmtree(leftover, ignore_errors=True)
         partial.mkdir(parents=True)
 
-    def _describe(self, partial: Path, written: _Written, progress: Progress) -> None:
+    def _write_records(self, partial: Path, written: _Written, progress: Progress) -> None:
+        """Write a checkpoint's indexes, card, tokenizer and progress, or raise the error that a rank met."""
         if isinstance(written, OSError):
             raise written
-        for kind in _KINDS:
-            write_index(partial, kind, [written[kind], *([self._frozen] if kind == WEIGHTS else [])])
-        config, manifest = self._trainer.plan.at(progress.step), self._trainer.manifest
-        card = ModelCard(
+        write_index(partial, WEIGHTS, [written[WEIGHTS], self._frozen])
+        write_index(partial, OPTIMIZER, [written[OPTIMIZER]])
+        self._card(progress.step).write_with_tokenizer(partial, self._tokenizer)
+        progress.write(partial / PROGRESS_FILE)
+
+    def _card(self, step: int) -> ModelCard:
+        """Return the model card for the checkpoint of this step."""
+        config = self._trainer.plan.at(step)
+        manifest = self._trainer.manifest
+        return ModelCard(
             task=config.task,
             tokenizer=config.data.vocab_type,
             labels=manifest.labels,
@@ -207,15 +244,14 @@ class Checkpoints:
             target_lang=config.data.languages[1],
             prefix=config.data.prefix,
             tags=config.data.tags if config.data.always_has_a_tag else [],
-            steps=[progress.step],
-            trained_to=progress.step,
+            steps=[step],
+            trained_to=step,
             precision=self._trainer.precision,
             longest=self._trainer.longest,
         )
-        card.write_with_tokenizer(partial, self._tokenizer)
-        progress.write(partial / PROGRESS_FILE)
 
     def _publish(self, folder: Path) -> None:
+        """Give the written checkpoint its real name, and prune the older ones, while the lease still holds."""
         self._lease.check()
         publish_folder(folder)
         self._lease.check()
@@ -223,18 +259,23 @@ class Checkpoints:
 
 
 def _together(earlier: _Written, later: _Written) -> _Written:
+    """Join two ranks' indexes, or return the first error if either met one."""
     if isinstance(earlier, OSError) or isinstance(later, OSError):
         return earlier if isinstance(earlier, OSError) else later
     return {kind: earlier[kind].take_in(later[kind]) for kind in _KINDS}
 
 
 def find_progress(run: RunFolder, data_fingerprint: str, world: Group) -> Progress:
-    """That of the newest whole checkpoint, or of a run that has not begun. Damaged ones are named and set aside."""
+    """Return the progress of the newest whole checkpoint, or that of a run that has not begun.
+
+    Damaged checkpoints are named and set aside. Every rank must call this.
+    """
     steps = world.from_first(run.steps)
     damaged = []
     for step in reversed(steps[-RESUMABLE:]):
         folder = run.checkpoint(step)
-        if not (problem := _problem(folder, world)):
+        problem = _problem(folder, world)
+        if not problem:
             break
         log.warning("Passing over the checkpoint %s: %s", folder.name, problem)
         damaged.append(folder)
@@ -246,7 +287,7 @@ def find_progress(run: RunFolder, data_fingerprint: str, world: Group) -> Progre
 
 
 def _problem(folder: Path, world: Group) -> str | None:
-    """The ranks share the checking."""
+    """Return what is damaged in a checkpoint, or None. The ranks share the checking, and get one answer."""
     problem: str | None = None
     try:
         Progress.of(folder)

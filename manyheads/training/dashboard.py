@@ -45,6 +45,7 @@ _LAYOUT = {
 
 
 def write_start(tracker: Any, config: Config, step: int) -> None:
+    """Give the TensorBoard tracker the layout of its charts, the config and the hyperparameters."""
     writer = tracker.writer
     writer.add_custom_scalars(
         {
@@ -62,10 +63,12 @@ def write_start(tracker: Any, config: Config, step: int) -> None:
 
 
 def write_change(tracker: Any, settings: str, step: int) -> None:
+    """Show in TensorBoard the settings that change at this step, without any secrets."""
     tracker.log({"changes": _verbatim(without_secrets(settings))}, step)
 
 
 def write_samples(tracker: Any, samples: Samples, step: int) -> None:
+    """Show a validation's sample answers and attention maps in TensorBoard."""
     if samples.answers:
         tracker.log({"valid/samples": _verbatim(samples.answers)}, step)
     pictures = {f"attention/{kind}": draw(attention)[None] for kind, attention in samples.attention.items()}
@@ -73,5 +76,5 @@ def write_samples(tracker: Any, samples: Samples, step: int) -> None:
 
 
 def _verbatim(text: str) -> str:
-    """TensorBoard renders Markdown, in which an indented block stays as it is."""
+    """Indent the text, since TensorBoard renders Markdown, in which an indented block stays as it is."""
     return textwrap.indent(text, "    ")

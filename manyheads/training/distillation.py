@@ -28,9 +28,14 @@ from manyheads.tasks.trained import resolved_model
 
 
 class Distillation(Loss):
-    """The last stage runs the whole teacher, under the same tensor split."""
+    """The loss that mixes the cross-entropy with the KL divergence from a teacher's distribution.
+
+    The last stage runs the whole teacher, under the same tensor split.
+    """
 
     class Settings(Section):
+        """The keys of `train.loss` for distillation."""
+
         teacher: AbsolutePath = setting(..., "The model to learn from.", by_content=True)
         weight: Annotated[float, Field(gt=0, le=1)] = 0.5  # the rest is the cross-entropy's
 
@@ -44,33 +49,34 @@ class Distillation(Loss):
             cls(config.train, config.train.loss.settings)._check_teacher(config)
 
     def _check_teacher(self, config: Config) -> None:
-        card, data, saved = self._folder.card, config.data, saved_progress(RunFolder(config.run_dir)).values()
+        """Refuse a teacher that does not fit this run, has changed since the run began, or is damaged."""
+        card = self._folder.card
+        data = config.data
+        saved = saved_progress(RunFolder(config.run_dir)).values()
         manifest = Manifest.of(config.data_dir) if (config.data_dir / MANIFEST_FILE).exists() else None
-        labels, languages = manifest.labels if manifest else data.labels, (card.source_lang, card.target_lang)
+        labels = manifest.labels if manifest else data.labels
+        languages = (card.source_lang, card.target_lang)
+        has_changed = any(progress.teacher != self.fingerprint for progress in saved)
+        has_other_languages = all(languages) and not card.tags and languages != (data.source_lang, data.target_lang)
+        lacks_tags = card.tags and not all(corpus.tag in card.tags for corpus in data.train)
+        has_other_tokenizer = not saved and card.tokenizer_sha256 != (
+            manifest.tokenizer_sha256 if manifest else _given_tokenizer(config)
+        )
+        is_too_short = data.max_length > card.model.max_positions
         problems = {
-            "is not the one that this run has learnt from so far": any(
-                each.teacher != self.fingerprint for each in saved
-            ),
+            "is not the one that this run has learnt from so far": has_changed,
             f"is for task={card.task}, and this run for task={config.task}": card.task != config.task,
-            "translates from {} to {}".format(*languages): (
-                all(languages) and not card.tags and languages != (data.source_lang, data.target_lang)
-            ),
+            f"translates from {card.source_lang} to {card.target_lang}": has_other_languages,
             "knows one direction: set data.both_directions=0": data.both_directions,
             f"needs data.prefix={card.prefix!r}": card.prefix and card.prefix != data.prefix,
-            f"needs one of the tags {', '.join(card.tags)} on each corpus": (
-                card.tags and not all(corpus.tag in card.tags for corpus in data.train)
-            ),
-            f"needs its own tokenizer: set data.tokenizer={self._folder.tokenizer_file}": (
-                not saved
-                and card.tokenizer_sha256 != (manifest.tokenizer_sha256 if manifest else _given_tokenizer(config))
-            ),
+            f"needs one of the tags {', '.join(card.tags)} on each corpus": lacks_tags,
+            f"needs its own tokenizer: set data.tokenizer={self._folder.tokenizer_file}": has_other_tokenizer,
             f"has other labels: set data.labels={card.labels}": labels and labels != card.labels,
-            f"has {card.model.max_positions} positions: lower data.max_length to that": (
-                data.max_length > card.model.max_positions
-            ),
+            f"has {card.model.max_positions} positions: lower data.max_length to that": is_too_short,
         }
-        for problem in filter(problems.get, problems):
-            raise UserError(f"the teacher {self.settings.teacher} {problem}")
+        for problem, applies in problems.items():
+            if applies:
+                raise UserError(f"the teacher {self.settings.teacher} {problem}")
         self._folder.weights.glance()
 
     @property
@@ -78,7 +84,7 @@ class Distillation(Loss):
         return self._folder.weights.fingerprint
 
     def teacher(self) -> Description | None:
-        """There is none once it is gone, which `check` allows only after training."""
+        """Return the teacher's description, or None once it is gone, which `check` allows only after training."""
         if not fingerprint_at(self.settings.teacher):
             return None
         return describe(self._folder.card.model, self._folder.card.vocab_size)
@@ -88,14 +94,19 @@ class Distillation(Loss):
         self._inference = load_whole(self._folder, resolved_model(self._folder), alone, precision)
 
     def __call__(self, output: Output) -> Tensor:
-        model, backend, group = self._inference.model, output.vocabulary.backend, output.vocabulary.group
+        model = self._inference.model
+        backend = output.vocabulary.backend
+        group = output.vocabulary.group
         with torch.no_grad():
             states = model(self._inference.batch(MicroBatch(output.examples)), None, lambda _, x: x)
 
         def divergence(logits: Tensor, normalisers: Tensor, span: slice) -> tuple[Tensor, Tensor]:
-            wanted = (matrix := model.vocabulary("output")).logits(states[span])
-            teacher = wanted[:, : matrix.real_rows], log_normalisers(matrix, wanted)
-            value, gradient = backend.compiled(_from_teacher)(logits, normalisers, *teacher)
+            matrix = model.vocabulary("output")
+            teacher_logits = matrix.logits(states[span])
+            teacher_normalisers = log_normalisers(matrix, teacher_logits)
+            value, gradient = backend.compiled(_from_teacher)(
+                logits, normalisers, teacher_logits[:, : matrix.real_rows], teacher_normalisers
+            )
             return group.sum_(value), gradient
 
         mixed = Mixed(divergence, self.settings.weight, 1 - self.settings.weight)
@@ -103,16 +114,17 @@ class Distillation(Loss):
 
 
 def _given_tokenizer(config: Config) -> str | None:
-    """Its SHA-256, once the data is prepared with it."""
+    """Return the SHA-256 that the config's tokenizer will have once the data is prepared, or None if it names none."""
     start = config.train.init_from
-    path = starting_tokenizer(config, ModelFolder.find(start)) if start else config.data.tokenizer
+    path = starting_tokenizer(config.train, ModelFolder.find(start)) if start else config.data.tokenizer
     return sha256(config.data.vocab_type.cls.adopt(path)).hexdigest() if path else None
 
 
 def _from_teacher(
-    logits: Tensor, normalisers: Tensor, wanted: Tensor, its_normalisers: Tensor
+    logits: Tensor, normalisers: Tensor, teacher_logits: Tensor, teacher_normalisers: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """KL(q, p), where q is the teacher's. Its gradient for p's logits is `p - q`."""
-    log_p, log_q = logits - normalisers[:, None], wanted - its_normalisers[:, None]
+    """Return KL(q, p), where q is the teacher's distribution, and its gradient for p's logits, which is `p - q`."""
+    log_p = logits - normalisers[:, None]
+    log_q = teacher_logits - teacher_normalisers[:, None]
     q = log_q.exp()
     return log_q.sub_(log_p).mul_(q).sum(), log_p.exp_().sub_(q)

@@ -36,30 +36,44 @@ _FROM_A_CHECKPOINT = f"../{FOLDER}"
 
 
 class FrozenWeights:
-    """Every rank makes the same calls, and takes its turn at the files. They are the same on any layout."""
+    """The folder of a run's frozen weights, which this writes and repairs.
+
+    Every rank makes the same calls, and takes its turn at the files. They are the same on any layout.
+    """
 
     def __init__(self, config: Config, world: Group) -> None:
-        self._config, self._world, self._manifest = config, world, Manifest.of(config.data_dir)
-        self._run, self._folder = RunFolder(config.run_dir), config.run_dir / "checkpoints" / FOLDER
+        self._config = config
+        self._world = world
+        self._manifest = Manifest.of(config.data_dir)
+        self._run = RunFolder(config.run_dir)
+        self._folder = config.run_dir / "checkpoints" / FOLDER
         model = describe(config.resolved_model(len(self._manifest.labels)), self._manifest.vocab_size)
         self._shapes = {
-            name: each.shape for name, each in model.placements.items() if is_frozen(config.train, name, each)
+            name: placement.shape
+            for name, placement in model.placements.items()
+            if is_frozen(config.train, name, placement)
         }
 
     def repair(self) -> None:
-        """Write them again if they are damaged, and if `train.init_from` still gives the very same bytes."""
-        if not self._shapes or not (wanted := self._world.from_first(self._files_referred_to)):
+        """Write the frozen weights again if they are damaged, and if their source still gives the very same bytes."""
+        if not self._shapes:
+            return
+        expected_files = self._world.from_first(self._files_referred_to)
+        if not expected_files:
             return
         is_damaged = self._world.merged(self._is_damaged(), max)
         if not self._world.from_first(lambda: is_damaged and self._has_its_start()):
             return
-        if self._write(self._first_weights()).seen_from(_FROM_A_CHECKPOINT).files == wanted:
+        if self._write(self._first_weights()).seen_from(_FROM_A_CHECKPOINT).files == expected_files:
             log.warning("%s was damaged, and has been made again from train.init_from", self._folder)
             self._world.from_first(lambda: publish_folder(self._folder))
         self._world.from_first(lambda: remove_folder(partial_folder(self._folder)))
 
     def index(self, step: int) -> TensorIndex:
-        """For checkpoints after this one. One of format 1 holds its frozen weights itself."""
+        """Return the index by which checkpoints after `step` refer to the frozen weights. Write those if need be.
+
+        A checkpoint of format 1 holds its frozen weights itself, so they are copied from there.
+        """
         if not self._shapes:
             return TensorIndex()
         if not step or not self._world.from_first(self._files_referred_to):
@@ -69,7 +83,7 @@ class FrozenWeights:
         return self._world.from_first(lambda: TensorReader(self._folder, WEIGHTS).index.seen_from(_FROM_A_CHECKPOINT))
 
     def _files_referred_to(self) -> dict[str, str]:
-        """By the newest checkpoint that can say."""
+        """Return the frozen files, with their hashes, that the newest readable checkpoint refers to."""
         for step in reversed(self._run.steps()):
             with suppress(Damaged):
                 files = TensorReader(self._run.checkpoint(step), WEIGHTS).index.files
@@ -80,6 +94,7 @@ class FrozenWeights:
         return StartingWeights(self._config, self._manifest).of
 
     def _has_its_start(self) -> bool:
+        """Return whether the run's first weights can still be had: `train.init_from` is whole, or there is none."""
         try:
             if start := self._config.train.init_from:
                 ModelFolder.find(start).weights.glance()
@@ -88,6 +103,7 @@ class FrozenWeights:
         return True
 
     def _is_damaged(self) -> bool:
+        """Return whether any of this rank's share of the frozen files is damaged or gone."""
         try:
             TensorReader(self._folder, WEIGHTS).verify(self._world.rank, self._world.size, beat)
         except Damaged:
@@ -95,15 +111,16 @@ class FrozenWeights:
         return False
 
     def _write(self, source: Callable[[str], Read]) -> TensorIndex:
-        """Into the partial folder."""
-        world, folder = self._world, partial_folder(self._folder)
+        """Write the frozen weights from `source` into the partial folder, and return their index."""
+        world = self._world
+        folder = partial_folder(self._folder)
         world.from_first(lambda: remove_folder(folder))
         world.from_first(lambda: folder.mkdir(parents=True))
-        own = []
+        own_indexes = []
         for number, parts in list(enumerate(files_for(self._shapes)))[world.rank :: world.size]:
             shards = [TensorShard(name, self._shapes[name], at, source(name)(at, stop)) for name, at, stop in parts]
-            own.append(write_tensor_file(folder, WEIGHTS, 0, number, shards))
+            own_indexes.append(write_tensor_file(folder, WEIGHTS, 0, number, shards))
             beat()
-        written = world.merged(own, list.__add__)
+        written = world.merged(own_indexes, list.__add__)
         world.from_first(lambda: write_index(folder, WEIGHTS, written))
         return world.from_first(lambda: TensorReader(folder, WEIGHTS).index)

@@ -21,6 +21,7 @@ from manyheads.errors import Failure, Stopped, on_out_of_memory
 from manyheads.optim.update_rule import trained_share
 from manyheads.parallel.engine import StepResult
 from manyheads.parallel.grid import Grid
+from manyheads.parallel.group import Group
 from manyheads.training.agreement import agree
 from manyheads.training.callbacks.base import Callback
 from manyheads.training.checkpoints import Checkpoints, find_progress
@@ -55,35 +56,36 @@ def train(config: Config, grid: Grid, recomputed: Collection[int] = ()) -> None:
 
         grid.world.from_first(claim)
         hosts = grid.on_the_host()
-        start = hosts.from_first(partial(_fingerprint_of_start, config))
+        init_from = config.train.init_from
+        start = hosts.from_first(partial(_fingerprint_of_start, init_from))
         frozen = FrozenWeights(config, hosts)
         frozen.repair()
-        progress = find_progress(run, Manifest.of(config.data_dir).fingerprint, hosts)
-        if not progress.step:
-            progress.start = start or ""
-        if config.train.rollbacks:
-            progress = hosts.from_first(lambda: with_a_way_back(progress, run, config, start == progress.start))
+        progress = _starting_progress(config, run, hosts, start)
         grid.world.from_first(lambda: run.write_config(config))
         grid.world.from_first(lambda: keep_test_sets(config))
+
         with on_out_of_memory(_MODEL_ADVICE):
             trainer = Trainer(config, grid, progress.precision if progress.step else None, recomputed)
         _announce(trainer, progress)
-        checkpoints, callbacks = Checkpoints(run, lease, trainer, frozen.index(progress.step)), callbacks_of(trainer)
+        checkpoints = Checkpoints(run, lease, trainer, frozen.index(progress.step))
+        callbacks = callbacks_of(trainer)
         validator = Validator(trainer) if config.data.valid and config.train.validate_every else None
+
         with on_out_of_memory(_STEP_ADVICE):
             make_ready(trainer, progress.routes, partial(checkpoints.restore, progress))
-        if not progress.step and hosts.from_first(partial(_fingerprint_of_start, config)) != start:
-            raise Failure(f"train.init_from={config.train.init_from} changed as it was read. Give the command again")
+        if not progress.step and hosts.from_first(partial(_fingerprint_of_start, init_from)) != start:
+            raise Failure(f"train.init_from={init_from} changed as it was read. Give the command again")
         if validator:
             with on_out_of_memory(_VALIDATION_ADVICE):
                 validator.try_largest_batch()
             validator.warn_of_lost_text()
         if not progress.step:
             checkpoints.try_saving(progress)
+
         for callback in callbacks:
             callback.on_start(progress.step)
             stack.enter_context(closing(callback))
-        if validator and config.train.init_from and not progress.step:
+        if validator and init_from and not progress.step:
             _, scores = _validate(validator, 0, callbacks)  # to compare with: it has no checkpoint, so is not ranked
             for callback in callbacks:
                 callback.on_step(0, scores)
@@ -92,9 +94,20 @@ def train(config: Config, grid: Grid, recomputed: Collection[int] = ()) -> None:
             _Loop(trainer, monitor, progress, checkpoints, validator, callbacks, LoopPolicy(config)).run()
 
 
-def _fingerprint_of_start(config: Config) -> str | None:
-    """It is empty for a run that starts from nothing, and None if its model is gone."""
-    return fingerprint_at(config.train.init_from) if config.train.init_from else ""
+def _fingerprint_of_start(init_from: Path | None) -> str | None:
+    """Return the fingerprint of the model to start from. It is empty if there is to be none, and None if it is gone."""
+    return fingerprint_at(init_from) if init_from else ""
+
+
+def _starting_progress(config: Config, run: RunFolder, hosts: Group, start: str | None) -> Progress:
+    """Return the progress to train on from. `start` is the fingerprint that `train.init_from` has now."""
+    progress = find_progress(run, Manifest.of(config.data_dir).fingerprint, hosts)
+    if not progress.step:
+        progress.start = start or ""
+    if not config.train.rollbacks:
+        return progress
+    has_its_start = start == progress.start
+    return hosts.from_first(lambda: with_a_way_back(progress, run, config.train.checkpoint_every, has_its_start))
 
 
 def callbacks_of(trainer: Trainer) -> list[Callback]:
@@ -104,7 +117,7 @@ def callbacks_of(trainer: Trainer) -> list[Callback]:
 
 @dataclass
 class _Loop:
-    """Takes the steps, and does after each what the policy decides."""
+    """The loop itself, which takes the steps, and does after each what the policy decides."""
 
     trainer: Trainer
     monitor: Monitor
@@ -183,12 +196,13 @@ class _Loop:
         return scores
 
     def _check_has_not_diverged(self, result: StepResult) -> None:
+        """Raise a `Failure` if too many steps in a row were skipped, or if the run has ended diverged."""
         progress = self.progress
         if self.policy.has_diverged(progress):
+            symptom = "steps were outliers" if result.is_finite else "gradients were not finite"
             raise Failure(
-                f"{'steps were outliers' if result.is_finite else 'gradients were not finite'} for "
-                f"{progress.skipped_in_a_row} steps in a row (train.max_skipped_steps), up to step {progress.step}. "
-                f"{DIVERGENCE_ADVICE}"
+                f"{symptom} for {progress.skipped_in_a_row} steps in a row (train.max_skipped_steps), "
+                f"up to step {progress.step}. {DIVERGENCE_ADVICE}"
             )
         if progress.is_finished(self.policy.config):
             progress.check_has_not_diverged()
@@ -212,6 +226,7 @@ class _Loop:
 
 
 def _validate(validator: Validator, step: int, callbacks: list[Callback]) -> tuple[Validation, dict[str, float]]:
+    """Validate, tell the callbacks, and return the result and its metrics by tag."""
     with on_out_of_memory(_VALIDATION_ADVICE):
         validation, samples = validator.validate(step)
         scores = validation_metrics(validation)
@@ -228,7 +243,9 @@ def _data_failure(grid: Grid, error: Exception | None, step: int) -> Failure:
 
 
 def _announce(trainer: Trainer, progress: Progress) -> None:
-    config, grid = trainer.config, trainer.grid
+    """Log the model's size, its layout, and the step that training resumes from, if any."""
+    config = trainer.config
+    grid = trainer.grid
     log.info(
         "Training %s parameters in %s on %s: tensor %d x pipeline %d x data %d, %s",
         f"{trainer.description.parameter_count():,}",
@@ -239,7 +256,8 @@ def _announce(trainer: Trainer, progress: Progress) -> None:
         grid.data.size,
         config.parallel.summary,
     )
-    if (share := trained_share(config.train, trainer.description.placements)) < 1:
+    share = trained_share(config.train, trainer.description.placements)
+    if share < 1:
         log.info("%.3g%% of them learn, and the rest are frozen", 100 * share)
     if config.parallel.activation_gib and trainer.recomputed:
         log.info("Recomputing the layers %s, to keep within parallel.activation_gib", list(trainer.recomputed))

@@ -11,18 +11,22 @@ METRICS_FILE = "metrics.jsonl"
 
 
 def read_metrics(path: Path) -> list[dict]:
-    """A line that is not a step's is passed over: a kill can cut one short, and anyone can add one."""
+    """Return the logged steps' rows, in order.
+
+    A line that is not a step's is passed over: a kill can cut one short, and anyone can add one.
+    """
     return list(filter(None, map(_row, _lines(path))))
 
 
 def append_metrics(path: Path, step: int, metrics: dict[str, float]) -> None:
+    """Add one step's line to the file. A value that is not finite becomes null."""
     row = {tag: value if math.isfinite(value) else None for tag, value in metrics.items()}  # JSON has no NaN
     with naming(path), path.open("a") as file:
         file.write(json.dumps({"step": step, **row}) + "\n")
 
 
 def rewind_metrics(path: Path, step: int) -> None:
-    """Forget what came after the checkpoint of `step`, since it is about to happen again. Others' lines stay."""
+    """Remove the lines of the steps after `step`, since those are about to happen again. Others' lines stay."""
 
     def stays(line: bytes) -> bool:
         if row := _row(line):
@@ -38,7 +42,9 @@ def _lines(path: Path) -> list[bytes]:
 
 
 def _row(line: bytes) -> dict | None:
+    """Return the numbers and nulls of a step's line by tag, or None if the line is not a step's."""
     with suppress(ValueError, RecursionError):
-        if isinstance(row := json.loads(line), dict) and type(row.get("step")) is int:
+        row = json.loads(line)
+        if isinstance(row, dict) and type(row.get("step")) is int:
             return {tag: value for tag, value in row.items() if isinstance(value, int | float | None)}
     return None

@@ -18,46 +18,49 @@ from manyheads.training.trainer import Step, Trainer
 
 
 class Monitor:
+    """The measurer of a run's steps: it times each, and gathers the ranks' metrics for those that are logged."""
+
     def __init__(self, trainer: Trainer, hosts: Group) -> None:
         self._trainer = trainer
         self.stopwatch = trainer.engine.stopwatch
-        manifest, grid = trainer.manifest, trainer.grid
-        source, target = manifest.source_tokens / manifest.examples, manifest.target_tokens / manifest.examples
-        train, description = trainer.config.train, trainer.description
+        manifest = trainer.manifest
+        grid = trainer.grid
+        source_length = manifest.source_tokens / manifest.examples
+        target_length = manifest.target_tokens / manifest.examples
+        train = trainer.config.train
+        description = trainer.description
         passes = train.loss.cls.copies * (2 + trained_share(train, description.placements))  # in forward passes' work
-        self._flops_a_token = passes * sum(description.flops(source, target)) / target
-        self._peak_flops = float(
-            grid.world.table([grid.backend.peak_flops(DTYPES[trainer.precision])], grid.device).sum()
-        )
+        self._flops_a_token = passes * sum(description.flops(source_length, target_length)) / target_length
+        own_peak_flops = grid.backend.peak_flops(DTYPES[trainer.precision])
+        self._peak_flops = float(grid.world.table([own_peak_flops], grid.device).sum())
         self._norms: dict[str, tuple[Tensor, Tensor]] = {}
-        self._world, self._stragglers = hosts, Stragglers(grid, DTYPES[trainer.precision])
+        self._world = hosts
+        self._stragglers = Stragglers(grid, DTYPES[trainer.precision])
         self._restart()
 
     def _restart(self) -> None:
-        self._steps, self._tokens, self._since = 0, 0, time.monotonic()
+        """Begin a new interval over which speed is measured."""
+        self._steps = 0
+        self._tokens = 0
+        self._since = time.monotonic()
         self.stopwatch.reset("checkpoint", "validation")
 
     def update(self, steps: Iterator[Step], by_layer: bool) -> tuple[Step, StepResult]:
-        """Take the next step, and measure it."""
+        """Train on the next step, and time it. With `by_layer`, also record each parameter's norms."""
         self.stopwatch.reset("data", "step", "forward", "optimizer")
         with self.stopwatch("data"):
             step = next(steps)
         watched = dict(self._trainer.model.named_parameters()) if by_layer else {}
         with self.stopwatch("step"), self._trainer.engine.state.norms(watched) as self._norms:
             result = self._trainer.update(step)
-        self._steps, self._tokens = self._steps + 1, self._tokens + step.target_tokens
+        self._steps += 1
+        self._tokens += step.target_tokens
         return step, result
 
     def step_metrics(self, step: Step, result: StepResult, loss: float) -> dict[str, float]:
-        trainer, grid = self._trainer, self._trainer.grid
-        means = self._totals(
-            (tag, value / grid.tensor.size) for batch in step.batches for tag, value in batch.sums.means.items()
-        )
-        if "train/log_perplexity" in means:
-            means["train/perplexity"] = torch.tensor(means.pop("train/log_perplexity")).exp().item()
-        for tag in [tag for tag in means if tag.startswith(LOAD)]:
-            loads, layer = means[tag] * len(means.pop(tag)), tag.removeprefix(LOAD)
-            means |= {f"experts/most_load{layer}": float(loads.max()), f"experts/least_load{layer}": float(loads.min())}
+        """Return the latest step's metrics by tag, and the speed since the last call. Every rank must call this."""
+        trainer = self._trainer
+        means = self._step_means(step)
         loss_scale = trainer.engine.state.loss_scale
         return {
             **means,
@@ -71,8 +74,26 @@ class Monitor:
             **self._speed_metrics(),
         }
 
+    def _step_means(self, step: Step) -> dict[str, float]:
+        """Return the means that the model logged in this step, over all ranks, with perplexity and experts' loads."""
+        tensor_size = self._trainer.grid.tensor.size
+        means = self._totals(
+            (tag, value / tensor_size) for batch in step.batches for tag, value in batch.sums.means.items()
+        )
+        if "train/log_perplexity" in means:
+            means["train/perplexity"] = torch.tensor(means.pop("train/log_perplexity")).exp().item()
+        for tag in [tag for tag in means if tag.startswith(LOAD)]:
+            shares = means.pop(tag)
+            loads = shares * len(shares)
+            layer = tag.removeprefix(LOAD)
+            means[f"experts/most_load{layer}"] = float(loads.max())
+            means[f"experts/least_load{layer}"] = float(loads.min())
+        return means
+
     def _speed_metrics(self) -> dict[str, float]:
-        grid, seconds = self._trainer.grid, self.stopwatch.seconds
+        """Return the metrics of speed, time and memory, and begin a new interval."""
+        grid = self._trainer.grid
+        seconds = self.stopwatch.seconds
         speed = self._tokens / (time.monotonic() - self._since)
         memory = grid.world.table([grid.backend.peak_memory()], grid.device).view(grid.pipeline.size, -1)
         slowest, lag = self._stragglers.measure(seconds("forward"))
@@ -93,7 +114,7 @@ class Monitor:
         return metrics
 
     def layer_metrics(self, result: StepResult) -> dict[str, float]:
-        """Each layer's gradient norm before clipping, and the norm of its update without weight decay."""
+        """Return each layer's gradient norm before clipping, and the norm of its update without weight decay."""
         clip = self._trainer.config.optimizer.clip_norm
         unclip = max(result.grad_norm / clip, 1) if clip else 1
 
@@ -103,18 +124,16 @@ class Monitor:
                     stack, number, *_ = fragment.name.split(".")
                     layer = f"{stack}.{int(number):02d}" if number.isdigit() else stack
                     gradient, update = self._norms[fragment.name]
-                    yield from {
-                        f"grad_norm/{layer}": (gradient * unclip) ** 2,
-                        f"update_norm/{layer}": update**2,
-                    }.items()
+                    yield f"grad_norm/{layer}", (gradient * unclip) ** 2
+                    yield f"update_norm/{layer}", update**2
 
         return {tag: total**0.5 for tag, total in self._totals(squares()).items()}
 
     def _totals(self, parts: Iterable[tuple[str, Tensor]]) -> dict[str, Any]:
-        """By tag, over all ranks. Each stage has tags of its own."""
-        own: dict[str, Any] = defaultdict(float)
+        """Sum the values by tag, over all ranks. Each stage has tags of its own."""
+        own_totals: dict[str, Any] = defaultdict(float)
         for tag, value in parts:
-            own[tag] += value
-        numbers = {tag: value.cpu().numpy() if value.ndim else value.item() for tag, value in own.items()}
+            own_totals[tag] += value
+        numbers = {tag: value.cpu().numpy() if value.ndim else value.item() for tag, value in own_totals.items()}
         totals = self._world.merged(numbers, lambda a, b: {tag: a.get(tag, 0) + b.get(tag, 0) for tag in a | b})
         return self._world.from_first(lambda: dict(sorted(totals.items())))

@@ -13,21 +13,26 @@ _received: list[int] = []
 
 
 def listen_for_stop() -> None:
+    """Have SIGTERM and SIGINT be noted for `stop_signal`, and no longer end the process."""
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, lambda received, _: _received.append(received))
 
 
 def stop_signal() -> int:
-    """The first signal that came, or 0."""
+    """Return the number of the first signal to stop that this process got, or 0."""
     return _received[0] if _received else 0
 
 
 def stop_file_exists() -> bool:
+    """Return whether the batch script, if there is one, has asked for a stop by leaving a file."""
     return ATTEMPT_VARIABLE in os.environ and Path(os.environ[ATTEMPT_VARIABLE], "stop").exists()
 
 
 def most_unsaved_seconds() -> float:
-    """A job saves this often at least. Such a checkpoint is only to resume from, and so does not change the average."""
+    """Return the longest that a job may go without saving, which is infinite unless its script sets it.
+
+    Such a checkpoint is only to resume from, and so does not change the average.
+    """
     return 60 * float(os.environ.get(SAVE_MINUTES_VARIABLE) or "inf")
 
 

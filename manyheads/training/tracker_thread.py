@@ -17,7 +17,10 @@ _TRIES = 30  # of one log, since the fault may be its own
 
 
 class TrackerThread:
-    """`start` returns the tracker. It is tried until it works, and the logs wait in order meanwhile."""
+    """A thread that starts one tracker, and sends it the metrics that are queued for it.
+
+    `start` returns the tracker. It is tried until it works, and the logs wait in order meanwhile.
+    """
 
     def __init__(self, name: str, start: Callable[[], Any]) -> None:
         self._name = name
@@ -30,11 +33,12 @@ class TrackerThread:
         self._thread.start()
 
     def log(self, metrics: dict[str, float], step: int | None) -> None:
+        """Queue the metrics for the tracker, without waiting."""
         self._waiting.append((metrics, step))
         self._has_news.set()
 
     def close(self) -> None:
-        """Give it a limited time to send what is left."""
+        """Give the thread a limited time to send what is left, and warn if it does not finish."""
         self._is_closing.set()
         self._has_news.set()
         self._thread.join(CLOSING_SECONDS)
@@ -42,6 +46,7 @@ class TrackerThread:
             log.warning("The tracker %s has not taken everything. The run's folder has it all", self._name)
 
     def _run(self) -> None:
+        """Start the tracker, send it the logs as they come, and finish it once this is closed."""
         started: list[Any] = []
         while not self._succeeds("start", lambda: started.append(self._start())):
             if self._is_closing.is_set():
@@ -56,7 +61,7 @@ class TrackerThread:
         self._is_done = self._succeeds("finish", started[0].finish)
 
     def _send(self, tracker: Any, metrics: dict[str, float], step: int | None) -> bool:
-        """Return whether to go on."""
+        """Send one log, with retries. Return False if it fails while this is closing, and the thread should end."""
         for _ in range(_TRIES):
             if self._succeeds("take the metrics", lambda: tracker.log(metrics, step=step)):
                 break
@@ -66,6 +71,7 @@ class TrackerThread:
         return True
 
     def _succeeds(self, what: str, action: Callable[[], object]) -> bool:
+        """Run the action, and return whether it worked. An error is logged as a failure to do `what`."""
         try:
             action()
         except Exception as error:  # each library has its own

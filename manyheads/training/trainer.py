@@ -49,6 +49,8 @@ log = logging.getLogger(__name__)
 
 
 class Step(NamedTuple):
+    """One step's micro-batches for this rank, on the device, and the step's place in the run."""
+
     number: int
     batches: list[Batch | StaticBatch]
     target_tokens: int  # over all ranks
@@ -58,6 +60,8 @@ class Step(NamedTuple):
 
 
 class Stored(NamedTuple):
+    """A range of one tensor that this rank holds, as a checkpoint stores it."""
+
     kind: str  # of the checkpoint's files
     name: str
     shape: tuple[int, ...]  # of the whole tensor
@@ -66,7 +70,9 @@ class Stored(NamedTuple):
 
 
 class Trainer:
-    """A callback may use its `config`, its `grid` of ranks, and `model`, which is this rank's part of the model.
+    """One rank's part of the model with its engine, which builds each step's batches and trains on them.
+
+    A callback may use its `config`, its `grid` of ranks, and `model`, which is this rank's part of the model.
 
     `config` has the settings of the latest step, and `plan` those of the whole run with its phases.
     """
@@ -74,7 +80,10 @@ class Trainer:
     def __init__(
         self, config: Config, grid: Grid, precision_so_far: Precision | None = None, recomputed: Collection[int] = ()
     ) -> None:
-        """`recomputed` has the numbers of the layers that were chosen to keep within `parallel.activation_gib`."""
+        """Build this rank's model and engine. The weights have no values until `start_afresh` or `load`.
+
+        `recomputed` has the numbers of the layers that were chosen to keep within `parallel.activation_gib`.
+        """
         parallel = config.parallel
         backend = grid.backend
         grid = grid.divided(parallel.expert, parallel.shard_group)
@@ -86,7 +95,7 @@ class Trainer:
         task: Task = task_of(config.resolved_data)
         self.spec = task.resolve(config.resolved_model(len(labels)), config.data_dir / TOKENIZER_FILE, labels)
         self.recomputed = range(self.spec.depth) if parallel.activation_checkpointing else recomputed
-        folders = {each.data_dir for each in config.after(0) if (each.data_dir / MANIFEST_FILE).exists()}
+        folders = {phase.data_dir for phase in config.after(0) if (phase.data_dir / MANIFEST_FILE).exists()}
         self.longest = max(Manifest.of(folder).longest for folder in folders)
         self.precision = backend.precision(config.train.precision, precision_so_far)
         self.description = describe(self.spec, self.manifest.vocab_size)
@@ -99,10 +108,8 @@ class Trainer:
         self.own_stages = self.stages[grid.pipeline.rank :: grid.pipeline.size]
         self.model = self.new_model(self.own_stages)
         self.limit_compiling(self.model)
-        tied, rule = (
-            self.description.tied_parameters(self.stages),
-            UpdateRule(config.optimizer, config.model, config.train, self.precision),
-        )
+        tied = self.description.tied_parameters(self.stages)
+        rule = UpdateRule(config.optimizer, config.model, config.train, self.precision)
         self.engine = Engine(self.model, tied, rule, parallel, self.spec, self.precision, grid)
         if "output" in self.model.roles:
             self.loss.start(grid, self.precision)
@@ -131,7 +138,8 @@ class Trainer:
         if not uses:
             self.captured_passes = None
         elif not self.captured_passes:
-            reducer, dtype = self.engine.reducer, self.attention.dtype
+            reducer = self.engine.reducer
+            dtype = self.attention.dtype
             self.captured_passes = CapturedPasses(self.model, reducer, self.grid, self._unpacked, dtype)
 
     def _unpacked(self, batch: StaticBatch, values: Tensor, sums: RunningSums) -> Batch:
@@ -144,26 +152,33 @@ class Trainer:
 
     @cached_property
     def task(self) -> Task:
-        config, task = self.config, task_of(self.config.resolved_data)
+        """The run's task, with its vocabulary, its labels and its languages."""
+        config = self.config
+        task = task_of(self.config.resolved_data)
         limit = task.input_limit(config.data.max_length, config.model.max_positions)
         task = task.with_vocabulary(config.data_dir / TOKENIZER_FILE, self.manifest.labels, limit)
         return task.between(config.data.source_lang, config.data.target_lang)
 
     def start_afresh(self) -> None:
-        """Initial weights, or those of `train.init_from`, and an optimizer with no history."""
+        """Set the weights to their initial values, or those of `train.init_from`, and clear the optimizer's state."""
         weights = StartingWeights(self.config, self.manifest)
-        if self.config.train.init_from and (new := [name for name in weights.new if not is_factor(name)]):
+        new = [name for name in weights.new if not is_factor(name)]
+        if self.config.train.init_from and new:
             log.info("Not in train.init_from, so newly initialised: %s, such as %s", plural(len(new), "tensor"), new[0])
         self.engine.fill_frozen(weights.of)
         for fragment in self.engine.fragments():
             fill(fragment.weights, fragment.start, weights.of(fragment.name))
             for key, values in fragment.state.items():
-                values.copy_(fragment.weights) if key == AVERAGE else values.zero_()
+                if key == AVERAGE:
+                    values.copy_(fragment.weights)
+                else:
+                    values.zero_()
         for _, values, _ in self.engine.matrix_states():
             values.zero_()
         self.engine.state.update_working_copies()
 
     def load(self, model: TensorReader, optimizer: TensorReader) -> None:
+        """Read this rank's part of the weights and of the optimizer's state from a checkpoint."""
         readers = {WEIGHTS: model, OPTIMIZER: optimizer}
         self.engine.fill_frozen(model.of)
         for kind, name, _, start, values in self.stored(with_copies=True):
@@ -171,12 +186,21 @@ class Trainer:
         self.engine.state.update_working_copies()
 
     def stored(self, with_copies: bool = False) -> Iterator[Stored]:
-        """This rank's part of what learns. An average is stored as the model, and the weights as its state."""
-        for part in (part for part in self.engine.fragments() if with_copies or not part.is_copy):
-            state, shape = dict(part.state), part.placement.shape
+        """Yield this rank's part of the weights that learn and of the optimizer's state, as a checkpoint has them.
+
+        An average is stored as the model, and the weights as its state. `with_copies` includes the parts that another
+        rank is the one to save.
+        """
+        for part in self.engine.fragments():
+            if part.is_copy and not with_copies:
+                continue
+            state = dict(part.state)
+            shape = part.placement.shape
             model = state.pop(AVERAGE, part.weights)
             yield Stored(WEIGHTS, part.name, shape, part.start, model)
-            for key, values in (state | ({"weights": part.weights} if AVERAGE in part.state else {})).items():
+            if AVERAGE in part.state:
+                state["weights"] = part.weights
+            for key, values in state.items():
                 yield Stored(OPTIMIZER, f"{part.name}.{key}", shape, part.start, values)
         for name, values, is_copy in self.engine.matrix_states():
             if with_copies or not is_copy:
@@ -199,28 +223,37 @@ class Trainer:
         return Batch.of(micro, self.attention, noise, self.loss, counts.times(self.loss.copies), self.spec)
 
     def steps(self, done: int, position: int) -> Generator[Step, None, None]:
-        """The steps after step `done`, which ended at `position` of the data, built ahead of their use."""
+        """Yield the steps after step `done`, which ended at `position` of the data. A thread builds them ahead."""
         size = reader_group_size(self.grid.data.size)
-        team = self.grid.neighbours_on_the_host(size) if size > 1 else None
-        return prefetch(self._steps(done, position, team), start_thread=self.grid.backend.start_thread)
+        reader_group = self.grid.neighbours_on_the_host(size) if size > 1 else None
+        return prefetch(self._steps(done, position, reader_group), start_thread=self.grid.backend.start_thread)
 
-    def _steps(self, done: int, position: int, team: ReaderGroup | None) -> Iterator[Step]:
-        """The position carries over into a phase with other data, where it is as good a place to begin as any."""
-        ranks, ends = self.grid.data, [phase.after for phase in self.plan.phases if phase.after > done]
+    def _steps(self, done: int, position: int, reader_group: ReaderGroup | None) -> Iterator[Step]:
+        """Yield the steps after step `done`, each with the data and the config of its phase.
+
+        The position carries over into a phase with other data, where it is as good a place to begin as any.
+        """
+        ranks = self.grid.data
+        ends = [phase.after for phase in self.plan.phases if phase.after > done]
         for config, end in zip(self.plan.after(done), [*ends, None], strict=True):
-            order, train = Order(config.data_dir, config.seed, config.resolved_data), config.train
+            order = Order(config.data_dir, config.seed, config.resolved_data)
+            train = config.train
             share = (order, position, train.batch_tokens, train.micro_batch_tokens, ranks.rank, ranks.size)
-            stream = steps_in_rotation(*share, team) if team else training_steps(*share)
-            for data in islice(stream, end and end - done):
+            stream = steps_in_rotation(*share, reader_group) if reader_group else training_steps(*share)
+            steps_left = None if end is None else end - done
+            for data in islice(stream, steps_left):
                 done += 1
                 position = data.next_position
                 batches = [self.batch(micro, done, data.counts) for micro in data.micro_batches]
                 yield Step(done, batches, data.target_tokens, position, position / sum(order.per_epoch), config)
 
     def _change_to(self, config: Config) -> None:
+        """Take up the settings of a new phase."""
         if self.captured_passes and (config.model, config.train) != (self.config.model, self.config.train):
             self.captured_passes.forget()  # they hold the dropout's rate and the label smoothing
-        self.config, self.manifest, self.loss.config = config, Manifest.of(config.data_dir), config.train
+        self.config = config
+        self.manifest = Manifest.of(config.data_dir)
+        self.loss.config = config.train
         self.model.set_dropout(config.model.dropout)
 
     def learning_rate(self, step: int) -> float:
@@ -228,12 +261,19 @@ class Trainer:
         return learning_rate(self.config.optimizer, self.spec.d_model, self.config.train.steps, step)
 
     def update(self, step: Step) -> StepResult:
+        """Run a step's passes, and update the weights unless the step is an outlier or its gradient is not finite.
+
+        The result's loss is this rank's share, with the aux losses. Every rank must call this.
+        """
+
         def with_aux_losses(loss: Tensor) -> Tensor:
             return loss + sum(batch.sums.loss for batch in step.batches) / self.grid.tensor.size
 
         def accepts(loss: Tensor, norm: float) -> bool:
-            most = self.outlier_limits
-            return not most or (norm <= most[1] and self.grid.world.sum_(with_aux_losses(loss)).item() <= most[0])
+            if not self.outlier_limits:
+                return True
+            loss_limit, norm_limit = self.outlier_limits
+            return norm <= norm_limit and self.grid.world.sum_(with_aux_losses(loss)).item() <= loss_limit
 
         if step.config and step.config is not self.config:
             self._change_to(step.config)
@@ -251,7 +291,10 @@ class Trainer:
         return result._replace(loss=with_aux_losses(result.loss))
 
     def _any_rank_has_foreign_hooks(self) -> bool:
-        """A callback may put a hook on one rank alone, at any step. Every rank must call this."""
+        """Return whether a callback has hooks on any rank's model.
+
+        A callback may put a hook on one rank alone, at any step. Every rank must call this.
+        """
         if not self.config.train.callbacks:
             return False
         has_hooks = bool(self.grid.world.table([float(self.has_foreign_hooks)], self.grid.device).any())
@@ -262,7 +305,10 @@ class Trainer:
 
     @contextmanager
     def inference(self) -> Iterator[Inference]:
-        """The model as it would be saved now, on the ranks that hold it. Every rank must enter."""
+        """Give the model for inference within the block, with the weights that would be saved now.
+
+        It stays on the ranks that hold it, so every rank must enter.
+        """
         has_graphs = self._decoding_graphs is not None and not self._any_rank_has_foreign_hooks()
         graphs = self._decoding_graphs if has_graphs else None
         if not self.model.training:  # within another such block, whose gathered weights must stay
@@ -276,9 +322,11 @@ class Trainer:
 
     @property
     def _lockstep(self) -> Group:
+        """The data ranks that must run each inference pass together, because they share weights or experts."""
         parallel = self.config.parallel
         return self.grid.data if parallel.zero == 3 or parallel.expert > 1 else ALONE
 
     @cached_property
     def _decoding_graphs(self) -> DecodingGraphs | None:
+        """The CUDA graphs for decoding in validation, or None if this run cannot use them."""
         return DecodingGraphs.of(self.spec, self.grid, self._lockstep) if self.config.train.graphs else None

@@ -19,12 +19,18 @@ def make_ready(trainer: Trainer, recorded: Routes, load_weights: Callable[[], No
 
 
 def try_largest_step(trainer: Trainer) -> None:
-    """A whole update on dummy batches, whose gradient is zero. Call it before the weights are loaded."""
+    """Take a step of the largest size on dummy batches, to see that it fits. Refuse a buffer that it changes.
+
+    Its gradient is zero. Call it before the weights are loaded.
+    """
     train = max((config.train for config in trainer.plan.after(0)), key=lambda train: train.batch_tokens)
-    grid, longest = trainer.grid, trainer.longest
+    grid = trainer.grid
+    longest = trainer.longest
     share = train.batch_tokens // grid.data.size + longest  # ranks share a batch evenly, to within a sentence
     whole, rest = divmod(min(train.micro_batch_tokens, train.batch_tokens, share), longest)
-    lengths = [(length, length) for length in [longest] * whole + [rest] if length]
+    lengths = [(longest, longest)] * whole
+    if rest:
+        lengths.append((rest, rest))
     batch = trainer.batch(MicroBatch(trainer.dummy_examples(lengths), is_dummy=True), 0)
     buffers = {name: (buffer.clone(), buffer._version) for name, buffer in trainer.model.named_buffers()}
     # The first stage holds the activations of one micro-batch for each stage; a second pass meets old gradients.

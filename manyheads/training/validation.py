@@ -18,11 +18,15 @@ from manyheads.training.trainer import Trainer
 
 
 class Samples(NamedTuple):
+    """What a validation shows besides numbers: a few answers as text, and one pair's attention maps by kind."""
+
     answers: str
     attention: dict[str, AttentionMap]
 
 
 class Validator:
+    """The validation of the model in training on the prepared validation sets. Every rank calls each method."""
+
     def __init__(self, trainer: Trainer) -> None:
         self._trainer = trainer
         config = trainer.config
@@ -31,21 +35,26 @@ class Validator:
         self._task = trainer.task.between(*self._set.languages)
 
     def validate(self, step: int) -> tuple[Validation, Samples]:
-        """With several sets, each score is also their mean, which is what ranks the checkpoints."""
+        """Return the model's loss and scores on the validation sets, and some samples.
+
+        With several sets, each score is also their mean, which is what ranks the checkpoints.
+        """
         with self._trainer.inference():
-            found = {name: (self._loss(each), self._score(each)) for name, each in self._sets.items()}
-            samples = self._samples(next(iter(found.values()))[1].answers)
-        by_set = {
-            name: {"loss": loss} | {key: scores[key] for key in self._trainer.config.scores if key in scores}
-            for name, (loss, (_, scores)) in found.items()
-        }
-        means = {
-            key: fmean(each[key] for each in by_set.values() if key in each) for key in next(iter(by_set.values()))
-        }
-        named = {f"{name}/{key}": value for name, each in by_set.items() if name for key, value in each.items()}
-        return Validation(step=step, loss=means.pop("loss"), scores=means | named), samples
+            results = {name: (self._loss(rows), self._score(rows)) for name, rows in self._sets.items()}
+            _, first_scored = next(iter(results.values()))
+            samples = self._samples(first_scored.answers)
+        by_set = {}
+        for name, (loss, (_, scores)) in results.items():
+            by_set[name] = {"loss": loss} | {key: scores[key] for key in self._trainer.config.scores if key in scores}
+        means = {}
+        for key in next(iter(by_set.values())):
+            means[key] = fmean(values[key] for values in by_set.values() if key in values)
+        named = {f"{name}/{key}": value for name, values in by_set.items() if name for key, value in values.items()}
+        mean_loss = means.pop("loss")
+        return Validation(step=step, loss=mean_loss, scores=means | named), samples
 
     def _samples(self, all_answers: list[str]) -> Samples:
+        """Return the first `train.samples` answers of the first set as text, and its first pair's attention maps."""
         config = self._trainer.config
         if not config.train.samples:
             return Samples("", {})
@@ -56,8 +65,9 @@ class Validator:
             return Samples(answers, attention_maps(inference, self._task.tokenizer, *self._set.rows[0][:2]))
 
     def try_largest_batch(self) -> None:
+        """Validate on one batch of the longest sources, so that a lack of memory shows before training."""
         count = self._trainer.config.decode.batch_size * self._trainer.grid.data.size
-        held_out = max(self._sets.values(), key=lambda each: max(map(len, each.sources)))
+        held_out = max(self._sets.values(), key=lambda candidate: max(map(len, candidate.sources)))
         rows = sorted(held_out.rows, key=lambda row: (not all(row[:2]), -len(row[0])))[:count]
         longest = held_out.model_copy(update={"rows": rows})
         with self._trainer.inference():
@@ -65,15 +75,19 @@ class Validator:
             self._score(longest)
 
     def warn_of_lost_text(self) -> None:
-        """Once, and not at each validation."""
+        """Warn of validation sources that are cut or have unknown characters: once, and not at each validation."""
         with self._trainer.inference() as inference:
             model = Ensemble([inference], self._task.tokenizer)
-            for each in self._sets.values():
-                (model.encode if self._task.target_is_text else model.warn_of_unknown)(each.sources, 1)
+            for held_out in self._sets.values():
+                if self._task.target_is_text:
+                    model.encode(held_out.sources, first_line=1)
+                else:
+                    model.warn_of_unknown(held_out.sources, first_line=1)
 
     def _loss(self, held_out: HeldOut) -> float:
-        """The negative log-likelihood of a target token or a label, without label smoothing."""
-        config, grid = self._trainer.config, self._trainer.grid
+        """Return the mean negative log-likelihood of a target token or a label, without label smoothing."""
+        config = self._trainer.config
+        grid = self._trainer.grid
         examples = self._task.between(*held_out.languages).for_scoring(held_out.rows)
         total = torch.zeros((), dtype=torch.float64, device=grid.device)
         with self._trainer.inference() as inference:
@@ -82,22 +96,28 @@ class Validator:
         return grid.world.sum_(total).item() / grid.tensor.size / len(examples.labels)
 
     def _score(self, held_out: HeldOut) -> Scored:
+        """Return the model's answers to a set and their scores, or none if `train.valid_beam` is 0."""
         config = self._trainer.config
         if not config.train.valid_beam:
             return Scored([], {})
-        decode, wanted = config.decode.searching(config.train.valid_beam), self._wanted()
+        decode = config.decode.searching(config.train.valid_beam)
+        score_config = self._score_config()
         with self._trainer.inference() as inference:
             return self._task.score(
-                Ensemble([inference], self._task.tokenizer, is_quiet=True), held_out, decode, wanted
+                Ensemble([inference], self._task.tokenizer, is_quiet=True), held_out, decode, score_config
             )
 
-    def _wanted(self) -> ScoreConfig:
-        """TER, tokenised BLEU and intervals are slow, so they wait for the test sets unless they choose the best."""
+    def _score_config(self) -> ScoreConfig:
+        """Return the settings to score a validation with.
+
+        TER, tokenised BLEU and intervals are slow, so they wait for the test sets unless they choose the best.
+        """
         config = self._trainer.config
         is_needed = config.train.best_by in ("ter", "tokenised_bleu")
         return config.score if is_needed else ScoreConfig(tokenize=config.score.tokenize, metrics=config.score.metrics)
 
 
 def validation_metrics(validation: Validation) -> dict[str, float]:
+    """Return a validation's loss, scores and perplexity by their `valid/` tags."""
     metrics = {"loss": validation.loss, **validation.scores, "perplexity": math.exp(min(validation.loss, 100))}
     return {f"valid/{name}": value for name, value in metrics.items()}

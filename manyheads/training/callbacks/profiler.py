@@ -12,8 +12,11 @@ log = logging.getLogger(__name__)
 
 
 class Profiler(Callback):
+    """The callback that traces the steps of `train.profile`, and writes the trace into the run's `logs` folder."""
+
     def on_start(self, step: int) -> None:
-        config, grid = self.trainer.config, self.trainer.grid
+        config = self.trainer.config
+        grid = self.trainer.grid
         first, last = config.train.profile or (0, -1)
         self._steps = range(first, last + 1) if grid.data.rank == grid.tensor.rank == 0 else range(0)
         self._file = config.run_dir / "logs" / f"profile-steps-{first}-{last}-rank-{grid.world.rank}.json"

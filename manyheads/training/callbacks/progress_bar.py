@@ -18,15 +18,19 @@ _SHOWN = {
 
 
 class ProgressBar(Callback):
+    """The callback that shows the step, the loss, the speed and the validation scores."""
+
     def on_start(self, step: int) -> None:
-        self._steps, chief = self.trainer.config.train.steps, next(iter(self.trainer.config.scores))
-        self._shown = _SHOWN | {f"valid/{chief}": f"valid {title_of(chief)} {{:.2f}}"}
+        self._steps = self.trainer.config.train.steps
+        chief_score = next(iter(self.trainer.config.scores))
+        self._shown = _SHOWN | {f"valid/{chief_score}": f"valid {title_of(chief_score)} {{:.2f}}"}
         hidden = None if self.is_main else True
         self._bar = tqdm(total=self._steps, initial=step, unit="step", dynamic_ncols=True, disable=hidden)
 
     def on_step(self, step: int, metrics: dict[str, float]) -> None:
         self._bar.update(min(step, 1))
-        if not (shown := "  ".join(form.format(metrics[tag]) for tag, form in self._shown.items() if tag in metrics)):
+        shown = "  ".join(form.format(metrics[tag]) for tag, form in self._shown.items() if tag in metrics)
+        if not shown:
             return
         in_bar = not self._bar.disable and "valid/loss" not in metrics
         if in_bar:

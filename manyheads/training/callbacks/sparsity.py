@@ -22,7 +22,7 @@ log = logging.getLogger(__name__)
 
 
 class Sparsity(Callback):
-    """Prunes as `train.sparsity` says, and does nothing without that."""
+    """The callback that prunes as `train.sparsity` says, and does nothing without that."""
 
     @classmethod
     def check(cls, config: Config) -> None:
@@ -43,24 +43,27 @@ class Sparsity(Callback):
 
     def on_start(self, step: int) -> None:
         train = self.trainer.config.train
-        self._plan, self._masks = train.sparsity, list[Tensor]()
-        self._sizes = {
-            name: math.prod(each.shape)
-            for name, each in self.trainer.description.placements.items()
-            if name.startswith(("encoder.", "decoder.")) and each.is_matrix and ".router." not in name
-            if name.endswith(".weight") and not is_frozen(train, name, each)
-        }
+        self._plan = train.sparsity
+        self._masks: list[Tensor] = []
+        self._sizes: dict[str, int] = {}  # of the matrices to prune
+        for name, placement in self.trainer.description.placements.items():
+            is_in_layer = name.startswith(("encoder.", "decoder.")) and ".router." not in name
+            is_weight_matrix = placement.is_matrix and name.endswith(".weight")
+            if is_in_layer and is_weight_matrix and not is_frozen(train, name, placement):
+                self._sizes[name] = math.prod(placement.shape)
 
     def _fragments(self) -> list["Fragment"]:
-        return [each for each in self.trainer.engine.fragments() if each.name in self._sizes]
+        """Return this rank's fragments of the matrices to prune."""
+        return [fragment for fragment in self.trainer.engine.fragments() if fragment.name in self._sizes]
 
     def before_step(self, step: int) -> None:
         if self._plan and step > self._plan.start:
-            self._masks = [each.weights == 0 for each in self._fragments()]
+            self._masks = [fragment.weights == 0 for fragment in self._fragments()]
 
     @torch.no_grad()
     def after_update(self, step: int) -> None:
-        if not (plan := self._plan) or step <= plan.start:
+        plan = self._plan
+        if not plan or step <= plan.start:
             return
         fragments = self._fragments()
         for fragment, mask in zip(fragments, self._masks, strict=True):
@@ -72,7 +75,8 @@ class Sparsity(Callback):
     @torch.no_grad()
     def after_rollback(self, step: int) -> None:
         """Make up for the pruning that has been undone, since the schedule does not go back."""
-        if not (plan := self._plan) or step <= plan.start:
+        plan = self._plan
+        if not plan or step <= plan.start:
             return
         last_pruned = plan.end if step >= plan.end else step - (step - plan.start) % plan.every
         if last_pruned > plan.start:
@@ -80,28 +84,37 @@ class Sparsity(Callback):
             self.trainer.engine.state.update_working_copies()
 
     def _prune(self, share: float) -> None:
+        """Set this share of each matrix to zero: the weights of least magnitude. Every rank must call this."""
         fragments = self._fragments()
         largest = self._largest_pruned(fragments, share)
         for fragment in fragments:
             fragment.weights.masked_fill_(_magnitudes(fragment) <= largest[fragment.name], 0)
 
     def _largest_pruned(self, fragments: list["Fragment"], share: float) -> dict[str, int]:
-        """Each matrix's quantile, as its bits. A matrix lies on many ranks, so they count their way to it by bytes."""
-        grid, rows = self.trainer.grid, {name: row for row, name in enumerate(self._sizes)}
-        wanted = torch.tensor([[round(share * size)] for size in self._sizes.values()])
-        found = torch.zeros_like(wanted)
+        """Return the largest magnitude to prune in each matrix, as the bits of its float.
+
+        A matrix lies on many ranks, so they count their way to its quantile a byte at a time.
+        """
+        grid = self.trainer.grid
+        rows = {name: row for row, name in enumerate(self._sizes)}
+        still_to_prune = torch.tensor([[round(share * size)] for size in self._sizes.values()])
+        bits = torch.zeros_like(still_to_prune)
         for shift in (24, 16, 8, 0):
             counts = torch.zeros(len(rows), 256, dtype=torch.long, device=grid.device)
-            for fragment in (each for each in fragments if not each.is_copy):
-                row, leading = rows[fragment.name], _magnitudes(fragment) >> shift
-                is_left = leading >> 8 == int(found[row])
+            for fragment in fragments:
+                if fragment.is_copy:
+                    continue
+                row = rows[fragment.name]
+                leading = _magnitudes(fragment) >> shift
+                is_left = leading >> 8 == int(bits[row])
                 counts[row] += leading.new_zeros(256).index_add_(0, leading & 255, is_left.int()).to(grid.device)
             counts = grid.world.sum_(counts).cpu()
-            byte = (counts.cumsum(1) < wanted).sum(1, keepdim=True)
-            wanted, found = wanted - (counts.cumsum(1) - counts).gather(1, byte), found * 256 + byte
-        return dict(zip(rows, found.flatten().tolist(), strict=True))
+            byte = (counts.cumsum(1) < still_to_prune).sum(1, keepdim=True)
+            still_to_prune = still_to_prune - (counts.cumsum(1) - counts).gather(1, byte)
+            bits = bits * 256 + byte
+        return dict(zip(rows, bits.flatten().tolist(), strict=True))
 
 
 def _magnitudes(fragment: "Fragment") -> Tensor:
-    """As integers, which have the same order."""
+    """Return the bits of the weights' absolute values as integers, which have the same order."""
     return fragment.weights.abs().view(torch.int32)

@@ -12,6 +12,8 @@ log = logging.getLogger(__name__)
 
 
 class Tracking(Callback):
+    """The callback that writes the metrics to `metrics.jsonl` and the trackers, and logs each new phase."""
+
     _trackers: Trackers | None = None  # on the main rank only
 
     def on_start(self, step: int) -> None:
@@ -19,7 +21,8 @@ class Tracking(Callback):
         if not self.is_main:
             return
         config = self.trainer.config
-        self._trackers, self._file = Trackers(config, step), config.run_dir / METRICS_FILE
+        self._trackers = Trackers(config, step)
+        self._file = config.run_dir / METRICS_FILE
         rewind_metrics(self._file, step)
         if tensorboard := self._trackers.tensorboard:
             dashboard.write_start(tensorboard, config, step)
@@ -27,12 +30,12 @@ class Tracking(Callback):
     def before_step(self, step: int) -> None:
         if phase := self._phases.get(step - 1):
             log.info("From step %d: %s", step, phase)
-            if self._trackers and (tensorboard := self._trackers.tensorboard):
-                dashboard.write_change(tensorboard, str(phase), step)
+            if self._trackers and self._trackers.tensorboard:
+                dashboard.write_change(self._trackers.tensorboard, str(phase), step)
 
     def on_validation(self, step: int, metrics: dict[str, float], samples: Samples) -> None:
-        if self._trackers and (tensorboard := self._trackers.tensorboard):
-            dashboard.write_samples(tensorboard, samples, step)
+        if self._trackers and self._trackers.tensorboard:
+            dashboard.write_samples(self._trackers.tensorboard, samples, step)
 
     def on_step(self, step: int, metrics: dict[str, float]) -> None:
         if self._trackers and metrics:

@@ -21,7 +21,9 @@ _NOISE = 1.02  # a route must be this much faster than one that is listed before
 
 
 class RouteChooser:
-    """Call `choose_kernels` before the first step of any kind, and `choose_passes` once the weights are loaded.
+    """The chooser of a run's routes, which tries each and takes the fastest that is right on every rank.
+
+    Call `choose_kernels` before the first step of any kind, and `choose_passes` once the weights are loaded.
 
     A resumed run keeps the routes that it recorded, unless its setting has changed or one is no longer right. The
     choices go into `trainer.routes`.
@@ -34,7 +36,9 @@ class RouteChooser:
         self._recorded = recorded.chosen if recorded.setting == self._setting else {}
 
     def choose_kernels(self) -> None:
-        trainer, backend = self._trainer, self._grid.backend
+        """Choose the route for each kernel that all ranks offer, and between compiled and eager layers."""
+        trainer = self._trainer
+        backend = self._grid.backend
         offered = self._grid.world.gather(backend.kernel_routes(trainer.config.model, trainer.attention.dtype))
         for name, routes in offered[0].items():
             if all(name in others for others in offered):  # a job may have GPUs of several kinds
@@ -48,6 +52,7 @@ class RouteChooser:
             LayersTrial(trainer).take("eager")
 
     def choose_passes(self) -> None:
+        """Choose between CUDA graphs and eager passes, if the run may use graphs at all."""
         trainer = self._trainer
         if self._grid.backend.recorder and trainer.config.train.graphs:
             if obstacle := passes.obstacle(trainer):
@@ -58,6 +63,10 @@ class RouteChooser:
             trainer.captured_passes.logs_failure = True
 
     def _choose(self, trial: Trial) -> None:
+        """Take and record a route for this trial's work: the one asked for or recorded, or else the fastest.
+
+        A fast route must prove right. If one that `train.routes` asks for does not, the plain one is taken.
+        """
         *fast, plain = trial.routes
         asked = self._trainer.config.train.routes.model_dump().get(trial.name)
         wanted = asked or self._recorded.get(trial.name)
@@ -65,18 +74,20 @@ class RouteChooser:
             chosen = wanted
             reason = "as train.routes asks" if asked else "as the run has recorded"
         else:
-            right = [route for route in fast if route != wanted and not asked and self._is_right(trial, route)]
+            to_try = [] if asked else [route for route in fast if route != wanted]
+            right = [route for route in to_try if self._is_right(trial, route)]
             chosen, reason = self._fastest(trial, right, plain)
         log.info("Route for %s: %s (%s)", trial.name, chosen, reason)
         trial.take(chosen)
         self._trainer.routes = Routes(setting=self._setting, chosen=self._trainer.routes.chosen | {trial.name: chosen})
 
     def _is_right(self, trial: Trial, route: str) -> bool:
+        """Return whether the route gives the plain one's results on every rank."""
         log.debug("Trying the route `%s` for %s", route, trial.name)  # some faults of a kernel end the process
         return self._passes_everywhere(trial, route, lambda: trial.fault(route))
 
     def _passes_everywhere(self, trial: Trial, route: str, find_fault: Callable[[], str | None]) -> bool:
-        """Whether no rank finds a fault or meets an error. If one does, the log says which."""
+        """Return whether no rank finds a fault or meets an error. If one does, the log says which."""
         try:
             fault = find_fault()
         except torch.OutOfMemoryError:
@@ -91,7 +102,13 @@ class RouteChooser:
             log.warning(
                 "Turned off the route `%s` for %s. Training goes on without it; please report this line. "
                 "On %d of %d ranks, such as rank %d, %s (%s)",
-                *(route, trial.name, len(faults), self._grid.world.size, first, faults[first], self._setting),
+                route,
+                trial.name,
+                len(faults),
+                self._grid.world.size,
+                first,
+                faults[first],
+                self._setting,
             )
         return not faults
 
@@ -116,7 +133,8 @@ class RouteChooser:
 
     def _describe_setting(self) -> str:
         """Name all that the fastest route depends on, and that a resumed run may change."""
-        config, grid = self._trainer.config, self._grid
+        config = self._trainer.config
+        grid = self._grid
         precision = f"{self._trainer.precision} with fp8" if config.train.fp8 else self._trainer.precision
         return (
             f"{grid.world.from_first(lambda: grid.backend.name)}, torch {torch.__version__}, {precision}, "

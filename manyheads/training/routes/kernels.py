@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from manyheads.backends.arrays import to_device
+from manyheads.config.model import ModelConfig
 from manyheads.model.attention.sparse import Pattern
 from manyheads.training.routes.trial import Trial, difference, pass_tokens, random_lengths, random_values
 from manyheads.training.trainer import Trainer
@@ -20,6 +21,8 @@ RunRoute = Callable[[], dict[str, Tensor]]  # it returns the results by name
 
 
 class KernelTrial(Trial):
+    """A trial of one kernel's routes. A subclass says in `prepare` how to run it."""
+
     def __init__(self, trainer: Trainer, routes: Sequence[str]) -> None:
         super().__init__(trainer)
         self.routes = routes
@@ -42,24 +45,36 @@ class KernelTrial(Trial):
         return self.backend.kernel_seconds_of(self.prepare(pass_tokens(self.trainer), is_proof=False))
 
 
+def _kinds_of_attention(model: ModelConfig) -> dict[str, tuple[int, int, bool, Pattern | None]]:
+    """Return each kind of attention in the model, by a name for the log.
+
+    A kind is its queries' side and its keys' side (0 is the source), whether it is causal, and its sparse pattern.
+    """
+    kinds: dict[str, tuple[int, int, bool, Pattern | None]] = {}
+    for layer in model.layers:
+        side = 1 if layer.stack == "decoder" else 0
+        name = f"the {layer.stack}'s attention" + (f" within {layer.window} tokens" if layer.window else "")
+        kinds[name] = (side, side, layer.stack == "decoder", Pattern.of(model, layer.window))
+    if model.encoder_layers and model.decoder_layers:
+        kinds["cross-attention"] = (1, 0, False, None)
+    return kinds
+
+
 class AttentionTrial(KernelTrial):
+    """The trial of the attention kernels, forward and backward, on each kind of attention that the model has."""
+
     name = "attention"
     is_plain_a_last_resort = True  # it rules out graphs, and its masks grow as the square of a sentence's length
 
     def prepare(self, tokens: int, is_proof: bool) -> RunRoute:
-        trainer, model = self.trainer, self.trainer.config.model
+        trainer = self.trainer
+        model = self.trainer.config.model
         lengths = random_lengths(trainer, tokens, seed=0)
         if is_proof:  # the shortest sentence, the longest, and the empty ones that end a static batch
             longest = min(trainer.longest, _PROOF_TOKENS)
             lengths = np.concatenate([lengths.clip(max=longest), [[1, longest], [longest, 1], [0, 0], [0, 0]]])
         between = trainer.attention.plan(lengths)
-        kinds: dict[str, tuple[int, int, bool, Pattern | None]] = {}
-        for layer in model.layers:
-            side = 1 if layer.stack == "decoder" else 0
-            name = f"the {layer.stack}'s attention" + (f" within {layer.window} tokens" if layer.window else "")
-            kinds[name] = (side, side, layer.stack == "decoder", Pattern.of(model, layer.window))
-        if model.encoder_layers and model.decoder_layers:
-            kinds["cross-attention"] = (1, 0, False, None)
+        kinds = _kinds_of_attention(model)
         shape = (model.heads // trainer.grid.tensor.size, 4, model.key_size)  # queries, keys, values and a gradient
         sides = [random_values(trainer, count, *shape, seed=side) for side, count in enumerate(lengths.sum(axis=0))]
         backends = {kind: between(*sides_and_order) for kind, sides_and_order in kinds.items()}
@@ -80,37 +95,43 @@ class AttentionTrial(KernelTrial):
 
 
 class ExpertProductsTrial(KernelTrial):
+    """The trial of the grouped matrix products of a layer's experts, forward and backward."""
+
     name = "expert_products"
 
     def prepare(self, tokens: int, is_proof: bool) -> RunRoute:
-        trainer, model = self.trainer, self.trainer.config.model
+        trainer = self.trainer
+        model = self.trainer.config.model
         held = model.experts // trainer.grid.experts.size
         experts = 3 if is_proof else min(held, _MOST_EXPERTS)
         rows = max(tokens * model.experts_per_token // trainer.grid.tensor.size // held, 1)
         counts = np.array([tokens - 1, 0, 1]) if is_proof else np.full(experts, rows)
         counts_on_device = to_device(counts, trainer.grid.device)
-        x, grad = (random_values(trainer, counts.sum(), model.d_model, seed=seed) for seed in (0, 1))
+        x = random_values(trainer, counts.sum(), model.d_model, seed=0)
+        grad = random_values(trainer, counts.sum(), model.d_model, seed=1)
         matrix = random_values(trainer, model.d_ff, model.d_model, seed=2, scale=model.d_model**-0.5)
         weight = torch.stack([matrix.roll(expert, 0) for expert in range(experts)])
 
         def work() -> dict[str, Tensor]:
-            given, up, down = (each.detach().requires_grad_() for each in (x, weight, weight))
-            sizes = self.backend.group_sizes(counts_on_device, given)
-            hidden = self.backend.grouped_linear(given, up, None, sizes)
+            inputs, up, down = (tensor.detach().requires_grad_() for tensor in (x, weight, weight))
+            sizes = self.backend.group_sizes(counts_on_device, inputs)
+            hidden = self.backend.grouped_linear(inputs, up, None, sizes)
             output = self.backend.grouped_linear(hidden, down.mT, None, sizes)  # a layer has a matrix of each layout
-            gradients = torch.autograd.grad(output, (given, up, down), grad)
+            gradients = torch.autograd.grad(output, (inputs, up, down), grad)
             names = ("the input's gradient", "the first matrix's gradient", "the second matrix's gradient")
             return {"the output": output.detach(), **dict(zip(names, gradients, strict=True))}
 
         return work
 
     def seconds(self, route: str) -> float:
-        """A layer with experts is never replayed, so the host's time counts."""
+        """Time the route with the host's time included, since a layer with experts is never replayed."""
         self.take(route)
         return self.backend.seconds_of(self.prepare(pass_tokens(self.trainer), is_proof=False))
 
 
 class LossProductsTrial(KernelTrial):
+    """The trial of the product that adds to the output matrix's gradient."""
+
     name = "loss_products"
 
     def prepare(self, tokens: int, is_proof: bool) -> RunRoute:

@@ -51,9 +51,9 @@ class _OneLayer:
         # Inductor tunes its kernels for the first batch that it sees, so this one has the run's size.
         examples = random_examples(trainer, random_lengths(trainer, pass_tokens(trainer), seed=0), seed=0)
         self._batch = trainer.plain_batch(MicroBatch(examples), step=1)
-        taken, given = self._model.carried_shapes(self._batch)
-        self._carried = random_values(trainer, *taken, seed=1)
-        self._gradient = random_values(trainer, *given, seed=2, scale=_GRADIENT_SCALE)
+        input_shape, output_shape = self._model.carried_shapes(self._batch)
+        self._carried = random_values(trainer, *input_shape, seed=1)
+        self._gradient = random_values(trainer, *output_shape, seed=2, scale=_GRADIENT_SCALE)
 
     def run(self) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
         """Run both passes, and return the output and the gradients."""
@@ -63,15 +63,16 @@ class _OneLayer:
             output.backward(self._gradient if output.ndim else torch.full_like(output, _GRADIENT_SCALE))
         inputs = {**dict(self._model.named_parameters()), f"layer {self._number}'s input": carried}
         gradients = {
-            f"the gradient of {name}": each.grad
-            for name, each in inputs.items()
-            if each is not None and each.grad is not None
+            f"the gradient of {name}": tensor.grad
+            for name, tensor in inputs.items()
+            if tensor is not None and tensor.grad is not None
         }
         self._model.zero_grad()
         return {f"the output of layer {self._number}": output.detach()}, gradients
 
 
 def _give_random_weights(model: Transformer, trainer: Trainer) -> None:
+    """Put a model from the meta device on this rank's device with random weights, frozen as the run's are."""
     for name, parameter in model.named_parameters():
         marked(parameter, is_frozen=is_frozen(trainer.config.train, name, placement_of(parameter)))
     materialize(model, trainer.grid.device, trainer.attention.dtype)
@@ -83,11 +84,16 @@ def _give_random_weights(model: Transformer, trainer: Trainer) -> None:
 
 
 class LayersTrial(Trial):
+    """The trial of compiled layers against eager ones, on one layer of each kind."""
+
     name = "layers"
     routes = ("compiled", "eager")
 
     def before_going_on(self, route: str, error: Exception) -> None:
-        """A tensor group's ranks compile the same code, so they fail alike. If not, this rank's peers wait for it."""
+        """Log the error at once if this rank has tensor peers, since the job may now hang.
+
+        A tensor group's ranks compile the same code, so they fail alike. If not, this rank's peers wait for it.
+        """
         grid = self.trainer.grid
         if grid.tensor.size > 1:
             advice = "If the job now hangs, set train.compile=false"

@@ -25,8 +25,10 @@ _LOSS_SCALE = 256.0  # for fp16: low enough for any healthy model not to overflo
 
 
 def obstacle(trainer: Trainer) -> str | None:
-    """Say why this run's passes cannot be captured, if they cannot. Every rank must call this, and gets one answer."""
-    config, grid, attention = trainer.config, trainer.grid, trainer.attention
+    """Return why this run's passes cannot be captured, or None. Every rank must call this, and gets one answer."""
+    config = trainer.config
+    grid = trainer.grid
+    attention = trainer.attention
     reason = capture_obstacle(config, config.parallel.zero)
     if not reason and (attention.longest_packed < trainer.longest or attention.needs_tiles(trainer.longest)):
         reason = "attention is padded anew for each batch"
@@ -41,7 +43,10 @@ def obstacle(trainer: Trainer) -> str | None:
 
 
 class PassesTrial(Trial):
-    """It needs the weights loaded, and leaves them and the optimizer as they were."""
+    """The trial of CUDA graphs against eager passes.
+
+    It needs the weights loaded, and leaves them and the optimizer as they were.
+    """
 
     name = "passes"
     routes = ("graphs", "eager")
@@ -51,32 +56,41 @@ class PassesTrial(Trial):
         self.trainer.use_graphs(route == "graphs")
 
     def before_going_on(self, route: str, error: Exception) -> None:
-        """A capture that fails does not raise. Any other error has left the engine in the middle of a step."""
+        """Raise a `Failure`, since training cannot go on after an error in this trial.
+
+        A capture that fails does not raise. Any other error has left the engine in the middle of a step.
+        """
         raise Failure(
             f"the trial of CUDA graphs failed on rank {self.trainer.grid.world.rank} with {first_line_of(error)}. "
             "Set train.graphs=false to train without them, and please report this line"
         ) from error
 
     def fault(self, route: str) -> str | None:
-        """Capture on one batch, and replay on another that differs from it in all but its size."""
+        """Return how a replayed step differs from an eager one, or None if it does not.
+
+        Capture on one batch, and replay on another that differs from it in all but its size.
+        """
         self.take(route)
-        trainer, passes = self.trainer, self.trainer.captured_passes
+        trainer = self.trainer
+        passes = self.trainer.captured_passes
         assert passes
         lengths = random_lengths(trainer, min(_PROOF_TOKENS, pass_tokens(trainer)), seed=0)
         with self._loss_scale(2 * _LOSS_SCALE):
-            expected_loss, expected = self._step(lengths[::-1], 2, passes.eagerly)
+            expected_loss, expected_gradients = self._step(lengths[::-1], 2, passes.eagerly)
         with self._loss_scale(_LOSS_SCALE):
             self._step(lengths, 1, passes)
         passes.capture_new_sizes()
         with self._loss_scale(2 * _LOSS_SCALE):
-            loss, found = self._step(lengths[::-1], 2, passes)
+            loss, gradients = self._step(lengths[::-1], 2, passes)
         failure = passes.failure
         passes.forget()
         if failure:
             return f"a capture failed with {failure}"
-        if not expected:
+        if not expected_gradients:
             return "the plain route's gradient is not finite, so there is nothing to compare with"
-        return difference(loss, expected_loss, _LOSS_TOLERANCE) or difference(found, expected, _GRADIENT_TOLERANCE)
+        return difference(loss, expected_loss, _LOSS_TOLERANCE) or difference(
+            gradients, expected_gradients, _GRADIENT_TOLERANCE
+        )
 
     def seconds(self, route: str) -> float:
         self.take(route)
@@ -124,8 +138,10 @@ class PassesTrial(Trial):
 
     @contextmanager
     def _loss_scale(self, scale: float) -> Iterator[None]:
+        """Set fp16's loss scale for the block, and then restore it and the optimizer's count of updates."""
         state = self.trainer.engine.state
-        updates, before = state.optimizer.updates, state.loss_scale
+        updates = state.optimizer.updates
+        before = state.loss_scale
         state.restart(updates, before | {"cur_scale": scale})
         try:
             yield

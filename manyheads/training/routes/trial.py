@@ -27,7 +27,7 @@ class Trial:
         self.backend = trainer.grid.backend
 
     def before_going_on(self, route: str, error: Exception) -> None:
-        """Called when the route has raised on this rank, which will next wait for the others' outcomes."""
+        """Act on an error that the route has raised on this rank, which will next wait for the others' outcomes."""
 
     def take(self, route: str) -> None:
         """Have the work go this way from now on."""
@@ -42,14 +42,17 @@ class Trial:
         raise NotImplementedError
 
 
-def difference(found: dict[str, Tensor], expected: dict[str, Tensor], tolerance: float) -> str | None:
-    """Name the first result whose error, as a share of its norm, is over the tolerance or is not a number."""
-    if found.keys() != expected.keys():
-        return f"only one of it and the plain route gives {min(found.keys() ^ expected.keys())}"
+def difference(actual: dict[str, Tensor], expected: dict[str, Tensor], tolerance: float) -> str | None:
+    """Return a phrase on the first result that is wrong, or None if all are right.
+
+    A result is wrong if its error, as a share of its norm, is over the tolerance or is not a number.
+    """
+    if actual.keys() != expected.keys():
+        return f"only one of it and the plain route gives {min(actual.keys() ^ expected.keys())}"
     norms = {name: values.float().norm().item() for name, values in expected.items()}
     floor = max(_NEGLIGIBLE * max(norms.values(), default=0), torch.finfo(torch.float32).tiny)
     for name, values in expected.items():
-        error = (found[name].float() - values.float()).norm().item() / max(norms[name], floor)
+        error = (actual[name].float() - values.float()).norm().item() / max(norms[name], floor)
         if not error <= tolerance:
             return f"{name} differs from the plain route's by {error:.1%}, and rounding explains {tolerance:.1%}"
     return None
