@@ -61,14 +61,14 @@ def refusal(overrides: Sequence[str]) -> str | None:
 
 def refused_pairs() -> dict[tuple[str, str], str]:
     """Return the reason for each two features that do not combine. Two values of one key are no combination."""
-    found = {}
+    reasons = {}
     for first, second in combinations(FEATURES, 2):
         if _keys(first) & _keys(second):
             continue
         reason = refusal([*FEATURES[first], *FEATURES[second]])
         if reason:
-            found[first, second] = reason
-    return found
+            reasons[first, second] = reason
+    return reasons
 
 
 def table() -> str:
@@ -88,10 +88,12 @@ def table() -> str:
 
 
 def _config_with(overrides: Sequence[str]) -> Config:
+    """Return the paper's base config with these overrides."""
     return load_config({"extends": "base"}, overrides)
 
 
 def _keys(feature: str) -> set[str]:
+    """Return the config keys that a feature's overrides set."""
     return {override.partition("=")[0] for override in FEATURES[feature]}
 
 

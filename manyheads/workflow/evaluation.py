@@ -36,6 +36,8 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Evaluation:
+    """One model and the test sets to score it on, with the place where the results are kept."""
+
     config: Config
     model: ModelFolder
     test_sets: dict[str, HeldOut]
@@ -44,20 +46,18 @@ class Evaluation:
 
     @classmethod
     def of(cls, config: Config, precision: str, path: Path, folder: Path | None) -> "Evaluation":
-        """Of the test sets, or of the validation set if there are none."""
-        data, model = config.resolved_data, ModelFolder.find(path)
+        """Find the model at `path`, read the test sets, and check that they go together and may be written.
+
+        The validation sets serve if there are no test sets.
+        """
+        data = config.resolved_data
+        model = ModelFolder.find(path)
         model.card.check_task(config.task, model.path)
         for corpus in evaluation_corpora(data).values():
             model.check_prefix(" ".join(corpus.tags), f"{corpus.key}: the tag")
         if not model.card.steps:  # a trained one has shown what it takes its languages for
             check_languages_are_known(evaluation_corpora(data).values(), model)
-        test_sets = read_test_sets(config, model.card.labels)
-        if not test_sets and data.valid and (config.data_dir / VALID_FILE).exists():
-            test_sets = _named(HeldOut.read(config.data_dir / VALID_FILE))
-        if not test_sets and data.validation_sets:
-            test_sets = _named(HeldOut.joined([each.held_out(model.card.labels) for each in validation_corpora(data)]))
-        if not test_sets:
-            raise UserError("there is nothing to evaluate on: add a corpus, such as data.test.NAME.path=FILE")
+        test_sets = _sets_to_score(config, model.card.labels)
         evaluation = cls(config, model, test_sets, precision, folder)
         if folder:
             evaluation._check_may_write(folder)
@@ -67,24 +67,24 @@ class Evaluation:
         """Refuse to replace a corpus, or any file that `evaluate` did not write."""
         scores = ScoresFile.of(folder)
         listed = scores.entries()  # up to format 2, no record showed that it wrote them
-        is_runs = RunFolder(folder).is_ours  # which has claimed these names
-        foreign: list[DerivedFile] = [] if scores.is_ours or listed or is_runs else [scores]
+        is_run_folder = RunFolder(folder).is_ours  # which has claimed these names
+        foreign: list[DerivedFile] = [] if scores.is_ours or listed or is_run_folder else [scores]
         for name in self.test_sets:
             answers = self.answers_file(name)
             refuse_to_replace(answers.path, corpus_files(self.config))
-            if not (answers.is_ours or name in listed or (is_runs and not scores.is_ours)):
+            if not (answers.is_ours or name in listed or (is_run_folder and not scores.is_ours)):
                 foreign.append(answers)
         for file in foreign:
             if file.path.exists():
                 raise UserError(f"{file.path} is not from manyheads and would be replaced. Move it, or set --output")
 
     def answers_file(self, name: str) -> DerivedFile:
-        """It is empty for a task that is scored by likelihood."""
+        """Return the file for a test set's answers. It is empty for a task that is scored by likelihood."""
         assert self.folder
-        return DerivedFile(self.folder / answers_folder(self.config) / f"{name}.txt")
+        return DerivedFile(self.folder / answers_folder(self.config.task) / f"{name}.txt")
 
     def saved_scores(self) -> dict[str, dict] | None:
-        """Return those in the run folder, if they are whole and from these weights, sentences and settings."""
+        """Return the run folder's scores, or None unless they are whole and from these weights, sets and settings."""
         file = ScoresFile.of(self.config.run_dir)
         saved = file.scores_of(self.model) if file.is_ours else {}
         for name in self.test_sets:
@@ -97,17 +97,17 @@ class Evaluation:
         return {name: saved[name] for name in self.test_sets}
 
     def record(self, results: dict[str, Scored]) -> dict[str, dict]:
-        """Save each test set's answers and scores, if there is a folder for them."""
+        """Return each test set's entry for `scores.json`. If there is a folder, save those and the answers in it."""
         scores = {
             name: {
-                **found,
+                **measured,
                 "trained_on": self._rows_trained_on(name),
                 "steps": self.model.card.steps,
                 "trained_to": self.model.card.trained_to,
                 "decode": self.config.decode.model_dump(),
                 "inputs": self._inputs(name),
             }
-            for name, (_, found) in results.items()
+            for name, (_, measured) in results.items()
         }
         if not self.folder:
             return scores
@@ -121,7 +121,10 @@ class Evaluation:
         return scores
 
     def _rows_trained_on(self, name: str) -> int | None:
-        """It is not known of a model without its run's data, and a validation set is no test."""
+        """Count the rows of a test set that the training data has, or return None if that is not known.
+
+        It is not known of a model without its run's data, and a validation set is no test.
+        """
         corpus = evaluation_corpora(self.config.resolved_data).get(name)
         if not (corpus and RunFolder(self.config.run_dir).is_ours):
             return None
@@ -132,6 +135,7 @@ class Evaluation:
             return None
 
     def _inputs(self, name: str) -> str:
+        """Return a hash of all that a test set's scores depend on: the model, the sentences and the settings."""
         return sha256_of_json(
             [
                 self.model.fingerprint,
@@ -145,48 +149,77 @@ class Evaluation:
         )
 
 
+def _sets_to_score(config: Config, labels: list[str]) -> dict[str, HeldOut]:
+    """Return the test sets, or else the validation sets. Refuse a config that has neither."""
+    data = config.resolved_data
+    test_sets = read_test_sets(config, labels)
+    if not test_sets and data.valid and (config.data_dir / VALID_FILE).exists():
+        test_sets = _named(HeldOut.read(config.data_dir / VALID_FILE))
+    if not test_sets and data.validation_sets:
+        test_sets = _named(HeldOut.joined([corpus.held_out(labels) for corpus in validation_corpora(data)]))
+    if not test_sets:
+        raise UserError("there is nothing to evaluate on: add a corpus, such as data.test.NAME.path=FILE")
+    return test_sets
+
+
 def _named(valid: HeldOut) -> dict[str, HeldOut]:
-    return {f"valid-{name}" if name else "valid": each for name, each in valid.by_name().items()}
+    """Return the validation sets under the names that they have as test sets: `valid`, or `valid-NAME`."""
+    return {f"valid-{name}" if name else "valid": held_out for name, held_out in valid.by_name().items()}
 
 
 def config_for(path: Path, source: Source | None, overrides: Overrides) -> Config:
-    """That of the run which `path` is or lies in. Otherwise, the data and the settings of `source` for that model."""
+    """Return the config with which to evaluate the model at `path`.
+
+    Without a `source`, it is that of the run which `path` is or lies in, if there is one. Otherwise it has the data and
+    the settings of `source`, for that model.
+    """
     path = path.absolute()
-    run = next((each for each in map(RunFolder, (path, path.parent, path.parent.parent)) if _holds(each, path)), None)
-    return run.read_config(overrides) if run and source is None else config_for_model(path, source or {}, overrides)
+    candidates = map(RunFolder, (path, path.parent, path.parent.parent))
+    run = next((candidate for candidate in candidates if _holds(candidate, path)), None)
+    if run and source is None:
+        return run.read_config(overrides)
+    return config_for_model(path, source or {}, overrides)
 
 
 def _holds(run: RunFolder, path: Path) -> bool:
+    """Return whether `run` has a config, and `path` is that run, its model or one of its checkpoints."""
     return run.config_file.exists() and (path in (run.path, run / "model") or path.parent == run / "checkpoints")
 
 
 def evaluate(
     config: Config,
-    spread: InferenceLayout,
+    layout: InferenceLayout,
     job: LocalJob,
     redo: bool = True,
     path: Path | None = None,
     output: Path | None = None,
 ) -> tuple[Evaluation, dict[str, dict]]:
-    """The run's own scores are saved in its folder and tracked. Those of another `path` go to `output`, if anywhere."""
-    is_runs = output is None and (path is None or job.once(lambda: _is_run_of(path, config)))
-    folder = config.run_dir if is_runs else output
-    evaluation = job.once(partial(Evaluation.of, config, spread.precision, path or config.run_dir, folder))
-    if redo or not (scores := job.once(evaluation.saved_scores)):
+    """Score a model on the config's test sets, and return the evaluation and the scores by test set.
+
+    The run's own scores are saved in its folder and tracked. Those of another `path` go to `output`, if anywhere.
+    Without `redo`, saved scores serve if they are still current.
+    """
+    is_runs_own = output is None and (path is None or job.once(lambda: _is_run_of(path, config.run_dir)))
+    folder = config.run_dir if is_runs_own else output
+    evaluation = job.once(partial(Evaluation.of, config, layout.precision, path or config.run_dir, folder))
+    scores = None if redo else job.once(evaluation.saved_scores)
+    if not scores:
         log.info("Scoring %s with %s", ", ".join(evaluation.test_sets), evaluation.model.path)
-        results = spread.run(partial(_score, evaluation), [evaluation.model], job)
+        results = layout.run(partial(_score, evaluation), [evaluation.model], job)
         scores = job.once(partial(evaluation.record, results))
-        if is_runs:
+        if is_runs_own:
             job.once(partial(keep_test_sets, config))
             job.once(partial(_track, config, scores, evaluation.model.card.trained_to))
     return evaluation, scores
 
 
-def _is_run_of(path: Path, config: Config) -> bool:
-    return path.absolute() == config.run_dir and RunFolder(path).config_file.exists()
+def _is_run_of(path: Path, run_dir: Path) -> bool:
+    """Return whether `path` is `run_dir` itself, and holds a run's config."""
+    return path.absolute() == run_dir and RunFolder(path).config_file.exists()
 
 
 def _score(evaluation: Evaluation, grid: Grid) -> dict[str, Scored]:
+    """Load the model on these ranks, and return its answers and scores for each test set."""
     config = evaluation.config
     task, model = load_trained([evaluation.model], grid, evaluation.precision, config.resolved_data)
     request = DecodingRequest(config.decode, config.data.prefix, config.data.languages)
@@ -195,9 +228,10 @@ def _score(evaluation: Evaluation, grid: Grid) -> dict[str, Scored]:
 
 
 def _track(config: Config, scores: dict[str, dict], step: int) -> None:
+    """Send the test scores to the run's trackers, or warn if those cannot start."""
     tags = {f"test/{name}/{key}": entry[key] for name, entry in scores.items() for key in entry.keys() & config.scores}
     try:
-        check_trackers(config)
+        check_trackers(config.train.trackers)
         with closing(Trackers(config)) as trackers:
             trackers.log(tags, step)
     except UserError as error:
@@ -205,6 +239,8 @@ def _track(config: Config, scores: dict[str, dict], step: int) -> None:
 
 
 def describe_test_sets(scores: dict[str, dict], config: Config) -> str:
+    """Return each test set's size and scores as text for the user."""
+
     def describe(name: str, entry: dict) -> str:
         size = plural(entry["sentences"], config.task.cls.nouns.row)
         seen = f", of which {entry['trained_on']:,} were trained on" if entry.get("trained_on") else ""

@@ -1,7 +1,7 @@
 """What a run's data needs of other models before it is prepared: translations to train on, and scores to filter by."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
@@ -12,6 +12,7 @@ from manyheads.checkpoint.retention import is_finished
 from manyheads.checkpoint.run_config import load_run_config
 from manyheads.checkpoint.run_folder import RunFolder
 from manyheads.config.corpora import Translated
+from manyheads.config.resolved import DataSpec
 from manyheads.config.schema import Config
 from manyheads.data.corpora.corpus import Corpus, training_corpora
 from manyheads.data.corpora.languages import language_code
@@ -27,6 +28,8 @@ log = logging.getLogger(__name__)
 
 
 class ModelWork(NamedTuple):
+    """One corpus that another model must translate or score, and the file for the result."""
+
     corpus: Corpus
     by: Path  # a config, or a model
     languages: tuple[str | None, ...]
@@ -34,12 +37,15 @@ class ModelWork(NamedTuple):
 
     @property
     def config(self) -> Config | None:
+        """The config that trains the model, or None if `by` names a model. A `by` that does not exist is refused."""
         if not self.by.exists():
             raise UserError(f"{self.corpus.key} needs {self.by}, which is neither a config nor a model folder")
         return load_run_config(self.by) if self.by.is_file() else None
 
     def model(self) -> ModelFolder:
-        if (config := self.config) and not is_trained(config):
+        """Open the model that does the work. Refuse one whose config has not been trained to its end."""
+        config = self.config
+        if config and not is_trained(config):
             raise UserError(
                 f"{self.corpus.key} needs the model of {self.by}: use `run` or `submit`, which train it first"
             )
@@ -51,34 +57,39 @@ class ModelWork(NamedTuple):
         return made_from is not None and _fingerprint(self.by) in (made_from["model"], None)
 
     def settings(self, model: ModelFolder) -> dict:
-        """A model that names no languages is taken to have the right ones."""
-        knows = model.languages or model.card.tags or model.card.target_lang
-        languages = dict(zip(("source_lang", "target_lang"), self.languages, strict=True)) if knows else {}
+        """Return the languages and the `decode` keys for this work, as `ModelFolder.decoding` takes them.
+
+        A model that names no languages is taken to have the right ones.
+        """
+        names_languages = model.languages or model.card.tags or model.card.target_lang
+        languages = dict(zip(("source_lang", "target_lang"), self.languages, strict=True)) if names_languages else {}
         return languages | getattr(self.corpus.entry, "decode", {})
 
 
 def _fingerprint(by: Path) -> str | None:
-    """Return that of a model or of a config's model, as it is now. There is none if it is gone or not yet trained."""
+    """Return the fingerprint of a model, or of a config's model. It is None if that is gone or not yet trained."""
     if not by.is_file():
         return fingerprint_at(by)
     config = load_run_config(by)
     return fingerprint_at(config.run_dir) if is_finished(config) else None
 
 
-def _all_work(config: Config) -> Iterator[ModelWork]:
-    for corpus in training_corpora(config.resolved_data):
-        if isinstance(entry := corpus.entry, Translated):
-            languages = corpus.languages_as_read[:: 1 if entry.source else -1]
+def _all_work(data: DataSpec) -> Iterator[ModelWork]:
+    """Yield the work that each training corpus needs of a model, whether or not it is done."""
+    for corpus in training_corpora(data):
+        entry = corpus.entry
+        if isinstance(entry, Translated):
+            languages = corpus.languages_as_read if entry.source else corpus.languages_as_read[::-1]
             yield ModelWork(corpus, entry.translated_by, languages, corpus.translations_file)
         elif score := corpus.data.clean.score:
             yield ModelWork(corpus, score.by, corpus.languages_as_read, corpus.scores_file)
 
 
 def pending(config: Config) -> list[ModelWork]:
-    """Return the work for the data that is still to be prepared."""
-    coming = {each.data_dir: each for each in (config, *config.after(RunFolder(config.run_dir).last_step()))}
-    unprepared = (each for folder, each in coming.items() if not (folder / MANIFEST_FILE).exists())
-    by_output = {work.output: work for each in unprepared for work in _all_work(each)}
+    """Return the work that is not yet done, for the data that is still to be prepared."""
+    coming = {phase.data_dir: phase for phase in (config, *config.after(RunFolder(config.run_dir).last_step()))}
+    unprepared = (phase for folder, phase in coming.items() if not (folder / MANIFEST_FILE).exists())
+    by_output = {work.output: work for phase in unprepared for work in _all_work(phase.resolved_data)}
     return [work for work in by_output.values() if not work.is_done()]
 
 
@@ -91,38 +102,52 @@ def check_models_are_the_same(config: Config, manifest: Manifest) -> None:
 
 
 def configs_needed(config: Config, later: tuple[Path, ...] = ()) -> list[Config]:
-    """Those whose models this run needs, each after those that it needs itself. It also checks what can be checked."""
+    """Return the configs whose models this run's data needs, each after those that it needs itself.
+
+    It also checks what can be checked of those models. `later` has the folders of the runs that wait for this one.
+    """
     if config.run_dir in later:
         raise UserError(f"the data of {config.run_dir} needs that run's own model. Give each config its own run_dir")
     needed: dict[Path, Config] = {}
     for work in pending(config):
-        if not (other := work.config):
-            (model := work.model()).decoding(work.settings(model))
+        other = work.config
+        if not other:
+            model = work.model()
+            model.decoding(work.settings(model))  # for its checks
             continue
-        pairs = {
-            tuple(language_code(lang or "") for lang in other.data.languages_of(entry)) for entry in other.data.train
-        }
-        if tuple(language_code(lang or "") for lang in work.languages) not in pairs:
-            raise UserError(
-                "{} needs a model from {} to {}, and {} trains none".format(work.corpus.key, *work.languages, work.by)
-            )
-        needed |= {each.run_dir: each for each in (*configs_needed(other, (*later, config.run_dir)), other)}
+        directions = {_language_codes(other.data.languages_of(entry)) for entry in other.data.train}
+        if _language_codes(work.languages) not in directions:
+            source, target = work.languages
+            raise UserError(f"{work.corpus.key} needs a model from {source} to {target}, and {work.by} trains none")
+        for earlier in (*configs_needed(other, (*later, config.run_dir)), other):
+            needed[earlier.run_dir] = earlier
     return list(needed.values())
 
 
+def _language_codes(languages: Iterable[str | None]) -> tuple[str, ...]:
+    return tuple(language_code(lang or "") for lang in languages)
+
+
 def do_pending(config: Config, job: "LocalJob") -> None:
-    """On ranks of its own, since training may fork this process afterwards."""
+    """Have other models translate or score the corpora that still need it.
+
+    They run on ranks of their own, since training may fork this process afterwards.
+    """
     for work in job.once(partial(pending, config)):
         from manyheads.inference.layout import InferenceLayout
         from manyheads.inference.streaming import Streaming
         from manyheads.ranks.layout import decoding_layout
 
-        model, its_config = job.once(work.model), job.once(partial(getattr, work, "config"))
-        layout = decoding_layout(its_config, job.ranks) if its_config and job.ranks else (1, 1)
-        spread = InferenceLayout(*layout[:2], is_apart=True).for_size(work.corpus.size(), [model], job)
+        model = job.once(work.model)
+        models_config = job.once(partial(getattr, work, "config"))
+        splits = decoding_layout(models_config, job.ranks) if models_config and job.ranks else (1, 1)
+        layout = InferenceLayout(*splits[:2], is_apart=True).for_size(work.corpus.size(), [model], job)
         job.once(work.output.make_way)
-        streaming = Streaming([model], *model.decoding(work.settings(model)), spread, work.output.path)
-        is_translation = isinstance(work.corpus.entry, Translated)
-        log.info("%s %s with %s", "Translating" if is_translation else "Scoring", work.corpus.key, model.path)
-        (streaming.translate_corpus if is_translation else streaming.score_corpus)(work.corpus, job)
+        streaming = Streaming([model], *model.decoding(work.settings(model)), layout, work.output.path)
+        if isinstance(work.corpus.entry, Translated):
+            log.info("Translating %s with %s", work.corpus.key, model.path)
+            streaming.translate_corpus(work.corpus, job)
+        else:
+            log.info("Scoring %s with %s", work.corpus.key, model.path)
+            streaming.score_corpus(work.corpus, job)
         job.once(partial(work.output.record, {"model": model.fingerprint, "text": work.output.path.stem}))

@@ -16,7 +16,7 @@ from manyheads.data.tokenizers.base import TOKENIZER_FILE, with_prefix
 
 def rows_trained_on(held_out: HeldOut, prefix: str, config: Config) -> int | None:
     """Count the rows that share a sentence with the run's data, in any phase. None if that data is not all at hand."""
-    phases = {each.data_dir: each for each in config.after(0)}
+    phases = {phase.data_dir: phase for phase in config.after(0)}
     if "encoder" not in config.task.cls.stacks or not all((folder / MANIFEST_FILE).exists() for folder in phases):
         return None
     rows = [(source.removeprefix(prefix).lstrip(), *rest) for source, *rest in held_out.rows]
@@ -26,12 +26,14 @@ def rows_trained_on(held_out: HeldOut, prefix: str, config: Config) -> int | Non
         manifest = Manifest.of(folder)
         if held_out.fingerprint in manifest.kept_apart:
             continue
-        wanted = [_hashes_in(corpus, rows, phase, manifest) for corpus in training_corpora(phase.resolved_data)]
-        place = Store(phase.data.store) if phase.data.store else folder
+        hashes_by_corpus = [
+            _hashes_in(corpus, rows, phase, manifest) for corpus in training_corpora(phase.resolved_data)
+        ]
+        storage = Store(phase.data.store) if phase.data.store else folder
         for shard in manifest.shards:
             for block in shard.blocks:
-                stored = np.concatenate(_hashes_of_sides(read_block(place, shard.name, block)))
-                is_seen |= np.isin(wanted[block.corpus], stored).any(axis=0)
+                stored = np.concatenate(_hashes_of_sides(read_block(storage, shard.name, block)))
+                is_seen |= np.isin(hashes_by_corpus[block.corpus], stored).any(axis=0)
     return int(is_seen.sum())
 
 
@@ -41,11 +43,15 @@ def _hashes_in(corpus: Corpus, rows: list[tuple[str, ...]], config: Config, mani
     task = task.between(*corpus.languages)
     if not task.target_is_text:
         return _hashes(Sentences.join([task.encode([row]).between(0, 1).source for row in rows]))[None]
-    ways = [[(with_prefix(corpus.prefix, row[first]), row[1 - first]) for row in rows] for first in (0, 1)]
-    return np.stack([hashes for way in ways for hashes in _hashes_of_sides(task.encode(way))])
+    hashes = []
+    for source, target in ((0, 1), (1, 0)):
+        pairs = [(with_prefix(corpus.prefix, row[source]), row[target]) for row in rows]
+        hashes += _hashes_of_sides(task.encode(pairs))
+    return np.stack(hashes)
 
 
 def _hashes_of_sides(examples: Examples) -> list[np.ndarray]:
+    """Return the hashes of the sources, and those of the targets unless the targets are spans."""
     return [_hashes(examples.source)] if examples.has_spans else [_hashes(examples.source), _hashes(examples.target)]
 
 

@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict, Unpack
 
 from manyheads.config.corpora import Reading
 from manyheads.config.reading import validate
@@ -26,6 +26,16 @@ from manyheads.metrics.base import measure
 Scores = tuple[dict[str, Any], list[str]]  # and the names of those to show
 
 
+class _Files(TypedDict):
+    """The arguments of `read_for_scoring` that say where the references are, and how to read the files."""
+
+    refs: Sequence[Path]
+    lang: str
+    hyp_column: str | None
+    ref_columns: Sequence[str]
+    encoding: str | None
+
+
 def read_for_scoring(
     hyps: Sequence[Path],
     refs: Sequence[Path],
@@ -34,66 +44,91 @@ def read_for_scoring(
     ref_columns: Sequence[str],
     encoding: str | None,
 ) -> tuple[list[list[str]], list[list[str]]]:
-    """The lines of each system and of each reference, all of one length."""
+    """Return the lines of each system and of each reference. Refuse files that do not pair line by line."""
     if not (refs and lang):
         raise UserError(f"translations need {'--lang, their language' if refs else 'a --ref'}")
     reading = validate(Reading, {"encoding": encoding}, "--encoding")
     columns: Sequence[str | None] = [*ref_columns] or [None]
-    wanted = [(path, hyp_column) for path in hyps] + [(path, column) for path in refs for column in columns]
+    paths_and_columns = [(path, hyp_column) for path in hyps] + [(path, column) for path in refs for column in columns]
     texts = []
-    for path, column in wanted:
-        if not (files := find_inputs(path)):
+    for path, column in paths_and_columns:
+        files = find_inputs(path)
+        if not files:
             raise UserError(f"there is no file {path}")
         texts.append([text for file in files for (text,) in read_rows(file, [Side(TARGET, lang, column)], reading)])
     if len(set(map(len, texts))) > 1:
-        sizes = " but ".join(f"{path} has {len(text)} lines" for (path, _), text in zip(wanted, texts, strict=True))
+        sizes = " but ".join(
+            f"{path} has {len(text)} lines" for (path, _), text in zip(paths_and_columns, texts, strict=True)
+        )
         raise UserError(f"{sizes}: these files must pair line by line")
     for together in zip(*map(find_inputs, [*hyps, *refs]), strict=False):
         check_segments_pair(together, reading)
-    names = [f"{path}, column {column}," if column else str(path) for path, column in wanted]
-    for name, lines in zip(names[: len(hyps)], texts, strict=False):
+    names = [f"{path}, column {column}," if column else str(path) for path, column in paths_and_columns]
+    systems = texts[: len(hyps)]
+    references = texts[len(hyps) :]
+    for name, lines in zip(names[: len(hyps)], systems, strict=True):
         warn_if_tokenised(lines, name, SCORE_ADVICE)
-    check_references(dict(zip(names[len(hyps) :], texts[len(hyps) :], strict=True)))
-    return texts[: len(hyps)], texts[len(hyps) :]
+    check_references(dict(zip(names[len(hyps) :], references, strict=True)))
+    return systems, references
 
 
-def score_translations(hyp: Path, source: Path | None, wanted: ScoreConfig, **files: Any) -> Scores:
+def score_translations(hyp: Path, source: Path | None, wanted: ScoreConfig, **files: Unpack[_Files]) -> Scores:
+    """Score a file of translations by BLEU, chrF and any `wanted` metrics. `files` go to `read_for_scoring`."""
     (hypotheses,), references = read_for_scoring([hyp], **files)
     sources = list(read_lines(source, files["encoding"])) if source else None
-    return measure(own := ("bleu", "chrf"), hypotheses, references, files["lang"], wanted, sources), _names(own, wanted)
+    metrics = ("bleu", "chrf")
+    scores = measure(metrics, hypotheses, references, files["lang"], wanted, sources)
+    return scores, _names(metrics, wanted)
 
 
 def score_answers(task: str, hyp: Path, refs: Sequence[Path], lang: str, reading: dict, wanted: ScoreConfig) -> Scores:
-    """`hyp` has an answer a line, as `predict` writes them, with or without `--scores`."""
+    """Score a file of answers against the references, by the task's own metrics and any `wanted` ones.
+
+    `hyp` has an answer a line, as `predict` writes them, with or without `--scores`.
+    """
     if not refs:
         raise UserError(f"--task {task} needs a --ref")
-    cls, references = TASKS.load(task), [_right_answers(task, path, reading) for path in refs]
+    task_class = TASKS.load(task)
+    references = [_right_answers(task, path, reading) for path in refs]
     answers = [re.sub(r"\t-?\d+\.\d{4}$", "", line).strip() for line in read_lines(hyp, reading["encoding"])]
     for path, (right, *_) in zip(refs, references, strict=True):
         if len(answers) < len(right) or any(answers[len(right) :]):
-            raise UserError(f"{hyp} has {len(answers)} lines, but {path} has {len(right)} {cls.nouns.row}s")
-    scores = measure(cls.metrics, answers[: len(right)], [*chain(*references)], lang, wanted)
-    return scores, _names(cls.metrics, wanted)
+            raise UserError(f"{hyp} has {len(answers)} lines, but {path} has {len(right)} {task_class.nouns.row}s")
+    scores = measure(task_class.metrics, answers[: len(right)], [*chain(*references)], lang, wanted)
+    return scores, _names(task_class.metrics, wanted)
 
 
 def _right_answers(task: str, path: Path, reading: dict) -> list[Sequence[str]]:
-    """From a corpus of the task; or from plain text that has one a line, unless that could be CoNLL."""
+    """Return a file's right answers, as one sequence for each set of references that it has.
+
+    The file is a corpus of the task; or plain text that has an answer a line, unless that could be CoNLL.
+    """
     data = validate(DataSpec, {"task": task, "valid": {"path": path, **reading}}, "score")
-    own, entry = task_of(data), data.validation_sets[0]
-    first = own.columns()[0]
-    if first.content != "words" and path.is_file() and format_of(Input(path), [Side(first)], entry) == "text":
+    task_data = task_of(data)
+    entry = data.validation_sets[0]
+    first_column = task_data.columns()[0]
+    if (
+        first_column.content != "words"
+        and path.is_file()
+        and format_of(Input(path), [Side(first_column)], entry) == "text"
+    ):
         lines = list(read_lines(path, entry.encoding))
         if not any("\t" in line.strip() for line in lines):
             return [list(map(single_spaced, "\n".join(lines).rstrip().split("\n")))]
-    return own.all_references(Corpus("--ref", entry, data).held_out().rows)
+    return task_data.all_references(Corpus("--ref", entry, data).held_out().rows)
 
 
 def score_text(hyp: Path, encoding: str | None, model: Path | None, wanted: ScoreConfig) -> Scores:
-    """A text a line, as `generate` writes them. The model reads each as a document."""
+    """Score a file of generated texts for diversity, and for perplexity under `model` if one is given.
+
+    A text a line, as `generate` writes them. The model reads each as a document.
+    """
     from manyheads.inference.streaming import unescaped
 
     texts = [unescaped(line) for line in read_lines(hyp, encoding) if line.strip()]
-    scores, names = measure(own := ("diversity",), texts, [], "", wanted), _names(own, wanted)
+    metrics = ("diversity",)
+    scores = measure(metrics, texts, [], "", wanted)
+    names = _names(metrics, wanted)
     if not model:
         return scores, names
     from manyheads.backends.choice import choose_backend
@@ -102,13 +137,15 @@ def score_text(hyp: Path, encoding: str | None, model: Path | None, wanted: Scor
     from manyheads.tasks.language_modeling import ENDS
     from manyheads.tasks.trained import load_trained
 
-    if (folder := ModelFolder.find(model)).card.model.encoder_layers:
+    folder = ModelFolder.find(model)
+    if folder.card.model.encoder_layers:
         raise UserError(f"{folder.path} is a model for {folder.card.task}, and a perplexity needs a language model")
     task, ensemble = load_trained([folder], Grid(choose_backend()), "fp32")
     held_out = HeldOut(rows=[(text, ENDS) for text in texts], target_lang="")
-    found = task.score(ensemble, held_out, folder.card.decode, wanted).scores
-    return found | {f"{task.scores[0]}_signature": found["signature"]} | scores, [*names, *task.scores]
+    model_scores = task.score(ensemble, held_out, folder.card.decode, wanted).scores
+    return model_scores | {f"{task.scores[0]}_signature": model_scores["signature"]} | scores, [*names, *task.scores]
 
 
-def _names(own: Sequence[str], wanted: ScoreConfig) -> list[str]:
-    return [name for metric in wanted.metrics_beside(own) for name in metric.cls.scores]
+def _names(metrics: Sequence[str], wanted: ScoreConfig) -> list[str]:
+    """Return the names of the scores to show, for these metrics and those that `wanted` adds."""
+    return [name for metric in wanted.metrics_beside(metrics) for name in metric.cls.scores]

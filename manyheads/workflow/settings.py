@@ -4,6 +4,7 @@ import logging
 from collections.abc import Collection, Iterable
 
 from manyheads.checkpoint.model_folder import ModelFolder
+from manyheads.config.data import DataConfig
 from manyheads.config.schema import Config
 from manyheads.data.corpora.corpus import Corpus
 from manyheads.data.corpora.languages import code_for
@@ -17,51 +18,72 @@ log = logging.getLogger(__name__)
 
 
 def check_warm_up(config: Config) -> None:
-    if (warm_up := config.optimizer.warmup_steps) > (steps := config.train.steps):
+    """Warn if the warm-up is longer than the whole run."""
+    warm_up = config.optimizer.warmup_steps
+    steps = config.train.steps
+    if warm_up > steps:
         log.warning(
             "optimizer.warmup_steps=%d is longer than train.steps=%d, so the learning rate reaches only %.2g%% of its "
             "peak. Unless the run is to be continued, shorten the warm-up",
-            *(warm_up, steps, 100 * steps / warm_up),
+            warm_up,
+            steps,
+            100 * steps / warm_up,
         )
 
 
-def check_tags(config: Config, held_out: list[Corpus], start: ModelFolder | None) -> None:
-    data = config.data
+def check_tags(data: DataConfig, held_out: list[Corpus], start: ModelFolder | None) -> None:
+    """Refuse a held-out corpus with a tag that training lacks, or without one where training always has one.
+
+    Tags that are new to the starting model are logged.
+    """
     known = sorted({*data.tags, *(start.tags if start else [])})
     for corpus in held_out:
-        if (tag := next((tag for tag in corpus.tags if tag not in known), None)) and (known or not start):
-            raise UserError(
-                f"{corpus.key} has the tag {tag}, which the model is not trained with. "
-                + (f"The tags are {', '.join(known)}" if known else "No corpus of data.train has a tag")
-            )
+        unknown = next((tag for tag in corpus.tags if tag not in known), None)
+        if unknown and (known or not start):
+            advice = f"The tags are {', '.join(known)}" if known else "No corpus of data.train has a tag"
+            raise UserError(f"{corpus.key} has the tag {unknown}, which the model is not trained with. {advice}")
         if not corpus.tags and data.always_has_a_tag:
             raise UserError(f"every corpus of data.train has a tag, so give {corpus.key} one too: {', '.join(known)}")
-    if start and start.tags and (new := [tag for tag in data.tags if tag not in start.tags]):
-        log.info("train.init_from has the tags %s, so these are new: %s", ", ".join(start.tags), ", ".join(new))
+    if start and start.tags:
+        new = [tag for tag in data.tags if tag not in start.tags]
+        if new:
+            log.info("train.init_from has the tags %s, so these are new: %s", ", ".join(start.tags), ", ".join(new))
 
 
-def check_languages(config: Config, corpora: list[Corpus], start: ModelFolder) -> None:
-    """A multilingual import must be told the languages of each corpus, in one way or the other."""
+def check_languages(prefix: str | None, corpora: list[Corpus], start: ModelFolder) -> None:
+    """Refuse a corpus in a language that the starting model lacks, or with neither a tag nor a prefix if it needs one.
+
+    A multilingual import must be told the languages of each corpus, in one way or the other.
+    """
     check_languages_are_known(corpora, start)
-    if start.card.tags and not config.data.prefix and (plain := [c.key for c in corpora if not c.tags]):
+    untagged = [corpus.key for corpus in corpora if not corpus.tags]
+    if start.card.tags and not prefix and untagged:
         raise UserError(
             f"train.init_from needs a tag before each source, such as {start.card.tags[0]}. "
-            f"Give {plain[0]} a `tag`, or set data.prefix"
+            f"Give {untagged[0]} a `tag`, or set data.prefix"
         )
 
 
 def check_languages_are_known(corpora: Iterable[Corpus], model: ModelFolder) -> None:
-    for lang in sorted({lang for corpus in corpora for lang in corpus.languages if lang}) if model.languages else ():
+    """Refuse a corpus in a language that the model has no code for, if it has language codes at all."""
+    if not model.languages:
+        return
+    for lang in sorted({lang for corpus in corpora for lang in corpus.languages if lang}):
         code_for(lang, model.languages, "language")
 
 
 def check_freeze(config: Config, start: ModelFolder) -> None:
-    """Against the model that is trained, which may lack a stack of the one it starts from, or have more."""
-    if not ((train := config.train).freeze or train.lora):
+    """Refuse settings for freezing or LoRA that name no parameter, or that leave nothing to train.
+
+    They are checked against the model that is trained, which may lack a stack of the one it starts from, or have more.
+    """
+    train = config.train
+    if not (train.freeze or train.lora):
         return
     labels = (len(start.card.labels) or 1) if config.task.cls.has_labels else 0  # the data has not shown them yet
     model = describe(config.resolved_model(labels), start.card.vocab_size)
-    _check_parts("train.freeze", train.freeze, shapes := model.shapes)
+    shapes = model.shapes
+    _check_parts("train.freeze", train.freeze, shapes)
     frozen = {name for name, placement in model.placements.items() if is_frozen(train, name, placement)}
     if train.lora:
         _check_parts("train.lora.also", train.lora.also, shapes)
@@ -78,13 +100,17 @@ def check_freeze(config: Config, start: ModelFolder) -> None:
 
 
 def check_groups(config: Config) -> None:
-    """Only the parameters' names matter here, so any vocabulary and count of labels will do."""
+    """Refuse an entry of `optimizer.groups` with a part that names no parameter.
+
+    Only the parameters' names matter here, so any vocabulary and count of labels will do.
+    """
     for number, group in enumerate(config.optimizer.groups):
-        model = config.resolved_model(int(config.task.cls.has_labels))
+        model = config.resolved_model(1 if config.task.cls.has_labels else 0)
         _check_parts(f"optimizer.groups.{number}", group.parts, describe(model, config.data.vocab_size).shapes)
 
 
 def _check_parts(key: str, parts: Iterable[str], names: Collection[str]) -> None:
+    """Refuse any of the `parts` that matches none of the parameters' `names`. `key` is for the message."""
     for part in parts:
         if not any(is_among(name, [part]) for name in names):
             known = ", ".join(dict.fromkeys(name.partition(".")[0] for name in names))

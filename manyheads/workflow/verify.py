@@ -31,12 +31,17 @@ TOLERANCES = {"fp32": (1e-4, 1e-3), "fp16": (2e-3, 2e-2), "bf16": (1e-2, 5e-2)}
 
 
 class Trace(NamedTuple):
+    """What a few steps of training gave, and the precision that they ran in."""
+
     precision: str
     steps: list[tuple[float, float | None]]  # the loss, and the gradient norm unless the step was skipped
 
 
 def verify(config: Config, steps: int, job: LocalJob) -> Iterator[str]:
-    """Yields the lines of the comparison; raises a failure after them if the two differ."""
+    """Train a few steps on one process and on the config's layout, and yield the lines of their comparison.
+
+    If the two differ, a `Failure` is raised after the lines.
+    """
     config = with_planned_layout(config, job)
     layout = prepare_and_choose_layout(config, job)
     recomputed = layers_to_recompute(config, layout, job)
@@ -47,9 +52,9 @@ def verify(config: Config, steps: int, job: LocalJob) -> Iterator[str]:
     log.info("Running %d steps on one process", steps)
     expected = _alone(config, steps, job)
     log.info("Running them on tensor %d x pipeline %d x data %d, %s", *layout, config.parallel.summary)
-    found = job.on_ranks(partial(_trace, config, recomputed, steps), layout, TRAINING_MODULES)
+    actual = job.on_ranks(partial(_trace, config, recomputed, steps), layout, TRAINING_MODULES)
     try:
-        yield from compare(expected, found)
+        yield from compare(expected, actual)
     except _Mismatch as failure:
         if failure.step == 1:  # it is from the same weights, so rounding has had no time to grow
             raise
@@ -59,22 +64,27 @@ def verify(config: Config, steps: int, job: LocalJob) -> Iterator[str]:
 
 
 class _Mismatch(Failure):
+    """The failure of two traces to agree, with the first step at which they differ."""
+
     def __init__(self, step: int, limits: str) -> None:
         super().__init__(f"the layout differs from one process, first at step {step}; the limits are {limits}")
         self.step = step
 
 
 def _alone(config: Config, steps: int, job: LocalJob) -> Trace:
+    """Return the trace of these steps on one process, without any parallelism."""
     work = partial(_trace, config.model_copy(update={"parallel": ParallelConfig()}), (), steps)
     return job.once(partial(start_local_ranks, work, Layout(), job.timeout, TRAINING_MODULES, not job.ranks))
 
 
 def _with_other_micro_batches(config: Config) -> Config:
+    """Return the config with micro-batches of half the size, which changes only the rounding."""
     tokens = min(config.train.micro_batch_tokens, config.train.batch_tokens) // 2
     return config.model_copy(update={"train": config.train.model_copy(update={"micro_batch_tokens": tokens})})
 
 
 def _rounding_verdict(expected: Trace, control: Trace) -> str:
+    """Return a sentence on whether rounding alone makes one process differ from itself beyond the limits."""
     try:
         list(compare(expected, control))
     except _Mismatch as mismatch:
@@ -85,27 +95,38 @@ def _rounding_verdict(expected: Trace, control: Trace) -> str:
     return "One process with other micro-batches stays within them"
 
 
-def compare(expected: Trace, found: Trace) -> Iterator[str]:
-    tolerances, table, failed = TOLERANCES[expected.precision], [], []
-    for step, rows in enumerate(zip(expected.steps, found.steps, strict=True), 1):
+def compare(expected: Trace, actual: Trace) -> Iterator[str]:
+    """Yield a table of the two traces, and then a line that says they match. If they do not, raise a `Failure`."""
+    tolerances = TOLERANCES[expected.precision]
+    table = []
+    failed_steps = []
+    for step, (expected_row, actual_row) in enumerate(zip(expected.steps, actual.steps, strict=True), 1):
         cells: list[float | None] = [step]
-        table.append(cells)
-        for one, other, tolerance in zip(*rows, tolerances, strict=True):
-            difference = None if one is None or other is None else abs(other - one) / max(abs(one), 1e-12)
+        for one, other, tolerance in zip(expected_row, actual_row, tolerances, strict=True):
+            if one is None or other is None:
+                difference = None
+                agrees = one is None and other is None
+            else:
+                difference = abs(other - one) / max(abs(one), 1e-12)
+                agrees = difference <= tolerance
             cells += [one, other, difference]
-            if not (one is other if difference is None else difference <= tolerance):
-                failed.append(step)
-    titles = ["step", *(cell for title in ("loss", "grad norm") for cell in (title, "on the layout", "difference"))]
-    yield tabulate(table, titles, "plain", floatfmt=["", *[".6f", ".6f", ".1e"] * 2], missingval="skipped")
-    limits = "{:g} in loss and {:g} in gradient norm".format(*tolerances) + f" (relative, {expected.precision})"
-    if failed:
-        raise _Mismatch(failed[0], limits)
+            if not agrees:
+                failed_steps.append(step)
+        table.append(cells)
+    titles = ["step", "loss", "on the layout", "difference", "grad norm", "on the layout", "difference"]
+    formats = ["", ".6f", ".6f", ".1e", ".6f", ".6f", ".1e"]
+    yield tabulate(table, titles, "plain", floatfmt=formats, missingval="skipped")
+    loss_limit, norm_limit = tolerances
+    limits = f"{loss_limit:g} in loss and {norm_limit:g} in gradient norm (relative, {expected.precision})"
+    if failed_steps:
+        raise _Mismatch(failed_steps[0], limits)
     if all(norm is None for _, norm in expected.steps):
         raise Failure("every step was skipped for a gradient that was not finite, so none was compared: raise --steps")
     yield f"The layout matches one process to within {limits}."
 
 
 def _trace(config: Config, recomputed: Collection[int], steps: int, grid: Grid) -> Trace:
+    """Train the run's first steps on this rank, without saving, and return their losses and gradient norms."""
     from manyheads.training.loop import callbacks_of
     from manyheads.training.trainer import Trainer
     from manyheads.training.trial import make_ready
@@ -114,6 +135,8 @@ def _trace(config: Config, recomputed: Collection[int], steps: int, grid: Grid) 
         trainer = Trainer(config, grid, recomputed=recomputed)
         callbacks_of(trainer)  # for their hooks
         make_ready(trainer, Routes(), trainer.start_afresh)
-        results = map(trainer.update, islice(trainer.steps(0, 0), steps))
-        rows = [(grid.world.sum_(each.loss).item(), each.grad_norm if each.applied else None) for each in results]
+        rows = []
+        for result in map(trainer.update, islice(trainer.steps(0, 0), steps)):
+            loss = grid.world.sum_(result.loss).item()
+            rows.append((loss, result.grad_norm if result.applied else None))
     return Trace(trainer.precision, rows)

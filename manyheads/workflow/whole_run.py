@@ -30,13 +30,15 @@ _SYNTHETIC_NOTE = (
 
 
 class Outcome(NamedTuple):
+    """What a whole run gives: its model's folder, its scores by test set, and a summary for the user."""
+
     model: Path
     scores: dict[str, dict]
     summary: str
 
 
 def run(config: Config, job: LocalJob) -> Outcome:
-    """First come the runs whose models its data needs."""
+    """Prepare, train, average and evaluate. The runs whose models this one's data needs come first."""
     if needed := job.once(partial(configs_needed, config)):
         job.once(partial(_check_before_other_runs, config))
     for other in needed:
@@ -46,12 +48,14 @@ def run(config: Config, job: LocalJob) -> Outcome:
 
 
 def _check_before_other_runs(config: Config) -> None:
+    """Check a run's config and input files, so that a fault in them need not wait for the runs before it."""
     stages.check_run(config)
     if not (config.data_dir / MANIFEST_FILE).exists():
         check_inputs(config.resolved_data, config.data_dir)
 
 
 def _run(config: Config, job: LocalJob, is_last: bool) -> Outcome:
+    """Take one config through every stage. Unless it `is_last`, it decodes on ranks apart from this process."""
     do_pending(config, job)
     config = stages.with_planned_layout(config, job)
     if (config.data_dir / MANIFEST_FILE).exists():  # else `prepare` does it
@@ -61,9 +65,8 @@ def _run(config: Config, job: LocalJob, is_last: bool) -> Outcome:
     summary = [f"The model is in {model.path}"]
     scores: dict[str, dict] = {}
     if config.data.test or config.data.valid:
-        evaluation, scores = evaluate(
-            config, InferenceLayout(*decoding_layout(config, ranks), is_apart=not is_last), job, redo=False
-        )
+        layout = InferenceLayout(*decoding_layout(config, ranks), is_apart=not is_last)
+        evaluation, scores = evaluate(config, layout, job, redo=False)
         summary = [job.once(partial(_samples, evaluation)), describe_test_sets(scores, config), *summary]
     if any(isinstance(corpus, Synthetic) for corpus in config.data.train):
         summary.append(_SYNTHETIC_NOTE)
@@ -71,6 +74,7 @@ def _run(config: Config, job: LocalJob, is_last: bool) -> Outcome:
 
 
 def _samples(evaluation: Evaluation) -> str:
+    """Return the first few saved answers of the first test set, as text for the user."""
     name, test_set = next(iter(evaluation.test_sets.items()))
     answers = list(read_lines(evaluation.answers_file(name).path))
     return task_of(evaluation.config.resolved_data).describe_samples(test_set.rows, answers[:_SAMPLES])
