@@ -234,7 +234,7 @@ class Checkpoints:
             tokenizer=config.data.vocab_type,
             labels=manifest.labels,
             max_length=config.data.max_length,
-            model=config.model,
+            model=config.resolved_model(len(manifest.labels)),
             lora=config.train.lora,
             decode=config.decode,
             vocab_size=manifest.vocab_size,

@@ -44,7 +44,7 @@ def check_trackers(trackers: Iterable[TrackerConfig]) -> None:
     unavailable = names - set(map(str, get_available_trackers()))
     if not unavailable:
         return
-    name = next(iter(unavailable))
+    name = min(unavailable)
     if name in LOGGER_TYPE_TO_CLASS:
         raise UserError(f"train.trackers: {name} is not installed. Run: pip install {name}")
     raise UserError(f"train.trackers: {name} must be one of {', '.join(LOGGER_TYPE_TO_CLASS)}")

@@ -47,7 +47,7 @@ class Validator:
         for name, (loss, (_, scores)) in results.items():
             by_set[name] = {"loss": loss} | {key: scores[key] for key in self._trainer.config.scores if key in scores}
         means = {}
-        for key in next(iter(by_set.values())):
+        for key in dict.fromkeys(key for values in by_set.values() for key in values):
             means[key] = fmean(values[key] for values in by_set.values() if key in values)
         named = {f"{name}/{key}": value for name, values in by_set.items() if name for key, value in values.items()}
         mean_loss = means.pop("loss")

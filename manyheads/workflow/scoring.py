@@ -4,9 +4,9 @@ import re
 from collections.abc import Sequence
 from itertools import chain
 from pathlib import Path
-from typing import Any, TypedDict, Unpack
+from typing import Any, TypedDict, Unpack, cast
 
-from manyheads.config.corpora import Reading
+from manyheads.config.corpora import OneFile, Reading
 from manyheads.config.reading import validate
 from manyheads.config.resolved import DataSpec
 from manyheads.config.score import ScoreConfig
@@ -105,7 +105,7 @@ def _right_answers(task: str, path: Path, reading: dict) -> list[Sequence[str]]:
     """
     data = validate(DataSpec, {"task": task, "valid": {"path": path, **reading}}, "score")
     task_data = task_of(data)
-    entry = data.validation_sets[0]
+    entry = cast(OneFile, data.validation_sets[0])
     first_column = task_data.columns()[0]
     if (
         first_column.content != "words"
