@@ -5,15 +5,16 @@ exports read its `resolved_model`.
 """
 
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from manyheads.config.choice import PositionsChoice, TaskChoice
 from manyheads.config.data import DataConfig
 from manyheads.config.model import LoraConfig, ModelConfig
 from manyheads.config.policy import setting
 from manyheads.config.section import CountOrZero
+from manyheads.config.task_keys import check_data_suits
 
 
 class DataSpec(DataConfig):
@@ -21,6 +22,11 @@ class DataSpec(DataConfig):
 
     task: TaskChoice = Field(TaskChoice(), exclude=True)
     from_models: Path = Field(Path(), exclude=True)  # the folder for what other models make of the corpora
+
+    @model_validator(mode="after")
+    def _suits_its_task(self) -> Self:
+        check_data_suits(self, self.task)
+        return self
 
 
 class WordMarks(NamedTuple):

@@ -48,7 +48,7 @@ class TrackerThread:
     def _run(self) -> None:
         """Start the tracker, send it the logs as they come, and finish it once this is closed."""
         started: list[Any] = []
-        while not self._succeeds("start", lambda: started.append(self._start())):
+        while not self._succeeds("start", lambda: started.append(self._start()), is_retried=True):
             if self._is_closing.is_set():
                 return
             self._is_closing.wait(RETRY_SECONDS)
@@ -58,23 +58,24 @@ class TrackerThread:
                 self._has_news.clear()
             elif not self._send(started[0], *self._waiting.popleft()):
                 return
-        self._is_done = self._succeeds("finish", started[0].finish)
+        self._is_done = self._succeeds("finish", started[0].finish, is_retried=False)
 
     def _send(self, tracker: Any, metrics: dict[str, float], step: int | None) -> bool:
         """Send one log, with retries. Return False if it fails while this is closing, and the thread should end."""
-        for _ in range(_TRIES):
-            if self._succeeds("take the metrics", lambda: tracker.log(metrics, step=step)):
+        for tries_left in reversed(range(_TRIES)):
+            if self._succeeds("take the metrics", lambda: tracker.log(metrics, step=step), is_retried=tries_left > 0):
                 break
             if self._is_closing.is_set():
                 return False
             self._is_closing.wait(RETRY_SECONDS)
         return True
 
-    def _succeeds(self, what: str, action: Callable[[], object]) -> bool:
+    def _succeeds(self, what: str, action: Callable[[], object], is_retried: bool) -> bool:
         """Run the action, and return whether it worked. An error is logged as a failure to do `what`."""
         try:
             action()
         except Exception as error:  # each library has its own
-            log.warning("The tracker %s did not %s, and is tried again (%s)", self._name, what, first_line_of(error))
+            sequel = ", and is tried again" if is_retried else ""
+            log.warning("The tracker %s did not %s%s (%s)", self._name, what, sequel, first_line_of(error))
             return False
         return True
