@@ -159,7 +159,7 @@ def default_of(field: FieldInfo) -> str:
 
 
 GENERATORS: dict[str, Callable[..., str]] = {
-    "combinations": combinations.table,
+    "combinations": combinations.as_markdown,
     "commands": commands,
     "config-keys": config_keys,
 }

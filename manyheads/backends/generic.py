@@ -101,7 +101,10 @@ class Backend:
         return self._fastest_precision(so_far) if asked == "auto" else cast(Precision, asked)
 
     def decoding_dtype(self, asked: str) -> torch.dtype:
-        """Return the type of the activations for a precision, which in decoding may also be `int8`."""
+        """Return the dtype of the activations when decoding in the precision `asked`, and refuse an unknown one.
+
+        `int8` concerns only the matrices, so its activations are those of `auto`. It is refused on a GPU.
+        """
         if asked not in ("auto", "int8", *DTYPES):
             raise UserError(f"the precision must be auto, fp32, bf16, fp16 or int8, not {asked!r}")
         if asked == "int8" and not self.on_host:

@@ -94,7 +94,10 @@ class Recorder:
         return capture.recording, result
 
     def outside_graph(self, action: Callable[[], object]) -> None:
-        """Call `action` now, or during a capture have each replay call it at this point."""
+        """Call `action` now; or during a capture, cut the graph here and have each replay call it in between.
+
+        The capture itself does not call it.
+        """
         if self._capture is None:
             action()
             return

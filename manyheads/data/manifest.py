@@ -48,7 +48,10 @@ class Shard(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _from_format_1(cls, values: Any) -> Any:
-        """Pack the list of blocks that a manifest of format 1 has in place of a table."""
+        """Return a shard's stored fields with their `table`, which format 1 has as a plain list named `blocks`.
+
+        The fields of a later format are returned as they are.
+        """
         return values | {"table": packed(values["blocks"])} if "blocks" in values else values
 
     @property

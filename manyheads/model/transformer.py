@@ -134,12 +134,19 @@ class Transformer(nn.Module):
         return self.project(read_out or partial(_share_of_loss, batch), x)
 
     def encode(self, stage: Stage, source: Tokens, sdpa: ByWindow, x: Tensor | None) -> Tensor:
-        """Run the stage's part of the encoder, if any, on `x` from the stage before: [source tokens, d_model]."""
+        """Run this stage's encoder layers, and return their output [source tokens, d_model].
+
+        `x` is the output of the stage before, or None on the first stage, which embeds `source`. A stage without
+        encoder layers returns `x` as it is. `sdpa` has the attention backend for each window that layers have.
+        """
         x = self._run_stack(stage.encoder, source, x, lambda layer: (sdpa[layer.window],))
         return self.encoder_norm(x) if self.encoder_norm and stage.ends_encoder else x
 
     def decode(self, stage: Stage, target: Tokens, x: Tensor | None, context: Context) -> Tensor:
-        """Run the stage's part of the decoder, if any, on `x` from the stage before: [target tokens, d_model]."""
+        """Run this stage's decoder layers, and return their output [target tokens, d_model].
+
+        `x` is as in `encode`. `context` gives each layer its attention backends and the encoder's output.
+        """
         return self._run_stack(stage.decoder, target, x, context)
 
     def _run_stack(self, layers: list[LayerSpec], tokens: Tokens, x: Tensor | None, context: Context) -> Tensor:

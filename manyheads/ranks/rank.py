@@ -83,7 +83,7 @@ class Rank:
 def ignore_renamed_collectives() -> None:
     """Silence torch's warnings about the old names of collectives.
 
-    torch 2.13 renames two, and 2.11 has only the old names. DeepSpeed calls them too.
+    torch 2.13 renames two, and 2.12 has only the old names. DeepSpeed calls them too.
     """
     warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated", FutureWarning)
 

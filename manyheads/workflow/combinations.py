@@ -71,8 +71,12 @@ def refused_pairs() -> dict[tuple[str, str], str]:
     return reasons
 
 
-def table() -> str:
-    """Return two tables in Markdown: what each feature excludes and exports to, and the message of each refusal."""
+def as_markdown() -> str:
+    """Return the manual's Markdown on the entries of `FEATURES`.
+
+    One table says which others each cannot be trained with, and the formats that its model can be exported to. A
+    second has the error message of each such pair.
+    """
     pairs = refused_pairs()
     excluded = defaultdict(list)
     for first, second in pairs:

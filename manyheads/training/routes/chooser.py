@@ -132,7 +132,10 @@ class RouteChooser:
         return chosen, ", ".join(f"{route} {1e3 * taken:,.2f} ms" for route, taken in agreed.items())
 
     def _describe_setting(self) -> str:
-        """Name all that the fastest route depends on, and that a resumed run may change."""
+        """Return the device, torch's version, the precision, the layout and the size of a pass, as one line.
+
+        A checkpoint records it beside the kernels that were chosen. A resumed run keeps those only if it is the same.
+        """
         config = self._trainer.config
         grid = self._grid
         precision = f"{self._trainer.precision} with fp8" if config.train.fp8 else self._trainer.precision
