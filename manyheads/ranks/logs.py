@@ -36,6 +36,7 @@ class _LogFile(logging.FileHandler):
     """A handler that writes a run's log, with text made safe to show."""
 
     def format(self, record: logging.LogRecord) -> str:
+        """Return the record's line with secrets hidden and control characters spelt out."""
         return safe_to_show(super().format(record))
 
     def handleError(self, record: logging.LogRecord) -> None:
