@@ -48,7 +48,7 @@ CASES = {
 def measure(settings: list[str], length: int) -> str:
     reuse_freed_memory(1 << 60)  # the opposite, so that the resident size follows the tensors
     shape = ["model.encoder_layers=2", "model.decoder_layers=2", f"model.max_positions={length}"]
-    config = load_config("tiny", [*shape, *settings]).model
+    config = load_config("tiny", [*shape, *settings]).resolved_model()
     backend = choose_backend("cpu")
     model, attention = (
         materialize(Transformer(config, 256, backend=backend), backend.device, torch.float32),

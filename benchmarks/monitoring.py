@@ -46,16 +46,16 @@ def main() -> None:
     time_calls(Monitor, "layer_metrics", "layer norms")
     time_calls(Validator, "_samples", "samples and attention maps")
     time_calls(Tracking, "on_validation", "samples and attention maps")
-    run_loop = loop._loop
+    run_loop = loop._Loop.run
 
-    def report(trainer: Trainer, *rest: Any) -> None:
+    def report(running: loop._Loop) -> None:
         seconds.clear()
-        run_loop(trainer, *rest)
+        run_loop(running)
         steps = seconds.pop("steps")
-        for label, spent in [*seconds.items(), ("all", seconds.total())] if trainer.grid.is_main else []:
+        for label, spent in [*seconds.items(), ("all", seconds.total())] if running.trainer.grid.is_main else []:
             print(f"{label}: {spent / steps:.2%} of the steps' time")
 
-    loop._loop = report
+    loop._Loop.run = report
     with tempfile.TemporaryDirectory() as run:
         stages.train(load_config("quickstart", [*DEFAULTS.split(), *sys.argv[1:], f"run_dir={run}"]), LocalJob())
 

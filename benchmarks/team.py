@@ -182,7 +182,7 @@ def filters() -> None:
     clean["score"] = {"by": str(run(few_pairs("few-pairs", 1300))), "least": -5.75}  # chosen on rows 5,001 to 7,000
     path = config("filtered", [{"path": str(noisy), "quoted": False}], data={"clean": clean})
     command("prepare", path, "--model-work")
-    corpora = training_corpora(load_config(path).data)
+    corpora = training_corpora(load_config(path).resolved_data)
     passed = clean_text(corpora, Unseen([], corpora[0].task), Counter(), Report(), 0, 1)
     kept = Counter(rows[pair[1:]] for pair in passed)
     for kind, count in Counter(rows.values()).items():
