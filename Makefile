@@ -1,7 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
-GPU_TESTS := $(addprefix tests/integration/,test_pretend_gpu.py test_gpu.py test_graphs.py test_routes.py)
 
 .PHONY: quickstart check test test-hub test-e2e test-cuda test-slurm test-oldest gpu lint
 
@@ -9,7 +8,7 @@ quickstart: .venv/.installed
 	$(BIN)/manyheads run quickstart
 
 check: lint
-	$(BIN)/pytest --quiet --numprocesses 2 --dist worksteal tests/unit
+	$(BIN)/pytest --quiet --numprocesses 2 --dist worksteal -m quick
 
 test: .venv/.installed-dev
 	$(BIN)/pytest --numprocesses 2 --dist worksteal -m "not slurm and not gpu and not e2e and not hub"
@@ -25,7 +24,7 @@ test-slurm: .venv/.installed-dev
 	$(BIN)/pytest --numprocesses 3 --dist worksteal -m slurm
 
 test-cuda: .venv/.installed-dev
-	MANYHEADS_TEST_GPU=pretend $(BIN)/pytest --numprocesses 2 --dist worksteal $(GPU_TESTS)
+	MANYHEADS_TEST_GPU=pretend $(BIN)/pytest --numprocesses 2 --dist worksteal tests/backends/cuda
 
 # Each lower bound of pyproject.toml as the very version, in an environment of its own.
 test-oldest: OLDEST ?= .venv-oldest

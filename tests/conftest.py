@@ -16,16 +16,17 @@ os.environ["no_proxy"] = ",".join(filter(None, [os.environ.get("no_proxy"), "127
 import pytest  # noqa: E402
 from hypothesis import settings  # noqa: E402
 
-pytest.register_assert_rewrite("support.harness", "support.layouts", "support.parity", "support.steps")
+pytest.register_assert_rewrite("support.gpu", "support.harness", "support.layouts", "support.parity", "support.steps")
 
-from support.harness import ROOT, manyheads, write_pairs  # noqa: E402
+from support.gpu import SHORT, on_the_cpu  # noqa: E402
+from support.harness import ROOT, manyheads  # noqa: E402
+from support.projects import write_project  # noqa: E402
 
 sys.path.append(str(ROOT))  # for `examples`
 
 from manyheads.backends.cpu.library import load_library  # noqa: E402
 from manyheads.backends.generic import Backend  # noqa: E402
 from manyheads.data.corpora.identification import identifier  # noqa: E402
-from manyheads.data.corpora.synthetic import synthetic_corpus  # noqa: E402
 from manyheads.files import cache_folder  # noqa: E402
 
 KERNELS = cache_folder() / "kernels"  # built once, since each test has a cache of its own
@@ -35,31 +36,12 @@ Backend.timed_size = 256  # ranks time a product at every log, and tests log eve
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
 
-# An epoch is about 11 steps. The vocabulary is a prime, so that every tensor split pads it.
-SMALL = """
-data:
-  source_lang: en
-  target_lang: de
-  train: [{source: train.en, target: train.de}]
-  valid: {source: valid.en, target: valid.de}
-  test:
-    held-out: {source: test.en, target: test.de}
-  vocab_size: 607
-  dir: data
-model: {encoder_layers: 2, decoder_layers: 2, d_model: 32, d_ff: 64, heads: 4, dropout: 0.1}
-optimizer: {lr: 0.005, warmup_steps: 5, clip_norm: 0.9, weight_decay: 0.1}
-train: {steps: 20, batch_tokens: 200, micro_batch_tokens: 110, log_every: 1, validate_every: 20, checkpoint_every: 5,
-  samples: 0, precision: fp32}
-parallel: {data: 1}
-decode: {max_extra_tokens: 2}
-"""
-
 
 def pytest_collection_finish(session):
     """What every forked command would otherwise import and build for itself."""
     load_library()
     identifier()
-    if any("integration" in item.path.parts for item in session.items):
+    if not all(item.get_closest_marker("quick") for item in session.items):
         from manyheads.workflow.stages import TRAINING_MODULES
 
         for module in (
@@ -86,14 +68,6 @@ def _own_folders(request, tmp_path, monkeypatch):
     if not request.node.get_closest_marker("slurm"):  # its jobs download nothing, and would each build the kernels
         monkeypatch.setenv("MANYHEADS_CACHE", str(tmp_path / "cache"))
     monkeypatch.chdir(tmp_path)
-
-
-def write_project(folder):
-    corpus = {split: [pair for pair in pairs if len(pair[0]) < 50] for split, pairs in synthetic_corpus().items()}
-    for split, size in {"train": 200, "valid": 7, "test": 30}.items():
-        write_pairs(folder / split, corpus[split][:size])
-    (folder / "small.yaml").write_text(SMALL)
-    return folder / "small.yaml"
 
 
 @pytest.fixture
@@ -165,3 +139,11 @@ def public_data():
     if not folder.is_dir():
         pytest.skip(f"no public test data at {folder}: set MANYHEADS_TEST_DATA")
     return folder
+
+
+@pytest.fixture(scope="session")
+def cpu_run(tmp_path_factory):
+    """A config, and its run on the CPU for a GPU to follow."""
+    folder = tmp_path_factory.mktemp("reference")
+    on_the_cpu("train", config := write_project(folder), *SHORT, f"run_dir={folder}/run")
+    return config, folder / "run"

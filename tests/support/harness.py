@@ -263,3 +263,7 @@ def everything_in(folder):
 
 def scores_in(folder):
     return json.loads(Path(folder, "scores.json").read_text())
+
+
+def plan(*arguments):
+    return json.loads(manyheads("plan", *arguments, "--json").out)

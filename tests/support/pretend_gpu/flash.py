@@ -1,6 +1,6 @@
 """The operators of flash attention and of our tiles, by their definition, with the kernels' demands on arguments.
 
-`tests/unit/test_tiles.py` runs the tiles' real kernels in Triton's interpreter, which is too slow to train with.
+`tests/backends/test_tiles.py` runs the tiles' real kernels in Triton's interpreter, which is too slow to train with.
 """
 
 from itertools import pairwise
