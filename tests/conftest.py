@@ -1,8 +1,14 @@
-import functools
+"""What every test shares: the process's settings, and projects and runs that are made once for all workers."""
+
+import gc
+import hashlib
 import importlib
 import os
+import shutil
 import sys
 from pathlib import Path
+
+gc.disable()  # until the tests are collected: imports make many objects and little garbage
 
 # One thread: a pool of them would not survive the forks that start commands and ranks.
 os.environ["OMP_NUM_THREADS"] = "1"
@@ -14,6 +20,7 @@ if GPU != "real":
 os.environ["no_proxy"] = ",".join(filter(None, [os.environ.get("no_proxy"), "127.0.0.1"]))
 
 import pytest  # noqa: E402
+from filelock import FileLock  # noqa: E402
 from hypothesis import settings  # noqa: E402
 
 pytest.register_assert_rewrite("support.gpu", "support.harness", "support.layouts", "support.parity", "support.steps")
@@ -21,6 +28,7 @@ pytest.register_assert_rewrite("support.gpu", "support.harness", "support.layout
 from support.gpu import SHORT, on_the_cpu  # noqa: E402
 from support.harness import ROOT, manyheads  # noqa: E402
 from support.projects import write_project  # noqa: E402
+from support.toy_tasks import write_task  # noqa: E402
 
 sys.path.append(str(ROOT))  # for `examples`
 
@@ -38,19 +46,16 @@ settings.load_profile("seeded")
 
 
 def pytest_collection_finish(session):
-    """What every forked command would otherwise import and build for itself."""
-    load_library()
+    """Make ready what forks would otherwise make for themselves, and keep the collector from going through it."""
+    load_library()  # before each test has a cache of its own
     identifier()
     if not all(item.get_closest_marker("quick") for item in session.items):
-        from manyheads.workflow.stages import TRAINING_MODULES
+        from support.preloading import preload_commands
 
-        for module in (
-            *TRAINING_MODULES,
-            "manyheads.workflow.whole_run",
-            "manyheads.inference.streaming",
-            "manyheads.metrics.bleu",
-        ):
-            importlib.import_module(module)
+        preload_commands()
+    gc.freeze()
+    gc.set_threshold(20_000)
+    gc.enable()
 
 
 def pytest_addoption(parser):
@@ -77,63 +82,6 @@ def project(tmp_path):
 
 
 @pytest.fixture(scope="session")
-def small(tmp_path_factory):
-    """A config whose data is prepared, and shared between tests."""
-    config = write_project(tmp_path_factory.mktemp("small"))
-    manyheads("prepare", config)
-    return config
-
-
-@pytest.fixture(scope="session")
-def unbroken(small, tmp_path_factory):
-    """The run folder of `small` with some overrides, trained once without a stop. Do not change it."""
-    runs = {}
-
-    def run(*overrides):
-        key = (*overrides, os.environ.get("MANYHEADS_BACKEND"))
-        if key not in runs:
-            folder = tmp_path_factory.mktemp("unbroken")
-            manyheads("train", small, f"run_dir={folder}", *overrides)
-            runs[key] = folder
-        return runs[key]
-
-    return run
-
-
-@pytest.fixture(scope="session")
-def trained(small, tmp_path_factory):
-    """A whole run that has learnt to translate a little."""
-    run = tmp_path_factory.mktemp("trained")
-    settings = "steps=240 micro_batch_tokens=400 batch_tokens=400 log_every=10 validate_every=40 checkpoint_every=20"
-    model = (
-        "model.norm=pre",
-        "model.max_positions=256",
-        "model.dropout=0",
-        "optimizer.lr=0.03",
-        "optimizer.warmup_steps=30",
-        "decode.max_extra_tokens=10",
-    )
-    manyheads("run", small, f"run_dir={run}", *model, *(f"train.{setting}" for setting in settings.split()))
-    return run
-
-
-@pytest.fixture(scope="session")
-def imported(tmp_path_factory):
-    """A small random model of a family, as transformers saves it and as a model folder. Do not change them."""
-
-    @functools.cache
-    def folders(family):
-        from support.their_models import write_model
-
-        folder = tmp_path_factory.mktemp(family)
-        write_model(family, folder / "theirs")
-        manyheads("import", folder / "theirs", "--output", folder / "ours")
-        return folder / "theirs", folder / "ours"
-
-    return folders
-
-
-@pytest.fixture(scope="session")
 def public_data():
     folder = ROOT / Path(os.environ.get("MANYHEADS_TEST_DATA", "../shared/data"))
     if not folder.is_dir():
@@ -142,8 +90,92 @@ def public_data():
 
 
 @pytest.fixture(scope="session")
-def cpu_run(tmp_path_factory):
+def made_once(tmp_path_factory):
+    """Return the folder that `make(folder)` fills. The first worker to ask for a key makes it, and the others wait."""
+    root = tmp_path_factory.getbasetemp()
+    if "PYTEST_XDIST_WORKER" in os.environ:
+        root = root.parent
+
+    def folder_of(key, make):
+        folder = root / f"shared-{hashlib.sha256(repr(key).encode()).hexdigest()[:12]}"
+        with FileLock(folder.with_suffix(".lock")):
+            if not folder.with_suffix(".done").exists():
+                shutil.rmtree(folder, ignore_errors=True)
+                folder.mkdir()
+                make(folder)
+                folder.with_suffix(".done").touch()
+        return folder
+
+    return folder_of
+
+
+@pytest.fixture(scope="session")
+def small(made_once):
+    """A config whose data is prepared, and shared between tests."""
+    return made_once("small", lambda folder: manyheads("prepare", write_project(folder))) / "small.yaml"
+
+
+@pytest.fixture(scope="session")
+def prepared_task(made_once):
+    """The config of a task's small project, whose data is prepared, and shared between tests."""
+
+    def config_of(task):
+        folder = made_once(("task", task), lambda folder: manyheads("prepare", write_task(folder, task)))
+        return folder / "small.yaml"
+
+    return config_of
+
+
+@pytest.fixture(scope="session")
+def unbroken(small, made_once):
+    """The run folder of `small` with some overrides, trained once without a stop. Do not change it."""
+
+    def run(*overrides):
+        key = ("unbroken", overrides, os.environ.get("MANYHEADS_BACKEND"))
+        return made_once(key, lambda folder: manyheads("train", small, f"run_dir={folder}", *overrides))
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def trained(small, made_once):
+    """A whole run that has learnt to translate a little. Do not change it."""
+    settings = "steps=240 micro_batch_tokens=400 batch_tokens=400 log_every=10 validate_every=40 checkpoint_every=20"
+    overrides = (
+        "model.norm=pre",
+        "model.max_positions=256",
+        "model.dropout=0",
+        "optimizer.lr=0.03",
+        "optimizer.warmup_steps=30",
+        "decode.max_extra_tokens=10",
+        *(f"train.{setting}" for setting in settings.split()),
+    )
+    return made_once("trained", lambda folder: manyheads("run", small, f"run_dir={folder}", *overrides))
+
+
+@pytest.fixture(scope="session")
+def imported(made_once):
+    """A small random model of a family, as transformers saves it and as a model folder. Do not change them."""
+
+    def folders(family):
+        def make(folder):
+            from support.their_models import write_model
+
+            write_model(family, folder / "theirs")
+            manyheads("import", folder / "theirs", "--output", folder / "ours")
+
+        folder = made_once(("imported", family), make)
+        return folder / "theirs", folder / "ours"
+
+    return folders
+
+
+@pytest.fixture(scope="session")
+def cpu_run(made_once):
     """A config, and its run on the CPU for a GPU to follow."""
-    folder = tmp_path_factory.mktemp("reference")
-    on_the_cpu("train", config := write_project(folder), *SHORT, f"run_dir={folder}/run")
-    return config, folder / "run"
+
+    def make(folder):
+        on_the_cpu("train", write_project(folder), *SHORT, f"run_dir={folder}/run")
+
+    folder = made_once("cpu_run", make)
+    return folder / "small.yaml", folder / "run"

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 from support.harness import Command, assert_follows, assert_same_state, at_step, layout, manyheads, metric, term_at
 from support.layouts import LAYOUTS, assert_copies_are_identical, note_fragments
-from support.toy_tasks import SUFFIXES, write_task
+from support.toy_tasks import SUFFIXES
 
 from manyheads.config.loading import load_config
 from manyheads.workflow.verify import TOLERANCES
@@ -29,17 +29,14 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize(("task", "precision", "text"), cases)
 
 
-@pytest.fixture(scope="module")
-def alone(tmp_path_factory):
+@pytest.fixture
+def alone(prepared_task, made_once):
     """A task's config, and its run on one process with some overrides."""
-    configs, runs = {}, {}
 
     def run(task, *overrides):
-        config = configs[task] = configs.get(task) or write_task(tmp_path_factory.mktemp(task), task)
-        if (task, overrides) not in runs:
-            runs[task, overrides] = tmp_path_factory.mktemp("alone")
-            manyheads("train", config, f"run_dir={runs[task, overrides]}", *overrides)
-        return config, runs[task, overrides]
+        config = prepared_task(task)
+        key = ("alone", task, overrides)
+        return config, made_once(key, lambda folder: manyheads("train", config, f"run_dir={folder}", *overrides))
 
     return run
 

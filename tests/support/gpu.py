@@ -1,13 +1,17 @@
 """What the tests of the CUDA path share, on a real GPU and on the pretend one."""
 
+import multiprocessing
 import os
 import subprocess
 import sys
+from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from pathlib import Path
 
+from manyheads.backends.generic import Backend
 from manyheads.ranks.layout import choose_layout
 from manyheads.ranks.local_ranks import start_local_ranks
+from manyheads.workflow.stages import TRAINING_MODULES
 from support import steps
 from support.harness import layout, manyheads
 from support.toy import LARGE_OPTIONS
@@ -29,7 +33,23 @@ def in_a_new_process(*arguments, **variables):
     return done.stdout, done.stderr
 
 
-on_the_cpu = partial(in_a_new_process, CUDA_VISIBLE_DEVICES="", MANYHEADS_BACKEND="generic")  # it has a GPU's masks
+def with_variables(variables, arguments):
+    os.environ.update(variables)
+    Backend.timed_size = 256
+    outcome = manyheads(*arguments)
+    return outcome.out, outcome.err
+
+
+def on_the_cpu(*arguments):
+    """Run a command with no GPU, on the backend that has a GPU's masks, and return its output and its log."""
+    variables = {"CUDA_VISIBLE_DEVICES": "", "MANYHEADS_BACKEND": "generic"}
+    if GPU == "real":
+        return in_a_new_process(*arguments, **variables)
+    # This process has the pretend GPU for good. The server is started afresh, once, and imports for all its forks.
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["manyheads.cli", "manyheads.workflow.whole_run", *TRAINING_MODULES])
+    with ProcessPoolExecutor(1, context) as pool:
+        return pool.submit(with_variables, os.environ | variables, arguments).result()
 
 
 def on_the_gpu(*arguments):

@@ -76,7 +76,7 @@ class Command:
     def finish(self, seconds=240):
         deadline = time.monotonic() + seconds
         while self.is_running and time.monotonic() < deadline:
-            time.sleep(0.02)
+            self._process.join(0.02)  # in turns, since a join also waits for ranks that outlive the command
         if self.is_running:
             self.signal_all(signal.SIGKILL)
         self._process.join()

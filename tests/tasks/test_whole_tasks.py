@@ -2,7 +2,6 @@
 
 import json
 import math
-from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -29,13 +28,13 @@ LEARNING = layout(
 )
 
 
-@pytest.fixture(scope="module")
-def learnt(tmp_path_factory):
-    @cache
+@pytest.fixture
+def learnt(made_once):
     def run(task):
-        folder = tmp_path_factory.mktemp(task)
-        manyheads("run", write_task(folder, task), f"run_dir={folder}/run", *LEARNING)
-        return folder / "run"
+        def make(folder):
+            manyheads("run", write_task(folder, task), f"run_dir={folder}/run", *LEARNING)
+
+        return made_once(("learnt", task), make) / "run"
 
     return run
 
