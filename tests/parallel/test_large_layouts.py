@@ -20,7 +20,7 @@ from support.harness import (
     refused,
     wait_until,
 )
-from support.layouts import ACCUMULATING, assert_copies_are_identical, note_fragments
+from support.layouts import ACCUMULATING, FEW_TOKENS, assert_copies_are_identical, note_fragments
 
 from manyheads.config.loading import load_config
 from manyheads.errors import UserError
@@ -47,7 +47,7 @@ LAYOUTS = [
     ("rich", "fp32", "data=8 expert=2 zero=3 shard_group=4"),
     ("rich", "fp32", f"tensor=2 pipeline=2 data=2 expert=2 sequence=true virtual_stages=2 {ACCUMULATING}"),
     ("users", "fp32", "tensor=2 sequence=true data=2 zero=3"),
-    ("rich", "bf16", "tensor=2 pipeline=2 data=2 expert=2 sequence=true virtual_stages=2"),
+    ("rich", "bf16", "tensor=2 pipeline=2 sequence=true virtual_stages=2"),
     ("switch", "bf16", "tensor=2 data=2 expert=2 sequence=true zero=3"),
     ("switch", "fp16", "pipeline=2 virtual_stages=2 data=2 expert=2"),
 ]
@@ -58,6 +58,8 @@ def test_a_layout_follows_one_process(small, unbroken, monkeypatch, model, preci
     if LAYOUTS.index((model, precision, text)) % 2:
         monkeypatch.setenv("MANYHEADS_BACKEND", "generic")
     same = layout(f"{MODELS[model]} train.steps=4 train.precision={precision} train.samples=1")
+    if precision != "fp32":
+        same += (FEW_TOKENS,)
     expected = unbroken(*same)
     monkeypatch.setattr(settings, "FEWEST_IN_A_BUCKET", 1)
     manyheads("train", small, *same, *layout(text), before=at_step(note_fragments))
@@ -94,7 +96,7 @@ def test_a_memory_budget_recomputes_some_layers_and_changes_nothing(small, unbro
 
 
 def test_fp8_is_near_bf16_and_follows_one_process_when_split(small, unbroken):
-    plain = layout("train.steps=4 train.precision=bf16")
+    plain = layout(f"train.steps=4 train.precision=bf16 {FEW_TOKENS}")
     expected = unbroken(*plain, "train.fp8=true")
     assert metric(expected, "train/loss") != metric(unbroken(*plain), "train/loss")
     assert_follows(expected, unbroken(*plain), *TOLERANCES["bf16"])

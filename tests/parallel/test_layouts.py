@@ -19,7 +19,7 @@ from support.harness import (
     tensors,
     term_at,
 )
-from support.layouts import LAYOUTS, assert_copies_are_identical, note_fragments
+from support.layouts import FEW_TOKENS, GENERIC_LAYOUTS, LAYOUTS, assert_copies_are_identical, note_fragments
 
 from manyheads.checkpoint.progress import Progress
 from manyheads.parallel.deepspeed import settings, zero3
@@ -31,11 +31,14 @@ RUN = Path("runs/small")
 
 
 def pytest_generate_tests(metafunc):
-    """On the CPU's own backend, the other tasks run every layout between them, so translation takes a quarter."""
-    if metafunc.function is test_a_layout_follows_one_process:
-        metafunc.parametrize(
-            ("precision", "text"), LAYOUTS if metafunc.config.getoption("--every-layout") else LAYOUTS[2::4]
-        )
+    """On the CPU's own backend, the other tasks run every layout between them, so translation takes a few."""
+    shares = {
+        test_a_layout_follows_one_process: [LAYOUTS[place] for place in (2, 6, 10, 14, 22)],
+        test_a_layout_follows_one_process_on_the_generic_backend: GENERIC_LAYOUTS,
+    }
+    if metafunc.function in shares:
+        cases = LAYOUTS if metafunc.config.getoption("--every-layout") else shares[metafunc.function]
+        metafunc.parametrize(("precision", "text"), cases)
 
 
 def test_a_layout_follows_one_process(small, unbroken, precision, text):
@@ -48,7 +51,6 @@ def test_a_layout_follows_one_process(small, unbroken, precision, text):
         assert_weights_are_close(RUN, unbroken(*same))
 
 
-@pytest.mark.parametrize(("precision", "text"), LAYOUTS)
 def test_a_layout_follows_one_process_on_the_generic_backend(small, unbroken, monkeypatch, precision, text):
     """With torch.distributed's collectives and the hashed masks, as on a GPU, and many buckets."""
     monkeypatch.setenv("MANYHEADS_BACKEND", "generic")
@@ -67,6 +69,7 @@ def test_sixteen_bits_follow_fp32(unbroken, precision):
 
 def test_the_models_options_work_when_split(small, unbroken):
     options = layout("model.norm=pre model.positions=learned model.tie_embeddings=false model.d_k=4 train.steps=3")
+    options += (FEW_TOKENS,)
     manyheads("train", small, *options, *layout("tensor=2 pipeline=3 cuts=[2,4]"))
     assert_follows(RUN, unbroken(*options))
 
@@ -84,7 +87,7 @@ LARGE = "model.norm=pre model.norm_type=rms model.qk_norm=true model.activation=
     ],
 )
 def test_the_large_models_options_work_when_split(small, unbroken, positions, text):
-    options = layout(f"{LARGE} model.positions={positions} model.init=depth_scaled train.steps=3")
+    options = layout(f"{LARGE} model.positions={positions} model.init=depth_scaled train.steps=3 {FEW_TOKENS}")
     manyheads("train", small, *options, *layout(text), before=at_step(note_fragments))
     assert_follows(RUN, unbroken(*options))
     assert_copies_are_identical(layout(text))

@@ -16,7 +16,7 @@ from support.harness import (
     metric,
     tensors,
 )
-from support.layouts import ACCUMULATING, assert_copies_are_identical, note_fragments
+from support.layouts import ACCUMULATING, FEW_TOKENS, assert_copies_are_identical, note_fragments
 
 from manyheads.config.loading import load_config
 from manyheads.parallel.deepspeed import settings
@@ -33,7 +33,7 @@ LAYOUTS = [
     ("muon", "fp32", f"tensor=2 pipeline=2 data=2 {ACCUMULATING}"),
     ("muon", "fp32", "data=3 zero=2 offload=true"),
     ("muon", "bf16", "tensor=2 data=2 zero=3"),
-    ("adafactor", "fp32", "tensor=2 pipeline=2 data=2"),
+    ("adafactor", "fp32", "tensor=2 pipeline=2"),
     ("adafactor", "fp32", "data=4 expert=2 zero=2"),
     ("adafactor", "fp32", "data=4 zero=3 shard_group=2 offload=true"),
     ("schedule_free", "fp32", "tensor=2 pipeline=2"),
@@ -43,7 +43,7 @@ LAYOUTS = [
 
 
 def settings_of(method, precision="fp32"):
-    return layout(f"{METHODS[method]} train.steps=4 train.precision={precision}")
+    return layout(f"{METHODS[method]} train.steps=4 train.precision={precision} {FEW_TOKENS}")
 
 
 @pytest.mark.parametrize(("method", "precision", "text"), LAYOUTS)

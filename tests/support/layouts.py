@@ -6,6 +6,7 @@ from collections import defaultdict
 from pathlib import Path
 
 ACCUMULATING = "train.micro_batch_tokens=60"  # two passes on each of two data ranks
+FEW_TOKENS = "decode.max_tokens=3"  # where no test reads the translations of validation, and they need only be made
 
 
 def note_fragments(trainer, step):
@@ -54,4 +55,22 @@ LAYOUTS = [
     ("fp16", "tensor=2 pipeline=2 data=2"),
     ("bf16", f"data=2 {ACCUMULATING}"),
     ("bf16", f"tensor=2 data=2 zero=3 activation_checkpointing=true {ACCUMULATING}"),
+]
+
+
+# The generic backend meets each way to split, ZeRO stage and precision at least once, and offloading and recomputing.
+GENERIC_LAYOUTS = [
+    ("fp32", "data=2 train.micro_batch_tokens=32"),
+    ("fp32", f"data=2 zero=2 {ACCUMULATING}"),
+    ("fp32", f"data=2 zero=3 {ACCUMULATING}"),
+    ("fp32", f"data=2 offload=true {ACCUMULATING}"),
+    ("fp32", "data=2 zero=3 offload=true activation_checkpointing=true"),
+    ("fp32", "pipeline=3 cuts=[1,3] activation_checkpointing=true train.micro_batch_tokens=40"),
+    ("fp32", "pipeline=2 data=3"),
+    ("fp32", "tensor=2 data=2 zero=3"),
+    ("bf16", f"data=2 zero=2 {ACCUMULATING}"),
+    ("bf16", "pipeline=3 offload=true"),
+    ("bf16", "tensor=2 pipeline=2 data=2"),
+    ("fp16", "data=2 zero=2 offload=true"),
+    ("fp16", "data=2 zero=3"),
 ]

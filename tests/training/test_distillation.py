@@ -13,6 +13,7 @@ from support.harness import (
     metric,
     refused,
 )
+from support.layouts import FEW_TOKENS
 
 from manyheads.config.loading import load_config
 from manyheads.errors import Damaged, UserError
@@ -23,7 +24,7 @@ RUN = Path("runs/small")
 
 
 def test_a_student_learns_from_its_teacher_on_any_layout(small, trained):
-    same = [f"train.loss={{name: distillation, teacher: {trained}}}", "model.d_model=16", "train.steps=6"]
+    same = [f"train.loss={{name: distillation, teacher: {trained}}}", "model.d_model=16", "train.steps=6", FEW_TOKENS]
     manyheads("train", small, *same, "run_dir=one")
     divergence = metric(Path("one"), "train/divergence")
     assert divergence[6] < divergence[1] - 0.1

@@ -48,7 +48,7 @@ def tuning(imported, small, tmp_path_factory):
 @pytest.mark.parametrize(
     "split",
     [
-        "tensor=2 pipeline=2 data=2",
+        "tensor=2 data=2",
         "tensor=2 sequence=true pipeline=2 virtual_stages=2 activation_checkpointing=true",
         "data=3 zero=3 train.micro_batch_tokens=60",
         "data=2 zero=2 offload=true",

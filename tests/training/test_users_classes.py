@@ -20,7 +20,7 @@ from support.harness import (
     tensors,
     term_at,
 )
-from support.layouts import assert_copies_are_identical, note_fragments
+from support.layouts import FEW_TOKENS, assert_copies_are_identical, note_fragments
 
 from manyheads.workflow.verify import TOLERANCES
 
@@ -72,7 +72,7 @@ def test_an_example_passes_verify_on_a_split_model_and_resumes_on_another_layout
     ],
 )
 def test_ordinary_modules_with_a_loss_term_in_every_layer_follow_one_process(small, unbroken, precision, text):
-    same = (*SHORT, *PLAIN, EXAMPLES["loss"][0], "train.checkpoint_every=1")
+    same = (*SHORT, FEW_TOKENS, *PLAIN, EXAMPLES["loss"][0], "train.checkpoint_every=1")
     expected = unbroken(*same)
     manyheads("train", small, *same, f"train.precision={precision}", *layout(text), before=at_step(note_fragments))
     assert_follows(RUN, expected, *TOLERANCES[precision])
@@ -103,7 +103,7 @@ def test_the_engine_gives_a_term_its_weight(small):
 
 
 def test_other_random_numbers_agree_between_tensor_ranks_and_after_a_resume(small, unbroken):
-    settings = (*SHORT, "model.feed_forward=support.plugins:Noisy", PLAIN[0], "parallel.tensor=2")
+    settings = (*SHORT, FEW_TOKENS, "model.feed_forward=support.plugins:Noisy", PLAIN[0], "parallel.tensor=2")
     assert Command("train", small, *settings, before=term_at(2)).finish().code == 143
     manyheads("train", small, *settings, "parallel.activation_checkpointing=true", before=at_step(note_fragments))
     assert_same_state(RUN, unbroken(*settings))
