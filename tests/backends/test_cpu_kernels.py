@@ -31,13 +31,16 @@ TYPES = pytest.mark.parametrize(
 
 
 @pytest.fixture(params=["-march=native", "-march=x86-64-v2"], ids=["this CPU", "narrow vectors"], scope="module")
-def built(request, tmp_path_factory):
-    """Built for this CPU, and for one without the instructions that have code of their own."""
+def built(request):
+    """Built for this CPU, and for one without the instructions that have code of their own.
+
+    Both builds stay in the user's cache, whose key holds the flags and the sources.
+    """
     if "x86" in request.param and os.uname().machine != "x86_64":
         pytest.skip("the flag is for x86")
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("MANYHEADS_CACHE", str(tmp_path_factory.mktemp("kernels")))
-        patch.setattr(library, "_FLAGS", [*library._FLAGS, request.param])
+        if request.param not in library._FLAGS:
+            patch.setattr(library, "_FLAGS", [*library._FLAGS, request.param])
         return build_kernels() or pytest.fail("these tests need g++")
 
 

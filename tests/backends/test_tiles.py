@@ -12,9 +12,6 @@ import torch.nn.functional as F
 from manyheads.backends import tiles
 from manyheads.backends.generic import Offsets
 
-pytestmark = pytest.mark.quick
-
-
 pytest.importorskip("triton", reason="Triton is for Linux")
 
 ASKING = [1, 16, 7, 70, 2, 33, 0, 0]  # so some sentences span tiles, and the last are a static batch's empty ones

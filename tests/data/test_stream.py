@@ -15,9 +15,6 @@ from manyheads.data.loader.order import Order
 from manyheads.data.loader.prefetch import prefetch
 from manyheads.data.manifest import MANIFEST_FILE, Manifest
 
-pytestmark = pytest.mark.quick
-
-
 EXAMPLES, LONGEST = 150, 13
 CORPORA = [range(100), range(100, 100), range(100, 147), range(147, 150)]
 

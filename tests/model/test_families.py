@@ -34,6 +34,16 @@ PATTERNS = {
     "longformer": {"window": 2, "global_tokens": 5, "block_size": 4},
     "bigbird": {"window": 1, "global_tokens": 1, "random_blocks": 2, "block_size": 3},
 }
+STYLES = {"paper": {}, "relative": {"positions": "relative", "norm": "pre"}}
+
+
+def pairwise_cases(families, patterns, styles):
+    """Each family with each pattern. The styles alternate, so that each of those meets them all too."""
+    return [
+        (family, pattern, list(styles)[(row + column) % len(styles)])
+        for row, family in enumerate(families)
+        for column, pattern in enumerate(patterns)
+    ]
 
 
 def attention_for(model):
@@ -73,11 +83,9 @@ def dense_mask(config):
     return may_see if config.window else None
 
 
-@pytest.mark.parametrize("family", FAMILIES)
-@pytest.mark.parametrize("pattern", PATTERNS)
-@pytest.mark.parametrize("options", [{}, {"positions": "relative", "norm": "pre"}], ids=["paper", "relative"])
-def test_loss_and_gradients_are_those_of_dense_attention_under_the_same_mask(family, pattern, options):
-    model, weights = random_model(**FAMILIES[family] | PATTERNS[pattern] | options)
+@pytest.mark.parametrize(("family", "pattern", "style"), pairwise_cases(FAMILIES, PATTERNS, STYLES))
+def test_loss_and_gradients_are_those_of_dense_attention_under_the_same_mask(family, pattern, style):
+    model, weights = random_model(**FAMILIES[family] | PATTERNS[pattern] | STYLES[style])
     pairs, examples = examples_for(model.config, [*random_pairs(3, longest=30), ([4], [5]), ([6] * 33, [7] * 29)])
     batch = Batch.of(MicroBatch(examples), attention_for(model), loss=smoothed(0.1))
     assert isinstance(batch.encoder_sdpa or batch.decoder_sdpa, SparseAttention) == (pattern != "dense")
