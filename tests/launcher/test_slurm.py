@@ -200,7 +200,8 @@ def test_a_killed_node_costs_only_the_steps_since_the_last_checkpoint(slurm, sma
 
 
 def test_a_hung_rank_is_named_and_the_job_is_retried(slurm, small, unbroken, run):
-    submit(slurm, small, run, *TWO_NODES, *LONG, "parallel.timeout_seconds=15")
+    timeout = "parallel.timeout_seconds=40"  # a rank's imports must fit in it, while other tests share the cores
+    submit(slurm, small, run, *TWO_NODES, *LONG, timeout)
     send(trains_on(slurm, run, 1)[1:], signal.SIGSTOP)
     wait_for_the_end(slurm)
     assert "rank 1 does not answer" in status(slurm, run)[0]["last_error"]

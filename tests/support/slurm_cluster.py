@@ -1,16 +1,16 @@
 """A real two-node SLURM cluster on this machine, in private namespaces. Ending its first process removes it all."""
 
+import ctypes
 import os
 import shlex
 import shutil
 import subprocess
-import sys
 from contextlib import suppress
 from pathlib import Path
 
 import psutil
 
-from support.harness import Outcome, wait_until
+from support.harness import Command, Outcome, wait_until
 
 NODES = ("node1", "node2")
 
@@ -132,7 +132,15 @@ class SlurmCluster:
         return outcome.out.strip()
 
     def manyheads(self, *arguments):
-        return self.run(sys.executable, "-m", "manyheads", *arguments)
+        """Run a command on the login node, in a fork, which need not import the package again."""
+        return Command(*arguments, before=self._log_in).finish(200)
+
+    def _log_in(self):
+        """Move this process to the login node's network and host name, which is all that SLURM's clients need."""
+        for kind in ("net", "uts"):
+            with Path(f"/proc/{self._first.pid}/ns/{kind}").open() as namespace:
+                assert ctypes.CDLL(None).setns(namespace.fileno(), 0) == 0
+        os.environ.update(self._environment())
 
     def start_node(self, node):
         self.ask(f"ip link set to-{node} up")
