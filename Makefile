@@ -2,13 +2,19 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
+# The tests start Python hundreds of times, and each start would compile the package again.
+unexport PYTHONDONTWRITEBYTECODE
+
+# The tests with a marker. Their files are named, since to collect the others takes seconds of imports.
+marked = -m $(1) $(shell grep -rlF --include='test_*.py' pytest.mark.$(1) tests | sort)
+
 .PHONY: quickstart check test test-hub test-e2e test-cuda test-slurm test-oldest gpu lint
 
 quickstart: .venv/.installed
 	$(BIN)/manyheads run quickstart
 
 check: lint
-	$(BIN)/pytest --quiet --numprocesses 2 --dist worksteal -m quick
+	$(BIN)/pytest --quiet --numprocesses 2 --dist worksteal $(call marked,quick)
 
 test: .venv/.installed-dev
 	$(BIN)/pytest --numprocesses 2 --dist worksteal -m "not slurm and not gpu and not e2e and not hub"
@@ -17,11 +23,11 @@ test-hub: .venv/.installed-dev
 	$(BIN)/pytest -m hub
 
 test-e2e: .venv/.installed-dev
-	$(BIN)/pytest --numprocesses 2 --dist worksteal -m e2e
+	$(BIN)/pytest --numprocesses 2 --dist worksteal $(call marked,e2e)
 
 # More workers than cores, since these tests spend much of their time waiting for SLURM's timers.
 test-slurm: .venv/.installed-dev
-	$(BIN)/pytest --numprocesses 3 --dist worksteal -m slurm
+	$(BIN)/pytest --numprocesses 3 --dist worksteal $(call marked,slurm)
 
 test-cuda: .venv/.installed-dev
 	MANYHEADS_TEST_GPU=pretend $(BIN)/pytest --numprocesses 2 --dist worksteal tests/backends/cuda
