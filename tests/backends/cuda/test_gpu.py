@@ -11,6 +11,7 @@ import pytest
 import torch
 from support.gpu import GPU, LARGE, RUN, SHORT, on_ranks, on_the_cpu, on_the_gpu, watch_steps
 from support.harness import ROOT, assert_follows, layout, metric
+from support.layouts import FEW_TOKENS
 from support.toy import LARGE_OPTIONS, batch_of, random_model, random_pairs
 
 from manyheads.backends.generic import GENERIC
@@ -25,10 +26,9 @@ pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not GPU, reason="run `make gpu
 EXPERTS = (*SHORT, *layout("train.steps=3 model.experts=4 model.experts_per_token=2 model.kv_heads=2"))
 
 
-@pytest.fixture(scope="module")
-def experts_on_the_cpu(cpu_run):
-    on_the_cpu("train", cpu_run[0], *EXPERTS, f"run_dir={cpu_run[1]}-experts")
-    return Path(f"{cpu_run[1]}-experts")
+@pytest.fixture
+def experts_on_the_cpu(cpu_run, made_once):
+    return made_once("experts", lambda folder: on_the_cpu("train", cpu_run[0], *EXPERTS, f"run_dir={folder}"))
 
 
 @pytest.fixture(autouse=True)
@@ -71,14 +71,14 @@ def test_flash_attention_in_bf16_has_the_cpus_loss_and_gradients(options):
         ("fp16", "data=2 zero=2 offload=true train.compile=false"),
         ("bf16", "data=2 train.compile=false"),
         ("bf16", "data=2 zero=3 offload=true train.compile=false"),
-        ("bf16", "data=2 zero=3"),
-        ("bf16", "tensor=2 activation_checkpointing=true"),
+        ("bf16", "data=2 zero=3 activation_checkpointing=true"),
+        ("bf16", "tensor=2 activation_checkpointing=true train.compile=false"),
         ("bf16", "pipeline=2 train.compile=false"),
     ],
 )
 def test_training_validating_and_resuming_follow_the_cpu(cpu_run, precision, text):
     config, expected = cpu_run
-    settings = (config, *SHORT, f"train.precision={precision}", *layout(text))
+    settings = (config, *SHORT, FEW_TOKENS, f"train.precision={precision}", *layout(text))
     _, log = on_the_gpu("train", *settings, "train.steps=4", "train.validate_every=0")
     assert ("on cuda" in log, "Using padded attention" in log) == (True, precision == "fp32")
     assert "Turned off" not in log
