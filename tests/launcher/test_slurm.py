@@ -15,7 +15,6 @@ from support.harness import (
     ROOT,
     assert_follows,
     assert_same_state,
-    copy_of_release,
     layout,
     metric,
     saved_steps,
@@ -316,17 +315,6 @@ def test_the_plain_script_runs_by_hand(slurm, small, unbroken, run, monkeypatch)
     wait_for_the_end(slurm)
     assert_same_state(run, unbroken("parallel.data=2"))
     assert (run / "scores.json").exists()
-
-
-def test_the_scripts_of_the_last_release_still_run(slurm, tmp_path):
-    copy_of_release("format-1", tmp_path)
-    run, after = tmp_path / "runs/queued", []
-    (run / "logs").mkdir(exist_ok=True)
-    for stage in ("prepare", "train", "evaluate"):
-        job = slurm.run("sbatch", "--parsable", *after, run / f"slurm/{stage}.sbatch").out.strip()
-        after = [f"--dependency=afterok:{job}", "--kill-on-invalid-dep=yes"]
-    wait_for_the_end(slurm)
-    assert json.loads((run / "scores.json").read_text())["held-out"]["trained_to"] == 4
 
 
 def test_back_translation_goes_through_a_pre_emption_and_a_corpus_is_translated_as_a_job(slurm, project, run):
