@@ -16,6 +16,7 @@ from support.harness import (
     pairs_in,
     refused,
     saved_steps,
+    wait_until,
     write_pairs,
 )
 from support.toy import as_pairs
@@ -37,8 +38,7 @@ PLANNED = (
 def kill_at(number):
     def action(trainer, step):
         if step.number == number:
-            while not Path(trainer.config.run_dir, "checkpoints/step-00000004").exists():
-                pass
+            wait_until(Path(trainer.config.run_dir, "checkpoints/step-00000004").exists)
             signal.raise_signal(signal.SIGKILL)
 
     return at_step(action)
