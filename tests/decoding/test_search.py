@@ -1,27 +1,20 @@
-"""Beam search and sampling, against exhaustive search and transformers."""
+"""Cached decoding and beam search, against the reference and exhaustive search."""
 
 import itertools
-from collections import Counter
 
 import pytest
 import torch
-from support import reference
+from support.decoding import sampled, uncached, writer
 from support.toy import inference, random_model, random_pairs
 
 from manyheads.backends.generic import GENERIC
 from manyheads.config.schema import DecodeConfig
 from manyheads.data.examples import Sentences
-from manyheads.data.tokenizers.base import BOS, EOS, PAD, UNK
+from manyheads.data.tokenizers.base import BOS, EOS
 from manyheads.decoding.beam import beam_search
-from manyheads.decoding.ensemble import Writer
-from manyheads.decoding.sampling import sample
 from manyheads.model.inference import Decoding
 
 pytestmark = pytest.mark.quick
-
-
-def writer(model, sources):
-    return Writer([Decoding(inference(model), Sentences.from_ids(sources))], [PAD, UNK, BOS])
 
 
 def search(model, sources, limits, beam, alpha=0.6, n_best=1, form="paper"):
@@ -33,10 +26,6 @@ def search(model, sources, limits, beam, alpha=0.6, n_best=1, form="paper"):
         n_best,
         GENERIC,
     )
-
-
-def uncached(weights, model, source, target):
-    return reference.logits(weights, model.config, source, target).detach().log_softmax(-1)
 
 
 @pytest.mark.parametrize(
@@ -105,38 +94,3 @@ def test_a_model_that_has_diverged_gives_no_hypothesis_and_ends():
     model.embeddings["shared"].weight.data.fill_(torch.nan)
     assert search(model, [[4, 5]], [9], 4) == [[]]
     assert sampled(model, [[4, 5]], [9], 2, temperature=1) == [[]]
-
-
-def sampled(model, sources, limits, count, **settings):
-    return sample(
-        writer(model, sources), limits, range(len(sources)), count, DecodeConfig(**settings), torch.device("cpu")
-    )
-
-
-@pytest.mark.parametrize("settings", [{"temperature": 1}, {"temperature": 0.5, "top_k": 3}, {"top_p": 0.6}], ids=str)
-def test_samples_come_as_often_as_transformers_warpers_say(settings):
-    from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
-
-    model, weights = random_model(vocab_size=9, encoder_layers=1, decoder_layers=1)
-    warpers = {"temperature": TemperatureLogitsWarper, "top_k": TopKLogitsWarper, "top_p": TopPLogitsWarper}
-
-    def chances(target):
-        scores = uncached(weights, model, [4, 5], target)[-1:]
-        scores[:, : EOS + (not target)] = -torch.inf
-        for key, value in settings.items():
-            scores = warpers[key](float(value) if key == "temperature" else value)(None, scores)
-        return scores[0].softmax(-1).tolist()
-
-    expected = {
-        (first, second)[: 2 - (second == EOS)]: chance * then
-        for first, chance in enumerate(chances([]))
-        for second, then in enumerate(chances([first]))
-        if chance * then
-    }
-    found, _ = sampled(model, [[4, 5], [6]], [3, 2], 3000, **settings)
-    counts = Counter(tuple(hypothesis.ids) for hypothesis in found)
-    assert set(counts) <= set(expected)
-    assert {ids: counts[ids] / 3000 for ids in expected} == pytest.approx(expected, abs=0.025)
-    ids, score = found[0]
-    total = uncached(weights, model, [4, 5], ids)[range(len(ids) + 1), [*ids, EOS]].sum().item()
-    assert score == pytest.approx(total / ((6 + len(ids)) / 6) ** 0.6, abs=1e-5)

@@ -18,7 +18,7 @@ from manyheads.data.corpora.trees import bracketed, read_trees
 from manyheads.metrics.brackets import bracket_scores
 from manyheads.metrics.labels import label_scores, tagging_scores
 
-pytestmark = [pytest.mark.quick, pytest.mark.filterwarnings("ignore::UserWarning")]
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
 
 @given(st.lists(st.tuples(st.sampled_from("abcd"), st.sampled_from("bcde")), min_size=1))
