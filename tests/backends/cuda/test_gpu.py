@@ -11,7 +11,6 @@ import pytest
 import torch
 from support.gpu import GPU, LARGE, RUN, SHORT, on_ranks, on_the_cpu, on_the_gpu, watch_steps
 from support.harness import ROOT, assert_follows, layout, metric
-from support.layouts import FEW_TOKENS
 from support.toy import LARGE_OPTIONS, batch_of, random_model, random_pairs
 
 from manyheads.backends.generic import GENERIC
@@ -78,7 +77,7 @@ def test_flash_attention_in_bf16_has_the_cpus_loss_and_gradients(options):
 )
 def test_training_validating_and_resuming_follow_the_cpu(cpu_run, precision, text):
     config, expected = cpu_run
-    settings = (config, *SHORT, FEW_TOKENS, f"train.precision={precision}", *layout(text))
+    settings = (config, *SHORT, f"train.precision={precision}", *layout(text))
     _, log = on_the_gpu("train", *settings, "train.steps=4", "train.validate_every=0")
     assert ("on cuda" in log, "Using padded attention" in log) == (True, precision == "fp32")
     assert "Turned off" not in log

@@ -14,7 +14,6 @@ import torch.distributed as dist
 from support import steps
 from support.gpu import GPU, LARGE, RUN, SHORT, on_ranks, watch_steps
 from support.harness import Command, assert_follows, layout, manyheads
-from support.layouts import FEW_TOKENS
 from support.toy import LARGE_OPTIONS, batch_of, random_pairs, smoothed
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -56,7 +55,7 @@ def in_a_fork(work, *arguments):
 @pytest.mark.parametrize("text", ["data=2", "data=2 zero=3", "tensor=2", "pipeline=2"])
 def test_ranks_that_share_one_gpu_over_gloo_follow_the_cpu(cpu_run, monkeypatch, text):
     monkeypatch.setenv("MANYHEADS_SHARE_GPU", "2")
-    manyheads("train", cpu_run[0], *SHORT, *EAGER, FEW_TOKENS, *layout(text))
+    manyheads("train", cpu_run[0], *SHORT, *EAGER, *layout(text))
     assert_follows(RUN, cpu_run[1], *TOLERANCES["bf16"])
 
 
