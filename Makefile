@@ -1,7 +1,12 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
-GPU_TESTS := $(addprefix tests/integration/,test_pretend_gpu.py test_gpu.py test_graphs.py test_routes.py)
+
+# The tests start Python hundreds of times, and each start would compile the package again.
+unexport PYTHONDONTWRITEBYTECODE
+
+# The tests with a marker. Their files are named, since to collect the others takes seconds of imports.
+marked = -m $(1) $(shell grep -rlF --include='test_*.py' pytest.mark.$(1) tests | sort)
 
 .PHONY: quickstart check test test-hub test-e2e test-cuda test-slurm test-oldest gpu lint
 
@@ -9,7 +14,7 @@ quickstart: .venv/.installed
 	$(BIN)/manyheads run quickstart
 
 check: lint
-	$(BIN)/pytest --quiet --numprocesses 2 --dist worksteal tests/unit
+	$(BIN)/pytest --quiet --numprocesses 2 --dist worksteal $(call marked,quick)
 
 test: .venv/.installed-dev
 	$(BIN)/pytest --numprocesses 2 --dist worksteal -m "not slurm and not gpu and not e2e and not hub"
@@ -18,14 +23,14 @@ test-hub: .venv/.installed-dev
 	$(BIN)/pytest -m hub
 
 test-e2e: .venv/.installed-dev
-	$(BIN)/pytest --numprocesses 2 --dist worksteal -m e2e
+	$(BIN)/pytest --numprocesses 2 --dist worksteal $(call marked,e2e)
 
 # More workers than cores, since these tests spend much of their time waiting for SLURM's timers.
 test-slurm: .venv/.installed-dev
-	$(BIN)/pytest --numprocesses 3 --dist worksteal -m slurm
+	$(BIN)/pytest --numprocesses 3 --dist worksteal $(call marked,slurm)
 
 test-cuda: .venv/.installed-dev
-	MANYHEADS_TEST_GPU=pretend $(BIN)/pytest --numprocesses 2 --dist worksteal $(GPU_TESTS)
+	MANYHEADS_TEST_GPU=pretend $(BIN)/pytest --numprocesses 2 --dist worksteal tests/backends/cuda
 
 # Each lower bound of pyproject.toml as the very version, in an environment of its own.
 test-oldest: OLDEST ?= .venv-oldest
