@@ -8,7 +8,7 @@ unexport PYTHONDONTWRITEBYTECODE
 # The tests with a marker. Their files are named, since to collect the others takes seconds of imports.
 marked = -m $(1) $(shell grep -rlF --include='test_*.py' pytest.mark.$(1) tests | sort)
 
-.PHONY: quickstart check test test-hub test-e2e test-cuda test-slurm test-oldest gpu lint
+.PHONY: quickstart check test test-hub test-e2e test-cuda test-slurm test-oldest gpu lint docs
 
 quickstart: .venv/.installed
 	$(BIN)/manyheads run quickstart
@@ -47,6 +47,9 @@ lint: .venv/.installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+docs: .venv/.installed-dev
+	$(BIN)/mkdocs build --strict
 
 .venv/.installed: pyproject.toml constraints.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv

@@ -30,7 +30,7 @@ PARTS = {
             "-n",
             "auto",
             "--maxprocesses=6",
-            "tests/integration/test_gpu.py",
+            "tests/backends/cuda/test_gpu.py",
         ],
         300,
     ),

@@ -248,7 +248,8 @@ def _unpacked(carried: Tensor | None, batch: Batch, stage: Stage) -> tuple[Any, 
 def _share_of_loss(batch: Batch, vocabulary: VocabParallelEmbedding, x: Tensor) -> Tensor:
     """Return the micro-batch's share of the step's loss, from the last stack's output `x` [labels, d_model]."""
     aux_losses: list[AuxLoss] = []
-    output = Output(x, batch.labels, vocabulary, batch.examples, aux_losses=aux_losses, is_real=batch.target.is_real)
+    is_real = None if batch.pooling else batch.target.is_real  # an encoder's labels are no tokens, and never padding
+    output = Output(x, batch.labels, vocabulary, batch.examples, aux_losses=aux_losses, is_real=is_real)
     total = batch.loss(output)
     if total.ndim:
         raise UserError(f"a loss must return one number, its sum over the labels, and this has {list(total.shape)}")

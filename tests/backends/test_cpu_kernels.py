@@ -16,7 +16,8 @@ from manyheads.backends.generic import GENERIC, Offsets
 from manyheads.backends.noise import NoiseSite
 from manyheads.model.attention.sdpa import AttentionBuilder, PackedAttention
 from manyheads.parallel.buckets import Bucket, Reducer
-from manyheads.parallel.parameters import ALONE, materialize
+from manyheads.parallel.group import ALONE
+from manyheads.parallel.parameters import materialize
 from manyheads.parallel.tensor import VocabParallelEmbedding, log_probabilities
 
 pytestmark = pytest.mark.quick

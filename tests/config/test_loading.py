@@ -120,7 +120,7 @@ def test_aliases_serve_within_the_limit_and_files_cannot_multiply_through_extend
 
 
 def test_the_docs_state_every_limit():
-    page = (shipped_folder("docs") / "config.md").read_text().partition("## Limits")[2]
+    page = (shipped_folder("docs") / "reference/limits.md").read_text()
     stated = {int(number.replace(",", "")) for number in re.findall(r"\d[\d,]*\d", page)}
     assert {value for name, value in vars(limits).items() if name.startswith("MOST_")} <= stated
 

@@ -21,8 +21,11 @@ from manyheads.backends.generic import GENERIC
 from manyheads.checkpoint.run_folder import RunFolder, fixed_changes
 from manyheads.config import seams
 from manyheads.config.loading import load_config
-from manyheads.config.schema import ModelConfig, OptimizerConfig, TrainConfig
+from manyheads.config.optimizer import OptimizerConfig
+from manyheads.config.resolved import ModelSpec
+from manyheads.config.train import TrainConfig
 from manyheads.data.examples import Sentences
+from manyheads.data.loader.stream import StepCounts
 from manyheads.model.attention.sdpa import AttentionBuilder, PackedAttention
 from manyheads.model.description import describe
 from manyheads.model.inference import Decoding, Inference
@@ -126,7 +129,7 @@ def test_a_bias_and_grouped_queries_mean_the_same_with_the_kernels_without_them_
     backend = fused.encoder["0"].backend
     on_kernels = Inference(fused.float(), Grid(backend), AttentionBuilder.best(fused.config, backend, torch.float32))
     batch, decoding = batch_of(PAIRS, on_kernels.attention), Decoding(on_kernels, Sentences.from_ids([PAIRS[0][0]]))
-    assert isinstance(batch.decoder_sdpa, PackedAttention)
+    assert isinstance(batch.decoder_sdpa[None], PackedAttention)
     stepwise = torch.cat([decoding.step(token[None], torch.tensor([0])) for token in batch.target.ids[: len(x)]])
     for found in (on_kernels.log_probabilities(batch)[: len(x)], stepwise):
         torch.testing.assert_close(found, expected, atol=1e-4, rtol=0)
@@ -154,7 +157,7 @@ def test_ordinary_parameters_keep_their_own_initialisation_and_torchs_generator_
         return initial_values(seed, name, placement, 0, math.prod(placement.shape)).reshape(placement.shape)
 
     before = torch.get_rng_state()
-    model = describe(ModelConfig(d_model=8, heads=2, **PLAIN), 16).outline
+    model = describe(ModelSpec(d_model=8, heads=2, **PLAIN), 16).outline
     first, other_seed, other_layer = (
         values(s, f"encoder.{n}.self_attention.qkv.weight") for s, n in ((1, 0), (2, 0), (1, 1))
     )
@@ -166,7 +169,7 @@ def test_ordinary_parameters_keep_their_own_initialisation_and_torchs_generator_
 
 
 def test_the_description_counts_a_users_parameters_and_products():
-    ours, theirs = (describe(ModelConfig(d_model=8, d_ff=4, heads=2, **options), 16) for options in ({}, PLAIN))
+    ours, theirs = (describe(ModelSpec(d_model=8, d_ff=4, heads=2, **options), 16) for options in ({}, PLAIN))
     attention, feed_forward = 8 + 1, (64 + 16 + 64 + 2 * 8 * 16) - (2 * 8 * 4 + 4 + 8)
     assert theirs.parameter_count() - ours.parameter_count() == 12 * (attention + feed_forward)
     assert theirs.parameter_count(range(1, 2), 2) == 4 * 64 + 9 + 2 * 64 + 16 + 8 * 16 + 4 * 8
@@ -182,7 +185,7 @@ def test_a_layers_term_has_the_value_and_gradient_of_adding_it_to_the_loss_by_ha
     for ours, theirs in zip(with_term.blocks(), by_hand.blocks(), strict=True):
         ours.recomputes = recomputes
         theirs.feed_forward.register_forward_hook(lambda *seen: outputs.append(seen[2].square().mean()))
-    batch, again = (batch_of(PAIRS, noise=(1, 1), step_tokens=sides) for _ in range(2))
+    batch, again = (batch_of(PAIRS, noise=(1, 1), step=StepCounts(*sides, 1)) for _ in range(2))
     found, expected = with_term(batch), by_hand(again) + 0.5 * sum(outputs)
     (found + expected).backward()
     assert (found + batch.sums.loss).item() == pytest.approx(expected.item(), rel=1e-6)

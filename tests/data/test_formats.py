@@ -21,7 +21,7 @@ from support.harness import tar
 from webdataset import TarWriter
 
 from manyheads.config.reading import validate
-from manyheads.config.schema import DataConfig
+from manyheads.config.resolved import DataSpec
 from manyheads.data.corpora import inputs, text
 from manyheads.data.corpora.corpus import training_corpora
 from manyheads.data.corpora.identification import contradiction
@@ -48,7 +48,7 @@ def clean(pairs):
 def read(entry, langs=("en", "de")):
     entry = {"path": entry} if isinstance(entry, str | Path) else entry
     values = {"source_lang": langs[0], "target_lang": langs[1], "train": [entry]}
-    return list(training_corpora(validate(DataConfig, values, "config"))[0].rows())
+    return list(training_corpora(validate(DataSpec, values, "config"))[0].rows())
 
 
 def write(name, content):

@@ -8,7 +8,7 @@ from support.decoding import sampled, uncached, writer
 from support.toy import inference, random_model, random_pairs
 
 from manyheads.backends.generic import GENERIC
-from manyheads.config.schema import DecodeConfig
+from manyheads.config.decode import DecodeConfig
 from manyheads.data.examples import Sentences
 from manyheads.data.tokenizers.base import BOS, EOS
 from manyheads.decoding.beam import beam_search

@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from manyheads import UserError
-from manyheads.config.schema import DecodeConfig
+from manyheads.config.decode import DecodeConfig
 from manyheads.decoding.ensemble import Translation
 from manyheads.documents.glossary import Glossary
 from manyheads.documents.lines import RealText

@@ -9,7 +9,7 @@ from rouge_score.rouge_scorer import RougeScorer
 from support.harness import manyheads
 from torchmetrics.functional.text import squad
 
-from manyheads.config.schema import ScoreConfig
+from manyheads.config.score import ScoreConfig
 from manyheads.metrics.base import measure
 
 

@@ -13,7 +13,7 @@ import pytest
 from sacrebleu.metrics import BLEU
 from support.harness import manyheads, refused
 
-from manyheads.config.schema import ScoreConfig
+from manyheads.config.score import ScoreConfig
 from manyheads.data.corpora.text import read_lines
 from manyheads.metrics.base import measure
 from manyheads.metrics.bleu import Bleu

@@ -8,6 +8,8 @@ from support.toy import batch_of, inference, random_model, random_pairs
 
 from manyheads import UserError
 from manyheads.backends.generic import GENERIC
+from manyheads.config.checks import check_parts
+from manyheads.config.loading import load_config
 from manyheads.data.examples import Examples, Sentences
 from manyheads.data.loader.stream import MicroBatch
 from manyheads.data.tokenizers.base import BOS
@@ -125,12 +127,12 @@ def test_decoding_gives_what_a_whole_pass_does_as_hypotheses_fork_and_leave(name
 )
 def test_reversible_layers_have_plain_backpropagations_gradients_and_save_nothing(options, monkeypatch):
     def plain(layer, x, tokens, sdpa, *source):
-        one, other = (x, x) if layer.is_first else x.chunk(2, 1)
+        one, other = (x, x) if layer.spec.number == 0 else x.chunk(2, 1)
         tokens = type(tokens)(**vars(tokens) | {"aux_losses": []})
         for kind in () if layer.is_dropped(tokens) else layer.kinds:
             one, other = other, one + layer.term(kind, other, tokens, sdpa, source)
         return layer.with_aux_losses(
-            (one + other) / 2 if layer.is_last else torch.cat([one, other], 1), tokens, tokens.aux_losses
+            (one + other) / 2 if layer.spec.is_last else torch.cat([one, other], 1), tokens, tokens.aux_losses
         )
 
     def gradients(depth):
@@ -156,11 +158,11 @@ def test_layer_drop_skips_each_layer_in_its_share_of_steps_and_never_outside_tra
     assert abs(dropped.mean(0) - 0.25).max() < 0.06 and 0.03 < dropped[:, :2].all(1).mean() < 0.1
     step = int(np.flatnonzero((dropped == [False, True, False, False]).all(1))[0])
     loss, whole = model(batch_of(random_pairs(3), noise=(1, step))), model(batch_of(random_pairs(3)))
-    model.stages[0] = model.stages[0]._replace(encoder=["0"])
+    model.stages[0] = model.stages[0]._replace(encoder=model.stages[0].encoder[:1])
     assert loss == model(batch_of(random_pairs(3))) != whole
 
 
 @pytest.mark.parametrize("name", ATTENTIONS)
 def test_what_needs_every_score_is_refused(name):
     with pytest.raises(UserError, match=r"takes no model\.positions=relative"):
-        random_model(attention=name, positions="relative")
+        check_parts(load_config("base", [f"model.attention={name}", "model.positions=relative"]))

@@ -6,6 +6,7 @@ import pytest
 import torch
 from support.toy import batch_of, random_model, random_pairs
 
+from manyheads.data.loader.stream import StepCounts
 from manyheads.model.batch import Tokens
 from manyheads.model.feed_forward.experts import LOAD
 
@@ -47,7 +48,7 @@ def test_the_routers_bias_gets_each_experts_excess_load_as_its_gradient():
     model, _ = random_model(experts=4)
     pairs = random_pairs(8)
     tokens = sum(len(source) + 1 for source, _ in pairs)
-    model(batch := batch_of(pairs, step_tokens=(tokens, 1))).backward()
+    model(batch := batch_of(pairs, step=StepCounts(tokens, 1, 1))).backward()
     loads = batch.sums.means[f"{LOAD}/encoder.01"]
     assert loads.sum() == pytest.approx(1) and loads.std() > 0.01
     gradient = model.encoder["1"].feed_forward.router.bias.grad

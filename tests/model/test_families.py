@@ -75,7 +75,9 @@ def dense_mask(config):
         size, mask = config.block_size, torch.zeros(length, length, dtype=torch.bool)
         for query in range(length):
             mask[query, max(query - config.window, 0) : query + config.window + 1] = True
-            for (block,) in Pattern.of(config)._drawn(np.array([query // size]), None if causal else length):
+            for (block,) in Pattern.of(config, config.window)._drawn(
+                np.array([query // size]), None if causal else length
+            ):
                 mask[query, block * size : (block + 1) * size] = True
         mask[: config.global_tokens] = mask[:, : config.global_tokens] = True
         return mask
@@ -88,7 +90,8 @@ def test_loss_and_gradients_are_those_of_dense_attention_under_the_same_mask(fam
     model, weights = random_model(**FAMILIES[family] | PATTERNS[pattern] | STYLES[style])
     pairs, examples = examples_for(model.config, [*random_pairs(3, longest=30), ([4], [5]), ([6] * 33, [7] * 29)])
     batch = Batch.of(MicroBatch(examples), attention_for(model), loss=smoothed(0.1))
-    assert isinstance(batch.encoder_sdpa or batch.decoder_sdpa, SparseAttention) == (pattern != "dense")
+    (sdpa,) = (batch.encoder_sdpa or batch.decoder_sdpa).values()
+    assert isinstance(sdpa, SparseAttention) == (pattern != "dense")
     found = model(batch)
     expected = reference.summed_loss(weights, model.config, pairs, 0.1, may_see=dense_mask(model.config))
     torch.testing.assert_close(found, expected)
@@ -104,7 +107,7 @@ def test_rows_that_are_whole_sentences_need_no_mask(family, positions):
     model, weights = random_model(**FAMILIES[family], positions=positions)
     pairs, examples = examples_for(model.config, [(list(range(n, n + 7)), list(range(n, n + 15))) for n in (4, 9)])
     batch = Batch.of(MicroBatch(examples), attention_for(model))
-    assert batch.decoder_sdpa.mask is None
+    assert batch.decoder_sdpa[None].mask is None
     torch.testing.assert_close(model(batch), reference.summed_loss(weights, model.config, pairs, 0))
 
 

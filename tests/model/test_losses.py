@@ -41,7 +41,7 @@ def test_r_drop_is_the_papers_formula(monkeypatch):
         return F.cross_entropy(logits, output.labels, reduction="sum", label_smoothing=0.1) + 3 * both / 2
 
     loss = loss_of("train.loss=r_drop", "train.loss.alpha=3")
-    assert_equals_the_formula(MICRO.repeated(loss.copies), loss, formula, monkeypatch)
+    assert_equals_the_formula(MICRO.as_sequences(loss.copies), loss, formula, monkeypatch)
 
 
 @pytest.mark.parametrize("weight", [0.3, 1])

@@ -10,7 +10,7 @@ from support.toy import LARGE_OPTIONS, random_model, random_pairs
 from manyheads.backends.cpu.fused import FusedCpuBackend
 from manyheads.backends.generic import Backend
 from manyheads.data.examples import Examples
-from manyheads.data.loader.stream import MicroBatch
+from manyheads.data.loader.stream import MicroBatch, StepCounts
 from manyheads.model.attention.sdpa import AttentionBuilder
 from manyheads.model.batch import Batch
 from manyheads.model.static_batch import StaticBatch, pass_size
@@ -38,8 +38,8 @@ def test_the_loss_the_logs_and_the_gradients_are_those_without_padding(options):
     attention = AttentionBuilder.best(model.config, backend, torch.float32)
     examples = Examples.from_ids(*zip(*random_pairs(9, longest=4), strict=True))
     micro = MicroBatch(examples if model.config.encoder_layers else Examples.from_targets(examples.target), 17, 5)
-    plain = Batch.of(micro, attention, (1, 2), with_a_term, (70, 90), model.config)
-    static = StaticBatch.of(micro, (1, 2), (70, 90), model.config, 4, backend.device, lambda: plain)
+    plain = Batch.of(micro, attention, (1, 2), with_a_term, StepCounts(70, 90, 1), model.config)
+    static = StaticBatch.of(micro, (1, 2), StepCounts(70, 90, 1), model.config, 4, backend.device, lambda: plain)
     padded = static.unpacked(static.values, attention, with_a_term, static.sums)
     assert padded.target.count > plain.target.count
 

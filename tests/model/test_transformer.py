@@ -16,13 +16,15 @@ from torch.utils.flop_counter import FlopCounterMode
 from manyheads.backends.choice import choose_backend
 from manyheads.backends.cuda import CudaBackend
 from manyheads.config.loading import load_config, shipped_folder
-from manyheads.config.schema import ModelConfig
+from manyheads.config.resolved import ModelSpec
 from manyheads.model.attention.sdpa import AttentionBuilder
 from manyheads.model.description import describe
 from manyheads.model.losses import fused
-from manyheads.model.positions import RelativeBias
+from manyheads.model.positions.base import PositionSite
+from manyheads.model.positions.relative import RelativeBias
 from manyheads.model.transformer import Transformer
-from manyheads.parallel.parameters import ALONE, initial_values, materialize
+from manyheads.parallel.group import ALONE
+from manyheads.parallel.parameters import initial_values, materialize
 from manyheads.parallel.tensor import VocabParallelEmbedding
 
 pytestmark = pytest.mark.quick
@@ -135,8 +137,8 @@ def test_parameter_count_is_exact(options):
 @pytest.mark.parametrize("path", shipped_folder("configs").glob("*.yaml"), ids=lambda path: path.stem)
 def test_parameter_count_is_exact_for_the_shipped_configs(path):
     config = load_config(path, ["train.init_from=start"])
-    model = Transformer(config.model, config.data.vocab_size)
-    count = describe(config.model, config.data.vocab_size).parameter_count()
+    model = Transformer(config.resolved_model(), config.data.vocab_size)
+    count = describe(config.resolved_model(), config.data.vocab_size).parameter_count()
     assert count == sum(math.prod(parameter.placement.shape) for parameter in model.parameters())
     if size := re.fullmatch(r"(\d+)([mb])", path.stem):
         assert count == pytest.approx(int(size[1]) * {"m": 1e6, "b": 1e9}[size[2]], rel=0.03)
@@ -152,16 +154,18 @@ def test_flops_match_torchs_counter(options):
 
 @pytest.mark.parametrize("causal", [False, True])
 def test_relative_buckets_at_every_distance(causal):
-    bias = materialize(RelativeBias(ModelConfig(), ALONE, causal), CPU, torch.float32)
+    bias = materialize(
+        RelativeBias(PositionSite("target" if causal else "source", ModelSpec(), ALONE)), CPU, torch.float32
+    )
     bias.weight.data[:] = torch.arange(32)
-    assert bias(torch.arange(-150, 150))[0].tolist() == [
+    assert bias(None, lambda: torch.arange(-150, 150))[0].tolist() == [
         reference.t5_bucket(ahead, causal) for ahead in range(-150, 150)
     ]
 
 
 def test_depth_scaled_initialisation_shrinks_only_each_sublayers_last_matrix():
     def bounds(init):
-        model = Transformer(ModelConfig(encoder_layers=8, decoder_layers=3, d_model=8, d_ff=8, init=init), 8)
+        model = Transformer(ModelSpec(encoder_layers=8, decoder_layers=3, d_model=8, d_ff=8, init=init), 8)
         return {name: parameter.placement.init.scales[0] for name, parameter in model.named_parameters()}
 
     plain = bounds("xavier")
@@ -173,11 +177,11 @@ def test_depth_scaled_initialisation_shrinks_only_each_sublayers_last_matrix():
 @pytest.mark.parametrize(("name", "millions"), [("base", 63), ("big", 214)])
 def test_the_papers_sizes(name, millions):
     config = load_config(name)
-    assert round(describe(config.model, config.data.vocab_size).parameter_count() / 1e6) == millions
+    assert round(describe(config.resolved_model(), config.data.vocab_size).parameter_count() / 1e6) == millions
 
 
 def test_initial_values_have_the_right_spread_and_any_range_of_them_agrees():
-    model = Transformer(ModelConfig(encoder_layers=1, decoder_layers=1, d_model=64, heads=2, d_k=8, d_v=96), 500)
+    model = Transformer(ModelSpec(encoder_layers=1, decoder_layers=1, d_model=64, heads=2, d_k=8, d_v=96), 500)
     whole = {}
     for name, parameter in model.named_parameters():
         size = math.prod(parameter.placement.shape)
@@ -215,7 +219,7 @@ def test_attention_dropout_repeats_and_survives_recomputation():
 
 
 def test_pipeline_cuts_weigh_the_output_projection():
-    config = ModelConfig()
+    config = ModelSpec()
     costs = describe(config, 37000).flops(1, 1)
     slowest = max(sum(costs[layer] for layer in stage) for stage in describe(config, 37000).stages(3))
     assert slowest == min(max(sum(costs[:a]), sum(costs[a:b]), sum(costs[b:])) for a in range(13) for b in range(13))

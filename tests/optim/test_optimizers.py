@@ -4,6 +4,7 @@ import pytest
 import torch
 from schedulefree import AdamWScheduleFree
 
+from manyheads.config.checks import check_parts
 from manyheads.config.loading import load_config
 from manyheads.errors import UserError
 from manyheads.model.description import describe
@@ -21,7 +22,8 @@ HIDDEN = "encoder.0.feed_forward.up.weight"
 def treatments(*overrides):
     config = load_config("tiny", overrides)
     return {
-        name: UpdateRule(config).treatment(name, each) for name, each in describe(config.model, 100).placements.items()
+        name: UpdateRule(config.optimizer, config.model, config.train).treatment(name, each)
+        for name, each in describe(config.resolved_model(), 100).placements.items()
     }
 
 
@@ -29,7 +31,7 @@ def descend(overrides, theirs, shape, precision="fp32"):
     """Twelve steps on a matrix by each, with gradients of very different sizes. Returns both moves, and our state."""
     config = load_config("tiny", [*SETTINGS, *overrides])
     rule, treatment, generator = (
-        UpdateRule(config, precision),
+        UpdateRule(config.optimizer, config.model, config.train, precision),
         treatments(*SETTINGS, *overrides)[HIDDEN],
         torch.Generator(),
     )
@@ -40,7 +42,11 @@ def descend(overrides, theirs, shape, precision="fp32"):
     whole = {name: torch.zeros(size) for name, size in rule.optimizer.matrix_state(*shape).items()}
     for step in range(1, 13):
         noise = torch.randn(shape, generator=generator) * torch.randn(shape[1], generator=generator).exp() * step
-        gradient, other.grad, lr = ours + noise, other.data + noise, learning_rate(config, step)
+        gradient, other.grad, lr = (
+            ours + noise,
+            other.data + noise,
+            learning_rate(config.optimizer, config.model.d_model, config.train.steps, step),
+        )
         if treatment.is_whole:
             gradient = rule.optimizer.direction(gradient, whole, step)
         rule.step([ours.view(-1)], [gradient.view(-1)], [state], lr, treatment, step)
@@ -113,4 +119,6 @@ def test_groups_set_rates_and_decay_and_the_later_one_holds():
 )
 def test_a_mistake_is_named(overrides, words):
     with pytest.raises(UserError, match=words):
-        check_groups(load_config("tiny", overrides))
+        config = load_config("tiny", overrides)
+        check_parts(config)
+        check_groups(config)

@@ -47,7 +47,7 @@ def test_an_interleaved_schedule_makes_every_pass_even_if_each_send_waits_for_it
     ("name", "ranks", "virtual_stages"), [("base", 2, 3), ("big", 2, 2), ("11b", 4, 3), ("moe-1t", 8, 2)]
 )
 def test_interleaved_stages_give_each_rank_as_much_work(name, ranks, virtual_stages):
-    model = describe(load_config(name).model, 8000)
+    model = describe(load_config(name).resolved_model(), 8000)
     costs, stages = model.flops(1, 1), model.stages(ranks, virtual_stages)
     loads = [sum(costs[layer] for stage in stages[rank::ranks] for layer in stage) for rank in range(ranks)]
     assert all(stages) and max(loads) < 1.07 * np.mean(loads)

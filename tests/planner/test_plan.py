@@ -164,7 +164,7 @@ def test_zero_3_costs_the_host_more_for_each_shard_and_so_gets_a_shard_group():
     work = Workload.of(load_config("3b", ["parallel.zero=3", "parallel.tensor=1"]), hardware.gpu)
     over_all = Candidate(tensor=1, pipeline=1, data=512, zero=3, micro_batch_tokens=4096)
     assert step_speed(work, over_all, hardware).step_seconds > 48 * 0.07  # a layer's slicing was timed at 79 ms
-    assert fitting_layouts(work, hardware, 512)[0].choice.shard_group <= 8
+    assert fitting_layouts(work, hardware, 512)[0].candidate.shard_group <= 8
 
 
 def test_parallel_auto_plans_for_the_gpus_of_this_machine(small, monkeypatch):
@@ -234,4 +234,8 @@ def test_zero_3_reduces_no_more_than_a_layer_at_once():
     """It holds about three copies of that."""
     config = load_config("3b", ["parallel.zero=3"])
     layer = Workload.of(config, None).model.parameter_count(range(1, 2))
-    assert layer / 2 < deepspeed_settings(config, "bf16", 8)["zero_optimization"]["reduce_bucket_size"] <= layer
+    assert (
+        layer / 2
+        < deepspeed_settings(config.parallel, config.model, None, "bf16", 8)["zero_optimization"]["reduce_bucket_size"]
+        <= layer
+    )

@@ -2,7 +2,7 @@
 
 import torch
 
-from manyheads.config.schema import DecodeConfig
+from manyheads.config.decode import DecodeConfig
 from manyheads.data.examples import Sentences
 from manyheads.data.tokenizers.base import BOS, PAD, UNK
 from manyheads.decoding.ensemble import Writer

@@ -167,10 +167,8 @@ def assert_follows(run, reference, loss=1e-4, grad_norm=1e-3):
 def copy_of_release(name, folder):
     """A project as a released version left it."""
     shutil.copytree(ROOT / "tests/fixtures" / name, folder, dirs_exist_ok=True)
-    for path in (*folder.rglob("*.yaml"), *folder.rglob("*.sbatch")):
-        path.write_text(
-            path.read_text().replace("/project", str(folder)).replace("python=(python)", f"python=({sys.executable})")
-        )
+    for path in folder.rglob("*.yaml"):
+        path.write_text(path.read_text().replace("/project", str(folder)))
 
 
 def flip_a_bit(path, where=0.5):

@@ -170,11 +170,11 @@ class LengthGap(manyheads.Metric):
 class RenamedT5(T5):
     model_types = {"t5": "T5", "my_t5": "T5"}
 
-    def our_config(self, theirs):
-        return super().our_config(theirs | {"model_type": "t5"})
+    def model_from_hf(self, theirs):
+        return super().model_from_hf(theirs | {"model_type": "t5"})
 
-    def their_config(self, model, head, ids):
-        return super().their_config(model, head, ids) | {"made_by": "my family"}
+    def model_to_hf(self, model, head, ids):
+        return super().model_to_hf(model, head, ids) | {"made_by": "my family"}
 
 
 class Capturable(manyheads.Dense, captures=True):

@@ -6,7 +6,7 @@ import torch
 from manyheads.backends.generic import GENERIC
 from manyheads.checkpoint.model_folder import ModelCard
 from manyheads.checkpoint.tensors import WEIGHTS, TensorShard, write_index, write_tensor_shards
-from manyheads.config.schema import ModelConfig
+from manyheads.config.resolved import ModelSpec
 from manyheads.data.examples import Examples
 from manyheads.data.loader.stream import MicroBatch
 from manyheads.data.tokenizers.sentence_piece import SentencePiece
@@ -25,7 +25,7 @@ ATTENTION = AttentionBuilder(GENERIC, torch.float64)
 def random_model(vocab_size=29, seed=0, backend=GENERIC, **options):
     """A model in fp64, and a copy of its weights for the reference."""
     shape = {"encoder_layers": 2, "decoder_layers": 2, "d_model": 12, "d_ff": 20, "heads": 3, "max_positions": 40}
-    model = materialize(Transformer(ModelConfig(**shape | options), vocab_size, backend=backend), CPU, torch.float64)
+    model = materialize(Transformer(ModelSpec(**shape | options), vocab_size, backend=backend), CPU, torch.float64)
     generator = torch.Generator().manual_seed(seed)
     weights = {}
     for name, parameter in model.named_parameters():

@@ -10,11 +10,12 @@ from support.toy_tasks import sentences, tags_of, write_task
 
 from manyheads.config.corpora import Reading
 from manyheads.config.loading import load_config
-from manyheads.config.schema import DataConfig
+from manyheads.config.resolved import DataSpec
 from manyheads.data.corpora.columns import Side
 from manyheads.data.corpora.corpus import training_corpora
 from manyheads.data.corpora.inputs import Input
 from manyheads.data.corpora.rows import read_rows
+from manyheads.data.corpora.tagged_words import WORDS
 from manyheads.data.loader.order import Order
 from manyheads.data.manifest import Manifest
 from manyheads.data.prepare import building
@@ -30,7 +31,7 @@ pytestmark = pytest.mark.quick
 def rows(task, name, content, *settings):
     Path(name).write_bytes(content.encode())
     config = load_config("tiny", [f"task={task}", f"data.train.0.path={name}", *settings])
-    return list(training_corpora(config.data)[0].rows())
+    return list(training_corpora(config.resolved_data)[0].rows())
 
 
 @pytest.mark.parametrize(
@@ -134,14 +135,14 @@ def test_settings_that_do_not_suit_the_task_are_refused(settings, message):
 
 def test_a_few_sentences_of_one_length_are_not_taken_for_conll():
     Path("a.txt").write_text("the dog runs\n\nthe cat sits\n")
-    found = read_rows(Input(Path("a.txt")), [Side("words")], Reading(), keep_all=True)
+    found = read_rows(Input(Path("a.txt")), [Side(WORDS)], Reading(), keep_all=True)
     assert list(found) == [("the dog runs",), ("",), ("the cat sits",)]
 
 
 def test_a_text_file_in_an_archive_is_a_document():
     Path("a.tar").write_bytes(tar({"a.txt": b"a\n\na\n"}))
     config = load_config("tiny", ["task=language_modeling", "data.train.0.path=a.tar"])
-    assert [text for text, _ in training_corpora(config.data)[0].rows()] == ["a\n\na\n"]
+    assert [text for text, _ in training_corpora(config.resolved_data)[0].rows()] == ["a\n\na\n"]
 
 
 def test_texts_in_the_place_of_labels_are_refused():
@@ -151,7 +152,7 @@ def test_texts_in_the_place_of_labels_are_refused():
 
 def test_a_tokenizer_from_another_task_keeps_a_language_models_spaces(small):
     tokenizer = (
-        task_of(DataConfig(task="language_modeling"))
+        task_of(DataSpec(task="language_modeling"))
         .with_vocabulary(small.parent / "data/tokenizer.model", [], 9)
         .tokenizer
     )
@@ -169,11 +170,11 @@ def test_a_label_that_training_lacks_is_refused_before_training_and_after():
 
 def prepared(task, *settings):
     config = load_config(write_task(".", task), settings)
-    manifest = prepare(config.data, config.data_dir)
-    task = task_of(config.data).with_vocabulary(
+    manifest = prepare(config.resolved_data, config.data_dir)
+    task = task_of(config.resolved_data).with_vocabulary(
         config.data_dir / "tokenizer.model", manifest.labels, config.data.max_length
     )
-    return task, Order.of(config).windows(0)
+    return task, Order(config.data_dir, config.seed, config.resolved_data).windows(0)
 
 
 def split(side):

@@ -15,7 +15,7 @@ from support.toy import inference, random_model
 from support.toy_tasks import write_task
 
 from manyheads import Predictor, Translator
-from manyheads.config.schema import DataConfig
+from manyheads.config.resolved import DataSpec
 from manyheads.data.corpora.columns import alternatives
 from manyheads.data.corpora.corpus import training_corpora
 from manyheads.data.examples import Examples
@@ -143,7 +143,7 @@ def test_a_pair_has_transformers_tokens_and_types(imported, family):
 )
 def test_files_as_people_save_them(task, name, content, rows):
     Path(name).write_bytes(content.encode())
-    (corpus,) = training_corpora(DataConfig.model_validate({"task": task, "train": [{"path": name}]}))
+    (corpus,) = training_corpora(DataSpec.model_validate({"task": task, "train": [{"path": name}]}))
     assert [(given, *alternatives(right)) for given, right in corpus.rows()] == rows
 
 

@@ -45,15 +45,19 @@ def test_the_engine_follows_a_plain_torch_loop_around_the_reference_model(small)
     manyheads("train", small, *overrides)
     config = load_config(small, overrides)
     weights = {}
-    for name, parameter in Transformer(config.model, 607).named_parameters():
+    for name, parameter in Transformer(config.resolved_model(), 607).named_parameters():
         shape = parameter.placement.shape
         values = initial_values(config.seed, name, parameter.placement, 0, math.prod(shape))
         weights[name] = torch.from_numpy(values).double().view(shape).requires_grad_()
     groups = [{"params": [values], "weight_decay": 0.1 * (values.dim() > 1)} for values in weights.values()]
     adam = torch.optim.AdamW(groups, betas=(0.9, 0.98), eps=1e-9)
-    for number, step in enumerate(islice(training_steps(Order.of(config), 0, 200, 200, 0, 1), 4), 1):
+    for number, step in enumerate(
+        islice(training_steps(Order(config.data_dir, config.seed, config.resolved_data), 0, 200, 200, 0, 1), 4), 1
+    ):
         pairs = as_pairs(step.micro_batches[0].examples)
-        loss = reference.summed_loss(weights, config.model, pairs, 0.1) / sum(len(target) + 1 for _, target in pairs)
+        loss = reference.summed_loss(weights, config.resolved_model(), pairs, 0.1) / sum(
+            len(target) + 1 for _, target in pairs
+        )
         adam.zero_grad()
         loss.backward()
         norm = torch.nn.utils.clip_grad_norm_(weights.values(), 0.9)
@@ -70,7 +74,9 @@ def test_the_engine_follows_a_plain_torch_loop_around_the_reference_model(small)
     pairs = list(
         zip(*(tokenizer.encode(list(read_lines(small.parent / f"valid.{lang}"))) for lang in ("en", "de")), strict=True)
     )
-    loss = reference.summed_loss(weights, config.model, pairs, 0).item() / sum(len(target) + 1 for _, target in pairs)
+    loss = reference.summed_loss(weights, config.resolved_model(), pairs, 0).item() / sum(
+        len(target) + 1 for _, target in pairs
+    )
     assert metric(RUN, "valid/loss")[4] == pytest.approx(loss, rel=1e-5)
     assert metric(RUN, "valid/perplexity")[4] == pytest.approx(math.exp(loss), rel=1e-4)
 

@@ -94,7 +94,7 @@ def test_a_layout_logs_what_one_process_logs_and_the_references_attention(small,
         [next(read_lines(small.parent / f"valid.{s}")) for s in ("en", "de")]
     )
     weights = {name: torch.from_numpy(values) for name, values in tensors(checkpoints(RUN)[-1]).items()}
-    reference.logits(weights, config.model, *pair, seen)
+    reference.logits(weights, config.resolved_model(), *pair, seen)
     for number, name in enumerate(
         ["encoder.1.self_attention", "decoder.1.self_attention", "decoder.1.cross_attention"], 3
     ):

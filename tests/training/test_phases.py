@@ -23,7 +23,7 @@ from support.toy import as_pairs
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from manyheads.config.loading import load_config
-from manyheads.config.schema import Phase
+from manyheads.config.phases import Phase
 
 SHORT = layout("train.steps=9 train.checkpoint_every=4 train.valid_beam=0")
 CLEAN = "[{source: clean.en, target: clean.de}]"

@@ -8,7 +8,7 @@ import sacrebleu
 from support.harness import layout, manyheads, metric, pairs_in, refused, stored_pairs
 
 from manyheads import Translator
-from manyheads.config.schema import DataConfig
+from manyheads.config.resolved import DataSpec
 from manyheads.data.manifest import quotas
 
 BOTH = [f"data.{key}.direction=both" for key in ("train.0", "valid", "test.held-out")]
@@ -55,5 +55,5 @@ def test_pairs_that_are_held_out_are_scored_by_their_languages_and_leave_both_di
 def test_temperature_over_pairs_keeps_the_shares_within_a_pair():
     train = [{"path": "a", "target_lang": lang} for lang in ("de", "de", "fr")]
     sizes = [7500, 2500, 100]
-    assert quotas(DataConfig(source_lang="en", train=train), sizes) == sizes
-    assert quotas(DataConfig(source_lang="en", train=train, pair_temperature=2), sizes) == [7500, 2500, 1000]
+    assert quotas(DataSpec(source_lang="en", train=train), sizes) == sizes
+    assert quotas(DataSpec(source_lang="en", train=train, pair_temperature=2), sizes) == [7500, 2500, 1000]

@@ -12,8 +12,8 @@ from support.gpu import GPU, LARGE, RUN, on_ranks
 from support.harness import assert_same_state, layout, manyheads
 from support.toy import LARGE_OPTIONS, random_model, random_pairs
 
+from manyheads.config.decode import DecodeConfig
 from manyheads.config.loading import load_config
-from manyheads.config.schema import DecodeConfig
 from manyheads.data.examples import Sentences
 from manyheads.data.tokenizers.base import EOS
 from manyheads.decoding.beam import beam_search
@@ -26,7 +26,7 @@ from manyheads.model.aux_losses import RunningSums
 from manyheads.model.inference import Decoding, Inference
 from manyheads.model.replayed_steps import DecodingGraphs
 from manyheads.parallel.deepspeed import settings
-from manyheads.parallel.parameters import ALONE
+from manyheads.parallel.group import ALONE
 from manyheads.ranks.layout import Layout
 from manyheads.ranks.local_ranks import start_local_ranks
 from manyheads.training import captured_passes

@@ -21,7 +21,7 @@ from manyheads.backends.choice import choose_backend
 from manyheads.backends.cuda import Nccl
 from manyheads.backends.exchange import Exchange, done
 from manyheads.config.loading import load_config
-from manyheads.config.schema import ModelConfig
+from manyheads.config.resolved import ModelSpec
 from manyheads.data.loader import reader_rotation
 from manyheads.errors import RankCrashed
 from manyheads.model.attention.sdpa import AttentionBuilder
@@ -164,7 +164,8 @@ def test_a_rank_of_1024_sends_what_the_planner_charges(small, text, rank):
 def test_zero_1_sends_six_bytes_a_parameter_once_and_beside_the_backward_pass(small):
     sent, overlapped = assert_sends_as_planned(small, "zero=1", 700)
     count = sum(
-        parameter.numel() for parameter in Transformer(load_config(small, layout(WIDE)).model, 607).parameters()
+        parameter.numel()
+        for parameter in Transformer(load_config(small, layout(WIDE)).resolved_model(), 607).parameters()
     )
     assert sum(size for *_, size in sent) <= 6 * 1.01 * count  # but for the padding of buckets to 1,024 shards
     early, late = (
@@ -184,7 +185,7 @@ def compile_for_an_h100(options, recomputes):
     backend.start_compiling()
     assert graphs, "nothing compiles"
     torch._dynamo.config.suppress_errors = False
-    config = ModelConfig(encoder_layers=1, decoder_layers=1, d_model=1024, d_ff=4096, heads=16, **options)
+    config = ModelSpec(encoder_layers=1, decoder_layers=1, d_model=1024, d_ff=4096, heads=16, **options)
     model = materialize(Transformer(config, 500, backend=backend), backend.device, torch.bfloat16)
     for layer in model.blocks():
         layer.compiles, layer.recomputes = True, recomputes
@@ -222,9 +223,9 @@ def with_a_mistake(small, text):
 
 
 def test_a_collective_of_a_host_tensor_is_caught(small, monkeypatch):
-    agree = loop._agree
+    agree = loop.agree
     monkeypatch.setattr(
-        loop, "_agree", lambda trainer, *rest: (trainer.grid.world.sum_(torch.ones(1)), agree(trainer, *rest))[1]
+        loop, "agree", lambda trainer, *rest: (trainer.grid.world.sum_(torch.ones(1)), agree(trainer, *rest))[1]
     )
     assert "NCCL's all_reduce got a tensor on cpu" in Command("train", small, *EAGER, "parallel.data=2").finish().err
 
