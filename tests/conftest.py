@@ -12,6 +12,9 @@ gc.disable()  # until the tests are collected: imports make many objects and lit
 
 # One thread: a pool of them would not survive the forks that start commands and ranks.
 os.environ["OMP_NUM_THREADS"] = "1"
+# Tests start more ranks than there are cores. Under this policy a thread of gloo's that wakes does not push aside the
+# sender whose lock it would then spin on.
+os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 GPU = os.environ.get("MANYHEADS_TEST_GPU")  # real or pretend
 if GPU == "pretend":
     importlib.import_module("support.pretend_gpu").install()

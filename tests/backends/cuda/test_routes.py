@@ -165,3 +165,10 @@ def time_products(grid):
 
 def test_the_real_clocks_run_the_work_once_more_than_they_time_it():
     assert start_local_ranks(time_products, Layout(), 480) == (True, 8)
+
+
+def test_an_encoder_alone_keeps_its_compiled_layers(prepared_task):
+    """Its labels are no tokens, so the mask of real target tokens does not apply to them."""
+    log, routes = train(prepared_task("classification"), *layout("train.compile=true model.encoder_layers=1"))
+    assert not turned_off(log)
+    assert "layers" in routes
