@@ -3,6 +3,7 @@
 from manyheads.config.choice import CallbackChoice, SeamChoice
 from manyheads.config.schema import Config
 from manyheads.config.seams import CALLBACKS
+from manyheads.errors import UserError
 
 
 def check_parts(config: Config) -> None:
@@ -13,7 +14,7 @@ def check_parts(config: Config) -> None:
     check_model_parts(config)
     metrics = config.score.metrics_beside(config.task.cls.metrics)
     for choice in (config.train.loss, config.data.vocab_type, *metrics, *callback_choices(config)):
-        choice.check(config)
+        _ask(choice, config)
 
 
 def check_model_parts(config: Config) -> None:
@@ -22,7 +23,15 @@ def check_model_parts(config: Config) -> None:
     for layer in config.model.layers:
         choices += [layer.kind, layer.attention, layer.feed_forward]
     for choice in dict.fromkeys(choices):
+        _ask(choice, config)
+
+
+def _ask(choice: SeamChoice, config: Config) -> None:
+    """Run a class's check. A ValueError counts as a refusal, as it does for a task."""
+    try:
         choice.check(config)
+    except ValueError as error:
+        raise UserError(f"{choice.seam.key}={choice}: {error}") from None
 
 
 def callback_choices(config: Config) -> list[CallbackChoice]:

@@ -1,11 +1,14 @@
 """The `model` section of a config. The defaults are the paper's base model."""
 
+from collections.abc import Callable
 from functools import cache
 from typing import Annotated, Any, Literal, NamedTuple, Self
 
 from pydantic import (
     Field,
     PositiveFloat,
+    ValidationError,
+    field_validator,
     model_validator,
 )
 
@@ -26,6 +29,7 @@ from manyheads.config.section import (
     Section,
     Width,
 )
+from manyheads.wording import shortened
 
 
 class LoraConfig(Section):
@@ -219,6 +223,18 @@ class ModelConfig(Section):
         """Whether the self-attention of any layer is limited to a window."""
         return self.window is not None and any(layer.window for layer in self.layers)
 
+    @field_validator("window", mode="wrap")
+    @classmethod
+    def _is_a_window_or_a_list(cls, given: Any, validate: Callable[[Any], Any]) -> Any:
+        """Explain a wrong value once, and not for each form that it could have had."""
+        try:
+            return validate(given)
+        except ValidationError:
+            raise ValueError(
+                f"model.window={shortened(str(given))} must be a number from 1 to the limit of {limits.MOST_WIDTH:,}, "
+                "or a list of those and null, such as [64, null]"
+            ) from None
+
     @model_validator(mode="before")
     @classmethod
     def _without_the_count_of_labels(cls, values: Any) -> Any:
@@ -246,8 +262,10 @@ class ModelConfig(Section):
             raise ValueError(f"model.sinusoids={self.sinusoids} needs model.positions=sinusoidal")
         if self.token_types and self.positions.name != "learned":
             raise ValueError("model.token_types needs model.positions=learned")
-        if (self.global_tokens or self.random_blocks) and not self.window:
+        if (self.global_tokens or self.random_blocks) and not self.has_windows:
             raise ValueError("model.global_tokens and model.random_blocks add to a window: also set model.window")
+        if isinstance(self.window, tuple) and any(self.window) and not self.has_windows:
+            raise ValueError("no stack is deep enough to reach a window of model.window: shorten the list")
         if self.feed_forward.name == "experts":
             raise ValueError("model.experts and model.expert_every choose the layers with experts: set those")
         if not self.experts and (self.experts_per_token > 1 or self.shared_experts or self.expert_dropout):

@@ -108,8 +108,8 @@ def _read_secrets(folder: Path) -> dict[str, str]:
 
 def _hidden(slot: Slot, text: str) -> str:
     """Return the text as anyone may see it: an address without its credentials, and a token not at all."""
-    if not slot.policy.is_secret:
-        return text
+    if not slot.policy.is_secret:  # the setting of a user's class has no policy, and may be an address too
+        return without_secrets(text) if is_address(text) else text
     return HIDDEN if _SECRET_NAME.search(slot.key) else without_secrets(text)
 
 

@@ -20,6 +20,7 @@ from manyheads.errors import UserError
 LABEL_WEIGHTS = "label_weights"  # the name of an array that says how much each label counts
 GROUP = "group"  # the name of an array that `Examples.ungrouped` adds
 _PARTS = "_parts"  # ends the name of an array that has the lengths of a group's members in another array
+GROUP_SIZES = f"target{_PARTS}"  # the name of an array that only grouped examples have
 _LONG_SENTENCE = 256
 _PLAIN = Frame()
 
@@ -80,7 +81,7 @@ class Examples:
     def __post_init__(self) -> None:
         weights = self.further.get(LABEL_WEIGHTS)
         if weights and not np.array_equal(weights.lengths, self.target.lengths):
-            raise UserError(f"{LABEL_WEIGHTS} must have one value for each label, which subword dropout would change")
+            raise UserError(f"{LABEL_WEIGHTS} must have one value for each label")
 
     @classmethod
     def from_arrays(cls, arrays: Mapping[str, Sentences]) -> Self:
@@ -203,7 +204,7 @@ class Examples:
 
     def ungrouped(self) -> "Examples":
         """Return the members of each group as examples again. The array `group` numbers their groups from 0."""
-        if "target" + _PARTS not in self.further:
+        if GROUP_SIZES not in self.further:
             return self
         arrays = {}
         for name, array in self.arrays.items():
@@ -211,7 +212,7 @@ class Examples:
                 arrays[name] = Sentences(array.tokens, self.further[name + _PARTS].tokens)
                 if arrays[name].lengths.sum() != len(array.tokens):
                     raise UserError("the examples of a group must keep their lengths: set data.subword_dropout=0")
-        numbers = np.repeat(np.arange(len(self)), self.further["target" + _PARTS].lengths)
+        numbers = np.repeat(np.arange(len(self)), self.further[GROUP_SIZES].lengths)
         return Examples.from_arrays(arrays | {GROUP: Sentences(numbers, np.ones_like(numbers))})
 
 

@@ -1,6 +1,7 @@
 """WebDataset shards whose samples are blocks of examples, each of which can be read and checked alone."""
 
 import io
+import re
 import zlib
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -51,8 +52,8 @@ def _as_stored(block: Examples, token_type: np.dtype) -> dict[str, np.ndarray]:
     """Return the members of a block's sample. `lengths` has a column for each array, the further ones by name."""
     arrays = block.arrays
     for name in block.further:
-        if name == "lengths" or not name.isidentifier():
-            raise UserError(f"an example's array cannot be named {name!r}: use letters, digits and underscores")
+        if name == "lengths" or not re.fullmatch(r"[\w -]+", name):
+            raise UserError(f"an example's array cannot be named {name!r}: use letters, digits, spaces, - and _")
     names = ["source", "target", *sorted(block.further)]
     stored = {"lengths": np.stack([arrays[name].lengths for name in names], axis=1).astype(np.uint32)}
     stored |= {name: arrays[name].tokens.astype(token_type) for name in ("source", "target")}

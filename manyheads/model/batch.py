@@ -126,6 +126,7 @@ class Batch:
     loss: Callable[[Output], Tensor]
     loss_share: Tensor | float  # the factor that makes what `loss` returns a part of the step's mean
     sums: RunningSums
+    mean_label_weight: float = 1.0  # over the whole step
 
     @classmethod
     def of(
@@ -157,7 +158,8 @@ class Batch:
             cross_sdpa=between(1, 0, False) if encodes and decodes else None,
             pooling=None if decodes else Pooling.of(examples, backend.device, model.pooling),
             loss=loss,
-            loss_share=example_share if is_by_example else target_share,
+            loss_share=example_share if is_by_example else target_share / step.mean_label_weight,
+            mean_label_weight=step.mean_label_weight,
             sums=sums,
         )
 
@@ -177,7 +179,7 @@ def shifted_right(labels: Sentences, model: ModelConfig) -> Sentences:
 
 def shares_of(micro: MicroBatch, step: StepCounts) -> list[float]:
     """Return the weight of one source token, of one label and of one example, in a mean over the step."""
-    return [0.0 if micro.is_dummy else 1 / (count or 1) for count in step]
+    return [0.0 if micro.is_dummy else 1 / (count or 1) for count in (step.source_tokens, step.labels, step.examples)]
 
 
 def dummy_examples(model: ModelConfig, lengths: Sequence[tuple[int, int]]) -> Examples:

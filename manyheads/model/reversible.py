@@ -51,7 +51,7 @@ class ReversibleLayer(Layer):
             cross_sdpa, memory = source or (None, None)
             learning = (parameter for parameter in self.parameters() if parameter.requires_grad)
             arguments = (self, replace(tokens, aux_losses=aux_losses), sdpa, cross_sdpa)
-            x, *totals = _Reversed.apply(arguments, x, memory, tokens.bias, *learning)
+            x, *totals = _Reversed.apply(arguments, x, memory, tokens.bias, tokens.rotation, *learning)
             aux_losses = [aux_loss._replace(total=total) for aux_loss, total in zip(aux_losses, totals, strict=True)]
             x = self.with_aux_losses(x, tokens, aux_losses)
         return x.unflatten(1, (2, -1)).mean(1) if self.spec.is_last else x
@@ -90,8 +90,12 @@ class _Reversed(torch.autograd.Function):
         layer, tokens, sdpa, cross_sdpa = ctx.arguments
         remaining_aux_grads = list(aux_grads)
         memory, bias = (x if x is None else x.detach().requires_grad_() for x in (ctx.memory, tokens.bias))
-        inputs = [memory, bias, *(parameter for parameter in layer.parameters() if parameter.requires_grad)]
-        wanted = [tensor for tensor in inputs if tensor is not None]
+        rotation = tokens.rotation
+        if rotation is not None:
+            rotation = rotation.detach().requires_grad_(rotation.requires_grad)
+        tokens = replace(tokens, bias=bias, rotation=rotation)
+        inputs = [memory, bias, rotation, *(parameter for parameter in layer.parameters() if parameter.requires_grad)]
+        wanted = [tensor for tensor in inputs if tensor is not None and tensor.requires_grad]
         grad_by_id: dict[int, Tensor] = {}
         a, b = tokens.shared.pop().chunk(2, 1)
         grad_a, grad_b = grad.chunk(2, 1)
@@ -99,9 +103,7 @@ class _Reversed(torch.autograd.Function):
             aux_losses: list[AuxLoss] = []
             with torch.enable_grad():
                 sublayer_input = a.detach().requires_grad_()
-                y = layer.term(
-                    kind, sublayer_input, replace(tokens, aux_losses=aux_losses, bias=bias), sdpa, (cross_sdpa, memory)
-                )
+                y = layer.term(kind, sublayer_input, replace(tokens, aux_losses=aux_losses), sdpa, (cross_sdpa, memory))
             pairs = [(y, grad_b.to(y.dtype))]  # each output with its gradient
             pairs += [(aux_loss.total, remaining_aux_grads.pop()) for aux_loss in reversed(aux_losses)]
             outputs, gradients = zip(*(pair for pair in pairs if pair[0].requires_grad), strict=True)

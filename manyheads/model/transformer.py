@@ -30,7 +30,7 @@ from manyheads.model.static_batch import StaticBatch
 from manyheads.model.structure import SIDES, Stage, parts_of
 from manyheads.model.transforms import TRANSFORMS
 from manyheads.parallel.group import ALONE, Group
-from manyheads.parallel.parameters import outline_of
+from manyheads.parallel.parameters import marked, outline_of, placement_of
 from manyheads.parallel.sequence import shard_of, whole_of
 from manyheads.parallel.tensor import Matrix, VocabParallelEmbedding, look_up
 
@@ -97,7 +97,11 @@ class Transformer(nn.Module):
         """Build the position encoding of this name, which begins with the side that it serves."""
         side = name.partition("_")[0]
         choice = self.config.position_encodings[name.removeprefix(side)]
-        return outline_of(f"positions.{name}", partial(choice.build, PositionSite(side, self.config, group)))
+        encoding = outline_of(f"positions.{name}", partial(choice.build, PositionSite(side, self.config, group)))
+        if encoding.acts_on != "embeddings":  # then each tensor rank applies it to its own heads
+            for parameter in encoding.parameters():
+                marked(parameter, has_partial_gradient=placement_of(parameter).is_ordinary)
+        return encoding
 
     def recompute(self, numbers: Collection[int]) -> None:
         """Have the layers of these numbers run again in the backward pass, in place of keeping their activations."""
@@ -249,7 +253,9 @@ def _share_of_loss(batch: Batch, vocabulary: VocabParallelEmbedding, x: Tensor) 
     """Return the micro-batch's share of the step's loss, from the last stack's output `x` [labels, d_model]."""
     aux_losses: list[AuxLoss] = []
     is_real = None if batch.pooling else batch.target.is_real  # an encoder's labels are no tokens, and never padding
-    output = Output(x, batch.labels, vocabulary, batch.examples, aux_losses=aux_losses, is_real=is_real)
+    output = Output(
+        x, batch.labels, vocabulary, batch.examples, batch.mean_label_weight, aux_losses=aux_losses, is_real=is_real
+    )
     total = batch.loss(output)
     if total.ndim:
         raise UserError(f"a loss must return one number, its sum over the labels, and this has {list(total.shape)}")

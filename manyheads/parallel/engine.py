@@ -304,11 +304,15 @@ class Engine:
 
 
 def _hook_gradient(parameter: nn.Parameter, tensor: Group) -> None:
-    """Have a parameter's gradient lose its fixed rows, and an ordinary one's be averaged over the tensor group."""
+    """Have a parameter's gradient lose its fixed rows, and an ordinary one's be the same on every tensor rank."""
     placement = placement_of(parameter)
     if placement.fixed_rows:
         parameter.register_hook(partial(_without_rows, placement.fixed_rows))
-    if placement.is_ordinary and tensor.size > 1:  # as `with_one_gradient` does for its input
+    if tensor.size == 1:
+        return
+    if placement.has_partial_gradient:
+        parameter.register_hook(lambda gradient: tensor.sum_(gradient.clone(memory_format=torch.contiguous_format)))
+    elif placement.is_ordinary:  # as `with_one_gradient` does for its input
         parameter.register_hook(lambda gradient: tensor.sum_((gradient / tensor.size).contiguous()))
 
 

@@ -56,6 +56,7 @@ class Placement:
     can_split: bool = False
     is_frozen: bool = False
     is_expert: bool = False  # its first axis is a layer's experts
+    has_partial_gradient: bool = False  # it is whole on each tensor rank, which uses it for its own heads only
     fixed_rows: int = 0  # at the start of this tensor rank's part, which get no gradient
 
     @property

@@ -33,6 +33,8 @@ class Distillation(Loss):
     The last stage runs the whole teacher, under the same tensor split.
     """
 
+    takes_label_weights = False
+
     class Settings(Section):
         """The keys of `train.loss` for distillation."""
 

@@ -8,6 +8,7 @@ from manyheads.config.data import DataConfig
 from manyheads.config.schema import Config
 from manyheads.data.corpora.corpus import Corpus
 from manyheads.data.corpora.languages import code_for
+from manyheads.data.examples import GROUP_SIZES, LABEL_WEIGHTS
 from manyheads.errors import UserError
 from manyheads.model.description import describe
 from manyheads.optim.update_rule import is_frozen
@@ -118,3 +119,16 @@ def _check_parts(key: str, parts: Iterable[str], names: Collection[str]) -> None
                 f"{key}: no parameter is named {part}. This run's model has {known}, "
                 "and names within them such as encoder.0 or *.feed_forward"
             )
+
+
+def check_further_arrays(config: Config, names: Collection[str]) -> None:
+    """Refuse the settings that would part label weights from their labels, or groups from their lengths."""
+    has_weights = LABEL_WEIGHTS in names
+    if has_weights or GROUP_SIZES in names:
+        for key in ("subword_dropout", "both_directions"):
+            if getattr(config.data, key):
+                raise UserError(
+                    f"data.{key} changes the examples' lengths, so it cannot go with label weights or groups"
+                )
+    if has_weights and not config.train.loss.cls.takes_label_weights:
+        raise UserError(f"train.loss={config.train.loss} does not take the label weights of task={config.task}")

@@ -34,6 +34,7 @@ from manyheads.workers import ONE_WORKER, Workers
 from manyheads.workflow.model_work import check_models_are_the_same, do_pending
 from manyheads.workflow.settings import (
     check_freeze,
+    check_further_arrays,
     check_groups,
     check_languages,
     check_tags,
@@ -114,6 +115,8 @@ def prepare_data(config: Config, workers: Workers = ONE_WORKER) -> Manifest:
             prepare(data, phase.data_dir, config.data_dir / TOKENIZER_FILE, workers=workers)
     if config.phases:
         workers.once(partial(_check_sizes_of_phases, coming))
+    for phase in coming:
+        check_further_arrays(phase, manifest.further_arrays)
     workers.once(partial(check_same_data, config))
     return manifest
 

@@ -13,6 +13,7 @@ from manyheads.config.run_record import public_values
 from manyheads.config.schema import Config
 from manyheads.config.support import ANY, unsupported_keys
 from manyheads.config.walking import slot_at
+from manyheads.errors import UserError
 
 pytestmark = pytest.mark.quick
 
@@ -86,3 +87,20 @@ def test_a_key_that_is_not_listed_as_supported_must_have_its_default():
     model = ModelSpec(qk_norm=True, d_ff=8, dropout=0.3)
     assert unsupported_keys(model, {"d_ff": ANY}) == ["model.qk_norm=true (it takes false)"]
     assert unsupported_keys(model, {"d_ff": ANY, "qk_norm": [True]}) == []
+
+
+def test_an_address_loses_its_password_under_any_key():
+    assert "hunter2" not in str(public_values(load_config("base", ["model.origin=https://me:hunter2@example.org/a"])))
+
+
+@pytest.mark.parametrize(
+    ("overrides", "words"),
+    [
+        (["model.window=[4,0]"], "or a list of those and null"),
+        (["model.window=[null]", "model.global_tokens=2"], "also set model.window"),
+        (["model.window=[null,null,null,null,null,null,4]"], "no stack is deep enough"),
+    ],
+)
+def test_windows_that_cannot_be_meant_are_refused(overrides, words):
+    with pytest.raises(UserError, match=words):
+        load_config("base", overrides)

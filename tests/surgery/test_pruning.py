@@ -76,7 +76,7 @@ def test_prune_gives_up_the_layer_that_costs_least_and_the_model_is_fine_tuned(s
     said = manyheads("prune", trained, small, "--encoder-layers=1", "--examples=50", "--output=pruned").out
     other = Translator(trained, precision="fp32")
     stages = other._ensemble.models[0].model.stages
-    stages[0] = stages[0]._replace(encoder=["1" if "encoder layers 0;" in said else "0"])
+    stages[0] = stages[0]._replace(encoder=[stages[0].encoder[1 if "encoder layers 0;" in said else 0]])
     assert loss(trained) < loss("pruned") < -sum(each.log_probability for each in other.score(pairs))
     manyheads("train", small, "train.init_from=pruned", "train.steps=10", "train.valid_beam=0", "data.dir=data")
     assert loss("runs/small") < loss("pruned")

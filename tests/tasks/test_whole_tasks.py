@@ -176,13 +176,12 @@ def test_word_positions_count_words_on_both_sides_and_decoding_counts_as_trainin
     loaded = load_trained([ModelFolder.find(learnt("parsing"))], Grid(), "fp32")
     (inference,), row = loaded.ensemble.models, ("the xyz sees", "(S (NP DT NN ) X )")
     examples = loaded.task.encode([row, row])
-    batch, counter = Batch.of(MicroBatch(examples), inference.attention), inference.model.word_positions
+    batch = Batch.of(MicroBatch(examples), inference.attention)
     sizes = [len(ids) for ids in loaded.task.by_word([row[0].split()])[0]]
-    assert counter.count("source", batch.source.ids, batch.source.positions).tolist() == 2 * [
-        *np.repeat([0, 1, 2], sizes),
-        3,
-    ]
-    assert counter.count("target", batch.target.ids, batch.target.positions).tolist() == 2 * [0, 0, 0, 1, 2, 2, 3, 3]
+    words = {"source": [*np.repeat([0, 1, 2], sizes), 3], "target": [0, 0, 0, 1, 2, 2, 3, 3]}
+    for side, expected in words.items():
+        encoding = inference.model.positions[f"{side}_words"]
+        assert torch.equal(encoding(getattr(batch, side), None), encoding.sinusoids.table[2 * expected])
     decoding = Decoding(inference, examples.source.between(0, 1))
     stepwise = torch.cat([decoding.step(token[None], torch.tensor([0])) for token in batch.target.ids[:8]])
     torch.testing.assert_close(stepwise, inference.log_probabilities(batch)[:8], atol=1e-4, rtol=0)

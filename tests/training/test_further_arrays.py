@@ -10,6 +10,7 @@ from support.harness import assert_follows, layout, manyheads, metric, pairs_in,
 
 import manyheads as package
 from manyheads.data import shards
+from manyheads.data.loader.stream import MicroBatch
 from manyheads.data.manifest import Manifest
 
 WEIGHTED = ("task=examples.weighted_sequences:WeightedTranslation", "data.train=[{path: weighted.csv}]")
@@ -41,6 +42,30 @@ class Preferring(package.TranslationTask):
     def completed(cls, made_up):
         halves = made_up.take(np.arange(max(len(made_up) // 2, 1)).repeat(2))
         return halves.grouped([2] * (len(halves) // 2))
+
+
+class BySequence(package.Loss):
+    def __call__(self, output):
+        return -output.sequence_log_probabilities().sum()
+
+
+class Tenths(package.TranslationTask):
+    defaults = {"train": {"loss": f"{__name__}:BySequence"}}
+
+    def for_training(self, pairs, prefix, report):
+        examples = super().for_training(pairs, prefix, report)
+        weights = package.Sentences.from_numbers([[0.1] * length for length in examples.target.lengths])
+        return examples.with_arrays(label_weights=weights)
+
+
+class Scored(package.TranslationTask):
+    training_columns = ("QE Score",)
+
+
+class AddsOne(package.Dense):
+    def forward(self, x, tokens):
+        tokens.add_loss("one", x.new_ones(len(x)))
+        return super().forward(x, tokens)
 
 
 def write_weighted(weight_of):
@@ -97,4 +122,32 @@ def test_a_group_stays_in_one_micro_batch_on_any_layout(project):
     manyheads("train", *settings, "run_dir=one")
     manyheads("train", *settings, "run_dir=split", *layout("data=2 pipeline=2 train.micro_batch_tokens=60"))
     assert_follows(Path("split"), Path("one"))
-    assert "must keep their lengths" in refused("train", *settings, "data.subword_dropout=0.5")
+    for key in ("data.subword_dropout", "data.both_directions"):
+        assert f"{key} changes the examples' lengths" in refused("prepare", *settings, f"{key}=0.5")
+    assert "does not take the label weights" in refused("prepare", *settings, "train.loss=r_drop")
+
+
+def test_label_weights_change_neither_a_layers_mean_nor_the_perplexity(project):
+    """Every label weighs a tenth, so each mean must be what it is without weights."""
+    settings = (project, f"model.feed_forward={__name__}:AddsOne", *layout("train.steps=2 train.validate_every=0"))
+    manyheads("train", *settings, "train.label_smoothing=0", "run_dir=plain")
+    manyheads("train", *settings, f"task={__name__}:Tenths", "data.dir=tenths", "run_dir=weighted")
+    assert metric(Path("weighted"), "one/decoder.00") == pytest.approx({1: 1, 2: 1})
+    for tag in ("train/loss", "train/perplexity", "train/grad_norm"):
+        assert metric(Path("weighted"), tag) == pytest.approx(metric(Path("plain"), tag), rel=1e-4)
+
+
+def test_a_copy_follows_each_member_of_a_group():
+    group = package.Examples.from_ids([[5], [6, 6]], [[7], [8, 8]]).grouped([2])
+    examples = MicroBatch(group).as_sequences(copies=2).examples
+    assert examples.target.lengths.tolist() == [2, 2, 3, 3]
+
+
+def test_a_heading_is_found_in_any_case_and_a_weight_makes_no_pair_another(project):
+    rows = [(*pair, weight) for pair in pairs_in("train") for weight in (1, 2)]
+    with Path("weighted.csv").open("w", newline="") as file:
+        csv.writer(file).writerows([("en", "de", "qe score"), *rows])
+    said = manyheads("prepare", project, WEIGHTED[1], f"task={__name__}:Scored").err
+    assert "200 that came before" in said
+    assert Manifest.of(Path("data")).further_arrays == ["QE Score"]
+    assert "cannot find en and de and weight" in refused("prepare", project, *WEIGHTED, "data.dir=other")

@@ -172,7 +172,7 @@ def test_mistakes_are_named(tuning, imported, small):
     command = (*tuning[0], "run_dir=run")
     assert "no projection is named q_proj" in refused(*command, "train.lora.targets=q_proj")
     assert "needs train.init_from" in refused("train", small, "train.lora.rank=2")
-    assert "set train.lora" in refused("train", small, "model.lora.rank=2")
+    assert "did you mean train.lora" in refused("train", small, "model.lora.rank=2")
     assert "has no adapters" in refused("export", imported("bart")[1], "--format=peft", "--output=out")
 
 

@@ -83,7 +83,7 @@ class FusedCpuBackend(CpuBackend):
         return _Gated.apply(x, kind)
 
     def rotate(self, x: Tensor, sinusoids: Tensor) -> Tensor:
-        if x.dtype not in SUFFIXES:
+        if x.dtype not in SUFFIXES or sinusoids.requires_grad:  # the kernel gives the angles no gradient
             return super().rotate(x, sinusoids)
         return _Rotation.apply(x, sinusoids)
 

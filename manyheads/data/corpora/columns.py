@@ -87,7 +87,7 @@ class Side(NamedTuple):
             return 1 if f".{column}." in f".{name}." else 0
         if not self.role.has_language:
             name = name.replace(" ", "_")
-            if name == self.role.name:
+            if name == self.role.name.casefold().replace(" ", "_"):
                 return 2
             return 1 if name in self.role.headings else 0
         return self._fit_with_language(name)

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import islice
+from itertools import chain, islice, repeat
 from pathlib import Path
 from typing import Any
 
@@ -152,12 +152,12 @@ class Corpus:
     def _sides(self, entry: OneFile | PairedFiles) -> list[Side]:
         """Return the columns to look for: the task's, and then any further references or columns of numbers."""
         roles = self.task.columns()
-        if self._number_columns:
-            roles += [Role(name, is_input=False) for name in self._number_columns]
-        elif self.task.target_is_text:
+        if self.task.target_is_text and not self._number_columns:
             roles += [roles[-1]] * (len(entry.columns or entry.files) - len(roles))
-        names = [*(entry.columns or ()), *[None] * len(roles)]
-        return [Side(role, self.languages_as_read[min(number, 1)], names[number]) for number, role in enumerate(roles)]
+        sides = [Side(role, self.languages_as_read[min(number, 1)]) for number, role in enumerate(roles)]
+        sides += [Side(Role(name, is_input=False)) for name in self._number_columns]
+        names = chain(entry.columns or (), repeat(None))
+        return [side._replace(column=name) for side, name in zip(sides, names, strict=False)]
 
     def _checked(self, place: Place, row: Row, labels: frozenset[str] | None) -> Row:
         """Return a row as the task keeps it, with any columns of numbers checked and put after its target."""

@@ -20,24 +20,29 @@ class MicroBatch:
     is_dummy: bool = False  # counts for nothing; keeps a rank with no sentence in step with the others
 
     def as_sequences(self, copies: int = 1) -> "MicroBatch":
-        """Return what the model is given: each example this many times in a row, and each group as its members.
+        """Return what the model is given: each group as its members, and each of those this many times in a row.
 
         An example's copies follow it, so that their offsets do not depend on where the step was cut.
         """
-        examples = self.examples if copies == 1 else self.examples.take(np.arange(len(self.examples)).repeat(copies))
-        return MicroBatch(examples.ungrouped(), copies * self.source_offset, copies * self.target_offset, self.is_dummy)
+        examples = self.examples.ungrouped()
+        if copies > 1:
+            examples = examples.take(np.arange(len(examples)).repeat(copies))
+        return MicroBatch(examples, copies * self.source_offset, copies * self.target_offset, self.is_dummy)
 
 
 class StepCounts(NamedTuple):
     """How much a whole step has, over all ranks. Each sum over a micro-batch is divided by one of these."""
 
-    source_tokens: float
-    labels: float  # each by its weight
-    examples: float
+    source_tokens: int
+    labels: int
+    examples: int
+    mean_label_weight: float = 1.0
 
     def times(self, copies: int) -> "StepCounts":
         """Return the counts of a step that has each example this many times."""
-        return StepCounts(*(copies * count for count in self))
+        return StepCounts(
+            copies * self.source_tokens, copies * self.labels, copies * self.examples, self.mean_label_weight
+        )
 
 
 ONE_OF_EACH = StepCounts(1, 1, 1)  # where sums are wanted, and not means
@@ -72,8 +77,8 @@ def steps_of_ranks(
         position += len(lengths)
         source_tokens, target_tokens = lengths.sum(axis=0).tolist()
         shares = _shares(runs, lengths, micro_batch_tokens, wanted, ranks)
-        labels = sum(float(window.label_totals[indices].sum()) for window, indices in runs)
-        counts = StepCounts(source_tokens, labels, len(lengths))
+        weight = sum(float(window.label_totals[indices].sum()) for window, indices in runs)
+        counts = StepCounts(source_tokens, target_tokens, len(lengths), weight / target_tokens if weight else 1.0)
         yield [StepData(share, counts, target_tokens, position) for share in shares]
 
 

@@ -54,11 +54,12 @@ class ShuffledPairs:
         with ExitStack() as stack:
             files = [stack.enter_context((self._folder / f"bucket-{n}-{writer}").open("wb")) for n in range(count)]
             for number, (corpus, source, target, further) in enumerate(pairs):
-                text = source.encode().translate(_HIDE) + "\t".join(["", target, *further]).encode() + b"\n"
+                text = source.encode().translate(_HIDE) + f"\t{target}".encode()
+                numbers = "".join(f"\t{cell}" for cell in further).encode()  # which make no pair another
                 salt = f"{seed}\t{'' if self._find_duplicates else number}\t{self._prefixes[corpus]}\t".encode()
-                key = hashlib.blake2b(salt + text, digest_size=12).hexdigest()
+                key = hashlib.blake2b(salt + text + b"\n", digest_size=12).hexdigest()
                 bucket = int(key[:8], 16) * count >> 32
-                files[bucket].write(f"{key}\t{corpus:06d}\t".encode() + text)
+                files[bucket].write(f"{key}\t{corpus:06d}\t".encode() + text + numbers + b"\n")
                 sizes[corpus] += 1
         return sizes
 

@@ -46,6 +46,7 @@ class Output(TakesAuxLosses):
     labels: Tensor  # [labels]
     vocabulary: VocabParallelEmbedding
     examples: Examples  # on the host
+    mean_label_weight: float = 1.0  # over the whole step
 
     @property
     def count(self) -> int:
@@ -74,8 +75,8 @@ class Output(TakesAuxLosses):
         """Return the logits [labels, vocabulary], in at least fp32. They take far more memory than `cross_entropy`."""
         logits = all_logits(self.vocabulary, self.states)
         labels = self.labels if self.is_real is None else self.labels.where(self.is_real, -1)
-        right = (logits.argmax(1) == labels).sum()
-        self._measured(F.cross_entropy(logits.detach(), labels, ignore_index=-1, reduction="sum"), right)
+        losses = F.cross_entropy(logits.detach(), labels, ignore_index=-1, reduction="none")
+        self._measured(self._weighted(losses).sum(), self._weighted(logits.argmax(1) == labels).sum())
         return logits
 
     def label_log_probabilities(self) -> Tensor:
@@ -83,20 +84,18 @@ class Output(TakesAuxLosses):
 
         def of_chunk(states: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
             logits = all_logits(self.vocabulary, states)
-            return -F.cross_entropy(logits, labels, reduction="none"), (logits.argmax(1) == labels).sum()
+            return -F.cross_entropy(logits, labels, reduction="none"), logits.argmax(1) == labels
 
         chunks = zip(self.states.split(LOSS_CHUNK_TOKENS), self.labels.split(LOSS_CHUNK_TOKENS), strict=True)
         results = [checkpoint(of_chunk, *chunk, use_reentrant=False, preserve_rng_state=False) for chunk in chunks]
         values = torch.cat([of_labels for of_labels, _ in results])
-        self._measured(-values.detach().sum(), torch.stack([right for _, right in results]).sum())
+        is_right = torch.cat([right for _, right in results])
+        self._measured(-self._weighted(values.detach()).sum(), self._weighted(is_right).sum())
         return values
 
     def sequence_log_probabilities(self) -> Tensor:
         """Return the sum of `label_log_probabilities` for each sequence, each label by its weight: [sequences]."""
-        values = self.label_log_probabilities()
-        weights = self.label_weights
-        if weights is not None:
-            values = values * weights
+        values = self._weighted(self.label_log_probabilities())
         sequences = len(self.examples)
         owners = to_device(np.repeat(np.arange(sequences), self.examples.target.lengths), values.device)
         return values.new_zeros(sequences).index_add(0, owners, values)
@@ -104,7 +103,10 @@ class Output(TakesAuxLosses):
     def array(self, name: str) -> Tensor:
         """Return one of the examples' further arrays on the device, with all their values end to end."""
         if name not in self.examples.further:
-            raise UserError(f"the loss needs each example's {name}, and this task's examples have none")
+            raise UserError(
+                f"the loss needs each example's {name}, and these examples have none. The task must add that array "
+                "in `for_training`, and to the trial step's examples in `completed`"
+            )
         return to_device(self.examples.further[name].tokens, self.labels.device)
 
     @property
@@ -112,12 +114,19 @@ class Output(TakesAuxLosses):
         """How much each label counts, [labels], unless they all count once."""
         return self.array(LABEL_WEIGHTS) if LABEL_WEIGHTS in self.examples.further else None
 
+    def _weighted(self, values: Tensor) -> Tensor:
+        """Return a value for each label, times that label's weight."""
+        weights = self.label_weights
+        return values if weights is None else values * weights
+
     def _measured(self, negative_log_likelihood: Tensor, right: Tensor) -> None:
-        """Log the summed negative log-likelihood and the count of right guesses, once for a micro-batch."""
-        if self.aux_losses is not None and not any(aux_loss.name == "log_perplexity" for aux_loss in self.aux_losses):
-            self.aux_losses.extend(
-                [AuxLoss("log_perplexity", negative_log_likelihood, 0), AuxLoss("accuracy", right, 0)]
-            )
+        """Log the weighted sums of the negative log-likelihood and of the right guesses, once for a micro-batch."""
+        if self.aux_losses is None or any(aux_loss.name == "log_perplexity" for aux_loss in self.aux_losses):
+            return
+        for name, total in {"log_perplexity": negative_log_likelihood, "accuracy": right}.items():
+            if self.mean_label_weight != 1:  # it will be divided by the count of labels, and not by their weights
+                total = total / self.mean_label_weight
+            self.aux_losses.append(AuxLoss(name, total, 0))
 
 
 def all_logits(vocabulary: VocabParallelEmbedding, x: Tensor) -> Tensor:
@@ -130,12 +139,15 @@ class Loss(Configurable):
     """What training minimises. It is given the model's output for one micro-batch at a time."""
 
     mean_over: ClassVar[Literal["labels", "examples"]] = "labels"  # what the step's sum is divided by the count of
+    takes_label_weights: ClassVar[bool] = True
     copies: ClassVar[int] = 1  # of each example, one after another, each with its own dropout
     # A class declared with `captures=True` promises that it can be replayed from a CUDA graph: it reads nothing on
     # the host that changes between batches, and counts only the labels that `output.is_real` marks.
     captures = False
 
     def __init_subclass__(cls, captures: bool = False) -> None:
+        if cls.mean_over not in ("labels", "examples"):
+            raise UserError(f"{cls.__name__}.mean_over must be labels or examples, and not {cls.mean_over!r}")
         cls.captures = captures
 
     def __init__(self, config: TrainConfig, settings: Any = None) -> None:

@@ -21,6 +21,7 @@ class RDrop(Loss):
     """The cross-entropy of two copies of each example, plus the symmetric KL divergence between their outputs."""
 
     copies = 2
+    takes_label_weights = False
 
     class Settings(Section):
         """The settings of R-Drop."""

@@ -2,15 +2,17 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, get_args
 
 from torch import Tensor, nn
 
 from manyheads.config.choice import Configurable
 from manyheads.config.resolved import ModelSpec
+from manyheads.errors import UserError
 from manyheads.model.batch import Tokens
 from manyheads.parallel.group import Group
 
+ActsOn = Literal["embeddings", "queries_and_keys", "scores"]
 Distances = Callable[[], Tensor]  # returns how far each key is ahead of each query, in a shape of the kernel's choice
 
 
@@ -46,12 +48,14 @@ class Positions(nn.Module, Configurable):
     A class declared with `captures=True` can be replayed from a CUDA graph, as a sublayer can.
     """
 
-    acts_on: ClassVar[Literal["embeddings", "queries_and_keys", "scores"]] = "embeddings"
+    acts_on: ClassVar[ActsOn] = "embeddings"
     has_a_row_for_each_place: ClassVar[bool] = False  # then a trained model's `max_positions` cannot change
     captures: ClassVar[bool] = False
     capture_obstacle: ClassVar[str] = ""  # why it does not, for the log
 
     def __init_subclass__(cls, captures: bool = False) -> None:
+        if cls.acts_on not in get_args(ActsOn):
+            raise UserError(f"{cls.__name__}.acts_on must be one of {', '.join(get_args(ActsOn))}, not {cls.acts_on!r}")
         cls.captures = captures
 
     def __init__(self, site: PositionSite, settings: Any = None) -> None:
