@@ -82,7 +82,8 @@ def commonest_tag(_: Config, train: list[Row], test: list[Row]) -> dict[str, flo
 def right_branching(_: Config, train: list[Row], test: list[Row]) -> dict[str, float]:
     """S over the sentence, and below it the commonest label over each word and all that follow."""
     label = Counter(s for _, symbols in train for s in symbols.split() if s[0] == "(").most_common(1)[0][0]
-    wanted, lengths = [symbols.split() for _, symbols in test], [len(words.split()) for words, _ in test]
+    wanted = [symbols.split() for _, symbols in test]
+    lengths = [len(words.split()) for words, _ in test]
     found = [["(S", "XX", *[label, "XX"] * (n - 2), *["XX"] * (n > 1), *[")"] * max(n - 1, 1)] for n in lengths]
     unlabelled = ([["(X" if s[0] == "(" else s for s in tree] for tree in side] for side in (found, wanted))
     return {
@@ -106,7 +107,8 @@ def word_overlap(config: Config, _: list[Row], test: list[Row]) -> dict[str, flo
     """The run of one to four new words that has most of the question's words near it, rare ones counting more."""
 
     def answer(question: str, context: str) -> str:
-        asked, words = set(re.findall(r"\w+", question.lower())), re.findall(r"\w+", context.lower())
+        asked = set(re.findall(r"\w+", question.lower()))
+        words = re.findall(r"\w+", context.lower())
         worth = [(word in asked) / words.count(word) for word in words]
         runs = [(a, a + n) for a in range(len(words)) for n in (4, 3, 2, 1) if not any(worth[a : a + n])]
         start, stop = max(runs, key=lambda run: sum(worth[max(run[0] - 6, 0) : run[1] + 6]))

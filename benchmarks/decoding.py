@@ -31,7 +31,8 @@ from manyheads.ranks.machine import core_count
 
 COMMAND = [sys.executable, "-m", "manyheads"]
 PREFIX = "translate English to German:"
-SENTENCES, BASE_LENGTH = 256, 20
+SENTENCES = 256
+BASE_LENGTH = 20
 
 
 def t5_small(work: Path) -> Path:
@@ -48,7 +49,8 @@ def untrained_base(work: Path) -> Path:
 
 
 def decoders(model: Path, sources: list[list[int]], decode: DecodeConfig, their_settings: dict) -> Runners:
-    exported, sources_file = model.with_name(f"{model.name}-int8"), model.with_name("sources.json")
+    exported = model.with_name(f"{model.name}-int8")
+    sources_file = model.with_name("sources.json")
     if not exported.exists():
         export = ["export", model, "--format=ctranslate2", "--precision=int8", "--output", exported]
         subprocess.run([*COMMAND, *export], check=True)

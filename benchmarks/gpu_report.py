@@ -63,7 +63,8 @@ def main(path: Path) -> None:
     with path.open("w", buffering=1) as report:
         for name, (command, seconds) in parts.items():
             print(f"\n== {name}", file=report)
-            start, deadline = time.monotonic(), deadline + seconds
+            start = time.monotonic()
+            deadline = deadline + seconds
             outcomes.append(run(command, deadline, report))
             for file in (sys.stdout, report):
                 print(f"{name}: {outcomes[-1]}, after {time.monotonic() - start:.0f} s", file=file, flush=True)

@@ -22,13 +22,16 @@ from manyheads.ranks.machine import core_count
 
 
 def main(model: Path, sources: Path, references: Path) -> None:
-    lines, wanted = list(read_lines(sources)), list(read_lines(references))
-    lang, ours = ModelFolder.find(model).card.target_lang or "", Translator(model, beam=1).translate(lines, as_is=True)
+    lines = list(read_lines(sources))
+    wanted = list(read_lines(references))
+    lang = ModelFolder.find(model).card.target_lang or ""
+    ours = Translator(model, beam=1).translate(lines, as_is=True)
     with tempfile.TemporaryDirectory() as scratch:
         for precision in ("fp32", "fp16", "int8"):
             export(model, "ctranslate2", folder := Path(scratch, precision), precision)
             pieces = sentencepiece.SentencePieceProcessor(str(folder / "tokenizer.model"))
-            theirs, seconds = ctranslate2.Translator(str(folder), intra_threads=core_count()), []
+            theirs = ctranslate2.Translator(str(folder), intra_threads=core_count())
+            seconds = []
             for beam in (1, 4, 4, 4):
                 start = time.perf_counter()
                 results = theirs.translate_batch(pieces.encode(lines, out_type=str), beam_size=beam, max_batch_size=32)
@@ -36,10 +39,8 @@ def main(model: Path, sources: Path, references: Path) -> None:
                 seconds.append(time.perf_counter() - start)
                 if beam == 1:
                     same = sum(a == b for a, b in zip(found, ours, strict=True))
-            bleu, speed = (
-                measure(["bleu"], found, [wanted], lang, ScoreConfig())["bleu"],
-                len(lines) / statistics.median(seconds[1:]),
-            )
+            bleu = measure(["bleu"], found, [wanted], lang, ScoreConfig())["bleu"]
+            speed = len(lines) / statistics.median(seconds[1:])
             print(
                 f"{precision}: {(folder / 'model.bin').stat().st_size / 1e6:.1f} MB; at beam 4, "
                 f"BLEU {bleu:.2f} and {speed:.0f} "

@@ -16,7 +16,8 @@ from speed import PEERS, Runners, config_of, on_ranks, report, training
 import manyheads
 from manyheads.ranks.layout import choose_layout
 
-STEP, EXPERTS = "train.batch_tokens=8192", "model.experts=8"
+STEP = "train.batch_tokens=8192"
+EXPERTS = "model.experts=8"
 
 
 def on_layouts(folder: Path, work: Callable, common: str, *layouts: str) -> Runners:

@@ -18,7 +18,8 @@ from multiprocessing import get_context
 from pathlib import Path
 from typing import Any
 
-RANKS, STEPS_FOR_PADDING = 8, 300
+RANKS = 8
+STEPS_FOR_PADDING = 300
 LAUNCH = re.compile(r"\.run\(|extern_kernels\.|= torch\.ops\.")
 
 
@@ -28,11 +29,13 @@ def count_inductors_launches() -> None:
     from support.pretend_gpu import graphs, inductor
     from torch._inductor.graph import GraphLowering
 
-    compiled, build = inductor.install(), GraphLowering.compile_to_module
+    compiled = inductor.install()
+    build = GraphLowering.compile_to_module
 
     def counting(graph: Any) -> Any:
         module = build(graph)
-        outline, launches = module.call, len(LAUNCH.findall(compiled[-1].code.partition("def call(")[2]))
+        outline = module.call
+        launches = len(LAUNCH.findall(compiled[-1].code.partition("def call(")[2]))
 
         def call(inputs: list) -> list:
             for _ in range(launches):

@@ -15,7 +15,9 @@ from pathlib import Path
 
 from long_inputs import ATTENTIONS
 
-SECONDS, TRAINING, TEST = 90, 10000, 1000
+SECONDS = 90
+TRAINING = 10000
+TEST = 1000
 OPERATIONS = {"max": max, "min": min, "median": statistics.median_low, "sum": lambda values: sum(values) % 10}
 CONFIG = {
     "extends": "tiny",
@@ -38,12 +40,14 @@ CONFIG = {
 def expression(rng: random.Random, depth: int = 4) -> tuple[list[str], int]:
     if not depth or (depth < 4 and rng.random() < 0.6):
         return [str(digit := rng.randrange(10))], digit
-    name, parts = rng.choice(list(OPERATIONS)), [expression(rng, depth - 1) for _ in range(rng.randint(2, 7))]
+    name = rng.choice(list(OPERATIONS))
+    parts = [expression(rng, depth - 1) for _ in range(rng.randint(2, 7))]
     return [name, *(word for words, _ in parts for word in words), "end"], OPERATIONS[name]([n for _, n in parts])
 
 
 def write_expressions(path: Path) -> None:
-    rng, rows = random.Random(1), list[tuple[list[str], int]]()
+    rng = random.Random(1)
+    rows = list[tuple[list[str], int]]()
     while len(rows) < TRAINING + TEST:
         rows += [row for row in [expression(rng)] if 100 <= len(row[0]) < 1000]
     path.write_text("".join(f"{' '.join(words)}\t{value}\n" for words, value in rows))

@@ -50,10 +50,8 @@ def measure(settings: list[str], length: int) -> str:
     shape = ["model.encoder_layers=2", "model.decoder_layers=2", f"model.max_positions={length}"]
     config = load_config("tiny", [*shape, *settings]).resolved_model()
     backend = choose_backend("cpu")
-    model, attention = (
-        materialize(Transformer(config, 256, backend=backend), backend.device, torch.float32),
-        AttentionBuilder.best(config, backend, torch.float32),
-    )
+    model = materialize(Transformer(config, 256, backend=backend), backend.device, torch.float32)
+    attention = AttentionBuilder.best(config, backend, torch.float32)
 
     def one_pass(length: int) -> float:
         examples = dummy_examples(

@@ -30,7 +30,10 @@ from manyheads.interop.weights import hf_order
 from manyheads.ranks.job import LocalJob
 from manyheads.ranks.layout import Layout
 
-NAME, PREFIX, WARM_UP, STEPS = "google/flan-t5-base", "translate English to German:", 1, 3
+NAME = "google/flan-t5-base"
+PREFIX = "translate English to German:"
+WARM_UP = 1
+STEPS = 3
 
 
 def overrides(sources: Path, targets: Path, work: Path) -> list[str]:
@@ -41,7 +44,8 @@ def overrides(sources: Path, targets: Path, work: Path) -> list[str]:
 
 
 def save_batches(config: Config, path: Path) -> None:
-    order, train = np.array(hf_order(ModelFolder(config.train.init_from).tokenizer())), config.train
+    order = np.array(hf_order(ModelFolder(config.train.init_from).tokenizer()))
+    train = config.train
     steps = training_steps(
         Order(config.data_dir, config.seed, config.resolved_data), 0, train.batch_tokens, train.micro_batch_tokens, 0, 1
     )
@@ -65,11 +69,14 @@ def with_peft(batches: Path, precision: str, parts: int) -> dict[str, float]:
     padded = partial(torch.nn.utils.rnn.pad_sequence, batch_first=True)
     for number, sides in enumerate(json.loads(batches.read_text()), -WARM_UP):
         if number <= 0:
-            start, tokens = time.perf_counter(), 0
-        pairs, count = sorted(zip(*sides, strict=True), key=lambda pair: sum(map(len, pair))), sum(map(len, sides[1]))
+            start = time.perf_counter()
+            tokens = 0
+        pairs = sorted(zip(*sides, strict=True), key=lambda pair: sum(map(len, pair)))
+        count = sum(map(len, sides[1]))
         for rows in np.array_split(np.arange(len(pairs)), parts):
             sources, targets = ([torch.tensor(pairs[row][side]) for row in rows] for side in (0, 1))
-            ids, labels = padded(sources), padded(targets, padding_value=-100)
+            ids = padded(sources)
+            labels = padded(targets, padding_value=-100)
             with torch.autocast("cpu", torch.bfloat16, enabled=precision == "autocast"):
                 loss = model(input_ids=ids, attention_mask=ids != 0, labels=labels, use_cache=False).loss
             (loss * (labels >= 0).sum() / count).backward()
@@ -97,7 +104,8 @@ def size(folder: Path, pattern: str = "*") -> int:
 
 
 def main(sources: Path, targets: Path, work: Path, rounds: int = 3) -> None:
-    command, settings = [sys.executable, "-m", "manyheads"], overrides(sources, targets, work)
+    command = [sys.executable, "-m", "manyheads"]
+    settings = overrides(sources, targets, work)
     if not (work / "start").exists():
         subprocess.run([*command, "import", NAME, "--output", work / "start", "--prefix", PREFIX], check=True)
     for name, more in {"run": [], "attention": ["train.lora.targets=[query,key,value,out]"]}.items():
@@ -114,7 +122,8 @@ def main(sources: Path, targets: Path, work: Path, rounds: int = 3) -> None:
     ways |= {f"manyheads, {n} passes": ("ours", *settings, f"train.micro_batch_tokens={1100 // n}") for n in (1, 2, 4)}
     found = [{name: afresh(*way) for name, way in ways.items()} for _ in range(rounds)]
     for name in ways:
-        speeds, memory = [each[name]["speed"] for each in found], max(each[name]["memory"] for each in found)
+        speeds = [each[name]["speed"] for each in found]
+        memory = max(each[name]["memory"] for each in found)
         spread = f"{min(speeds):.1f} to {max(speeds):.1f}"
         print(f"{name}: {statistics.median(speeds):.1f} tokens/s ({spread}), {memory:,.0f} MiB")
 

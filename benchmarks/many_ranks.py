@@ -68,8 +68,11 @@ class EveryReader:
 
 def data_work(folder: Path, ranks: int) -> tuple[float, float]:
     """Milliseconds a step: a rank's mean, and the reader's in its turn."""
-    group, attention = EveryReader(reader_group_size(ranks)), AttentionBuilder(GENERIC, torch.bfloat16, 256)
-    steps, reading, own = steps_in_rotation(Order(folder, 1), 0, ranks * SHARE, 2 * SHARE, 0, ranks, group), [], []
+    group = EveryReader(reader_group_size(ranks))
+    attention = AttentionBuilder(GENERIC, torch.bfloat16, 256)
+    steps = steps_in_rotation(Order(folder, 1), 0, ranks * SHARE, 2 * SHARE, 0, ranks, group)
+    reading = []
+    own = []
     for _ in range(32_000_000 // (ranks * SHARE)):
         reading.append(timed(lambda: next(steps))[1])
         for message in group.sent[:8]:
@@ -93,14 +96,13 @@ def index_of(shapes: dict, rank: int, ranks: int) -> dict[str, TensorIndex]:
     for kind, suffixes in {WEIGHTS: [""], OPTIMIZER: [".exp_avg", ".exp_avg_sq"]}.items():
         indexes[kind], pending, size = TensorIndex(), [], 0
         for shard in [*shards(suffixes), None]:
-            pending, size = (
-                [*pending, shard] if shard else pending,
-                size + (shard.values.nbytes if shard else FILE_BYTES),
-            )
+            pending = [*pending, shard] if shard else pending
+            size = size + (shard.values.nbytes if shard else FILE_BYTES)
             if size >= FILE_BYTES:
                 file = f"{kind}-{rank:05d}-{len(indexes[kind].files):03d}.safetensors"
                 indexes[kind].take_in(TensorIndex(files={file: "0" * 64}, tensors=index_entries(file, pending)))
-                pending, size = [], 0
+                pending = []
+                size = 0
     return indexes
 
 
@@ -150,7 +152,8 @@ def peak_mebibytes(work: Callable) -> float:
 
 def manifest_seconds(folder: Path) -> float:
     """To read that of a billion pairs, and to find the first window's blocks."""
-    rng, small = np.random.default_rng(0), Manifest.of(folder)
+    rng = np.random.default_rng(0)
+    small = Manifest.of(folder)
 
     def shard(number: int) -> Shard:
         sizes = 512 * rng.integers(235, 255, 500)

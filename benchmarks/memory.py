@@ -50,11 +50,14 @@ def measure(config: Config, grid: Grid) -> dict[str, float]:
     from manyheads.training.checkpoints import Checkpoints
     from manyheads.training.trainer import Trainer
 
-    run, results, baseline = RunFolder(config.run_dir), {}, megabytes("VmRSS")
+    run = RunFolder(config.run_dir)
+    results = {}
+    baseline = megabytes("VmRSS")
     with peak(results, "start", baseline):
         trainer = Trainer(config, grid)
         trainer.start_afresh()
-    checkpoints, steps = Checkpoints(run, run.lease(), trainer), trainer.steps(0, 0)
+    checkpoints = Checkpoints(run, run.lease(), trainer)
+    steps = trainer.steps(0, 0)
     progress = Progress(data_fingerprint="", scheduled=True)
     for progress.step in (1, 2):
         with peak(results, "step", baseline):
@@ -84,7 +87,8 @@ def main() -> None:
     for text in LAYOUTS:
         with tempfile.TemporaryDirectory() as scratch:
             overrides = [*DEFAULTS.split(), *sys.argv[1:], *(f"parallel.{word}" for word in text.split())]
-            config, job = load_config("quickstart", [*overrides, f"run_dir={scratch}"]), LocalJob()
+            config = load_config("quickstart", [*overrides, f"run_dir={scratch}"])
+            job = LocalJob()
             layout = prepare_and_choose_layout(config, job)
             results = job.on_ranks(partial(measure, config), layout, TRAINING_MODULES)
             with peak(results, "average", megabytes("VmRSS")):

@@ -39,11 +39,13 @@ def training(config: Config, warm_up: int, steps: int, one_core: bool, grid: Gri
     reuse_freed_memory(cpu_model_bytes(config))
     trainer = Trainer(config, grid)
     make_ready(trainer, Routes(), trainer.start_afresh)
-    batches, tokens = trainer.steps(0, 0), 0
+    batches = trainer.steps(0, 0)
+    tokens = 0
     for number in range(-warm_up, steps):
         if number == 0:
             grid.world.gather(None)
-            start, tokens = time.perf_counter(), 0
+            start = time.perf_counter()
+            tokens = 0
         step = next(batches)
         grid.world.sum_(trainer.update(step).loss).item()
         tokens += step.target_tokens
@@ -53,7 +55,9 @@ def training(config: Config, warm_up: int, steps: int, one_core: bool, grid: Gri
 
 def saving(config: Config, grid: Grid) -> dict[str, float]:
     """Seconds that training waits for a save, with a copy and without. The initial weights stay as a checkpoint."""
-    trainer, run, seconds = Trainer(config, grid), RunFolder(config.run_dir), {}
+    trainer = Trainer(config, grid)
+    run = RunFolder(config.run_dir)
+    seconds = {}
     trainer.start_afresh()
     with run.lease() as lease, closing(Checkpoints(run, lease, trainer)) as checkpoints:
         for name, in_background in {"copy": True, "no copy": False}.items():
@@ -109,7 +113,8 @@ def idle_time(config: Config, steps: int, grid: Grid) -> dict[str, float]:
     for step in list(islice(trainer.steps(0, 0), steps + 1)):
         assert len(step.batches) == 4
         grid.world.gather(None)
-        start, busy = time.perf_counter(), time.process_time()
+        start = time.perf_counter()
+        busy = time.process_time()
         grid.world.sum_(trainer.update(step).loss)
         idle.append(time.perf_counter() - start - (time.process_time() - busy))
     return {"idle seconds": statistics.mean(grid.world.gather(statistics.median(idle[1:])))}
@@ -117,7 +122,8 @@ def idle_time(config: Config, steps: int, grid: Grid) -> dict[str, float]:
 
 def activations(config: Config, grid: Grid) -> dict[str, float]:
     """What a micro-batch's forward pass keeps for its backward pass, without the weights, on the fullest rank."""
-    trainer, kept = Trainer(config, grid), {}
+    trainer = Trainer(config, grid)
+    kept = {}
     weights = {parameter.untyped_storage().data_ptr() for parameter in trainer.model.parameters()}
 
     def note(saved: torch.Tensor) -> torch.Tensor:

@@ -75,7 +75,8 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         for case in sys.argv[1:] or CASES:
             overrides = [word if "." in word else f"parallel.{word}" for word in case.split()]
-            config, job = load_config("quickstart", [*SHAPE.split(), *overrides, f"run_dir={scratch}"]), LocalJob()
+            config = load_config("quickstart", [*SHAPE.split(), *overrides, f"run_dir={scratch}"])
+            job = LocalJob()
             layout = prepare_and_choose_layout(config, job)
             predicted = sum(peak_memory(Workload.of(config, None), Candidate.of(config, layout.data)))
             measured = job.on_ranks(partial(peak_of_tensors, config), layout, TRAINING_MODULES)

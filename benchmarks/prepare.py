@@ -53,7 +53,8 @@ def write_corpus(real: Path, stem: Path, count: int) -> None:
 
 def timed_prepare(overrides: list[str]) -> tuple[float, float]:
     """Seconds, and peak GiB."""
-    start, peak = time.perf_counter(), 0
+    start = time.perf_counter()
+    peak = 0
     command = subprocess.Popen([sys.executable, "-m", "manyheads", "prepare", "base", *overrides])
     status = Path(f"/proc/{command.pid}/status")
     while command.poll() is None:
@@ -66,8 +67,10 @@ def timed_prepare(overrides: list[str]) -> tuple[float, float]:
 
 def loader_speed(config: Config, ranks: int) -> float:
     """The target tokens a second that one rank gets as tensors, for its own use."""
-    size, attention = config.train.batch_tokens, AttentionBuilder(GENERIC, torch.bfloat16, config.model.max_positions)
-    start, tokens = time.perf_counter(), 0
+    size = config.train.batch_tokens
+    attention = AttentionBuilder(GENERIC, torch.bfloat16, config.model.max_positions)
+    start = time.perf_counter()
+    tokens = 0
     for step in islice(
         training_steps(Order(config.data_dir, config.seed, config.resolved_data), 0, size, size, 0, ranks), STEPS
     ):

@@ -94,9 +94,11 @@ def soak(config: str | Path, overrides: list[str], folder: Path, kills: int, see
     for module in ("accelerate", *TRAINING_MODULES):
         importlib.import_module(module)
     folder.mkdir(exist_ok=True)
-    rng, log = random.Random(seed), folder / "log"
+    rng = random.Random(seed)
+    log = folder / "log"
     log.touch()
-    killed, unbroken = RunFolder(folder / "killed"), RunFolder(folder / "unbroken")
+    killed = RunFolder(folder / "killed")
+    unbroken = RunFolder(folder / "unbroken")
 
     def arguments(run: RunFolder, steps: int) -> list[str]:
         # The schedule must not depend on the count of steps, which is only settled after the kills.

@@ -107,7 +107,8 @@ def training(config: Config, warm_up: int, steps: int, peers: list[str], layout:
 
 
 def against_release(config: Config, warm_up: int, steps: int, commit: str) -> Runners:
-    tree, layout = config.run_dir / "release", choose_layout(config, Manifest.of(config.data_dir))
+    tree = config.run_dir / "release"
+    layout = choose_layout(config, Manifest.of(config.data_dir))
     subprocess.run(["git", "archive", "-o", f"{tree}.tar", commit], cwd=Path(__file__).parents[1], check=True)
     shutil.unpack_archive(f"{tree}.tar", tree)
     (config.run_dir / "timed.yaml").write_text(
@@ -129,7 +130,9 @@ def scaling(folder: Path) -> Runners:
 
 def report(runners: Runners, rounds: int, measure: str = "speed", config: Config | None = None) -> None:
     """Medians, ranges, and the median over rounds of the first runner's figure over each other's."""
-    peaks, results, first = [], [], next(iter(runners))
+    peaks = []
+    results = []
+    first = next(iter(runners))
     for number in range(rounds):
         if gpu_count():
             peaks.append((find_gpu(first_gpu()[0]) or GPUS["a100"]).teraflops * 1e3)
@@ -150,7 +153,8 @@ def report(runners: Runners, rounds: int, measure: str = "speed", config: Config
     print(f"Matrix-product peak: {statistics.median(peaks):,.0f} GFLOP/s ({min(peaks):,.0f} to {max(peaks):,.0f})")
     if config:
         manifest = Manifest.of(config.data_dir)
-        source, target = manifest.source_tokens / manifest.examples, manifest.target_tokens / manifest.examples
+        source = manifest.source_tokens / manifest.examples
+        target = manifest.target_tokens / manifest.examples
         work = 3 * sum(describe(config.resolved_model(), manifest.vocab_size).flops(source, target)) / target / 1e9
         share = statistics.median(result[first] * work / peak for result, peak in zip(results, peaks, strict=True))
         print(f"{first} trains at {share:.0%} of it")

@@ -16,15 +16,22 @@ from manyheads.config.score import ScoreConfig
 from manyheads.data.corpora.text import read_lines
 from manyheads.metrics.base import describe_scores, measure
 
-NAME, PREFIX = "google-t5/t5-small", "translate English to German:"
-BEAM, LENGTH_PENALTY, BATCH, GREEDY_SENTENCES, SPLIT_SENTENCES = 4, 0.6, 32, 200, 500
+NAME = "google-t5/t5-small"
+PREFIX = "translate English to German:"
+BEAM = 4
+LENGTH_PENALTY = 0.6
+BATCH = 32
+GREEDY_SENTENCES = 200
+SPLIT_SENTENCES = 500
 
 
 def theirs(lines: list[str], beam: int) -> list[str]:
     from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
 
-    model, tokenizer = AutoModelForSeq2SeqLM.from_pretrained(NAME), AutoTokenizer.from_pretrained(NAME)
-    order, found = sorted(range(len(lines)), key=lambda line: -len(lines[line])), {}
+    model = AutoModelForSeq2SeqLM.from_pretrained(NAME)
+    tokenizer = AutoTokenizer.from_pretrained(NAME)
+    order = sorted(range(len(lines)), key=lambda line: -len(lines[line]))
+    found = {}
     settings = {"num_beams": beam, "length_penalty": LENGTH_PENALTY} if beam > 1 else {}
     for start in range(0, len(order), BATCH):
         numbers = order[start : start + BATCH]
@@ -65,7 +72,9 @@ def scores(found: list[str], wanted: list[str]) -> str:
 
 
 def main(sources: Path, references: Path, work: Path) -> None:
-    lines, wanted, model = list(read_lines(sources)), list(read_lines(references)), work / "t5-small"
+    lines = list(read_lines(sources))
+    wanted = list(read_lines(references))
+    model = work / "t5-small"
     work.mkdir(exist_ok=True)
     their_beam = kept(work / "transformers-beam", partial(theirs, lines, BEAM))
     their_greedy = kept(work / "transformers-greedy", partial(theirs, lines[:GREEDY_SENTENCES], 1))

@@ -38,7 +38,8 @@ SHORT = {
     "data": {"valid": None},
 }
 SETS = {"val": "val", "test": "test_2016_flickr"}
-FIRST, OTHERS = [1, 5000], [5001, 29000]
+FIRST = [1, 5000]
+OTHERS = [5001, 29000]
 
 
 def file(part: str, lang: str) -> str:
@@ -138,17 +139,21 @@ def in_fives(texts: list[str]) -> list[str]:
 
 
 def text() -> None:
-    model, rng = manyheads.load(run(bilingual("de"))), random.Random(1)
-    sources, references = lines(SETS["test"], "en"), lines(SETS["test"], "de")
+    model = manyheads.load(run(bilingual("de")))
+    rng = random.Random(1)
+    sources = lines(SETS["test"], "en")
+    references = lines(SETS["test"], "de")
     stopped = [number for number, source in enumerate(sources) if source.endswith(".")]
     for numbers in (range(len(sources)), stopped):
-        own, wanted = [sources[n] for n in numbers], in_fives([references[n] for n in numbers])
+        own = [sources[n] for n in numbers]
+        wanted = in_fives([references[n] for n in numbers])
         ways = {"apart": in_fives(model.translate(own, as_is=True)), "in fives": model.translate(in_fives(own))}
         ways |= {} if numbers is stopped else {"in fives, as they are": model.translate(in_fives(own), as_is=True)}
         for name, found in ways.items():
             print(f"{len(own)} captions {name}: BLEU {bleu(found, wanted):.2f}")
 
-    marked, wanted = [], []
+    marked = []
+    wanted = []
     for number, words in enumerate(source.split() for source in sources[:200]):
         tags = rng.choice([("<b>", "</b>"), (f'<a href="/p/{number}">', "</a>"), ("<1>", "</1>")])
         copied = [f"https://example.org/{number}?a=b&c=d", rng.choice(["{name}", "%s", "%1$d", "{{ user }}", "${n}"])]
@@ -156,7 +161,8 @@ def text() -> None:
         words[at] = words[at].join(tags)
         for each in copied:
             words.insert(rng.randrange(len(words)), each)
-        marked, wanted = [*marked, " ".join(words)], [*wanted, (*tags, *copied)]
+        marked = [*marked, " ".join(words)]
+        wanted = [*wanted, (*tags, *copied)]
     for as_is in (False, True):
         found = model.translate(marked, as_is=as_is)
         intact = sum(all(line.count(each) == 1 for each in own) for line, own in zip(found, wanted, strict=True))
@@ -172,7 +178,8 @@ def text() -> None:
 def filters() -> None:
     """The scoring model has not seen these pairs."""
     english, german, french = (lines("train", lang)[-10000:] for lang in ("en", "de", "fr"))
-    rng, kinds = random.Random(1), ["wrong language", "copied", "misaligned", *["clean"] * 12]
+    rng = random.Random(1)
+    kinds = ["wrong language", "copied", "misaligned", *["clean"] * 12]
     rows = {
         (english[n], [french[n], english[n], rng.choice(german), *[german[n]] * 12][n % 15]): kinds[n % 15]
         for n in range(len(english))

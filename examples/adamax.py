@@ -15,7 +15,9 @@ class AdaMax(manyheads.Optimizer):
     def step(
         self, weights: Tensor, gradient: Tensor, state: dict[str, Tensor], lr: float, weight_decay: float, count: int
     ) -> None:
-        (beta1, beta2), mean, peak = self.config.betas, state["mean"], state["peak"]
+        (beta1, beta2) = self.config.betas
+        mean = state["mean"]
+        peak = state["peak"]
         mean.lerp_(gradient, 1 - beta1)
         torch.maximum(peak * beta2, gradient.abs() + self.config.eps, out=peak)
         weights.mul_(1 - lr * weight_decay).addcdiv_(mean, peak, value=-lr / (1 - beta1**count))

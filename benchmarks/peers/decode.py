@@ -10,7 +10,8 @@ import ctranslate2
 
 
 def main(job: dict) -> None:
-    folder, workers = Path(job["folder"]), job["workers"]
+    folder = Path(job["folder"])
+    workers = job["workers"]
     pieces = json.loads((folder / "shared_vocabulary.json").read_text())
     sources = [[pieces[id_] for id_ in ids] for ids in json.loads(Path(job["sources"]).read_text())]
     threads = {"inter_threads": workers, "intra_threads": job["cores"] // workers}

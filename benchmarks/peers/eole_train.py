@@ -11,12 +11,14 @@ from eole.trainer import Trainer
 
 
 def main(job: dict) -> None:
-    folder, shape = Path(job["folder"]), job["model"]
+    folder = Path(job["folder"])
+    shape = job["model"]
     pairs = json.loads((folder / "pairs.json").read_text())
     for side, name in enumerate(("source", "target")):
         (folder / name).write_text("".join(" ".join(map(str, pair[side][:-1])) + "\n" for pair in pairs))
     (folder / "vocabulary").write_text("".join(f"{id_}\t1\n" for id_ in range(4, job["vocab_size"])))
-    marks, take_step = [], Trainer._train_step
+    marks = []
+    take_step = Trainer._train_step
 
     def timed(trainer, batches, normalization, total_stats, *rest, **options):
         take_step(trainer, batches, normalization, total_stats, *rest, **options)
@@ -60,7 +62,8 @@ def main(job: dict) -> None:
             },
         )
     )
-    (start, before), (end, after) = marks[job["warm_up"] - 1], marks[-1]
+    (start, before) = marks[job["warm_up"] - 1]
+    (end, after) = marks[-1]
     print(json.dumps({"speed": (after - before) / (end - start)}))
 
 

@@ -20,13 +20,16 @@ import torch
 from torch.nn.utils.rnn import pad_sequence
 from transformers import MarianConfig, MarianMTModel
 
-PAD, BOS, EOS = 0, 2, 3
+PAD = 0
+BOS = 2
+EOS = 3
 SPECIAL_IDS = {"pad_token_id": PAD, "eos_token_id": EOS, "decoder_start_token_id": BOS}
 
 
 def batches(pairs: list, tokens: int) -> list[list]:
     """Each has at most this many real tokens on a side, as ours do."""
-    found, used = [[]], (0, 0)
+    found = [[]]
+    used = (0, 0)
     for pair in pairs:
         used = [count + len(side) for count, side in zip(used, pair, strict=True)]
         if max(used) > tokens:
@@ -76,8 +79,10 @@ def marian(shape: dict, vocab_size: int) -> torch.nn.Module:
 
 
 def main(job: dict) -> None:
-    rank, ranks = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
-    has_experts, device = bool(job["model"]["experts"]), torch.device(job["device"])
+    rank = int(os.environ.get("RANK", 0))
+    ranks = int(os.environ.get("WORLD_SIZE", 1))
+    has_experts = bool(job["model"]["experts"])
+    device = torch.device(job["device"])
     model = forward = (switch if has_experts else marian)(job["model"], job["vocab_size"]).to(device).train()
     is_apart = sys.argv[2:] == ["apart"]
     if is_apart:
@@ -101,7 +106,8 @@ def main(job: dict) -> None:
         random.Random(0).shuffle(spread)
         chosen = [every[len(every) // 2]] * job["warm_up"] + spread
     if job["precision"] == "bf16":
-        chosen, job["warm_up"] = chosen[job["warm_up"] :] * 2, job["steps"]
+        chosen = chosen[job["warm_up"] :] * 2
+        job["warm_up"] = job["steps"]
     steps = []
     for batch in chosen:
         own = batch if is_apart else batch[rank::ranks]

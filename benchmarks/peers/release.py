@@ -5,7 +5,8 @@ import sys
 from functools import partial
 from pathlib import Path
 
-job, tree = json.loads(sys.argv[1]), Path(sys.argv[2])
+job = json.loads(sys.argv[1])
+tree = Path(sys.argv[2])
 sys.path[:0] = [str(tree), str(tree / "benchmarks")]
 
 import ours  # noqa: E402

@@ -56,7 +56,8 @@ def assert_same_function(ours, theirs, shapes, dtype, tolerance):
     torch.manual_seed(0)
     inputs = [torch.randn(shape).to(dtype).requires_grad_() for shape in shapes]
     exact = [x.detach().double().requires_grad_() for x in inputs]
-    found, expected = ours(*inputs), theirs(*exact)
+    found = ours(*inputs)
+    expected = theirs(*exact)
     assert (found.dtype, found.shape) == (dtype, expected.shape)
     grad = torch.randn(found.shape).to(dtype)
     grads = torch.autograd.grad(found, inputs, grad), torch.autograd.grad(expected, exact, grad.double())
@@ -101,7 +102,8 @@ def test_attention_in_rows(kernels, dtype, tolerance, mask_shape):
 @TYPES
 @pytest.mark.parametrize("width", [6, 64, 70])
 def test_norms_gates_rotations_and_masks(kernels, dtype, tolerance, width):
-    angles, noise = torch.randn(301, width), FUSED.noise(1, 2, 3, 301)
+    angles = torch.randn(301, width)
+    noise = FUSED.noise(1, 2, 3, 301)
     cases = [
         (lambda backend: backend.layer_norm, [(301, width), (width,), (width,)]),
         (lambda backend: lambda x: backend.gated(4 * x, "swiglu"), [(301, width)]),
@@ -118,12 +120,14 @@ def test_norms_gates_rotations_and_masks(kernels, dtype, tolerance, width):
 @pytest.mark.parametrize("classes", [0, 1, 37, 48])
 def test_the_softmax_leaves_out_the_padding(kernels, dtype, tolerance, classes):
     torch.manual_seed(0)
-    logits, labels = (20 * torch.randn(9, 48)).to(dtype), torch.randint(-1, classes, (9,))
+    logits = (20 * torch.randn(9, 48)).to(dtype)
+    labels = torch.randint(-1, classes, (9,))
     for backend in (FUSED, GENERIC):
         normalisers, peaks = backend.log_sum_exp(logits, classes)
         real = F.pad(logits.double()[:, :classes], (0, 48 - classes), value=-torch.inf)
         torch.testing.assert_close((normalisers, peaks), (real.logsumexp(1).float(), real.amax(1).float()))
-        normalisers, scales = logits.float().logsumexp(1), torch.rand(9)
+        normalisers = logits.float().logsumexp(1)
+        scales = torch.rand(9)
         expected = (real - normalisers[:, None]).exp() * scales[:, None] - 0.9 * F.one_hot(labels + 1, 49)[:, 1:]
         found = backend.softmax_gradient(logits.clone(), classes, normalisers, scales, labels, 0.9)
         assert (found - expected).norm() <= tolerance * expected.norm()
@@ -132,7 +136,8 @@ def test_the_softmax_leaves_out_the_padding(kernels, dtype, tolerance, classes):
 @pytest.mark.parametrize("bad", [torch.nan, torch.inf])
 def test_a_value_that_is_not_finite_comes_out_of_every_kernel(kernels, bad):
     """Or a diverged run would go on, and not skip its steps."""
-    x, ones = torch.ones(2, 1, 40, dtype=torch.bfloat16), torch.ones(40, dtype=torch.bfloat16)
+    x = torch.ones(2, 1, 40, dtype=torch.bfloat16)
+    ones = torch.ones(40, dtype=torch.bfloat16)
     x[0, 0, 4] = bad
     starts = torch.tensor([0, 2], dtype=torch.int32)
     for result in (
@@ -157,7 +162,9 @@ def test_products_with_padded_tokens(dtype, tolerance, tokens):
         lambda *given: backend.linear(*given).relu_(), lambda *given: F.linear(*given).relu(), shapes, dtype, tolerance
     )
     assert_same_function(lambda x, w: backend.linear(x, w.T), torch.mm, [(tokens, 24), (24, 200)], dtype, tolerance)
-    left, right, total = torch.randn(tokens, 2100).to(dtype), torch.randn(tokens, 24).to(dtype), torch.ones(2100, 24)
+    left = torch.randn(tokens, 2100).to(dtype)
+    right = torch.randn(tokens, 24).to(dtype)
+    total = torch.ones(2100, 24)
     backend.add_outer_products_(total, left, right)
     expected = 1 + left.double().T @ right.double()
     assert (total - expected).norm() < tolerance * expected.norm()
@@ -188,7 +195,8 @@ def test_a_product_adds_its_weights_gradients_to_their_totals_without_rounding(o
     biases = Bucket([bias], bias.detach(), ALONE)
     reducer = Reducer([bucket, biases], FUSED)
     reducer.start_step(passes=2)
-    x, grad = torch.randn(2, 50, 6).bfloat16(), torch.randn(2, 50, 10).bfloat16()
+    x = torch.randn(2, 50, 6).bfloat16()
+    grad = torch.randn(2, 50, 10).bfloat16()
     for part, given in zip(map(torch.clone, x), grad, strict=True):
         y = matrices.Bf16Linear.apply(part.requires_grad_(), weight.T if is_transposed else weight, bias)
         torch.autograd.grad(y, part, given, retain_graph=True)  # as a layer that logs a saliency would
@@ -211,7 +219,8 @@ def test_products_in_int8(kernels, dtype, tolerance, tokens, inputs, outputs):
     x, weight, bias = (torch.randn(shape).to(dtype) for shape in [(tokens, inputs), (outputs, inputs), (outputs,)])
     x[-1] *= 1000
     weight[0] = 0
-    found, plain = DECODING.int8_linear(weight)(x, bias), GENERIC.int8_linear(weight)(x, bias)
+    found = DECODING.int8_linear(weight)(x, bias)
+    plain = GENERIC.int8_linear(weight)(x, bias)
     exact = F.linear(x.double(), weight.double(), bias.double())
     assert ((found - plain).norm(dim=1) <= 1e-3 * plain.norm(dim=1) + tolerance).all()
     assert ((found - exact).norm(dim=1) <= 0.02 * exact.norm(dim=1)).all()
@@ -234,7 +243,8 @@ def test_a_tokens_product_in_decoding_is_the_same_in_any_batch(kernels, dtype, t
 @pytest.mark.parametrize("causal", [False, True])
 def test_attention_in_decoding_has_the_same_bits_packed_or_among_masked_keys(kernels, dtype, tolerance, causal):
     torch.manual_seed(0)
-    count, before = 45, 3
+    count = 45
+    before = 3
     given = torch.randn(3, before + count + 9, 2, 20).to(dtype)
     starts = torch.tensor([0, count], dtype=torch.int32)
     own = slice(before, before + count)
@@ -301,10 +311,12 @@ def test_a_norms_gradient_adds_up_in_fp32(backend):
 
 @pytest.mark.parametrize("options", [{}, LARGE_OPTIONS], ids=["paper", "large"])
 def test_a_model_on_the_kernels_has_the_papers_loss_and_gradients(options):
-    (model, weights), pairs = random_model(backend=FUSED, **options), random_pairs(30, longest=30)
+    (model, weights) = random_model(backend=FUSED, **options)
+    pairs = random_pairs(30, longest=30)
     batch = batch_of(pairs, AttentionBuilder.best(model.config, FUSED, torch.float32), loss=smoothed(0.1, 0.01))
     assert isinstance(batch.cross_sdpa, PackedAttention)
-    found, expected = model.float()(batch), reference.summed_loss(weights, model.config, pairs, 0.1, 0.01)
+    found = model.float()(batch)
+    expected = reference.summed_loss(weights, model.config, pairs, 0.1, 0.01)
     assert found.item() == pytest.approx(expected.item(), rel=1e-6)
     (found + expected).backward()
     for name, parameter in model.named_parameters():

@@ -25,7 +25,8 @@ def test_fp8_rounds_each_token_and_each_row_of_weights_by_itself_and_leaves_thei
 
     torch.manual_seed(0)
     x = (torch.randn(7, 32) * torch.logspace(-6, 6, 7)[:, None]).requires_grad_()
-    weight, grad = torch.randn(48, 32, requires_grad=True), torch.randn(7, 48)
+    weight = torch.randn(48, 32, requires_grad=True)
+    grad = torch.randn(7, 48)
     found = GENERIC.fp8_linear()(x, weight)
     torch.testing.assert_close(found, rounded(x) @ rounded(weight).T, rtol=1e-4, atol=0)
     assert 0.01 < ((found - x @ weight.T).norm(dim=1) / found.norm(dim=1)).max() < 0.06

@@ -15,7 +15,9 @@ def exchanges(grid):
     values = torch.arange(3 * 1_200_007, dtype=torch.float32) % 1001 * (grid.data.rank + 1)
     results = []
     for group in (grid.data, replace(grid.data, exchange=Exchange(grid.data.exchange.handle))):
-        total, reduced, gathered = group.sum_(values.clone()), values.clone(), values.clone()
+        total = group.sum_(values.clone())
+        reduced = values.clone()
+        gathered = values.clone()
         group.reduce_scatter_(reduced)()
         group.all_gather_(gathered)()
         results.append((total, group.shard(reduced), gathered))

@@ -31,13 +31,15 @@ def errors(seen, window, size):
     queries, fused = (x.requires_grad_() for x in given)
     starts = [torch.tensor(np.cumsum([0, *side]), dtype=torch.int32) for side in (ASKING, seen)]
     found = tiles.attend(queries, *fused.chunk(2, -1), Offsets(*starts, max(ASKING), max(seen), window))
-    (back, ahead), outputs = window, []
+    (back, ahead) = window
+    outputs = []
     for q, both in zip(queries.double().split(ASKING[:-2]), fused.double().split(seen[:-2]), strict=True):
         apart = torch.arange(len(both)) - torch.arange(len(q))[:, None]
         mask = ((apart >= -back) | (back < 0)) & ((apart <= ahead) | (ahead < 0))
         by_head = (x.transpose(0, 1) for x in (q, *both.chunk(2, -1)))
         outputs.append(F.scaled_dot_product_attention(*by_head, mask).transpose(0, 1))
-    expected, grad = torch.cat(outputs), torch.randn(found.shape)
+    expected = torch.cat(outputs)
+    grad = torch.randn(found.shape)
     gradients = torch.autograd.grad(found, given, grad), torch.autograd.grad(expected, given, grad.double())
     return [
         ((one - other).norm() / other.norm()).item()
@@ -67,7 +69,8 @@ def build():
 
     from manyheads.backends import tile_kernels
 
-    target, built = GPUTarget("cuda", 90, 32), []
+    target = GPUTarget("cuda", 90, 32)
+    built = []
     driver = {"get_current_target": lambda: target, "get_current_device": lambda: 0, "get_current_stream": lambda _: 0}
     triton.runtime.driver.set_active(SimpleNamespace(**driver))
 

@@ -37,7 +37,8 @@ def test_the_average_is_the_mean_in_high_precision_and_plain_safetensors(run):
 
 def test_average_takes_the_best_and_passes_over_damage(run):
     manyheads("average", run, "--best", 1)
-    bleu, loss = metric(run, "valid/bleu"), metric(run, "valid/loss")
+    bleu = metric(run, "valid/bleu")
+    loss = metric(run, "valid/loss")
     assert json.loads((run / "model/model.json").read_text())["steps"] == [max(bleu, key=lambda s: (bleu[s], -loss[s]))]
     flip_a_bit(next(checkpoints(run)[-2].glob("weights-*")))
     assert "Passing over step-00000220" in manyheads("average", run, "--last", 2).err

@@ -20,7 +20,8 @@ pytestmark = pytest.mark.quick
 def test_any_range_is_read_back_however_writers_cut_a_tensor(tmp_path_factory, runs, random):
     folder = tmp_path_factory.mktemp("index")
     bounds = np.cumsum([0, *(size for size, count in runs for _ in range(count))])
-    values, writers = np.arange(bounds[-1], dtype=np.float32), list(range(0, 3 * len(bounds), 3))
+    values = np.arange(bounds[-1], dtype=np.float32)
+    writers = list(range(0, 3 * len(bounds), 3))
     random.choice([list.sort, list.reverse, random.shuffle])(writers)
     parts = [
         tensors.write_tensor_shards(folder, "weights", writer, [TensorShard("w", values.shape, a, values[a:b])])
@@ -45,7 +46,8 @@ def test_a_tensor_on_1024_ranks_takes_one_entry_for_each_tensor_rank():
 def test_a_large_file_is_hashed_once_until_it_changes(monkeypatch):
     monkeypatch.setattr(files, "QUICK_TO_READ_BYTES", 1)
     (path := Path("text")).write_text("one")
-    expected, digest = files.sha256_of_file(path), files.digest_of_file
+    expected = files.sha256_of_file(path)
+    digest = files.digest_of_file
     assert files.remembered_digest(path, "sha256") == expected
     files._digest_as_of.cache_clear()  # as in a new process
     monkeypatch.setattr(files, "digest_of_file", None)

@@ -33,7 +33,8 @@ class Guarded(BaseHTTPRequestHandler):
         content = self.server.files[self.name] if status == 200 else b""
         if self.name.endswith(".tar") and self.headers["Range"]:
             first, last = map(int, self.headers["Range"].removeprefix("bytes=").split("-"))
-            status, content = 206, content[first : last + 1]
+            status = 206
+            content = content[first : last + 1]
         self.answer(status, content)
 
     def do_PUT(self):

@@ -16,7 +16,8 @@ pytestmark = [pytest.mark.e2e, pytest.mark.usefixtures("built_kernels")]
 
 def follow(name):
     Path("docs").symlink_to(ROOT / "docs")
-    variables, printed = os.environ | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}, ""
+    variables = os.environ | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
+    printed = ""
     for kind, text in re.findall(r"(?ms)^```(\w+)\n(.*?)^```", Path(f"docs/tutorials/{name}.md").read_text()):
         if kind != "sh":
             Path(re.match(r"# (\S+)\n", text)[1]).write_text(text)

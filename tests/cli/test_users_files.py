@@ -34,7 +34,8 @@ def test_no_command_changes_its_own_inputs_or_a_folder_of_other_files(project, t
         path.parent.mkdir(parents=True)
         path.write_text("mine\n")
     theirs, ours = imported("bart")
-    translate, other = ("translate", "run", "--beam=1"), "others/scores.json"
+    translate = ("translate", "run", "--beam=1")
+    other = "others/scores.json"
     reference = "data.test.held-out.target=refs/translations/held-out.txt"
     refusals = [
         *((*translate, "--input=test.en", f"--output={name}") for name in ("test.en", "link.en", "run/config.yaml")),

@@ -128,7 +128,8 @@ def test_a_bias_and_grouped_queries_mean_the_same_with_the_kernels_without_them_
         torch.testing.assert_close(y.split(4, 1)[head], scores.softmax(1) @ values)
     backend = fused.encoder["0"].backend
     on_kernels = Inference(fused.float(), Grid(backend), AttentionBuilder.best(fused.config, backend, torch.float32))
-    batch, decoding = batch_of(PAIRS, on_kernels.attention), Decoding(on_kernels, Sentences.from_ids([PAIRS[0][0]]))
+    batch = batch_of(PAIRS, on_kernels.attention)
+    decoding = Decoding(on_kernels, Sentences.from_ids([PAIRS[0][0]]))
     assert isinstance(batch.decoder_sdpa[None], PackedAttention)
     stepwise = torch.cat([decoding.step(token[None], torch.tensor([0])) for token in batch.target.ids[: len(x)]])
     for found in (on_kernels.log_probabilities(batch)[: len(x)], stepwise):
@@ -170,7 +171,8 @@ def test_ordinary_parameters_keep_their_own_initialisation_and_torchs_generator_
 
 def test_the_description_counts_a_users_parameters_and_products():
     ours, theirs = (describe(ModelSpec(d_model=8, d_ff=4, heads=2, **options), 16) for options in ({}, PLAIN))
-    attention, feed_forward = 8 + 1, (64 + 16 + 64 + 2 * 8 * 16) - (2 * 8 * 4 + 4 + 8)
+    attention = 8 + 1
+    feed_forward = (64 + 16 + 64 + 2 * 8 * 16) - (2 * 8 * 4 + 4 + 8)
     assert theirs.parameter_count() - ours.parameter_count() == 12 * (attention + feed_forward)
     assert theirs.parameter_count(range(1, 2), 2) == 4 * 64 + 9 + 2 * 64 + 16 + 8 * 16 + 4 * 8
     assert theirs.flops(1, 1)[0] - ours.flops(1, 1)[0] == 2 * (2 * 64 + 2 * 8 * 16 - 2 * 8 * 4)
@@ -186,7 +188,8 @@ def test_a_layers_term_has_the_value_and_gradient_of_adding_it_to_the_loss_by_ha
         ours.recomputes = recomputes
         theirs.feed_forward.register_forward_hook(lambda *seen: outputs.append(seen[2].square().mean()))
     batch, again = (batch_of(PAIRS, noise=(1, 1), step=StepCounts(*sides, 1)) for _ in range(2))
-    found, expected = with_term(batch), by_hand(again) + 0.5 * sum(outputs)
+    found = with_term(batch)
+    expected = by_hand(again) + 0.5 * sum(outputs)
     (found + expected).backward()
     assert (found + batch.sums.loss).item() == pytest.approx(expected.item(), rel=1e-6)
     assert batch.sums.means["energy/decoder.01"].item() == pytest.approx(outputs[3].item(), rel=1e-6)
@@ -204,7 +207,8 @@ def test_torchs_dropout_does_not_depend_on_the_micro_batches():
 
 def test_a_users_attention_decodes_with_the_cache_as_it_trains():
     model, _ = random_model(**PLAIN)
-    batch, decoding = batch_of(PAIRS[:1]), Decoding(inference(model.eval()), Sentences.from_ids([PAIRS[0][0]]))
+    batch = batch_of(PAIRS[:1])
+    decoding = Decoding(inference(model.eval()), Sentences.from_ids([PAIRS[0][0]]))
     stepwise = torch.cat([decoding.step(token[None], torch.tensor([0])) for token in batch.target.ids])
     torch.testing.assert_close(stepwise, inference(model).log_probabilities(batch))
 
@@ -212,7 +216,9 @@ def test_a_users_attention_decodes_with_the_cache_as_it_trains():
 def test_hooks_fire_on_every_module_in_training_and_in_decoding():
     model, _ = random_model(norm="pre")
     modules = {name: each for name, each in model.named_modules() if not isinstance(each, torch.nn.ModuleDict)}
-    fired, backward, hidden = set(), [], []
+    fired = set()
+    backward = []
+    hidden = []
     for name, module in modules.items():
         module.register_forward_hook(lambda *_, name=name: fired.add(name))
     up = model.encoder["0"].feed_forward.up
@@ -237,10 +243,12 @@ def test_what_would_depend_on_the_layout_is_refused(name, message):
 
 def test_the_examples_loss_is_its_formula():
     loss = seams.LOSSES.load("examples.confidence_penalty:ConfidencePenalty")
-    (model, _), batch = random_model(), batch_of(PAIRS, loss=loss(TrainConfig(), loss.Settings(weight=0.3)))
+    (model, _) = random_model()
+    batch = batch_of(PAIRS, loss=loss(TrainConfig(), loss.Settings(weight=0.3)))
     logits = model(batch, read_out=lambda matrix, x: x @ matrix.weight[:29].T)
     entropy = torch.distributions.Categorical(logits=logits).entropy().sum()
-    found, expected = model(batch), model(batch_of(PAIRS, loss=smoothed(0.1))) - 0.3 * entropy
+    found = model(batch)
+    expected = model(batch_of(PAIRS, loss=smoothed(0.1))) - 0.3 * entropy
     torch.testing.assert_close(found + batch.sums.loss, expected)
     assert batch.sums.means["train/accuracy"] == (logits.argmax(1) == batch.labels).sum()
     torch.testing.assert_close(*(torch.autograd.grad(total, model.parameters()) for total in (found, expected)))
@@ -249,7 +257,8 @@ def test_the_examples_loss_is_its_formula():
 def test_the_examples_optimizer_is_torchs_adamax():
     ours = seams.OPTIMIZERS.load("examples.adamax:AdaMax")(OptimizerConfig())
     torch.manual_seed(0)
-    weights, state = torch.randn(50), {name: torch.zeros(50) for name in ours.state}
+    weights = torch.randn(50)
+    state = {name: torch.zeros(50) for name in ours.state}
     theirs = torch.optim.Adamax([expected := weights.clone()], lr=0.1, betas=(0.9, 0.98), eps=1e-9)
     for count in range(1, 6):
         expected.grad = torch.randn(50)

@@ -19,7 +19,8 @@ def test_half_of_the_pairs_are_reversed_for_the_given_epochs_wherever_the_run_re
         steps = training_steps(Order(config.data_dir, config.seed, config.resolved_data), position, 500, 500, 0, 1)
         return list(islice((pair for step in steps for pair in as_pairs(step.micro_batches[0].examples)), 500))
 
-    plain, both = pairs(0), pairs(0, "data.both_directions=1.5")
+    plain = pairs(0)
+    both = pairs(0, "data.both_directions=1.5")
     epoch = sum(Order(small.parent / "data", 1)._manifest.per_epoch)
     reversed_at = np.flatnonzero([one != other for one, other in zip(plain, both, strict=True)])
     assert all(both[place] == plain[place][::-1] for place in reversed_at)

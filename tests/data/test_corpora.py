@@ -55,7 +55,8 @@ def test_a_spreadsheet_in_another_order_gives_the_clean_files_shards(project, sm
 
 
 def test_each_reason_is_counted_and_shown_and_held_out_sets_stay_whole(project):
-    good, test = pairs_in("train"), pairs_in("test")
+    good = pairs_in("train")
+    test = pairs_in("test")
     faults = {
         "empty": ("Nothing", " "),
         "copy": ("Berlin 2024", "berlin  2024"),
@@ -146,7 +147,8 @@ def test_with_all_mixing_on_a_run_is_the_same_on_any_layout_and_after_a_stop(pro
 
 def test_subword_dropout_respells_the_same_text_at_the_rate_asked(small):
     path = small.parent / "data/tokenizer.model"
-    tokenizer, pairs = SentencePiece(path), pairs_in(small.parent / "train")
+    tokenizer = SentencePiece(path)
+    pairs = pairs_in(small.parent / "train")
     plain = Examples.from_ids(*(tokenizer.encode(side) for side in zip(*pairs, strict=True)))
     first, second = (
         SubwordDropout(SentencePiece(path), 0.1, 999).apply(plain, np.random.default_rng(seed)) for seed in (1, 2)
@@ -173,10 +175,8 @@ def test_a_given_tokenizer_with_other_special_ids_cuts_text_as_it_did(project, s
         minloglevel=2,
     )
     manyheads("prepare", project, "data.tokenizer=mine.model")
-    ours, theirs = (
-        SentencePiece(DATA / "tokenizer.model"),
-        sentencepiece.SentencePieceProcessor(model_file="mine.model"),
-    )
+    ours = SentencePiece(DATA / "tokenizer.model")
+    theirs = sentencepiece.SentencePieceProcessor(model_file="mine.model")
     assert len(ours) == 122
     for _, target in pairs_in("train"):
         assert ours.pieces(ours.encode([target])[0]) == theirs.id_to_piece(theirs.encode(target))
@@ -226,7 +226,8 @@ def test_tatoeba_is_sorted_by_length_on_disk_and_trains_in_no_such_order(public_
 
 @pytest.mark.parametrize(("recipe", "corpora"), [("wmt14-en-de-big", 3), ("wmt14-en-fr-big", 5)])
 def test_a_wmt14_recipe_runs_on_small_archives_of_the_same_layout(project, recipe, corpora):
-    lang, pairs = recipe[9:11], pairs_in("train")
+    lang = recipe[9:11]
+    pairs = pairs_in("train")
     both = {"en": 0, lang: 1}
 
     def text(number, side):
@@ -262,7 +263,8 @@ def test_a_wmt14_recipe_runs_on_small_archives_of_the_same_layout(project, recip
         data = config.data.model_dump(mode="json", exclude_defaults=True)
         for corpus in [*data["train"], data["valid"], *data["test"].values()]:
             for file in corpus.values():
-                name, algorithm = file["url"].rpartition("/")[2], "md5" if "md5" in file else "sha256"
+                name = file["url"].rpartition("/")[2]
+                algorithm = "md5" if "md5" in file else "sha256"
                 file |= {
                     "url": f"{server.address}/{name}",
                     algorithm: hashlib.new(algorithm, Path(name).read_bytes()).hexdigest(),

@@ -34,7 +34,9 @@ class Handler(BaseHTTPRequestHandler):
 @pytest.fixture
 def server():
     with serving(Handler) as server:
-        server.ranges, server.hang_up_after, server.starts = True, None, []
+        server.ranges = True
+        server.hang_up_after = None
+        server.starts = []
         yield server
 
 

@@ -499,7 +499,8 @@ def test_text_that_contradicts_the_languages_is_found(names, langs, said):
 def test_a_glob_reads_a_tar_twice_however_many_members_it_matches(monkeypatch, members):
     contents = {f"part-{number:03d}.en": f"line {number}\n".encode() for number in reversed(range(members))}
     Path("text.tar").write_bytes(tar(contents | {"other.de": b"no"}))
-    passes, tar_files = [], inputs._tar_files
+    passes = []
+    tar_files = inputs._tar_files
     monkeypatch.setattr(inputs, "_tar_files", lambda stream: passes.append(1) or tar_files(stream))
     found = {}
     for file in inputs.find_inputs(Path("text.tar/*.en").absolute()):

@@ -38,7 +38,8 @@ class Storage(BaseHTTPRequestHandler):
             self.answer(201)
 
     def do_GET(self):
-        fault, content = self.fault(), self.server.files.get(self.path)
+        fault = self.fault()
+        content = self.server.files.get(self.path)
         if fault in ("drop", "busy"):
             return self.answer(503) if fault == "busy" else None
         if content is None:

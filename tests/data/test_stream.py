@@ -15,7 +15,8 @@ from manyheads.data.loader.order import Order
 from manyheads.data.loader.prefetch import prefetch
 from manyheads.data.manifest import MANIFEST_FILE, Manifest
 
-EXAMPLES, LONGEST = 150, 13
+EXAMPLES = 150
+LONGEST = 13
 CORPORA = [range(100), range(100, 100), range(100, 147), range(147, 150)]
 
 
@@ -61,7 +62,8 @@ def whole_steps(folder, seed, position, batch, micro, ranks):
     for shares in zip(*streams, strict=True):
         assert len({(len(share.micro_batches), share.target_tokens, share.next_position) for share in shares}) == 1
         real = [part for share in shares for part in share.micro_batches if not part.is_dummy]
-        pairs, offsets = [], np.zeros(2, int)
+        pairs = []
+        offsets = np.zeros(2, int)
         for part in sorted(real, key=lambda part: part.source_offset):
             assert [part.source_offset, part.target_offset] == offsets.tolist()
             assert part.examples.lengths.sum(0).max() <= micro
@@ -93,7 +95,8 @@ def test_weighted_corpora_come_by_their_quotas_and_no_example_is_favoured(weight
 
 @given(st.integers(0, 9), st.integers(40, 1500))
 def test_each_example_comes_once_an_epoch_in_a_new_order_and_batches_are_full(folder, seed, batch):
-    order, previous = [], None
+    order = []
+    previous = None
     for pairs, _ in whole_steps(folder, seed, 0, batch, batch, 1):
         if previous:
             assert max(sum(len(pair[side]) + 1 for pair in [*previous, pairs[0]]) for side in (0, 1)) > batch
@@ -102,7 +105,8 @@ def test_each_example_comes_once_an_epoch_in_a_new_order_and_batches_are_full(fo
         previous = pairs
         if len(order) >= 2 * EXAMPLES:
             break
-    first, second = order[:EXAMPLES], order[EXAMPLES : 2 * EXAMPLES]
+    first = order[:EXAMPLES]
+    second = order[EXAMPLES : 2 * EXAMPLES]
     assert sorted(first) == sorted(second) == list(range(EXAMPLES))
     assert first != second
 

@@ -62,7 +62,8 @@ def test_cached_decoding_matches_uncached_as_hypotheses_fork_and_sentences_leave
 @pytest.mark.parametrize(("alpha", "form"), [(0, "paper"), (0.6, "paper"), (3, "paper"), (1, "power")])
 def test_a_wide_beam_matches_exhaustive_search(alpha, form):
     model, weights = random_model(vocab_size=7, encoder_layers=1, decoder_layers=1)
-    sources, limits = [[4, 5], [6, 6, 4, 5]], [5, 4]
+    sources = [[4, 5], [6, 6, 4, 5]]
+    limits = [5, 4]
     for source, limit, found in zip(sources, limits, search(model, sources, limits, 120, alpha, 6, form), strict=True):
         scored = []
         for length in range(1, limit):

@@ -15,7 +15,8 @@ from manyheads.inference import output, streaming
 
 def small_chunks(kill_after=None):
     def before():
-        streaming._BATCHES_READ_AHEAD, append = 1, output.LineOutput.append
+        streaming._BATCHES_READ_AHEAD = 1
+        append = output.LineOutput.append
 
         def dying(self, text, items):
             append(self, text, items)
@@ -44,11 +45,10 @@ def test_a_killed_translation_goes_on_from_its_last_chunk_on_other_ranks(small, 
 
 
 def test_a_paragraph_is_its_sentences_and_a_flag_gives_the_line_as_it_is(small, trained):
-    sources, model = (
-        [source for source, _ in pairs_in(small.parent / "test")[:5]],
-        Translator(trained, precision="fp32"),
-    )
-    paragraph, apart = " ".join(sources), model.translate(sources)
+    sources = [source for source, _ in pairs_in(small.parent / "test")[:5]]
+    model = Translator(trained, precision="fp32")
+    paragraph = " ".join(sources)
+    apart = model.translate(sources)
     Path("terms.tsv").write_text("dog\tKöter\n")
     lines = f"{paragraph}\n\n<b>The dog</b> sees https://a.org/b.\n"
     found = manyheads("translate", trained, "--precision=fp32", "--glossary=terms.tsv", stdin=lines).out.splitlines()
@@ -59,7 +59,8 @@ def test_a_paragraph_is_its_sentences_and_a_flag_gives_the_line_as_it_is(small, 
 
 
 def test_mbr_takes_the_sample_that_is_nearest_to_the_others(trained):
-    model, source = Translator(trained, precision="fp32", temperature=1.5), ["The young dog has thanked a sheep."]
+    model = Translator(trained, precision="fp32", temperature=1.5)
+    source = ["The young dog has thanked a sheep."]
     samples = [each.text for each in model.n_best(source, 9)[0]]
     best = max(samples, key=lambda one: sum(sacrebleu.sentence_chrf(one, [other]).score for other in samples))
     assert model.translate(source, mbr=9) == [best] and len(set(samples)) > 5

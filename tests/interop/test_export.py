@@ -31,7 +31,8 @@ def post_norm(unbroken):
 
 
 def in_transformers(folder, sources):
-    model, tokenizer = AutoModelForSeq2SeqLM.from_pretrained(folder), AutoTokenizer.from_pretrained(folder)
+    model = AutoModelForSeq2SeqLM.from_pretrained(folder)
+    tokenizer = AutoTokenizer.from_pretrained(folder)
     inputs = tokenizer(sources, padding=True, return_tensors="pt")
     written = model.generate(**inputs, num_beams=1, max_length=100)
     limits = inputs.attention_mask.sum(1) + EXTRA_TOKENS  # the source's end token counts for the output's start token
@@ -105,7 +106,8 @@ def test_a_model_that_no_class_fits_carries_its_own_and_imports_again(small, cas
     assert_same_logits("model", model, tokenizer, pairs)
     if model.can_generate():  # padded, and by a beam
         tokenizer.padding_side = "right" if task == "translation" else "left"
-        sources, search = [source for source, _ in pairs], {"num_beams": 2, "max_new_tokens": 6}
+        sources = [source for source, _ in pairs]
+        search = {"num_beams": 2, "max_new_tokens": 6}
         together = model.generate(**tokenizer(sources, padding=True, return_tensors="pt"), **search)
         texts = [" ".join(text.split()) for text in tokenizer.batch_decode(together, skip_special_tokens=True)]
         assert texts == generated(model, tokenizer, sources, use_cache=False, **search)

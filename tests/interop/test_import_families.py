@@ -28,7 +28,8 @@ def news(public_data):
 
 
 def assert_same_greedy_output(ours, model, tokenizer, texts, languages=(), tokens=TOKENS):
-    card, plain = ModelFolder.find(Path(ours)).card, {"num_beams": 1, "min_length": 0, "no_repeat_ngram_size": 0}
+    card = ModelFolder.find(Path(ours)).card
+    plain = {"num_beams": 1, "min_length": 0, "no_repeat_ngram_size": 0}
     if not card.model.decoder_layers:
         inputs = tokenizer([f"The {tokenizer.mask_token} sees a small cat."], return_tensors="pt")
         ids = inputs.input_ids.where(inputs.input_ids != tokenizer.mask_token_id, model(**inputs).logits.argmax(2))
@@ -52,7 +53,8 @@ def assert_same_greedy_output(ours, model, tokenizer, texts, languages=(), token
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_family_has_transformers_logits_and_greedy_output_and_goes_back(imported, family):
-    (theirs, ours), languages = imported(family), LANGUAGES.get(family, ())
+    (theirs, ours) = imported(family)
+    languages = LANGUAGES.get(family, ())
     model, tokenizer = load(theirs, languages)
     assert_same_logits(ours, model, tokenizer, PAIRS, languages)
     assert_same_greedy_output(ours, model, tokenizer, [source for source, _ in PAIRS], languages)
@@ -66,7 +68,8 @@ def test_a_family_has_transformers_logits_and_greedy_output_and_goes_back(import
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_familys_ids_are_its_tokenizers_on_newstest2013(imported, family, news):
-    (theirs, ours), languages = imported(family), LANGUAGES.get(family, (None, None))
+    (theirs, ours) = imported(family)
+    languages = LANGUAGES.get(family, (None, None))
     sides = news if ModelFolder(ours).card.task.name == "translation" else [news[0] + news[1], ()]
     assert_same_ids(ours, load(theirs, LANGUAGES.get(family, ()))[1], *sides, languages)
 
@@ -129,7 +132,9 @@ def test_generation_settings_carry_over_both_ways(imported, early_stopping, smal
 
 
 def test_languages_are_named_in_any_spelling_and_a_split_model_agrees(imported):
-    (_, nllb), (_, marian), text = imported("nllb"), imported("marian"), f"{PAIRS[0][0]}\n"
+    (_, nllb) = imported("nllb")
+    (_, marian) = imported("marian")
+    text = f"{PAIRS[0][0]}\n"
 
     def translated(model, *flags):
         return manyheads("translate", model, "--max-tokens=8", "--precision=fp32", *flags, stdin=text).out
@@ -186,7 +191,8 @@ def test_what_we_cannot_represent_is_refused_by_its_name(imported, family, file,
     ],
 )
 def test_a_fine_tuned_import_goes_back_to_its_class_and_on_to_ctranslate2(imported, project, family, more, split):
-    (theirs, ours), languages = imported(family), LANGUAGES.get(family, ())
+    (theirs, ours) = imported(family)
+    languages = LANGUAGES.get(family, ())
     settings = (f"train.init_from={ours}", *QUICK, *layout(more), "data.clean.max_ratio=null")
     manyheads("train", project, *settings, "run_dir=run")
     if split:
@@ -255,5 +261,6 @@ def test_an_import_learns_another_task_and_goes_back_with_that_head(imported, fa
         assert found.text.split() == [model.config.id2label[id_] for id_ in best.indices.tolist()]
         assert found.score == pytest.approx(best.values.sum().item(), abs=1e-4)
     manyheads("import", "out", "--output=again")
-    again, trained = tensors(Path("again")), tensors(checkpoints(Path("runs/small"))[-1])
+    again = tensors(Path("again"))
+    trained = tensors(checkpoints(Path("runs/small"))[-1])
     np.testing.assert_equal({name: again[name] for name in trained}, trained)

@@ -159,7 +159,8 @@ def test_a_new_tag_becomes_one_piece_of_a_fine_tuned_model_on_any_layout(t5, pro
     assert_follows(Path("split"), Path("one"))
     old, new = (HuggingFace(Path(folder, "tokenizer.model")) for folder in ("start", "data"))
     assert new.encode(["<2de> The dog"]) == [[len(old), *old.encode(["The dog"])[0]]]
-    before, after = tensors(Path("start")), tensors(checkpoints(Path("split"))[-1])
+    before = tensors(Path("start"))
+    after = tensors(checkpoints(Path("split"))[-1])
     for name in ("embeddings.shared.weight", "embeddings.output.weight"):
         np.testing.assert_allclose(after[name][:-1], before[name], atol=1e-6)
         np.testing.assert_allclose(after[name][-1], before[name][old.encode(["<2de>"])[0]].mean(0), atol=0.1)

@@ -31,7 +31,8 @@ json.dump({given.translations: scores}, open(given.to_json, "w"))
 
 
 def test_comet_gets_the_three_sides_and_wrong_languages_are_counted(monkeypatch):
-    german, french = "Der Hund läuft über die grüne Wiese.", "Le chien court dans le jardin de la maison."
+    german = "Der Hund läuft über die grüne Wiese."
+    french = "Le chien court dans le jardin de la maison."
     for name, text in {"src": "abcd\nabcdef\n", "hyp": f"{german}\n{french}\n", "ref": f"{german}\n" * 2}.items():
         Path(name).write_text(text)
     files = ("--hyp=hyp", "--ref=ref", "--metric=wrong_language", "--metric=comet")

@@ -34,7 +34,8 @@ def test_label_scores_are_scikit_learns(pairs):
 @pytest.mark.parametrize("marks", ["BI", "BIES"])
 @pytest.mark.parametrize("seed", range(5))
 def test_span_scores_are_seqevals_even_for_ill_formed_tags(marks, seed):
-    rng, tags = random.Random(seed), ["O", *(f"{mark}-{kind}" for mark in marks for kind in ("PER", "creative-work"))]
+    rng = random.Random(seed)
+    tags = ["O", *(f"{mark}-{kind}" for mark in marks for kind in ("PER", "creative-work"))]
     wanted = [rng.choices(tags, k=rng.randint(1, 9)) for _ in range(60)]
     found = [[tag if rng.random() < 0.8 else rng.choice(tags) for tag in sentence] for sentence in wanted]
     scores = tagging_scores(found, wanted)
@@ -84,11 +85,10 @@ def spoilt(tree, rng):
 
 
 def test_bracket_scores_on_the_treebank_are_pyevalbs(public_data):
-    lines, rng = (
-        gzip.decompress((public_data / "ptb-sample/wsj-sample.trees.gz").read_bytes()).decode(),
-        random.Random(0),
-    )
-    pairs, counts = [], []
+    lines = gzip.decompress((public_data / "ptb-sample/wsj-sample.trees.gz").read_bytes()).decode()
+    rng = random.Random(0)
+    pairs = []
+    counts = []
     for wanted in (Tree.fromstring(line)[0] for line in lines.splitlines()[:400]):
         pair = (Tree("X", spoilt(wanted, rng)), wanted)
         found, right = (parser.create_from_bracket_string(as_collins_parameters_leave(t).pformat(9999)) for t in pair)

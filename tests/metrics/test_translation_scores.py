@@ -135,7 +135,8 @@ def write_lines(**files):
 
 
 def test_a_script_without_spaces_is_scored_by_characters_and_any_tokeniser_can_be_chosen():
-    hyp, ref = ["แมวของผมชอบนอนอยู่บนเก้าอี้"], ["แมวของฉันชอบนอนอยู่บนเก้าอี้"]
+    hyp = ["แมวของผมชอบนอนอยู่บนเก้าอี้"]
+    ref = ["แมวของฉันชอบนอนอยู่บนเก้าอี้"]
     write_lines(hyp=hyp, ref=ref)
     expected = BLEU(tokenize="char").corpus_score(hyp, [ref]).score
     assert scored("--hyp=hyp", "--ref=ref", lang="tha_Thai")["bleu"] == expected > 50
@@ -154,7 +155,9 @@ def test_answers_in_chinese_are_scored_by_characters(lang):
 
 
 def test_a_gap_in_a_second_reference_is_no_reference():
-    hyp, first, second = ["a b c d e", "f g h i"], ["a b c d e v w x y z", "f g h i j k l m n o"], ["z y x w v", " "]
+    hyp = ["a b c d e", "f g h i"]
+    first = ["a b c d e v w x y z", "f g h i j k l m n o"]
+    second = ["z y x w v", " "]
     write_lines(hyp=hyp, first=first, second=second)
     files = ("--hyp=hyp", "--ref=first", "--ref=second")
     expected = BLEU().corpus_score(hyp, [first, [second[0], None]]).score

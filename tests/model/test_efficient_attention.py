@@ -63,14 +63,16 @@ def reformer(module, tokens, causal, q, v):
 )
 def test_output_and_gradients_are_the_papers(formula, stack):
     module = getattr(random_model(attention=ATTENTIONS[formula.__name__])[0], stack)["1"].self_attention
-    x, tokens = torch.randn(sum(LENGTHS), 12, generator=torch.Generator().manual_seed(0)).double(), tokens_of(LENGTHS)
+    x = torch.randn(sum(LENGTHS), 12, generator=torch.Generator().manual_seed(0)).double()
+    tokens = tokens_of(LENGTHS)
     matrix = (module.qv if formula is reformer else module.qkv).weight
     by_sentence = (x.requires_grad_() @ matrix.T).view(len(x), 3, -1, 4).split(LENGTHS)  # [tokens, heads, parts, size]
     heads = (
         torch.cat([formula(module, tokens, stack == "decoder", *head.unbind(1)) for head in own.unbind(1)], 1)
         for own in by_sentence
     )
-    found, expected = module(x, tokens, None), torch.cat(list(heads)) @ module.out.weight
+    found = module(x, tokens, None)
+    expected = torch.cat(list(heads)) @ module.out.weight
     torch.testing.assert_close(found, expected)
     torch.testing.assert_close(
         *(torch.autograd.grad(y.square().sum(), [x, *module.parameters()]) for y in (found, expected))
@@ -79,7 +81,8 @@ def test_output_and_gradients_are_the_papers(formula, stack):
 
 def test_performers_error_falls_as_its_features_grow():
     q, k, v = torch.randn(3, 30, 3, 4, generator=torch.Generator().manual_seed(0)).double() * 0.4
-    exact, errors = F.scaled_dot_product_attention(*(x.transpose(0, 1) for x in (q, k, v))).transpose(0, 1), []
+    exact = F.scaled_dot_product_attention(*(x.transpose(0, 1) for x in (q, k, v))).transpose(0, 1)
+    errors = []
     for features in (8, 128, 2048):
         module = random_model(attention={"name": "performer", "features": features})[0].encoder["0"].self_attention
         draws = [module.attend(q, k, v, tokens_of([30], step), None) for step in range(8)]
@@ -98,7 +101,8 @@ def test_decoding_gives_what_a_whole_pass_does_as_hypotheses_fork_and_leave(name
     decoding = Decoding(model, Sentences.from_ids(given) if encoder_layers else packed)
     if encoder_layers:
         decoding.step(torch.full((3,), BOS), torch.arange(3))
-    hypotheses, rng = [(ids, []) for ids in given], np.random.default_rng(0)
+    hypotheses = [(ids, []) for ids in given]
+    rng = np.random.default_rng(0)
     for kept, parents in [
         (None, [0, 0, 1, 1, 2, 2]),
         (None, [1, 0, 3, 3, 4, 5]),
@@ -136,15 +140,14 @@ def test_reversible_layers_have_plain_backpropagations_gradients_and_save_nothin
         )
 
     def gradients(depth):
-        model, saved = (
-            random_model(norm="pre", reversible=True, encoder_layers=depth, decoder_layers=depth, **options)[0],
-            [],
-        )
+        model = random_model(norm="pre", reversible=True, encoder_layers=depth, decoder_layers=depth, **options)[0]
+        saved = []
         with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x.numel()) or x, lambda x: x):
             loss = model(batch_of(random_pairs(5), noise=(1, 2)))
         return sum(saved), (loss, *torch.autograd.grad(loss, list(model.parameters()), materialize_grads=True))
 
-    (shallow, _), (deep, found) = gradients(2), gradients(5)
+    (shallow, _) = gradients(2)
+    (deep, found) = gradients(5)
     assert deep < 1.05 * shallow
     monkeypatch.setattr(ReversibleLayer, "forward", plain)
     saved, expected = gradients(5)
@@ -157,7 +160,8 @@ def test_layer_drop_skips_each_layer_in_its_share_of_steps_and_never_outside_tra
     dropped = np.array([[layer.is_dropped(tokens_of([1], step)) for layer in model.blocks()] for step in range(500)])
     assert abs(dropped.mean(0) - 0.25).max() < 0.06 and 0.03 < dropped[:, :2].all(1).mean() < 0.1
     step = int(np.flatnonzero((dropped == [False, True, False, False]).all(1))[0])
-    loss, whole = model(batch_of(random_pairs(3), noise=(1, step))), model(batch_of(random_pairs(3)))
+    loss = model(batch_of(random_pairs(3), noise=(1, step)))
+    whole = model(batch_of(random_pairs(3)))
     model.stages[0] = model.stages[0]._replace(encoder=model.stages[0].encoder[:1])
     assert loss == model(batch_of(random_pairs(3))) != whole
 

@@ -28,8 +28,10 @@ def test_one_expert_a_token_is_transformers_switch_with_room_for_every_token():
     theirs = switch.SwitchTransformersSparseMLP(switch.SwitchTransformersConfig(**shape)).eval()
     theirs.router.classifier.weight.data = ours.router.weight.data
     for number, expert in enumerate(theirs.experts.values()):
-        expert.wi.weight.data, expert.wo.weight.data = ours.up.weight.data[number], ours.down.weight.data[number].T
-    found, expected = ours(x, tokens), theirs(x[None])[0]
+        expert.wi.weight.data = ours.up.weight.data[number]
+        expert.wo.weight.data = ours.down.weight.data[number].T
+    found = ours(x, tokens)
+    expected = theirs(x[None])[0]
     torch.testing.assert_close(found, expected)
     torch.testing.assert_close(
         torch.autograd.grad(found.square().sum(), (x, ours.router.weight)),
@@ -64,7 +66,8 @@ def test_an_even_load_leaves_more_of_a_gradient_than_rounding_does(experts):
 
 def test_the_router_works_in_fp32_under_bf16():
     layer, x, _ = experts_and_input()
-    router, x = layer.router.bfloat16(), x.bfloat16()
+    router = layer.router.bfloat16()
+    x = x.bfloat16()
     expected = (x.double() @ router.weight.double().T + 128 * router.bias.double()).softmax(1)
     torch.testing.assert_close(router(x), expected.float())
 

@@ -72,7 +72,8 @@ def dense_mask(config):
     """From the definitions in the manual. Only the choice of random blocks is taken from the code."""
 
     def may_see(length, causal):
-        size, mask = config.block_size, torch.zeros(length, length, dtype=torch.bool)
+        size = config.block_size
+        mask = torch.zeros(length, length, dtype=torch.bool)
         for query in range(length):
             mask[query, max(query - config.window, 0) : query + config.window + 1] = True
             for (block,) in Pattern.of(config, config.window)._drawn(
@@ -112,7 +113,8 @@ def test_rows_that_are_whole_sentences_need_no_mask(family, positions):
 
 
 def test_random_blocks_differ_by_block_and_a_causal_one_is_never_ahead():
-    pattern, blocks = Pattern(1, 0, 3, 4), np.arange(1, 200)
+    pattern = Pattern(1, 0, 3, 4)
+    blocks = np.arange(1, 200)
     anywhere, before = (np.array(list(pattern._drawn(blocks, length))) for length in (800, None))
     assert (before < blocks).all()
     assert len(np.unique(anywhere)) > 170
@@ -152,23 +154,25 @@ def test_the_planners_flops_are_torchs(family):
 def test_a_long_search_with_a_cache_matches_uncached(family, pattern, positions):
     """Long enough for the cache to drop dead entries twice. A decoder alone begins with prompts of unequal length."""
     model, weights = random_model(**FAMILIES[family] | PATTERNS[pattern], positions=positions)
-    rng, texts = np.random.default_rng(0), [[4, 9, 5, 6, 7, 8, 9, 10, 11], [], [12, 5, 20]]
+    rng = np.random.default_rng(0)
+    texts = [[4, 9, 5, 6, 7, 8, 9, 10, 11], [], [12, 5, 20]]
     if family == "decoder":
         given = Sentences(np.array([id_ for ids in texts for id_ in (BOS, *ids)]), np.array([10, 1, 4]))
-        decoding, hypotheses = (
-            Decoding(Inference(model, Grid(), attention_for(model)), given),
-            [([], ids) for ids in texts],
-        )
+        decoding = Decoding(Inference(model, Grid(), attention_for(model)), given)
+        hypotheses = [([], ids) for ids in texts]
     else:
         decoding = Decoding(Inference(model, Grid(), attention_for(model)), Sentences.from_ids(texts))
         decoding.step(torch.full((3,), BOS), torch.arange(3))
         hypotheses = [(ids, []) for ids in texts]
-    sentences, width = [0, 1, 2], 1
+    sentences = [0, 1, 2]
+    width = 1
     for step in range(22):
         if step == 12:
             decoding.keep(torch.tensor(sentences := [0, 2]))
         parents = [int(width * row + rng.integers(width)) for row in sentences for _ in range(3)]
-        tokens, sentences, width = rng.integers(4, 29, len(parents)).tolist(), range(len(sentences)), 3
+        tokens = rng.integers(4, 29, len(parents)).tolist()
+        sentences = range(len(sentences))
+        width = 3
         hypotheses = [(hypotheses[p][0], [*hypotheses[p][1], token]) for p, token in zip(parents, tokens, strict=True)]
         found = decoding.step(torch.tensor(tokens), torch.tensor(parents))
         for row in range(len(parents)) if step % 7 == 0 else ():

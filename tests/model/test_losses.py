@@ -35,7 +35,8 @@ def test_r_drop_is_the_papers_formula(monkeypatch):
     def formula(output):
         logits = output.logits()
         sentences = logits.log_softmax(1).split(output.examples.target.lengths.tolist())
-        p, q = torch.cat(sentences[::2]), torch.cat(sentences[1::2])
+        p = torch.cat(sentences[::2])
+        q = torch.cat(sentences[1::2])
         both = F.kl_div(p, q, reduction="sum", log_target=True) + F.kl_div(q, p, reduction="sum", log_target=True)
         assert both > 1
         return F.cross_entropy(logits, output.labels, reduction="sum", label_smoothing=0.1) + 3 * both / 2
@@ -49,7 +50,8 @@ def test_distillation_is_the_divergence_from_the_teacher_without_dropout(monkeyp
     teacher = inference(random_model(seed=1, d_model=18, decoder_layers=1, dropout=0.5)[0].eval())
 
     def formula(output):
-        logits, wanted = output.logits(), teacher.model(Batch.of(MICRO, ATTENTION), None, lambda v, x: v.times(x))
+        logits = output.logits()
+        wanted = teacher.model(Batch.of(MICRO, ATTENTION), None, lambda v, x: v.times(x))
         divergence = F.kl_div(logits.log_softmax(1), wanted[:, :29].detach().softmax(1), reduction="sum")
         cross_entropy = F.cross_entropy(logits, output.labels, reduction="sum", label_smoothing=0.1)
         return weight * divergence + (1 - weight) * cross_entropy

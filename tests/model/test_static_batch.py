@@ -19,7 +19,9 @@ pytestmark = pytest.mark.quick
 
 
 class PackedWithAGpusMasks(FusedCpuBackend):
-    noise, dropout, _mask = Backend.noise, Backend.dropout, Backend._mask
+    noise = Backend.noise
+    dropout = Backend.dropout
+    _mask = Backend._mask
 
 
 def with_a_term(output):

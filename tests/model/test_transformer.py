@@ -62,10 +62,8 @@ def test_logits_match_the_papers_formulas(options):
 @pytest.mark.parametrize("options", OPTIONS, ids=str)
 def test_gradients_match_the_papers_formulas(options):
     model, weights = random_model(**options)
-    found, expected = (
-        model(batch_of(PAIRS, loss=smoothed(0.1, 0.01))),
-        reference.summed_loss(weights, model.config, PAIRS, 0.1, 0.01),
-    )
+    found = model(batch_of(PAIRS, loss=smoothed(0.1, 0.01)))
+    expected = reference.summed_loss(weights, model.config, PAIRS, 0.1, 0.01)
     torch.testing.assert_close(found, expected)
     (found + expected).backward()
     for name, parameter in model.named_parameters():
@@ -86,7 +84,8 @@ def test_fused_loss_matches_cross_entropy_over_several_chunks(smoothing, dtype, 
     torch.manual_seed(0)
     vocabulary = materialize(VocabParallelEmbedding(101, 16, ALONE, backend), CPU, dtype)
     vocabulary.weight.data[:101].normal_(std=0.5)
-    x, labels = torch.randn(700, 16).to(dtype).requires_grad_(), torch.randint(101, (700,))
+    x = torch.randn(700, 16).to(dtype).requires_grad_()
+    labels = torch.randint(101, (700,))
     found, _, likelihood, right = fused.fused_cross_entropy(vocabulary, x, labels, smoothing, 0)
     logits = x.double() @ vocabulary.weight[:101].double().T
     expected = F.cross_entropy(logits, labels, reduction="sum", label_smoothing=smoothing)

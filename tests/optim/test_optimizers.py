@@ -30,13 +30,12 @@ def treatments(*overrides):
 def descend(overrides, theirs, shape, precision="fp32"):
     """Twelve steps on a matrix by each, with gradients of very different sizes. Returns both moves, and our state."""
     config = load_config("tiny", [*SETTINGS, *overrides])
-    rule, treatment, generator = (
-        UpdateRule(config.optimizer, config.model, config.train, precision),
-        treatments(*SETTINGS, *overrides)[HIDDEN],
-        torch.Generator(),
-    )
+    rule = UpdateRule(config.optimizer, config.model, config.train, precision)
+    treatment = treatments(*SETTINGS, *overrides)[HIDDEN]
+    generator = torch.Generator()
     start = torch.randn(shape, generator=generator.manual_seed(0))
-    ours, other = start.clone(), torch.nn.Parameter(start.clone())
+    ours = start.clone()
+    other = torch.nn.Parameter(start.clone())
     optimizer = theirs([other])
     state = {name: start.flatten() * (name == "average") for name in rule.state(treatment)}
     whole = {name: torch.zeros(size) for name, size in rule.optimizer.matrix_state(*shape).items()}

@@ -39,6 +39,7 @@ def test_an_attention_resumes_exactly_and_its_model_translates(small, name):
     assert Command(*command, "run_dir=broken", before=term_at(2)).finish().code
     manyheads(*command, "run_dir=broken")
     assert_same_state(Path("broken"), Path("whole"))
-    model, sources = Translator("whole", precision="fp32"), [source for source, _ in pairs_in(small.parent / "valid")]
+    model = Translator("whole", precision="fp32")
+    sources = [source for source, _ in pairs_in(small.parent / "valid")]
     assert model.translate(sources) == model.translate(sources, batch_size=1)
     assert f"model.attention={name}" in refused("export", "whole", "--format=huggingface", "--output=out")

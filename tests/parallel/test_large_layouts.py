@@ -122,7 +122,9 @@ def test_validation_under_zero_3_gathers_each_weight_once(small):
     def count_gathers():
         from manyheads.training.validation import Validator
 
-        gather, validate, sizes = dist.all_gather_into_tensor, Validator.validate, []
+        gather = dist.all_gather_into_tensor
+        validate = Validator.validate
+        sizes = []
 
         def counting(validator, step):
             backend = deepspeed.comm.comm.cdb

@@ -23,7 +23,8 @@ def test_an_interleaved_schedule_makes_every_pass_even_if_each_send_waits_for_it
     ranks, virtual_stages, batches
 ):
     queues = [deque(timetable(rank, ranks, virtual_stages, batches)) for rank in range(ranks)]
-    made, has_input = [], {Pass(False, batch, 0) for batch in range(batches)}
+    made = []
+    has_input = {Pass(False, batch, 0) for batch in range(batches)}
     while any(queues):
         left = sum(map(len, queues))
         for rank, queue in enumerate(queues):
@@ -48,7 +49,8 @@ def test_an_interleaved_schedule_makes_every_pass_even_if_each_send_waits_for_it
 )
 def test_interleaved_stages_give_each_rank_as_much_work(name, ranks, virtual_stages):
     model = describe(load_config(name).resolved_model(), 8000)
-    costs, stages = model.flops(1, 1), model.stages(ranks, virtual_stages)
+    costs = model.flops(1, 1)
+    stages = model.stages(ranks, virtual_stages)
     loads = [sum(costs[layer] for stage in stages[rank::ranks] for layer in stage) for rank in range(ranks)]
     assert all(stages) and max(loads) < 1.07 * np.mean(loads)
 

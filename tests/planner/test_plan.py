@@ -178,7 +178,8 @@ def test_parallel_auto_plans_for_the_gpus_of_this_machine(small, monkeypatch):
 
 
 def test_the_forecast_has_the_disk_the_passes_and_the_exports_of_a_run(small, unbroken):
-    run, found = unbroken(), plan(small, "--gpus=1", "--gpu=h100")["forecast"]
+    run = unbroken()
+    found = plan(small, "--gpus=1", "--gpu=h100")["forecast"]
     sizes = [sum(path.stat().st_size for path in folder.glob("*.safetensors")) for folder in checkpoints(run)]
     assert found["checkpoint_bytes"] == pytest.approx(sizes[-1], rel=0.05)
     assert sum(sizes) + sizes[-1] < found["disk_bytes"] < 2 * (sum(sizes) + sizes[-1])

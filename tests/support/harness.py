@@ -156,7 +156,8 @@ def assert_follows(run, reference, loss=1e-4, grad_norm=1e-3):
     """The same sentences at each step, and the same losses and gradient norms to a relative tolerance."""
     assert metric(run, "train/tokens") == metric(reference, "train/tokens")
     for tag, tolerance in {"train/loss": loss, "valid/loss": loss, "train/grad_norm": grad_norm}.items():
-        found, expected = metric(run, tag), metric(reference, tag)
+        found = metric(run, tag)
+        expected = metric(reference, tag)
         steps = [step for step in expected if expected[step] is not None]
         assert steps
         np.testing.assert_allclose(
@@ -230,7 +231,8 @@ def contents(folder, pattern="*"):
 
 
 def small_blocks():
-    shards.BLOCK_EXAMPLES, shards.SHARD_BLOCKS = 20, 4
+    shards.BLOCK_EXAMPLES = 20
+    shards.SHARD_BLOCKS = 4
 
 
 def tar(files):

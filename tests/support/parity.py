@@ -28,19 +28,20 @@ def assert_same_logits(ours, model, theirs, pairs, languages=None):
     """With its `labels`, transformers makes the decoder's input itself."""
     folder = ModelFolder.find(Path(ours))
     task, ensemble = load_trained([folder], Grid(), "fp32", languages=languages)
-    (inference,), tokenizer, config = ensemble.models, task.tokenizer, folder.card.model
+    (inference,) = ensemble.models
+    tokenizer = task.tokenizer
+    config = folder.card.model
     rows = np.arange(config.labels) if config.labels else np.argsort(hf_order(tokenizer))
     for source, target in pairs:
-        inputs, (ids,) = theirs([source], return_tensors="pt"), tokenizer.encode([source])
+        inputs = theirs([source], return_tensors="pt")
+        (ids,) = tokenizer.encode([source])
         if not config.encoder_layers:
             examples = Examples.from_targets(Sentences.from_ids([ids]))
             first = [] if inputs.input_ids.shape[1] > len(ids) else [theirs.eos_token_id]
             inputs = {"input_ids": torch.tensor([[*first, *inputs.input_ids[0]]])}
         elif config.decoder_layers:
-            examples, inputs = (
-                Examples.from_pairs([(source, target)], tokenizer),
-                theirs([source], text_target=[target], return_tensors="pt"),
-            )
+            examples = Examples.from_pairs([(source, target)], tokenizer)
+            inputs = theirs([source], text_target=[target], return_tensors="pt")
         elif folder.card.task.name == "classification":
             examples = task.encode([(source, "")])
         else:
@@ -55,7 +56,8 @@ def assert_same_logits(ours, model, theirs, pairs, languages=None):
 
 def assert_same_tensors(model, other):
     """A tensor that only the second has must be zeros."""
-    expected, found = model.state_dict(), other.state_dict()
+    expected = model.state_dict()
+    found = other.state_dict()
     assert type(model) is type(other) and expected.keys() <= found.keys()
     for name, values in found.items():
         assert torch.equal(values, expected.get(name, 0 * values)), name

@@ -4,7 +4,8 @@ import math
 
 import torch
 
-BOS, EOS = 2, 3
+BOS = 2
+EOS = 3
 
 
 def t5_bucket(ahead, causal):
@@ -21,8 +22,10 @@ def logits(weights, config, source, target, seen=None, may_see=None):
     head. `may_see(length, causal)` is a mask for self-attention.
     """
     seen = {} if seen is None else seen
-    d, pre_norm = config.d_model, config.norm == "pre"
-    d_k, d_v = config.d_k or d // config.heads, config.d_v or d // config.heads
+    d = config.d_model
+    pre_norm = config.norm == "pre"
+    d_k = config.d_k or d // config.heads
+    d_v = config.d_v or d // config.heads
 
     def matrix(role):
         if config.labels and role != "source":
@@ -58,7 +61,8 @@ def logits(weights, config, source, target, seen=None, may_see=None):
         return scaled * weights[f"{name}.weight"] + weights[f"{name}.bias"]
 
     def attention(x, name, memory=None, causal=False):
-        heads, groups = [], config.kv_heads or config.heads
+        heads = []
+        groups = config.kv_heads or config.heads
         for head in range(config.heads):
             group, member = divmod(head, size := config.heads // groups)
             if memory is None:
@@ -70,11 +74,14 @@ def logits(weights, config, source, target, seen=None, may_see=None):
                 w_q = weights[f"{name}.q.weight"].chunk(config.heads)[head]
                 w_k, w_v = weights[f"{name}.kv.weight"].chunk(groups)[group].split([d_k, d_v])
             context = x if memory is None else memory
-            q, k = x @ w_q.T, context @ w_k.T
+            q = x @ w_q.T
+            k = context @ w_k.T
             if config.qk_norm:
-                q, k = rms(q, f"{name}.query_norm"), rms(k, f"{name}.key_norm")
+                q = rms(q, f"{name}.query_norm")
+                k = rms(k, f"{name}.key_norm")
             if config.positions == "rotary" and memory is None:
-                q, k = rotate(q), rotate(k)
+                q = rotate(q)
+                k = rotate(k)
             scores = q @ k.T / math.sqrt(d_k)
             if config.positions == "relative" and memory is None:
                 buckets = [[t5_bucket(key - query, causal) for key in range(len(x))] for query in range(len(x))]
@@ -138,7 +145,8 @@ def summed_loss(weights, config, pairs, smoothing, z_loss=0, may_see=None):
     for source, target in pairs:
         z = logits(weights, config, source, target, may_see=may_see)
         labels = [*target, EOS] if config.decoder_layers else [label for label, *_ in target]
-        log_probs, total = z.log_softmax(-1), total + z_loss * z.logsumexp(-1).square().sum()
+        log_probs = z.log_softmax(-1)
+        total = total + z_loss * z.logsumexp(-1).square().sum()
         wanted = torch.full_like(log_probs, smoothing / log_probs.shape[1])
         wanted[range(len(labels)), labels] += 1 - smoothing
         total = total - (wanted * log_probs).sum()

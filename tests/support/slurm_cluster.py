@@ -161,7 +161,8 @@ class SlurmCluster:
         wait_until(lambda: self.run(*state).out.strip() in ("idle", "mix", "alloc"), 90, pause=0.3)
 
     def processes(self, node):
-        wanted, found = self.ask(f"stat -L -c net:[%i] /run/netns/{node}"), []
+        wanted = self.ask(f"stat -L -c net:[%i] /run/netns/{node}")
+        found = []
         for process in self._everything():
             with suppress(OSError):
                 if os.readlink(f"/proc/{process.pid}/ns/net") == wanted:  # noqa: PTH115

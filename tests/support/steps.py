@@ -45,14 +45,17 @@ def assert_passes_never_wait(trainer):
     for step in islice(trainer.steps(0, 0), 3):
         assert len(step.batches) > 1
         trainer.update(step)
-    zero.step, stage.run = update, run
+    zero.step = update
+    stage.run = run
 
 
 def assert_compiled_once(trainer):
     """After the trial step, no batch compiles anything. There is a graph for each kind of layer, and beyond
     those one for the trial of the compiler, one for the embeddings' masks, two for the softmax and one for R-Drop."""
-    counters, model = torch._dynamo.utils.counters, trainer.model
-    shapes, graphs = set(), graph_count()
+    counters = torch._dynamo.utils.counters
+    model = trainer.model
+    shapes = set()
+    graphs = graph_count()
     for step in islice(trainer.steps(0, 0), 4):
         trainer.update(step)
         shapes |= {tuple(batch.examples.lengths.sum(axis=0)) for batch in step.batches}
@@ -60,7 +63,8 @@ def assert_compiled_once(trainer):
     assert not counters["graph_break"], "a layer did not compile whole"
     assert graph_count() == graphs, "a batch compiled again"
     kinds = Counter(layer.kinds for layer in model.blocks())
-    masks, softmax = bool({"source", "target"} & set(model.roles)), "output" in model.roles
+    masks = bool({"source", "target"} & set(model.roles))
+    softmax = "output" in model.roles
     assert graphs == 1 + len(kinds) + (1 if masks else 0) + (1 + trainer.loss.copies if softmax else 0), (
         "the layers of a stack share no graph"
     )

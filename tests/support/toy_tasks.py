@@ -68,7 +68,8 @@ def tree_of(words):
 
 def paragraph_of(one, other):
     """The answer is its last word."""
-    context, answer = f"{one}.  {other}", other.split()[-1]
+    context = f"{one}.  {other}"
+    answer = other.split()[-1]
     answers = [{"text": answer, "answer_start": len(context) - len(answer)}]
     return {"context": context, "qas": [{"question": "the last?", "answers": answers}]}
 

@@ -40,7 +40,8 @@ def test_magnitude_pruning_follows_its_schedule_on_any_layout_and_through_a_stop
         for name in ("encoder.0.self_attention.qkv.weight", "decoder.1.feed_forward.down.weight"):
             shares = [(each[name] == 0).mean() for each in steps]
             assert shares == pytest.approx([0, 0, 0.525, 0.525, 0.6, 0.6, 0.6], abs=1e-3)
-            before, is_pruned = abs(steps[1][name]), steps[2][name] == 0
+            before = abs(steps[1][name])
+            is_pruned = steps[2][name] == 0
             assert before[is_pruned].mean() < 0.5 * before[~is_pruned].mean()
             assert not steps[6][name][is_pruned].any()
         assert steps[6]["embeddings.shared.weight"].all()
@@ -51,7 +52,8 @@ def test_prune_removes_exactly_what_the_model_does_not_use(small, positions):
     """A head, some units and a layer are silenced by hand, so the pruned model must give the same scores."""
     options = {"norm": "pre", "activation": "swiglu", "attention_bias": True, "qk_norm": True, "decoder_layers": 1}
     write_random_model(Path("model"), small.parent / "data/tokenizer.model", positions=positions, **options)
-    weights, rng = {name: each.copy() for name, each in tensors(Path("model")).items()}, np.random.default_rng(0)
+    weights = {name: each.copy() for name, each in tensors(Path("model")).items()}
+    rng = np.random.default_rng(0)
     for name, values in weights.items():
         if name.endswith("attention.out.weight"):
             values.reshape(3, -1)[1 if "self" in name else 0] = 0

@@ -35,7 +35,8 @@ def rows_by_piece(model):
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_trimmed_model_cuts_its_corpus_as_before_and_can_still_read_other_text(imported, project, family):
-    ours, pairs = imported(family)[1], pairs_in("train")[:3]
+    ours = imported(family)[1]
+    pairs = pairs_in("train")[:3]
     corpus = (
         ["data.train.0.rows=[1,3]"]
         if family != "bert"
@@ -50,7 +51,8 @@ def test_a_trimmed_model_cuts_its_corpus_as_before_and_can_still_read_other_text
         before, after = ([each.pieces(ids) for ids in getattr(each, encode)(texts)] for each in (old, new))
         assert before == after
     assert new.decode(new.encode_targets(OTHER_TEXT)[1]) == old.decode(old.encode_targets(OTHER_TEXT)[1])
-    before, after = rows_by_piece(ours), rows_by_piece("trimmed")
+    before = rows_by_piece(ours)
+    after = rows_by_piece("trimmed")
     np.testing.assert_equal(after, {piece: before[piece] for piece in after})
     assert_transformers_agrees("trimmed", family, OTHER_TEXT)
 

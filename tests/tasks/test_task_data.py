@@ -196,7 +196,8 @@ def test_a_long_document_is_read_in_passages_and_no_context_joins_two(monkeypatc
     monkeypatch.setattr(language_modeling, "PASSAGE_CHARACTERS", 500)
     monkeypatch.setattr(building, "_CHUNK_CHARACTERS", 3000)
     task, windows = prepared("language_modeling", "data.train.0.documents=files")
-    contexts, whole = split(next(windows)[0].target), Path("train.txt").read_text()
+    contexts = split(next(windows)[0].target)
+    whole = Path("train.txt").read_text()
     texts = [task.tokenizer.decode(ids) for ids in contexts if EOS not in ids]
     assert all(text in whole for text in texts)
     assert sum(len(task.tokenizer.decode(ids)) for ids in contexts) == len(whole)
@@ -205,7 +206,8 @@ def test_a_long_document_is_read_in_passages_and_no_context_joins_two(monkeypatc
 
 def test_masks_are_berts_and_new_in_each_epoch():
     task, windows = prepared("masked_language_modeling", "data.mask_rate=0.4")
-    epochs, fates = [next(windows)[0] for _ in range(3)], []
+    epochs = [next(windows)[0] for _ in range(3)]
+    fates = []
     for examples in epochs:
         texts = []
         for ids, spans in zip(split(examples.source), split(examples.target), strict=True):

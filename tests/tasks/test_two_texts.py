@@ -28,10 +28,12 @@ from manyheads.model.losses.span import span_loss
 def their_answer(model, tokenizer, question, context, length, overlap):
     """The best span of at most 30 tokens in any window, by trying each."""
     options = {"max_length": length, "stride": overlap, "truncation": "only_second", "return_overflowing_tokens": True}
-    windows, spans = tokenizer(question, context, return_offsets_mapping=True, **options), []
+    windows = tokenizer(question, context, return_offsets_mapping=True, **options)
+    spans = []
     for number, offsets in enumerate(windows.pop("offset_mapping")):
         found = model(**{key: torch.tensor([windows[key][number]]) for key in tokenizer.model_input_names})
-        starts, ends = found.start_logits[0].tolist(), found.end_logits[0].tolist()
+        starts = found.start_logits[0].tolist()
+        ends = found.end_logits[0].tolist()
         own = [at for at, side in enumerate(windows.sequence_ids(number)) if side == 1]
         spans += [(starts[a] + ends[b], offsets[a][0], offsets[b][1]) for a in own for b in own if 0 <= b - a < 30]
     return context[slice(*max(spans)[1:])].strip()
@@ -75,7 +77,8 @@ def test_distilbert_answers_50_questions_as_in_transformers(public_data):
     manyheads("import", name := "distilbert/distilbert-base-cased-distilled-squad", "--output=model")
     articles = json.loads(gzip.decompress((public_data / "xquad/xquad.en.json.gz").read_bytes()))["data"]
     rows = [(each["qas"][0]["question"], each["context"]) for article in articles for each in article["paragraphs"]]
-    rows, (model, tokenizer) = [[" ".join(text.split()) for text in row] for row in rows[::4][:50]], load(name)
+    rows = [[" ".join(text.split()) for text in row] for row in rows[::4][:50]]
+    (model, tokenizer) = load(name)
     found = Predictor("model", precision="fp32").predict(list(map("\t".join, rows)))
     assert [each.text for each in found] == [their_answer(model, tokenizer, *row, 512, 128) for row in rows]
 
@@ -87,7 +90,8 @@ def test_bart_summarises_50_abstracts_as_in_transformers(public_data):
     papers = map(json.loads, gzip.decompress((public_data / "scitldr/dev.jsonl.gz").read_bytes()).splitlines()[:50])
     abstracts = [" ".join(" ".join(each["source"]).split()) for each in papers]
     found = Translator("model", precision="fp32").translate(abstracts, batch_size=10)
-    (model, tokenizer), expected = load(name), []
+    (model, tokenizer) = load(name)
+    expected = []
     for at in range(0, 50, 10):
         ids = model.generate(**tokenizer(abstracts[at : at + 10], padding=True, return_tensors="pt"))
         expected += tokenizer.batch_decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
@@ -150,7 +154,8 @@ def test_files_as_people_save_them(task, name, content, rows):
 def test_the_span_loss_is_berts_with_each_window_weighted_by_its_labels():
     model, _ = random_model(decoder_layers=0, labels=2)
     spans = [[*((0, n, n + 1) for n in range(size)), (0, 1, 2), (1, 2, 3)] for size in (4, 7)]
-    examples, seen = Examples.from_labelled([([5] * (len(own) - 3), own) for own in spans], Frame()), []
+    examples = Examples.from_labelled([([5] * (len(own) - 3), own) for own in spans], Frame())
+    seen = []
     batch = inference(model).batch(MicroBatch(examples))
     found = model(replace(batch, loss=lambda output: seen.append(output.logits()) or span_loss(output, 0.1)))
     losses = (

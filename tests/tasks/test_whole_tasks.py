@@ -50,7 +50,8 @@ def uncached(run, source, target):
 
 
 def test_classification(learnt):
-    run, texts = learnt("classification"), sentences("test")
+    run = learnt("classification")
+    texts = sentences("test")
     labels = manyheads(
         "predict", run, "--input", run.parent / "test.csv", "--tensor=2", "--data=2", "--precision=fp32"
     ).out.splitlines()
@@ -71,7 +72,8 @@ def test_classification(learnt):
 
 
 def test_tagging(learnt):
-    run, long = learnt("tagging"), " ".join(sentences("test"))
+    run = learnt("tagging")
+    long = " ".join(sentences("test"))
     assert scores_of(run)["span_f1"] > 95
     short, blank, whole, odd = Predictor(run).predict(["the dog sees a big cat", "", long, f"\u200b {'xyz' * 40} 猫"])
     assert (short.text, blank.text, len(odd.text.split())) == ("B-NP I-NP O B-NP I-NP I-NP", "", 3)
@@ -89,7 +91,8 @@ def test_masked_language_modeling_and_fine_tuning_from_it(learnt):
 
     start = [f"train.init_from={run}", "train.steps=2", "train.freeze=[encoder]"]
     manyheads("train", write_task("tags", "tagging"), *start, "parallel.pipeline=2")
-    before, after = tensors(run / "model"), tensors(checkpoints(Path("runs/small"))[-1])
+    before = tensors(run / "model")
+    after = tensors(checkpoints(Path("runs/small"))[-1])
     assert set(after) - set(before) == {"embeddings.labels.weight"}
     assert all((after[name] == before[name]).all() for name in before if name.startswith("encoder"))
     manyheads("train", write_task("trees", "parsing"), *start, "run_dir=parser", "train.validate_every=0")
@@ -101,7 +104,8 @@ def test_masked_language_modeling_and_fine_tuning_from_it(learnt):
 
 
 def test_a_head_is_kept_only_for_the_same_labels(learnt):
-    run, config = learnt("classification"), write_task(".", "classification")
+    run = learnt("classification")
+    config = write_task(".", "classification")
     start = [f"train.init_from={run}", "train.steps=1", "optimizer.lr=1e-9", "train.validate_every=1"]
     manyheads("train", config, *start, "run_dir=same")
     manyheads(
@@ -130,10 +134,8 @@ def test_language_modeling_scores_are_the_references(learnt):
 
 def test_greedy_generation_is_the_references_and_ends_with_its_document(learnt):
     run = learnt("language_modeling")
-    tokenizer, prompts = (
-        SentencePiece(run / "model/tokenizer.model", keeps_spacing=True),
-        ["the", "today a big dog has", "the dog sees the cat\n"],
-    )
+    tokenizer = SentencePiece(run / "model/tokenizer.model", keeps_spacing=True)
+    prompts = ["the", "today a big dog has", "the dog sees the cat\n"]
     escaped = "".join(prompt.replace("\n", "\\n") + "\n" for prompt in [*prompts, ""])
     for most in (2, 50):
         lines = manyheads("generate", run, "--precision=fp32", "--beam=1", f"--max-tokens={most}", stdin=escaped).out
@@ -158,7 +160,8 @@ def test_samples_run_past_the_context_and_do_not_depend_on_batches_or_ranks():
         "model.max_positions=16",
         "model.window=4",
     )
-    flags, prompts = ("--precision=fp32", "--top-k=5", "--max-tokens=40"), f"the dog\\n\n{'a cat ' * 30}\nthe dog\\n\n"
+    flags = ("--precision=fp32", "--top-k=5", "--max-tokens=40")
+    prompts = f"the dog\\n\n{'a cat ' * 30}\nthe dog\\n\n"
     lines = manyheads("generate", "runs/small", *flags, stdin=prompts).out.splitlines()
     assert len(set(lines)) == 3 and min(map(len, lines)) >= 40
     split = manyheads("generate", "runs/small", *flags, "--batch-size=1", "--pipeline=2", "--data=2", stdin=prompts)
@@ -174,7 +177,8 @@ def test_parsing(learnt):
 
 def test_word_positions_count_words_on_both_sides_and_decoding_counts_as_training_does(learnt):
     loaded = load_trained([ModelFolder.find(learnt("parsing"))], Grid(), "fp32")
-    (inference,), row = loaded.ensemble.models, ("the xyz sees", "(S (NP DT NN ) X )")
+    (inference,) = loaded.ensemble.models
+    row = ("the xyz sees", "(S (NP DT NN ) X )")
     examples = loaded.task.encode([row, row])
     batch = Batch.of(MicroBatch(examples), inference.attention)
     sizes = [len(ids) for ids in loaded.task.by_word([row[0].split()])[0]]
@@ -185,6 +189,15 @@ def test_word_positions_count_words_on_both_sides_and_decoding_counts_as_trainin
     decoding = Decoding(inference, examples.source.between(0, 1))
     stepwise = torch.cat([decoding.step(token[None], torch.tensor([0])) for token in batch.target.ids[:8]])
     torch.testing.assert_close(stepwise, inference.log_probabilities(batch)[:8], atol=1e-4, rtol=0)
+
+
+def test_a_teacher_counts_words_as_its_student_does(learnt):
+    """The student starts as its teacher, so they can differ only if one of them is not told where the words are."""
+    run = learnt("parsing")
+    loss = f"train.loss={{name: distillation, teacher: {run}}}"
+    start = (f"train.init_from={run}", "run_dir=student", "data.dir=data", "model.dropout=0")
+    manyheads("train", run.parent / "small.yaml", loss, *start, "train.steps=1", "train.validate_every=0")
+    assert metric(Path("student"), "train/divergence")[1] == pytest.approx(0, abs=1e-5)
 
 
 @pytest.mark.parametrize("settings", [{"beam": 1}, {"beam": 5}, {"temperature": 9}, {"max_extra_tokens": 0}], ids=str)

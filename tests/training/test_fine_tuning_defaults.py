@@ -50,7 +50,8 @@ def test_a_fine_tune_gains_the_characters_that_its_text_needs(project, imported,
     held_out = ("data.valid=null", "data.test=null")
     said = manyheads("train", project, f"train.init_from={imported(family)[1]}", *ONE_STEP, *tag, *held_out).err
     assert "Added 3 characters" in said
-    old, new = ModelFolder(imported(family)[1]).tokenizer(), ModelFolder.find(RUN).tokenizer()
+    old = ModelFolder(imported(family)[1]).tokenizer()
+    new = ModelFolder.find(RUN).tokenizer()
     assert new.decode(new.encode_targets([pair[1]])[0]) == pair[1]
     others = [source for source, _ in pairs_in("test")]
     assert new.encode(others) == old.encode(others)

@@ -80,7 +80,8 @@ def test_frozen_weights_have_no_gradient_no_state_and_no_copy_yet_stay_exact(tun
 
     manyheads(*tuning[0], "run_dir=run", "train.precision=bf16", *layout(split), before=at_step(check))
     assert_follows(Path("run"), tuning[1], loss=2e-2, grad_norm=0.1)
-    start, last = tensors(imported("bart")[1]), checkpoints(Path("run"))[-1]
+    start = tensors(imported("bart")[1])
+    last = checkpoints(Path("run"))[-1]
     np.testing.assert_equal(
         {name: values for name, values in tensors(last).items() if ".lora." not in name},
         {name: values for name, values in start.items() if not name.startswith("kept.")},
@@ -92,7 +93,8 @@ def test_frozen_weights_have_no_gradient_no_state_and_no_copy_yet_stay_exact(tun
 
 def test_a_run_resumes_without_its_start_and_mends_its_frozen_weights_with_it(tuning, imported):
     shutil.copytree(imported("bart")[1], "start")
-    command, one = (*tuning[0], "train.init_from=start", "run_dir=run"), tuning[1]
+    command = (*tuning[0], "train.init_from=start", "run_dir=run")
+    one = tuning[1]
     assert Command(*command, before=term_at(1)).finish().code
     (frozen,) = Path("run/checkpoints/frozen").glob("*.safetensors")
     flip_a_bit(frozen)
@@ -110,7 +112,8 @@ def test_a_run_resumes_without_its_start_and_mends_its_frozen_weights_with_it(tu
 
 def test_the_loss_follows_pefts_from_the_same_start(imported, project):
     """One batch holds the whole corpus, so PEFT needs no knowledge of our order."""
-    (theirs, ours), pairs = imported("mt5"), pairs_in("train")[:6]
+    (theirs, ours) = imported("mt5")
+    pairs = pairs_in("train")[:6]
     write_pairs(Path("train"), pairs)
     settings = "train.steps=8 train.checkpoint_every=1 train.keep_checkpoints=9 train.validate_every=0 model.dropout=0"
     settings += " train.label_smoothing=0 optimizer.schedule=constant optimizer.warmup_steps=0 optimizer.lr=0.01"
@@ -130,7 +133,8 @@ def test_the_loss_follows_pefts_from_the_same_start(imported, project):
     learning = {name: each for name, each in model.named_parameters() if each.requires_grad}
     for name, each in learning.items():
         each.data *= 0 if "lora_B" in name else 1 / (1 - 0.01 * 0.1)
-    optimizer, losses = torch.optim.AdamW(learning.values(), 0.01, (0.9, 0.98), 1e-9, weight_decay=0.1), []
+    optimizer = torch.optim.AdamW(learning.values(), 0.01, (0.9, 0.98), 1e-9, weight_decay=0.1)
+    losses = []
     for _ in range(8):
         (loss := model(**batch).loss).backward()
         torch.nn.utils.clip_grad_norm_(learning.values(), 0.9)
@@ -150,7 +154,8 @@ def test_an_adapter_on_the_original_model_and_the_merged_model_are_ours(imported
     if task:
         command = (write_task("task", task), f"train.init_from={ours}", "train.steps=3", "run_dir=run")
         manyheads("train", *command, "train.lora={rank: 2, targets: [query, value, down]}")
-    run, pairs = "run" if task else tuning[1], [("the dog runs", "der Hund läuft")]
+    run = "run" if task else tuning[1]
+    pairs = [("the dog runs", "der Hund läuft")]
     for target in ("huggingface", "peft"):
         manyheads("export", run, f"--format={target}", f"--output={target}")
     merged, tokenizer = load("huggingface")
@@ -177,7 +182,8 @@ def test_mistakes_are_named(tuning, imported, small):
 
 
 def test_evaluate_takes_an_import_or_a_checkpoint_and_leaves_the_runs_scores(tuning, imported, small):
-    start, short = imported("bart")[1], ("decode.max_tokens=5", "--precision=fp32")
+    start = imported("bart")[1]
+    short = ("decode.max_tokens=5", "--precision=fp32")
     shutil.copytree(tuning[1], "run")
     manyheads("evaluate", "run", *short)
     saved = Path("run/scores.json").read_text()

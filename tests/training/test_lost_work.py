@@ -71,7 +71,8 @@ def test_a_run_that_cannot_resume_does_not_start_over(small, unbroken, lost):
         shutil.rmtree(folder)
     for path in RUN.glob("checkpoints/*/optimizer*"):
         path.unlink()
-    before, whole = everything_in(RUN), [RUN / "model", *checkpoints(RUN)][-1].absolute()
+    before = everything_in(RUN)
+    whole = [RUN / "model", *checkpoints(RUN)][-1].absolute()
     for command in (["train"], ["submit", "--cluster=cpu", "--dry-run", "parallel.data=auto"]):
         assert f"train.init_from={whole}" in refused(command[0], small, *command[1:], "train.steps=21")
     assert everything_in(RUN) == before
@@ -93,7 +94,8 @@ def test_when_the_data_folder_goes_the_run_saves_and_can_go_on(project, unbroken
 
 
 def test_no_message_advises_removing_data_that_checkpoints_need(project):
-    own, more = "data.dir=null", "data.train.1={source: test.en, target: test.de}"
+    own = "data.dir=null"
+    more = "data.train.1={source: test.en, target: test.de}"
     manyheads("prepare", project, own)
     assert "remove it" in refused("prepare", project, own, more)
     manyheads("train", project, own, "train.steps=1", "train.validate_every=0")

@@ -89,7 +89,8 @@ def test_a_layout_logs_what_one_process_logs_and_the_references_attention(small,
         assert metric(RUN, tag) == pytest.approx(metric(unbroken(*WATCHED), tag), rel=1e-3), tag
     assert len(tags(RUN, "memory/")) == (3 if "pipeline" in text else 1)
 
-    config, seen = load_config(small, WATCHED), {}
+    config = load_config(small, WATCHED)
+    seen = {}
     pair = SentencePiece(config.data_dir / "tokenizer.model").encode(
         [next(read_lines(small.parent / f"valid.{s}")) for s in ("en", "de")]
     )

@@ -46,7 +46,8 @@ def kill_at(number):
 
 def test_a_planned_change_is_the_same_change_by_hand_after_a_kill_on_another_layout(project):
     write_pairs(Path("clean"), pairs_in("train")[:40])
-    planned, hand = Path("planned"), Path("hand")
+    planned = Path("planned")
+    hand = Path("hand")
     assert "From step 5: data.train=" in manyheads("train", project, *SHORT, PLANNED, "run_dir=planned").err
     command = ("train", project, *SHORT, "run_dir=hand")
     assert Command(*command, before=kill_at(6)).finish().code
@@ -128,7 +129,8 @@ def test_a_bad_phase_is_refused_before_training(small, phases, message):
 
 
 def test_the_work_on_phases_grows_with_their_count_and_no_faster(small, monkeypatch):
-    calls, changes = [], Phase.changes
+    calls = []
+    changes = Phase.changes
     monkeypatch.setattr(Phase, "changes", lambda *arguments: calls.append(1) or changes(*arguments))
     phases = [{"after": n, "optimizer": {"lr": n / 1000}} for n in range(1, 301)]
     settings = load_config({"extends": small, "phases": phases}).after(0)

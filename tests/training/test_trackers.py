@@ -87,7 +87,8 @@ def test_a_tracker_that_is_down_holds_up_no_step_and_gets_everything_once_it_is_
                 print(step, file=file)
 
         tracker_thread.RETRY_SECONDS = 0.01
-        MLflowTracker.start, MLflowTracker.log = start, log
+        MLflowTracker.start = start
+        MLflowTracker.log = log
         MLflowTracker.tracker = SimpleNamespace(info=SimpleNamespace(run_id="id"))
         MLflowTracker.finish = MLflowTracker.store_init_configuration = lambda *_: None
 

@@ -48,7 +48,8 @@ LOGGED = {
 
 @pytest.mark.parametrize("kind", EXAMPLES)
 def test_an_example_passes_verify_on_a_split_model_and_resumes_on_another_layout(project, kind):
-    settings, split = (project, *SHORT, *EXAMPLES[kind]), layout("tensor=2 pipeline=2")
+    settings = (project, *SHORT, *EXAMPLES[kind])
+    split = layout("tensor=2 pipeline=2")
     assert "matches one process" in manyheads("verify", *settings, *split, "--steps", 2).out
     manyheads("train", *settings, "run_dir=unbroken")
     assert Command("train", *settings, *split, "train.validate_every=0", before=term_at(2)).finish().code == 143
@@ -97,7 +98,8 @@ def test_the_engine_gives_a_term_its_weight(small):
         Trainer.steps = lambda trainer, *_: (next(steps(trainer, done, 0)) for done in range(2))
 
     manyheads("train", small, PLAIN[1], *settings, before=the_same_batch_twice)
-    loss, norm = metric(RUN, "train/loss"), metric(RUN, "train/grad_norm")
+    loss = metric(RUN, "train/loss")
+    norm = metric(RUN, "train/grad_norm")
     assert loss[1] - loss[2] == pytest.approx(2e-4 * norm[1] ** 2, rel=0.02)
     assert tensors(checkpoints(RUN)[-1], "optimizer") == {}
 
@@ -166,7 +168,8 @@ def test_a_users_tokenizer_and_metric_serve_a_whole_run(project):
     settings = ["data.vocab_type=support.plugins:Words", "score.metrics=support.plugins:LengthGap"]
     settings += layout("train.best_by=length_gap average.best=1 train.validate_every=4 train.steps=16 train.samples=1")
     assert "length gap" in manyheads("run", project, *settings).out
-    gaps, loss = metric(RUN, "valid/length_gap"), metric(RUN, "valid/loss")
+    gaps = metric(RUN, "valid/length_gap")
+    loss = metric(RUN, "valid/loss")
     assert len(set(gaps.values())) > 1
     assert json.loads((RUN / "model/model.json").read_text())["steps"] == [min(gaps, key=lambda s: (gaps[s], loss[s]))]
     written = manyheads("translate", RUN, "--import=support.plugins", "--input=test.en", "--as-is", "--output=out").out

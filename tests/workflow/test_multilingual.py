@@ -17,11 +17,13 @@ BOTH = [f"data.{key}.direction=both" for key in ("train.0", "valid", "test.held-
 def test_one_corpus_trains_both_directions_which_are_validated_and_scored_apart(project):
     settings = "train.steps=60 optimizer.lr=0.02 model.norm=pre train.checkpoint_every=0 train.validate_every=60"
     manyheads("run", project, *BOTH, "data.target_tags=true", *layout(settings))
-    run, pairs = Path("runs/small"), pairs_in("train")
+    run = Path("runs/small")
+    pairs = pairs_in("train")
     assert sorted(stored_pairs()) == sorted(
         pair for en, de in pairs for pair in ((f"<2de> {en}", de), (f"<2en> {de}", en))
     )
-    (english, german), model = zip(*pairs_in("valid"), strict=True), Translator(run, precision="fp32", beam=1)
+    (english, german) = zip(*pairs_in("valid"), strict=True)
+    model = Translator(run, precision="fp32", beam=1)
     found = {
         "en-de": model.translate(english, True, target_lang="German"),
         "de-en": model.translate(german, True, target_lang="en"),

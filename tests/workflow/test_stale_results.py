@@ -40,7 +40,8 @@ def test_a_changed_byte_in_any_file_of_a_run_is_repaired_or_named_and_changes_no
         return [(RUN / name).read_bytes() for name in files]
 
     summary = manyheads("run", project, *SHORT, "data.dir=null").out
-    expected, whole = results(), shutil.copytree(RUN, Path("whole"))
+    expected = results()
+    whole = shutil.copytree(RUN, Path("whole"))
     names = sorted(path.relative_to(whole) for path in whole.rglob("*") if path.is_file())
     assert len(names) > 30
     for name in names:

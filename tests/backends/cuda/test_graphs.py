@@ -46,7 +46,8 @@ def _small_buckets(monkeypatch):
 
 def refused_step(trainer, batches, run_pass):
     """The loss, the logged means and the whole gradient of a step that changes nothing."""
-    engine, gradients = trainer.engine, []
+    engine = trainer.engine
+    gradients = []
 
     def refuse(*_):
         gradients.extend(partition.grad.cpu() for partition in engine.state.optimizer.partitions)
@@ -61,7 +62,8 @@ def refused_step(trainer, batches, run_pass):
 
 def compare_replays(config, grid):
     trainer = steps.started(config, grid)
-    passes, was_known = trainer.captured_passes, []
+    passes = trainer.captured_passes
+    was_known = []
     assert trainer.routes.chosen["passes"] == "graphs"
     for step in islice(trainer.steps(0, 0), 3):
         passes.capture_new_sizes()
@@ -131,7 +133,8 @@ def test_a_later_capture_that_fails_on_one_tensor_rank_is_dropped_on_all(small, 
 
 
 def count_hook_calls(config, grid):
-    trainer, rows = steps.started(config, grid), []
+    trainer = steps.started(config, grid)
+    rows = []
     stream = trainer.steps(0, 0)
     trainer.update(next(stream))
     if grid.is_main:
@@ -168,7 +171,8 @@ def test_a_replayed_step_takes_a_tenth_of_the_launches(small):
 
 def watch_gathers(config, grid):
     """The pretend GPU's weights are NaN until their gather is waited for."""
-    trainer, arrived = Trainer(config, grid), []
+    trainer = Trainer(config, grid)
+    arrived = []
     trainer.start_afresh()
     last = trainer.model.decoder["1"].feed_forward.down.weight
     trainer.model.encoder["0"].register_forward_hook(lambda *_: arrived.append(bool(last.isfinite().all())))
@@ -206,7 +210,8 @@ def decode_both_ways(options, samples, expects_graphs, grid):
         return beam_search(writer, limits, 3, lambda length: length**2, 3, grid.backend)
 
     graphs = DecodingGraphs.of(model.config, grid, ALONE)
-    found, expected = search(graphs), search(None)
+    found = search(graphs)
+    expected = search(None)
     assert [[each.ids for each in some] for some in found] == [[each.ids for each in some] for some in expected]
     scores = [[each.score for some in results for each in some] for results in (found, expected)]
     assert scores[0] == pytest.approx(scores[1], rel=1e-4)

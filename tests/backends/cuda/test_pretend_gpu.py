@@ -84,7 +84,8 @@ def test_a_stage_is_built_on_the_device_in_the_working_type(small, text):
 
 def assert_gathered_weights_go(config, grid):
     """Before the backward pass, no gathered matrix of the first layer is left."""
-    trainer, gathered = steps.started(config, grid), []
+    trainer = steps.started(config, grid)
+    gathered = []
     model = trainer.model
     model.encoder["0"].register_forward_pre_hook(
         lambda layer, _: gathered.extend(weakref.ref(p.untyped_storage()) for p in layer.parameters())
@@ -133,7 +134,8 @@ def assert_sends_as_planned(small, text, rank):
     data = 1024 // (parallel.tensor * parallel.pipeline)
     config = load_config(small, [*overrides, f"train.batch_tokens={data * 400}"])
     sent, overlapped, tensor_group, passes = in_a_fork(one_of_1024, config, rank)
-    work, choice = Workload.of(config, Hardware.of("h100", None, 8).gpu), Candidate.of(config, data)
+    work = Workload.of(config, Hardware.of("h100", None, 8).gpu)
+    choice = Candidate.of(config, data)
     assert passes == work.passes(choice) == 3
     planned = rank_traffic(work, choice, work.shares(choice)[rank * parallel.pipeline // 1024])
 
@@ -181,15 +183,18 @@ def test_zero_1_sends_six_bytes_a_parameter_once_and_beside_the_backward_pass(sm
 def compile_for_an_h100(options, recomputes):
     from support.pretend_gpu import inductor
 
-    graphs, backend = inductor.install(), choose_backend()
+    graphs = inductor.install()
+    backend = choose_backend()
     backend.start_compiling()
     assert graphs, "nothing compiles"
     torch._dynamo.config.suppress_errors = False
     config = ModelSpec(encoder_layers=1, decoder_layers=1, d_model=1024, d_ff=4096, heads=16, **options)
     model = materialize(Transformer(config, 500, backend=backend), backend.device, torch.bfloat16)
     for layer in model.blocks():
-        layer.compiles, layer.recomputes = True, recomputes
-    attention, counts = AttentionBuilder.best(config, backend, torch.bfloat16), []
+        layer.compiles = True
+        layer.recomputes = recomputes
+    attention = AttentionBuilder.best(config, backend, torch.bfloat16)
+    counts = []
     for step, sentences in enumerate([None, 100, 300, 2]):  # the trial's; then fewer and more than 5 x 2^20 activations
         pairs = random_pairs(sentences, seed=step, longest=56) if sentences else [([4] * 255, [4] * 255)] * 32
         model(batch_of(pairs, attention, (17 * step, 5 * step), noise=(1, step), loss=smoothed(0.1))).backward()

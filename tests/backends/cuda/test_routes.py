@@ -85,10 +85,12 @@ def test_an_expert_with_no_tokens_gets_a_gradient_of_zeros_or_its_kernel_is_turn
 
 
 def read_counts_of_a_layer(grid):
-    backend, reads = grid.backend, []
+    backend = grid.backend
+    reads = []
     backend.capability = (8, 0)
     backend.read_counts = lambda *given: reads.append(1) or Backend.read_counts(backend, *given)
-    x, weight = torch.ones(5, 8, device=grid.device).bfloat16(), torch.ones(2, 8, 8, device=grid.device).bfloat16()
+    x = torch.ones(5, 8, device=grid.device).bfloat16()
+    weight = torch.ones(2, 8, 8, device=grid.device).bfloat16()
     sizes = backend.group_sizes(torch.tensor([2, 3], device=grid.device), x)
     y = backend.grouped_linear(backend.grouped_linear(x, weight, None, sizes), weight, None, sizes)
     return len(reads), y.unique().tolist()

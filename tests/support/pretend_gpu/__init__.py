@@ -47,7 +47,8 @@ def install():
 
 
 def _built():
-    source, torch = Path(__file__).with_name("device.cpp"), Path(importlib.util.find_spec("torch").origin).parent
+    source = Path(__file__).with_name("device.cpp")
+    torch = Path(importlib.util.find_spec("torch").origin).parent
     sources = b"".join(path.read_bytes() for path in (source, *sorted(source.parent.glob("*.h"))))
     key = hashlib.sha256(sources + f"{torch} {importlib.metadata.version('torch')}".encode()).hexdigest()
     built = Path(__file__).with_name("__pycache__") / f"device-{key[:16]}.so"

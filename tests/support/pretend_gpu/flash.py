@@ -35,12 +35,16 @@ def _sentences(q, k, q_starts, k_starts, longest_q, longest_k, causal, window_si
     """Each one's queries and keys, as slices, and its weights [heads, queries, keys]."""
     assert q_starts.dtype == k_starts.dtype == torch.int32
     assert q_starts.is_cuda and k_starts.is_cuda
-    q_starts, k_starts, q, k = on_host(q_starts), on_host(k_starts), on_host(q).float(), on_host(k).float()
+    q_starts = on_host(q_starts)
+    k_starts = on_host(k_starts)
+    q = on_host(q).float()
+    k = on_host(k).float()
     assert (q_starts[-1], k_starts[-1]) == (len(q), len(k))
     assert q_starts.diff().max() <= longest_q and k_starts.diff().max() <= longest_k
     back, ahead = (len(k) if reach in (None, -1) else reach for reach in (window_size_left, window_size_right))
     for asking, seen in zip(pairwise(q_starts.tolist()), pairwise(k_starts.tolist()), strict=True):
-        asking, seen = slice(*asking), slice(*seen)
+        asking = slice(*asking)
+        seen = slice(*seen)
         if asking.start == asking.stop and seen.start == seen.stop:
             continue
         scores = torch.einsum("qhd,khd->hqk", q[asking], k[seen]) * q.shape[2] ** -0.5
@@ -54,7 +58,8 @@ def _forward(q, k, v, q_starts, k_starts, longest_q, longest_k, dropout, causal,
     assert q.shape[2] == v.shape[2] <= 256 and not q.shape[2] % 8 and not dropout
     for x in (q, k, v):
         assert x.is_cuda and x.stride(2) == 1 and not any(size % 16 for size in (x.data_ptr(), 2 * x.stride(1)))
-    output, window = q.new_empty(q.shape), (options.get("window_size_left"), options.get("window_size_right"))
+    output = q.new_empty(q.shape)
+    window = (options.get("window_size_left"), options.get("window_size_right"))
     assert window != (-1, -1), "torch 2.14 would give this to cuDNN, which plans anew for each count of tokens"
     for asking, seen, weights in _sentences(q, k, q_starts, k_starts, longest_q, longest_k, causal, *window):
         on_host(output)[asking] = torch.einsum("hqk,khd->qhd", weights, on_host(v)[seen].float())
@@ -62,11 +67,10 @@ def _forward(q, k, v, q_starts, k_starts, longest_q, longest_k, dropout, causal,
 
 
 def _backward(grad, q, k, v, output, lse, q_starts, k_starts, longest_q, longest_k, dropout, causal, *_, **options):
-    results, window = (
-        [x.new_empty(x.shape) for x in (q, k, v)],
-        (options.get("window_size_left"), options.get("window_size_right")),
-    )
-    (grad_q, grad_k, grad_v), scale = map(on_host, results), q.shape[2] ** -0.5
+    results = [x.new_empty(x.shape) for x in (q, k, v)]
+    window = (options.get("window_size_left"), options.get("window_size_right"))
+    (grad_q, grad_k, grad_v) = map(on_host, results)
+    scale = q.shape[2] ** -0.5
     given, queries, keys, values = (on_host(x).float() for x in (grad, q, k, v))
     for asking, seen, weights in _sentences(q, k, q_starts, k_starts, longest_q, longest_k, causal, *window):
         grad_weights = torch.einsum("qhd,khd->hqk", given[asking], values[seen])

@@ -40,7 +40,8 @@ class Graph:
     replays = 0
 
     def __init__(self):
-        self._parts, self._numbers = [], []
+        self._parts = []
+        self._numbers = []
 
     def capture_begin(self, pool, capture_error_mode):
         assert capture_error_mode == "thread_local", "another thread's use of the device would end the capture"

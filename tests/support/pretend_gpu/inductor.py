@@ -21,7 +21,8 @@ _KERNEL = re.compile(r"async_compile\.triton\('(\w+)', '''(.*?)''', device_str='
 
 def install():
     """Returns a list that gets, for each graph, its generated code and its kernels' assembly by name."""
-    graphs, target = [], GPUTarget("cuda", 10 * H100.major + H100.minor, H100.warp_size)
+    graphs = []
+    target = GPUTarget("cuda", 10 * H100.major + H100.minor, H100.warp_size)
     triton.runtime.driver.set_active(SimpleNamespace(get_current_target=lambda: target, get_current_device=lambda: 0))
     triton_helpers.set_driver_to_gpu = lambda: None
     for interface in (CudaInterface, CudaInterface.Worker):
@@ -29,7 +30,8 @@ def install():
             setattr(interface, name, staticmethod(getattr(torch.cuda, name)))
     CudaInterface.get_compute_capability = staticmethod(lambda *_: target.arch)
     torch.utils._triton.has_triton.cache_clear()
-    config.compile_threads, config.force_disable_caches = 1, True
+    config.compile_threads = 1
+    config.force_disable_caches = True
     config.use_static_cuda_launcher = False  # it would load each kernel into the driver
     config.shape_padding = False  # it is decided by timing products
 
@@ -43,7 +45,8 @@ def install():
             call=lambda inputs: _outline(graph.orig_gm, inputs), key=graph.cache_key, __file__=__file__
         )
 
-    GraphLowering.compile_to_module, cuda.compile_for_any_shape = build, cuda.by_inductor
+    GraphLowering.compile_to_module = build
+    cuda.compile_for_any_shape = cuda.by_inductor
     return graphs
 
 

@@ -117,10 +117,8 @@ class Nccl(dist.ProcessGroup):
     def reduce_scatter_single_coalesced(self, shards, wholes, options):
         return self.reduce_scatter_single(*shards, *wholes, options)
 
-    allgather_into_tensor_coalesced, reduce_scatter_tensor_coalesced = (
-        all_gather_single_coalesced,
-        reduce_scatter_single_coalesced,
-    )
+    allgather_into_tensor_coalesced = all_gather_single_coalesced
+    reduce_scatter_tensor_coalesced = reduce_scatter_single_coalesced
 
     def alltoall_base(self, output, rows, received, sent, options):
         def carry(given, results):
@@ -160,11 +158,9 @@ class Absent(Nccl):
 def install():
     for group in (Nccl, Gloo, Absent):
         dist.Backend.register_backend(f"pretend_{group.__name__}", group, extended_api=True, devices=["cpu", "cuda"])
-    start, backend_of, object_device = (
-        dist.init_process_group,
-        dist.get_backend,
-        distributed_c10d._get_object_coll_device,
-    )
+    start = dist.init_process_group
+    backend_of = dist.get_backend
+    object_device = distributed_c10d._get_object_coll_device
 
     def library_of(group=None):
         return getattr(group or dist.group.WORLD, "library", None) or backend_of(group)

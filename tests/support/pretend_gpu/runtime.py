@@ -47,20 +47,24 @@ class Event:
     def elapsed_time(self, later):
         return 1e3 * (later.time - self.time)
 
-    wait, query, synchronize = _answering(), _answering(True), _waiting_for("an event")
+    wait = _answering()
+    query = _answering(True)
+    synchronize = _waiting_for("an event")
 
 
 class Stream:
     numbers = count(1)  # 0 is the default stream
     wait_stream = wait_event = _answering()
-    is_capturing, synchronize = _answering(False), _waiting_for("a stream")
+    is_capturing = _answering(False)
+    synchronize = _waiting_for("a stream")
 
     def __init__(self, *_, **__):
         self.number = next(self.numbers)
 
 
 def install(device):
-    stream, devices = Stream(), device.pretend_device_count()
+    stream = Stream()
+    devices = device.pretend_device_count()
     stream.number = 0
 
     @contextmanager
