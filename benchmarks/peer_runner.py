@@ -13,6 +13,7 @@ from manyheads.ranks.machine import core_count
 
 # Eole's full list would bring gigabytes that training does not use.
 PACKAGES = {
+    "eflomal": [["eflomal==2.0.0", "fugashi", "unidic-lite"]],
     "eole": [
         ["--no-deps", "eole==0.6.4"],
         ["configargparse", "pyonmttok", "rapidfuzz", "six", "pandas", "torch-optimi", "uvicorn", "fastapi", "datasets"],

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from manyheads.data.examples import Examples, Sentences
     from manyheads.data.tokenizers.base import Tokenizer
     from manyheads.decoding.ensemble import PairScore, Translation
+    from manyheads.documents.details import Details
     from manyheads.inference.translator import Predictor, Translator
     from manyheads.interop.families.base import Family
     from manyheads.metrics.base import Metric
@@ -39,6 +40,7 @@ _HOMES = {
     "tasks.translation": ("TranslationTask",),
     "data.tokenizers.base": ("Tokenizer",),
     "decoding.ensemble": ("PairScore", "Translation"),
+    "documents.details": ("Details",),
     "interop.families.base": ("Family",),
     "metrics.base": ("Metric",),
     "model.attention.base": ("Attention",),

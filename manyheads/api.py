@@ -20,6 +20,7 @@ from manyheads.checkpoint.run_folder import RunFolder
 from manyheads.config.loading import Overrides, Source
 from manyheads.config.schema import Config
 from manyheads.errors import UserError
+from manyheads.inference.exported import stored_model
 from manyheads.inference.layout import InferenceLayout
 from manyheads.inference.translator import Predictor, Translator
 from manyheads.launcher.fresh_process import in_fresh_process
@@ -79,10 +80,13 @@ def load(
     precision: str = "auto",
     **settings: Any,
 ) -> Translator | Predictor:
-    """Return a `Translator` for a translation model, and a `Predictor` for any other. Several make an ensemble."""
+    """Return a `Translator` for a translation model, and a `Predictor` for any other. Several make an ensemble.
+
+    A model may also be the folder of an export to CTranslate2.
+    """
     given = [model] if isinstance(model, Run | str | Path) else model
     paths = [each.model if isinstance(each, Run) else each for each in given]
-    translates = paths and ModelFolder.find(Path(paths[0])).card.task.cls.command == "translate"
+    translates = paths and stored_model(Path(paths[0])).card.task.cls.command == "translate"
     return (Translator if translates else Predictor)(paths, device, precision, **settings)
 
 

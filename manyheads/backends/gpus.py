@@ -115,6 +115,8 @@ def capture_obstacle(config: Config, zero: int) -> str | None:
         return f"train.loss={config.train.loss.name} is a mean over examples"
     if config.task.cls.training_columns:
         return f"the examples of task={config.task} have further columns"
+    if any(settings.data.has_alignments for settings in config.after(0)):
+        return "each batch has other alignments"
     if not config.train.loss.cls.captures:
         return f"train.loss={config.train.loss.name} is not declared with captures=True"
     return model_capture_obstacle(model)

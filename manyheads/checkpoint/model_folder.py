@@ -31,6 +31,7 @@ from manyheads.wording import shortened, some_lines
 log = logging.getLogger(__name__)
 
 MODEL_FILE = "model.json"
+DESCRIPTION_FOLDER = "manyheads"  # of an export to CTranslate2, with the card and the tokenizer by which it is run
 _LIKE_A_TAG = 0.7  # by difflib's ratio
 _LONGEST_PART = 128  # tokens, for a model whose training lengths are not known
 
@@ -44,6 +45,12 @@ class DecodingRequest(NamedTuple):
     decode: DecodeConfig
     prefix: str | None
     languages: Languages
+
+    @property
+    def languages_of_text(self) -> Languages:
+        """The languages of the source and the target. T5 has them in its prefix, and not in its card."""
+        instruction = re.match(r"translate (\w+) to (\w+)", self.prefix or "")
+        return (language_code(instruction[1]), language_code(instruction[2])) if instruction else self.languages
 
 
 class ModelCard(Record):
@@ -63,6 +70,7 @@ class ModelCard(Record):
     target_lang: str | None
     prefix: str | None = None  # goes before every source
     tags: list[str] = []  # set if every training source had one of them
+    marks_terms: bool = False  # whether it was trained with terms marked after some sources
     steps: list[int]  # of the checkpoints that these weights are the mean of
     trained_to: int  # the last step that the run had saved when they were written
     precision: Precision | None = None  # that it was trained in. Up to format 2, only a checkpoint's progress says
@@ -88,44 +96,14 @@ class ModelCard(Record):
         self.write(folder / MODEL_FILE)
 
 
-class ModelFolder:
-    """A stored model, open for reading. Opening checks its card, tokenizer and index, but not the weights' files."""
+class ModelDescription:
+    """A folder's card and tokenizer, which say all about a model but its weights. Opening checks them."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
         self.card = ModelCard.read(path / MODEL_FILE)
         self.tokenizer_file = path / TOKENIZER_FILE
         check_file(self.tokenizer_file, self.card.tokenizer_sha256)
-        self.weights = TensorReader(path, WEIGHTS)
-
-    @property
-    def fingerprint(self) -> str:
-        """A hash that changes with the weights and the tokenizer, and not with their place."""
-        return sha256_of_json([self.weights.fingerprint, self.card.tokenizer_sha256])
-
-    @property
-    def precision(self) -> Precision:
-        """The precision that the model was trained in. Where nothing says, fp32, which is right for any model."""
-        if self.card.precision:
-            return self.card.precision
-        for checkpoint in (self.path, RunFolder(self.path.parent).checkpoint(self.card.trained_to)):
-            with suppress(Damaged):
-                return Progress.of(checkpoint).precision
-        return "fp32"
-
-    def is_outdated_in(self, run: RunFolder) -> bool:
-        """Return whether the run has trained on since this average was made, or has trained its last step again."""
-        newest = run.last_step()
-        if newest != self.card.trained_to or str(newest) not in self.card.made_from:
-            return newest > self.card.trained_to
-        with suppress(Damaged):
-            return TensorReader(run.checkpoint(newest), WEIGHTS).fingerprint != self.card.made_from[str(newest)]
-        return False
-
-    @cached_property
-    def merged(self) -> TensorReader | Merged:
-        """The weights, with any adapters added to their matrices."""
-        return Merged(self.weights, self.card.model, self.card.lora) if self.card.lora else self.weights
 
     @cached_property
     def tags(self) -> list[str]:
@@ -177,9 +155,7 @@ class ModelFolder:
         """
         if not self.card.task.cls.splits_sentences:
             return None
-        source, target = (lang and language_code(lang) for lang in request.languages)
-        if instruction := re.match(r"translate (\w+) to", request.prefix or ""):  # T5's
-            return language_code(instruction[1])
+        source, target = (lang and language_code(lang) for lang in request.languages_of_text)
         return (source or "en") if source != target or self.card.tags else None
 
     def check_prefix(self, prefix: str, origin: str) -> None:
@@ -211,6 +187,11 @@ class ModelFolder:
             line if self._has_tag(line) or self._misspells_a_tag(line) else with_prefix(tags[0], line) for line in lines
         ]
 
+    def whole_prefix(self, prefix: str | None) -> str:
+        """Return all that goes before each sentence of a document: the prefix, and the default tag if one is needed."""
+        (source,) = self.sources(["text"], prefix)
+        return source.removesuffix("text").strip()
+
     def _misspells_a_tag(self, line: str) -> bool:
         """Return whether the line begins with something much like one of the tags of training."""
         start = line.lstrip().lower()
@@ -238,6 +219,43 @@ class ModelFolder:
 
     def _has_tag(self, text: str) -> bool:
         return not set(text.split()).isdisjoint(self.tags)
+
+
+class ModelFolder(ModelDescription):
+    """A stored model, open for reading. Opening checks the index of its weights, but not their files."""
+
+    def __init__(self, path: Path) -> None:
+        super().__init__(path)
+        self.weights = TensorReader(path, WEIGHTS)
+
+    @property
+    def fingerprint(self) -> str:
+        """A hash that changes with the weights and the tokenizer, and not with their place."""
+        return sha256_of_json([self.weights.fingerprint, self.card.tokenizer_sha256])
+
+    @property
+    def precision(self) -> Precision:
+        """The precision that the model was trained in. Where nothing says, fp32, which is right for any model."""
+        if self.card.precision:
+            return self.card.precision
+        for checkpoint in (self.path, RunFolder(self.path.parent).checkpoint(self.card.trained_to)):
+            with suppress(Damaged):
+                return Progress.of(checkpoint).precision
+        return "fp32"
+
+    def is_outdated_in(self, run: RunFolder) -> bool:
+        """Return whether the run has trained on since this average was made, or has trained its last step again."""
+        newest = run.last_step()
+        if newest != self.card.trained_to or str(newest) not in self.card.made_from:
+            return newest > self.card.trained_to
+        with suppress(Damaged):
+            return TensorReader(run.checkpoint(newest), WEIGHTS).fingerprint != self.card.made_from[str(newest)]
+        return False
+
+    @cached_property
+    def merged(self) -> TensorReader | Merged:
+        """The weights, with any adapters added to their matrices."""
+        return Merged(self.weights, self.card.model, self.card.lora) if self.card.lora else self.weights
 
     @classmethod
     def find(cls, path: Path) -> "ModelFolder":

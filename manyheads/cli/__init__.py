@@ -16,7 +16,7 @@ from manyheads.ranks.logs import log_to_console
 from manyheads.ranks.machine import let_waiting_threads_sleep
 
 _COMMANDS = """
-run prepare train branch average evaluate translate generate predict rescore score compare
+run prepare train branch average evaluate translate serve generate predict rescore align score compare
 import_ extend trim prune export verify plan rehearse submit status cancel example
 """
 

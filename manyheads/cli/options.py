@@ -7,6 +7,7 @@ from typing import Any
 import click
 
 from manyheads.config import limits
+from manyheads.errors import UserError
 from manyheads.wording import safe_to_show
 
 PATH = click.Path(path_type=Path)
@@ -32,16 +33,17 @@ config_arguments = options(click.argument("name", metavar="CONFIG"), overrides_a
 change_option = click.option(
     "--change", is_flag=True, help="Take a new rate, batch size, dropout or corpus from the last checkpoint on."
 )
+precision_option = click.option(
+    "--precision",
+    type=click.Choice(["auto", "fp32", "bf16", "fp16", "int8"]),
+    default="auto",
+    help="Do the arithmetic in this number format. On a CPU, int8 is the fastest.  [default: auto]",
+)
 layout_options = options(
     click.option("--tensor", type=RANKS_OF_A_NODE, default=1, help="Split each layer over this many ranks."),
     click.option("--pipeline", type=RANKS_OF_A_NODE, default=1, help="Split the layers into this many stages."),
     click.option("--data", type=RANKS, help="Share the sentences among this many copies of the model."),
-    click.option(
-        "--precision",
-        type=click.Choice(["auto", "fp32", "bf16", "fp16", "int8"]),
-        default="auto",
-        help="Do the arithmetic in this number format. On a CPU, int8 is the fastest.  [default: auto]",
-    ),
+    precision_option,
 )
 
 
@@ -103,6 +105,17 @@ direction_options = options(
     ),
     click.option("--prefix", help="Put this text, or tag, before each source.  [default: the model's]"),
 )
+glossary_options = options(
+    click.option(
+        "--glossary", type=PATH, help="Read terms and the translation that each must have from this table or TBX file."
+    ),
+    click.option(
+        "--glossary-columns",
+        nargs=2,
+        metavar="TERM TRANSLATION",
+        help="Read the glossary from these columns. Give their names, or their numbers from 1.",
+    ),
+)
 beam_option = click.option(
     "--beam",
     type=click.IntRange(1, limits.MOST_BEAM),
@@ -118,11 +131,27 @@ reading_options = options(
     ),
     click.option(
         "--format",
-        help="Read the input file in this corpus format, such as text or jsonl.  [default: by the file's name]",
+        help="Read the input in this format, such as text or jsonl, or for translate also markdown or html.  "
+        "[default: by the file's name]",
     ),
     click.option(
         "--encoding",
         help="Read the input file in this character encoding.  [default: UTF-8, or as a byte-order mark says]",
+    ),
+)
+pair_options = options(
+    click.option("--source", type=PATH, help="Read the sources from this file, with one sentence on each line."),
+    click.option("--target", type=PATH, help="Read the translations of --source from this file."),
+    click.option(
+        "--pairs",
+        type=PATH,
+        help="Read both sides from this one file, such as a TSV, in place of --source and --target.",
+    ),
+    click.option(
+        "--columns",
+        nargs=2,
+        metavar="SOURCE TARGET",
+        help="Read the source and the target from these columns. Give their names, or their numbers from 1.",
     ),
 )
 sampling_options = options(
@@ -168,6 +197,17 @@ def pop_reading(flags: dict[str, Any]) -> dict[str, Any]:
     """Remove the values of `reading_options` from a command's flags, and return them as a corpus's settings."""
     columns = list(flags.pop("column"))
     return {"format": flags.pop("format"), "encoding": flags.pop("encoding"), "columns": columns or None}
+
+
+def pop_pairs(flags: dict[str, Any]) -> dict[str, Any]:
+    """Remove the values of `pair_options` from a command's flags, and return them as a corpus's entry."""
+    source, target, pairs, columns = (flags.pop(key) for key in ("source", "target", "pairs", "columns"))
+    has_two_files = source and target and not pairs
+    has_one_file = pairs and not (source or target)
+    if not (has_two_files or has_one_file):
+        raise UserError("give --source and --target, or else --pairs")
+    files = {"path": pairs} if pairs else {"source": source, "target": target}
+    return files | {"columns": columns}
 
 
 def say(text: str) -> None:

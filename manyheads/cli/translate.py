@@ -14,6 +14,7 @@ from manyheads.cli.options import (
     beam_option,
     decoding_options,
     direction_options,
+    glossary_options,
     options,
     pop_reading,
     reading_options,
@@ -39,8 +40,8 @@ class _KeepsItsWords(click.Command):
 @click.option(
     "--input",
     type=PATH,
-    help="Translate this file, which has one sentence on each line or is in any corpus format.  [default: standard "
-    "input]",
+    help="Translate this file: lines of text, a corpus, or a document such as Markdown, HTML, XLIFF, PO or subtitles.  "
+    "[default: standard input]",
 )
 @reading_options
 @click.option(
@@ -73,29 +74,30 @@ class _KeepsItsWords(click.Command):
 @click.option("--mbr", type=click.IntRange(2, MOST_SAMPLES), metavar="N", help="Take the most central of N samples.")
 @click.option("--as-is", is_flag=True, help="Give the model each line as it is, with its markup and all its sentences.")
 @click.option(
-    "--glossary", type=PATH, help="Read from this file a table of terms, and the translation that each must have."
+    "--json", "as_json", is_flag=True, help="Write a JSON object for each line, with its scores, alignment and faults."
 )
+@glossary_options
 @click.option("--cluster", metavar="FILE", help="Queue the work as a SLURM job, with this cluster file.")
 @click.option("--nodes", type=RANKS, help="Use this many nodes for the job of --cluster.  [default: 1]")
 @options(beam_option, sampling_options, direction_options, decoding_options)
 @click.pass_obj
-def translate(
-    job: LocalJob, input: Path | None, n_best: int | None, as_is: bool, glossary: Path | None, **flags: Any
-) -> None:
-    """Translate lines with a model folder, a checkpoint or a run folder; or with several, as an ensemble."""
+def translate(job: LocalJob, input: Path | None, **flags: Any) -> None:
+    """Translate lines or a document with a model folder, a checkpoint or a run folder. Several are an ensemble."""
     with importing_quickly():
         from manyheads.inference.streaming import Streaming
+        from manyheads.inference.translating import Translating
 
     reading = pop_reading(flags)
     cluster = flags.pop("cluster")
     nodes = flags.pop("nodes")
+    wishes = {key: flags.pop(key) for key in ("n_best", "as_is", "as_json", "glossary", "glossary_columns")}
     streaming = Streaming.of("translate", **flags)
+    translating = Translating.of(streaming, input, reading, **wishes)
     if not (cluster or nodes):
-        streaming.translate(input, reading, n_best, as_is, glossary, job)
+        translating.run(job)
         return
     if not (cluster and input and input.is_file() and streaming.output):
         raise UserError("a SLURM job needs --cluster, a file as --input, and an --output")
-    streaming.check_output(input, glossary)
     from manyheads.launcher.slurm.cluster import load_cluster
     from manyheads.launcher.slurm.one_command import submit_command
 

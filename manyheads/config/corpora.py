@@ -29,6 +29,9 @@ Format = Literal[
     "parquet",
     "tmx",
     "xliff",
+    "po",
+    "srt",
+    "vtt",
     "sgml",
     "wmt-xml",
     "iwslt-tags",
@@ -116,13 +119,16 @@ class PairedFiles(Reading, _Role):
     source: File
     target: File
     references: list[File] = []  # besides the target
+    alignments: File | None = None  # for training: a line of links for each pair
 
     @property
     def files(self) -> list[Path | Download]:
-        return [self.source, self.target, *self.references]
+        return [self.source, self.target, *([self.alignments] if self.alignments else self.references)]
 
     @model_validator(mode="after")
     def _has_a_column_a_file(self) -> Self:
+        if self.alignments and self.references:
+            raise ValueError("`alignments` are for a training corpus, and `references` for a held-out one")
         if self.columns and len(self.columns) != len(self.files):
             raise ValueError(f"columns={self.columns} must name one column for each of the {len(self.files)} files")
         return self

@@ -19,7 +19,7 @@ from manyheads.config import limits
 from manyheads.config.choice import (
     TokenizerChoice,
 )
-from manyheads.config.corpora import CorpusConfig, Translated, each_way
+from manyheads.config.corpora import CorpusConfig, each_way
 from manyheads.config.policy import setting
 from manyheads.config.section import (
     AbsolutePath,
@@ -72,6 +72,9 @@ class AugmentConfig(Section):
     typos: Fraction = setting(0.0, "The share of the pairs that get a copy with a typing mistake in its source.")
     copies: Fraction = setting(
         0.0, "The share of the pairs that get a copy with the same made-up name, code or number on both sides."
+    )
+    terms: Fraction = setting(
+        0.0, "The share of the pairs that get a copy with words of its target marked as terms after its source."
     )
 
 
@@ -243,6 +246,11 @@ class DataConfig(Section):
         """Whether every training source has a tag before it."""
         return bool(self.train) and all(map(self.tags_of, self.train))
 
+    @property
+    def has_alignments(self) -> bool:
+        """Whether any training corpus comes with word alignments."""
+        return any(getattr(entry, "alignments", None) for entry in self.train)
+
     def tags_of(self, entry: CorpusConfig) -> list[str]:
         """Return the tags that go before each source of this corpus."""
         tags = []
@@ -297,9 +305,10 @@ class DataConfig(Section):
     def _held_out_sets_stay_whole(self) -> Self:
         tests = ((f"test.{name}", test) for name, test in self.test.items())
         for key, corpus in (*(("valid", each) for each in self.validation_sets), *tests):
-            if getattr(corpus, "skip_ragged_rows", False) or corpus.weight != 1 or isinstance(corpus, Translated):
+            in_use = (getattr(corpus, name, None) for name in ("skip_ragged_rows", "translated_by", "alignments"))
+            if any(in_use) or corpus.weight != 1:
                 raise ValueError(
-                    f"data.{key}: weight, skip_ragged_rows and translated_by are for training corpora only"
+                    f"data.{key}: weight, skip_ragged_rows, translated_by and alignments are for training corpora only"
                 )
         return self
 
@@ -309,6 +318,10 @@ class DataConfig(Section):
             raise ValueError("data.target_tags needs a target_lang for each corpus")
         if self.both_directions and (self.prefix or self.tags):
             raise ValueError("data.both_directions would put the prefix or a tag in the targets: use one or the other")
+        if self.both_directions and self.augment.terms:
+            raise ValueError("data.both_directions would put the marked terms in the targets: use one or the other")
+        if self.has_alignments and (self.both_directions or self.subword_dropout):
+            raise ValueError("data.both_directions and data.subword_dropout move the tokens that `alignments` link")
         if self.labels and len(set(self.labels)) < len(self.labels):
             raise ValueError("data.labels has a label twice")
         return self

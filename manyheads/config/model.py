@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal, NamedTuple, Self
 
 from pydantic import (
     Field,
+    NonNegativeFloat,
     PositiveFloat,
     ValidationError,
     field_validator,
@@ -88,6 +89,13 @@ class ModelConfig(Section):
     )
     layer_drop: Fraction = setting(
         0.0, "The chance that a training step skips a layer.", free_in_fine_tune=True, only_in_training=True
+    )
+    guided_alignment: NonNegativeFloat = setting(
+        0.0,
+        "Above 0, one head learns the corpora's `alignments`, by a loss with this weight.",
+        free_in_fine_tune=True,
+        only_in_training=True,
+        needs_task=True,
     )
     norm: Literal["post", "pre"] = setting(
         "post",
@@ -219,6 +227,11 @@ class ModelConfig(Section):
         return _layer_specs(self)
 
     @property
+    def aligning_layer(self) -> int:
+        """The number of the decoder layer that `guided_alignment` guides: the last but one, as in Garg et al."""
+        return max(self.decoder_layers - 2, 0)
+
+    @property
     def has_windows(self) -> bool:
         """Whether the self-attention of any layer is limited to a window."""
         return self.window is not None and any(layer.window for layer in self.layers)
@@ -285,6 +298,7 @@ class LayerSpec(NamedTuple):
     attention: AttentionChoice
     window: int | None  # of its self-attention
     has_cross_attention: bool
+    is_guided: bool  # whether the first head of its cross-attention learns given alignments
     feed_forward: FeedForwardChoice
 
     @property
@@ -322,6 +336,7 @@ def _layer_specs(model: ModelConfig) -> tuple[LayerSpec, ...]:
                 attention=model.attention,
                 window=windows[number % len(windows)],
                 has_cross_attention=stack == "decoder" and model.encoder_layers > 0,
+                is_guided=stack == "decoder" and number == model.aligning_layer and model.guided_alignment > 0,
                 feed_forward=experts if has_experts else model.feed_forward,
             )
             specs.append(spec)

@@ -17,6 +17,7 @@ from manyheads.config.limits import MOST_SAMPLES
 from manyheads.data.examples import Examples, Sentences
 from manyheads.data.loader.stream import share_examples
 from manyheads.data.tokenizers.base import START_TOKENS, UNK, Frame, Tokenizer, with_prefix
+from manyheads.decoding.attention import Attended, attended
 from manyheads.decoding.beam import Hypothesis, Stepper, beam_search
 from manyheads.decoding.constraints import Constrained, Opening
 from manyheads.decoding.mbr import mean_chrf
@@ -83,7 +84,7 @@ class Ensemble:
         if not self.longest_part:
             return self._translate(lines, decode, n_best, first_line)
         encoded = zip(lines, self.tokenizer.encode(lines), strict=True)
-        parts = [self._parts(line) if len(ids) > self._room("source") else [line] for line, ids in encoded]
+        parts = [self._parts(line) if len(ids) > self.room("source") else [line] for line, ids in encoded]
         owners = [self._line_of(place) for place, line_parts in enumerate(parts) for _ in line_parts]
         model = replace(self, owners=(owners, self.owners[1] if self.owners else len(lines)))
         translated = iter(model._translate(list(chain.from_iterable(parts)), decode, n_best, first_line))
@@ -94,18 +95,18 @@ class Ensemble:
         return results
 
     def _parts(self, source: str) -> list[str]:
-        """Divide a source into parts that fit the model, each with the source's prefix and tags.
-
-        A part takes at most half of the positions, so that its translation has room too.
-        """
-        most = min(self.longest_part or self._most_positions, self._room("source") // 2)
+        """Divide a source into parts that fit the model, each with the source's prefix and tags."""
         prefix = self.prefix if self.prefix and source.startswith(self.prefix) else ""
         words = source.removeprefix(prefix).split()
         known_tags = set(self.tokenizer.tags)
         tags = list(takewhile(lambda word: word in known_tags, words))
         opening = " ".join([prefix, *tags]).strip()
-        parts = parts_of(" ".join(words[len(tags) :]), lambda part: len(self.tokenizer.encode([part])[0]) <= most)
-        return [with_prefix(opening, part) for part in parts]
+        return [with_prefix(opening, part) for part in self.short_parts(" ".join(words[len(tags) :]))]
+
+    def short_parts(self, text: str) -> list[str]:
+        """Divide a text into parts that take at most half of the positions, so that their translations have room."""
+        most = min(self.longest_part or self._most_positions, self.room("source") // 2)
+        return parts_of(text, lambda part: len(self.tokenizer.encode([part])[0]) <= most)
 
     def _translate(
         self, lines: Sequence[str], decode: DecodeConfig, n_best: int, first_line: int
@@ -152,6 +153,18 @@ class Ensemble:
         starts = examples.target.starts + len(frames[1].before)
         return [values[start:][: len(ids) + 1].tolist() for start, ids in zip(starts, targets, strict=True)]
 
+    def attention(self, sources: list[list[int]], targets: list[list[int]], decode: DecodeConfig) -> list[Attended]:
+        """Return, for each pair of ids that fit the model, where each target token came from and how likely it is."""
+        frames = self.tokenizer.frame("source"), self.tokenizer.frame("target")
+
+        def attend(places: list[int]) -> list[Attended]:
+            examples = Examples.from_ids([sources[n] for n in places], [targets[n] for n in places], frames)
+            return attended(self.models, examples, frames) if places else []
+
+        lengths = {place: len(ids) for place, ids in enumerate(sources)}
+        by_place = self.in_batches(lengths, decode, attend)
+        return [by_place[place] for place in lengths]
+
     def label_log_probabilities(self, examples: Examples, decode: DecodeConfig) -> np.ndarray:
         """Return the log-probability of each of the examples' labels, end to end: [labels]."""
         return self._by_label(examples, decode, Inference.label_log_probabilities, lambda values: values)
@@ -195,7 +208,7 @@ class Ensemble:
         """The longest sequence that all the models take."""
         return min(model.model.config.max_positions for model in self.models)
 
-    def _room(self, side: str) -> int:
+    def room(self, side: str) -> int:
         """Return how many tokens a `source` or a `target` may have, beside the special ones that frame it."""
         return self._most_positions - self.tokenizer.frame(side).size
 
@@ -205,7 +218,7 @@ class Ensemble:
         """Return each line's ids, cut to `room` or by default to fit the model, and warn of any text that is lost."""
         encoded = self.tokenizer.encode_targets(lines) if side == "target" else self.tokenizer.encode(lines)
         self.warn_of_unknown(lines, first_line, side == "target")
-        return self.cut(encoded, first_line, room or self._room(side))
+        return self.cut(encoded, first_line, room or self.room(side))
 
     def cut(self, encoded: list[list[int]], first_line: int, room: int) -> list[list[int]]:
         """Return the first `room` ids of each line, and warn of the lines that had more."""
@@ -227,7 +240,7 @@ class Ensemble:
         cut = {line: f"{len(ids)} tokens" for line, ids in outputs.items() if len(ids) + 1 >= limits[line]}
         lowest = min((limits[line] - 1 for line in cut), default=0)
         advice = "That is model.max_positions: divide the input"
-        if lowest < self._room("target"):
+        if lowest < self.room("target"):
             key = "max_tokens" if lowest == decode.max_tokens else "max_extra_tokens"
             advice = f"Raise --{key.replace('_', '-')} (decode.{key}), unless the model is repeating itself"
         self._warn("The output was cut at the length limit in", cut, len(sources), first_line, advice)
@@ -270,14 +283,14 @@ class Ensemble:
         framed = Sentences.from_ids(sources, self.tokenizer.frame("source"))
         frame = self.tokenizer.frame("target")
         limits = self._limits(sources, decode)
-        if decode.min_tokens > self._room("target"):
+        if decode.min_tokens > self.room("target"):
             raise UserError(f"decode.min_tokens={decode.min_tokens} is more than model.max_positions has room for")
         steer = partial(Constrained, decode=decode, before=frame.before)
         return self.search(framed, limits, lines, decode, n_best, steer, frame)
 
     def _limits(self, sources: list[list[int]], decode: DecodeConfig) -> list[int]:
         """Return the most tokens that each source's output may have, its end token included."""
-        most = min(self._room("target"), decode.max_tokens or self._most_positions)
+        most = min(self.room("target"), decode.max_tokens or self._most_positions)
         return [min(max(len(ids), decode.min_tokens) + decode.max_extra_tokens, most) + 1 for ids in sources]
 
     def search(

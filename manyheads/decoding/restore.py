@@ -7,6 +7,7 @@ from functools import partial
 
 from manyheads.checkpoint.model_folder import ModelFolder
 from manyheads.config.resolved import ModelSpec
+from manyheads.model.attention.guided import GuidedCrossAttention
 from manyheads.model.attention.multi_head import CrossAttention, MultiHeadAttention
 from manyheads.model.attention.sdpa import AttentionBuilder
 from manyheads.model.description import describe
@@ -64,7 +65,7 @@ def _fix_weights(model: Transformer, fix: Callable[[Matrix], None]) -> None:
         if isinstance(module, ExpertLinear):
             module.pack()
             del module.weight
-        elif type(module) in (MultiHeadAttention, CrossAttention, Dense):
+        elif type(module) in (MultiHeadAttention, CrossAttention, GuidedCrossAttention, Dense):
             for matrix in module.children():
                 if isinstance(matrix, Matrix):
                     fix(matrix)

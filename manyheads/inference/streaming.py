@@ -22,15 +22,15 @@ from manyheads.data.corpora.corpus import Corpus
 from manyheads.data.corpora.inputs import Input
 from manyheads.data.corpora.rows import read_rows
 from manyheads.data.corpora.text import single_spaced
-from manyheads.decoding.ensemble import PairScore
-from manyheads.documents.glossary import Glossary
-from manyheads.documents.lines import RealText
+from manyheads.data.links import as_text
+from manyheads.decoding.alignment import links_of_pairs
+from manyheads.decoding.ensemble import Ensemble, PairScore, Translation
 from manyheads.errors import UserError
 from manyheads.files import remembered_digest, sha256_of_json
 from manyheads.inference.chunks import Read, as_it_comes, in_chunks
 from manyheads.inference.layout import InferenceLayout
 from manyheads.inference.output import LineOutput
-from manyheads.inference.sharing import answer_chunks
+from manyheads.inference.sharing import Answer, answer_chunks
 from manyheads.parallel.grid import Grid
 from manyheads.parallel.group import ALONE
 from manyheads.ranks.job import LocalJob
@@ -39,12 +39,12 @@ from manyheads.tasks.trained import Trained, load_trained
 _BATCHES_READ_AHEAD = 32  # sorted by length together
 _ESCAPES = {"\\": "\\\\", "\n": "\\n", "\r": "\\r"}
 
-_Answer = Callable[[Trained, list, int], Iterable[str]]  # from a chunk and its first line's number, to lines
+Answering = Callable[[Trained, list, int], Iterable[str | Answer]]  # from a chunk and its first line's number, to lines
 
 
 @dataclass(frozen=True)
 class Streaming:
-    """Some stored models, with how they are to decode and where their lines go. Its public methods are the commands."""
+    """Some stored models, with how they are to decode and where their lines go. `translating.py` builds on it."""
 
     models: list[ModelFolder]
     decode: DecodeConfig
@@ -67,22 +67,6 @@ class Streaming:
         decode, prefix, languages = folders[0].decoding(settings)
         return cls(folders, decode, prefix, languages, layout, output)
 
-    def translate(
-        self,
-        input: Path | None,
-        reading: dict[str, Any],
-        n_best: int | None,
-        as_is: bool,
-        glossary_file: Path | None,
-        job: LocalJob,
-    ) -> None:
-        """Write a translation of each line of `input` or of standard input, or the `n_best` with their scores."""
-        self.check_output(glossary_file)
-        as_is = as_is or bool(n_best)
-        glossary = Glossary.of(glossary_file, self.languages)
-        answer = partial(self._translations, n_best, as_is, glossary)
-        self._answer_lines(input, reading, answer, job, "translate", n_best, as_is, glossary)
-
     def check_output(self, *inputs: Path | None) -> None:
         """Refuse an output that would replace any of `inputs`, a stored file, or a corpus of a model's run."""
         if self.output:
@@ -100,16 +84,16 @@ class Streaming:
     def generate(self, prompt: str | None, input: Path | None, reading: dict[str, Any], job: LocalJob) -> None:
         """Write `prompt` with its continuation or, if there is none, the continuation of each line of input."""
         if prompt is None:
-            return self._answer_lines(input, reading, self._continuations, job, "generate")
+            return self.answer_lines(input, reading, self._continuations, job, "generate")
         self.check_output()
         return self._run(partial(in_chunks, partial(iter, [prompt])), self._continued_prompt, job)
 
     def predict(self, input: Path | None, reading: dict[str, Any], with_scores: bool, job: LocalJob) -> None:
         """Write the task's prediction for each line of `input` or of standard input."""
-        self._answer_lines(input, reading, partial(self._predictions, with_scores), job, "predict", with_scores)
+        self.answer_lines(input, reading, partial(self._predictions, with_scores), job, "predict", with_scores)
 
-    def _answer_lines(
-        self, input: Path | None, settings: dict[str, Any], answer: _Answer, job: LocalJob, *identity: object
+    def answer_lines(
+        self, input: Path | None, settings: dict[str, Any], answer: Answering, job: LocalJob, *identity: object
     ) -> None:
         """Answer each line of a file, a pipe or standard input. `settings` say how a file is read."""
         self.check_output(input or standard_input())
@@ -120,8 +104,8 @@ class Streaming:
         else:
             self._answer_pipe(input, answer, job)
 
-    def _answer_file(self, path: Path, reading: Reading, answer: _Answer, job: LocalJob, *identity: object) -> None:
-        """Answer each row of a regular file, on as many ranks as suit its size. The work can be resumed."""
+    def _answer_file(self, path: Path, reading: Reading, answer: Answering, job: LocalJob, *identity: object) -> None:
+        """Answer each row of a regular file."""
         task = self.models[0].card.task.cls
         roles = task.columns()[: task.inputs]
         if reading.format == "text":  # whole lines, with their tabs
@@ -130,12 +114,17 @@ class Streaming:
         if len(columns) not in (0, len(roles)):
             raise UserError(f"give --column once for each of these: {', '.join(map(str, roles))}")
         sides = [Side(role, self.languages[0], column) for role, column in zip_longest(roles, columns)]
+        self.answer_items(path, partial(_inputs, sides, reading, path), answer, job, *identity, reading)
+
+    def answer_items(
+        self, path: Path, items: Callable[[], Iterator], answer: Answering, job: LocalJob, *identity: object
+    ) -> None:
+        """Answer the items that are read from a regular file, on as many ranks as suit its size. It can be resumed."""
         layout = self.layout.for_size(path.stat().st_size, self.models, job)
         digest = job.once(partial(remembered_digest, path, "sha256")) if self.output else None
-        read = partial(in_chunks, partial(_inputs, sides, reading, path))
-        replace(self, layout=layout)._run(read, answer, job, *identity, reading, digest)
+        replace(self, layout=layout)._run(partial(in_chunks, items), answer, job, *identity, digest)
 
-    def _answer_pipe(self, path: Path | None, answer: _Answer, job: LocalJob) -> None:
+    def _answer_pipe(self, path: Path | None, answer: Answering, job: LocalJob) -> None:
         """Answer the lines of a named pipe, or else of standard input, as they come."""
         try:
             descriptor = os.open(path, os.O_RDONLY) if path else os.dup(sys.stdin.fileno())
@@ -147,29 +136,36 @@ class Streaming:
 
     def rescore(self, entry: dict[str, Any], job: LocalJob) -> None:
         """Write the scores of each pair of a corpus, which `entry` describes as an entry of `data.train` does."""
+        self._answer_pairs("rescore", entry, self._scores, job)
+
+    def align(self, entry: dict[str, Any], job: LocalJob) -> None:
+        """Write the word alignment of each pair of a corpus, which `entry` describes as for `rescore`."""
+        self._answer_pairs("align", entry, self._links, job)
+
+    def _answer_pairs(self, command: str, entry: dict[str, Any], answer: Answering, job: LocalJob) -> None:
+        """Answer each pair of a corpus. The work can be resumed if its sides are regular files."""
         values = {"source_lang": self.languages[0], "target_lang": self.languages[1], "train": [entry]}
-        data = validate(DataSpec, values, "rescore")
-        corpus = Corpus("rescore", data.train[0], data)
+        data = validate(DataSpec, values, command)
+        corpus = Corpus(command, data.train[0], data)
         self.check_output(*(file.path for files in corpus.inputs() for file in files))
         can_resume = self.output and all(file.path.is_file() for files in corpus.inputs() for file in files)
-        identity = (job.once(corpus.fingerprint), corpus.settings) if can_resume else ()
-        self._run(partial(in_chunks, partial(corpus.rows, keep_all=True)), self._scores, job, *identity)
+        identity = (command, job.once(corpus.fingerprint), corpus.settings) if can_resume else ()
+        self._run(partial(in_chunks, partial(corpus.rows, keep_all=True)), answer, job, *identity)
 
-    def _translations(
-        self, n_best: int | None, as_is: bool, glossary: Glossary, model: Trained, lines: list[str], first: int
-    ) -> Iterator[str]:
-        """Yield the translation of each line or, with `n_best`, that many lines of its number, a score and a text."""
-        folder = self.models[0]
-        request = DecodingRequest(self.decode, self.prefix, self.languages)
-        lines = folder.with_own_tag(lines, self.prefix)
-        sources = folder.sources(lines, self.prefix, first)
-        ensemble = model.ensemble.dividing(self.prefix, folder.longest_part(request))
-        if real_text := RealText.of(folder, ensemble, request, as_is, glossary):
-            yield from real_text.translate(lines, self.prefix, first)
-            return
-        for number, translations in enumerate(ensemble.translate(sources, self.decode, n_best or 1, first), first):
-            for text, score in translations:
-                yield f"{number}\t{score:.4f}\t{text}" if n_best else text
+    def translations_as_is(
+        self, model: Trained, lines: list[str], first: int, n_best: int = 1
+    ) -> list[list[Translation]]:
+        """Return the `n_best` translations of each line, which the model is given whole."""
+        sources = self.models[0].sources(lines, self.prefix, first)
+        return self.dividing(model).translate(sources, self.decode, n_best, first)
+
+    def dividing(self, model: Trained) -> Ensemble:
+        """Return the models as they translate here: in parts, where a source is too long for them."""
+        return model.ensemble.dividing(self.prefix, self.models[0].longest_part(self.request))
+
+    @property
+    def request(self) -> DecodingRequest:
+        return DecodingRequest(self.decode, self.prefix, self.languages)
 
     def _scores(self, model: Trained, rows: list[tuple[str, str]], first: int) -> Iterator[str]:
         """Return a line for each pair, with the fields of its `PairScore` between tabs."""
@@ -187,8 +183,13 @@ class Streaming:
 
     def _with_translations(self, model: Trained, lines: list[str], first: int) -> Iterator[str]:
         """Return each line with a tab and its translation after it."""
-        translations = self._translations(None, True, Glossary({}), model, lines, first)
-        return (f"{line}\t{translation}" for line, translation in zip(lines, translations, strict=True))
+        translations = self.translations_as_is(model, lines, first)
+        return (f"{line}\t{best.text}" for line, (best,) in zip(lines, translations, strict=True))
+
+    def _links(self, model: Trained, rows: list[tuple[str, str]], first: int) -> Iterator[str]:
+        """Return a line for each pair, with the links between its words."""
+        sources = self.models[0].sources([row[0] for row in rows], self.prefix, first)
+        return map(as_text, links_of_pairs(model.ensemble, rows, sources, self.decode, first))
 
     def _continuations(self, model: Trained, lines: list[str], first: int) -> Iterator[str]:
         """Return each prompt's continuation as one line. Line breaks and backslashes are escaped in both."""
@@ -206,7 +207,7 @@ class Streaming:
         answers = model.task.predict(model.ensemble, lines, self.decode, first)
         return (f"{text}\t{score:.4f}" if with_scores else text for text, score in answers)
 
-    def _run(self, read: Read, answer: _Answer, job: LocalJob, *identity: object) -> None:
+    def _run(self, read: Read, answer: Answering, job: LocalJob, *identity: object) -> None:
         """Open the output, start the ranks, and have them answer all that `read` gives.
 
         With the `identity` of the input and of what is done to it, an output file can be resumed.
@@ -220,7 +221,7 @@ class Streaming:
         with LineOutput.to(None if job.rank else self.output, made_from if identity else None) as output:
             self.layout.run(partial(self._on_rank, read, answer, output), self.models, job)
 
-    def _on_rank(self, read: Read, answer: _Answer, to: LineOutput, grid: Grid) -> None:
+    def _on_rank(self, read: Read, answer: Answering, to: LineOutput, grid: Grid) -> None:
         """Load this rank's part of the models, and take part in answering the input."""
         model = load_trained(self.models, replace(grid, data=ALONE), self.layout.precision, languages=self.languages)
         answer_chunks(read, partial(answer, model), self.decode.batch_size * _BATCHES_READ_AHEAD, to, grid)

@@ -1,21 +1,24 @@
 """The Python interface to a trained model."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from manyheads.backends.choice import choose_backend
-from manyheads.checkpoint.model_folder import ModelFolder
+from manyheads.checkpoint.model_folder import Languages
 from manyheads.config.decode import DecodeConfig
+from manyheads.data.links import Link
+from manyheads.decoding.alignment import links_of_pairs
 from manyheads.decoding.ensemble import Ensemble, PairScore, Translation
-from manyheads.documents.glossary import Glossary
-from manyheads.documents.lines import RealText
+from manyheads.documents.details import Details, details_as_is
+from manyheads.documents.formats.choice import format_named
+from manyheads.documents.glossary_files import Given, glossary_of
+from manyheads.documents.real_text import RealText, Translated
 from manyheads.errors import UserError
-from manyheads.parallel.grid import Grid
+from manyheads.inference.exported import load_stored, stored_model
 from manyheads.tasks.base import Prediction
-from manyheads.tasks.trained import load_trained
 
 
 class _Loaded:
@@ -33,7 +36,7 @@ class _Loaded:
         **settings: Any,
     ) -> None:
         paths = [model] if isinstance(model, str | Path) else model
-        folders = [ModelFolder.find(Path(path)) for path in paths]
+        folders = [stored_model(Path(path)) for path in paths]
         if not folders:
             raise UserError("at least one model is needed")
         self._first = folders[0]
@@ -42,8 +45,7 @@ class _Loaded:
         if isinstance(self, Translator) and task.cls.command != "translate":
             raise UserError(f"{self._first.path} is a model for {task}: use manyheads.Predictor")
         self._first.decoding(settings)  # refuses bad settings before the weights are loaded
-        grid = Grid(choose_backend(device))
-        self._task, self._ensemble = load_trained(folders, grid, precision)
+        self._task, self._ensemble = load_stored(folders, device, precision)
 
     def _prepared(self, texts: Iterable[str], settings: dict[str, Any]) -> tuple[Ensemble, list[str], DecodeConfig]:
         """Return what one call needs: the ensemble for its languages, the texts with any prefix, and how to decode."""
@@ -69,19 +71,81 @@ class Translator(_Loaded):
         self,
         sentences: Iterable[str],
         as_is: bool = False,
-        glossary: Mapping[str, str] | Path | str | None = None,
+        glossary: Given = None,
+        *,
+        glossary_columns: Sequence[str] | None = None,
+        format: str | None = None,
         **settings: Any,
     ) -> list[str]:
         """Return the best translation of each text, or a sampled one. A blank gives a blank.
 
         Unless it is taken `as_is`, a text is translated a sentence at a time, and its markup comes through unchanged.
+        With a `format`, such as `html`, each text is a whole document of that format.
         """
         texts = sentences if isinstance(sentences, str) else list(sentences)  # `_prepared` refuses one string
-        request = self._first.decoding(self._settings | settings)
         model, sources, decode = self._prepared(texts, settings)
-        if real_text := RealText.of(self._first, model, request, as_is, Glossary.of(glossary, request.languages)):
-            return real_text.translate(self._first.with_own_tag(texts, request.prefix), request.prefix)
+        real_text = self._real_text(model, as_is, glossary, glossary_columns, settings)
+        if format:
+            return self._documents(real_text, texts, format, settings)
+        if real_text:
+            return [line.text for line in self._lines(real_text, texts, settings, with_details=False)]
         return [best.text for (best,) in model.translate(sources, decode)]
+
+    def details(
+        self,
+        sentences: Iterable[str],
+        as_is: bool = False,
+        glossary: Given = None,
+        *,
+        glossary_columns: Sequence[str] | None = None,
+        **settings: Any,
+    ) -> list[Details]:
+        """Translate as `translate` does, and return each text's scores, word alignment and faults too."""
+        texts = sentences if isinstance(sentences, str) else list(sentences)
+        model, sources, decode = self._prepared(texts, settings)
+        if real_text := self._real_text(model, as_is, glossary, glossary_columns, settings):
+            lines = self._lines(real_text, texts, settings, with_details=True)
+            return [line.details[0]._replace(source=text) for line, text in zip(lines, texts, strict=True)]
+        return details_as_is(model, decode, texts, sources)
+
+    def align(self, pairs: Iterable[tuple[str, str]], **settings: Any) -> list[list[Link]]:
+        """Return each pair's links: a source word's index and a target word's, counted from 0 between spaces."""
+        listed = list(pairs)
+        model, sources, decode = self._prepared([source for source, _ in listed], settings)
+        return links_of_pairs(model, listed, sources, decode)
+
+    def languages(self, **settings: Any) -> Languages:
+        """Return the languages that it translates from and to with these settings, as far as the model knows them."""
+        return self._first.decoding(self._settings | settings).languages_of_text
+
+    def _real_text(
+        self, model: Ensemble, as_is: bool, glossary: Given, columns: Sequence[str] | None, settings: dict[str, Any]
+    ) -> RealText | None:
+        """Return the translator of real text for one call, or None if texts are to be taken as they are."""
+        request = self._first.decoding(self._settings | settings)
+        return RealText.of(
+            self._first, model, request, as_is, glossary_of(glossary, request.languages_of_text, columns)
+        )
+
+    def _lines(
+        self, real_text: RealText, texts: Sequence[str], settings: dict[str, Any], with_details: bool
+    ) -> list[Translated]:
+        """Translate each text as a string."""
+        prefix = self._first.decoding(self._settings | settings).prefix
+        return real_text.translate_lines(self._first.with_own_tag(texts, prefix), prefix, 1, with_details)
+
+    def _documents(
+        self, real_text: RealText | None, texts: Sequence[str], format: str, settings: dict[str, Any]
+    ) -> list[str]:
+        """Translate each text as a document of this format, with the sentences of all of them in one set of batches."""
+        if not real_text:
+            raise UserError("a format is for a model that translates, and not for as_is")
+        request = self._first.decoding(self._settings | settings)
+        reader = format_named(format)(request.languages_of_text)
+        documents = [list(reader.passages_of(text, f"text {number}")) for number, text in enumerate(texts, 1)]
+        passages = list(chain.from_iterable(documents))
+        translated = iter(real_text.translate(passages, [self._first.whole_prefix(request.prefix)] * len(passages)))
+        return ["".join(passage.text for passage in islice(translated, len(document))) for document in documents]
 
     def n_best(self, sentences: Iterable[str], n: int, **settings: Any) -> list[list[Translation]]:
         """Return `n` translations of each sentence with their scores, best first."""

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import sentencepiece
 
-from manyheads.checkpoint.model_folder import ModelFolder
+from manyheads.checkpoint.model_folder import DESCRIPTION_FOLDER, ModelFolder
 from manyheads.config.resolved import ModelSpec
 from manyheads.config.support import ANY, unsupported_keys
 from manyheads.data.tokenizers.base import BOS, EOS, START_TOKENS, TOKENIZER_FILE, UNK, Tokenizer
@@ -35,7 +35,9 @@ _SUPPORTED: dict[str, Container] = dict.fromkeys(
         "d_model",
         "d_ff",
         "heads",
+        "kv_heads",
         "d_k",
+        "qk_norm",
         "max_positions",
         "norm_eps",
         "block_size",
@@ -65,8 +67,7 @@ _SUPPORTED |= {
 
 def misfits(model: ModelSpec) -> list[str]:
     """Return a phrase for each of the model's keys that CTranslate2 cannot express."""
-    full_heads = model.model_copy(update={"kv_heads": model.key_heads, "d_v": model.value_size})
-    return unsupported_keys(full_heads, _SUPPORTED | {"kv_heads": [model.heads], "d_v": [model.key_size]})
+    return unsupported_keys(model.model_copy(update={"d_v": model.value_size}), _SUPPORTED | {"d_v": [model.key_size]})
 
 
 def write(folder: ModelFolder, precision: str, output: Path) -> None:
@@ -83,6 +84,8 @@ def write(folder: ModelFolder, precision: str, output: Path) -> None:
     _set_weights(spec, weights)
     _set_vocabulary(spec, tokenizer, model)
     spec.config.layer_norm_epsilon = model.epsilon
+    spec.decoder.alignment_layer = np.int16(_aligning_layer(model))
+    spec.decoder.alignment_heads = np.int16(1 if model.guided_alignment else model.heads)
     spec.validate()
     spec.optimize(quantization=_QUANTISATIONS[precision])
     spec.save(str(output))
@@ -90,6 +93,13 @@ def write(folder: ModelFolder, precision: str, output: Path) -> None:
         (output / name).write_bytes(content)
     options = ctranslate2_options(folder.card, tokenizer.pieces(tokenizer.never_written))
     (output / OPTIONS_FILE).write_text(json.dumps(options, indent=1) + "\n")
+    (output / DESCRIPTION_FOLDER).mkdir()
+    folder.card.write_with_tokenizer(output / DESCRIPTION_FOLDER, folder.tokenizer_file.read_bytes())
+
+
+def _aligning_layer(model: ModelSpec) -> int:
+    """Return the one decoder layer whose attention CTranslate2 gives. It is read where a token is the input."""
+    return model.aligning_layer if model.guided_alignment else model.decoder_layers // 4
 
 
 def _set_weights(spec: Any, weights: Weights) -> None:
@@ -161,7 +171,10 @@ def _empty_spec(model: ModelSpec) -> Any:
         "rms_norm": model.norm_type == "rms",
         "layernorm_embedding": model.embedding_norm,
         "relative_attention_bias": model.positions.name == "relative",
+        "qk_norm": model.qk_norm,
     }
+    if model.key_heads != model.heads:
+        options |= {"num_heads_kv": model.key_heads, "head_dim": model.key_size}
     if model.positions.name == "rotary":
         options |= {"rotary_dim": model.key_size, "head_dim": model.key_size}
     return specs.TransformerSpec(
@@ -198,6 +211,9 @@ def _set_sublayer(layer_spec: Any, weights: Weights, stack: str, layer: int, kin
             if model.attention_bias:
                 linear.bias = np.concatenate([weights.bias(part) for part in parts])
         spec.queries_scale = weights.query_scale
+        if model.qk_norm:
+            _set_norm(spec.q_norm, weights, f"{name}.query_norm")
+            _set_norm(spec.k_norm, weights, f"{name}.key_norm")
         if is_self and model.positions.name == "relative":
             spec.relative_attention_bias = np.ascontiguousarray(weights.positions(stack))
             spec.relative_attention_max_distance = np.int32(RELATIVE_REACH)

@@ -13,8 +13,10 @@ from manyheads.backends.generic import Backend
 from manyheads.backends.noise import Noise
 from manyheads.config.model import ModelConfig
 from manyheads.data.examples import Examples, Sentences, positions
+from manyheads.data.links import LINKS
 from manyheads.data.loader.stream import ONE_OF_EACH, MicroBatch, StepCounts
 from manyheads.data.tokenizers.base import START_TOKENS, UNK
+from manyheads.model.attention.guide import Guide
 from manyheads.model.attention.sdpa import AttentionBackend, AttentionBuilder, ByWindow
 from manyheads.model.aux_losses import RunningSums, TakesAuxLosses
 from manyheads.model.losses.base import Loss, Output
@@ -38,6 +40,7 @@ class Tokens(TakesAuxLosses):
     sums: RunningSums = field(default_factory=RunningSums)
     share: Tensor | float = 1.0  # of each token in a mean over the step; 0 in a dummy batch
     sentences: Sentences | None = None  # on the host
+    guide: Guide | None = None  # the given alignments of a target
     shared: list[Tensor] = field(default_factory=list)  # a place in which a stage's layers may leave tensors
 
     @classmethod
@@ -148,10 +151,11 @@ class Batch:
         between = attention.plan(np.where([encodes, decodes], examples.lengths, 0))
         source_share, target_share, example_share = shares_of(micro, step)
         is_by_example = isinstance(loss, Loss) and loss.mean_over == "examples"
+        guide = Guide.of(examples, backend.device) if LINKS in examples.further else None
         return cls(
             examples=examples,
             source=Tokens.of(examples.source, backend, micro.source_offset, noise, sums=sums, share=source_share),
-            target=Tokens.of(shifted, backend, micro.target_offset, noise, sums=sums, share=target_share),
+            target=Tokens.of(shifted, backend, micro.target_offset, noise, sums=sums, share=target_share, guide=guide),
             labels=to_device(examples.labels.astype(np.int64), backend.device),
             encoder_sdpa=attention.by_window(between, side=0, causal=False) if encodes else {},
             decoder_sdpa=attention.by_window(between, side=1, causal=True) if decodes else {},

@@ -14,6 +14,7 @@ from manyheads.config.choice import Configurable
 from manyheads.config.model import LayerSpec
 from manyheads.config.resolved import ModelSpec
 from manyheads.errors import UserError
+from manyheads.model.attention.guided import GuidedCrossAttention
 from manyheads.model.attention.multi_head import CrossAttention
 from manyheads.model.attention.sdpa import AttentionBackend, CheckedAttention
 from manyheads.model.aux_losses import AuxLoss
@@ -63,12 +64,13 @@ class Layer(nn.Module, Configurable):
     @classmethod
     def can_compile(cls, spec: LayerSpec) -> bool:
         """Return whether torch.compile can trace a layer of this kind with these sublayers."""
-        return spec.attention.cls.compiles and spec.feed_forward.cls.compiles
+        return spec.attention.cls.compiles and spec.feed_forward.cls.compiles and not spec.is_guided
 
     def _new_sublayer(self, kind: str, layer_site: Site) -> Sublayer:
         """Build the `self_attention`, `cross_attention` or `feed_forward` sublayer, with any LoRA adapters."""
         choice = {"self_attention": self.spec.attention, "feed_forward": self.spec.feed_forward}.get(kind)
-        cls = choice.cls if choice else CrossAttention
+        cross_attention = GuidedCrossAttention if self.spec.is_guided else CrossAttention
+        cls = choice.cls if choice else cross_attention
         takes_shards = cls.takes_shards and self.sequence.size > 1
         site = replace(layer_site, name=f"{layer_site.name}.{kind}", takes_shards=takes_shards)
         sublayer: Sublayer = outline_of(site.name, partial(cls, site, choice.settings if choice else None))

@@ -9,6 +9,7 @@ from manyheads.config.decode import DecodeConfig
 from manyheads.data.corpora.columns import SOURCE, TARGET, Role
 from manyheads.data.corpora.inputs import Row
 from manyheads.data.examples import Examples
+from manyheads.data.links import with_token_links
 from manyheads.data.loader.subword_dropout import SubwordDropout
 from manyheads.data.prepare.report import Report
 from manyheads.data.prepare.shuffle import Pair
@@ -50,6 +51,8 @@ class SequenceToSequence(Task):
             "too_long": examples.lengths.max(axis=1) > self.max_length,
             "ratio": (text_lengths / usual > allowed[:, ::-1]).any(axis=1),
         }
+        if self.data.has_alignments:
+            examples = with_token_links(examples, pairs, prefix, tokenizer)
         return report.without(faults, self.with_numbers(examples, pairs), pairs)
 
     def varied(self, examples: Examples, rng: np.random.Generator, dropout: SubwordDropout | None) -> Examples:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from manyheads.checkpoint.model_folder import Languages, ModelFolder
+from manyheads.checkpoint.model_folder import Languages, ModelDescription, ModelFolder
 from manyheads.config.resolved import DataSpec, ModelSpec
 from manyheads.data.task_data import task_of
 from manyheads.decoding.ensemble import Ensemble
@@ -20,7 +20,7 @@ class Trained(NamedTuple):
     ensemble: Ensemble
 
 
-def trained_task(folders: Sequence[ModelFolder], data: DataSpec | None = None) -> Task:
+def trained_task(folders: Sequence[ModelDescription], data: DataSpec | None = None) -> Task:
     """Return the task of some stored models, with the first one's vocabulary and the least of their input limits."""
     card = folders[0].card
     cards = [folder.card for folder in folders]

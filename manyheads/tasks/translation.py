@@ -1,6 +1,7 @@
 """Translation, scored by sacreBLEU."""
 
 from manyheads.config.resolved import DataSpec
+from manyheads.config.schema import Config
 from manyheads.data.task_data import Nouns
 from manyheads.errors import UserError
 from manyheads.tasks.sequence_to_sequence import SequenceToSequence
@@ -12,7 +13,13 @@ class TranslationTask(SequenceToSequence):
     command = "translate"
     accepts = {*SequenceToSequence.accepts, "data.both_directions", "data.target_tags", "data.augment", "direction"}
     accepts |= {"translated_by", *(f"data.clean.{key}" for key in ("language", "script", "numbers", "score"))}
+    accepts |= {"alignments", "model.guided_alignment"}
     nouns = Nouns(row="sentence", example="pair", input="source", answer="translation")
+
+    @classmethod
+    def check(cls, config: Config) -> None:
+        if config.data.has_alignments and not config.model.guided_alignment:
+            raise ValueError("a corpus's `alignments` need model.guided_alignment, the weight of their loss: try 0.5")
 
     @classmethod
     def check_can_prepare(cls, data: DataSpec) -> None:

@@ -244,6 +244,7 @@ class Checkpoints:
             target_lang=config.data.languages[1],
             prefix=config.data.prefix,
             tags=config.data.tags if config.data.always_has_a_tag else [],
+            marks_terms=config.data.augment.terms > 0,
             steps=[step],
             trained_to=step,
             precision=self._trainer.precision,

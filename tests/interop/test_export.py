@@ -68,6 +68,12 @@ def test_trained_models_give_the_same_greedy_translations_from_raw_text(request,
         ("ctranslate2", {"norm": "pre", "positions": "rotary", "activation": "swiglu"}),
         ("ctranslate2", {"positions": "rotary", "norm_type": "rms", "activation": "geglu", "scale_output": True}),
         ("ctranslate2", {"positions": "relative", "activation": "swish"}),
+        ("ctranslate2", LARGE_OPTIONS),
+        ("ctranslate2", LARGE_OPTIONS | {"heads": 4, "kv_heads": 2}),
+        ("ctranslate2", LARGE_OPTIONS | {"heads": 4, "kv_heads": 1}),
+        ("ctranslate2", {"heads": 4, "kv_heads": 2, "attention_bias": True}),
+        ("ctranslate2", {"heads": 4, "kv_heads": 1}),
+        ("ctranslate2", {"qk_norm": True}),
     ],
     ids=str,
 )
@@ -146,10 +152,10 @@ def test_an_export_that_is_wrong_fails_its_check_and_leaves_nothing(trained, tar
 
 
 def test_what_a_target_cannot_express_or_lacks_is_named(small, trained):
-    write_random_model(Path("model"), small.parent / "data/tokenizer.model", positions="rotary", qk_norm=True)
+    write_random_model(Path("model"), small.parent / "data/tokenizer.model", positions="rotary", window=3)
     message = refused("export", "model", "--format=huggingface", "--output=out", "--family=marian")
     assert "model.positions=rotary (it takes sinusoidal)" in message
-    assert "model.qk_norm=true" in refused("export", "model", "--format=ctranslate2", "--output=out")
+    assert "model.window=3" in refused("export", "model", "--format=ctranslate2", "--output=out")
 
     def uninstall():
         sys.modules["ctranslate2"] = None

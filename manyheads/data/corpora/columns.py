@@ -113,6 +113,17 @@ class Side(NamedTuple):
         return 3 if words & of_language else 2
 
 
+class ColumnsUnclear(UserError):
+    """The error that a file's columns must be named. A command that has its own option for that rewords the advice."""
+
+    def __init__(self, problem: str) -> None:
+        super().__init__(problem)
+        self.problem = problem
+
+    def __str__(self) -> str:
+        return f"{self.problem}. Set `columns`, by name or by number from 1"
+
+
 def alternatives(cell: str) -> list[str]:
     """Return the texts that `with_alternatives` has joined into one cell."""
     return list(map(single_spaced, cell.split(_OR)))
@@ -129,8 +140,8 @@ def choose(names: Sequence[str], sides: Sequence[Side], where: str) -> list[int]
     for side in sides:
         candidates = side.candidates(names)
         if len(candidates) > 1:
-            raise UserError(
-                f"{where}: the {side.role} could be {' or '.join(names[place] for place in candidates)}. Set `columns`"
+            raise ColumnsUnclear(
+                f"{where}: the {side.role} could be {' or '.join(names[place] for place in candidates)}"
             )
         places += candidates
     return places if len(set(places)) == len(sides) else None
@@ -140,4 +151,4 @@ def not_found(names: Sequence[str], sides: Sequence[Side], where: str) -> UserEr
     """Return the error to raise when the sides are not among these names of columns."""
     wanted = " and ".join(side.column or side.lang or side.role.name for side in sides)
     shown = ", ".join(repr(name[:_LONGEST_NAME]) for name in names[:12])
-    return UserError(f"{where}: cannot find {wanted} among {shown}. Set `columns`, by name or by number from 1")
+    return ColumnsUnclear(f"{where}: cannot find {wanted} among {shown}")

@@ -27,6 +27,7 @@ from manyheads.data.corpora.rows import placed_rows, read_side_by_side
 from manyheads.data.corpora.synthetic import synthetic_corpus
 from manyheads.data.corpora.text import single_spaced
 from manyheads.data.corpora.tokenised import RAW_TEXT_ADVICE, warn_if_tokenised
+from manyheads.data.links import LINKS, checked_links, turned_round
 from manyheads.data.manifest import HeldOut
 from manyheads.data.task_data import TaskData, in_range, task_of
 from manyheads.data.tokenizers.base import with_prefix
@@ -112,11 +113,13 @@ class Corpus:
     ) -> Iterator[Row]:
         """Yield each row's source, without the prefix, and its target. `labels` are those allowed.
 
-        Any further references follow them; or in a training corpus, the task's `training_columns`.
+        Any further references follow them; or in a training corpus, the task's `training_columns` or the links.
         """
         rows = self.rows_as_read(keep_all, labels, share)
         if self.entry.direction != "reverse":
             return rows
+        if self.has_links:
+            return ((target, source, turned_round(links)) for source, target, links in rows)
         return ((row[1], row[0], *row[len(row) - len(self._number_columns) :]) for row in rows)
 
     def rows_as_read(
@@ -149,10 +152,17 @@ class Corpus:
         """The names of the columns of numbers that follow the target. Only a training corpus has them."""
         return self.task.training_columns if self.is_for_training else ()
 
+    @property
+    def has_links(self) -> bool:
+        """Whether each row ends in the links of its word alignment."""
+        return isinstance(self.entry, PairedFiles) and self.entry.alignments is not None
+
     def _sides(self, entry: OneFile | PairedFiles) -> list[Side]:
         """Return the columns to look for: the task's, and then any further references or columns of numbers."""
         roles = self.task.columns()
-        if self.task.target_is_text and not self._number_columns:
+        if self.has_links:
+            roles.append(Role(LINKS, {"alignment", "alignments"}, is_input=False))
+        elif self.task.target_is_text and not self._number_columns:
             roles += [roles[-1]] * (len(entry.columns or entry.files) - len(roles))
         sides = [Side(role, self.languages_as_read[min(number, 1)]) for number, role in enumerate(roles)]
         sides += [Side(Role(name, is_input=False)) for name in self._number_columns]
@@ -161,6 +171,9 @@ class Corpus:
 
     def _checked(self, place: Place, row: Row, labels: frozenset[str] | None) -> Row:
         """Return a row as the task keeps it, with any columns of numbers checked and put after its target."""
+        if self.has_links:
+            source, target = self.task.checked(place, row[:2], labels)
+            return source, target, checked_links(place, source, target, row[2])
         if not self._number_columns:
             return self.task.checked(place, row, labels)
         first_number = len(row) - len(self._number_columns)

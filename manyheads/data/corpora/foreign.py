@@ -10,14 +10,10 @@ from itertools import chain, islice
 from manyheads.data.corpora.inputs import Input
 from manyheads.errors import UserError
 
-_SUBTITLES = (
-    "holds subtitles, which are not read, since two languages' cues seldom pair one to one. "
-    "Align them first, and save the sentences as text, TSV or TMX"
-)
-_PO = "is a gettext PO file, which is not read. Convert it to TMX or XLIFF, as the Translate Toolkit's po2tmx does"
-_BY_SUFFIX = {
-    **dict.fromkeys([".srt", ".vtt", ".ass", ".ssa", ".sbv", ".ttml", ".dfxp"], _SUBTITLES),
-    **dict.fromkeys([".po", ".pot", ".mo"], _PO),
+_SUBTITLES = "holds subtitles of a kind that is not read. Convert them to SRT or WebVTT"
+NOT_READ = {
+    **dict.fromkeys([".ass", ".ssa", ".sbv", ".ttml", ".dfxp"], _SUBTITLES),
+    ".mo": "is a compiled gettext catalogue, which is not read. Turn it into a PO file with msgunfmt",
     **dict.fromkeys(
         [".xlsx", ".xlsm", ".xlsb", ".xls", ".ods", ".numbers"],
         "is a spreadsheet (xlsx or the like), which is not read. Save its sheet as CSV in UTF-8",
@@ -30,8 +26,9 @@ _BY_SUFFIX = {
 }
 _TIME = r"(\d+:)?\d+:\d\d[,.]\d+"
 _BY_START = {
-    rf"WEBVTT\b|(\d+\s*\n)?{_TIME} *--> *{_TIME}|\[Script Info]": _SUBTITLES,
-    r'(#.*\n\s*+)*+(msgctxt ".*\n)?msgid ".*\n(".*\n)*msg(str|id_plural)': _PO,
+    rf"WEBVTT\b|(\d+\s*\n)?{_TIME} *--> *{_TIME}": "holds subtitles. Set its format to srt or vtt",
+    r"\[Script Info]": _SUBTITLES,
+    r'(#.*\n\s*+)*+(msgctxt ".*\n)?msgid ".*\n(".*\n)*msg(str|id_plural)': "is a gettext PO file. Set its format to po",
     r"<\?xml\s|<(tmx|xliff|srcset|refset|tstset)\s": "is XML. If it is TMX, XLIFF or SGML, set its format",
     r"(?i)<!doctype html|<html[\s>]": "is a web page, which is not read. Did a download fail?",
     r"version https://git-lfs": "is a Git LFS pointer, and not the file itself. Run `git lfs pull`",
@@ -40,8 +37,8 @@ _FIRST_LINES = 40
 
 
 def refuse_by_name(file: Input) -> None:
-    """Refuse a file whose suffix shows a format that is not read, such as subtitles or a spreadsheet."""
-    if reason := _BY_SUFFIX.get(file.name.suffix):
+    """Refuse a file whose suffix shows a format that is not read, such as a spreadsheet."""
+    if reason := NOT_READ.get(file.name.suffix):
         raise UserError(f"{file} {reason}")
 
 

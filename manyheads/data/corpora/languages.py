@@ -33,6 +33,14 @@ def language_code(tag_or_name: str) -> str:
     return tag_or_name.lower()
 
 
+def is_other_language(stated: str | None, wanted: str | None) -> bool:
+    """Return whether a file's tag surely names another language than the wanted one. An unknown tag names none."""
+    code = code_of_tag(re.split("[@.]", stated)[0]) if stated else None  # a locale may have `@latin` or `.UTF-8`
+    if not (code and wanted and code_of_tag(language_code(wanted))):
+        return False
+    return len({_MAIN_VARIETIES.get(each, each) for each in (code, language_code(wanted))}) > 1
+
+
 def languages_named(name: str, other: str, expected: Collection[str]) -> set[str]:
     """Return the codes of the languages that a file's name has and its partner's lacks.
 

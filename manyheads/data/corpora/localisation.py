@@ -16,7 +16,7 @@ from manyheads.wording import plural, shortened
 
 log = logging.getLogger(__name__)
 
-_XML_LANG = "{http://www.w3.org/XML/1998/namespace}lang"
+XML_LANG = "{http://www.w3.org/XML/1998/namespace}lang"
 _CODES = [f"{{*}}{name}" for name in ("bpt", "ept", "it", "ph", "ut", "x", "bx", "ex", "sc", "ec", "cp")]
 _FIRST_UNITS = 200
 _KEY = re.compile(r"\S*(\w[._/:-]\w|[a-z][A-Z])\S*", re.ASCII)
@@ -61,7 +61,7 @@ def tmx_units(file: Input, encoding: str | None) -> Iterator[Record]:
         fields: dict[str, str] = {}
         for variant in unit.iterfind("{*}tuv"):
             text = " ".join(map(codes.text_of, variant.iterfind("{*}seg")))
-            fields.setdefault(variant.get(_XML_LANG) or variant.get("lang") or "", text)
+            fields.setdefault(variant.get(XML_LANG) or variant.get("lang") or "", text)
         yield f"line {unit.sourceline}", fields
     codes.report()
 

@@ -103,7 +103,7 @@ def _flat(fields: dict[str, Any], prefix: str = "") -> dict[str, Any]:
     return flat
 
 
-def _json_object(text: str | bytes, where: str) -> dict[str, Any]:
+def json_object(text: str | bytes, where: str) -> dict[str, Any]:
     """Return the flattened fields of a JSON object, or refuse text that is not one."""
     try:
         # Numbers stay as they were written.
@@ -120,7 +120,7 @@ def json_lines(file: Input, encoding: str | None) -> Iterator[Record]:
     """Yield a record for each line of a JSON Lines file that is not blank."""
     for number, line in enumerate(read_lines(file, encoding), 1):
         if line.strip():
-            yield f"line {number}", _json_object(line, f"{file}, line {number}")
+            yield f"line {number}", json_object(line, f"{file}, line {number}")
 
 
 def json_array(file: Input, encoding: str | None, sides: Sequence[Side]) -> Iterator[Record]:
@@ -237,5 +237,5 @@ def webdataset_samples(file: Input) -> Iterator[Record]:
         for name, content in entries:
             field = name[len(key) + 1 :]
             value = content.read(4 * MAX_LINE_CHARACTERS + 4)
-            fields |= _json_object(value, f"{file}/{name}") if field == "json" else {field: value}
+            fields |= json_object(value, f"{file}/{name}") if field == "json" else {field: value}
         yield f"sample {key}", fields

@@ -11,13 +11,15 @@ from manyheads.data.corpora.columns import TARGET, Side
 from manyheads.data.corpora.conll import read_conll
 from manyheads.data.corpora.foreign import plain_lines, refuse_by_name
 from manyheads.data.corpora.inputs import Input, Place, Placed, Row
+from manyheads.data.corpora.po import po_rows
 from manyheads.data.corpora.squad import squad_questions
+from manyheads.data.corpora.subtitles import check_cues_agree, subtitle_rows
 from manyheads.data.corpora.tables import read_table
 from manyheads.data.corpora.text import read_lines
 from manyheads.data.corpora.trees import read_trees
 from manyheads.errors import UserError
 
-_BY_SUFFIX: dict[str, Format] = {
+BY_SUFFIX: dict[str, Format] = {
     ".tsv": "tsv",
     ".csv": "csv",
     ".jsonl": "jsonl",
@@ -28,6 +30,10 @@ _BY_SUFFIX: dict[str, Format] = {
     **dict.fromkeys([".trees", ".mrg", ".ptb"], "trees"),
     ".tmx": "tmx",
     **dict.fromkeys([".xlf", ".xliff", ".sdlxliff", ".mqxliff", ".mxliff"], "xliff"),
+    ".po": "po",
+    ".pot": "po",
+    ".srt": "srt",
+    ".vtt": "vtt",
     ".sgm": "sgml",
     ".sgml": "sgml",
     ".xml": "sgml",  # or what its first tag says
@@ -78,10 +84,14 @@ def placed_rows(file: Input, sides: Sequence[Side], reading: Reading, keep_all: 
             return records.select(file, localisation.tmx_units(file, encoding), sides, may_lack=not keep_all)
         case "xliff":
             return records.select(file, localisation.xliff_units(file, encoding, sides), sides, may_lack=not keep_all)
+        case "po":
+            return po_rows(file, sides, encoding)
         case "wmt-xml":
             return records.select(file, markup.wmt_segments(file, encoding), sides, may_lack=not keep_all)
     if len(sides) > 1:
         raise UserError(f"{file} holds one language: give the corpus as `source` and `target`, and not as `path`")
+    if kind in ("srt", "vtt"):
+        return subtitle_rows(file, encoding, kind == "vtt")
     if kind == "sgml":
         return ((Place(file, where), (text,)) for where, text in markup.sgml_segments(file, encoding))
     lines = markup.untagged_lines(file, encoding) if kind == "iwslt-tags" else read_lines(file, encoding)
@@ -150,8 +160,11 @@ def _check_the_rest(files: Sequence[Input], whole_rows: int, rest: Iterable[Row]
 
 
 def check_segments_pair(files: Sequence[Input], reading: Reading) -> None:
-    """Refuse the SGML files among these unless they have the same documents and segments in the same order."""
-    files = [file for file in files if file.path.is_file() and format_of(file, [Side(TARGET)], reading) == "sgml"]
+    """Refuse the SGML files among these unless they have the same segments, and subtitles unless their cues agree."""
+    kinds = [(file, format_of(file, [Side(TARGET)], reading)) for file in files if file.path.is_file()]
+    subtitles = [(file, kind == "vtt") for file, kind in kinds if kind in ("srt", "vtt")]
+    check_cues_agree(subtitles, reading.encoding)
+    files = [file for file, kind in kinds if kind == "sgml"]
     for segments in zip(*(markup.sgml_segments(file, reading.encoding) for file in files), strict=False):
         if len({place for place, _ in segments}) > 1:
             places = " but ".join(f"{file} has {place}" for file, (place, _) in zip(files, segments, strict=True))
@@ -185,8 +198,8 @@ def format_by_name(file: Input, sides: Sequence[Side]) -> Format:
     """Return the format that a file's name suggests. With no known suffix, it is TSV if columns are wanted."""
     if file.is_archive:
         return "webdataset"
-    if file.name.suffix in _BY_SUFFIX:
-        return _BY_SUFFIX[file.name.suffix]
+    if file.name.suffix in BY_SUFFIX:
+        return BY_SUFFIX[file.name.suffix]
     if len(sides) > 1 or sides[0].column:
         return "tsv"
     return "iwslt-tags" if file.name.name.startswith("train.tags.") else "text"

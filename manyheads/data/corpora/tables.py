@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from itertools import chain, islice
+from typing import NamedTuple
 
 from manyheads.config.corpora import Reading
 from manyheads.data.corpora.columns import Side, choose, not_found, with_alternatives
@@ -28,50 +29,70 @@ _PYTHON_TEXT = "|".join(rf"{quote}(?:[^{quote}\\]|\\.)*+{quote}" for quote in "'
 _Row = tuple[int, list[str]]  # its first line's number, and its cells
 
 
+class Table(NamedTuple):
+    """A table's rows from its first line on, with what has been found out about it."""
+
+    rows: Iterator[_Row]
+    sample: list[_Row]  # the first that have text
+    delimiter: str
+    is_quoted: bool
+
+
+def open_table(file: Input, reading: Reading, is_csv: bool, keep_all: bool) -> Table:
+    """Begin to read a TSV or CSV file. Without `keep_all`, a long run of blank rows at its start is left out."""
+    delimiter, is_quoted, rows = _rows_of_cells(file, reading, is_csv)
+    first = list(islice(rows, _SAMPLE_ROWS))
+    while not any(has_text(cells) for _, cells in first):
+        more = list(islice(rows, _SAMPLE_ROWS))
+        if not more:
+            break
+        first = first + more if keep_all else more
+    return Table(chain(first, rows), [row for row in first if has_text(row[1])], delimiter, is_quoted)
+
+
+def ragged_row(file: Input, line: int, cells: list[str], width: int, delimiter: str) -> str:
+    """Return the start of the message for a row with more or fewer cells than the others."""
+    return (
+        f"{file}, line {line} has {plural(len(cells), 'cell')}, and the others have {width}. "
+        f"Is there a {delimiter!r} or a line break in a sentence? Mend the line"
+    )
+
+
 def read_table(file: Input, sides: Sequence[Side], reading: Reading, is_csv: bool, keep_all: bool) -> Iterator[Placed]:
     """Yield each row of a TSV or CSV file as the cells of these sides, with its place.
 
     Unless `reading` gives them, the delimiter, the quoting and the header are found from the file. With `keep_all`, a
     blank line gives a row of blanks. A ragged row is refused, or left out if `reading` says so.
     """
-    delimiter, rows = _rows_of_cells(file, reading, is_csv)
-    first = list(islice(rows, _SAMPLE_ROWS))
-    while not any(_has_text(cells) for _, cells in first):
-        more = list(islice(rows, _SAMPLE_ROWS))
-        if not more:
-            break
-        first = first + more if keep_all else more
-    if not (sample := [row for row in first if _has_text(row[1])]):
+    rows, sample, delimiter, _ = open_table(file, reading, is_csv, keep_all)
+    if not sample:
         return
-    last_heading, places, width = _find_columns(sample, sides, reading, file, may_have_title=not keep_all)
+    last_heading, places, width = find_columns(sample, sides, reading, file, may_have_title=not keep_all)
     body = [row for row in sample if row[0] > last_heading]
     lengths = {width, _usual_length(body or sample, sides)}
     readers = [_CELL_READERS.get(side.role.content, str) for side in sides]
     skipped = 0
     example = ""
-    for line, cells in chain(first, rows):
+    for line, cells in rows:
         here = Place(file, f"line {line}")
-        if line <= last_heading or not _has_text(cells):
+        if line <= last_heading or not has_text(cells):
             if keep_all and line > last_heading:
                 yield here, ("",) * len(sides)
         # A cell more or less moves every column after it, and may be half of a sentence.
-        elif len(cells) > max(places) and (len(cells) in lengths or width <= 2) and not _has_text(cells[width:]):
+        elif len(cells) > max(places) and (len(cells) in lengths or width <= 2) and not has_text(cells[width:]):
             yield here, tuple(read(cells[place]) for read, place in zip(readers, places, strict=True))
         elif reading.skip_ragged_rows:
             skipped += 1
             example = example or f"line {line}: {shortened(delimiter.join(cells))!r}"
         else:
-            raise UserError(
-                f"{file}, line {line} has {plural(len(cells), 'cell')}, and the others have {width}. "
-                f"Is there a {delimiter!r} or a line break in a sentence? Mend the line, set `quoted`, or for "
-                "training data set `skip_ragged_rows: true`"
-            )
+            problem = ragged_row(file, line, cells, width, delimiter)
+            raise UserError(f"{problem}, set `quoted`, or for training data set `skip_ragged_rows: true`")
     if skipped:
         log.warning("%s: left out %d ragged rows, such as %s", file, skipped, example)
 
 
-def _rows_of_cells(file: Input, reading: Reading, is_csv: bool) -> tuple[str, Iterator[_Row]]:
-    """Return a table's delimiter, and all its rows cut into cells, finding the delimiter and quoting if need be."""
+def _rows_of_cells(file: Input, reading: Reading, is_csv: bool) -> tuple[str, bool, Iterator[_Row]]:
+    """Return a table's delimiter, whether it has quoting, and all its rows cut into cells."""
     csv.field_size_limit(MAX_LINE_CHARACTERS)
     lines = read_lines(file, reading.encoding)
     lines = lines if reading.format else plain_lines(file, lines)
@@ -85,7 +106,7 @@ def _rows_of_cells(file: Input, reading: Reading, is_csv: bool) -> tuple[str, It
     quoted = reading.quoted
     if quoted is None:
         quoted = delimiter != "\t" or _has_quoting(read_lines(file, reading.encoding))
-    return delimiter, _split(chain(head, lines), delimiter, quoted, file)
+    return delimiter, quoted, _split(chain(head, lines), delimiter, quoted, file)
 
 
 def _list_in(cell: str) -> list[str] | None:
@@ -123,7 +144,7 @@ _CELL_READERS: dict[str, Callable[[str], str]] = {
 }
 
 
-def _has_text(cells: list[str]) -> bool:
+def has_text(cells: list[str]) -> bool:
     return any(map(str.strip, cells))
 
 
@@ -196,7 +217,7 @@ def _split(lines: Iterable[str], delimiter: str, quoted: bool, file: Input) -> I
         ) from None
 
 
-def _find_columns(
+def find_columns(
     rows: list[_Row], sides: Sequence[Side], reading: Reading, file: Input, may_have_title: bool
 ) -> tuple[int, list[int], int]:
     """Return the line of the header or last title, or 0; each side's column; and the count of columns.
@@ -205,7 +226,7 @@ def _find_columns(
     """
     width = _usual_length(rows, sides)
     # A title has only its first cell. Many such rows are sentences with no translation.
-    start = next((n for n, (_, cells) in enumerate(rows[:_HEADER_ROWS]) if width == 1 or _has_text(cells[1:])), 0)
+    start = next((n for n, (_, cells) in enumerate(rows[:_HEADER_ROWS]) if width == 1 or has_text(cells[1:])), 0)
     numbered = all(side.number is not None for side in sides)
     if reading.header is not False:
         for line, cells in rows[: start + 1]:
@@ -223,7 +244,7 @@ def _find_columns(
         is_plain = width == len(sides) and not any(side.column for side in sides)
         has_names = any(side.is_heading(cell) for side in sides for cell in cells)
         places = list(range(width)) if is_plain and (reading.header is not None or not has_names) else None
-    elif not any(side.column for side in sides) and not any(_has_text(row[2:width]) for _, row in rows):
+    elif not any(side.column for side in sides) and not any(has_text(row[2:width]) for _, row in rows):
         width = min(width, 2)
         is_either = len(sides) < width and not sides[0].role.has_language
         if not is_either and (reading.header is not None or not _is_another_header(cells[:2], sides)):

@@ -12,6 +12,7 @@ from manyheads.data.corpora.inputs import Input
 from manyheads.errors import UserError
 
 MAX_LINE_CHARACTERS = 1 << 20
+MAX_DOCUMENT_CHARACTERS = 1 << 25
 _CHUNK = 1 << 18
 
 
@@ -33,6 +34,20 @@ def read_chunks(file: Input, encoding: str | None) -> Iterator[str]:
             yield from _decode(stream, file, encoding)
         except UnicodeDecodeError as error:
             raise _not_valid(error, file, encoding) from None
+
+
+def read_whole(file: Input, encoding: str | None) -> str:
+    """Return all of a file's text, for a format that is parsed at once. Refuse a file that is over the limit."""
+    chunks = []
+    size = 0
+    for chunk in read_chunks(file, encoding):
+        size += len(chunk)
+        if size > MAX_DOCUMENT_CHARACTERS:
+            raise UserError(
+                f"{file} is over the limit of {MAX_DOCUMENT_CHARACTERS:,} characters for its format: divide it"
+            )
+        chunks.append(chunk)
+    return "".join(chunks)
 
 
 def lines_as_they_come(stream: Any, origin: object, encoding: str | None = None) -> Iterator[list[str]]:

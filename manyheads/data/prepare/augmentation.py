@@ -1,31 +1,37 @@
-"""Further pairs that teach a model what clean corpora do not: other case, typos, and strings to be copied."""
+"""Further pairs that teach a model what clean corpora do not: other case, typos, strings to copy, and terms."""
 
 import string
 from collections.abc import Callable
 
 import numpy as np
 
-from manyheads.config.data import AugmentConfig
+from manyheads.data.corpora.corpus import Corpus
 from manyheads.data.prepare.shuffle import Pair
+from manyheads.data.prepare.term_marks import TermSampler
 
 Rng = np.random.Generator
 _Change = Callable[[str, str, Rng], tuple[str, str]]  # of a source and its target
 
 
-def augmented(pairs: list[Pair], rates: AugmentConfig, seed: tuple[int, int]) -> list[Pair]:
-    """Return the pairs, followed by a changed copy of a random share of them for each kind of augmentation."""
+def augmented(pairs: list[Pair], corpus: Corpus, seed: tuple[int, int]) -> list[Pair]:
+    """Return some pairs of a corpus, followed by a changed copy of a random share for each kind of augmentation."""
+    rates = corpus.data.augment
     rng = np.random.default_rng(seed)
     changes: list[tuple[_Change, float]] = [
         (_recased, rates.case),
         (_mistyped, rates.typos),
         (_with_a_string, rates.copies),
     ]
+    if rates.terms:
+        sampler = TermSampler([pair.target for pair in pairs], corpus.languages[1])
+        changes.append((lambda source, target, rng: (sampler.marked(source, target, rng), target), rates.terms))
     copies = []
     for change, rate in changes:
         for number in np.flatnonzero(rng.random(len(pairs)) < rate):
             pair = pairs[number]
             source, target = change(pair.source, pair.target, rng)
-            copies.append(pair._replace(source=source, target=target))
+            loses_links = corpus.has_links and change is _with_a_string  # which moves the words
+            copies.append(Pair(pair.corpus, source, target, () if loses_links else pair.further))
     return [*pairs, *copies]
 
 

@@ -263,7 +263,7 @@ def _blocks(
         corpus = chunk[0].corpus
         report.place = (2, number)
         originals = len(chunk)
-        chunk = augmented(chunk, task.data.augment, (task.data.seed, number))
+        chunk = augmented(chunk, corpora[corpus], (task.data.seed, number))
         report.added[corpus] += len(chunk) - originals
         examples = task.between(*corpora[corpus].languages).for_training(chunk, corpora[corpus].prefix, report)
         report.keep(corpus, examples.lengths)

@@ -42,14 +42,14 @@ def clean_text(
         for side, lines in zip(("source", "target"), zip(*first, strict=True), strict=False):
             warn_if_tokenised(lines, f"The {side} of {corpus.key}", RAW_TEXT_ADVICE)
         filters = filters_for(corpus)
+        keeps_further = corpus.task.training_columns or corpus.has_links  # or else they are further references
         by_model = None if isinstance(corpus.entry, Translated) else corpus.data.clean.score
         scores = corpus.scores(slice(reader, None, readers)) if by_model else repeat(0.0)
         if not reader:
             corpus.check_languages(first)
         for place, row, score in zip(count(reader, readers), chain(first, rows), scores):
             report.place = (0, number, place)
-            numbers = row[2:] if corpus.task.training_columns else ()  # or else they are further references
-            pair = Pair(number, row[0], row[1] if len(row) > 1 else "", numbers)
+            pair = Pair(number, row[0], row[1] if len(row) > 1 else "", row[2:] if keeps_further else ())
             source, target = pair.row
             row_labels = labels_in(target) if target else ()
             if row_labels:

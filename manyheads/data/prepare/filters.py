@@ -49,12 +49,12 @@ def numbers_differ(source: str, target: str) -> bool:
 
     A number may be written as a word, or in another format, so one in common is enough.
     """
-    first = _numbers_in(source)
-    second = _numbers_in(target)
+    first = numbers_in(source)
+    second = numbers_in(target)
     return bool(first and second and first.isdisjoint(second))
 
 
-def _numbers_in(text: str) -> set[str]:
+def numbers_in(text: str) -> set[str]:
     """Return the numbers in a text, each without its outer zeros.
 
     One that may be an hour is also there as a clock of 12 hours has it.

@@ -20,7 +20,7 @@ class Pair(NamedTuple):
     corpus: int
     source: str
     target: str = ""
-    further: tuple[str, ...] = ()  # the cells of its task's `training_columns`
+    further: tuple[str, ...] = ()  # the cells of its task's `training_columns`, or its links
 
     @property
     def row(self) -> tuple[str, str]:

@@ -87,7 +87,7 @@ class Tokenizer(Configurable):
         """Return the ids of each word, as it would be cut within a sentence."""
         return self.encode(words)
 
-    def encode_with_offsets(self, text: str) -> tuple[list[int], list[tuple[int, int]]]:
+    def encode_with_offsets(self, text: str, is_target: bool = False) -> tuple[list[int], list[tuple[int, int]]]:
         """Return a text's ids, and the range of characters of each. By default that is the range of its whole word."""
         words = list(re.finditer(r"\S+", text))
         encoded = self.encode_words([word[0] for word in words])

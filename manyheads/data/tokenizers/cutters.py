@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Sequence
+from typing import Any
 
 import sentencepiece
 
@@ -29,7 +30,7 @@ class ByDescription:
         encodings = self._tokenizer.encode_batch_fast(list(texts), add_special_tokens=False)
         return [encoding.ids for encoding in encodings]
 
-    def encode_with_offsets(self, text: str) -> tuple[list[int], list[tuple[int, int]]]:
+    def encode_with_offsets(self, text: str, is_target: bool) -> tuple[list[int], list[tuple[int, int]]]:
         """Return a text's ids, and the range of characters of each."""
         encoding = self._tokenizer.encode(text, add_special_tokens=False)
         return encoding.ids, encoding.offsets
@@ -75,6 +76,23 @@ class BySentencePiece:
             [self._ids.get(piece, self._unknown) for part in self._any_added.split(text) for piece in cut(part)]
             for text in texts
         ]
+
+    def encode_with_offsets(self, text: str, is_target: bool) -> tuple[list[int], list[tuple[int, int]]]:
+        """Return a text's ids, and the range of characters of each."""
+        model = self._models[1 if is_target else 0]
+        ids = []
+        offsets = []
+        done = 0
+        for part in self._any_added.split(text):
+            if part in self._added:
+                ids.append(self._ids[part])
+                offsets.append((done, done + len(part)))
+            else:
+                encoded: Any = model.encode(part, return_type="offset_mapping")
+                ids += [self._ids.get(piece, self._unknown) for piece in model.id_to_piece(encoded["ids"])]
+                offsets += [(done + start, done + stop) for start, stop in encoded["offsets"]]
+            done += len(part)
+        return ids, offsets
 
     def decode(self, ids: Sequence[int]) -> str:
         """Return the text that these ids spell, by the target's model."""

@@ -110,10 +110,8 @@ class HuggingFace(Tokenizer):
     def encode_words(self, words: Sequence[str]) -> list[list[int]]:
         return self.encode([f" {word}" for word in words])
 
-    def encode_with_offsets(self, text: str) -> tuple[list[int], list[tuple[int, int]]]:
-        if not isinstance(self._cutter, ByDescription):
-            return super().encode_with_offsets(text)
-        ids, offsets = self._cutter.encode_with_offsets(text)
+    def encode_with_offsets(self, text: str, is_target: bool = False) -> tuple[list[int], list[tuple[int, int]]]:
+        ids, offsets = self._cutter.encode_with_offsets(text, is_target)
         return [self._from_hf_id[id_] for id_ in ids], offsets
 
     @cached_property

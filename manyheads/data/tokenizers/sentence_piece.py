@@ -179,7 +179,7 @@ class SentencePiece(Tokenizer):
             for text, ids in zip(spaced, encoded, strict=True)
         ]
 
-    def encode_with_offsets(self, text: str) -> tuple[list[int], list[tuple[int, int]]]:
+    def encode_with_offsets(self, text: str, is_target: bool = False) -> tuple[list[int], list[tuple[int, int]]]:
         encoded: Any = self._pieces.encode(text, return_type="offset_mapping")
         return encoded["ids"], encoded["offsets"]
 

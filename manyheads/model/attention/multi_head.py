@@ -127,7 +127,13 @@ class CrossAttention(Heads, compiles=True, takes_shards=True, captures=True):
         if memory is not None:
             keys, values = self.kv.heads(memory)
             keys = self.key_norm(keys)
-        return self.out(sdpa(queries, keys, values, self._dropout_rate(tokens)).flatten(1))
+        return self.out(self.attend(queries, keys, values, tokens, sdpa).flatten(1))
+
+    def attend(
+        self, queries: Tensor, keys: Tensor | None, values: Tensor | None, tokens: Tokens, sdpa: Callable[..., Tensor]
+    ) -> Tensor:
+        """Return each query's weighted mean of the values. All are [tokens, heads, size]."""
+        return sdpa(queries, keys, values, self._dropout_rate(tokens))
 
     def flops(self, tokens: float, keys: float) -> float:
         config = self.site.config

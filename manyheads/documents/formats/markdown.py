@@ -1,0 +1,54 @@
+"""Markdown, as CommonMark and GitHub have it. `markdown_inlines.py` reads a block's text, and this finds the blocks."""
+
+from collections.abc import Iterator
+from itertools import groupby
+
+import pyromark
+
+from manyheads.documents.formats.base import Edit, FileFormat
+from manyheads.documents.formats.front_matter import front_matter_edits
+from manyheads.documents.formats.html import Page
+from manyheads.documents.formats.markdown_inlines import Event, events_of, parts_of
+from manyheads.documents.formats.markdown_spelling import MarkdownSpelling
+from manyheads.documents.strings.parser import text_from
+
+
+class Markdown(FileFormat):
+    """A document whose code, addresses and layout stay."""
+
+    suffixes = (".md", ".markdown", ".mdown", ".mkd")
+
+    def edits(self, text: str, origin: object) -> Iterator[Edit]:
+        events = list(events_of(text))
+        labels = _labels_in(text, events)
+        page = Page(self.languages[1])  # an element of HTML may hold several blocks
+        blocks: list[Event] = []
+        for is_inline, group in groupby(events, lambda event: event.is_inline):
+            if is_inline:
+                yield from _inline_edits(list(group), blocks[-1], text, labels) if page.is_translated else ()
+                continue
+            for event in group:
+                if event.edge == "Start":
+                    blocks.append(event)
+                elif event.edge == "End":
+                    blocks.pop()
+                # Within a quotation, each line of HTML has a mark that is no part of it.
+                if event[:2] == ("HtmlBlock", "End") and all(block.name != "BlockQuote" for block in blocks):
+                    yield from page.edits(text[event.start : event.stop], event.start)
+
+
+def _inline_edits(events: list[Event], block: Event, text: str, labels: frozenset[str]) -> Iterator[Edit]:
+    """Yield the edits of one block's own text."""
+    start = events[0].start
+    stop = events[-1].stop
+    if block.name == "MetadataBlock":
+        yield from front_matter_edits(text[start:stop], start) if block.value == "YamlStyle" else ()
+    elif block.name not in ("CodeBlock", "HtmlBlock"):
+        parts = parts_of(events, text, MarkdownSpelling("Image", labels))
+        yield Edit(start, stop, [text_from(parts, text[start:stop], MarkdownSpelling(block.name, labels))])
+
+
+def _labels_in(text: str, events: list[Event]) -> frozenset[str]:
+    """Return the labels that a document defines for links and for footnotes, in lower case."""
+    footnotes = (f"^{event.value}" for event in events if event[:2] == ("FootnoteDefinition", "Start"))
+    return frozenset(label.casefold() for label in (*pyromark.reference_definitions(text), *footnotes))

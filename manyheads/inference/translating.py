@@ -1,0 +1,160 @@
+"""The `translate` command: lines for lines, or a document for a document."""
+
+import json
+import shutil
+import sys
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any, Self
+
+from manyheads.checkpoint.replacing import standard_input
+from manyheads.config.corpora import Reading
+from manyheads.config.reading import validate
+from manyheads.data.corpora.inputs import Input
+from manyheads.documents.details import Details, details_as_is, faults_as_is
+from manyheads.documents.formats.base import FileFormat
+from manyheads.documents.formats.choice import check_suffix, format_of_document
+from manyheads.documents.glossary import Glossary
+from manyheads.documents.glossary_files import glossary_of
+from manyheads.documents.passages import Passage
+from manyheads.documents.real_text import RealText
+from manyheads.errors import UserError
+from manyheads.inference.sharing import Answer
+from manyheads.inference.streaming import Streaming
+from manyheads.ranks.job import LocalJob
+from manyheads.tasks.trained import Trained
+
+_JSON_LINES = (".jsonl", ".ndjson")
+_ONLY_DOCUMENTS = ("markdown", "html")
+
+
+@dataclass(frozen=True)
+class Translating:
+    """One input, and what is to be written for it."""
+
+    streaming: Streaming
+    input: Path | None
+    reading: dict[str, Any]
+    document: FileFormat | None  # or else it is answered line by line
+    n_best: int | None
+    as_is: bool
+    as_json: bool
+    glossary: Glossary
+
+    @classmethod
+    def of(
+        cls,
+        streaming: Streaming,
+        input: Path | None,
+        reading: dict[str, Any],
+        n_best: int | None,
+        as_is: bool,
+        as_json: bool,
+        glossary: Path | None,
+        glossary_columns: Sequence[str] | None,
+    ) -> Self:
+        """Settle how the input is read, and refuse options that do not go together or an output that would mislead."""
+        if n_best and as_json:
+            raise UserError("--json is for the best translation alone, and not for --n-best")
+        streaming.check_output(input or standard_input(), glossary)
+        languages = streaming.request.languages_of_text
+        is_plain = bool(as_is or n_best or not streaming.models[0].sentence_language(streaming.request))
+        kind = None if is_plain else format_of_document(input, reading["format"], None if as_json else streaming.output)
+        document = None
+        if kind:
+            columns = reading["columns"] or ()
+            if len(columns) > (1 if kind.takes_columns else 0):
+                raise UserError("--column names the one column of a table, or the one key of JSON, that is translated")
+            document = kind(languages, validate(Reading, reading | {"format": None}, input or "the input"))
+        elif reading["format"] in _ONLY_DOCUMENTS:
+            raise UserError(f"--format {reading['format']} needs a model that translates, and no --as-is or --n-best")
+        terms = glossary_of(glossary, languages, glossary_columns)
+        translating = cls(streaming, input, reading, document, n_best, as_is or bool(n_best), as_json, terms)
+        translating._check_suffix()
+        return translating
+
+    def _check_suffix(self) -> None:
+        """Refuse an output whose suffix promises another format than it will have."""
+        output = self.streaming.output
+        own_suffix = (Input(self.input).name.suffix,) if self.input else ()
+        if self.as_json:
+            check_suffix(output, _JSON_LINES, "a JSON object on each line", "End it in .jsonl")
+        elif self.document:
+            suffixes = self.document.suffixes
+            check_suffix(output, (*suffixes, *own_suffix), "a file of the input's kind", f"End it in {suffixes[0]}")
+        elif self.n_best:
+            check_suffix(output, (".tsv",), "an n-best list", "End it in .tsv")
+        else:
+            advice = "End it in .txt. Only a document or a table comes back in its own format, and not with --as-is"
+            check_suffix(output, own_suffix if self.reading["format"] == "text" else (), "plain lines", advice)
+
+    def run(self, job: LocalJob) -> None:
+        """Translate the input, and write the output."""
+        identity = ("translate", self.document, self.n_best, self.as_is, self.as_json, self.glossary)
+        if not self.document:
+            self.streaming.answer_lines(self.input, self.reading, self._lines, job, *identity)
+        elif self.input and self.input.is_file():
+            passages = partial(self.document.passages, Input(self.input))
+            self.streaming.answer_items(self.input, passages, self._passages, job, *identity)
+        else:
+            with TemporaryDirectory() as folder:  # a document is parsed whole, and a table is read twice
+                copy = Path(folder, "input")
+                with copy.open("wb") as file, self.input.open("rb") if self.input else sys.stdin.buffer as pipe:
+                    shutil.copyfileobj(pipe, file)
+                self.streaming.answer_items(copy, partial(self.document.passages, Input(copy)), self._passages, job)
+
+    def _real_text(self, model: Trained) -> RealText | None:
+        streaming = self.streaming
+        return RealText.of(streaming.models[0], streaming.dividing(model), streaming.request, self.as_is, self.glossary)
+
+    def _passages(self, model: Trained, passages: list[Passage], _first: int) -> Iterator[Answer]:
+        """Yield the translation of each passage of a document, or the details of each of its texts that has words."""
+        real_text = self._real_text(model)
+        assert real_text
+        prefixes = [self.streaming.models[0].whole_prefix(self.streaming.prefix)] * len(passages)
+        for passage, (text, faults, details) in zip(
+            passages, real_text.translate(passages, prefixes, self.as_json), strict=True
+        ):
+            if self.as_json:
+                text = "".join(_as_json(each, passage.line) for each in details if each.source_words or each.faults)
+            yield Answer(text, faults, passage.line)
+
+    def _lines(self, model: Trained, lines: list[str], first: int) -> Iterator[str | Answer]:
+        """Yield the translation of each line, or its details, or with `n_best` that many lines for it."""
+        streaming = self.streaming
+        stored = streaming.models[0]
+        real_text = self._real_text(model)
+        if not (real_text or self.as_json):
+            yield from self._lines_as_they_are(model, lines, first)
+            return
+        sources = stored.sources(lines, streaming.prefix, first)  # which also warns of lines that lack a tag
+        if not real_text:
+            all_details = details_as_is(streaming.dividing(model), streaming.decode, lines, sources, first)
+            yield from (Answer(_as_json(each, line), each.faults, line) for line, each in enumerate(all_details, first))
+            return
+        tagged = stored.with_own_tag(lines, streaming.prefix)
+        translated = real_text.translate_lines(tagged, streaming.prefix, first, self.as_json)
+        for number, (line, (text, faults, details)) in enumerate(zip(lines, translated, strict=True), first):
+            one_line = " ".join(text.split("\n"))  # a cell of a table may have had several
+            yield Answer(
+                _as_json(details[0]._replace(source=line), number) if details else f"{one_line}\n", faults, number
+            )
+
+    def _lines_as_they_are(self, model: Trained, lines: list[str], first: int) -> Iterator[str | Answer]:
+        """Yield the translation of each whole line or, with `n_best`, lines of its number, a score and a text."""
+        translates = self.streaming.models[0].sentence_language(self.streaming.request)
+        lists = self.streaming.translations_as_is(model, lines, first, self.n_best or 1)
+        for number, (line, translations) in enumerate(zip(lines, lists, strict=True), first):
+            for text, score in translations:
+                if self.n_best:
+                    yield f"{number}\t{score:.4f}\t{text}"
+                else:
+                    yield Answer(f"{text}\n", faults_as_is(line, text) if translates else (), number)
+
+
+def _as_json(details: Details, line: int) -> str:
+    """Return a line of JSON for one text, which lies at this line of the input."""
+    return json.dumps({"line": line, **details._asdict()}, ensure_ascii=False) + "\n"
