@@ -7,8 +7,8 @@ from pathlib import Path
 
 from manyheads.config.corpora import Download, Synthetic
 from manyheads.config.schema import Config
-from manyheads.data.corpora.corpus import Corpus, evaluation_corpora
-from manyheads.data.manifest import MANIFEST_FILE, HeldOut, Manifest
+from manyheads.data.corpora.corpus import Corpus, evaluation_corpora, validation_corpora
+from manyheads.data.manifest import MANIFEST_FILE, VALID_FILE, HeldOut, Manifest
 from manyheads.derived import DerivedFile, MadeFrom
 from manyheads.errors import UserError
 from manyheads.files import sha256_of_json
@@ -33,6 +33,24 @@ def read_test_sets(config: Config, labels: Sequence[str] | None = None) -> dict[
         else:
             sets[name] = corpus.held_out(labels)
     return sets
+
+
+def sets_to_score(config: Config, labels: list[str]) -> dict[str, HeldOut]:
+    """Return the test sets, or else the validation sets. Refuse a config that has neither."""
+    data = config.resolved_data
+    test_sets = read_test_sets(config, labels)
+    if not test_sets and data.valid and (config.data_dir / VALID_FILE).exists():
+        test_sets = _named(HeldOut.read(config.data_dir / VALID_FILE))
+    if not test_sets and data.validation_sets:
+        test_sets = _named(HeldOut.joined([corpus.held_out(labels) for corpus in validation_corpora(data)]))
+    if not test_sets:
+        raise UserError("there is nothing to evaluate on: add a corpus, such as data.test.NAME.path=FILE")
+    return test_sets
+
+
+def _named(valid: HeldOut) -> dict[str, HeldOut]:
+    """Return the validation sets under the names that they have as test sets: `valid`, or `valid-NAME`."""
+    return {f"valid-{name}" if name else "valid": held_out for name, held_out in valid.by_name().items()}
 
 
 def keep_test_sets(config: Config) -> None:

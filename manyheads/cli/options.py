@@ -189,6 +189,18 @@ scoring_options = options(
         "--tokenize", metavar="NAME", help="Use this tokeniser for BLEU, such as intl or char.  [default: by --lang]"
     ),
     click.option("--ter", is_flag=True, help="Add the translation edit rate."),
+    click.option(
+        "--metric",
+        "metrics",
+        multiple=True,
+        metavar="NAME",
+        help="Add this metric, such as comet or a MODULE:NAME of yours. It may be repeated.",
+    ),
+    click.option(
+        "--source",
+        type=PATH,
+        help="Read what was translated from this file, with one sentence on each line. COMET needs it.",
+    ),
     click.option("--json", "as_json", is_flag=True, help="Print the result as JSON."),
 )
 

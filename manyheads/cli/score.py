@@ -19,33 +19,18 @@ from manyheads.errors import UserError
 @click.option(
     "--tokenised", type=click.Choice(["compound-split", "lower-cased"]), help="Add tokenised BLEU, as in papers."
 )
-@click.option(
-    "--metric",
-    "metrics",
-    multiple=True,
-    metavar="NAME",
-    help="Add this metric, such as comet or a MODULE:NAME of yours. It may be repeated.",
-)
-@click.option(
-    "--source",
-    type=PATH,
-    help="Read what was translated from this file, with one sentence on each line. COMET needs it.",
-)
 @click.option("--task", metavar="NAME", help="Give the scores of this task.  [default: translation]")
 @click.option("--model", type=PATH, help="Add the perplexity of generated text under this language model.")
 @import_option
 def score(hyp: Path, source: Path | None, task: str | None, model: Path | None, as_json: bool, **flags: Any) -> None:
     """Score translations with sacreBLEU's BLEU and chrF, or another task's answers with its own scores."""
     from manyheads.config.choice import TaskChoice
-    from manyheads.config.reading import validate
     from manyheads.config.score import ScoreConfig
-    from manyheads.config.seams import METRICS, TASKS
+    from manyheads.config.seams import TASKS
     from manyheads.metrics.base import describe_scores
     from manyheads.workflow import scoring
 
-    for name in flags["metrics"]:
-        METRICS.load(name)
-    score_config = validate(ScoreConfig, {key: flags.pop(key) for key in ScoreConfig.model_fields}, "score")
+    score_config = scoring.wanted_scores({key: flags.pop(key) for key in ScoreConfig.model_fields}, "score")
     task_class = TASKS.load(task) if task else TaskChoice().cls
     if not task_class.metrics and task_class.command != "generate":
         raise UserError(f"task={task} has no answers to score, only its model's probabilities: use manyheads evaluate")

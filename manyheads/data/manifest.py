@@ -4,7 +4,7 @@ import base64
 import itertools
 import zlib
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from functools import lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -191,6 +191,13 @@ class HeldOut(Record):
     @property
     def sources(self) -> list[str]:
         return [row[0] for row in self.rows]
+
+    def plain_sources(self, prefix: str | None, tags: Collection[str]) -> list[str]:
+        """Return the sources as a person would read them, without a model's prefix and tags."""
+        return [
+            " ".join(word for word in text.removeprefix(prefix or "").split() if word not in tags)
+            for text in self.sources
+        ]
 
     @property
     def references(self) -> list[tuple[str, ...]]:

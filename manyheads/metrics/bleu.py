@@ -41,19 +41,24 @@ def without_gaps(references: Sequence[Lines]) -> list[Any]:
     return list(zip(*rows, strict=True))
 
 
-class _FromSacreBleu(Metric):
+class FromSacreBleu(Metric):
     """The base class of the metrics that sacreBLEU computes."""
 
     def __init__(self, lang: str, config: ScoreConfig, settings: Any = None) -> None:
         super().__init__(lang, config, settings)
         self.metric = self._new(bare_code(lang))
+        self._has_seen_references = False
 
     def _new(self, code: str) -> Any:
         """Return sacreBLEU's metric for the language with this bare code."""
         raise NotImplementedError
 
+    def check_references(self, references: Sequence[Lines]) -> None:
+        self._has_seen_references = True
+
     def __call__(self, answers: Lines, references: Sequence[Lines]) -> dict[str, Any]:
-        self.check_references(references)
+        if not self._has_seen_references:  # a few sentences of a set must be scored as the whole is
+            self.check_references(references)
         resamples = RESAMPLES if self.config.confidence else 1
         result = self.metric.corpus_score(answers, without_gaps(references), resamples)
         name = self.scores[0]
@@ -64,7 +69,7 @@ class _FromSacreBleu(Metric):
         return scores
 
 
-class Bleu(_FromSacreBleu):
+class Bleu(FromSacreBleu):
     """sacreBLEU's BLEU, with a tokeniser that suits the language."""
 
     scores = ("bleu",)
@@ -81,11 +86,12 @@ class Bleu(_FromSacreBleu):
 
     def check_references(self, references: Sequence[Lines]) -> None:
         """Go by characters if the references have no spaces, whatever their language was said to be."""
+        super().check_references(references)
         if not self.config.tokenize and self.metric.tokenizer_signature == "13a" and is_unspaced(references[0]):
             self.metric = BLEU(tokenize="char", force=True)
 
 
-class Chrf(_FromSacreBleu):
+class Chrf(FromSacreBleu):
     """sacreBLEU's chrF, the F-score of character n-grams."""
 
     scores = ("chrf",)
@@ -94,7 +100,7 @@ class Chrf(_FromSacreBleu):
         return CHRF()
 
 
-class Ter(_FromSacreBleu):
+class Ter(FromSacreBleu):
     """sacreBLEU's TER, the edits that turn a translation into its reference, in per cent of the reference's words."""
 
     scores = ("ter",)
@@ -105,6 +111,7 @@ class Ter(_FromSacreBleu):
 
     def check_references(self, references: Sequence[Lines]) -> None:
         """Refuse references without spaces between words, unless the language is Chinese or Japanese."""
+        super().check_references(references)
         if not self.metric.asian_support and is_unspaced(references[0]):
             raise UserError(
                 "TER would take whole phrases for words, since the references have no spaces between them. "

@@ -35,6 +35,7 @@ class Comet(Metric):
         super().__init__(lang, config, settings)
         if not which(settings.command):
             raise UserError(f"COMET needs {settings.command}, in an environment of its own: {_INSTALL}")
+        self._known: dict[tuple[str, str, str], float] = {}  # since `compare` asks again for parts of a set
 
     def fetch(self) -> None:
         """Score one sentence on the CPU. That downloads the model and its encoder's files into the hub's cache."""
@@ -47,8 +48,14 @@ class Comet(Metric):
     def __call__(self, answers: Lines, references: Sequence[Lines]) -> dict[str, Any]:
         if self.sources is None:
             raise UserError("COMET needs the sources: give them as --source")
-        scores = self._scores(self.sources, answers, references[0], self.settings.gpus)
-        return {"comet": 100 * fmean(scores), "signature": f"model:{self.settings.model}|nrefs:1"}
+        rows = list(zip(self.sources, answers, references[0], strict=True))
+        new = [row for row in dict.fromkeys(rows) if row not in self._known]
+        if new:
+            sources, translations, first_references = zip(*new, strict=True)
+            scores = self._scores(sources, translations, first_references, self.settings.gpus)
+            self._known |= dict(zip(new, scores, strict=True))
+        mean = fmean(self._known[row] for row in rows)
+        return {"comet": 100 * mean, "signature": f"model:{self.settings.model}|nrefs:1"}
 
     def _scores(self, sources: Lines, translations: Lines, references: Lines, gpus: int) -> list[float]:
         """Run COMET's command on these lines, and return each translation's score."""

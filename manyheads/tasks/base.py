@@ -94,11 +94,7 @@ class Task(TaskData):
         """Predict an answer for each held-out row, and score those against the references by the task's metrics."""
         answers = [text for text, _ in self.predict(model.between(*held_out.languages), held_out.sources, decode)]
         references = self.all_references(held_out.rows)
-        prefixes = {*self.data.tags, *self.tokenizer.tags}
-        sources = [
-            " ".join(word for word in text.removeprefix(self.data.prefix or "").split() if word not in prefixes)
-            for text in held_out.sources
-        ]
+        sources = held_out.plain_sources(self.data.prefix, {*self.data.tags, *self.tokenizer.tags})
         measured = partial(measure, self.metrics, answers, references, held_out.target_lang, wanted, sources)
         with patiently():  # a metric may run a large model of its own
             return Scored(answers, model.models[0].grid.world.from_first(measured))

@@ -11,11 +11,11 @@ from manyheads.checkpoint.model_folder import DecodingRequest, ModelFolder
 from manyheads.checkpoint.replacing import corpus_files, refuse_to_replace
 from manyheads.checkpoint.run_folder import SCORES_FILE, RunFolder, answers_folder
 from manyheads.checkpoint.scores_file import ScoresFile
-from manyheads.checkpoint.test_sets import keep_test_sets, read_test_sets
+from manyheads.checkpoint.test_sets import keep_test_sets, sets_to_score
 from manyheads.config.loading import Overrides, Source
 from manyheads.config.schema import Config
-from manyheads.data.corpora.corpus import evaluation_corpora, validation_corpora
-from manyheads.data.manifest import VALID_FILE, HeldOut
+from manyheads.data.corpora.corpus import evaluation_corpora
+from manyheads.data.manifest import HeldOut
 from manyheads.derived import DerivedFile
 from manyheads.errors import Failure, UserError
 from manyheads.files import sha256_of_json
@@ -57,7 +57,7 @@ class Evaluation:
             model.check_prefix(" ".join(corpus.tags), f"{corpus.key}: the tag")
         if not model.card.steps:  # a trained one has shown what it takes its languages for
             check_languages_are_known(evaluation_corpora(data).values(), model)
-        test_sets = _sets_to_score(config, model.card.labels)
+        test_sets = sets_to_score(config, model.card.labels)
         evaluation = cls(config, model, test_sets, precision, folder)
         if folder:
             evaluation._check_may_write(folder)
@@ -147,24 +147,6 @@ class Evaluation:
                 self.precision,
             ]
         )
-
-
-def _sets_to_score(config: Config, labels: list[str]) -> dict[str, HeldOut]:
-    """Return the test sets, or else the validation sets. Refuse a config that has neither."""
-    data = config.resolved_data
-    test_sets = read_test_sets(config, labels)
-    if not test_sets and data.valid and (config.data_dir / VALID_FILE).exists():
-        test_sets = _named(HeldOut.read(config.data_dir / VALID_FILE))
-    if not test_sets and data.validation_sets:
-        test_sets = _named(HeldOut.joined([corpus.held_out(labels) for corpus in validation_corpora(data)]))
-    if not test_sets:
-        raise UserError("there is nothing to evaluate on: add a corpus, such as data.test.NAME.path=FILE")
-    return test_sets
-
-
-def _named(valid: HeldOut) -> dict[str, HeldOut]:
-    """Return the validation sets under the names that they have as test sets: `valid`, or `valid-NAME`."""
-    return {f"valid-{name}" if name else "valid": held_out for name, held_out in valid.by_name().items()}
 
 
 def config_for(path: Path, source: Source | None, overrides: Overrides) -> Config:

@@ -1,7 +1,7 @@
 """Scoring files of answers that were written earlier, for `score` and `compare`."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import chain
 from pathlib import Path
 from typing import Any, TypedDict, Unpack, cast
@@ -10,7 +10,7 @@ from manyheads.config.corpora import OneFile, Reading
 from manyheads.config.reading import validate
 from manyheads.config.resolved import DataSpec
 from manyheads.config.score import ScoreConfig
-from manyheads.config.seams import TASKS
+from manyheads.config.seams import METRICS, TASKS
 from manyheads.data.corpora.columns import TARGET, Side
 from manyheads.data.corpora.corpus import Corpus
 from manyheads.data.corpora.inputs import Input, find_inputs
@@ -22,6 +22,7 @@ from manyheads.data.manifest import HeldOut
 from manyheads.data.task_data import task_of
 from manyheads.errors import UserError
 from manyheads.metrics.base import measure
+from manyheads.metrics.contest import Contest, System
 
 Scores = tuple[dict[str, Any], list[str]]  # and the names of those to show
 
@@ -34,6 +35,34 @@ class _Files(TypedDict):
     hyp_column: str | None
     ref_columns: Sequence[str]
     encoding: str | None
+
+
+def wanted_scores(settings: dict[str, Any], command: str) -> ScoreConfig:
+    """Return the scores that a command's options ask for."""
+    for name in settings["metrics"]:
+        METRICS.load(name)  # so that a wrong name is not reported as a config's key
+    return validate(ScoreConfig, settings, command)
+
+
+def existing_inputs(path: Path) -> list[Input]:
+    """Return the files that a path or a pattern names, and refuse it if there are none."""
+    files = find_inputs(path)
+    if not files:
+        raise UserError(f"there is no file {path}")
+    return files
+
+
+def target_texts(files: Sequence[Input], column: str | None, encoding: str | None, lang: str) -> Iterator[str]:
+    """Return the lines of these files, or the cells of a column, which is by default that of the target language."""
+    reading = validate(Reading, {"encoding": encoding}, "--encoding")
+    return (text for file in files for (text,) in read_rows(file, [Side(TARGET, lang, column)], reading))
+
+
+def read_translations(path: Path, lang: str, column: str | None, encoding: str | None) -> list[str]:
+    """Return one system's translations, and warn if they look tokenised."""
+    lines = list(target_texts(existing_inputs(path), column, encoding, lang))
+    warn_if_tokenised(lines, f"{path}, column {column}," if column else path, SCORE_ADVICE)
+    return lines
 
 
 def read_for_scoring(
@@ -49,27 +78,31 @@ def read_for_scoring(
         raise UserError(f"translations need {'--lang, their language' if refs else 'a --ref'}")
     reading = validate(Reading, {"encoding": encoding}, "--encoding")
     columns: Sequence[str | None] = [*ref_columns] or [None]
-    paths_and_columns = [(path, hyp_column) for path in hyps] + [(path, column) for path in refs for column in columns]
-    texts = []
-    for path, column in paths_and_columns:
-        files = find_inputs(path)
-        if not files:
-            raise UserError(f"there is no file {path}")
-        texts.append([text for file in files for (text,) in read_rows(file, [Side(TARGET, lang, column)], reading)])
+    paths_and_columns = [(path, column) for path in refs for column in columns]
+    systems = [read_translations(path, lang, hyp_column, encoding) for path in hyps]
+    references = [
+        list(target_texts(existing_inputs(path), column, encoding, lang)) for path, column in paths_and_columns
+    ]
+    texts = [*systems, *references]
     if len(set(map(len, texts))) > 1:
-        sizes = " but ".join(
-            f"{path} has {len(text)} lines" for (path, _), text in zip(paths_and_columns, texts, strict=True)
-        )
+        paths = [*hyps, *(path for path, _ in paths_and_columns)]
+        sizes = " but ".join(f"{path} has {len(text)} lines" for path, text in zip(paths, texts, strict=True))
         raise UserError(f"{sizes}: these files must pair line by line")
     for together in zip(*map(find_inputs, [*hyps, *refs]), strict=False):
         check_segments_pair(together, reading)
     names = [f"{path}, column {column}," if column else str(path) for path, column in paths_and_columns]
-    systems = texts[: len(hyps)]
-    references = texts[len(hyps) :]
-    for name, lines in zip(names[: len(hyps)], systems, strict=True):
-        warn_if_tokenised(lines, name, SCORE_ADVICE)
-    check_references(dict(zip(names[len(hyps) :], references, strict=True)))
+    check_references(dict(zip(names, references, strict=True)))
     return systems, references
+
+
+def contest_of_files(
+    hyps: Sequence[Path], source: Path | None, wanted: ScoreConfig, **files: Unpack[_Files]
+) -> Contest:
+    """Return a contest of the systems whose translations are in these files. `files` go to `read_for_scoring`."""
+    translations, references = read_for_scoring(hyps, **files)
+    systems = [System(str(path), lines) for path, lines in zip(hyps, translations, strict=True)]
+    sources = list(read_lines(source, files["encoding"])) if source else None
+    return Contest(systems, references, sources, files["lang"], wanted)
 
 
 def score_translations(hyp: Path, source: Path | None, wanted: ScoreConfig, **files: Unpack[_Files]) -> Scores:

@@ -8,12 +8,12 @@ from types import SimpleNamespace
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from manyheads.documents.lines import RealText
 
 from manyheads import UserError
 from manyheads.config.decode import DecodeConfig
 from manyheads.decoding.ensemble import Translation
 from manyheads.documents.glossary import Glossary
-from manyheads.documents.lines import RealText
 
 pytestmark = pytest.mark.quick
 

@@ -53,7 +53,7 @@ def with_pairs_settled(
 ) -> list[Part]:
     """Return the parts with each of the string's own OPENs and CLOSEs as what it turns out to be.
 
-    `is_markup` tells them from those of the file, which are settled already. `spellings` has each part as it was written.
+    `is_markup` tells them from the file's, which are settled already. `spellings` has each part as it was written.
     """
     paired = partners(parts)
     settled: list[Part] = []
