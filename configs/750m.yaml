@@ -9,7 +9,7 @@ model:
   dropout: 0.1
   norm: pre
   norm_type: rms
-  qk_norm: true
+  qk_norm: self           # with cross-attention too, it could not be exported to CTranslate2
   activation: swiglu
   positions: rotary
   init: depth_scaled

@@ -108,7 +108,11 @@ class ModelConfig(Section):
         None, "What the norms add to the variance. By default it is 1e-5, and 1e-6 for `rms`."
     )
     embedding_norm: bool = setting(False, "Normalise the sum of embedding and position, as BART and BERT do.")
-    qk_norm: bool = setting(False, "Applies RMSNorm to each head's queries and keys.")
+    qk_norm: bool | Literal["self"] = setting(
+        False,
+        "Applies RMSNorm to each head's queries and keys. `self` leaves cross-attention out, as an export to "
+        "CTranslate2 needs.",
+    )
     activation: Literal["relu", "gelu", "gelu_tanh", "swish", "swiglu", "geglu"] = setting(
         "relu",
         "The feed-forward's activation: `relu`, `gelu`, `gelu_tanh`, `swish`, or the gated `swiglu` and `geglu` "
@@ -195,6 +199,10 @@ class ModelConfig(Section):
     def epsilon(self) -> float:
         """What the norms add to the variance."""
         return self.norm_eps or (1e-5 if self.norm_type == "layer" else 1e-6)
+
+    def has_qk_norm(self, is_cross_attention: bool) -> bool:
+        """Return whether this kind of attention normalises its queries and keys."""
+        return self.qk_norm is True if is_cross_attention else bool(self.qk_norm)
 
     @property
     def is_gated(self) -> bool:

@@ -37,7 +37,6 @@ _SUPPORTED: dict[str, Container] = dict.fromkeys(
         "heads",
         "kv_heads",
         "d_k",
-        "qk_norm",
         "max_positions",
         "norm_eps",
         "block_size",
@@ -56,6 +55,7 @@ _SUPPORTED: dict[str, Container] = dict.fromkeys(
     ANY,
 )
 _SUPPORTED |= {
+    "qk_norm": [False, "self"],  # in cross-attention, it takes one norm of the queries of all heads together
     "norm": ["post", "pre"],
     "norm_type": ["layer", "rms"],
     "activation": list(_ACTIVATIONS),
@@ -171,7 +171,7 @@ def _empty_spec(model: ModelSpec) -> Any:
         "rms_norm": model.norm_type == "rms",
         "layernorm_embedding": model.embedding_norm,
         "relative_attention_bias": model.positions.name == "relative",
-        "qk_norm": model.qk_norm,
+        "qk_norm": bool(model.qk_norm),
     }
     if model.key_heads != model.heads:
         options |= {"num_heads_kv": model.key_heads, "head_dim": model.key_size}
@@ -211,9 +211,11 @@ def _set_sublayer(layer_spec: Any, weights: Weights, stack: str, layer: int, kin
             if model.attention_bias:
                 linear.bias = np.concatenate([weights.bias(part) for part in parts])
         spec.queries_scale = weights.query_scale
-        if model.qk_norm:
+        if model.has_qk_norm(is_cross_attention=not is_self):
             _set_norm(spec.q_norm, weights, f"{name}.query_norm")
             _set_norm(spec.k_norm, weights, f"{name}.key_norm")
+        elif model.qk_norm:
+            del spec.q_norm, spec.k_norm
         if is_self and model.positions.name == "relative":
             spec.relative_attention_bias = np.ascontiguousarray(weights.positions(stack))
             spec.relative_attention_max_distance = np.int32(RELATIVE_REACH)

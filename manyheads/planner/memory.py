@@ -54,6 +54,7 @@ def saved_bytes(workload: Workload, tensor: int, sequence: bool) -> dict[LayerKi
     if model.qk_norm:
         per_query += rms * keys
         per_key += rms * keys * grouped
+    spared = rms * keys * (target + source * grouped) if model.qk_norm == "self" else 0  # in cross-attention
     if grouped < 1:
         per_key += size * values * grouped
     if not workload.has_flash:
@@ -74,7 +75,7 @@ def saved_bytes(workload: Workload, tensor: int, sequence: bool) -> dict[LayerKi
         copies = seen / model.block_size if seen < longest and not workload.has_flash else 1  # in sparse tiles
         queries = per_query + attention_weights(kind.window)
         layer = 2 * sublayer + (experts if kind.has_experts else dense) + queries + copies * per_key + rotated
-        cross = target * (sublayer + queries) + source * per_key if source else 0
+        cross = target * (sublayer + queries) + source * per_key - spared if source else 0
         saved[kind] = target * layer + cross if kind.is_decoder else source * layer
     return saved
 

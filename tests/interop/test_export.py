@@ -68,12 +68,11 @@ def test_trained_models_give_the_same_greedy_translations_from_raw_text(request,
         ("ctranslate2", {"norm": "pre", "positions": "rotary", "activation": "swiglu"}),
         ("ctranslate2", {"positions": "rotary", "norm_type": "rms", "activation": "geglu", "scale_output": True}),
         ("ctranslate2", {"positions": "relative", "activation": "swish"}),
-        ("ctranslate2", LARGE_OPTIONS),
-        ("ctranslate2", LARGE_OPTIONS | {"heads": 4, "kv_heads": 2}),
-        ("ctranslate2", LARGE_OPTIONS | {"heads": 4, "kv_heads": 1}),
-        ("ctranslate2", {"heads": 4, "kv_heads": 2, "attention_bias": True}),
+        ("ctranslate2", LARGE_OPTIONS | {"qk_norm": "self"}),
+        ("ctranslate2", LARGE_OPTIONS | {"qk_norm": "self", "heads": 4, "kv_heads": 2}),
+        ("ctranslate2", LARGE_OPTIONS | {"qk_norm": "self", "heads": 4, "kv_heads": 1}),
+        ("ctranslate2", {"heads": 4, "kv_heads": 2, "attention_bias": True, "qk_norm": "self"}),
         ("ctranslate2", {"heads": 4, "kv_heads": 1}),
-        ("ctranslate2", {"qk_norm": True}),
     ],
     ids=str,
 )
@@ -94,6 +93,7 @@ SPARSE = {"window": 2, "global_tokens": 1, "random_blocks": 2, "block_size": 3}
 EXPERTS = {"experts": 3, "experts_per_token": 2, "shared_experts": 1, "expert_scale": 0.8, "attention_bias": True}
 WITH_A_MODELLING_FILE = {
     "rotary": ("translation", LARGE_OPTIONS | {"kv_heads": 1, "d_v": 5, "tie_embeddings": False}),
+    "self norms": ("translation", LARGE_OPTIONS | {"qk_norm": "self"}),
     "experts": ("translation", T5_LIKE | EXPERTS | SPARSE | {"scale_output": True, "scale_attention": False}),
     "language": ("language_modeling", {"encoder_layers": 0, "experts": 2, "sinusoids": "fairseq"} | SPARSE),
     "masked": ("masked_language_modeling", ENCODER | {"output_transform": "masked", "activation": "gelu_tanh"}),
@@ -152,10 +152,12 @@ def test_an_export_that_is_wrong_fails_its_check_and_leaves_nothing(trained, tar
 
 
 def test_what_a_target_cannot_express_or_lacks_is_named(small, trained):
-    write_random_model(Path("model"), small.parent / "data/tokenizer.model", positions="rotary", window=3)
+    write_random_model(Path("model"), small.parent / "data/tokenizer.model", positions="rotary", qk_norm=True)
     message = refused("export", "model", "--format=huggingface", "--output=out", "--family=marian")
     assert "model.positions=rotary (it takes sinusoidal)" in message
-    assert "model.window=3" in refused("export", "model", "--format=ctranslate2", "--output=out")
+    assert "model.qk_norm=true (it takes false or self)" in refused(
+        "export", "model", "--format=ctranslate2", "--output=out"
+    )
 
     def uninstall():
         sys.modules["ctranslate2"] = None

@@ -37,7 +37,7 @@ OPTIONS = [
     {"d_k": 5, "d_v": 7, "d_model": 11, "encoder_layers": 1, "decoder_layers": 3},
     {"norm": "pre", "norm_type": "rms", "qk_norm": True, "activation": "swiglu", "positions": "rotary"},
     {"positions": "relative", "norm_type": "rms"},
-    {"heads": 6, "kv_heads": 2, "positions": "rotary", "qk_norm": True, "experts": 5},
+    {"heads": 6, "kv_heads": 2, "positions": "rotary", "qk_norm": "self", "experts": 5},
     {
         "kv_heads": 1,
         "experts": 4,

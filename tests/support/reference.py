@@ -76,7 +76,7 @@ def logits(weights, config, source, target, seen=None, may_see=None):
             context = x if memory is None else memory
             q = x @ w_q.T
             k = context @ w_k.T
-            if config.qk_norm:
+            if config.qk_norm is True or (config.qk_norm == "self" and memory is None):
                 q = rms(q, f"{name}.query_norm")
                 k = rms(k, f"{name}.key_norm")
             if config.positions == "rotary" and memory is None:

@@ -88,7 +88,7 @@ def sparse_pattern(settings: Any, window: int, queries: Tensor, keys: Tensor, le
 class Attention(nn.Module):
     """Multi-head attention, to a stack's own tokens or to the source's."""
 
-    def __init__(self, settings: Any) -> None:
+    def __init__(self, settings: Any, has_norms: bool) -> None:
         super().__init__()
         self.settings = settings
         bias = settings.attention_bias
@@ -96,8 +96,8 @@ class Attention(nn.Module):
         self.key = nn.Linear(settings.d_model, settings.kv_heads * settings.d_k, bias)
         self.value = nn.Linear(settings.d_model, settings.kv_heads * settings.d_v, bias)
         self.out = nn.Linear(settings.heads * settings.d_v, settings.d_model, bias)
-        self.query_norm = nn.RMSNorm(settings.d_k, 1e-6) if settings.qk_norm else nn.Identity()
-        self.key_norm = nn.RMSNorm(settings.d_k, 1e-6) if settings.qk_norm else nn.Identity()
+        self.query_norm = nn.RMSNorm(settings.d_k, 1e-6) if has_norms else nn.Identity()
+        self.key_norm = nn.RMSNorm(settings.d_k, 1e-6) if has_norms else nn.Identity()
 
     def forward(self, x: Tensor, seen: Tensor, mask: Tensor, places: Tensor | None, cache: Any, layer: int) -> Tensor:
         """Attend from `x`. `seen` gives the keys and values that the cache lacks. `mask` is added to the scores."""
@@ -171,8 +171,8 @@ class Layer(nn.Module):
         super().__init__()
         self.settings = settings
         self.number = number
-        self.self_attention = Attention(settings)
-        self.cross_attention = Attention(settings) if has_source else None
+        self.self_attention = Attention(settings, bool(settings.qk_norm))
+        self.cross_attention = Attention(settings, settings.qk_norm is True) if has_source else None
         has_experts = settings.experts and (number + 1) % settings.expert_every == 0
         self.feed_forward = Experts(settings) if has_experts else Dense(settings, settings.d_ff)
         self.norms = nn.ModuleDict({name: new_norm(settings) for name, _ in list(self.named_children())})

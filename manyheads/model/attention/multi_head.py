@@ -57,14 +57,17 @@ class Projection(ColumnParallelLinear):
 class Heads(Sublayer):
     """What self-attention and cross-attention share: the output projection, dropout, and norms of queries and keys."""
 
+    is_cross_attention = False
+
     def __init__(self, site: Site, settings: Any = None) -> None:
         super().__init__(site, settings)
         config = site.config
         self.rate = config.attention_dropout
         self.query_gain = 1 if config.scale_attention else config.key_size**0.5  # the kernels divide by this
         self.out = site.row_parallel(config.heads * config.value_size, config.d_model, config.attention_bias)
+        has_norms = config.has_qk_norm(self.is_cross_attention)
         self.query_norm, self.key_norm = (
-            RMSNorm(config.key_size, site.backend, site.group) if config.qk_norm else nn.Identity() for _ in range(2)
+            RMSNorm(config.key_size, site.backend, site.group) if has_norms else nn.Identity() for _ in range(2)
         )
 
     def _scaled(self, queries: Tensor) -> Tensor:
@@ -110,6 +113,8 @@ class MultiHeadAttention(Heads, Attention, compiles=True, takes_shards=True, cap
 
 class CrossAttention(Heads, compiles=True, takes_shards=True, captures=True):
     """The attention of the decoder's tokens to the encoder's output."""
+
+    is_cross_attention = True
 
     def __init__(self, site: Site, settings: None = None) -> None:
         super().__init__(site)
