@@ -5,6 +5,8 @@ from collections.abc import Iterator
 import regex
 import sentencex
 
+from manyheads.data.corpora.tokenised import is_unspaced
+
 # The languages that write an ordinal as a number and a full stop.
 _WITH_ORDINAL_DOTS = {"bs", "cnr", "cs", "da", "de", "dsb", "et", "eu", "fi", "fo", "gsw", "hr", "hsb", "hu", "is"}
 _WITH_ORDINAL_DOTS |= {"kl", "lb", "lv", "nb", "nn", "no", "pl", "se", "sk", "sl", "sr", "tr"}
@@ -15,6 +17,7 @@ _ABBREVIATION = regex.compile(
     r"\p{LC}|(?:\p{L}{1,3}\.)+\p{L}{1,3}|[B-DF-HJ-NP-TV-XZb-df-hj-np-tv-xz][b-df-hj-np-tv-xz]{1,3}"
     r"|[Pp]rof|[Dd]ipl|[Ii]ng|[Uu]niv|[Aa]kad"
 )
+_WITHOUT_A_SPACE = regex.compile(r"[.!?][^\w\s]*\Z")
 _FIRST_CHARACTER = regex.compile(r"[\w\ufffc]")
 _QUOTATION_GOES_ON = regex.compile(r"[\u300d\u300f\uff09]\Z")
 _LONGEST_ABBREVIATION = 6
@@ -42,6 +45,8 @@ def _is_sure(before: str, after: str, lang: str) -> bool:
     """Return whether a sentence surely ends between these texts."""
     first = _FIRST_CHARACTER.search(after)
     if not first or first[0].islower() or not any(map(str.isalpha, before)):
+        return False
+    if _WITHOUT_A_SPACE.search(before) and not is_unspaced([first[0]]):  # as in a name or an address
         return False
     if _QUOTATION_GOES_ON.search(before) and regex.match(r"\p{Hiragana}", after):
         return False

@@ -12,6 +12,7 @@ from manyheads.documents.sentences import Mark, Sentence
 
 _DEEPEST = 40  # of elements within one another in one sentence
 _HALF = 0.5  # a word belongs in an element if more than this share of its weight goes to that element's words
+_WEIGHT_OF_A_STAND_IN = 5  # against a word's 1, since we know where it came from
 
 
 class NoRoom(Exception):
@@ -76,6 +77,12 @@ class _Placer:
         source_words = word_spans(sentence.text)
         self._source_starts = [start for start, _ in source_words]
         self._source_stops = [stop for _, stop in source_words]
+        self._weights = np.ones(len(self.words))
+        places = {sentence.text[start:stop]: index for index, (start, stop) in enumerate(source_words)}
+        for index, (start, stop) in enumerate(self.words):
+            if (name := translation[start:stop]) in sentence.stand_ins and name in places:
+                shares[index] = np.arange(len(source_words)) == places[name]
+                self._weights[index] = _WEIGHT_OF_A_STAND_IN
         # For each target word, the share of its weight that goes to the source words before each.
         self._share_before = np.pad(shares.cumsum(1), ((0, 0), (1, 0)))
         self._before: list[list[Part]] = [[] for _ in self.words]
@@ -100,7 +107,7 @@ class _Placer:
 
     def _runs_of(self, elements: list[_Element], start: int, stop: int) -> list[tuple[_Element, range]]:
         """Return elements of one parent in the translation's order, each with a run of words of its own."""
-        gains = [self._share_within(element)[start:stop] - _HALF for element in elements]
+        gains = [((self._share_within(element) - _HALF) * self._weights)[start:stop] for element in elements]
         anchors = [(element.opening is None, element.closing is None) for element in elements]
         centres = []
         for gain, (is_first, is_last) in zip(gains, anchors, strict=True):

@@ -20,6 +20,9 @@ class TranslationTask(SequenceToSequence):
     def check(cls, config: Config) -> None:
         if config.data.has_alignments and not config.model.guided_alignment:
             raise ValueError("a corpus's `alignments` need model.guided_alignment, the weight of their loss: try 0.5")
+        has_a_teacher = config.train.init_from or any(settings.data.has_alignments for settings in config.after(0))
+        if config.model.guided_alignment and config.data.train and not has_a_teacher:
+            raise ValueError("model.guided_alignment needs a corpus in data.train that has `alignments`")
 
     @classmethod
     def check_can_prepare(cls, data: DataSpec) -> None:

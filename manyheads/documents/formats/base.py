@@ -32,6 +32,7 @@ class FileFormat:
 
     suffixes: ClassVar[tuple[str, ...]]
     takes_columns: ClassVar[bool] = False
+    keeps_byte_order_mark: ClassVar[bool] = True
 
     languages: Languages = (None, None)
     reading: Reading = field(default_factory=Reading)
@@ -44,7 +45,7 @@ class FileFormat:
     def passages(self, file: Input) -> Iterator[Passage]:
         """Yield passages that together are the whole file."""
         text = read_whole(file, self.reading.encoding)
-        yield Passage([byte_order_mark(file)])
+        yield Passage([byte_order_mark(file) if self.keeps_byte_order_mark else ""])
         yield from self.passages_of(text, file)
 
     def passages_of(self, text: str, origin: object) -> Iterator[Passage]:

@@ -45,7 +45,9 @@ def _inline_edits(events: list[Event], block: Event, text: str, labels: frozense
         yield from front_matter_edits(text[start:stop], start) if block.value == "YamlStyle" else ()
     elif block.name not in ("CodeBlock", "HtmlBlock"):
         parts = parts_of(events, text, MarkdownSpelling("Image", labels))
-        yield Edit(start, stop, [text_from(parts, text[start:stop], MarkdownSpelling(block.name, labels))])
+        begins_a_line = block.name == "Heading" and start == block.start  # it is underlined, and has no #
+        spelling = MarkdownSpelling("Paragraph" if begins_a_line else block.name, labels)
+        yield Edit(start, stop, [text_from(parts, text[start:stop], spelling)])
 
 
 def _labels_in(text: str, events: list[Event]) -> frozenset[str]:

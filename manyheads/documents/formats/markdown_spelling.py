@@ -29,7 +29,8 @@ class MarkdownSpelling:
     def __call__(self, parts: list[Part]) -> str | None:
         """Return the plainest spelling that means these parts: as they are, with escapes, or with HTML for emphasis."""
         with_html = list(map(_emphasis_as_html, parts))
-        for attempt, is_escaped in ((parts, False), (parts, True), (with_html, True)):
+        is_plain = not any(isinstance(part, str) and re.search("[*`]", part) for part in parts)  # parsers differ there
+        for attempt, is_escaped in ((parts, not is_plain), (parts, True), (with_html, True)):
             if self._is_read_as(attempt, is_escaped):
                 return self._spelt(attempt, is_escaped)
         return None

@@ -28,6 +28,7 @@ class Po(FileFormat):
     """A catalogue of messages. A translation that is there stays, even if it is fuzzy."""
 
     suffixes = (".po", ".pot")
+    keeps_byte_order_mark = False  # gettext refuses one
 
     def edits(self, text: str, origin: object) -> Iterator[Edit]:
         entries = list(po_entries(text, origin))

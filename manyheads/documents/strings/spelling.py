@@ -10,10 +10,12 @@ from manyheads.documents.strings import printf
 from manyheads.documents.strings.dialect import Dialect
 from manyheads.documents.strings.lexer import LITERALS, tokens_of
 from manyheads.documents.strings.mnemonics import Mnemonic
+from manyheads.documents.tags import TAG, name_of
 
 # Tokens of which a translation may have more or fewer, and those that are counted in another way.
 _NOT_COUNTED = {*LITERALS, "emphasis", "link_start", "bracket_end", "code_span", "bracketed", "entity"}
 _NOT_COUNTED |= {"percent", "conversion", "apostrophes"}
+_TAG = re.compile(TAG)  # wherever it lies, since a browser knows nothing of the other tokens
 _OF_SYNTAX = re.compile(r"[{}<>%$#\\`]")
 _PUNCTUATION = re.compile(r"[!-+/:-@\[-`{-~]")
 
@@ -35,8 +37,10 @@ class Spelling:
         """
         parts = printf.numbered(parts, self.arguments)
         codes = " ".join(part.text for part in parts if isinstance(part, Code))
-        plain = [_OF_SYNTAX.sub("", part) if isinstance(part, str) else part for part in parts]
-        spaced = [f" {_PUNCTUATION.sub('', part).strip()} " if isinstance(part, str) else part for part in parts]
+        plain = [_OF_SYNTAX.sub("", str(part)) if self._is_the_models(part) else part for part in parts]
+        spaced = [
+            f" {_PUNCTUATION.sub('', str(part)).strip()} " if self._is_the_models(part) else part for part in parts
+        ]
         for attempt in (parts, plain, spaced):
             keeps_words = all(
                 text_of(new).strip() or not text_of(old).strip() for old, new in zip(parts, attempt, strict=True)
@@ -44,6 +48,10 @@ class Spelling:
             if keeps_words and self._has_only(codes, self._string(attempt, None)):
                 return self._string(attempt, self.mnemonic)
         return None
+
+    def _is_the_models(self, part: Part) -> bool:
+        """Return whether a part is words, and not what sticks to a placeholder in the source, as in `%s:%d`."""
+        return isinstance(part, str) and (" " in part or part not in self.source)
 
     def _has_only(self, codes: str, string: str) -> bool:
         """Return whether a string has all the syntax of these codes, and no more than the source has."""
@@ -57,7 +65,8 @@ class Spelling:
     def _syntax_of(self, string: str) -> Counter[str]:
         """Return the tokens of a string that a program acts on, each with its count."""
         tokens = (token for token in tokens_of(string, self.dialect) if token.name not in _NOT_COUNTED)
-        return Counter(string[token.start : token.stop] for token in tokens)
+        tags = Counter(f"<{name_of(tag)}" for tag in _TAG.findall(string))
+        return Counter(string[token.start : token.stop] for token in tokens) + tags
 
     def _string(self, parts: list[Part], mnemonic: Mnemonic | None) -> str:
         """Return the parts as one string, with the words escaped."""
