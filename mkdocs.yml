@@ -46,6 +46,10 @@ nav:
           - guides/torchrun.md
       - Using a model:
           - guides/translating.md
+          - guides/documents.md
+          - guides/terms.md
+          - guides/alignments.md
+          - guides/serving.md
           - guides/scoring.md
           - guides/exporting.md
       - Starting from a trained model:

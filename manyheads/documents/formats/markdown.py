@@ -9,7 +9,7 @@ from manyheads.documents.formats.base import Edit, FileFormat
 from manyheads.documents.formats.front_matter import front_matter_edits
 from manyheads.documents.formats.html import Page
 from manyheads.documents.formats.markdown_inlines import Event, events_of, parts_of
-from manyheads.documents.formats.markdown_spelling import MarkdownSpelling
+from manyheads.documents.formats.markdown_spelling import UNDERLINED, MarkdownSpelling
 from manyheads.documents.strings.parser import text_from
 
 
@@ -45,8 +45,8 @@ def _inline_edits(events: list[Event], block: Event, text: str, labels: frozense
         yield from front_matter_edits(text[start:stop], start) if block.value == "YamlStyle" else ()
     elif block.name not in ("CodeBlock", "HtmlBlock"):
         parts = parts_of(events, text, MarkdownSpelling("Image", labels))
-        begins_a_line = block.name == "Heading" and start == block.start  # it is underlined, and has no #
-        spelling = MarkdownSpelling("Paragraph" if begins_a_line else block.name, labels)
+        is_underlined = block.name == "Heading" and start == block.start
+        spelling = MarkdownSpelling(UNDERLINED if is_underlined else block.name, labels)
         yield Edit(start, stop, [text_from(parts, text[start:stop], spelling)])
 
 

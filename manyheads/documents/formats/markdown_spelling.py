@@ -7,6 +7,7 @@ from itertools import dropwhile, takewhile
 from manyheads.documents.formats.markdown_inlines import EMPHASES, events_of, parts_of
 from manyheads.documents.passages import Code, Kind, Part, as_plain_text, joined_text, text_of
 
+UNDERLINED = "UnderlinedHeading"
 # For each kind of block, a document of one such block, and how many blocks open before its text.
 _CONTEXTS = {
     "Heading": ("# {}", 1),
@@ -29,7 +30,7 @@ class MarkdownSpelling:
     def __call__(self, parts: list[Part]) -> str | None:
         """Return the plainest spelling that means these parts: as they are, with escapes, or with HTML for emphasis."""
         with_html = list(map(_emphasis_as_html, parts))
-        is_plain = not any(isinstance(part, str) and re.search("[*`]", part) for part in parts)  # parsers differ there
+        is_plain = not any(isinstance(part, str) and re.search("[*`|]", part) for part in parts)  # parsers differ there
         for attempt, is_escaped in ((parts, not is_plain), (parts, True), (with_html, True)):
             if self._is_read_as(attempt, is_escaped):
                 return self._spelt(attempt, is_escaped)
@@ -39,7 +40,8 @@ class MarkdownSpelling:
         """Return the parts as Markdown. An image's description is always escaped, since it may lie in a table."""
         if not is_escaped and self.block != "Image":
             return as_plain_text(parts)
-        return as_plain_text(_escaped(part) if isinstance(part, str) else part for part in parts)
+        bar = "&#124;" if self.block == UNDERLINED else "\\|"  # some parsers take the line for a table's even with \|
+        return as_plain_text(_escaped(part).replace("\\|", bar) if isinstance(part, str) else part for part in parts)
 
     def _is_read_as(self, parts: list[Part], is_escaped: bool) -> bool:
         """Return whether the parser makes these very parts of their spelling, in a block of this kind."""
