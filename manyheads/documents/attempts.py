@@ -9,6 +9,7 @@ from manyheads.data.prepare.term_marks import with_terms
 from manyheads.documents.drafts import Draft, Drafter
 from manyheads.documents.faults import has_other_numbers, is_untranslated
 from manyheads.documents.glossary import Glossary
+from manyheads.documents.labels import translate_labels
 from manyheads.documents.passages import Code, Part
 from manyheads.documents.placement import NoRoom, with_marks
 from manyheads.documents.sentences import Layout, Sentence, in_pieces, ordered_codes, with_spaces_between
@@ -42,6 +43,7 @@ class Attempts:
         disordered = [draft for draft in drafts if not draft.sentence.keeps_order(draft.text)]
         self._translate_in_pieces(disordered, at_every_code=False)
         whole = [draft for draft in drafts if not draft.pieces]
+        translate_labels([draft for draft in whole if not self.glossary.uses(draft.sentence.text)], self.drafter)
         enforce_terms(whole, self.glossary, self.drafter)
         self.drafter.align([draft for draft in whole if draft.sentence.marks and draft.text])
         self._translate_in_pieces([draft for draft in whole if not _takes_its_codes(draft)], at_every_code=True)

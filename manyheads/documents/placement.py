@@ -13,6 +13,8 @@ from manyheads.documents.sentences import Mark, Sentence
 _DEEPEST = 40  # of elements within one another in one sentence
 _HALF = 0.5  # a word belongs in an element if more than this share of its weight goes to that element's words
 _WEIGHT_OF_A_STAND_IN = 5  # against a word's 1, since we know where it came from
+_QUOTATION_MARKS = frozenset('"\u00ab\u00bb\u201c\u201d\u201e\u300c\u300d')
+_STOPS = frozenset(".,:;!?\u3001\u3002\uff01\uff0c\uff1a\uff1f")
 
 
 class NoRoom(Exception):
@@ -116,7 +118,26 @@ class _Placer:
         order = sorted(range(len(elements)), key=centres.__getitem__)
         needs = [_fewest_words(elements[n], 0) for n in order]
         runs = _best_runs([gains[n] for n in order], [anchors[n] for n in order], needs)
-        return [(elements[n], range(start + run.start, start + run.stop)) for n, run in zip(order, runs, strict=True)]
+        return [
+            (elements[n], self._trimmed(elements[n], range(start + run.start, start + run.stop), need))
+            for n, run, need in zip(order, runs, needs, strict=True)
+        ]
+
+    def _trimmed(self, element: _Element, run: range, need: int) -> range:
+        """Return an element's run without the punctuation at its ends that its source does not have there."""
+        if not (element.opening and element.closing):
+            return run
+        source = self._sentence.text[element.opening.place : element.closing.place].strip()
+
+        def is_added(index: int, edge: str) -> bool:
+            word = self._translation[slice(*self.words[index])]
+            return (word in _QUOTATION_MARKS and edge.isalnum()) or (word in _STOPS and edge not in _STOPS)
+
+        while len(run) > need and is_added(run[0], source[:1]):
+            run = run[1:]
+        while len(run) > need and is_added(run[-1], source[-1:]):
+            run = run[:-1]
+        return run
 
     def _share_within(self, element: _Element) -> np.ndarray:
         """Return, for each target word, the share of its weight that goes to the element's source words."""

@@ -91,16 +91,14 @@ class RealText:
         return [_translated(passage, translations, drafts, with_details) for passage in passages]
 
     def _layouts(self, segments: list[Segment]) -> dict[Segment, Layout]:
-        """Divide each segment into sentences. A symbol that the model can neither read nor write becomes a code."""
+        """Divide each segment into sentences. What the model can neither read nor write becomes a code."""
         characters = {
             character for segment in segments for part in segment.parts if isinstance(part, str) for character in part
         }
-        symbols = sorted(
-            character for character in characters if character.isprintable() and not re.match(r"[\w\s]", character)
-        )
-        unknown = "".join(symbols[place] for place in self.model.tokenizer.unknown_words(symbols))
+        visible = sorted(character for character in characters if character.isprintable() and not character.isspace())
+        unknown = "".join(visible[place] for place in self.model.tokenizer.unknown_words(visible))
         return {
-            segment: layout_of(_with_symbols_kept(segment.parts, unknown), self.lang, self._cuts)
+            segment: layout_of(_with_unknown_kept(segment.parts, unknown), self.lang, self._cuts)
             for segment in segments
         }
 
@@ -119,13 +117,22 @@ class RealText:
             done = start + len(part)
 
 
-def _with_symbols_kept(parts: Sequence[Part], symbols: str) -> list[Part]:
-    """Return the parts with a code for each run of these characters."""
-    if not symbols:
+def _with_unknown_kept(parts: Sequence[Part], unknown: str) -> list[Part]:
+    """Return the parts with a code for each run of these symbols, and for each word that has only these letters.
+
+    If most of the letters are unknown, the text is not for this model, and is left for the model to warn of.
+    """
+    if not unknown:
         return list(parts)
+    symbols = re.escape(re.sub(r"\w", "", unknown))
+    letters = re.escape(re.sub(r"\W", "", unknown))
+    words = re.findall(r"[^\W\d]", "".join(part for part in parts if isinstance(part, str)))
+    has_few_unknown = 2 * sum(letter in unknown for letter in words) < len(words)
+    forms = [f"[{symbols}]+" if symbols else "", rf"\b[{letters}]+\b" if letters and has_few_unknown else ""]
+    pattern = "|".join(filter(None, forms)) or "(?!)"
     kept: list[Part] = []
     for part in parts:
-        pieces = re.split(f"([{re.escape(symbols)}]+)", part) if isinstance(part, str) else [part]
+        pieces = re.split(f"({pattern})", part) if isinstance(part, str) else [part]
         kept += [
             Code(Kind.WORD, str(piece), _SYMBOL) if place % 2 else piece for place, piece in enumerate(pieces) if piece
         ]

@@ -100,6 +100,16 @@ def free_names(text: str) -> Iterator[str]:
     return (f"X{number}" for number in count(1) if f"X{number}" not in taken)
 
 
+def edited(text: str, edits: Iterable[tuple[int, int, str]]) -> str:
+    """Return the text with each start and stop replaced by a string. They are in order, and do not overlap."""
+    pieces = []
+    done = 0
+    for start, stop, replacement in edits:
+        pieces += [text[done:start], replacement]
+        done = stop
+    return "".join([*pieces, text[done:]])
+
+
 def ordered_codes(parts: Iterable[Part]) -> list[Code]:
     """Return the codes that must keep their order."""
     return [part for part in parts if isinstance(part, Code) and part.is_ordered]

@@ -8,7 +8,7 @@ from manyheads.decoding.ensemble import Translation
 from manyheads.documents.drafts import Draft, Drafter
 from manyheads.documents.glossary import Glossary, Use, as_it_begins
 from manyheads.documents.placement import span_aligned_to
-from manyheads.documents.sentences import free_names, stand_ins_in
+from manyheads.documents.sentences import edited, free_names, stand_ins_in
 
 _Edit = tuple[int, int, str]  # the start and the stop of some characters, and what is to replace them
 
@@ -44,7 +44,7 @@ def _with_stand_ins(unmet: dict[Draft, list[Use]], drafter: Drafter) -> list[Tra
     """Translate with a stand-in for each term, and then put the term's translation in its place."""
     named = [dict(zip(free_names(draft.sentence.text), uses, strict=False)) for draft, uses in unmet.items()]
     sources = [
-        _edited(draft.sentence.text, [(use.start, use.stop, name) for name, use in by_name.items()])
+        edited(draft.sentence.text, [(use.start, use.stop, name) for name, use in by_name.items()])
         for draft, by_name in zip(unmet, named, strict=True)
     ]
     results = []
@@ -88,17 +88,7 @@ def _with_terms(text: str, edits: Iterable[_Edit], draft: Draft) -> str:
     """Return the text with terms in place of some of its characters. One that begins the sentence gets its capital."""
     first_letter = next((index for index, character in enumerate(text) if character.isalnum()), 0)
     source = draft.sentence.text
-    return _edited(
+    return edited(
         text,
         [(start, stop, as_it_begins(term, source) if start <= first_letter else term) for start, stop, term in edits],
     )
-
-
-def _edited(text: str, edits: Iterable[_Edit]) -> str:
-    """Return the text with these edits, which are in order and do not overlap."""
-    pieces = []
-    done = 0
-    for start, stop, replacement in edits:
-        pieces += [text[done:start], replacement]
-        done = stop
-    return "".join([*pieces, text[done:]])

@@ -96,6 +96,22 @@ def test_tags_follow_their_words_when_the_order_changes():
     assert translated(line, backwards).text == "rennt <b><u>Hund</u> rote</b> der <i>heute</i>"
 
 
+def test_punctuation_that_the_model_adds_stays_outside_an_element():
+    assert translated("See <b>dog</b>", lambda *_: 'siehe "Hund".').text == 'siehe "<b>Hund</b>".'
+
+
+def test_a_label_that_the_model_translates_only_by_itself_gets_that_translation():
+    def answer(text, _):
+        return word_by_word(text) if len(text.split()) < 3 else text.replace("See", "siehe")
+
+    assert translated("See <b>Red House</b> <i>Acme</i> now", answer).text == "siehe <b>rote Haus</b> <i>Acme</i> now"
+
+
+def test_a_word_in_a_script_that_the_model_lacks_is_copied():
+    assert sentences_of("The word 中国 is short") == ["The word X1 is short"]
+    assert sentences_of("中国 中国 is") == ["中国 中国 is"]
+
+
 def test_no_element_is_emptied_by_a_short_translation():
     result = translated("The <b>red</b> <i>dog</i> <u>runs</u>", lambda *_: "Wau")
     assert result.text == "Wau <b>Wau</b> <i>Wau</i> <u>Wau</u>"

@@ -53,7 +53,7 @@ class _Tokenizer:
         return [self.encode_with_offsets(text, False)[0] for text in texts]
 
     def unknown_words(self, words):
-        return [place for place, word in enumerate(words) if word == "\u2603"]
+        return [place for place, word in enumerate(words) if word in "\u2603中国"]
 
 
 @dataclass
