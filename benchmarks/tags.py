@@ -10,6 +10,7 @@ import sys
 import time
 from collections import Counter, defaultdict
 from pathlib import Path
+from statistics import fmean
 
 import sacrebleu
 from lxml import etree
@@ -48,7 +49,9 @@ def score_tags(translator: manyheads.Translator, path: Path) -> None:
             found.append(ours.get(key, ""))
             wanted.append(text)
     print(f"{len(rows)} lines with tags:", ", ".join(f"{count} {fault}" for fault, count in faults.items()))
-    print(f"chrF within {len(wanted)} elements: {sacrebleu.corpus_chrf(found, [wanted]).score:.1f}")
+    mean = fmean(sacrebleu.sentence_chrf(text, [right]).score for text, right in zip(found, wanted, strict=True))
+    together = sacrebleu.corpus_chrf(found, [wanted]).score
+    print(f"chrF within {len(wanted)} elements: {together:.1f} together, and {mean:.1f} as the mean of each one's")
 
 
 def time_lines(translator: manyheads.Translator) -> None:

@@ -195,12 +195,17 @@ def _has_words(parts: Iterable[Part]) -> bool:
 def _apart(parts: list[Part]) -> Iterator[list[Part]]:
     """Yield the parts in runs, cut between two elements with words that touch, as the links of a menu do."""
     start = 0
-    for index in range(2, len(parts) - 1):
-        before, closing, opening, after = parts[index - 2 : index + 2]
-        is_between_elements = is_of_kind(closing, Kind.CLOSE) and is_of_kind(opening, Kind.OPEN)
-        if is_between_elements and _seen(before)[-1:].isalnum() and _seen(after)[:1].isupper():
-            yield parts[start:index]
-            start = index
+    before = ""  # the last character so far
+    opening = None  # the index of the first OPEN since then that follows a CLOSE
+    for index, part in enumerate(parts):
+        if seen := _seen(part):
+            if opening and before.isalnum() and seen[0].isupper():
+                yield parts[start:opening]
+                start = opening
+            before = seen[-1]
+            opening = None
+        elif index and is_of_kind(part, Kind.OPEN) and is_of_kind(parts[index - 1], Kind.CLOSE):
+            opening = opening or index
     yield parts[start:]
 
 

@@ -30,6 +30,7 @@ BLOCKS = _names(
 )
 VOID = _names("area base br col embed frame hr img input link meta param source track wbr")
 NOT_LANGUAGE = _names("code kbd math pre samp script style svg textarea tt var xmp")
+NOT_LANGUAGE |= _names("apiname cmdname codeblock codeph filename filepath programlisting")  # of DITA and DocBook
 
 
 class Attribute(NamedTuple):

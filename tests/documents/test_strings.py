@@ -22,6 +22,7 @@ COPIED = [
         "List<String>",
         "x<y",
         "<code>save the file</code>",
+        "<codeph>red dog</codeph>",
         '<span translate="no">red dog</span>',
     ),
     *("\U0001f44d\U0001f3fd", "\u2603"),
@@ -89,6 +90,7 @@ def test_comparisons_that_look_like_a_tag_are_text():
 
 def test_a_block_ends_a_sentence():
     assert sentences_of("<ul><li>Red house</li><li>Old car</li></ul><td>Name</td>") == ["Red house", "Old car", "Name"]
+    assert sentences_of("<a><b>Home</b></a><a><b>News</b></a>") == ["Home", "News"]
 
 
 def test_tags_follow_their_words_when_the_order_changes():
