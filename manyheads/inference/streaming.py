@@ -17,7 +17,7 @@ from manyheads.config.corpora import Reading
 from manyheads.config.decode import SAMPLING_KEYS, DecodeConfig
 from manyheads.config.reading import validate
 from manyheads.config.resolved import DataSpec
-from manyheads.data.corpora.columns import Side
+from manyheads.data.corpora.columns import Side, advising_column
 from manyheads.data.corpora.corpus import Corpus
 from manyheads.data.corpora.inputs import Input
 from manyheads.data.corpora.rows import read_rows
@@ -122,7 +122,9 @@ class Streaming:
         """Answer the items that are read from a regular file, on as many ranks as suit its size. It can be resumed."""
         layout = self.layout.for_size(path.stat().st_size, self.models, job)
         digest = job.once(partial(remembered_digest, path, "sha256")) if self.output else None
-        replace(self, layout=layout)._run(partial(in_chunks, items), answer, job, *identity, digest)
+        replace(self, layout=layout)._run(
+            partial(in_chunks, partial(advising_column, items)), answer, job, *identity, digest
+        )
 
     def _answer_pipe(self, path: Path | None, answer: Answering, job: LocalJob) -> None:
         """Answer the lines of a named pipe, or else of standard input, as they come."""

@@ -209,6 +209,12 @@ def test_a_file_that_is_cut_or_spoilt_comes_back_from_a_model_that_copies_or_is_
         assert format not in ("markdown", "html") and "document." in str(error)
 
 
+@pytest.mark.parametrize("format", ["markdown", "html", "po", "srt", "vtt", "tsv"])
+def test_a_return_alone_ends_a_line_too(format):
+    source, expected = (text.replace("\n", "\r") for text in sides_of(format))
+    assert translated_document(source, format) == expected
+
+
 def catalogue_of(po):
     compiled = subprocess.run(["msgfmt", "--check", "-o", "-", "-"], input=po.encode(), capture_output=True, check=True)
     return gettext.GNUTranslations(io.BytesIO(compiled.stdout))

@@ -115,3 +115,9 @@ def test_an_export_to_ctranslate2_handles_text_as_its_model_does(trained, pairs)
     assert details.word_scores == pytest.approx(ours.details([pairs[0][0]])[0].word_scores, abs=1e-3)
     assert details.alignment
     assert exported.translate(["The <b>dog</b> sees"])[0].count("b>") == 2
+
+
+def test_a_column_that_cannot_be_found_is_asked_for_by_its_option(trained):
+    Path("a.jsonl").write_text('{"id": 1, "body": "The dog"}\n')
+    for output in ("b.jsonl", "b.txt"):
+        assert "Give --column" in refused("translate", trained, "--input=a.jsonl", "--output", output)

@@ -1,9 +1,9 @@
 """Which column, key or part of a file holds the source and which the target, or the text and its labels."""
 
 import re
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, TypeVar
 
 from manyheads.config.corpora import Format, Reading
 from manyheads.data.corpora.inputs import Input
@@ -15,6 +15,8 @@ _OR = "\x1f"  # between alternatives. It is white space, so no text that has bee
 _FILLER_WORDS = {"text", "txt", "sentence", "sentences", "segment"}
 _OFTEN_ROW_NUMBERS = ("id", "no", "nr")  # and also Indonesian, Norwegian and Ndebele
 _LONGEST_NAME = 60
+
+Item = TypeVar("Item")
 
 
 # What a cell may hold. A list in it is read as the words or the tags of a sentence, as the sentences of a text, or as
@@ -122,6 +124,14 @@ class ColumnsUnclear(UserError):
 
     def __str__(self) -> str:
         return f"{self.problem}. Set `columns`, by name or by number from 1"
+
+
+def advising_column(items: Callable[[], Iterator[Item]]) -> Iterator[Item]:
+    """Yield what `items` reads from a command's input, whose columns are named by --column and not in a config."""
+    try:
+        yield from items()
+    except ColumnsUnclear as error:
+        raise UserError(f"{error.problem}. Give --column, with a name or a number from 1") from None
 
 
 def alternatives(cell: str) -> list[str]:

@@ -55,7 +55,8 @@ def events_of(text: str) -> Iterator[Event]:
     index_of = character_index(text)
     done = 0  # by the last inline event
     by_link: list[int] = []  # the stop of each link that is open
-    for event, span in pyromark.events_with_range(text, options=_OPTIONS):
+    with_line_feeds = re.sub("\r(?!\n)", "\n", text)  # the parser does not take a lone return for a line's end
+    for event, span in pyromark.events_with_range(with_line_feeds, options=_OPTIONS):
         name, value = _name_and_value(event)
         edge = name if name in ("Start", "End") else ""
         if edge:
