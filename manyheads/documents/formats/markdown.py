@@ -8,7 +8,7 @@ import pyromark
 from manyheads.documents.formats.base import Edit, FileFormat
 from manyheads.documents.formats.front_matter import front_matter_edits
 from manyheads.documents.formats.html import Page
-from manyheads.documents.formats.markdown_inlines import Event, events_of, parts_of
+from manyheads.documents.formats.markdown_inlines import Event, events_of, parts_of, with_line_feeds
 from manyheads.documents.formats.markdown_spelling import UNDERLINED, MarkdownSpelling
 from manyheads.documents.strings.parser import text_from
 
@@ -53,4 +53,4 @@ def _inline_edits(events: list[Event], block: Event, text: str, labels: frozense
 def _labels_in(text: str, events: list[Event]) -> frozenset[str]:
     """Return the labels that a document defines for links and for footnotes, in lower case."""
     footnotes = (f"^{event.value}" for event in events if event[:2] == ("FootnoteDefinition", "Start"))
-    return frozenset(label.casefold() for label in (*pyromark.reference_definitions(text), *footnotes))
+    return frozenset(label.casefold() for label in (*pyromark.reference_definitions(with_line_feeds(text)), *footnotes))

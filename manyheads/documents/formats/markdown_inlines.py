@@ -55,8 +55,7 @@ def events_of(text: str) -> Iterator[Event]:
     index_of = character_index(text)
     done = 0  # by the last inline event
     by_link: list[int] = []  # the stop of each link that is open
-    with_line_feeds = re.sub("\r(?!\n)", "\n", text)  # the parser does not take a lone return for a line's end
-    for event, span in pyromark.events_with_range(with_line_feeds, options=_OPTIONS):
+    for event, span in pyromark.events_with_range(with_line_feeds(text), options=_OPTIONS):
         name, value = _name_and_value(event)
         edge = name if name in ("Start", "End") else ""
         if edge:
@@ -72,6 +71,11 @@ def events_of(text: str) -> Iterator[Event]:
             stop = by_link.pop()
         done = start if edge == "Start" else stop if name in _INLINE else done
         yield Event(name, edge, value, start, stop)
+
+
+def with_line_feeds(text: str) -> str:
+    """Return a text with a line feed for each lone return, which the parser does not take for a line's end."""
+    return re.sub("\r(?!\n)", "\n", text)
 
 
 def _name_and_value(event: Any) -> tuple[str, Any]:
