@@ -11,6 +11,7 @@ from manyheads.data.corpora.stems import stemmer, word_spans
 from manyheads.data.corpora.text import single_spaced
 
 _ALIKE = str.maketrans("\u2019\u02bc\u2018\u2010\u2011", "'''--")  # apostrophes and hyphens
+_NO_PLURAL = {"good", "hi", "it", "mean", "new", "our", "your"}  # with an s, each is another word
 _FEWEST_SHOUTED_WORDS = 3
 
 _Key = tuple[str, ...]
@@ -116,7 +117,7 @@ class Glossary:
             yield [*first, f"{last}es"]
         elif last.endswith("y") and last[-2] not in "aeiou":
             yield [*first, f"{last[:-1]}ies"]
-        else:
+        elif last not in _NO_PLURAL:
             yield [*first, f"{last}s"]
 
 

@@ -1,10 +1,11 @@
 """Translating passages: each segment a sentence at a time, and then each passage written out as its file has it."""
 
-import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import takewhile
 from typing import NamedTuple, Self
+
+import regex
 
 from manyheads.checkpoint.model_folder import DecodingRequest, ModelDescription
 from manyheads.config.decode import DecodeConfig
@@ -124,15 +125,15 @@ def _with_unknown_kept(parts: Sequence[Part], unknown: str) -> list[Part]:
     """
     if not unknown:
         return list(parts)
-    symbols = re.escape(re.sub(r"\w", "", unknown))
-    letters = re.escape(re.sub(r"\W", "", unknown))
-    words = re.findall(r"[^\W\d]", "".join(part for part in parts if isinstance(part, str)))
+    symbols = regex.escape(regex.sub(r"\w", "", unknown))
+    letters = regex.escape(regex.sub(r"\W", "", unknown))
+    words = regex.findall(r"[^\W\d]", "".join(part for part in parts if isinstance(part, str)))
     has_few_unknown = 2 * sum(letter in unknown for letter in words) < len(words)
     forms = [f"[{symbols}]+" if symbols else "", rf"\b[{letters}]+\b" if letters and has_few_unknown else ""]
     pattern = "|".join(filter(None, forms)) or "(?!)"
     kept: list[Part] = []
     for part in parts:
-        pieces = re.split(f"({pattern})", part) if isinstance(part, str) else [part]
+        pieces = regex.split(f"({pattern})", part) if isinstance(part, str) else [part]
         kept += [
             Code(Kind.WORD, str(piece), _SYMBOL) if place % 2 else piece for place, piece in enumerate(pieces) if piece
         ]

@@ -13,9 +13,9 @@ from manyheads.documents.passages import Code, Kind, Part, is_of_kind, joined_te
 
 _OBJECT = "\ufffc"  # Unicode's own stand-in for an object
 _STAND_IN = re.compile(r"(?<![A-Z])X[0-9]+")
-# What sticks to a placeholder, as in `%dpx` and `List<T>`, or joins two, as in `%s:%d`.
+# What sticks to a placeholder, as in `%dpx`, `%s/a/b` and `List<T>`, or joins two, as in `%s:%d`.
 _GLUE_BEFORE = re.compile(r"(?<![^\W_])[A-Za-z0-9]+\Z")
-_GLUE_AFTER = re.compile(r"[A-Za-z0-9]+(?![^\W_])")
+_GLUE_AFTER = re.compile(r"[A-Za-z0-9]+(?![^\W_])|(?:/[\w-]+)+[/.][\w/-]+")
 _GLUE_BETWEEN = re.compile(r"[!-~]{1,20}")
 _LONGEST_GLUE = 40
 
@@ -193,20 +193,33 @@ def _has_words(parts: Iterable[Part]) -> bool:
 
 
 def _apart(parts: list[Part]) -> Iterator[list[Part]]:
-    """Yield the parts in runs, cut between two elements with words that touch, as the links of a menu do."""
+    """Yield the parts in runs, cut between the links of a menu: elements that touch, or that have no words around."""
+    is_a_menu = not _has_words(_outside_elements(parts))
     start = 0
     before = ""  # the last character so far
-    opening = None  # the index of the first OPEN since then that follows a CLOSE
+    has_closed = False  # an element, since then
+    opening = None  # the index of the first OPEN since that
     for index, part in enumerate(parts):
-        if seen := _seen(part):
+        if seen := _seen(part).strip() if is_a_menu else _seen(part):
             if opening and before.isalnum() and seen[0].isupper():
                 yield parts[start:opening]
                 start = opening
             before = seen[-1]
+            has_closed = False
             opening = None
-        elif index and is_of_kind(part, Kind.OPEN) and is_of_kind(parts[index - 1], Kind.CLOSE):
+        elif is_of_kind(part, Kind.OPEN) and has_closed:
             opening = opening or index
+        has_closed |= is_of_kind(part, Kind.CLOSE)
     yield parts[start:]
+
+
+def _outside_elements(parts: Sequence[Part]) -> Iterator[Part]:
+    """Yield the parts that no pair of tags encloses."""
+    depth = 0
+    for part in parts:
+        depth += is_of_kind(part, Kind.OPEN) - is_of_kind(part, Kind.CLOSE)
+        if depth <= 0:
+            yield part
 
 
 def _cut(parts: Sequence[Part], places: Iterable[int]) -> Iterator[list[Part]]:

@@ -5,6 +5,8 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from manyheads.data.corpora.text import unescaped_html
+
 _TAG_NAME = r"[A-Za-z][\w:.-]{0,80}+"
 _VALUE = r"""(?:"[^"]{0,4000}+"|'[^']{0,4000}+'|[^\s"'=<>`]{1,4000}+)"""
 # As CommonMark has it, with the numbered tags of i18next and of translation tools.
@@ -55,7 +57,12 @@ def attributes_of(tag: str) -> Iterator[Attribute]:
             yield Attribute(match[1].lower(), None, match.end(), match.end())
         else:
             value = match[2][1:-1] if match[2][:1] in ('"', "'") else match[2]
-            yield Attribute(match[1].lower(), html.unescape(value), *match.span(2))
+            yield Attribute(match[1].lower(), unescaped_html(value), *match.span(2))
+
+
+def is_self_closing(tag: str) -> bool:
+    """Return whether a start tag ends in a slash that is not the end of a value without quotation marks."""
+    return tag.endswith("/>") and all(attribute.stop < len(tag) - 1 for attribute in attributes_of(tag))
 
 
 def values_of(tag: str) -> dict[str, str]:

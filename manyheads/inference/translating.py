@@ -135,7 +135,9 @@ class Translating:
             all_details = details_as_is(streaming.dividing(model), streaming.decode, lines, sources, first)
             yield from (Answer(_as_json(each, line), each.faults, line) for line, each in enumerate(all_details, first))
             return
-        tagged = stored.with_own_tag(lines, streaming.prefix)
+        # Python and some editors would end a line of output at a character such as U+2028.
+        unbroken = ["\n".join(" ".join(part.splitlines()) for part in line.split("\n")) for line in lines]
+        tagged = stored.with_own_tag(unbroken, streaming.prefix)
         translated = real_text.translate_lines(tagged, streaming.prefix, first, self.as_json)
         for number, (line, (text, faults, details)) in enumerate(zip(lines, translated, strict=True), first):
             one_line = " ".join(text.split("\n"))  # a cell of a table may have had several

@@ -277,7 +277,13 @@ def test_each_example_is_short_and_uses_only_public_names():
 
 
 def test_nothing_outside_a_task_knows_its_name():
-    defaults = {"choice.py", "manifest.py", "seams.py", "columns.py"}  # a column, too, may be called "translation"
+    defaults = {
+        "choice.py",
+        "manifest.py",
+        "seams.py",
+        "columns.py",
+        "tables.py",
+    }  # a column may be called "translation"
     for path in (path for path in (ROOT / "manyheads").rglob("*.py") if "tasks" not in path.parts):
         texts = {node.value for node in ast.walk(ast.parse(path.read_text())) if isinstance(node, ast.Constant)}
         assert path.name in defaults or not texts & set(seams.TASKS.built_in), path

@@ -402,10 +402,9 @@ GETTEXT = '# A comment\n#, fuzzy\nmsgid "Open, now"\nmsgstr "Auf, jetzt"\n'
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
-        ("film.en.SRT.gz", gzip.compress(SUBTITLES.encode()), "holds subtitles"),
+        ("film.en.ASS.gz", gzip.compress(SUBTITLES.encode()), "holds subtitles"),
         ("film.txt", SUBTITLES, "holds subtitles"),
         ("film", "WEBVTT\n\n00:01.000 --> 00:02.000\nHello, you.\n", "holds subtitles"),
-        ("app.po", GETTEXT, "gettext PO"),
         ("app.txt", GETTEXT, "gettext PO"),
         ("sheet.xlsx", zipped({"xl/workbook.xml": "<a/>"}), "is a spreadsheet"),
         ("strings.txt", '<?xml version="1.0"?>\n' + xliff(PAIRS), "is XML"),

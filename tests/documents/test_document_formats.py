@@ -87,7 +87,8 @@ Katze]]</a>, <code>the file</code> <img src=dog.png alt='[[The dog|der Hund]]'> 
 msgid ""
 msgstr ""
 "Content-Type: text/plain; charset=UTF-8\n"
-"Plural-Forms: nplurals=2; plural=(n != 1);\n"
+"Plural-Forms: nplurals=2; plural=(n != 1);\n"[[|
+"Language: de\n"]]
 
 #. The dog
 #: dog.c:1
@@ -215,6 +216,37 @@ def test_a_return_alone_ends_a_line_too(format):
     assert translated_document(source, format) == expected
 
 
+@pytest.mark.parametrize(
+    ("format", "document"),
+    [
+        ("markdown", "Dog.\n\n---\n## Dog\n\nDog.\n\n---\n"),
+        ("markdown", '!!! note "dog"\n\n    Dog.\n\n        dog\n\n=== "dog"\n    Dog\n\n:::tip dog\nDog\n:::\n'),
+        ("markdown", "[Dog](a){ .dog } ![Dog](a){: dog=1}"),
+        ("markdown", "::: a.dog\n    dog: 1\n\nDog\n\n{% highlight c %}\ndog\n\ndog\n{% endhighlight %}\nDog"),
+        ("markdown", "import dog from 'dog';\n\nDog \\(dog + b\\), $dog$"),
+        ("html", "<p>{% if dog > 1 %}Dog{% endif %} Dog {{ dog && b }}</p><a title=\"{{ _('dog') }}\">Dog</a>"),
+        ("html", '<?php if ($a > $b) echo "<p>dog"; ?>Dog<% if dog %>Dog <%= dog %>'),
+        ("html", "<span translate=no class=a/>dog</span> Dog"),
+        (
+            "json",
+            '{"a": {"message": "Dog", "description": "Dog"}, "b": {"defaultMessage": "Dog", "description": "dog"}}',
+        ),
+    ],
+)
+def test_what_site_generators_and_templates_add_is_kept(format, document):
+    assert translated_document(document, format) == document.replace("Dog", "Hund")
+
+
+def test_odd_but_harmless_input_is_translated():
+    assert (
+        "Hund"
+        in translated_document("It is $5 a dog or 50$ a cat. It is $6 per dog or 60$.", "markdown").split("$6")[1]
+    )
+    assert translated_document(f"<p>Dog &#{'1' * 5000};", "html") == "<p>Hund \ufffd"
+    assert translated_document('---\ntitle: "\\ud800 dog"\n---\nDog', "markdown").endswith("---\nHund")
+    assert translated_document("en\nminus 5\n", "csv", lambda *_: "-5 Grad") == "en,de\nminus 5,-5 Grad\n"
+
+
 def catalogue_of(po):
     compiled = subprocess.run(["msgfmt", "--check", "-o", "-", "-"], input=po.encode(), capture_output=True, check=True)
     return gettext.GNUTranslations(io.BytesIO(compiled.stdout))
@@ -254,6 +286,10 @@ def test_a_sentence_that_runs_over_cues_is_given_whole():
     seen = []
     translated_document(sides_of("srt")[0], "srt", lambda text, _: seen.append(text) or word_by_word(text))
     assert seen == ["The red dog runs today.", "See the cat.", "The house."]
+    seen.clear()
+    late = sides_of("srt")[0].replace("00:00:02,000 --> 00:00:03,500", "00:10:02,000 --> 00:10:03,500")
+    translated_document(late, "srt", lambda text, _: seen.append(text) or text)
+    assert seen[:2] == ["The red dog", "runs today."]
 
 
 def test_a_column_or_a_key_can_be_named():

@@ -27,6 +27,7 @@ COPIED = [
     ),
     *("\U0001f44d\U0001f3fd", "\u2603"),
 ]
+COPIED += ["$t(the dog)", "{dir}/red/house", "C:\\Program Files\\My App\\read me.txt"]
 TAGS = ["<b>", "</b>", '<a href="x. Y">', "</a>", "<br/>", "<1>", "</1>"]
 MISBEHAVIOURS = [
     word_by_word,
@@ -62,6 +63,12 @@ def test_what_is_not_language_is_hidden_from_the_model_and_comes_through(code):
         ("~Close the window", "~zu der Fenster"),
         ("The dog &amp; the cat", "der Hund &amp; der Katze"),
         ("<br/>", "<br/>"),
+        ("See [http://a.b/c](http://a.b/c) today", "siehe [http://a.b/c](http://a.b/c) heute"),
+        ("{0} The dog|[1,19] The cat|]19,Inf[ %n% files", "{0} der Hund|[1,19] der Katze|]19,Inf[ %n% Dateien"),
+        ("See -file or -dog", "siehe -file or -dog"),
+        ("Drag&drop the file", "Drag&drop der Datei"),
+        ("See ~two files", "siehe ~two Dateien"),
+        ("{n, plural, other {See '#' the # files}}", "{n, plural, other {siehe '#' der # Dateien}}"),
         ("{only}", "{only}"),
     ],
 )
@@ -91,6 +98,10 @@ def test_comparisons_that_look_like_a_tag_are_text():
 def test_a_block_ends_a_sentence():
     assert sentences_of("<ul><li>Red house</li><li>Old car</li></ul><td>Name</td>") == ["Red house", "Old car", "Name"]
     assert sentences_of("<a><b>Home</b></a><a><b>News</b></a>") == ["Home", "News"]
+    assert sentences_of("<a>Home</a> <a>Red house</a>") == ["Home", "Red house"]
+    assert sentences_of("Ask <b>Ann</b> <b>Lee</b>")[0] == "Ask Ann Lee"
+    assert sentences_of("No files|One file | Many files") == ["No files", "One file", "Many files"]
+    assert sentences_of("Open %s/new/house") == ["Open X1"]
 
 
 def test_tags_follow_their_words_when_the_order_changes():

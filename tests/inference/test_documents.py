@@ -11,7 +11,7 @@ from manyheads import Translator, UserError, load
 from manyheads.data.links import links_in
 
 MARKDOWN = "# {0}\n\n- **{1}**\n\n```\n{0}\n```\n"
-PO = 'msgid ""\nmsgstr "Content-Type: text/plain; charset=UTF-8\\n"\n\n'
+PO = 'msgid ""\nmsgstr "Content-Type: text/plain; charset=UTF-8\\nLanguage: de\\n"\n\n'
 PO += 'msgid "{0}"\nmsgstr "{2}"\n\nmsgid "{1}"\nmsgstr "{3}"\n'
 SRT = "1\n00:00:01,000 --> 00:00:02,000\n{0}\n\n2\n00:00:03,000 --> 00:00:04,000\n{1}\n"
 
@@ -67,6 +67,7 @@ def test_a_table_is_answered_as_lines_unless_the_output_is_a_table(trained, both
         ("a.md", "b.html", []),
         ("a.txt", "b.xlf", []),
         ("a.txt", "b.docx", []),
+        ("a.mdx", "b.mdx", []),
         ("a.md", "b.md", ["--as-is"]),
         ("a.md", "b.md", ["--json"]),
     ],

@@ -63,4 +63,4 @@ def test_mbr_takes_the_sample_that_is_nearest_to_the_others(trained):
     source = ["The young dog has thanked a sheep."]
     samples = [each.text for each in model.n_best(source, 9)[0]]
     best = max(samples, key=lambda one: sum(sacrebleu.sentence_chrf(one, [other]).score for other in samples))
-    assert model.translate(source, mbr=9) == [best] and len(set(samples)) > 5
+    assert model.translate(source, as_is=True, mbr=9) == [best] and len(set(samples)) > 5

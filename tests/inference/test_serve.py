@@ -111,6 +111,7 @@ def test_lists_lines_pages_and_files_come_back_in_their_shape(trained, url, sour
         ({"q": 5}, "must be a text"),
         ({"q": "\ud800"}, "not valid Unicode"),
         ({"q": "a", "format": "pdf"}, "text or html"),
+        ({"q": "a", "source": "\ud800"}, "missing source"),
         ({"q": "a", "target": None}, "missing target"),
         ({"q": "a", "source": "ja"}, "ja is not supported"),
     ],
@@ -118,6 +119,12 @@ def test_lists_lines_pages_and_files_come_back_in_their_shape(trained, url, sour
 def test_a_bad_request_is_told_why(url, fields, message):
     answer = post(url, **fields)
     assert answer.status_code == 400 and message in answer.json()["error"]
+
+
+def test_a_form_is_utf_8_even_if_nothing_is_escaped(url):
+    headers = {"Content-Type": "application/x-www-form-urlencoded"}
+    answer = requests.post(f"{url}/translate", "source=en&target=de&q=`café`".encode(), headers=headers, timeout=60)
+    assert answer.json() == {"translatedText": "`café`"}
 
 
 def test_a_body_that_is_too_large_is_refused_before_it_is_sent(url):

@@ -1,13 +1,12 @@
 """SRT and WebVTT files: their cues, with the place of each one's text. Two whose cues agree are a corpus."""
 
-import html
 import re
 from collections.abc import Iterator, Sequence
 from itertools import zip_longest
 from typing import NamedTuple
 
 from manyheads.data.corpora.inputs import Input, Place, Placed
-from manyheads.data.corpora.text import read_whole, single_spaced
+from manyheads.data.corpora.text import read_whole, single_spaced, unescaped_html
 from manyheads.errors import UserError
 from manyheads.wording import shortened
 
@@ -64,7 +63,7 @@ def subtitle_rows(file: Input, encoding: str | None, is_vtt: bool) -> Iterator[P
     text = read_whole(file, encoding)
     for cue in cues_of(text, file, is_vtt):
         said = text[cue.start : cue.stop]
-        plain = html.unescape(VTT_TAG.sub("", said)) if is_vtt else _SRT_TAG.sub("", said)
+        plain = unescaped_html(VTT_TAG.sub("", said)) if is_vtt else _SRT_TAG.sub("", said)
         yield Place(file, f"line {cue.line}"), (single_spaced(plain),)
 
 

@@ -1,7 +1,9 @@
 """Bytes to lines. A line feed ends a line; in a file that has none, a carriage return does."""
 
 import codecs
+import html
 import json
+import re
 from collections.abc import Iterable, Iterator
 from functools import partial
 from itertools import chain, islice
@@ -34,6 +36,11 @@ def read_chunks(file: Input, encoding: str | None) -> Iterator[str]:
             yield from _decode(stream, file, encoding)
         except UnicodeDecodeError as error:
             raise _not_valid(error, file, encoding) from None
+
+
+def unescaped_html(text: str) -> str:
+    """Return a text without HTML's escapes. Python's own function raises for a number of thousands of digits."""
+    return html.unescape(re.sub(r"&#0*+[0-9]{9,}+;?", "\ufffd", re.sub(r"&#0{2,}+", "&#0", text)))
 
 
 def read_whole(file: Input, encoding: str | None) -> str:

@@ -1,6 +1,7 @@
 """The interface of a file format, and what several of them need."""
 
 import codecs
+import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import ClassVar, NamedTuple
@@ -15,6 +16,7 @@ from manyheads.data.corpora.text import read_whole
 from manyheads.documents.passages import Passage, Piece
 from manyheads.errors import UserError
 
+HALF_A_CHARACTER = re.compile("[\ud800-\udfff]")  # which the escapes of JSON and YAML can spell
 _BYTE_ORDER_MARKS = (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE)
 
 

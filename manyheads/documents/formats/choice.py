@@ -24,6 +24,7 @@ FORMATS = {
 }
 # Besides those of the formats and the corpora, the suffixes that promise more than lines of text.
 _OTHER_SUFFIXES = {".doc", ".properties", ".resx", ".strings", ".tar", ".tbx", ".tgz", ".yaml", ".yml", ".zip"}
+_OTHER_SUFFIXES |= {".adoc", ".dita", ".ftl", ".ini", ".ipynb", ".mdx", ".rst", ".svg", ".tex", ".toml", ".xcstrings"}
 
 
 def format_named(name: str) -> type[FileFormat]:

@@ -6,7 +6,7 @@ from contextlib import suppress
 
 import yaml
 
-from manyheads.documents.formats.base import Edit
+from manyheads.documents.formats.base import HALF_A_CHARACTER, Edit
 from manyheads.documents.passages import Part, as_plain_text
 from manyheads.documents.strings.dialect import ANY_STRING
 from manyheads.documents.strings.parser import text_from
@@ -26,7 +26,7 @@ def front_matter_edits(text: str, offset: int) -> Iterator[Edit]:
         is_own_text = (
             value.tag.endswith(":str") and start > key.start_mark.index and not original.startswith(("&", "!"))
         )
-        if key.value in _SHOWN and is_own_text:
+        if key.value in _SHOWN and is_own_text and not HALF_A_CHARACTER.search(value.value):
             translated = text_from([value.value], original, _as_yaml, ANY_STRING)
             yield Edit(offset + start, offset + start + len(original), [translated])
 

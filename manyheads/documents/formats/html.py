@@ -10,8 +10,10 @@ from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
 from manyheads.data.corpora.languages import is_other_language
+from manyheads.data.corpora.text import unescaped_html
 from manyheads.documents import tags
 from manyheads.documents.formats.base import Edit, FileFormat
+from manyheads.documents.formats.html_templates import between_templates, has_markup_in_a_template, without_templates
 from manyheads.documents.passages import Code, Kind, Part, Piece, as_plain_text
 from manyheads.documents.strings.markup import kind_of_empty, with_translated_attributes
 from manyheads.documents.strings.parser import text_from
@@ -55,6 +57,9 @@ class _Tokenizer(HTMLParser):
 
     def __init__(self, text: str) -> None:
         super().__init__()
+        last_tag_end = text.rfind(">") + 1  # the parser would look for the end of each later < anew
+        text = text[:last_tag_end] + text[last_tag_end:].replace("<", "x")
+        text = text.replace("&#", "&x")  # it would fail on a number of thousands of digits
         self._line_starts = list(accumulate((len(line) + 1 for line in text.split("\n")), initial=0))
         self._starts: list[tuple[str, int]] = []
         self.feed(text)
@@ -117,7 +122,7 @@ class Page:
         run: list[Part] = []  # since the last block's tag
         kept: list[str] = []  # the tokens of an element within the run that is not translated
         start = 0
-        for token in [*_Tokenizer(text).tokens, _Token("", len(text), len(text))]:
+        for token in [*_Tokenizer(without_templates(text)).tokens, _Token("", len(text), len(text))]:
             raw = text[token.start : token.stop]
             name = tags.name_of(raw) if token.kind in ("start", "end") else ""
             is_translated = self._take_in(token.kind, name, raw)
@@ -153,7 +158,7 @@ class Page:
                 self._close()
             wish = tags.translation_wish(raw)
             is_translated = self.is_translated if wish is None else wish
-            if name not in tags.VOID and not raw.endswith("/>"):
+            if name not in tags.VOID and not tags.is_self_closing(raw):
                 self._open.append((name, is_translated))
                 self._open_names[name] += 1
         return is_translated
@@ -177,20 +182,32 @@ class Page:
             is_utf_8 = "utf-8" in values.get("content", "").lower()
             return tag if is_utf_8 else tags.with_attribute(tag, "content", "text/html; charset=utf-8")
         has_text = is_translated or (name == "textarea" and values.get("translate") != "no")  # it has a placeholder
-        return with_translated_attributes(tag, text_from) if name and has_text else tag
+        return _with_attributes(tag) if name and has_text else tag
 
 
 def _parts_of(kind: str, name: str, raw: str) -> list[Part]:
     """Return the parts of one token within a run of text."""
     if kind == "text":
-        pieces = _WHITE_SPACE.split(raw)
-        return [Code(Kind.SPACE, piece) if place % 2 else html.unescape(piece) for place, piece in enumerate(pieces)]
+        return [part for piece in between_templates(raw) for part in _words_in(piece)]
     if kind == "end":
         return [Code(Kind.CLOSE, raw, name)]
-    if kind == "other":  # a comment, or a template's code
-        return [Code(Kind.WORD if raw.startswith("<?=") else Kind.BREAK, raw)]
-    is_empty = name in tags.VOID or raw.endswith("/>")
-    return [Code(kind_of_empty(name) if is_empty else Kind.OPEN, with_translated_attributes(raw, text_from), name)]
+    if kind == "other":  # such as a comment
+        return [Code(Kind.BREAK, raw)]
+    is_empty = name in tags.VOID or tags.is_self_closing(raw)
+    return [Code(kind_of_empty(name) if is_empty else Kind.OPEN, _with_attributes(raw), name)]
+
+
+def _words_in(piece: Part) -> list[Part]:
+    """Return some text without its escapes, and with a code for each line break or run of spaces."""
+    if isinstance(piece, Code):
+        return [piece]
+    pieces = _WHITE_SPACE.split(piece)
+    return [Code(Kind.SPACE, text) if place % 2 else unescaped_html(text) for place, text in enumerate(pieces)]
+
+
+def _with_attributes(tag: str) -> Piece:
+    """Return a start tag with its attributes translated, unless to escape them would change a template's code."""
+    return tag if has_markup_in_a_template(tag) else with_translated_attributes(tag, text_from)
 
 
 def _as_html(names_nbsp: bool, stays_ascii: bool, parts: list[Part]) -> str:

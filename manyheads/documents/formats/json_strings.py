@@ -9,7 +9,7 @@ from typing import Any
 from manyheads.data.corpora.columns import SOURCE, Side
 from manyheads.data.corpora.inputs import Input
 from manyheads.data.corpora.rows import first_bytes
-from manyheads.documents.formats.base import Edit, FileFormat
+from manyheads.documents.formats.base import HALF_A_CHARACTER, Edit, FileFormat
 from manyheads.documents.passages import Part, as_plain_text
 from manyheads.documents.strings.dialect import ANY_STRING
 from manyheads.documents.strings.parser import text_from
@@ -20,7 +20,6 @@ _OF_A_PROGRAM = re.compile(
     r"(?:^|[_.-]|(?<=[a-z])(?=[A-Z]))(?i:ids?|uuid|key|type|kind|ur[il]|href|src|path|icon|slug|code|class|colou?r|lang"
     r"|language|locale|version|format)$"
 )
-_HALF_A_CHARACTER = re.compile("[\ud800-\udfff]")
 
 
 class _Members(list):
@@ -40,7 +39,9 @@ class JsonStrings(FileFormat):
     def edits(self, text: str, origin: object) -> Iterator[Edit]:
         try:
             whole = json.loads(text, object_pairs_hook=_Members, parse_int=float)
-            strings = list(self._strings(whole, "", is_kept=bool(self.reading.columns)))
+            of_an_extension = isinstance(origin, Input) and origin.path.name == "messages.json"
+            messages = {"defaultMessage", "message"} if of_an_extension else {"defaultMessage"}
+            strings = list(self._strings(whole, "", bool(self.reading.columns), messages))
         except json.JSONDecodeError as error:
             raise UserError(f"{origin}, line {error.lineno}: this is not JSON: {error.msg}") from None
         except RecursionError:
@@ -53,26 +54,27 @@ class JsonStrings(FileFormat):
             elif value:
                 yield Edit(*match.span(), [text_from([value], match[0], write, ANY_STRING)])
 
-    def _strings(self, value: Any, key: str, is_kept: bool) -> Iterator[tuple[str, str | None]]:
-        """Yield, for each string in a value and in the file's order, its key, and its text if that is translated."""
+    def _strings(self, value: Any, key: str, is_kept: bool, messages: set[str]) -> Iterator[tuple[str, str | None]]:
+        """Yield, for each string in a value and in the file's order, its key, and its text if that is translated.
+
+        Beside one of the keys `messages`, a description is a note for translators.
+        """
         if isinstance(value, _Members):
-            has_message = any(name in ("message", "defaultMessage") for name, _ in value)
+            has_message = any(name in (*messages, "placeholders") for name, _ in value)
             for name, member in value:
                 is_a_note = name.startswith(("@", "$", "//", "_comment")) or (
                     has_message and name in ("description", "placeholders")
                 )
                 is_chosen = name in (self.reading.columns or ())
                 yield "", None
-                yield from self._strings(member, name, (is_kept or is_a_note) and not is_chosen)
+                yield from self._strings(member, name, (is_kept or is_a_note) and not is_chosen, messages)
         elif isinstance(value, list):
             for item in value:
-                yield from self._strings(item, key, is_kept)
+                yield from self._strings(item, key, is_kept, messages)
         elif isinstance(value, str):
             # "type": "Type" is a label, and "type": "button" is not.
             is_a_name = _OF_A_PROGRAM.search(key) and " " not in value and not (value.istitle() and value.isalpha())
-            stays = (
-                is_kept or _HALF_A_CHARACTER.search(value) or (is_a_name and key not in (self.reading.columns or ()))
-            )
+            stays = is_kept or HALF_A_CHARACTER.search(value) or (is_a_name and key not in (self.reading.columns or ()))
             yield key, None if stays else value
 
     def _check_choice(self, whole: Any, strings: list[tuple[str, str | None]], origin: object) -> None:

@@ -2,11 +2,13 @@
 
 import re
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import pyromark
 
 from manyheads.documents.formats.base import character_index
+from manyheads.documents.formats.markdown_sites import DOLLAR, for_the_parser
 from manyheads.documents.passages import Code, Kind, Part, Passage, Piece, Writer, as_plain_text, joined_text
 from manyheads.documents.strings.markup import tag_code, with_pairs_settled
 from manyheads.documents.strings.parser import text_from
@@ -17,10 +19,11 @@ _OPTIONS = (
     | pyromark.Options.ENABLE_STRIKETHROUGH
     | pyromark.Options.ENABLE_TASKLISTS
     | pyromark.Options.ENABLE_HEADING_ATTRIBUTES
-    | pyromark.Options.ENABLE_YAML_STYLE_METADATA_BLOCKS
-    | pyromark.Options.ENABLE_PLUSES_DELIMITED_METADATA_BLOCKS
     | pyromark.Options.ENABLE_MATH
     | pyromark.Options.ENABLE_GFM
+)
+_WITH_FRONT_MATTER = (
+    pyromark.Options.ENABLE_YAML_STYLE_METADATA_BLOCKS | pyromark.Options.ENABLE_PLUSES_DELIMITED_METADATA_BLOCKS
 )
 EMPHASES = {"Emphasis": "em", "Strong": "strong", "Strikethrough": "del"}  # with HTML's element for each
 _KINDS = {
@@ -32,7 +35,8 @@ _KINDS = {
     "HardBreak": Kind.BREAK,
 }
 _INLINE = {*EMPHASES, *_KINDS, "Link", "Image", "Text", "InlineHtml"}
-_DIRECTIVES = ("!!!", "???", ":::", '=== "', "--8<--", "[TOC]", "[[_TOC_]]")  # of MkDocs, Docusaurus and GitLab
+_DIRECTIVES = (":::", "--8<--", "[TOC]", "[[_TOC_]]")  # of MkDocs, Docusaurus and GitLab
+_ATTRIBUTES = re.compile(r"\{(?::| ?[.#]| ?[\w-]+=)[^{}]*\}")  # of the element before, in MkDocs and kramdown
 _OF_A_TITLE = re.compile(r"""(["'])\s*\)\Z""")
 
 
@@ -50,18 +54,21 @@ class Event(NamedTuple):
         return self.name in _INLINE
 
 
-def events_of(text: str) -> Iterator[Event]:
+def events_of(text: str, options: pyromark.Options = _OPTIONS) -> Iterator[Event]:
     """Parse a document. The range of a text or a link takes in its escape or its empty label."""
-    index_of = character_index(text)
+    parsed = for_the_parser(text)
+    index_of = character_index(parsed)
     done = 0  # by the last inline event
     by_link: list[int] = []  # the stop of each link that is open
-    for event, span in pyromark.events_with_range(with_line_feeds(text), options=_OPTIONS):
+    for event, span in pyromark.events_with_range(parsed, options=options):
         name, value = _name_and_value(event)
         edge = name if name in ("Start", "End") else ""
         if edge:
             name, value = _name_and_value(value)
         start = index_of(span["start"])
         stop = index_of(span["end"])
+        if name == "Text" and DOLLAR not in text[start:stop]:
+            value = value.replace(DOLLAR, "$")
         if name == "Text" and start > done and text[start - 1] == "\\":
             start -= 1
         if name in ("Link", "Image") and edge == "Start":
@@ -73,9 +80,12 @@ def events_of(text: str) -> Iterator[Event]:
         yield Event(name, edge, value, start, stop)
 
 
-def with_line_feeds(text: str) -> str:
-    """Return a text with a line feed for each lone return, which the parser does not take for a line's end."""
-    return re.sub("\r(?!\n)", "\n", text)
+def front_matter_of(text: str) -> Event | None:
+    """Return the settings that a document begins with, if it has any. The parser would find them anywhere."""
+    if not text.startswith(("---", "+++")):
+        return None
+    first = next(events_of(text, _OPTIONS | _WITH_FRONT_MATTER))
+    return first if first.name == "MetadataBlock" else None
 
 
 def _name_and_value(event: Any) -> tuple[str, Any]:
@@ -93,7 +103,7 @@ def parts_of(events: Sequence[Event], text: str, write: Writer) -> list[Part]:
     """Return the parts of a run of inline events. `write` spells the description of an image."""
     if not events:
         return []
-    inlines = _with_directives_kept(_inlines(events, text, write), text, events[0].start)
+    inlines = _with_directives_kept(_with_attributes(_inlines(events, text, write)), text, events[0].start)
     starts = [events[0].start, *(inline.stop for inline in inlines)]
     spellings = [text[start:stop] for start, (_, stop) in zip(starts, inlines, strict=False)]
     return joined_text(with_pairs_settled([part for part, _ in inlines], _is_html, spellings))
@@ -140,6 +150,20 @@ def _inlines(events: Sequence[Event], text: str, write: Writer) -> list[_Inline]
     return inlines
 
 
+def _with_attributes(inlines: list[_Inline]) -> list[_Inline]:
+    """Return the parts with each list of attributes as a part of the code that it follows."""
+    joined: list[_Inline] = []
+    for part, stop in inlines:
+        code = joined[-1].part if joined else ""
+        found = _ATTRIBUTES.match(part) if isinstance(part, str) else None
+        if found and isinstance(code, Code) and code.kind in (Kind.CLOSE, Kind.WORD):
+            with_attributes = replace(code, content=Passage([code.content, found[0]]))
+            joined[-1] = _Inline(with_attributes, joined[-1].stop + found.end())
+            part = found.string[found.end() :]
+        joined.append(_Inline(part, stop))
+    return joined
+
+
 def _opening_of(start: Event, text: str) -> str:
     """Return the characters that open an inline element."""
     is_double = start.name in ("Strong", "Image") or text.startswith("~~", start.start)
@@ -179,7 +203,7 @@ def _as_title(parts: list[Part]) -> str:
 
 
 def _with_directives_kept(inlines: list[_Inline], text: str, start: int) -> list[_Inline]:
-    """Return the parts with one code for each line that a site generator acts on, such as `!!! note`."""
+    """Return the parts with one code for each line that a site generator acts on, such as `:::note`."""
     kept: list[_Inline] = []
     is_line_start = True
     is_directive = False

@@ -39,7 +39,7 @@ class Po(FileFormat):
         wanting = [
             entry for entry in entries if not (entry.is_header or any(form.value for form in entry.translations))
         ]
-        settings = self._settings(stated, any("msgid_plural" in entry.fields for entry in wanting))
+        settings = self._settings(stated, bool(wanting), any("msgid_plural" in entry.fields for entry in wanting))
         edits = [_filled(entry, settings, newline, origin) for entry in wanting if not _formats(entry) & _OF_LISP]
         header_strings = as_po_strings("".join(f"{name}: {value}\n" for name, value in settings.items()), newline)
         if not header:
@@ -48,13 +48,13 @@ class Po(FileFormat):
             edits.append(Edit(*header.translations[0][1:], [f"msgstr {header_strings}"]))
         return iter(sorted(edits, key=lambda edit: edit.start))
 
-    def _settings(self, stated: dict[str, str], has_plurals: bool) -> dict[str, str]:
+    def _settings(self, stated: dict[str, str], has_work: bool, has_plurals: bool) -> dict[str, str]:
         """Return a header's settings, with those filled in that a template leaves open."""
         settings = dict(stated)
         lang = stated.get("Language") or self.languages[1]
         if "charset=utf-8" not in stated.get("Content-Type", "").lower():
             settings["Content-Type"] = "text/plain; charset=UTF-8"
-        if lang and "Language" in stated:
+        if lang and has_work:
             settings["Language"] = lang
         if (has_plurals or "Plural-Forms" in stated) and not _PLURAL_FORMS.search(stated.get("Plural-Forms", "")):
             settings["Plural-Forms"] = _plural_forms_of(lang)

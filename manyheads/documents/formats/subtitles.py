@@ -5,14 +5,18 @@ import re
 from collections.abc import Iterator
 from typing import ClassVar
 
-from manyheads.data.corpora.subtitles import ARROW, VTT_TAG, Cue, cues_of
+from manyheads.data.corpora.subtitles import VTT_TAG, Cue, cues_of
+from manyheads.data.corpora.text import unescaped_html
 from manyheads.documents.formats.base import Edit, FileFormat
 from manyheads.documents.passages import Code, Kind, Part, as_plain_text
 from manyheads.documents.strings.dialect import ANY_STRING, PROSE, Dialect
 from manyheads.documents.strings.parser import text_from
 
 _MOST_CUES_A_SENTENCE = 5
-_LINE_BREAK = re.compile(r"([ \t]*[\r\n]\s*(?:[-\u2013\u2014] ?)?|\A[-\u2013\u2014] ?)")  # with a new speaker's dash
+_LONGEST_PAUSE = 3.0  # seconds, within a sentence
+_LINE_BREAK = re.compile(
+    r"((?<![ \t])[ \t]*+[\r\n]\s*(?:[-\u2013\u2014] ?)?|\A[-\u2013\u2014] ?)"
+)  # with a new speaker's dash
 
 
 class Srt(FileFormat):
@@ -44,7 +48,9 @@ class Srt(FileFormat):
 
     def _spelt(self, parts: list[Part]) -> str | None:
         """Return the text of some cues. An arrow in it would be taken for the times of a new one."""
-        return as_plain_text(re.sub(f"-*{ARROW}", "\u2192", part) if isinstance(part, str) else part for part in parts)
+        return as_plain_text(
+            re.sub("(?<!-)-{2,}+>", "\u2192", part) if isinstance(part, str) else part for part in parts
+        )
 
 
 class WebVtt(Srt):
@@ -61,11 +67,11 @@ class WebVtt(Srt):
             is_time = tag[2][:1].isdigit()
             kind = Kind.POINT if is_time else Kind.CLOSE if tag[1] else Kind.OPEN
             parts += [
-                html.unescape(line[done : tag.start()]),
+                unescaped_html(line[done : tag.start()]),
                 Code(Kind.BREAK if tag[2] == "v" else kind, tag[0], tag[2]),
             ]
             done = tag.end()
-        return [*parts, html.unescape(line[done:])]
+        return [*parts, unescaped_html(line[done:])]
 
     def _spelt(self, parts: list[Part]) -> str | None:
         return as_plain_text(html.escape(part, quote=False) if isinstance(part, str) else part for part in parts)
@@ -78,6 +84,7 @@ def _sentences(text: str, cues: Iterator[Cue]) -> Iterator[list[Cue]]:
         said = text[cue.start : cue.stop]
         before = text[run[-1].start : run[-1].stop].rstrip() if run else ""
         goes_on = (before[-1:].isalnum() or before.endswith(",")) and said[:1].islower()
+        goes_on = goes_on and cue.begins - run[-1].ends <= _LONGEST_PAUSE
         if run and not (goes_on and len(run) < _MOST_CUES_A_SENTENCE and not re.search(r"[<{\[*_]", before + said)):
             yield run
             run = []

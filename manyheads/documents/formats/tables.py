@@ -20,6 +20,7 @@ from manyheads.errors import UserError
 _STRING = replace(TEXT, headings={*TEXT.headings, "string", "message", "value", "default", "msgid"})
 _HEADER_ROWS = 10
 _OF_A_FORMULA = "=+-@"
+_SIGNED_NUMBER = re.compile(r"[-+][0-9][0-9.,]*+(?![-+*/^&(!|])")
 
 
 class Rows(FileFormat):
@@ -105,7 +106,7 @@ class Csv(Tsv):
 def _as_cell(quoted_delimiter: str | None, source: str, parts: list[Part]) -> str:
     """Return some parts as a cell, in quotes if the table has them and it needs them. It never becomes a formula."""
     text = as_plain_text(parts)
-    if source[:1] not in _OF_A_FORMULA:
+    if source[:1] not in _OF_A_FORMULA and not _SIGNED_NUMBER.match(text):
         text = text.lstrip(_OF_A_FORMULA)
     if quoted_delimiter and re.search(f'["\r\n{re.escape(quoted_delimiter)}]', text):
         return '"{}"'.format(text.replace('"', '""'))

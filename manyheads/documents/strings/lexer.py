@@ -16,12 +16,14 @@ _AT_START = r"(?<![\w/\\.~@$-])"
 _IN_PATH = r"[A-Za-z0-9_.*+~@=-]"
 _PATH_END = r"(?<![.])"
 _IN_ADDRESS = rf"""[^\s<>"{{}}%\\`{SLOT_START}\u3000-\u303f\uff00-\uffef]"""
+_WITH_SPACES = r"[\w()-]{1,40}+(?: [\w()-]{1,40}+){1,2}"
 _FILE_NAME = r"[A-Za-z0-9_*-]{2,80}(?:\.[a-z][a-z0-9]{1,7}){1,3}"
 
 # The program's own syntax, which a translation must have just as its source does.
 _SYNTAX = {
     "slot": rf"{SLOT_START}[0-9]+{SLOT_END}",
     "variable": (
+        r"\$t\([^()\ufdd0]{1,200}\)|"  # i18next's nested key
         rf"\$\({_NAME}\)|\$(?![A-Z]{{1,3}}[0-9]){_NAME}\$?"
         r"|(?<!\w)\$[1-9](?![\w,.]?[0-9]|\w| [a-z]{0,2}[mbr]illion)"
         r"|(?<!\S):[a-z][a-z_]{2,40}\b"
@@ -37,7 +39,9 @@ _SYNTAX = {
     "tag": TAG,
     "bracketed": r"<[^\s<>=0-9%{$\ufdd0](?:[^<>\n%{\ufdd0]{0,80}[^\s<>%{\ufdd0])?>",
 }
+_COUNTS = r"(?:\{[0-9, ]{1,20}\}|[\[\]] ?(?:-?Inf|-?[0-9]{1,9}|\*) ?, ?(?:\+?Inf|-?[0-9]{1,9}|\*) ?[\[\]])"
 _MARKDOWN = {
+    "bar": rf"\|++(?: ?{_COUNTS})?|\A{_COUNTS}(?=[^|]*+\|)",  # between the plural forms of Symfony, Laravel and Vue
     "link_start": r"!?\[",
     "link_end": r"\]\((?:[^()\n]|\([^()\n]{0,200}\)){0,2000}+\)",
     "bracket_end": r"\]",
@@ -49,18 +53,20 @@ _MARKDOWN = {
 # Words that are not language. They are copied, and a translation may have more of them.
 LITERALS = {
     "address": (
-        rf"(?:\b[a-z][a-z0-9+]{{1,12}}://|\bwww\.|\bmailto:)(?:{_IN_ADDRESS}|PERCENT)*(?<![.,;:!?)\]'*_»”])"
+        rf"(?:\b[a-z][a-z0-9+]{{1,12}}://|\bwww\.|\bmailto:)(?:(?!\]\(){_IN_ADDRESS}|PERCENT)*(?<![.,;:!?)\]'*_»”])"
         r"|(?<![\w.+-])[A-Za-z0-9_.+-]{0,64}@[A-Za-z][A-Za-z0-9_-]{0,64}(?:\.[A-Za-z0-9-]{1,64}){0,8}"
     ),
     "path": (
         rf"{_AT_START}(?:~|\.{{1,2}})?(?:/{_IN_PATH}{{1,255}}{_PATH_END})+/?"
-        rf"|{_AT_START}(?:[A-Za-z]:|\\)(?:\\{_IN_PATH}{{0,255}}{_PATH_END})+"
+        rf"|{_AT_START}(?:[A-Za-z]:|\\)"
+        rf"(?:\\(?:{_WITH_SPACES}(?=\\)|{_WITH_SPACES}\.[a-z]{{2,4}}\b|{_IN_PATH}{{0,255}}{_PATH_END}))+"
         rf"|{_AT_START}(?:{_IN_PATH}{{1,255}}+/){{0,20}}{_FILE_NAME}(?![A-Za-z0-9])(?:\(\))?"
         rf"|{_AT_START}\*?\.[a-z][a-z0-9]{{1,20}}\b"
     ),
     "option": (
         r"""(?<![^\s\[(|'"\u2018\u201c/,])"""
         r"(?:--[a-z][A-Za-z0-9-]{0,80}(?:=[^\s%{\ufdd0]{0,80}[\w>])?|-[A-Za-z]\b)"
+        r"|(?<=\S )(?<!\b(?:und|oder|sowie|bzw\.|en|och|og|ja) )-[a-z]{2,30}\b"  # but not as in `Textein- und -ausgabe`
     ),
     "identifier": (
         r"(?<![A-Za-z0-9_])(?:_{0,2}[A-Za-z0-9]{1,80}+"
@@ -70,7 +76,7 @@ LITERALS = {
     "emoji": r"(?:(?=\p{Emoji_Presentation}|\p{Extended_Pictographic}\ufe0f|[0-9#*]\ufe0f\u20e3)\X)++",
     "space": r"\s{2,}+|[^\S \xa0\u202f\u2009]",
 }
-_NUMBER_SIGN = {"number_sign": "#"}
+_NUMBER_SIGN = {"number_sign": "'#'|#"}
 
 
 class Token(NamedTuple):

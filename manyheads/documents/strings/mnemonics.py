@@ -11,6 +11,9 @@ _MARKED = regex.compile(
     r"|(?<=\b\p{L}\p{Ll}*)&(?=\p{Ll}+(?![\w;=]))"  # within a word, but not as in R&D
     r"|(?<=\b\p{Lu}\p{Ll}*)[~_](?=\p{Ll}+(?![\w.]\w))"  # the same, but not as in file_name
 )
+_NO_MARK = regex.compile(  # as in `drag&drop` and `~two minutes`
+    r"(?<=\w)&(?:drop|paste|play|replace|roll)\b|~(?:a|half|one|two|three|four|five|six|seven|eight|nine|ten)\b"
+)
 _LONGEST_LABEL = 80
 
 
@@ -33,6 +36,6 @@ class Mnemonic(NamedTuple):
 def without_mnemonic(label: str) -> tuple[str, Mnemonic | None]:
     """Return a string without its mnemonic's mark, and that mnemonic. A label has only one."""
     match = _MARKED.search(label) if len(label) <= _LONGEST_LABEL else None
-    if not match or label.count(match[0]) > 1:
+    if not match or label.count(match[0]) > 1 or _NO_MARK.match(label, match.start()):
         return label, None
     return label[: match.start()] + label[match.end() :], Mnemonic(match[0], label[match.end()])

@@ -34,6 +34,7 @@ _TEMPLATE_STATEMENT = re.compile(r"\{%|\{\{-?\s*(?:[#/^]|else\b|end\b|if\b|range
 _UNNUMBERED_FIELD = re.compile(r"\{(?:[:!][^{}]*)?\}")
 _SENTENCE_ENDS = (*".!?:;\u2026\u3002\uff01\uff1f", "")
 _KINDS = {
+    "bar": Kind.BREAK,
     "comment": Kind.POINT,
     "control": Kind.BREAK,
     "emoji": Kind.POINT,

@@ -16,7 +16,7 @@ from manyheads.documents.tags import TAG, name_of
 _NOT_COUNTED = {*LITERALS, "emphasis", "link_start", "bracket_end", "code_span", "bracketed", "entity"}
 _NOT_COUNTED |= {"percent", "conversion", "apostrophes"}
 _TAG = re.compile(TAG)  # wherever it lies, since a browser knows nothing of the other tokens
-_OF_SYNTAX = re.compile(r"[{}<>%$#\\`]")
+_OF_SYNTAX = re.compile(r"[{}<>%$#|\\`]")
 _PUNCTUATION = re.compile(r"[!-+/:-@\[-`{-~]")
 
 

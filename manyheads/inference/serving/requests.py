@@ -5,6 +5,7 @@ import json
 import secrets
 from dataclasses import dataclass
 from typing import Any
+from urllib.parse import parse_qsl
 
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
@@ -14,7 +15,6 @@ MOST_TEXTS = 256  # in one request
 _BYTES_A_CHARACTER = 12  # at most: four bytes in a form's escapes, or two of JSON's
 _OTHER_BYTES = 1 << 14
 _SECONDS_TO_SEND = 30
-_FORMS = ("application/x-www-form-urlencoded", "multipart/form-data")
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,10 @@ class Gate:
         """Return a request's fields. Refuse one that is too large, malformed, or without the key."""
         body = await self._body(request)
         fields: dict[str, Any] = dict(request.query_params)
-        if request.headers.get("content-type", "").lower().startswith(_FORMS) and not body.lstrip().startswith(b"{"):
+        kind = "" if body.lstrip().startswith(b"{") else request.headers.get("content-type", "").lower()
+        if kind.startswith("application/x-www-form-urlencoded"):
+            fields |= _form(body)
+        elif kind.startswith("multipart/form-data"):
 
             async def receive() -> Message:
                 return {"type": "http.request", "body": body}
@@ -78,6 +81,14 @@ class Gate:
         return f"Invalid request: it is over the limit of {self.most_characters:,} characters"
 
 
+def _form(body: bytes) -> dict[str, str]:
+    """Return the fields of a form. Starlette would read what `curl -d` leaves unescaped as Latin-1."""
+    try:
+        return dict(parse_qsl(body.decode(), keep_blank_values=True, errors="strict"))
+    except UnicodeError:
+        raise HTTPException(400, "Invalid request: the form is not UTF-8") from None
+
+
 def _json_object(body: bytes) -> dict[str, Any]:
     """Return the fields of a body of JSON."""
     try:
@@ -92,6 +103,6 @@ def _json_object(body: bytes) -> dict[str, Any]:
 def required(fields: dict[str, Any], name: str) -> str:
     """Return a field that must be a text."""
     value = fields.get(name)
-    if not (value and isinstance(value, str)):
+    if not (value and isinstance(value, str) and value.isprintable()):
         raise HTTPException(400, f"Invalid request: missing {name} parameter")
     return value

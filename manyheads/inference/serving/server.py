@@ -52,6 +52,7 @@ def serve(
             signal.signal(number, server.handle_exit)
         host, port, *_ = listener.getsockname()
         log.info("Listening on http://%s:%d", f"[{host}]" if ":" in host else host, port)
+        logging.getLogger("manyheads").setLevel(logging.ERROR)  # a model's warnings quote the text
         server.run([listener])
 
 
