@@ -16,11 +16,14 @@ from libretranslatepy import LibreTranslateAPI
 
 import manyheads
 from manyheads.data.corpora.text import read_lines
+from manyheads.ranks.machine import let_waiting_threads_sleep, reuse_freed_memory
 
 CLIENTS = 16
 
 
 def main(model: str, path: Path, count: int, rounds: int) -> None:
+    let_waiting_threads_sleep()  # these two are what the command `translate` does, and the server too
+    reuse_freed_memory()
     lines = list(islice(read_lines(path), count))
     command = [sys.executable, "-m", "manyheads"]
     written = subprocess.run([*command, "translate", model], input="\n".join(lines), capture_output=True, text=True)

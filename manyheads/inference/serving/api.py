@@ -42,7 +42,7 @@ class Api:
         self._directions = directions
         self._glossary = glossary
         self._gate = gate
-        self._batcher = Batcher(self._translate_batch)
+        self.batcher = Batcher(self._translate_batch)
         self._files: OrderedDict[str, str] = OrderedDict()
 
     def application(self) -> Starlette:
@@ -140,7 +140,7 @@ class Api:
             source = detected(" ".join(texts), self._directions.sources).language
         kind = _Kind(format, self._directions.settings(source, required(fields, "target")))
         try:
-            return await asyncio.wrap_future(self._batcher.submit(kind, texts))
+            return await asyncio.wrap_future(self.batcher.submit(kind, texts))
         except Overloaded:
             raise HTTPException(429, f"Too many requests: {MOST_WAITING} are waiting", {"Retry-After": "1"}) from None
 

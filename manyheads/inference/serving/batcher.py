@@ -1,4 +1,4 @@
-"""One thread that translates, and takes all the requests that are waiting as one batch."""
+"""The queue of requests, from which all that are waiting are translated as one batch."""
 
 import threading
 from collections import deque
@@ -32,7 +32,7 @@ class Batcher(Generic[Kind]):
         self._translate: Callable = translate
         self._waiting: deque[_Job] = deque()
         self._changed = threading.Condition()
-        threading.Thread(target=self._work, name="translating", daemon=True).start()
+        self._is_closed = False
 
     def submit(self, kind: Kind, texts: list[str]) -> Future[list[str]]:
         """Queue some texts, and return the future of their translations. To cancel it takes them out of the queue."""
@@ -44,10 +44,16 @@ class Batcher(Generic[Kind]):
             self._changed.notify()
         return job.result
 
-    def _work(self) -> None:
-        """Answer batch after batch, for as long as the process lives."""
+    def close(self) -> None:
+        """Let `work` return."""
+        with self._changed:
+            self._is_closed = True
+            self._changed.notify()
+
+    def work(self) -> None:
+        """Answer batch after batch, until another thread calls `close`."""
         expected = 1
-        while True:
+        while not self._is_closed:
             jobs = self._next_batch(expected)
             results = self._results(jobs)
             with self._changed:
@@ -65,7 +71,9 @@ class Batcher(Generic[Kind]):
         they would split into two crowds that take turns, with batches of half the size.
         """
         with self._changed:
-            self._changed.wait_for(lambda: self._waiting)
+            self._changed.wait_for(lambda: self._waiting or self._is_closed)
+            if self._is_closed:
+                return []
             self._changed.wait_for(lambda: len(self._waiting) >= expected, _GATHERING_SECONDS)
             kind = self._waiting[0].kind
             jobs: list[_Job] = []

@@ -4,6 +4,7 @@ import logging
 import signal
 import socket
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -48,12 +49,18 @@ def serve(
         server = uvicorn.Server(
             uvicorn.Config(api.application(), log_level="warning", access_log=False, lifespan="off")
         )
-        for number in (signal.SIGTERM, signal.SIGINT):  # uvicorn raises it again once it has stopped
+        for number in (signal.SIGTERM, signal.SIGINT):  # uvicorn sets no handlers off the main thread
             signal.signal(number, server.handle_exit)
         host, port, *_ = listener.getsockname()
         log.info("Listening on http://%s:%d", f"[{host}]" if ":" in host else host, port)
         logging.getLogger("manyheads").setLevel(logging.ERROR)  # a model's warnings quote the text
-        server.run([listener])
+        # The model stays on the thread that loaded it. Another would get a second pool of OpenMP threads, and with
+        # more threads than cores OpenMP sleeps between operations.
+        with ThreadPoolExecutor(1, "http") as thread:
+            answering = thread.submit(server.run, [listener])
+            answering.add_done_callback(lambda _: api.batcher.close())
+            api.batcher.work()
+            answering.result()
 
 
 def _listening(host: str, port: int) -> socket.socket:
