@@ -3,7 +3,7 @@
 import errno
 import signal
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from manyheads.wording import safe_to_show
@@ -32,7 +32,23 @@ class Damaged(UserError):
     """The error for a stored file that is missing, or is not what was written."""
 
 
-class RankCrashed(Failure):
+class Diverged(Failure):
+    """The failure of a run whose weights are of no use. To start it again would give the same."""
+
+
+class NodeFault(Failure):
+    """A failure for which the nodes of some `ranks` may be to blame, or surely are if that `is_certain`."""
+
+    def __init__(
+        self, message: str, ranks: Sequence[int] = (), is_certain: bool = False, is_a_hang: bool = False
+    ) -> None:
+        super().__init__(message)
+        self.ranks = list(ranks)
+        self.is_certain = is_certain
+        self.is_a_hang = is_a_hang
+
+
+class RankCrashed(NodeFault):
     """An error that was not foreseen. When one rank fails, its peers soon fail like this too."""
 
 

@@ -2,10 +2,13 @@
 
 import logging
 import os
+import socket
+import time
 from contextlib import suppress
 from pathlib import Path
 from typing import Self
 
+import psutil
 from filelock import SoftFileLease, Timeout
 
 from manyheads.errors import Failure, UserError
@@ -75,3 +78,19 @@ class Lease:
     def _loss(self) -> Failure:
         """Return the error that says that the lease is lost."""
         return Failure(f"this process lost its lease on {self._path.parent}, so it stops without writing there")
+
+
+def is_held(path: Path) -> bool:
+    """Return whether the lease at `path` has a live holder, as far as can be told without waiting."""
+    with suppress(OSError), path.open("rb") as file:  # opening makes NFS refresh what it knows of the file
+        owner = SoftFileLease(path).owner
+        has_died_here = owner and owner.hostname == socket.gethostname() and not psutil.pid_exists(owner.pid)
+        return not has_died_here and time.time() - os.fstat(file.fileno()).st_mtime < EXPIRY_SECONDS
+    return False
+
+
+def break_lease(path: Path, node: str) -> None:
+    """Remove the lease at `path` if it is held from this node, whose ranks were ended. The next need not then wait."""
+    owner = SoftFileLease(path).owner
+    if owner and owner.hostname.partition(".")[0] == node.partition(".")[0]:
+        path.unlink(missing_ok=True)

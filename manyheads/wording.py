@@ -46,3 +46,9 @@ def some_lines(details: dict[int, str], total: int, first_line: int) -> str:
     if total == 1:
         return example
     return f"{len(details):,} of lines {first_line} to {first_line + total - 1}, such as {example}"
+
+
+def as_size(count: float) -> str:
+    """Return a count of bytes as text in a decimal unit, such as `1.5 GB`."""
+    power = min((len(str(int(count))) - 1) // 3, 5)
+    return f"{count / 1000**power:.3g} {['bytes', 'kB', 'MB', 'GB', 'TB', 'PB'][power]}"

@@ -4,6 +4,7 @@ import gc
 import hashlib
 import importlib
 import os
+import re
 import shutil
 import sys
 from pathlib import Path
@@ -29,8 +30,9 @@ from hypothesis import settings  # noqa: E402
 pytest.register_assert_rewrite("support.gpu", "support.harness", "support.layouts", "support.parity", "support.steps")
 
 from support.gpu import SHORT, on_the_cpu  # noqa: E402
-from support.harness import ROOT, manyheads  # noqa: E402
+from support.harness import ROOT, manyheads, wait_until  # noqa: E402
 from support.projects import write_project  # noqa: E402
+from support.slurm_cluster import SlurmCluster, why_unavailable  # noqa: E402
 from support.toy_tasks import write_task  # noqa: E402
 
 sys.path.append(str(ROOT))  # for `examples`
@@ -182,3 +184,28 @@ def cpu_run(made_once):
 
     folder = made_once("cpu_run", make)
     return folder / "small.yaml", folder / "run"
+
+
+@pytest.fixture(scope="session")
+def _cluster(tmp_path_factory):
+    if reason := why_unavailable():
+        (pytest.fail if os.environ.get("MANYHEADS_REQUIRE_SLURM") else pytest.skip)(reason)
+    cluster = SlurmCluster(tmp_path_factory.mktemp("cluster"))
+    yield cluster
+    cluster.close()
+
+
+@pytest.fixture
+def slurm(_cluster):
+    cluster = _cluster
+    yield cluster
+    cluster.run("scancel", "--user=root", "--signal=KILL")
+    wait_until(lambda: not cluster.queue())
+
+
+@pytest.fixture
+def submitted(tmp_path):
+    """The folder for a run on `slurm`."""
+    yield tmp_path / "run"
+    for log in tmp_path.rglob("*.out"):  # pytest shows these if the test has failed
+        print(f"==> {log}\n" + re.sub(r"(?m)^(step .*\n)+", r"\1", log.read_text())[-12000:])

@@ -8,7 +8,7 @@ from pydantic import BaseModel
 
 from manyheads.config.schema import Config
 from manyheads.config.train import Precision
-from manyheads.errors import Failure
+from manyheads.errors import Diverged
 from manyheads.files import Record
 
 PROGRESS_FILE = "progress.json"
@@ -121,7 +121,7 @@ class Progress(Record):
     @property
     def divergence(self) -> str | None:
         """The reason why a run that ends here has failed, or None if it has not."""
-        steps = self.step - self._steps_given_up()
+        steps = self.step - self.steps_given_up
         skipped = steps - self.adam_steps
         if 2 * skipped > steps:
             return f"{skipped:,} of its {steps:,} steps were skipped, as outliers or for gradients that were not finite"
@@ -135,8 +135,9 @@ class Progress(Record):
                 return f"the validation loss of step {last.step:,} is {last.loss}"
         return None
 
-    def _steps_given_up(self) -> int:
-        """Count the steps that rollbacks have undone. A later one may go back over an earlier one's."""
+    @property
+    def steps_given_up(self) -> int:
+        """The count of the steps that rollbacks have undone. A later one may go back over an earlier one's."""
         count = 0
         reached = 0
         for sound, resumed in sorted(self.rollbacks):
@@ -145,6 +146,6 @@ class Progress(Record):
         return count
 
     def check_has_not_diverged(self) -> None:
-        """Raise a `Failure` if a run that ends here has diverged."""
+        """Raise `Diverged` if a run that ends here has diverged."""
         if self.divergence:
-            raise Failure(f"training has diverged: {self.divergence}. {DIVERGENCE_ADVICE}")
+            raise Diverged(f"training has diverged: {self.divergence}. {DIVERGENCE_ADVICE}")

@@ -6,6 +6,7 @@ A change by hand becomes a phase. So the run's own config.yaml always describes 
 from collections import defaultdict
 from typing import Any
 
+from manyheads.checkpoint.epochs import with_steps_of_epochs
 from manyheads.checkpoint.fine_tuning import with_starting_model
 from manyheads.checkpoint.run_folder import WITHOUT_WATCHERS, RunFolder, fixed_changes
 from manyheads.config.corpora import FILE_KEYS
@@ -24,6 +25,7 @@ from manyheads.config.phases import PHASE_KEYS
 from manyheads.config.reading import validate
 from manyheads.config.run_record import is_record
 from manyheads.config.schema import Config
+from manyheads.errors import UserError
 
 
 def load_run_config(source: Source, overrides: Overrides = (), change: bool = False) -> Config:
@@ -33,13 +35,25 @@ def load_run_config(source: Source, overrides: Overrides = (), change: bool = Fa
     """
     reading = read_sources(source, overrides)
     chosen = _users_keys(reading)
-    config = _reconciled(reading, source, overrides, change)
+    config = with_steps_of_epochs(_with_one_length(_reconciled(reading, source, overrides, change), reading))
     sections = {}
     for name in ("parallel", "train"):
         section = getattr(config, name)
         keys = {key for key, _ in section if f"{name}.{key}" in chosen}
         sections[name] = section.model_construct(keys, **dict(section))
     return config.model_copy(update=sections)
+
+
+def _with_one_length(config: Config, reading: ConfigSources) -> Config:
+    """Return the config without its `train.epochs`, if `train.steps` is laid over that. Refuse both in one place."""
+    for path, keys in reading.keys_by_file.items() if config.train.epochs else ():  # the overrides come first
+        if {"train.steps", "train.epochs"} <= keys and not (path and is_record(path)):
+            raise UserError("train.steps and train.epochs each give the run's length: keep one")
+        if "train.epochs" in keys:
+            break
+        if "train.steps" in keys:
+            return config.model_copy(update={"train": config.train.model_copy(update={"epochs": None})})
+    return config
 
 
 def _users_keys(reading: ConfigSources) -> set[str]:

@@ -14,7 +14,7 @@ from manyheads.config.run_record import CONFIG_FILE, SECRETS_FILE, is_record, wr
 from manyheads.config.schema import Config
 from manyheads.config.walking import leaves, slot_at
 from manyheads.errors import UserError
-from manyheads.files import remove_folder
+from manyheads.files import remove_folder, sha256_of_json
 from manyheads.lease import Lease
 
 log = logging.getLogger(__name__)
@@ -133,7 +133,7 @@ class RunFolder:
     def refusal(self, changes: list[str]) -> UserError:
         """Return the error for a config that differs from this run's in these ways, with each way to go on."""
         keys = [change.partition(" ")[0] for change in changes]
-        advice = [f"To go on with it as it began, run `manyheads train {shlex.quote(str(self.config_file))}`"]
+        advice = [f"To go on with it as it is, run `manyheads train {shlex.quote(str(self.config_file))}`"]
         if all(slot_at(key).policy.on_resume == "phase" for key in keys):
             advice.append("To change it from its last checkpoint on, add --change")
         advice.append(
@@ -164,6 +164,12 @@ def fixed_changes(old: Config, new: Config) -> Iterator[str]:
     for key in now | before:
         if before.get(key) != now.get(key):
             yield f"{key} was {before.get(key)} and is now {now.get(key)}"
+
+
+def settings_fingerprint(config: Config, step: int) -> str:
+    """Return a hash of the settings that the steps up to this one are trained with."""
+    phases = [phase.model_dump(mode="json") for phase in config.phases if phase.after < step]
+    return sha256_of_json([_fixed_values(config), phases])
 
 
 def _fixed_values(config: Config) -> dict[str, Any]:

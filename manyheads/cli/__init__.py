@@ -17,7 +17,7 @@ from manyheads.ranks.machine import let_waiting_threads_sleep
 
 _COMMANDS = """
 run prepare train branch average evaluate translate serve generate predict rescore align score compare
-import_ extend trim prune export verify plan rehearse submit status cancel example
+import_ extend trim prune export verify plan rehearse submit status change cancel clean example
 """
 
 
@@ -43,6 +43,7 @@ class _Commands(click.Group):
 
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
 @click.version_option(__version__)
+@click.option("--local_rank", hidden=True, expose_value=False)  # DeepSpeed's launcher adds it
 def main() -> None:
     """Train the Transformer of "Attention Is All You Need", from raw text to BLEU.
 

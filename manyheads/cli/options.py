@@ -1,5 +1,6 @@
 """Arguments and options that several commands share."""
 
+import math
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -10,11 +11,22 @@ from manyheads.config import limits
 from manyheads.errors import UserError
 from manyheads.wording import safe_to_show
 
+
+class FiniteRange(click.FloatRange):
+    """A range of numbers that refuses `nan` and `inf`, which click's own takes."""
+
+    def convert(self, value: float, param: click.Parameter | None, ctx: click.Context | None) -> float:
+        number = super().convert(value, param, ctx)
+        if not math.isfinite(number):
+            self.fail(f"{value} is not a finite number.", param, ctx)
+        return number
+
+
 PATH = click.Path(path_type=Path)
 COUNT = click.IntRange(min=1)
 RANKS = click.IntRange(1, limits.MOST_RANKS)
 RANKS_OF_A_NODE = click.IntRange(1, limits.MOST_RANKS_A_NODE)
-AMOUNT = click.FloatRange(min=0, min_open=True)
+AMOUNT = FiniteRange(min=0, min_open=True)
 overrides_argument = click.argument("overrides", nargs=-1, metavar="[KEY=VALUE]...")
 
 

@@ -1,18 +1,18 @@
 """The `manyheads plan` command."""
 
 import json
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
 import click
 
 from manyheads.cli.imports import importing_quickly
-from manyheads.cli.options import AMOUNT, PATH, RANKS, RANKS_OF_A_NODE, overrides_argument, say
+from manyheads.cli.options import AMOUNT, PATH, RANKS, RANKS_OF_A_NODE, FiniteRange, say
 
 
 @click.command()
-@click.argument("name", metavar="CONFIG")
-@overrides_argument
+@click.argument("arguments", nargs=-1, required=True, metavar="CONFIG... [KEY=VALUE]...")
 @click.option("--gpus", type=RANKS, required=True, help="Plan for this many GPUs in all.")
 @click.option(
     "--gpu", metavar="KIND", help="Plan for this kind of GPU, such as v100-16gb, a100, l40s, h100, h200 or b200."
@@ -48,17 +48,32 @@ from manyheads.cli.options import AMOUNT, PATH, RANKS, RANKS_OF_A_NODE, override
     metavar="FILE",
     help="Estimate from the rates in this file, as `make gpu` measured them.  [default: assumed ones]",
 )
-@click.option("--json", "as_json", is_flag=True, help="Print the plan as JSON, with every layout that fits.")
-def plan(name: str, overrides: tuple[str, ...], gpus: int, rates: Path | None, as_json: bool, **flags: Any) -> None:
-    """Estimate which layouts fit on some GPUs, and which is fastest."""
+@click.option(
+    "--pairs", type=AMOUNT, metavar="N", help="Plan for a corpus of N pairs, such as 5e7, that is not there yet."
+)
+@click.option(
+    "--failures",
+    type=FiniteRange(0, 1e6),
+    metavar="N",
+    help="Estimate goodput at N failures a year for each GPU.  [default: 0.17, as Meta reports]",
+)
+@click.option("--json", "as_json", is_flag=True, help="Print each plan as a line of JSON, with every layout that fits.")
+def plan(arguments: tuple[str, ...], gpus: int, rates: Path | None, as_json: bool, **flags: Any) -> None:
+    """Estimate which layouts fit on some GPUs, and which is fastest. Several configs are set side by side."""
     with importing_quickly():
         from manyheads.checkpoint.run_config import load_run_config
         from manyheads.planner import plan as planner
         from manyheads.planner.workload import Hardware
 
     keys = ("gpu", "gpu_memory", "gpus_per_node", "link_bandwidth", "network_bandwidth")
-    hardware_flags = [flags[key] for key in keys]
-    config = load_run_config(name, overrides)
+    hardware_flags = [flags.pop(key) for key in keys]
+    first, *others = arguments
+    names = [first, *takewhile(lambda word: "=" not in word, others)]
+    configs = {name: load_run_config(name, arguments[len(names) :]) for name in names}
     hardware = Hardware.measured(rates, *hardware_flags) if rates else Hardware.of(*hardware_flags)
-    result = planner.plan(config, hardware, gpus)
-    say(json.dumps(result) if as_json else planner.describe(result))
+    given = {key: value for key, value in flags.items() if value is not None}
+    plans = {name: planner.plan(config, hardware, gpus, **given) for name, config in configs.items()}
+    if as_json:
+        say("\n".join(json.dumps({"config": name} | each) for name, each in plans.items()))
+    else:
+        say(planner.describe_several(plans) if len(plans) > 1 else planner.describe(plans[first]))

@@ -118,7 +118,8 @@ def _explain(schema: type[BaseModel], problem: Any) -> tuple[str, str]:
     # Besides keys and list indices, pydantic's location holds the names of a union's members.
     path = [str(part) for part in problem["loc"] if not str(part).startswith(("<", "[", "constrained-", "literal["))]
     key = ".".join(path)
-    given = shortened(repr(problem["input"]), 200)
+    field = schema.model_fields.get(path[0]) if path else None
+    given = "***" if field and not field.repr else shortened(repr(problem["input"]), 200)  # it may hold a secret
     match problem["type"]:
         case "extra_forbidden":
             return key, f"unknown key {key}{_suggestion(schema, path)}"

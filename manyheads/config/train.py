@@ -19,6 +19,7 @@ from manyheads.config.section import (
 )
 
 Precision = Literal["fp32", "bf16", "fp16"]
+SNAPSHOT_SHARE = 0.01  # of the time, which `snapshot_every: auto` spends
 
 
 class TrackerConfig(Section, extra="allow"):
@@ -67,6 +68,9 @@ class TrainConfig(Section):
     """The steps of a run, and what is logged, validated and saved."""
 
     steps: Count = setting(100_000, "The number of updates.", on_resume="free")
+    epochs: Annotated[float, Field(gt=0, le=limits.MOST_EPOCHS)] | None = setting(
+        None, "The run's length in passes over the data, from which `steps` is worked out.", on_resume="free"
+    )
     batch_tokens: TokenCount = setting(
         25_000, "The most source tokens, and target tokens, in an update, over all ranks.", on_resume="phase"
     )
@@ -140,6 +144,17 @@ class TrainConfig(Section):
     )
     checkpoint_minutes: PositiveFloat | None = setting(
         None, "Also save when this long has passed since the last scheduled save.", on_resume="free"
+    )
+    snapshot_every: CountOrZero | Literal["auto"] = setting(
+        "auto",
+        "In a submitted job, the steps between snapshots on the nodes. `auto` spends 1% of the time, and 0 is never.",
+        on_resume="free",
+    )
+    check_hardware: bool | Literal["auto"] = setting(
+        "auto",
+        "Check the weights for flipped bits at each step, and compute an outlier again. `auto` does, except on GPUs "
+        "for a model of under 300M parameters.",
+        on_resume="free",
     )
     checkpoint_copy_gib: NonNegativeFloat = setting(
         8, "The most that a rank copies to host memory, to save in the background.", on_resume="free"

@@ -55,6 +55,11 @@ class RunningSums:
     loss: Tensor | float = 0.0  # of the auxiliary losses, beside what the model returns
     gradient_scale: Tensor | float = 1.0  # what the engine multiplies the loss by
 
+    def clear(self) -> None:
+        """Forget the sums, for a micro-batch that is run again."""
+        self.means = {}
+        self.loss = 0.0
+
     def take_in(self, means: dict[str, Tensor], loss: Tensor) -> None:
         """Add the sums of a pass that was replayed from a graph."""
         for tag, mean in means.items():

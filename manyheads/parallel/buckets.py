@@ -30,6 +30,7 @@ class Bucket:
         self.data = data
         self._uses = uses
         self.is_static = False  # the gradients keep their memory, and are zeroed before each step, as a graph needs
+        self.own_squares: list[Tensor] | None = None  # if set, it gets the squared norm of what is to be reduced
         self._gradients: Tensor | None = None
         self._written: set[nn.Parameter] = set()
         self._has_padding = sum(parameter.numel() for parameter in parameters) < len(weights)
@@ -77,6 +78,8 @@ class Bucket:
         """
         for parameter in set(self.parameters) - self._written:
             self._total_of(parameter).zero_()
+        if self.own_squares is not None:
+            self.own_squares.append(self.gradients().dot(self.gradients()))
         self._wait = self.data.reduce_scatter_(self.gradients())
 
     def make_room(self) -> None:

@@ -1,5 +1,6 @@
 """A group of ranks, and the exchanges between them."""
 
+import pickle
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Self, TypeVar, cast
@@ -13,6 +14,8 @@ from manyheads.backends.generic import Backend
 from manyheads.errors import Failure
 
 Value = TypeVar("Value")
+
+_MOST_VALUES_A_MESSAGE = 1 << 26
 
 
 @dataclass(frozen=True)
@@ -97,6 +100,25 @@ class Group:
         """Fill `tensor` with what the rank before this one sends on."""
         cast(Exchange, self.exchange).receive_(tensor, self.members[self.rank - 1])
         return tensor
+
+    def shift(self, sent: Tensor, received: Tensor, distance: int) -> None:
+        """Send a flat tensor to the member this far ahead, round the group, and fill one from that as far behind."""
+        exchange = cast(Exchange, self.exchange)
+        ahead = self.members[(self.rank + distance) % self.size]
+        behind = self.members[self.rank - distance]
+        waits = [exchange.begin_receive_(part, behind) for part in received.split(_MOST_VALUES_A_MESSAGE) if len(part)]
+        waits += [exchange.begin_send(part, ahead) for part in sent.split(_MOST_VALUES_A_MESSAGE) if len(part)]
+        for wait in waits:
+            wait()
+
+    def shifted(self, value: Value, distance: int) -> Value:
+        """Do what `shift` does for a Python value, and return the one that arrives. The group must be on the host."""
+        sent = torch.frombuffer(bytearray(pickle.dumps(value)), dtype=torch.uint8)
+        size = torch.zeros(1, dtype=torch.int64)
+        self.shift(torch.tensor([len(sent)]), size, distance)
+        received = torch.empty(int(size), dtype=torch.uint8)
+        self.shift(sent, received, distance)
+        return pickle.loads(received.numpy().tobytes())  # from the job's own ranks, as in torch's `gather_object`
 
     def gather(self, value: Value) -> list[Value]:
         """Return every member's Python value, in order, on every member."""

@@ -1,7 +1,9 @@
 """What a run will take and give on any layout: the disk, the passes over its corpus, and the formats to export to."""
 
 import logging
+import math
 import shutil
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -9,9 +11,11 @@ from manyheads.checkpoint.retention import RESUMABLE
 from manyheads.config.corpora import Download
 from manyheads.config.schema import Config
 from manyheads.data.corpora.inputs import COMPRESSORS, Input, find_inputs
+from manyheads.errors import UserError
 from manyheads.files import cache_folder
 from manyheads.interop.formats import FORMATS, obstacle
 from manyheads.planner.workload import Workload
+from manyheads.wording import as_size
 
 log = logging.getLogger(__name__)
 
@@ -19,8 +23,32 @@ _BYTES_A_TOKEN = 4.5  # of news text
 _COMPRESSION = 3  # the factor by which a compressed file of news text is smaller
 
 
-def forecast(config: Config) -> dict[str, Any]:
-    """Estimate a run's disk space and passes over its corpus, and find what stops each export, as values for JSON."""
+def corpus_tokens_of(workload: Workload, pairs: float | None = None) -> float | None:
+    """Return the tokens of an epoch on one side: by a given count of pairs, the prepared data, or the files' sizes."""
+    if pairs:
+        return pairs * max(workload.lengths)
+    if workload.manifest:
+        return sum(workload.manifest.per_epoch) * workload.manifest.mean_length
+    return _rough_tokens(workload.config)
+
+
+def with_estimated_steps(config: Config, pairs: float | None = None) -> Config:
+    """Return the config with an estimate of the steps that its `train.epochs` take, unless its data has shown them."""
+    workload = Workload.of(config, None)
+    if not config.train.epochs or (workload.manifest and not pairs):
+        return config
+    tokens = corpus_tokens_of(workload, pairs)
+    if not tokens:
+        raise UserError("train.epochs needs the size of the corpus, whose files are not there: give it as --pairs")
+    steps = math.ceil(config.train.epochs * tokens / config.train.batch_tokens)
+    return config.model_copy(update={"train": config.train.model_copy(update={"steps": steps})})
+
+
+def forecast(config: Config, pairs: float | None = None) -> dict[str, Any]:
+    """Estimate a run's disk space and passes over its corpus, and find what stops each export, as values for JSON.
+
+    `pairs` is the size of a corpus that is not there yet.
+    """
     workload = Workload.of(config, None)
     train = config.train
     weight_bytes = 4 * workload.model.parameter_count()
@@ -28,17 +56,15 @@ def forecast(config: Config) -> dict[str, Any]:
     checkpoint_bytes = trained_bytes + round(workload.optimizer_bytes * workload.model.parameter_count())
     resumable, weights_only = _most_checkpoints(config)
     frozen_and_averaged_bytes = 2 * weight_bytes - trained_bytes
-    if workload.manifest:
-        corpus_tokens: float | None = sum(workload.manifest.per_epoch) * workload.manifest.mean_length
-    else:
-        corpus_tokens = _rough_tokens(config)
+    corpus_tokens = corpus_tokens_of(workload, pairs)
     tokens = train.steps * train.batch_tokens
     return {
         "checkpoint_bytes": checkpoint_bytes,
         "disk_bytes": resumable * checkpoint_bytes + weights_only * trained_bytes + frozen_and_averaged_bytes,
         "tokens": tokens,
         "passes": tokens / corpus_tokens if corpus_tokens else None,
-        "is_prepared": workload.manifest is not None,
+        "is_prepared": workload.manifest is not None and not pairs,
+        "pairs": pairs,
         "exports": {name: obstacle(name, config.task, config.data.vocab_type, workload.spec) for name in FORMATS},
     }
 
@@ -65,9 +91,11 @@ def describe_forecast(figures: dict[str, Any]) -> str:
     if figures["passes"]:
         passes = f"{figures['passes']:,.1f} passes over the corpus"
         if not figures["is_prepared"]:
-            passes = f"roughly {passes}, by the size of its files"
+            basis = "the given count of pairs" if figures["pairs"] else "the size of its files"
+            passes = f"roughly {passes}, by {basis}"
     lines = [
-        f"A checkpoint takes {_size(figures['checkpoint_bytes'])}, and the run at most {_size(figures['disk_bytes'])}.",
+        f"A checkpoint takes {as_size(figures['checkpoint_bytes'])}, "
+        f"and the run at most {as_size(figures['disk_bytes'])}.",
         f"It trains on up to {figures['tokens']:,} tokens a side: {passes}.",
     ]
     formats = [name for name, reason in figures["exports"].items() if not reason]
@@ -79,6 +107,8 @@ def describe_forecast(figures: dict[str, Any]) -> str:
 
 def announce_forecast(config: Config, runs: int = 1) -> None:
     """Log a run's forecast, and warn if the disk may have no room for the checkpoints of this many such runs."""
+    with suppress(UserError):  # a corpus that another model is yet to translate has no size
+        config = with_estimated_steps(config)
     figures = forecast(config)
     log.info("%s", describe_forecast(figures))
     place = next(folder for folder in (config.run_dir, *config.run_dir.parents) if folder.exists())
@@ -86,7 +116,7 @@ def announce_forecast(config: Config, runs: int = 1) -> None:
     needed = runs * (figures["disk_bytes"] - used)
     free = shutil.disk_usage(place).free
     if needed > free:
-        log.warning("Checkpoints may take %s more, and %s has %s free", _size(needed), place, _size(free))
+        log.warning("Checkpoints may take %s more, and %s has %s free", as_size(needed), place, as_size(free))
 
 
 def _rough_tokens(config: Config) -> float | None:
@@ -112,9 +142,3 @@ def _rough_tokens(config: Config) -> float | None:
 
 def _is_compressed(path: Path) -> bool:
     return path.suffix.lower() in (*COMPRESSORS, ".zip", ".tgz", ".parquet")
-
-
-def _size(count: float) -> str:
-    """Return a count of bytes as text in a decimal unit, such as `1.5 GB`."""
-    power = min((len(str(int(count))) - 1) // 3, 5)
-    return f"{count / 1000**power:.3g} {['bytes', 'kB', 'MB', 'GB', 'TB', 'PB'][power]}"

@@ -9,7 +9,8 @@ from manyheads.config.schema import Config
 from manyheads.errors import UserError
 from manyheads.planner.advice import conflict, nothing_fits, waste
 from manyheads.planner.counts import fewest_gpus, nearly_as_fast
-from manyheads.planner.forecast import describe_forecast, forecast
+from manyheads.planner.forecast import describe_forecast, forecast, with_estimated_steps
+from manyheads.planner.goodput import FAILURES_A_GPU_YEAR, describe_goodput, goodput
 from manyheads.planner.ranking import Estimate, fitting_layouts
 from manyheads.planner.workload import Hardware, Workload
 from manyheads.ranks.layout import check_sizes
@@ -18,9 +19,15 @@ from manyheads.wording import plural
 _SHOWN = 10
 
 
-def plan(config: Config, hardware: Hardware, gpus: int) -> dict[str, Any]:
-    """Return the plan for this many GPUs, as `--json` prints it: the layouts that fit, warnings and a forecast."""
+def plan(
+    config: Config, hardware: Hardware, gpus: int, pairs: float | None = None, failures: float = FAILURES_A_GPU_YEAR
+) -> dict[str, Any]:
+    """Return the plan for this many GPUs, as `--json` prints it: the layouts that fit, warnings and a forecast.
+
+    `pairs` is the size of a corpus that is not there yet. `failures` are those of one GPU in a year.
+    """
     check_model_parts(config)
+    config = with_estimated_steps(config, pairs)
     workload = Workload.of(config, hardware.gpu)
     if "micro_batch_tokens" in workload.kept:
         check_sizes(config, workload.manifest)
@@ -48,7 +55,9 @@ def plan(config: Config, hardware: Hardware, gpus: int) -> dict[str, Any]:
         "warning": warning,
         "nearly_as_fast": _layout_entry(workload, fewer) if fewer else None,
         "fewest_gpus": fewest,
-        "forecast": forecast(config),
+        "forecast": forecast(config, pairs),
+        "steps": config.train.steps,
+        "goodput": goodput(workload, gpus, estimates[0].speed.step_seconds, failures) if estimates else None,
     }
 
 
@@ -84,10 +93,33 @@ def describe(plan: dict[str, Any]) -> str:
     shown = plan["layouts"][:_SHOWN]
     lines += [_table(shown), ""]
     lines += [f"{number:>2}  {' '.join(layout['overrides'])}" for number, layout in enumerate(shown, 1)]
-    lines += ["", describe_forecast(plan["forecast"])]
+    lines += ["", describe_forecast(plan["forecast"]), "", describe_goodput(plan["goodput"])]
     if plan["warning"]:  # last, where it stays on the screen
         lines += ["", plan["warning"]]
     return "\n".join(lines)
+
+
+def describe_several(plans: dict[str, dict[str, Any]]) -> str:
+    """Return a table that sets the fastest layouts of several configs side by side, and their warnings."""
+    titles = "config parameters tensor pipeline data zero GiB s/step steps passes goodput days GPU-hours"
+    rows = []
+    for name, plan in plans.items():
+        row = [name, f"{plan['parameters']:,}"]
+        for best in plan["layouts"][:1]:
+            hours = best["gpu_hours"] / plan["goodput"]["share"]
+            passes = plan["forecast"]["passes"]
+            row += [str(best[key]) for key in ("tensor", "pipeline", "data", "zero")]
+            row += [f"{best['memory_gib']['total']:.1f}", f"{best['step_seconds']:.3f}", f"{plan['steps']:,}"]
+            row += [f"{passes:,.1f}" if passes else "", f"{plan['goodput']['share']:.1%}"]
+            row += [f"{hours / plan['gpus'] / 24:,.1f}", f"{hours:,.0f}"]
+        rows.append(row + [""] * (len(titles.split()) - len(row)))
+    return "\n".join(
+        [
+            "All below are estimates, not measurements. The days and GPU-hours allow for failures and saving.",
+            tabulate(rows, titles.split(), "plain", disable_numparse=True, stralign="right"),
+            *(f"\n{name}: {plan['warning']}" for name, plan in plans.items() if plan["warning"]),
+        ]
+    )
 
 
 def _describe_rates(rates: dict[str, dict[str, float]]) -> str:

@@ -23,7 +23,7 @@ from manyheads.optim.update_rule import UpdateRule, trained_share
 from manyheads.planner.rates import Rates, read_rates
 from manyheads.ranks.layout import Layout, expected_vocab_size
 
-_NEWS_SENTENCE = 28  # tokens, assumed until the data is prepared
+NEWS_SENTENCE = 28  # tokens, assumed until the data is prepared
 _LABELS = 100  # likewise
 _RESERVED_GIB = 2  # for CUDA's context and NCCL's buffers
 _USABLE = 0.92  # of the rest, after the allocator's fragments
@@ -101,8 +101,11 @@ class Workload:
     kept: dict[str, Any]  # the values that the user set, by their fields in `Candidate`
 
     @classmethod
-    def of(cls, config: Config, gpu: Gpu | None) -> Self:
-        """Return a config's workload on this GPU, or on a CPU if it is None. Refuse a precision that the GPU lacks."""
+    def of(cls, config: Config, gpu: Gpu | None, keeps_settings: bool = True) -> Self:
+        """Return a config's workload on this GPU, or on a CPU if it is None. Refuse a precision that the GPU lacks.
+
+        Unless it `keeps_settings`, a search may change even the keys of the layout that the config sets.
+        """
         manifest = Manifest.of(config.data_dir) if (config.data_dir / MANIFEST_FILE).exists() else None
         if manifest:
             label_count = len(manifest.labels)
@@ -126,7 +129,7 @@ class Workload:
             number_bytes=4 if is_fp32 else 2,
             has_flash=has_flash,
             on_gpu=gpu is not None,
-            kept=_kept_values(config),
+            kept=_kept_values(config) if keeps_settings else {},
         )
 
     @property
@@ -211,7 +214,7 @@ class Workload:
             return manifest.source_tokens / manifest.examples, manifest.target_tokens / manifest.examples
         if not self.config.model.encoder_layers:
             return 0, self.config.data.max_length
-        return _NEWS_SENTENCE, _NEWS_SENTENCE
+        return NEWS_SENTENCE, NEWS_SENTENCE
 
     @cached_property
     def step_flops(self) -> float:

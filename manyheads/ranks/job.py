@@ -8,8 +8,9 @@ from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
-from manyheads.errors import TIMEOUT_SECONDS, Failure, Stopped, UserError, explained
+from manyheads.errors import TIMEOUT_SECONDS, Diverged, Failure, Stopped, UserError, explained
 from manyheads.training.stopping import leave_marker
+from manyheads.training.supervision import leave_fault
 from manyheads.workers import Workers
 
 if TYPE_CHECKING:  # these import torch, which a command may never need
@@ -23,7 +24,9 @@ Result = TypeVar("Result")
 
 
 def current_job() -> "LocalJob":
-    """Return a `TorchrunJob` if the environment shows that torchrun started this process, and else a `LocalJob`."""
+    """Return a `TorchrunJob` if the environment shows that a launcher started this process, and else a `LocalJob`."""
+    if "LOCAL_SIZE" in os.environ and "CROSS_RANK" in os.environ:  # as DeepSpeed's launcher names it
+        os.environ.setdefault("LOCAL_WORLD_SIZE", os.environ["LOCAL_SIZE"])
     if all(name in os.environ for name in ("RANK", "LOCAL_WORLD_SIZE", "MASTER_ADDR")):
         return TorchrunJob()
     return LocalJob()
@@ -114,8 +117,11 @@ class TorchrunJob(LocalJob):
     def fail(self, failure: Failure) -> NoReturn:
         if isinstance(failure, Stopped | UserError):
             leave_marker("stopped" if isinstance(failure, Stopped) else "refused")
+        elif isinstance(failure, Diverged):
+            leave_marker("diverged")
         if self._is_first_to_report(failure):
             _report(failure)
+            leave_fault(failure, self.rank)
         os._exit(failure.exit_code)  # an orderly exit would wait for ranks that may be gone
 
     def _is_first_to_report(self, failure: Failure) -> bool:

@@ -3,6 +3,7 @@
 import math
 import tempfile
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -212,21 +213,38 @@ def _nearest(config: Config, manifest: Manifest | None, wanted: Layout, ranks: i
     ]
     usable = max(layout.ranks for layout in largest)
     workable = [layout for layout in largest if layout.ranks == usable]
-    workable.sort(key=lambda layout: sum(abs(math.log(a / b)) for a, b in zip(layout, wanted, strict=True)))
-    return [
-        "parallel.tensor={} parallel.pipeline={} parallel.data={}".format(*layout)
-        + f" parallel.zero={1 if layout.pipeline > 1 else config.parallel.zero}"
-        + _without_unfit_refinements(config, layout)
-        for layout in workable[:3]
-    ]
+    workable.sort(key=partial(_distance, wanted))
+    return [" ".join(as_overrides(config, layout)) for layout in workable[:3]]
 
 
-def _without_unfit_refinements(config: Config, layout: Layout) -> str:
-    """Return overrides that turn the config's refinements off, or an empty string if they all suit this layout."""
+def workable_layouts(config: Config, manifest: Manifest | None, ranks: int) -> list[Layout]:
+    """Return the layouts of exactly this many ranks that suit the config, those most like its own first."""
+    parallel = config.parallel
+    own = Layout(parallel.tensor, parallel.pipeline, max(ranks // (parallel.tensor * parallel.pipeline), 1))
+    workable = [layout for layout in layouts_of(ranks) if not any(layout_problems(config, manifest, layout, zero=1))]
+    return sorted(workable, key=partial(_distance, own))
+
+
+def _distance(one: Layout, other: Layout) -> float:
+    return sum(abs(math.log(a / b)) for a, b in zip(one, other, strict=True))
+
+
+def as_overrides(config: Config, layout: Layout) -> list[str]:
+    """Return the `key=value` words that give the config this layout, without what does not suit it."""
+    words = [f"parallel.{key}={size}" for key, size in layout._asdict().items()]
+    words.append(f"parallel.zero={1 if layout.pipeline > 1 else config.parallel.zero}")
+    words += _without_unfit_refinements(config, layout)
+    if config.parallel.cuts and (layout.pipeline != config.parallel.pipeline or "parallel.virtual_stages=1" in words):
+        words.append("parallel.cuts=null")
+    return words
+
+
+def _without_unfit_refinements(config: Config, layout: Layout) -> list[str]:
+    """Return overrides that turn the config's refinements off, or none if they all suit this layout."""
     plain = {"expert": 1, "virtual_stages": 1, "shard_group": "null"}
     if not any(refinement_problems(config, layout)) and not (config.parallel.shard_group and layout.pipeline > 1):
-        return ""
-    return "".join(f" parallel.{key}={value}" for key, value in plain.items() if key in config.parallel.refinements)
+        return []
+    return [f"parallel.{key}={value}" for key, value in plain.items() if key in config.parallel.refinements]
 
 
 def expected_vocab_size(config: Config) -> int:

@@ -15,7 +15,7 @@ import torch.distributed as dist
 
 from manyheads.backends.choice import working_gpu_count
 from manyheads.backends.generic import GENERIC, Backend
-from manyheads.errors import Failure
+from manyheads.errors import NodeFault
 from manyheads.parallel.grid import Grid
 from manyheads.parallel.group import Group
 from manyheads.parallel.watchdog import beat
@@ -38,7 +38,8 @@ def check_devices() -> None:
         return
     needed = max(expected, int(os.environ["LOCAL_WORLD_SIZE"]))
     if working < needed:
-        raise Failure(f"node {socket.gethostname()} has {working} working GPUs, and the job needs {needed} on it")
+        message = f"node {socket.gethostname()} has {working} working GPUs, and the job needs {needed} on it"
+        raise NodeFault(message, [int(os.environ["RANK"])], is_certain=True)
 
 
 def choose_gloo_interface(store: dist.Store, rank: int, ranks: int) -> None:
@@ -81,12 +82,12 @@ def check_nodes(grid: Grid, run_dir: Path) -> None:
         named(slowest_first[0]),
     )
     least = float(os.environ.get("MANYHEADS_MIN_BANDWIDTH", 0))
-    slow = [named(rank) for rank in slowest_first if speeds[rank] < least]
+    slow = [rank for rank in slowest_first if speeds[rank] < least]
     if slow:
         others = f", and {len(slow) - _MOST_NAMED} more" if len(slow) > _MOST_NAMED else ""
-        raise Failure(
-            f"slower than the cluster file's min_bandwidth of {least:g} GB/s: {', '.join(slow[:_MOST_NAMED])}{others}"
-        )
+        names = ", ".join(map(named, slow[:_MOST_NAMED]))
+        message = f"slower than the cluster file's min_bandwidth of {least:g} GB/s: {names}{others}"
+        raise NodeFault(message, slow, is_certain=True)
 
 
 def _check_folder(grid: Grid, run_dir: Path, hosts: list[str], leaders: list[int]) -> None:
@@ -115,8 +116,8 @@ def _check_folder(grid: Grid, run_dir: Path, hosts: list[str], leaders: list[int
                     action()
             except OSError as error:
                 problem = f"node {hosts[rank]} cannot use {run_dir}: {error.strerror}"
-            if problems := [problem for problem in grid.world.gather(problem) if problem]:
-                raise Failure("; ".join(problems))
+            if problems := {other: found for other, found in enumerate(grid.world.gather(problem)) if found}:
+                raise NodeFault("; ".join(problems.values()), list(problems), is_certain=True)
     finally:
         with suppress(OSError):
             own_file.unlink()

@@ -1,6 +1,7 @@
 """Life inside one rank: joining the others, doing the work under a watchdog, and explaining a failure."""
 
 import os
+import re
 import resource
 import socket
 import traceback
@@ -22,10 +23,12 @@ from manyheads.parallel.watchdog import watching
 from manyheads.ranks.layout import Layout
 from manyheads.ranks.machine import core_count, reuse_freed_memory
 from manyheads.ranks.preflight import choose_gloo_interface
+from manyheads.training.supervision import is_supervised
 
 Result = TypeVar("Result")
 RankWork = Callable[[Grid], Result]
 
+_OF_A_LOST_PEER = "gloo|NCCL|Connection (closed|reset)"
 _NO_TIMEOUT = timedelta(days=7)  # the watchdog ends a hung job instead, and can say which rank hung
 
 
@@ -45,6 +48,7 @@ class Rank:
         ignore_renamed_collectives()
         most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]  # a gloo group has a socket for each member
         resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+        os.environ.setdefault("TORCH_FR_BUFFER_SIZE", "2000")  # collectives, in the record that a hang leaves
         number = int(os.environ["RANK"])
         count = int(os.environ["WORLD_SIZE"])
         local_count = int(os.environ["LOCAL_WORLD_SIZE"])
@@ -60,7 +64,7 @@ class Rank:
         # The watchdog has its own connection, since the main thread can block on the first.
         notes = dist.PrefixStore(call, store.clone())
         store = dist.PrefixStore(call, store)
-        with watching(notes, number, count, seconds, lambda message: on_hang(Failure(message))):
+        with watching(notes, number, count, seconds, on_hang):
             if count > local_count:  # beside NCCL too: saves use gloo
                 choose_gloo_interface(store, number, count)
             shared = dist.PrefixStore("default_pg", store)
@@ -71,9 +75,7 @@ class Rank:
 
     def work(self, work: RankWork[Result], layout: Layout, seconds: float) -> Result:
         """Form the layout's grid, run `work` on it under the watchdog, and return its result once all ranks finish."""
-        with watching(
-            self.store, self.number, self.everyone.size, seconds, lambda message: self.on_hang(Failure(message))
-        ):
+        with watching(self.store, self.number, self.everyone.size, seconds, self.on_hang):
             grid = Grid.form(self.backend, layout.tensor, layout.pipeline)
             result = work(grid)
             grid.world.gather(None)  # no rank leaves while another may still talk to it
@@ -92,8 +94,10 @@ def as_failure(error: BaseException) -> Failure:
     """Return any error as a `Failure` to report. An unexpected one becomes a `RankCrashed` that names this rank."""
     if isinstance(error, Failure):
         return error
-    if isinstance(error, OSError) and is_refused_write(error):
+    if isinstance(error, OSError) and is_refused_write(error) and not is_supervised():  # a job can leave that node
         return about_a_file(error)
     rank = f"rank {os.environ['RANK']} on {socket.gethostname()}"
     summary = f"{rank} failed: {type(error).__name__}: {error}"
-    return RankCrashed(summary if isinstance(error, OSError) else f"{summary}\n{traceback.format_exc().rstrip()}")
+    message = summary if isinstance(error, OSError) else f"{summary}\n{traceback.format_exc().rstrip()}"
+    is_an_echo = isinstance(error, dist.DistError) or re.search(_OF_A_LOST_PEER, str(error))
+    return RankCrashed(message, [] if is_an_echo else [int(os.environ["RANK"])])

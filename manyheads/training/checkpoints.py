@@ -2,42 +2,30 @@
 
 import logging
 import os
-import shutil
+import threading
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from pathlib import Path
 from typing import Any
 
 from manyheads.checkpoint.damage import refuse_to_start_over
 from manyheads.checkpoint.model_folder import ModelCard, ModelFolder, fingerprint_at
-from manyheads.checkpoint.progress import DIVERGENCE_ADVICE, PROGRESS_FILE, Progress
-from manyheads.checkpoint.retention import RESUMABLE, prune
+from manyheads.checkpoint.progress import DIVERGENCE_ADVICE, Progress
+from manyheads.checkpoint.retention import RESUMABLE
 from manyheads.checkpoint.run_folder import RunFolder
-from manyheads.checkpoint.tensors import (
-    OPTIMIZER,
-    WEIGHTS,
-    TensorIndex,
-    TensorReader,
-    TensorShard,
-    write_index,
-    write_tensor_shards,
-)
+from manyheads.checkpoint.tensors import OPTIMIZER, WEIGHTS, TensorIndex, TensorReader, TensorShard
 from manyheads.data.manifest import Manifest
-from manyheads.data.tokenizers.base import TOKENIZER_FILE
-from manyheads.errors import Damaged, Failure
-from manyheads.files import partial_folder, publish_folder, set_aside
+from manyheads.errors import Damaged, Diverged
+from manyheads.files import set_aside
 from manyheads.lease import Lease
 from manyheads.memory import free_memory
 from manyheads.parallel.group import Group
 from manyheads.parallel.watchdog import beat
+from manyheads.training.checkpoint_writer import KINDS, CheckpointWriter, Shards
 from manyheads.training.trainer import Trainer
 
 log = logging.getLogger(__name__)
-
-_KINDS = (WEIGHTS, OPTIMIZER)
-_Shards = dict[str, Iterable[TensorShard]]  # by kind
-_Written = dict[str, TensorIndex] | OSError
 
 
 class Checkpoints:
@@ -51,28 +39,55 @@ class Checkpoints:
         self._run = run
         self._lease = lease
         self._trainer = trainer
-        self._frozen = frozen or TensorIndex()
-        self._world = trainer.grid.on_the_host()
-        self._writer = ThreadPoolExecutor(1, "checkpoint", trainer.grid.backend.start_thread)
+        self.world = trainer.grid.on_the_host()
+        self._writer = CheckpointWriter(trainer.plan, lease, self.world, frozen or TensorIndex())
+        self._thread = ThreadPoolExecutor(1, "checkpoint", trainer.grid.backend.start_thread)
         self._saving: Future | None = None
         self.saved_at = time.monotonic()
-        self._tokenizer = (trainer.config.data_dir / TOKENIZER_FILE).read_bytes()  # a save needs no other folder
         self._added_characters = Manifest.of(trainer.plan.data_dir).added_characters
 
-    def save(self, progress: Progress, in_background: bool, then: Callable[[int, Path], object] | None = None) -> None:
+    def save(
+        self,
+        progress: Progress,
+        in_background: bool,
+        then: Callable[[int, Path], object] | None = None,
+        check: Callable[[], None] = lambda: None,
+    ) -> None:
         """Begin to save a checkpoint of this step. Every rank must call this.
 
         It returns once this rank's state is copied; or once that is written, if there is no room for a copy or
         `in_background` is false.
 
-        `then` is given the step and the folder, once that is whole.
+        `check` is called once the state has been read, and the checkpoint is dropped if it raises. `then` is given the
+        step and the folder, once that is whole.
         """
         self.finish()
         has_copy = in_background and self._has_room_for_a_copy()
-        self._saving = self._writer.submit(self._save, self._snapshot(progress), self._state(has_copy), then)
+        written = threading.Event()
+        is_sound: Future[bool] = Future()
+        saving = self.in_background(self._save, self.to_save(progress), self._state(has_copy), written, is_sound, then)
+        try:
+            if not has_copy:
+                written.wait()
+            check()
+        except BaseException:
+            is_sound.set_result(False)
+            raise
+        is_sound.set_result(True)
         if not has_copy:
-            wait([self._saving])
+            wait([saving])
         self.saved_at = time.monotonic()
+
+    def in_background(self, save: Callable[..., None], *arguments: Any) -> Future:
+        """Have the saving thread run some kind of save, once the one before is over."""
+        self.finish()
+        self._saving = self._thread.submit(save, *arguments)
+        return self._saving
+
+    @property
+    def is_busy(self) -> bool:
+        """Whether a save is under way."""
+        return bool(self._saving and not self._saving.done())
 
     @property
     def has_failed(self) -> bool:
@@ -86,13 +101,12 @@ class Checkpoints:
 
     def close(self) -> None:
         """Stop the saving thread. Whatever ended the training, a save that has begun is seen to its end."""
-        self._writer.shutdown()
+        self._thread.shutdown()
 
     def try_saving(self, progress: Progress) -> None:
         """Write a whole checkpoint and throw it away, so that a run which cannot save fails at once."""
-        folder = self._run.checkpoint(progress.step)
-        self._write(folder, progress, self._state(copy=False))
-        self._on_main(folder, shutil.rmtree, partial_folder(folder))
+        self._writer.write(progress, self.card(progress.step), self._state(copy=False))
+        self._writer.discard(progress.step)
 
     def restore(self, progress: Progress) -> None:
         """Load the weights and the optimizer's state of `progress.step`, or start afresh if that is 0."""
@@ -111,11 +125,11 @@ class Checkpoints:
         """
         self.finish()
         folder = self._run.checkpoint(progress.newest_sound)
-        world = self._world
+        world = self.world
         sound = Progress(data_fingerprint=progress.data_fingerprint)
         if progress.newest_sound:
             if problem := _problem(folder, world):
-                raise Failure(f"training has diverged at step {progress.step}, and cannot roll back: {problem}")
+                raise Diverged(f"training has diverged at step {progress.step}, and cannot roll back: {problem}")
             sound = Progress.of(folder)
             self.restore(sound)
         else:
@@ -128,17 +142,17 @@ class Checkpoints:
         )
 
     def _check_start(self, progress: Progress) -> None:
-        """Raise a `Failure` if `train.init_from` no longer has the weights that the run began from."""
+        """Raise `Diverged` if `train.init_from` no longer has the weights that the run began from."""
         start = self._trainer.config.train.init_from
-        if start and self._world.from_first(lambda: fingerprint_at(start)) != progress.start:
-            raise Failure(
+        if start and self.world.from_first(lambda: fingerprint_at(start)) != progress.start:
+            raise Diverged(
                 f"training has diverged at step {progress.step}, and cannot roll back to its first weights, since "
                 f"train.init_from={start} has changed or gone. {DIVERGENCE_ADVICE}"
             )
 
     def check_lease(self) -> None:
         """Raise on the main rank if it is known that another trainer has taken the folder over."""
-        if self._world.rank == 0:
+        if self.world.rank == 0:
             self._lease.check_quickly()
 
     def _has_room_for_a_copy(self) -> bool:
@@ -147,7 +161,7 @@ class Checkpoints:
         free = free_memory() / int(os.environ.get("LOCAL_WORLD_SIZE", 1))
         return size <= min(self._trainer.config.train.checkpoint_copy_gib * 2**30, free / 2)
 
-    def _snapshot(self, progress: Progress) -> Progress:
+    def to_save(self, progress: Progress) -> Progress:
         """Return a copy of the progress to save, with the trainer's present settings and fingerprints."""
         trainer = self._trainer
         settings = {
@@ -158,50 +172,27 @@ class Checkpoints:
         fingerprints = {"teacher": trainer.loss.fingerprint, "data_fingerprint": trainer.manifest.fingerprint}
         return progress.model_copy(update=settings | fingerprints, deep=True)
 
-    def _state(self, copy: bool) -> _Shards:
+    def _state(self, copy: bool) -> Shards:
         """Return this rank's shards by kind, all copied to the host at once if `copy` is set.
 
         Without a copy, shards leave the device one at a time, as they are written.
         """
-        if copy:
-            return {kind: list(self._shards(kind, copy=True)) for kind in _KINDS}
-        return {kind: self._shards(kind, copy=False) for kind in _KINDS}
+        by_kind = {(self.world.rank, kind): self._shards(kind, copy) for kind in KINDS}
+        return {key: list(shards) if copy else shards for key, shards in by_kind.items()}
 
-    def _save(self, progress: Progress, state: _Shards, then: Callable | None) -> None:
-        """Write and publish a checkpoint, and call `then`. This runs in the saving thread."""
-        folder = self._run.checkpoint(progress.step)
-        self._write(folder, progress, state)
-        self._on_main(folder, self._publish, folder)
+    def _save(
+        self, progress: Progress, state: Shards, written: threading.Event, is_sound: Future[bool], then: Callable | None
+    ) -> None:
+        """Write a checkpoint, publish it if it is found sound, and call `then`. This runs in the saving thread."""
+        try:
+            self._writer.write(progress, self.card(progress.step), state)
+        finally:
+            written.set()
+        if not is_sound.result():
+            return
+        folder = self._writer.publish(progress.step, self._trainer.config)
         if then:
             then(progress.step, folder)
-
-    def _write(self, folder: Path, progress: Progress, state: _Shards) -> None:
-        """Write a whole checkpoint into the partial folder beside `folder`. Every rank must call this."""
-        partial = partial_folder(folder)
-        self._on_main(folder, self._make_room, partial)
-        written: _Written
-        try:
-            written = {
-                kind: write_tensor_shards(partial, kind, self._world.rank, state.pop(kind), beat) for kind in _KINDS
-            }
-        except OSError as error:
-            written = OSError(f"rank {self._world.rank}: {error.strerror}")
-        written = self._world.merged(written, _together)
-        self._on_main(folder, self._write_records, partial, written, progress)
-
-    def _on_main(self, folder: Path, action: Callable[..., None], *arguments: Any) -> None:
-        """Run one part of saving `folder` on the main rank. An `OSError` drops the save, and fails every rank."""
-
-        def attempt() -> None:
-            try:
-                action(*arguments)
-            except OSError as error:
-                shutil.rmtree(partial_folder(folder), ignore_errors=True)
-                raise Failure(
-                    f"cannot save {folder}: {error}. Earlier checkpoints are intact: the same command goes on from them"
-                ) from None
-
-        self._world.from_first(attempt)
 
     def _shards(self, kind: str, copy: bool) -> Iterator[TensorShard]:
         """Yield this rank's shards of one kind, each moved to the host as it is asked for."""
@@ -209,23 +200,7 @@ class Checkpoints:
             if part.kind == kind:
                 yield TensorShard(part.name, part.shape, part.start, part.values.to("cpu", copy=copy).numpy())
 
-    def _make_room(self, partial: Path) -> None:
-        """Check the lease, remove what earlier saves left half done, and make the partial folder."""
-        self._lease.check()
-        for leftover in partial.parent.glob(".step-*"):  # from a process that was killed as it wrote or removed
-            shutil.rmtree(leftover, ignore_errors=True)
-        partial.mkdir(parents=True)
-
-    def _write_records(self, partial: Path, written: _Written, progress: Progress) -> None:
-        """Write a checkpoint's indexes, card, tokenizer and progress, or raise the error that a rank met."""
-        if isinstance(written, OSError):
-            raise written
-        write_index(partial, WEIGHTS, [written[WEIGHTS], self._frozen])
-        write_index(partial, OPTIMIZER, [written[OPTIMIZER]])
-        self._card(progress.step).write_with_tokenizer(partial, self._tokenizer)
-        progress.write(partial / PROGRESS_FILE)
-
-    def _card(self, step: int) -> ModelCard:
+    def card(self, step: int) -> ModelCard:
         """Return the model card for the checkpoint of this step."""
         config = self._trainer.plan.at(step)
         manifest = self._trainer.manifest
@@ -250,20 +225,6 @@ class Checkpoints:
             precision=self._trainer.precision,
             longest=self._trainer.longest,
         )
-
-    def _publish(self, folder: Path) -> None:
-        """Give the written checkpoint its real name, and prune the older ones, while the lease still holds."""
-        self._lease.check()
-        publish_folder(folder)
-        self._lease.check()
-        prune(self._run, self._trainer.config)
-
-
-def _together(earlier: _Written, later: _Written) -> _Written:
-    """Join two ranks' indexes, or return the first error if either met one."""
-    if isinstance(earlier, OSError) or isinstance(later, OSError):
-        return earlier if isinstance(earlier, OSError) else later
-    return {kind: earlier[kind].take_in(later[kind]) for kind in _KINDS}
 
 
 def find_progress(run: RunFolder, data_fingerprint: str, world: Group) -> Progress:

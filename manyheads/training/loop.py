@@ -2,167 +2,144 @@
 
 import logging
 import time
-from collections.abc import Collection
-from contextlib import ExitStack, closing
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
-from manyheads.checkpoint.model_folder import fingerprint_at
 from manyheads.checkpoint.progress import DIVERGENCE_ADVICE, Progress, Validation
-from manyheads.checkpoint.retention import with_a_way_back
-from manyheads.checkpoint.run_folder import RunFolder
-from manyheads.checkpoint.test_sets import keep_test_sets
-from manyheads.config.checks import callback_choices
-from manyheads.config.schema import Config
 from manyheads.data.loader.prefetch import Lookahead
-from manyheads.data.manifest import Manifest
-from manyheads.errors import Failure, Stopped, on_out_of_memory
-from manyheads.optim.update_rule import trained_share
+from manyheads.errors import Diverged, Failure, NodeFault, Stopped, on_out_of_memory
 from manyheads.parallel.engine import StepResult
 from manyheads.parallel.grid import Grid
-from manyheads.parallel.group import Group
-from manyheads.training.agreement import agree
-from manyheads.training.callbacks.base import Callback
-from manyheads.training.checkpoints import Checkpoints, find_progress
-from manyheads.training.frozen import FrozenWeights
+from manyheads.training.agreement import Agreed, agree
+from manyheads.training.callbacks.base import Callback, Recovery
+from manyheads.training.checkpoints import Checkpoints
+from manyheads.training.hardware_checks import UncheckedSteps
+from manyheads.training.launch_clock import LaunchClock
 from manyheads.training.monitor import Monitor
-from manyheads.training.policy import LoopPolicy, Saving
-from manyheads.training.stopping import listen_for_stop
+from manyheads.training.policy import LoopPolicy, Requests, Saving
+from manyheads.training.snapshots import Snapshots
+from manyheads.training.steering import Steering
+from manyheads.training.stopping import most_unsaved_seconds, stop_file_exists, stop_signal
+from manyheads.training.supervision import is_supervised, note_training
 from manyheads.training.trainer import Step, Trainer
-from manyheads.training.trial import make_ready
 from manyheads.training.validation import Validator, validation_metrics
 
 log = logging.getLogger(__name__)
 
-_MODEL_ADVICE = "for the model: raise parallel.tensor, parallel.pipeline or parallel.zero, or set parallel.offload=true"
-_STEP_ADVICE = (
-    "in a training step: lower train.micro_batch_tokens or set parallel.activation_checkpointing=true. "
-    "Neither changes the result"
-)
-_VALIDATION_ADVICE = "in validation: lower decode.batch_size or train.valid_beam"
-
-
-def train(config: Config, grid: Grid, recomputed: Collection[int] = ()) -> None:
-    """Train from the newest whole checkpoint, or from the start, to the end or until asked to stop."""
-    listen_for_stop()
-    run = RunFolder(config.run_dir)
-    lease = run.lease()
-    with ExitStack() as stack:
-
-        def claim() -> None:
-            stack.enter_context(lease)
-            run.check_can_hold(config)
-
-        grid.world.from_first(claim)
-        hosts = grid.on_the_host()
-        init_from = config.train.init_from
-        start = hosts.from_first(partial(_fingerprint_of_start, init_from))
-        frozen = FrozenWeights(config, hosts)
-        frozen.repair()
-        progress = _starting_progress(config, run, hosts, start)
-        grid.world.from_first(lambda: run.write_config(config))
-        grid.world.from_first(lambda: keep_test_sets(config))
-
-        with on_out_of_memory(_MODEL_ADVICE):
-            trainer = Trainer(config, grid, progress.precision if progress.step else None, recomputed)
-        _announce(trainer, progress)
-        checkpoints = Checkpoints(run, lease, trainer, frozen.index(progress.step))
-        callbacks = callbacks_of(trainer)
-        validator = Validator(trainer) if config.data.valid and config.train.validate_every else None
-
-        with on_out_of_memory(_STEP_ADVICE):
-            make_ready(trainer, progress.routes, partial(checkpoints.restore, progress))
-        if not progress.step and hosts.from_first(partial(_fingerprint_of_start, init_from)) != start:
-            raise Failure(f"train.init_from={init_from} changed as it was read. Give the command again")
-        if validator:
-            with on_out_of_memory(_VALIDATION_ADVICE):
-                validator.try_largest_batch()
-            validator.warn_of_lost_text()
-        if not progress.step:
-            checkpoints.try_saving(progress)
-
-        for callback in callbacks:
-            callback.on_start(progress.step)
-            stack.enter_context(closing(callback))
-        if validator and init_from and not progress.step:
-            _, scores = _validate(validator, 0, callbacks)  # to compare with: it has no checkpoint, so is not ranked
-            for callback in callbacks:
-                callback.on_step(0, scores)
-        with on_out_of_memory(_STEP_ADVICE), closing(checkpoints):
-            monitor = Monitor(trainer, hosts)
-            _Loop(trainer, monitor, progress, checkpoints, validator, callbacks, LoopPolicy(config)).run()
-
-
-def _fingerprint_of_start(init_from: Path | None) -> str | None:
-    """Return the fingerprint of the model to start from. It is empty if there is to be none, and None if it is gone."""
-    return fingerprint_at(init_from) if init_from else ""
-
-
-def _starting_progress(config: Config, run: RunFolder, hosts: Group, start: str | None) -> Progress:
-    """Return the progress to train on from. `start` is the fingerprint that `train.init_from` has now."""
-    progress = find_progress(run, Manifest.of(config.data_dir).fingerprint, hosts)
-    if not progress.step:
-        progress.start = start or ""
-    if not config.train.rollbacks:
-        return progress
-    has_its_start = start == progress.start
-    return hosts.from_first(lambda: with_a_way_back(progress, run, config.train.checkpoint_every, has_its_start))
-
-
-def callbacks_of(trainer: Trainer) -> list[Callback]:
-    """Build the config's callbacks, and then the built-in ones."""
-    return [choice.build(trainer) for choice in callback_choices(trainer.config)]
+VALIDATION_ADVICE = "in validation: lower decode.batch_size or train.valid_beam"
 
 
 @dataclass
-class _Loop:
+class Loop:
     """The loop itself, which takes the steps, and does after each what the policy decides."""
 
     trainer: Trainer
+    checks: UncheckedSteps
     monitor: Monitor
+    clock: LaunchClock
     progress: Progress
     checkpoints: Checkpoints
+    snapshots: Snapshots
+    steering: Steering
     validator: Validator | None
     callbacks: list[Callback]
-    policy: LoopPolicy
     scheduled_at: float = field(default_factory=time.monotonic)  # when the last scheduled checkpoint was saved
+
+    @property
+    def policy(self) -> LoopPolicy:
+        return LoopPolicy(self.trainer.plan)
 
     def run(self) -> None:
         """Train to the end. A request to stop raises `Stopped`, once the step is saved."""
-        config = self.policy.config
         progress = self.progress
-        steps = Lookahead(self.trainer.steps(progress.step, progress.position))
-        while not progress.is_finished(config):
-            number = progress.step + 1
-            for callback in self.callbacks:
-                callback.before_step(number)
-            self.trainer.outlier_limits = progress.outlier_limits(config.train.outlier_deviations)
-            step, result = self.monitor.update(steps, self.policy.logs_layers(number))
-            with self.monitor.stopwatch("data"):
-                data_error = steps.coming_error() if number < config.train.steps else None
-            agreed = agree(self.trainer, result, self.scheduled_at, self.checkpoints, data_error is not None)
-            if agreed.save_failed:
-                self.checkpoints.finish()
-            self.checkpoints.check_lease()
-            progress.advance(step.next_position, agreed.loss, result.grad_norm, result.applied)
-
+        self._steps = Lookahead(self.trainer.steps(progress.step, progress.position))
+        self.checks.seal()
+        self._announce_recovery()
+        if self.trainer.grid.is_main:
+            note_training()
+        self.clock.spend("starting")
+        while not progress.is_finished(self.trainer.plan):
+            step, result, agreed, data_error = self._take_step()
+            number = progress.step
             metrics = self._metrics(step, result, agreed.loss)
             for callback in self.callbacks:
                 callback.after_update(number)
             has_rolled_back = self._roll_back_if_due()
-            metrics |= self._validate_if_due()
+            self.checks.seal()
+            self.clock.spend("steps")
+
+            requests = self._steered(agreed.requests)
+            bad_node = self._node_to_leave()
+            metrics |= self._validate_if_due(requests)
             for callback in self.callbacks:
                 callback.on_step(number, metrics)
             self._check_has_not_diverged(result)
-            self._save(self.policy.saving(progress, agreed.requests, has_rolled_back))
+            stops = requests.stop or bad_node is not None
+            self._save(self.policy.saving(progress, requests._replace(stop=stops), has_rolled_back))
+            if requests.steer:
+                self.checkpoints.finish()
+                self.steering.answer()
 
-            if agreed.requests.data_failed and not progress.is_finished(config):
+            if progress.is_finished(self.trainer.plan):
+                break
+            if requests.data_failed:
                 raise _data_failure(self.trainer.grid, data_error, number)
-            if agreed.requests.stop and not progress.is_finished(config):
+            if requests.stop:
+                self._end()
                 raise Stopped(f"Saved step {number} and stopped. The same command goes on from there", agreed.signal)
-        if progress.is_out_of_patience(config):
-            log.info("Stopped early: no better validation %s in %d tries", config.train.ranks_by, config.train.patience)
+            if bad_node:
+                raise bad_node
+        self._end()
+
+    def _take_step(self) -> tuple[Step, StepResult, Agreed, Exception | None]:
+        """Take the next step, and settle it with the other ranks. Also return any error in the following one's data."""
+        progress = self.progress
+        train = self.trainer.plan.train
+        number = progress.step + 1
+        for callback in self.callbacks:
+            callback.before_step(number)
+        if train.callbacks:  # a user's may have changed the weights at any of its events
+            self.checks.seal()
+        self.trainer.outlier_limits = progress.outlier_limits(train.outlier_deviations)
+        recent_norms = [norm for _, norm in progress.recent]
+        step, result = self.monitor.update(self._steps, self.policy.logs_layers(number), recent_norms)
+        with self.monitor.stopwatch("data"), self.clock.aside("data"):
+            data_error = self._steps.coming_error() if number < train.steps else None
+        signal = stop_signal()
+        requests = self._own_requests(number, signal, data_error is not None)
+        agreed = agree(self.trainer.grid, result.loss, requests, signal, self.checks.votes())
+        if agreed.has_bad_memory:
+            raise self.checks.memory_fault(number)
+        if agreed.requests.save_failed:
+            self.checkpoints.finish()
+        self.checkpoints.check_lease()
+        progress.advance(step.next_position, agreed.loss, result.grad_norm, result.applied)
+        self.clock.launch.step = number
+        return step, result, agreed, data_error
+
+    def _own_requests(self, step: int, signal: int, data_failed: bool) -> Requests:
+        """Return what this rank asks for after a step. Only the main rank's clock and files count."""
+        is_main = self.trainer.grid.is_main
+        minutes = self.trainer.plan.train.checkpoint_minutes
+        now = time.monotonic()
+        return Requests(
+            save_by_clock=is_main and minutes is not None and now - self.scheduled_at >= 60 * minutes,
+            save_to_resume=is_main and now - self.checkpoints.saved_at >= most_unsaved_seconds(),
+            data_failed=data_failed,
+            stop=signal > 0 or (is_main and stop_file_exists()),
+            save_failed=self.checkpoints.has_failed,
+            hold_snapshot=not self.snapshots.is_due(step),
+            steer=self.steering.has_requests(),
+        )
+
+    def _announce_recovery(self) -> None:
+        """Tell the callbacks of the fault that has made this launch necessary, if one has."""
+        launch = self.clock.launch
+        fault, count = self.trainer.grid.world.from_first(lambda: (launch.recovery, self.clock.recoveries))
+        for callback in self.callbacks if fault else ():
+            callback.after_recovery(self.progress.step, Recovery(count, fault, self.progress.loss))
 
     def _metrics(self, step: Step, result: StepResult, loss: float) -> dict[str, float]:
         """Return what is logged of the step that has just been taken. A skipped step is always logged."""
@@ -175,32 +152,56 @@ class _Loop:
         metrics = self.monitor.step_metrics(step, result, loss)
         if result.applied and self.policy.logs_layers(number):
             metrics |= self.monitor.layer_metrics(result)
+        if self.trainer.grid.is_main:
+            metrics |= self.clock.metrics(self.trainer.plan.train.steps - number)
         return metrics
 
     def _roll_back_if_due(self) -> bool:
         """Go back to an earlier checkpoint's weights if the policy says so, and return whether it did."""
         if not self.policy.rolls_back(self.progress):
             return False
+        given_up = self.progress.steps_given_up
         self.checkpoints.roll_back(self.progress)
+        self.clock.launch.given_up += self.progress.steps_given_up - given_up
         for callback in self.callbacks:
             callback.after_rollback(self.progress.step)
         return True
 
-    def _validate_if_due(self) -> dict[str, float]:
-        """Validate if the policy says so, and return the scores to log."""
-        if not (self.validator and self.policy.validates(self.progress.step)):
+    def _steered(self, requests: Requests) -> Requests:
+        """Take up any requests of `manyheads change`, and return the ranks' requests with what those ask for."""
+        if not requests.steer:
+            return requests
+        progress = self.progress
+        plan, wanted = self.steering.take(self.trainer.plan, progress.step)
+        if plan is not self.trainer.plan:
+            self._steps.close()  # some steps were built ahead, by the old settings
+            self.trainer.follow(plan, progress.step)
+            self._steps = Lookahead(self.trainer.steps(progress.step, progress.position))
+        return requests._replace(save_now=wanted.checkpoint, validate_now=wanted.validation)
+
+    def _node_to_leave(self) -> NodeFault | None:
+        """Return the fault of a node that lies or stays slow, if a batch script is there to go on without it."""
+        return (self.checks.fault or self.monitor.stragglers.fault) if is_supervised() else None
+
+    def _validate_if_due(self, requests: Requests) -> dict[str, float]:
+        """Validate if the policy says so, or if that was asked for, and return the scores to log."""
+        step = self.progress.step
+        is_scheduled = self.policy.validates(step)
+        if not (self.validator and (is_scheduled or requests.validate_now)):
             return {}
-        with self.monitor.stopwatch("validation"):
-            validation, scores = _validate(self.validator, self.progress.step, self.callbacks)
-        self.progress.validations.append(validation)
+        with self.monitor.stopwatch("validation"), self.clock.aside("validation"):
+            check = partial(self.checks.check_at_rest, step)
+            validation, scores = validate(self.validator, step, self.callbacks, check)
+        if is_scheduled:  # to ask for one must not change which checkpoint is the best
+            self.progress.validations.append(validation)
         return scores
 
     def _check_has_not_diverged(self, result: StepResult) -> None:
-        """Raise a `Failure` if too many steps in a row were skipped, or if the run has ended diverged."""
+        """Raise if too many steps in a row were skipped, or if the run has ended diverged."""
         progress = self.progress
         if self.policy.has_diverged(progress):
             symptom = "steps were outliers" if result.is_finite else "gradients were not finite"
-            raise Failure(
+            raise Diverged(
                 f"{symptom} for {progress.skipped_in_a_row} steps in a row (train.max_skipped_steps), "
                 f"up to step {progress.step}. {DIVERGENCE_ADVICE}"
             )
@@ -208,27 +209,44 @@ class _Loop:
             progress.check_has_not_diverged()
 
     def _save(self, saving: Saving) -> None:
-        """Save a checkpoint, if the policy has decided on one."""
+        """Save a checkpoint or take a snapshot, if the policy has decided on one."""
         self.progress.scheduled = saving.is_scheduled
         if saving.is_a_way_back:
             self.progress.newest_saved = self.progress.step
-        if saving.saves:
-            with self.monitor.stopwatch("checkpoint"):
-                self.checkpoints.save(self.progress, in_background=not saving.is_last, then=self._on_save)
-        if saving.is_last:
-            self.checkpoints.finish()
+        check = partial(self.checks.check_at_rest, self.progress.step)
+        with self.monitor.stopwatch("checkpoint"), self.clock.aside("saving"):
+            if self.trainer.plan.train.callbacks and (saving.saves or saving.takes_a_snapshot):
+                self.checks.seal()
+            if saving.saves:
+                self.checkpoints.save(self.progress, not saving.is_last, self._on_save, check)
+            elif saving.takes_a_snapshot:
+                self.snapshots.take(self.progress, check)
+            if saving.is_last:
+                self.checkpoints.finish()
         if saving.is_scheduled:
             self.scheduled_at = time.monotonic()
+        self.clock.launch.saved = max(self.clock.launch.saved, self.snapshots.step)
 
     def _on_save(self, step: int, folder: Path) -> None:
         for callback in self.callbacks:
             callback.on_save(step, folder)
 
+    def _end(self) -> None:
+        """Note that the launch has ended in good order, with its last step in a checkpoint."""
+        plan = self.trainer.plan
+        self.snapshots.clear()
+        self.clock.launch.has_ended = True
+        if self.progress.is_out_of_patience(plan):
+            log.info("Stopped early: no better validation %s in %d tries", plan.train.ranks_by, plan.train.patience)
 
-def _validate(validator: Validator, step: int, callbacks: list[Callback]) -> tuple[Validation, dict[str, float]]:
-    """Validate, tell the callbacks, and return the result and its metrics by tag."""
-    with on_out_of_memory(_VALIDATION_ADVICE):
+
+def validate(
+    validator: Validator, step: int, callbacks: list[Callback], check: Callable[[], None] = lambda: None
+) -> tuple[Validation, dict[str, float]]:
+    """Validate, call `check`, tell the callbacks, and return the result and its metrics by tag."""
+    with on_out_of_memory(VALIDATION_ADVICE):
         validation, samples = validator.validate(step)
+        check()
         scores = validation_metrics(validation)
         for callback in callbacks:
             callback.on_validation(step, scores, samples)
@@ -240,28 +258,3 @@ def _data_failure(grid: Grid, error: Exception | None, step: int) -> Failure:
     first = next(filter(None, grid.world.gather(error)))
     kind = type(first) if isinstance(first, Failure) else Failure
     return kind(f"{first}. Step {step} is saved, and the same command goes on from there")
-
-
-def _announce(trainer: Trainer, progress: Progress) -> None:
-    """Log the model's size, its layout, and the step that training resumes from, if any."""
-    config = trainer.config
-    grid = trainer.grid
-    log.info(
-        "Training %s parameters in %s on %s: tensor %d x pipeline %d x data %d, %s",
-        f"{trainer.description.parameter_count():,}",
-        trainer.precision,
-        grid.device.type,
-        grid.tensor.size,
-        grid.pipeline.size,
-        grid.data.size,
-        config.parallel.summary,
-    )
-    share = trained_share(config.train, trainer.description.placements)
-    if share < 1:
-        log.info("%.3g%% of them learn, and the rest are frozen", 100 * share)
-    if config.parallel.activation_gib and trainer.recomputed:
-        log.info("Recomputing the layers %s, to keep within parallel.activation_gib", list(trainer.recomputed))
-    if grid.pipeline.size > 1:
-        log.info("Stage boundaries (parallel.cuts): %s", [layers.start for layers in trainer.stages[1:]])
-    if progress.step:
-        log.info("Resuming from step %d", progress.step)

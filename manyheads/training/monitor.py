@@ -2,7 +2,7 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -13,6 +13,7 @@ from manyheads.model.feed_forward.experts import LOAD
 from manyheads.optim.update_rule import trained_share
 from manyheads.parallel.engine import StepResult
 from manyheads.parallel.group import Group
+from manyheads.training.hardware_checks import UncheckedSteps
 from manyheads.training.stragglers import Stragglers
 from manyheads.training.trainer import Step, Trainer
 
@@ -20,8 +21,9 @@ from manyheads.training.trainer import Step, Trainer
 class Monitor:
     """The measurer of a run's steps: it times each, and gathers the ranks' metrics for those that are logged."""
 
-    def __init__(self, trainer: Trainer, hosts: Group) -> None:
+    def __init__(self, trainer: Trainer, hosts: Group, checks: UncheckedSteps) -> None:
         self._trainer = trainer
+        self._checks = checks
         self.stopwatch = trainer.engine.stopwatch
         manifest = trainer.manifest
         grid = trainer.grid
@@ -35,7 +37,7 @@ class Monitor:
         self._peak_flops = float(grid.world.table([own_peak_flops], grid.device).sum())
         self._norms: dict[str, tuple[Tensor, Tensor]] = {}
         self._world = hosts
-        self._stragglers = Stragglers(grid, DTYPES[trainer.precision])
+        self.stragglers = Stragglers(grid, DTYPES[trainer.precision])
         self._restart()
 
     def _restart(self) -> None:
@@ -45,14 +47,14 @@ class Monitor:
         self._since = time.monotonic()
         self.stopwatch.reset("checkpoint", "validation")
 
-    def update(self, steps: Iterator[Step], by_layer: bool) -> tuple[Step, StepResult]:
+    def update(self, steps: Iterator[Step], by_layer: bool, recent_norms: Sequence[float]) -> tuple[Step, StepResult]:
         """Train on the next step, and time it. With `by_layer`, also record each parameter's norms."""
         self.stopwatch.reset("data", "step", "forward", "optimizer")
         with self.stopwatch("data"):
             step = next(steps)
         watched = dict(self._trainer.model.named_parameters()) if by_layer else {}
         with self.stopwatch("step"), self._trainer.engine.state.norms(watched) as self._norms:
-            result = self._trainer.update(step)
+            result = self._checks.update(step, recent_norms)
         self._steps += 1
         self._tokens += step.target_tokens
         return step, result
@@ -96,7 +98,7 @@ class Monitor:
         seconds = self.stopwatch.seconds
         speed = self._tokens / (time.monotonic() - self._since)
         memory = grid.world.table([grid.backend.peak_memory()], grid.device).view(grid.pipeline.size, -1)
-        slowest, lag = self._stragglers.measure(seconds("forward"))
+        slowest, lag = self.stragglers.measure(seconds("forward"))
         metrics = {
             "speed/tokens_per_second": speed,
             "speed/teraflops": speed * self._flops_a_token / 1e12,

@@ -16,6 +16,11 @@ class Requests(NamedTuple):
     save_to_resume: bool = False  # the job has gone long enough without any checkpoint
     data_failed: bool = False  # the next step's data cannot be read
     stop: bool = False
+    save_failed: bool = False  # in the background
+    hold_snapshot: bool = True  # a rank is not yet ready for one
+    steer: bool = False  # `manyheads change` has left a request, which may set the next two
+    save_now: bool = False
+    validate_now: bool = False
 
 
 class Saving(NamedTuple):
@@ -25,6 +30,7 @@ class Saving(NamedTuple):
     is_scheduled: bool  # by steps or by the clock, so that it counts for the average
     is_a_way_back: bool  # a later rollback may return to it
     is_last: bool  # the loop ends, so the save must be complete first
+    takes_a_snapshot: bool = False
 
 
 @dataclass(frozen=True)
@@ -62,11 +68,13 @@ class LoopPolicy:
         is_wanted = is_scheduled or is_among_best or requests.save_to_resume
         is_healthy = progress.skipped_in_a_row <= _MOST_SKIPPED_WHILE_HEALTHY
         is_last = requests.stop or requests.data_failed or progress.is_finished(self.config)
+        saves = (is_wanted and is_healthy) or is_last or has_rolled_back or requests.save_now
         return Saving(
-            saves=(is_wanted and is_healthy) or is_last or has_rolled_back,
+            saves=saves,
             is_scheduled=is_scheduled,
             is_a_way_back=by_steps and is_healthy,
             is_last=is_last,
+            takes_a_snapshot=is_healthy and not (saves or requests.hold_snapshot),
         )
 
 

@@ -1,7 +1,7 @@
 """One rank's part of a run: its slice of the model in the engine, and its share of each step's data."""
 
 import logging
-from collections.abc import Collection, Generator, Iterator, Sequence
+from collections.abc import Callable, Collection, Generator, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property, partial
 from itertools import islice
@@ -114,6 +114,7 @@ class Trainer:
         if "output" in self.model.roles:
             self.loss.start(grid, self.precision)
         self.outlier_limits: tuple[float, ...] = ()  # of the next step's loss and gradient norm
+        self.may_update: Callable[[float], bool] | None = None  # asked first, with the gradient's norm
         self.routes = Routes()  # those that the run has chosen, for its checkpoints to record
         self.captured_passes: CapturedPasses | None = None
         self._own_hooks = hook_count(self.model)
@@ -247,6 +248,12 @@ class Trainer:
                 batches = [self.batch(micro, done, data.counts) for micro in data.micro_batches]
                 yield Step(done, batches, data.target_tokens, position, position / sum(order.per_epoch), config)
 
+    def follow(self, plan: Config, step: int) -> None:
+        """Take up a changed config for the rest of the run, which has done this step."""
+        self.plan = plan
+        self.longest = max(self.longest, *(Manifest.of(phase.data_dir).longest for phase in plan.after(step)))
+        self._change_to(plan.at(step))
+
     def _change_to(self, config: Config) -> None:
         """Take up the settings of a new phase."""
         if self.captured_passes and (config.model, config.train) != (self.config.model, self.config.train):
@@ -270,6 +277,8 @@ class Trainer:
             return loss + sum(batch.sums.loss for batch in step.batches) / self.grid.tensor.size
 
         def accepts(loss: Tensor, norm: float) -> bool:
+            if self.may_update and not self.may_update(norm):
+                return False
             if not self.outlier_limits:
                 return True
             loss_limit, norm_limit = self.outlier_limits

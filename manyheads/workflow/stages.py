@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 from manyheads.backends import fp8
 from manyheads.backends.choice import first_gpu, gpu_count
 from manyheads.checkpoint.completion import is_trained
+from manyheads.checkpoint.epochs import with_steps_of_epochs
 from manyheads.checkpoint.fine_tuning import starting_tokenizer
 from manyheads.checkpoint.model_folder import ModelFolder
 from manyheads.checkpoint.retention import saved_progress
@@ -30,6 +31,7 @@ from manyheads.ranks.layout import Layout, check_sizes, choose_layout, cpu_model
 from manyheads.ranks.logs import log_to_file
 from manyheads.ranks.machine import reuse_freed_memory
 from manyheads.training.trackers import check_trackers
+from manyheads.wording import plural
 from manyheads.workers import ONE_WORKER, Workers
 from manyheads.workflow.model_work import check_models_are_the_same, do_pending
 from manyheads.workflow.settings import (
@@ -46,7 +48,7 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-TRAINING_MODULES = ("manyheads.training.loop", "manyheads.training.callbacks.tracking", "accelerate", "torch._dynamo")
+TRAINING_MODULES = ("manyheads.training.start", "manyheads.training.callbacks.tracking", "accelerate", "torch._dynamo")
 
 
 def check_run(config: Config) -> Path | None:
@@ -217,6 +219,9 @@ def train(config: Config, job: LocalJob) -> Layout:
     do_pending(config, job)
     config = with_planned_layout(config, job)
     layout = prepare_and_choose_layout(config, job)
+    if config.train.epochs:
+        config = job.once(partial(with_steps_of_epochs, config))
+        log.info("train.epochs=%g takes %s", config.train.epochs, plural(config.train.steps, "step"))
     recomputed = layers_to_recompute(config, layout, job)
     if job.once(partial(_settle_if_trained, config)):
         return layout
@@ -245,7 +250,7 @@ def _settle_if_trained(config: Config) -> bool:
 def _train_rank(config: Config, recomputed: Collection[int], check_nodes: bool, grid: "Grid") -> None:
     """Run one rank's training, with its log in the run's folder. `check_nodes` runs the preflight checks first."""
     from manyheads.ranks import preflight
-    from manyheads.training.loop import train
+    from manyheads.training.start import train
 
     if grid.backend.on_host:
         reuse_freed_memory(cpu_model_bytes(config))

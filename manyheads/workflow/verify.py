@@ -127,7 +127,7 @@ def compare(expected: Trace, actual: Trace) -> Iterator[str]:
 
 def _trace(config: Config, recomputed: Collection[int], steps: int, grid: Grid) -> Trace:
     """Train the run's first steps on this rank, without saving, and return their losses and gradient norms."""
-    from manyheads.training.loop import callbacks_of
+    from manyheads.training.start import callbacks_of
     from manyheads.training.trainer import Trainer
     from manyheads.training.trial import make_ready
 

@@ -6,6 +6,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from manyheads.checkpoint.average import average
+from manyheads.checkpoint.change_requests import LIVE_TRAIN_KEYS
+from manyheads.checkpoint.run_folder import WITHOUT_WATCHERS, RunFolder
 from manyheads.checkpoint.test_sets import read_test_sets
 from manyheads.config.corpora import Synthetic
 from manyheads.config.schema import Config
@@ -61,6 +63,7 @@ def _run(config: Config, job: LocalJob, is_last: bool) -> Outcome:
     if (config.data_dir / MANIFEST_FILE).exists():  # else `prepare` does it
         job.once(partial(read_test_sets, config))
     ranks = stages.train(config, job).ranks
+    config = job.once(partial(_as_trained, config))
     model = average(config, workers=job)
     summary = [f"The model is in {model.path}"]
     scores: dict[str, dict] = {}
@@ -71,6 +74,13 @@ def _run(config: Config, job: LocalJob, is_last: bool) -> Outcome:
     if any(isinstance(corpus, Synthetic) for corpus in config.data.train):
         summary.append(_SYNTHETIC_NOTE)
     return Outcome(model.path, scores, "\n\n".join(filter(None, summary)))
+
+
+def _as_trained(config: Config) -> Config:
+    """Return the config with the length that its epochs came to, and with any changes that were made as it trained."""
+    recorded = RunFolder(config.run_dir).read_config(WITHOUT_WATCHERS)
+    train = config.train.model_copy(update={key: getattr(recorded.train, key) for key in LIVE_TRAIN_KEYS})
+    return config.model_copy(update={"train": train, "phases": recorded.phases})
 
 
 def _samples(evaluation: Evaluation) -> str:

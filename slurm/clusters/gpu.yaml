@@ -11,7 +11,10 @@ memory: 480G
 time_limit: "12:00:00"      # of one attempt: the job requeues itself until training is done
 save_seconds: 300           # the warning comes this long before the limit: allow a validation and a save
 
-save_minutes: 30            # the most training that a lost node can cost
+save_minutes: 30            # the most training that a fault can cost, if it leaves no snapshot
+spare_nodes: 0              # idle nodes, which take the place of any that fail
+mail_user: null             # your address, for mail when the run recovers, fails or finishes
+
 setup:                      # shell lines, run first in every job
   - module load cuda
 python: /shared/venvs/manyheads/bin/python   # left out: the one that ran `manyheads submit`
@@ -20,7 +23,7 @@ network_interface: ib0
 env:                        # exported as they are, with no expansion
   NCCL_DEBUG: WARN
   NCCL_IB_HCA: mlx5
-min_bandwidth: 5            # GB/s between two nodes; a slower node fails the attempt and is named
+min_bandwidth: 5            # GB/s between two nodes; a slower node is named and left out
 
 sbatch:                     # any other #SBATCH lines
   - --exclusive

@@ -9,7 +9,6 @@ import sys
 from pathlib import Path
 
 import pytest
-import yaml
 from support.chain import BACK_TRANSLATED, mono_text, write_reverse_config
 from support.harness import (
     ROOT,
@@ -22,7 +21,7 @@ from support.harness import (
     stored_pairs,
     wait_until,
 )
-from support.slurm_cluster import SlurmCluster, why_unavailable
+from support.slurm_runs import log_of, send, status, submit, trains_on, try_submit, wait_for_the_end
 
 pytestmark = pytest.mark.slurm
 
@@ -30,66 +29,9 @@ LONG = ("train.steps=150", "train.checkpoint_every=25", "train.validate_every=15
 TWO_NODES = ("--nodes", 2, "parallel.data=auto")
 
 
-@pytest.fixture(scope="module")
-def cluster(tmp_path_factory):
-    if reason := why_unavailable():
-        (pytest.fail if os.environ.get("MANYHEADS_REQUIRE_SLURM") else pytest.skip)(reason)
-    cluster = SlurmCluster(tmp_path_factory.mktemp("cluster"))
-    yield cluster
-    cluster.close()
-
-
 @pytest.fixture
-def slurm(cluster):
-    yield cluster
-    cluster.run("scancel", "--user=root", "--signal=KILL")
-    wait_until(lambda: not cluster.queue())
-
-
-@pytest.fixture
-def run(tmp_path):
-    yield tmp_path / "run"
-    for log in tmp_path.rglob("*.out"):  # pytest shows these if the test has failed
-        print(f"==> {log}\n" + re.sub(r"(?m)^(step .*\n)+", r"\1", log.read_text())[-12000:])
-
-
-def try_submit(slurm, config, run, *arguments, **settings):
-    Path("cluster.yaml").write_text(
-        yaml.safe_dump({"time_limit": "30", "save_seconds": 120, "cpus_per_node": 1} | settings)
-    )
-    return slurm.manyheads("submit", config, f"run_dir={run}", *arguments, "--cluster", "cluster.yaml")
-
-
-def submit(slurm, config, run, *arguments, **settings):
-    """The ids of the jobs, by stage."""
-    outcome = try_submit(slurm, config, run, *arguments, **settings)
-    assert outcome.code == 0, outcome.err
-    return dict(re.findall(r"(\w+) as job (\d+)", outcome.out))
-
-
-def wait_for_the_end(slurm):
-    wait_until(lambda: not slurm.queue(), 400, pause=0.5)
-
-
-def status(slurm, run):
-    return [json.loads(line) for line in slurm.manyheads("status", run, "--json").out.splitlines()]
-
-
-def log_of(run):
-    return "".join(path.read_text() for path in sorted(run.glob("logs/train-*.out")))
-
-
-def trains_on(slurm, run, attempt):
-    """Wait until this attempt has made a few steps."""
-    wait_until(lambda: "\nstep " in "".join(log_of(run).split("=== attempt")[attempt:]), 200)
-    first = steps_done(run)
-    wait_until(lambda: steps_done(run) > first + 1)
-    return slurm.ranks(run)
-
-
-def send(ranks, number):
-    for rank in ranks:
-        rank.send_signal(number)
+def run(submitted):
+    return submitted
 
 
 def test_raw_text_to_scores_with_a_pipeline_across_nodes_and_a_tensor_split_within(
@@ -147,8 +89,9 @@ def test_a_time_limit_warning_costs_no_step(slurm, small, unbroken, run):
 
 
 def test_a_launcher_that_fails_once_training_is_done_costs_no_restart(slurm, small, run):
-    # `start_node` ends by becoming torchrun. Here it waits for it instead, and then fails.
-    submit(slurm, small, run, "train.steps=2", setup=['exec() { "$@"; exit 7; }', "export -f exec"])
+    Path("python").write_text(f'#!/bin/bash\n{sys.executable} "$@" || exit\n[[ $2 != torch.* ]] || exit 7\n')
+    Path("python").chmod(0o755)
+    submit(slurm, small, run, "train.steps=2", python=str(Path("python").absolute()))
     wait_for_the_end(slurm)
     assert "exit code 7" in log_of(run)
     (found,) = status(slurm, run)
@@ -185,26 +128,29 @@ def test_pre_emption_costs_no_step(slurm, small, unbroken, run, partition):
     assert_ends_as_unbroken(slurm, run, unbroken, repeated_steps=False)
 
 
-def test_a_killed_node_costs_only_the_steps_since_the_last_checkpoint(slurm, small, unbroken, run):
-    submit(slurm, small, run, *TWO_NODES, *LONG)
+def test_if_the_batch_scripts_node_is_lost_another_saves_the_snapshots_and_requeues(slurm, small, unbroken, run):
+    submit(slurm, small, run, *TWO_NODES, *LONG, "train.snapshot_every=1", "train.checkpoint_every=0")
     wait_until(lambda: steps_done(run) > 27, 200)
     slurm.kill_node("node1")  # with the batch script, rank 0 and the lease
     try:
-        wait_until(lambda: "DOWN" in slurm.ask("scontrol show node node1"), pause=0.5)
+        wait_until(lambda: "Requeueing" in log_of(run), 200, pause=0.5)
     finally:
         slurm.start_node("node1")
     wait_for_the_end(slurm)
-    assert "Resuming from step" in log_of(run)
+    (saved,) = re.findall(r"Saved step (\d+) from the snapshots", log_of(run))
+    assert f"Resuming from step {saved}\n" in log_of(run) and not slurm.snapshots_left()
     assert_ends_as_unbroken(slurm, run, unbroken, repeated_steps=True)
 
 
-def test_a_hung_rank_is_named_and_the_job_is_retried(slurm, small, unbroken, run):
+def test_a_hung_rank_is_named_and_the_ranks_start_again(slurm, small, unbroken, run):
     timeout = "parallel.timeout_seconds=40"  # a rank's imports must fit in it, while other tests share the cores
     submit(slurm, small, run, *TWO_NODES, *LONG, timeout)
     send(trains_on(slurm, run, 1)[1:], signal.SIGSTOP)
     wait_for_the_end(slurm)
     assert "rank 1 does not answer" in status(slurm, run)[0]["last_error"]
-    assert_ends_as_unbroken(slurm, run, unbroken, repeated_steps=True)
+    assert_ends_as_unbroken(slurm, run, unbroken, repeated_steps=True, restarts=0)
+    (record,) = run.glob("logs/flight-records/*/gloo-0.json")
+    assert any("all_reduce" in entry["profiling_name"] for entry in json.loads(record.read_bytes())["entries"])
 
 
 def test_a_run_is_cancelled_on_two_nodes_twice_and_finished_on_one(slurm, small, unbroken, run):
@@ -243,15 +189,11 @@ def first_node_at(address):
 @pytest.mark.parametrize(
     ("settings", "error", "ending"),
     [
-        (first_node_at("localhost"), "on node node2, .* localhost is a loopback address", "after 1 crashes"),
-        (first_node_at("head"), r"node node2 cannot reach port \d+ of head", "after 1 crashes"),
-        ({"gpus_per_node": 1, "max_retries": 1}, r"node node\d has 0 working GPUs", "after 2 crashes"),
-        (
-            {"network_interface": "ib9", "max_stalls": 2},
-            r"node node\d has no network interface ib9",
-            "2 attempts in a row",
-        ),
-        ({"min_bandwidth": 1e6, "max_retries": 0}, r"slower than .* node node1 \(", "after 1 crashes"),
+        (first_node_at("localhost"), "on node node2, .* localhost is a loopback address", "after 1 fault "),
+        (first_node_at("head"), r"node node2 cannot reach port \d+ of head", "after 1 fault "),
+        ({"gpus_per_node": 1, "max_retries": 1}, r"node node\d has 0 working GPUs", "after 2 faults"),
+        ({"network_interface": "ib9", "max_retries": 2}, r"node node\d has no network interface ib9", "after 3 faults"),
+        ({"min_bandwidth": 1e6, "max_retries": 0}, r"slower than .* node node1 \(", "after 1 fault "),
         ({"setup": ["true", "module load nothing"]}, "set-up line failed: module ...", "set-up line failed"),
     ],
     ids=["loopback", "unreachable", "no GPU", "no interface", "slow link", "set-up"],
@@ -263,6 +205,12 @@ def test_a_bad_node_is_named_and_retries_are_bounded(slurm, small, run, settings
     assert re.search(error, found["last_error"])
     assert ending in log_of(run)
     assert (found["state"], found["step"], found["jobs"]["evaluate"]["state"]) == ("stopped", 0, "CANCELLED")
+
+
+def test_attempts_that_save_nothing_are_bounded(slurm, small, run):
+    submit(slurm, small, run, network_interface="ib9", max_stalls=2, sbatch=["--nodelist=node2"])
+    wait_for_the_end(slurm)
+    assert "Requeueing: no layout fits on 0 nodes" in log_of(run) and "2 attempts in a row" in log_of(run)
 
 
 def test_a_node_that_does_not_share_the_run_folder_is_named(slurm, small, run):

@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from support.harness import ROOT, assert_follows
+from support.harness import ROOT, assert_follows, assert_same_state
 
 pytestmark = pytest.mark.usefixtures("built_kernels")
 
@@ -81,3 +81,20 @@ def test_a_script_under_torchrun_can_call_the_python_interface_twice(small):
     codes, output = torchrun(1, 2, "-c", script, program=("--no-python", sys.executable))
     assert codes == [0], output
     assert output.count("Resuming from step 1") == 1
+
+
+@pytest.mark.e2e
+@pytest.mark.parametrize("launcher", ["accelerate", "deepspeed"])
+def test_the_launchers_of_accelerate_and_deepspeed_start_a_job(small, unbroken, launcher):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    words = {
+        "accelerate": f"accelerate launch --multi_gpu --num_processes=2 --main_process_port={port} -m manyheads",
+        "deepspeed": f"deepspeed --hostfile=/dev/null --include=localhost:0,1 --master_port={port} --module manyheads",
+    }
+    program, *options = words[launcher].split()
+    command = [Path(sys.executable).with_name(program), *options, "train", small, "parallel.data=2"]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=280)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert done.stderr.count("data 2, ZeRO 1") == 1
+    assert_same_state(Path("runs/small"), unbroken("parallel.data=2"))

@@ -1,4 +1,4 @@
-"""A real two-node SLURM cluster on this machine, in private namespaces. Ending its first process removes it all."""
+"""A real three-node SLURM cluster on this machine, in private namespaces. Ending its first process removes it all."""
 
 import ctypes
 import os
@@ -12,7 +12,7 @@ import psutil
 
 from support.harness import Command, Outcome, wait_until
 
-NODES = ("node1", "node2")
+NODES = ("node1", "node2", "node3")
 
 SLURM_CONF = """
 ClusterName=test
@@ -34,15 +34,18 @@ SchedulerParameters=sched_interval=1,batch_sched_delay=0
 PreemptType=preempt/partition_prio
 PreemptMode=REQUEUE
 GresTypes=gpu
+MailProg={folder}/mail
 StateSaveLocation={folder}/state
 SlurmdSpoolDir={folder}/spool-%n
 SlurmctldPidFile={folder}/slurmctld.pid
 SlurmdPidFile={folder}/slurmd-%n.pid
 NodeName=node1 NodeAddr=10.77.0.11 CPUs=4 RealMemory=8000 Gres=gpu:1
 NodeName=node2 NodeAddr=10.77.0.12 CPUs=4 RealMemory=8000 Gres=gpu:1
-PartitionName=main Nodes=ALL Default=YES PriorityTier=1
-PartitionName=graceful Nodes=ALL PriorityTier=1 GraceTime=60
-PartitionName=urgent Nodes=ALL PriorityTier=2
+NodeName=node3 NodeAddr=10.77.0.13 CPUs=4 RealMemory=8000 Gres=gpu:1
+PartitionName=main Nodes=node[1-2] Default=YES PriorityTier=1
+PartitionName=graceful Nodes=node[1-2] PriorityTier=1 GraceTime=60
+PartitionName=urgent Nodes=node[1-2] PriorityTier=2
+PartitionName=three Nodes=ALL PriorityTier=1
 """
 
 # As on many real nodes, a node's own name resolves to a loopback address there.
@@ -50,7 +53,7 @@ START = """
 set -e
 cd "$1"
 hostname head
-printf '127.0.0.1 localhost\\n10.77.0.1 head\\n10.77.0.11 node1\\n10.77.0.12 node2\\n' >hosts
+printf '127.0.0.1 localhost\\n10.77.0.1 head\\n10.77.0.11 node1\\n10.77.0.12 node2\\n10.77.0.13 node3\\n' >hosts
 echo 'hosts: files' >nsswitch.conf
 mount --bind hosts /etc/hosts
 mount --bind nsswitch.conf /etc/nsswitch.conf
@@ -59,7 +62,7 @@ ip link set lo up
 ip link add bridge0 type bridge
 ip address add 10.77.0.1/24 dev bridge0
 ip link set bridge0 up
-for n in 1 2; do
+for n in 1 2 3; do
     ip netns add node$n
     ip link add to-node$n type veth peer name eth0 netns node$n
     ip link set to-node$n master bridge0 up
@@ -78,6 +81,7 @@ while :; do wait; sleep 1; done
 START_NODE = """
 hostname "$0"
 mount --bind "$1/hosts-$0" /etc/hosts
+mount -t tmpfs tmpfs /dev/shm
 slurmd -D -N "$0" >>"$1/$0.log" 2>&1 &
 """
 
@@ -95,6 +99,8 @@ class SlurmCluster:
     def __init__(self, folder):
         self.folder = folder
         (folder / "slurm.conf").write_text(SLURM_CONF.format(folder=folder))
+        (folder / "mail").write_text(f'#!/bin/bash\necho "$*" >>{folder}/mailbox\n')
+        (folder / "mail").chmod(0o755)
         (folder / "gpu0").symlink_to("/dev/null")
         (folder / "gres.conf").write_text(f"Name=gpu File={folder}/gpu0\n")
         private = ["unshare", "--net", "--mount", "--uts", "--pid", "--fork", "--kill-child", "--mount-proc"]
@@ -157,7 +163,7 @@ class SlurmCluster:
             node,
             self.folder,
         )
-        state = ("sinfo", "-h", "-p", "main", "-n", node, "-o", "%t")
+        state = ("sinfo", "-h", "-p", "three", "-n", node, "-o", "%t")
         wait_until(lambda: self.run(*state).out.strip() in ("idle", "mix", "alloc"), 90, pause=0.3)
 
     def processes(self, node):
@@ -177,13 +183,22 @@ class SlurmCluster:
         found = {}
         for process in self._everything():
             with suppress(psutil.Error):
-                if str(run / "config.yaml") in process.cmdline() and "LOCAL_RANK" in (variables := process.environ()):
+                is_python = str(run / "config.yaml") in process.cmdline() and process.name() != "bash"
+                if is_python and "LOCAL_RANK" in (variables := process.environ()):
                     found[int(variables["RANK"])] = process
         return [found[rank] for rank in sorted(found)]
 
+    def snapshots_left(self):
+        daemons = [process for process in self._everything() if process.name() == "slurmd"]
+        assert len(daemons) == len(NODES)
+        return [path for daemon in daemons for path in Path(f"/proc/{daemon.pid}/root/dev/shm").glob("manyheads-*")]
+
+    def cut_link(self, node):
+        self.ask(f"ip link set to-{node} down")
+
     def kill_node(self, node):
         """As a power cut does: the others hear nothing, not even a closed connection."""
-        self.ask(f"ip link set to-{node} down")
+        self.cut_link(node)
         while processes := self.processes(node):
             for process in processes:
                 with suppress(psutil.Error):

@@ -26,7 +26,7 @@ data:
 model: {encoder_layers: 1, decoder_layers: 2, d_model: 32, d_ff: 32, heads: 2, norm: pre,
   dropout: 0, guided_alignment: 1}
 optimizer: {lr: 0.01, warmup_steps: 5}
-train: {steps: 140, batch_tokens: 400, log_every: 20, validate_every: 140, valid_beam: 0, precision: fp32}
+train: {steps: 240, batch_tokens: 400, log_every: 20, validate_every: 240, valid_beam: 0, precision: fp32}
 parallel: {data: 1}
 """
 

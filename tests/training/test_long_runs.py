@@ -66,6 +66,7 @@ def test_a_run_that_diverges_goes_back_to_sound_weights_and_on_with_later_data(s
 
     settings = layout("train.rollbacks=1 train.max_skipped_steps=2 train.checkpoint_every=1 train.steps=9")
     settings += layout("train.precision=bf16 train.valid_beam=0 average.last=9")
+    settings += layout("train.check_hardware=false")  # which would take the poison for a fault of the memory
     log = manyheads("run", small, *settings, "run_dir=one", before=at_step(poison)).err
     assert "Rolled back to the weights of step 4, and passed over the data up to step 7" in log
     assert ModelFolder.find(Path("one")).card.steps == [1, 2, 3, 4, 7, 8, 9]

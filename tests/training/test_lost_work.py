@@ -44,7 +44,7 @@ def test_a_run_that_diverges_fails_however_short_it_is(small, steps, cause):
     assert outcome.code == 1
     assert cause in outcome.err
     assert not (RUN / "model").exists()
-    assert (found := status())["state"] == "stopped"
+    assert (found := status())["state"] == "dead"
     assert cause in found["last_error"]
 
 
@@ -111,7 +111,7 @@ def test_a_dry_run_leaves_a_runs_config_alone(small, trained):
     assert before.items() <= everything_in(RUN).items()
     assert status()["state"] == "finished"
     assert "steps: 999" in (RUN / "slurm/config.yaml").read_text()
-    assert 'cp "$run/slurm/config.yaml" "$run/config.yaml"' in (RUN / "slurm/train.sbatch").read_text()
+    assert 'mv "$run/slurm/config.yaml" "$run/config.yaml"' in (RUN / "slurm/train.sbatch").read_text()
 
 
 @pytest.mark.parametrize("pattern", ["checkpoints/*240/weights-*", "checkpoints/*240/progress.json", "model/weights-*"])

@@ -46,7 +46,7 @@ def test_every_chart_has_its_data_and_every_tab_its_content(small):
     found = events(RUN)
     (layout_bytes,) = series(RUN, "custom_scalars__config__").values()
     charts = [chart for category in Layout.FromString(layout_bytes.item()).category for chart in category.chart]
-    assert len(charts) == 20
+    assert len(charts) == 24
     for chart in charts:
         assert [tag for tag in found.Tags()["tensors"] if re.match(chart.multiline.tag[0], tag)], chart.title
     for tag in tags(RUN, "")[1:]:

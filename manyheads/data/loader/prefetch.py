@@ -27,12 +27,16 @@ def prefetch(
 class Lookahead(Iterator[Item]):
     """An endless iterator that can be asked whether its next item cannot be read."""
 
-    def __init__(self, items: Iterator[Item]) -> None:
+    def __init__(self, items: Generator[Item, None, None]) -> None:
         self._items = items
         self._fetched: list[Item] = []
 
     def __next__(self) -> Item:
         return self._fetched.pop() if self._fetched else next(self._items)
+
+    def close(self) -> None:
+        """End the iterator, and wait for the items that are being built."""
+        self._items.close()
 
     def coming_error(self) -> Exception | None:
         """Fetch the next item and keep it for `next`. Return the error if it cannot be read, or else None."""

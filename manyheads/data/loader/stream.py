@@ -9,6 +9,8 @@ import numpy as np
 from manyheads.data.examples import Examples
 from manyheads.data.loader.order import Order, Run
 
+_SAMPLED_EXAMPLES = 500_000
+
 
 @dataclass(frozen=True)
 class MicroBatch:
@@ -80,6 +82,18 @@ def steps_of_ranks(
         weight = sum(float(window.label_totals[indices].sum()) for window, indices in runs)
         counts = StepCounts(source_tokens, target_tokens, len(lengths), weight / target_tokens if weight else 1.0)
         yield [StepData(share, counts, target_tokens, position) for share in shares]
+
+
+def examples_a_step(order: Order, batch_tokens: int) -> float:
+    """Return the mean count of examples in a step, from the steps of the first epoch or of a large sample of it."""
+    wanted = min(sum(order.per_epoch), _SAMPLED_EXAMPLES)
+    counts: list[int] = []
+    for runs in _fill_batches(order.windows(0), batch_tokens):
+        counts.append(sum(len(indices) for _, indices in runs))
+        wanted -= counts[-1]
+        if wanted <= 0:
+            break
+    return sum(counts) / len(counts)
 
 
 def share_examples(examples: Examples, micro_batch_tokens: int, rank: int, ranks: int) -> list[MicroBatch]:

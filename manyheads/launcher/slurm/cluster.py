@@ -66,15 +66,19 @@ class Cluster(Resources):
     link_bandwidth: PositiveFloat | None = None
     network_bandwidth: PositiveFloat | None = None
     ranks_per_node: Annotated[int, Field(gt=0, le=MOST_RANKS_A_NODE)] | None = None
-    setup: list[str] = []
+    setup: list[str] = Field([], repr=False)
     python: Line | None = None
     container: Container | None = None
     network_interface: Annotated[str, Field(pattern=r"^[\w.-]+$")] | None = None
-    env: dict[Annotated[str, Field(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")], str] = {}
+    env: dict[Annotated[str, Field(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")], str] = Field({}, repr=False)
     save_seconds: Annotated[int, Field(gt=0, le=65535)] = 300
     save_minutes: PositiveFloat | None = 30
     meet_seconds: PositiveInt = 300
     min_bandwidth: NonNegativeFloat = 0
+    spare_nodes: Annotated[int, Field(ge=0, le=MOST_RANKS)] = 0
+    snapshot_dir: Annotated[Line, Field(pattern=r"^/[^\x00-\x1f\x7f]*$")] | None = "/dev/shm"
+    mail_user: Line | None = None
+    alerts: list[Line] = Field([], repr=False)
     max_retries: NonNegativeInt = 5
     max_stalls: PositiveInt = 3
     prepare: StepRequest = StepRequest()
@@ -86,12 +90,17 @@ class Cluster(Resources):
         return self.ranks_per_node or self.gpus_per_node or 1
 
     @property
-    def hardware(self) -> Hardware | None:
-        """The hardware for the planner, or None if the file does not say enough of its GPUs."""
+    def hardware_figures(self) -> tuple | None:
+        """The arguments of `Hardware.of`, or None if the file does not say enough of its GPUs."""
         name = self.gpu or (self.gpu_type if find_gpu(self.gpu_type or "") else None)
         if not (self.gpus_per_node and (name or self.gpu_memory)):
             return None
-        return Hardware.of(name, self.gpu_memory, self.gpus_per_node, self.link_bandwidth, self.network_bandwidth)
+        return name, self.gpu_memory, self.gpus_per_node, self.link_bandwidth, self.network_bandwidth
+
+    @property
+    def hardware(self) -> Hardware | None:
+        """The hardware for the planner, if it is known."""
+        return Hardware.of(*self.hardware_figures) if self.hardware_figures else None
 
     def request(self, stage: str) -> Resources:
         """Return what this stage's job asks for: the training job's request, with the changes given for the stage."""

@@ -1,5 +1,6 @@
 """The batch scripts of a chain, from the templates in `slurm/templates`. Every value goes in quoted, as text."""
 
+import json
 import math
 import re
 import sys
@@ -14,6 +15,7 @@ from manyheads.config.loading import shipped_folder
 from manyheads.config.schema import Config
 from manyheads.errors import UserError
 from manyheads.files import cache_folder, write_text
+from manyheads.launcher.slurm.alerts import ALERTS_VARIABLE
 from manyheads.launcher.slurm.chain import SHARED_STAGES, job_name
 from manyheads.launcher.slurm.cluster import Cluster
 from manyheads.launcher.slurm.sweep import Runs
@@ -69,6 +71,12 @@ class Scripts:
         """The file with the cluster file's `env` and `setup`, which each script reads."""
         return self.runs.folder / "slurm" / "site.sh"
 
+    @property
+    def _site_variables(self) -> dict[str, str]:
+        """The variables that may hold secrets."""
+        alerts = self.cluster.alerts
+        return self.cluster.env | ({ALERTS_VARIABLE: "\n".join(alerts)} if alerts else {})
+
     def check_may_write(self, paths: Iterable[Path]) -> None:
         """Refuse to replace a script of the user's own."""
         for path in (*paths, self._site_file):
@@ -77,7 +85,7 @@ class Scripts:
 
     def write(self, texts: dict[Path, str]) -> None:
         """Write these scripts, and the cluster file's `env` and `setup` for them to read. Any may hold secrets."""
-        exports = [f"export {name}={quote(value)}" for name, value in self.cluster.env.items()]
+        exports = [f"export {name}={quote(value)}" for name, value in self._site_variables.items()]
         if exports or self.cluster.setup:
             lines = [f"# The cluster file's `env` and `setup`. {_MARK}.", *exports, *self.cluster.setup, "true"]
             texts = {self._site_file: "\n".join(lines) + "\n"} | texts
@@ -118,18 +126,38 @@ class Scripts:
     def _train(self) -> str:
         """Return the batch script that trains, and that is warned to save before its time limit."""
         cluster = self.cluster
-        survival = [f"--signal=B:USR1@{cluster.save_seconds}"]
+        survival = [f"--signal=B:USR1@{cluster.save_seconds}", "--no-kill"]
         settings = ("save_seconds", "meet_seconds", "max_retries", "max_stalls", "gpus_per_node", "min_bandwidth")
         return self._fill(
             "train",
             "train",
-            self.nodes,
+            self.nodes + cluster.spare_nodes,
             cluster.gpus_per_node,
             survival,
-            **{name: str(getattr(cluster, name)) for name in settings},
+            **{name: str(getattr(cluster, name)) for name in (*settings, "spare_nodes")},
             ranks_per_node=str(cluster.ranks),
             interface=quote(cluster.network_interface or ""),
+            snapshot_dir=quote(cluster.snapshot_dir or ""),
+            hardware=quote(json.dumps(cluster.hardware_figures) if cluster.hardware_figures else ""),
+            python_here=join(self._python_on_one_node()),
+            mail=join(self._messenger_options()),
         )
+
+    def _python_on_one_node(self) -> list[str]:
+        """Return the words by which the training script runs Python itself. Only `srun` can enter Pyxis's container."""
+        container = self.cluster.container
+        alone = ["--overlap", "--nodes=1", "--ntasks=1"]
+        srun = [*self._srun_command("train"), *alone] if container and container.runtime == "pyxis" else []
+        return [*srun, *self._python_command(gpus=0)]
+
+    def _messenger_options(self) -> list[str]:
+        """Return sbatch's options for a job that is queued and cancelled only so that SLURM mails its name."""
+        if not self.cluster.mail_user:
+            return []
+        request = self.cluster.request("prepare")
+        options = request.model_dump(include={"partition", "account", "qos", "constraint"}, exclude_none=True)
+        options |= {"time": 1, "output": "/dev/null", "mail-user": self.cluster.mail_user, "mail-type": "END,FAIL"}
+        return [f"--{name}={value}" for name, value in options.items()]
 
     def _evaluate(self) -> str:
         """Return the batch script that averages the checkpoints and scores the result, on as few nodes as serve.
@@ -185,9 +213,9 @@ class Scripts:
         options = [*self._directives(stage, nodes, gpus), *extra_options, *cluster.request(stage).sbatch]
         configs = self.runs.configs[:1] if stage in SHARED_STAGES else self.runs.configs
         setup = self._exports(stage, nodes)
-        if self.defers_config:
-            setup.append(f'cp "$run/{DEFERRED_CONFIG}" "$run/config.yaml"')
-        if cluster.env or cluster.setup:
+        if self.defers_config:  # only once, or a later attempt would undo what `change` has recorded since
+            setup.append(f'[[ ! -e $run/{DEFERRED_CONFIG} ]] || mv "$run/{DEFERRED_CONFIG}" "$run/config.yaml"')
+        if self._site_variables or cluster.setup:
             setup.append(f"source {quote(str(self._site_file))}")
         text = (shipped_folder("slurm") / "templates" / f"{template}.sbatch").read_text()
         return _Template(text).substitute(
@@ -242,6 +270,8 @@ class Scripts:
             "time": request.time_limit,
             "output": logs / f"{stage}-{'%A_%a' if is_array else '%j'}.out",
             "open-mode": "append",
+            "mail-user": self.cluster.mail_user if stage != "train" else None,  # which tells of its own events
+            "mail-type": self.cluster.mail_user and {"train": None, "evaluate": "END,FAIL"}.get(stage, "FAIL"),
         }
         return [*(f"--{name}={_for_sbatch(str(value))}" for name, value in options.items() if value), "--requeue"]
 

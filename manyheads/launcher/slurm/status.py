@@ -1,9 +1,10 @@
 """`manyheads status`: from the run folder's files, and from the queue while SLURM remembers the jobs."""
 
+import math
 import re
 import statistics
 from contextlib import suppress
-from datetime import timedelta
+from datetime import datetime, timedelta
 from pathlib import Path
 from shutil import which
 from typing import Any
@@ -11,12 +12,15 @@ from typing import Any
 from tabulate import tabulate
 
 from manyheads.checkpoint.damage import damage_of
+from manyheads.checkpoint.goodput import CAUSES, time_spent
+from manyheads.checkpoint.launches import Launch, allocations_of, launches_of
 from manyheads.checkpoint.model_folder import ModelFolder
 from manyheads.checkpoint.retention import saved_progress
 from manyheads.checkpoint.run_folder import WITHOUT_WATCHERS, RunFolder
 from manyheads.checkpoint.scores_file import ScoresFile
 from manyheads.errors import UserError
 from manyheads.launcher.slurm.chain import Chain
+from manyheads.lease import is_held
 from manyheads.metrics.base import title_of
 from manyheads.training.metrics_file import METRICS_FILE, read_metrics
 
@@ -24,14 +28,19 @@ _ATTEMPT_HEADING = "\n=== attempt "  # as the template writes it
 _OUR_ERROR = r"(?m)^error: (.*)"
 _SLURMS_ERROR = r"(?m)^(?:srun|slurmstepd)\S*: error: (?!.*CANCELLED AT \S+ (?:DUE TO JOB REQUEUE )?\*)(.*)"
 _RECENT_ROWS = 20
+_LIVE = ("training", "stalled")
 
 
 def statuses(folder: Path) -> list[dict[str, Any]]:
-    """Return the status of a run, or that of each member of a sweep, as values for JSON."""
+    """Return the status of a run, or that of each run of a sweep or of another folder, as values for JSON."""
     chain = Chain.of(folder)
     if chain and chain.members:
         return [_status(folder / member) for member in chain.members]
-    return [_status(folder)]
+    is_a_run = RunFolder(folder).config_file.exists()
+    inner = (
+        [] if is_a_run else [path for path in sorted(folder.glob("*/")) if RunFolder(path).is_ours or Chain.of(path)]
+    )
+    return [status for path in inner for status in statuses(path)] or [_status(folder)]
 
 
 def _status(folder: Path) -> dict[str, Any]:
@@ -58,10 +67,13 @@ def _status(folder: Path) -> dict[str, Any]:
         result = "diverged"
     else:
         result = "finished" if scores else "trained"
-    is_held = (run / ".lease").exists() and not chain
+    launches = launches_of(folder)
+    state = _state(jobs, result, _own_state(run, launches, config.parallel.timeout_seconds))
+    spent = time_spent(launches, allocations_of(folder), run.last_step() if state == "dead" else math.inf)
+    seconds_left = None if is_trained else _seconds_left(rows, train.steps - step)
     return {
         "run": str(folder),
-        "state": _state(jobs, result, is_held),
+        "state": state,
         "jobs": jobs,
         "step": step,
         "steps": train.steps,
@@ -71,7 +83,12 @@ def _status(folder: Path) -> dict[str, Any]:
         f"valid_{chief}": latest.get(f"valid/{chief}"),
         f"test_{chief}": {name: [entry[chief], entry["signature"]] for name, entry in scores.items() if chief in entry},
         "tokens_per_second": latest.get("speed/tokens_per_second"),
-        "seconds_left": None if is_trained else _seconds_left(rows, train.steps - step),
+        "seconds_left": seconds_left,
+        "ends_at": _time_in(seconds_left) if seconds_left and state == "training" else None,
+        "goodput": spent.shares["steps"] if spent.total else None,
+        "seconds_spent": spent.seconds,
+        "gpu_hours": spent.gpu_hours,
+        "recoveries": sum(bool(launch.recovery) for launch in launches),
         "restarts": max(_log(folder, chain, "train").count(_ATTEMPT_HEADING) - 1, 0) if chain else 0,
         "problem": damage or divergence,
         "last_error": _last_error(folder, chain),
@@ -111,25 +128,39 @@ def _jobs(chain: Chain) -> dict[str, dict[str, Any]]:
     return jobs
 
 
-def _state(jobs: dict[str, dict[str, Any]], result: str | None, is_held: bool) -> str:
+def _state(jobs: dict[str, dict[str, Any]], result: str | None, own_state: str) -> str:
     """Return a few words on what the run is doing: by its first active job, or else by its `result` if it has one.
 
-    `is_held` says that a run which was never submitted has a lease file, as it does while training or after a kill.
+    `own_state` is what its folder shows.
     """
     for stage, job in jobs.items():
         if job["active"]:
             doing = {
                 "translate": "translating or scoring its corpora",
                 "prepare": "preparing",
-                "train": "training",
+                "train": "stalled" if own_state == "stalled" else "training",
                 "evaluate": "evaluating",
             }[stage]
             return "queued" if job["state"] == "PENDING" else doing
-    if result:
+    if result and own_state not in _LIVE:
         return result
-    if any(job["state"] == "UNKNOWN" for job in jobs.values()):
+    if own_state not in _LIVE and any(job["state"] == "UNKNOWN" for job in jobs.values()):
         return "unknown: there is no squeue here"
-    return "training, or killed" if is_held else "stopped"
+    return own_state
+
+
+def _own_state(run: RunFolder, launches: list[Launch], timeout: float) -> str:
+    """Return whether a run is training, has stalled, was stopped in good order, or is dead."""
+    if is_held(run / ".lease"):
+        idle = launches[-1].seconds.get("faults", 0) if launches and not launches[-1].has_ended else 0
+        return "stalled" if idle > timeout / 2 else "training"
+    has_died = not launches[-1].has_ended if launches else (run / ".lease").exists()
+    return "dead" if has_died else "stopped"
+
+
+def _time_in(seconds: float) -> str:
+    """Return the local time after this many seconds, in ISO's form."""
+    return (datetime.now().astimezone() + timedelta(seconds=seconds)).isoformat(" ", "minutes")
 
 
 def _seconds_left(rows: list[dict], steps: int) -> int | None:
@@ -189,8 +220,49 @@ def describe(status: dict[str, Any]) -> str:
         **{f"{title} on {name}": "{:.2f}  {}".format(*score) for name, score in status[f"test_{chief}"].items()},
         "speed": shown("tokens_per_second", "{:,.0f} tokens/s"),
         "time left": status["seconds_left"] and f"about {timedelta(seconds=status['seconds_left'])} of training",
+        "ends at": status["ends_at"],
+        "goodput": shown("goodput", "{:.1%}"),
+        "the rest": _rest_of_the_time(status["seconds_spent"]),
+        "GPU-hours": status["gpu_hours"] and f"{status['gpu_hours']:,.1f}",
         "restarts": str(status["restarts"]),
+        "recoveries": status["recoveries"] and str(status["recoveries"]),
         "problem": status["problem"],
         "last error": status["last_error"],
     }
     return tabulate([(label, text) for label, text in lines.items() if text], tablefmt="plain", disable_numparse=True)
+
+
+def _rest_of_the_time(seconds: dict[str, float]) -> str:
+    """Return the shares of the time that did not go on steps which were kept, the largest first."""
+    shares = {cause: spent / (sum(seconds.values()) or 1) for cause, spent in seconds.items() if cause != "steps"}
+    largest_first = sorted(shares, key=shares.__getitem__, reverse=True)
+    return ", ".join(f"{CAUSES[cause]} {shares[cause]:.1%}" for cause in largest_first if shares[cause] >= 0.0005)
+
+
+def describe_several(statuses: list[dict[str, Any]]) -> str:
+    """Return a table with a row for each run, and then the trouble of each that is not doing well."""
+
+    def cell(value: Any, form: str) -> str:
+        return "" if value is None else form.format(value)
+
+    rows = [
+        [
+            status["run"],
+            status["state"],
+            f"{status['step']:,} of {status['steps']:,}",
+            cell(status["loss"], "{:.3f}"),
+            cell(status[f"valid_{status['score']}"], title_of(status["score"]) + " {:.2f}"),
+            cell(next((score for score, _ in status[f"test_{status['score']}"].values()), None), "{:.2f}"),
+            cell(status["goodput"], "{:.1%}"),
+            cell(status["gpu_hours"] or None, "{:,.1f}"),
+            cell(status["ends_at"], "{}"),
+        ]
+        for status in statuses
+    ]
+    titles = ["run", "state", "step", "loss", "valid", "test", "goodput", "GPU-hours", "ends at"]
+    troubles = [
+        f"{status['run']}: {trouble}"
+        for status in statuses
+        if (trouble := status["problem"] or status["last_error"]) and status["state"] not in ("training", "finished")
+    ]
+    return "\n".join([tabulate(rows, titles, "plain", disable_numparse=True), *troubles])

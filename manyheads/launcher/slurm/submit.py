@@ -20,6 +20,7 @@ from manyheads.data.corpora.tokenised import SAMPLE_LINES
 from manyheads.data.manifest import MANIFEST_FILE, Manifest
 from manyheads.data.prepare.data_folder import check_inputs, check_prepared, fetch_prepared
 from manyheads.errors import UserError
+from manyheads.launcher.slurm.alerts import check_addresses
 from manyheads.launcher.slurm.chain import Chain, queue_held
 from manyheads.launcher.slurm.cluster import Cluster
 from manyheads.launcher.slurm.commands import call
@@ -42,6 +43,7 @@ def submit(runs: Runs, cluster: Cluster, nodes: int | None, dry_run: bool, force
     Other runs whose models these need are submitted first. With `dry_run` nothing is queued, and the message has the
     scripts. With `force`, a layout is submitted even if it is estimated not to fit.
     """
+    check_addresses(cluster.alerts)
     previous = Chain.of(runs.folder)
     if not nodes:
         nodes = previous.nodes if previous else _fewest_nodes(runs, cluster)

@@ -76,6 +76,7 @@ class OptimizerState:
         self.outside_training = zero.outside_training
         self.finish_gathers = zero.finish_gathers
         self.filling = zero.filling
+        self.copies = zero.copies
         optimizer = self.optimizer
         rule = optimizer.rule
         optimizer.partitions = dict(zip(zero.partitions, zero.groups, strict=True))
@@ -88,6 +89,19 @@ class OptimizerState:
                 whole.append(Sharded(name, placement, *zero.division_of(parameter)))
         optimizer.matrices = WholeMatrices(whole, rule.optimizer, grid)
         self._first_loss_scale = self.loss_scale
+
+    def unshared(self) -> list[Tensor]:
+        """Return the flat tensors that only an update may change, and that this rank gets from no other."""
+        states = [values for partition in self._zero.partitions for values in self.optimizer.state[partition].values()]
+        return [*self._zero.partitions, *states, *self._zero.unshared_working_copies()]
+
+    @contextmanager
+    def own_gradients(self) -> Iterator[list[Tensor]]:
+        """Yield a list that a step within the block fills with squared norms of this rank's unreduced gradients."""
+        squares: list[Tensor] = []
+        self._zero.note_own_gradients(squares)
+        yield squares
+        self._zero.note_own_gradients(None)
 
     def update_working_copies(self) -> None:
         """Give the model the fp32 weights as they now are. Every rank must call this."""

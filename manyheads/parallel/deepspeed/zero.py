@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from manyheads.backends.arrays import to_device
 from manyheads.parallel.buckets import Bucket, Reducer, ShardedBucket
+from manyheads.parallel.checksums import Copies
 from manyheads.parallel.deepspeed.library import deepspeed
 from manyheads.parallel.gathers import FlatWeights, Gathers
 from manyheads.parallel.grid import Grid
@@ -128,6 +129,30 @@ class BucketedZero(deepspeed.runtime.zero.stage_1_and_2.DeepSpeedZeroOptimizer):
     def finish_gathers(self) -> None:
         """Wait until the updated weights have arrived from the other data ranks."""
         self._gathers.finish()
+
+    def note_own_gradients(self, squares: list[Tensor] | None) -> None:
+        """Have the squared norms of this rank's gradients be added to a list before they are reduced, or to none."""
+        for bucket in self.reducer.buckets:
+            bucket.own_squares = squares
+
+    def unshared_working_copies(self) -> list[Tensor]:
+        """Return the weights in the working type that no other rank has, and that are not the fp32 weights too."""
+        triples = zip(self._shards, self.partitions, self.groups, strict=True)
+        return [
+            shard
+            for shard, master, group in triples
+            if group["shards"].size == 1 and shard.untyped_storage() is not master.untyped_storage()
+        ]
+
+    def copies(self) -> list[Copies]:
+        """Return the weights in the working type that the data ranks have gathered from one another."""
+        by_members: dict[tuple, Copies] = {}
+        for group, flat, shard in zip(self.groups, self.bit16_groups_flat, self._shards, strict=True):
+            if group["shards"].size > 1:
+                copies = by_members.setdefault(group["shards"].members, Copies(group["shards"], [], []))
+                copies.tensors.append(flat)
+                copies.own_shards.append(shard)
+        return list(by_members.values())
 
     def locate(self, parameter: Any) -> tuple[int, Tensor, slice] | None:
         """Return the offset of this rank's share in a parameter, the flat partition with it, and its slice of that.

@@ -2,12 +2,14 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from manyheads.parallel.checksums import Copies
 from manyheads.parallel.deepspeed.library import deepspeed
 from manyheads.parallel.deepspeed.zero import clip_and_update
 from manyheads.parallel.grid import Grid
@@ -80,13 +82,15 @@ def _saving_by_reference(parameters: list[nn.Parameter]) -> Any:
     return torch.autograd.graph.saved_tensors_hooks(pack, unpack)
 
 
-def _reduce_scatter(whole: Tensor, shard: Tensor, group: Any = None) -> None:
+def _reduce_scatter(own_squares: list[Tensor] | None, whole: Tensor, shard: Tensor, group: Any = None) -> None:
     """Write this rank's part of the sum of every rank's `whole` to `shard`, in place of DeepSpeed's function.
 
     DeepSpeed's does it in place. For GPUs that talk over gloo, it then copies the input back over the result.
 
     The input comes divided by the count of ranks, and we want the sum.
     """
+    if own_squares is not None:
+        own_squares.append(whole.norm(dtype=torch.float32) ** 2)
     reduced = torch.empty_like(shard)
     deepspeed.comm.reduce_scatter_fn(reduced, whole, group=group)
     torch.mul(reduced, len(whole) // len(shard), out=shard)
@@ -102,7 +106,7 @@ class Zero3(deepspeed.runtime.zero.stage3.DeepSpeedZeroOptimizer_Stage3):
         zero._grid = grid
         zero.partitions = list(zero.fp32_partitioned_groups_flat)
         zero.groups = [zero.optimizer.param_groups[index] for index in zero.sub_group_to_group_id.values()]
-        deepspeed.runtime.comm.coalesced_collectives._torch_reduce_scatter_fn = _reduce_scatter
+        zero.note_own_gradients(None)
         if stream := zero.reduce_and_partition_stream:
             # After each backward pass DeepSpeed has the host wait for the reduction. The next kernels alone must.
             stream.synchronize = lambda: deepspeed.get_accelerator().current_stream().wait_stream(stream)
@@ -144,6 +148,19 @@ class Zero3(deepspeed.runtime.zero.stage3.DeepSpeedZeroOptimizer_Stage3):
         for index in range(len(self.partitions)):
             self._reassign_or_swap_out_partitioned_parameters(index)
         self._grid.backend.synchronize()  # gathers have a stream of their own, which does not wait for these weights
+
+    def note_own_gradients(self, squares: list[Tensor] | None) -> None:
+        """Have the squared norms of this rank's gradients be added to a list before they are reduced, or to none."""
+        deepspeed.runtime.comm.coalesced_collectives._torch_reduce_scatter_fn = partial(_reduce_scatter, squares)
+
+    def unshared_working_copies(self) -> list[Tensor]:
+        """Return this rank's shards of the weights in the working type."""
+        return list(self.fp16_partitioned_groups_flat)
+
+    def copies(self) -> list[Copies]:
+        """Return the fp32 weights, if replicas under hybrid sharding have the same."""
+        replicas = self._grid.replicas
+        return [Copies(replicas, self.partitions, [])] if replicas.size > 1 else []
 
     def locate(self, parameter: Any) -> tuple[int, Tensor, slice] | None:
         """Return the offset of this rank's share in a parameter, the flat partition with it, and its slice of that."""

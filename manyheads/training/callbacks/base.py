@@ -1,13 +1,21 @@
 """The callback's interface."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from manyheads.config.choice import Configurable
 
 if TYPE_CHECKING:  # reading a config imports its callbacks, and should not bring in DeepSpeed
     from manyheads.training.trainer import Trainer
     from manyheads.training.validation import Samples
+
+
+class Recovery(NamedTuple):
+    """One time that a run went on after a fault."""
+
+    number: int  # from 1, over the whole run
+    fault: str
+    loss: float  # of the step that it went on from
 
 
 class Callback(Configurable):
@@ -36,6 +44,9 @@ class Callback(Configurable):
 
     def after_rollback(self, step: int) -> None:
         """Act once the weights are an earlier checkpoint's again. Training goes on after `step`."""
+
+    def after_recovery(self, step: int, recovery: Recovery) -> None:
+        """Act after `on_start`, if the run goes on from `step` because of a fault."""
 
     def on_validation(self, step: int, metrics: dict[str, float], samples: "Samples") -> None:
         """Act on a validation's metrics and samples, before `on_step` of the same step."""

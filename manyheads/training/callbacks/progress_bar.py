@@ -21,13 +21,15 @@ class ProgressBar(Callback):
     """The callback that shows the step, the loss, the speed and the validation scores."""
 
     def on_start(self, step: int) -> None:
-        self._steps = self.trainer.config.train.steps
         chief_score = next(iter(self.trainer.config.scores))
         self._shown = _SHOWN | {f"valid/{chief_score}": f"valid {title_of(chief_score)} {{:.2f}}"}
         hidden = None if self.is_main else True
-        self._bar = tqdm(total=self._steps, initial=step, unit="step", dynamic_ncols=True, disable=hidden)
+        self._bar = tqdm(
+            total=self.trainer.plan.train.steps, initial=step, unit="step", dynamic_ncols=True, disable=hidden
+        )
 
     def on_step(self, step: int, metrics: dict[str, float]) -> None:
+        self._bar.total = self.trainer.plan.train.steps
         self._bar.update(min(step, 1))
         shown = "  ".join(form.format(metrics[tag]) for tag, form in self._shown.items() if tag in metrics)
         if not shown:
@@ -35,7 +37,7 @@ class ProgressBar(Callback):
         in_bar = not self._bar.disable and "valid/loss" not in metrics
         if in_bar:
             self._bar.set_postfix_str(shown)
-        log.log(logging.DEBUG if in_bar else logging.INFO, "step %d/%d  %s", step, self._steps, shown)
+        log.log(logging.DEBUG if in_bar else logging.INFO, "step %d/%d  %s", step, self._bar.total, shown)
 
     def close(self) -> None:
         self._bar.close()

@@ -3,7 +3,7 @@
 import logging
 
 from manyheads.training import dashboard
-from manyheads.training.callbacks.base import Callback
+from manyheads.training.callbacks.base import Callback, Recovery
 from manyheads.training.metrics_file import METRICS_FILE, append_metrics, rewind_metrics
 from manyheads.training.trackers import Trackers
 from manyheads.training.validation import Samples
@@ -17,7 +17,6 @@ class Tracking(Callback):
     _trackers: Trackers | None = None  # on the main rank only
 
     def on_start(self, step: int) -> None:
-        self._phases = {phase.after: phase for phase in self.trainer.plan.phases}
         if not self.is_main:
             return
         config = self.trainer.config
@@ -25,13 +24,17 @@ class Tracking(Callback):
         self._file = config.run_dir / METRICS_FILE
         rewind_metrics(self._file, step)
         if tensorboard := self._trackers.tensorboard:
-            dashboard.write_start(tensorboard, config, step)
+            dashboard.write_start(tensorboard, config, step, self.trainer.precision, self.trainer.grid)
 
     def before_step(self, step: int) -> None:
-        if phase := self._phases.get(step - 1):
+        if phase := next((phase for phase in self.trainer.plan.phases if phase.after == step - 1), None):
             log.info("From step %d: %s", step, phase)
             if self._trackers and self._trackers.tensorboard:
                 dashboard.write_change(self._trackers.tensorboard, str(phase), step)
+
+    def after_recovery(self, step: int, recovery: Recovery) -> None:
+        if self._trackers and self._trackers.tensorboard:
+            dashboard.write_recovery(self._trackers.tensorboard, recovery, step)
 
     def on_validation(self, step: int, metrics: dict[str, float], samples: Samples) -> None:
         if self._trackers and self._trackers.tensorboard:

@@ -229,9 +229,7 @@ def with_a_mistake(small, text):
 
 def test_a_collective_of_a_host_tensor_is_caught(small, monkeypatch):
     agree = loop.agree
-    monkeypatch.setattr(
-        loop, "agree", lambda trainer, *rest: (trainer.grid.world.sum_(torch.ones(1)), agree(trainer, *rest))[1]
-    )
+    monkeypatch.setattr(loop, "agree", lambda grid, *rest: (grid.world.sum_(torch.ones(1)), agree(grid, *rest))[1])
     assert "NCCL's all_reduce got a tensor on cpu" in Command("train", small, *EAGER, "parallel.data=2").finish().err
 
 
