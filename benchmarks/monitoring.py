@@ -14,6 +14,7 @@ from manyheads.config.loading import load_config
 from manyheads.ranks.job import LocalJob
 from manyheads.training import loop
 from manyheads.training.callbacks.tracking import Tracking
+from manyheads.training.memory_checks import MemoryChecks
 from manyheads.training.monitor import Monitor
 from manyheads.training.trainer import Trainer
 from manyheads.training.validation import Validator
@@ -41,21 +42,23 @@ def main() -> None:
     time_calls(Trainer, "update", "steps")
     time_calls(Monitor, "update", "around the steps, with the wait for data")
     time_calls(Trainer, "update", "around the steps, with the wait for data", -1)
+    time_calls(MemoryChecks, "seal", "checksums")
+    time_calls(MemoryChecks, "inspect", "checksums")
     time_calls(Monitor, "step_metrics", "scalars")
     time_calls(Tracking, "on_step", "scalars")
     time_calls(Monitor, "layer_metrics", "layer norms")
     time_calls(Validator, "_samples", "samples and attention maps")
     time_calls(Tracking, "on_validation", "samples and attention maps")
-    run_loop = loop._Loop.run
+    run_loop = loop.Loop.run
 
-    def report(running: loop._Loop) -> None:
+    def report(running: loop.Loop) -> None:
         seconds.clear()
         run_loop(running)
         steps = seconds.pop("steps")
         for label, spent in [*seconds.items(), ("all", seconds.total())] if running.trainer.grid.is_main else []:
             print(f"{label}: {spent / steps:.2%} of the steps' time")
 
-    loop._Loop.run = report
+    loop.Loop.run = report
     with tempfile.TemporaryDirectory() as run:
         stages.train(load_config("quickstart", [*DEFAULTS.split(), *sys.argv[1:], f"run_dir={run}"]), LocalJob())
 

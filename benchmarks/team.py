@@ -7,7 +7,6 @@ The configs are written to the work folder, and a run that is done there is not 
 
 import json
 import random
-import re
 import statistics
 import subprocess
 import sys
@@ -140,7 +139,6 @@ def in_fives(texts: list[str]) -> list[str]:
 
 def text() -> None:
     model = manyheads.load(run(bilingual("de")))
-    rng = random.Random(1)
     sources = lines(SETS["test"], "en")
     references = lines(SETS["test"], "de")
     stopped = [number for number, source in enumerate(sources) if source.endswith(".")]
@@ -151,28 +149,6 @@ def text() -> None:
         ways |= {} if numbers is stopped else {"in fives, as they are": model.translate(in_fives(own), as_is=True)}
         for name, found in ways.items():
             print(f"{len(own)} captions {name}: BLEU {bleu(found, wanted):.2f}")
-
-    marked = []
-    wanted = []
-    for number, words in enumerate(source.split() for source in sources[:200]):
-        tags = rng.choice([("<b>", "</b>"), (f'<a href="/p/{number}">', "</a>"), ("<1>", "</1>")])
-        copied = [f"https://example.org/{number}?a=b&c=d", rng.choice(["{name}", "%s", "%1$d", "{{ user }}", "${n}"])]
-        at = rng.randrange(len(words) - 1)
-        words[at] = words[at].join(tags)
-        for each in copied:
-            words.insert(rng.randrange(len(words)), each)
-        marked = [*marked, " ".join(words)]
-        wanted = [*wanted, (*tags, *copied)]
-    for as_is in (False, True):
-        found = model.translate(marked, as_is=as_is)
-        intact = sum(all(line.count(each) == 1 for each in own) for line, own in zip(found, wanted, strict=True))
-        plain = [
-            single_spaced(re.sub("|".join(map(re.escape, own)), "", line))
-            for line, own in zip(found, wanted, strict=True)
-        ]
-        score = bleu(plain, lines(SETS["test"], "de")[:200])
-        print(f"Markup, as_is={as_is}: {intact} of 200 lines are intact, and their text has BLEU {score:.2f}")
-    print(f"Without markup: BLEU {bleu(model.translate(sources[:200]), lines(SETS['test'], 'de')[:200]):.2f}")
 
 
 def filters() -> None:
