@@ -41,6 +41,7 @@ nav:
           - guides/losses.md
       - Clusters:
           - guides/slurm.md
+          - guides/recovery.md
           - guides/planning.md
           - guides/verifying.md
           - guides/torchrun.md
