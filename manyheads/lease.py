@@ -92,5 +92,10 @@ def is_held(path: Path) -> bool:
 def break_lease(path: Path, node: str) -> None:
     """Remove the lease at `path` if it is held from this node, whose ranks were ended. The next need not then wait."""
     owner = SoftFileLease(path).owner
-    if owner and owner.hostname.partition(".")[0] == node.partition(".")[0]:
+    if owner and _short_name(owner.hostname) == _short_name(node):
         path.unlink(missing_ok=True)
+
+
+def _short_name(host: str) -> str:
+    """Return a host's name without its domain, and without the namespace that filelock adds in a container."""
+    return host.partition("?")[0].partition(".")[0]

@@ -98,6 +98,7 @@ def as_failure(error: BaseException) -> Failure:
         return about_a_file(error)
     rank = f"rank {os.environ['RANK']} on {socket.gethostname()}"
     summary = f"{rank} failed: {type(error).__name__}: {error}"
+    if re.search(_OF_A_LOST_PEER, str(error)):  # which thousands of ranks may report at once
+        return RankCrashed(summary)
     message = summary if isinstance(error, OSError) else f"{summary}\n{traceback.format_exc().rstrip()}"
-    is_an_echo = isinstance(error, dist.DistError) or re.search(_OF_A_LOST_PEER, str(error))
-    return RankCrashed(message, [] if is_an_echo else [int(os.environ["RANK"])])
+    return RankCrashed(message, [] if isinstance(error, dist.DistError) else [int(os.environ["RANK"])])

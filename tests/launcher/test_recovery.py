@@ -39,7 +39,7 @@ def assert_went_on(slurm, run, unbroken, known_at, recoveries=1):
     seconds = next(ended for _, _, ended in steps if ended > known_at + 1) - known_at
     print(f"The next step came {seconds:.1f} s after the fault was known, and {again} were done again")
     assert again <= 10 * recoveries
-    assert "from the snapshots" in log_of(run)
+    assert "from the snapshots" in log_of(run) and "Waiting for the lease" not in log_of(run)
     return found
 
 
