@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
 from manyheads.errors import TIMEOUT_SECONDS, Diverged, Failure, Stopped, UserError, explained
 from manyheads.training.stopping import leave_marker
-from manyheads.training.supervision import leave_fault
 from manyheads.workers import Workers
 
 if TYPE_CHECKING:  # these import torch, which a command may never need
@@ -115,6 +114,8 @@ class TorchrunJob(LocalJob):
         os._exit(0)  # a crash as Python tears down the process groups' threads would fail a job that is done
 
     def fail(self, failure: Failure) -> NoReturn:
+        from manyheads.training.supervision import leave_fault  # it brings in pydantic, which `--help` does without
+
         if isinstance(failure, Stopped | UserError):
             leave_marker("stopped" if isinstance(failure, Stopped) else "refused")
         elif isinstance(failure, Diverged):

@@ -98,7 +98,7 @@ def as_failure(error: BaseException) -> Failure:
         return about_a_file(error)
     rank = f"rank {os.environ['RANK']} on {socket.gethostname()}"
     summary = f"{rank} failed: {type(error).__name__}: {error}"
-    if re.search(_OF_A_LOST_PEER, str(error)):  # which thousands of ranks may report at once
-        return RankCrashed(summary)
-    message = summary if isinstance(error, OSError) else f"{summary}\n{traceback.format_exc().rstrip()}"
-    return RankCrashed(message, [] if isinstance(error, dist.DistError) else [int(os.environ["RANK"])])
+    is_an_echo = isinstance(error, dist.DistError) or re.search(_OF_A_LOST_PEER, str(error))
+    needs_no_trace = isinstance(error, OSError) or "by peer" in str(error)  # thousands of ranks may say so at once
+    message = summary if needs_no_trace else f"{summary}\n{traceback.format_exc().rstrip()}"
+    return RankCrashed(message, [] if is_an_echo else [int(os.environ["RANK"])])

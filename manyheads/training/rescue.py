@@ -45,7 +45,7 @@ def rescue(config: Config, folder: Path, world: Group, writer: Callable[[], Chec
     found = world.merged(found, lambda earlier, later: later | earlier)
     choice = world.from_first(lambda: _newest(found, config))
     if not choice:
-        if world.from_first(lambda: _loses_steps(config)):
+        if world.from_first(lambda: _loses_steps(found, config)):
             log.warning("No snapshot can be used, so the run goes on from its last checkpoint")
         return
     progress = choice.run_state.progress
@@ -57,10 +57,11 @@ def rescue(config: Config, folder: Path, world: Group, writer: Callable[[], Chec
     log.info("Saved step %d from the snapshots that the nodes had kept", progress.step)
 
 
-def _loses_steps(config: Config) -> bool:
+def _loses_steps(found: _Found, config: Config) -> bool:
     """Return whether the last launch had come further than the newest checkpoint, and ended in a fault."""
     newest = RunFolder(config.run_dir).last_step()
-    return any(launch.step > newest and not launch.has_ended for launch in launches_of(config.run_dir)[-1:])
+    recorded = [launch.step for launch in launches_of(config.run_dir)[-1:] if not launch.has_ended]
+    return any(step > newest for step in (*recorded, *(step for step, _ in found)))
 
 
 def _newest(found: _Found, config: Config) -> _Choice | None:

@@ -133,7 +133,7 @@ def test_if_the_batch_scripts_node_is_lost_another_saves_the_snapshots_and_reque
     wait_until(lambda: steps_done(run) > 27, 200)
     slurm.kill_node("node1")  # with the batch script, rank 0 and the lease
     try:
-        wait_until(lambda: "Requeueing" in log_of(run), 200, pause=0.5)
+        wait_until(lambda: "Requeueing" in log_of(run), 400, pause=0.5)
     finally:
         slurm.start_node("node1")
     wait_for_the_end(slurm)

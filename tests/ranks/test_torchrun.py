@@ -88,9 +88,11 @@ def test_a_script_under_torchrun_can_call_the_python_interface_twice(small):
 def test_the_launchers_of_accelerate_and_deepspeed_start_a_job(small, unbroken, launcher):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
+    Path("hosts").write_text("localhost slots=2\n")  # by itself it counts one slot on a CPU
+    hosts = "--hostfile=hosts --no_ssh_check --master_addr=127.0.0.1"
     words = {
         "accelerate": f"accelerate launch --multi_gpu --num_processes=2 --main_process_port={port} -m manyheads",
-        "deepspeed": f"deepspeed --hostfile=/dev/null --include=localhost:0,1 --master_port={port} --module manyheads",
+        "deepspeed": f"deepspeed {hosts} --master_port={port} --module manyheads",
     }
     program, *options = words[launcher].split()
     command = [Path(sys.executable).with_name(program), *options, "train", small, "parallel.data=2"]

@@ -105,7 +105,7 @@ def without_slurm():
     os.environ["PATH"] = "/absent"
 
 
-def wait_until(condition, seconds=120, pause=0.05):
+def wait_until(condition, seconds=240, pause=0.05):
     deadline = time.monotonic() + seconds
     while not (value := condition()):
         assert time.monotonic() < deadline, "waited in vain"

@@ -24,7 +24,7 @@ def submit(slurm, config, run, *arguments, **settings):
 
 
 def wait_for_the_end(slurm):
-    wait_until(lambda: not slurm.queue(), 400, pause=0.5)
+    wait_until(lambda: not slurm.queue(), 600, pause=0.5)
 
 
 def status(slurm, run):

@@ -15,8 +15,8 @@ pytestmark = pytest.mark.e2e
 
 # The tags of which each chart has drawn points.
 DRAWN = """card => {
-    const chart = card.querySelector("#loader");
-    return chart.$.chart._chart.datasets.filter(set => set.data().length).map(set => set.metadata().name);
+    const sets = card.$.loader.$.chart._chart?.datasets ?? [];
+    return sets.filter(set => set.data().length).map(set => set.metadata().name);
 }"""
 
 
@@ -40,7 +40,9 @@ def test_after_a_recovery_no_panel_is_empty_and_the_loss_has_a_mark(small):
             cards = page.locator("tf-custom-scalar-multi-line-chart-card")
             cards.first.wait_for()
             for _ in range(100):
-                drawn = {card.locator("h1").first.inner_text(): card.evaluate(DRAWN) for card in cards.all()}
+                drawn = {
+                    card.locator(".heading-label.name").first.inner_text(): card.evaluate(DRAWN) for card in cards.all()
+                }
                 if all(drawn.values()):
                     break
                 page.wait_for_timeout(300)
