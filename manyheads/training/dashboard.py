@@ -16,7 +16,7 @@ from manyheads.training.trackers import hyperparameters
 from manyheads.training.validation import Samples
 from manyheads.wording import without_secrets
 
-_MARK_HEIGHT = 0.1  # of a recovery's mark, above and below the loss, as a share of that
+_MARK_HEIGHT = 1.05  # of a recovery's mark, in times the loss
 
 
 def _layout(config: Config, precision: Precision, grid: Grid) -> dict[str, dict[str, str | None]]:
@@ -90,10 +90,10 @@ def write_change(tracker: Any, settings: str, step: int) -> None:
 
 
 def write_recovery(tracker: Any, recovery: Recovery, step: int) -> None:
-    """Show a recovery in TensorBoard: its fault as text, and a series of its own that is a tick across the loss."""
+    """Show a recovery in TensorBoard: its fault as text, and a series of its own that is a dot above the loss."""
     tracker.log({"recoveries": _verbatim(without_secrets(recovery.fault))}, step)
-    for height in (1 - _MARK_HEIGHT, 1 + _MARK_HEIGHT) if step else ():
-        tracker.log({f"recovery/{recovery.number}": height * recovery.loss}, step)
+    if step:
+        tracker.log({f"recovery/{recovery.number}": _MARK_HEIGHT * recovery.loss}, step)
 
 
 def write_samples(tracker: Any, samples: Samples, step: int) -> None:

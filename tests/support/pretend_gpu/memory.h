@@ -89,6 +89,7 @@ Tensor on_host(const Tensor& tensor) {
 // A tensor as a graph knows it: by its address and shape, or by its value if it is a number on the host.
 Tensor as_captured(const Tensor& tensor) {
     if (!tensor.defined()) return tensor;
+    if (tensor.unsafeGetTensorImpl()->is_wrapped_number()) return tensor;  // a clone would make its operator compute in fp64
     if (tensor.is_cpu()) return tensor.dim() ? tensor : tensor.clone();
     Storage storage = tensor.storage();  // other memory is kept, so that a stale address gives stale values and no crash
     if (is_in_a_pool(tensor))
