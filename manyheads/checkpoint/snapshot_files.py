@@ -91,6 +91,10 @@ class SnapshotFile:
             os.posix_fallocate(file.fileno(), 0, 4 * size + 4)  # an empty file cannot be mapped
         return np.memmap(self._values_file, np.float32, "r+")[:-1]
 
+    def exists(self) -> bool:
+        """Return whether its files are still there. A write to a mapped file that was removed raises no error."""
+        return self._values_file.exists() and self.contents_file.exists()
+
     def whole_note(self) -> Note | None:
         """Return the slot's note, if the values are there just as it says."""
         with suppress(Damaged, OSError, ValueError):

@@ -164,8 +164,8 @@ def _withdraw(file: SnapshotFile) -> None:
 
 
 def _vouch(file: SnapshotFile, note: Note) -> bool:
-    """Write a slot's note, and return whether that worked. Another program may have cleared the folder away."""
+    """Write a slot's note, and return whether the slot is there. Another program may have cleared it away."""
     with suppress(OSError):
         note.write(file.note_file)
-        return True
+        return file.exists()
     return False

@@ -103,10 +103,17 @@ def test_a_node_without_room_turns_them_off_for_all(small):
     assert "There are no snapshots" in on_nodes(small, "ab", "data=2")
 
 
-def test_if_the_folder_is_cleared_away_training_goes_on_without_them(small):
+@pytest.mark.parametrize("pattern", ["", "*.values"], ids=["folder", "files"])
+def test_if_they_are_cleared_away_training_goes_on_without_them(small, pattern):
+    def clear(trainer, step):
+        folder = memory_of(Path(), "b")
+        if step.number == 3 and trainer.grid.is_main:
+            for path in list(folder.glob(pattern)) if pattern else [folder]:
+                path.rename(f"cleared-{path.name}")
+
     def before():
         waiting_for_saves()
-        at_step(lambda _, step: step.number == 3 and shutil.rmtree(memory_of(Path(), "b"), ignore_errors=True))()
+        at_step(clear)()
 
     arguments = ["train", small, *SETTINGS, "train.snapshot_every=1", "parallel.data=2"]
     job = PretendJob(Path.cwd(), list("ab"), 1, arguments, before)

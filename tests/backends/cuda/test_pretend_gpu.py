@@ -48,7 +48,8 @@ def _small_buckets(monkeypatch):
 
 
 def in_a_fork(work, *arguments):
-    with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
+    # The first call after a fork makes torch's pool of threads again. If autograd's threads race to it, one aborts.
+    with ProcessPoolExecutor(1, multiprocessing.get_context("fork"), torch.set_num_threads, (1,)) as pool:
         return pool.submit(work, *arguments).result()
 
 
@@ -114,7 +115,6 @@ def one_of_1024(config, rank):
     from support.pretend_gpu.nccl import SENT
 
     os.environ.update(RANK=str(rank), WORLD_SIZE="1024", LOCAL_RANK="0")
-    torch.set_num_threads(1)  # or, after a fork, autograd's threads race to make the pool again
     reader_rotation.FEWEST_RANKS = 2000  # no other rank is there to read for this one
     dist.init_process_group("absent", store=dist.HashStore(), rank=rank, world_size=1024)
     grid = Grid.form(choose_backend(), config.parallel.tensor, config.parallel.pipeline)
