@@ -14,6 +14,7 @@ from manyheads.ranks.machine import core_count
 # Eole's full list would bring gigabytes that training does not use.
 PACKAGES = {
     "eflomal": [["eflomal==2.0.0", "fugashi", "unidic-lite"]],
+    "trl": [["--no-deps", "trl==1.21.0"], ["datasets", "pandas"]],
     "eole": [
         ["--no-deps", "eole==0.6.4"],
         ["configargparse", "pyonmttok", "rapidfuzz", "six", "pandas", "torch-optimi", "uvicorn", "fastapi", "datasets"],

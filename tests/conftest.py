@@ -176,6 +176,23 @@ def imported(made_once):
 
 
 @pytest.fixture(scope="session")
+def language_model(made_once):
+    """A small random language model of a family, as transformers saves it and as a model folder. Do not change them."""
+
+    def folders(family, **options):
+        def make(folder):
+            from support.language_models import write_language_model
+
+            write_language_model(family, folder / "theirs", **options)
+            manyheads("import", folder / "theirs", "--output", folder / "ours")
+
+        folder = made_once(("language model", family, options), make)
+        return folder / "theirs", folder / "ours"
+
+    return folders
+
+
+@pytest.fixture(scope="session")
 def cpu_run(made_once):
     """A config, and its run on the CPU for a GPU to follow."""
 

@@ -73,6 +73,8 @@ def flash_obstacle(config: ModelConfig) -> str | None:
     """Return why flash attention cannot serve this model, or None if it can."""
     if config.attention_dropout:
         return "it has no attention dropout"
+    if config.attention_cap:
+        return "it caps no scores"
     if config.positions.cls.acts_on == "scores":
         return "it takes no position bias"
     if config.key_size != config.value_size or config.key_size % 8 or config.key_size > 256:
@@ -106,6 +108,8 @@ def capture_obstacle(config: Config, zero: int) -> str | None:
         return f"under parallel.zero={zero}, gradients take new memory in each pass"
     if not model.decoder_layers:
         return "a model with no decoder pools other tokens for each batch"
+    if model.is_prompted:
+        return "each batch has its answers at other places among its prompts"
     if model.layer_drop:
         return "model.layer_drop runs other layers in each step"
     for layer in model.layers:

@@ -2,15 +2,16 @@
 
 import logging
 from collections.abc import Collection
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from pydantic import BaseModel
+from pydantic import BaseModel, ValidationError
 
 from manyheads.checkpoint.model_folder import ModelFolder, fingerprint_at
 from manyheads.checkpoint.retention import saved_progress
 from manyheads.checkpoint.run_folder import WITHOUT_WATCHERS, RunFolder
-from manyheads.config.choice import TaskChoice
+from manyheads.config.choice import LossChoice, TaskChoice
 from manyheads.config.data import DataConfig
 from manyheads.config.loading import Overrides, Source, merged, origin_of, read_values
 from manyheads.config.model import ModelConfig
@@ -46,7 +47,7 @@ def with_starting_model(values: dict[str, Any], name: object, insisted: Collecti
         task = begun.task
         model = begun.resolved_model()
         decode = begun.decode
-        data = begun.data.model_dump(include={"prefix", "vocab_size", "vocab_type"})
+        data = begun.data.model_dump(include={"prefix", "prompt", "chat", "vocab_size", "vocab_type"})
         start = None
     else:
         start = ModelFolder.find(basics.train.init_from)
@@ -54,7 +55,8 @@ def with_starting_model(values: dict[str, Any], name: object, insisted: Collecti
         task = card.task
         model = card.model
         decode = card.decode
-        data = {"prefix": card.prefix, "vocab_size": card.vocab_size, "vocab_type": card.tokenizer.model_dump()}
+        data = card.model_dump(include={"prefix", "prompt", "chat", "vocab_size"})
+        data["vocab_type"] = card.tokenizer.model_dump()
 
     depths = {f"{stack}_layers": getattr(model, f"{stack}_layers") for stack in basics.task.cls.stacks}
     if not any(depths.values()):
@@ -63,6 +65,13 @@ def with_starting_model(values: dict[str, Any], name: object, insisted: Collecti
     wanted_model = values.get("model") or {}
     kept = _kept_values(model, depths, task, basics.task)
     defaults = {"decode": decode.model_dump(), "data": data} if task == basics.task else {}
+    if task != basics.task:
+        defaults["data"] = _for_another_task(basics.task, kept | wanted_model, data["vocab_type"])
+    if start and _learns_from(values) != "targets":  # dropout would set the model apart from itself
+        kept["dropout"] = 0.0
+    if model.is_prompted and task == basics.task:  # the usual default may be more than half of its positions
+        longest = card.max_length if start else begun.data.max_length
+        defaults["data"]["max_length"] = min(longest or DataConfig().max_length, model.positions_a_side)
     values |= {section: settings | (values.get(section) or {}) for section, settings in defaults.items()}
     values["data"] = (values.get("data") or {}) | {key: data[key] for key in ("vocab_size", "vocab_type")}
     accepted = {key: value for key, value in wanted_model.items() if key in free or key not in kept}
@@ -78,6 +87,23 @@ def with_starting_model(values: dict[str, Any], name: object, insisted: Collecti
     if not start and config.train.init_from != begun.train.init_from and _is_same_start(config, begun):
         config = _with_key(config, "train", init_from=begun.train.init_from)  # it has been moved or copied
     return config
+
+
+def _learns_from(values: dict[str, Any]) -> str:
+    """Return what the config's loss learns from. A mistake in the loss is left for the whole config to name."""
+    with suppress(ValidationError):
+        return LossChoice.model_validate(values["train"].get("loss", {})).learns_from
+    return "targets"
+
+
+def _for_another_task(task: TaskChoice, model: dict[str, Any], tokenizer: object) -> dict[str, Any]:
+    """Return the defaults of `data` for a model that takes up a new task: a prompt, if it is a language model."""
+    is_language_model = str(model.get("encoder_layers")) == "0" and tokenizer == "huggingface"
+    defaults = {"prompt": task.cls.default_prompt} if is_language_model and task.cls.default_prompt else {}
+    longest = task.cls.defaults.get("data", {}).get("max_length", DataConfig().max_length)
+    if is_language_model and task.cls.target_is_text and isinstance(model["max_positions"], int):
+        defaults["max_length"] = min(longest, model["max_positions"] // 2)
+    return defaults
 
 
 def _free_keys(model: ModelSpec, depths: dict[str, int], has_begun: bool) -> set[str]:
@@ -98,6 +124,7 @@ def _kept_values(model: ModelSpec, depths: dict[str, int], old_task: TaskChoice,
     if old_task != task:
         of_its_task |= {"output_transform", *keys_with(ModelConfig, needs_task=True)}
     kept = model.model_dump(exclude={*of_its_task, *(key for key, depth in depths.items() if not depth)})
+    kept |= {f"{stack}_layers": 0 for stack in task.cls.optional_stacks if not depths[f"{stack}_layers"]}
     if old_task != task and model.pooling == "first":  # BERT has a head for each task
         kept["output_transform"] = task.cls.head().berts_transform
     return kept
@@ -164,7 +191,7 @@ def config_for_model(path: Path, source: Source, overrides: Overrides) -> Config
     values = read_values(source, overrides)
     card = folder.card
     data = folder.card.model_dump(include={"source_lang", "target_lang"})
-    data["max_length"] = min(card.max_length or DataConfig().max_length, card.model.max_positions)
+    data["max_length"] = min(card.max_length or DataConfig().max_length, card.model.positions_a_side)
     values = {key: values[key] for key in values.keys() & {"task", "imports", "data", "decode", "score"}}
     start = {"run_dir": folder.path, "train": {"init_from": folder.path}}
     return with_starting_model(

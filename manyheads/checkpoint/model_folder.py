@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from pydantic import ValidationInfo, field_validator
 
@@ -18,6 +18,7 @@ from manyheads.checkpoint.tensors import WEIGHTS, TensorReader
 from manyheads.config.choice import TaskChoice, TokenizerChoice
 from manyheads.config.decode import DecodeConfig
 from manyheads.config.model import LoraConfig
+from manyheads.config.prompts import names_in
 from manyheads.config.reading import validate
 from manyheads.config.resolved import ModelSpec
 from manyheads.config.train import Precision
@@ -69,6 +70,8 @@ class ModelCard(Record):
     source_lang: str | None
     target_lang: str | None
     prefix: str | None = None  # goes before every source
+    prompt: str | None = None  # that each source goes into, as `data.prompt` and `data.chat` say
+    chat: bool | Literal["auto"] = "auto"
     tags: list[str] = []  # set if every training source had one of them
     marks_terms: bool = False  # whether it was trained with terms marked after some sources
     steps: list[int]  # of the checkpoints that these weights are the mean of
@@ -80,8 +83,8 @@ class ModelCard(Record):
     @field_validator("model")
     @classmethod
     def _knows_its_input(cls, model: ModelSpec, card: ValidationInfo) -> ModelSpec:
-        """Set the model's `two_texts` from the card's task."""
-        return model.model_copy(update={"two_texts": card.data.get("task", TaskChoice()).cls.inputs > 1})
+        """Tell the model what follows from the card's task."""
+        return model.for_task(card.data.get("task", TaskChoice()))
 
     def check_task(self, task: TaskChoice, path: Path) -> None:
         """Refuse a task other than this model's. `path` is for the message."""
@@ -137,13 +140,18 @@ class ModelDescription:
         elif target and self.tags and (self.card.tags or language_code(target) != own_target):
             prefix = with_prefix(prefix, code_for(target, self.tags, "tag"))
         else:
-            self._check_language("from", source, self.card.source_lang)
-            self._check_language("to", target, self.card.target_lang)
+            self._check_language("from", source, self.card.source_lang, "source_language")
+            self._check_language("to", target, self.card.target_lang, "target_language")
         decode = validate(DecodeConfig, self.card.decode.model_dump() | changes, "decoding")
         return DecodingRequest(decode, prefix, (source or self.card.source_lang, target or self.card.target_lang))
 
-    def _check_language(self, direction: str, asked: str | None, trained: str | None) -> None:
-        """Refuse a language other than the one that the model was trained to translate "from" or "to"."""
+    def _check_language(self, direction: str, asked: str | None, trained: str | None, in_prompt: str) -> None:
+        """Refuse a language other than the one that the model was trained to translate "from" or "to".
+
+        A language model whose prompt names the language may be asked for any.
+        """
+        if in_prompt in names_in(self.card.prompt or ""):
+            return
         if asked and language_code(asked) != language_code(trained or ""):
             known = f"translates {direction} {trained} only" if trained else "names no languages: try a prefix"
             raise UserError(f"cannot translate {direction} {asked}, since {self.path} {known}")

@@ -17,7 +17,7 @@ from manyheads.ranks.machine import let_waiting_threads_sleep
 
 _COMMANDS = """
 run prepare train branch average evaluate translate serve generate predict rescore align score compare
-import_ extend trim prune export verify plan rehearse submit status change cancel clean example
+import_ extend trim prune merge adapt export verify plan rehearse submit status change cancel clean example
 """
 
 

@@ -19,7 +19,7 @@ from manyheads.cli.options import PATH, import_option, say
 @click.option(
     "--task",
     metavar="NAME",
-    help="Import the model for this task, such as pair_classification.  [default: by the model's head]",
+    help="Import the model for this task, such as pair_classification or translation.  [default: by the model's head]",
 )
 @click.option(
     "--base",
@@ -32,8 +32,8 @@ def import_(
 ) -> None:
     """Make a model folder from a model of transformers, on the hub or in a folder.
 
-    It may be Marian, M2M100, NLLB, BART, mBART, T5, mT5, BERT, DistilBERT, RoBERTa or GPT-2, or any export of ours.
-    A LoRA adapter of PEFT is merged into its base.
+    It may be Marian, M2M100, NLLB, BART, mBART, T5, mT5, BERT, DistilBERT, RoBERTa, GPT-2, Llama, Mistral, Qwen,
+    Gemma or T5Gemma, or any export of ours. A LoRA adapter of PEFT is merged into its base.
     """
     from manyheads.interop.from_transformers import import_model
 

@@ -59,17 +59,20 @@ from manyheads.cli.options import AMOUNT, PATH, RANKS, RANKS_OF_A_NODE, FiniteRa
 )
 @click.option("--json", "as_json", is_flag=True, help="Print each plan as a line of JSON, with every layout that fits.")
 def plan(arguments: tuple[str, ...], gpus: int, rates: Path | None, as_json: bool, **flags: Any) -> None:
-    """Estimate which layouts fit on some GPUs, and which is fastest. Several configs are set side by side."""
+    """Estimate which layouts fit on some GPUs, and which is fastest. Several configs are set side by side.
+
+    CONFIG may also be the config.json of a model of transformers.
+    """
     with importing_quickly():
-        from manyheads.checkpoint.run_config import load_run_config
         from manyheads.planner import plan as planner
+        from manyheads.planner.published import load_config_to_plan
         from manyheads.planner.workload import Hardware
 
     keys = ("gpu", "gpu_memory", "gpus_per_node", "link_bandwidth", "network_bandwidth")
     hardware_flags = [flags.pop(key) for key in keys]
     first, *others = arguments
     names = [first, *takewhile(lambda word: "=" not in word, others)]
-    configs = {name: load_run_config(name, arguments[len(names) :]) for name in names}
+    configs = {name: load_config_to_plan(name, arguments[len(names) :]) for name in names}
     hardware = Hardware.measured(rates, *hardware_flags) if rates else Hardware.of(*hardware_flags)
     given = {key: value for key, value in flags.items() if value is not None}
     plans = {name: planner.plan(config, hardware, gpus, **given) for name, config in configs.items()}

@@ -17,9 +17,12 @@ from manyheads.cli.options import overrides_argument, say
     "[default: one each of the first, middle and last stage]",
 )
 def rehearse(name: str, overrides: tuple[str, ...], ranks: tuple[int, ...]) -> None:
-    """Run one step of ranks of any layout here, on fake tensors."""
-    from manyheads.checkpoint.run_config import load_run_config
+    """Run one step of ranks of any layout here, on fake tensors.
+
+    CONFIG may also be the config.json of a model of transformers.
+    """
+    from manyheads.planner.published import load_config_to_plan
     from manyheads.planner.rehearsal import rehearse
 
-    for line in rehearse(load_run_config(name, overrides), ranks):
+    for line in rehearse(load_config_to_plan(name, overrides), ranks):
         say(line)

@@ -2,15 +2,17 @@
 
 import json
 import re
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal
 
-from pydantic import ValidationError, model_serializer, model_validator
+from pydantic import Field, FiniteFloat, ValidationError, model_serializer, model_validator
 
 from manyheads.config import seams
-from manyheads.config.section import Section
+from manyheads.config.section import OneOrMore, Section
 
 if TYPE_CHECKING:
     from manyheads.config.schema import Config
+
+LearnsFrom = Literal["targets", "preferences", "preferences and a reference", "samples"]
 
 
 class Configurable:
@@ -141,6 +143,11 @@ class LossChoice(SeamChoice):
     seam = seams.LOSSES
     name: str = "cross_entropy"
 
+    @property
+    def learns_from(self) -> LearnsFrom:
+        """What the loss learns from. The default's class is not asked, since that would bring in torch."""
+        return "targets" if self.name == "cross_entropy" else self.cls.learns_from
+
     def check(self, config: "Config") -> None:
         """A loss is cheap to build, so its `check` may be an ordinary method that reads its settings."""
         self.build(config.train).check(config)
@@ -164,6 +171,16 @@ class MetricChoice(SeamChoice):
     """A metric."""
 
     seam = seams.METRICS
+
+
+class RewardChoice(SeamChoice):
+    """A metric or a function that scores each output, with its weight in the reward."""
+
+    seam = seams.REWARDS
+    weight: FiniteFloat = 1.0
+
+
+Rewarded = Annotated[OneOrMore[RewardChoice], Field(min_length=1)]
 
 
 class CallbackChoice(SeamChoice):

@@ -16,6 +16,7 @@ from pydantic import (
 )
 
 from manyheads.config import limits
+from manyheads.config.choice import RewardChoice, Rewarded
 from manyheads.config.policy import keys_with, setting
 from manyheads.config.section import AbsolutePath, Count, Section, with_quoted_credentials
 
@@ -138,6 +139,7 @@ class OneFile(Reading, _Role):
     """A corpus whose one file has all its columns."""
 
     path: File
+    rejected: Annotated[str, BeforeValidator(str)] | None = None  # the column of the texts that are worse
 
     @property
     def files(self) -> list[Path | Download]:
@@ -165,6 +167,34 @@ class Translated(Reading, _Role):
         return self
 
 
+class Sampled(Reading, _Role):
+    """Sources with their references, for which a model's best and worst samples become a preference."""
+
+    sampled_by: AbsolutePath  # a config, or a model
+    path: File | None = None
+    source: File | None = None
+    target: File | None = None
+    samples: Annotated[int, Field(ge=2, le=limits.MOST_SAMPLES)] = 8
+    ranked_by: Rewarded = (RewardChoice(name="chrf"),)
+    decode: dict[str, Any] = {}
+
+    @property
+    def files(self) -> list[Path | Download]:
+        return [file for file in (self.path, self.source, self.target) if file]
+
+    @property
+    def given(self) -> OneFile | PairedFiles:
+        """The corpus of the sources and the references."""
+        kind = OneFile if self.path else PairedFiles
+        return kind(**{key: value for key, value in self if key in kind.model_fields})
+
+    @model_validator(mode="after")
+    def _has_both_sides(self) -> Self:
+        if len(self.files) != (1 if self.path else 2):
+            raise ValueError("with sampled_by, give the sources and references as `path`, or as `source` and `target`")
+        return self
+
+
 class Synthetic(_Role):
     """A part of the corpus that manyheads makes up, for the quickstart and the tests."""
 
@@ -175,7 +205,7 @@ class Synthetic(_Role):
         return []
 
 
-FILE_KEYS = {key for kind in (PairedFiles, OneFile, Translated) for key in keys_with(kind, is_path=True)}
+FILE_KEYS = {key for kind in (PairedFiles, OneFile, Translated, Sampled) for key in keys_with(kind, is_path=True)}
 
 
 def each_way(entries: list[Any]) -> list[Any]:
@@ -218,7 +248,7 @@ def folder_ending(corpora: list[Any], lists: list[list[Any]], first_folder: Path
 def _corpus_kind(value: Any) -> str:
     """Return which kind of corpus an entry is, by the keys that it has."""
     keys = value if isinstance(value, dict) else getattr(value, "__dict__", ())
-    kinds = {"synthetic": "<synthetic>", "translated_by": "<translated>", "path": "<one>"}
+    kinds = {"synthetic": "<synthetic>", "translated_by": "<translated>", "sampled_by": "<sampled>", "path": "<one>"}
     return next((kind for key, kind in kinds.items() if key in keys), "<paired>")
 
 
@@ -226,6 +256,7 @@ CorpusConfig = Annotated[
     Annotated[PairedFiles, Tag("<paired>")]
     | Annotated[OneFile, Tag("<one>")]
     | Annotated[Translated, Tag("<translated>")]
+    | Annotated[Sampled, Tag("<sampled>")]
     | Annotated[Synthetic, Tag("<synthetic>")],
     Discriminator(_corpus_kind),
 ]

@@ -19,8 +19,9 @@ from manyheads.config import limits
 from manyheads.config.choice import (
     TokenizerChoice,
 )
-from manyheads.config.corpora import CorpusConfig, each_way
+from manyheads.config.corpora import CorpusConfig, Sampled, each_way
 from manyheads.config.policy import setting
+from manyheads.config.prompts import checked_prompt
 from manyheads.config.section import (
     AbsolutePath,
     Count,
@@ -176,6 +177,19 @@ class DataConfig(Section):
     prefix: str | None = setting(
         None, "Text that goes before every source sentence.", affects_data=True, needs_task=True
     )
+    prompt: Annotated[str, AfterValidator(checked_prompt)] | None = setting(
+        None,
+        "For a language model, the text that each source goes into, with `{source}`, `{source_language}` and "
+        "`{target_language}`. A run that starts from one gets the task's own by default.",
+        affects_data=True,
+        needs_task=True,
+    )
+    chat: bool | Literal["auto"] = setting(
+        "auto",
+        "Whether the prompt is a user's message in the chat template. With `auto` it is if the tokenizer has one.",
+        affects_data=True,
+        needs_task=True,
+    )
     subword_dropout: Fraction = setting(
         0.0,
         "The chance that a piece is split in training. Runs that share data may differ in it.",
@@ -306,6 +320,8 @@ class DataConfig(Section):
         tests = ((f"test.{name}", test) for name, test in self.test.items())
         for key, corpus in (*(("valid", each) for each in self.validation_sets), *tests):
             in_use = (getattr(corpus, name, None) for name in ("skip_ragged_rows", "translated_by", "alignments"))
+            if isinstance(corpus, Sampled):
+                raise ValueError(f"data.{key}: sampled_by is for training corpora only")
             if any(in_use) or corpus.weight != 1:
                 raise ValueError(
                     f"data.{key}: weight, skip_ragged_rows, translated_by and alignments are for training corpora only"
@@ -322,6 +338,10 @@ class DataConfig(Section):
             raise ValueError("data.both_directions would put the marked terms in the targets: use one or the other")
         if self.has_alignments and (self.both_directions or self.subword_dropout):
             raise ValueError("data.both_directions and data.subword_dropout move the tokens that `alignments` link")
+        if self.prompt and (self.both_directions or self.subword_dropout):
+            raise ValueError("data.both_directions and data.subword_dropout would move the tokens of data.prompt")
+        if self.chat is True and not self.prompt:
+            raise ValueError("data.chat needs data.prompt, the user's message")
         if self.labels and len(set(self.labels)) < len(self.labels):
             raise ValueError("data.labels has a label twice")
         return self

@@ -3,6 +3,7 @@
 import difflib
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
+from inspect import isfunction
 from itertools import count, pairwise
 from pathlib import Path
 from typing import Any, NamedTuple, get_origin
@@ -105,11 +106,20 @@ def read_sources(source: Source, overrides: Overrides = (), as_fine_tune: bool |
             _set(values, key, value)
     if as_fine_tune is None:
         as_fine_tune = not _has_a_recipe(values, keys_by_file)
+    _import_named_modules(values)
     if as_fine_tune and _starts_from_a_model(values):
         recipe = "lora.yaml" if values["train"].get("lora") else "fine-tune.yaml"
-        values = merged(_read(shipped_folder("configs") / recipe, (), read_file), values)
-    _import_named_modules(values)
+        values = merged(_for_its_loss(_read(shipped_folder("configs") / recipe, (), read_file), values), values)
     return ConfigSources(values, keys_by_file)
+
+
+def _for_its_loss(recipe: dict[str, Any], values: dict[str, Any]) -> dict[str, Any]:
+    """Return fine-tuning's defaults, with the lower rate that the config's loss may ask for."""
+    name = next(iter(_names_at(values, "train.loss")), None)
+    if name == "cross_entropy" or not (isinstance(name, str) and (name in seams.LOSSES.built_in or ":" in name)):
+        return recipe
+    rate = float(recipe["optimizer"]["lr"]) * seams.LOSSES.find(name).rate_scale
+    return merged(recipe, {"optimizer": {"lr": f"{rate:g}"}})
 
 
 def _starts_from_a_model(values: dict[str, Any]) -> bool:
@@ -133,25 +143,26 @@ def _plain(value: Any) -> Any:
         return {key: _plain(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return [_plain(item) for item in value]
-    if isinstance(value, type):
+    if isinstance(value, type) or isfunction(value):
         return seams.name_of(value)
     return str(value) if isinstance(value, Path) else value
 
 
 def _import_named_modules(values: dict[str, Any]) -> None:
     """Import the modules of `imports`, and those of the user's classes that the config chooses."""
-
-    def at(key: str) -> list:
-        node: Any = values
-        for part in key.split("."):
-            node = node.get(part) if isinstance(node, dict) else None
-        return node if isinstance(node, list) else [node]
-
-    names = [
-        choice.get("name") if isinstance(choice, dict) else choice for key in seams.IN_CONFIG for choice in at(key)
-    ]
-    for module in filter(None, [*at("imports"), *map(seams.module_of, names)]):
+    keys = [*seams.IN_CONFIG, seams.REWARDS.key, "data.train.ranked_by", "phases.data.train.ranked_by"]
+    names = [name for key in keys for name in _names_at(values, key)]
+    for module in filter(None, [*_names_at(values, "imports"), *map(seams.module_of, names)]):
         seams.import_module(str(module))
+
+
+def _names_at(values: dict[str, Any], key: str) -> list:
+    """Return the names that are chosen at a dotted key, in any of the lists on the way to it."""
+    nodes: list = [values]
+    for part in key.split("."):
+        children = [node[part] for node in nodes if isinstance(node, dict) and part in node]
+        nodes = [item for child in children for item in (child if isinstance(child, list) else [child])]
+    return [node.get("name") if isinstance(node, dict) else node for node in nodes]
 
 
 def _find(name: str, folder: Path) -> Path:
@@ -211,6 +222,7 @@ def _parsed(override: str) -> tuple[str, Any]:
     if not equals or not key:
         raise UserError(f"expected key=value, such as train.steps=1000, not {override!r}")
     is_yaml = text in NULLS or (text.startswith(("[", "{")) and not _is_odd_file_name(key, text))
+    is_yaml = is_yaml and not (key == "data.prompt" and "{source}" in text)
     return key, parse_yaml(text, shortened(override, 200)) if is_yaml else text
 
 

@@ -32,6 +32,8 @@ from manyheads.config.section import (
 )
 from manyheads.wording import shortened
 
+_Windows = Width | Annotated[tuple[Width | None, ...], Field(min_length=1)] | None
+
 
 class LoraConfig(Section):
     """The low-rank adapters that are trained in place of a model's weights."""
@@ -104,6 +106,8 @@ class ModelConfig(Section):
     )
     reversible: bool = setting(False, "Use reversible layers, which keep no activations.")
     norm_type: Literal["layer", "rms"] = setting("layer", "`layer` for LayerNorm, or `rms` for RMSNorm.")
+    output_norms: bool = setting(False, "Also normalise each sublayer's output before it is added, as Gemma does.")
+    zero_centred_norms: bool = setting(False, "Have each RMSNorm multiply by 1 plus its weight, as Gemma's do.")
     norm_eps: Annotated[float, Field(gt=0, lt=1)] | None = setting(
         None, "What the norms add to the variance. By default it is 1e-5, and 1e-6 for `rms`."
     )
@@ -119,7 +123,9 @@ class ModelConfig(Section):
         "(tanh GELU, as in T5), which add a matrix of `d_ff` rows.",
     )
     bias: bool = setting(True, "Whether the feed-forward has biases.")
-    attention_bias: bool = setting(False, "Whether the attention's projections have biases.")
+    attention_bias: bool | Literal["qkv"] = setting(
+        False, "Whether the attention's projections have biases. `qkv` leaves the output's out, as Qwen 2 does."
+    )
     output_bias: bool = setting(False, "Whether the output projection has a bias.")
     positions: PositionsChoice = setting(
         PositionsChoice(),
@@ -156,19 +162,29 @@ class ModelConfig(Section):
         only_in_training=True,
     )
     max_positions: Length = setting(1024, "The longest input or output, in tokens.")
-    tie_embeddings: bool | Literal["inputs"] = setting(
+    tie_embeddings: bool | Literal["inputs", "target"] = setting(
         True,
         "With true, both embeddings and the output projection share one matrix. With `inputs`, only the two "
-        "embeddings do. With false, none do.",
+        "embeddings do, and with `target` only the decoder's and the output. With false, none do.",
     )
     scale_embeddings: bool = setting(True, "Multiply the embeddings by sqrt(d_model).")
     scale_attention: bool = setting(True, "Divide the attention scores by sqrt(d_k).")
+    attention_scalar: PositiveFloat | None = setting(
+        None, "Divide the attention scores by the root of this number, in place of that of `d_k`."
+    )
+    attention_cap: PositiveFloat | None = setting(
+        None, "Squash the attention scores below this, by `cap * tanh(x / cap)`. Attention then has no fused kernel."
+    )
+    logit_cap: PositiveFloat | None = setting(None, "Squash the logits below this, in the same way.")
     scale_output: bool = setting(False, "Divide the logits by sqrt(d_model), as the original T5 does.")
-    window: Width | Annotated[tuple[Width | None, ...], Field(min_length=1)] | None = setting(
+    window: _Windows = setting(
         None,
         "How many tokens to each side self-attention sees. A list is repeated over each stack's layers, so `[64, "
         "null]` gives every other layer the whole text.",
         free_in_fine_tune=True,
+    )
+    encoder_window: _Windows = setting(
+        None, "The encoder's own `window`, if it is not the decoder's.", free_in_fine_tune=True
     )
     global_tokens: Annotated[int, Field(ge=0, le=limits.MOST_WIDTH)] = setting(
         0, "With a window, the first this many tokens see all others and are seen by all.", free_in_fine_tune=True
@@ -220,6 +236,11 @@ class ModelConfig(Section):
         return self.d_k or self.d_model // self.heads
 
     @property
+    def score_scale(self) -> float:
+        """The factor that the attention scores are multiplied by."""
+        return (self.attention_scalar or self.key_size) ** -0.5 if self.scale_attention else 1.0
+
+    @property
     def value_size(self) -> int:
         """A head's size for values."""
         return self.d_v or self.d_model // self.heads
@@ -242,7 +263,7 @@ class ModelConfig(Section):
     @property
     def has_windows(self) -> bool:
         """Whether the self-attention of any layer is limited to a window."""
-        return self.window is not None and any(layer.window for layer in self.layers)
+        return bool(self.window or self.encoder_window) and any(layer.window for layer in self.layers)
 
     @field_validator("window", mode="wrap")
     @classmethod
@@ -281,6 +302,10 @@ class ModelConfig(Section):
     def _no_key_is_without_effect(self) -> Self:
         if self.sinusoids != "paper" and self.positions.name != "sinusoidal":
             raise ValueError(f"model.sinusoids={self.sinusoids} needs model.positions=sinusoidal")
+        if self.zero_centred_norms and self.norm_type != "rms":
+            raise ValueError("model.zero_centred_norms needs model.norm_type=rms")
+        if self.attention_scalar and not self.scale_attention:
+            raise ValueError("model.attention_scalar needs model.scale_attention=true")
         if self.token_types and self.positions.name != "learned":
             raise ValueError("model.token_types needs model.positions=learned")
         if (self.global_tokens or self.random_blocks) and not self.has_windows:
@@ -329,11 +354,12 @@ class LayerSpec(NamedTuple):
 @cache
 def _layer_specs(model: ModelConfig) -> tuple[LayerSpec, ...]:
     """Work out each layer's spec. It is cached, since the planner asks thousands of times."""
-    windows = model.window if isinstance(model.window, tuple) else (model.window,)
     kind = LayerChoice(name="reversible" if model.reversible else "residual")
     experts = FeedForwardChoice.model_construct(name="experts")
     specs = []
     for stack, depth in (("encoder", model.encoder_layers), ("decoder", model.decoder_layers)):
+        given = model.encoder_window if stack == "encoder" and model.encoder_window else model.window
+        windows = given if isinstance(given, tuple) else (given,)
         for number in range(depth):
             has_experts = model.experts > 0 and (number + 1) % model.expert_every == 0
             spec = LayerSpec(

@@ -9,7 +9,7 @@ from typing import NamedTuple, Self
 
 from pydantic import Field, model_validator
 
-from manyheads.config.choice import PositionsChoice, TaskChoice
+from manyheads.config.choice import LearnsFrom, PositionsChoice, TaskChoice
 from manyheads.config.data import DataConfig
 from manyheads.config.model import LoraConfig, ModelConfig
 from manyheads.config.policy import setting
@@ -22,6 +22,14 @@ class DataSpec(DataConfig):
 
     task: TaskChoice = Field(TaskChoice(), exclude=True)
     from_models: Path = Field(Path(), exclude=True)  # the folder for what other models make of the corpora
+    is_for_a_decoder_alone: bool = Field(False, exclude=True)
+    learns_from: LearnsFrom = Field("targets", exclude=True)  # as the loss says
+    reference: Path | None = Field(None, exclude=True)  # the model whose log-probabilities the examples hold
+
+    @property
+    def has_preferences(self) -> bool:
+        """Whether each training example is a chosen and a rejected text."""
+        return self.learns_from.startswith("preferences")
 
     @model_validator(mode="after")
     def _suits_its_task(self) -> Self:
@@ -42,14 +50,25 @@ class ModelSpec(ModelConfig):
     labels: CountOrZero = setting(0, "The count of outputs, if they are not the tokenizer's pieces.")
     # A model folder does not store these, since they follow from its task, its adapters and its tokenizer.
     two_texts: bool = Field(False, exclude=True)  # whether the task's input is a pair
+    is_prompted: bool = Field(False, exclude=True)  # whether a decoder alone reads a source before its target
     lora: LoraConfig | None = Field(None, exclude=True)
     word_marks: WordMarks = Field(WordMarks(), exclude=True)
+
+    @property
+    def positions_a_side(self) -> int:
+        """The most tokens in a source, and in a target. Where one sequence has both, each gets half."""
+        return self.max_positions // 2 if self.is_prompted else self.max_positions
+
+    def for_task(self, task: TaskChoice) -> Self:
+        """Return the spec with what follows from the task that it is for."""
+        is_prompted = task.cls.target_is_text and not self.encoder_layers
+        return self.model_copy(update={"two_texts": task.cls.inputs > 1, "is_prompted": is_prompted})
 
     def matrix_of(self, role: str) -> str:
         """Return the name of the vocabulary matrix that serves as `source`, `target` or `output`."""
         if self.labels and role != "source":
             return "labels"
-        is_own = not self.tie_embeddings or (self.tie_embeddings == "inputs" and role == "output")
+        is_own = not self.tie_embeddings or (self.tie_embeddings, role) in (("inputs", "output"), ("target", "source"))
         return role if is_own else "shared"
 
     @property

@@ -17,6 +17,7 @@ from manyheads.config.choice import (
 from manyheads.config.corpora import folder_ending
 from manyheads.config.data import DataConfig
 from manyheads.config.decode import DecodeConfig
+from manyheads.config.loss_keys import PREFERRED, check_suits_loss
 from manyheads.config.model import ModelConfig
 from manyheads.config.optimizer import OptimizerConfig
 from manyheads.config.parallel import ParallelConfig
@@ -72,7 +73,10 @@ class Config(Section):
     def scores(self) -> dict[str, bool]:
         """The names of this run's scores, the chief one first, and whether lower is better."""
         scorers = [self.task.cls, *(metric.cls for metric in self.score.metrics_beside(self.task.cls.metrics))]
-        return {name: name in scorer.lower_is_better for scorer in scorers for name in scorer.scores}
+        scores = {name: name in scorer.lower_is_better for scorer in scorers for name in scorer.scores}
+        names_rejected = any(getattr(corpus, "rejected", None) for corpus in self.data.corpora)
+        compares = names_rejected or self.train.loss.learns_from.startswith("preferences")
+        return scores | {PREFERRED: False} if compares else scores
 
     def at(self, step: int) -> Self:
         """Return the settings of this step. A phase with other corpora has a data folder of its own."""
@@ -115,12 +119,19 @@ class Config(Section):
     def resolved_data(self) -> DataSpec:
         """The `data` section, with what it needs of the others."""
         from_models = Path(f"{self.data_dir}-from-models")
-        return DataSpec.model_construct(**dict(self.data), task=self.task, from_models=from_models)
+        learns_from = self.train.loss.learns_from
+        return DataSpec.model_construct(
+            **dict(self.data),
+            task=self.task,
+            from_models=from_models,
+            is_for_a_decoder_alone=not self.model.encoder_layers,
+            learns_from=learns_from,
+            reference=self.train.init_from if learns_from == "preferences and a reference" else None,
+        )
 
     def resolved_model(self, labels: int = 0) -> ModelSpec:
         """Return the model that this config trains, on data that has this many labels."""
-        two_texts = self.task.cls.inputs > 1
-        return ModelSpec.model_construct(**dict(self.model), labels=labels, two_texts=two_texts, lora=self.train.lora)
+        return ModelSpec.model_construct(**dict(self.model), labels=labels, lora=self.train.lora).for_task(self.task)
 
     @model_validator(mode="before")
     @classmethod
@@ -169,6 +180,15 @@ class Config(Section):
             raise ValueError(
                 f"data.max_length={self.data.max_length} is over model.max_positions={self.model.max_positions}"
             )
+        if self.data.max_length > self.resolved_model().positions_a_side:
+            raise ValueError(
+                f"a decoder alone reads a source and its target, so data.max_length={self.data.max_length} must be at "
+                f"most half of model.max_positions={self.model.max_positions}"
+            )
+        if self.data.prompt and self.data.vocab_type.name != "huggingface":
+            raise ValueError("data.prompt and task=instruction are for an imported model: set train.init_from")
+        for settings in self.after(0):
+            check_suits_loss(settings.data, self.train, self.task)
         validates = self.data.valid and self.train.validate_every
         for key, value in {"train.patience": self.train.patience, "average.best": self.average.best}.items():
             if value and not validates:

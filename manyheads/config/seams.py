@@ -10,6 +10,7 @@ import re
 import sys
 import traceback
 from contextlib import suppress
+from inspect import isfunction
 from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any, NamedTuple
@@ -20,7 +21,7 @@ from manyheads.errors import UserError
 
 log = logging.getLogger(__name__)
 
-USER_CLASSES: dict[str, type] = {}  # by name, for new processes: those of a notebook cannot be imported there
+USER_CLASSES: dict[str, Any] = {}  # by name, for new processes: those of a notebook cannot be imported there
 
 
 class Seam(NamedTuple):
@@ -29,6 +30,7 @@ class Seam(NamedTuple):
     key: str  # in the config
     interface: str
     built_in: dict[str, str]
+    of_function: str = ""  # what makes a class of a user's function, where one may stand for a class
 
     def find(self, name: str) -> Any:
         """Return the class of this name. A user's class must have been imported already."""
@@ -45,6 +47,9 @@ class Seam(NamedTuple):
                 f"this model has {self.key}={name}, and a model folder may not import code. If you trust that module, "
                 f"add --import {module} to the command or `imports: [{module}]` to the config, or import it in Python"
             )
+        if self.of_function and isfunction(found):
+            USER_CLASSES[name] = found
+            return resolve_name(f"manyheads.{self.of_function}")(found)
         interface = resolve_name(f"manyheads.{self.interface}")
         if not (isinstance(found, type) and issubclass(found, interface)):
             raise UserError(f"{self.key}={name} must be a subclass of manyheads.{interface.__name__}")
@@ -97,6 +102,9 @@ LOSSES = Seam(
         "span": "model.losses.span:SpanLoss",
         "r_drop": "model.losses.r_drop:RDrop",
         "distillation": "training.distillation:Distillation",
+        "dpo": "model.losses.preferences:Dpo",
+        "cpo": "model.losses.preferences:Cpo",
+        "grpo": "training.grpo:Grpo",
     },
 )
 OPTIMIZERS = Seam(
@@ -120,6 +128,7 @@ TASKS = Seam(
         "pair_classification": "tasks.pair_classification:PairClassification",
         "question_answering": "tasks.question_answering:QuestionAnswering",
         "summarisation": "tasks.summarisation:Summarisation",
+        "instruction": "tasks.instruction:Instruction",
         "tagging": "tasks.tagging:Tagging",
         "parsing": "tasks.parsing.task:Parsing",
     },
@@ -142,6 +151,7 @@ METRICS = Seam(
         "brackets": "metrics.brackets:BracketScores",
     },
 )
+REWARDS = METRICS._replace(key="train.loss.rewards", of_function="metrics.rewards:metric_of")
 TOKENIZERS = Seam(
     "data.vocab_type",
     "data.tokenizers.base:Tokenizer",
@@ -177,6 +187,13 @@ FAMILIES = Seam(  # chosen by `import` and `export`, and not by a config
         "roberta": "interop.families.bert:Roberta",
         "distilbert": "interop.families.distilbert:DistilBert",
         "gpt2": "interop.families.gpt2:Gpt2",
+        "llama": "interop.families.llama:Llama",
+        "mistral": "interop.families.mistral:Mistral",
+        "qwen2": "interop.families.qwen:Qwen2",
+        "qwen3": "interop.families.qwen:Qwen3",
+        "gemma2": "interop.families.gemma:Gemma2",
+        "gemma3": "interop.families.gemma:Gemma3",
+        "t5gemma": "interop.families.t5gemma:T5Gemma",
         "remote_code": "interop.families.remote_code:RemoteCode",  # last, as it fits any model
     },
 )
@@ -192,8 +209,8 @@ def module_of(name: object) -> str | None:
     return found[1] if found else None
 
 
-def name_of(cls: type) -> str:
-    """Return the name by which a config refers to a class that was given from Python, and remember the class."""
+def name_of(cls: Any) -> str:
+    """Return the name by which a config refers to a class or a function given from Python, and remember it."""
     name = f"{cls.__module__}:{cls.__qualname__}"
     while "<locals>" in name and USER_CLASSES.get(name, cls) is not cls:  # one function may make several
         name += "_"

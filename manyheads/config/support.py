@@ -4,6 +4,7 @@ import json
 from collections.abc import Container, Mapping
 from typing import Any
 
+from manyheads.config.choice import PositionsChoice
 from manyheads.config.model import ModelConfig
 from manyheads.config.policy import policies_of
 
@@ -38,3 +39,11 @@ def shown(value: object) -> str:
     if isinstance(value, dict) and "name" in value:
         return value["name"]
     return value if isinstance(value, str) else json.dumps(value)
+
+
+def with_plain_rotary(model: ModelConfig) -> Any:
+    """Return the model without its rotary positions' base, for a list that supports any base and no other setting."""
+    positions = model.positions
+    if positions.name != "rotary" or positions.settings.model_dump(exclude_defaults=True).keys() - {"base"}:
+        return model
+    return model.model_copy(update={"positions": PositionsChoice(name="rotary")})

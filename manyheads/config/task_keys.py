@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from manyheads.config.choice import MetricChoice, TaskChoice
-from manyheads.config.corpora import CorpusConfig, OneFile, Synthetic, Translated
+from manyheads.config.corpora import CorpusConfig, OneFile, Sampled, Synthetic, Translated
 from manyheads.config.data import DataConfig
 from manyheads.config.model import ModelConfig
 from manyheads.config.policy import keys_with
@@ -38,8 +38,10 @@ def _chief_score(task: TaskChoice) -> str:
 def check_model_suits(model: ModelConfig, task: TaskChoice) -> None:
     """Raise a ValueError if the model lacks a stack that the task needs, or has a key that the task does not take."""
     for stack in task.cls.stacks:
-        if not getattr(model, f"{stack}_layers"):
+        if not getattr(model, f"{stack}_layers") and stack not in task.cls.optional_stacks:
             raise ValueError(f"task={task} needs model.{stack}_layers of 1 or more")
+    if model.guided_alignment and not model.encoder_layers and "encoder" in task.cls.stacks:
+        raise ValueError("model.guided_alignment guides cross-attention, which a decoder alone lacks")
     for key in _keys_in_use(model, "model"):
         if key not in task.cls.accepts:
             raise ValueError(f"{key} is not for task={task}")
@@ -83,6 +85,10 @@ def _check_columns(corpus: CorpusConfig, task: TaskChoice, of_numbers: tuple[str
         raise ValueError(f"task={task} trains on the column {of_numbers[0]} too: give each corpus as a table's `path`")
     needed = [*map(str, task.cls.columns()), *of_numbers]
     given = getattr(corpus, "columns", None) or ()
+    if (isinstance(corpus, Sampled) or getattr(corpus, "rejected", None)) and not task.cls.target_is_text:
+        raise ValueError(f"a corpus with `sampled_by` or `rejected` is not for task={task}")
+    if getattr(corpus, "rejected", None) and len(given) > 2:
+        raise ValueError(f"beside `rejected`, columns={given} must name only the source's and the chosen text's")
     if isinstance(corpus, OneFile) and 0 < len(given) < len(needed):
         if len(needed) > 2:
             raise ValueError(f"columns={given} must name these in turn: {', '.join(needed)}")

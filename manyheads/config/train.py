@@ -79,8 +79,8 @@ class TrainConfig(Section):
     )
     loss: LossChoice = setting(
         LossChoice(),
-        "The training loss: `cross_entropy`, `span` for question answering, `r_drop`, `distillation` or your own "
-        "class.",
+        "The training loss: `cross_entropy`, `span` for question answering, `r_drop`, `distillation`, `dpo`, `cpo`, "
+        "`grpo` or your own class.",
     )
     label_smoothing: Fraction = setting(
         0.1,

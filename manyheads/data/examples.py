@@ -1,6 +1,6 @@
 """Tokenised examples, packed end to end.
 
-For an encoder-decoder both sides are tokens. For a decoder alone the source is empty. For an encoder alone the
+For an encoder-decoder both sides are tokens. For a decoder alone the source is a prompt, or empty. For an encoder alone the
 target's rows are (label, start, stop): each label is predicted from that span of its example's source.
 
 An example may have further named arrays, such as a weight for each label or a number from a column of its corpus.
@@ -19,6 +19,8 @@ from manyheads.errors import UserError
 
 LABEL_WEIGHTS = "label_weights"  # the name of an array that says how much each label counts
 GROUP = "group"  # the name of an array that `Examples.ungrouped` adds
+CORPUS = "corpus"  # the name of an array with the number of each example's corpus, for a loss that samples
+REFERENCE = "reference"  # the name of an array with a reference model's log-probability of each target
 _PARTS = "_parts"  # ends the name of an array that has the lengths of a group's members in another array
 GROUP_SIZES = f"target{_PARTS}"  # the name of an array that only grouped examples have
 _LONG_SENTENCE = 256
@@ -176,6 +178,11 @@ class Examples:
     def between(self, start: int, stop: int) -> "Examples":
         """Return the examples from `start` up to `stop`."""
         return Examples.from_arrays({name: array.between(start, stop) for name, array in self.arrays.items()})
+
+    def end_to_end(self) -> Sentences:
+        """Return each example's source and target as one sequence."""
+        in_turn = np.arange(2 * len(self)).reshape(2, -1).T.ravel()
+        return Sentences(Sentences.join([self.source, self.target]).take(in_turn).tokens, self.lengths.sum(axis=1))
 
     def swapped(self, chosen: np.ndarray) -> "Examples":
         """Return the examples with source and target changing places where `chosen` is true."""

@@ -156,6 +156,7 @@ class HeldOut(Record):
     target_lang: str
     source_lang: str = ""
     parts: list[Part] = []
+    rejected: list[str] = []  # for each row, a worse text than its reference, or a blank; or none at all
 
     @classmethod
     def joined(cls, sets: Sequence["HeldOut"]) -> "HeldOut":
@@ -163,7 +164,9 @@ class HeldOut(Record):
         if len(sets) == 1:
             return sets[0]
         parts = [Part(len(held_out.rows), *held_out.languages) for held_out in sets]
-        return cls(rows=[row for held_out in sets for row in held_out.rows], target_lang="", parts=parts)
+        rows = [row for held_out in sets for row in held_out.rows]
+        rejected = [text for held_out in sets for text in held_out.rejected or [""] * len(held_out.rows)]
+        return cls(rows=rows, target_lang="", parts=parts, rejected=rejected if any(rejected) else [])
 
     def by_name(self) -> dict[str, "HeldOut"]:
         """Return the sets that were joined in this one, by name. A single set has the empty name.
@@ -172,6 +175,7 @@ class HeldOut(Record):
         """
         sets: dict[str, HeldOut] = {}
         rows = iter(self.rows)
+        rejected = iter(self.rejected)
         for count, source, target in self.parts:
             stem = source or "set"
             if target:
@@ -181,7 +185,12 @@ class HeldOut(Record):
             while name in sets:
                 number += 1
                 name = f"{stem}-{number}"
-            sets[name] = HeldOut(rows=list(itertools.islice(rows, count)), source_lang=source, target_lang=target)
+            sets[name] = HeldOut(
+                rows=list(itertools.islice(rows, count)),
+                rejected=list(itertools.islice(rejected, count)),
+                source_lang=source,
+                target_lang=target,
+            )
         return sets or {"": self}
 
     @property
@@ -207,4 +216,5 @@ class HeldOut(Record):
     @property
     def fingerprint(self) -> str:
         """A hash of the rows and the target language."""
-        return sha256_of_json(self.model_dump(exclude={"source_lang", "parts"}))  # as data of format 1 has recorded it
+        later_keys = {"source_lang", "parts"} if self.rejected else {"source_lang", "parts", "rejected"}
+        return sha256_of_json(self.model_dump(exclude=later_keys))  # as data of format 1 has recorded it

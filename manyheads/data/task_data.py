@@ -98,11 +98,19 @@ class TaskData(Configurable):
     def with_vocabulary(self, tokenizer_file: Path, labels: Sequence[str], max_length: int) -> Self:
         """Return a copy of this task that can encode rows, with this tokenizer, these labels and this limit."""
         task = copy.copy(self)
-        task.tokenizer = self.data.vocab_type.build(tokenizer_file, self.keeps_spacing)
+        task.tokenizer = self._tokenizer_of(tokenizer_file)
         task.labels = labels
         task.max_length = max_length
         task.label_ids = {label: id_ for id_, label in enumerate(labels)}
         return task
+
+    def _tokenizer_of(self, file: Path) -> Tokenizer:
+        """Load the tokenizer, with `data.prompt` around each source if there is one."""
+        if not self.data.prompt:
+            return self.data.vocab_type.build(file, self.keeps_spacing)
+        from manyheads.data.tokenizers.prompted import Prompted  # it brings in Jinja
+
+        return Prompted(file, self.data).between(*self.data.languages)
 
     def between(self, source_lang: str | None, target_lang: str | None) -> Self:
         """Return a copy of this task for text in these languages, which a multilingual import has to be told."""
@@ -168,6 +176,10 @@ class TaskData(Configurable):
         An override records in `report` what it leaves out or cuts.
         """
         return self.with_numbers(self.encode([pair.row for pair in pairs]), pairs)
+
+    def preferences_for_training(self, pairs: list[Pair], prefix: str, report: Report) -> Examples:
+        """Do what `for_training` does for rows with a rejected text, each of which becomes a group of two."""
+        raise NotImplementedError
 
     def varied(self, examples: Examples, rng: np.random.Generator, dropout: SubwordDropout | None) -> Examples:
         """Return stored examples as one epoch sees them: by default, with any subword dropout applied to the source."""

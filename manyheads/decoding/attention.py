@@ -36,7 +36,7 @@ def attended(models: Sequence[Inference], examples: Examples, frames: tuple[Fram
         by_model.append([of_pair / of_pair.sum(1, keepdims=True).clip(1e-30) for of_pair in weights])
         log_probabilities.append(of_labels)
     mean = torch.stack(log_probabilities).logsumexp(0).cpu().numpy() - math.log(len(models))
-    source, target = (slice(len(frame.before), -len(frame.end)) for frame in frames)
+    source, target = (slice(len(frame.before), -len(frame.end) or None) for frame in frames)
     by_pair = zip(zip(*by_model, strict=True), np.split(mean, examples.target.starts[1:]), strict=True)
     return [Attended(np.mean(weights, axis=0)[target, source], values[target]) for weights, values in by_pair]
 

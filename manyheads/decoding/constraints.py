@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -24,7 +25,8 @@ class _Wrapper:
 class Opening(_Wrapper):
     """A `Stepper` whose first step gives the model these tokens, in place of the search's own start token."""
 
-    def __init__(self, writer: Stepper, tokens: list[int]) -> None:
+    def __init__(self, writer: Stepper, tokens: list[int | np.ndarray]) -> None:
+        """Each of `tokens` is the same for all sentences, or is an array with each one's."""
         super().__init__(writer)
         self._coming = tokens
 
@@ -33,8 +35,25 @@ class Opening(_Wrapper):
         if not self._coming:
             return self._writer.step(tokens, parents)
         while self._coming:
-            log_probs = self._writer.step(torch.full_like(tokens, self._coming.pop(0)), parents)
+            coming = self._coming.pop(0)
+            given = torch.full_like(tokens, coming) if isinstance(coming, int) else tokens.new_tensor(coming)[parents]
+            log_probs = self._writer.step(given, parents)
             parents = torch.arange(len(parents), device=parents.device)
+        return log_probs
+
+
+class EndingWith(_Wrapper):
+    """A `Stepper` for a model that ends its answers with another token than the end token, as Gemma's chat does."""
+
+    def __init__(self, writer: Stepper, end: int) -> None:
+        super().__init__(writer)
+        self._end = end
+
+    def step(self, tokens: Tensor, parents: Tensor) -> Tensor:
+        """Take a step as `Stepper.step` does, with that token's log-probability in the end token's place."""
+        log_probs = self._writer.step(tokens, parents)
+        log_probs[:, EOS] = log_probs[:, self._end]
+        log_probs[:, self._end] = -torch.inf
         return log_probs
 
 

@@ -16,10 +16,10 @@ from manyheads.config.decode import DecodeConfig
 from manyheads.config.limits import MOST_SAMPLES
 from manyheads.data.examples import Examples, Sentences
 from manyheads.data.loader.stream import share_examples
-from manyheads.data.tokenizers.base import START_TOKENS, UNK, Frame, Tokenizer, with_prefix
+from manyheads.data.tokenizers.base import EOS, START_TOKENS, UNK, Frame, Tokenizer, with_prefix
 from manyheads.decoding.attention import Attended, attended
 from manyheads.decoding.beam import Hypothesis, Stepper, beam_search
-from manyheads.decoding.constraints import Constrained, Opening
+from manyheads.decoding.constraints import Constrained, EndingWith, Opening
 from manyheads.decoding.mbr import mean_chrf
 from manyheads.decoding.parts import joined, parts_of
 from manyheads.decoding.sampling import sample
@@ -116,9 +116,9 @@ class Ensemble:
         wanted = decode.mbr or n_best
 
         def search(places: list[int]) -> list[list[Hypothesis]]:
-            # A rank with no sentence decodes an empty one, since ZeRO 3 needs it to take part.
+            # A rank with no sentence decodes a dummy, since ZeRO 3 needs it to take part.
             numbers = [first_line + self._line_of(place) for place in places] or [0]
-            return self._search([sources[line] for line in places] or [[]], numbers, decode, wanted)
+            return self.hypotheses([sources[line] for line in places] or [[UNK, UNK]], numbers, decode, wanted)
 
         by_line = self.in_batches({line: len(ids) for line, ids in enumerate(sources) if ids}, decode, search)
         best = {line: hypotheses[0].ids for line, hypotheses in sorted(by_line.items()) if hypotheses}
@@ -206,11 +206,14 @@ class Ensemble:
     @property
     def _most_positions(self) -> int:
         """The longest sequence that all the models take."""
-        return min(model.model.config.max_positions for model in self.models)
+        return min(model.model.config.positions_a_side for model in self.models)
 
     def room(self, side: str) -> int:
         """Return how many tokens a `source` or a `target` may have, beside the special ones that frame it."""
-        return self._most_positions - self.tokenizer.frame(side).size
+        room = self._most_positions - self.tokenizer.frame(side).size
+        if room < 1:
+            raise UserError(f"the prompt leaves a {side} no room among its {self._most_positions} positions")
+        return room
 
     def encode(
         self, lines: Sequence[str], first_line: int, room: int | None = None, side: str = "source"
@@ -236,7 +239,7 @@ class Ensemble:
         self, outputs: dict[int, list[int]], sources: list[list[int]], decode: DecodeConfig, first_line: int
     ) -> None:
         """Warn of the outputs that were cut at the length limit, and of those that have unknown tokens."""
-        limits = self._limits(sources, decode)
+        limits = self.limits(sources, decode)
         cut = {line: f"{len(ids)} tokens" for line, ids in outputs.items() if len(ids) + 1 >= limits[line]}
         lowest = min((limits[line] - 1 for line in cut), default=0)
         advice = "That is model.max_positions: divide the input"
@@ -276,19 +279,19 @@ class Ensemble:
             results |= share
         return results
 
-    def _search(
+    def hypotheses(
         self, sources: list[list[int]], lines: list[int], decode: DecodeConfig, n_best: int
     ) -> list[list[Hypothesis]]:
         """Return the `n_best` hypotheses for each source of one batch, under the constraints of `decode`."""
         framed = Sentences.from_ids(sources, self.tokenizer.frame("source"))
         frame = self.tokenizer.frame("target")
-        limits = self._limits(sources, decode)
+        limits = self.limits(sources, decode)
         if decode.min_tokens > self.room("target"):
             raise UserError(f"decode.min_tokens={decode.min_tokens} is more than model.max_positions has room for")
         steer = partial(Constrained, decode=decode, before=frame.before)
         return self.search(framed, limits, lines, decode, n_best, steer, frame)
 
-    def _limits(self, sources: list[list[int]], decode: DecodeConfig) -> list[int]:
+    def limits(self, sources: list[list[int]], decode: DecodeConfig) -> list[int]:
         """Return the most tokens that each source's output may have, its end token included."""
         most = min(self.room("target"), decode.max_tokens or self._most_positions)
         return [min(max(len(ids), decode.min_tokens) + decode.max_extra_tokens, most) + 1 for ids in sources]
@@ -310,14 +313,21 @@ class Ensemble:
 
         A hypothesis lacks the tokens of `frame`, but the length penalty counts those before it, as transformers does.
         """
-        decodings = [Decoding(model, given) for model in self.models]
         before, end = frame or Frame()
         config = self.models[0].model.config
         backend = self.models[0].grid.backend
+        start: int | np.ndarray = START_TOKENS.get(config.start_token, end[-1])
+        if config.is_prompted:  # the first step reads each prompt's last token
+            lasts = given.starts + given.lengths - 1
+            start = given.tokens[lasts]
+            given = Sentences(np.delete(given.tokens, lasts), given.lengths - 1)
+        decodings = [Decoding(model, given) for model in self.models]
         writer: Stepper = Writer(decodings, self.tokenizer.never_written)
-        is_continuation = not config.encoder_layers
+        is_continuation = not (config.encoder_layers or config.is_prompted)
         if not is_continuation:
-            writer = Opening(writer, [START_TOKENS.get(config.start_token, end[-1]), *before])
+            writer = Opening(writer, [start, *before])
+        if end[0] != EOS:
+            writer = EndingWith(writer, end[0])
         if decode.samples:
             hypotheses = sample(
                 steer(writer), limits, lines, n_best, decode, backend.device, is_continuation, len(before)

@@ -5,23 +5,21 @@ from collections.abc import Sequence
 
 import numpy as np
 
-# As in sacreBLEU.
-_ORDERS = range(1, 7)
-_BETA = 2
+from manyheads.metrics.sentence_chrf import ORDERS, f_score
 
 
 def mean_chrf(texts: Sequence[str]) -> np.ndarray:
     """Return each text's mean chrF as the hypothesis, with each of the texts in turn as the reference."""
     distinct = Counter(texts)
     precision, recall, orders = np.zeros((3, len(distinct), len(distinct)))
-    for order in _ORDERS:
+    for order in ORDERS:
         counts = _counts(["".join(text.split()) for text in distinct], order)
         matches = np.stack([np.minimum(row, counts).sum(1) for row in counts])
         sizes = counts.sum(1)
         precision += matches / sizes.clip(1)[:, None]
         recall += matches / sizes.clip(1)
         orders += np.outer(sizes, sizes) > 0
-    scores = 100 * (1 + _BETA**2) * precision * recall / (orders * (_BETA**2 * precision + recall)).clip(1e-16)
+    scores = f_score(precision, recall, orders)
     means = dict(zip(distinct, scores @ np.array(list(distinct.values())) / len(texts), strict=True))
     return np.array([means[text] for text in texts])
 

@@ -1,5 +1,6 @@
 """The commands that answer lines: a chunk of input at a time, each answered before more is awaited."""
 
+import json
 import os
 import re
 import sys
@@ -13,16 +14,18 @@ from typing import Any, Self
 
 from manyheads.checkpoint.model_folder import DecodingRequest, Languages, ModelFolder
 from manyheads.checkpoint.replacing import corpus_files_of_run, refuse_to_replace, standard_input
-from manyheads.config.corpora import Reading
+from manyheads.config.corpora import Reading, Sampled
 from manyheads.config.decode import SAMPLING_KEYS, DecodeConfig
 from manyheads.config.reading import validate
 from manyheads.config.resolved import DataSpec
+from manyheads.config.score import ScoreConfig
 from manyheads.data.corpora.columns import Side, advising_column
 from manyheads.data.corpora.corpus import Corpus
 from manyheads.data.corpora.inputs import Input
 from manyheads.data.corpora.rows import read_rows
 from manyheads.data.corpora.text import single_spaced
 from manyheads.data.links import as_text
+from manyheads.data.tokenizers.base import with_prefix
 from manyheads.decoding.alignment import links_of_pairs
 from manyheads.decoding.ensemble import Ensemble, PairScore, Translation
 from manyheads.errors import UserError
@@ -31,9 +34,12 @@ from manyheads.inference.chunks import Read, as_it_comes, in_chunks
 from manyheads.inference.layout import InferenceLayout
 from manyheads.inference.output import LineOutput
 from manyheads.inference.sharing import Answer, answer_chunks
+from manyheads.metrics.rewards import Rewards
 from manyheads.parallel.grid import Grid
 from manyheads.parallel.group import ALONE
+from manyheads.parallel.watchdog import patiently
 from manyheads.ranks.job import LocalJob
+from manyheads.tasks.sequence_to_sequence import SequenceToSequence
 from manyheads.tasks.trained import Trained, load_trained
 
 _BATCHES_READ_AHEAD = 32  # sorted by length together
@@ -52,6 +58,7 @@ class Streaming:
     languages: Languages
     layout: InferenceLayout
     output: Path | None
+    data: DataSpec | None = None  # of a run that is to start from the model, whose way to read texts is then used
 
     @classmethod
     def of(cls, command: str, models: Sequence[Path], output: Path | None, **flags: Any) -> Self:
@@ -80,6 +87,17 @@ class Streaming:
     def score_corpus(self, corpus: Corpus, job: LocalJob) -> None:
         """Write a line for each pair of the corpus: the mean log-probability of its target's tokens."""
         self._run(partial(in_chunks, corpus.rows_as_read), self._mean_log_probabilities, job, self.output)
+
+    def sample_preferences(self, corpus: Corpus, score: ScoreConfig, job: LocalJob) -> None:
+        """Write a line of JSON for each source of a corpus with `sampled_by`: the source, its best sample, its worst."""
+        answer = partial(self._best_and_worst, corpus, score)
+        identity = ("pairs", self.output, corpus.settings)
+        self._run(partial(in_chunks, corpus.given.rows), answer, job, *identity)
+
+    def score_preferences(self, corpus: Corpus, made_from: object, job: LocalJob) -> None:
+        """Write a line for each row of a corpus of preferences: the log-probabilities of its two texts."""
+        answer = partial(self._both_log_probabilities, corpus.prefix)
+        self._run(partial(in_chunks, corpus.rows), answer, job, "reference", self.output, made_from)
 
     def generate(self, prompt: str | None, input: Path | None, reading: dict[str, Any], job: LocalJob) -> None:
         """Write `prompt` with its continuation or, if there is none, the continuation of each line of input."""
@@ -188,6 +206,31 @@ class Streaming:
         translations = self.translations_as_is(model, lines, first)
         return (f"{line}\t{best.text}" for line, (best,) in zip(lines, translations, strict=True))
 
+    def _best_and_worst(
+        self, corpus: Corpus, score: ScoreConfig, model: Trained, rows: list[tuple[str, ...]], first: int
+    ) -> Iterator[str]:
+        """Yield a line of JSON for each row. Where no sample is better than another, both texts are the same."""
+        entry = corpus.entry
+        assert isinstance(entry, Sampled)
+        lists = self.translations_as_is(model, [row[0] for row in rows], first, entry.samples)
+        outputs = [text for samples in lists for text, _ in samples]
+        sources, references = ([row[side] for row in rows for _ in range(entry.samples)] for side in (0, 1))
+        with patiently():
+            rewards, _ = Rewards(entry.ranked_by, corpus.languages[1], score)(sources, outputs, references)
+        for row, samples, of_row in zip(rows, lists, rewards.reshape(len(rows), -1), strict=True):
+            yield json.dumps([row[0], samples[of_row.argmax()].text, samples[of_row.argmin()].text])
+
+    def _both_log_probabilities(
+        self, prefix: str, model: Trained, rows: list[tuple[str, ...]], _: int
+    ) -> Iterator[str]:
+        """Return a line for each row, with the log-probabilities of its chosen and its rejected text."""
+        assert isinstance(model.task, SequenceToSequence)
+        pairs = [
+            (with_prefix(prefix, source) if source.strip() else "-", text) for source, *texts in rows for text in texts
+        ]
+        values = model.task.log_probabilities(model.ensemble, pairs, self.decode)
+        return (f"{chosen:.6f}\t{rejected:.6f}" for chosen, rejected in values.reshape(-1, 2))
+
     def _links(self, model: Trained, rows: list[tuple[str, str]], first: int) -> Iterator[str]:
         """Return a line for each pair, with the links between its words."""
         sources = self.models[0].sources([row[0] for row in rows], self.prefix, first)
@@ -197,11 +240,13 @@ class Streaming:
         """Return each prompt's continuation as one line. Line breaks and backslashes are escaped in both."""
         prompts = list(map(unescaped, lines))
         predictions = model.task.predict(model.ensemble, prompts, self.decode, first)
-        return (text.translate(str.maketrans(_ESCAPES)) for text, _ in predictions)
+        return (escaped(text) for text, _ in predictions)
 
     def _continued_prompt(self, model: Trained, prompts: list[str], first: int) -> list[str]:
-        """Return each prompt joined to its continuation, with nothing escaped."""
+        """Return each prompt joined to its continuation, or else its answer alone, with nothing escaped."""
         predictions = model.task.predict(model.ensemble, prompts, self.decode, first)
+        if model.task.target_is_text:
+            return [text for text, _ in predictions]
         return [prompt + text for prompt, (text, _) in zip(prompts, predictions, strict=True)]
 
     def _predictions(self, with_scores: bool, model: Trained, lines: list[str], first: int) -> Iterator[str]:
@@ -225,8 +270,13 @@ class Streaming:
 
     def _on_rank(self, read: Read, answer: Answering, to: LineOutput, grid: Grid) -> None:
         """Load this rank's part of the models, and take part in answering the input."""
-        model = load_trained(self.models, replace(grid, data=ALONE), self.layout.precision, languages=self.languages)
+        model = load_trained(self.models, replace(grid, data=ALONE), self.layout.precision, self.data, self.languages)
         answer_chunks(read, partial(answer, model), self.decode.batch_size * _BATCHES_READ_AHEAD, to, grid)
+
+
+def escaped(text: str) -> str:
+    """Return a text as one line, with each backslash, newline and carriage return escaped."""
+    return text.translate(str.maketrans(_ESCAPES))
 
 
 def unescaped(line: str) -> str:

@@ -61,6 +61,7 @@ class Check:
         card = folder.card
         self._card = card
         some = folder.tokenizer().some_languages
+        some = ("en", "de") if card.prompt and not any(some) else some
         languages = (card.source_lang or some[0], card.target_lang or some[1])
         model = replace(load_trained([folder], Grid(), "fp32", languages=languages).ensemble, is_quiet=True)
         self._tokenizer = model.tokenizer
@@ -91,19 +92,17 @@ class Check:
         for token in _added_tokens(tokenizer):  # `_check_tokenizer` tries those
             texts = [text.replace(token, " ") for text in texts]
         texts = [with_prefix(self._card.prefix, text) for text in texts]
+        texts = [text for text in texts if text.strip()]
+        most = self._card.model.positions_a_side - max(tokenizer.frame("source").size, 2)
         lengths = zip(map(len, tokenizer.encode(texts)), map(len, tokenizer.encode_targets(texts)), strict=True)
-        return [
-            text
-            for text, both in zip(texts, lengths, strict=True)
-            if 0 < max(both) < self._card.model.max_positions - 2
-        ]
+        return [text for text, both in zip(texts, lengths, strict=True) if 0 < max(both) < most]
 
     def _examples(self) -> Examples:
         """Return the test texts as examples for the model's kind of head, with made-up targets or labels."""
         tokenizer = self._tokenizer
         labels = self._card.labels
-        head = head_of(self._card.task)
-        texts = tokenizer.encode(self._texts)
+        head = head_of(self._card.task, self._card.model)
+        texts = tokenizer.unprompted.encode(self._texts)
         frame = tokenizer.frame("source")
         rng = np.random.default_rng(0)
         if head == "CausalLM":
@@ -140,7 +139,7 @@ class Check:
 
         Added tokens that are cut differently get only the caveat, since most text has none.
         """
-        tokenizer = self._tokenizer
+        tokenizer = self._tokenizer.unprompted
         card = self._card
 
         def differs(text: str, is_target: bool = False) -> bool:
@@ -169,9 +168,12 @@ class Check:
         ids_from_hf = np.argsort(self._order)
         source = tokenizer.frame("source")
         target = tokenizer.frame("target")
+        model = self._card.model
         for text, example, translation in zip(self._texts, self._hf_examples, self._translations, strict=True):
-            most = min(len(example.source) - source.size + _GREEDY_TOKENS, self._card.model.max_positions - target.size)
-            written = exported.greedy(example.source, example.target[: 1 + len(target.before)], most)
+            (ids,) = tokenizer.encode([text])
+            most = min(len(ids) + _GREEDY_TOKENS, model.positions_a_side - target.size)
+            opening = [] if model.is_prompted else example.target[: 1 + len(target.before)]
+            written = exported.greedy(self._order[[*source.before, *ids, *source.end]].tolist(), opening, most)
             if tokenizer.decode(ids_from_hf[written].tolist()) != translation:
                 raise Failure(f"the exported model translates {text!r} differently from ours, so nothing was exported")
 

@@ -78,6 +78,9 @@ def _writer_and_loader(
 def _notes(target: str, family: Family, card: ModelCard, output: Path) -> list[str]:
     """Return lines that tell the user what they must know to use this export."""
     notes = [f"Put this before each source: {card.prefix}"] if card.prefix else []
+    if card.prompt:
+        as_message = ", as a user's message in the chat template if the tokenizer has one" if card.chat else ""
+        notes.append(f"Put each source into this prompt{as_message}: {card.prompt!r}")
     if target == "ctranslate2":
         notes.append(
             f"Give translate_batch the options in {output / to_ctranslate2.OPTIONS_FILE}: its own are not ours"

@@ -19,11 +19,13 @@ def obstacle(
     if target == "ctranslate2":
         if task.cls.command != "translate":
             return f"only translation models are written for CTranslate2, and this one is for {task}"
+        if not model.encoder_layers:
+            return "export a decoder alone to huggingface, and give that to CTranslate2's ct2-transformers-converter"
         library = "ctranslate2"
         misfits = to_ctranslate2.misfits(model)
     else:
         library = "transformers"
-        misfits = family_for(task, model, family).misfits(model, head_of(task))
+        misfits = family_for(task, model, family).misfits(model, head_of(task, model))
     return f"{library} cannot express this model: {'; '.join(misfits)}" if misfits else None
 
 
@@ -35,4 +37,4 @@ def family_for(task: TaskChoice, model: ModelSpec, name: str | None) -> Family:
     *candidates, last = families(name)
     origins = [family for family in candidates if model.origin in family.model_types]
     others = [family for family in candidates if family.takes_any and not origins]
-    return next((family for family in origins + others if not family.misfits(model, head_of(task))), last)
+    return next((family for family in origins + others if not family.misfits(model, head_of(task, model))), last)

@@ -3,11 +3,13 @@
 import base64
 import re
 import tempfile
+from collections.abc import Collection
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from manyheads.data.tokenizers.bundle import DESCRIPTION, Bundle, Conventions
+from manyheads.data.tokenizers.chat import TEMPLATE_FILES
 from manyheads.data.tokenizers.hugging_face import read_description, tokens_of
 from manyheads.data.tokenizers.sentence_piece import SPACE, parsed_proto, read_proto
 from manyheads.errors import UserError
@@ -32,7 +34,9 @@ class _Vocabulary(NamedTuple):
     models: tuple[str, str] | None  # the SentencePiece files for sources and targets, unless tokenizer.json cuts text
 
 
-def read_tokenizer(folder: Path, rows: int, specials: dict[str, str], is_t5s: bool) -> Bundle:
+def read_tokenizer(
+    folder: Path, rows: int, specials: dict[str, str], is_t5s: bool, rowless: Collection[str] = ()
+) -> Bundle:
     """Return the tokenizer in a folder of transformers, for a model with `rows` embeddings.
 
     `specials` has the usual token of each role. T5's ids are its SentencePiece model's, and others' need not be.
@@ -46,7 +50,9 @@ def read_tokenizer(folder: Path, rows: int, specials: dict[str, str], is_t5s: bo
     specials = _specials(specials, config, set(tokens.values()))
     if "eos" not in specials:
         raise UserError(f"{folder}: the tokenizer has no end token")
-    if beyond := [token for id_, token in tokens.items() if id_ >= rows and token != specials.get("mask")]:
+    if beyond := [
+        token for id_, token in tokens.items() if id_ >= rows and token not in (specials.get("mask"), *rowless)
+    ]:
         raise UserError(
             f"{folder}: the model has no embedding for {plural(len(beyond), 'token')}, such as {beyond[0]!r}. "
             "Was it saved without resize_token_embeddings?"
@@ -68,7 +74,7 @@ def _vocabulary(folder: Path, config: dict[str, Any], added: _Tokens, is_t5s: bo
     """Read a tokenizer's files and tokens, in whichever of three forms the folder has them."""
     if (folder / "vocab.json").exists() and any((folder / name).exists() for name in (_MARIANS[0], _M2M100S)):
         return _vocabulary_of_vocab_json(folder, config, added)
-    files = _existing(folder, [DESCRIPTION, _M2M100S, _T5S, *_SETTINGS])
+    files = _existing(folder, [DESCRIPTION, _M2M100S, _T5S, *_SETTINGS, *TEMPLATE_FILES])
     if is_t5s:
         files[_T5S] = read_proto(folder / _T5S).SerializeToString() if _T5S in files else _from_description(folder)
         if DESCRIPTION not in files:  # which comes first, since the two break ties differently
@@ -168,7 +174,7 @@ def _converted(folder: Path, scratch: Path) -> Path:
 
     Older folders, such as mBART-50's, have only what tokenizer.json is made from.
     """
-    if not any((folder / name).exists() for name in ("vocab.txt", "merges.txt", _M2M100S, _T5S)):
+    if not any((folder / name).exists() for name in ("vocab.txt", "merges.txt", "tokenizer.model", _M2M100S, _T5S)):
         raise UserError(f"{folder} has no tokenizer: save one there with the tokenizer's save_pretrained")
     if not find_spec("transformers"):
         raise UserError(f"{folder} has no {DESCRIPTION}, and making one needs transformers: pip install transformers")

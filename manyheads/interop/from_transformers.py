@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from functools import partial
 from itertools import chain
 from pathlib import Path
+from typing import NamedTuple
 
 from manyheads.checkpoint.model_folder import MODEL_FILE, ModelCard
 from manyheads.checkpoint.tensors import WEIGHTS, TensorShard, write_index, write_tensor_shards
@@ -26,6 +27,29 @@ from manyheads.model.description import Description, describe
 from manyheads.tasks.question_answering import LABELS
 
 
+class ReadConfig(NamedTuple):
+    """All that a config.json of transformers says of its model."""
+
+    family: Family
+    hf_config: HfConfig  # with its defaults
+    head: str
+    labels: list[str]
+    model: ModelSpec
+
+
+def read_config(path: Path, name: str, family_name: str | None = None) -> ReadConfig:
+    """Read the config.json of the model `name`, or refuse one that no family matches."""
+    hf_config = read_json(path)
+    with _about(name):
+        family = _family_of(hf_config, families(family_name))
+        hf_config = family.filled_in(hf_config)
+        head = family.head(hf_config)
+        settings = family.model_from_hf(hf_config)
+        labels = _labels_for(head, hf_config)
+    model = validate(ModelSpec, {"labels": len(labels)} | settings, f"{name}/config.json")
+    return ReadConfig(family, hf_config, head, labels, model)
+
+
 def import_model(
     name: str,
     output: Path,
@@ -41,16 +65,12 @@ def import_model(
             raise UserError(f"--base is for an adapter of PEFT, and {name} has no adapter_config.json")
         if adapter:
             name = base or adapter.base()
-        hf_config = read_json(fetch(name, ["config.json"]) / "config.json")
-        with _about(name):
-            family = _family_of(hf_config, families(family_name))
-            hf_config = family.defaults | {key: value for key, value in hf_config.items() if value is not None}
-            head = family.head(hf_config)
-            settings = family.model_from_hf(hf_config)
-            labels = _labels_for(head, hf_config)
-        if task and head_of(validate(TaskChoice, {"name": task}, "--task")) != head:
+        family, hf_config, head, labels, model = read_config(
+            fetch(name, ["config.json"]) / "config.json", name, family_name
+        )
+        chosen_task = validate(TaskChoice, {"name": task}, "--task") if task else None
+        if chosen_task and head_of(chosen_task, model) != head:
             raise UserError(f"{name} has a head for {task_with(head)}, which does not suit --task {task}")
-        model = validate(ModelSpec, {"labels": len(labels)} | settings, f"{name}/config.json")
         source = fetch(name, SMALL_FILES)
         if adapter:
             tensors: Tensors = AdaptedTensors(name, family.prefix, family.aliases, adapter)
@@ -64,11 +84,13 @@ def import_model(
         (folder / TOKENIZER_FILE).write_bytes(tokenizer)
         values: dict[str, object] = {"task": task_with(head), "labels": labels, "precision": _precision(hf_config)}
         values |= from_tokenizer
+        if from_tokenizer:
+            model = family.with_tokenizer(model, Bundle.read(tokenizer))
         values |= hf_config.get(OWN_KEY, {})
         values |= {"model": model, "vocab_size": rows, "tokenizer_sha256": sha256_of_file(folder / TOKENIZER_FILE)}
         values |= {"steps": [], "trained_to": 0}
-        if task:
-            values["task"] = task
+        if chosen_task:
+            values |= _for_task(chosen_task, model, values)
         if prefix:
             values["prefix"] = prefix
         card = validate(ModelCard, values, name)
@@ -86,6 +108,16 @@ def import_model(
     if adapter:
         advice = f". It is {name} with the adapter of {adapter.name} merged in{advice}"
     return f"Imported {description.parameter_count():,} parameters into {output}, as a model for {card.task}{advice}"
+
+
+def _for_task(task: TaskChoice, model: ModelSpec, card: HfConfig) -> HfConfig:
+    """Return the keys of a card that `--task` changes. A language model gets that task's prompt and its decoding."""
+    if not model.for_task(task).is_prompted or task == str(card["task"]):
+        return {"task": task.name}
+    defaults = task.cls.defaults
+    prompt = task.cls.default_prompt or defaults.get("data", {}).get("prompt")
+    has_prompts = card.get("tokenizer") == "huggingface"
+    return {"task": task.name, "prompt": prompt if has_prompts else None, "decode": defaults.get("decode", {})}
 
 
 def _write_weights(
@@ -146,7 +178,8 @@ def _check_special_ids(bundle: Bundle, hf_config: HfConfig, model: ModelSpec) ->
     """Refuse a config whose id for the decoder's start or end token is not its tokenizer's."""
     for role in {"eos", model.start_token} & {"eos", "pad", "bos"}:
         id_ = bundle.hf_ids.get(bundle.conventions.specials.get(role, ""))
-        if id_ != hf_config.get(f"{role}_token_id", id_):
+        stated = hf_config.get(f"{role}_token_id", id_)
+        if id_ not in (stated if isinstance(stated, list) else [stated]):
             raise refusal(f"{role}_token_id", hf_config[f"{role}_token_id"], [f"its tokenizer's {id_}"])
 
 
@@ -156,11 +189,12 @@ def _tokenizer_and_its_use(
     """Return the content of the model folder's tokenizer file, and the keys of the model's card that depend on it."""
     if (source / OWN_TOKENIZER).exists():
         return (source / OWN_TOKENIZER).read_bytes(), {}
-    bundle = read_tokenizer(source, rows, family.specials, family.has_t5s_tokenizer)
+    bundle = read_tokenizer(source, rows, family.specials, family.has_t5s_tokenizer, family.rowless_tokens)
     generation = read_json(source / "generation_config.json", if_there=True) or hf_config
     vocabulary = bundle.conventions.vocabulary
-    if model.decoder_layers:
-        _check_special_ids(bundle, hf_config, model)
+    if model.decoder_layers:  # a model that chats may list the tokens that end its turns only for generation
+        ends = generation.get("eos_token_id")
+        _check_special_ids(bundle, hf_config | ({"eos_token_id": ends} if isinstance(ends, list) else {}), model)
     banned = [ids[0] for ids in generation.get("bad_words_ids") or () if len(ids) == 1]
     suppressed = [vocabulary[id_] for id_ in [*banned, *(generation.get("suppress_tokens") or ())] if id_ < rows]
     frames = family.frames(bundle, hf_config | generation) | {"suppressed": [*filter(None, suppressed)]}

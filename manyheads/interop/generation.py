@@ -61,7 +61,9 @@ def hf_generation(card: ModelCard, before: int) -> dict[str, Any]:
         if decode.early_stopping != "never":
             hf_settings["early_stopping"] = decode.early_stopping
     if not card.model.encoder_layers:
-        return hf_settings | {"max_new_tokens": decode.max_extra_tokens}
+        return hf_settings | {
+            "max_new_tokens": _most_tokens(card) if card.model.is_prompted else decode.max_extra_tokens
+        }
     hf_settings["max_length"] = min(_most_tokens(card) + 2 + before, card.model.max_positions)
     if decode.min_tokens:
         hf_settings["min_length"] = decode.min_tokens + 1 + before

@@ -14,7 +14,7 @@ from safetensors import SafetensorError, safe_open
 
 from manyheads.errors import UserError
 
-SMALL_FILES = ("*.json", "*.model", "*.spm", "*.tokenizer", "vocab.txt", "merges.txt")
+SMALL_FILES = ("*.json", "*.model", "*.spm", "*.tokenizer", "*.jinja", "vocab.txt", "merges.txt")
 _WEIGHTS = {"model.safetensors": "model*.safetensors", "pytorch_model.bin": "pytorch_model*.bin"}  # the better first
 
 
@@ -70,7 +70,7 @@ class Tensors:
         self._aliases = aliases
         self._read = set[str]()
         files = {key: path for path in _weight_files(name) for key in keys_in(path)}
-        added = "" if any(key.startswith(prefix) for key in files) else prefix
+        added = "" if any(_modern(key).startswith(prefix) for key in files) else prefix
         self._places = {added + _modern(key): (path, key) for key, path in files.items()}
 
     def __contains__(self, name: str) -> bool:
@@ -104,7 +104,11 @@ def tensor_in(path: Path, key: str) -> np.ndarray:
 
 
 def _modern(key: str) -> str:
-    """Return a tensor's name with a LayerNorm's old `gamma` and `beta` changed to `weight` and `bias`."""
+    """Return a tensor's name with a LayerNorm's old `gamma` and `beta` changed to `weight` and `bias`.
+
+    The language model within one that also sees pictures is named as if it stood alone.
+    """
+    key = key.removeprefix("language_model.").replace("model.language_model.", "model.")
     return key.replace("LayerNorm.gamma", "LayerNorm.weight").replace("LayerNorm.beta", "LayerNorm.bias")
 
 

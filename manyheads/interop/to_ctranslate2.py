@@ -11,7 +11,7 @@ import sentencepiece
 
 from manyheads.checkpoint.model_folder import DESCRIPTION_FOLDER, ModelFolder
 from manyheads.config.resolved import ModelSpec
-from manyheads.config.support import ANY, unsupported_keys
+from manyheads.config.support import ANY, unsupported_keys, with_plain_rotary
 from manyheads.data.tokenizers.base import BOS, EOS, START_TOKENS, TOKENIZER_FILE, UNK, Tokenizer
 from manyheads.data.tokenizers.bundle import DESCRIPTION
 from manyheads.data.tokenizers.hugging_face import read_description
@@ -67,7 +67,8 @@ _SUPPORTED |= {
 
 def misfits(model: ModelSpec) -> list[str]:
     """Return a phrase for each of the model's keys that CTranslate2 cannot express."""
-    return unsupported_keys(model.model_copy(update={"d_v": model.value_size}), _SUPPORTED | {"d_v": [model.key_size]})
+    plain = with_plain_rotary(model).model_copy(update={"d_v": model.value_size})
+    return unsupported_keys(plain, _SUPPORTED | {"d_v": [model.key_size]})
 
 
 def write(folder: ModelFolder, precision: str, output: Path) -> None:
@@ -80,6 +81,8 @@ def write(folder: ModelFolder, precision: str, output: Path) -> None:
             "this model has its language after the end token. Export it to huggingface, and give that to "
             "CTranslate2's ct2-transformers-converter"
         )
+    if folder.card.prompt:
+        raise UserError("CTranslate2 has no place for this model's data.prompt: export it to huggingface")
     spec = _empty_spec(model)
     _set_weights(spec, weights)
     _set_vocabulary(spec, tokenizer, model)
@@ -137,7 +140,7 @@ def _set_vocabulary(spec: Any, tokenizer: Tokenizer, model: ModelSpec) -> None:
     start = START_TOKENS.get(model.start_token, EOS)
     specials = tokenizer.pieces([UNK, BOS, EOS, start])
     config.unk_token, config.bos_token, config.eos_token, config.decoder_start_token = specials
-    config.add_source_eos = True
+    config.add_source_eos = bool(tokenizer.between(*tokenizer.some_languages).frame("source").end)
 
 
 def _pieces(tokenizer: Tokenizer) -> list[str]:
@@ -177,6 +180,7 @@ def _empty_spec(model: ModelSpec) -> Any:
         options |= {"num_heads_kv": model.key_heads, "head_dim": model.key_size}
     if model.positions.name == "rotary":
         options |= {"rotary_dim": model.key_size, "head_dim": model.key_size}
+        options["rotary_base"] = model.positions.settings.base
     return specs.TransformerSpec(
         specs.TransformerEncoderSpec(model.encoder_layers, **options),
         specs.TransformerDecoderSpec(model.decoder_layers, **options),

@@ -52,7 +52,7 @@ def write(family: Family, folder: ModelFolder, output: Path) -> None:
     head_modules = {"classifier" if name.startswith("classifier") else name.rpartition(".")[0] for name in heads}
     config = {
         "peft_type": "LORA",
-        "task_type": _TASK_TYPES.get(head_of(card.task)),
+        "task_type": _TASK_TYPES.get(head_of(card.task, card.model)),
         "r": card.lora.rank,
         "lora_alpha": card.lora.scale * card.lora.rank,
         "rank_pattern": ranks,

@@ -3,6 +3,7 @@
 import json
 import logging
 from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -11,8 +12,13 @@ import torch
 
 from manyheads.checkpoint.model_folder import ModelCard, ModelFolder
 from manyheads.checkpoint.tensors import FILE_BYTES, save_arrays
+from manyheads.config.resolved import DataSpec
 from manyheads.data.tokenizers.base import EOS, START_TOKENS, Frame, Tokenizer
+from manyheads.data.tokenizers.chat import own_template
+from manyheads.data.tokenizers.hugging_face import HuggingFace
+from manyheads.data.tokenizers.prompted import Prompted
 from manyheads.data.tokenizers.sentence_piece import SentencePiece
+from manyheads.errors import UserError
 from manyheads.interop.check import Example
 from manyheads.interop.families.base import OWN_KEY, Family, HfConfig, head_of
 from manyheads.interop.families.remote_code import MODELING, OWN_TOKENIZER, TOKENIZATION, RemoteCode
@@ -29,6 +35,8 @@ _CARRIED = {
     "source_lang",
     "target_lang",
     "prefix",
+    "prompt",
+    "chat",
     "tags",
     "precision",
     "longest",
@@ -61,8 +69,8 @@ def write(family: Family, folder: ModelFolder, output: Path, merges: bool = True
 def _config(family: Family, folder: ModelFolder, tokenizer: Tokenizer) -> HfConfig:
     """Return the model's config.json: the family's keys, any labels, and what an import needs of the model's card."""
     card = folder.card
-    config = family.model_to_hf(card.model, head_of(card.task), special_ids(tokenizer))
-    config = config | {"vocab_size": card.vocab_size}
+    config = family.model_to_hf(card.model, head_of(card.task, card.model), special_ids(tokenizer))
+    config = family.with_vocab_size(config, card.vocab_size)
     carried = _CARRIED | {"tokenizer"} if isinstance(family, RemoteCode) else _CARRIED
     config[OWN_KEY] = card.model_dump(mode="json", include=carried)
     if card.labels:
@@ -85,7 +93,7 @@ def _decoding_tokens(card: ModelCard, tokenizer: Tokenizer) -> HfConfig:
     tokens: HfConfig = {f"{role}_token_id": id_ for role, id_ in ids.items()}
     tokens["suppress_tokens"] = [order[id_] for id_ in (range(EOS) if card.labels else tokenizer.never_written)] or None
     if not card.model.encoder_layers:
-        return tokens
+        return tokens | _ends_of_a_chat(tokenizer)
     is_settled = not card.labels and (card.target_lang or not tokenizer.languages)
     before, end = tokenizer.between(card.source_lang, card.target_lang).frame("target") if is_settled else Frame()
     tokens["decoder_start_token_id"] = ids.get(card.model.start_token, order[end[-1]])
@@ -93,6 +101,18 @@ def _decoding_tokens(card: ModelCard, tokenizer: Tokenizer) -> HfConfig:
     if before:
         tokens["forced_bos_token_id"] = order[before[0]]
     return tokens
+
+
+def _ends_of_a_chat(tokenizer: Tokenizer) -> HfConfig:
+    """Return `eos_token_id` with the token that ends the assistant's turn, if that is not the end token."""
+    if not (isinstance(tokenizer, HuggingFace) and own_template(tokenizer.bundle)):
+        return {}
+    with suppress(UserError):  # a template that does not work here is still handed back
+        chat = Prompted(tokenizer.path, DataSpec.model_construct(chat=True, is_for_a_decoder_alone=True))
+        (end,) = chat.frame("target").end
+        if end != EOS:
+            return {"eos_token_id": [hf_order(tokenizer)[id_] for id_ in (EOS, end)]}
+    return {}
 
 
 def _save_shards(tensors: Iterable[tuple[str, np.ndarray]], output: Path) -> None:
@@ -130,9 +150,10 @@ class TransformersModel:
 
         transformers.logging.disable_progress_bar()
         transformers.logging.set_verbosity_error()
-        self._head = head_of(card.task)
+        self._head = head_of(card.task, card.model)
         options = {"trust_remote_code": (folder / f"{MODELING}.py").exists()}
-        self.model = getattr(transformers, f"AutoModelFor{self._head}").from_pretrained(folder, **options)
+        kernel = {"attn_implementation": "eager"} if card.model.attention_cap else {}  # its default leaves the cap out
+        self.model = getattr(transformers, f"AutoModelFor{self._head}").from_pretrained(folder, **options, **kernel)
         self.caveat = family.mend(self.model)
         self._tokenizer = transformers.AutoTokenizer.from_pretrained(folder, **options)
         if getattr(self._tokenizer, "tgt_lang", "") is None:  # M2M100's cuts no target until it is told one
@@ -159,6 +180,9 @@ class TransformersModel:
     def greedy(self, source: list[int], opening: list[int], most_tokens: int) -> list[int]:
         inputs = {"input_ids": torch.tensor([source]), "attention_mask": torch.ones(1, len(source), dtype=torch.long)}
         options: HfConfig = {"num_beams": 1, "do_sample": False, "min_length": 0, "no_repeat_ngram_size": 0}
+        if not opening:  # a decoder alone goes on from the source
+            written = self.model.generate(**inputs, **options, min_new_tokens=1, max_new_tokens=most_tokens)
+            return written[0, len(source) :].tolist()
         options["decoder_start_token_id"] = opening[0]
         options["forced_bos_token_id"] = opening[1] if len(opening) > 1 else None
         return self.model.generate(**inputs, **options, max_new_tokens=len(opening) - 1 + most_tokens)[0].tolist()

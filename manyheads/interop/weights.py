@@ -159,7 +159,7 @@ class Weights:
     @property
     def query_scale(self) -> float:
         """The factor that the model multiplies its attention scores by."""
-        return self.model.key_size**-0.5 if self.model.scale_attention else 1.0
+        return self.model.score_scale
 
     @property
     def output_scale(self) -> float:

@@ -47,6 +47,16 @@ class Metric(Configurable):
         """
         raise NotImplementedError
 
+    def by_sentence(self, answers: Lines, references: Lines) -> Sequence[float]:
+        """Return the chief score of each answer by itself, as a reward needs it. By default each is scored as a set."""
+        sources = self.sources
+        scores = []
+        for place, (answer, reference) in enumerate(zip(answers, references, strict=True)):
+            self.sources = sources and sources[place : place + 1]
+            scores.append(self([answer], [[reference]])[self.scores[0]])
+        self.sources = sources
+        return scores
+
 
 def measure(
     own: Sequence[str],

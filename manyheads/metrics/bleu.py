@@ -1,5 +1,6 @@
 """BLEU, chrF and TER, from sacreBLEU."""
 
+import copy
 import re
 from collections.abc import Sequence
 from typing import Any
@@ -11,6 +12,7 @@ from manyheads.data.corpora.languages import language_code
 from manyheads.data.corpora.tokenised import is_unspaced
 from manyheads.errors import UserError
 from manyheads.metrics.base import Lines, Metric
+from manyheads.metrics.sentence_chrf import sentence_chrf
 
 RESAMPLES = 1000
 _WRITTEN_AS_CHINESE = ("yue", "wuu", "nan", "hak", "gan", "lzh")
@@ -90,6 +92,12 @@ class Bleu(FromSacreBleu):
         if not self.config.tokenize and self.metric.tokenizer_signature == "13a" and is_unspaced(references[0]):
             self.metric = BLEU(tokenize="char", force=True)
 
+    def by_sentence(self, answers: Lines, references: Lines) -> Sequence[float]:
+        """Return each answer's smoothed BLEU, over the orders of n-gram that it is long enough to have."""
+        metric = copy.copy(self.metric)
+        metric.effective_order = True
+        return [metric.sentence_score(answer, [right]).score for answer, right in zip(answers, references, strict=True)]
+
 
 class Chrf(FromSacreBleu):
     """sacreBLEU's chrF, the F-score of character n-grams."""
@@ -98,6 +106,9 @@ class Chrf(FromSacreBleu):
 
     def _new(self, code: str) -> CHRF:
         return CHRF()
+
+    def by_sentence(self, answers: Lines, references: Lines) -> Sequence[float]:
+        return sentence_chrf(answers, references).tolist()
 
 
 class Ter(FromSacreBleu):

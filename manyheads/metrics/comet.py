@@ -57,6 +57,10 @@ class Comet(Metric):
         mean = fmean(self._known[row] for row in rows)
         return {"comet": 100 * mean, "signature": f"model:{self.settings.model}|nrefs:1"}
 
+    def by_sentence(self, answers: Lines, references: Lines) -> Sequence[float]:
+        """Return each answer's rating, from one run of COMET's command."""
+        return [100 * score for score in self._scores(self.sources or (), answers, references, self.settings.gpus)]
+
     def _scores(self, sources: Lines, translations: Lines, references: Lines, gpus: int) -> list[float]:
         """Run COMET's command on these lines, and return each translation's score."""
         with tempfile.TemporaryDirectory() as scratch:

@@ -12,6 +12,7 @@ from manyheads.backends.arrays import to_device
 from manyheads.backends.generic import Backend
 from manyheads.backends.noise import Noise
 from manyheads.config.model import ModelConfig
+from manyheads.config.resolved import ModelSpec
 from manyheads.data.examples import Examples, Sentences, positions
 from manyheads.data.links import LINKS
 from manyheads.data.loader.stream import ONE_OF_EACH, MicroBatch, StepCounts
@@ -36,6 +37,7 @@ class Tokens(TakesAuxLosses):
     # What self-attention is to know of positions, if the model's encoding acts there.
     rotation: Tensor | None = None  # [tokens, d_k]
     bias: Tensor | None = None  # [heads, ...]: as `AttentionBackend.distances` lays out queries and keys
+    window: int | None = None  # of the layers that an encoding is asked for
     residual_noise: Noise | None = None  # `noise`, for the tokens that this rank has between sublayers
     sums: RunningSums = field(default_factory=RunningSums)
     share: Tensor | float = 1.0  # of each token in a mean over the step; 0 in a dummy batch
@@ -115,7 +117,8 @@ class Pooling:
 class Batch:
     """A micro-batch on the device, with the attention backends and the loss that the model runs it with.
 
-    A side that the model lacks has no tokens and no attention backend.
+    A side that the model lacks has no tokens and no attention backend. A decoder alone reads any source as a prompt
+    before its target, so `target` then has the tokens of both.
     """
 
     examples: Examples
@@ -128,8 +131,11 @@ class Batch:
     pooling: Pooling | None  # in place of a decoder
     loss: Callable[[Output], Tensor]
     loss_share: Tensor | float  # the factor that makes what `loss` returns a part of the step's mean
+    label_share: Tensor | float  # of each label in a mean over the step
     sums: RunningSums
     mean_label_weight: float = 1.0  # over the whole step
+    labels_an_example: float = 1.0  # likewise
+    answers: Tensor | None = None  # after prompts: for each label, the token of `target` from which it is predicted
 
     @classmethod
     def of(
@@ -143,14 +149,15 @@ class Batch:
     ) -> Self:
         """Put a micro-batch on the device. `noise` is the seed and the step, or None to turn dropout off."""
         examples = micro.examples
+        if not model.encoder_layers and len(examples.source.tokens):
+            return cls._after_prompts(micro, attention, noise, loss, step)
         backend = attention.backend
         sums = RunningSums()
         encodes = len(examples.source.tokens) > 0
         decodes = not examples.has_spans
         shifted = shifted_right(examples.target if decodes else Sentences.from_ids([]), model)
         between = attention.plan(np.where([encodes, decodes], examples.lengths, 0))
-        source_share, target_share, example_share = shares_of(micro, step)
-        is_by_example = isinstance(loss, Loss) and loss.mean_over == "examples"
+        source_share, target_share, _ = shares_of(micro, step)
         guide = Guide.of(examples, backend.device) if LINKS in examples.further else None
         return cls(
             examples=examples,
@@ -161,16 +168,62 @@ class Batch:
             decoder_sdpa=attention.by_window(between, side=1, causal=True) if decodes else {},
             cross_sdpa=between(1, 0, False) if encodes and decodes else None,
             pooling=None if decodes else Pooling.of(examples, backend.device, model.pooling),
-            loss=loss,
-            loss_share=example_share if is_by_example else target_share / step.mean_label_weight,
-            mean_label_weight=step.mean_label_weight,
             sums=sums,
+            **_for_the_loss(loss, micro, step),
+        )
+
+    @classmethod
+    def _after_prompts(
+        cls,
+        micro: MicroBatch,
+        attention: AttentionBuilder,
+        noise: tuple[int, int] | None,
+        loss: Callable[[Output], Tensor],
+        step: StepCounts,
+    ) -> Self:
+        """Return the batch of a decoder that reads each source and then its target. Only targets get logits.
+
+        A target's last token is read too, for nothing, so that a token's offset in the step is a plain sum.
+        """
+        examples = micro.examples
+        backend = attention.backend
+        sums = RunningSums()
+        texts = examples.end_to_end()
+        between = attention.plan(Examples.from_targets(texts).lengths)
+        share = 0.0 if micro.is_dummy else 1 / (step.source_tokens + step.labels)
+        last_of_prompts = texts.starts + examples.source.lengths - 1
+        answers = np.repeat(last_of_prompts, examples.target.lengths) + positions(examples.target.lengths)
+        return cls(
+            examples=examples,
+            source=Tokens.of(Sentences.from_ids([]), backend),
+            target=Tokens.of(texts, backend, micro.source_offset + micro.target_offset, noise, sums=sums, share=share),
+            labels=to_device(examples.labels.astype(np.int64), backend.device),
+            encoder_sdpa={},
+            decoder_sdpa=attention.by_window(between, side=1, causal=True),
+            cross_sdpa=None,
+            pooling=None,
+            sums=sums,
+            answers=to_device(answers, backend.device),
+            **_for_the_loss(loss, micro, step),
         )
 
     @property
     def token_counts(self) -> tuple[int, int]:
         """The counts of source tokens and of target tokens."""
         return self.source.count, self.target.count
+
+
+def _for_the_loss(loss: Callable[[Output], Tensor], micro: MicroBatch, step: StepCounts) -> dict[str, Any]:
+    """Return the fields of a `Batch` that make its loss, and what that logs, a part of the step's means."""
+    _, label_share, example_share = shares_of(micro, step)
+    is_by_example = isinstance(loss, Loss) and loss.mean_over == "examples"
+    return {
+        "loss": loss,
+        "loss_share": example_share if is_by_example else label_share / step.mean_label_weight,
+        "label_share": label_share,
+        "mean_label_weight": step.mean_label_weight,
+        "labels_an_example": step.labels / step.examples,
+    }
 
 
 def shifted_right(labels: Sentences, model: ModelConfig) -> Sentences:
@@ -186,7 +239,7 @@ def shares_of(micro: MicroBatch, step: StepCounts) -> list[float]:
     return [0.0 if micro.is_dummy else 1 / (count or 1) for count in (step.source_tokens, step.labels, step.examples)]
 
 
-def dummy_examples(model: ModelConfig, lengths: Sequence[tuple[int, int]]) -> Examples:
+def dummy_examples(model: ModelSpec, lengths: Sequence[tuple[int, int]]) -> Examples:
     """Return examples with at most these lengths of source and target, to try a model's shapes and its memory."""
     if not model.decoder_layers:
         return Examples.from_labelled(
@@ -196,4 +249,4 @@ def dummy_examples(model: ModelConfig, lengths: Sequence[tuple[int, int]]) -> Ex
     sources = [[UNK] * (source - 1) for source, _ in lengths]
     targets = [[UNK] * (target - 1) for _, target in lengths]
     examples = Examples.from_ids(sources, targets)
-    return examples if model.encoder_layers else Examples.from_targets(examples.target)
+    return examples if model.encoder_layers or model.is_prompted else Examples.from_targets(examples.target)

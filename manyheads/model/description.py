@@ -91,7 +91,8 @@ class Description:
         The output projection's come last. The backward pass takes twice as many.
         """
         output = 2 * target * self.config.d_model * self.outline.outputs
-        return [*(layer.flops(source, target) for layer in self.outline.blocks()), output]
+        read = source + target if self.config.is_prompted else target
+        return [*(layer.flops(source, read) for layer in self.outline.blocks()), output]
 
     def stages(self, ranks: int, virtual_stages: int = 1, boundaries: Sequence[int] | None = None) -> list[range]:
         """Return each stage's layers: at the given boundaries, or else so that the slowest rank is fastest."""

@@ -22,11 +22,12 @@ from manyheads.model.attention.static_cache import StaticCache
 from manyheads.model.batch import Batch, Tokens
 from manyheads.model.losses.base import all_logits
 from manyheads.model.losses.fused import label_log_probabilities
+from manyheads.model.losses.log_probabilities import learning_log_probabilities
 from manyheads.model.replayed_steps import STEPS_A_GRAPH, DecodingGraphs, ReplayedSteps
 from manyheads.model.transformer import Transformer
 from manyheads.parallel.grid import Grid
 from manyheads.parallel.group import ALONE, Group
-from manyheads.parallel.tensor import log_probabilities
+from manyheads.parallel.tensor import VocabParallelEmbedding, log_probabilities
 from manyheads.parallel.watchdog import beat
 
 _EAGER_STEPS = 3  # the first ones may have one hypothesis for each sentence, and the rest a beam of them
@@ -55,6 +56,14 @@ class Inference:
         """Return the log-probability of each of the batch's labels: [labels]."""
         output = self._forward(batch, lambda vocabulary, x: label_log_probabilities(vocabulary, x, batch.labels))
         return self.from_last_stage(output, len(batch.labels))
+
+    def tempered_log_probabilities(self, batch: Batch, temperature: float) -> Tensor:
+        """Return the log-probability of each label at this temperature, rounded as a loss has it: [labels]."""
+
+        def read_out(vocabulary: VocabParallelEmbedding, x: Tensor) -> Tensor:
+            return learning_log_probabilities(vocabulary, x, batch.labels, temperature)[0]
+
+        return self.from_last_stage(self._forward(batch, read_out), len(batch.labels))
 
     def log_probabilities(self, batch: Batch) -> Tensor:
         """Return the log-probability of every possible output in the place of each label: [labels, outputs]."""
@@ -117,7 +126,7 @@ class Decoding:
         attention = inference.attention
         sdpa = attention.by_window(attention.plan(given.lengths[:, None]), side=0, causal=not has_encoder)
         rows = Rows.of(given.lengths, np.arange(count), np.zeros(count, np.int64), device)
-        self._sources = {int(number): SourceCache(rows, backend) for number in self._model.decoder}
+        self._sources = {int(number): SourceCache(rows, attention.backend) for number in self._model.decoder}
         if has_encoder:
             self._encode(tokens, sdpa)
         else:

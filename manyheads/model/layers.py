@@ -56,7 +56,9 @@ class Layer(nn.Module, Configurable):
         site = Site(spec.name, config, group, backend, _gain(spec, config), experts, window=spec.window)
         for kind in self.kinds:
             self.add_module(kind, self._new_sublayer(kind, site))
-        self.norms = nn.ModuleDict({kind: new_norm(config, backend, sequence) for kind in self.kinds})
+        self.has_output_norms = config.output_norms
+        normed = [*self.kinds, *(f"{kind}_output" for kind in self.kinds if config.output_norms)]
+        self.norms = nn.ModuleDict({name: new_norm(config, backend, sequence) for name in normed})
         self.dropouts = {kind: Dropout(config.dropout, f"{spec.name}.{kind}", backend) for kind in self.kinds}
         # The seeding of attention dropout cannot be traced once for all.
         self.compiles = self.can_compile(spec) and not config.attention_dropout
@@ -139,6 +141,8 @@ class Layer(nn.Module, Configurable):
         sublayer = getattr(self, kind)
         gathers = ALONE if sublayer.takes_shards else self.sequence
         y = shard_of(_called(sublayer, whole_of(x, gathers, tokens.count), tokens, *context), gathers)
+        if self.has_output_norms:
+            y = self.norms[f"{kind}_output"](y.to(x.dtype))
         return self.dropouts[kind](y.to(x.dtype), tokens.residual_noise, add_to)
 
     def flops(self, source: float, target: float) -> float:

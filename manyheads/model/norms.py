@@ -3,6 +3,7 @@
 If the ranks of a `group` normalise different heads or tokens with one weight, its gradient is their sum.
 """
 
+import torch
 from torch import Tensor, nn
 
 from manyheads.backends.generic import Backend
@@ -45,7 +46,25 @@ class RMSNorm(nn.Module):
         return self.backend.rms_norm(x, copy_to_group(self.weight, self.group), self.eps)
 
 
+class ZeroCentredRMSNorm(RMSNorm):
+    """RMSNorm that multiplies by 1 plus its weight. It does so in fp32, since 16 bits would lose a small weight."""
+
+    def __init__(self, size: int, backend: Backend, group: Group = ALONE, eps: float = 1e-6) -> None:
+        super().__init__(size, backend, group, eps)
+        self.weight = new_parameter((size,), ZEROS)
+
+    def forward(self, x: Tensor) -> Tensor:
+        exact = torch.promote_types(x.dtype, torch.float32)
+        gains = 1 + copy_to_group(self.weight, self.group).to(exact)
+        return self.backend.rms_norm(x.to(exact), gains, self.eps).to(x.dtype)
+
+
+def rms_norm_class(config: ModelSpec) -> type[RMSNorm]:
+    """Return the model's kind of RMSNorm."""
+    return ZeroCentredRMSNorm if config.zero_centred_norms else RMSNorm
+
+
 def new_norm(config: ModelSpec, backend: Backend, group: Group = ALONE) -> nn.Module:
     """Return a norm over d_model features, of the type that `model.norm_type` names."""
-    cls = LayerNorm if config.norm_type == "layer" else RMSNorm
+    cls = LayerNorm if config.norm_type == "layer" else rms_norm_class(config)
     return cls(config.d_model, backend, group, config.epsilon)

@@ -157,6 +157,7 @@ class StaticBatch:
             pooling=None,
             loss=loss,
             loss_share=sides[1].share,
+            label_share=sides[1].share,
             sums=sums,
         )
 

@@ -91,7 +91,9 @@ class Transformer(nn.Module):
         # Marian starts from zeros, which transformers keeps as the padding's row. So that row must not learn.
         is_start = config.start_token == "pad" and name == config.matrix_of("target") and name != "labels"
         rows = config.labels if name == "labels" else self.vocab_size
-        return VocabParallelEmbedding(rows, config.d_model, group, backend, has_bias, fixed_rows=1 if is_start else 0)
+        matrix = VocabParallelEmbedding(rows, config.d_model, group, backend, has_bias, fixed_rows=1 if is_start else 0)
+        matrix.cap = config.logit_cap
+        return matrix
 
     def _new_positions(self, name: str, group: Group) -> Positions:
         """Build the position encoding of this name, which begins with the side that it serves."""
@@ -135,6 +137,8 @@ class Transformer(nn.Module):
             return torch.cat(list(compress((memory, x), stage.gives)))
         if batch.pooling:
             x = batch.pooling(memory)
+        if batch.answers is not None:
+            x = x.index_select(0, batch.answers)
         return self.project(read_out or partial(_share_of_loss, batch), x)
 
     def encode(self, stage: Stage, source: Tokens, sdpa: ByWindow, x: Tensor | None) -> Tensor:
@@ -165,7 +169,7 @@ class Transformer(nn.Module):
         located: dict[int | None, Tokens] = {}  # by window, since a bias is laid out as that window's kernel has it
         for layer, (sdpa, *_) in zip(layers, contexts, strict=True):
             if layer.window not in located:
-                located[layer.window] = self._with_positions(SIDES[stack], tokens, sdpa.distances)
+                located[layer.window] = self._with_positions(SIDES[stack], tokens, sdpa.distances, layer.window)
 
         # Between stages, a token with several streams has a row for each.
         dtype = x.dtype
@@ -188,12 +192,12 @@ class Transformer(nn.Module):
             x = self.get_submodule(f"{side}_norm")(x)
         return self._dropouts[side](x, tokens.noise)
 
-    def _with_positions(self, side: str, tokens: Tokens, distances: Distances) -> Tokens:
-        """Return the tokens with what self-attention needs to know of their positions."""
+    def _with_positions(self, side: str, tokens: Tokens, distances: Distances, window: int | None) -> Tokens:
+        """Return the tokens with what self-attention needs to know of their positions, in layers with this window."""
         for encoding in self._encodings(side, "queries_and_keys"):
-            tokens = replace(tokens, rotation=encoding(tokens, distances))
+            tokens = replace(tokens, rotation=encoding(replace(tokens, window=window), distances))
         for encoding in self._encodings(side, "scores"):
-            tokens = replace(tokens, bias=encoding(tokens, distances))
+            tokens = replace(tokens, bias=encoding(replace(tokens, window=window), distances))
         return tokens
 
     def _encodings(self, side: str, acts_on: str) -> list[Positions]:
@@ -252,11 +256,18 @@ def _unpacked(carried: Tensor | None, batch: Batch, stage: Stage) -> tuple[Any, 
 def _share_of_loss(batch: Batch, vocabulary: VocabParallelEmbedding, x: Tensor) -> Tensor:
     """Return the micro-batch's share of the step's loss, from the last stack's output `x` [labels, d_model]."""
     aux_losses: list[AuxLoss] = []
-    is_real = None if batch.pooling else batch.target.is_real  # an encoder's labels are no tokens, and never padding
+    has_every_token = not batch.pooling and batch.answers is None  # no other batch is ever padded
     output = Output(
-        x, batch.labels, vocabulary, batch.examples, batch.mean_label_weight, aux_losses=aux_losses, is_real=is_real
+        x,
+        batch.labels,
+        vocabulary,
+        batch.examples,
+        batch.mean_label_weight,
+        batch.labels_an_example,
+        aux_losses=aux_losses,
+        is_real=batch.target.is_real if has_every_token else None,
     )
     total = batch.loss(output)
     if total.ndim:
         raise UserError(f"a loss must return one number, its sum over the labels, and this has {list(total.shape)}")
-    return batch.sums.add(total * batch.loss_share, aux_losses, batch.target.share, "train/{}")
+    return batch.sums.add(total * batch.loss_share, aux_losses, batch.label_share, "train/{}")

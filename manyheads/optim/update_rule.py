@@ -16,6 +16,7 @@ from manyheads.parallel.names import HEADS, is_among
 from manyheads.parallel.parameters import Placement
 
 AVERAGE = "average"
+START = "start"  # the weights that the run began with, from which a loss that samples measures its divergence
 
 
 class Treatment(NamedTuple):
@@ -70,6 +71,8 @@ class UpdateRule:
     def state(self, treatment: Treatment) -> tuple[str, ...]:
         """Return the names of what is kept for each weight, and so is sharded as the weights are."""
         names = () if treatment.is_whole else self.optimizer.state
+        if self._train.loss.learns_from == "samples":
+            names = (*names, START)
         return (*names, AVERAGE) if self._ema_decay else names
 
     def state_size(self, name: str, placement: Placement) -> int:

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from manyheads.backends.capped import capped
 from manyheads.backends.generic import Backend, Product
 from manyheads.parallel.group import Group
 from manyheads.parallel.parameters import ZEROS, Init, marked, new_parameter
@@ -178,6 +179,8 @@ class RowParallelLinear(Matrix):
 class VocabParallelEmbedding(Matrix):
     """A [vocabulary, d_model] matrix, cut into equal parts by padding it with rows that stay zero."""
 
+    cap: float | None = None  # on the logits
+
     def __init__(
         self, size: int, d_model: int, group: Group, backend: Backend, bias: bool = False, fixed_rows: int = 0
     ) -> None:
@@ -192,7 +195,11 @@ class VocabParallelEmbedding(Matrix):
 
     def logits(self, x: Tensor) -> Tensor:
         """Return the logits of this rank's part of the vocabulary: [tokens, d_model] -> [tokens, this rank's rows]."""
-        return self.times(x, self.bias)
+        return self.capped(self.times(x, self.bias))
+
+    def capped(self, logits: Tensor) -> Tensor:
+        """Return plain logits as the model has them."""
+        return capped(logits, self.cap)
 
     def forward(self, use: Callable[..., Tensor], *arguments: object) -> Tensor:
         """Return `use(self, *arguments)`.
@@ -238,7 +245,7 @@ def log_probabilities(vocabulary: VocabParallelEmbedding, x: Tensor) -> Tensor:
         _, rows = backend.top_k(logits[:, : vocabulary.real_rows], min(_EXACT_LOGITS, vocabulary.real_rows))
         values = (F.embedding(rows, vocabulary.weight).float() * x[:, None]).sum(2)
         exact_values = values if vocabulary.bias is None else values + vocabulary.bias[rows]
-        exact = (rows, exact_values)
+        exact = (rows, vocabulary.capped(exact_values))
     if vocabulary.group.size == 1:
         return backend.log_softmax(logits, vocabulary.size, exact)
     own_logits = logits if exact is None else logits.float().scatter_(1, *exact)

@@ -26,7 +26,7 @@ _COMPRESSION = 3  # the factor by which a compressed file of news text is smalle
 def corpus_tokens_of(workload: Workload, pairs: float | None = None) -> float | None:
     """Return the tokens of an epoch on one side: by a given count of pairs, the prepared data, or the files' sizes."""
     if pairs:
-        return pairs * max(workload.lengths)
+        return pairs * max(workload.stored_lengths)
     if workload.manifest:
         return sum(workload.manifest.per_epoch) * workload.manifest.mean_length
     return _rough_tokens(workload.config)

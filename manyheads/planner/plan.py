@@ -64,7 +64,7 @@ def plan(
 def _layout_entry(workload: Workload, estimate: Estimate) -> dict[str, Any]:
     """Return one layout's settings and estimates as values for JSON."""
     candidate, memory, speed = estimate
-    target_tokens = workload.config.train.batch_tokens * workload.lengths[1] / max(workload.lengths)
+    target_tokens = workload.step_tokens * workload.stored_lengths[1] / max(workload.stored_lengths)
     return {
         "gpus": candidate.gpus,
         **{key: value for key, value in candidate._asdict().items() if key != "cuts"},

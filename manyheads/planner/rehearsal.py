@@ -88,8 +88,9 @@ def rehearse_rank(config: Config, layout: Layout, rank: int) -> Rehearsed:
 
     workload = Workload.of(config, _GPU)
     candidate = Candidate.of(config, layout.data)
-    pass_tokens = math.floor(workload.pass_tokens(candidate) / workload.loss.copies)
+    pass_tokens = math.floor(workload.pass_tokens(candidate) / workload.copies)
     tokens = pass_tokens * min(workload.passes(candidate), 2 * layout.pipeline) * layout.data
+    tokens = max(tokens // workload.loss.samples, 1)
     shortened = {
         "train": config.train.model_copy(update={"batch_tokens": tokens, "micro_batch_tokens": pass_tokens}),
         "parallel": config.parallel.model_copy(update={"offload": False}),
@@ -157,12 +158,12 @@ def _step(workload: Workload, candidate: Candidate, model: Transformer, tied: di
     model.register_forward_hook(partial(_check_output, rank), with_kwargs=True)
 
     # The sides differ in length, so that one cannot pass for the other.
-    source, target = (max(round(length), 2) for length in workload.lengths)
-    count = max(round(workload.pass_tokens(candidate) / workload.loss.copies / max(source, target)), 1)
+    source, target = (max(round(length), 2) for length in workload.stored_lengths)
+    count = max(round(workload.pass_tokens(candidate) / workload.copies / max(source, target)), 1)
     lengths = [(source, target - 1)] + [(source, target)] * (count - 1)
-    examples = dummy_examples(config.model, lengths)
+    examples = workload.loss.completed(config.task.cls.completed(dummy_examples(workload.spec, lengths)))
     attention = AttentionBuilder.best(config.model, grid.backend, DTYPES[precision])
-    micro = MicroBatch(config.task.cls.completed(examples)).as_sequences(workload.loss.copies)
+    micro = MicroBatch(examples).as_sequences(workload.loss.copies)
     batch = Batch.of(micro, attention, (config.seed, 1), workload.loss, model=config.model)
     meter.sent_bytes = 0
     engine.step([batch] * workload.passes(candidate), 1e-3, lambda *_: True)

@@ -90,7 +90,7 @@ def least_gpu_seconds(workload: Workload, hardware: Hardware) -> float:
     """Return a bound that no layout beats on a step's time times its GPUs: the passes, with no waiting or exchange."""
     whole = Candidate(tensor=1, pipeline=1, data=1, zero=1)
     (share,) = workload.shares(whole)
-    tokens = workload.loss.copies * workload.config.train.batch_tokens
+    tokens = workload.copies * workload.step_tokens
     products = workload.step_flops / _product_rate(workload, hardware, workload.spec.d_ff, tokens)
     return products + _activation_seconds(workload, whole, hardware, share, tokens)
 
@@ -118,7 +118,7 @@ def _pass(
     tokens = workload.pass_tokens(candidate)
     passes = workload.passes(candidate)
     recomputed_share = len(recomputed(workload, candidate, share)) / max(len(share.kinds), 1)
-    by_layer = workload.model.flops(*workload.lengths)
+    by_layer = workload.model.flops(*workload.stored_lengths)
     flops = sum(sum(by_layer[layers.start : layers.stop]) for layers in share.stages) * tokens / max(workload.lengths)
     dense_rate = _product_rate(workload, hardware, model.d_ff / candidate.tensor, tokens)
     rows = tokens * model.experts_per_token / max(model.experts, 1)  # of each expert, from each data rank
@@ -126,7 +126,9 @@ def _pass(
     products = (flops / candidate.tensor - routed) / dense_rate
     products += routed / _product_rate(workload, hardware, model.d_ff, rows * candidate.expert)
     if workload.teacher and share.is_last:  # a forward pass, which is a third of the work
-        taught = sum(workload.teacher.flops(*workload.lengths)) * tokens / max(workload.lengths) / candidate.tensor
+        taught = (
+            sum(workload.teacher.flops(*workload.stored_lengths)) * tokens / max(workload.lengths) / candidate.tensor
+        )
         products += taught / 3 / dense_rate
     moving = _activation_seconds(workload, candidate, hardware, share, tokens)
     device = (1 + recomputed_share / 3) * ((2 + workload.trained_share) * products + moving)

@@ -209,18 +209,33 @@ class Workload:
 
     @cached_property
     def lengths(self) -> tuple[float, float]:
+        """The mean tokens that the encoder and the decoder read of an example."""
+        return (0, sum(self.stored_lengths)) if self.spec.is_prompted else self.stored_lengths
+
+    @cached_property
+    def copies(self) -> float:
+        """The tokens that the model reads for each that a batch counts, with the loss's copies and any prompts."""
+        return self.loss.copies * max(self.lengths) / max(self.stored_lengths)
+
+    @cached_property
+    def step_tokens(self) -> int:
+        """The tokens of a step as a batch counts them. Samples are taken to be as long as their references."""
+        return self.config.train.batch_tokens * self.loss.samples
+
+    @cached_property
+    def stored_lengths(self) -> tuple[float, float]:
         """The mean tokens of a source and of a target sentence. They are assumed until the data is prepared."""
         if manifest := self.manifest:
             return manifest.source_tokens / manifest.examples, manifest.target_tokens / manifest.examples
-        if not self.config.model.encoder_layers:
+        if not (self.spec.encoder_layers or self.spec.is_prompted):
             return 0, self.config.data.max_length
         return NEWS_SENTENCE, NEWS_SENTENCE
 
     @cached_property
     def step_flops(self) -> float:
         """The model's arithmetic in a step, with no recomputation."""
-        examples = self.loss.copies * self.config.train.batch_tokens / max(self.lengths)
-        return (2 + self.trained_share) * examples * sum(self.model.flops(*self.lengths))
+        examples = self.copies * self.step_tokens / max(self.lengths)
+        return (2 + self.trained_share) * examples * sum(self.model.flops(*self.stored_lengths))
 
     def gpu_hours(self, candidate: "Candidate", step_seconds: float) -> float:
         """Return the GPU-hours that the whole run takes, if each step takes this long."""
@@ -228,11 +243,11 @@ class Workload:
 
     def passes(self, candidate: "Candidate") -> int:
         """Return the count of micro-batches that each data rank runs in a step."""
-        return math.ceil(self.config.train.batch_tokens / candidate.data / candidate.micro_batch_tokens)
+        return math.ceil(self.step_tokens / candidate.data / candidate.micro_batch_tokens)
 
     def pass_tokens(self, candidate: "Candidate") -> float:
         """Return the tokens on a micro-batch's longer side, with the copies that the loss asks for."""
-        return self.loss.copies * self.config.train.batch_tokens / candidate.data / self.passes(candidate)
+        return self.copies * self.step_tokens / candidate.data / self.passes(candidate)
 
     def shares(self, candidate: "Candidate") -> list["Share"]:
         """Return the part of the model that each rank of the pipeline has, by rank."""

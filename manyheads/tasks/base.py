@@ -60,6 +60,8 @@ class Task(TaskData):
     """
 
     stacks: ClassVar[tuple[str, ...]] = ("encoder",)
+    optional_stacks: ClassVar[tuple[str, ...]] = ()  # those of them that a model may lack
+    default_prompt: ClassVar[str | None] = None  # for `data.prompt`, where the model is a language model
     has_labels: ClassVar[bool] = False  # as its outputs, in place of the tokenizer's pieces
     splits_sentences: ClassVar[bool] = True  # in `translate`, between two languages
     command: ClassVar[str] = "predict"  # that uses the trained model
@@ -98,6 +100,10 @@ class Task(TaskData):
         measured = partial(measure, self.metrics, answers, references, held_out.target_lang, wanted, sources)
         with patiently():  # a metric may run a large model of its own
             return Scored(answers, model.models[0].grid.world.from_first(measured))
+
+    def preference_scores(self, model: "Ensemble", held_out: HeldOut, decode: DecodeConfig) -> dict[str, Any]:
+        """Return the score `preferred` if the set has rejected texts, and else nothing."""
+        return {}
 
     def references(self, row: Row) -> Sequence[str]:
         """Return a row's right answers, written as the model's are."""

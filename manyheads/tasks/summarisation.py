@@ -32,6 +32,7 @@ class Summarisation(SequenceToSequence):
 
     roles = (DOCUMENT, SUMMARY)
     command = "translate"
+    default_prompt = "Summarise this text:\n{source}\n"
     metrics = ("rouge",)
     accepts = SequenceToSequence.accepts - {"synthetic"}
     nouns = Nouns(row="document", example="document", input="document", answer="summary")

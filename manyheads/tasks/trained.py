@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from manyheads.checkpoint.model_folder import Languages, ModelDescription, ModelFolder
+from manyheads.checkpoint.model_folder import Languages, ModelCard, ModelDescription, ModelFolder
 from manyheads.config.resolved import DataSpec, ModelSpec
 from manyheads.data.task_data import task_of
 from manyheads.decoding.ensemble import Ensemble
@@ -24,8 +24,13 @@ def trained_task(folders: Sequence[ModelDescription], data: DataSpec | None = No
     """Return the task of some stored models, with the first one's vocabulary and the least of their input limits."""
     card = folders[0].card
     cards = [folder.card for folder in folders]
-    limit = min(card.task.cls.input_limit(member.max_length, member.model.max_positions) for member in cards)
-    task = task_of((data or DataSpec(task=card.task)).model_copy(update={"vocab_type": card.tokenizer}))
+    data = data or DataSpec(task=card.task).model_copy(update={"prompt": card.prompt, "chat": card.chat})
+    task = task_of(
+        data.model_copy(update={"vocab_type": card.tokenizer, "is_for_a_decoder_alone": not card.model.encoder_layers})
+    )
+    limit = min(
+        task.input_limit(member.max_length, member.model.for_task(data.task).positions_a_side) for member in cards
+    )
     return task.with_vocabulary(folders[0].tokenizer_file, card.labels, limit)
 
 
@@ -54,7 +59,15 @@ def load_trained(
             raise UserError(f"{folder.path} and {first.path} have other tokenizers, so they make no ensemble")
         if (folder.card.task, folder.card.labels) != (card.task, card.labels):
             raise UserError(f"{folder.path} and {first.path} differ in task or labels, so they make no ensemble")
+        if _prompting(folder.card) != _prompting(card):
+            raise UserError(f"{folder.path} and {first.path} read other prompts, so they make no ensemble")
     source_lang, target_lang = languages or (card.source_lang, card.target_lang)
     task = trained_task(folders, data).between(source_lang, target_lang)
-    models = [load_for_inference(folder, resolved_model(folder), grid, precision) for folder in folders]
+    specs = [resolved_model(folder).for_task(task.data.task) for folder in folders]
+    models = [load_for_inference(folder, spec, grid, precision) for folder, spec in zip(folders, specs, strict=True)]
     return Trained(task, Ensemble(models, task.tokenizer))
+
+
+def _prompting(card: ModelCard) -> tuple:
+    """Return all that decides the tokens which a model is given for a source."""
+    return card.prompt, card.chat, card.model.is_prompted

@@ -11,6 +11,7 @@ class TranslationTask(SequenceToSequence):
     """The task of translating a sentence from one language into another."""
 
     command = "translate"
+    default_prompt = "Translate from {source_language} to {target_language}:\n{source}\n"
     accepts = {*SequenceToSequence.accepts, "data.both_directions", "data.target_tags", "data.augment", "direction"}
     accepts |= {"translated_by", *(f"data.clean.{key}" for key in ("language", "script", "numbers", "score"))}
     accepts |= {"alignments", "model.guided_alignment"}

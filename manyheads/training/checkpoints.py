@@ -218,6 +218,8 @@ class Checkpoints:
             source_lang=config.data.languages[0],
             target_lang=config.data.languages[1],
             prefix=config.data.prefix,
+            prompt=config.data.prompt,
+            chat=config.data.chat,
             tags=config.data.tags if config.data.always_has_a_tag else [],
             marks_terms=config.data.augment.terms > 0,
             steps=[step],

@@ -26,11 +26,18 @@ def _layout(config: Config, precision: Precision, grid: Grid) -> dict[str, dict[
     has_scores = validates and (train.valid_beam > 0 or not config.task.cls.metrics)
     has_layers = 0 < train.layer_norms_every <= train.steps
     has_experts = config.model.experts > 0
+    samples = train.loss.learns_from == "samples"
+    compares = train.loss.learns_from.startswith("preferences")
     return {
         "1. Quality": {
             "Loss, with a mark at each recovery": "(train|valid)/loss$|recovery/",
             "Perplexity": "(train|valid)/perplexity",
             "Accuracy": "train/accuracy",
+            "Reward": "train/reward" if samples else None,
+            "Tokens in a sample": "train/length" if samples else None,
+            "Divergence from the start": "train/divergence" if samples else None,
+            "Chosen texts that are preferred": "(train|valid)/preferred" if compares else None,
+            "Rewards of the chosen and the rejected": "train/.*_reward" if compares else None,
             "Validation scores": "valid/(?!loss|perplexity)" if has_scores else None,
         },
         "2. Health": {
@@ -102,6 +109,11 @@ def write_samples(tracker: Any, samples: Samples, step: int) -> None:
         tracker.log({"valid/samples": _verbatim(samples.answers)}, step)
     pictures = {f"attention/{kind}": draw(attention)[None] for kind, attention in samples.attention.items()}
     tracker.log_images(pictures, step, dataformats="NHWC")
+
+
+def write_training_samples(tracker: Any, text: str, step: int) -> None:
+    """Show in TensorBoard some of the samples that a step has learnt from."""
+    tracker.log({"train/samples": _verbatim(text)}, step)
 
 
 def _verbatim(text: str) -> str:

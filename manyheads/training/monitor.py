@@ -49,9 +49,11 @@ class Monitor:
 
     def update(self, steps: Iterator[Step], by_layer: bool, recent_norms: Sequence[float]) -> tuple[Step, StepResult]:
         """Train on the next step, and time it. With `by_layer`, also record each parameter's norms."""
-        self.stopwatch.reset("data", "step", "forward", "optimizer")
+        self.stopwatch.reset("data", "sampling", "step", "forward", "optimizer")
         with self.stopwatch("data"):
             step = next(steps)
+        with self.stopwatch("sampling"):
+            step = self._trainer.completed(step)
         watched = dict(self._trainer.model.named_parameters()) if by_layer else {}
         with self.stopwatch("step"), self._trainer.engine.state.norms(watched) as self._norms:
             result = self._checks.update(step, recent_norms)
@@ -106,6 +108,7 @@ class Monitor:
             "speed/slowest_rank": slowest,
             "speed/slowest_rank_lag": lag,
             "time/data": seconds("data"),
+            **({"time/sampling": seconds("sampling")} if self._trainer.loss.learns_from == "samples" else {}),
             "time/compute": seconds("step") - seconds("optimizer"),
             "time/optimizer": seconds("optimizer"),
             "time/checkpoint": seconds("checkpoint") / self._steps,

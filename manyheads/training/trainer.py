@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection, Generator, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property, partial
 from itertools import islice
+from pathlib import Path
 from typing import NamedTuple
 
 from torch import Tensor
@@ -15,7 +16,7 @@ from manyheads.checkpoint.starting_weights import StartingWeights
 from manyheads.checkpoint.tensors import OPTIMIZER, WEIGHTS, TensorReader
 from manyheads.config.schema import Config
 from manyheads.config.train import Precision
-from manyheads.data.examples import Examples
+from manyheads.data.examples import GROUP_SIZES, Examples
 from manyheads.data.loader.order import Order
 from manyheads.data.loader.prefetch import prefetch
 from manyheads.data.loader.reader_rotation import ReaderGroup, reader_group_size, steps_in_rotation
@@ -34,7 +35,7 @@ from manyheads.model.static_batch import StaticBatch
 from manyheads.model.sublayer import hook_count
 from manyheads.model.transformer import Transformer
 from manyheads.optim.schedule import learning_rate
-from manyheads.optim.update_rule import AVERAGE, UpdateRule
+from manyheads.optim.update_rule import AVERAGE, START, UpdateRule
 from manyheads.parallel.engine import Engine, StepResult
 from manyheads.parallel.grid import Grid
 from manyheads.parallel.group import ALONE, Group
@@ -43,20 +44,10 @@ from manyheads.parallel.parameters import fill
 from manyheads.tasks.base import Task
 from manyheads.training.building import model_for_training
 from manyheads.training.captured_passes import CapturedPasses
+from manyheads.training.step_sources import Step, StepSource
 from manyheads.wording import plural
 
 log = logging.getLogger(__name__)
-
-
-class Step(NamedTuple):
-    """One step's micro-batches for this rank, on the device, and the step's place in the run."""
-
-    number: int
-    batches: list[Batch | StaticBatch]
-    target_tokens: int  # over all ranks
-    next_position: int
-    epoch: float = 0
-    config: Config | None = None  # of its phase
 
 
 class Stored(NamedTuple):
@@ -96,12 +87,13 @@ class Trainer:
         self.spec = task.resolve(config.resolved_model(len(labels)), config.data_dir / TOKENIZER_FILE, labels)
         self.recomputed = range(self.spec.depth) if parallel.activation_checkpointing else recomputed
         folders = {phase.data_dir for phase in config.after(0) if (phase.data_dir / MANIFEST_FILE).exists()}
-        self.longest = max(Manifest.of(folder).longest for folder in folders)
+        self.longest = max(map(self._longest_in, folders))
         self.precision = backend.precision(config.train.precision, precision_so_far)
         self.description = describe(self.spec, self.manifest.vocab_size)
         self.stages = self.description.stages(grid.pipeline.size, parallel.virtual_stages, parallel.cuts)
         self.attention = AttentionBuilder.best(config.model, backend, DTYPES[self.precision])
         self.loss: Loss = config.train.loss.build(config.train)
+        self.step_source: StepSource = self.loss.step_source(self) or StepSource(self)
         if config.train.compile:
             backend.start_compiling()
 
@@ -120,18 +112,26 @@ class Trainer:
         self._own_hooks = hook_count(self.model)
         self._has_met_hooks = False
 
+    def _longest_in(self, folder: Path) -> int:
+        """Return the most tokens on one side of a data folder's sequences. Its manifest counts a group as one."""
+        manifest = Manifest.of(folder)
+        has_groups = GROUP_SIZES in manifest.further_arrays
+        return min(manifest.longest, self.config.data.max_length) if has_groups else manifest.longest
+
     def new_model(self, stages: Sequence[range]) -> Transformer:
         """Build these stages of the model on the meta device, split as this rank's are."""
         return model_for_training(self.config, self.spec, self.manifest.vocab_size, self.grid, stages, self.recomputed)
 
     def dummy_examples(self, lengths: Sequence[tuple[int, int]]) -> Examples:
         """Return made-up examples with at most these lengths of source and target, for a trial."""
-        return self.config.task.cls.completed(dummy_examples(self.spec, lengths))
+        return self.loss.completed(self.config.task.cls.completed(dummy_examples(self.spec, lengths)))
 
     def limit_compiling(self, model: Transformer) -> None:
         """Keep the layers eager if attention works on sparse tiles, since no one compiled graph serves all of those."""
         for layer in model.blocks():
-            layer.compiles &= not self.attention.needs_tiles(self.longest)
+            layer.compiles &= not self.attention.needs_tiles(
+                2 * self.longest if self.spec.is_prompted else self.longest
+            )
 
     def use_graphs(self, uses: bool) -> None:
         """From now on, build static batches and replay their passes; or go back to plain batches."""
@@ -156,7 +156,7 @@ class Trainer:
         """The run's task, with its vocabulary, its labels and its languages."""
         config = self.config
         task = task_of(self.config.resolved_data)
-        limit = task.input_limit(config.data.max_length, config.model.max_positions)
+        limit = task.input_limit(config.data.max_length, self.spec.positions_a_side)
         task = task.with_vocabulary(config.data_dir / TOKENIZER_FILE, self.manifest.labels, limit)
         return task.between(config.data.source_lang, config.data.target_lang)
 
@@ -170,7 +170,7 @@ class Trainer:
         for fragment in self.engine.fragments():
             fill(fragment.weights, fragment.start, weights.of(fragment.name))
             for key, values in fragment.state.items():
-                if key == AVERAGE:
+                if key in (AVERAGE, START):
                     values.copy_(fragment.weights)
                 else:
                     values.zero_()
@@ -239,19 +239,19 @@ class Trainer:
         for config, end in zip(self.plan.after(done), [*ends, None], strict=True):
             order = Order(config.data_dir, config.seed, config.resolved_data)
             train = config.train
-            share = (order, position, train.batch_tokens, train.micro_batch_tokens, ranks.rank, ranks.size)
+            share = (order, position, train.batch_tokens, self.step_source.stored_tokens(train), ranks.rank, ranks.size)
             stream = steps_in_rotation(*share, reader_group) if reader_group else training_steps(*share)
             steps_left = None if end is None else end - done
             for data in islice(stream, steps_left):
                 done += 1
                 position = data.next_position
-                batches = [self.batch(micro, done, data.counts) for micro in data.micro_batches]
-                yield Step(done, batches, data.target_tokens, position, position / sum(order.per_epoch), config)
+                step = Step(done, [], data.target_tokens, position, position / sum(order.per_epoch), config)
+                yield self.step_source.ahead(step, data)
 
     def follow(self, plan: Config, step: int) -> None:
         """Take up a changed config for the rest of the run, which has done this step."""
         self.plan = plan
-        self.longest = max(self.longest, *(Manifest.of(phase.data_dir).longest for phase in plan.after(step)))
+        self.longest = max(self.longest, *(self._longest_in(phase.data_dir) for phase in plan.after(step)))
         self._change_to(plan.at(step))
 
     def _change_to(self, config: Config) -> None:
@@ -266,6 +266,12 @@ class Trainer:
     def learning_rate(self, step: int) -> float:
         """Return the rate of a step in the current phase."""
         return learning_rate(self.config.optimizer, self.spec.d_model, self.config.train.steps, step)
+
+    def completed(self, step: Step) -> Step:
+        """Take up a step's settings, and return it with its batches. Every rank must call this."""
+        if step.config and step.config is not self.config:
+            self._change_to(step.config)
+        return self.step_source.completed(step)
 
     def update(self, step: Step) -> StepResult:
         """Run a step's passes, and update the weights unless the step is an outlier or its gradient is not finite.
@@ -284,8 +290,7 @@ class Trainer:
             loss_limit, norm_limit = self.outlier_limits
             return norm <= norm_limit and self.grid.world.sum_(with_aux_losses(loss)).item() <= loss_limit
 
-        if step.config and step.config is not self.config:
-            self._change_to(step.config)
+        step = self.completed(step)
         replays = self.captured_passes is not None and not self._any_rank_has_foreign_hooks()
         if not replays:
             step.batches[:] = [batch.plain() if isinstance(batch, StaticBatch) else batch for batch in step.batches]
@@ -313,20 +318,21 @@ class Trainer:
         return has_hooks
 
     @contextmanager
-    def inference(self) -> Iterator[Inference]:
-        """Give the model for inference within the block, with the weights that would be saved now.
+    def inference(self, weights: str | None = AVERAGE) -> Iterator[Inference]:
+        """Give the model for inference within the block, by default with the weights that would be saved now.
 
-        It stays on the ranks that hold it, so every rank must enter.
+        `weights` names a state of the optimizer that takes their place, if the run has it. The model stays on the ranks
+        that hold it, so every rank must enter.
         """
         has_graphs = self._decoding_graphs is not None and not self._any_rank_has_foreign_hooks()
         graphs = self._decoding_graphs if has_graphs else None
         if not self.model.training:  # within another such block, whose gathered weights must stay
             yield Inference(self.model, self.grid, self.attention, self._lockstep, graphs)
             return
-        self.engine.state.exchange_weights_with(AVERAGE)
+        self.engine.state.exchange_weights_with(weights)
         with self.engine.state.outside_training():
             yield Inference(self.model.eval(), self.grid, self.attention, self._lockstep, graphs)
-        self.engine.state.exchange_weights_with(AVERAGE)
+        self.engine.state.exchange_weights_with(weights)
         self.model.train()
 
     @property

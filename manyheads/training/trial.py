@@ -26,8 +26,9 @@ def try_largest_step(trainer: Trainer) -> None:
     train = max((config.train for config in trainer.plan.after(0)), key=lambda train: train.batch_tokens)
     grid = trainer.grid
     longest = trainer.longest
-    share = train.batch_tokens // grid.data.size + longest  # ranks share a batch evenly, to within a sentence
-    whole, rest = divmod(min(train.micro_batch_tokens, train.batch_tokens, share), longest)
+    tokens = train.batch_tokens * trainer.loss.samples
+    share = tokens // grid.data.size + longest  # ranks share a batch evenly, to within a sentence
+    whole, rest = divmod(min(train.micro_batch_tokens, tokens, share), longest)
     lengths = [(longest, longest)] * whole
     if rest:
         lengths.append((rest, rest))

@@ -59,7 +59,7 @@ class Validator:
         if not config.train.samples:
             return Samples("", {})
         answers = self._task.describe_samples(self._set.rows, all_answers[: config.train.samples])
-        if not self._task.target_is_text:
+        if not (self._task.target_is_text and config.model.encoder_layers):
             return Samples(answers, {})
         with self._trainer.inference() as inference:
             return Samples(answers, attention_maps(inference, self._task.tokenizer, *self._set.rows[0][:2]))
@@ -69,7 +69,7 @@ class Validator:
         count = self._trainer.config.decode.batch_size * self._trainer.grid.data.size
         held_out = max(self._sets.values(), key=lambda candidate: max(map(len, candidate.sources)))
         rows = sorted(held_out.rows, key=lambda row: (not all(row[:2]), -len(row[0])))[:count]
-        longest = held_out.model_copy(update={"rows": rows})
+        longest = held_out.model_copy(update={"rows": rows, "rejected": []})
         with self._trainer.inference():
             self._loss(longest)
             self._score(longest)
@@ -96,16 +96,14 @@ class Validator:
         return grid.world.sum_(total).item() / grid.tensor.size / len(examples.labels)
 
     def _score(self, held_out: HeldOut) -> Scored:
-        """Return the model's answers to a set and their scores, or none if `train.valid_beam` is 0."""
+        """Return the model's answers to a set and their scores. If `train.valid_beam` is 0, it writes none."""
         config = self._trainer.config
-        if not config.train.valid_beam:
-            return Scored([], {})
-        decode = config.decode.searching(config.train.valid_beam)
-        score_config = self._score_config()
         with self._trainer.inference() as inference:
-            return self._task.score(
-                Ensemble([inference], self._task.tokenizer, is_quiet=True), held_out, decode, score_config
-            )
+            model = Ensemble([inference], self._task.tokenizer, is_quiet=True)
+            if not config.train.valid_beam:
+                return Scored([], self._task.preference_scores(model, held_out, config.decode))
+            decode = config.decode.searching(config.train.valid_beam)
+            return self._task.score(model, held_out, decode, self._score_config())
 
     def _score_config(self) -> ScoreConfig:
         """Return the settings to score a validation with.

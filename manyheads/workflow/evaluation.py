@@ -20,6 +20,7 @@ from manyheads.derived import DerivedFile
 from manyheads.errors import Failure, UserError
 from manyheads.files import sha256_of_json
 from manyheads.inference.layout import InferenceLayout
+from manyheads.inference.streaming import escaped
 from manyheads.lease import Lease
 from manyheads.metrics.base import describe_scores
 from manyheads.parallel.grid import Grid
@@ -114,6 +115,7 @@ class Evaluation:
         self.folder.mkdir(parents=True, exist_ok=True)
         with Lease(self.folder / ".scores.lease", wait=True):
             for name, (lines, _) in results.items():
+                lines = list(map(escaped, lines)) if self.config.task.cls.keeps_spacing else lines
                 self.answers_file(name).write_text(
                     "".join(f"{line}\n" for line in lines), {"inputs": self._inputs(name)}
                 )
@@ -145,6 +147,7 @@ class Evaluation:
                 self.config.score.model_dump(mode="json"),
                 self.config.decode.model_dump(),
                 self.precision,
+                *([self.config.data.prompt, self.config.data.chat] if self.config.data.prompt else []),
             ]
         )
 

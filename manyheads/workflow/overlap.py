@@ -32,7 +32,7 @@ def rows_trained_on(held_out: HeldOut, prefix: str, config: Config) -> int | Non
         storage = Store(phase.data.store) if phase.data.store else folder
         for shard in manifest.shards:
             for block in shard.blocks:
-                stored = np.concatenate(_hashes_of_sides(read_block(storage, shard.name, block)))
+                stored = np.concatenate(_hashes_of_sides(read_block(storage, shard.name, block).ungrouped()))
                 is_seen |= np.isin(hashes_by_corpus[block.corpus], stored).any(axis=0)
     return int(is_seen.sum())
 

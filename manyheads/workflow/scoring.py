@@ -171,7 +171,7 @@ def score_text(hyp: Path, encoding: str | None, model: Path | None, wanted: Scor
     from manyheads.tasks.trained import load_trained
 
     folder = ModelFolder.find(model)
-    if folder.card.model.encoder_layers:
+    if folder.card.task.cls.stacks != ("decoder",):
         raise UserError(f"{folder.path} is a model for {folder.card.task}, and a perplexity needs a language model")
     task, ensemble = load_trained([folder], Grid(choose_backend()), "fp32")
     held_out = HeldOut(rows=[(text, ENDS) for text in texts], target_lang="")

@@ -100,7 +100,8 @@ def prepare_data(config: Config, workers: Workers = ONE_WORKER) -> Manifest:
     """
     done = workers.once(RunFolder(config.run_dir).last_step)
     tokenizer = workers.once(partial(check_run, config))
-    may_grow = bool(config.train.init_from) and not done  # or its vocabulary is settled
+    is_settled = done or config.resolved_data.reference  # the vocabulary, by a checkpoint or by a reference model
+    may_grow = bool(config.train.init_from) and not is_settled
     coming = config.after(done)
     is_past = all(phase.data_dir != config.data_dir for phase in coming)
     if not (is_past and workers.once((config.data_dir / MANIFEST_FILE).exists)):
@@ -134,6 +135,7 @@ def try_metrics(config: Config) -> None:
     """Have each metric fetch what it needs and see its references, so that no fault waits for the end of training."""
     for metric in config.score.metrics:
         metric.build(config.data.target_lang or "", config.score).fetch()
+    config.train.loss.build(config.train).fetch(config)
     if not (config.score.ter or config.score.tokenised or config.score.metrics):
         return
     for corpus in _held_out_corpora(config.resolved_data):

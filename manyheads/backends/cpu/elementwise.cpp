@@ -106,6 +106,43 @@ static void layer_norm_backward(const T* x, const T* weight, const T* grad, long
     }
 }
 
+template <class T> INLINE float inverse_rms(const T* row, long width, float eps) {
+    Floats squares{};
+    EACH_VECTOR(c, width) squares += load(row + c, width - c) * load(row + c, width - c);
+    return 1 / __builtin_sqrtf(sum_of(squares) / width + eps);
+}
+
+template <class T> static void rms_norm(const T* x, const T* weight, long rows, long width, float eps, T* y) {
+    IN_PARALLEL for (long at = 0; at < rows * width; at += width) {
+        const float inverse = inverse_rms(x + at, width, eps);
+        EACH_VECTOR(c, width) store(y + at + c, load(x + at + c, width - c) * inverse * load(weight + c, width - c), width - c);
+    }
+}
+
+// `sums` is [runs of rows, width]: each run's part of the weight's gradient.
+template <class T>
+static void rms_norm_backward(const T* x, const T* weight, const T* grad, long rows, long width, float eps, long run,
+                              T* grad_x, float* sums) {
+    IN_PARALLEL for (long first = 0; first < rows; first += run) {
+        float* grad_weight = sums + first / run * width;
+        for (long at = first * width; at < least(first + run, rows) * width; at += width) {
+            const float inverse = inverse_rms(x + at, width, eps);
+            Floats products{};
+            EACH_VECTOR(c, width) {
+                const long left = width - c;
+                const Floats product = load(grad + at + c, left) * load(x + at + c, left) * inverse;
+                products += product * load(weight + c, left);
+                store(grad_weight + c, load(grad_weight + c, left) + product, left);
+            }
+            const float slope = sum_of(products) / width;
+            EACH_VECTOR(c, width) {
+                const Floats scaled = load(grad + at + c, width - c) * load(weight + c, width - c);
+                store(grad_x + at + c, (scaled - load(x + at + c, width - c) * inverse * slope) * inverse, width - c);
+            }
+        }
+    }
+}
+
 // Both gates are `x sigmoid(a x + b x^3)`. With `grad`, `result` is the gradient of the gates and values.
 template <class T> static void gated(const T* x, const T* grad, long units, long is_gelu, T* result) {
     const float a = is_gelu ? 1.59576912f : 1, b = is_gelu ? a * 0.044715f : 0;
@@ -137,6 +174,7 @@ static void rotate(const T* x, long x_token, long x_head, long tokens, long head
 }
 
 extern "C" {
-EXPORT(masked) EXPORT(layer_norm) EXPORT(layer_norm_backward) EXPORT(gated) EXPORT(rotate) EXPORT(column_sums)
+EXPORT(masked) EXPORT(layer_norm) EXPORT(layer_norm_backward) EXPORT(rms_norm) EXPORT(rms_norm_backward)
+EXPORT(gated) EXPORT(rotate) EXPORT(column_sums)
 void* draw_mask_bits = (void*)draw_mask;
 }

@@ -77,6 +77,11 @@ class FusedCpuBackend(CpuBackend):
             return super().layer_norm(x, weight, bias, eps)
         return _LayerNorm.apply(x, weight, bias, eps)
 
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float = 1e-6) -> Tensor:
+        if x.dtype not in SUFFIXES or weight.dtype != x.dtype:
+            return super().rms_norm(x, weight, eps)
+        return _RmsNorm.apply(x, weight, eps)
+
     def gated(self, x: Tensor, kind: str) -> Tensor:
         if x.dtype not in SUFFIXES:
             return super().gated(x, kind)
@@ -234,6 +239,28 @@ class _LayerNorm(torch.autograd.Function):
         call("layer_norm_backward", x, weight, grad.contiguous(), *x.shape, ctx.eps, _NORM_ROWS, grad_x, sums)
         grad_weight, grad_bias = sums.sum(0).to(x.dtype)
         return grad_x, grad_weight, grad_bias, None
+
+
+class _RmsNorm(torch.autograd.Function):
+    """RMSNorm over the last axis, by our kernels."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        x = x.contiguous()
+        ctx.save_for_backward(x, weight)
+        ctx.eps = eps
+        y = torch.empty_like(x)
+        call("rms_norm", x, weight, x.numel() // len(weight), len(weight), eps, y)
+        return y
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        x, weight = ctx.saved_tensors
+        rows = x.numel() // len(weight)
+        grad_x = torch.empty_like(x)
+        sums = x.new_zeros(-(-rows // _NORM_ROWS), len(weight), dtype=torch.float32)
+        call("rms_norm_backward", x, weight, grad.contiguous(), rows, len(weight), ctx.eps, _NORM_ROWS, grad_x, sums)
+        return grad_x, sums.sum(0).to(x.dtype), None
 
 
 class _Gated(torch.autograd.Function):

@@ -20,8 +20,8 @@ Item = TypeVar("Item")
 
 
 # What a cell may hold. A list in it is read as the words or the tags of a sentence, as the sentences of a text, or as
-# alternatives, which may be numbers.
-Content = Literal["text", "label", "words", "tags", "sentences", "alternatives", "alternative numbers"]
+# alternatives, which may be numbers; or as the messages of a conversation.
+Content = Literal["text", "label", "words", "tags", "sentences", "alternatives", "alternative numbers", "conversation"]
 
 
 @dataclass(frozen=True)

@@ -1,8 +1,9 @@
 """A config's corpus entry as sentences."""
 
+import json
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import chain, islice, repeat
 from pathlib import Path
@@ -14,12 +15,13 @@ from manyheads.config.corpora import (
     OneFile,
     PairedFiles,
     Reading,
+    Sampled,
     Synthetic,
     Translated,
     file_names,
 )
 from manyheads.config.resolved import DataSpec
-from manyheads.data.corpora.columns import Role, Side
+from manyheads.data.corpora.columns import ColumnsUnclear, Role, Side
 from manyheads.data.corpora.identification import contradiction
 from manyheads.data.corpora.inputs import Input, Place, Row, find_inputs, members_matching
 from manyheads.data.corpora.references import check_references
@@ -37,6 +39,11 @@ from manyheads.files import remembered_digest, sha256_of_json
 from manyheads.wording import shortened
 
 _LARGEST_NUMBER = 3e38  # of fp32
+# What a model may make of a corpus. Each is also the suffix of its file.
+TRANSLATIONS = "tsv"  # on each line a text, a tab, and its translation
+PAIRS = "pairs"  # on each line, as JSON, a source with its best and its worst sample
+SCORES = "scores"  # the mean log-probability of each target's tokens, by the model of `data.clean.score`
+REFERENCE = "reference"  # on each line the log-probabilities of a chosen and of a rejected text
 
 
 @dataclass(frozen=True)
@@ -83,7 +90,7 @@ class Corpus:
     def check_languages(self, rows: Sequence[Row]) -> None:
         """Refuse a corpus whose first rows show that it is not between the languages that the config gives it."""
         source, target = self.languages_as_read
-        is_written_here = isinstance(self.entry, Synthetic | Translated)
+        is_written_here = isinstance(self.entry, Synthetic | Translated | Sampled)
         if not (self.data.check_languages and self.task.target_is_text and source and target) or is_written_here:
             return
         names = self.file_names if isinstance(self.entry, PairedFiles) else []
@@ -114,6 +121,7 @@ class Corpus:
         """Yield each row's source, without the prefix, and its target. `labels` are those allowed.
 
         Any further references follow them; or in a training corpus, the task's `training_columns` or the links.
+        In a corpus of preferences, the rejected text does.
         """
         rows = self.rows_as_read(keep_all, labels, share)
         if self.entry.direction != "reverse":
@@ -136,8 +144,12 @@ class Corpus:
             return iter(synthetic_corpus()[entry.synthetic][share])
         if isinstance(entry, Translated):
             step = 1 if entry.source else -1  # the file has the given text first, whichever side that is
-            rows_made = (tuple(line.split("\t"))[::step] for line in _lines(self.translations_file))
+            rows_made = (tuple(line.split("\t"))[::step] for line in _lines(self.file_of(TRANSLATIONS)))
             return islice(rows_made, share.start, None, share.step)
+        if isinstance(entry, Sampled):
+            return (
+                tuple(json.loads(line)) for line in islice(_lines(self.file_of(PAIRS)), share.start, None, share.step)
+            )
         sides = self._sides(entry)
         if isinstance(entry, OneFile):
             rows = task.read(self.inputs()[0], sides, entry, keep_all)
@@ -157,8 +169,43 @@ class Corpus:
         """Whether each row ends in the links of its word alignment."""
         return isinstance(self.entry, PairedFiles) and self.entry.alignments is not None
 
+    @cached_property
+    def has_rejected(self) -> bool:
+        """Whether it is a table of preferences: by its entry, by the loss, or because it has no other columns."""
+        entry = self.entry
+        if not (isinstance(entry, OneFile) and self.task.target_is_text):
+            return False
+        if entry.rejected or (self.is_for_training and self.data.has_preferences):
+            return True
+        if entry.columns or not self.inputs()[0][0].path.is_file():
+            return False
+        return not self._has(self._plain_sides(entry), entry) and self._has(self._sides_of_preferences(entry), entry)
+
+    def _has(self, sides: list[Side], entry: OneFile) -> bool:
+        """Return whether the first row of a table has these columns."""
+        try:
+            next(self.task.read(self.inputs()[0], sides, entry, False), None)
+        except ColumnsUnclear:
+            return False
+        return True
+
     def _sides(self, entry: OneFile | PairedFiles) -> list[Side]:
-        """Return the columns to look for: the task's, and then any further references or columns of numbers."""
+        """Return the columns to look for."""
+        return (
+            self._sides_of_preferences(entry)
+            if isinstance(entry, OneFile) and self.has_rejected
+            else self._plain_sides(entry)
+        )
+
+    def _sides_of_preferences(self, entry: OneFile) -> list[Side]:
+        """Return the columns of the source, of the chosen text and of the rejected one."""
+        source, target = self._plain_sides(entry)[:2]
+        source = source._replace(role=replace(source.role, headings={*source.role.headings, "prompt"}))
+        chosen = target._replace(role=replace(target.role, name="chosen", headings={target.role.name}))
+        return [source, chosen, Side(Role("rejected", (), target.role.content, is_input=False), None, entry.rejected)]
+
+    def _plain_sides(self, entry: OneFile | PairedFiles) -> list[Side]:
+        """Return the task's columns, and then any further references or columns of numbers."""
         roles = self.task.columns()
         if self.has_links:
             roles.append(Role(LINKS, {"alignment", "alignments"}, is_input=False))
@@ -174,6 +221,9 @@ class Corpus:
         if self.has_links:
             source, target = self.task.checked(place, row[:2], labels)
             return source, target, checked_links(place, source, target, row[2])
+        if self.has_rejected:
+            source, chosen = self.task.checked(place, row[:2], labels)
+            return source, chosen, self.task.checked(place, (row[0], row[2]), labels)[1]
         if not self._number_columns:
             return self.task.checked(place, row, labels)
         first_number = len(row) - len(self._number_columns)
@@ -194,36 +244,45 @@ class Corpus:
         return (single_spaced(text) for _, (text,) in rows)
 
     @property
-    def model(self) -> Path | None:
-        """The config or the model that translates this corpus, or else scores it."""
+    def given(self) -> "Corpus":
+        """The sources and the references of a corpus with `sampled_by`."""
+        assert isinstance(self.entry, Sampled)
+        return Corpus(self.key, self.entry.given, self.data)
+
+    @property
+    def models(self) -> dict[str, Path]:
+        """The configs or the models that work on this corpus, in turn, by what each makes of it."""
+        models = {}
         if isinstance(self.entry, Translated):
-            return self.entry.translated_by
-        return self.data.clean.score.by if self.data.clean.score else None
+            models[TRANSLATIONS] = self.entry.translated_by
+        elif isinstance(self.entry, Sampled):
+            models[PAIRS] = self.entry.sampled_by
+        elif self.data.clean.score:
+            models[SCORES] = self.data.clean.score.by
+        if self.data.reference:
+            models[REFERENCE] = self.data.reference
+        return models
 
-    def fingerprint_of_model(self) -> str:
-        """Return the fingerprint of the model that translated or scored this corpus, as recorded with its output."""
-        output = self.translations_file if isinstance(self.entry, Translated) else self.scores_file
-        return output.checked()["model"]
+    def key_of(self, work: str) -> str:
+        """Return the name under which a manifest records the model that has done this work."""
+        return f"{self.key} {work}" if work == REFERENCE else self.key
 
-    @property
-    def translations_file(self) -> DerivedFile:
-        """The file of a model's translations of this corpus. Each line has a text, a tab, and its translation."""
-        return self._made_by_model("tsv")
-
-    @property
-    def scores_file(self) -> DerivedFile:
-        """The file with the mean log-probability of each target's tokens, by the model of `data.clean.score`."""
-        return self._made_by_model("scores")
+    def file_of(self, work: str) -> DerivedFile:
+        """Return the file for a model's work on this corpus, named by a hash of its text, reading and model."""
+        reading = {key: value for key, value in self.settings.items() if key not in ("weight", "tag", "direction")}
+        made_from = [self.fingerprint(), reading, self.languages_as_read, str(self.models[work])]
+        if work == REFERENCE:  # which reads the texts as this run does
+            data = self.data
+            made_from += [self.prefix, data.task.model_dump(), data.prompt, data.chat, str(self.models.get(PAIRS))]
+        return DerivedFile(self.data.from_models / f"{sha256_of_json(made_from)[:16]}.{work}")
 
     def scores(self, share: slice) -> Iterator[float]:
-        """Yield the score of each row in this share, from `scores_file`."""
-        return map(float, islice(_lines(self.scores_file), share.start, None, share.step))
+        """Yield the score of each row in this share, by the model of `data.clean.score`."""
+        return map(float, islice(_lines(self.file_of(SCORES)), share.start, None, share.step))
 
-    def _made_by_model(self, suffix: str) -> DerivedFile:
-        """Return the file for a model's output on this corpus, named by a hash of its text, reading and model."""
-        reading = {key: value for key, value in self.settings.items() if key not in ("weight", "tag", "direction")}
-        key = sha256_of_json([self.fingerprint(), reading, self.languages_as_read, str(self.model)])
-        return DerivedFile(self.data.from_models / f"{key[:16]}.{suffix}")
+    def reference(self, share: slice) -> Iterator[list[str]]:
+        """Yield the reference model's log-probabilities of each row's two texts, for the rows in this share."""
+        return map(str.split, islice(_lines(self.file_of(REFERENCE)), share.start, None, share.step))
 
     def held_out(self, labels: Sequence[str] | None = None) -> HeldOut:
         """Return the whole corpus as a validation or test set, which is small enough to hold and is never filtered.
@@ -231,6 +290,8 @@ class Corpus:
         Refuse one that is empty or runs the wrong way, and warn of text that would make its scores mislead.
         """
         rows = [(with_prefix(self.prefix, source), *rest) for source, *rest in self.rows(labels=labels)]
+        rejected = [row[2] for row in rows] if self.has_rejected and self.entry.direction != "reverse" else []
+        rows = [row[:2] for row in rows] if self.has_rejected else rows
         if not any(all(map(str.strip, row[:2])) for row in rows):
             raise UserError(f"{self.key} has no sentences")
         self.check_languages(rows)
@@ -238,12 +299,14 @@ class Corpus:
             sources, *references = zip(*rows, strict=True)
             warn_if_tokenised(sources, f"The source of {self.key}", RAW_TEXT_ADVICE)
             check_references({f"Reference {n} of {self.key}": lines for n, lines in enumerate(references, 1)})
-        return HeldOut(rows=rows, source_lang=self.languages[0] or "", target_lang=self.languages[1] or "")
+        return HeldOut(
+            rows=rows, rejected=rejected, source_lang=self.languages[0] or "", target_lang=self.languages[1] or ""
+        )
 
     @property
     def settings(self) -> dict[str, Any]:
         """The entry's settings that differ from their defaults, leaving out where its files are."""
-        keys = {*Reading.model_fields, *Synthetic.model_fields, "decode"}
+        keys = {*Reading.model_fields, *Synthetic.model_fields, "decode", "rejected", "samples", "ranked_by"}
         return self.entry.model_dump(mode="json", include=keys, exclude_defaults=True)
 
     def fingerprint(self) -> str:

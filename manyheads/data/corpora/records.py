@@ -14,6 +14,7 @@ from typing import Any
 import ijson
 
 from manyheads.data.corpora.columns import Content, Side, choose, not_found, with_alternatives
+from manyheads.data.corpora.conversations import as_cell, checked_messages
 from manyheads.data.corpora.inputs import Input, Place, Placed
 from manyheads.data.corpora.text import MAX_LINE_CHARACTERS, one_word, read_chunks, read_lines
 from manyheads.errors import UserError
@@ -81,6 +82,8 @@ def _text(value: Any, key: str, content: Content, place: Place) -> str:
         return " ".join(_text(item, key, "text", place) for item in value)
     if isinstance(value, list) and content in ("alternatives", "alternative numbers"):
         return with_alternatives(_text(item, key, "text", place) for item in value)
+    if isinstance(value, list) and content == "conversation":
+        value = as_cell(checked_messages(value, f"{place}, {key}")) if value else ""
     if isinstance(value, bool) and content == "label":
         return json.dumps(value)
     if isinstance(value, list | dict | bool):

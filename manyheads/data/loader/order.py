@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from manyheads.config.resolved import DataSpec
-from manyheads.data.examples import Examples, fewer_if_long
+from manyheads.data.examples import CORPUS, Examples, Sentences, fewer_if_long
 from manyheads.data.loader.prefetch import prefetch
 from manyheads.data.loader.subword_dropout import SubwordDropout
 from manyheads.data.manifest import Block, Manifest, Shard, quotas
@@ -151,7 +151,11 @@ class Order:
             map_places: Callable = pool.map if self.store else map
             read = map_places(lambda place: read_block(self.store or self.folder, *place), places)
             blocks = dict(zip(places, read, strict=True))
-        return Examples.join([blocks[name, block].between(start, stop) for name, block, start, stop in slices])
+        window = Examples.join([blocks[name, block].between(start, stop) for name, block, start, stop in slices])
+        if self.data.learns_from != "samples":
+            return window
+        corpora = np.concatenate([np.full(stop - start, block.corpus) for _, block, start, stop in slices])
+        return window.with_arrays(**{CORPUS: Sentences(corpora, np.ones_like(corpora))})
 
 
 def _block_rows(shard: Shard, number: int) -> np.ndarray:

@@ -62,7 +62,8 @@ def build(
     unseen = workers.once(
         lambda: Unseen((row for corpus in held_out for row in corpus.rows() if data.clean.overlap), bare_task)
     )
-    pairs = ShuffledPairs([corpus.prefix for corpus in corpora], data.clean.duplicates, data.seed, scratch, size)
+    prefixes = [corpus.prefix for corpus in corpora]
+    pairs = ShuffledPairs(prefixes, data.clean.duplicates, data.seed, scratch, size, 3 if data.has_preferences else 2)
     workers.once(scratch.mkdir)
 
     # Read and clean the text, and put it into the shuffle.
@@ -173,10 +174,16 @@ def _write_report_and_manifest(
 def _by_languages(held: list[Pair], corpora: list[Corpus]) -> list[HeldOut]:
     """Return the pairs that were held out of training as validation sets, one for each pair of languages."""
     rows: dict[tuple, list[tuple[str, ...]]] = defaultdict(list)
-    for corpus, source, target, _ in held:
-        rows[corpora[corpus].languages].append((with_prefix(corpora[corpus].prefix, source), target))
+    for corpus, source, target, further in held:
+        rows[corpora[corpus].languages].append((with_prefix(corpora[corpus].prefix, source), target, *further))
+    compares = corpora[0].data.has_preferences
     return [
-        HeldOut(rows=set_rows, source_lang=source_lang or "", target_lang=target_lang or "")
+        HeldOut(
+            rows=[row[:2] for row in set_rows],
+            rejected=[row[2] for row in set_rows] if compares else [],
+            source_lang=source_lang or "",
+            target_lang=target_lang or "",
+        )
         for (source_lang, target_lang), set_rows in rows.items()
     ]
 
@@ -223,7 +230,7 @@ def _usual_ratios(pairs: Iterable[Pair], corpora: list[Corpus], task: TaskData) 
         samples[corpora[corpus].languages].append((source, target))
     ratios = {}
     for languages, rows in samples.items():
-        lengths = Examples.from_pairs(rows, task.between(*languages).tokenizer).lengths
+        lengths = Examples.from_pairs(rows, task.between(*languages).tokenizer.unprompted).lengths
         ratio = float(np.median(lengths[:, 1] / lengths[:, 0]))
         if len(rows) >= _FEWEST_RATIO_PAIRS and max(ratio, 1 / ratio) > _EVEN_ENOUGH:
             ratios[languages] = ratio
@@ -232,7 +239,7 @@ def _usual_ratios(pairs: Iterable[Pair], corpora: list[Corpus], task: TaskData) 
 
 def _warn_of_split_tags(data: DataSpec, task: TaskData) -> None:
     """Warn of each tag that is not one piece, and of a prefix that the tokenizer cannot spell."""
-    for tag, ids in zip(data.tags, task.tokenizer.encode(data.tags), strict=True):
+    for tag, ids in zip(data.tags, task.tokenizer.unprompted.encode(data.tags), strict=True):
         if len(ids) != 1:
             log.warning("The tag %s is not one piece of this tokenizer, but %s", tag, task.tokenizer.pieces(ids))
     for words in task.tokenizer.unknown_words([data.prefix or ""]).values():
@@ -265,7 +272,9 @@ def _blocks(
         originals = len(chunk)
         chunk = augmented(chunk, corpora[corpus], (task.data.seed, number))
         report.added[corpus] += len(chunk) - originals
-        examples = task.between(*corpora[corpus].languages).for_training(chunk, corpora[corpus].prefix, report)
+        bound = task.between(*corpora[corpus].languages)
+        encode = bound.preferences_for_training if task.data.has_preferences else bound.for_training
+        examples = encode(chunk, corpora[corpus].prefix, report)
         report.keep(corpus, examples.lengths)
         _note_unknown(chunk, task, report)
         mean_length = examples.lengths.max(axis=1, initial=0).sum() / max(len(examples), 1)

@@ -4,8 +4,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, count, islice, repeat
 
-from manyheads.config.corpora import Translated
-from manyheads.data.corpora.corpus import Corpus
+from manyheads.data.corpora.corpus import SCORES, Corpus
 from manyheads.data.corpora.tokenised import RAW_TEXT_ADVICE, SAMPLE_LINES, warn_if_tokenised, whatever_the_tokens
 from manyheads.data.prepare.filters import filters_for
 from manyheads.data.prepare.report import Report
@@ -42,20 +41,26 @@ def clean_text(
         for side, lines in zip(("source", "target"), zip(*first, strict=True), strict=False):
             warn_if_tokenised(lines, f"The {side} of {corpus.key}", RAW_TEXT_ADVICE)
         filters = filters_for(corpus)
-        keeps_further = corpus.task.training_columns or corpus.has_links  # or else they are further references
-        by_model = None if isinstance(corpus.entry, Translated) else corpus.data.clean.score
+        has_preferences = corpus.data.has_preferences
+        keeps_further = corpus.task.training_columns or corpus.has_links or has_preferences  # and not references
+        by_model = corpus.data.clean.score if SCORES in corpus.models else None
+        reference = corpus.reference(slice(reader, None, readers)) if corpus.data.reference else repeat(())
         scores = corpus.scores(slice(reader, None, readers)) if by_model else repeat(0.0)
         if not reader:
             corpus.check_languages(first)
-        for place, row, score in zip(count(reader, readers), chain(first, rows), scores):
+        for place, row, score, of_reference in zip(count(reader, readers), chain(first, rows), scores, reference):
             report.place = (0, number, place)
-            pair = Pair(number, row[0], row[1] if len(row) > 1 else "", row[2:] if keeps_further else ())
+            pair = Pair(
+                number, row[0], row[1] if len(row) > 1 else "", (*row[2:], *of_reference) if keeps_further else ()
+            )
             source, target = pair.row
             row_labels = labels_in(target) if target else ()
             if row_labels:
                 labels.update(row_labels)
             if not all(row[:2]) or source.isspace():
                 report.drop("empty", pair)
+            elif has_preferences and row[2] in ("", target):
+                report.drop("no_preference", pair)
             elif drop_copies and source.casefold() == target.casefold():
                 report.drop("copy", pair)
             elif pair in unseen:

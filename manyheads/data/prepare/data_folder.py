@@ -153,7 +153,12 @@ def _settings(data: DataSpec, learns_tokenizer: bool) -> dict[str, Any]:
     settings = data.model_dump(mode="json", include=names)
     if score := settings["clean"].get("score"):
         score.pop("by", None)  # it may move
-    return {"task": data.task.model_dump(mode="json")} | {f"data.{name}": value for name, value in settings.items()}
+    of_other_sections = {
+        "task": data.task.model_dump(mode="json"),
+        "train.loss": data.learns_from if data.has_preferences else None,
+        "model.encoder_layers": 0 if data.prompt and data.is_for_a_decoder_alone else None,
+    }
+    return of_other_sections | {f"data.{name}": value for name, value in settings.items()}
 
 
 def _made_from(data: DataSpec, tokenizer: Path | None) -> dict[str, Any]:
@@ -174,8 +179,12 @@ def _made_from(data: DataSpec, tokenizer: Path | None) -> dict[str, Any]:
 
 
 def _models(data: DataSpec) -> dict[str, Any]:
-    """Return the fingerprint of each model that has translated or scored a corpus."""
-    models = {corpus.key: corpus.fingerprint_of_model() for corpus in training_corpora(data) if corpus.model}
+    """Return the fingerprint of each model that has worked on a corpus."""
+    models = {
+        corpus.key_of(work): corpus.file_of(work).checked()["model"]
+        for corpus in training_corpora(data)
+        for work in corpus.models
+    }
     return {"models": models} if models else {}
 
 

@@ -21,6 +21,7 @@ REPORT_FILE = "report.txt"
 REASONS = {
     "empty": "with an empty side",
     "copy": "with the source as their target (data.clean.copies)",
+    "no_preference": "whose rejected text is empty or the chosen one",
     "overlap": "with a sentence of a validation or test set (data.clean.overlap)",
     "numbers": "whose sides have different numbers (data.clean.numbers)",
     "script": "with a side in another script (data.clean.script)",
@@ -35,8 +36,14 @@ HARMS = {  # no reasons to leave a row out
     "unknown": "with text that the tokenizer does not know",
     "cut": "cut short at data.max_length",
 }
-_FILTERS = ("numbers", "script", "language", "score")  # off by default, so they have a column only if they drop any
-_LOSSES = REASONS.keys() - {"overlap", "duplicate", "held_out"}  # which leave out nothing that training should have
+_FILTERS = (
+    "numbers",
+    "script",
+    "language",
+    "score",
+    "no_preference",
+)  # of few runs, so they have a column only if they drop any
+_LOSSES = REASONS.keys() - {"overlap", "duplicate", "held_out", "no_preference"}  # training should not have those
 _EXAMPLES = 5
 _EXAMPLE_CHARACTERS = 150
 _BINS = 16

@@ -15,12 +15,12 @@ _SHOW = bytes.maketrans(b"\xfe\xff", b"\t\n")
 
 
 class Pair(NamedTuple):
-    """A row of any task. Only its source may hold a tab or a line feed."""
+    """A row of any task."""
 
     corpus: int
     source: str
     target: str = ""
-    further: tuple[str, ...] = ()  # the cells of its task's `training_columns`, or its links
+    further: tuple[str, ...] = ()  # the cells of its task's `training_columns`; its links; or a rejected text
 
     @property
     def row(self) -> tuple[str, str]:
@@ -35,8 +35,10 @@ class ShuffledPairs:
     """
 
     def __init__(
-        self, prefixes: Sequence[str], find_duplicates: bool, seed: int, folder: Path, rough_bytes: int
+        self, prefixes: Sequence[str], find_duplicates: bool, seed: int, folder: Path, rough_bytes: int, texts: int = 2
     ) -> None:
+        """The first `texts` cells of a pair tell it from another, and any numbers after them do not."""
+        self._texts = texts
         self._prefixes = prefixes
         self._find_duplicates = find_duplicates
         self._seed = seed
@@ -54,12 +56,12 @@ class ShuffledPairs:
         with ExitStack() as stack:
             files = [stack.enter_context((self._folder / f"bucket-{n}-{writer}").open("wb")) for n in range(count)]
             for number, (corpus, source, target, further) in enumerate(pairs):
-                text = source.encode().translate(_HIDE) + f"\t{target}".encode()
-                numbers = "".join(f"\t{cell}" for cell in further).encode()  # which make no pair another
+                cells = [cell.encode().translate(_HIDE) for cell in (source, target, *further)]
+                text = b"\t".join(cells[: self._texts])
                 salt = f"{seed}\t{'' if self._find_duplicates else number}\t{self._prefixes[corpus]}\t".encode()
                 key = hashlib.blake2b(salt + text + b"\n", digest_size=12).hexdigest()
                 bucket = int(key[:8], 16) * count >> 32
-                files[bucket].write(f"{key}\t{corpus:06d}\t".encode() + text + numbers + b"\n")
+                files[bucket].write(f"{key}\t{corpus:06d}\t".encode() + b"\t".join(cells) + b"\n")
                 sizes[corpus] += 1
         return sizes
 
@@ -72,7 +74,7 @@ class ShuffledPairs:
         for number in range(self._buckets):
             parts = (path.read_bytes().split(b"\n")[:-1] for path in self._folder.glob(f"bucket-{number}-*"))
             for line in sorted(chain.from_iterable(parts)):
-                key, corpus, source, cells = line.split(b"\t", 3)
-                target, *further = cells.decode().split("\t")
-                yield Pair(int(corpus), source.translate(_SHOW).decode(), target, tuple(further)), key == last_key
+                key, corpus, *cells = line.split(b"\t")
+                source, target, *further = [cell.translate(_SHOW).decode() for cell in cells]
+                yield Pair(int(corpus), source, target, tuple(further)), key == last_key
                 last_key = key

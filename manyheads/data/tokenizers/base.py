@@ -137,6 +137,11 @@ class Tokenizer(Configurable):
         """A source and a target language that it knows, for work in which any will do. Both are None if it has none."""
         return (self.languages[0], self.languages[-1]) if self.languages else (None, None)
 
+    @property
+    def unprompted(self) -> "Tokenizer":
+        """The tokenizer without any prompt that it puts around each source."""
+        return self
+
     def between(self, source_lang: str | None, target_lang: str | None) -> Self:
         """Return a tokenizer whose frames name these languages. If frames name no language, that is this one."""
         return self

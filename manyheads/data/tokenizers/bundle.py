@@ -33,6 +33,7 @@ class Conventions(BaseModel, frozen=True):
     sentence_piece: tuple[str, str] | None = None  # the files that cut sources and targets, if tokenizer.json does not
     before: tuple[list[str], list[str]] = ([], [])  # a source's text, and a target's
     after: list[str] = []  # the end token
+    source_has_end: bool = True  # which a language model's tokenizer does not add
     languages: list[str] = []
     new_languages: list[str] = []  # those of them that its class does not know
     tags: list[str] = []
@@ -61,9 +62,11 @@ class Bundle:
 
         It is undated and not compressed, so that the same tokenizer has the same checksum anywhere.
         """
+        later_keys = {"source_has_end"} if self.conventions.source_has_end else None  # so that checksums stay
+        conventions = self.conventions.model_dump_json(exclude=later_keys)
         out = io.BytesIO()
         with zipfile.ZipFile(out, "w") as archive:
-            for name, content in sorted(self.files.items() | {(_CONVENTIONS, self.conventions.model_dump_json())}):
+            for name, content in sorted(self.files.items() | {(_CONVENTIONS, conventions)}):
                 archive.writestr(zipfile.ZipInfo(name), content)
         return out.getvalue()
 

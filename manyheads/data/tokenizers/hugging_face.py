@@ -188,6 +188,8 @@ class HuggingFace(Tokenizer):
             return tuple(self._id(code if code and token == LANGUAGE else token) for token in tokens)
 
         before, after = parts
+        if side == "source" and not self._conventions.source_has_end:
+            return Frame(ids_of(before), ())
         return Frame(ids_of(before), (EOS, *ids_of(after)))
 
 

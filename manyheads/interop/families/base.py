@@ -44,6 +44,7 @@ class Family:
     settings: ClassVar[HfConfig] = {}  # the keys of `model` that are the same for all of the family
     keys: ClassVar[dict[str, str]] = {}  # config.json's keys, each with its key of `model`. Two for one must agree
     defaults: ClassVar[HfConfig] = {}  # of config.json's keys
+    may_be_null: ClassVar[tuple[str, ...]] = ()  # those of them for which null does not mean the default
     fixed: ClassVar[HfConfig] = {}  # config.json's keys that can be imported with one value only
     activations: ClassVar[dict[str, str]] = ACTIVATIONS
     folded: ClassVar[dict[str, list | None]] = {}  # by key, the values that `written` can work in. None means any
@@ -61,6 +62,7 @@ class Family:
     # The tokenizer.
     specials: ClassVar[dict[str, str]] = {"pad": "<pad>", "unk": "<unk>", "bos": "<s>", "eos": "</s>", "mask": "<mask>"}
     has_t5s_tokenizer: ClassVar[bool] = False
+    rowless_tokens: ClassVar[tuple[str, ...]] = ()  # that it may have although the model has no embedding for them
 
     def hf_name(self, model: ModelSpec, name: str) -> str:
         """Return transformers' name for a tensor that `Weights` names. `names` may list it, or else its module."""
@@ -75,6 +77,11 @@ class Family:
         raise UserError(f"{type(self).__name__} has no name for the tensor {name}")
 
     # Import
+
+    def filled_in(self, hf_config: HfConfig) -> HfConfig:
+        """Return the content of a config.json with the defaults of the keys that it leaves out."""
+        given = {key: value for key, value in hf_config.items() if value is not None or key in self.may_be_null}
+        return self.defaults | given
 
     def head(self, hf_config: HfConfig) -> str:
         """Return the kind of head that a config names. A model saved without one is taken to have the first."""
@@ -136,6 +143,10 @@ class Family:
         """Return its tokenizer's conventions: the tokens `before` and `after` a sentence, and any `languages`."""
         return {}
 
+    def with_tokenizer(self, model: ModelSpec, bundle: Bundle) -> ModelSpec:
+        """Return the spec with any settings that only its tokenizer shows."""
+        return model
+
     # Export
 
     def misfits(self, model: ModelSpec, head: str) -> list[str]:
@@ -168,6 +179,10 @@ class Family:
         if head == "Seq2SeqLM":
             config |= {"decoder_start_token_id": ids.get(model.start_token), "is_encoder_decoder": True}
         return config
+
+    def with_vocab_size(self, hf_config: HfConfig, size: int) -> HfConfig:
+        """Return transformers' config with the size of the vocabulary."""
+        return hf_config | {"vocab_size": size}
 
     def hf_tensors(self, weights: Weights) -> Iterator[tuple[str, np.ndarray]]:
         """Yield each of the model's tensors with its name, both as transformers has them.
@@ -234,12 +249,20 @@ def _described(model: ModelSpec) -> HfConfig:
     """Return the settings that decide a model's outputs, with the sizes that default to others filled in."""
     sizes = {"d_k": model.key_size, "d_v": model.value_size, "kv_heads": model.key_heads, "norm_eps": model.epsilon}
     unused = () if model.experts else ("expert_every",)
-    return model.model_dump(exclude={*_NOT_IN_THE_FUNCTION, *unused}) | sizes
+    return model.model_dump(exclude={*_NOT_IN_THE_FUNCTION, *unused}) | sizes | _windows(model)
 
 
-def head_of(task: TaskChoice) -> str:
-    """Return the name of the task's kind of head in transformers."""
-    return task.cls.head().name
+def _windows(model: ModelSpec) -> HfConfig:
+    """Return the windows of each stack's layers, which `model.window` can say in several ways."""
+    if not model.has_windows:
+        return {}
+    by_stack = {stack: [layer.window for layer in model.layers if layer.stack == stack] for stack in SIDES}
+    return {"window": by_stack["decoder"] or by_stack["encoder"], "encoder_window": by_stack["encoder"] or None}
+
+
+def head_of(task: TaskChoice, model: ModelSpec | None = None) -> str:
+    """Return the name of the task's kind of head in transformers. A decoder alone has one kind for any task."""
+    return "CausalLM" if model and model.for_task(task).is_prompted else task.cls.head().name
 
 
 def task_with(head: str) -> str:

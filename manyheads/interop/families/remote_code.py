@@ -3,7 +3,7 @@
 from collections.abc import Container
 
 from manyheads.config.resolved import ModelSpec
-from manyheads.config.support import ANY, unsupported_keys
+from manyheads.config.support import ANY, unsupported_keys, with_plain_rotary
 from manyheads.interop.families.base import HEADS, Family, HfConfig
 
 MODELING = "modeling_manyheads"
@@ -24,9 +24,7 @@ _SUPPORTED: dict[str, Container] = dict.fromkeys(
         "block_size",
         "embedding_norm",
         "bias",
-        "attention_bias",
         "output_bias",
-        "tie_embeddings",
         "scale_embeddings",
         "scale_attention",
         "scale_output",
@@ -47,6 +45,8 @@ _SUPPORTED: dict[str, Container] = dict.fromkeys(
     ANY,
 )
 _SUPPORTED |= {
+    "attention_bias": [False, True, "qkv"],
+    "tie_embeddings": [False, True, "inputs"],
     "norm": ["post", "pre"],
     "norm_type": ["layer", "rms"],
     "activation": ["relu", "gelu", "gelu_tanh", "swish", "swiglu", "geglu"],
@@ -72,17 +72,18 @@ class RemoteCode(Family):
         return hf_config.get("settings", {})
 
     def misfits(self, model: ModelSpec, head: str) -> list[str]:
-        return unsupported_keys(model, _SUPPORTED)
+        return unsupported_keys(with_plain_rotary(model), _SUPPORTED)
 
     def model_to_hf(self, model: ModelSpec, head: str, ids: dict[str, int]) -> HfConfig:
         sizes = {"d_k": model.key_size, "d_v": model.value_size, "kv_heads": model.key_heads, "norm_eps": model.epsilon}
+        base = getattr(model.positions.settings, "base", None)
         return super().model_to_hf(model, head, ids) | {
             "auto_map": {
                 "AutoConfig": f"{MODELING}.ManyheadsConfig",
                 f"AutoModelFor{head}": f"{MODELING}.ManyheadsFor{head}",
             },
             "settings": model.model_dump(mode="json"),
-            "sizes": sizes | {"two_texts": model.two_texts},
+            "sizes": sizes | {"two_texts": model.two_texts, "positions": model.positions.name, "rotary_base": base},
             "num_hidden_layers": model.decoder_layers or model.encoder_layers,
             "tie_word_embeddings": False,  # a shared matrix is stored once, under one name
             "use_cache": not model.word_positions,

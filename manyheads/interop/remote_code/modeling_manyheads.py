@@ -41,18 +41,18 @@ def new_position_table(settings: Any) -> nn.Module:
     return table
 
 
-def sinusoids(places: Tensor, size: int, layout: str = "paper") -> Tensor:
+def sinusoids(places: Tensor, size: int, layout: str = "paper", base: float = 10000) -> Tensor:
     """Return `size` sines and cosines for each place, in fp64 and in the layout `paper`, `marian` or `fairseq`."""
     features = torch.arange(size, device=places.device)
     features = features if layout == "paper" else torch.cat([features[::2], features[1::2]])
     first, span = (2, size - 2) if layout == "fairseq" else (0, size)
-    angles = (places[..., None].double() + first) / 10000 ** ((features - features % 2).double() / span)
+    angles = (places[..., None].double() + first) / base ** ((features - features % 2).double() / span)
     return torch.where(features % 2 == 0, angles.sin(), angles.cos())
 
 
-def rotated(x: Tensor, places: Tensor) -> Tensor:
+def rotated(x: Tensor, places: Tensor, base: float) -> Tensor:
     """Return queries or keys [sentences, heads, tokens, d_k] with rotary positions applied."""
-    sin, cos = sinusoids(places, x.shape[-1])[:, None].to(x.dtype).unflatten(-1, (-1, 2)).unbind(-1)
+    sin, cos = sinusoids(places, x.shape[-1], base=base)[:, None].to(x.dtype).unflatten(-1, (-1, 2)).unbind(-1)
     even, odd = x.unflatten(-1, (-1, 2)).unbind(-1)
     return torch.stack([even * cos - odd * sin, even * sin + odd * cos], -1).flatten(-2)
 
@@ -95,7 +95,7 @@ class Attention(nn.Module):
         self.query = nn.Linear(settings.d_model, settings.heads * settings.d_k, bias)
         self.key = nn.Linear(settings.d_model, settings.kv_heads * settings.d_k, bias)
         self.value = nn.Linear(settings.d_model, settings.kv_heads * settings.d_v, bias)
-        self.out = nn.Linear(settings.heads * settings.d_v, settings.d_model, bias)
+        self.out = nn.Linear(settings.heads * settings.d_v, settings.d_model, bias is True)
         self.query_norm = nn.RMSNorm(settings.d_k, 1e-6) if has_norms else nn.Identity()
         self.key_norm = nn.RMSNorm(settings.d_k, 1e-6) if has_norms else nn.Identity()
 
@@ -107,8 +107,8 @@ class Attention(nn.Module):
         values = self.value(seen).unflatten(2, (settings.kv_heads, settings.d_v)).transpose(1, 2)
         keys = self.key_norm(keys)
         if settings.positions == "rotary" and places is not None:
-            queries = rotated(queries, places)
-            keys = rotated(keys, places)
+            queries = rotated(queries, places, settings.rotary_base)
+            keys = rotated(keys, places, settings.rotary_base)
         if cache is not None:
             keys, values = cache.update(keys, values, layer)
         y = F.scaled_dot_product_attention(

@@ -11,7 +11,7 @@ from manyheads.checkpoint.completion import is_trained
 from manyheads.checkpoint.damage import check_can_resume
 from manyheads.checkpoint.run_folder import RunFolder
 from manyheads.checkpoint.test_sets import read_test_sets
-from manyheads.config.corpora import Translated
+from manyheads.config.corpora import Sampled, Translated
 from manyheads.config.resolved import DataSpec
 from manyheads.config.run_record import write_record
 from manyheads.config.schema import Config
@@ -183,6 +183,8 @@ def _check_data(runs: Runs) -> tuple[Manifest | None, list[Config]]:
 def _read_text(data: DataSpec) -> None:
     """Read through each small training and validation corpus, and check languages, so that faults show up now."""
     for corpus in [*training_corpora(data), *validation_corpora(data)]:
+        if isinstance(corpus.entry, Sampled):
+            corpus = corpus.given
         if corpus.size() < _QUICK_TO_READ_BYTES:
             if isinstance(corpus.entry, Translated):
                 deque(corpus.texts_to_translate(), maxlen=0)

@@ -18,6 +18,7 @@ def check_scores_are_not_needed(model: ModelConfig) -> None:
     acts_on_scores = {
         f"positions={model.positions}": model.positions.cls.acts_on == "scores",
         "window": model.has_windows,
+        "attention_cap": bool(model.attention_cap),
         "attention_dropout": model.attention_dropout > 0,
     }
     for key, is_set in acts_on_scores.items():

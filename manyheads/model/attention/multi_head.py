@@ -13,7 +13,7 @@ from manyheads.backends.noise import noise_key
 from manyheads.model.attention.base import Attention
 from manyheads.model.attention.sdpa import AttentionBackend
 from manyheads.model.batch import Tokens
-from manyheads.model.norms import RMSNorm
+from manyheads.model.norms import rms_norm_class
 from manyheads.model.sublayer import Site, Sublayer, matrix_elements
 from manyheads.parallel.parameters import Init, xavier
 from manyheads.parallel.tensor import ColumnParallelLinear
@@ -33,7 +33,7 @@ class Projection(ColumnParallelLinear):
             bounds += xavier(config.d_model, groups * rows).scales * rows
         outputs = groups * len(bounds)
         init = Init("uniform", bounds)
-        super().__init__(config.d_model, outputs, init, site.group, site.backend, config.attention_bias)
+        super().__init__(config.d_model, outputs, init, site.group, site.backend, bool(config.attention_bias))
         self.parts = parts
         self._rows = tuple(parts.values())
         self._sizes = tuple(sizes.values())
@@ -63,15 +63,16 @@ class Heads(Sublayer):
         super().__init__(site, settings)
         config = site.config
         self.rate = config.attention_dropout
-        self.query_gain = 1 if config.scale_attention else config.key_size**0.5  # the kernels divide by this
-        self.out = site.row_parallel(config.heads * config.value_size, config.d_model, config.attention_bias)
+        self.query_gain = config.score_scale / config.key_size**-0.5  # the kernels apply the usual scale
+        self.out = site.row_parallel(config.heads * config.value_size, config.d_model, config.attention_bias is True)
         has_norms = config.has_qk_norm(self.is_cross_attention)
         self.query_norm, self.key_norm = (
-            RMSNorm(config.key_size, site.backend, site.group) if has_norms else nn.Identity() for _ in range(2)
+            rms_norm_class(config)(config.key_size, site.backend, site.group) if has_norms else nn.Identity()
+            for _ in range(2)
         )
 
     def _scaled(self, queries: Tensor) -> Tensor:
-        """Return the queries after their norm, with the kernels' scaling undone if the model has none."""
+        """Return the queries after their norm, with the kernels' scaling turned into the model's."""
         queries = self.query_norm(queries)
         return queries if self.query_gain == 1 else queries * self.query_gain
 

@@ -6,13 +6,14 @@ Queries, keys and values are [tokens, heads, size]. Keys and values may have few
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache, partial
-from typing import Protocol, Self
+from typing import Protocol, Self, cast
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from manyheads.backends.arrays import additive_mask, to_device
+from manyheads.backends.capped import CappedAttention
 from manyheads.backends.generic import Backend, Offsets
 from manyheads.config.model import ModelConfig
 from manyheads.errors import UserError
@@ -155,6 +156,8 @@ class AttentionBuilder:
         windows = dict.fromkeys(layer.window for layer in config.layers)
         patterns = tuple(Pattern.of(config, window) for window in windows)
         head_sizes = (config.key_size, config.value_size)
+        if config.attention_cap:
+            return cls(cast(Backend, CappedAttention(backend, config.attention_cap)), dtype, 0, patterns, head_sizes)
         return cls(backend, dtype, backend.longest_packed(config, dtype), patterns, head_sizes)
 
     @property

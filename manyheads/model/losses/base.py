@@ -7,20 +7,20 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.utils.checkpoint import checkpoint
 
 from manyheads.backends.arrays import to_device
-from manyheads.backends.gpus import LOSS_CHUNK_TOKENS
-from manyheads.config.choice import Configurable
+from manyheads.config.choice import Configurable, LearnsFrom
 from manyheads.config.train import Precision, TrainConfig
 from manyheads.data.examples import LABEL_WEIGHTS, Examples
 from manyheads.errors import UserError
 from manyheads.model.aux_losses import AuxLoss, TakesAuxLosses
 from manyheads.model.losses.fused import Mixed, fused_cross_entropy
+from manyheads.model.losses.log_probabilities import learning_log_probabilities
 from manyheads.parallel.grid import Grid
 from manyheads.parallel.tensor import VocabParallelEmbedding, copy_to_group
 
 if TYPE_CHECKING:
+    from manyheads.config.schema import Config
     from manyheads.model.description import Description
 
 # The names that the trainer logs itself, under `train/`.
@@ -47,6 +47,7 @@ class Output(TakesAuxLosses):
     vocabulary: VocabParallelEmbedding
     examples: Examples  # on the host
     mean_label_weight: float = 1.0  # over the whole step
+    labels_an_example: float = 1.0  # likewise
 
     @property
     def count(self) -> int:
@@ -79,26 +80,26 @@ class Output(TakesAuxLosses):
         self._measured(self._weighted(losses).sum(), self._weighted(logits.argmax(1) == labels).sum())
         return logits
 
-    def label_log_probabilities(self) -> Tensor:
+    def log_by_example(self, name: str, values: Tensor) -> None:
+        """Log the step's mean of `values`, of which each example or group has one, as `train/name`."""
+        if self.aux_losses is not None:
+            self.aux_losses.append(AuxLoss(name, values.detach().float().sum() * self.labels_an_example, 0))
+
+    def label_log_probabilities(self, temperature: float = 1.0) -> Tensor:
         """Return each label's log-probability [labels], with its gradient. It holds the logits of a chunk at a time."""
-
-        def of_chunk(states: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
-            logits = all_logits(self.vocabulary, states)
-            return -F.cross_entropy(logits, labels, reduction="none"), logits.argmax(1) == labels
-
-        chunks = zip(self.states.split(LOSS_CHUNK_TOKENS), self.labels.split(LOSS_CHUNK_TOKENS), strict=True)
-        results = [checkpoint(of_chunk, *chunk, use_reentrant=False, preserve_rng_state=False) for chunk in chunks]
-        values = torch.cat([of_labels for of_labels, _ in results])
-        is_right = torch.cat([right for _, right in results])
+        values, is_right = learning_log_probabilities(self.vocabulary, self.states, self.labels, temperature)
         self._measured(-self._weighted(values.detach()).sum(), self._weighted(is_right).sum())
         return values
 
     def sequence_log_probabilities(self) -> Tensor:
         """Return the sum of `label_log_probabilities` for each sequence, each label by its weight: [sequences]."""
         values = self._weighted(self.label_log_probabilities())
-        sequences = len(self.examples)
-        owners = to_device(np.repeat(np.arange(sequences), self.examples.target.lengths), values.device)
-        return values.new_zeros(sequences).index_add(0, owners, values)
+        return values.new_zeros(len(self.examples)).index_add(0, self.owners, values)
+
+    @property
+    def owners(self) -> Tensor:
+        """The index of each label's sequence: [labels]."""
+        return to_device(np.repeat(np.arange(len(self.examples)), self.examples.target.lengths), self.labels.device)
 
     def array(self, name: str) -> Tensor:
         """Return one of the examples' further arrays on the device, with all their values end to end."""
@@ -141,6 +142,10 @@ class Loss(Configurable):
     mean_over: ClassVar[Literal["labels", "examples"]] = "labels"  # what the step's sum is divided by the count of
     takes_label_weights: ClassVar[bool] = True
     copies: ClassVar[int] = 1  # of each example, one after another, each with its own dropout
+    # What it learns from: targets; a chosen and a rejected text, perhaps with what the starting model made of each; or
+    # the model's own samples.
+    learns_from: ClassVar[LearnsFrom] = "targets"
+    rate_scale: ClassVar[float] = 1.0  # times the rate of fine-tuning's defaults
     # A class declared with `captures=True` promises that it can be replayed from a CUDA graph: it reads nothing on
     # the host that changes between batches, and counts only the labels that `output.is_real` marks.
     captures = False
@@ -161,6 +166,22 @@ class Loss(Configurable):
         Checkpoints record it, so that the teacher may move but not change.
         """
         return ""
+
+    @classmethod
+    def completed(cls, made_up: Examples) -> Examples:
+        """Return made-up examples, as a trial step uses them, with the groups and the arrays that this loss needs."""
+        return made_up
+
+    @property
+    def samples(self) -> int:
+        """How many sequences a step trains on for each stored example."""
+        return 1
+
+    def step_source(self, trainer: Any) -> Any:
+        """Return a `StepSource` that makes the steps' examples for this loss, or None if the stored ones serve."""
+
+    def fetch(self, config: "Config") -> None:
+        """Download what it needs, and raise if that does not work. `submit` calls this, and so does a new run."""
 
     def teacher(self) -> "Description | None":
         """Return any second model that the last stage runs without gradients, for the planner."""

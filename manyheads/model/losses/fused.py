@@ -58,7 +58,7 @@ def label_log_probabilities(vocabulary: VocabParallelEmbedding, x: Tensor, label
     return torch.cat([log_probabilities(vocabulary, part).gather(1, wanted)[:, 0] for part, wanted in chunks])
 
 
-def _chunk_size(tokens: int, most: int) -> int:
+def chunk_size(tokens: int, most: int) -> int:
     """Return the size that divides the tokens into the fewest even chunks of about `most` tokens or fewer."""
     chunks = -(-tokens // max(most, LOSS_CHUNK_TOKENS))
     return -(-tokens // (chunks * _CHUNK_MULTIPLE)) * _CHUNK_MULTIPLE
@@ -66,10 +66,10 @@ def _chunk_size(tokens: int, most: int) -> int:
 
 def log_normalisers(vocabulary: VocabParallelEmbedding, logits: Tensor) -> Tensor:
     """Return each token's logsumexp over all classes, [tokens], from the logits of this rank's classes."""
-    return _over_the_group(vocabulary.group, *vocabulary.backend.log_sum_exp(logits, vocabulary.real_rows))[0]
+    return over_the_group(vocabulary.group, *vocabulary.backend.log_sum_exp(logits, vocabulary.real_rows))[0]
 
 
-def _over_the_group(group: Group, normalisers: Tensor, peaks: Tensor) -> tuple[Tensor, Tensor]:
+def over_the_group(group: Group, normalisers: Tensor, peaks: Tensor) -> tuple[Tensor, Tensor]:
     """Return each token's logsumexp and largest logit over all classes, from those over this rank's classes."""
     if group.size == 1:
         return normalisers, peaks
@@ -77,11 +77,16 @@ def _over_the_group(group: Group, normalisers: Tensor, peaks: Tensor) -> tuple[T
     return peaks + group.sum_((normalisers - peaks).exp()).log(), peaks
 
 
-def _zero_gradient(parameter: Tensor | None, dtype: torch.dtype) -> Tensor | None:
+def zero_gradient(parameter: Tensor | None, dtype: torch.dtype) -> Tensor | None:
     """Return zeros in which to sum a parameter's gradient, or None if it is absent or frozen."""
     if parameter is None or not parameter.requires_grad:
         return None
     return torch.zeros_like(parameter, dtype=dtype)
+
+
+def slope_of_cap(logits: Tensor, cap: float | None) -> Tensor | None:
+    """Return the derivative of each capped logit by what it was before, or None if there is no cap."""
+    return 1 - (logits / cap).square() if cap else None
 
 
 class _FusedLoss(torch.autograd.Function):
@@ -106,16 +111,18 @@ class _FusedLoss(torch.autograd.Function):
             return (values * factors).to(values.dtype if values.is_floating_point() else exact)
 
         count = weighted(counted).sum()
-        chunk = _chunk_size(len(x), backend.loss_chunk_logits // len(weight))
+        chunk = chunk_size(len(x), backend.loss_chunk_logits // len(weight))
 
-        # mean(z) is linear in x and in the matrix, so neither it nor its gradients need the logits.
+        # mean(z) is linear in x and in the matrix, so without a cap neither it nor its gradients need the logits.
         share = mixed.cross_entropy_weight if mixed else 1.0
         uniform = share * smoothing / vocabulary.size  # the weight of every class in the smoothed target
+        linear_uniform = 0.0 if vocabulary.cap else uniform
+        capped_sums = []  # of each chunk's logits
         pull = share * (1 - smoothing)  # the label's further weight
         x_sum = weighted(x).sum(0, dtype=exact)
         weight_sum = weight[:real].sum(0, dtype=exact)
-        grad_weight = _zero_gradient(weight, exact) if learn else None
-        grad_bias = _zero_gradient(bias, exact) if learn else None
+        grad_weight = zero_gradient(weight, exact) if learn else None
+        grad_bias = zero_gradient(bias, exact) if learn else None
         grad_x = []
         by_token = []  # for each chunk, [3, tokens]: the log-normalisers, the largest logits and the labels' logits
         divergence = x_sum.new_zeros(())
@@ -124,8 +131,11 @@ class _FusedLoss(torch.autograd.Function):
             span = slice(start, start + chunk)
             part = x[span]
             row = rows[span]
-            logits = backend.linear(part, weight, bias)
-            normaliser, peak = _over_the_group(group, *backend.log_sum_exp(logits, real))
+            logits = vocabulary.capped(backend.linear(part, weight, bias))
+            slope = slope_of_cap(logits, vocabulary.cap)
+            if vocabulary.cap:
+                capped_sums.append(weighted(logits[:, :real].sum(1, dtype=exact) * counted[span], span).sum())
+            normaliser, peak = over_the_group(group, *backend.log_sum_exp(logits, real))
             by_token.append(torch.stack([normaliser, peak, logits.gather(1, row[:, None])[:, 0].to(exact)]))
             if mixed:
                 value, gradient = mixed.divergence(logits[:, :real], normaliser, span)
@@ -133,30 +143,35 @@ class _FusedLoss(torch.autograd.Function):
             if learn:
                 scale = (share + 2 * z_loss * normaliser) * counted[span]
                 logits = backend.softmax_gradient(logits, real, normaliser, scale, own_labels[span], pull)
+                if vocabulary.cap:
+                    logits[:, :real] -= uniform * counted[span, None]
                 logits = weighted(logits, span)
                 if mixed:
                     logits[:, :real].add_(gradient, alpha=mixed.weight)
+                if slope is not None:
+                    logits *= slope
                 grad_x.append(backend.linear(logits, weight.T))
                 if grad_weight is not None:
                     backend.add_outer_products_(grad_weight, logits, part)
                 if grad_bias is not None:
                     grad_bias += logits.sum(0, dtype=exact)
-            del logits  # before the next chunk's are made
+            del logits, slope  # before the next chunk's are made
         if grad_weight is not None:
-            grad_weight[:real] -= uniform * x_sum
+            grad_weight[:real] -= linear_uniform * x_sum
         if grad_bias is not None:
-            grad_bias[:real] -= uniform * count
+            grad_bias[:real] -= linear_uniform * count
         if learn:
-            of_smoothing = weighted((uniform * weight_sum).expand(len(x), -1))
+            of_smoothing = weighted((linear_uniform * weight_sum).expand(len(x), -1))
             ctx.save_for_backward(torch.cat(grad_x) - of_smoothing, grad_weight, grad_bias)
         ctx.dtype = x.dtype
 
         # Sum over the tokens, and then over the tensor ranks, each of which has only some of the classes.
         normalisers, peaks, label_logits = torch.cat(by_token, 1)
         normalisers = normalisers * counted
+        linear_sum = x_sum.dot(weight_sum) + (0 if bias is None else count * bias[:real].sum(dtype=exact))
         partial_sums = [
             weighted(label_logits.where(here, 0)).sum(),
-            x_sum.dot(weight_sum) + (0 if bias is None else count * bias[:real].sum(dtype=exact)),
+            sum(capped_sums) if vocabulary.cap else linear_sum,
             weighted(here & (label_logits == peaks)).sum(dtype=exact),
         ]
         label_logit, logit_sum, right = group.sum_(torch.stack(partial_sums))

@@ -20,7 +20,11 @@ class Sinusoids:
     Marian has all the sines first. So has fairseq, which counts from 2, and whose longest wave is the paper's limit.
     """
 
-    def __init__(self, places: int, size: int, layout: str = "paper") -> None:
+    def __init__(
+        self, places: int, size: int, layout: str = "paper", base: float = 10000, stretches: np.ndarray | float = 1.0
+    ) -> None:
+        self._base = base
+        self._stretches = stretches  # of each feature's wave
         self._places = places
         self._size = size
         self._layout = layout
@@ -31,7 +35,8 @@ class Sinusoids:
         size = self._size
         first = 2 if self._layout == "fairseq" else 0
         features = np.arange(size) if self._layout == "paper" else np.r_[0:size:2, 1:size:2]
-        angles = np.arange(first, first + self._places)[:, None] / 10000 ** (features // 2 * 2 / (size - first))
+        periods = self._stretches * self._base ** (features // 2 * 2 / (size - first))
+        angles = np.arange(first, first + self._places)[:, None] / periods
         return torch.from_numpy(np.where(features % 2 == 0, np.sin(angles), np.cos(angles))).float()
 
     def __call__(self, places: Tensor) -> Tensor:

@@ -108,7 +108,7 @@ class OptimizerState:
         self._zero.begin_gathers()
         self._zero.finish_gathers()
 
-    def exchange_weights_with(self, name: str) -> None:
+    def exchange_weights_with(self, name: str | None) -> None:
         """Swap the weights with the optimizer's state of this name, if there is any. A second call undoes it."""
         self.finish_gathers()
         states = {partition: state[name] for partition, state in self.optimizer.state.items() if name in state}

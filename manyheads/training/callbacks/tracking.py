@@ -45,6 +45,8 @@ class Tracking(Callback):
             numbers = {tag: value if isinstance(value, int) else float(value) for tag, value in metrics.items()}
             append_metrics(self._file, step, numbers)
             self._trackers.log(numbers, step)
+            if self._trackers.tensorboard and self.trainer.config.train.samples and self.trainer.step_source.shown:
+                dashboard.write_training_samples(self._trackers.tensorboard, self.trainer.step_source.shown, step)
 
     def close(self) -> None:
         if self._trackers:
