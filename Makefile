@@ -23,7 +23,7 @@ test-hub: .venv/.installed-dev
 	$(BIN)/pytest -m hub
 
 test-e2e: .venv/.installed-dev
-	$(BIN)/pytest --numprocesses 2 --dist worksteal $(call marked,e2e)
+	$(BIN)/pytest --numprocesses 2 --dist worksteal $(call marked,e2e) -m "e2e and not hub"
 
 # More workers than cores, since these tests spend much of their time waiting for SLURM's timers.
 test-slurm: .venv/.installed-dev

@@ -27,6 +27,7 @@ nav:
   - Tutorials:
       - tutorials/your-corpus.md
       - tutorials/fine-tuning.md
+      - tutorials/language-model.md
       - tutorials/your-layer.md
   - Guides:
       - Data:
@@ -56,6 +57,8 @@ nav:
       - Starting from a trained model:
           - guides/importing.md
           - guides/fine-tuning.md
+          - guides/language-models.md
+          - guides/preferences.md
           - guides/vocabulary.md
           - guides/pruning.md
       - Other models and tasks:

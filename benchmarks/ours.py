@@ -75,7 +75,7 @@ def decoding(
     ensemble = load_trained([ModelFolder.find(model)], grid, precision).ensemble
 
     def search(lines: list[int]) -> list:
-        return ensemble._search([sources[line] for line in lines], lines, decode, 1)
+        return ensemble.hypotheses([sources[line] for line in lines], lines, decode, 1)
 
     search(list(range(4)))
     grid.world.gather(None)

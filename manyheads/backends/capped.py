@@ -1,4 +1,4 @@
-"""Attention whose scores are squashed below a cap, as in Gemma 2. No fused kernel here does that, so it is plain torch."""
+"""Attention whose scores are squashed below a cap, as in Gemma 2. It is plain torch, with no fused kernel."""
 
 from typing import Any
 

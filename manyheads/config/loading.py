@@ -222,7 +222,7 @@ def _parsed(override: str) -> tuple[str, Any]:
     if not equals or not key:
         raise UserError(f"expected key=value, such as train.steps=1000, not {override!r}")
     is_yaml = text in NULLS or (text.startswith(("[", "{")) and not _is_odd_file_name(key, text))
-    is_yaml = is_yaml and not (key == "data.prompt" and "{source}" in text)
+    is_yaml = is_yaml and (key != "data.prompt" or text in NULLS)  # which has braces of its own
     return key, parse_yaml(text, shortened(override, 200)) if is_yaml else text
 
 

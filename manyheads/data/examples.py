@@ -1,7 +1,7 @@
 """Tokenised examples, packed end to end.
 
-For an encoder-decoder both sides are tokens. For a decoder alone the source is a prompt, or empty. For an encoder alone the
-target's rows are (label, start, stop): each label is predicted from that span of its example's source.
+For an encoder-decoder both sides are tokens. For a decoder alone the source is a prompt, or empty. For an encoder
+alone the target's rows are (label, start, stop): each label is predicted from that span of its example's source.
 
 An example may have further named arrays, such as a weight for each label or a number from a column of its corpus.
 """

@@ -95,6 +95,6 @@ def _draw_from_all(probabilities: Tensor, keys: Tensor) -> Tensor:
 
 
 def _winner(probabilities: Tensor, names: Tensor, keys: Tensor) -> Tensor:
-    """Return the place of one draw from each row, as [..., 1]. A candidate's noise follows from its name and the key."""
+    """Return the place of one draw from each row, as [..., 1]. Each one's noise follows from its name and the key."""
     uniform = (mix(keys ^ mix(names + 1)).double() + 0.5) / 2**32
     return (probabilities.nan_to_num() / -uniform.log()).argmax(-1, keepdim=True)

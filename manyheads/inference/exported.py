@@ -88,13 +88,13 @@ class _Exported(Ensemble):
         before = self.tokenizer.frame(side).before
         return [self.tokenizer.pieces([*before, *ids]) for ids in sentences]
 
-    def _search(
+    def hypotheses(
         self, sources: list[list[int]], lines: list[int], decode: DecodeConfig, n_best: int
     ) -> list[list[Hypothesis]]:
         never_written = self.tokenizer.pieces(self.tokenizer.never_written)
         options = ctranslate2_options(self.card.model_copy(update={"decode": decode}), never_written)
         opening = len(self.tokenizer.frame("target").before)
-        limits = self._limits(sources, decode)
+        limits = self.limits(sources, decode)
         options["min_decoding_length"] += opening
         options["max_decoding_length"] = opening + max(limits) - 1
         prefixes = self._pieces([[]] * len(sources), "target") if opening else None

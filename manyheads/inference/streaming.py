@@ -89,7 +89,7 @@ class Streaming:
         self._run(partial(in_chunks, corpus.rows_as_read), self._mean_log_probabilities, job, self.output)
 
     def sample_preferences(self, corpus: Corpus, score: ScoreConfig, job: LocalJob) -> None:
-        """Write a line of JSON for each source of a corpus with `sampled_by`: the source, its best sample, its worst."""
+        """Write a line of JSON for each source of a corpus with `sampled_by`: itself, its best sample, its worst."""
         answer = partial(self._best_and_worst, corpus, score)
         identity = ("pairs", self.output, corpus.settings)
         self._run(partial(in_chunks, corpus.given.rows), answer, job, *identity)

@@ -38,5 +38,5 @@ def load_config_to_plan(name: str, overrides: Overrides) -> Config:
     }
     config = load_config(values, overrides)
     chosen = {str(override).partition("=")[0].removeprefix("train.") for override in overrides}
-    train = config.train.model_construct(chosen & config.train.model_fields_set, **dict(config.train))
-    return config.model_copy(update={"train": train})  # the planner keeps only what the user has set
+    config.train.model_fields_set.intersection_update(chosen)  # the planner keeps only what the user has set
+    return config

@@ -2,6 +2,7 @@
 
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -41,8 +42,8 @@ def adapt(model: Path, encoder_layers: int | None, decoder_layers: int | None, o
         card.write_with_tokenizer(written, folder.tokenizer_file.read_bytes())
     numbers = ", ".join(map(str, layers["decoder"]))
     return (
-        f"{output} has {description.parameter_count():,} parameters: {new.encoder_layers} encoder layers, and a decoder "
-        f"of the layers {numbers}. It does not translate until it is fine-tuned"
+        f"{output} has {description.parameter_count():,} parameters: {new.encoder_layers} encoder layers, and a "
+        f"decoder of the layers {numbers}. It does not translate until it is fine-tuned"
     )
 
 
@@ -57,7 +58,7 @@ def _evenly(model: ModelSpec, count: int | None, stack: str) -> list[int]:
 def _as_encoder_decoder(model: ModelSpec, layers: _Layers) -> ModelSpec:
     """Return the spec of the two stacks, in which each layer keeps the window that it was trained with."""
     windows = {stack: [model.layers[number].window for number in numbers] for stack, numbers in layers.items()}
-    changes = {
+    changes: dict[str, Any] = {
         "encoder_layers": len(layers["encoder"]),
         "decoder_layers": len(layers["decoder"]),
         "tie_embeddings": True if model.tie_embeddings else "inputs",
@@ -68,7 +69,7 @@ def _as_encoder_decoder(model: ModelSpec, layers: _Layers) -> ModelSpec:
         changes |= {"window": windows["decoder"], "encoder_window": windows["encoder"]}
     if model.origin == "gemma2":  # then it is a T5Gemma, and can be exported as one
         changes |= {"origin": "t5gemma", "tie_embeddings": "target" if model.tie_embeddings else False}
-        changes["encoder_window"] = widened(changes.get("encoder_window"), 1)  # type: ignore[arg-type]
+        changes["encoder_window"] = widened(changes.get("encoder_window"), 1)
     return validate(ModelSpec, model.model_dump() | changes, "the encoder-decoder")
 
 

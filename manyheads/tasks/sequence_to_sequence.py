@@ -96,7 +96,7 @@ class SequenceToSequence(Task):
         return Scored(answers, scores | self.preference_scores(model, held_out, decode))
 
     def preference_scores(self, model: "Ensemble", held_out: HeldOut, decode: DecodeConfig) -> dict[str, Any]:
-        """Return the share of the rows, in per cent, whose reference the model finds likelier than the rejected text."""
+        """Return the share of the rows, in per cent, whose reference is likelier than their rejected text."""
         rows = [
             (row[0], text)
             for row, rejected in zip(held_out.rows, held_out.rejected, strict=False)

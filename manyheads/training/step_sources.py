@@ -41,5 +41,5 @@ class StepSource:
         return step._replace(batches=[self.trainer.batch(one, step.number, data.counts) for one in data.micro_batches])
 
     def completed(self, step: Step) -> Step:
-        """Return the step with its batches, now that the weights are those that it trains. Every rank must call this."""
+        """Return the step with its batches, now that the weights are those it trains. Every rank must call this."""
         return step

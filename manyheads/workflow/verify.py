@@ -17,6 +17,7 @@ from manyheads.planner.forecast import announce_forecast
 from manyheads.ranks.job import LocalJob
 from manyheads.ranks.layout import Layout
 from manyheads.ranks.local_ranks import start_local_ranks
+from manyheads.workflow.model_work import do_pending
 from manyheads.workflow.stages import (
     TRAINING_MODULES,
     layers_to_recompute,
@@ -42,6 +43,7 @@ def verify(config: Config, steps: int, job: LocalJob) -> Iterator[str]:
 
     If the two differ, a `Failure` is raised after the lines.
     """
+    do_pending(config, job)
     config = with_planned_layout(config, job)
     layout = prepare_and_choose_layout(config, job)
     recomputed = layers_to_recompute(config, layout, job)

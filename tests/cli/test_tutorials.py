@@ -14,7 +14,7 @@ from support.harness import ROOT, metric
 pytestmark = [pytest.mark.e2e, pytest.mark.usefixtures("built_kernels")]
 
 
-def follow(name):
+def follow(name, overrides=""):
     Path("docs").symlink_to(ROOT / "docs")
     variables = os.environ | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
     printed = ""
@@ -24,6 +24,7 @@ def follow(name):
             continue
         if "curl " in text:  # the test has laid those files out
             continue
+        text = re.sub(r"(?m)^manyheads run .*", rf"\g<0> {overrides}", text)
         done = subprocess.run(["bash", "-eo", "pipefail", "-c", text], env=variables, capture_output=True, text=True)
         if "cannot be fetched from the hub" in done.stderr:
             pytest.skip(done.stderr)
@@ -43,6 +44,17 @@ def test_fine_tuning(public_data):
     losses = metric(Path("runs/captions"), "valid/loss")  # BLEU on so few sentences moves by a point with the rounding
     assert losses[60] < losses[0] and after["captions"]["bleu"] != before["captions"]["bleu"]
     assert min(after["news"]["bleu"], before["news"]["bleu"]) > 15
+
+
+@pytest.mark.hub
+def test_language_model(public_data):
+    """Its two runs are cut to a few steps, and its test set to a few lines."""
+    for lang in ("en", "de"):
+        for part in ("train", "test_2016_flickr"):
+            lines = gzip.decompress((public_data / f"multi30k/{part}.{lang}.gz").read_bytes()).split(b"\n")
+            Path(f"{part}.{lang}").write_bytes(b"\n".join(lines[: 200 if part == "train" else 4]))
+    printed = follow("language-model", "train.steps=3 optimizer.warmup_steps=2 decode.max_extra_tokens=5")
+    assert "is Paris" in printed and printed.count("BLEU") == 2 and "greedy translations are ours" in printed
 
 
 def test_your_corpus():

@@ -55,9 +55,9 @@ def test_it_is_the_same_model_here_and_comes_back_as_it_was(language_model, fami
     theirs, ours = language_model(family)
     assert_same_model(theirs, ours)
     if family == "qwen2":  # AutoTokenizer takes Qwen 2's own class whatever is asked for, which cuts in another way
-        manyheads("export", ours, "--output", "back", before=without_the_check)
+        manyheads("export", ours, "--format", "huggingface", "--output", "back", before=without_the_check)
     else:
-        assert "are within" in manyheads("export", ours, "--output", "back").out
+        assert "are within" in manyheads("export", ours, "--format", "huggingface", "--output", "back").out
     np.testing.assert_equal(load_file("back/model.safetensors"), load_file(theirs / "model.safetensors"))
     assert_same_model(Path("back"), ours)
 
@@ -76,7 +76,7 @@ def test_smollm2():
     model.save_pretrained("theirs")
     transformers.AutoTokenizer.from_pretrained(name).save_pretrained("theirs")
     assert_same_model(Path("theirs"), Path("ours"))
-    manyheads("export", "ours", "--output", "back")
+    manyheads("export", "ours", "--format", "huggingface", "--output", "back")
     np.testing.assert_equal(load_file("back/model.safetensors"), load_file("theirs/model.safetensors"))
 
 

@@ -11,7 +11,8 @@ from manyheads.data.corpora.synthetic import synthetic_corpus
 SPECIALS = ["<|turn|>", "<bos>", "<|done|>", "<pad>", "<eos>"]  # not in our order
 # As Gemma's does, it ends a turn with another token than the end token.
 CHAT = (
-    "{{ bos_token }}{% for message in messages %}<|turn|>{{ message['role'] }}\n{{ message['content'] | trim }}<|done|>\n"
+    "{{ bos_token }}{% for message in messages %}<|turn|>{{ message['role'] }}\n"
+    "{{ message['content'] | trim }}<|done|>\n"
     "{% endfor %}{% if add_generation_prompt %}<|turn|>assistant\n{% endif %}"
 )
 SIZES = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 3, "num_attention_heads": 4}

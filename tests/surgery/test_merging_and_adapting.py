@@ -21,7 +21,10 @@ def test_a_merge_is_the_weighted_mean_with_adapters_added_in(language_model, cor
     manyheads("train", *tuning(ours, corpus, *EN_DE, "train.lora.rank=2", "optimizer.lr=0.01"))
     manyheads("merge", "run", ours, "--weight", 3, "--weight", 1, "--output", "merged")
     for name in ("run", "merged"):
-        assert "greedy translations are ours" in manyheads("export", name, "--output", f"{name}-export").out
+        assert (
+            "greedy translations are ours"
+            in manyheads("export", name, "--format", "huggingface", "--output", f"{name}-export").out
+        )
     tuned, merged, base = (
         load_file(Path(each, "model.safetensors")) for each in ("run-export", "merged-export", theirs)
     )

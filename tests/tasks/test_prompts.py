@@ -161,7 +161,7 @@ def test_instruction_tuning_follows_transformers_with_the_loss_on_the_answer(lan
 
 
 def test_a_language_model_becomes_a_translator_and_is_handed_back(language_model, tmp_path):
-    theirs, ours = language_model("llama")
+    _, ours = language_model("llama")
     corpus = write_rows(
         tmp_path / "pairs.jsonl", [{"en": en, "de": de} for en, de in synthetic_corpus()["train"][:300]]
     )

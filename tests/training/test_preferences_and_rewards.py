@@ -226,8 +226,8 @@ def test_preferences_are_made_of_a_model_s_best_and_worst_samples(trained, tmp_p
         ("train.loss=dpo data.augment.case=0.1", "compares texts as they are"),
         ("train.loss=cpo data.train.0.columns=[1,2,3]", "`rejected` apart"),
         ("train.loss=cpo", "cannot find"),
-        ("train.loss={name:\tgrpo,rewards:\t[chrff]}", "must be one of bleu"),
-        ("train.loss={name:\tgrpo,rewards:\t['my_rewards:nothing']}", "must return a finite number for each"),
+        ("train.loss=grpo train.loss.rewards=chrff", "must be one of bleu"),
+        ("train.loss=grpo train.loss.rewards=my_rewards:nothing", "must return a finite number for each"),
     ],
 )
 def test_mistakes_are_named(trained, tmp_path, settings, message):

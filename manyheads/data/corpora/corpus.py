@@ -270,7 +270,7 @@ class Corpus:
     def file_of(self, work: str) -> DerivedFile:
         """Return the file for a model's work on this corpus, named by a hash of its text, reading and model."""
         reading = {key: value for key, value in self.settings.items() if key not in ("weight", "tag", "direction")}
-        made_from = [self.fingerprint(), reading, self.languages_as_read, str(self.models[work])]
+        made_from: list[object] = [self.fingerprint(), reading, self.languages_as_read, str(self.models[work])]
         if work == REFERENCE:  # which reads the texts as this run does
             data = self.data
             made_from += [self.prefix, data.task.model_dump(), data.prompt, data.chat, str(self.models.get(PAIRS))]

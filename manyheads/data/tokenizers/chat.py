@@ -1,4 +1,4 @@
-"""Conversations, and the chat templates that make one text of them. A template comes with a model, so it is sandboxed."""
+"""The chat templates that make one text of a conversation. A template comes with a model, so it is sandboxed."""
 
 import json
 from datetime import date

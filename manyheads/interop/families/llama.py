@@ -85,7 +85,7 @@ class Llama(Family):
         return [False] * hf_config["num_hidden_layers"]
 
     def window_from_hf(self, hf_config: HfConfig) -> Any:
-        """Return `model.window`: the shortest list whose repeats give each layer's. Ours leaves out the token itself."""
+        """Return `model.window`: the shortest list whose repeats give each layer's. Ours counts no query itself."""
         types = hf_config.get("layer_types") or [_LAYER_TYPES[slides] for slides in self.sliding_layers(hf_config)]
         if unknown := set(types) - set(_LAYER_TYPES.values()):
             raise refusal("layer_types", min(unknown), list(_LAYER_TYPES.values()))

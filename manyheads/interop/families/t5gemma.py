@@ -75,7 +75,7 @@ class T5Gemma(Gemma2):
 
 
 def widened(window: int | tuple | list | None, by: int) -> int | tuple | None:
-    """Return `model.window` with each window so much wider. T5Gemma's encoder sees one token further than its decoder."""
+    """Return `model.window` with each window so much wider. The encoder sees a token further than the decoder."""
     if isinstance(window, tuple | list):
         return tuple(each and each + by for each in window)
     return window and window + by

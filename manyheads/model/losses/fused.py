@@ -171,7 +171,7 @@ class _FusedLoss(torch.autograd.Function):
         linear_sum = x_sum.dot(weight_sum) + (0 if bias is None else count * bias[:real].sum(dtype=exact))
         partial_sums = [
             weighted(label_logits.where(here, 0)).sum(),
-            sum(capped_sums) if vocabulary.cap else linear_sum,
+            torch.stack(capped_sums).sum() if vocabulary.cap else linear_sum,
             weighted(here & (label_logits == peaks)).sum(dtype=exact),
         ]
         label_logit, logit_sum, right = group.sum_(torch.stack(partial_sums))

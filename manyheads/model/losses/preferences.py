@@ -1,6 +1,6 @@
 """Losses that teach a model to prefer one text to another. Each example is a group of the chosen and the rejected."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch.nn.functional as F
@@ -8,6 +8,7 @@ from pydantic import NonNegativeFloat, PositiveFloat
 from torch import Tensor
 
 from manyheads.backends.arrays import to_device
+from manyheads.config.choice import LearnsFrom
 from manyheads.config.policy import setting
 from manyheads.config.schema import Config
 from manyheads.config.section import Section
@@ -20,7 +21,7 @@ class Cpo(Loss):
     """Contrastive preference optimisation (Xu et al., 2024), which needs no reference model."""
 
     mean_over = "examples"
-    learns_from = "preferences"
+    learns_from: ClassVar[LearnsFrom] = "preferences"
     rate_scale = 0.1
 
     class Settings(Section):
