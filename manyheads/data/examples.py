@@ -14,7 +14,7 @@ from typing import Self
 
 import numpy as np
 
-from manyheads.data.tokenizers.base import Frame, Tokenizer
+from manyheads.data.tokenizers.base import EOS, Frame, Tokenizer
 from manyheads.errors import UserError
 
 LABEL_WEIGHTS = "label_weights"  # the name of an array that says how much each label counts
@@ -111,6 +111,8 @@ class Examples:
         frames: Sequence[Frame] = (_PLAIN, _PLAIN),
     ) -> Self:
         """Return examples of these sources and targets, each side within its own frame."""
+        if not frames[0].size:  # a blank source still needs a token to attend to
+            sources = [ids or [EOS] for ids in sources]
         return cls(Sentences.from_ids(sources, frames[0]), Sentences.from_ids(targets, frames[1]))
 
     @classmethod

@@ -140,7 +140,12 @@ def _set_vocabulary(spec: Any, tokenizer: Tokenizer, model: ModelSpec) -> None:
     start = START_TOKENS.get(model.start_token, EOS)
     specials = tokenizer.pieces([UNK, BOS, EOS, start])
     config.unk_token, config.bos_token, config.eos_token, config.decoder_start_token = specials
-    config.add_source_eos = bool(tokenizer.between(*tokenizer.some_languages).frame("source").end)
+    config.add_source_eos = _source_has_end(tokenizer)
+
+
+def _source_has_end(tokenizer: Tokenizer) -> bool:
+    """Return whether a source has an end token. That of a model which was adapted from a language model has none."""
+    return bool(tokenizer.between(*tokenizer.some_languages).frame("source").end)
 
 
 def _pieces(tokenizer: Tokenizer) -> list[str]:
@@ -244,6 +249,7 @@ class Ctranslate2Model:
         self._pieces = _pieces(tokenizer)
         self._ids = {piece: id_ for id_, piece in enumerate(self._pieces)}
         self._never_written = tokenizer.pieces(tokenizer.never_written)
+        self._adds_end = _source_has_end(tokenizer)
         self._unknown = tokenizer.pieces([UNK])[0]
         self._tags = {tag for tag in tokenizer.tags if tag in self._ids}
 
@@ -260,8 +266,8 @@ class Ctranslate2Model:
         return [self._ids.get(piece, self._ids[self._unknown]) for piece in pieces]
 
     def _source(self, ids: list[int]) -> list[list[str]]:
-        """Return a batch of one source, as pieces and without its end token, which CTranslate2 adds."""
-        return [[self._pieces[id_] for id_ in ids[:-1]]]
+        """Return a batch of one source, as pieces and without any end token, which CTranslate2 adds."""
+        return [[self._pieces[id_] for id_ in (ids[:-1] if self._adds_end else ids)]]
 
     def log_probabilities(self, example: Example) -> list[float]:
         """Return the log-probability of each target token. CTranslate2 adds the start and end tokens itself."""

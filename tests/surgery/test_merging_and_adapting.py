@@ -5,10 +5,14 @@ from pathlib import Path
 import numpy as np
 import pytest
 from safetensors.numpy import load_file
-from support.harness import manyheads, metric, refused, tensors
+from support.harness import manyheads, metric, refused, tensors, write_pairs
 from support.language_models import EN_DE, tuning, write_rows
 
 from manyheads.data.corpora.synthetic import synthetic_corpus
+
+
+def write_a_blank():
+    write_pairs(Path("blank"), [("", "Ein Hund."), ("A dog.", "Ein Hund.")])
 
 
 @pytest.fixture
@@ -53,6 +57,8 @@ def test_both_stacks_start_from_the_language_model_and_learn_to_translate(langua
     np.testing.assert_equal(new["decoder.1.cross_attention.out.weight"], old["decoder.2.self_attention.out.weight"])
     manyheads("train", *tuning("adapted", corpus, *EN_DE, "optimizer.lr=0.01"))
     assert metric(Path("run"), "train/loss")[4] < metric(Path("run"), "train/loss")[1]
+    scores = manyheads("rescore", "run", "--source", "blank.en", "--target", "blank.de", before=write_a_blank).out
+    assert np.isfinite(np.loadtxt(scores.splitlines())).all()
     for kind in kinds:
         assert "greedy translations are ours" in manyheads("export", "run", "--format", kind, "--output", kind).out
     assert Path("huggingface/modeling_manyheads.py").exists() == (family != "gemma2")
