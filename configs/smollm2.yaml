@@ -4,4 +4,4 @@ optimizer: {lr: 0.0006, warmup_steps: 20}
 train: {steps: 600, batch_tokens: 512, label_smoothing: 0, log_every: 50, validate_every: 0, checkpoint_every: 200}
 decode: {beam: 4, length_penalty: 1.0}
 # Its chat template would put 40 more tokens before each sentence, and a step would take twice as long.
-data: {prompt: "{source_language}: {source}\n{target_language}: ", chat: false}
+data: {vocab_type: huggingface, prompt: "{source_language}: {source}\n{target_language}: ", chat: false}

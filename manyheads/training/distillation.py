@@ -64,17 +64,19 @@ class Distillation(Loss):
         has_other_tokenizer = not saved and card.tokenizer_sha256 != (
             manifest.tokenizer_sha256 if manifest else _given_tokenizer(config)
         )
-        is_too_short = data.max_length > card.model.max_positions
+        has_other_prompt = (card.prompt, card.chat) != (data.prompt, data.chat)
+        is_too_short = data.max_length > card.model.positions_a_side
         problems = {
             "is not the one that this run has learnt from so far": has_changed,
             f"is for task={card.task}, and this run for task={config.task}": card.task != config.task,
             f"translates from {card.source_lang} to {card.target_lang}": has_other_languages,
             "knows one direction: set data.both_directions=0": data.both_directions,
             f"needs data.prefix={card.prefix!r}": card.prefix and card.prefix != data.prefix,
+            f"needs data.prompt={card.prompt!r} and data.chat={card.chat}": has_other_prompt,
             f"needs one of the tags {', '.join(card.tags)} on each corpus": lacks_tags,
             f"needs its own tokenizer: set data.tokenizer={self._folder.tokenizer_file}": has_other_tokenizer,
             f"has other labels: set data.labels={card.labels}": labels and labels != card.labels,
-            f"has {card.model.max_positions} positions: lower data.max_length to that": is_too_short,
+            f"has {card.model.positions_a_side} positions: lower data.max_length to that": is_too_short,
         }
         for problem, applies in problems.items():
             if applies:

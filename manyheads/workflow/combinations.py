@@ -14,6 +14,7 @@ from manyheads.ranks.layout import Layout, layout_problems, refinement_problems
 # Each feature as the overrides that turn it on, with any that it cannot do without.
 FEATURES = {
     "Decoder alone": ["task=language_modeling"],
+    "Decoder as a translator": ["model.encoder_layers=0"],
     "Encoder alone": ["task=classification"],
     "Question answering": ["task=question_answering"],
     "Word positions": ["task=parsing", "model.word_positions=true"],
@@ -26,6 +27,7 @@ FEATURES = {
     "Reformer": ["model.attention=reformer"],
     "Grouped queries": ["model.kv_heads=2"],
     "Query-key norm": ["model.qk_norm=true"],
+    "Capped attention": ["model.attention_cap=50"],
     "Attention dropout": ["model.attention_dropout=0.1"],
     "Reversible layers": ["model.reversible=true", "model.norm=pre"],
     "LayerDrop": ["model.layer_drop=0.1"],
@@ -33,6 +35,8 @@ FEATURES = {
     "LoRA": ["train.init_from=model", "train.lora.rank=4"],
     "Sparsity": ["train.sparsity={share: 0.5, end: 10}"],
     "R-Drop": ["train.loss=r_drop"],
+    "DPO": ["train.init_from=model", "train.loss=dpo"],
+    "GRPO": ["train.init_from=model", "train.loss=grpo"],
     "Muon": ["optimizer.name=muon"],
     "Adafactor": ["optimizer.name=adafactor"],
     "Schedule-free": ["optimizer.name=schedule_free"],

@@ -39,13 +39,15 @@ def assert_same_model(theirs, ours):
             if has_encoder
             else Examples.from_targets(Sentences.from_ids([ids]))
         )
-        start = model.config.bos_token_id if task.frame.before else model.config.eos_token_id
+        start = tokenizer.bos_token_id if task.frame.before else tokenizer.eos_token_id
         shifted = torch.tensor([[start, *order[ids]]])
         with torch.no_grad():
             expected = (model(given, decoder_input_ids=shifted) if has_encoder else model(shifted)).logits[0]
         np.testing.assert_allclose(ensemble.logits(examples, decode), expected[:, order], atol=1e-4)
         never = order[task.tokenizer.never_written].tolist() or None
-        greedy = model.generate(given, max_new_tokens=12, do_sample=False, suppress_tokens=never)[0]
+        greedy = model.generate(
+            given, max_new_tokens=12, num_beams=1, eos_token_id=tokenizer.eos_token_id, suppress_tokens=never
+        )[0]
         new = [id_ for id_ in greedy[1 if has_encoder else given.shape[1] :].tolist()]
         assert written == task.tokenizer.decode(np.argsort(order)[new].tolist())
 

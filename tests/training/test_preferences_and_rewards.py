@@ -162,7 +162,7 @@ def test_a_run_is_the_same_on_a_split_model_and_goes_on_under_zero_3(language_mo
 @pytest.mark.parametrize(("loss", "text"), [("dpo", "data=2 zero=3"), ("grpo", "tensor=2 pipeline=2")])
 def test_verify_takes_them_with_adapters(language_model, tmp_path, loss, text):
     corpus = write_rows(tmp_path / "rows.jsonl", preferences(30))
-    settings = [*EN_DE, f"train.loss={loss}", "train.lora.rank=2", "train.batch_tokens=120", *layout(text)]
+    settings = [*EN_DE, f"train.loss={loss}", "train.lora.rank=2", *layout(text)]
     assert (
         "matches one" in manyheads("verify", *tuning(language_model("llama")[1], corpus, *settings), "--steps", 2).out
     )

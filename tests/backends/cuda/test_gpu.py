@@ -3,6 +3,7 @@
 The test process never touches the GPU itself, since neither CUDA nor autograd's threads survive a fork.
 """
 
+import json
 import os
 from functools import partial
 from pathlib import Path
@@ -15,6 +16,7 @@ from support.toy import LARGE_OPTIONS, batch_of, random_model, random_pairs
 
 from manyheads.backends.generic import GENERIC
 from manyheads.config.loading import load_config
+from manyheads.data.corpora.synthetic import synthetic_corpus
 from manyheads.model.attention.sdpa import AttentionBuilder, PackedAttention
 from manyheads.ranks.layout import Layout
 from manyheads.ranks.local_ranks import start_local_ranks
@@ -177,3 +179,26 @@ def test_translations_are_the_cpus_and_come_in_every_precision(cpu_run):
 def test_experts_and_grouped_queries_follow_the_cpu(cpu_run, experts_on_the_cpu, text):
     on_the_gpu("train", cpu_run[0], *EXPERTS, "train.precision=bf16", *layout(text))
     assert_follows(RUN, experts_on_the_cpu, *TOLERANCES["bf16"])
+
+
+GEMMA = (
+    "model.encoder_layers=0 model.norm=pre model.norm_type=rms model.output_norms=true model.zero_centred_norms=true"
+)
+GEMMA += " model.attention_cap=5 model.logit_cap=5 model.positions=rotary model.max_positions=512"
+
+
+@pytest.mark.parametrize(
+    "text", [GEMMA, "train.loss=grpo train.loss.samples=2 train.loss.beta=0.1 train.precision=fp32", "train.loss=dpo"]
+)
+def test_prompts_rewards_and_preferences_follow_the_cpu(cpu_run, text):
+    config, start = cpu_run
+    overrides = [*SHORT, *layout(f"train.steps=2 train.compile=false decode.max_extra_tokens=4 {text}")]
+    if "train.loss" in text:
+        overrides.append(f"train.init_from={start}")
+    if "dpo" in text:
+        rows = [{"en": en, "chosen": de, "rejected": de[::-1]} for en, de in synthetic_corpus()["train"][:30]]
+        Path("pairs.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+        overrides += ["data.train=[{path: pairs.jsonl}]", "data.dir=null", "train.micro_batch_tokens=150"]
+    on_the_cpu("train", config, *overrides, "run_dir=cpu")
+    on_the_gpu("train", config, *overrides)
+    assert_follows(RUN, Path("cpu"), *TOLERANCES["bf16"])
