@@ -109,17 +109,22 @@ def read_sources(source: Source, overrides: Overrides = (), as_fine_tune: bool |
     _import_named_modules(values)
     if as_fine_tune and _starts_from_a_model(values):
         recipe = "lora.yaml" if values["train"].get("lora") else "fine-tune.yaml"
-        values = merged(_for_its_loss(_read(shipped_folder("configs") / recipe, (), read_file), values), values)
+        values = merged(_read(shipped_folder("configs") / recipe, (), read_file), values)
+    givers = [path for path, keys in keys_by_file.items() if "optimizer.lr" in keys]
+    if "optimizer.lr" in section_keys(values) and all(
+        path and is_shipped(path) and path.stem in ("fine-tune", "lora") for path in givers
+    ):
+        values = _with_the_rate_of_its_loss(values)
     return ConfigSources(values, keys_by_file)
 
 
-def _for_its_loss(recipe: dict[str, Any], values: dict[str, Any]) -> dict[str, Any]:
-    """Return fine-tuning's defaults, with the lower rate that the config's loss may ask for."""
+def _with_the_rate_of_its_loss(values: dict[str, Any]) -> dict[str, Any]:
+    """Return values that have fine-tuning's default rate, with the lower one that their loss may ask for."""
     name = next(iter(_names_at(values, "train.loss")), None)
     if name == "cross_entropy" or not (isinstance(name, str) and (name in seams.LOSSES.built_in or ":" in name)):
-        return recipe
-    rate = float(recipe["optimizer"]["lr"]) * seams.LOSSES.find(name).rate_scale
-    return merged(recipe, {"optimizer": {"lr": f"{rate:g}"}})
+        return values
+    rate = float(values["optimizer"]["lr"]) * seams.LOSSES.find(name).rate_scale
+    return merged(values, {"optimizer": {"lr": f"{rate:g}"}})
 
 
 def _starts_from_a_model(values: dict[str, Any]) -> bool:

@@ -11,7 +11,10 @@ def names_in(prompt: str) -> list[str]:
 
 
 def checked_prompt(prompt: str) -> str:
-    """Return a prompt, or refuse one with anything in its braces but the known names."""
+    """Return a prompt, or refuse one with anything in its braces but the known names.
+
+    A backslash and an n become a line break, which a command line or single quotes would not make of them.
+    """
     try:
         fields = [field[1:] for field in Formatter().parse(prompt) if field[1] is not None]
     except ValueError:
@@ -22,4 +25,4 @@ def checked_prompt(prompt: str) -> str:
             "data.prompt must have {source} once, and may have {source_language} and {target_language}. The answer "
             "follows it, so it has no {target}. Write any other brace twice"
         )
-    return prompt
+    return prompt.replace("\\n", "\n")

@@ -10,7 +10,7 @@ import re
 import sys
 import traceback
 from contextlib import suppress
-from inspect import isfunction
+from inspect import getsource, isfunction
 from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any, NamedTuple
@@ -207,6 +207,14 @@ def module_of(name: object) -> str | None:
     """Return the module of a name such as `package.module:Name`, or None for any other name."""
     found = re.fullmatch(r"(\w[\w.]*):[\w.<>]+", str(name))
     return found[1] if found else None
+
+
+def code_of(name: str) -> str:
+    """Return the source of a user's class or function that lies in a module's file, or else an empty string."""
+    if name in USER_CLASSES and module_of(name) != "__main__":
+        with suppress(OSError, TypeError):
+            return getsource(USER_CLASSES[name])
+    return ""
 
 
 def name_of(cls: Any) -> str:

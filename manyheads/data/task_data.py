@@ -48,6 +48,7 @@ class TaskData(Configurable):
     inputs: ClassVar[int] = 1  # how many of those are the input, which a row holds with tabs between them
     training_columns: ClassVar[tuple[str, ...]] = ()  # of numbers, which only training corpora have and a loss reads
     target_is_text: ClassVar[bool] = False  # and not labels; then further columns are further references
+    answers_recur: ClassVar[bool] = False  # so one that a held-out set has too, such as "Yes.", gives nothing away
     reads_one_file: ClassVar[bool] = False  # and never `source` and `target`
     keeps_spacing: ClassVar[bool] = False
     always_varies: ClassVar[bool] = False  # from epoch to epoch, even with no subword dropout

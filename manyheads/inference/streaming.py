@@ -88,9 +88,9 @@ class Streaming:
         """Write a line for each pair of the corpus: the mean log-probability of its target's tokens."""
         self._run(partial(in_chunks, corpus.rows_as_read), self._mean_log_probabilities, job, self.output)
 
-    def sample_preferences(self, corpus: Corpus, score: ScoreConfig, job: LocalJob) -> None:
+    def sample_preferences(self, corpus: Corpus, job: LocalJob) -> None:
         """Write a line of JSON for each source of a corpus with `sampled_by`: itself, its best sample, its worst."""
-        answer = partial(self._best_and_worst, corpus, score)
+        answer = partial(self._best_and_worst, corpus)
         identity = ("pairs", self.output, corpus.settings)
         self._run(partial(in_chunks, corpus.given.rows), answer, job, *identity)
 
@@ -206,17 +206,17 @@ class Streaming:
         translations = self.translations_as_is(model, lines, first)
         return (f"{line}\t{best.text}" for line, (best,) in zip(lines, translations, strict=True))
 
-    def _best_and_worst(
-        self, corpus: Corpus, score: ScoreConfig, model: Trained, rows: list[tuple[str, ...]], first: int
-    ) -> Iterator[str]:
+    def _best_and_worst(self, corpus: Corpus, model: Trained, rows: list[tuple[str, ...]], first: int) -> Iterator[str]:
         """Yield a line of JSON for each row. Where no sample is better than another, both texts are the same."""
         entry = corpus.entry
         assert isinstance(entry, Sampled)
         lists = self.translations_as_is(model, [row[0] for row in rows], first, entry.samples)
         outputs = [text for samples in lists for text, _ in samples]
         sources, references = ([row[side] for row in rows for _ in range(entry.samples)] for side in (0, 1))
+        if model.task.keeps_spacing:  # as in training
+            sources = [model.task.tokenizer.spelling(ids) for ids in model.task.tokenizer.encode(sources)]
         with patiently():
-            rewards, _ = Rewards(entry.ranked_by, corpus.languages[1], score)(sources, outputs, references)
+            rewards, _ = Rewards(entry.ranked_by, corpus.languages[1], ScoreConfig())(sources, outputs, references)
         for row, samples, of_row in zip(rows, lists, rewards.reshape(len(rows), -1), strict=True):
             yield json.dumps([row[0], samples[of_row.argmax()].text, samples[of_row.argmin()].text])
 

@@ -9,6 +9,7 @@ import torch
 
 from manyheads.checkpoint.model_folder import Languages
 from manyheads.config.decode import DecodeConfig
+from manyheads.data.corpora.conversations import Message, as_cell, checked_messages
 from manyheads.data.links import Link
 from manyheads.decoding.alignment import links_of_pairs
 from manyheads.decoding.ensemble import Ensemble, PairScore, Translation
@@ -59,9 +60,21 @@ class _Loaded:
 class Predictor(_Loaded):
     """A trained model of any task, loaded in this process to predict from texts."""
 
-    def predict(self, texts: Iterable[str], **settings: Any) -> list[Prediction]:
-        """Return each text's label, tags, tree, filled masks, continuation or translation. A blank gives a blank."""
-        return self._task.predict(*self._prepared(texts, settings))
+    def predict(self, texts: Iterable[str | list[Message]], **settings: Any) -> list[Prediction]:
+        """Return each text's label, tags, tree, filled masks, continuation or translation. A blank gives a blank.
+
+        A model for instructions also answers a list of messages, each with a `role` and a `content`.
+        """
+        given = texts if isinstance(texts, str) else map(self._as_text, texts)  # `_prepared` refuses one string
+        return self._task.predict(*self._prepared(given, settings))
+
+    def _as_text(self, given: str | list[Message]) -> str:
+        """Return a text as it is, and a conversation as the task takes one."""
+        if isinstance(given, str):
+            return given
+        if self._task.columns()[0].content != "conversation":
+            raise TypeError(f"a model for {self._first.card.task} takes texts, and not {type(given).__name__}")
+        return as_cell(checked_messages(given, "a conversation")) if given else ""
 
 
 class Translator(_Loaded):

@@ -79,7 +79,7 @@ def _notes(target: str, family: Family, card: ModelCard, output: Path) -> list[s
     """Return lines that tell the user what they must know to use this export."""
     notes = [f"Put this before each source: {card.prefix}"] if card.prefix else []
     if card.prompt:
-        as_message = ", as a user's message in the chat template if the tokenizer has one" if card.chat else ""
+        as_message = ", as a user's message in any chat template, with thinking off" if card.chat else ""
         notes.append(f"Put each source into this prompt{as_message}: {card.prompt!r}")
     if target == "ctranslate2":
         notes.append(

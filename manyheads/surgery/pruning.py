@@ -10,8 +10,9 @@ import numpy as np
 from manyheads.backends.choice import choose_backend
 from manyheads.checkpoint.model_folder import ModelFolder
 from manyheads.checkpoint.tensors import WEIGHTS, write_index, write_tensor_shards
+from manyheads.config.choice import PositionsChoice
 from manyheads.config.resolved import DataSpec, ModelSpec
-from manyheads.config.support import ANY, unsupported_keys, with_plain_rotary
+from manyheads.config.support import ANY, unsupported_keys
 from manyheads.data.corpora.corpus import training_corpora
 from manyheads.data.examples import Examples
 from manyheads.data.loader.stream import share_examples
@@ -64,6 +65,7 @@ _SUPPORTED: dict[str, Container] = dict.fromkeys(
         "random_blocks",
         "expert_every",
         "expert_scale",
+        "output_norms",
         "zero_centred_norms",
         "attention_scalar",
         "attention_cap",
@@ -123,7 +125,8 @@ def _smaller(model: ModelSpec, sizes: dict[str, int]) -> ModelSpec:
     for key, size in sizes.items():
         if size > getattr(model, key):
             raise UserError(f"cannot keep {size} of model.{key}={getattr(model, key)}")
-    if misfits := unsupported_keys(with_plain_rotary(model), _SUPPORTED):
+    by_name = model.model_copy(update={"positions": PositionsChoice.model_construct(name=model.positions.name)})
+    if misfits := unsupported_keys(by_name, _SUPPORTED):
         raise UserError(f"a model with {misfits[0].partition(' (')[0]} cannot be pruned")
     if isinstance(model.window, tuple) and {"encoder_layers", "decoder_layers"} & sizes.keys():
         raise UserError("the layers of a model with several windows cannot be pruned, since each would get another's")

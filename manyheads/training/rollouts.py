@@ -147,7 +147,7 @@ class Rollouts(StepSource):
         lang = drawn.languages[1]
         if lang not in self._rewards:
             self._rewards[lang] = Rewards(self._loss.settings.rewards, lang, config.score)
-        texts = HeldOut(rows=[(tokenizer.decode(ids),) for ids in drawn.sources], target_lang="")
+        texts = HeldOut(rows=[(tokenizer.spelling(ids),) for ids in drawn.sources], target_lang="")
         plain = texts.plain_sources(config.data.prefix, {*config.data.tags, *tokenizer.tags})
         sources = texts.sources if tokenizer.keeps_spacing else plain
         references = [tokenizer.decode(ids) for ids in drawn.references]

@@ -193,7 +193,7 @@ def do_pending(config: Config, job: "LocalJob") -> None:
             replace(streaming, data=work.corpus.data).score_preferences(work.corpus, text, job)
         elif work.kind == PAIRS:
             log.info("Sampling for %s with %s", work.corpus.key, model.path)
-            streaming.sample_preferences(work.corpus, config.score, job)
+            streaming.sample_preferences(work.corpus, job)
         elif work.kind == TRANSLATIONS:
             log.info("Translating %s with %s", work.corpus.key, model.path)
             streaming.translate_corpus(work.corpus, job)

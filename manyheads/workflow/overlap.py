@@ -41,7 +41,7 @@ def _hashes_in(corpus: Corpus, rows: list[tuple[str, ...]], config: Config, mani
     """Return [ways, rows]: each row's sentences as this corpus would store them, in either direction."""
     task = corpus.task.with_vocabulary(config.data_dir / TOKENIZER_FILE, manifest.labels, config.data.max_length)
     task = task.between(*corpus.languages)
-    if not task.target_is_text:
+    if not task.target_is_text or task.answers_recur:
         return _hashes(Sentences.join([task.encode([row]).between(0, 1).source for row in rows]))[None]
     hashes = []
     for source, target in ((0, 1), (1, 0)):

@@ -1,5 +1,6 @@
 """A decoder alone as a translator and as an assistant, against transformers on the same text."""
 
+import csv
 import json
 import shutil
 from pathlib import Path
@@ -13,9 +14,11 @@ from support.language_models import CHAT, EN_DE, load_theirs, tuning, write_rows
 import manyheads as package
 from manyheads.checkpoint.model_folder import ModelFolder
 from manyheads.config.resolved import DataSpec
+from manyheads.data.corpora.conversations import as_cell
 from manyheads.data.corpora.corpus import Corpus
 from manyheads.data.corpora.synthetic import synthetic_corpus
 from manyheads.data.examples import Examples
+from manyheads.data.manifest import Manifest
 from manyheads.errors import UserError
 from manyheads.interop.weights import hf_order
 from manyheads.tasks.trained import trained_task
@@ -89,9 +92,80 @@ def test_a_prompt_has_only_the_known_names(prompt):
     assert "must have {source} once" in refused("plan", "tiny", f"data.prompt={prompt}", "--gpus", 1, "--gpu", "h100")
 
 
-def corpus_of(path):
-    data = DataSpec(task="instruction", train=[{"path": path}])
-    return list(Corpus("data.train.0", data.train[0], data).rows())
+def corpus_of(path, learns_from="targets"):
+    data = DataSpec(task="instruction", train=[{"path": path}], learns_from=learns_from)
+    return list(Corpus("data.train.0", data.train[0], data, is_for_training=True).rows())
+
+
+def with_template(language_model, template):
+    shutil.copytree(language_model("llama")[0], "theirs")
+    write_tokenizer(Path("theirs"), template, adds_start=True)
+    manyheads("import", "theirs", "--output", "ours", "--task", "translation")
+    return load_theirs("theirs")[1]
+
+
+def test_a_system_message_that_a_template_shows_only_in_a_prompt_is_kept(language_model):
+    """Mistral's does so."""
+    template = (
+        "{% for m in messages if m.role != 'system' %}{% if m.role == 'user' %}"
+        "{% if loop.last and messages[0].role == 'system' %}{{ messages[0].content }}{% endif %}[{{ m.content }}]"
+        "{% else %} {{ m.content }}<eos>{% endif %}{% endfor %}"
+    )
+    tokenizer = with_template(language_model, template)
+    ((given, answer),) = their_ids(
+        Path("ours"), [(as_cell(CONVERSATION[:2]), "Yes.")], "instruction", prompt="{source}"
+    )
+    assert tokenizer.decode(given + answer) == "Be brief.[Two\nlines\there.] Yes.<eos>"
+
+
+def test_an_empty_thought_comes_before_a_translation_and_never_beside_an_answer_s_own(language_model):
+    """Qwen 3's template adds one."""
+    thought = "{{ '<think></think>' if message.role == 'assistant' and '<think>' not in message.content else '' }}"
+    tokenizer = with_template(language_model, CHAT.replace("{{ message['content']", thought + "{{ message['content']"))
+    ((given, _),) = their_ids(Path("ours"), PAIRS[:1], prompt=PROMPT)
+    assert tokenizer.decode(given).endswith("assistant\n<think></think>")
+    rows = [("Hi", "Yes."), ("Hi", "<think>Hm.</think>Yes.")]
+    texts = [
+        tokenizer.decode(given + answer)
+        for given, answer in their_ids(Path("ours"), rows, "instruction", prompt="{source}")
+    ]
+    assert [text.partition("assistant\n")[2] for text in texts] == [
+        "<think></think>Yes.<|done|>",
+        f"{rows[1][1]}<|done|>",
+    ]
+
+
+def test_every_shape_of_a_preference_between_conversations_gives_the_same_row(tmp_path):
+    history = CONVERSATION[:4]
+    chosen, rejected = ([{"role": "assistant", "content": text}] for text in ("No.", "Yes."))
+    shapes = [
+        {"prompt": history, "chosen": chosen, "rejected": rejected},
+        {"prompt": history[:3], "chosen": history[3:] + chosen, "rejected": history[3:] + rejected},
+        {"prompt": "And?", "chosen": history + chosen, "rejected": history + rejected},
+        {"chosen": history + chosen, "rejected": history + rejected},
+    ]
+    for shape in shapes:
+        paths = [write_rows(tmp_path / "rows.jsonl", [shape])]
+        for name, spell in {"json.csv": json.dumps, "python.csv": repr}.items():
+            paths.append(tmp_path / name)
+            with paths[-1].open("w", newline="") as file:
+                csv.writer(file).writerows(
+                    [shape, [cell if isinstance(cell, str) else spell(cell) for cell in shape.values()]]
+                )
+        for path in paths:
+            assert corpus_of(path, "preferences") == [(as_cell(history), "No.", "Yes.")]
+    parted = write_rows(tmp_path / "rows.jsonl", [{"chosen": history + chosen, "rejected": history[:2] + rejected}])
+    assert corpus_of(parted, "preferences") == [(as_cell(history), "No.", "")]
+
+
+def test_an_answer_that_validation_has_too_is_kept_and_a_conversation_without_one_is_reported(language_model, tmp_path):
+    chats = [
+        [{"role": "user", "content": f"Is {n} even?"}, {"role": "assistant", "content": "Yes."}] for n in range(20)
+    ]
+    corpus = write_rows(tmp_path / "rows.jsonl", [{"messages": chat} for chat in [*chats, CONVERSATION[:2], []]])
+    manyheads("prepare", *tuning(language_model("llama")[1], corpus, "task=instruction", "data.valid=2"))
+    manifest = Manifest.of(RUN / "data")
+    assert (manifest.examples, manifest.dropped["empty"]) == (18, 2)
 
 
 @pytest.mark.parametrize("suffix", [".jsonl", ".json", ".parquet"])
@@ -120,7 +194,8 @@ def test_a_conversation_gives_a_row_for_each_answer_and_its_template_s_ids(langu
     ("record", "message"),
     [
         ({"messages": [{"from": "human", "value": "Hi"}]}, "line 1, messages: message 1 must have a `role`"),
-        ({"messages": CONVERSATION[:2]}, "in which the role `assistant` answers"),
+        ({"messages": "Hi"}, "must be a list of messages"),
+        ({"source": "gsm8k", "problem": "2 + 2?", "answer": "4"}, "cannot find prompt and completion"),
         ({"prompt": "Hi", "completion": CONVERSATION[:2]}, "must end with a message of the assistant"),
         ({"text": "Hi"}, "cannot find prompt and completion"),
     ],
@@ -158,6 +233,7 @@ def test_instruction_tuning_follows_transformers_with_the_loss_on_the_answer(lan
         assert metric(RUN, "train/grad_norm")[step] == pytest.approx(norm.item(), 1e-3)
     answers = manyheads("generate", RUN, stdin="One\\ntwo\n\nA\n").out.split("\n")
     assert len(answers) == 4 and answers[0] and not answers[1]
+    assert package.load(RUN).predict([CONVERSATION[:2]])[0].text
 
 
 def test_a_language_model_becomes_a_translator_and_is_handed_back(language_model, tmp_path):
@@ -202,3 +278,13 @@ def test_pre_training_goes_on_with_plain_text(language_model):
     Path("text.txt").write_text("".join(f"{en}\n" for en, _ in synthetic_corpus()["train"][:200]))
     manyheads("train", *tuning(language_model("mistral")[1], "text.txt", "task=language_modeling", "optimizer.lr=0.01"))
     assert metric(RUN, "train/loss")[4] < metric(RUN, "train/loss")[1]
+
+
+def test_its_vocabulary_can_be_extended_and_its_layers_pruned(language_model, tmp_path):
+    _, ours = language_model("llama")
+    manyheads("extend", ours, "--token", "<2en>", "--output", "extended")
+    assert ModelFolder(Path("extended")).tokenizer().bundle.files["chat_template.jinja"] == CHAT.encode()
+    Path("text.txt").write_text("The dog sees a small cat.\n" * 5)
+    Path("text.yaml").write_text("task: language_modeling\ndata: {train: [{path: text.txt}]}\n")
+    for model in (ours, language_model("gemma2", layer_types=["full_attention"] * 3)[1]):
+        manyheads("prune", model, "text.yaml", "--decoder-layers", 2, "--d-ff", 8, "--output", model.parent.name)

@@ -15,6 +15,8 @@ from support.language_models import EN_DE, load_theirs, tuning, write_rows
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from manyheads.checkpoint.model_folder import ModelFolder
+from manyheads.config.loading import load_config
+from manyheads.data.corpora.corpus import Corpus
 from manyheads.data.corpora.synthetic import synthetic_corpus
 from manyheads.data.manifest import Manifest
 from manyheads.interop.weights import hf_order
@@ -234,3 +236,30 @@ def test_mistakes_are_named(trained, tmp_path, settings, message):
     Path("my_rewards.py").write_text("def nothing(sources, outputs, references):\n    return [None] * len(outputs)\n")
     corpus = write_rows(tmp_path / "rows.jsonl", [{"en": en, "de": de} for en, de in synthetic_corpus()["train"][:30]])
     assert message in refused("train", *tuning(trained, corpus, *EN_DE, *settings.split(" ")))
+
+
+@pytest.mark.parametrize(
+    ("headings", "loss", "trained_on", "held_out"),
+    [
+        ("en de chosen rejected", "cpo", "en chosen rejected", "en chosen rejected"),
+        ("en de chosen rejected", "cross_entropy", "en de", "en de rejected"),
+        ("Prompt Rejected Chosen", "cross_entropy", "prompt chosen rejected", "prompt chosen rejected"),
+        ("en de rejected", "cpo", "en de rejected", "en de rejected"),
+    ],
+)
+def test_the_columns_of_preferences_are_found_by_their_headings(headings, loss, trained_on, held_out):
+    Path("rows.csv").write_text(
+        f"{headings.replace(' ', ',')}\n" + ",".join(f"The {word}." for word in headings.lower().split())
+    )
+    data = load_config("tiny", [*EN_DE, f"train.loss={loss}", "data.train.0.path=rows.csv"]).resolved_data
+    for is_for_training, expected in {True: trained_on, False: held_out}.items():
+        (row,) = Corpus("rows", data.train[0], data, is_for_training).rows()
+        assert list(row) == [f"The {word}." for word in expected.split()]
+
+
+@pytest.mark.parametrize(
+    ("given", "rate"),
+    [({}, 1e-5), ({"extends": "lora"}, 1e-4), ({"extends": "fine-tune"}, 1e-5), ({"optimizer": {"lr": 0.002}}, 0.002)],
+)
+def test_the_default_rate_is_a_tenth_of_fine_tuning_s(given, rate):
+    assert load_config(given, ["train.init_from=model", "train.loss=dpo"]).optimizer.lr == pytest.approx(rate)

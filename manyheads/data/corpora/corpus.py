@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from itertools import chain, islice, repeat
 from pathlib import Path
@@ -21,11 +21,13 @@ from manyheads.config.corpora import (
     file_names,
 )
 from manyheads.config.resolved import DataSpec
+from manyheads.config.seams import code_of
+from manyheads.data.corpora import preferences
 from manyheads.data.corpora.columns import ColumnsUnclear, Role, Side
 from manyheads.data.corpora.identification import contradiction
 from manyheads.data.corpora.inputs import Input, Place, Row, find_inputs, members_matching
 from manyheads.data.corpora.references import check_references
-from manyheads.data.corpora.rows import placed_rows, read_side_by_side
+from manyheads.data.corpora.rows import format_of, placed_rows, read_side_by_side
 from manyheads.data.corpora.synthetic import synthetic_corpus
 from manyheads.data.corpora.text import single_spaced
 from manyheads.data.corpora.tokenised import RAW_TEXT_ADVICE, warn_if_tokenised
@@ -150,7 +152,7 @@ class Corpus:
             return (
                 tuple(json.loads(line)) for line in islice(_lines(self.file_of(PAIRS)), share.start, None, share.step)
             )
-        sides = self._sides(entry)
+        sides = self._preference_sides or self._plain_sides(entry)
         if isinstance(entry, OneFile):
             rows = task.read(self.inputs()[0], sides, entry, keep_all)
         else:
@@ -169,40 +171,30 @@ class Corpus:
         """Whether each row ends in the links of its word alignment."""
         return isinstance(self.entry, PairedFiles) and self.entry.alignments is not None
 
-    @cached_property
+    @property
     def has_rejected(self) -> bool:
-        """Whether it is a table of preferences: by its entry, by the loss, or because it has no other columns."""
+        """Whether it is a table of preferences, whose rows end in a rejected text."""
+        return self._preference_sides is not None
+
+    @cached_property
+    def _preference_sides(self) -> list[Side] | None:
+        """The columns of the source, the chosen text and the rejected one, if it is a table of preferences."""
         entry = self.entry
         if not (isinstance(entry, OneFile) and self.task.target_is_text):
-            return False
-        if entry.rejected or (self.is_for_training and self.data.has_preferences):
+            return None
+        plain = self._plain_sides(entry)
+        files = self.inputs()[0]
+
+        def has(sides: list[Side]) -> bool:
+            if not files[0].path.is_file() or format_of(files[0], plain, entry) not in preferences.FORMATS:
+                return False
+            try:
+                next(self.task.read(files, sides, entry.model_copy(update={"rows": None}), False), None)
+            except ColumnsUnclear:
+                return False
             return True
-        if entry.columns or not self.inputs()[0][0].path.is_file():
-            return False
-        return not self._has(self._plain_sides(entry), entry) and self._has(self._sides_of_preferences(entry), entry)
 
-    def _has(self, sides: list[Side], entry: OneFile) -> bool:
-        """Return whether the first row of a table has these columns."""
-        try:
-            next(self.task.read(self.inputs()[0], sides, entry, False), None)
-        except ColumnsUnclear:
-            return False
-        return True
-
-    def _sides(self, entry: OneFile | PairedFiles) -> list[Side]:
-        """Return the columns to look for."""
-        return (
-            self._sides_of_preferences(entry)
-            if isinstance(entry, OneFile) and self.has_rejected
-            else self._plain_sides(entry)
-        )
-
-    def _sides_of_preferences(self, entry: OneFile) -> list[Side]:
-        """Return the columns of the source, of the chosen text and of the rejected one."""
-        source, target = self._plain_sides(entry)[:2]
-        source = source._replace(role=replace(source.role, headings={*source.role.headings, "prompt"}))
-        chosen = target._replace(role=replace(target.role, name="chosen", headings={target.role.name}))
-        return [source, chosen, Side(Role("rejected", (), target.role.content, is_input=False), None, entry.rejected)]
+        return preferences.preference_sides(plain, entry.rejected, has, self.data.has_preferences, self.is_for_training)
 
     def _plain_sides(self, entry: OneFile | PairedFiles) -> list[Side]:
         """Return the task's columns, and then any further references or columns of numbers."""
@@ -223,7 +215,8 @@ class Corpus:
             return source, target, checked_links(place, source, target, row[2])
         if self.has_rejected:
             source, chosen = self.task.checked(place, row[:2], labels)
-            return source, chosen, self.task.checked(place, (row[0], row[2]), labels)[1]
+            its_source, rejected = self.task.checked(place, (row[0], row[2]), labels)
+            return source, chosen, rejected if its_source == source else ""  # a conversation may have parted earlier
         if not self._number_columns:
             return self.task.checked(place, row, labels)
         first_number = len(row) - len(self._number_columns)
@@ -307,7 +300,9 @@ class Corpus:
     def settings(self) -> dict[str, Any]:
         """The entry's settings that differ from their defaults, leaving out where its files are."""
         keys = {*Reading.model_fields, *Synthetic.model_fields, "decode", "rejected", "samples", "ranked_by"}
-        return self.entry.model_dump(mode="json", include=keys, exclude_defaults=True)
+        settings = self.entry.model_dump(mode="json", include=keys, exclude_defaults=True)
+        codes = [code_of(reward.name) for reward in getattr(self.entry, "ranked_by", ())]
+        return settings | {"code": sha256_of_json(codes)} if any(codes) else settings
 
     def fingerprint(self) -> str:
         """Return a hash of the corpus, which changes with the files' content and not with their place."""

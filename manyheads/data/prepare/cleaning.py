@@ -17,8 +17,8 @@ class Unseen:
     """The texts of some rows, which training must not have. Both sides count, since a corpus may run the other way."""
 
     def __init__(self, rows: Iterable[Sequence[str]], task: TaskData) -> None:
-        self._has_two_sides = task.target_is_text
-        self._texts = {whatever_the_tokens(text) for row in rows for text in (row if task.target_is_text else row[:1])}
+        self._has_two_sides = task.target_is_text and not task.answers_recur
+        self._texts = {whatever_the_tokens(text) for row in rows for text in (row if self._has_two_sides else row[:1])}
 
     def __contains__(self, pair: Pair) -> bool:
         sides = pair.row if self._has_two_sides else [pair.source]

@@ -21,7 +21,7 @@ REPORT_FILE = "report.txt"
 REASONS = {
     "empty": "with an empty side",
     "copy": "with the source as their target (data.clean.copies)",
-    "no_preference": "whose rejected text is empty or the chosen one",
+    "no_preference": "whose rejected text is empty, is the chosen one, or answers another conversation",
     "overlap": "with a sentence of a validation or test set (data.clean.overlap)",
     "numbers": "whose sides have different numbers (data.clean.numbers)",
     "script": "with a side in another script (data.clean.script)",

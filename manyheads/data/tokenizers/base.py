@@ -103,6 +103,10 @@ class Tokenizer(Configurable):
         """Return the text that these ids spell."""
         raise NotImplementedError
 
+    def spelling(self, ids: Sequence[int]) -> str:
+        """Return a source's text as a reward is given it. That of a conversation has the marks of its turns."""
+        return self.decode(ids)
+
     def unknown_words(self, texts: Sequence[str], are_targets: bool = False) -> dict[int, list[str]]:
         """Return the words that no pieces spell in full, by the index of each text that has any."""
         if not self.has_unknown:

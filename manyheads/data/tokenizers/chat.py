@@ -19,6 +19,7 @@ TEMPLATE_FILES = ("chat_template.jinja", "chat_template.json")
 PLAIN_TEMPLATE = (
     "{{ bos_token if starts else '' }}{% for message in messages %}{{ message.role | capitalize }}: "
     "{{ message.content }}{{ eos_token if message.role == 'assistant' else '' }}{{ '\\n' }}{% endfor %}"
+    "{{ 'Assistant:' if add_generation_prompt else '' }}"
 )
 _TODAY = date(2024, 7, 26)  # Llama 3's own default. With the real date, a run would have other prompts each day
 
@@ -55,10 +56,21 @@ class ChatTemplate:
             token = config.get(f"{role}_token") or specials.get(role, "")
             self._values[f"{role}_token"] = token["content"] if isinstance(token, dict) else token
 
-    def text_of(self, messages: list[Message]) -> str:
-        """Return a whole conversation as the model reads it."""
+    def prompt_of(self, messages: list[Message]) -> str:
+        """Return a conversation as the model reads it when it is to answer."""
+        return self._rendered(messages, add_generation_prompt=True)
+
+    def turn_of(self, answer: str) -> str:
+        """Return all that the template puts after a prompt for this answer, to the end of the assistant's turn."""
+        question = [{"role": "user", "content": "?"}]
+        whole = self._rendered([*question, {"role": "assistant", "content": answer}], add_generation_prompt=False)
+        prompt = self.prompt_of(question)
+        # A reasoning model's prompt may open a thought that its finished turns lack.
+        return whole.removeprefix(prompt) if whole.startswith(prompt) else whole[max(whole.rfind(answer), 0) :]
+
+    def _rendered(self, messages: list[Message], **options: bool) -> str:
         try:
-            return _compiled(self._source).render(messages=messages, add_generation_prompt=False, **self._values)
+            return _compiled(self._source).render(messages=messages, **options, **self._values)
         except Exception as error:  # a template may raise whatever Python's operators do
             roles = ", ".join(message["role"] for message in messages)
             raise UserError(f"the model's chat template fails on messages of {roles}: {first_line_of(error)}") from None

@@ -41,6 +41,13 @@ class _Wording(NamedTuple):
     end: int  # the token that ends the target
 
 
+class _Turn(NamedTuple):
+    """What a chat template puts around the assistant's answer, after the prompt."""
+
+    before: str  # such as a space, or Qwen 3's empty thought
+    after: str
+
+
 class Prompted(HuggingFace):
     """A tokenizer of transformers with `data.prompt`, which may be a user's message in its chat template."""
 
@@ -91,6 +98,8 @@ class Prompted(HuggingFace):
     def encode_targets(self, texts: Sequence[str]) -> list[list[int]]:
         """Return each text's ids as it is cut where it follows a prompt."""
         texts = [self._as_text(text) if text.strip() else "" for text in texts]
+        if self.keeps_spacing and self.is_chat and self._turn.before.strip():
+            texts = [text and self._template.turn_of(text).removesuffix(self._turn.after) for text in texts]
         if not self._is_continued:
             return self._ids(texts)
         before, lead = self._before_targets
@@ -122,6 +131,11 @@ class Prompted(HuggingFace):
         text = super().decode([id_ for id_ in ids if id_ != self._wording.end])
         return text.removeprefix(self._wording.lead)
 
+    def spelling(self, ids: Sequence[int]) -> str:
+        if not self.keeps_spacing:
+            return self.decode(ids)
+        return self._cutter.decode([self._to_hf_id[id_] for id_ in ids])
+
     @property
     def _before_targets(self) -> tuple[str, str]:
         """Some text that ends as a prompt does, and the spaces between that and a target."""
@@ -138,7 +152,9 @@ class Prompted(HuggingFace):
         text = self.prompt.format(source=_SOURCE, **self._names_of_languages())
         end = EOS
         if self.is_chat:
-            text, end = self._in_chat([{"role": "user", "content": text.rstrip()}])
+            text = self._in_chat([{"role": "user", "content": text.rstrip()}])
+            ending = self._special.match(self._turn.after.lstrip())
+            end = self._id(ending[0]) if ending else EOS
         if text.count(_SOURCE) != 1:
             raise UserError("the model's chat template does not show the user's message once: set data.chat=false")
         opening, _, closing = text.rstrip(" ").partition(_SOURCE)
@@ -161,14 +177,21 @@ class Prompted(HuggingFace):
             names[f"{side}_language"] = _name_of(lang)
         return names
 
-    def _in_chat(self, messages: list[Message]) -> tuple[str, int]:
-        """Return a conversation's text up to where the assistant's answer begins, and the token that ends that."""
-        text = self._template.text_of([*messages, {"role": "assistant", "content": _TARGET}])
-        prompt, found, after = text.partition(_TARGET)
+    @cached_property
+    def _turn(self) -> _Turn:
+        before, found, after = self._template.turn_of(_TARGET).partition(_TARGET)
         if not found:
             raise UserError("the model's chat template does not show the assistant's message: set data.chat=false")
-        ending = self._special.match(after.lstrip())
-        return prompt, self._id(ending[0]) if ending else EOS
+        return _Turn(before, after)
+
+    def _in_chat(self, messages: list[Message]) -> str:
+        """Return a conversation's text up to where the answer begins.
+
+        A translation begins after any empty thought. An instruction's answer may have a thought of its own, so whatever
+        the template makes of that is a part of the answer.
+        """
+        before = self._turn.before
+        return self._template.prompt_of(messages) + ("" if self.keeps_spacing and before.strip() else before)
 
     def _whole_prompts(self, texts: Sequence[str]) -> list[list[int]]:
         """Return all the ids of each text's prompt."""
@@ -178,7 +201,7 @@ class Prompted(HuggingFace):
             messages = messages_in(text) if self.keeps_spacing else None
             if messages:
                 safe = [message | {"content": self._as_text(message["content"])} for message in messages]
-                prompts.append(self._in_chat(safe)[0].rstrip(" "))
+                prompts.append(self._in_chat(safe).rstrip(" "))
             else:
                 prompts.append(self.text_of(self._as_text(text.strip() if self.is_chat else text)))
             are_chats.append(bool(messages))

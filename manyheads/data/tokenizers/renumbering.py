@@ -35,8 +35,9 @@ def renumbered(files: dict[str, bytes], vocabulary: list[str], added: dict[str, 
     if "vocab.json" in texts:  # Marian's has every token, and M2M100's stops before the languages
         known = texts["vocab.json"].keys() | (added if "source.spm" in files else {})
         texts["vocab.json"] = {token: id_ for token, id_ in ids.items() if token in known}
-    models = {name: _with_only(content, ids) for name, content in files.items() if not name.endswith(".json")}
-    return models | {name: json.dumps(content, ensure_ascii=False).encode() for name, content in texts.items()}
+    models = {name: _with_only(content, ids) for name, content in files.items() if name.endswith((".model", ".spm"))}
+    others = {name: content for name, content in files.items() if not name.endswith(".json")}
+    return others | models | {name: json.dumps(content, ensure_ascii=False).encode() for name, content in texts.items()}
 
 
 def _renumber_model(model: dict[str, Any], ids: _Ids) -> None:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import langcodes
 
 from manyheads.checkpoint.model_folder import DecodingRequest, ModelDescription
+from manyheads.config.prompts import names_in
 from manyheads.data.corpora.identification import identifier
 from manyheads.data.corpora.languages import code_of_tag, language_code
 from manyheads.errors import UserError
@@ -41,6 +42,7 @@ class Directions:
         self._own = [lang and language_code(lang) for lang in own.languages_of_text]
         of_tokenizer = [code_of_tag(code.strip("_<>")) for code in model.languages]
         of_tags = [code_of_tag(re.sub(r"^(<2|>>)|[<>]", "", tag)) for tag in model.tags]
+        self._asks_by_name = "target_language" in names_in(model.card.prompt or "")  # so it may be asked for any
         self.sources = sorted({code for code in (self._own[0], *of_tokenizer) if code})
         self.targets = sorted({code for code in (self._own[1], *of_tokenizer, *of_tags) if code})
 
@@ -62,10 +64,13 @@ class Directions:
         for lang, code, known, direction in zip(
             asked, codes, (self.sources, self.targets), ("from", "into"), strict=True
         ):
-            is_open = not known or (direction == "from" and self._model.tags)  # a card does not list its sources
+            is_open = (
+                not known or self._asks_by_name or (direction == "from" and self._model.tags)
+            )  # a card does not list its sources
             if not code or (code not in known and not is_open):
                 raise UserError(f"{shortened(lang)} is not supported: this translates {direction} {', '.join(known)}")
-        if not self._model.languages and (codes[1] == self._own[1] or not self.targets):
+        is_told = self._model.languages or self._asks_by_name
+        if not is_told and (codes[1] == self._own[1] or not self.targets):
             return ()
         return ("source_lang", asked[0]), ("target_lang", asked[1])
 
