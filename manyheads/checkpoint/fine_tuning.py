@@ -190,8 +190,8 @@ def config_for_model(path: Path, source: Source, overrides: Overrides) -> Config
     folder = ModelFolder.find(path)
     values = read_values(source, overrides)
     card = folder.card
-    data = folder.card.model_dump(include={"source_lang", "target_lang"})
-    data["max_length"] = min(card.max_length or DataConfig().max_length, card.model.positions_a_side)
+    data = folder.card.model_dump(include={"source_lang", "target_lang", "context", "context_sides"})
+    data["max_length"] = min(card.max_length or DataConfig().max_length, card.model.positions_a_side - card.context)
     values = {key: values[key] for key in values.keys() & {"task", "imports", "data", "decode", "score"}}
     start = {"run_dir": folder.path, "train": {"init_from": folder.path}}
     return with_starting_model(

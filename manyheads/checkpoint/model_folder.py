@@ -16,12 +16,14 @@ from manyheads.checkpoint.progress import Progress
 from manyheads.checkpoint.run_folder import RunFolder
 from manyheads.checkpoint.tensors import WEIGHTS, TensorReader
 from manyheads.config.choice import TaskChoice, TokenizerChoice
+from manyheads.config.data import ContextSides
 from manyheads.config.decode import DecodeConfig
 from manyheads.config.model import LoraConfig
 from manyheads.config.prompts import names_in
 from manyheads.config.reading import validate
 from manyheads.config.resolved import ModelSpec
 from manyheads.config.train import Precision
+from manyheads.data.context import Context
 from manyheads.data.corpora.languages import code_for, codes_for, language_code
 from manyheads.data.tokenizers.base import TOKENIZER_FILE, Tokenizer, with_prefix
 from manyheads.derived import MadeFrom
@@ -74,6 +76,8 @@ class ModelCard(Record):
     chat: bool | Literal["auto"] = "auto"
     tags: list[str] = []  # set if every training source had one of them
     marks_terms: bool = False  # whether it was trained with terms marked after some sources
+    context: int = 0  # the tokens of earlier sentences that a source may carry
+    context_sides: ContextSides = "both"
     steps: list[int]  # of the checkpoints that these weights are the mean of
     trained_to: int  # the last step that the run had saved when they were written
     precision: Precision | None = None  # that it was trained in. Up to format 2, only a checkpoint's progress says
@@ -85,6 +89,11 @@ class ModelCard(Record):
     def _knows_its_input(cls, model: ModelSpec, card: ValidationInfo) -> ModelSpec:
         """Tell the model what follows from the card's task."""
         return model.for_task(card.data.get("task", TaskChoice()))
+
+    @property
+    def carried(self) -> Context:
+        """The context that a source carries."""
+        return Context(self.context, self.context_sides)
 
     def check_task(self, task: TaskChoice, path: Path) -> None:
         """Refuse a task other than this model's. `path` is for the message."""
@@ -179,6 +188,8 @@ class ModelDescription:
         """Return the most tokens in a part of a source that is too long. None if it does not translate, and so cuts."""
         if not self.sentence_language(request):
             return None
+        if self.card.context:  # its longest example had more than a sentence
+            return self.card.max_length
         return self.card.longest or self.card.max_length or _LONGEST_PART
 
     def with_own_tag(self, lines: Iterable[str], prefix: str | None) -> list[str]:

@@ -73,4 +73,8 @@ def _made_from(corpus: Corpus) -> MadeFrom:
 
     The files count by their paths, since their content is gone when this matters.
     """
-    return {"entry": sha256_of_json([corpus.entry.model_dump(mode="json"), corpus.prefix, corpus.languages])}
+    return {
+        "entry": sha256_of_json(
+            [corpus.entry.model_dump(mode="json", exclude_defaults=True), corpus.prefix, corpus.languages]
+        )
+    }

@@ -19,6 +19,7 @@ from manyheads.errors import UserError
 @click.option(
     "--tokenised", type=click.Choice(["compound-split", "lower-cased"]), help="Add tokenised BLEU, as in papers."
 )
+@click.option("--document-ids", type=PATH, help="Add document-level BLEU, by this file's id for each line.")
 @click.option("--task", metavar="NAME", help="Give the scores of this task.  [default: translation]")
 @click.option("--model", type=PATH, help="Add the perplexity of generated text under this language model.")
 @import_option
@@ -49,7 +50,7 @@ def score(hyp: Path, source: Path | None, task: str | None, model: Path | None, 
 def _refuse_options_of_other_tasks(task: str, has_metrics: bool, is_translation: bool) -> None:
     """Refuse any option on the command line that does not apply to this task."""
     applies = {"model": not has_metrics, "refs": has_metrics, "metrics": has_metrics}
-    applies |= dict.fromkeys(("source", "hyp_column", "ter", "tokenised", "confidence"), is_translation)
+    applies |= dict.fromkeys(("source", "document_ids", "hyp_column", "ter", "tokenised", "confidence"), is_translation)
     context = click.get_current_context()
     for option in context.command.params:
         name = str(option.name)

@@ -76,6 +76,12 @@ class _KeepsItsWords(click.Command):
 @click.option(
     "--json", "as_json", is_flag=True, help="Write a JSON object for each line, with its scores, alignment and faults."
 )
+@click.option(
+    "--context",
+    type=click.Choice(["none", "line", "paragraph", "file"]),
+    help="For a model trained with data.context, say how far back a sentence's context reaches.  [default: paragraph, "
+    "and file for Markdown, HTML and subtitles]",
+)
 @glossary_options
 @click.option("--cluster", metavar="FILE", help="Queue the work as a SLURM job, with this cluster file.")
 @click.option("--nodes", type=RANKS, help="Use this many nodes for the job of --cluster.  [default: 1]")
@@ -90,7 +96,7 @@ def translate(job: LocalJob, input: Path | None, **flags: Any) -> None:
     reading = pop_reading(flags)
     cluster = flags.pop("cluster")
     nodes = flags.pop("nodes")
-    wishes = {key: flags.pop(key) for key in ("n_best", "as_is", "as_json", "glossary", "glossary_columns")}
+    wishes = {key: flags.pop(key) for key in ("n_best", "as_is", "as_json", "glossary", "glossary_columns", "context")}
     streaming = Streaming.of("translate", **flags)
     translating = Translating.of(streaming, input, reading, **wishes)
     if not (cluster or nodes):

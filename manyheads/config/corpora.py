@@ -94,13 +94,40 @@ class Reading(Section):
     delimiter: Annotated[str, Field(pattern=r'^[^"\r\n]$')] | None = None
     quoted: bool | None = None
     skip_ragged_rows: bool = False
-    documents: Literal["files", "paragraphs", "lines"] | None = None  # in plain text
+    documents: Literal["files", "paragraphs", "lines", "ids"] | None = None
     rows: tuple[Count, Count] | None = None  # the first and the last to use
 
     @model_validator(mode="after")
     def _rows_rise(self) -> Self:
         if self.rows and self.rows[0] > self.rows[1]:
             raise ValueError(f"rows={list(self.rows)} must be a first row and a last one")
+        return self
+
+
+class WithDocuments(Reading):
+    """How to read a corpus whose rows may belong together in documents."""
+
+    document_column: Annotated[str, BeforeValidator(str)] | None = None
+    document_ids: File | None = None  # a line for each row
+
+    @property
+    def text_files(self) -> list[Path | Download]:
+        """The files of its rows."""
+        raise NotImplementedError
+
+    @property
+    def files(self) -> list[Path | Download]:
+        return [*self.text_files, *([self.document_ids] if self.document_ids else [])]
+
+    @property
+    def names_documents(self) -> bool:
+        """Whether the entry says how its rows belong together."""
+        return bool(self.document_column or self.document_ids or self.documents not in (None, "lines"))
+
+    @model_validator(mode="after")
+    def _has_one_kind_of_documents(self) -> Self:
+        if len([way for way in (self.document_column, self.document_ids, self.documents) if way]) > 1:
+            raise ValueError("give only one of `documents`, `document_column` and `document_ids`")
         return self
 
 
@@ -114,7 +141,7 @@ class _Role(Section):
     direction: Literal["forward", "reverse", "both"] = "forward"
 
 
-class PairedFiles(Reading, _Role):
+class PairedFiles(WithDocuments, _Role):
     """A corpus whose sides lie in files of their own, which pair line by line."""
 
     source: File
@@ -123,30 +150,31 @@ class PairedFiles(Reading, _Role):
     alignments: File | None = None  # for training: a line of links for each pair
 
     @property
-    def files(self) -> list[Path | Download]:
+    def text_files(self) -> list[Path | Download]:
         return [self.source, self.target, *([self.alignments] if self.alignments else self.references)]
 
     @model_validator(mode="after")
     def _has_a_column_a_file(self) -> Self:
         if self.alignments and self.references:
             raise ValueError("`alignments` are for a training corpus, and `references` for a held-out one")
-        if self.columns and len(self.columns) != len(self.files):
-            raise ValueError(f"columns={self.columns} must name one column for each of the {len(self.files)} files")
+        if self.columns and len(self.columns) != len(self.text_files):
+            count = len(self.text_files)
+            raise ValueError(f"columns={self.columns} must name one column for each of the {count} files")
         return self
 
 
-class OneFile(Reading, _Role):
+class OneFile(WithDocuments, _Role):
     """A corpus whose one file has all its columns."""
 
     path: File
     rejected: Annotated[str, BeforeValidator(str)] | None = None  # the column of the texts that are worse
 
     @property
-    def files(self) -> list[Path | Download]:
+    def text_files(self) -> list[Path | Download]:
         return [self.path]
 
 
-class Translated(Reading, _Role):
+class Translated(WithDocuments, _Role):
     """Text of one side, whose other side a model writes."""
 
     translated_by: AbsolutePath  # a config, or a model
@@ -155,12 +183,12 @@ class Translated(Reading, _Role):
     decode: dict[str, Any] = {}
 
     @property
-    def files(self) -> list[Path | Download]:
+    def text_files(self) -> list[Path | Download]:
         return [file for file in (self.source, self.target) if file]
 
     @model_validator(mode="after")
     def _has_one_side(self) -> Self:
-        if len(self.files) != 1:
+        if len(self.text_files) != 1:
             raise ValueError(
                 "with translated_by, give a `target` to back-translate or a `source` to distil, and not both"
             )
@@ -220,7 +248,8 @@ def each_way(entries: list[Any]) -> list[Any]:
 
 def file_names(entry: Any) -> list[str]:
     """Return the last part of the path of each of an entry's files."""
-    paths = (file.member or file.name if isinstance(file, Download) else str(file) for file in entry.files)
+    files = entry.text_files if isinstance(entry, WithDocuments) else entry.files
+    paths = (file.member or file.name if isinstance(file, Download) else str(file) for file in files)
     return [posixpath.basename(path) for path in paths]
 
 

@@ -25,6 +25,7 @@ from manyheads.config.prompts import checked_prompt
 from manyheads.config.section import (
     AbsolutePath,
     Count,
+    CountOrZero,
     FileName,
     Fraction,
     Length,
@@ -38,6 +39,9 @@ from manyheads.config.section import (
 
 # No others, and no chains: some of fsspec's file systems run programs, or unpickle what they find.
 _STORE_PROTOCOLS = ("s3", "gs", "gcs", "az", "abfs", "http", "https", "file")
+
+
+ContextSides = Literal["both", "source", "target"]
 
 
 def _store_address(address: str) -> str:
@@ -190,6 +194,18 @@ class DataConfig(Section):
         affects_data=True,
         needs_task=True,
     )
+    context: CountOrZero = setting(
+        0,
+        "For translation, the most tokens of the sentences before it in its document that a source carries.",
+        affects_data=True,
+        needs_task=True,
+    )
+    context_sides: ContextSides = setting(
+        "both", "Whether a context has the earlier sources, their translations, or both.", affects_data=True
+    )
+    context_share: Annotated[float, Field(gt=0, le=1)] = setting(
+        0.5, "The share of a document's sentences that are trained with their context.", affects_data=True
+    )
     subword_dropout: Fraction = setting(
         0.0,
         "The chance that a piece is split in training. Runs that share data may differ in it.",
@@ -265,6 +281,11 @@ class DataConfig(Section):
         """Whether any training corpus comes with word alignments."""
         return any(getattr(entry, "alignments", None) for entry in self.train)
 
+    @property
+    def longest_source(self) -> int:
+        """The most tokens in a training source, with its context."""
+        return self.max_length + self.context
+
     def tags_of(self, entry: CorpusConfig) -> list[str]:
         """Return the tags that go before each source of this corpus."""
         tags = []
@@ -336,6 +357,8 @@ class DataConfig(Section):
             raise ValueError("data.both_directions would put the prefix or a tag in the targets: use one or the other")
         if self.both_directions and self.augment.terms:
             raise ValueError("data.both_directions would put the marked terms in the targets: use one or the other")
+        if self.both_directions and self.context:
+            raise ValueError("data.both_directions would put the context in the targets: use one or the other")
         if self.has_alignments and (self.both_directions or self.subword_dropout):
             raise ValueError("data.both_directions and data.subword_dropout move the tokens that `alignments` link")
         if self.prompt and (self.both_directions or self.subword_dropout):

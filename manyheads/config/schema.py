@@ -24,7 +24,7 @@ from manyheads.config.parallel import ParallelConfig
 from manyheads.config.phases import PHASE_KEYS, Phase
 from manyheads.config.policy import setting
 from manyheads.config.resolved import DataSpec, ModelSpec
-from manyheads.config.score import ScoreConfig
+from manyheads.config.score import DOCUMENT_BLEU, ScoreConfig
 from manyheads.config.section import (
     AbsolutePath,
     OneOrMore,
@@ -74,6 +74,11 @@ class Config(Section):
         """The names of this run's scores, the chief one first, and whether lower is better."""
         scorers = [self.task.cls, *(metric.cls for metric in self.score.metrics_beside(self.task.cls.metrics))]
         scores = {name: name in scorer.lower_is_better for scorer in scorers for name in scorer.scores}
+        has_documents = self.data.context or any(
+            getattr(entry, "names_documents", False) for entry in self.data.corpora
+        )
+        if has_documents and "bleu" in scores:
+            scores[DOCUMENT_BLEU] = False
         names_rejected = any(getattr(corpus, "rejected", None) for corpus in self.data.corpora)
         compares = names_rejected or self.train.loss.learns_from.startswith("preferences")
         return scores | {PREFERRED: False} if compares else scores
@@ -185,6 +190,13 @@ class Config(Section):
                 f"a decoder alone reads a source and its target, so data.max_length={self.data.max_length} must be at "
                 f"most half of model.max_positions={self.model.max_positions}"
             )
+        if self.data.longest_source > self.resolved_model().positions_a_side:
+            raise ValueError(
+                f"data.max_length={self.data.max_length} and data.context={self.data.context} are together over the "
+                f"{self.resolved_model().positions_a_side} tokens that model.max_positions allows a source"
+            )
+        if self.data.context and self.train.loss.learns_from != "targets":
+            raise ValueError(f"train.loss={self.train.loss.name} learns from single sentences: set data.context=0")
         if self.data.prompt and self.data.vocab_type.name != "huggingface":
             raise ValueError("data.prompt and task=instruction are for an imported model: set train.init_from")
         for settings in self.after(0):

@@ -10,6 +10,8 @@ from manyheads.config.section import (
     Section,
 )
 
+DOCUMENT_BLEU = "document_bleu"  # the name of a score that a set with documents gets
+
 Tokenised = Literal["compound-split", "lower-cased"]
 BleuTokenizer = Literal["13a", "intl", "char", "zh", "ja-mecab", "ko-mecab", "flores101", "flores200", "none"]
 

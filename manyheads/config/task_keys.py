@@ -70,7 +70,7 @@ def _keys_in_use(section: Section, prefix: str) -> Iterator[str]:
 
 def _corpus_keys_in_use(corpus: CorpusConfig) -> Iterator[str]:
     """Yield the keys of this corpus that only some tasks take."""
-    for key in ("tag", "synthetic", "documents", "alignments"):
+    for key in ("tag", "synthetic", "documents", "document_column", "document_ids", "alignments"):
         if getattr(corpus, key, None):
             yield key
     if isinstance(corpus, Translated):

@@ -17,6 +17,7 @@ from manyheads.files import Record, sha256_of_json
 
 MANIFEST_FILE = "manifest.json"
 VALID_FILE = "valid.json"
+_NO_DOCUMENT = -1
 
 
 class Block(NamedTuple):
@@ -157,6 +158,7 @@ class HeldOut(Record):
     source_lang: str = ""
     parts: list[Part] = []
     rejected: list[str] = []  # for each row, a worse text than its reference, or a blank; or none at all
+    documents: list[int] = []  # for each row, the number of its document; or none at all
 
     @classmethod
     def joined(cls, sets: Sequence["HeldOut"]) -> "HeldOut":
@@ -166,7 +168,16 @@ class HeldOut(Record):
         parts = [Part(len(held_out.rows), *held_out.languages) for held_out in sets]
         rows = [row for held_out in sets for row in held_out.rows]
         rejected = [text for held_out in sets for text in held_out.rejected or [""] * len(held_out.rows)]
-        return cls(rows=rows, target_lang="", parts=parts, rejected=rejected if any(rejected) else [])
+        documents = [
+            number for held_out in sets for number in held_out.documents or [_NO_DOCUMENT] * len(held_out.rows)
+        ]
+        return cls(
+            rows=rows,
+            target_lang="",
+            parts=parts,
+            rejected=rejected if any(rejected) else [],
+            documents=documents if any(held_out.documents for held_out in sets) else [],
+        )
 
     def by_name(self) -> dict[str, "HeldOut"]:
         """Return the sets that were joined in this one, by name. A single set has the empty name.
@@ -176,6 +187,7 @@ class HeldOut(Record):
         sets: dict[str, HeldOut] = {}
         rows = iter(self.rows)
         rejected = iter(self.rejected)
+        documents = iter(self.documents)
         for count, source, target in self.parts:
             stem = source or "set"
             if target:
@@ -188,6 +200,7 @@ class HeldOut(Record):
             sets[name] = HeldOut(
                 rows=list(itertools.islice(rows, count)),
                 rejected=list(itertools.islice(rejected, count)),
+                documents=[number for number in itertools.islice(documents, count) if number != _NO_DOCUMENT],
                 source_lang=source,
                 target_lang=target,
             )
@@ -216,5 +229,5 @@ class HeldOut(Record):
     @property
     def fingerprint(self) -> str:
         """A hash of the rows and the target language."""
-        later_keys = {"source_lang", "parts"} if self.rejected else {"source_lang", "parts", "rejected"}
+        later_keys = {"source_lang", "parts", *(key for key in ("rejected", "documents") if not getattr(self, key))}
         return sha256_of_json(self.model_dump(exclude=later_keys))  # as data of format 1 has recorded it

@@ -7,13 +7,14 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import chain, islice
 from pathlib import Path
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple, Self, TypeVar
 
 import numpy as np
 
 from manyheads.config.choice import Configurable
 from manyheads.config.corpora import Reading
 from manyheads.config.resolved import DataSpec
+from manyheads.data.context import Context, earlier_of
 from manyheads.data.corpora.columns import LABEL, SOURCE, TARGET, TEXT, Role, Side
 from manyheads.data.corpora.inputs import Input, Place, Placed, Row
 from manyheads.data.corpora.rows import placed_rows
@@ -21,10 +22,13 @@ from manyheads.data.corpora.tagged_words import TAGS, WORDS
 from manyheads.data.corpora.text import single_spaced
 from manyheads.data.examples import Examples, Sentences
 from manyheads.data.loader.subword_dropout import SubwordDropout
+from manyheads.data.manifest import HeldOut
 from manyheads.data.prepare.report import Report
 from manyheads.data.prepare.shuffle import Pair
 from manyheads.data.tokenizers.base import UNK, Frame, Tokenizer
 from manyheads.errors import UserError
+
+Item = TypeVar("Item")
 
 _COMMON_ROLES = {role.name: role for role in (SOURCE, TARGET, TEXT, LABEL, WORDS, TAGS)}
 
@@ -87,6 +91,11 @@ class TaskData(Configurable):
         """Return made-up examples, as a trial step uses them, with the further arrays that this task's own have."""
         ones = Sentences.from_numbers([[1.0]] * len(made_up))
         return made_up.with_arrays(**dict.fromkeys(cls.training_columns, ones))
+
+    @property
+    def context(self) -> Context:
+        """How much of their earlier sentences the sources carry in training."""
+        return Context(self.data.context, self.data.context_sides)
 
     def with_numbers(self, examples: Examples, pairs: Sequence[Pair]) -> Examples:
         """Give each example, of which there is one for each pair, an array for each of the `training_columns`."""
@@ -194,6 +203,15 @@ class TaskData(Configurable):
         """Return the examples on which to measure the loss. Their random variation is the same each time."""
         return self.varied(self.encode(rows), np.random.default_rng(0), None)
 
+    def held_out_examples(self, held_out: HeldOut) -> Examples:
+        """Return `for_scoring` of a held-out set, with any context from its earlier rows and their references."""
+        examples = self.for_scoring(held_out.rows)
+        if not (self.context.tokens and held_out.documents):
+            return examples
+        sources = held_out.plain_sources(self.data.prefix, {*self.data.tags, *self.tokenizer.tags})
+        earlier = earlier_of(self.context, sources, held_out.references[0], held_out.documents)
+        return self.context.added_to(examples, earlier, self.tokenizer, self.max_length)
+
 
 def task_of(data: DataSpec) -> Any:
     """Build the task that `data.task` names. It has no vocabulary yet.
@@ -203,7 +221,7 @@ def task_of(data: DataSpec) -> Any:
     return data.task.build(data)
 
 
-def in_range(rows: Iterable[Placed], reading: Reading) -> Iterator[Placed]:
+def in_range(rows: Iterable[Item], reading: Reading) -> Iterator[Item]:
     """Yield the rows in the range `reading.rows`, which counts from 1, or all if it is not set.
 
     Refuse a range that goes past the last row.

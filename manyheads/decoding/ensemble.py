@@ -4,7 +4,7 @@ import logging
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from itertools import chain, islice, takewhile
 from typing import NamedTuple, Self, TypeVar
 
@@ -14,6 +14,7 @@ from torch import Tensor
 
 from manyheads.config.decode import DecodeConfig
 from manyheads.config.limits import MOST_SAMPLES
+from manyheads.data.context import NO_CONTEXT, Context, Earlier
 from manyheads.data.examples import Examples, Sentences
 from manyheads.data.loader.stream import share_examples
 from manyheads.data.tokenizers.base import EOS, START_TOKENS, UNK, Frame, Tokenizer, with_prefix
@@ -64,6 +65,8 @@ class Ensemble:
     owners: tuple[Sequence[int], int] | None = None  # if the texts are parts of lines: each one's line, and their count
     prefix: str | None = None  # that the sources begin with
     longest_part: int | None = None  # in tokens. Without it, a source that is too long is cut and not divided
+    context: Context = NO_CONTEXT  # as the models were trained
+    earlier: Sequence[Earlier] | None = None  # for each line that it is about to translate: see `context.py`
 
     def between(self, source_lang: str | None, target_lang: str | None) -> Self:
         """Return a copy whose tokenizer is set to translate between these languages."""
@@ -86,7 +89,8 @@ class Ensemble:
         encoded = zip(lines, self.tokenizer.encode(lines), strict=True)
         parts = [self._parts(line) if len(ids) > self.room("source") else [line] for line, ids in encoded]
         owners = [self._line_of(place) for place, line_parts in enumerate(parts) for _ in line_parts]
-        model = replace(self, owners=(owners, self.owners[1] if self.owners else len(lines)))
+        earlier = self.earlier and [self.earlier[place] for place, line_parts in enumerate(parts) for _ in line_parts]
+        model = replace(self, owners=(owners, self.owners[1] if self.owners else len(lines)), earlier=earlier)
         translated = iter(model._translate(list(chain.from_iterable(parts)), decode, n_best, first_line))
         results = []
         for line_parts in parts:
@@ -96,12 +100,19 @@ class Ensemble:
 
     def _parts(self, source: str) -> list[str]:
         """Divide a source into parts that fit the model, each with the source's prefix and tags."""
+        opening, text = self.divided_at_prefix(source)
+        return [with_prefix(opening, part) for part in self.short_parts(text)]
+
+    def divided_at_prefix(self, source: str) -> tuple[str, str]:
+        """Return a source's prefix and tags, and the text after them."""
         prefix = self.prefix if self.prefix and source.startswith(self.prefix) else ""
         words = source.removeprefix(prefix).split()
-        known_tags = set(self.tokenizer.tags)
-        tags = list(takewhile(lambda word: word in known_tags, words))
-        opening = " ".join([prefix, *tags]).strip()
-        return [with_prefix(opening, part) for part in self.short_parts(" ".join(words[len(tags) :]))]
+        tags = list(takewhile(lambda word: word in self._tags, words))
+        return " ".join([prefix, *tags]).strip(), " ".join(words[len(tags) :])
+
+    @cached_property
+    def _tags(self) -> set[str]:
+        return set(self.tokenizer.tags)
 
     def short_parts(self, text: str) -> list[str]:
         """Divide a text into parts that take at most half of the positions, so that their translations have room."""
@@ -113,12 +124,17 @@ class Ensemble:
     ) -> list[list[Translation]]:
         """Return the `n_best` translations of each line, which is cut if it is too long. Blanks fill a short list."""
         sources = self.encode(lines, first_line)
+        limits = self.limits(sources, decode)
+        given = (
+            self.context.added(sources, self.earlier, self.tokenizer, self.room("source")) if self.earlier else sources
+        )
         wanted = decode.mbr or n_best
 
         def search(places: list[int]) -> list[list[Hypothesis]]:
-            # A rank with no sentence decodes a dummy, since ZeRO 3 needs it to take part.
-            numbers = [first_line + self._line_of(place) for place in places] or [0]
-            return self.hypotheses([sources[line] for line in places] or [[UNK, UNK]], numbers, decode, wanted)
+            if not places:  # it decodes a dummy, since ZeRO 3 needs every rank to take part
+                return self.hypotheses([[UNK, UNK]], [0], decode, wanted)
+            numbers = [first_line + self._line_of(place) for place in places]
+            return self.hypotheses([given[n] for n in places], numbers, decode, wanted, [limits[n] for n in places])
 
         by_line = self.in_batches({line: len(ids) for line, ids in enumerate(sources) if ids}, decode, search)
         best = {line: hypotheses[0].ids for line, hypotheses in sorted(by_line.items()) if hypotheses}
@@ -280,12 +296,15 @@ class Ensemble:
         return results
 
     def hypotheses(
-        self, sources: list[list[int]], lines: list[int], decode: DecodeConfig, n_best: int
+        self, sources: list[list[int]], lines: list[int], decode: DecodeConfig, n_best: int, limits: Sequence[int] = ()
     ) -> list[list[Hypothesis]]:
-        """Return the `n_best` hypotheses for each source of one batch, under the constraints of `decode`."""
+        """Return the `n_best` hypotheses for each source of one batch, under the constraints of `decode`.
+
+        The `limits` on their lengths follow from the sources, unless they are given.
+        """
         framed = Sentences.from_ids(sources, self.tokenizer.frame("source"))
         frame = self.tokenizer.frame("target")
-        limits = self.limits(sources, decode)
+        limits = list(limits) or self.limits(sources, decode)
         if decode.min_tokens > self.room("target"):
             raise UserError(f"decode.min_tokens={decode.min_tokens} is more than model.max_positions has room for")
         steer = partial(Constrained, decode=decode, before=frame.before)

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 from manyheads.config.decode import DecodeConfig
+from manyheads.data.context import Earlier
 from manyheads.data.corpora.stems import word_spans
 from manyheads.data.corpora.text import single_spaced
 from manyheads.data.tokenizers.base import with_prefix
@@ -24,6 +25,7 @@ class Draft:
     sentence: Sentence
     line: int
     prefix: str
+    earlier: Earlier = ()  # its context
     text: str = ""  # as the model wrote it, with stand-ins
     score: float = 0.0
     faults: set[str] = field(default_factory=set)
@@ -57,7 +59,8 @@ class Drafter:
         if not drafts:
             return []
         owners = ([draft.line - self.lines.start for draft in drafts], len(self.lines))
-        model = replace(self.model, is_quiet=is_quiet or self.model.is_quiet, owners=owners)
+        earlier = [draft.earlier for draft in drafts]
+        model = replace(self.model, is_quiet=is_quiet or self.model.is_quiet, owners=owners, earlier=earlier)
         texts = [
             with_prefix(draft.prefix, single_spaced(source)) for draft, source in zip(drafts, sources, strict=True)
         ]

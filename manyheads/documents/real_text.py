@@ -2,24 +2,28 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import takewhile
+from itertools import chain, takewhile
 from typing import NamedTuple, Self
 
 import regex
 
 from manyheads.checkpoint.model_folder import DecodingRequest, ModelDescription
 from manyheads.config.decode import DecodeConfig
+from manyheads.data.tokenizers.base import with_prefix
+from manyheads.decoding.context import earlier_sentences
 from manyheads.decoding.ensemble import Ensemble
 from manyheads.documents.attempts import Attempts, assembled, drafts_of
 from manyheads.documents.details import Details, details_of
 from manyheads.documents.drafts import Draft, Drafter
 from manyheads.documents.glossary import Glossary
 from manyheads.documents.passages import Code, Kind, Part, Passage, Segment, Translations, as_plain_text
-from manyheads.documents.sentences import Layout, layout_of
+from manyheads.documents.scope import Setting
+from manyheads.documents.sentences import Layout, layout_of, without_stand_ins
 from manyheads.documents.strings.dialect import Dialect
 from manyheads.documents.strings.parser import text_from
 from manyheads.errors import UserError
 
+_NO_SETTING = Setting()
 _SYMBOL = "symbol"  # the name of a code for characters that the model's tokenizer lacks
 
 
@@ -52,32 +56,45 @@ class RealText:
         return cls(model, request.decode, lang, glossary, stored.card.marks_terms) if lang else None
 
     def translate_lines(
-        self, lines: Sequence[str], prefix: str | None, first_line: int = 1, with_details: bool = False
+        self,
+        lines: Sequence[str],
+        prefix: str | None,
+        first_line: int = 1,
+        with_details: bool = False,
+        setting: Setting = _NO_SETTING,
     ) -> list[Translated]:
         """Translate each line as a string. The model's tags that it begins with go before each of its sentences."""
         tags = set(self.model.tokenizer.tags)
         dialect = Dialect(own_tokens=frozenset(tags | set(self.model.tokenizer.added_tokens)))
         passages = []
         prefixes = []
-        for number, line in enumerate(lines, first_line):
+        for number, line in enumerate(lines, first_line - setting.done):
             leading = list(takewhile(lambda word: word in tags, line.split()))
             for tag in leading:
                 line = line.lstrip().removeprefix(tag).removeprefix(" ")
             line = line if line.strip() else ""
             passages.append(Passage([text_from([line], line, as_plain_text, dialect)], number))
             prefixes.append(" ".join(filter(None, [prefix, *leading])))
-        return self.translate(passages, prefixes, with_details)
+        return self.translate(passages, prefixes, with_details, setting)
 
     def translate(
-        self, passages: Sequence[Passage], prefixes: Sequence[str], with_details: bool = False
+        self,
+        passages: Sequence[Passage],
+        prefixes: Sequence[str],
+        with_details: bool = False,
+        setting: Setting = _NO_SETTING,
     ) -> list[Translated]:
         """Translate each passage, with its prefix before each of its sentences."""
-        if not passages:
+        if len(passages) <= setting.done:
             return []
         layouts = self._layouts([segment for passage in passages for segment in passage.segments()])
         drafts: dict[Segment, list[Draft]] = {}
         for passage, prefix in zip(passages, prefixes, strict=True):
             drafts |= {segment: drafts_of(layouts[segment], passage.line, prefix) for segment in passage.segments()}
+        if setting.documents:
+            self._give_contexts(passages, drafts, setting)
+        passages = passages[setting.done :]
+        drafts = {segment: drafts[segment] for passage in passages for segment in passage.segments()}
 
         lines = [passage.line for passage in passages]
         drafter = Drafter(self.model, self.decode, range(min(lines), max(lines) + 1))
@@ -87,9 +104,21 @@ class RealText:
             drafter.align(list(_as_translated(all_drafts)))
 
         translations = Translations()
-        for segment, layout in layouts.items():
-            translations.parts[segment] = list(map(_as_it_was, assembled(layout, drafts[segment])))
+        for segment, of_segment in drafts.items():
+            translations.parts[segment] = list(map(_as_it_was, assembled(layouts[segment], of_segment)))
         return [_translated(passage, translations, drafts, with_details) for passage in passages]
+
+    def _give_contexts(self, passages: Sequence[Passage], drafts: dict[Segment, list[Draft]], setting: Setting) -> None:
+        """Give each draft of the passages that are to be translated the sentences before it in its document."""
+        by_passage = [[draft for segment in passage.segments() for draft in drafts[segment]] for passage in passages]
+        in_order = list(chain.from_iterable(by_passage))
+        documents = [number for number, some in zip(setting.documents, by_passage, strict=True) for _ in some]
+        # A stand-in of another sentence might be copied into this one's translation.
+        sources = [with_prefix(draft.prefix, without_stand_ins(draft.sentence.text)) for draft in in_order]
+        first = sum(map(len, by_passage[: setting.done]))
+        contexts = earlier_sentences(self.model, sources, documents, self.decode, first)
+        for draft, earlier in zip(in_order[first:], contexts, strict=True):
+            draft.earlier = earlier
 
     def _layouts(self, segments: list[Segment]) -> dict[Segment, Layout]:
         """Divide each segment into sentences. What the model can neither read nor write becomes a code."""

@@ -89,6 +89,11 @@ class Sentence:
 Layout = list[Part | Sentence]  # a segment's sentences, and what stays as it is between them
 
 
+def without_stand_ins(text: str) -> str:
+    """Return a text without the words that look like stand-ins."""
+    return " ".join(_STAND_IN.sub("", text).split())
+
+
 def stand_ins_in(text: str) -> list[str]:
     """Return each word of a text that looks like a stand-in."""
     return _STAND_IN.findall(text)

@@ -59,7 +59,7 @@ def load_stored(models: Sequence[ModelDescription], device: str | torch.device |
             f"CTranslate2 cannot load {models[0].path.parent} in the precision {precision}: {error}"
         ) from None
     ids = {piece: id_ for id_, piece in enumerate(task.tokenizer.pieces(range(len(task.tokenizer))))}
-    return Trained(task, _Exported([], task.tokenizer, engine=engine, card=card, ids=ids))
+    return Trained(task, _Exported([], task.tokenizer, context=card.carried, engine=engine, card=card, ids=ids))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -89,12 +89,12 @@ class _Exported(Ensemble):
         return [self.tokenizer.pieces([*before, *ids]) for ids in sentences]
 
     def hypotheses(
-        self, sources: list[list[int]], lines: list[int], decode: DecodeConfig, n_best: int
+        self, sources: list[list[int]], lines: list[int], decode: DecodeConfig, n_best: int, limits: Sequence[int] = ()
     ) -> list[list[Hypothesis]]:
         never_written = self.tokenizer.pieces(self.tokenizer.never_written)
         options = ctranslate2_options(self.card.model_copy(update={"decode": decode}), never_written)
         opening = len(self.tokenizer.frame("target").before)
-        limits = self.limits(sources, decode)
+        limits = limits or self.limits(sources, decode)
         options["min_decoding_length"] += opening
         options["max_decoding_length"] = opening + max(limits) - 1
         prefixes = self._pieces([[]] * len(sources), "target") if opening else None

@@ -4,7 +4,7 @@ import json
 import shutil
 import sys
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -14,13 +14,16 @@ from manyheads.checkpoint.replacing import standard_input
 from manyheads.config.corpora import Reading
 from manyheads.config.reading import validate
 from manyheads.data.corpora.inputs import Input
+from manyheads.data.tokenizers.base import with_prefix
+from manyheads.decoding.context import in_documents
+from manyheads.decoding.ensemble import Ensemble
 from manyheads.documents.details import Details, details_as_is, faults_as_is
 from manyheads.documents.formats.base import FileFormat
 from manyheads.documents.formats.choice import check_suffix, format_of_document
 from manyheads.documents.glossary import Glossary
 from manyheads.documents.glossary_files import glossary_of
-from manyheads.documents.passages import Passage
 from manyheads.documents.real_text import RealText
+from manyheads.documents.scope import Scope, Setting, checked_scope, documents_of_lines, documents_of_passages
 from manyheads.errors import UserError
 from manyheads.inference.sharing import Answer
 from manyheads.inference.streaming import Streaming
@@ -43,6 +46,7 @@ class Translating:
     as_is: bool
     as_json: bool
     glossary: Glossary
+    scope: Scope
 
     @classmethod
     def of(
@@ -55,6 +59,7 @@ class Translating:
         as_json: bool,
         glossary: Path | None,
         glossary_columns: Sequence[str] | None,
+        context: Scope | None = None,
     ) -> Self:
         """Settle how the input is read, and refuse options that do not go together or an output that would mislead."""
         if n_best and as_json:
@@ -72,7 +77,11 @@ class Translating:
         elif reading["format"] in _ONLY_DOCUMENTS:
             raise UserError(f"--format {reading['format']} needs a model that translates, and no --as-is or --n-best")
         terms = glossary_of(glossary, languages, glossary_columns)
-        translating = cls(streaming, input, reading, document, n_best, as_is or bool(n_best), as_json, terms)
+        carried = streaming.models[0].card.carried
+        scope = checked_scope(context, document.usual_scope if document else "paragraph", carried.tokens)
+        if scope == "file" or (scope == "paragraph" and not document):
+            streaming = replace(streaming, look_back=carried.most_sentences)
+        translating = cls(streaming, input, reading, document, n_best, as_is or bool(n_best), as_json, terms, scope)
         translating._check_suffix()
         return translating
 
@@ -93,7 +102,7 @@ class Translating:
 
     def run(self, job: LocalJob) -> None:
         """Translate the input, and write the output."""
-        identity = ("translate", self.document, self.n_best, self.as_is, self.as_json, self.glossary)
+        identity = ("translate", self.document, self.n_best, self.as_is, self.as_json, self.glossary, self.scope)
         if not self.document:
             self.streaming.answer_lines(self.input, self.reading, self._lines, job, *identity)
         elif self.input and self.input.is_file():
@@ -110,45 +119,64 @@ class Translating:
         streaming = self.streaming
         return RealText.of(streaming.models[0], streaming.dividing(model), streaming.request, self.as_is, self.glossary)
 
-    def _passages(self, model: Trained, passages: list[Passage], _first: int) -> Iterator[Answer]:
+    def _with_those_before(self, items: list) -> tuple[list, int]:
+        """Return some lines or passages behind those that their context needs, and the count of the latter."""
+        if not (self.streaming.look_back and items):
+            return items, 0
+        before = items[0].before
+        return [*before, *(following.item for following in items)], len(before)
+
+    def _passages(self, model: Trained, items: list, _first: int) -> Iterator[Answer]:
         """Yield the translation of each passage of a document, or the details of each of its texts that has words."""
         real_text = self._real_text(model)
         assert real_text
+        passages, done = self._with_those_before(items)
+        setting = Setting(documents_of_passages(len(passages), self.scope), done)
         prefixes = [self.streaming.models[0].whole_prefix(self.streaming.prefix)] * len(passages)
         for passage, (text, faults, details) in zip(
-            passages, real_text.translate(passages, prefixes, self.as_json), strict=True
+            passages[done:], real_text.translate(passages, prefixes, self.as_json, setting), strict=True
         ):
             if self.as_json:
                 text = "".join(_as_json(each, passage.line) for each in details if each.source_words or each.faults)
             yield Answer(text, faults, passage.line)
 
-    def _lines(self, model: Trained, lines: list[str], first: int) -> Iterator[str | Answer]:
+    def _lines(self, model: Trained, items: list, first: int) -> Iterator[str | Answer]:
         """Yield the translation of each line, or its details, or with `n_best` that many lines for it."""
         streaming = self.streaming
         stored = streaming.models[0]
         real_text = self._real_text(model)
-        if not (real_text or self.as_json):
-            yield from self._lines_as_they_are(model, lines, first)
-            return
+        all_lines, done = self._with_those_before(items)
+        lines = all_lines[done:]
+        documents = documents_of_lines(all_lines, self.scope)
         sources = stored.sources(lines, streaming.prefix, first)  # which also warns of lines that lack a tag
         if not real_text:
-            all_details = details_as_is(streaming.dividing(model), streaming.decode, lines, sources, first)
-            yield from (Answer(_as_json(each, line), each.faults, line) for line, each in enumerate(all_details, first))
+            before = [
+                with_prefix(streaming.prefix, line) for line in stored.with_own_tag(all_lines[:done], streaming.prefix)
+            ]
+            ensemble = in_documents(streaming.dividing(model), [*before, *sources], documents, streaming.decode, done)
+            yield from self._lines_as_they_are(ensemble, lines, sources, first)
             return
         # Python and some editors would end a line of output at a character such as U+2028.
-        unbroken = ["\n".join(" ".join(part.splitlines()) for part in line.split("\n")) for line in lines]
+        unbroken = ["\n".join(" ".join(part.splitlines()) for part in line.split("\n")) for line in all_lines]
         tagged = stored.with_own_tag(unbroken, streaming.prefix)
-        translated = real_text.translate_lines(tagged, streaming.prefix, first, self.as_json)
+        translated = real_text.translate_lines(tagged, streaming.prefix, first, self.as_json, Setting(documents, done))
         for number, (line, (text, faults, details)) in enumerate(zip(lines, translated, strict=True), first):
             one_line = " ".join(text.split("\n"))  # a cell of a table may have had several
             yield Answer(
                 _as_json(details[0]._replace(source=line), number) if details else f"{one_line}\n", faults, number
             )
 
-    def _lines_as_they_are(self, model: Trained, lines: list[str], first: int) -> Iterator[str | Answer]:
-        """Yield the translation of each whole line or, with `n_best`, lines of its number, a score and a text."""
+    def _lines_as_they_are(
+        self, model: Ensemble, lines: list[str], sources: list[str], first: int
+    ) -> Iterator[str | Answer]:
+        """Yield each whole line's translation or details, or with `n_best` lines of its number, a score and a text."""
+        decode = self.streaming.decode
+        if self.as_json:
+            all_details = details_as_is(model, decode, lines, sources, first)
+            yield from (Answer(_as_json(each, line), each.faults, line) for line, each in enumerate(all_details, first))
+            return
         translates = self.streaming.models[0].sentence_language(self.streaming.request)
-        lists = self.streaming.translations_as_is(model, lines, first, self.n_best or 1)
+        lists = model.translate(sources, decode, self.n_best or 1, first)
         for number, (line, translations) in enumerate(zip(lines, lists, strict=True), first):
             for text, score in translations:
                 if self.n_best:

@@ -12,11 +12,13 @@ from manyheads.config.decode import DecodeConfig
 from manyheads.data.corpora.conversations import Message, as_cell, checked_messages
 from manyheads.data.links import Link
 from manyheads.decoding.alignment import links_of_pairs
+from manyheads.decoding.context import in_documents
 from manyheads.decoding.ensemble import Ensemble, PairScore, Translation
 from manyheads.documents.details import Details, details_as_is
 from manyheads.documents.formats.choice import format_named
 from manyheads.documents.glossary_files import Given, glossary_of
 from manyheads.documents.real_text import RealText, Translated
+from manyheads.documents.scope import Scope, Setting, checked_scope, documents_of_lines, documents_of_passages
 from manyheads.errors import UserError
 from manyheads.inference.exported import load_stored, stored_model
 from manyheads.tasks.base import Prediction
@@ -88,21 +90,24 @@ class Translator(_Loaded):
         *,
         glossary_columns: Sequence[str] | None = None,
         format: str | None = None,
+        context: Scope | None = None,
         **settings: Any,
     ) -> list[str]:
         """Return the best translation of each text, or a sampled one. A blank gives a blank.
 
         Unless it is taken `as_is`, a text is translated a sentence at a time, and its markup comes through unchanged.
-        With a `format`, such as `html`, each text is a whole document of that format.
+        With a `format`, such as `html`, each text is a whole document of that format. For a model that was trained
+        with context, each text is a document by itself, unless the texts are the lines of a `paragraph` or a `file`.
         """
         texts = sentences if isinstance(sentences, str) else list(sentences)  # `_prepared` refuses one string
         model, sources, decode = self._prepared(texts, settings)
         real_text = self._real_text(model, as_is, glossary, glossary_columns, settings)
         if format:
-            return self._documents(real_text, texts, format, settings)
+            return self._documents(real_text, texts, format, context, settings)
+        documents = documents_of_lines(texts, checked_scope(context, "line", model.context.tokens))
         if real_text:
-            return [line.text for line in self._lines(real_text, texts, settings, with_details=False)]
-        return [best.text for (best,) in model.translate(sources, decode)]
+            return [line.text for line in self._lines(real_text, texts, documents, settings, with_details=False)]
+        return [best.text for (best,) in in_documents(model, sources, documents, decode).translate(sources, decode)]
 
     def details(
         self,
@@ -111,15 +116,17 @@ class Translator(_Loaded):
         glossary: Given = None,
         *,
         glossary_columns: Sequence[str] | None = None,
+        context: Scope | None = None,
         **settings: Any,
     ) -> list[Details]:
         """Translate as `translate` does, and return each text's scores, word alignment and faults too."""
         texts = sentences if isinstance(sentences, str) else list(sentences)
         model, sources, decode = self._prepared(texts, settings)
+        documents = documents_of_lines(texts, checked_scope(context, "line", model.context.tokens))
         if real_text := self._real_text(model, as_is, glossary, glossary_columns, settings):
-            lines = self._lines(real_text, texts, settings, with_details=True)
+            lines = self._lines(real_text, texts, documents, settings, with_details=True)
             return [line.details[0]._replace(source=text) for line, text in zip(lines, texts, strict=True)]
-        return details_as_is(model, decode, texts, sources)
+        return details_as_is(in_documents(model, sources, documents, decode), decode, texts, sources)
 
     def align(self, pairs: Iterable[tuple[str, str]], **settings: Any) -> list[list[Link]]:
         """Return each pair's links: a source word's index and a target word's, counted from 0 between spaces."""
@@ -141,14 +148,26 @@ class Translator(_Loaded):
         )
 
     def _lines(
-        self, real_text: RealText, texts: Sequence[str], settings: dict[str, Any], with_details: bool
+        self,
+        real_text: RealText,
+        texts: Sequence[str],
+        documents: list[int],
+        settings: dict[str, Any],
+        with_details: bool,
     ) -> list[Translated]:
         """Translate each text as a string."""
         prefix = self._first.decoding(self._settings | settings).prefix
-        return real_text.translate_lines(self._first.with_own_tag(texts, prefix), prefix, 1, with_details)
+        return real_text.translate_lines(
+            self._first.with_own_tag(texts, prefix), prefix, 1, with_details, Setting(documents)
+        )
 
     def _documents(
-        self, real_text: RealText | None, texts: Sequence[str], format: str, settings: dict[str, Any]
+        self,
+        real_text: RealText | None,
+        texts: Sequence[str],
+        format: str,
+        context: Scope | None,
+        settings: dict[str, Any],
     ) -> list[str]:
         """Translate each text as a document of this format, with the sentences of all of them in one set of batches."""
         if not real_text:
@@ -157,7 +176,11 @@ class Translator(_Loaded):
         reader = format_named(format)(request.languages_of_text)
         documents = [list(reader.passages_of(text, f"text {number}")) for number, text in enumerate(texts, 1)]
         passages = list(chain.from_iterable(documents))
-        translated = iter(real_text.translate(passages, [self._first.whole_prefix(request.prefix)] * len(passages)))
+        scope = checked_scope(context, reader.usual_scope, real_text.model.context.tokens)
+        owners = [number for number, document in enumerate(documents) for _ in document]
+        setting = Setting(owners if scope == "file" else documents_of_passages(len(passages), scope))
+        prefixes = [self._first.whole_prefix(request.prefix)] * len(passages)
+        translated = iter(real_text.translate(passages, prefixes, setting=setting))
         return ["".join(passage.text for passage in islice(translated, len(document))) for document in documents]
 
     def n_best(self, sentences: Iterable[str], n: int, **settings: Any) -> list[list[Translation]]:

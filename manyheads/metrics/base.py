@@ -10,6 +10,7 @@ from manyheads.errors import UserError
 Lines = Sequence[str]
 _TITLES = {
     "bleu": "BLEU",
+    "document_bleu": "Document BLEU",
     "chrf": "chrF",
     "ter": "TER",
     "comet": "COMET",

@@ -56,6 +56,10 @@ class LanguageModeling(Task):
                     f"each row of {tables[0]} is a document: give it an entry of its own, with no `documents`"
                 )
             return ((place, (text, ENDS)) for place, (text,) in super().read(files, sides, reading, keep_all))
+        if reading.documents == "ids":
+            raise UserError(
+                f"{files[0]} is plain text, which has no ids: `documents` may be files, paragraphs or lines"
+            )
         lines = (
             (Place(file, f"line {number}"), (line,))
             for file in files

@@ -51,6 +51,7 @@ class SequenceToSequence(Task):
         faults = self._faults(examples, prefix)
         if self.data.has_alignments:
             examples = with_token_links(examples, pairs, prefix, tokenizer)
+        examples = self.context.added_to(examples, [pair.earlier for pair in pairs], tokenizer)
         return report.without(faults, self.with_numbers(examples, pairs), pairs)
 
     def preferences_for_training(self, pairs: list[Pair], prefix: str, report: Report) -> Examples:
@@ -92,7 +93,15 @@ class SequenceToSequence(Task):
         )
 
     def score(self, model: "Ensemble", held_out: HeldOut, decode: DecodeConfig, wanted: ScoreConfig) -> Scored:
-        answers, scores = super().score(model, held_out, decode, wanted)
+        from manyheads.decoding.context import in_documents
+        from manyheads.metrics.document_bleu import document_bleu
+
+        bound = model.between(*held_out.languages).dividing(self.data.prefix, model.longest_part)
+        in_context = in_documents(bound, held_out.sources, held_out.documents, decode)
+        answers, scores = super().score(in_context, held_out, decode, wanted)
+        if held_out.documents:
+            references = self.all_references(held_out.rows)
+            scores |= document_bleu(answers, references, held_out.documents, held_out.target_lang, wanted)
         return Scored(answers, scores | self.preference_scores(model, held_out, decode))
 
     def preference_scores(self, model: "Ensemble", held_out: HeldOut, decode: DecodeConfig) -> dict[str, Any]:

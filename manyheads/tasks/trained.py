@@ -60,14 +60,14 @@ def load_trained(
         if (folder.card.task, folder.card.labels) != (card.task, card.labels):
             raise UserError(f"{folder.path} and {first.path} differ in task or labels, so they make no ensemble")
         if _prompting(folder.card) != _prompting(card):
-            raise UserError(f"{folder.path} and {first.path} read other prompts, so they make no ensemble")
+            raise UserError(f"{folder.path} and {first.path} read other prompts or contexts, so they make no ensemble")
     source_lang, target_lang = languages or (card.source_lang, card.target_lang)
     task = trained_task(folders, data).between(source_lang, target_lang)
     specs = [resolved_model(folder).for_task(task.data.task) for folder in folders]
     models = [load_for_inference(folder, spec, grid, precision) for folder, spec in zip(folders, specs, strict=True)]
-    return Trained(task, Ensemble(models, task.tokenizer))
+    return Trained(task, Ensemble(models, task.tokenizer, context=card.carried))
 
 
 def _prompting(card: ModelCard) -> tuple:
     """Return all that decides the tokens which a model is given for a source."""
-    return card.prompt, card.chat, card.model.is_prompted
+    return card.prompt, card.chat, card.model.is_prompted, card.context and card.carried

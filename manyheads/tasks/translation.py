@@ -15,6 +15,7 @@ class TranslationTask(SequenceToSequence):
     accepts = {*SequenceToSequence.accepts, "data.both_directions", "data.target_tags", "data.augment", "direction"}
     accepts |= {"translated_by", *(f"data.clean.{key}" for key in ("language", "script", "numbers", "score"))}
     accepts |= {"alignments", "model.guided_alignment"}
+    accepts |= {"data.context", "documents", "document_column", "document_ids"}
     nouns = Nouns(row="sentence", example="pair", input="source", answer="translation")
 
     @classmethod

@@ -222,6 +222,8 @@ class Checkpoints:
             chat=config.data.chat,
             tags=config.data.tags if config.data.always_has_a_tag else [],
             marks_terms=config.data.augment.terms > 0,
+            context=config.data.context,
+            context_sides=config.data.context_sides,
             steps=[step],
             trained_to=step,
             precision=self._trainer.precision,

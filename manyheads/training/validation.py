@@ -69,7 +69,8 @@ class Validator:
         count = self._trainer.config.decode.batch_size * self._trainer.grid.data.size
         held_out = max(self._sets.values(), key=lambda candidate: max(map(len, candidate.sources)))
         rows = sorted(held_out.rows, key=lambda row: (not all(row[:2]), -len(row[0])))[:count]
-        longest = held_out.model_copy(update={"rows": rows, "rejected": []})
+        documents = [0] * len(rows) if held_out.documents else []
+        longest = held_out.model_copy(update={"rows": rows, "rejected": [], "documents": documents})
         with self._trainer.inference():
             self._loss(longest)
             self._score(longest)
@@ -88,7 +89,7 @@ class Validator:
         """Return the mean negative log-likelihood of a target token or a label, without label smoothing."""
         config = self._trainer.config
         grid = self._trainer.grid
-        examples = self._task.between(*held_out.languages).for_scoring(held_out.rows)
+        examples = self._task.between(*held_out.languages).held_out_examples(held_out)
         total = torch.zeros((), dtype=torch.float64, device=grid.device)
         with self._trainer.inference() as inference:
             for micro in share_examples(examples, config.train.micro_batch_tokens, grid.data.rank, grid.data.size):
@@ -99,7 +100,7 @@ class Validator:
         """Return the model's answers to a set and their scores. If `train.valid_beam` is 0, it writes none."""
         config = self._trainer.config
         with self._trainer.inference() as inference:
-            model = Ensemble([inference], self._task.tokenizer, is_quiet=True)
+            model = Ensemble([inference], self._task.tokenizer, is_quiet=True, context=self._task.context)
             if not config.train.valid_beam:
                 return Scored([], self._task.preference_scores(model, held_out, config.decode))
             decode = config.decode.searching(config.train.valid_beam)

@@ -9,10 +9,11 @@ from typing import Any, TypedDict, Unpack, cast
 from manyheads.config.corpora import OneFile, Reading
 from manyheads.config.reading import validate
 from manyheads.config.resolved import DataSpec
-from manyheads.config.score import ScoreConfig
+from manyheads.config.score import DOCUMENT_BLEU, ScoreConfig
 from manyheads.config.seams import METRICS, TASKS
 from manyheads.data.corpora.columns import TARGET, Side
 from manyheads.data.corpora.corpus import Corpus
+from manyheads.data.corpora.documents import ids_in, numbered
 from manyheads.data.corpora.inputs import Input, find_inputs
 from manyheads.data.corpora.references import check_references
 from manyheads.data.corpora.rows import check_segments_pair, format_of, read_rows
@@ -23,6 +24,7 @@ from manyheads.data.task_data import task_of
 from manyheads.errors import UserError
 from manyheads.metrics.base import measure
 from manyheads.metrics.contest import Contest, System
+from manyheads.metrics.document_bleu import document_bleu
 
 Scores = tuple[dict[str, Any], list[str]]  # and the names of those to show
 
@@ -105,13 +107,23 @@ def contest_of_files(
     return Contest(systems, references, sources, files["lang"], wanted)
 
 
-def score_translations(hyp: Path, source: Path | None, wanted: ScoreConfig, **files: Unpack[_Files]) -> Scores:
-    """Score a file of translations by BLEU, chrF and any `wanted` metrics. `files` go to `read_for_scoring`."""
+def score_translations(
+    hyp: Path, source: Path | None, wanted: ScoreConfig, document_ids: Path | None = None, **files: Unpack[_Files]
+) -> Scores:
+    """Score a file of translations by BLEU, chrF and any `wanted` metrics. `files` go to `read_for_scoring`.
+
+    With a file of `document_ids`, they get document-level BLEU too.
+    """
     (hypotheses,), references = read_for_scoring([hyp], **files)
     sources = list(read_lines(source, files["encoding"])) if source else None
     metrics = ("bleu", "chrf")
     scores = measure(metrics, hypotheses, references, files["lang"], wanted, sources)
-    return scores, _names(metrics, wanted)
+    if document_ids:
+        ids = [each for file in existing_inputs(document_ids) for each in ids_in(file, files["encoding"])]
+        if len(ids) < len(hypotheses) or any(ids[len(hypotheses) :]):
+            raise UserError(f"{hyp} has {len(hypotheses)} lines, but {document_ids} has {len(ids)}")
+        scores |= document_bleu(hypotheses, references, list(numbered(ids)), files["lang"], wanted)
+    return scores, [*_names(metrics, wanted), DOCUMENT_BLEU]
 
 
 def score_answers(task: str, hyp: Path, refs: Sequence[Path], lang: str, reading: dict, wanted: ScoreConfig) -> Scores:

@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import chain, islice, repeat
 from pathlib import Path
 from typing import Any
@@ -18,16 +18,18 @@ from manyheads.config.corpora import (
     Sampled,
     Synthetic,
     Translated,
+    WithDocuments,
     file_names,
 )
 from manyheads.config.resolved import DataSpec
 from manyheads.config.seams import code_of
 from manyheads.data.corpora import preferences
 from manyheads.data.corpora.columns import ColumnsUnclear, Role, Side
+from manyheads.data.corpora.documents import Documents
 from manyheads.data.corpora.identification import contradiction
-from manyheads.data.corpora.inputs import Input, Place, Row, find_inputs, members_matching
+from manyheads.data.corpora.inputs import Input, Place, Placed, Row, find_inputs, members_matching
 from manyheads.data.corpora.references import check_references
-from manyheads.data.corpora.rows import format_of, placed_rows, read_side_by_side
+from manyheads.data.corpora.rows import format_of, read_side_by_side
 from manyheads.data.corpora.synthetic import synthetic_corpus
 from manyheads.data.corpora.text import single_spaced
 from manyheads.data.corpora.tokenised import RAW_TEXT_ADVICE, warn_if_tokenised
@@ -141,7 +143,6 @@ class Corpus:
         not passed over.
         """
         entry = self.entry
-        task = self.task
         if isinstance(entry, Synthetic):
             return iter(synthetic_corpus()[entry.synthetic][share])
         if isinstance(entry, Translated):
@@ -152,14 +153,38 @@ class Corpus:
             return (
                 tuple(json.loads(line)) for line in islice(_lines(self.file_of(PAIRS)), share.start, None, share.step)
             )
-        sides = self._preference_sides or self._plain_sides(entry)
-        if isinstance(entry, OneFile):
-            rows = task.read(self.inputs()[0], sides, entry, keep_all)
-        else:
-            rows = in_range(read_side_by_side(self.inputs()[: len(sides)], sides, entry), entry)
+        rows = self._placed_rows(entry, self._sides(entry), keep_all)
         known = labels or self.data.labels
         allowed = frozenset(known) if known else None
         return (self._checked(place, row, allowed) for place, row in islice(rows, share.start, None, share.step))
+
+    def _placed_rows(self, entry: WithDocuments, sides: Sequence[Side], keep_all: bool = False) -> Iterator[Placed]:
+        """Yield the rows of the corpus's own files, unchecked, as `entry` says to read them."""
+        if isinstance(entry, PairedFiles):
+            return in_range(read_side_by_side(self.inputs()[: len(sides)], sides, entry), entry)
+        return self.task.read(self.inputs()[0], sides, entry, keep_all)
+
+    def _sides(self, entry: WithDocuments) -> list[Side]:
+        """Return the columns that are read from the corpus's own files."""
+        if isinstance(entry, Translated):
+            number = 0 if entry.source else 1
+            column = entry.columns[0] if entry.columns else None
+            return [Side(self.task.columns()[number], self.languages_as_read[number], column)]
+        return self._preference_sides or self._plain_sides(entry)
+
+    @cached_property
+    def documents(self) -> Documents | None:
+        """The finder of its documents, if it has any. Under `data.context`, ids in its files need no naming."""
+        entry = self.entry
+        if not (isinstance(entry, WithDocuments) and "data.context" in self.data.task.cls.accepts):
+            return None
+        if not (entry.names_documents or (self.data.context and not entry.documents)):
+            return None
+        files = self.inputs()
+        id_files = files.pop() if entry.document_ids else []
+        read = partial(self._placed_rows, entry.model_copy(update={"rows": None}))
+        documents = Documents(self.key, entry, files, id_files, self._sides(entry), read)
+        return documents if entry.names_documents or documents.has_own_ids else None
 
     @cached_property
     def _number_columns(self) -> tuple[str, ...]:
@@ -196,13 +221,13 @@ class Corpus:
 
         return preferences.preference_sides(plain, entry.rejected, has, self.data.has_preferences, self.is_for_training)
 
-    def _plain_sides(self, entry: OneFile | PairedFiles) -> list[Side]:
+    def _plain_sides(self, entry: WithDocuments) -> list[Side]:
         """Return the task's columns, and then any further references or columns of numbers."""
         roles = self.task.columns()
         if self.has_links:
             roles.append(Role(LINKS, {"alignment", "alignments"}, is_input=False))
         elif self.task.target_is_text and not self._number_columns:
-            roles += [roles[-1]] * (len(entry.columns or entry.files) - len(roles))
+            roles += [roles[-1]] * (len(entry.columns or entry.text_files) - len(roles))
         sides = [Side(role, self.languages_as_read[min(number, 1)]) for number, role in enumerate(roles)]
         sides += [Side(Role(name, is_input=False)) for name in self._number_columns]
         names = chain(entry.columns or (), repeat(None))
@@ -230,11 +255,7 @@ class Corpus:
         """Yield the texts of the one side that a corpus with `translated_by` has, for the model to translate."""
         entry = self.entry
         assert isinstance(entry, Translated)
-        number = 0 if entry.source else 1
-        column = entry.columns[0] if entry.columns else None
-        side = Side(self.task.columns()[number], self.languages_as_read[number], column)
-        rows = in_range((row for file in self.inputs()[0] for row in placed_rows(file, [side], entry, False)), entry)
-        return (single_spaced(text) for _, (text,) in rows)
+        return (single_spaced(text) for _, (text,) in self._placed_rows(entry, self._sides(entry)))
 
     @property
     def given(self) -> "Corpus":
@@ -293,13 +314,18 @@ class Corpus:
             warn_if_tokenised(sources, f"The source of {self.key}", RAW_TEXT_ADVICE)
             check_references({f"Reference {n} of {self.key}": lines for n, lines in enumerate(references, 1)})
         return HeldOut(
-            rows=rows, rejected=rejected, source_lang=self.languages[0] or "", target_lang=self.languages[1] or ""
+            rows=rows,
+            rejected=rejected,
+            documents=list(self.documents.numbers()) if self.documents else [],
+            source_lang=self.languages[0] or "",
+            target_lang=self.languages[1] or "",
         )
 
     @property
     def settings(self) -> dict[str, Any]:
         """The entry's settings that differ from their defaults, leaving out where its files are."""
         keys = {*Reading.model_fields, *Synthetic.model_fields, "decode", "rejected", "samples", "ranked_by"}
+        keys.add("document_column")
         settings = self.entry.model_dump(mode="json", include=keys, exclude_defaults=True)
         codes = [code_of(reward.name) for reward in getattr(self.entry, "ranked_by", ())]
         return settings | {"code": sha256_of_json(codes)} if any(codes) else settings

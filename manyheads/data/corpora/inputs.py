@@ -137,6 +137,7 @@ class Place(NamedTuple):
     file: Input
     where: str
     word_lines: Sequence[int] = ()  # if each word has a line
+    document: int = 0  # how often the file has parted documents before it: by its markup, or by a table's blank lines
 
     def __str__(self) -> str:
         return f"{self.file}, {self.where}"

@@ -3,13 +3,14 @@
 import codecs
 import html
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from lxml import etree
 
-from manyheads.data.corpora.inputs import Input
-from manyheads.data.corpora.records import Record
+from manyheads.data.corpora.columns import Side
+from manyheads.data.corpora.inputs import Input, Place, Placed
+from manyheads.data.corpora.records import Record, select
 from manyheads.data.corpora.text import MAX_LINE_CHARACTERS, read_lines
 from manyheads.errors import UserError
 
@@ -17,12 +18,26 @@ _TALK_TAGS = "doc|url|keywords|speaker|talkid|title|description|reviewer|transla
 _LIBXML2_ADVICE = r",? *(use|try|see) (XML_PARSE_\w+|xml[A-Z]\w+)( option)?\.?"  # for programmers
 
 
-def wmt_segments(file: Input, encoding: str | None) -> Iterator[Record]:
-    """Yield a record for each segment of a WMT XML file.
+def wmt_rows(file: Input, sides: Sequence[Side], encoding: str | None, may_lack: bool) -> Iterator[Placed]:
+    """Yield a row for each segment of a WMT XML file, as `select` does. Its place has the number of its document."""
+    latest = 0
+
+    def records() -> Iterator[Record]:
+        nonlocal latest
+        for number, record in wmt_segments(file, encoding):
+            latest = number
+            yield record
+
+    for place, row in select(file, records(), sides, may_lack):
+        yield place._replace(document=latest), row
+
+
+def wmt_segments(file: Input, encoding: str | None) -> Iterator[tuple[int, Record]]:
+    """Yield a record for each segment of a WMT XML file, with the number of its document.
 
     Fields are named as `src.en`, `ref.A.de` and `hyp.SYSTEM.de`.
     """
-    for document in elements(file, ["doc"], encoding):
+    for count, document in enumerate(elements(file, ["doc"], encoding)):
         for line_break in document.iter("br"):
             line_break.text = " "
         segments: dict[str, dict[str, str]] = {}
@@ -31,7 +46,7 @@ def wmt_segments(file: Input, encoding: str | None) -> Iterator[Record]:
             for number, segment in enumerate(part.iter("seg"), 1):
                 segments.setdefault(segment.get("id", str(number)), {})[name] = "".join(segment.itertext())
         for fields in segments.values():
-            yield f"line {document.sourceline}", fields
+            yield count, (f"line {document.sourceline}", fields)
 
 
 def elements(file: Input, names: Sequence[str], encoding: str | None) -> Iterator[Any]:
@@ -65,12 +80,13 @@ def elements(file: Input, names: Sequence[str], encoding: str | None) -> Iterato
             raise UserError(f"{file} is not valid {encoding}") from None
 
 
-def sgml_segments(file: Input, encoding: str | None) -> Iterator[tuple[str, str]]:
-    """Yield the place, as a document and an id, and the text of each segment of an SGML file.
+def sgml_segments(file: Input, encoding: str | None) -> Iterator[Placed]:
+    """Yield a row for each segment of an SGML file. Its place names its document and its id.
 
     These files have bare `&` and `<` in their sentences, which an XML or HTML parser refuses or swallows.
     """
     document = ""
+    documents = 0
     pending = ""
     opened_at = 0
     for number, line in enumerate(read_lines(file, encoding), 1):
@@ -85,6 +101,7 @@ def sgml_segments(file: Input, encoding: str | None) -> Iterator[tuple[str, str]
             document_attributes, segment_attributes, content, closing_tag = tag.groups()
             if document_attributes is not None:
                 document = _attribute(document_attributes, "docid")
+                documents += 1
             elif content and (len(content) > MAX_LINE_CHARACTERS or re.search(r"<seg\b", content, re.I)):
                 raise UserError(f"{file}, line {opened_at}: this <seg> is not closed")
             elif closing_tag == "":  # the segment goes on in the next line
@@ -92,7 +109,8 @@ def sgml_segments(file: Input, encoding: str | None) -> Iterator[tuple[str, str]
                 break
             else:
                 text = re.sub(r"&#?\w+;", lambda entity: html.unescape(entity[0]), content or "")
-                yield f"segment {_attribute(segment_attributes, 'id')} of {document}", text
+                where = f"segment {_attribute(segment_attributes, 'id')} of {document}"
+                yield Place(file, where, document=documents), (text,)
         else:
             end = len(pending)
         pending = pending[end:]
@@ -106,6 +124,13 @@ def _attribute(attributes: str, name: str) -> str:
     return match[1] if match else ""
 
 
-def untagged_lines(file: Input, encoding: str | None) -> Iterator[str]:
-    """Yield the sentences of one of IWSLT's `train.tags` files, without the lines that describe each talk."""
-    return (line for line in read_lines(file, encoding) if not re.match(rf"\s*</?({_TALK_TAGS})[\s/>]", line))
+def untagged_rows(file: Input, lines: Iterable[str]) -> Iterator[Placed]:
+    """Yield the sentences among the lines of one of IWSLT's `train.tags` files. The others describe the next talk."""
+    descriptions = 0
+    count = 0
+    for line in lines:
+        if re.match(rf"\s*</?({_TALK_TAGS})[\s/>]", line):
+            descriptions += 1
+        else:
+            count += 1
+            yield Place(file, f"line {count}", document=descriptions), (line,)

@@ -87,21 +87,23 @@ def placed_rows(file: Input, sides: Sequence[Side], reading: Reading, keep_all: 
         case "po":
             return po_rows(file, sides, encoding)
         case "wmt-xml":
-            return records.select(file, markup.wmt_segments(file, encoding), sides, may_lack=not keep_all)
+            return markup.wmt_rows(file, sides, encoding, may_lack=not keep_all)
     if len(sides) > 1:
         raise UserError(f"{file} holds one language: give the corpus as `source` and `target`, and not as `path`")
     if kind in ("srt", "vtt"):
         return subtitle_rows(file, encoding, kind == "vtt")
     if kind == "sgml":
-        return ((Place(file, where), (text,)) for where, text in markup.sgml_segments(file, encoding))
-    lines = markup.untagged_lines(file, encoding) if kind == "iwslt-tags" else read_lines(file, encoding)
+        return markup.sgml_segments(file, encoding)
+    if kind == "iwslt-tags":
+        return markup.untagged_rows(file, read_lines(file, encoding))
+    lines = read_lines(file, encoding)
     lines = lines if reading.format else plain_lines(file, lines)
     return ((Place(file, f"line {number}"), (line,)) for number, line in enumerate(lines, 1))
 
 
 def read_side_by_side(files: Sequence[Sequence[Input]], sides: Sequence[Side], reading: Reading) -> Iterator[Placed]:
     """Yield rows made of row n of each side's files together. One side may end in more blank lines than another."""
-    for group in _matched_up(files, sides):
+    for group in matched_up(files, sides):
         check_segments_pair(group, reading)
         columns = [
             chain.from_iterable(read_rows(file, [side], reading, keep_all=True))
@@ -115,7 +117,7 @@ def read_side_by_side(files: Sequence[Sequence[Input]], sides: Sequence[Side], r
             yield Place(group[-1], f"line {whole_rows + 1}"), row
 
 
-def _matched_up(files: Sequence[Sequence[Input]], sides: Sequence[Side]) -> list[tuple[Input, ...]]:
+def matched_up(files: Sequence[Sequence[Input]], sides: Sequence[Side]) -> list[tuple[Input, ...]]:
     """Return groups of one file for each side, which belong together, or refuse files that do not pair up.
 
     They are matched by the part of their names that the wildcards stand for, without any language in it.
@@ -166,8 +168,8 @@ def check_segments_pair(files: Sequence[Input], reading: Reading) -> None:
     check_cues_agree(subtitles, reading.encoding)
     files = [file for file, kind in kinds if kind == "sgml"]
     for segments in zip(*(markup.sgml_segments(file, reading.encoding) for file in files), strict=False):
-        if len({place for place, _ in segments}) > 1:
-            places = " but ".join(f"{file} has {place}" for file, (place, _) in zip(files, segments, strict=True))
+        if len({place.where for place, _ in segments}) > 1:
+            places = " but ".join(f"{file} has {place.where}" for file, (place, _) in zip(files, segments, strict=True))
             raise UserError(f"at the same point, {places}: these files must hold the same documents in the same order")
 
 

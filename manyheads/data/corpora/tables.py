@@ -73,9 +73,11 @@ def read_table(file: Input, sides: Sequence[Side], reading: Reading, is_csv: boo
     readers = [_CELL_READERS.get(side.role.content, str) for side in sides]
     skipped = 0
     example = ""
+    blanks = 0
     for line, cells in rows:
-        here = Place(file, f"line {line}")
+        here = Place(file, f"line {line}", (), blanks)
         if line <= last_heading or not has_text(cells):
+            blanks += 1
             if keep_all and line > last_heading:
                 yield here, ("",) * len(sides)
         # A cell more or less moves every column after it, and may be half of a sentence.

@@ -31,7 +31,7 @@ def augmented(pairs: list[Pair], corpus: Corpus, seed: tuple[int, int]) -> list[
             pair = pairs[number]
             source, target = change(pair.source, pair.target, rng)
             loses_links = corpus.has_links and change is _with_a_string  # which moves the words
-            copies.append(Pair(pair.corpus, source, target, () if loses_links else pair.further))
+            copies.append(pair._replace(source=source, target=target, further=() if loses_links else pair.further))
     return [*pairs, *copies]
 
 

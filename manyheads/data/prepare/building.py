@@ -1,6 +1,7 @@
 """Text to a data folder: a tokenizer, shuffled shards, the validation set, a report and a manifest."""
 
 import logging
+import math
 import shutil
 import unicodedata
 from collections import Counter, defaultdict
@@ -18,7 +19,8 @@ from manyheads.data.corpora.corpus import Corpus, evaluation_corpora, training_c
 from manyheads.data.examples import Examples, fewer_if_long
 from manyheads.data.manifest import MANIFEST_FILE, VALID_FILE, HeldOut, Manifest, quotas
 from manyheads.data.prepare.augmentation import augmented
-from manyheads.data.prepare.cleaning import Unseen, clean_text, for_training, hold_out
+from manyheads.data.prepare.cleaning import Unseen, clean_text, for_training
+from manyheads.data.prepare.holding_out import by_languages, hold_out
 from manyheads.data.prepare.report import REPORT_FILE, Report
 from manyheads.data.prepare.shuffle import Pair, ShuffledPairs
 from manyheads.data.task_data import TaskData
@@ -35,6 +37,7 @@ _TOKENIZER_SAMPLE_CHARACTERS = 200 << 20
 _RATIO_SAMPLE_PAIRS = 2000
 _FEWEST_RATIO_PAIRS = 20
 _EVEN_ENOUGH = 1.2  # up to this ratio, two sides count as equally long
+_SENTENCE_TOKENS = 16  # at a low guess, for the count of sentences in a context
 _CHUNK_CHARACTERS = 4 << 20
 _TEXT_BYTES_PER_FILE_BYTE = 4  # as if every file were compressed
 
@@ -59,11 +62,13 @@ def build(
     bare_task = corpora[0].task  # it has no vocabulary
     held_out = [*validation_corpora(data), *evaluation_corpora(data).values()]
     size = workers.once(lambda: sum(corpus.size() for corpus in corpora) * _TEXT_BYTES_PER_FILE_BYTE)
+    size *= 1 + math.ceil(data.context * data.context_share / _SENTENCE_TOKENS)
     unseen = workers.once(
         lambda: Unseen((row for corpus in held_out for row in corpus.rows() if data.clean.overlap), bare_task)
     )
     prefixes = [corpus.prefix for corpus in corpora]
     pairs = ShuffledPairs(prefixes, data.clean.duplicates, data.seed, scratch, size, 3 if data.has_preferences else 2)
+    workers.once(partial(_check_has_documents, data, corpora))
     workers.once(scratch.mkdir)
 
     # Read and clean the text, and put it into the shuffle.
@@ -76,7 +81,7 @@ def build(
     def write_small_files() -> int:
         """Write the validation set and the tokenizer, and return the count of characters added to the latter."""
         if data.valid:
-            validation_sets = _by_languages(held, corpora) or sets[: len(data.validation_sets)]
+            validation_sets = by_languages(held, corpora) or sets[: len(data.validation_sets)]
             HeldOut.joined(validation_sets).write(folder / VALID_FILE)
         by_corpus = [sizes[number] for number in range(len(corpora))]
         sample = partial(_sample, data, bare_task, pairs, by_corpus, held)
@@ -110,6 +115,7 @@ def build(
     report = _whole_report(report, workers)
     workers.once(lambda: shutil.rmtree(scratch))
     _check_some_are_left(report.kept.total(), report)
+    _check_has_contexts(data, report, sets)
     report.check_loss(data.max_lost)
     if data.max_lost < 1:
         report.check_no_corpus_is_lost()
@@ -166,26 +172,11 @@ def _write_report_and_manifest(
     log.info(
         f"Prepared {manifest.examples:,} {noun}s with {manifest.target_tokens:,} target tokens; {report.summary()}"
     )
+    if report.with_context:
+        log.info(f"{report.with_context.total():,} of them carry their context")
     for name, quota in zip(names, manifest.per_epoch, strict=True):
         if not quota:
             log.warning("Nothing is left of %s", name)
-
-
-def _by_languages(held: list[Pair], corpora: list[Corpus]) -> list[HeldOut]:
-    """Return the pairs that were held out of training as validation sets, one for each pair of languages."""
-    rows: dict[tuple, list[tuple[str, ...]]] = defaultdict(list)
-    for corpus, source, target, further in held:
-        rows[corpora[corpus].languages].append((with_prefix(corpora[corpus].prefix, source), target, *further))
-    compares = corpora[0].data.has_preferences
-    return [
-        HeldOut(
-            rows=[row[:2] for row in set_rows],
-            rejected=[row[2] for row in set_rows] if compares else [],
-            source_lang=source_lang or "",
-            target_lang=target_lang or "",
-        )
-        for (source_lang, target_lang), set_rows in rows.items()
-    ]
 
 
 def _sample(data: DataSpec, task: TaskData, pairs: ShuffledPairs, sizes: list[int], held: list[Pair]) -> Iterator[str]:
@@ -194,7 +185,7 @@ def _sample(data: DataSpec, task: TaskData, pairs: ShuffledPairs, sizes: list[in
     room = [-(-_TOKENIZER_SAMPLE_PAIRS * share // sum(shares)) for share in shares]
     left = sum(map(min, room, sizes))
     characters = 0
-    for corpus, source, target, _ in for_training(pairs, held, task, Report()):
+    for corpus, source, target, *_ in for_training(pairs, held, task, Report()):
         if room[corpus]:
             room[corpus] -= 1
             left -= 1
@@ -226,7 +217,7 @@ def _usual_ratios(pairs: Iterable[Pair], corpora: list[Corpus], task: TaskData) 
     """Return the median ratio of a target's tokens to its source's, by the pair of languages."""
     samples: dict[tuple, list[tuple[str, str]]] = defaultdict(list)
     language_pairs = {corpus.languages for corpus in corpora}
-    for corpus, source, target, _ in islice(pairs, _RATIO_SAMPLE_PAIRS * len(language_pairs)):
+    for corpus, source, target, *_ in islice(pairs, _RATIO_SAMPLE_PAIRS * len(language_pairs)):
         samples[corpora[corpus].languages].append((source, target))
     ratios = {}
     for languages, rows in samples.items():
@@ -252,7 +243,7 @@ def _chunks(pairs: Iterable[Pair], size: int) -> Iterator[list[Pair]]:
     characters: Counter[int] = Counter()
     for pair in pairs:
         waiting[pair.corpus].append(pair)
-        characters[pair.corpus] += len(pair.source)
+        characters[pair.corpus] += len(pair.source) + sum(len(source) for source, _ in pair.earlier)
         if len(waiting[pair.corpus]) == size or characters[pair.corpus] > _CHUNK_CHARACTERS:
             del characters[pair.corpus]
             yield waiting.pop(pair.corpus)
@@ -293,6 +284,27 @@ def _note_unknown(pairs: list[Pair], task: TaskData, report: Report) -> None:
             shares[row] = max(shares.get(row, 0), len(words) / len(texts[row].split()))
     for row in sorted(shares):
         report.harm("unknown", pairs[row], shares[row])
+
+
+def _check_has_documents(data: DataSpec, corpora: list[Corpus]) -> None:
+    if data.context and not any(corpus.documents for corpus in corpora):
+        raise UserError(
+            "data.context needs a corpus in data.train that says which sentences belong together: give it "
+            "`document_column`, `document_ids`, or `documents: paragraphs` if blank lines part its documents"
+        )
+
+
+def _check_has_contexts(data: DataSpec, report: Report, sets: list[HeldOut]) -> None:
+    """Refuse `data.context` if no sentence got any, and warn if validation will not show what it gains."""
+    if not data.context:
+        return
+    if not report.with_context:
+        raise UserError(
+            "with data.context, no sentence of data.train has another before it in its document. The rows of a "
+            "document must be neighbours, in their order: is the corpus shuffled?"
+        )
+    if data.validation_sets and not any(held_out.documents for held_out in sets[: len(data.validation_sets)]):
+        log.warning("data.valid does not say which sentences belong together, so it is translated without context")
 
 
 def _check_some_are_left(count: int, report: Report) -> None:

@@ -58,6 +58,7 @@ class Report:
     def __init__(self) -> None:
         self.kept: Counter[int] = Counter()  # by corpus
         self.added: Counter[int] = Counter()  # likewise, the copies that augmentation has made
+        self.with_context: Counter[int] = Counter()  # likewise, those that are kept with sentences before them
         self._blank = 0  # rows that were dropped with no text at all
         self._dropped: dict[str, Counter[int]] = {reason: Counter() for reason in REASONS}
         self._harmed: Counter[str] = Counter()
@@ -78,7 +79,7 @@ class Report:
         return self
 
     def _counters(self) -> list[Counter]:
-        return [self.kept, self.added, self._harmed, *self._dropped.values(), *self._lengths]
+        return [self.kept, self.added, self.with_context, self._harmed, *self._dropped.values(), *self._lengths]
 
     def drop(self, reason: str, pair: Pair) -> None:
         """Record that a pair is left out, for one of the `REASONS`."""
@@ -113,6 +114,7 @@ class Report:
             for pair in compress(pairs, has_fault & kept):
                 self.drop(reason, pair)
             kept &= ~has_fault
+        self.with_context.update(pair.corpus for pair in compress(pairs, kept) if pair.earlier)
         return examples.take(kept.nonzero()[0])
 
     def keep(self, corpus: int, lengths: np.ndarray) -> None:
@@ -191,8 +193,10 @@ class Report:
         for corpus, (name, quota) in enumerate(zip(names, per_epoch, strict=True)):
             counts = [*(self._dropped[reason][corpus] for reason in shown), self.kept[corpus]]
             added = [self.added[corpus]] if self.added.total() else []
-            rows.append([name, sum(counts) - self.added[corpus], *added, *counts, quota])
-        titles = ["corpus", "read", *(["augmented"] if self.added.total() else []), *shown, "kept", "an epoch"]
+            with_context = [self.with_context[corpus]] if self.with_context else []
+            rows.append([name, sum(counts) - self.added[corpus], *added, *counts, *with_context, quota])
+        titles = ["corpus", "read", *(["augmented"] if self.added.total() else []), *shown, "kept"]
+        titles += ["with context", "an epoch"] if self.with_context else ["an epoch"]
         return tabulate(rows, titles, intfmt=",")
 
     def _reasons(self, names: Sequence[str]) -> Iterator[str]:

@@ -1,6 +1,7 @@
 """A seeded shuffle of more pairs than fit in memory, which also brings duplicates together."""
 
 import hashlib
+import json
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack
@@ -8,10 +9,20 @@ from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
 
+from manyheads.data.context import Earlier
+
 _BUCKET_BYTES = 32 << 20
 _MOST_BUCKETS = 200  # open at once, so under the lowest usual limit on open files
 _HIDE = bytes.maketrans(b"\t\n", b"\xfe\xff")  # as bytes that UTF-8 lacks
 _SHOW = bytes.maketrans(b"\xfe\xff", b"\t\n")
+
+
+class InDocument(NamedTuple):
+    """A row's place in its corpus, and any sentences that it is to be trained with."""
+
+    document: int
+    row: int
+    earlier: Earlier = ()
 
 
 class Pair(NamedTuple):
@@ -21,6 +32,11 @@ class Pair(NamedTuple):
     source: str
     target: str = ""
     further: tuple[str, ...] = ()  # the cells of its task's `training_columns`; its links; or a rejected text
+    place: InDocument | None = None
+
+    @property
+    def earlier(self) -> Earlier:
+        return self.place.earlier if self.place else ()
 
     @property
     def row(self) -> tuple[str, str]:
@@ -55,12 +71,13 @@ class ShuffledPairs:
         count = self._buckets
         with ExitStack() as stack:
             files = [stack.enter_context((self._folder / f"bucket-{n}-{writer}").open("wb")) for n in range(count)]
-            for number, (corpus, source, target, further) in enumerate(pairs):
+            for number, (corpus, source, target, further, place) in enumerate(pairs):
                 cells = [cell.encode().translate(_HIDE) for cell in (source, target, *further)]
                 text = b"\t".join(cells[: self._texts])
                 salt = f"{seed}\t{'' if self._find_duplicates else number}\t{self._prefixes[corpus]}\t".encode()
                 key = hashlib.blake2b(salt + text + b"\n", digest_size=12).hexdigest()
                 bucket = int(key[:8], 16) * count >> 32
+                cells.append(json.dumps(place, ensure_ascii=False).encode() if place else b"")
                 files[bucket].write(f"{key}\t{corpus:06d}\t".encode() + b"\t".join(cells) + b"\n")
                 sizes[corpus] += 1
         return sizes
@@ -74,7 +91,15 @@ class ShuffledPairs:
         for number in range(self._buckets):
             parts = (path.read_bytes().split(b"\n")[:-1] for path in self._folder.glob(f"bucket-{number}-*"))
             for line in sorted(chain.from_iterable(parts)):
-                key, corpus, *cells = line.split(b"\t")
+                key, corpus, *cells, place = line.split(b"\t")
                 source, target, *further = [cell.translate(_SHOW).decode() for cell in cells]
-                yield Pair(int(corpus), source, target, tuple(further)), key == last_key
+                yield Pair(int(corpus), source, target, tuple(further), _place_in(place)), key == last_key
                 last_key = key
+
+
+def _place_in(cell: bytes) -> InDocument | None:
+    """Return the place that a line of a bucket ends in, if it has one."""
+    if not cell:
+        return None
+    document, row, earlier = json.loads(cell)
+    return InDocument(document, row, tuple(map(tuple, earlier)))

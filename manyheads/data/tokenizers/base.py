@@ -99,6 +99,17 @@ class Tokenizer(Configurable):
         """The ids that go between the two texts of a pair."""
         return (EOS,)
 
+    def as_context(self, text: str) -> str:
+        """Return an earlier sentence as it is to be encoded for a context."""
+        return text
+
+    def with_context(self, ids: list[int], earlier: list[list[int]], most: int) -> list[int]:
+        """Return a source's ids with at most `most` more for the `earlier` texts, of which the nearest comes first.
+
+        They follow the source, each behind an end token. So its own tokens keep the places that they have alone.
+        """
+        return ids + [id_ for text in earlier for id_ in (EOS, *text)][:most]
+
     def decode(self, ids: Sequence[int]) -> str:
         """Return the text that these ids spell."""
         raise NotImplementedError

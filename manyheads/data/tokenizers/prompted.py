@@ -127,6 +127,19 @@ class Prompted(HuggingFace):
     def unknown_words(self, texts: Sequence[str], are_targets: bool = False) -> dict[int, list[str]]:
         return self._plain.unknown_words([self._as_text(text).replace(_BREAK, " ") for text in texts], are_targets)
 
+    def as_context(self, text: str) -> str:
+        return self._special.sub(" ", text)
+
+    def with_context(self, ids: list[int], earlier: list[list[int]], most: int) -> list[int]:
+        """Put the texts before the source, in their order and a line each, as a language model is used to them."""
+        context = [id_ for text in reversed(earlier) for id_ in (*text, *self._line_break)]
+        return context[-most:] + ids
+
+    @cached_property
+    def _line_break(self) -> list[int]:
+        """The one token that ends a line, or the end token if the tokenizer has none."""
+        return self._ids(["\n"])[0][-1:] or [EOS]
+
     def decode(self, ids: Sequence[int]) -> str:
         text = super().decode([id_ for id_ in ids if id_ != self._wording.end])
         return text.removeprefix(self._wording.lead)

@@ -14,6 +14,7 @@ from manyheads.data.corpora.inputs import Input
 from manyheads.data.corpora.languages import is_other_language
 from manyheads.data.corpora.text import read_whole
 from manyheads.documents.passages import Passage, Piece
+from manyheads.documents.scope import Scope
 from manyheads.errors import UserError
 
 HALF_A_CHARACTER = re.compile("[\ud800-\udfff]")  # which the escapes of JSON and YAML can spell
@@ -34,10 +35,18 @@ class FileFormat:
 
     suffixes: ClassVar[tuple[str, ...]]
     takes_columns: ClassVar[bool] = False
+    is_one_text: ClassVar[bool] = (
+        False  # and not a list of strings, so each passage has the earlier ones as its context
+    )
     keeps_byte_order_mark: ClassVar[bool] = True
 
     languages: Languages = (None, None)
     reading: Reading = field(default_factory=Reading)
+
+    @property
+    def usual_scope(self) -> Scope:
+        """How far back a context reaches, unless the user says."""
+        return "file" if self.is_one_text else "paragraph"
 
     @classmethod
     def is_corpus(cls, file: Input) -> bool:

@@ -37,6 +37,7 @@ class Html(FileFormat):
     """A page, or a part of one."""
 
     suffixes = (".html", ".htm", ".xhtml")
+    is_one_text = True
 
     def edits(self, text: str, origin: object) -> Iterator[Edit]:
         # A browser would not take a page for UTF-8 that does not say so. One in ASCII therefore stays in ASCII.

@@ -20,6 +20,7 @@ class Markdown(FileFormat):
     """A document whose code, addresses and layout stay."""
 
     suffixes = (".md", ".markdown", ".mdown", ".mkd")
+    is_one_text = True
 
     def edits(self, text: str, origin: object) -> Iterator[Edit]:
         if settings := front_matter_of(text):

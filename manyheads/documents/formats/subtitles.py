@@ -23,6 +23,7 @@ class Srt(FileFormat):
     """SubRip subtitles, which have a few tags and no escapes."""
 
     suffixes: ClassVar[tuple[str, ...]] = (".srt",)
+    is_one_text = True
     is_vtt: ClassVar[bool] = False
     dialect: ClassVar[Dialect] = ANY_STRING
 
