@@ -183,6 +183,25 @@ class CudaBackend(Backend):
     def layer_norm(self, x: Tensor, weight: Tensor, bias: Tensor, eps: float = 1e-5) -> Tensor:
         return F.layer_norm(x, x.shape[-1:], weight, bias, eps)
 
+    def begin_offload(self, flat: Tensor) -> tuple[Tensor, Wait]:
+        return self._begin_copy(flat, torch.empty(flat.shape, dtype=flat.dtype, pin_memory=True))
+
+    def begin_reload(self, flat: Tensor) -> tuple[Tensor, Wait]:
+        return self._begin_copy(flat, torch.empty(flat.shape, dtype=flat.dtype, device=self.device))
+
+    def _begin_copy(self, source: Tensor, copy: Tensor) -> tuple[Tensor, Wait]:
+        """Fill `copy` on a stream of its own, after the work that is queued so far, which may still use either."""
+        self._copying_stream.wait_stream(torch.cuda.current_stream())
+        copied = torch.cuda.Event()
+        with torch.cuda.stream(self._copying_stream):
+            copy.copy_(source, non_blocking=True)
+            copied.record()
+        return copy, lambda: torch.cuda.current_stream().wait_event(copied)
+
+    @cached_property
+    def _copying_stream(self) -> Any:
+        return torch.cuda.Stream(self.device)
+
     def start_compiling(self) -> None:
         try:
             compile_for_any_shape(lambda x: (x + 1).relu())(torch.zeros(8, device=self.device))

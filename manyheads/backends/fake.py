@@ -12,6 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from manyheads.backends.cuda import CudaBackend
+from manyheads.backends.exchange import Wait, done
 from manyheads.backends.fp8 import Fp8Linear
 from manyheads.backends.generic import Backend
 from manyheads.backends.noise import Noise, NoiseSite
@@ -57,6 +58,13 @@ class FakeGpu(CudaBackend):
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float = 1e-6) -> Tensor:
         """Stand in for a GPU's RMS norm, with one kernel that keeps its input. The host's takes several in fp32."""
         return torch.layer_norm(x, x.shape[-1:], weight)
+
+    def begin_offload(self, flat: Tensor) -> tuple[Tensor, Wait]:
+        """Stand in for the host's memory with the meta device, whose tensors are not counted."""
+        return torch.empty_like(flat, device="meta"), done
+
+    def begin_reload(self, flat: Tensor) -> tuple[Tensor, Wait]:
+        return torch.empty_like(flat, device=self.device), done
 
     def _mask(self, x: Tensor, noise: Noise, place: NoiseSite, threshold: int) -> Tensor:
         return torch.empty_like(x, dtype=torch.bool)

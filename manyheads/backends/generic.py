@@ -13,7 +13,7 @@ from torch.distributed import ProcessGroup
 
 from manyheads.backends import softmax
 from manyheads.backends.arrays import to_device
-from manyheads.backends.exchange import Exchange
+from manyheads.backends.exchange import Exchange, Wait, done
 from manyheads.backends.fp8 import Fp8Linear
 from manyheads.backends.gpus import LOSS_CHUNK_LOGITS
 from manyheads.backends.graphs import Recorder
@@ -295,6 +295,16 @@ class Backend:
     def square_norms(self, flats: list[Tensor]) -> Tensor:
         """Return the sum of the squares of each flat fp32 tensor, [tensors]."""
         return torch.stack([_square_norm(flat) for flat in flats])
+
+    # Offloading
+
+    def begin_offload(self, flat: Tensor) -> tuple[Tensor, Wait]:
+        """Begin to copy a tensor to the host. Return the copy, and the wait after which the original may be freed."""
+        return flat.to("cpu", copy=True), done
+
+    def begin_reload(self, flat: Tensor) -> tuple[Tensor, Wait]:
+        """Begin to copy an offloaded tensor back. Return the copy, and the wait after which it may be used."""
+        return flat.to(self.device, copy=True), done
 
     # Compiling and capturing
 

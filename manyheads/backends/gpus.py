@@ -106,6 +106,12 @@ def capture_obstacle(config: Config, zero: int) -> str | None:
     model = config.resolved_model()
     if zero > 1:
         return f"under parallel.zero={zero}, gradients take new memory in each pass"
+    if config.parallel.context > 1:
+        return "parallel.context exchanges another count of tokens for each batch"
+    if config.parallel.zero_bubble:
+        return "parallel.zero_bubble takes each backward pass apart"
+    if config.parallel.activation_offload:
+        return "parallel.activation_offload takes new memory on the host in each pass"
     if not model.decoder_layers:
         return "a model with no decoder pools other tokens for each batch"
     if model.is_prompted:

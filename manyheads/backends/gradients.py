@@ -18,12 +18,16 @@ class Total(NamedTuple):
     is_new: bool  # it holds no values yet, so write it and do not add to it
 
 
-def offer_total(parameter: nn.Parameter, claim: Callable[[], Total | None]) -> None:
-    """Let backward passes find the sum of this parameter's gradients, by calling `claim`.
+Write = Callable[[Total], None]
 
-    Outside a training step, `claim` returns None.
+
+def offer_total(parameter: nn.Parameter, claim: Callable[[], Total | None], defer: Callable[[Write], bool]) -> None:
+    """Let backward passes find the sum of this parameter's gradients, by calling `claim`, or write it later by `defer`.
+
+    Outside a training step, `claim` returns None. `defer` returns whether it will have the writing done.
     """
     parameter.claim_total = claim  # type: ignore[attr-defined]
+    parameter.defer_total = defer  # type: ignore[attr-defined]
 
 
 def parameter_of(weight: Tensor | None) -> nn.Parameter | None:
@@ -42,7 +46,17 @@ def claim_total(parameter: nn.Parameter | None) -> Total | None:
     There is none if a hook awaits the gradient, or if this backward pass is one of `torch.autograd.grad`, which leaves
     the parameters' sums alone.
     """
-    if parameter is None or parameter._backward_hooks or not hasattr(parameter, "claim_total"):
+    if parameter is None or not _is_on_offer(parameter):
         return None
-    is_whole_backward_pass = torch.autograd._is_checkpoint_valid()  # it is how torch's own checkpointing asks
-    return parameter.claim_total() if is_whole_backward_pass else None
+    return parameter.claim_total()  # type: ignore[attr-defined]
+
+
+def defer_total(parameter: nn.Parameter, write: Write) -> bool:
+    """Have `write` be called with the parameter's total after this backward pass, and return whether it will be."""
+    return _is_on_offer(parameter) and parameter.defer_total(write)  # type: ignore[attr-defined]
+
+
+def _is_on_offer(parameter: nn.Parameter) -> bool:
+    if parameter._backward_hooks or not hasattr(parameter, "claim_total"):
+        return False
+    return torch.autograd._is_checkpoint_valid()  # it is how torch's own checkpointing asks for a whole backward pass

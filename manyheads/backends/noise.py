@@ -37,6 +37,10 @@ class Noise:
             keys = padded[start : start + size].clone()
         return Noise(self.seed, self.step, self.offset + start, keys)
 
+    def of_run(self, run: slice) -> "Noise":
+        """Return the coordinates of a run of these tokens."""
+        return Noise(self.seed, self.step, self.offset + run.start, None if self.keys is None else self.keys[run])
+
 
 class NoiseSite:
     """Where in the model a mask is drawn. Its key is a tensor, so that one compiled graph serves every layer."""

@@ -27,11 +27,13 @@ class ParallelConfig(Section):
     data: Annotated[int, Field(gt=0, le=limits.MOST_RANKS)] | Literal["auto"] = setting(
         "auto", "The number of copies of the model. `auto` uses all the devices that are left."
     )
+    context: _Parts = setting(1, "The number of ranks between which the tokens of each example are divided.")
     expert: Annotated[ExpertCount, Field(gt=0)] = setting(
-        1, "The number of data ranks between which each layer's experts are divided."
+        1, "The number of data and context ranks between which each layer's experts are divided."
     )
     sequence: bool = setting(False, "Divide the tokens between the tensor ranks, in the norms, dropout and residuals.")
     virtual_stages: _Parts = setting(1, "The number of stages on each rank of an interleaved pipeline.")
+    zero_bubble: bool = setting(False, "Put off the weights' gradients, to fill the time in which a pipeline is idle.")
     zero: Annotated[int, Field(ge=1, le=3)] = setting(1, "The ZeRO stage: 1, 2 or 3.")
     shard_group: Annotated[int, Field(ge=2, le=limits.MOST_RANKS)] | None = setting(
         None,
@@ -43,6 +45,11 @@ class ParallelConfig(Section):
     activation_gib: PositiveFloat | None = setting(
         None, "Recompute only as many layers as keep a rank's activations within this many GiB."
     )
+    activation_offload: bool = setting(
+        False,
+        "Keep activations on the host: those of the layers that `activation_gib` would recompute, or else of all. With "
+        "`activation_checkpointing`, those are only the layers' inputs.",
+    )
     cuts: list[Count] | None = setting(
         None, "The stage boundaries, each as the number of layers before it. By default the stages are balanced."
     )
@@ -53,7 +60,13 @@ class ParallelConfig(Section):
     @property
     def refinements(self) -> dict[str, Any]:
         """The keys that divide a layout's ranks or work further, where they are set."""
-        return self.model_dump(include={"expert", "sequence", "virtual_stages", "shard_group"}, exclude_defaults=True)
+        keys = {"context", "expert", "sequence", "virtual_stages", "zero_bubble", "shard_group", "activation_offload"}
+        return self.model_dump(include=keys, exclude_defaults=True)
+
+    @property
+    def ranks_an_example(self) -> int:
+        """The number of ranks that work on one example. A job has `data` times as many."""
+        return self.tensor * self.pipeline * self.context
 
     @property
     def summary(self) -> str:

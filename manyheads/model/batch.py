@@ -1,7 +1,7 @@
 """A micro-batch as tensors. Tokens are packed end to end: only attention knows where sentences start."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 import numpy as np
@@ -21,6 +21,7 @@ from manyheads.model.attention.guide import Guide
 from manyheads.model.attention.sdpa import AttentionBackend, AttentionBuilder, ByWindow
 from manyheads.model.aux_losses import RunningSums, TakesAuxLosses
 from manyheads.model.losses.base import Loss, Output
+from manyheads.parallel.context import UNDIVIDED, Division
 from manyheads.parallel.group import Group
 
 _PAPERS = ModelConfig()
@@ -44,6 +45,8 @@ class Tokens(TakesAuxLosses):
     sentences: Sentences | None = None  # on the host
     guide: Guide | None = None  # the given alignments of a target
     shared: list[Tensor] = field(default_factory=list)  # a place in which a stage's layers may leave tensors
+    division: Division = UNDIVIDED  # between the ranks of a context group
+    whole: "Tokens | None" = None  # all the tokens, if these are only one rank's
 
     @classmethod
     def of(
@@ -79,6 +82,26 @@ class Tokens(TakesAuxLosses):
     def first_of_sentence(self) -> Tensor:
         """For each token, the index of its sentence's first token."""
         return torch.arange(self.count, device=self.ids.device) - self.positions
+
+    @property
+    def own_count(self) -> int:
+        """The count of tokens that this rank has, of a side that a context group may divide."""
+        return self.division.counts[self.division.group.rank] if self.division.counts else self.count
+
+    def own(self) -> "Tokens":
+        """Return this rank's tokens, of a side that a context group may divide."""
+        if not self.division.counts:
+            return self
+        run = self.division.own
+        return replace(
+            self,
+            ids=self.ids[run],
+            positions=self.positions[run],
+            noise=self.noise and self.noise.of_run(run),
+            rotation=None if self.rotation is None else self.division.own_rows(self.rotation),
+            is_real=None if self.is_real is None else self.is_real[run],
+            whole=replace(self, rotation=None),
+        )
 
     def noise_of_shard(self, group: Group) -> Noise | None:
         """Return the noise for this rank's share of the tokens, when the group's ranks divide them."""
@@ -136,6 +159,9 @@ class Batch:
     mean_label_weight: float = 1.0  # over the whole step
     labels_an_example: float = 1.0  # likewise
     answers: Tensor | None = None  # after prompts: for each label, the token of `target` from which it is predicted
+    # Under a context split, the loss either has this rank's labels, or is given every rank's states.
+    own_labels: slice | None = None
+    label_division: Division = UNDIVIDED
 
     @classmethod
     def of(
@@ -191,8 +217,6 @@ class Batch:
         texts = examples.end_to_end()
         between = attention.plan(Examples.from_targets(texts).lengths)
         share = 0.0 if micro.is_dummy else 1 / (step.source_tokens + step.labels)
-        last_of_prompts = texts.starts + examples.source.lengths - 1
-        answers = np.repeat(last_of_prompts, examples.target.lengths) + positions(examples.target.lengths)
         return cls(
             examples=examples,
             source=Tokens.of(Sentences.from_ids([]), backend),
@@ -203,14 +227,20 @@ class Batch:
             cross_sdpa=None,
             pooling=None,
             sums=sums,
-            answers=to_device(answers, backend.device),
+            answers=to_device(places_of_answers(examples), backend.device),
             **_for_the_loss(loss, micro, step),
         )
 
     @property
     def token_counts(self) -> tuple[int, int]:
-        """The counts of source tokens and of target tokens."""
-        return self.source.count, self.target.count
+        """The counts of source tokens and of target tokens that this rank has."""
+        return self.source.own_count, self.target.own_count
+
+
+def places_of_answers(examples: Examples) -> np.ndarray:
+    """Return the token from which each label is predicted, where each source and its target are one sequence."""
+    last_of_prompts = examples.lengths.sum(axis=1).cumsum() - examples.target.lengths - 1
+    return np.repeat(last_of_prompts, examples.target.lengths) + positions(examples.target.lengths)
 
 
 def _for_the_loss(loss: Callable[[Output], Tensor], micro: MicroBatch, step: StepCounts) -> dict[str, Any]:

@@ -15,6 +15,8 @@ from manyheads.model.structure import parts_of_layer
 from manyheads.model.transformer import Transformer
 from manyheads.parallel.parameters import Placement, placement_of
 
+_NOTABLE_GROWTH = 0.5
+
 
 class Description:
     """What can be known of a model without running it: its parameters, its work, and how to divide it into stages."""
@@ -93,6 +95,14 @@ class Description:
         output = 2 * target * self.config.d_model * self.outline.outputs
         read = source + target if self.config.is_prompted else target
         return [*(layer.flops(source, read) for layer in self.outline.blocks()), output]
+
+    def growth_of_work(self, longest: int) -> float:
+        """Return by what share a token's work grows for each further token of its example, as attention's does.
+
+        It is 0 if even an example of the `longest` length would not make much of a difference.
+        """
+        growth = sum(self.flops(longest, longest)) / longest / sum(self.flops(1, 1)) - 1
+        return growth / longest if growth > _NOTABLE_GROWTH else 0.0
 
     def stages(self, ranks: int, virtual_stages: int = 1, boundaries: Sequence[int] | None = None) -> list[range]:
         """Return each stage's layers: at the given boundaries, or else so that the slowest rank is fastest."""

@@ -53,6 +53,7 @@ class Layer(nn.Module, Configurable):
         self.drop_rate = config.layer_drop
         self.pre_norm = config.norm == "pre"
         self.recomputes = False
+        self.offloads = False
         site = Site(spec.name, config, group, backend, _gain(spec, config), experts, window=spec.window)
         for kind in self.kinds:
             self.add_module(kind, self._new_sublayer(kind, site))
@@ -129,9 +130,18 @@ class Layer(nn.Module, Configurable):
 
     def context(self, kind: str, tokens: Tokens, sdpa: AttentionBackend, source: tuple, dtype: torch.dtype) -> tuple:
         """Return the arguments that a sublayer of this kind takes after its input and the tokens."""
+        if tokens.whole and not getattr(self, kind).tokenwise:
+            return self._whole_context(kind, tokens.whole, sdpa, source, dtype)
         if kind == "self_attention":
             return (CheckedAttention(sdpa, tokens.count, dtype),)
         return source if kind == "cross_attention" else ()
+
+    def _whole_context(self, kind: str, whole: Tokens, sdpa: Any, source: tuple, dtype: torch.dtype) -> tuple:
+        """Return `context` for a sublayer that is given all the tokens of a context group."""
+        if kind == "cross_attention":
+            exchanged, memory = source
+            return exchanged.whole, exchanged.keys.gathered(memory)
+        return self.context(kind, whole, sdpa.whole, source, dtype)
 
     def branch(self, kind: str, x: Tensor, tokens: Tokens, context: tuple, add_to: Tensor | None = None) -> Tensor:
         """Return `Dropout(Sublayer(x))` for the sublayer of this kind, plus `add_to` if given.
@@ -139,11 +149,29 @@ class Layer(nn.Module, Configurable):
         Under sequence parallelism, a sublayer that does not take shards is given all the tokens.
         """
         sublayer = getattr(self, kind)
-        gathers = ALONE if sublayer.takes_shards else self.sequence
-        y = shard_of(_called(sublayer, whole_of(x, gathers, tokens.count), tokens, *context), gathers)
+        if tokens.whole and not sublayer.tokenwise:
+            y = shard_of(
+                self._on_whole(sublayer, whole_of(x, self.sequence, tokens.count), tokens, context), self.sequence
+            )
+        else:
+            gathers = ALONE if sublayer.takes_shards else self.sequence
+            y = shard_of(_called(sublayer, whole_of(x, gathers, tokens.count), tokens, *context), gathers)
         if self.has_output_norms:
             y = self.norms[f"{kind}_output"](y.to(x.dtype))
         return self.dropouts[kind](y.to(x.dtype), tokens.residual_noise, add_to)
+
+    def _on_whole(self, sublayer: Sublayer, x: Tensor, tokens: Tokens, context: tuple) -> Tensor:
+        """Run a sublayer on all the tokens of a context group, as each of its ranks does, and return this rank's."""
+        assert tokens.whole
+        division = tokens.division
+        aux_losses: list[AuxLoss] = []
+        rotation = None if tokens.rotation is None else division.gathered(tokens.rotation)
+        whole = replace(tokens.whole, rotation=rotation, bias=tokens.bias, aux_losses=aux_losses)
+        shards = self.sequence if sublayer.takes_shards else ALONE
+        y = whole_of(_called(sublayer, shard_of(division.gathered(x), shards), whole, *context), shards, whole.count)
+        if tokens.aux_losses is not None:
+            tokens.aux_losses.extend(each._replace(total=each.total / division.group.size) for each in aux_losses)
+        return division.own_rows(y)
 
     def flops(self, source: float, target: float) -> float:
         """Return the FLOPs of the layer's forward pass for one example with these lengths of source and target."""

@@ -58,20 +58,25 @@ class Sublayer(nn.Module, Configurable):
 
     A class declared with `compiles=True` promises that torch.compile can trace it, and that it leaves torch's random
     numbers alone. One with `takes_shards=True` heeds `site.takes_shards`. One with `captures=True` can be replayed
-    from a CUDA graph: it draws no random numbers, and nothing that it reads on the host changes between batches. A
-    subclass inherits none of these promises.
+    from a CUDA graph: it draws no random numbers, and nothing that it reads on the host changes between batches. One
+    with `tokenwise=True` mixes tokens only by `sdpa`, so a context split need not give it whole sentences. A subclass
+    inherits none of these promises.
     """
 
     compiles = False
     takes_shards = False
     captures = False
+    tokenwise = False
     has_ordinary_parameters = False
     capture_obstacle = ""  # why it cannot be captured, for the log
 
-    def __init_subclass__(cls, compiles: bool = False, takes_shards: bool = False, captures: bool = False) -> None:
+    def __init_subclass__(
+        cls, compiles: bool = False, takes_shards: bool = False, captures: bool = False, tokenwise: bool = False
+    ) -> None:
         cls.compiles = compiles
         cls.takes_shards = takes_shards
         cls.captures = captures
+        cls.tokenwise = tokenwise
 
     def __init__(self, site: Site, settings: Any = None) -> None:
         super().__init__()

@@ -4,7 +4,7 @@
 """
 
 import math
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import chain, compress
@@ -25,10 +25,12 @@ from manyheads.model.dropout import Dropout
 from manyheads.model.layers import Layer
 from manyheads.model.losses.base import Output
 from manyheads.model.norms import new_norm
+from manyheads.model.offloading import Offloading
 from manyheads.model.positions.base import Distances, Positions, PositionSite
 from manyheads.model.static_batch import StaticBatch
 from manyheads.model.structure import SIDES, Stage, parts_of
 from manyheads.model.transforms import TRANSFORMS
+from manyheads.parallel.experts import ExpertLinear
 from manyheads.parallel.group import ALONE, Group
 from manyheads.parallel.parameters import marked, outline_of, placement_of
 from manyheads.parallel.sequence import shard_of, whole_of
@@ -60,6 +62,8 @@ class Transformer(nn.Module):
         self.outputs = config.labels or vocab_size
         self.sequence = group if splits_sequence else ALONE
         self.stages = [Stage.of(config, layers) for layers in stages]
+        self._layer_numbers = stages
+        self._backend = backend
         self.roles = [role for stage in self.stages for role in stage.roles]
         self._dropouts = {side: Dropout(config.dropout, side, backend) for side in SIDES.values()}
         self.embeddings = nn.ModuleDict()
@@ -111,6 +115,27 @@ class Transformer(nn.Module):
         for layer in self.blocks():
             layer.recomputes = layer.spec.name in recomputed
 
+    def offload(self, numbers: Collection[int]) -> None:
+        """Have the layers of these numbers keep on the host whatever they save for the backward pass."""
+        offloaded = {layer.name for number, layer in enumerate(self.config.layers) if number in numbers}
+        for layer in self.blocks():
+            layer.offloads = layer.spec.name in offloaded
+
+    def defer_gradients(self, virtual_stage: int) -> None:
+        """Have the matrices of a stage's layers put off their gradients. The layers can then not be compiled."""
+        stage = self.stages[virtual_stage]
+        for layer in self.blocks():
+            if layer.spec in (*stage.encoder, *stage.decoder):
+                layer.compiles = False
+                for module in layer.modules():
+                    if isinstance(module, Matrix | ExpertLinear):
+                        module.defers = True
+
+    def parameters_of(self, virtual_stage: int) -> Iterator[nn.Parameter]:
+        """Yield the parameters that one of this rank's stages uses."""
+        for part in parts_of(self.config, self._layer_numbers[virtual_stage]):
+            yield from self.get_submodule(part).parameters()
+
     def multiply_in_training_by(self, linear: Callable | None) -> None:
         """Have the layers' matrices use this product while they train, such as one in fp8."""
         for layer in self.blocks():
@@ -136,10 +161,10 @@ class Transformer(nn.Module):
         if "output" not in stage.roles:
             return torch.cat(list(compress((memory, x), stage.gives)))
         if batch.pooling:
-            x = batch.pooling(memory)
+            x = batch.pooling(batch.source.division.gathered(memory))
         if batch.answers is not None:
             x = x.index_select(0, batch.answers)
-        return self.project(read_out or partial(_share_of_loss, batch), x)
+        return self.project(read_out or partial(_share_of_loss, batch), batch.label_division.gathered(x))
 
     def encode(self, stage: Stage, source: Tokens, sdpa: ByWindow, x: Tensor | None) -> Tensor:
         """Run this stage's encoder layers, and return their output [source tokens, d_model].
@@ -165,32 +190,44 @@ class Transformer(nn.Module):
         contexts = [context(layer) for layer in layers]
         if layers[0].number == 0 or x is None:
             x = self.embed(SIDES[stack], tokens, contexts[0][0].distances)
-        tokens = replace(tokens, residual_noise=tokens.noise_of_shard(self.sequence), shared=[])
+        own = tokens.own()
+        tokens = replace(tokens, residual_noise=own.noise_of_shard(self.sequence), shared=[])
         located: dict[int | None, Tokens] = {}  # by window, since a bias is laid out as that window's kernel has it
         for layer, (sdpa, *_) in zip(layers, contexts, strict=True):
             if layer.window not in located:
-                located[layer.window] = self._with_positions(SIDES[stack], tokens, sdpa.distances, layer.window)
+                located[layer.window] = self._with_positions(SIDES[stack], tokens, sdpa.distances, layer.window).own()
 
         # Between stages, a token with several streams has a row for each.
         dtype = x.dtype
-        if len(x) > tokens.count:
-            x = x.view(tokens.count, -1)
+        if len(x) > own.count:
+            x = x.view(own.count, -1)
         x = shard_of(x, self.sequence)
+        offloading = Offloading(self._backend)
         for layer, layer_context in zip(layers, contexts, strict=True):
-            x = getattr(self, stack)[str(layer.number)](x, located[layer.window], *layer_context)
-        x = whole_of(cast(Tensor, x).to(dtype), self.sequence, tokens.count)
+            module = getattr(self, stack)[str(layer.number)]
+            with_positions = located[layer.window]
+            if module.offloads and torch.is_grad_enabled():
+                staying = (*module.parameters(), *layer_context, with_positions.rotation, with_positions.bias)
+                with offloading.of_layer(staying):
+                    x = module(x, with_positions, *layer_context)
+            else:
+                x = module(x, with_positions, *layer_context)
+                offloading.finish()
+        offloading.finish()
+        x = whole_of(cast(Tensor, x).to(dtype), self.sequence, own.count)
         return x.reshape(-1, self.config.d_model) if x.shape[1] > self.config.d_model else x
 
     def embed(self, side: str, tokens: Tokens, distances: Distances) -> Tensor:
         """Return the input of a stack's first layer (sections 3.4 and 3.5): [tokens] -> [tokens, d_model]."""
         scale = math.sqrt(self.config.d_model) if self.config.scale_embeddings else 1
+        own = tokens.own()
         # Not `add` with an alpha, which in 16 bits rounds a tensor's last values in another way than the rest.
-        x = self.vocabulary(side)(look_up, tokens.ids) * scale
+        x = self.vocabulary(side)(look_up, own.ids) * scale
         for encoding in self._encodings(side, "embeddings"):
-            x = x + encoding(tokens, distances).to(x.dtype)
+            x = x + tokens.division.own_rows(encoding(tokens, distances)).to(x.dtype)
         if self.config.embedding_norm:
             x = self.get_submodule(f"{side}_norm")(x)
-        return self._dropouts[side](x, tokens.noise)
+        return self._dropouts[side](x, own.noise)
 
     def _with_positions(self, side: str, tokens: Tokens, distances: Distances, window: int | None) -> Tokens:
         """Return the tokens with what self-attention needs to know of their positions, in layers with this window."""
@@ -249,7 +286,7 @@ def _unpacked(carried: Tensor | None, batch: Batch, stage: Stage) -> tuple[Any, 
     """
     if carried is None:
         return None, None
-    source_rows = batch.source.count * stage.takes[0]
+    source_rows = batch.source.own_count * stage.takes[0]
     return tuple(map(torch.clone, carried.split([source_rows, len(carried) - source_rows])))
 
 
@@ -257,6 +294,7 @@ def _share_of_loss(batch: Batch, vocabulary: VocabParallelEmbedding, x: Tensor) 
     """Return the micro-batch's share of the step's loss, from the last stack's output `x` [labels, d_model]."""
     aux_losses: list[AuxLoss] = []
     has_every_token = not batch.pooling and batch.answers is None  # no other batch is ever padded
+    is_real = batch.target.is_real if has_every_token and not batch.target.division.counts else None
     output = Output(
         x,
         batch.labels,
@@ -265,7 +303,8 @@ def _share_of_loss(batch: Batch, vocabulary: VocabParallelEmbedding, x: Tensor) 
         batch.mean_label_weight,
         batch.labels_an_example,
         aux_losses=aux_losses,
-        is_real=batch.target.is_real if has_every_token else None,
+        own_labels=batch.own_labels,
+        is_real=is_real,
     )
     total = batch.loss(output)
     if total.ndim:

@@ -1,7 +1,7 @@
 """Gradients on their way from the backward pass to the data rank that updates them, a bucket at a time."""
 
-from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections import Counter, deque
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 
@@ -10,8 +10,10 @@ from torch import Tensor, nn
 
 from manyheads.backends.exchange import Wait, done
 from manyheads.backends.generic import Backend
-from manyheads.backends.gradients import Total, offer_total
+from manyheads.backends.gradients import Total, Write, offer_total
 from manyheads.parallel.group import Group
+
+Deferred = deque[Callable[[], None]]  # what is left to do of a backward pass, in its order
 
 
 class Bucket:
@@ -19,6 +21,8 @@ class Bucket:
 
     As ZeRO 1 has it: their gradients add up in fp32 over a step's passes, and are reduced once.
     """
+
+    virtual_stages: Collection[int] = (0,)  # those of this rank's that use its parameters
 
     def __init__(self, parameters: Sequence[nn.Parameter], weights: Tensor, data: Group, uses: int = 1) -> None:
         """Make the bucket of `parameters`, which are views of the flat `weights` that the group `data` divides.
@@ -156,14 +160,17 @@ class Reducer:
     def __init__(self, buckets: Sequence[Bucket], backend: Backend) -> None:
         self.buckets = buckets
         self._backend = backend
+        self._due = buckets  # those that are reduced next, in their order
         self._sent = 0
+        self._has_open_pass = False
+        self._deferred: Deferred | None = None
         self._is_in_step = False
         self._uncounted: Counter[Bucket] | None = None  # during a capture, the gradients since the graph began
         self._captured: Counter[Bucket] = Counter()  # and those since the backward pass did
         self._bucket_of = {parameter: bucket for bucket in buckets for parameter in bucket.parameters}
         for parameter in self._bucket_of:
             parameter.register_post_accumulate_grad_hook(self._add)
-            offer_total(parameter, partial(self._claim, parameter))
+            offer_total(parameter, partial(self._claim, parameter), partial(self._defer, parameter))
 
     def set_static(self, is_static: bool) -> None:
         """Keep the gradients at one address from step to step, or stop doing so."""
@@ -178,6 +185,30 @@ class Reducer:
             bucket.start_step(passes)
         if static := [bucket.gradients() for bucket in self.buckets if bucket.is_static]:
             torch._foreach_zero_(static)
+
+    def begin_pass(self, virtual_stage: int | None) -> None:
+        """In a pipeline under ZeRO 2, finish the last backward pass's reductions, and expect this stage's next.
+
+        With None, the pass that follows defers all its reductions.
+        """
+        if self._has_open_pass:
+            self.flush()
+        self._due = [bucket for bucket in self.buckets if virtual_stage in bucket.virtual_stages]
+        self._has_open_pass = bool(self._due)
+
+    @contextmanager
+    def deferring(self) -> Iterator[Deferred]:
+        """Have a backward pass within the block put off what gradients it can, and every reduction. See `catch_up`."""
+        self._deferred = deque()
+        try:
+            yield self._deferred
+        finally:
+            self._deferred = None
+
+    def catch_up(self, deferred: Deferred) -> None:
+        """Do what a backward pass has put off. Each piece's tensors are freed as soon as it is done."""
+        while deferred:
+            deferred.popleft()()
 
     def end_passes(self) -> None:
         """Note that the step's passes are over.
@@ -206,21 +237,31 @@ class Reducer:
 
         A bucket is left only if one of its parameters was unused.
         """
-        while self._sent < len(self.buckets):
+        while self._sent < len(self._due):
             self._send_next()
-        self.buckets[-1].make_room()
-        for bucket in self.buckets:  # here, so that the wait for a slower rank is not logged as the optimizer's time
+        for bucket in self._due:  # here, so that the wait for a slower rank is not logged as the optimizer's time
+            bucket.make_room()
             bucket.finish_reducing()
         self._sent = 0
+        self._has_open_pass = False
 
     def _claim(self, parameter: nn.Parameter) -> Total | None:
         """Return the sum of the parameter's gradients for the caller to write, or None outside a step."""
         return self._bucket_of[parameter].claim(parameter) if self._is_in_step else None
 
+    def _defer(self, parameter: nn.Parameter, write: Write) -> bool:
+        """Put off the writing of a parameter's gradient, if this backward pass may. Return whether it did."""
+        if self._deferred is not None:
+            self._deferred.append(lambda: write(self._bucket_of[parameter].claim(parameter)))
+        return self._deferred is not None
+
     def _add(self, parameter: nn.Parameter) -> None:
         """Put a parameter's new gradient in its bucket, and count it: now, or during a capture at the next cut."""
         bucket = self._bucket_of[parameter]
         bucket.add(parameter)
+        if self._deferred is not None:
+            self._deferred.append(partial(self._count, {bucket: 1}))
+            return
         if self._uncounted is None:
             self._count({bucket: 1})
             return
@@ -239,12 +280,12 @@ class Reducer:
         """Count this many more gradients in each bucket, and begin to reduce, in order, those that are full."""
         for bucket, count in gradients.items():
             bucket.count(count)
-        while self._sent < len(self.buckets) and self.buckets[self._sent].is_full:
+        while self._sent < len(self._due) and self._due[self._sent].is_full:
             self._send_next()
 
     def _send_next(self) -> None:
         """Begin to reduce the next bucket, and let the one before it free its memory."""
-        self.buckets[self._sent].reduce()
+        self._due[self._sent].reduce()
         if self._sent:
-            self.buckets[self._sent - 1].make_room()
+            self._due[self._sent - 1].make_room()
         self._sent += 1

@@ -57,10 +57,11 @@ class _Stage(nn.Module):
     DeepSpeed runs a stage's forward passes in order, so a queue serves.
     """
 
-    def __init__(self, model: Any, grid: Grid, dtype: torch.dtype, stopwatch: Stopwatch) -> None:
+    def __init__(self, model: Any, grid: Grid, dtype: torch.dtype, stopwatch: Stopwatch, zero_bubble: bool) -> None:
         super().__init__()
         self.model = model
         self.stopwatch = stopwatch
+        self.zero_bubble = zero_bubble
         self.blocks = model.blocks
         self.is_first = grid.pipeline.rank == 0
         self.virtual_stages = len(model.stages)
@@ -119,8 +120,8 @@ class Engine:
 
     The model is called as `model(micro_batch, carried, virtual_stage=...)` for each of this rank's `stages`. It returns
     its share of the loss on the last stage, and on the others one float tensor, which is `carried` to the next: see its
-    `carried_shapes`. Its `blocks()` are the modules that ZeRO 3 gathers whole. `rule` is an `UpdateRule`. `tied` names
-    each parameter that several layers use, with the stages that do.
+    `carried_shapes`. Its `blocks()` are the modules that ZeRO 3 gathers whole, and `parameters_of` those of a stage.
+    `rule` is an `UpdateRule`. `tied` names each parameter that several layers use, with the stages that do.
 
     Weights start as zeros: call `fill_frozen`, fill `fragments()`, then call `state.update_working_copies()`. A frozen
     weight exists only in the working type.
@@ -145,7 +146,7 @@ class Engine:
             marked(parameter, is_frozen=rule.is_frozen(name, placement_of(parameter)))
         self._tied = {name: [stage % grid.pipeline.size for stage in stages] for name, stages in tied.items()}
         self.stopwatch = Stopwatch(grid.backend)
-        self._stage = _Stage(model, grid, dtype, self.stopwatch)
+        self._stage = _Stage(model, grid, dtype, self.stopwatch, parallel.zero_bubble)
         settings = deepspeed_settings(parallel, shape, rule.clip_norm, precision, grid.gradients.size)
         self._engine = start_engine(self._stage, partial(self._optimizer, rule), settings, dtype, grid)
         self.state = OptimizerState(self._engine.optimizer, self.learning, grid)
@@ -165,20 +166,24 @@ class Engine:
     def _optimizer(self, rule: Updater, stage: Any) -> ShardedOptimizer:
         """Build the optimizer, with a parameter group for each bucket, in the order that the backward pass fills them.
 
-        A tied matrix has a bucket to itself, so that every stage partitions it alike.
+        A tied matrix has a bucket to itself, so that every stage partitions it alike. Other weights share one only
+        if the same pass makes their gradients.
         """
         tied = self._tied_groups()
         grid = self._grid
         groups: list[dict[str, Any]] = []
         filling: dict[tuple, dict[str, Any]] = {}  # for each kind of parameter, the group that still takes more
+        by_stage = [set(stage.model.parameters_of(number)) for number in range(stage.virtual_stages)]
+        deferred = {module.weight for module in self.model.modules() if getattr(module, "defers", False)}
         parameters = self.learning or {"idle": stage.idle}
         for name, parameter in reversed(parameters.items()):
             placement = placement_of(parameter)
             treatment = rule.treatment(name, placement)
             _hook_gradient(parameter, grid.tensor)
-            uses = self._tied[name].count(grid.pipeline.rank) if name in self._tied else 1
-            is_alone = name in tied or uses > 1
-            kind = (treatment, placement.is_split, placement.is_expert, name if is_alone else None)
+            users = tuple(number for number, used in enumerate(by_stage) if parameter in used) or (0,)
+            is_alone = name in tied or len(users) > 1
+            is_deferred = parameter in deferred
+            kind = (treatment, placement.is_split, placement.is_expert, users, is_deferred, name if is_alone else None)
             group = filling.get(kind)
             if not group or sum(member.numel() for member in (*group["params"], parameter)) > self._bucket_size:
                 group = {
@@ -186,7 +191,7 @@ class Engine:
                     "treatment": treatment,
                     "is_copy": self._is_copy(name, parameter),
                     "tied": tied.get(name, ALONE),
-                    "uses": uses,
+                    "virtual_stages": users,
                     "shards": grid.shards_of(placement.is_expert),
                 }
                 filling[kind] = group

@@ -1,12 +1,15 @@
 """Expert parallelism: each token goes to the rank that has its expert, and comes back. None is ever dropped."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from manyheads.backends.generic import Backend, GroupedProduct, GroupSizes
+from manyheads.parallel.all_to_all import all_to_all
+from manyheads.parallel.deferred import with_deferred_gradient
 from manyheads.parallel.group import Group
 from manyheads.parallel.parameters import ZEROS, Init, new_expert_parameter
 
@@ -18,6 +21,7 @@ class ExpertLinear(nn.Module):
 
     parts: dict[str, int] = {}  # as a `Matrix` has them
     packed: GroupedProduct | None = None  # takes the weight's place in decoding
+    defers = False  # its weight's gradient: see `deferred.py`
 
     def __init__(
         self, shape: tuple[int, int, int], init: Init, group: Group, backend: Backend, bias: bool, is_transposed: bool
@@ -37,7 +41,18 @@ class ExpertLinear(nn.Module):
         """Apply each expert's layer to its rows of x, which are in the experts' order with these counts."""
         if self.packed:
             return self.packed(x, self.bias, sizes)
-        return self.backend.grouped_linear(x, self._by_output(), self.bias, sizes)
+        if not (self.defers and self.weight.requires_grad and torch.is_grad_enabled()):
+            return self.backend.grouped_linear(x, self._by_output(), self.bias, sizes)
+        y = self.backend.grouped_linear(x, self._by_output().detach(), self.bias, sizes)
+        return with_deferred_gradient(y, x, self.weight, partial(self._add_gradient, sizes))
+
+    def _add_gradient(self, sizes: GroupSizes, totals: Tensor, x: Tensor, grad: Tensor) -> None:
+        """Add each expert's gradient to its sum, from the rows that it was given and their gradient."""
+        counts = self.backend.read_counts(sizes, len(x)) if isinstance(sizes, Tensor) else sizes
+        left, right = (x, grad) if self.is_transposed else (grad, x)
+        for total, of_left, of_right in zip(totals, left.split(counts), right.split(counts), strict=True):
+            if len(of_left):
+                self.backend.add_outer_products_(total, of_left, of_right)
 
     def _by_output(self) -> Tensor:
         """Return the weight as [experts, outputs, inputs]."""
@@ -65,10 +80,10 @@ def through_experts(
         leaving = counts.view(group.size, -1)  # [ranks, experts of each]
         arriving = group.all_to_all(leaving, one_each, one_each)  # [ranks, experts of this one]
         sent, received = backend.read_counts(torch.stack([leaving.sum(1), arriving.sum(1)]), len(rows))
-        rows = _AllToAll.apply(rows, group, sent, received)
+        rows = all_to_all(rows, group, sent, received)
         owners = torch.repeat_interleave(arriving.flatten(), output_size=len(rows)) % leaving.shape[1]
         rows = _while_sorted(rows, owners, lambda rows: compute(rows, arriving.sum(0)))
-        return _AllToAll.apply(rows, group, received, sent)
+        return all_to_all(rows, group, received, sent)
 
     counts = count_by_expert(chosen, experts)
     return _while_sorted(rows, chosen, on_expert_ranks)
@@ -96,18 +111,3 @@ class _Permute(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
         (inverse,) = ctx.saved_tensors
         return grad.index_select(0, inverse), None, None
-
-
-class _AllToAll(torch.autograd.Function):
-    """An exchange of rows within a group, whose gradients go back the way that the rows came."""
-
-    @staticmethod
-    def forward(ctx: Any, rows: Tensor, group: Group, sent: list[int], received: list[int]) -> Tensor:
-        ctx.group = group
-        ctx.sent = sent
-        ctx.received = received
-        return group.all_to_all(rows, sent, received)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
-        return ctx.group.all_to_all(grad, ctx.received, ctx.sent), None, None, None

@@ -21,6 +21,7 @@ class Grid:
     tensor: Group = ALONE
     pipeline: Group = ALONE
     data: Group = ALONE  # the ranks that have this one's part of the model, and other examples
+    context: Group = ALONE  # the ranks that have this one's part of the model, and other tokens of its examples
     gradients: Group = ALONE  # the ranks that sum their gradients with this one's
     # Parts of the above. Tensor ranks hold different experts too, and no expert is cut up.
     experts: Group = ALONE  # holds each of a layer's experts once
@@ -49,12 +50,15 @@ class Grid:
             expert_shards=data,
         )
 
-    def divided(self, expert: int, shard_group: int | None) -> Self:
-        """Form the groups for hybrid sharding and for expert parallelism. Every rank must call this."""
+    def divided(self, expert: int, shard_group: int | None, context: int = 1) -> Self:
+        """Form the groups for hybrid sharding and for expert and context parallelism. Every rank must call this."""
         grid = replace(self, mesh=Mesh.of(self.tensor.size, self.pipeline.size, self.data.size, expert, shard_group))
+        by_tokens = replace(grid, mesh=grid.mesh.by_tokens(context))
         shards = grid._group(["shard", "expert"], or_else=[self.gradients])
         return replace(
             grid,
+            data=by_tokens._group(EXAMPLE_AXES, or_else=[self.gradients]),
+            context=by_tokens._group(["context"], or_else=[self.gradients]),
             shards=shards,
             split_shards=grid._group(["shard", "expert", "tensor"], or_else=[shards, self.tensor]),
             experts=grid._group(["expert", "tensor"], or_else=[self.tensor]),
@@ -83,9 +87,14 @@ class Grid:
 
     def neighbours_on_the_host(self, size: int) -> Group:
         """Form a new group for Python's values, of `size` data ranks in a row. Every rank must call this."""
-        partition = self.mesh.partition(EXAMPLE_AXES)
+        partition = self.mesh.by_tokens(self.context.size).partition(EXAMPLE_AXES)
         runs = [ranks[start : start + size] for ranks in partition for start in range(0, len(ranks), size)]
         return Group.among(runs, GENERIC, "gloo")
+
+    @property
+    def with_whole_examples(self) -> Self:
+        """The grid for work without gradients, in which the context ranks take examples of their own."""
+        return replace(self, data=self.gradients, context=ALONE)
 
     @property
     def device(self) -> torch.device:

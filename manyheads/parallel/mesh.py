@@ -6,10 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-# Two questions are kept apart, though today they have one answer. Ranks that divide the tokens of one example, for
-# instance, would share gradients without having other examples.
+# The ranks that divide the tokens of one example share gradients without having other examples.
 EXAMPLE_AXES = ("replica", "shard", "expert")  # ranks that differ on these train on other examples
-GRADIENT_AXES = ("replica", "shard", "expert")  # ranks that differ only on these sum their gradients
+GRADIENT_AXES = (*EXAMPLE_AXES, "context")  # ranks that differ only on these sum their gradients
 
 
 class Mesh(NamedTuple):
@@ -19,13 +18,21 @@ class Mesh(NamedTuple):
     replica: int = 1  # each has a whole copy of what ZeRO divides
     shard: int = 1  # ZeRO divides all the weights along this axis
     expert: int = 1  # each has other experts, and ZeRO divides the other weights along this axis too
+    context: int = 1  # each has other tokens of the same examples
     tensor: int = 1  # each has a part of every layer, and other experts
 
     @classmethod
     def of(cls, tensor: int, pipeline: int, data: int, expert: int = 1, shard_group: int | None = None) -> "Mesh":
-        """Return the mesh for these keys of the config's `parallel` section."""
+        """Return the mesh by which the weights are divided. `data` counts all the ranks that share gradients."""
         sharing = shard_group or data
-        return cls(pipeline, data // sharing, sharing // expert, expert, tensor)
+        return cls(pipeline, data // sharing, sharing // expert, expert, tensor=tensor)
+
+    def by_tokens(self, context: int) -> "Mesh":
+        """Return the mesh by which the same ranks divide a step's tokens.
+
+        It is independent of how they divide the weights, so ZeRO and experts may span the context ranks too.
+        """
+        return Mesh(self.pipeline, self.size_along(GRADIENT_AXES) // context, context=context, tensor=self.tensor)
 
     def size_along(self, axes: Sequence[str]) -> int:
         """Return the count of ranks in a group along these axes."""

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from manyheads.backends.capped import capped
 from manyheads.backends.generic import Backend, Product
+from manyheads.parallel.deferred import AddGradient, with_deferred_gradient
 from manyheads.parallel.group import Group
 from manyheads.parallel.parameters import ZEROS, Init, marked, new_parameter
 from manyheads.parallel.sequence import gathered, scattered, shard_of_sum
@@ -95,6 +96,7 @@ class Matrix(nn.Module):
     is_int8 = False
     takes_shards = False  # under sequence parallelism, its side that is not split has only this rank's tokens
     in_training: Callable[..., Tensor] | None = None  # another `linear` than the backend's
+    defers = False  # its weight's gradient: see `deferred.py`
 
     def __init__(self, group: Group, backend: Backend) -> None:
         super().__init__()
@@ -113,8 +115,20 @@ class Matrix(nn.Module):
 
     def times(self, x: Tensor, bias: Tensor | None = None) -> Tensor:
         """Return x times this rank's weight, plus the bias and any LoRA term."""
-        y = self.packed(x, bias) if self.packed else self.linear(x, self._by_output(), bias)
+        y = self.packed(x, bias) if self.packed else self._times_weight(self.linear, x, bias, self._add_gradient)
         return y if self.lora is None else self.lora(x, y)
+
+    def _times_weight(self, product: Callable, x: Tensor, bias: Tensor | None, add_gradient: AddGradient) -> Tensor:
+        """Return `product(x, weight, bias)`. If the weight's gradient is deferred, `add_gradient` will make it."""
+        if not (self.defers and self.weight.requires_grad and torch.is_grad_enabled()):
+            return product(x, self._by_output(), bias)
+        return with_deferred_gradient(product(x, self._by_output().detach(), bias), x, self.weight, add_gradient)
+
+    def _add_gradient(self, total: Tensor, x: Tensor, grad: Tensor) -> None:
+        self.backend.add_outer_products_(total, *((x, grad) if self.is_transposed else (grad, x)))
+
+    def _add_gradient_of_gathered(self, total: Tensor, shard: Tensor, grad: Tensor) -> None:
+        self._add_gradient(total, gathered(shard, self.group), grad)
 
     def times_gathered(self, shard: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         """Gather every rank's shard of the tokens, and return them all times `weight`, plus the bias."""
@@ -147,7 +161,7 @@ class ColumnParallelLinear(Matrix):
     def forward(self, x: Tensor) -> Tensor:
         if not self.takes_shards:
             return self.times(copy_to_group(x, self.group), self.bias)
-        y = self.times_gathered(x, self.weight, self.bias)
+        y = self._times_weight(self.times_gathered, x, self.bias, self._add_gradient_of_gathered)
         return y if self.lora is None else y + self.times_gathered(*self.lora(x))
 
 

@@ -7,14 +7,16 @@ from typing import Any, NamedTuple
 from manyheads.planner.workload import Candidate, Hardware, Workload
 from manyheads.ranks.layout import Layout, cuts_problems, layout_problems, layouts_of, refinement_problems
 
+_SPLITS = ("tensor", "pipeline", "data")  # if a config sets all of these, it has no context split unless it says so
 _MICRO_BATCH_TOKENS = [2**power for power in range(15, 7, -1)]
 
 
 class Saving(NamedTuple):
-    """A way to spend time for memory: offloading the optimizer, recomputing activations, both or neither."""
+    """A way to spend time for memory: any of offloading the optimizer, and recomputing and offloading activations."""
 
     offload: bool
     activation_checkpointing: bool
+    activation_offload: bool = False
 
     def includes(self, other: "Saving") -> bool:
         """Return whether this does all that the other does."""
@@ -33,7 +35,7 @@ def kept_ranks(workload: Workload) -> int:
 
 def fixes_gpus(workload: Workload) -> bool:
     """Return whether the kept keys allow only one count of GPUs."""
-    return all(key in workload.kept for key in Layout._fields)
+    return all(key in workload.kept for key in _SPLITS)
 
 
 def allowed_layouts(workload: Workload, hardware: Hardware, gpus: int) -> Iterator[Candidate]:
@@ -42,7 +44,7 @@ def allowed_layouts(workload: Workload, hardware: Hardware, gpus: int) -> Iterat
         spans_nodes = hardware.gpus_per_node % candidate.tensor != 0
         if spans_nodes and "tensor" not in workload.kept:
             continue
-        has_nothing_to_shard = candidate.zero > 1 and candidate.data == 1
+        has_nothing_to_shard = candidate.zero > 1 and candidate.gradient_ranks == 1
         if has_nothing_to_shard and "zero" not in workload.kept:
             continue
         if not any(problems(workload, candidate)):
@@ -54,6 +56,9 @@ def problems(workload: Workload, candidate: Candidate) -> Iterator[str]:
     config = candidate.applied_to(workload.config)
     yield from layout_problems(config, workload.manifest, candidate.layout, candidate.zero)
     yield from refinement_problems(config, candidate.layout)
+    examples = workload.step_tokens // max(workload.stored_lengths)
+    if workload.has_long_examples and not workload.manifest and candidate.data > max(examples, 1):
+        yield f"a step has {examples:,.0f} examples of data.max_length, too few to feed {candidate.data} data ranks"
     yield from cuts_problems(config.parallel, config.model.depth)
 
 
@@ -61,7 +66,8 @@ def obstacle(workload: Workload, hardware: Hardware, gpus: int) -> str:
     """Return the reason why `allowed_layouts` yields nothing, by the layout that comes nearest to working."""
     candidates = list(_layouts_with_kept_keys(workload, gpus))
     if not candidates:
-        sizes = " x ".join(f"{key} {workload.kept.get(key, 'N')}" for key in Layout._fields)
+        keys = [key for key in Layout._fields if key in _SPLITS or key in workload.kept]
+        sizes = " x ".join(f"{key} {workload.kept.get(key, 'N')}" for key in keys)
         return f"{sizes} cannot be {gpus:,}"
     reasons = [list(problems(workload, candidate)) for candidate in candidates]
     if not all(reasons):
@@ -72,10 +78,10 @@ def obstacle(workload: Workload, hardware: Hardware, gpus: int) -> str:
 
 def micro_batch_sizes(workload: Workload, candidate: Candidate) -> list[int]:
     """Return the values of `train.micro_batch_tokens` to try, from the largest to the smallest."""
-    longest = workload.manifest.longest if workload.manifest else workload.config.data.max_length
+    longest = workload.longest
     # This size holds a data rank's whole share in one pass, however sentences fall.
     share = math.ceil(workload.config.train.batch_tokens / candidate.data) + longest
-    capped = dict.fromkeys(min(size, share) for size in _MICRO_BATCH_TOKENS)
+    capped = dict.fromkeys(min(size * candidate.context, share) for size in _MICRO_BATCH_TOKENS)
     sizes = [size for size in capped if size >= longest]
     return _options(workload, "micro_batch_tokens", sizes or [longest])
 
@@ -85,23 +91,31 @@ def savings(workload: Workload) -> list[Saving]:
     both = [False, True]
     has_budget = workload.kept.get("activation_gib")  # which a config cannot have beside activation_checkpointing
     recomputing = [False] if has_budget else _options(workload, "activation_checkpointing", both)
+    # Copies to the host are hidden only by the attention of long examples.
+    offloading = _options(workload, "activation_offload", both if workload.has_long_examples else [False])
     return [
-        Saving(offload, recomputes) for offload in _options(workload, "offload", both) for recomputes in recomputing
+        Saving(offload, recomputes, offloads_activations)
+        for offload in _options(workload, "offload", both)
+        for offloads_activations in offloading
+        for recomputes in recomputing
     ]
 
 
 def _layouts_with_kept_keys(workload: Workload, gpus: int) -> Iterator[Candidate]:
     """Yield each split and ZeRO stage that has the kept values, whether it can work or not."""
     kept = workload.kept
-    for layout in layouts_of(gpus):
+    may_divide = workload.has_long_examples and not fixes_gpus(workload)
+    heads = workload.spec.heads
+    contexts = _options(workload, "context", [n for n in range(1, heads + 1) if heads % n == 0] if may_divide else [1])
+    for layout in (layout for context in contexts for layout in layouts_of(gpus, context)):
         if any(kept.get(key, size) != size for key, size in layout._asdict().items()):
             continue
-        shards = kept.get("shard_group") or layout.data
+        shards = kept.get("shard_group") or layout.gradient_ranks
         expert = math.gcd(shards, workload.spec.experts // layout.tensor or 1)
         stages = len(kept["cuts"]) + 1 if kept.get("cuts") else layout.pipeline
         virtual_stages = max(stages // layout.pipeline, 1) if layout.pipeline > 1 else 1
-        for zero in _options(workload, "zero", [1] if layout.pipeline > 1 else [1, 2, 3]):
+        for zero in _options(workload, "zero", [1, 2] if layout.pipeline > 1 else [1, 2, 3]):
             candidate = Candidate(
-                *layout, zero, expert=expert, sequence=layout.tensor > 1, virtual_stages=virtual_stages
+                **layout._asdict(), zero=zero, expert=expert, sequence=layout.tensor > 1, virtual_stages=virtual_stages
             )
             yield candidate._replace(**kept)

@@ -7,7 +7,6 @@ from typing import NamedTuple
 from manyheads.backends.gpus import CPU_LOSS_CHUNK_LOGITS, LOSS_CHUNK_LOGITS, LOSS_CHUNK_TOKENS
 from manyheads.model.attention.sparse import keys_seen
 from manyheads.parallel.deepspeed.settings import bucket_size, gathered_size, zero_stage
-from manyheads.parallel.interleaving import warm_up_passes
 from manyheads.planner.workload import Candidate, LayerKind, Share, Workload
 
 _PADDING = 1.15  # slots for each token, where attention needs rows
@@ -24,12 +23,16 @@ class Memory(NamedTuple):
     activations: float  # or the optimizer's scratch space, which takes their place, if that is larger
 
 
-@cache
-def saved_bytes(workload: Workload, tensor: int, sequence: bool) -> dict[LayerKind, float]:
+def saved_bytes(workload: Workload, candidate: Candidate) -> dict[LayerKind, float]:
     """Return the bytes that each kind of layer keeps for the backward pass, for each token of the longer side.
 
     A user's sublayer is taken to keep what the built-in one does.
     """
+    return _saved_bytes(workload, candidate.tensor, candidate.sequence, candidate.context > 1)
+
+
+@cache
+def _saved_bytes(workload: Workload, tensor: int, sequence: bool, has_context_split: bool) -> dict[LayerKind, float]:
     model = workload.spec
     size = workload.number_bytes
     source, target = (length / max(workload.lengths) for length in workload.lengths)
@@ -55,12 +58,13 @@ def saved_bytes(workload: Workload, tensor: int, sequence: bool) -> dict[LayerKi
         per_query += rms * keys
         per_key += rms * keys * grouped
     spared = rms * keys * (target + source * grouped) if model.qk_norm == "self" else 0  # in cross-attention
-    if grouped < 1:
+    # A context split keeps the exchanged copies, and the projection only for the sake of a norm.
+    if model.qk_norm if has_context_split else grouped < 1:
         per_key += size * values * grouped
-    if not workload.has_flash:
+    if has_context_split or not workload.has_flash:
         per_query += size * values
     is_rotated = workload.has_flash and workload.positions_act_on == "queries_and_keys" and not model.qk_norm
-    rotated = 2 * size * keys if is_rotated else 0
+    rotated = 2 * size * keys if is_rotated and not has_context_split else 0
     longest = max(workload.lengths)
 
     def attention_weights(window: int | None) -> float:
@@ -80,19 +84,66 @@ def saved_bytes(workload: Workload, tensor: int, sequence: bool) -> dict[LayerKi
     return saved
 
 
+@cache
+def _deferred_bytes(workload: Workload, tensor: int, sequence: bool) -> dict[LayerKind, float]:
+    """Return as `saved_bytes` does what waits for the weights' gradients: each matrix's input, and its output's."""
+    model = workload.spec
+    source, target = (length / max(workload.lengths) for length in workload.lengths)
+    outside = model.d_model / (tensor if sequence else 1)
+    head = (model.key_size + model.value_size) / tensor
+    queries = 2 * outside + model.heads * head
+    keys = model.key_heads * head
+    dense = 2 * outside + model.d_ff / tensor * (3 if model.is_gated else 2)
+    routed = model.experts_per_token * (2 * model.d_model / tensor + dense - 2 * outside)
+    numbers = {}
+    for kind in workload.layer_kinds:
+        layer = queries + keys + (routed + model.shared_experts * dense if kind.has_experts else dense)
+        cross = target * queries + source * keys if source else 0
+        numbers[kind] = target * layer + cross if kind.is_decoder else source * layer
+    return {kind: workload.number_bytes * count for kind, count in numbers.items()}
+
+
 def peak_memory(workload: Workload, candidate: Candidate) -> Memory:
     """Estimate the peak memory, by part, of the rank that needs most."""
     return max((rank_memory(workload, candidate, share) for share in workload.distinct_shares(candidate)), key=sum)
 
 
 def recomputed(workload: Workload, candidate: Candidate, share: Share) -> list[int]:
-    """Return the numbers of the layers whose activations this rank recomputes in the backward pass.
+    """Return the numbers of the layers whose activations this rank recomputes in the backward pass."""
+    offloads_instead = candidate.activation_offload and not candidate.activation_checkpointing
+    return [] if offloads_instead else relieved(workload, candidate, share)
+
+
+def offloaded_bytes(workload: Workload, candidate: Candidate, share: Share) -> float:
+    """Return the bytes of activations that this rank sends to the host in one pass."""
+    if not candidate.activation_offload:
+        return 0
+    saved = saved_bytes(workload, candidate)
+    if candidate.activation_checkpointing:
+        saved = dict.fromkeys(saved, _input_bytes(workload, candidate))
+    layers = relieved(workload, candidate, share)
+    return workload.pass_tokens(candidate) * sum(saved[share.kinds[layer]] for layer in layers)
+
+
+def passes_in_flight(workload: Workload, candidate: Candidate, share: Share) -> float:
+    """Return the most passes through all its stages whose activations this rank holds at once."""
+    ahead = candidate.schedule.warm_up_passes(share.rank) + 1
+    return min(workload.passes(candidate), ahead / candidate.virtual_stages)
+
+
+def _input_bytes(workload: Workload, candidate: Candidate) -> float:
+    """Return the bytes of a layer's input for each token."""
+    return workload.number_bytes * workload.spec.d_model / (candidate.tensor if candidate.sequence else 1)
+
+
+def relieved(workload: Workload, candidate: Candidate, share: Share) -> list[int]:
+    """Return the numbers of the layers whose activations this rank recomputes or offloads.
 
     For `activation_gib` they are the fewest layers that keep within it, or else all. Those that keep most go first.
     """
     if not candidate.activation_gib:
-        return list(share.kinds) if candidate.activation_checkpointing else []
-    saved = saved_bytes(workload, candidate.tensor, candidate.sequence)
+        return list(share.kinds) if candidate.activation_checkpointing or candidate.activation_offload else []
+    saved = saved_bytes(workload, candidate)
     layers = sorted(share.kinds, key=lambda layer: -saved[share.kinds[layer]])
     budget = candidate.activation_gib * 2**30
 
@@ -111,10 +162,10 @@ def rank_memory(workload: Workload, candidate: Candidate, share: Share) -> Memor
     size = workload.number_bytes
     count = share.held(candidate)
     owned = 0 if candidate.offload and workload.on_gpu else share.owned(candidate)
-    zero = zero_stage(candidate.zero, candidate.data)
+    zero = zero_stage(candidate.zero, candidate.gradient_ranks)
     bucket = bucket_size(model, candidate.tensor)
     largest = _largest_matrix(workload, candidate, share)
-    activations = _activations(workload, candidate, share, recomputed(workload, candidate, share))
+    activations = _activations(workload, candidate, share, relieved(workload, candidate, share))
     activations = max(activations, _MATRIX_COPIES * 4 * workload.largest_whole)
     trained = workload.trained_share  # the others have neither gradients nor an fp32 copy
     teacher = workload.teacher.parameter_count(None, candidate.tensor) if workload.teacher and share.is_last else 0
@@ -157,33 +208,47 @@ def _largest_matrix(workload: Workload, candidate: Candidate, share: Share) -> f
     return max([*share.vocabularies.values(), experts * (2 / 3 if workload.spec.is_gated else 1 / 2)])
 
 
-def _activations(workload: Workload, candidate: Candidate, share: Share, recomputed: list[int]) -> float:
-    """Return the peak bytes of a rank's activations if it recomputes these layers.
+def _activations(workload: Workload, candidate: Candidate, share: Share, relieved: list[int]) -> float:
+    """Return the peak bytes of a rank's activations if it recomputes or offloads these layers.
 
     They are what the passes in flight keep, and the scratch space of the backward pass or of the loss.
     """
     model = workload.spec
     size = workload.number_bytes
-    tokens = workload.pass_tokens(candidate)
-    saved = saved_bytes(workload, candidate.tensor, candidate.sequence)
+    tokens = workload.most_pass_tokens(candidate)
+    saved = saved_bytes(workload, candidate)
     virtual_stages = candidate.virtual_stages
-    inputs = size * model.d_model / (candidate.tensor if candidate.sequence else 1)
+    inputs = 0 if candidate.activation_offload else _input_bytes(workload, candidate)
     kept = sum(saved[kind] * count for kind, count in share.counts.items())
-    kept -= sum(saved[share.kinds[layer]] - inputs for layer in recomputed)
+    kept -= sum(saved[share.kinds[layer]] - inputs for layer in relieved)
     if not workload.layer_class.keeps_activations:  # but for the streams at each stage's end, in fp64
         kept = 8 * workload.layer_class.streams * model.d_model * virtual_stages
+    in_layers = kept
     # What enters and leaves a stage.
     kept += size * model.d_model * (6 if candidate.pipeline > 1 else 2) * virtual_stages
-    if virtual_stages > 1:
-        ahead = warm_up_passes(share.rank, candidate.pipeline, virtual_stages) + 1
-    else:
-        ahead = candidate.pipeline - share.rank
-    in_flight = min(workload.passes(candidate), ahead / virtual_stages)
     largest = max((saved[kind] for kind in share.counts), default=0)
-    layers_of_scratch = 1.5 if recomputed or not workload.layer_class.keeps_activations else 0.5
+    layers_of_scratch = 1.5 if relieved or not workload.layer_class.keeps_activations else 0.5
+    if relieved and candidate.activation_offload and not candidate.activation_checkpointing:
+        layers_of_scratch += 1  # the one that is on its way
     backward = tokens * largest * layers_of_scratch + 2 * size * _largest_matrix(workload, candidate, share)
     loss = _loss_bytes(workload, candidate, share) if share.is_last else 0.0
-    return tokens * kept * in_flight + max(backward, loss)
+    held = kept * passes_in_flight(workload, candidate, share) + _waiting(workload, candidate, share, in_layers)
+    return tokens * held + max(backward, loss)
+
+
+def _waiting(workload: Workload, candidate: Candidate, share: Share, in_layers: float) -> float:
+    """Return the bytes for each token that zero bubble adds, on a rank whose layers keep `in_layers` for each.
+
+    A backward pass swaps a stage's activations for what its weights' gradients need, and some earlier ones still wait.
+    """
+    stages = candidate.virtual_stages
+    if not (candidate.schedule.defers(share.rank + (stages - 1) * candidate.pipeline) and workload.trained_share > 0.5):
+        return 0
+    by_kind = _deferred_bytes(workload, candidate.tensor, candidate.sequence)
+    of_a_pass = sum(by_kind[kind] * count for kind, count in share.counts.items())
+    not_in_flight = (workload.passes(candidate) - passes_in_flight(workload, candidate, share)) * stages
+    waiting = min(candidate.schedule.passes_deferred(share.rank), not_in_flight)
+    return (waiting * of_a_pass + max(of_a_pass - in_layers, 0)) / stages
 
 
 def _loss_bytes(workload: Workload, candidate: Candidate, share: Share) -> float:
@@ -191,7 +256,7 @@ def _loss_bytes(workload: Workload, candidate: Candidate, share: Share) -> float
     size = workload.number_bytes
     rows = workload.vocab_size / candidate.tensor
     most_logits = LOSS_CHUNK_LOGITS if workload.on_gpu else CPU_LOSS_CHUNK_LOGITS
-    chunk = min(workload.pass_tokens(candidate), max(most_logits / rows, LOSS_CHUNK_TOKENS))
+    chunk = min(workload.most_pass_tokens(candidate), max(most_logits / rows, LOSS_CHUNK_TOKENS))
     scratch = chunk * rows * (8 if workload.on_gpu else size) + (4 + size) * max(share.vocabularies.values())
     if workload.loss.copies > 1 or workload.teacher is not None:
         scratch += chunk * rows * _DIVERGENCE_BYTES

@@ -133,13 +133,14 @@ def _describe_rates(rates: dict[str, dict[str, float]]) -> str:
 
 def _table(layouts: list[dict[str, Any]]) -> str:
     """Return the layouts as a text table, with a numbered row for each."""
+    splits = ["tensor", "pipeline", "data", *(["context"] if any(layout["context"] > 1 for layout in layouts) else [])]
     titles = (
-        "# tensor pipeline data zero weights gradients optimizer activations total bubble traffic s/step peak GPU-hours"
+        f"# {' '.join(splits)} zero weights gradients optimizer activations total bubble traffic s/step peak GPU-hours"
     )
     rows = []
     for number, layout in enumerate(layouts, 1):
         row = [str(number)]
-        row += [str(layout[key]) for key in ("tensor", "pipeline", "data", "zero")]
+        row += [str(layout[key]) for key in (*splits, "zero")]
         row += [f"{size:.1f}" for size in layout["memory_gib"].values()]
         row += [f"{layout['bubble']:.0%}", f"{sum(layout['traffic_gb'].values()):.1f}"]
         row += [f"{layout['step_seconds']:.3f}", f"{layout['utilisation']:.0%}", f"{layout['gpu_hours']:,.0f}"]

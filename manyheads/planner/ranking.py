@@ -5,13 +5,14 @@ from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 from manyheads.planner.candidates import Saving, allowed_layouts, micro_batch_sizes, problems, savings
-from manyheads.planner.memory import Memory, peak_memory, rank_memory
+from manyheads.planner.memory import Memory, offloaded_bytes, passes_in_flight, peak_memory, rank_memory
 from manyheads.planner.speed import Speed, least_step_seconds, step_speed
 from manyheads.planner.workload import Candidate, Hardware, Workload
 
 _REFINED = 10  # layouts, of the fastest
 _LEAST_GAIN = 1.02  # in speed, for a refinement to be kept
 _VIRTUAL_STAGES = [2, 3, 4]
+_HOST_BYTES = 96 << 30  # for one GPU's offloaded activations: an assumed share of its node's memory
 
 
 class Estimate(NamedTuple):
@@ -67,10 +68,17 @@ def _least_of_any_size(workload: Workload, hardware: Hardware, candidate: Candid
 def _ranked(workload: Workload, hardware: Hardware, layouts: Iterable[Candidate]) -> list[Estimate]:
     """Return the best settings that fit for each of these layouts, fastest first. One that cannot fit is left out."""
     estimates = []
+    roomy = set()  # the pipelines that need no saving under ZeRO 1, and that ZeRO 2 would only slow
     for candidate in layouts:
-        estimate = _fastest(workload, hardware, [candidate], savings(workload), math.inf)
+        estimate = (
+            None
+            if candidate.layout in roomy
+            else _fastest(workload, hardware, [candidate], savings(workload), math.inf)
+        )
         if estimate:
             estimates.append(estimate)
+            if candidate.pipeline > 1 and not any(getattr(estimate.candidate, key) for key in Saving._fields):
+                roomy.add(candidate.layout)
     estimates.sort(key=_seconds)
     for place, estimate in enumerate(estimates):
         # ZeRO 3 is slow over many shards, so it may be among the best only once it has a shard group.
@@ -95,7 +103,14 @@ def _seconds(estimate: Estimate) -> float:
 def _fits(workload: Workload, hardware: Hardware, candidate: Candidate) -> bool:
     """Return whether every rank's estimated peak is within a GPU's usable memory."""
     usable = hardware.usable_bytes
-    return all(sum(rank_memory(workload, candidate, share)) <= usable for share in workload.distinct_shares(candidate))
+    shares = workload.distinct_shares(candidate)
+    if candidate.activation_offload and "activation_offload" not in workload.kept:
+        on_host = (
+            offloaded_bytes(workload, candidate, each) * passes_in_flight(workload, candidate, each) for each in shares
+        )
+        if max(on_host) > _HOST_BYTES:
+            return False
+    return all(sum(rank_memory(workload, candidate, share)) <= usable for share in shares)
 
 
 def _with_each_size(workload: Workload, candidate: Candidate) -> list[Candidate]:
@@ -109,7 +124,7 @@ def _fitting(workload: Workload, hardware: Hardware, candidate: Candidate, ways:
     for way in ways:
         if any(way.includes(other) for other in enough):
             continue
-        tried = candidate._replace(offload=way.offload, activation_checkpointing=way.activation_checkpointing)
+        tried = candidate._replace(**way._asdict())
         if _fits(workload, hardware, tried):
             enough.append(way)
             yield tried
@@ -164,11 +179,12 @@ def _with_activation_budget(workload: Workload, hardware: Hardware, best: Estima
 
 def _refinements(workload: Workload, candidate: Candidate) -> dict[str, list[Any]]:
     """Return the other values to try for each key that refines a layout and is not kept, in the order to try."""
-    powers = [2**power for power in range(candidate.data.bit_length())]
+    powers = [2**power for power in range(candidate.gradient_ranks.bit_length())]
     refinements: dict[str, list[Any]] = {
         "sequence": [False] if candidate.sequence else [],
         "expert": powers if workload.spec.experts else [],
         "virtual_stages": _VIRTUAL_STAGES if candidate.pipeline > 1 else [],
-        "shard_group": [size for size in powers if 1 < size < candidate.data] if candidate.zero == 3 else [],
+        "zero_bubble": [True] if candidate.pipeline > 1 else [],
+        "shard_group": [size for size in powers if 1 < size < candidate.gradient_ranks] if candidate.zero == 3 else [],
     }
     return {key: values for key, values in refinements.items() if key not in workload.kept}

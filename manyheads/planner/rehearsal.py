@@ -26,14 +26,15 @@ from manyheads.data.loader.stream import MicroBatch
 from manyheads.errors import Failure, UserError
 from manyheads.model.attention.sdpa import AttentionBuilder
 from manyheads.model.batch import Batch, dummy_examples
+from manyheads.model.context_split import divided
 from manyheads.model.transformer import Transformer
 from manyheads.optim.update_rule import UpdateRule
 from manyheads.parallel.grid import Grid
 from manyheads.planner.forecast import announce_forecast
-from manyheads.planner.memory import rank_memory, recomputed
+from manyheads.planner.memory import rank_memory, relieved
 from manyheads.planner.traffic import rank_traffic
 from manyheads.planner.workload import Candidate, Workload
-from manyheads.ranks.layout import Layout, choose_layout
+from manyheads.ranks.layout import Layout, choose_layout, fewest_data_ranks
 from manyheads.ranks.rank import ignore_renamed_collectives
 from manyheads.training.building import model_for_training
 
@@ -60,8 +61,8 @@ def rehearse(config: Config, ranks: tuple[int, ...]) -> Iterator[str]:
     parallel = config.parallel
     if parallel.auto:
         raise UserError("a rehearsal needs a layout, and not parallel=auto: `manyheads plan` gives one to paste")
-    data = (parallel.shard_group or parallel.expert) if parallel.data == "auto" else parallel.data
-    layout = choose_layout(config, None, parallel.tensor * parallel.pipeline * data)
+    data = fewest_data_ranks(parallel) if parallel.data == "auto" else parallel.data
+    layout = choose_layout(config, None, parallel.ranks_an_example * data)
     ranks_per_stage = layout.ranks // layout.pipeline
     stages = dict.fromkeys([0, layout.pipeline // 2, layout.pipeline - 1])
     if beyond := [rank for rank in ranks if rank >= layout.ranks]:
@@ -81,14 +82,14 @@ def rehearse(config: Config, ranks: tuple[int, ...]) -> Iterator[str]:
 def rehearse_rank(config: Config, layout: Layout, rank: int) -> Rehearsed:
     """Run one step of one rank on fake tensors, in a process of its own since DeepSpeed keeps its groups for good.
 
-    A long step is cut to the passes that fill the pipeline twice. Nothing is offloaded, as there is only the host.
+    A long step is cut to the passes that fill the pipeline twice. The optimizer stays on the device.
     """
     os.environ["DS_ACCELERATOR"] = "cpu"
     import manyheads.parallel.engine  # noqa: F401 (once for all the forks)
 
     workload = Workload.of(config, _GPU)
     candidate = Candidate.of(config, layout.data)
-    pass_tokens = math.floor(workload.pass_tokens(candidate) / workload.copies)
+    pass_tokens = math.floor(workload.pass_tokens(candidate) * layout.context / workload.copies)
     tokens = pass_tokens * min(workload.passes(candidate), 2 * layout.pipeline) * layout.data
     tokens = max(tokens // workload.loss.samples, 1)
     shortened = {
@@ -107,12 +108,12 @@ def _as_rank(config: Config, layout: Layout, rank: int) -> Rehearsed:
     os.environ.update(RANK=str(rank), WORLD_SIZE=str(layout.ranks), LOCAL_RANK="0")
     dist.init_process_group("fake", store=FakeStore(), rank=rank, world_size=layout.ranks)
     grid = Grid.form(FakeGpu(), layout.tensor, layout.pipeline)
-    grid = grid.divided(config.parallel.expert, config.parallel.shard_group)
+    grid = grid.divided(config.parallel.expert, config.parallel.shard_group, layout.context)
     workload = Workload.of(config, _GPU)
     candidate = Candidate.of(config, layout.data)
     share = workload.shares(candidate)[grid.pipeline.rank]
     model = model_for_training(
-        config, workload.spec, workload.vocab_size, grid, share.stages, recomputed(workload, candidate, share)
+        config, workload.spec, workload.vocab_size, grid, share.stages, relieved(workload, candidate, share)
     )
     parameters = sum(parameter.numel() for parameter in model.parameters())
     tied = workload.model.tied_parameters(
@@ -154,24 +155,24 @@ def _step(workload: Workload, candidate: Candidate, model: Transformer, tied: di
         workload.loss.start(grid, precision)
     unused = engine.learning
     for name, parameter in unused.items():
-        parameter.register_hook(partial(_note_use, unused, name))
+        parameter.register_post_accumulate_grad_hook(partial(_note_use, unused, name))
     model.register_forward_hook(partial(_check_output, rank), with_kwargs=True)
 
     # The sides differ in length, so that one cannot pass for the other.
     source, target = (max(round(length), 2) for length in workload.stored_lengths)
-    count = max(round(workload.pass_tokens(candidate) / workload.copies / max(source, target)), 1)
+    count = max(round(workload.pass_tokens(candidate) * candidate.context / workload.copies / max(source, target)), 1)
     lengths = [(source, target - 1)] + [(source, target)] * (count - 1)
     examples = workload.loss.completed(config.task.cls.completed(dummy_examples(workload.spec, lengths)))
     attention = AttentionBuilder.best(config.model, grid.backend, DTYPES[precision])
     micro = MicroBatch(examples).as_sequences(workload.loss.copies)
-    batch = Batch.of(micro, attention, (config.seed, 1), workload.loss, model=config.model)
+    batch = divided(Batch.of(micro, attention, (config.seed, 1), workload.loss, model=config.model), grid.context)
     meter.sent_bytes = 0
     engine.step([batch] * workload.passes(candidate), 1e-3, lambda *_: True)
     if unused:
         raise Failure(f"rank {rank} has no gradient for {', '.join(unused)}")
 
 
-def _note_use(unused: dict, name: str, _gradient: torch.Tensor) -> None:
+def _note_use(unused: dict, name: str, _parameter: torch.Tensor) -> None:
     """Take a parameter out of `unused`, as its gradient arrives."""
     unused.pop(name, None)
 

@@ -7,7 +7,7 @@ from manyheads.config.schema import Config
 from manyheads.errors import UserError
 from manyheads.planner.advice import conflict, nothing_fits, waste
 from manyheads.planner.counts import fewest_gpus, nearly_as_fast
-from manyheads.planner.memory import peak_memory, rank_memory, recomputed
+from manyheads.planner.memory import peak_memory, rank_memory, relieved
 from manyheads.planner.ranking import fitting_layouts
 from manyheads.planner.speed import step_speed
 from manyheads.planner.workload import Candidate, Hardware, Workload
@@ -16,17 +16,18 @@ log = logging.getLogger(__name__)
 
 
 def layers_within_budget(config: Config, data: int, gpu: Gpu | None) -> tuple[int, ...]:
-    """Return the numbers of the layers to recompute, so that activations keep within `parallel.activation_gib`."""
+    """Return the numbers of the layers to recompute or offload, to keep within `parallel.activation_gib`."""
     workload = Workload.of(config, gpu)
     candidate = Candidate.of(config, data)
     layers = tuple(
-        sorted(layer for share in workload.shares(candidate) for layer in recomputed(workload, candidate, share))
+        sorted(layer for share in workload.shares(candidate) for layer in relieved(workload, candidate, share))
     )
     needed = max(rank_memory(workload, candidate, share).activations for share in workload.shares(candidate)) / 2**30
     if candidate.activation_gib and needed > candidate.activation_gib:
         log.warning(
-            "Even with every layer recomputed, activations take an estimated %.3g GiB, over parallel.activation_gib=%g."
+            "Even with every layer %s, activations take an estimated %.3g GiB, over parallel.activation_gib=%g."
             " Lower train.micro_batch_tokens",
+            "offloaded" if candidate.activation_offload else "recomputed",
             needed,
             candidate.activation_gib,
         )

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from manyheads.backends.gpus import GRAPH_MEMORY_FACTOR, capture_obstacle
 from manyheads.parallel.deepspeed.settings import bucket_size, zero_stage
-from manyheads.planner.memory import peak_memory, recomputed, saved_bytes
+from manyheads.planner.memory import offloaded_bytes, peak_memory, recomputed, saved_bytes
 from manyheads.planner.rates import Rates
 from manyheads.planner.traffic import Traffic, rank_traffic
 from manyheads.planner.workload import Candidate, Hardware, Share, Workload
@@ -16,6 +16,8 @@ _PASSES_OVER_ACTIVATIONS = 8  # reads and writes, forward and backward, for each
 _GRADIENT_BYTES = 12  # moved for a parameter in a pass: its 16-bit gradient out and in, and the fp32 sum in and out
 _OPTIMIZER_BYTES = 46  # and in a step: 4 for the norm, 8 to scale the gradient, 28 for Adam, 6 for the working copy
 _EAGER_LAYER = 2  # one with experts is not compiled, and costs the host as much as this many more
+_UNFUSED = 2  # assumed: layers that are not compiled move this many times the bytes
+_ZERO_BUBBLE = 0.45  # of the plain bubble. It would be a third if weights' gradients were half of a backward pass
 _REPLAYED_LAUNCHES = 0.1  # of an eager pass's: see `benchmarks/launches.py`
 
 
@@ -49,8 +51,8 @@ def step_speed(workload: Workload, candidate: Candidate, hardware: Hardware) -> 
     through = sum(time.seconds * ranks for time, ranks in zip(times, shares.values(), strict=True))
     # Interleaving shortens the filling and draining of a pipeline, but not one micro-batch's way through it.
     in_passes = max(
-        passes * slowest.seconds + (through - slowest.seconds) / candidate.virtual_stages,
-        through + (passes - 1) * slowest.seconds / candidate.virtual_stages,
+        passes * slowest.seconds + (through - slowest.seconds) * _bubble_share(candidate),
+        through * (2 / 3 if candidate.zero_bubble else 1) + (passes - 1) * slowest.seconds / candidate.virtual_stages,
     )
     after = max(
         _after_passes(workload, candidate, hardware, share, sent, time)
@@ -61,6 +63,7 @@ def step_speed(workload: Workload, candidate: Candidate, hardware: Hardware) -> 
     peak = hardware.gpu.teraflops * 1e12 * candidate.gpus
     busiest = {
         "tensor": max(rank.tensor for rank in traffic),
+        "context": max(rank.context for rank in traffic),
         "expert": max(rank.experts for rank in traffic),
         "pipeline": max(rank.pipeline for rank in traffic),
         "data": max(rank.gradients + rank.replicas + rank.weights for rank in traffic),
@@ -70,18 +73,22 @@ def step_speed(workload: Workload, candidate: Candidate, hardware: Hardware) -> 
     return Speed(seconds, bubble, busiest, workload.step_flops / seconds / peak, starved)
 
 
+def _bubble_share(candidate: Candidate) -> float:
+    """Return the part of the plain schedule's idle time that this candidate's schedule leaves."""
+    return (_ZERO_BUBBLE if candidate.zero_bubble else 1) / candidate.virtual_stages
+
+
 def least_step_seconds(workload: Workload, candidate: Candidate, hardware: Hardware) -> float:
     """Return a lower bound on the seconds of a step, however this candidate saves memory.
 
     It takes a pipeline's ranks to share the work evenly, so it needs only one estimate for all of them.
     """
-    whole = candidate._replace(
-        pipeline=1, virtual_stages=1, cuts=None, offload=False, activation_checkpointing=False, activation_gib=None
-    )
+    whole = candidate._replace(pipeline=1, virtual_stages=1, cuts=None, offload=False)
+    whole = whole._replace(activation_checkpointing=False, activation_gib=None, activation_offload=False)
     (share,) = workload.shares(whole)
     traffic = rank_traffic(workload, whole, share)
     one_pass = _pass(workload, whole, hardware, share, traffic, _can_capture(workload, whole))
-    passes = workload.passes(candidate) + (candidate.pipeline - 1) / candidate.virtual_stages
+    passes = workload.passes(candidate) + (candidate.pipeline - 1) * _bubble_share(candidate)
     all_ranks = passes * one_pass.seconds + _after_passes(workload, whole, hardware, share, traffic, one_pass)
     return all_ranks / candidate.pipeline + hardware.rates.step_host_seconds
 
@@ -97,6 +104,8 @@ def least_gpu_seconds(workload: Workload, hardware: Hardware) -> float:
 
 def _can_capture(workload: Workload, candidate: Candidate) -> bool:
     """Return whether the settings let passes be replayed from CUDA graphs."""
+    if candidate.context > 1 or candidate.zero_bubble or candidate.activation_offload:
+        return False
     return workload.config.train.graphs and workload.has_flash and not capture_obstacle(workload.config, candidate.zero)
 
 
@@ -130,7 +139,8 @@ def _pass(
             sum(workload.teacher.flops(*workload.stored_lengths)) * tokens / max(workload.lengths) / candidate.tensor
         )
         products += taught / 3 / dense_rate
-    moving = _activation_seconds(workload, candidate, hardware, share, tokens)
+    is_eager = candidate.context > 1 or candidate.zero_bubble
+    moving = _activation_seconds(workload, candidate, hardware, share, tokens) * (_UNFUSED if is_eager else 1)
     device = (1 + recomputed_share / 3) * ((2 + workload.trained_share) * products + moving)
     device += _GRADIENT_BYTES * workload.trained_share * share.held(candidate) / _memory_rate(hardware)
 
@@ -142,6 +152,9 @@ def _pass(
     device += all_reduces * candidate.tensor * hardware.rates.hop_seconds
     device += traffic.experts / passes / _link_rate(hardware, candidate.tensor * candidate.expert)
     device += 2 * traffic.pipeline / passes / _link_rate(hardware, candidate.gpus)
+    device += traffic.context / passes / _link_rate(hardware, candidate.tensor * candidate.context)
+    copying = offloaded_bytes(workload, candidate, share) / hardware.rates.pcie_bytes_per_second  # each way
+    device = max(device / 3, copying) + max(device * 2 / 3, copying)
     host = _host_seconds(candidate, hardware.rates, share, recomputed_share, all_reduces)
     return _Pass(max(device, _REPLAYED_LAUNCHES * host if replays else host), device)
 
@@ -152,7 +165,9 @@ def _host_seconds(
     """Return the host's time to launch one pass of a rank, which recomputes this share of its layers."""
     layers = sum(map(len, share.stages))
     seconds = rates.layer_host_seconds * (layers + _EAGER_LAYER * share.expert_layers) * (1 + recomputed_share / 3)
-    if zero_stage(candidate.zero, candidate.data) == 3:
+    if candidate.context > 1 or candidate.zero_bubble:
+        seconds *= 1 + _EAGER_LAYER
+    if zero_stage(candidate.zero, candidate.gradient_ranks) == 3:
         seconds *= 2  # its hooks gather and release each layer's weights
         seconds += rates.shard_host_seconds * candidate.shards * layers
     collectives = 2 * all_reduces if candidate.sequence else all_reduces
@@ -163,7 +178,7 @@ def _activation_seconds(
     workload: Workload, candidate: Candidate, hardware: Hardware, share: Share, tokens: float
 ) -> float:
     """Return the time in which a rank's layers read and write the activations of this many tokens."""
-    saved = saved_bytes(workload, candidate.tensor, candidate.sequence)
+    saved = saved_bytes(workload, candidate)
     moved = _PASSES_OVER_ACTIVATIONS * tokens * sum(saved[kind] * count for kind, count in share.counts.items())
     return moved / _memory_rate(hardware)
 
@@ -193,7 +208,7 @@ def _after_passes(
     else:
         exposed = reductions * max(reducing - one_pass.seconds * 2 / 3, last)
         exposed += max(gathering - one_pass.seconds / 3, gathering * unhidden)
-    exposed += traffic.replicas / _link_rate(hardware, candidate.tensor * candidate.data)
+    exposed += traffic.replicas / _link_rate(hardware, candidate.tensor * candidate.gradient_ranks)
     width = workload.spec.d_model
     whole = max(owned * workload.whole_share, workload.largest_whole)
     exposed += whole * workload.rule.optimizer.flops(width) / _product_rate(workload, hardware, width, width)

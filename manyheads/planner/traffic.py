@@ -1,5 +1,6 @@
 """The bytes that a rank sends in a step. A test holds them to what the engine's collectives carry."""
 
+import math
 from collections import Counter
 from typing import NamedTuple
 
@@ -12,6 +13,7 @@ class Traffic(NamedTuple):
     """The bytes that one rank sends in a step, by what they are for."""
 
     tensor: float
+    context: float
     experts: float
     pipeline: float
     gradients: float  # reduce-scattered over the data ranks in fp32, and summed between stages that share a matrix
@@ -30,10 +32,15 @@ def rank_traffic(workload: Workload, candidate: Candidate, share: Share) -> Traf
     tensor, experts = _within_layers(workload, candidate, share, source, target)
     return Traffic(
         tensor=tensor,
+        context=_around_attention(workload, candidate, share, source, target),
         experts=experts,
         pipeline=sum(source * of_source + target * of_target for of_source, of_target in share.crossings),
         gradients=_gradient_bytes(workload, candidate, share),
-        replicas=2 * 4 * workload.trained_share * share.owned(candidate) * (1 - candidate.shards / candidate.data),
+        replicas=2
+        * 4
+        * workload.trained_share
+        * share.owned(candidate)
+        * (1 - candidate.shards / candidate.gradient_ranks),
         weights=_weight_bytes(workload, candidate, share),
     )
 
@@ -67,13 +74,32 @@ def _within_layers(
     return round_the_ring * (1 - 1 / candidate.tensor), routed * (1 - 1 / (candidate.tensor * candidate.expert))
 
 
+def _around_attention(workload: Workload, candidate: Candidate, share: Share, source: float, target: float) -> float:
+    """Return the bytes sent to the other context ranks, given those of each side's states."""
+    if candidate.context == 1:
+        return 0
+    model = workload.spec
+    head = (model.key_size + model.value_size) / model.d_model
+    of_queries = head * model.heads / candidate.tensor  # with what attention gives back
+    of_keys = head * math.lcm(model.key_heads // candidate.tensor, candidate.context)  # with their values
+    again = Counter(share.kinds[layer] for layer in recomputed(workload, candidate, share))
+    sent = 0.0
+    for kind, count in share.counts.items():
+        one_way = (target if kind.is_decoder else source) * (of_queries + of_keys)
+        if kind.is_decoder and model.encoder_layers:
+            one_way += target * of_queries + source * of_keys
+        sent += one_way * (2 * count + again[kind])
+    return sent * (1 - 1 / candidate.context)
+
+
 def _gradient_bytes(workload: Workload, candidate: Candidate, share: Share) -> float:
     """Return the bytes of gradients sent to the other data ranks, and to stages that share a vocabulary matrix."""
     owned_elsewhere = share.held(candidate) - share.owned(candidate)
-    reductions = 1 if zero_stage(candidate.zero, candidate.data) == 1 else workload.passes(candidate)
+    reductions = 1 if zero_stage(candidate.zero, candidate.gradient_ranks) == 1 else workload.passes(candidate)
     sent = 4 * owned_elsewhere * reductions
     sent += sum(
-        2 * 4 * count / candidate.data * (1 - 1 / share.holders[name]) for name, count in share.vocabularies.items()
+        2 * 4 * count / candidate.gradient_ranks * (1 - 1 / share.holders[name])
+        for name, count in share.vocabularies.items()
     )
     return sent * workload.trained_share
 
@@ -83,7 +109,7 @@ def _weight_bytes(workload: Workload, candidate: Candidate, share: Share) -> flo
     model = workload.spec
     owned_elsewhere = share.held(candidate) - share.owned(candidate)
     gathered = owned_elsewhere * workload.trained_share
-    if zero_stage(candidate.zero, candidate.data) == 3:
+    if zero_stage(candidate.zero, candidate.gradient_ranks) == 3:
         # It gathers at each use, in each direction; but what was used last going forward is still there coming back.
         matrices = share.vocabularies
         repeats = sum(matrices[f"embeddings.{model.matrix_of(role)}"] for role in share.roles) - sum(matrices.values())

@@ -20,10 +20,12 @@ from manyheads.model.layers import Layer
 from manyheads.model.losses.base import Loss
 from manyheads.model.structure import crossing, stack_sizes, vocabulary_roles
 from manyheads.optim.update_rule import UpdateRule, trained_share
+from manyheads.parallel.timetable import Schedule
 from manyheads.planner.rates import Rates, read_rates
 from manyheads.ranks.layout import Layout, expected_vocab_size
 
 NEWS_SENTENCE = 28  # tokens, assumed until the data is prepared
+LONG_EXAMPLE = 4096  # tokens, from which a search tries the ways to fit long examples
 _LABELS = 100  # likewise
 _RESERVED_GIB = 2  # for CUDA's context and NCCL's buffers
 _USABLE = 0.92  # of the rest, after the allocator's fragments
@@ -229,7 +231,17 @@ class Workload:
             return manifest.source_tokens / manifest.examples, manifest.target_tokens / manifest.examples
         if not (self.spec.encoder_layers or self.spec.is_prompted):
             return 0, self.config.data.max_length
-        return NEWS_SENTENCE, NEWS_SENTENCE
+        length = self.longest if self.has_long_examples else NEWS_SENTENCE
+        return length, length
+
+    @cached_property
+    def longest(self) -> int:
+        """The most tokens on one side of an example."""
+        return self.manifest.longest if self.manifest else self.config.data.longest_source
+
+    @property
+    def has_long_examples(self) -> bool:
+        return self.longest >= LONG_EXAMPLE
 
     @cached_property
     def step_flops(self) -> float:
@@ -246,8 +258,16 @@ class Workload:
         return math.ceil(self.step_tokens / candidate.data / candidate.micro_batch_tokens)
 
     def pass_tokens(self, candidate: "Candidate") -> float:
-        """Return the tokens on a micro-batch's longer side, with the copies that the loss asks for."""
-        return self.copies * self.step_tokens / candidate.data / self.passes(candidate)
+        """Return one context rank's tokens of a micro-batch's longer side, with the copies that the loss asks for."""
+        tokens = self.step_tokens / candidate.data / self.passes(candidate)
+        if self.has_long_examples:  # no pass has less than one
+            tokens = max(tokens, *self.stored_lengths)
+        return self.copies * tokens / candidate.context
+
+    def most_pass_tokens(self, candidate: "Candidate") -> float:
+        """Return `pass_tokens`, or those of the longest example if that has more."""
+        longest = self.copies * self.longest / candidate.context if self.has_long_examples else 0
+        return max(self.pass_tokens(candidate), longest)
 
     def shares(self, candidate: "Candidate") -> list["Share"]:
         """Return the part of the model that each rank of the pipeline has, by rank."""
@@ -280,6 +300,9 @@ class Candidate(NamedTuple):
     virtual_stages: int = 1
     shard_group: int | None = None
     activation_gib: float | None = None
+    context: int = 1
+    zero_bubble: bool = False
+    activation_offload: bool = False
     cuts: tuple[int, ...] | None = None
 
     @classmethod
@@ -291,16 +314,25 @@ class Candidate(NamedTuple):
 
     @property
     def layout(self) -> Layout:
-        return Layout(self.tensor, self.pipeline, self.data)
+        return Layout(self.tensor, self.pipeline, self.data, self.context)
 
     @property
     def gpus(self) -> int:
-        return self.tensor * self.pipeline * self.data
+        return self.tensor * self.pipeline * self.gradient_ranks
+
+    @property
+    def gradient_ranks(self) -> int:
+        """The count of data and context ranks, which sum their gradients."""
+        return self.data * self.context
+
+    @property
+    def schedule(self) -> Schedule:
+        return Schedule(self.pipeline, self.virtual_stages, self.zero_bubble)
 
     @property
     def shards(self) -> int:
-        """The count of data ranks between which ZeRO divides a weight."""
-        return self.shard_group or self.data
+        """The count of ranks between which ZeRO divides a weight."""
+        return self.shard_group or self.gradient_ranks
 
     def overrides(self, config: Config) -> list[str]:
         """Return the `key=value` words that give the config this candidate's settings.

@@ -26,11 +26,21 @@ _FEWEST_TOKENS_A_CORE = 256  # with fewer, a CPU rank spends its step on the exc
 
 
 class Layout(NamedTuple):
-    """A split of a job's ranks: the degrees of tensor, pipeline and data parallelism."""
+    """A split of a job's ranks: the degrees of tensor, pipeline, data and context parallelism."""
 
     tensor: int = 1
     pipeline: int = 1
     data: int = 1
+    context: int = 1
+
+    def __str__(self) -> str:
+        context = f" x context {self.context}" if self.context > 1 else ""
+        return f"tensor {self.tensor} x pipeline {self.pipeline} x data {self.data}{context}"
+
+    @property
+    def gradient_ranks(self) -> int:
+        """The count of ranks that sum their gradients, and between which ZeRO and experts may divide the weights."""
+        return self.data * self.context
 
     @property
     def ranks(self) -> int:
@@ -44,21 +54,21 @@ def choose_layout(config: Config, manifest: Manifest | None, ranks: int | None =
     `ranks` is given if they have been started or requested. `gpus` is the count on this machine.
     """
     parallel = config.parallel
-    model_ranks = parallel.tensor * parallel.pipeline
+    model_ranks = parallel.ranks_an_example
     if parallel.data != "auto":
         data = parallel.data
     elif ranks or gpus:
         data = max((ranks or gpus) // model_ranks, 1)
     else:
-        unit = parallel.shard_group or parallel.expert
+        unit = fewest_data_ranks(parallel)
         data = max(_data_ranks_on_cpu(config, manifest) // unit, 1) * unit
-    layout = Layout(parallel.tensor, parallel.pipeline, data)
+    layout = Layout(parallel.tensor, parallel.pipeline, data, parallel.context)
     check_sizes(config, manifest)
     if (ranks or 0) > MOST_RANKS:
         raise UserError(f"{ranks:,} ranks are over the limit of {MOST_RANKS:,}")
 
     problems = [*layout_problems(config, manifest, layout, parallel.zero), *refinement_problems(config, layout)]
-    shape = "tensor {} x pipeline {} x data {}".format(*layout)
+    shape = str(layout)
     if ranks and layout.ranks != ranks:
         problems.append(f"{shape} is {layout.ranks} ranks, but the job has {ranks}")
     elif not ranks and 0 < gpus < layout.ranks:
@@ -74,6 +84,11 @@ def choose_layout(config: Config, manifest: Manifest | None, ranks: int | None =
     if cuts_problem:
         raise UserError(f"{cuts_problem}. Set parallel.cuts=null to have them chosen")
     return layout
+
+
+def fewest_data_ranks(parallel: ParallelConfig) -> int:
+    """Return the count of data ranks of which `parallel.shard_group` and `parallel.expert` need a multiple."""
+    return math.lcm(parallel.shard_group or parallel.expert, parallel.context) // parallel.context
 
 
 def decoding_layout(config: Config, ranks: int) -> Layout:
@@ -98,12 +113,13 @@ def decoding_bytes(config: Config, layout: Layout) -> int:
     return 2 * max(model.parameter_count(layers, layout.tensor) for layers in model.stages(layout.pipeline))
 
 
-def layouts_of(ranks: int) -> list[Layout]:
-    """Return every layout of exactly this many ranks, whether or not it suits a model."""
+def layouts_of(ranks: int, context: int = 1) -> list[Layout]:
+    """Return every layout of exactly this many ranks with this context split, whether or not it suits a model."""
+    others = 0 if ranks % context else ranks // context
     return [
-        Layout(tensor, pipeline, ranks // (tensor * pipeline))
-        for tensor in _divisors(ranks)
-        for pipeline in _divisors(ranks // tensor)
+        Layout(tensor, pipeline, others // (tensor * pipeline), context)
+        for tensor in _divisors(others)
+        for pipeline in _divisors(others // tensor)
     ]
 
 
@@ -123,6 +139,9 @@ def split_problems(model: ModelConfig, layout: Layout) -> Iterator[str]:
     for key in _SPLIT_SIZES:
         if (getattr(model, key) or 0) % layout.tensor:
             yield f"parallel.tensor={layout.tensor} does not divide model.{key}={getattr(model, key)}"
+    if model.heads % (layout.tensor * layout.context) and layout.context > 1:
+        split = f"parallel.tensor={layout.tensor} x parallel.context={layout.context}"
+        yield f"{split} does not divide model.heads={model.heads}"
     if layout.pipeline > model.depth:
         yield f"parallel.pipeline={layout.pipeline} is more than the model's {model.depth} layers, the output included"
 
@@ -133,8 +152,8 @@ def layout_problems(config: Config, manifest: Manifest | None, layout: Layout, z
     teacher = config.train.loss.build(config.train).teacher() if layout.tensor > 1 else None
     if teacher:
         yield from (f"{problem} of the teacher" for problem in split_problems(teacher.config, Layout(layout.tensor)))
-    if layout.pipeline > 1 and zero > 1:
-        yield f"a pipeline needs parallel.zero=1, not {zero}"
+    if layout.pipeline > 1 and zero == 3:
+        yield "a pipeline needs parallel.zero=1 or 2, not 3"
     sentences = _sentences_a_step(config.train.batch_tokens, manifest)
     if layout.data > sentences:
         yield (
@@ -144,7 +163,7 @@ def layout_problems(config: Config, manifest: Manifest | None, layout: Layout, z
 
 
 def refinement_problems(config: Config, layout: Layout) -> Iterator[str]:
-    """Yield each reason why `parallel.expert`, `shard_group` or `virtual_stages` does not suit the layout or model."""
+    """Yield each reason why a key such as `parallel.expert` or `virtual_stages` does not suit the layout or model."""
     model = config.model
     parallel = config.parallel
     expert = parallel.expert
@@ -155,13 +174,18 @@ def refinement_problems(config: Config, layout: Layout) -> Iterator[str]:
     elif expert > 1 and model.experts % (expert * layout.tensor):
         holders = f"parallel.expert={expert} x parallel.tensor={layout.tensor}"
         yield f"{holders} does not divide model.experts={model.experts}"
-    if (group or layout.data) % expert:
-        among = f"parallel.shard_group={group}" if group else f"the {layout.data} data ranks"
+    sharing = f"the {layout.gradient_ranks} data {'and context ' if layout.context > 1 else ''}ranks"
+    if (group or layout.gradient_ranks) % expert:
+        among = f"parallel.shard_group={group}" if group else sharing
         yield f"parallel.expert={expert} does not divide {among}"
     if group and parallel.zero != 3:
         yield f"parallel.shard_group={group} needs parallel.zero=3"
-    elif group and layout.data % group:
-        yield f"parallel.shard_group={group} does not divide the {layout.data} data ranks"
+    elif group and layout.gradient_ranks % group:
+        yield f"parallel.shard_group={group} does not divide {sharing}"
+    if parallel.zero_bubble and layout.pipeline == 1:
+        yield "parallel.zero_bubble needs a pipeline"
+    elif parallel.zero_bubble and config.train.fp8:
+        yield "parallel.zero_bubble makes the weights' gradients in 16 bits, and train.fp8 in 8"
     if virtual_stages > 1 and layout.pipeline == 1:
         yield f"parallel.virtual_stages={virtual_stages} needs a pipeline"
     elif virtual_stages > 1 and layout.pipeline * virtual_stages > model.depth:
@@ -207,9 +231,10 @@ def _nearest(config: Config, manifest: Manifest | None, wanted: Layout, ranks: i
     sentences = _sentences_a_step(config.train.batch_tokens, manifest)
     widest_split = math.gcd(*(getattr(model, key) or 0 for key in _SPLIT_SIZES))
     largest = [
-        Layout(tensor, pipeline, min(ranks // (tensor * pipeline), sentences))
+        Layout(tensor, pipeline, min(ranks // (tensor * context * pipeline), sentences), context)
         for tensor in _divisors(widest_split)
-        for pipeline in range(1, min(model.depth, ranks // tensor) + 1)
+        for context in _divisors(model.heads // tensor if wanted.context > 1 else 1)
+        for pipeline in range(1, min(model.depth, ranks // (tensor * context)) + 1)
     ]
     usable = max(layout.ranks for layout in largest)
     workable = [layout for layout in largest if layout.ranks == usable]
@@ -220,8 +245,9 @@ def _nearest(config: Config, manifest: Manifest | None, wanted: Layout, ranks: i
 def workable_layouts(config: Config, manifest: Manifest | None, ranks: int) -> list[Layout]:
     """Return the layouts of exactly this many ranks that suit the config, those most like its own first."""
     parallel = config.parallel
-    own = Layout(parallel.tensor, parallel.pipeline, max(ranks // (parallel.tensor * parallel.pipeline), 1))
-    workable = [layout for layout in layouts_of(ranks) if not any(layout_problems(config, manifest, layout, zero=1))]
+    own = Layout(parallel.tensor, parallel.pipeline, max(ranks // parallel.ranks_an_example, 1), parallel.context)
+    layouts = [layout for context in _divisors(parallel.context) for layout in layouts_of(ranks, context)]
+    workable = [layout for layout in layouts if not any(layout_problems(config, manifest, layout, zero=1))]
     return sorted(workable, key=partial(_distance, own))
 
 
@@ -232,7 +258,9 @@ def _distance(one: Layout, other: Layout) -> float:
 def as_overrides(config: Config, layout: Layout) -> list[str]:
     """Return the `key=value` words that give the config this layout, without what does not suit it."""
     words = [f"parallel.{key}={size}" for key, size in layout._asdict().items()]
-    words.append(f"parallel.zero={1 if layout.pipeline > 1 else config.parallel.zero}")
+    if layout.context == config.parallel.context == 1:
+        words.remove("parallel.context=1")
+    words.append(f"parallel.zero={min(config.parallel.zero, 2 if layout.pipeline > 1 else 3)}")
     words += _without_unfit_refinements(config, layout)
     if config.parallel.cuts and (layout.pipeline != config.parallel.pipeline or "parallel.virtual_stages=1" in words):
         words.append("parallel.cuts=null")
@@ -241,7 +269,7 @@ def as_overrides(config: Config, layout: Layout) -> list[str]:
 
 def _without_unfit_refinements(config: Config, layout: Layout) -> list[str]:
     """Return overrides that turn the config's refinements off, or none if they all suit this layout."""
-    plain = {"expert": 1, "virtual_stages": 1, "shard_group": "null"}
+    plain = {"expert": 1, "virtual_stages": 1, "zero_bubble": "false", "shard_group": "null"}
     if not any(refinement_problems(config, layout)) and not (config.parallel.shard_group and layout.pipeline > 1):
         return []
     return [f"parallel.{key}={value}" for key, value in plain.items() if key in config.parallel.refinements]
@@ -282,7 +310,7 @@ def _data_ranks_on_cpu(config: Config, manifest: Manifest | None) -> int:
     activations = 4 * pass_tokens * model.depth * (30 * model.d_model + model.d_ff)
     replica_bytes = cpu_model_bytes(config) + activations + (500 << 20)
     limits = (
-        core_count() // (config.parallel.tensor * config.parallel.pipeline),
+        core_count() // config.parallel.ranks_an_example,
         train.batch_tokens // _FEWEST_TOKENS_A_CORE,
         _sentences_a_step(train.batch_tokens, manifest),
         free_memory() // replica_bytes,

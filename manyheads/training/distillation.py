@@ -94,7 +94,9 @@ class Distillation(Loss):
         return describe(self._folder.card.model, self._folder.card.vocab_size)
 
     def start(self, grid: Grid, precision: Precision) -> None:
-        alone = Grid(grid.backend, world=grid.data, tensor=grid.tensor)  # the data ranks share the check of its files
+        alone = Grid(
+            grid.backend, world=grid.gradients, tensor=grid.tensor
+        )  # the data ranks share the check of its files
         self._inference = load_whole(self._folder, resolved_model(self._folder), alone, precision)
 
     def __call__(self, output: Output) -> Tensor:

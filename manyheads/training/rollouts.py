@@ -89,6 +89,7 @@ class Rollouts(StepSource):
                 outputs = []
                 for hypotheses in lists:  # a model that has diverged gives fewer
                     outputs += sorted([ids for ids, _ in hypotheses] + [[]] * (self._loss.samples - len(hypotheses)))
+                outputs = trainer.grid.context.from_first(outputs.copy)  # which must all train on the same
                 drawn.append(_Drawn(places, languages, sources, references, outputs, model.limits(sources, decode)))
         return drawn[: len(batches)]
 
@@ -123,9 +124,8 @@ class Rollouts(StepSource):
         count = self._loss.samples
         tokenizer = self.trainer.task.between(*drawn.languages).tokenizer
         with patiently():  # one rank of each copy of the model scores, since a metric may be slow or may vary
-            rewards, by_metric = grid.tensor.from_first(
-                partial(grid.pipeline.from_first, partial(self._rewards_of, drawn, tokenizer))
-            )
+            on_one_stage = partial(grid.pipeline.from_first, partial(self._rewards_of, drawn, tokenizer))
+            rewards, by_metric = grid.context.from_first(partial(grid.tensor.from_first, on_one_stage))
         frames = tokenizer.frame("source"), tokenizer.frame("target")
         examples = Examples.from_ids([ids for ids in drawn.sources for _ in range(count)], drawn.outputs, frames)
 

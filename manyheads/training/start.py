@@ -163,7 +163,8 @@ def _announce(trainer: Trainer, progress: Progress) -> None:
     if share < 1:
         log.info("%.3g%% of them learn, and the rest are frozen", 100 * share)
     if config.parallel.activation_gib and trainer.recomputed:
-        log.info("Recomputing the layers %s, to keep within parallel.activation_gib", list(trainer.recomputed))
+        relief = "Offloading" if config.parallel.activation_offload else "Recomputing"
+        log.info("%s the layers %s, to keep within parallel.activation_gib", relief, list(trainer.recomputed))
     if grid.pipeline.size > 1:
         log.info("Stage boundaries (parallel.cuts): %s", [layers.start for layers in trainer.stages[1:]])
     if progress.step:

@@ -27,6 +27,7 @@ from manyheads.data.tokenizers.base import TOKENIZER_FILE
 from manyheads.model.attention.sdpa import AttentionBuilder
 from manyheads.model.aux_losses import RunningSums
 from manyheads.model.batch import Batch, dummy_examples
+from manyheads.model.context_split import divided
 from manyheads.model.description import describe
 from manyheads.model.inference import Inference
 from manyheads.model.losses.base import Loss
@@ -77,7 +78,7 @@ class Trainer:
         """
         parallel = config.parallel
         backend = grid.backend
-        grid = grid.divided(parallel.expert, parallel.shard_group)
+        grid = grid.divided(parallel.expert, parallel.shard_group, parallel.context)
         self.grid = grid
         self.plan = config
         self.config = config
@@ -221,7 +222,8 @@ class Trainer:
         """Put a micro-batch on the device without the padding that a CUDA graph needs."""
         micro = micro_batch.as_sequences(self.loss.copies)
         noise = (self.config.seed, step)
-        return Batch.of(micro, self.attention, noise, self.loss, counts.times(self.loss.copies), self.spec)
+        batch = Batch.of(micro, self.attention, noise, self.loss, counts.times(self.loss.copies), self.spec)
+        return divided(batch, self.grid.context)
 
     def steps(self, done: int, position: int) -> Generator[Step, None, None]:
         """Yield the steps after step `done`, which ended at `position` of the data. A thread builds them ahead."""
@@ -240,7 +242,8 @@ class Trainer:
             order = Order(config.data_dir, config.seed, config.resolved_data)
             train = config.train
             share = (order, position, train.batch_tokens, self.step_source.stored_tokens(train), ranks.rank, ranks.size)
-            stream = steps_in_rotation(*share, reader_group) if reader_group else training_steps(*share)
+            growth = self.description.growth_of_work(self.longest)
+            stream = steps_in_rotation(*share, reader_group, growth) if reader_group else training_steps(*share, growth)
             steps_left = None if end is None else end - done
             for data in islice(stream, steps_left):
                 done += 1
@@ -327,11 +330,11 @@ class Trainer:
         has_graphs = self._decoding_graphs is not None and not self._any_rank_has_foreign_hooks()
         graphs = self._decoding_graphs if has_graphs else None
         if not self.model.training:  # within another such block, whose gathered weights must stay
-            yield Inference(self.model, self.grid, self.attention, self._lockstep, graphs)
+            yield Inference(self.model, self.grid.with_whole_examples, self.attention, self._lockstep, graphs)
             return
         self.engine.state.exchange_weights_with(weights)
         with self.engine.state.outside_training():
-            yield Inference(self.model.eval(), self.grid, self.attention, self._lockstep, graphs)
+            yield Inference(self.model.eval(), self.grid.with_whole_examples, self.attention, self._lockstep, graphs)
         self.engine.state.exchange_weights_with(weights)
         self.model.train()
 
@@ -339,7 +342,7 @@ class Trainer:
     def _lockstep(self) -> Group:
         """The data ranks that must run each inference pass together, because they share weights or experts."""
         parallel = self.config.parallel
-        return self.grid.data if parallel.zero == 3 or parallel.expert > 1 else ALONE
+        return self.grid.gradients if parallel.zero == 3 or parallel.expert > 1 else ALONE
 
     @cached_property
     def _decoding_graphs(self) -> DecodingGraphs | None:

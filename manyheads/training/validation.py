@@ -66,7 +66,7 @@ class Validator:
 
     def try_largest_batch(self) -> None:
         """Validate on one batch of the longest sources, so that a lack of memory shows before training."""
-        count = self._trainer.config.decode.batch_size * self._trainer.grid.data.size
+        count = self._trainer.config.decode.batch_size * self._trainer.grid.gradients.size
         held_out = max(self._sets.values(), key=lambda candidate: max(map(len, candidate.sources)))
         rows = sorted(held_out.rows, key=lambda row: (not all(row[:2]), -len(row[0])))[:count]
         documents = [0] * len(rows) if held_out.documents else []
@@ -88,7 +88,7 @@ class Validator:
     def _loss(self, held_out: HeldOut) -> float:
         """Return the mean negative log-likelihood of a target token or a label, without label smoothing."""
         config = self._trainer.config
-        grid = self._trainer.grid
+        grid = self._trainer.grid.with_whole_examples
         examples = self._task.between(*held_out.languages).held_out_examples(held_out)
         total = torch.zeros((), dtype=torch.float64, device=grid.device)
         with self._trainer.inference() as inference:

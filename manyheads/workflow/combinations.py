@@ -42,10 +42,14 @@ FEATURES = {
     "Schedule-free": ["optimizer.name=schedule_free"],
     "Moving average": ["optimizer.ema_decay=0.99"],
     "Subword dropout": ["data.subword_dropout=0.1"],
+    "Document context": ["data.context=128"],
     "fp16": ["train.precision=fp16"],
     "fp8": ["train.fp8=true"],
     "Tensor split": ["parallel.tensor=2"],
     "Pipeline": ["parallel.pipeline=2"],
+    "Context split": ["parallel.context=2"],
+    "Zero bubble": ["parallel.pipeline=2", "parallel.zero_bubble=true"],
+    "Offloaded activations": ["parallel.activation_offload=true"],
     "ZeRO 2": ["parallel.zero=2"],
     "ZeRO 3": ["parallel.zero=3"],
 }
@@ -58,7 +62,7 @@ def refusal(overrides: Sequence[str]) -> str | None:
         check_parts(config)
     except UserError as error:
         return str(error).removeprefix("the config: ")
-    layout = Layout(config.parallel.tensor, config.parallel.pipeline, data=2)
+    layout = Layout(config.parallel.tensor, config.parallel.pipeline, 2, config.parallel.context)
     problems = [*layout_problems(config, None, layout, config.parallel.zero), *refinement_problems(config, layout)]
     return problems[0] if problems else None
 

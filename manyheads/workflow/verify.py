@@ -53,7 +53,7 @@ def verify(config: Config, steps: int, job: LocalJob) -> Iterator[str]:
         config = config.model_copy(update={"model": config.model.model_copy(update={"attention_dropout": 0.0})})
     log.info("Running %d steps on one process", steps)
     expected = _alone(config, steps, job)
-    log.info("Running them on tensor %d x pipeline %d x data %d, %s", *layout, config.parallel.summary)
+    log.info("Running them on tensor %d x pipeline %d x data %d, %s", *layout[:3], config.parallel.summary)
     actual = job.on_ranks(partial(_trace, config, recomputed, steps), layout, TRAINING_MODULES)
     try:
         yield from compare(expected, actual)

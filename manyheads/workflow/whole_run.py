@@ -68,7 +68,7 @@ def _run(config: Config, job: LocalJob, is_last: bool) -> Outcome:
     summary = [f"The model is in {model.path}"]
     scores: dict[str, dict] = {}
     if config.data.test or config.data.valid:
-        layout = InferenceLayout(*decoding_layout(config, ranks), is_apart=not is_last)
+        layout = InferenceLayout(*decoding_layout(config, ranks)[:3], is_apart=not is_last)
         evaluation, scores = evaluate(config, layout, job, redo=False)
         summary = [job.once(partial(_samples, evaluation)), describe_test_sets(scores, config), *summary]
     if any(isinstance(corpus, Synthetic) for corpus in config.data.train):

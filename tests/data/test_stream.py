@@ -123,3 +123,21 @@ def test_prefetching_keeps_the_order_and_raises_in_place():
     assert list(islice(items, 3)) == [1 / 3, 1 / 2, 1]
     with pytest.raises(ZeroDivisionError):
         next(items)
+
+
+def test_long_examples_are_dealt_by_their_work_and_not_by_their_tokens():
+    rng = np.random.default_rng(0)
+    lengths = np.minimum(rng.pareto(1, 300) * 100 + 20, 4000).astype(int)
+    examples = Examples.from_ids([[5] * (n - 1) for n in lengths], [[5] * (n - 1) for n in lengths])
+    runs = [(examples, np.arange(len(examples)))]
+
+    def heaviest(growth):
+        shares = stream._shares(runs, examples.lengths, 8192, range(4), 4, growth)
+        real = [micro for share in shares for micro in share if not micro.is_dummy]
+        in_order = sorted(real, key=lambda micro: micro.source_offset)
+        assert np.array_equal(np.concatenate([micro.examples.source.lengths for micro in in_order]), lengths)
+        assert max(len(micro.examples.source.tokens) for micro in real) <= 8192
+        work = [sum(n + n * n / 1000 for micro in share for n in micro.examples.source.lengths) for share in shares]
+        return max(work) / np.mean(work)
+
+    assert heaviest(1 / 1000) < 1.1 < 1.2 < heaviest(0)

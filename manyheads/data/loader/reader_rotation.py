@@ -40,6 +40,7 @@ def steps_in_rotation(
     rank: int,
     ranks: int,
     reader_group: ReaderGroup,
+    growth: float = 0.0,
 ) -> Iterator[StepData]:
     """Yield the same steps as `training_steps`, with the group's ranks taking turns to read for all of them.
 
@@ -48,7 +49,7 @@ def steps_in_rotation(
     first_member = rank - reader_group.rank
     members = range(first_member, first_member + reader_group.size)
     for reader in cycle(range(reader_group.size)):
-        steps = steps_of_ranks(order, position, batch_tokens, micro_batch_tokens, members, ranks)
+        steps = steps_of_ranks(order, position, batch_tokens, micro_batch_tokens, members, ranks, growth)
         for _ in range(math.ceil(_WINDOWS_A_TURN * order.window_tokens / batch_tokens)):
             try:
                 shares: list | None = next(steps) if reader == reader_group.rank else None

@@ -10,6 +10,7 @@ from manyheads.data.examples import Examples
 from manyheads.data.loader.order import Order, Run
 
 _SAMPLED_EXAMPLES = 500_000
+_WEIGHTS_OF_WORK = (1, 0.5, 0.25, 0.1, 0)  # beside tokens, in the cuts that are tried in turn
 
 
 @dataclass(frozen=True)
@@ -61,24 +62,32 @@ class StepData:
 
 
 def training_steps(
-    order: Order, position: int, batch_tokens: int, micro_batch_tokens: int, rank: int, ranks: int
+    order: Order, position: int, batch_tokens: int, micro_batch_tokens: int, rank: int, ranks: int, growth: float = 0.0
 ) -> Iterator[StepData]:
     """Yield one data rank's share of each step, without end, starting at `position` in the order.
 
-    Each step takes the next examples that fit in `batch_tokens` on both sides.
+    Each step takes the next examples that fit in `batch_tokens` on both sides. Its micro-batches are balanced by
+    their work, of which a token has the share `growth` more for each token of its example's longer side.
     """
-    return (step for (step,) in steps_of_ranks(order, position, batch_tokens, micro_batch_tokens, [rank], ranks))
+    steps = steps_of_ranks(order, position, batch_tokens, micro_batch_tokens, [rank], ranks, growth)
+    return (step for (step,) in steps)
 
 
 def steps_of_ranks(
-    order: Order, position: int, batch_tokens: int, micro_batch_tokens: int, wanted: Sequence[int], ranks: int
+    order: Order,
+    position: int,
+    batch_tokens: int,
+    micro_batch_tokens: int,
+    wanted: Sequence[int],
+    ranks: int,
+    growth: float = 0.0,
 ) -> Iterator[list[StepData]]:
     """Yield, for each step from `position` on, the shares of the `wanted` ranks among `ranks` data ranks."""
     for runs in _fill_batches(order.windows(position), batch_tokens):
         lengths = np.concatenate([window.lengths[indices] for window, indices in runs])
         position += len(lengths)
         source_tokens, target_tokens = lengths.sum(axis=0).tolist()
-        shares = _shares(runs, lengths, micro_batch_tokens, wanted, ranks)
+        shares = _shares(runs, lengths, micro_batch_tokens, wanted, ranks, growth)
         weight = sum(float(window.label_totals[indices].sum()) for window, indices in runs)
         counts = StepCounts(source_tokens, target_tokens, len(lengths), weight / target_tokens if weight else 1.0)
         yield [StepData(share, counts, target_tokens, position) for share in shares]
@@ -137,10 +146,10 @@ def _furthest(before: np.ndarray, start: int, room: np.ndarray) -> int:
     )
 
 
-def _cut(before: np.ndarray, limit: int, ranks: int) -> np.ndarray:
+def _cut(before: np.ndarray, work_before: np.ndarray, limit: int, ranks: int) -> np.ndarray:
     """Return the bounds of the fewest micro-batches, a multiple of `ranks`, that keep within `limit` tokens.
 
-    They are as even as can be. Some may be empty, and an example over the limit is a micro-batch by itself.
+    Their work is as even as that allows. Some may be empty, and an example over the limit is a micro-batch by itself.
     """
     examples = before.shape[1] - 1
     full = [0]  # the bounds if each micro-batch is filled before the next
@@ -149,30 +158,50 @@ def _cut(before: np.ndarray, limit: int, ranks: int) -> np.ndarray:
         full.append(max(_furthest(before, start, np.full(2, limit)), start + 1))
     count = -(-(len(full) - 1) // ranks) * ranks
     tokens = before.sum(axis=0)
-    middles = (tokens[:-1] + tokens[1:]) / 2
-    even = np.searchsorted(middles, np.linspace(0, tokens[-1], count + 1))
-    if np.diff(before[:, even]).max() <= limit:
-        return even
+    for weight in _WEIGHTS_OF_WORK if work_before[-1] > tokens[-1] else (0,):
+        cost = tokens + weight * (work_before - tokens)
+        even = np.searchsorted((cost[:-1] + cost[1:]) / 2, np.linspace(0, cost[-1], count + 1))
+        if np.diff(before[:, even]).max() <= limit:
+            return even
     return np.pad(full, (0, count + 1 - len(full)), mode="edge")
 
 
+def _dealt(work: np.ndarray, ranks: int) -> np.ndarray:
+    """Return the micro-batches of each round and rank, [rounds, ranks], given the work of each.
+
+    A round has those of like work, since ranks that exchange in each pass wait for the slowest. Its heaviest goes to
+    the rank that has had least so far.
+    """
+    rounds = np.argsort(-work, kind="stable").reshape(-1, ranks)
+    so_far = np.zeros(ranks)
+    for of_round in rounds:
+        of_round[np.argsort(so_far, kind="stable")] = of_round.copy()
+        so_far += work[of_round]
+    return rounds
+
+
 def _shares(
-    runs: list[Run], lengths: np.ndarray, limit: int, wanted: Sequence[int], ranks: int
+    runs: list[Run], lengths: np.ndarray, limit: int, wanted: Sequence[int], ranks: int, growth: float = 0.0
 ) -> list[list[MicroBatch]]:
     """Cut a batch into micro-batches of up to `limit` tokens, deal them to the ranks, and return the `wanted` ranks'.
 
     An empty micro-batch becomes a dummy that holds the batch's shortest example.
     """
     before = _tokens_before(lengths)
-    bounds = _cut(before, limit, ranks).tolist()
+    work_before = np.cumsum(np.append(0, lengths.sum(axis=1) * (1 + growth * lengths.max(axis=1))))
+    bounds = _cut(before, work_before, limit, ranks)
+    rounds = np.arange(len(bounds) - 1).reshape(-1, ranks)
+    if growth and len(rounds) > 1 and ranks > 1:
+        rounds = _dealt(np.diff(work_before[bounds]), ranks)
     shortest = int(np.diff(before.sum(axis=0)).argmin())
 
-    def micro_batch(start: int, stop: int) -> MicroBatch:
+    def micro_batch(number: int) -> MicroBatch:
+        start, stop = bounds[number : number + 2].tolist()
         if start == stop:
             return MicroBatch(_take(runs, shortest, shortest + 1), is_dummy=True)
         return MicroBatch(_take(runs, start, stop), int(before[0, start]), int(before[1, start]))
 
-    return [list(map(micro_batch, bounds[rank:-1:ranks], bounds[rank + 1 :: ranks])) for rank in wanted]
+    return [list(map(micro_batch, rounds[:, rank])) for rank in wanted]
 
 
 def _take(runs: list[Run], start: int, stop: int) -> Examples:

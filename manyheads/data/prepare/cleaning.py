@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import chain, count, islice, repeat, takewhile
 
 from manyheads.config.resolved import DataSpec
-from manyheads.data.context import Recent
+from manyheads.data.context import Earlier, Recent
 from manyheads.data.corpora.corpus import SCORES, Corpus
 from manyheads.data.corpora.inputs import Row
 from manyheads.data.corpora.tokenised import RAW_TEXT_ADVICE, SAMPLE_LINES, warn_if_tokenised, whatever_the_tokens
@@ -53,7 +53,7 @@ def clean_text(
             elif document is None:
                 yield pair
             else:
-                earlier = recent.before(document) if _has_context(pair, corpus.data) else ()
+                earlier = _if_chosen(recent.before(document), pair, corpus.data)
                 yield pair._replace(place=InDocument(document, place, earlier))
                 recent.add(document, *pair.row)
 
@@ -101,10 +101,10 @@ def _fault_finder(corpus: Corpus, unseen: Unseen) -> Callable[[Row, Pair, float]
     return fault_of
 
 
-def _has_context(pair: Pair, data: DataSpec) -> bool:
-    """Return whether a pair is among those that are trained with their context. Its text and the seed decide."""
-    digest = hashlib.blake2b(f"{data.seed}\t{pair.source}".encode(), digest_size=4).digest()
-    return int.from_bytes(digest) < data.context_share * 2**32
+def _if_chosen(earlier: Earlier, pair: Pair, data: DataSpec) -> Earlier:
+    """Return a pair's earlier sentences if it is among those that are trained with them. The text and seed decide."""
+    digest = hashlib.blake2b(f"{data.seed}\t{pair.source}\t{earlier[:1]}".encode(), digest_size=4).digest()
+    return earlier if int.from_bytes(digest) < data.context_share * 2**32 else ()
 
 
 def for_training(pairs: ShuffledPairs, held: list[Pair], task: TaskData, report: Report) -> Iterator[Pair]:

@@ -73,7 +73,8 @@ class ShuffledPairs:
             files = [stack.enter_context((self._folder / f"bucket-{n}-{writer}").open("wb")) for n in range(count)]
             for number, (corpus, source, target, further, place) in enumerate(pairs):
                 cells = [cell.encode().translate(_HIDE) for cell in (source, target, *further)]
-                text = b"\t".join(cells[: self._texts])
+                nearest = place.earlier[0] if place and place.earlier else ()  # after another, it is no duplicate
+                text = b"\t".join([*cells[: self._texts], *map(str.encode, nearest)])
                 salt = f"{seed}\t{'' if self._find_duplicates else number}\t{self._prefixes[corpus]}\t".encode()
                 key = hashlib.blake2b(salt + text + b"\n", digest_size=12).hexdigest()
                 bucket = int(key[:8], 16) * count >> 32

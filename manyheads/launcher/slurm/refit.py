@@ -24,14 +24,14 @@ def best_layout(run: RunFolder, nodes: int, ranks_per_node: int, hardware: str) 
     if hardware:
         return _planned(config, nodes, Hardware.of(*json.loads(hardware)))
     manifest = Manifest.of(config.data_dir)
-    model_ranks = config.parallel.tensor * config.parallel.pipeline
+    model_ranks = config.parallel.ranks_an_example
     found = [
         (count, layout)
         for count in range(nodes, 0, -1)
         for layout in workable_layouts(config, manifest, count * ranks_per_node)[:1]
     ]
     # A split at least as wide as the run's own is likely to fit, and is worth a few idle nodes.
-    safe = [(count, layout) for count, layout in found if layout.tensor * layout.pipeline >= model_ranks]
+    safe = [(count, layout) for count, layout in found if layout.ranks // layout.data >= model_ranks]
     return next(((count, as_overrides(config, layout)) for count, layout in safe or found), None)
 
 
@@ -51,6 +51,6 @@ def _planned(config: Config, nodes: int, hardware: Hardware) -> tuple[int, list[
 
 def _likeliest_first(config: Config, nodes: int, gpus_per_node: int) -> list[int]:
     """Return the counts of nodes to try: all, the most that hold whole replicas, a power of two, and a few more."""
-    replica = max(config.parallel.tensor * config.parallel.pipeline // gpus_per_node, 1)
+    replica = max(config.parallel.ranks_an_example // gpus_per_node, 1)
     counts = [nodes, nodes // replica * replica, 1 << nodes.bit_length() - 1, *range(nodes - 1, nodes - 8, -1)]
     return [count for count in dict.fromkeys(counts) if count > 0]

@@ -105,7 +105,7 @@ def _fewest_nodes(runs: Runs, cluster: Cluster) -> int:
     """Return the fewest nodes that hold the first run's layout, taking `data: auto` as 1."""
     parallel = runs.configs[0].parallel
     data = 1 if parallel.data == "auto" else parallel.data
-    ranks = parallel.tensor * parallel.pipeline * data
+    ranks = parallel.ranks_an_example * data
     return -(-ranks // cluster.ranks)  # rounded up
 
 

@@ -89,7 +89,7 @@ class Heads(Sublayer):
         return self.rate
 
 
-class MultiHeadAttention(Heads, Attention, compiles=True, takes_shards=True, captures=True):
+class MultiHeadAttention(Heads, Attention, compiles=True, takes_shards=True, captures=True, tokenwise=True):
     """The paper's self-attention, with grouped queries, rotation and a bias where the model has them."""
 
     def __init__(self, site: Site, settings: Any = None) -> None:
@@ -112,7 +112,7 @@ class MultiHeadAttention(Heads, Attention, compiles=True, takes_shards=True, cap
         return sdpa(queries, keys, values, self._dropout_rate(tokens), tokens.bias)
 
 
-class CrossAttention(Heads, compiles=True, takes_shards=True, captures=True):
+class CrossAttention(Heads, compiles=True, takes_shards=True, captures=True, tokenwise=True):
     """The attention of the decoder's tokens to the encoder's output."""
 
     is_cross_attention = True

@@ -12,7 +12,7 @@ from manyheads.model.sublayer import Site, has_hooks
 from manyheads.parallel.parameters import xavier
 
 
-class Dense(FeedForward, compiles=True, takes_shards=True, captures=True):
+class Dense(FeedForward, compiles=True, takes_shards=True, captures=True, tokenwise=True):
     """Two linear layers with an activation between them: [tokens, d_model] -> [tokens, d_ff] -> [tokens, d_model].
 
     With a gate, each unit's gate and value are neighbours, so that a tensor split keeps them together.

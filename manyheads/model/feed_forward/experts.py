@@ -85,7 +85,7 @@ class _Logits(torch.autograd.Function):
         return (grad @ weight).to(x.dtype), grad.T @ x.to(weight.dtype), None
 
 
-class Experts(FeedForward, takes_shards=True):
+class Experts(FeedForward, takes_shards=True, tokenwise=True):
     """A feed-forward sublayer that sends each token to a few of its experts: [tokens, d_model] -> the same.
 
     Its matrices have the names and layout of `Dense`'s, with the experts on a new first axis.

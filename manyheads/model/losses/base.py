@@ -48,6 +48,7 @@ class Output(TakesAuxLosses):
     examples: Examples  # on the host
     mean_label_weight: float = 1.0  # over the whole step
     labels_an_example: float = 1.0  # likewise
+    own_labels: slice | None = None  # of the examples', if a context split leaves this rank only some
 
     @property
     def count(self) -> int:
@@ -113,7 +114,9 @@ class Output(TakesAuxLosses):
     @property
     def label_weights(self) -> Tensor | None:
         """How much each label counts, [labels], unless they all count once."""
-        return self.array(LABEL_WEIGHTS) if LABEL_WEIGHTS in self.examples.further else None
+        if LABEL_WEIGHTS not in self.examples.further:
+            return None
+        return self.array(LABEL_WEIGHTS)[self.own_labels or slice(None)]
 
     def _weighted(self, values: Tensor) -> Tensor:
         """Return a value for each label, times that label's weight."""
@@ -149,11 +152,15 @@ class Loss(Configurable):
     # A class declared with `captures=True` promises that it can be replayed from a CUDA graph: it reads nothing on
     # the host that changes between batches, and counts only the labels that `output.is_real` marks.
     captures = False
+    # One declared with `tokenwise=True` is a sum over labels that knows nothing of their sequences. So under a context
+    # split each rank computes it for its own. Any other is computed whole on each.
+    tokenwise = False
 
-    def __init_subclass__(cls, captures: bool = False) -> None:
+    def __init_subclass__(cls, captures: bool = False, tokenwise: bool = False) -> None:
         if cls.mean_over not in ("labels", "examples"):
             raise UserError(f"{cls.__name__}.mean_over must be labels or examples, and not {cls.mean_over!r}")
         cls.captures = captures
+        cls.tokenwise = tokenwise
 
     def __init__(self, config: TrainConfig, settings: Any = None) -> None:
         self.config = config
@@ -194,7 +201,7 @@ class Loss(Configurable):
         raise NotImplementedError
 
 
-class CrossEntropy(Loss, captures=True):
+class CrossEntropy(Loss, captures=True, tokenwise=True):
     """The paper's loss: cross-entropy with label smoothing, and any z-loss."""
 
     def __call__(self, output: Output) -> Tensor:

@@ -11,13 +11,14 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from manyheads.backends.exchange import Wait, done
+from manyheads.parallel.buckets import Deferred
 from manyheads.parallel.deepspeed.library import deepspeed, start_deepspeed
 from manyheads.parallel.deepspeed.zero import BucketedZero
 from manyheads.parallel.deepspeed.zero3 import Zero3, gather_whole
 from manyheads.parallel.grid import Grid
 from manyheads.parallel.group import Group
-from manyheads.parallel.interleaving import Pass, timetable
 from manyheads.parallel.parameters import materialize, placement_of
+from manyheads.parallel.timetable import Pass, Schedule, timetable
 
 pipe = deepspeed.runtime.pipe
 
@@ -43,7 +44,8 @@ def start_engine(
             materialize(stage, grid.device, dtype)
             layers = [stage if number == grid.pipeline.rank else None for number in range(grid.pipeline.size)]
             module = pipe.PipelineModule(layers, topology=topology, partition_method="uniform", dynamic_shape=True)
-            engine_class: Any = _InterleavedEngine if stage.virtual_stages > 1 else _PipelineEngine
+            is_plain = stage.virtual_stages == settings["zero_optimization"]["stage"] == 1 and not stage.zero_bubble
+            engine_class: Any = _PipelineEngine if is_plain else _TimetableEngine
             mpu = module.mpu()
         else:
             engine_class = _Engine
@@ -114,7 +116,7 @@ class _Engine(deepspeed.DeepSpeedEngine):
             dp_process_group=self.seq_data_parallel_group,
             offload_optimizer_config=self.zero_offload_optimizer(),
             mpu=self.mpu,
-            partition_grads=self.zero_optimization_partition_gradients(),
+            partition_grads=self._config.zero_optimization_stage == 2,
             parameter_alignment=True,  # tensor cores and compiled kernels need 16 bytes
         )
 
@@ -150,54 +152,95 @@ class _PipelineEngine(_Engine, deepspeed.PipelineEngine):
     }
 
 
-class _InterleavedEngine(_PipelineEngine):
-    """The pipeline engine for several virtual stages a rank, which follows `interleaving.timetable`.
+class _TimetableEngine(_PipelineEngine):
+    """The pipeline engine for virtual stages, zero bubble and ZeRO 2, which follows `timetable`.
 
-    DeepSpeed's instructions know of one stage a rank, so these passes are ours. The step that follows is its own.
+    DeepSpeed's instructions know of none of those, so these passes are ours. The step that follows is its own.
     """
+
+    def zero_optimization_stage(self) -> int:
+        """Claim ZeRO 1, since DeepSpeed's pipeline refuses ZeRO 2. Our buckets divide the gradients all the same."""
+        return 1
 
     def _exec_schedule(self, _: Any) -> None:
         """Run a step's passes and exchanges by the timetable, then reduce the gradients and update the weights."""
-        stage = self.module.forward_funcs[0]
-        pipeline = self._ranks.pipeline
-        exchange = pipeline.exchange
-        assert exchange
-        batches = list(stage.queue)
-        stages = pipeline.size * stage.virtual_stages
-        inputs: dict[Pass, Tensor] = {}  # what each pass starts from: activations, or their gradient
-        arriving: dict[Pass, Wait] = {}
-        kept: dict[Pass, tuple[Tensor | None, Tensor]] = {}  # for a backward pass, the input and output of the forward
-        sends: deque[Wait] = deque()
-        for action, current in timetable(pipeline.rank, pipeline.size, stage.virtual_stages, len(batches)):
-            batch = batches[current.micro_batch]
-            virtual_stage = current.stage // pipeline.size
-            if action == "receive":
-                sending_stage = current.stage + 1 if current.is_backward else current.stage - 1
-                sender = pipeline.members[sending_stage % pipeline.size]
-                inputs[current] = stage.room(batch, virtual_stage, for_gradient=current.is_backward)
-                arriving[current] = exchange.begin_receive_(inputs[current], sender)
-            elif action == "send":
-                receiver = pipeline.members[current.stage % pipeline.size]
-                sends.append(exchange.begin_send(inputs.pop(current), receiver))
-                if len(sends) > _SENDS_UNDER_WAY:
-                    sends.popleft()()  # wait for the oldest
-            else:
-                arriving.pop(current, done)()  # wait for its input
-                following = current.following(stages)
-                start = inputs.pop(current, None)
-                if current.is_backward:
-                    carried, output = kept.pop(current)
-                    output.backward(start)
-                    result = None if carried is None else carried.grad
-                else:
-                    output = stage.run(batch, None if start is None else start.requires_grad_(), virtual_stage)
-                    kept[current._replace(is_backward=True)] = (start, output)
-                    result = output.detach()
-                    if current.stage == stages - 1:
-                        result = torch.full_like(output, self.optimizer.loss_scale / len(batches))
-                if following and result is not None:
-                    inputs[following] = result
-        for wait in sends:
-            wait()
+        _Passes(self.module.forward_funcs[0], self._ranks.pipeline, self.optimizer).run()
         self._exec_reduce_grads()
         self._exec_optimizer_step()
+
+
+class _Passes:
+    """One rank's passes of one step, with all that is under way between them."""
+
+    def __init__(self, stage: Any, pipeline: Group, zero: BucketedZero) -> None:
+        assert pipeline.exchange
+        self._stage = stage
+        self._pipeline = pipeline
+        self._exchange = pipeline.exchange
+        self._zero = zero
+        self._schedule = Schedule(pipeline.size, stage.virtual_stages, stage.zero_bubble)
+        self._stages = pipeline.size * stage.virtual_stages
+        self._batches = list(stage.queue)
+        self._inputs: dict[Pass, Tensor] = {}  # what each pass starts from: activations, or their gradient
+        self._arriving: dict[Pass, Wait] = {}
+        self._kept: dict[Pass, tuple[Tensor | None, Tensor]] = {}  # for a backward pass, the forward's input and output
+        self._deferred: dict[Pass, Deferred] = {}
+        self._sends: deque[Wait] = deque()
+
+    def run(self) -> None:
+        """Do all that the timetable says."""
+        actions = {"receive": self._receive, "send": self._send, "run": self._pass, "weights": self._weights}
+        for action, current in timetable(self._schedule, self._pipeline.rank, len(self._batches)):
+            actions[action](current, current.stage // self._pipeline.size)
+        for wait in self._sends:
+            wait()
+
+    def _receive(self, current: Pass, virtual_stage: int) -> None:
+        sending_stage = current.stage + 1 if current.is_backward else current.stage - 1
+        sender = self._pipeline.members[sending_stage % self._pipeline.size]
+        room = self._stage.room(self._batches[current.micro_batch], virtual_stage, for_gradient=current.is_backward)
+        self._inputs[current] = room
+        self._arriving[current] = self._exchange.begin_receive_(room, sender)
+
+    def _send(self, current: Pass, _: int) -> None:
+        receiver = self._pipeline.members[current.stage % self._pipeline.size]
+        self._sends.append(self._exchange.begin_send(self._inputs.pop(current), receiver))
+        if len(self._sends) > _SENDS_UNDER_WAY:
+            self._sends.popleft()()  # wait for the oldest
+
+    def _pass(self, current: Pass, virtual_stage: int) -> None:
+        """Wait for a pass's input, run it, and keep its result for the pass that follows."""
+        self._arriving.pop(current, done)()
+        run = self._backward if current.is_backward else self._forward
+        result = run(current, virtual_stage, self._inputs.pop(current, None))
+        following = current.following(self._stages)
+        if following and result is not None:
+            self._inputs[following] = result
+
+    def _forward(self, current: Pass, virtual_stage: int, carried: Tensor | None) -> Tensor:
+        batch = self._batches[current.micro_batch]
+        output = self._stage.run(batch, None if carried is None else carried.requires_grad_(), virtual_stage)
+        self._kept[current._replace(is_backward=True)] = (carried, output)
+        if current.stage == self._stages - 1:
+            return torch.full_like(output, self._zero.loss_scale / len(self._batches))
+        return output.detach()
+
+    def _backward(self, current: Pass, virtual_stage: int, gradient: Tensor | None) -> Tensor | None:
+        carried, output = self._kept.pop(current)
+        if self._schedule.defers(current.stage):
+            self._expect_gradients(None)
+            with self._zero.reducer.deferring() as self._deferred[current]:
+                output.backward(gradient)
+        else:
+            self._expect_gradients(virtual_stage)
+            output.backward(gradient)
+        return None if carried is None else carried.grad
+
+    def _weights(self, current: Pass, virtual_stage: int) -> None:
+        self._expect_gradients(virtual_stage)
+        self._zero.reducer.catch_up(self._deferred.pop(current))
+
+    def _expect_gradients(self, virtual_stage: int | None) -> None:
+        """Say whose gradients come next, if each pass's are reduced, as under ZeRO 2."""
+        if self._zero.partition_gradients:
+            self._zero.reducer.begin_pass(virtual_stage)

@@ -27,7 +27,7 @@ class BucketedZero(deepspeed.runtime.zero.stage_1_and_2.DeepSpeedZeroOptimizer):
     """DeepSpeed's optimizer for ZeRO 1 and 2, with our reduction, update and gathers.
 
     Each group says whether another rank has its gradient too (`is_copy`), which ranks divide it (`shards`), which ranks
-    of the pipeline share it (`tied`), and how many of this rank's stages use it (`uses`).
+    of the pipeline share it (`tied`), and which of this rank's stages use it (`virtual_stages`).
     """
 
     def __init__(self, grid: Grid, *arguments: Any, **options: Any) -> None:
@@ -50,7 +50,8 @@ class BucketedZero(deepspeed.runtime.zero.stage_1_and_2.DeepSpeedZeroOptimizer):
                     master.grad = torch.zeros_like(master)
                 buckets.append(ShardedBucket(parameters, flat, group["shards"], master.grad))
             else:
-                buckets.append(Bucket(parameters, flat, group["shards"], group["uses"]))
+                buckets.append(Bucket(parameters, flat, group["shards"], len(group["virtual_stages"])))
+            buckets[-1].virtual_stages = group["virtual_stages"]
         self._link_all_hp_params()
         self._group_of = {parameter: index for index, group in enumerate(self.bit16_groups) for parameter in group}
         self.reducer = Reducer(buckets, grid.backend)

@@ -62,7 +62,11 @@ def _saving_by_reference(parameters: list[nn.Parameter]) -> Any:
 
     Autograd saves views of the weights, such as their transposes, and a view would keep the gathered memory after ZeRO
     has let it go. So take each view again from what the backward pass gathers.
+
+    Any other tensor goes to the hooks that were in force before, which may offload it.
     """
+    outer_hooks = torch._C._autograd._top_saved_tensors_default_hooks(False)
+    pack_other, unpack_other = outer_hooks or (Tensor.detach, lambda saved: saved)
     extents = [(parameter.untyped_storage()._cdata, parameter.storage_offset(), parameter) for parameter in parameters]
 
     def pack(saved: Tensor) -> Any:
@@ -70,13 +74,14 @@ def _saving_by_reference(parameters: list[nn.Parameter]) -> Any:
         offset = saved.storage_offset()
         for storage, start, parameter in extents:
             if storage == memory and 0 <= offset - start < parameter.numel():
-                return parameter, saved.shape, saved.stride(), offset - start
-        return saved.detach()
+                return parameter, (saved.shape, saved.stride(), offset - start)
+        return None, pack_other(saved)
 
     def unpack(packed: Any) -> Tensor:
-        if isinstance(packed, Tensor):
-            return packed
-        parameter, shape, strides, offset = packed
+        parameter, content = packed
+        if parameter is None:
+            return unpack_other(content)
+        shape, strides, offset = content
         return parameter.data.as_strided(shape, strides, parameter.storage_offset() + offset)
 
     return torch.autograd.graph.saved_tensors_hooks(pack, unpack)

@@ -18,7 +18,7 @@ class Profiler(Callback):
         config = self.trainer.config
         grid = self.trainer.grid
         first, last = config.train.profile or (0, -1)
-        self._steps = range(first, last + 1) if grid.data.rank == grid.tensor.rank == 0 else range(0)
+        self._steps = range(first, last + 1) if grid.gradients.rank == grid.tensor.rank == 0 else range(0)
         self._file = config.run_dir / "logs" / f"profile-steps-{first}-{last}-rank-{grid.world.rank}.json"
         self._profile: Any = None
         self._in_step = ExitStack()

@@ -75,7 +75,8 @@ class AttentionTrial(KernelTrial):
             lengths = np.concatenate([lengths.clip(max=longest), [[1, longest], [longest, 1], [0, 0], [0, 0]]])
         between = trainer.attention.plan(lengths)
         kinds = _kinds_of_attention(model)
-        shape = (model.heads // trainer.grid.tensor.size, 4, model.key_size)  # queries, keys, values and a gradient
+        heads = model.heads // trainer.grid.tensor.size // trainer.grid.context.size
+        shape = (heads, 4, model.key_size)  # queries, keys, values and a gradient
         sides = [random_values(trainer, count, *shape, seed=side) for side, count in enumerate(lengths.sum(axis=0))]
         backends = {kind: between(*sides_and_order) for kind, sides_and_order in kinds.items()}
 
