@@ -32,6 +32,7 @@ nav:
   - Guides:
       - Data:
           - guides/data.md
+          - guides/context.md
           - guides/multilingual.md
           - guides/other-models.md
       - Training:

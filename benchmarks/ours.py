@@ -5,11 +5,13 @@ import resource
 import statistics
 import time
 import timeit
-from contextlib import closing
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
 from functools import partial
 from itertools import islice
 from pathlib import Path
 
+import numpy as np
 import torch
 
 from manyheads.backends.generic import DTYPES
@@ -18,11 +20,14 @@ from manyheads.checkpoint.progress import Progress, Routes
 from manyheads.checkpoint.run_folder import RunFolder
 from manyheads.config.decode import DecodeConfig
 from manyheads.config.schema import Config
+from manyheads.data.loader.stream import MicroBatch
 from manyheads.parallel.grid import Grid
 from manyheads.ranks.layout import cpu_model_bytes
 from manyheads.ranks.machine import reuse_freed_memory
 from manyheads.tasks.trained import load_trained
 from manyheads.training.checkpoints import Checkpoints
+from manyheads.training.routes.trial import random_examples
+from manyheads.training.step_sources import Step
 from manyheads.training.trainer import Trainer
 from manyheads.training.trial import make_ready
 
@@ -104,12 +109,13 @@ def product_peak(grid: Grid) -> float:
 
 
 def idle_time(config: Config, steps: int, grid: Grid) -> dict[str, float]:
-    """Seconds of a step in which a rank's core does nothing, as the mean over the ranks."""
+    """Seconds of a step in which a rank's core does nothing, as the mean over the ranks; and the fullest's peak MiB."""
     keep_to_one_core(grid)
     reuse_freed_memory(cpu_model_bytes(config))
     trainer = Trainer(config, grid)
     trainer.start_afresh()
     idle = []
+    seconds = []
     for step in list(islice(trainer.steps(0, 0), steps + 1)):
         assert len(step.batches) == 4
         grid.world.gather(None)
@@ -117,20 +123,50 @@ def idle_time(config: Config, steps: int, grid: Grid) -> dict[str, float]:
         busy = time.process_time()
         grid.world.sum_(trainer.update(step).loss)
         idle.append(time.perf_counter() - start - (time.process_time() - busy))
-    return {"idle seconds": statistics.mean(grid.world.gather(statistics.median(idle[1:])))}
+        seconds.append(time.perf_counter() - start)
+    return {
+        "idle seconds": statistics.mean(grid.world.gather(statistics.median(idle[1:]))),
+        "step seconds": statistics.median(seconds[1:]),
+        "MiB": max(grid.world.gather(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024)),
+    }
+
+
+def one_example(config: Config, tokens: int, grid: Grid) -> dict[str, float]:
+    """Seconds of a step on one synthetic pair with so many tokens a side, and the MiB of its activations on a rank."""
+    keep_to_one_core(grid)
+    trainer = Trainer(config, grid)
+    trainer.start_afresh()
+    short, long = (
+        trainer.batch(MicroBatch(random_examples(trainer, np.array([[length, length]]), seed=0)), 1)
+        for length in (256, tokens)
+    )
+    trainer.update(Step(1, [short], 0, 0))
+    grid.world.gather(None)
+    with _saved_storages(trainer) as sizes:
+        start = time.perf_counter()
+        trainer.update(Step(2, [long], 0, 0))
+    return {"step seconds": time.perf_counter() - start, "MiB": max(grid.world.gather(sum(sizes.values()))) / 2**20}
 
 
 def activations(config: Config, grid: Grid) -> dict[str, float]:
     """What a micro-batch's forward pass keeps for its backward pass, without the weights, on the fullest rank."""
     trainer = Trainer(config, grid)
-    kept = {}
+    with _saved_storages(trainer) as sizes:
+        trainer.model(next(trainer.steps(0, 0)).batches[0])
+    return {"MiB": max(grid.world.gather(sum(sizes.values()))) / 2**20}
+
+
+@contextmanager
+def _saved_storages(trainer: Trainer) -> Iterator[dict[int, int]]:
+    """The bytes of each storage that one forward pass within the block saves, but for the weights'."""
+    sizes = {}
     weights = {parameter.untyped_storage().data_ptr() for parameter in trainer.model.parameters()}
 
     def note(saved: torch.Tensor) -> torch.Tensor:
-        kept[saved.untyped_storage().data_ptr()] = saved.untyped_storage()
-        return saved
+        storage = saved.untyped_storage()
+        if storage.data_ptr() not in weights:
+            sizes[storage.data_ptr()] = storage.nbytes()
+        return saved.detach()
 
     with torch.autograd.graph.saved_tensors_hooks(note, lambda saved: saved):
-        trainer.model(next(trainer.steps(0, 0)).batches[0])
-    size = sum(storage.nbytes() for address, storage in kept.items() if address not in weights)
-    return {"MiB": max(grid.world.gather(size)) / 2**20}
+        yield sizes

@@ -165,7 +165,8 @@ def rank_memory(workload: Workload, candidate: Candidate, share: Share) -> Memor
     zero = zero_stage(candidate.zero, candidate.gradient_ranks)
     bucket = bucket_size(model, candidate.tensor)
     largest = _largest_matrix(workload, candidate, share)
-    activations = _activations(workload, candidate, share, relieved(workload, candidate, share))
+    relieved_layers = relieved(workload, candidate, share)
+    activations = _activations(workload, candidate, share, relieved_layers)
     activations = max(activations, _MATRIX_COPIES * 4 * workload.largest_whole)
     trained = workload.trained_share  # the others have neither gradients nor an fp32 copy
     teacher = workload.teacher.parameter_count(None, candidate.tensor) if workload.teacher and share.is_last else 0
@@ -183,7 +184,8 @@ def rank_memory(workload: Workload, candidate: Candidate, share: Share) -> Memor
     else:
         gradients = 4 * trained * count
         if workload.passes(candidate) == 1:  # the gradients appear only as the activations go
-            activations = max(activations - gradients, 2 * size * largest)
+            at_the_end = _backward_bytes(workload, candidate, share, True) if relieved_layers else 2 * size * largest
+            activations = max(activations - gradients, at_the_end)
     master = 0 if size == 4 else 4 * trained  # fp32 needs no second copy
     return Memory(size * (count + teacher), gradients, (master + workload.optimizer_bytes) * owned, activations)
 
@@ -226,14 +228,20 @@ def _activations(workload: Workload, candidate: Candidate, share: Share, relieve
     in_layers = kept
     # What enters and leaves a stage.
     kept += size * model.d_model * (6 if candidate.pipeline > 1 else 2) * virtual_stages
-    largest = max((saved[kind] for kind in share.counts), default=0)
-    layers_of_scratch = 1.5 if relieved or not workload.layer_class.keeps_activations else 0.5
-    if relieved and candidate.activation_offload and not candidate.activation_checkpointing:
-        layers_of_scratch += 1  # the one that is on its way
-    backward = tokens * largest * layers_of_scratch + 2 * size * _largest_matrix(workload, candidate, share)
+    backward = _backward_bytes(workload, candidate, share, bool(relieved))
     loss = _loss_bytes(workload, candidate, share) if share.is_last else 0.0
     held = kept * passes_in_flight(workload, candidate, share) + _waiting(workload, candidate, share, in_layers)
     return tokens * held + max(backward, loss)
+
+
+def _backward_bytes(workload: Workload, candidate: Candidate, share: Share, has_relieved_layers: bool) -> float:
+    """Return the bytes of the backward pass's scratch space, with any layer that it recomputes or fetches."""
+    saved = saved_bytes(workload, candidate)
+    layers = 1.5 if has_relieved_layers or not workload.layer_class.keeps_activations else 0.5
+    if has_relieved_layers and candidate.activation_offload and not candidate.activation_checkpointing:
+        layers += 1  # the one that is on its way
+    of_a_layer = workload.most_pass_tokens(candidate) * max((saved[kind] for kind in share.counts), default=0)
+    return layers * of_a_layer + 2 * workload.number_bytes * _largest_matrix(workload, candidate, share)
 
 
 def _waiting(workload: Workload, candidate: Candidate, share: Share, in_layers: float) -> float:

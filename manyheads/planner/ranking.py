@@ -166,13 +166,19 @@ def _refined(workload: Workload, hardware: Hardware, best: Estimate) -> Estimate
 
 
 def _with_activation_budget(workload: Workload, hardware: Hardware, best: Estimate) -> Estimate:
-    """Return the estimate with `activation_gib` in place of recomputing every layer, if that fits and is faster."""
+    """Return the estimate with `activation_gib` in place of recomputing every layer, if that fits and is faster.
+
+    In place of offloading every layer it need not be faster, since it spares the host's memory.
+    """
     is_free = not workload.kept.keys() & {"activation_checkpointing", "activation_gib"}
-    if best.candidate.activation_checkpointing and is_free:
+    recomputes = best.candidate.activation_checkpointing
+    if (recomputes or best.candidate.activation_offload) and is_free:
         room = (hardware.usable_bytes - sum(best.memory) + best.memory.activations) // 2**30
         budgeted = best.candidate._replace(activation_checkpointing=False, activation_gib=max(room, 1))
         speed = step_speed(workload, budgeted, hardware)
-        if speed.step_seconds <= _seconds(best) / _LEAST_GAIN and _fits(workload, hardware, budgeted):
+        if speed.step_seconds <= _seconds(best) / (_LEAST_GAIN if recomputes else 1) and _fits(
+            workload, hardware, budgeted
+        ):
             best = Estimate(budgeted, peak_memory(workload, budgeted), speed)
     return best
 

@@ -5,7 +5,7 @@ from itertools import groupby
 from pathlib import Path
 
 import pytest
-from support.harness import contents, manyheads, refused, write_pairs
+from support.harness import manyheads, refused, write_pairs
 
 from manyheads.config.loading import load_config
 from manyheads.data import shards
@@ -171,12 +171,6 @@ def test_held_out_validation_takes_whole_documents_that_no_context_has():
     assert len(held) == 3 and all(document in whole for document in held)
     seen = {text for source, context in stored_sources().items() for text in (source, *context)}
     assert "the last" in seen and seen.isdisjoint(text for row in valid.rows for text in row)
-
-
-def test_the_prepared_bytes_are_the_same_for_any_count_of_workers():
-    prepare(numbered_rows(), "--workers", "1", valid=8, context_share=0.5)
-    prepare(numbered_rows(), "--workers", "3", valid=8, context_share=0.5, dir="again")
-    assert list(contents(Path("data")).values()) == list(contents(Path("again")).values())
 
 
 def test_context_without_any_neighbours_is_refused():

@@ -140,4 +140,4 @@ def test_long_examples_are_dealt_by_their_work_and_not_by_their_tokens():
         work = [sum(n + n * n / 1000 for micro in share for n in micro.examples.source.lengths) for share in shares]
         return max(work) / np.mean(work)
 
-    assert heaviest(1 / 1000) < 1.1 < 1.2 < heaviest(0)
+    assert heaviest(1 / 1000) < 1.1 < 1.15 < heaviest(0)

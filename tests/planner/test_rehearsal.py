@@ -37,3 +37,22 @@ def test_a_rehearsed_rank_holds_and_sends_what_the_planner_says(text, rank):
     found = rehearse_rank(config, choose_layout(config, None, 256), rank)
     assert found.memory == pytest.approx(found.planned_memory, rel=0.15)
     assert found.traffic == pytest.approx(found.planned_traffic, rel=0.05)
+
+
+LONG = "data.max_length=262144 model.max_positions=262144 train.micro_batch_tokens=262144 train.batch_tokens=1048576"
+
+
+@pytest.mark.parametrize(
+    ("text", "rank"),
+    [
+        ("context=16 data=4", 63),
+        ("tensor=2 sequence=true context=8 pipeline=4 zero=2 zero_bubble=true model.kv_heads=4", 40),
+        ("context=16 data=4 zero=3 activation_offload=true activation_gib=4", 0),
+        ("context=16 data=4 activation_offload=true activation_checkpointing=true", 0),
+    ],
+)
+def test_a_rehearsed_rank_of_long_examples_holds_and_sends_what_the_planner_says(text, rank):
+    config = load_config("3b", layout(f"{LONG} model.encoder_layers=4 model.decoder_layers=4 {text}"))
+    found = rehearse_rank(config, choose_layout(config, None, 64), rank)
+    assert found.memory == pytest.approx(found.planned_memory, rel=0.15)
+    assert found.traffic == pytest.approx(found.planned_traffic, rel=0.05)

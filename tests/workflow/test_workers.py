@@ -39,6 +39,15 @@ def test_prepare_gives_the_same_folder(project, settings):
     assert len(contents("one", "*.tar")) > 3
 
 
+def test_prepare_gives_the_same_folder_of_documents(project):
+    Path("ids").write_text("".join(f"{line // 7}\n" for line in range(len(pairs_in("train")))))
+    arguments = ("prepare", project, "data.train.0.document_ids=ids", "data.context=30", "data.valid=9")
+    assert "carry their context" in manyheads(*arguments, "data.dir=one", before=small_blocks).err
+    outcomes = on_three_workers(*arguments, "data.dir=three", before=small_blocks)
+    assert [outcome.code for outcome in outcomes] == [0] * 3, outcomes
+    assert contents("three") == contents("one")
+
+
 def test_a_fault_that_one_worker_finds_ends_all_with_one_message(project):
     def fail_on_the_last():
         from manyheads.data import shards

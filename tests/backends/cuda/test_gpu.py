@@ -75,6 +75,8 @@ def test_flash_attention_in_bf16_has_the_cpus_loss_and_gradients(options):
         ("bf16", "data=2 zero=3 activation_checkpointing=true"),
         ("bf16", "tensor=2 activation_checkpointing=true train.compile=false"),
         ("bf16", "pipeline=2 train.compile=false"),
+        ("bf16", "context=2 zero=3 activation_offload=true train.compile=false"),
+        ("bf16", "pipeline=2 zero_bubble=true zero=2 activation_offload=true"),
     ],
 )
 def test_training_validating_and_resuming_follow_the_cpu(cpu_run, precision, text):
