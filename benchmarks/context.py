@@ -21,8 +21,8 @@ from manyheads.parallel.grid import Grid
 from manyheads.tasks.trained import load_trained
 
 ARMS = {
-    "without": ["train.steps=5000"],
-    "with": ["train.steps=3000", "train.batch_tokens=3000", "data.context=64", "data.context_sides=target"],
+    "without": ["train.steps=2650"],
+    "with": ["train.steps=2000", "train.batch_tokens=3000", "data.context=64", "data.context_sides=target"],
 }
 
 
