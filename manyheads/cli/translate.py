@@ -79,9 +79,11 @@ class _KeepsItsWords(click.Command):
 @click.option(
     "--context",
     type=click.Choice(["none", "line", "paragraph", "file"]),
-    help="For a model trained with data.context, say how far back a sentence's context reaches.  [default: paragraph, "
-    "and file for Markdown, HTML and subtitles]",
+    help="For a model trained with data.context, say how far back a sentence's context reaches.  [default: by the "
+    "input's format]",
 )
+@click.option("--document-column", metavar="NAME", help="Keep each context within a document, by this column's ids.")
+@click.option("--document-ids", type=PATH, help="Keep each context within a document, by this file's id for each line.")
 @glossary_options
 @click.option("--cluster", metavar="FILE", help="Queue the work as a SLURM job, with this cluster file.")
 @click.option("--nodes", type=RANKS, help="Use this many nodes for the job of --cluster.  [default: 1]")
@@ -96,7 +98,8 @@ def translate(job: LocalJob, input: Path | None, **flags: Any) -> None:
     reading = pop_reading(flags)
     cluster = flags.pop("cluster")
     nodes = flags.pop("nodes")
-    wishes = {key: flags.pop(key) for key in ("n_best", "as_is", "as_json", "glossary", "glossary_columns", "context")}
+    wishes = {key: flags.pop(key) for key in ("n_best", "as_is", "as_json", "glossary", "glossary_columns")}
+    wishes |= {key: flags.pop(key) for key in ("context", "document_column", "document_ids")}
     streaming = Streaming.of("translate", **flags)
     translating = Translating.of(streaming, input, reading, **wishes)
     if not (cluster or nodes):

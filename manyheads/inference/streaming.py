@@ -32,7 +32,7 @@ from manyheads.errors import UserError
 from manyheads.files import remembered_digest, sha256_of_json
 from manyheads.inference.chunks import Read, as_it_comes, in_chunks
 from manyheads.inference.layout import InferenceLayout
-from manyheads.inference.looking_back import looking_back
+from manyheads.inference.looking_back import LookBack
 from manyheads.inference.output import LineOutput
 from manyheads.inference.sharing import Answer, answer_chunks
 from manyheads.metrics.rewards import Rewards
@@ -60,7 +60,7 @@ class Streaming:
     layout: InferenceLayout
     output: Path | None
     data: DataSpec | None = None  # of a run that is to start from the model, whose way to read texts is then used
-    look_back: int = 0  # if set, each item is `Following` up to this many others
+    look_back: LookBack | None = None  # if set, each item is `Following` others
 
     @classmethod
     def of(cls, command: str, models: Sequence[Path], output: Path | None, **flags: Any) -> Self:
@@ -262,7 +262,7 @@ class Streaming:
         With the `identity` of the input and of what is done to it, an output file can be resumed.
         """
         if self.look_back:
-            read = partial(looking_back, read, self.look_back)
+            read = partial(self.look_back.chunks, read)
         settings = [self.decode.model_dump(exclude={"batch_size"}), self.prefix, self.languages, self.layout.precision]
         made_from = {
             "input": sha256_of_json(repr(identity)),

@@ -11,8 +11,10 @@ from tempfile import TemporaryDirectory
 from typing import Any, Self
 
 from manyheads.checkpoint.replacing import standard_input
-from manyheads.config.corpora import Reading
+from manyheads.config.corpora import Reading, WithDocuments
 from manyheads.config.reading import validate
+from manyheads.data.corpora.columns import SOURCE, Side
+from manyheads.data.corpora.documents import Documents, numbered
 from manyheads.data.corpora.inputs import Input
 from manyheads.data.tokenizers.base import with_prefix
 from manyheads.decoding.context import in_documents
@@ -25,6 +27,8 @@ from manyheads.documents.glossary_files import glossary_of
 from manyheads.documents.real_text import RealText
 from manyheads.documents.scope import Scope, Setting, checked_scope, documents_of_lines, documents_of_passages
 from manyheads.errors import UserError
+from manyheads.files import remembered_digest
+from manyheads.inference.looking_back import LookBack, documents_of_input
 from manyheads.inference.sharing import Answer
 from manyheads.inference.streaming import Streaming
 from manyheads.ranks.job import LocalJob
@@ -60,6 +64,8 @@ class Translating:
         glossary: Path | None,
         glossary_columns: Sequence[str] | None,
         context: Scope | None = None,
+        document_column: str | None = None,
+        document_ids: Path | None = None,
     ) -> Self:
         """Settle how the input is read, and refuse options that do not go together or an output that would mislead."""
         if n_best and as_json:
@@ -78,9 +84,19 @@ class Translating:
             raise UserError(f"--format {reading['format']} needs a model that translates, and no --as-is or --n-best")
         terms = glossary_of(glossary, languages, glossary_columns)
         carried = streaming.models[0].card.carried
-        scope = checked_scope(context, document.usual_scope if document else "paragraph", carried.tokens)
+        naming = {"document_column": document_column, "document_ids": document_ids}
+        documents = None
+        usual = document.usual_scope if document else "paragraph"
+        if carried.tokens and not document and input and input.is_file():
+            usual, documents = _documents_in(input, reading | naming, languages[0])
+        elif any(naming.values()):
+            raise UserError(
+                "--document-column and --document-ids are for a model trained with data.context, and an --input file "
+                "that is answered line by line"
+            )
+        scope = checked_scope(context, usual, carried.tokens)
         if scope == "file" or (scope == "paragraph" and not document):
-            streaming = replace(streaming, look_back=carried.most_sentences)
+            streaming = replace(streaming, look_back=LookBack(carried.most_sentences, documents))
         translating = cls(streaming, input, reading, document, n_best, as_is or bool(n_best), as_json, terms, scope)
         translating._check_suffix()
         return translating
@@ -102,7 +118,15 @@ class Translating:
 
     def run(self, job: LocalJob) -> None:
         """Translate the input, and write the output."""
-        identity = ("translate", self.document, self.n_best, self.as_is, self.as_json, self.glossary, self.scope)
+        identity = (
+            "translate",
+            self.document,
+            self.n_best,
+            self.as_is,
+            self.as_json,
+            self.glossary,
+            self._setting_of_context,
+        )
         if not self.document:
             self.streaming.answer_lines(self.input, self.reading, self._lines, job, *identity)
         elif self.input and self.input.is_file():
@@ -114,6 +138,15 @@ class Translating:
                 with copy.open("wb") as file, self.input.open("rb") if self.input else sys.stdin.buffer as pipe:
                     shutil.copyfileobj(pipe, file)
                 self.streaming.answer_items(copy, partial(self.document.passages, Input(copy)), self._passages, job)
+
+    @property
+    def _setting_of_context(self) -> tuple:
+        """All that decides which sentences are one another's context."""
+        documents = self.streaming.look_back and self.streaming.look_back.documents
+        if not documents:
+            return (self.scope,)
+        digests = [remembered_digest(file.path, "sha256") for file in documents.id_files]
+        return self.scope, documents.entry.document_column, digests
 
     def _real_text(self, model: Trained) -> RealText | None:
         streaming = self.streaming
@@ -148,6 +181,9 @@ class Translating:
         all_lines, done = self._with_those_before(items)
         lines = all_lines[done:]
         documents = documents_of_lines(all_lines, self.scope)
+        if streaming.look_back and items:  # the input's own documents part the lines further
+            given = [items[0].document] * done + [following.document for following in items]
+            documents = list(numbered(zip(given, documents, strict=True)))
         sources = stored.sources(lines, streaming.prefix, first)  # which also warns of lines that lack a tag
         if not real_text:
             before = [
@@ -183,6 +219,17 @@ class Translating:
                     yield f"{number}\t{score:.4f}\t{text}"
                 else:
                     yield Answer(f"{text}\n", faults_as_is(line, text) if translates else (), number)
+
+
+def _documents_in(path: Path, reading: dict[str, Any], lang: str | None) -> tuple[Scope, Documents | None]:
+    """Return how far a context reaches by default in a file that is answered line by line, and any documents of its."""
+    entry = validate(WithDocuments, reading, path)
+    if isinstance(entry.document_ids, Path) and not entry.document_ids.is_file():
+        raise UserError(f"there is no file {entry.document_ids}")
+    documents = documents_of_input(path, Side(SOURCE, lang, entry.columns[0] if entry.columns else None), entry)
+    if entry.names_documents or documents.has_own_ids:
+        return "file", documents
+    return "paragraph" if documents.has_lines else "line", None
 
 
 def _as_json(details: Details, line: int) -> str:

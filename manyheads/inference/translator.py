@@ -183,10 +183,13 @@ class Translator(_Loaded):
         translated = iter(real_text.translate(passages, prefixes, setting=setting))
         return ["".join(passage.text for passage in islice(translated, len(document))) for document in documents]
 
-    def n_best(self, sentences: Iterable[str], n: int, **settings: Any) -> list[list[Translation]]:
+    def n_best(
+        self, sentences: Iterable[str], n: int, *, context: Scope | None = None, **settings: Any
+    ) -> list[list[Translation]]:
         """Return `n` translations of each sentence with their scores, best first."""
         model, sources, decode = self._prepared(sentences, settings)
-        return model.translate(sources, decode, n)
+        documents = documents_of_lines(sources, checked_scope(context, "line", model.context.tokens))
+        return in_documents(model, sources, documents, decode).translate(sources, decode, n)
 
     def score(self, pairs: Iterable[tuple[str, str]], **settings: Any) -> list[PairScore]:
         """Return how likely each target is as the translation of its source."""

@@ -58,7 +58,7 @@ def problems(workload: Workload, candidate: Candidate) -> Iterator[str]:
     yield from refinement_problems(config, candidate.layout)
     examples = workload.step_tokens // max(workload.stored_lengths)
     if workload.has_long_examples and not workload.manifest and candidate.data > max(examples, 1):
-        yield f"a step has {examples:,.0f} examples of data.max_length, too few to feed {candidate.data} data ranks"
+        yield f"a step has {examples:,.0f} examples, too few to feed {candidate.data} data ranks"
     yield from cuts_problems(config.parallel, config.model.depth)
 
 

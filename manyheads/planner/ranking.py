@@ -12,7 +12,9 @@ from manyheads.planner.workload import Candidate, Hardware, Workload
 _REFINED = 10  # layouts, of the fastest
 _LEAST_GAIN = 1.02  # in speed, for a refinement to be kept
 _VIRTUAL_STAGES = [2, 3, 4]
-_HOST_BYTES = 96 << 30  # for one GPU's offloaded activations: an assumed share of its node's memory
+# For one GPU's offloaded activations. Its node is taken to have twice that to spare, since torch rounds each block of
+# pinned memory up to a power of two.
+_HOST_BYTES = 64 << 30
 
 
 class Estimate(NamedTuple):

@@ -231,8 +231,9 @@ class Workload:
             return manifest.source_tokens / manifest.examples, manifest.target_tokens / manifest.examples
         if not (self.spec.encoder_layers or self.spec.is_prompted):
             return 0, self.config.data.max_length
-        length = self.longest if self.has_long_examples else NEWS_SENTENCE
-        return length, length
+        data = self.config.data
+        length = data.max_length if data.max_length >= LONG_EXAMPLE else NEWS_SENTENCE
+        return length + data.context * data.context_share, length
 
     @cached_property
     def longest(self) -> int:

@@ -65,7 +65,8 @@ class Distillation(Loss):
             manifest.tokenizer_sha256 if manifest else _given_tokenizer(config)
         )
         has_other_prompt = (card.prompt, card.chat) != (data.prompt, data.chat)
-        is_too_short = data.max_length > card.model.positions_a_side
+        is_too_short = data.longest_source > card.model.positions_a_side
+        lacks_context = data.context and (data.context > card.context or data.context_sides != card.context_sides)
         problems = {
             "is not the one that this run has learnt from so far": has_changed,
             f"is for task={card.task}, and this run for task={config.task}": card.task != config.task,
@@ -77,6 +78,7 @@ class Distillation(Loss):
             f"needs its own tokenizer: set data.tokenizer={self._folder.tokenizer_file}": has_other_tokenizer,
             f"has other labels: set data.labels={card.labels}": labels and labels != card.labels,
             f"has {card.model.positions_a_side} positions: lower data.max_length to that": is_too_short,
+            f"reads data.context={card.context} with context_sides={card.context_sides}, and no more": lacks_context,
         }
         for problem, applies in problems.items():
             if applies:

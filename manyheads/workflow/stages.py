@@ -19,8 +19,9 @@ from manyheads.checkpoint.run_folder import RunFolder
 from manyheads.config.checks import check_parts
 from manyheads.config.resolved import DataSpec
 from manyheads.config.schema import Config
+from manyheads.config.score import DOCUMENT_BLEU
 from manyheads.data.corpora.corpus import Corpus, evaluation_corpora, training_corpora, validation_corpora
-from manyheads.data.manifest import MANIFEST_FILE, Manifest
+from manyheads.data.manifest import MANIFEST_FILE, VALID_FILE, HeldOut, Manifest
 from manyheads.data.prepare.data_folder import PreparedOtherwise, prepare
 from manyheads.data.tokenizers.base import TOKENIZER_FILE
 from manyheads.errors import Failure, RankCrashed, Stopped, UserError
@@ -121,7 +122,16 @@ def prepare_data(config: Config, workers: Workers = ONE_WORKER) -> Manifest:
     for phase in coming:
         check_further_arrays(phase, manifest.further_arrays)
     workers.once(partial(check_same_data, config))
+    workers.once(partial(_check_has_its_score, config))
     return manifest
+
+
+def _check_has_its_score(config: Config) -> None:
+    """Refuse to rank checkpoints by document-level BLEU if the validation sets have no documents."""
+    if config.train.best_by != DOCUMENT_BLEU:
+        return
+    if not (config.data.valid and HeldOut.read(config.data_dir / VALID_FILE).documents):
+        raise UserError(f"train.best_by={DOCUMENT_BLEU} needs a data.valid that says which sentences belong together")
 
 
 def _check_sizes_of_phases(phases: list[Config]) -> None:

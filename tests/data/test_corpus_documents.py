@@ -101,7 +101,7 @@ def test_ids_in_the_files_count_by_themselves_only_where_there_is_context(files,
     ("entry", "message"),
     [
         ({"path": "other.csv", "documents": "ids"}, "has no ids of documents"),
-        ({"path": "other.csv", "document_column": "speech"}, "cannot find .* speech .* Check `document_column`"),
+        ({"path": "other.csv", "document_column": "speech"}, "`document_column` must name one column .* speech"),
         ({"path": "rows.jsonl", "documents": "paragraphs"}, "is for plain text and tables"),
         ({"source": "plain.en", "target": "plain.de", "document_column": "a"}, "is for one table"),
         ({"source": "plain.en", "target": "plain.de", "document_ids": "part-a.en"}, "has none for .*line 3"),
@@ -171,6 +171,20 @@ def test_held_out_validation_takes_whole_documents_that_no_context_has():
     assert len(held) == 3 and all(document in whole for document in held)
     seen = {text for source, context in stored_sources().items() for text in (source, *context)}
     assert "the last" in seen and seen.isdisjoint(text for row in valid.rows for text in row)
+
+
+def test_a_held_out_document_may_be_longer_than_was_asked_and_is_parted_at_its_gaps():
+    rows = [(name, en, "" if en.endswith("line 5") else de) for name, en, de in numbered_rows(length=12)]
+    prepare(rows, valid=3)
+    assert HeldOut.read(Path("data/valid.json")).documents == [0] * 5 + [1] * 6
+
+
+def test_a_corpus_that_is_one_document_gives_single_pairs_to_validate_on():
+    assert "from 1 document" in prepare(numbered_rows(1, 120), valid=3).err
+    valid = HeldOut.read(Path("data/valid.json"))
+    assert (len(valid.rows), valid.documents) == (3, [])
+    message = prepare(numbered_rows(1, 120), "train.best_by=document_bleu", valid=3, run=refused)
+    assert "needs a data.valid that says which sentences belong together" in message
 
 
 def test_context_without_any_neighbours_is_refused():

@@ -103,6 +103,38 @@ def test_the_context_reaches_as_far_as_is_asked(run):
     assert manyheads("translate", run, "--context", "line", stdin=text_of(0, "", " ")).out == text_of(1, "", " ")
 
 
+@pytest.mark.parametrize("kind", ["named.tsv", "other.csv", "wmt.xml", "plain.txt"])
+def test_no_context_reaches_across_the_documents_that_an_input_has(run, kind):
+    """Each document's second sentence comes once more as a document by itself."""
+    documents = [[pair[0] for pair in document(noun)[start:]] for noun in NOUNS for start in (0, 1)]
+    rows = [(number, line) for number, lines in enumerate(documents) for line in lines]
+    whole = (f'<doc><src lang="en"><seg>{"</seg><seg>".join(lines)}</seg></src></doc>' for lines in documents)
+    Path("named.tsv").write_text("doc_id\ten\n" + "".join(f"{number}\t{line}\n" for number, line in rows))
+    Path("other.csv").write_text("en,talk\n" + "".join(f"{line},{number}\n" for number, line in rows))
+    Path("wmt.xml").write_text(f"<dataset>{''.join(whole)}</dataset>")
+    Path("plain.txt").write_text("".join(f"{line}\n" for _, line in rows))
+    Path("ids").write_text("".join(f"{number}\n" for number, _ in rows))
+    flags = {"other.csv": ("--document-column", "talk"), "plain.txt": ("--document-ids", "ids")}.get(kind, ())
+    two_lines_a_chunk = partial(setattr, streaming, "_BATCHES_READ_AHEAD", 1)
+    out = manyheads("translate", run, "--input", kind, "--batch-size", "2", *flags, before=two_lines_a_chunk).out
+    assert pronouns_in(out)[::2] == ["Er", "Sie", "Es"]
+    assert len(set(pronouns_in(out)[1::2])) == 1
+    if kind == "plain.txt":
+        Path("ids").write_text("1\n" * 20)
+        assert "has more than these 9" in refused("translate", run, "--input", kind, "--output", "out.txt", *flags)
+
+
+def test_a_teacher_must_know_as_much_context(run):
+    teacher = (
+        "train.loss.name=distillation",
+        f"train.loss.teacher={run}",
+        f"data.tokenizer={run}/model/tokenizer.model",
+    )
+    assert "reads data.context=20" in refused(
+        "train", run.parent / "run.yaml", *teacher, "data.context=40", "run_dir=new"
+    )
+
+
 def test_a_resumed_translation_has_the_context_of_the_lines_that_are_done(run):
     def stop_after(lines):
         streaming._BATCHES_READ_AHEAD = 1
@@ -133,6 +165,7 @@ def test_the_texts_of_one_call_are_apart_unless_they_are_said_to_be_lines(run):
     lines = text_of(0).splitlines()
     assert len(set(pronouns_in(" ".join(translator.translate(lines))))) == 1
     assert translator.translate(lines, context="paragraph") == text_of(1).splitlines()
+    assert [best.text for best, _ in translator.n_best(lines, 2, context="paragraph")] == text_of(1).splitlines()
     assert [each.translation for each in translator.details(lines, context="paragraph")] == text_of(1).splitlines()
 
 

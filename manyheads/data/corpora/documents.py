@@ -31,6 +31,11 @@ class Documents:
     read: Callable[[Sequence[Side]], Iterator[Placed]]  # gives all the corpus's rows, whatever its range of `rows`
 
     @property
+    def has_lines(self) -> bool:
+        """Whether its rows are the lines of a text, and not the records of a table or the like."""
+        return self._format in ("text", "srt", "vtt")
+
+    @property
     def has_own_ids(self) -> bool:
         """Whether the files say by themselves where documents begin: by their markup, or by a column's heading."""
         return self._format in _WITH_OWN_IDS or self._has_column_of_ids
@@ -68,20 +73,21 @@ class Documents:
             firsts = [group[0] for group in matched_up(self.files, self.sides)]
             marked = chain.from_iterable(placed_rows(file, self.sides[:1], entry, True) for file in firsts)
             return ((place.file, place.document) for place, _ in (marked if self.files[1:] else self.read(self.sides)))
-        raise UserError(
-            f"{self.key}: {self.files[0][0]} has no ids of documents. Name their column as `document_column` or their "
-            "file as `document_ids`, or set `documents` to paragraphs or files"
-        )
+        advice = "Give a file of `document_ids`, or set `documents: files` for a document in each file"
+        if self._format in WITH_HEADINGS:
+            advice = "Name their column as `document_column`"
+        raise UserError(f"{self.key}: {self.files[0][0]} has no ids of documents. {advice}")
 
     def _ids_in_column(self) -> Iterator[Hashable]:
         if len(self.files) > 1 or self._format not in WITH_HEADINGS:
             raise UserError(f"{self.key}: `document_column` is for one table. Give a file of `document_ids`")
+        next(self.read(self.sides), None)  # so that a fault of the other columns is named as such
         try:
             for place, row in self.read([*self.sides, Side(_ID, column=self.entry.document_column)]):
                 yield (place.file, row[-1].strip()) if row[-1].strip() else None
         except ColumnsUnclear as error:
             raise UserError(
-                f"{self.key}: {error.problem}. Check `document_column`. If it is a number, so must the `columns` be"
+                f"{self.key}: `document_column` must name one column beside those of the text. {error.problem}"
             ) from None
 
     def _paragraphs(self) -> Iterator[Hashable]:

@@ -173,7 +173,8 @@ def _write_report_and_manifest(
         f"Prepared {manifest.examples:,} {noun}s with {manifest.target_tokens:,} target tokens; {report.summary()}"
     )
     if report.with_context:
-        log.info(f"{report.with_context.total():,} of them carry their context")
+        documents = plural(report.documents.total(), "document")
+        log.info(f"{report.with_context.total():,} of them carry their context, from {documents}")
     for name, quota in zip(names, manifest.per_epoch, strict=True):
         if not quota:
             log.warning("Nothing is left of %s", name)
@@ -301,7 +302,7 @@ def _check_has_contexts(data: DataSpec, report: Report, sets: list[HeldOut]) -> 
     if not report.with_context:
         raise UserError(
             "with data.context, no sentence of data.train has another before it in its document. The rows of a "
-            "document must be neighbours, in their order: is the corpus shuffled?"
+            "document must be neighbours, and each must have its id. Are some ids blank, or is the corpus shuffled?"
         )
     if data.validation_sets and not any(held_out.documents for held_out in sets[: len(data.validation_sets)]):
         log.warning("data.valid does not say which sentences belong together, so it is translated without context")

@@ -40,6 +40,7 @@ def clean_text(
         fault_of = _fault_finder(corpus, unseen)
         keeps_further = corpus.task.training_columns or corpus.has_links or corpus.data.has_preferences
         recent = Recent(corpus.task.context)
+        latest = None
         for place, document, row, score, of_reference in _own_rows(corpus, reader, readers):
             report.place = (0, number, place)
             further = (*row[2:], *of_reference) if keeps_further else ()  # and not references
@@ -53,6 +54,9 @@ def clean_text(
             elif document is None:
                 yield pair
             else:
+                if document != latest:
+                    report.documents[number] += 1
+                latest = document
                 earlier = _if_chosen(recent.before(document), pair, corpus.data)
                 yield pair._replace(place=InDocument(document, place, earlier))
                 recent.add(document, *pair.row)

@@ -59,6 +59,7 @@ class Report:
         self.kept: Counter[int] = Counter()  # by corpus
         self.added: Counter[int] = Counter()  # likewise, the copies that augmentation has made
         self.with_context: Counter[int] = Counter()  # likewise, those that are kept with sentences before them
+        self.documents: Counter[int] = Counter()  # by corpus
         self._blank = 0  # rows that were dropped with no text at all
         self._dropped: dict[str, Counter[int]] = {reason: Counter() for reason in REASONS}
         self._harmed: Counter[str] = Counter()
@@ -79,7 +80,15 @@ class Report:
         return self
 
     def _counters(self) -> list[Counter]:
-        return [self.kept, self.added, self.with_context, self._harmed, *self._dropped.values(), *self._lengths]
+        return [
+            self.kept,
+            self.added,
+            self.with_context,
+            self.documents,
+            self._harmed,
+            *self._dropped.values(),
+            *self._lengths,
+        ]
 
     def drop(self, reason: str, pair: Pair) -> None:
         """Record that a pair is left out, for one of the `REASONS`."""
