@@ -3,8 +3,8 @@
 python benchmarks/language_models.py SOURCES TARGETS WORK_FOLDER [LOSS]...
 
 Both train every weight with AdamW, on the same rows in steps of the same size, and leave the first step untimed. DPO's
-time includes each row's pass through the reference model. TRL is tried with autocast, which like manyheads keeps fp32
-weights and moments, and with everything in bf16, which does not.
+time includes each row's pass through the reference model. TRL is tried in fp32; with autocast, which like manyheads keeps
+fp32 weights and moments; and with everything in bf16, which does not. The fastest is tried with other passes too.
 """
 
 import json
@@ -35,8 +35,8 @@ from manyheads.training.trainer import Trainer
 from manyheads.training.trial import make_ready
 
 NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
-ROWS_A_STEP = {"cross_entropy": 64, "dpo": 32, "grpo": 8}  # so 64 sequences for each
-STEPS = 4
+ROWS_A_STEP = {"cross_entropy": 32, "dpo": 16, "grpo": 4}  # so 32 sequences for each
+STEPS = 3
 MOST_TOKENS = 32  # in a sample
 RATE = 1e-5
 
@@ -110,6 +110,11 @@ def with_trl(work: Path, name: str, loss: str, batch: int, precision: str, passe
     return run_peer("trl", "trl_train.py", job)
 
 
+def shown(name: str, result: dict) -> float:
+    print(f"{name}: {result['speed']:.2f} rows/s, {result['memory']:,.0f} MiB", flush=True)
+    return result["speed"]
+
+
 def main(sources: Path, targets: Path, work: Path, losses: list[str]) -> None:
     texts = [list(islice(read_lines(Input(path), None), 1000)) for path in (sources, targets)]
     if not (work / "start").exists():
@@ -124,17 +129,17 @@ def main(sources: Path, targets: Path, work: Path, losses: list[str]) -> None:
             )
         batch = ROWS_A_STEP[loss]
         overrides = prepared(work, loss, loss, rows_for(loss, *texts, STEPS * batch), "auto", STEPS)
-        ways = {
-            f"manyheads, passes of {n}": partial(with_ours, [*overrides, f"train.micro_batch_tokens={n}"])
-            for n in (256, 512)
+        for tokens in (512, 1024):
+            shown(
+                f"{loss}, manyheads, passes of {tokens}", with_ours([*overrides, f"train.micro_batch_tokens={tokens}"])
+            )
+        speeds = {
+            precision: shown(f"{loss}, TRL {precision}, 2 passes", with_trl(work, loss, loss, batch, precision, 2))
+            for precision in ("fp32", "autocast", "bf16")
         }
-        for precision in ("autocast", "bf16"):
-            ways |= {
-                f"TRL {precision}, {n} passes": partial(with_trl, work, loss, loss, batch, precision, n) for n in (2, 4)
-            }
-        for name, way in ways.items():
-            result = way()
-            print(f"{loss}, {name}: {result['speed']:.2f} rows/s, {result['memory']:,.0f} MiB", flush=True)
+        best = max(speeds, key=speeds.__getitem__)
+        for passes in (1, 4):
+            shown(f"{loss}, TRL {best}, {passes} passes", with_trl(work, loss, loss, batch, best, passes))
 
 
 if __name__ == "__main__":

@@ -177,6 +177,7 @@ class Trainer:
                     values.zero_()
         for _, values, _ in self.engine.matrix_states():
             values.zero_()
+        self.engine.state.optimizer.updates = 0  # the trial step has counted as one
         self.engine.state.update_working_copies()
 
     def load(self, model: TensorReader, optimizer: TensorReader) -> None:
