@@ -3,8 +3,8 @@
 python benchmarks/language_models.py SOURCES TARGETS WORK_FOLDER [LOSS]...
 
 Both train every weight with AdamW, on the same rows in steps of the same size, and leave the first step untimed. DPO's
-time includes each row's pass through the reference model. TRL is tried in fp32; with autocast, which like manyheads keeps
-fp32 weights and moments; and with everything in bf16, which does not. The fastest is tried with other passes too.
+time includes each row's pass through the reference model. TRL is tried in fp32; with autocast, which like manyheads
+keeps fp32 weights and moments; and with everything in bf16, which does not. The fastest is tried with other passes too.
 """
 
 import json
