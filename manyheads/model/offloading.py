@@ -63,8 +63,9 @@ class _Saved(NamedTuple):
 class Offloading:
     """The offloading of one stack's layers in one forward pass. Call `finish` after the last of them."""
 
-    def __init__(self, backend: Backend) -> None:
+    def __init__(self, backend: Backend, device: torch.device) -> None:
         self._backend = backend
+        self._device = device
         self._leaving: list[_Memory] = []  # those of the latest layer
 
     @contextmanager
@@ -76,7 +77,7 @@ class Offloading:
 
         def pack(tensor: Tensor) -> Tensor | _Saved:
             storage = tensor.untyped_storage()._cdata
-            if storage in kept or tensor.device.type != self._backend.device.type or tensor.numel() <= 1:
+            if storage in kept or tensor.device != self._device or tensor.numel() <= 1:
                 return tensor.detach()
             if (storage, tensor.dtype) not in memories:
                 memories[storage, tensor.dtype] = _Memory(tensor, self._backend)

@@ -202,7 +202,7 @@ class Transformer(nn.Module):
         if len(x) > own.count:
             x = x.view(own.count, -1)
         x = shard_of(x, self.sequence)
-        offloading = Offloading(self._backend)
+        offloading = Offloading(self._backend, x.device)
         for layer, layer_context in zip(layers, contexts, strict=True):
             module = getattr(self, stack)[str(layer.number)]
             with_positions = located[layer.window]

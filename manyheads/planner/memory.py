@@ -1,6 +1,7 @@
 """The peak of tensors on a rank's device, by part. It follows what our layers save and what ZeRO allocates."""
 
 from bisect import bisect_left
+from collections.abc import Callable
 from functools import cache
 from typing import NamedTuple
 
@@ -184,7 +185,10 @@ def rank_memory(workload: Workload, candidate: Candidate, share: Share) -> Memor
     else:
         gradients = 4 * trained * count
         if workload.passes(candidate) == 1:  # the gradients appear only as the activations go
-            at_the_end = _backward_bytes(workload, candidate, share, True) if relieved_layers else 2 * size * largest
+            # The last layer to run backward is an encoder's, if there is one, and those keep least.
+            at_the_end = (
+                _backward_bytes(workload, candidate, share, True, min) if relieved_layers else 2 * size * largest
+            )
             activations = max(activations - gradients, at_the_end)
     master = 0 if size == 4 else 4 * trained  # fp32 needs no second copy
     return Memory(size * (count + teacher), gradients, (master + workload.optimizer_bytes) * owned, activations)
@@ -234,13 +238,18 @@ def _activations(workload: Workload, candidate: Candidate, share: Share, relieve
     return tokens * held + max(backward, loss)
 
 
-def _backward_bytes(workload: Workload, candidate: Candidate, share: Share, has_relieved_layers: bool) -> float:
-    """Return the bytes of the backward pass's scratch space, with any layer that it recomputes or fetches."""
+def _backward_bytes(
+    workload: Workload, candidate: Candidate, share: Share, has_relieved_layers: bool, pick: Callable = max
+) -> float:
+    """Return the bytes of the backward pass's scratch space, with any layer that it recomputes or fetches.
+
+    `pick` chooses among the rank's kinds of layer, by what they keep.
+    """
     saved = saved_bytes(workload, candidate)
     layers = 1.5 if has_relieved_layers or not workload.layer_class.keeps_activations else 0.5
     if has_relieved_layers and candidate.activation_offload and not candidate.activation_checkpointing:
-        layers += 1  # the one that is on its way
-    of_a_layer = workload.most_pass_tokens(candidate) * max((saved[kind] for kind in share.counts), default=0)
+        layers = 2  # with the one that is on its way
+    of_a_layer = workload.most_pass_tokens(candidate) * pick((saved[kind] for kind in share.counts), default=0)
     return layers * of_a_layer + 2 * workload.number_bytes * _largest_matrix(workload, candidate, share)
 
 

@@ -92,7 +92,7 @@ def edit_config(**changes):
 @pytest.mark.parametrize(
     ("spoil", "message"),
     [
-        (lambda: edit_config(model_type="llama"), "t5 has model_type=llama"),
+        (lambda: edit_config(model_type="mamba"), "t5 has model_type=mamba"),
         (lambda: edit_config(relative_attention_num_buckets=64), "relative_attention_num_buckets=64"),
         (lambda: edit_config(d_ff=20), "sizes that config.json gives"),
         (lambda: edit_config(num_layers=3), "has no tensor encoder.block.2"),

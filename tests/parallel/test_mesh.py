@@ -4,7 +4,7 @@ from itertools import product
 
 import pytest
 
-from manyheads.parallel.mesh import EXAMPLE_AXES, Mesh
+from manyheads.parallel.mesh import EXAMPLE_AXES, GRADIENT_AXES, Mesh
 
 pytestmark = pytest.mark.quick
 
@@ -12,8 +12,15 @@ MESH = Mesh.of(tensor=2, pipeline=3, data=12, expert=2, shard_group=4)
 
 
 def test_the_config_keys_become_named_axes():
-    assert MESH._asdict() == {"pipeline": 3, "replica": 3, "shard": 2, "expert": 2, "tensor": 2}
+    assert MESH._asdict() == {"pipeline": 3, "replica": 3, "shard": 2, "expert": 2, "context": 1, "tensor": 2}
     assert MESH.size_along(EXAMPLE_AXES) == 12
+
+
+def test_a_context_group_is_neighbours_among_the_ranks_that_share_gradients():
+    by_tokens = MESH.by_tokens(context=3)
+    assert by_tokens.partition(GRADIENT_AXES) == MESH.partition(GRADIENT_AXES)
+    assert by_tokens.partition(["context"])[:3] == [[0, 2, 4], [1, 3, 5], [6, 8, 10]]
+    assert by_tokens.partition(EXAMPLE_AXES)[0] == [0, 6, 12, 18]
 
 
 @pytest.mark.parametrize("axes", [["tensor"], ["pipeline"], ["tensor", "expert"], EXAMPLE_AXES, ["replica", "tensor"]])

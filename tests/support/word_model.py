@@ -61,6 +61,7 @@ class WordModel:
     answer: object  # from a source and the decoding settings, to one translation or a list of them
     is_quiet: bool = False
     owners: object = None
+    earlier: object = None
     given: list = field(default_factory=list)
     tokenizer = _Tokenizer()
 

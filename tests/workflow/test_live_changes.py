@@ -112,7 +112,7 @@ def test_a_change_that_the_run_cannot_take_is_refused_and_it_goes_on(small, unbr
 def test_a_killed_run_is_dead_and_takes_a_change_when_it_goes_on(small):
     with held_in_a_step("train", small, "train.checkpoint_every=2") as training:
         wait_until(lambda: saved_steps(RUN))
-        time.sleep(1.5)  # for its record
+        time.sleep(3)  # for its record, which is written about once a second
     training.finish()
     wait_until(lambda: status(RUN)[0]["state"] == "dead")
     assert status(RUN)[0]["seconds_spent"]["lost_steps"] > 0

@@ -205,7 +205,7 @@ class Corpus:
     def _preference_sides(self) -> list[Side] | None:
         """The columns of the source, the chosen text and the rejected one, if it is a table of preferences."""
         entry = self.entry
-        if not (isinstance(entry, OneFile) and self.task.target_is_text):
+        if not (isinstance(entry, OneFile) and self.task.target_is_text and len(self.task.roles) > 1):
             return None
         plain = self._plain_sides(entry)
         files = self.inputs()[0]
