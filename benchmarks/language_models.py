@@ -138,7 +138,7 @@ def main(sources: Path, targets: Path, work: Path, losses: list[str]) -> None:
             for precision in ("fp32", "autocast", "bf16")
         }
         best = max(speeds, key=speeds.__getitem__)
-        for passes in (1, 4):
+        for passes in (4, 8):
             shown(f"{loss}, TRL {best}, {passes} passes", with_trl(work, loss, loss, batch, best, passes))
 
 

@@ -15,6 +15,8 @@ import trl
 
 job = json.loads(sys.argv[1])
 rows = [json.loads(line) for line in Path(job["rows"]).read_text().splitlines()]
+if job["loss"] == "grpo":  # TRL keeps the name `completion` for its samples
+    rows = [{"prompt": row["prompt"], "reference": row["completion"]} for row in rows]
 step_ends = []
 reference_seconds = []
 
@@ -32,8 +34,8 @@ class TimedDpo(trl.DPOTrainer):
         return result
 
 
-def chrf(completions, completion, **_):
-    pairs = zip(completions, completion, strict=True)
+def chrf(completions, reference, **_):
+    pairs = zip(completions, reference, strict=True)
     return [sacrebleu.sentence_chrf(sample[0]["content"], [right[0]["content"]]).score for sample, right in pairs]
 
 
