@@ -5,7 +5,7 @@ import uuid
 from pathlib import Path
 from typing import Any
 
-from manyheads.checkpoint.epochs import with_steps_of_epochs
+from manyheads.checkpoint.length import with_steps_as_timed, with_steps_of_epochs
 from manyheads.config.loading import merged
 from manyheads.config.phases import PHASE_KEYS
 from manyheads.config.reading import validate
@@ -17,6 +17,7 @@ from manyheads.files import Record
 LIVE_TRAIN_KEYS = (
     "steps",
     "epochs",
+    "minutes",
     "log_every",
     "layer_norms_every",
     "validate_every",
@@ -73,7 +74,7 @@ def with_changes(plan: Config, values: dict[str, dict[str, Any]], step: int) -> 
             elif value != now[section][key]:
                 phases[step] = merged(phases.get(step, {"after": step}), {section: {key: value}})
     changed = validate(Config, whole | {"phases": [phases[after] for after in sorted(phases)]}, "the change")
-    changed = with_steps_of_epochs(changed)
+    changed = with_steps_as_timed(with_steps_of_epochs(changed), plan)
     if changed.train.steps != plan.train.steps and changed.train.steps < step:
         raise UserError(f"that would end the run at step {changed.train.steps}, and it has done step {step}")
     if bool(changed.train.validate_every) != bool(plan.train.validate_every):

@@ -6,8 +6,8 @@ A change by hand becomes a phase. So the run's own config.yaml always describes 
 from collections import defaultdict
 from typing import Any
 
-from manyheads.checkpoint.epochs import with_steps_of_epochs
 from manyheads.checkpoint.fine_tuning import with_starting_model
+from manyheads.checkpoint.length import with_steps_as_timed, with_steps_of_epochs
 from manyheads.checkpoint.run_folder import WITHOUT_WATCHERS, RunFolder, fixed_changes
 from manyheads.config.corpora import FILE_KEYS
 from manyheads.config.former_defaults import former_values
@@ -26,6 +26,7 @@ from manyheads.config.reading import validate
 from manyheads.config.run_record import is_record
 from manyheads.config.schema import Config
 from manyheads.errors import UserError
+from manyheads.files import is_same_file
 
 
 def load_run_config(source: Source, overrides: Overrides = (), change: bool = False) -> Config:
@@ -36,6 +37,9 @@ def load_run_config(source: Source, overrides: Overrides = (), change: bool = Fa
     reading = read_sources(source, overrides)
     chosen = _users_keys(reading)
     config = with_steps_of_epochs(_with_one_length(_reconciled(reading, source, overrides, change), reading))
+    run = RunFolder(config.run_dir)
+    if config.train.minutes and run.is_ours and run.has_weights:
+        config = with_steps_as_timed(config, run.read_config(WITHOUT_WATCHERS))
     sections = {}
     for name in ("parallel", "train"):
         section = getattr(config, name)
@@ -45,14 +49,21 @@ def load_run_config(source: Source, overrides: Overrides = (), change: bool = Fa
 
 
 def _with_one_length(config: Config, reading: ConfigSources) -> Config:
-    """Return the config without its `train.epochs`, if `train.steps` is laid over that. Refuse both in one place."""
-    for path, keys in reading.keys_by_file.items() if config.train.epochs else ():  # the overrides come first
-        if {"train.steps", "train.epochs"} <= keys and not (path and is_record(path)):
-            raise UserError("train.steps and train.epochs each give the run's length: keep one")
-        if "train.epochs" in keys:
-            break
-        if "train.steps" in keys:
-            return config.model_copy(update={"train": config.train.model_copy(update={"epochs": None})})
+    """Return the config with only that of `steps`, `epochs` and `minutes` which is laid over the others.
+
+    Two in one place are refused. Another run's record is repeated by its steps, however long they take here.
+    """
+    others = [key for key in ("epochs", "minutes") if getattr(config.train, key)]
+    for path, keys in reading.keys_by_file.items():  # the overrides come first
+        given = [key for key in (*others, "steps") if f"train.{key}" in keys]
+        if path and is_record(path):
+            is_another_runs = not is_same_file(path.parent, config.run_dir)
+            given = [key for key in given if not (key == "minutes" and is_another_runs)][:1]
+        if len(given) > 1:
+            raise UserError(f"train.{given[1]} and train.{given[0]} each give the run's length: keep one")
+        if given:
+            unset = {key: None for key in others if key not in given}
+            return config.model_copy(update={"train": config.train.model_copy(update=unset)})
     return config
 
 

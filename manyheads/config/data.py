@@ -218,6 +218,10 @@ class DataConfig(Section):
         "may differ in it.",
         needs_task=True,
     )
+    short_first: CountOrZero = setting(
+        0,
+        "The count of short examples that come before the first epoch. Runs that share data may differ in it.",
+    )
     labels: Annotated[list[str], Field(min_length=1)] | None = setting(
         None,
         "The list of labels, for `classification` and `tagging`. By default they are those of the training data.",

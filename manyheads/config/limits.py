@@ -9,6 +9,7 @@ MOST_LAYERS = 1024  # in a stack
 MOST_EXPERTS = 1 << 16  # in a layer
 MOST_WIDTH = 1 << 22  # features, and positions
 MOST_PIECES = 1 << 24
+MOST_MINUTES = 1_000_000
 MOST_EPOCHS = 1_000_000
 MOST_BEAM = 1024
 MOST_SAMPLES = 4096  # of one sentence

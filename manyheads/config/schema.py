@@ -35,6 +35,8 @@ from manyheads.config.section import (
 from manyheads.config.task_keys import check_data_suits, check_model_suits, with_task_defaults
 from manyheads.config.train import TrainConfig
 
+_FEWEST_TIMED_STEPS = 16
+
 
 class Config(Section):
     """All the settings of one run, checked against one another."""
@@ -82,6 +84,15 @@ class Config(Section):
         names_rejected = any(getattr(corpus, "rejected", None) for corpus in self.data.corpora)
         compares = names_rejected or self.train.loss.learns_from.startswith("preferences")
         return scores | {PREFERRED: False} if compares else scores
+
+    @property
+    def last_timed_step(self) -> int:
+        """The step after which `train.minutes` no longer changes `train.steps`."""
+        return max(self.optimizer.warmup_steps, _FEWEST_TIMED_STEPS)
+
+    def with_steps(self, steps: int) -> Self:
+        """Return this config with another `train.steps`."""
+        return self.model_copy(update={"train": self.train.model_copy(update={"steps": steps})})
 
     def at(self, step: int) -> Self:
         """Return the settings of this step. A phase with other corpora has a data folder of its own."""
@@ -201,6 +212,11 @@ class Config(Section):
             raise ValueError("data.prompt and task=instruction are for an imported model: set train.init_from")
         for settings in self.after(0):
             check_suits_loss(settings.data, self.train, self.task)
+        decays_to_the_end = self.optimizer.schedule in ("linear", "cosine")
+        if self.train.minutes and decays_to_the_end and self.optimizer.warmup_steps < _FEWEST_TIMED_STEPS:
+            raise ValueError(
+                f"train.minutes times the warm-up, so optimizer.warmup_steps must be at least {_FEWEST_TIMED_STEPS}"
+            )
         validates = self.data.valid and self.train.validate_every
         for key, value in {"train.patience": self.train.patience, "average.best": self.average.best}.items():
             if value and not validates:

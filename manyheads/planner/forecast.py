@@ -41,7 +41,7 @@ def with_estimated_steps(config: Config, pairs: float | None = None) -> Config:
     if not tokens:
         raise UserError("train.epochs needs the size of the corpus, whose files are not there: give it as --pairs")
     steps = math.ceil(config.train.epochs * tokens / config.train.batch_tokens)
-    return config.model_copy(update={"train": config.train.model_copy(update={"steps": steps})})
+    return config.with_steps(steps)
 
 
 def forecast(config: Config, pairs: float | None = None) -> dict[str, Any]:
@@ -85,18 +85,19 @@ def _most_checkpoints(config: Config) -> tuple[int, int]:
     return resumable, weights_only
 
 
-def describe_forecast(figures: dict[str, Any]) -> str:
-    """Return the result of `forecast` as lines of text for the user."""
+def describe_forecast(figures: dict[str, Any], minutes: float | None = None) -> str:
+    """Return the result of `forecast` as lines of text for the user. `minutes` are those of a run not yet timed."""
     passes = "the passes over the corpus are known once it is prepared"
     if figures["passes"]:
         passes = f"{figures['passes']:,.1f} passes over the corpus"
         if not figures["is_prepared"]:
             basis = "the given count of pairs" if figures["pairs"] else "the size of its files"
             passes = f"roughly {passes}, by {basis}"
+    length = f"It trains on up to {figures['tokens']:,} tokens a side: {passes}."
     lines = [
         f"A checkpoint takes {as_size(figures['checkpoint_bytes'])}, "
         f"and the run at most {as_size(figures['disk_bytes'])}.",
-        f"It trains on up to {figures['tokens']:,} tokens a side: {passes}.",
+        f"It trains for about {minutes:g} minutes." if minutes else length,
     ]
     formats = [name for name, reason in figures["exports"].items() if not reason]
     if formats:
@@ -110,7 +111,7 @@ def announce_forecast(config: Config, runs: int = 1) -> None:
     with suppress(UserError):  # a corpus that another model is yet to translate has no size
         config = with_estimated_steps(config)
     figures = forecast(config)
-    log.info("%s", describe_forecast(figures))
+    log.info("%s", describe_forecast(figures, config.train.minutes))
     place = next(folder for folder in (config.run_dir, *config.run_dir.parents) if folder.exists())
     used = sum(path.stat().st_size for path in config.run_dir.glob("checkpoints/step-*/*"))
     needed = runs * (figures["disk_bytes"] - used)

@@ -8,6 +8,7 @@ from functools import partial
 from pathlib import Path
 
 from manyheads.checkpoint.progress import DIVERGENCE_ADVICE, Progress, Validation
+from manyheads.config.schema import Config
 from manyheads.data.loader.prefetch import Lookahead
 from manyheads.errors import Diverged, Failure, NodeFault, Stopped, on_out_of_memory
 from manyheads.parallel.engine import StepResult
@@ -18,6 +19,7 @@ from manyheads.training.checkpoints import Checkpoints
 from manyheads.training.hardware_checks import UncheckedSteps
 from manyheads.training.launch_clock import LaunchClock
 from manyheads.training.monitor import Monitor
+from manyheads.training.pace import Pace
 from manyheads.training.policy import LoopPolicy, Requests, Saving
 from manyheads.training.snapshots import Snapshots
 from manyheads.training.steering import Steering
@@ -43,6 +45,7 @@ class Loop:
     checkpoints: Checkpoints
     snapshots: Snapshots
     steering: Steering
+    pace: Pace
     validator: Validator | None
     callbacks: list[Callback]
     scheduled_at: float = field(default_factory=time.monotonic)  # when the last scheduled checkpoint was saved
@@ -63,6 +66,7 @@ class Loop:
         while not progress.is_finished(self.trainer.plan):
             step, result, agreed, data_error = self._take_step()
             number = progress.step
+            self._follow(self.pace.after(number, self.trainer.plan))
             metrics = self._metrics(step, result, agreed.loss)
             for callback in self.callbacks:
                 callback.after_update(number)
@@ -171,13 +175,17 @@ class Loop:
         """Take up any requests of `manyheads change`, and return the ranks' requests with what those ask for."""
         if not requests.steer:
             return requests
+        plan, wanted = self.steering.take(self.trainer.plan, self.progress.step)
+        self._follow(plan)
+        return requests._replace(save_now=wanted.checkpoint, validate_now=wanted.validation)
+
+    def _follow(self, plan: Config) -> None:
+        """Go on with this config, if it is not the run's already."""
         progress = self.progress
-        plan, wanted = self.steering.take(self.trainer.plan, progress.step)
         if plan is not self.trainer.plan:
             self._steps.close()  # some steps were built ahead, by the old settings
             self.trainer.follow(plan, progress.step)
             self._steps = Lookahead(self.trainer.steps(progress.step, progress.position))
-        return requests._replace(save_now=wanted.checkpoint, validate_now=wanted.validation)
 
     def _node_to_leave(self) -> NodeFault | None:
         """Return the fault of a node that lies or stays slow, if a batch script is there to go on without it."""

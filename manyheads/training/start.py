@@ -29,6 +29,7 @@ from manyheads.training.hardware_checks import steps_for
 from manyheads.training.launch_clock import LaunchClock
 from manyheads.training.loop import VALIDATION_ADVICE, Loop, validate
 from manyheads.training.monitor import Monitor
+from manyheads.training.pace import Pace
 from manyheads.training.rescue import rescue
 from manyheads.training.snapshots import Snapshots
 from manyheads.training.steering import Steering, record_config
@@ -99,6 +100,7 @@ def train(config: Config, grid: Grid, recomputed: Collection[int] = ()) -> None:
                 checkpoints=checkpoints,
                 snapshots=Snapshots(trainer, checkpoints, snapshots_folder(), launch, progress.step),
                 steering=Steering(run.path, hosts, can_validate=validator is not None),
+                pace=Pace(hosts),
                 validator=validator,
                 callbacks=callbacks,
             ).run()

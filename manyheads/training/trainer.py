@@ -249,7 +249,7 @@ class Trainer:
             for data in islice(stream, steps_left):
                 done += 1
                 position = data.next_position
-                step = Step(done, [], data.target_tokens, position, position / sum(order.per_epoch), config)
+                step = Step(done, [], data.target_tokens, position, order.epochs_at(position), config)
                 yield self.step_source.ahead(step, data)
 
     def follow(self, plan: Config, step: int) -> None:

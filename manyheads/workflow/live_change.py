@@ -67,6 +67,10 @@ def _values_of(now: Config, overrides: Sequence[str]) -> dict[str, dict[str, Any
             keys = ", ".join(f"{section}.{key}" for section, keys in live.items() for key in sorted(keys))
             raise UserError(f"{name} cannot change while a run trains. These can: {keys}")
         values.setdefault(section, {})[key] = wanted[section][key]
-    if now.train.epochs and "steps" in values.get("train", {}):
-        values["train"].setdefault("epochs", None)
+    lengths = [key for key in ("steps", "epochs", "minutes") if values.get("train", {}).get(key)]
+    if len(lengths) > 1:
+        raise UserError(f"train.{lengths[0]} and train.{lengths[1]} each give the run's length: keep one")
+    for key in ("epochs", "minutes"):
+        if lengths and getattr(now.train, key):
+            values["train"].setdefault(key, None)
     return values

@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING
 from manyheads.backends import fp8
 from manyheads.backends.choice import first_gpu, gpu_count
 from manyheads.checkpoint.completion import is_trained
-from manyheads.checkpoint.epochs import with_steps_of_epochs
 from manyheads.checkpoint.fine_tuning import starting_tokenizer
+from manyheads.checkpoint.length import with_steps_of_epochs
 from manyheads.checkpoint.model_folder import ModelFolder
 from manyheads.checkpoint.retention import saved_progress
 from manyheads.checkpoint.run_folder import RunFolder

@@ -8,6 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from support.toy import as_pairs
 
+from manyheads.config.resolved import DataSpec
 from manyheads.data import shards
 from manyheads.data.examples import Examples
 from manyheads.data.loader import stream
@@ -56,9 +57,10 @@ def weighted(tmp_path_factory):
     return write_corpus(tmp_path_factory.mktemp("weighted"), [50, 0, 141, 1])
 
 
-def whole_steps(folder, seed, position, batch, micro, ranks):
+def whole_steps(folder, seed, position, batch, micro, ranks, short_first=0):
     """Each step's pairs over all ranks, and the position after it, having checked how they were shared."""
-    streams = [stream.training_steps(Order(folder, seed), position, batch, micro, rank, ranks) for rank in range(ranks)]
+    order = Order(folder, seed, DataSpec(short_first=short_first))
+    streams = [stream.training_steps(order, position, batch, micro, rank, ranks) for rank in range(ranks)]
     for shares in zip(*streams, strict=True):
         assert len({(len(share.micro_batches), share.target_tokens, share.next_position) for share in shares}) == 1
         real = [part for share in shares for part in share.micro_batches if not part.is_dummy]
@@ -82,6 +84,28 @@ def test_a_step_has_the_same_pairs_on_any_ranks_and_from_any_resume_point(
         expected = list(islice(whole_steps(data, seed, 0, batch, batch, 1), stop + 4))
         position = expected[stop - 1][1] if stop else 0
         assert list(islice(whole_steps(data, seed, position, batch, micro, ranks), 4)) == expected[stop:]
+
+
+@settings(max_examples=20)
+@given(st.integers(0, 9), st.integers(1, 400), st.integers(1, 3), st.integers(1, 30))
+def test_short_examples_come_before_whole_epochs_on_any_ranks_and_from_any_resume_point(
+    weighted, seed, short, ranks, stop
+):
+    expected = list(islice(whole_steps(weighted, seed, 0, 100, 100, 1, short), 50))
+    resumed = whole_steps(weighted, seed, expected[stop - 1][1], 100, 40, ranks, short)
+    assert list(islice(resumed, 4)) == expected[stop : stop + 4]
+    after_them = [pair for pairs, _ in expected for pair in pairs][short:]
+    plain = (pair for pairs, _ in whole_steps(weighted, seed, 0, 100, 100, 1) for pair in pairs)
+    assert after_them and after_them == list(islice(plain, len(after_them)))
+
+
+def test_the_short_examples_grow_longer_and_stay_below_the_mean(folder):
+    def lengths(short_first):
+        pairs = (pair for pairs, _ in whole_steps(folder, 1, 0, 500, 500, 1, short_first) for pair in pairs)
+        return np.array([len(source) + len(target) for source, target in islice(pairs, 900)])
+
+    thirds = lengths(900).reshape(3, -1).mean(axis=1).tolist()
+    assert thirds[0] + 1 < thirds[1] < thirds[2] - 0.5 < lengths(0).mean() - 2
 
 
 @settings(max_examples=8)

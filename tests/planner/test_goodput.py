@@ -30,3 +30,9 @@ def test_sizes_are_compared_on_a_corpus_that_is_not_there_yet():
     assert larger["forecast"]["passes"] == pytest.approx(3, abs=0.01)
     rows = manyheads("plan", *arguments, "--pairs=1e8").out.splitlines()[2:4]
     assert [row.split()[:2] for row in rows] == [[plan["config"], f"{plan['parameters']:,}"] for plan in (big, larger)]
+
+
+def test_a_plan_in_minutes_has_the_steps_that_its_best_layout_makes_in_them():
+    (plan,) = planned("big", "train.minutes=600", *H100, 8)
+    assert plan["layouts"][0]["gpu_hours"] == pytest.approx(80, rel=1e-3)
+    assert plan["forecast"]["tokens"] == plan["steps"] * 25_000

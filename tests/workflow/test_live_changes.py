@@ -129,9 +129,11 @@ def test_a_killed_run_is_dead_and_takes_a_change_when_it_goes_on(small):
     assert len(manyheads("status", RUN, "runs/copy").out.splitlines()) == 3
 
 
-@pytest.mark.parametrize("phases", ["[]", "[{after: 6, train: {batch_tokens: 400}}]"])
-def test_a_run_of_so_many_epochs_ends_within_a_step_of_them(project, phases):
-    arguments = (project, "train.epochs=2.5", f"phases={phases}", "train.validate_every=0")
+@pytest.mark.parametrize(
+    "setting", ["phases=[]", "phases=[{after: 6, train: {batch_tokens: 400}}]", "data.short_first=150"]
+)
+def test_a_run_of_so_many_epochs_ends_within_a_step_of_them(project, setting):
+    arguments = (project, "train.epochs=2.5", setting, "train.validate_every=0")
     manyheads("run", *arguments)
     *_, before, last = metric(RUN, "train/epoch").values()
     assert abs(last - 2.5) < 1.1 * (last - before)

@@ -11,6 +11,7 @@ import numpy as np
 
 from manyheads.config.resolved import DataSpec
 from manyheads.data.examples import CORPUS, Examples, Sentences, fewer_if_long
+from manyheads.data.loader import short_first
 from manyheads.data.loader.prefetch import prefetch
 from manyheads.data.loader.subword_dropout import SubwordDropout
 from manyheads.data.manifest import Block, Manifest, Shard, quotas
@@ -104,27 +105,61 @@ class Order:
         """
         return quotas(self.data, self._sizes) if self.data.train else self._manifest.per_epoch
 
+    def epochs_at(self, position: int) -> float:
+        """Return the passes over the data up to a position. The examples of `data.short_first` do not count."""
+        return max(position - self.data.short_first, 0) / sum(self.per_epoch)
+
+    @cached_property
+    def _windows_an_epoch(self) -> int:
+        return -(-sum(self.per_epoch) // fewer_if_long(WINDOW_EXAMPLES, self._manifest.mean_length))
+
+    def _ranges(self, number: int) -> list[tuple[int, int]]:
+        """Return the range of each corpus's series that the window of this number has."""
+        windows = self._windows_an_epoch
+        return [(quota * number // windows, quota * (number + 1) // windows) for quota in self.per_epoch]
+
+    def _size(self, number: int) -> int:
+        return sum(stop - start for start, stop in self._ranges(number))
+
+    def _window(self, number: int, rng: np.random.Generator) -> Run:
+        """Read, vary and shuffle the window of this number."""
+        ranges = enumerate(self._ranges(number))
+        window = self._read([part for corpus, span in ranges for part in self._slices(corpus, *span)])
+        order = rng.permutation(len(window))
+        return self._varied(window, rng), order
+
     def _windows(self, position: int) -> Iterator[Run]:
-        """Read, vary and shuffle each window from the one that holds `position`, and yield it as `windows` does."""
-        quotas = self.per_epoch
-        windows = -(-sum(quotas) // fewer_if_long(WINDOW_EXAMPLES, self._manifest.mean_length))
-        epoch, skip = divmod(position, sum(quotas))
+        """Yield the windows as `windows` does: those of `data.short_first`, and then each epoch's."""
+        yield from self._short_windows(position)
+        windows = self._windows_an_epoch
+        epoch, skip = divmod(max(position - self.data.short_first, 0), sum(self.per_epoch))
         for number in count(epoch * windows):
-            ranges = [(quota * number // windows, quota * (number + 1) // windows) for quota in quotas]
-            size = sum(stop - start for start, stop in ranges)
+            size = self._size(number)
             if skip < size:
-                window = self._read(
-                    [part for corpus, span in enumerate(ranges) for part in self._slices(corpus, *span)]
-                )
                 rng = np.random.default_rng([self.seed, 0, number])
-                order = rng.permutation(size)
-                window = self._varied(window, rng)
+                window, order = self._window(number, rng)
                 # In the first `both_directions` epochs, half of the examples run from target to source.
                 early = (self.data.both_directions * windows - number) * size
                 if early > 0:
                     window = window.swapped((rng.random(size) < 0.5) & (order.argsort() < early))
                 yield window, order[skip:]
             skip = max(skip - size, 0)
+
+    def _short_windows(self, skip: int) -> Iterator[Run]:
+        """Yield the short examples that come before the first epoch, but for the first `skip` of them.
+
+        They are drawn from that epoch's last windows, which a short run never reaches and so does not repeat.
+        """
+
+        def window_of(stage: int) -> int:
+            return (-1 - stage) % self._windows_an_epoch
+
+        sizes = (self._size(window_of(number)) for number in count())
+        for number, stage in enumerate(short_first.stages(self.data.short_first, sizes)):
+            if skip < stage.size:
+                window, order = self._window(window_of(number), np.random.default_rng([self.seed, 2, number]))
+                yield window, stage.drawn(window, order)[skip:]
+            skip = max(skip - stage.size, 0)
 
     def _slices(self, corpus: int, start: int, stop: int) -> Iterator[_Slice]:
         """Yield the parts of blocks that hold examples `start` to `stop` of a corpus's endless series."""

@@ -97,12 +97,24 @@ def examples_a_step(order: Order, batch_tokens: int) -> float:
     """Return the mean count of examples in a step, from the steps of the first epoch or of a large sample of it."""
     wanted = min(sum(order.per_epoch), _SAMPLED_EXAMPLES)
     counts: list[int] = []
-    for runs in _fill_batches(order.windows(0), batch_tokens):
+    for runs in _fill_batches(order.windows(order.data.short_first), batch_tokens):
         counts.append(sum(len(indices) for _, indices in runs))
         wanted -= counts[-1]
         if wanted <= 0:
             break
     return sum(counts) / len(counts)
+
+
+def steps_of_short_examples(order: Order, batch_tokens: int) -> float:
+    """Return the steps that the examples of `data.short_first` take, with their share of the last one."""
+    batches = _fill_batches(order.windows(0), batch_tokens)
+    steps = 0.0
+    left = order.data.short_first
+    while left > 0:
+        examples = sum(len(indices) for _, indices in next(batches))
+        steps += min(left / examples, 1)
+        left -= examples
+    return steps
 
 
 def share_examples(examples: Examples, micro_batch_tokens: int, rank: int, ranks: int) -> list[MicroBatch]:

@@ -79,7 +79,7 @@ def _check_data_is_shared(configs: list[Config]) -> None:
         settings = {
             f"data.{key}": value
             for key, value in config.data
-            if key not in ("test", "subword_dropout", "both_directions", "mask_rate")
+            if key not in ("test", "subword_dropout", "both_directions", "short_first", "mask_rate")
         }
         settings["phases"] = [phase.data.train for phase in config.phases if phase.data.train]
         return settings | {"train.init_from": config.train.init_from}  # it brings the tokenizer

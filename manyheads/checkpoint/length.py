@@ -1,0 +1,44 @@
+"""A run's length in steps, where its config gives it in passes over the data or in minutes."""
+
+import math
+
+from manyheads.config.schema import Config
+from manyheads.data.loader.order import Order
+from manyheads.data.loader.stream import examples_a_step, steps_of_short_examples
+from manyheads.data.manifest import MANIFEST_FILE
+from manyheads.errors import UserError
+
+
+def with_steps_of_epochs(config: Config) -> Config:
+    """Return the config with the `train.steps` that its `train.epochs` take, if it has those and its data is prepared.
+
+    The rate's schedule needs the count in advance. So it is worked out from the mean size of some first steps.
+    """
+    phases = config.after(0)
+    if not config.train.epochs or not all((phase.data_dir / MANIFEST_FILE).exists() for phase in phases):
+        return config
+    first = Order(config.data_dir, config.seed, config.resolved_data)
+    steps = steps_of_short_examples(first, config.train.batch_tokens)
+    epochs_left = config.train.epochs
+    for phase, end in zip(phases, [*(phase.after for phase in config.phases), math.inf], strict=True):
+        order = Order(phase.data_dir, phase.seed, phase.resolved_data)
+        if steps >= end:  # the phase ends among the short examples
+            continue
+        steps_an_epoch = sum(order.per_epoch) / examples_a_step(order, phase.train.batch_tokens)
+        if steps + epochs_left * steps_an_epoch <= end:
+            break
+        epochs_left -= (end - steps) / steps_an_epoch
+        steps = end
+    return config.with_steps(math.ceil(steps + epochs_left * steps_an_epoch))
+
+
+def with_steps_as_timed(config: Config, begun: Config) -> Config:
+    """Return the config with the steps that its `train.minutes` take, at the pace of the run that it continues."""
+    if not config.train.minutes:
+        return config
+    if not begun.train.minutes:
+        raise UserError(
+            f"train.minutes is timed as a run begins, and {begun.run_dir} has a length of {begun.train.steps} steps. "
+            "Give train.steps to go on with it"
+        )
+    return config.with_steps(max(round(begun.train.steps * config.train.minutes / begun.train.minutes), 1))

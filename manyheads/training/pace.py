@@ -1,0 +1,57 @@
+"""Turning `train.minutes` into `train.steps`, by timing the warm-up.
+
+The rate does not depend on the run's length until the warm-up ends. So the run is the same as one that was given that
+count of steps from the start, and its recorded config repeats it on any layout.
+"""
+
+import logging
+import math
+from statistics import median
+from time import monotonic
+
+from manyheads.config.schema import Config
+from manyheads.parallel.group import Group
+from manyheads.training.steering import record_config
+from manyheads.wording import plural
+
+log = logging.getLogger(__name__)
+
+_FEWEST_TIMED = 4  # steps of this launch. Its first ones may be slow
+
+
+class Pace:
+    """The times of a launch's steps within the warm-up. Only the main rank's clock counts."""
+
+    def __init__(self, world: Group) -> None:
+        self._world = world
+        self._seconds: list[float] = []
+        self._since = monotonic()
+
+    def after(self, step: int, plan: Config) -> Config:
+        """Time a step, and return the plan, with a new length if one is due. Every rank must call this.
+
+        The length is estimated anew as the steps double, so that a run which is too slow for its warm-up still ends.
+        """
+        if not plan.train.minutes or step > plan.last_timed_step:
+            return plan
+        now = monotonic()
+        self._seconds.append(now - self._since)
+        self._since = now
+        has_doubled = step.bit_count() == 1 and len(self._seconds) >= _FEWEST_TIMED
+        is_last = step == plan.last_timed_step and len(self._seconds) >= _FEWEST_TIMED
+        if not (has_doubled or is_last or step == plan.train.steps):
+            return plan
+        return plan.with_steps(self._world.from_first(lambda: self._decide(step, plan)))
+
+    def _decide(self, step: int, plan: Config) -> int:
+        """Return the count of steps that the run has time for, and record it."""
+        minutes = plan.train.minutes or 0
+        a_step = median(self._seconds)
+        spent = sum(self._seconds) + a_step * (step - len(self._seconds))
+        steps = step + max(math.ceil((60 * minutes - spent) / a_step), 0)
+        record_config(plan.with_steps(steps))
+        if step in (steps, plan.last_timed_step):
+            log.info("train.minutes=%g takes %s", minutes, plural(steps, "step"))
+        if steps == step < plan.optimizer.warmup_steps:
+            log.warning("The time was up within the warm-up: lower optimizer.warmup_steps, or raise train.minutes")
+        return steps
