@@ -21,9 +21,9 @@ def with_steps_of_epochs(config: Config) -> Config:
     steps = steps_of_short_examples(first, config.train.batch_tokens)
     epochs_left = config.train.epochs
     for phase, end in zip(phases, [*(phase.after for phase in config.phases), math.inf], strict=True):
-        order = Order(phase.data_dir, phase.seed, phase.resolved_data)
         if steps >= end:  # the phase ends among the short examples
             continue
+        order = Order(phase.data_dir, phase.seed, phase.resolved_data)
         steps_an_epoch = sum(order.per_epoch) / examples_a_step(order, phase.train.batch_tokens)
         if steps + epochs_left * steps_an_epoch <= end:
             break

@@ -49,7 +49,7 @@ def load_run_config(source: Source, overrides: Overrides = (), change: bool = Fa
 
 
 def _with_one_length(config: Config, reading: ConfigSources) -> Config:
-    """Return the config with only that of `steps`, `epochs` and `minutes` which is laid over the others.
+    """Return the config with one length: whichever of `steps`, `epochs` and `minutes` overrides the others.
 
     Two in one place are refused. Another run's record is repeated by its steps, however long they take here.
     """

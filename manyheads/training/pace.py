@@ -37,9 +37,9 @@ class Pace:
         now = monotonic()
         self._seconds.append(now - self._since)
         self._since = now
-        has_doubled = step.bit_count() == 1 and len(self._seconds) >= _FEWEST_TIMED
-        is_last = step == plan.last_timed_step and len(self._seconds) >= _FEWEST_TIMED
-        if not (has_doubled or is_last or step == plan.train.steps):
+        is_due = step.bit_count() == 1 or step == plan.last_timed_step
+        has_enough = len(self._seconds) >= _FEWEST_TIMED
+        if not ((is_due and has_enough) or step == plan.train.steps):
             return plan
         return plan.with_steps(self._world.from_first(lambda: self._decide(step, plan)))
 
