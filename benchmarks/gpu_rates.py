@@ -27,8 +27,8 @@ from manyheads.config.schema import Config
 from manyheads.data.shards import BLOCK_EXAMPLES
 from manyheads.parallel.grid import Grid
 from manyheads.parallel.watchdog import beat
+from manyheads.planner.hardware import Hardware
 from manyheads.planner.rates import Rates, RatesFile
-from manyheads.planner.workload import Hardware
 from manyheads.ranks.job import LocalJob
 from manyheads.ranks.layout import Layout
 from manyheads.workflow.stages import TRAINING_MODULES

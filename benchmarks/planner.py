@@ -17,9 +17,11 @@ import torch
 from manyheads.config.loading import load_config
 from manyheads.config.schema import Config
 from manyheads.parallel.grid import Grid
+from manyheads.planner.candidate import Candidate
+from manyheads.planner.hardware import Hardware
 from manyheads.planner.memory import peak_memory
 from manyheads.planner.speed import step_speed
-from manyheads.planner.workload import Candidate, Hardware, Workload
+from manyheads.planner.workload import Workload
 from manyheads.ranks.job import LocalJob
 from manyheads.workflow.stages import TRAINING_MODULES, prepare_and_choose_layout
 

@@ -1,12 +1,26 @@
 """A run's length in steps, where its config gives it in passes over the data or in minutes."""
 
 import math
+from collections.abc import Collection
 
 from manyheads.config.schema import Config
 from manyheads.data.loader.order import Order
 from manyheads.data.loader.stream import examples_a_step, steps_of_short_examples
 from manyheads.data.manifest import MANIFEST_FILE
 from manyheads.errors import UserError
+
+LENGTH_KEYS = ("epochs", "minutes", "steps")
+
+
+def lengths_displaced(given: Collection[str]) -> dict[str, None]:
+    """Return the lengths that give way to the one among these keys of `train`, each with its unset value.
+
+    Two lengths are refused. `steps` always has a value, so it is overruled and never unset.
+    """
+    lengths = [key for key in LENGTH_KEYS if key in given]
+    if len(lengths) > 1:
+        raise UserError(f"train.{lengths[1]} and train.{lengths[0]} each give the run's length: keep one")
+    return {key: None for key in LENGTH_KEYS if lengths and key not in ("steps", *lengths)}
 
 
 def with_steps_of_epochs(config: Config) -> Config:

@@ -7,7 +7,7 @@ from collections import defaultdict
 from typing import Any
 
 from manyheads.checkpoint.fine_tuning import with_starting_model
-from manyheads.checkpoint.length import with_steps_as_timed, with_steps_of_epochs
+from manyheads.checkpoint.length import LENGTH_KEYS, lengths_displaced, with_steps_as_timed, with_steps_of_epochs
 from manyheads.checkpoint.run_folder import WITHOUT_WATCHERS, RunFolder, fixed_changes
 from manyheads.config.corpora import FILE_KEYS
 from manyheads.config.former_defaults import former_values
@@ -25,7 +25,6 @@ from manyheads.config.phases import PHASE_KEYS
 from manyheads.config.reading import validate
 from manyheads.config.run_record import is_record
 from manyheads.config.schema import Config
-from manyheads.errors import UserError
 from manyheads.files import is_same_file
 
 
@@ -53,17 +52,13 @@ def _with_one_length(config: Config, reading: ConfigSources) -> Config:
 
     Two in one place are refused. Another run's record is repeated by its steps, however long they take here.
     """
-    others = [key for key in ("epochs", "minutes") if getattr(config.train, key)]
     for path, keys in reading.keys_by_file.items():  # the overrides come first
-        given = [key for key in (*others, "steps") if f"train.{key}" in keys]
+        given = [key for key in LENGTH_KEYS if f"train.{key}" in keys and getattr(config.train, key)]
         if path and is_record(path):
             is_another_runs = not is_same_file(path.parent, config.run_dir)
             given = [key for key in given if not (key == "minutes" and is_another_runs)][:1]
-        if len(given) > 1:
-            raise UserError(f"train.{given[1]} and train.{given[0]} each give the run's length: keep one")
         if given:
-            unset = {key: None for key in others if key not in given}
-            return config.model_copy(update={"train": config.train.model_copy(update=unset)})
+            return config.model_copy(update={"train": config.train.model_copy(update=lengths_displaced(given))})
     return config
 
 

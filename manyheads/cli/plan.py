@@ -65,8 +65,8 @@ def plan(arguments: tuple[str, ...], gpus: int, rates: Path | None, as_json: boo
     """
     with importing_quickly():
         from manyheads.planner import plan as planner
+        from manyheads.planner.hardware import Hardware
         from manyheads.planner.published import load_config_to_plan
-        from manyheads.planner.workload import Hardware
 
     keys = ("gpu", "gpu_memory", "gpus_per_node", "link_bandwidth", "network_bandwidth")
     hardware_flags = [flags.pop(key) for key in keys]

@@ -210,17 +210,20 @@ class DataConfig(Section):
         0.0,
         "The chance that a piece is split in training. Runs that share data may differ in it.",
         on_resume="phase",
+        applied_in_loading=True,
         needs_task=True,
     )
     both_directions: NonNegativeFloat = setting(
         0.0,
         "For translation, the epochs at the start in which the model learns both directions. Runs that share data "
         "may differ in it.",
+        applied_in_loading=True,
         needs_task=True,
     )
     short_first: CountOrZero = setting(
         0,
         "The count of short examples that come before the first epoch. Runs that share data may differ in it.",
+        applied_in_loading=True,
     )
     labels: Annotated[list[str], Field(min_length=1)] | None = setting(
         None,
@@ -229,7 +232,9 @@ class DataConfig(Section):
         needs_task=True,
     )
     mask_rate: Annotated[float, Field(gt=0, lt=1)] = setting(
-        0.15, "The share of tokens that `masked_language_modeling` hides. Runs that share data may differ in it."
+        0.15,
+        "The share of tokens that `masked_language_modeling` hides. Runs that share data may differ in it.",
+        applied_in_loading=True,
     )
     tokenizer: AbsolutePath | None = setting(
         None, "An existing SentencePiece model or `tokenizer.json` to use, so that none is learnt.", by_content=True

@@ -25,6 +25,7 @@ class Policy:
     is_secret: bool = False  # it may hold a password or a token, which nothing shows
     affects_data: bool = False  # prepared data records it, and serves no config with another value
     affects_vocabulary: bool = False  # the same, but only where the vocabulary is learnt
+    applied_in_loading: bool = False  # a key of `data` in which runs that share their prepared data may differ
     free_in_fine_tune: bool = False  # a key of `model` that may differ from the model of `train.init_from`
     only_in_training: bool = False  # a key of `model` that a trained model's outputs do not depend on
     needs_task: bool = False  # only a task that lists it in `accepts` takes another value than the default
@@ -46,6 +47,7 @@ class _Rules(TypedDict, total=False):
     is_secret: bool
     affects_data: bool
     affects_vocabulary: bool
+    applied_in_loading: bool
     free_in_fine_tune: bool
     only_in_training: bool
     needs_task: bool

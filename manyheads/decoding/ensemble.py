@@ -17,15 +17,15 @@ from manyheads.config.limits import MOST_SAMPLES
 from manyheads.data.context import NO_CONTEXT, Context, Earlier
 from manyheads.data.examples import Examples, Sentences
 from manyheads.data.loader.stream import share_examples
-from manyheads.data.tokenizers.base import EOS, START_TOKENS, UNK, Frame, Tokenizer, with_prefix
+from manyheads.data.tokenizers.base import UNK, Tokenizer, with_prefix
 from manyheads.decoding.attention import Attended, attended
-from manyheads.decoding.beam import Hypothesis, Stepper, beam_search
-from manyheads.decoding.constraints import Constrained, EndingWith, Opening
+from manyheads.decoding.beam import Hypothesis
+from manyheads.decoding.constraints import Constrained
 from manyheads.decoding.mbr import mean_chrf
 from manyheads.decoding.parts import joined, parts_of
-from manyheads.decoding.sampling import sample
+from manyheads.decoding.search import log_mean, search
 from manyheads.errors import UserError
-from manyheads.model.inference import Decoding, Inference
+from manyheads.model.inference import Inference
 from manyheads.wording import plural, shortened, some_lines
 
 log = logging.getLogger(__name__)
@@ -130,13 +130,13 @@ class Ensemble:
         )
         wanted = decode.mbr or n_best
 
-        def search(places: list[int]) -> list[list[Hypothesis]]:
+        def search_places(places: list[int]) -> list[list[Hypothesis]]:
             if not places:  # it decodes a dummy, since ZeRO 3 needs every rank to take part
                 return self.hypotheses([[UNK, UNK]], [0], decode, wanted)
             numbers = [first_line + self._line_of(place) for place in places]
             return self.hypotheses([given[n] for n in places], numbers, decode, wanted, [limits[n] for n in places])
 
-        by_line = self.in_batches({line: len(ids) for line, ids in enumerate(sources) if ids}, decode, search)
+        by_line = self.in_batches({line: len(ids) for line, ids in enumerate(sources) if ids}, decode, search_places)
         best = {line: hypotheses[0].ids for line, hypotheses in sorted(by_line.items()) if hypotheses}
         self._warn_of_outputs(best, sources, decode, first_line)
         results = []
@@ -212,7 +212,7 @@ class Ensemble:
         data = self.models[0].grid.data
         by_offset = {}
         for micro in share_examples(examples, decode.batch_size * _TOKENS_A_SENTENCE, data.rank, data.size):
-            values = reduce(_mean([read(model, model.batch(micro)) for model in self.models]))
+            values = reduce(log_mean([read(model, model.batch(micro)) for model in self.models]))
             if not micro.is_dummy:
                 by_offset[micro.target_offset] = values.cpu().numpy()
         for share in data.gather(by_offset):
@@ -308,81 +308,12 @@ class Ensemble:
         if decode.min_tokens > self.room("target"):
             raise UserError(f"decode.min_tokens={decode.min_tokens} is more than model.max_positions has room for")
         steer = partial(Constrained, decode=decode, before=frame.before)
-        return self.search(framed, limits, lines, decode, n_best, steer, frame)
+        return search(self.models, self.tokenizer, framed, limits, lines, decode, n_best, steer, frame)
 
     def limits(self, sources: list[list[int]], decode: DecodeConfig) -> list[int]:
         """Return the most tokens that each source's output may have, its end token included."""
         most = min(self.room("target"), decode.max_tokens or self._most_positions)
         return [min(max(len(ids), decode.min_tokens) + decode.max_extra_tokens, most) + 1 for ids in sources]
-
-    def search(
-        self,
-        given: Sentences,
-        limits: list[int],
-        lines: list[int],
-        decode: DecodeConfig,
-        n_best: int,
-        steer: Callable[[Stepper], Stepper] = lambda writer: writer,
-        frame: Frame | None = None,
-    ) -> list[list[Hypothesis]]:
-        """Return the `n_best` hypotheses for each sentence, by beam search or by sampling, on this data rank alone.
-
-        `given` has the sources, or a decoder's prompts. `lines` has their numbers, on which samples depend. `steer` may
-        change what the search sees.
-
-        A hypothesis lacks the tokens of `frame`, but the length penalty counts those before it, as transformers does.
-        """
-        before, end = frame or Frame()
-        config = self.models[0].model.config
-        backend = self.models[0].grid.backend
-        start: int | np.ndarray = START_TOKENS.get(config.start_token, end[-1])
-        if config.is_prompted:  # the first step reads each prompt's last token
-            lasts = given.starts + given.lengths - 1
-            start = given.tokens[lasts]
-            given = Sentences(np.delete(given.tokens, lasts), given.lengths - 1)
-        decodings = [Decoding(model, given) for model in self.models]
-        writer: Stepper = Writer(decodings, self.tokenizer.never_written)
-        is_continuation = not (config.encoder_layers or config.is_prompted)
-        if not is_continuation:
-            writer = Opening(writer, [start, *before])
-        if end[0] != EOS:
-            writer = EndingWith(writer, end[0])
-        if decode.samples:
-            hypotheses = sample(
-                steer(writer), limits, lines, n_best, decode, backend.device, is_continuation, len(before)
-            )
-        else:
-            hypotheses = beam_search(
-                steer(writer),
-                limits,
-                decode.beam,
-                lambda length: decode.penalty(len(before) + length),
-                n_best,
-                backend,
-                is_continuation,
-                decode.early_stopping,
-            )
-        for decoding in decodings:
-            decoding.finish()
-        return hypotheses
-
-
-class Writer(NamedTuple):
-    """The `Stepper` of an ensemble, which gives the searches the mean of its models' next tokens."""
-
-    decodings: list[Decoding]
-    never_written: list[int]
-
-    def step(self, tokens: Tensor, parents: Tensor) -> Tensor:
-        """Step every model, and return the log of their mean probabilities, with `never_written` ruled out."""
-        log_probs = _mean([decoding.step(tokens, parents) for decoding in self.decodings])
-        log_probs[:, self.never_written] = -torch.inf
-        return log_probs
-
-    def keep(self, sentences: Tensor) -> None:
-        """Go on with only the sentences at these indices."""
-        for decoding in self.decodings:
-            decoding.keep(sentences)
 
 
 def _check_n_best(n_best: int, decode: DecodeConfig) -> None:
@@ -407,10 +338,3 @@ def _as_one(parts: Sequence[Translation]) -> Translation:
     if len(parts) == 1:
         return parts[0]
     return Translation(joined([part.text for part in parts]), sum(part.score for part in parts) / len(parts))
-
-
-def _mean(log_probs: list[Tensor]) -> Tensor:
-    """Return the log of the mean of the probabilities whose logs these are."""
-    if len(log_probs) == 1:
-        return log_probs[0]
-    return torch.stack(log_probs).logsumexp(0) - math.log(len(log_probs))

@@ -15,6 +15,7 @@ from manyheads.data.tokenizers.base import EOS, START_TOKENS
 from manyheads.decoding.beam import Hypothesis, Stepper
 from manyheads.decoding.constraints import Constrained
 from manyheads.decoding.ensemble import Ensemble
+from manyheads.decoding.search import search
 
 log = logging.getLogger(__name__)
 
@@ -83,7 +84,7 @@ def _continue(
     start = [] if config.start_token == "eos" else [START_TOKENS.get(config.start_token, EOS)]
     before_the_last = np.array([id_ for ids in prompts for id_ in (*start, *ids[:-1])], np.int64)
     given = Sentences(before_the_last, np.array([len(start) + len(ids) - 1 for ids in prompts]))
-    return model.search(given, [count + 1 for count in counts], lines, decode, 1, steer)
+    return search(model.models, model.tokenizer, given, [count + 1 for count in counts], lines, decode, 1, steer)
 
 
 class _FromPrompts:

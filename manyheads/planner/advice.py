@@ -2,11 +2,13 @@
 
 from dataclasses import replace
 
-from manyheads.planner.candidates import allowed_layouts, fixes_gpus, obstacle
+from manyheads.planner.allowed import allowed_layouts, fixes_gpus, obstacle
+from manyheads.planner.candidate import Candidate
 from manyheads.planner.counts import MOST_GPUS
+from manyheads.planner.hardware import Hardware
 from manyheads.planner.ranking import Estimate, fitting_layouts
 from manyheads.planner.speed import Speed
-from manyheads.planner.workload import Candidate, Hardware, Workload
+from manyheads.planner.workload import Workload
 from manyheads.wording import plural
 
 _MOST_STARVED = 0.25  # of a pass, spent waiting for the host

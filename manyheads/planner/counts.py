@@ -4,10 +4,11 @@ import math
 from collections.abc import Iterator
 from dataclasses import replace
 
-from manyheads.planner.candidates import fixes_gpus, kept_ranks
+from manyheads.planner.allowed import fixes_gpus, kept_ranks
+from manyheads.planner.hardware import Hardware
 from manyheads.planner.ranking import Estimate, any_layout_fits, fastest_within
 from manyheads.planner.speed import least_gpu_seconds
-from manyheads.planner.workload import Hardware, Workload
+from manyheads.planner.workload import Workload
 
 MOST_GPUS = 8192
 _NEARLY_AS_FAST = 1.1  # times the step's time, for each halving of the GPUs

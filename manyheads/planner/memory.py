@@ -8,7 +8,9 @@ from typing import NamedTuple
 from manyheads.backends.gpus import CPU_LOSS_CHUNK_LOGITS, LOSS_CHUNK_LOGITS, LOSS_CHUNK_TOKENS
 from manyheads.model.attention.sparse import keys_seen
 from manyheads.parallel.deepspeed.settings import bucket_size, gathered_size, zero_stage
-from manyheads.planner.workload import Candidate, LayerKind, Share, Workload
+from manyheads.planner.candidate import Candidate
+from manyheads.planner.shares import LayerKind, Share
+from manyheads.planner.workload import Workload
 
 _PADDING = 1.15  # slots for each token, where attention needs rows
 _MATRIX_COPIES = 4  # of one that is updated whole: as it arrives, in order, its state, and the products made of it

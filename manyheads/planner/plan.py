@@ -12,8 +12,9 @@ from manyheads.planner.advice import conflict, nothing_fits, waste
 from manyheads.planner.counts import fewest_gpus, nearly_as_fast
 from manyheads.planner.forecast import describe_forecast, forecast, with_estimated_steps
 from manyheads.planner.goodput import FAILURES_A_GPU_YEAR, describe_goodput, goodput
+from manyheads.planner.hardware import Hardware
 from manyheads.planner.ranking import Estimate, fitting_layouts
-from manyheads.planner.workload import Hardware, Workload
+from manyheads.planner.workload import Workload
 from manyheads.ranks.layout import check_sizes
 from manyheads.wording import plural
 

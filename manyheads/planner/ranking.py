@@ -4,10 +4,12 @@ import math
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
-from manyheads.planner.candidates import Saving, allowed_layouts, micro_batch_sizes, problems, savings
+from manyheads.planner.allowed import Saving, allowed_layouts, micro_batch_sizes, problems, savings
+from manyheads.planner.candidate import Candidate
+from manyheads.planner.hardware import Hardware
 from manyheads.planner.memory import Memory, offloaded_bytes, passes_in_flight, peak_memory, rank_memory
 from manyheads.planner.speed import Speed, least_step_seconds, step_speed
-from manyheads.planner.workload import Candidate, Hardware, Workload
+from manyheads.planner.workload import Workload
 
 _REFINED = 10  # layouts, of the fastest
 _LEAST_GAIN = 1.02  # in speed, for a refinement to be kept

@@ -30,10 +30,11 @@ from manyheads.model.context_split import divided
 from manyheads.model.transformer import Transformer
 from manyheads.optim.update_rule import UpdateRule
 from manyheads.parallel.grid import Grid
+from manyheads.planner.candidate import Candidate
 from manyheads.planner.forecast import announce_forecast
 from manyheads.planner.memory import rank_memory, relieved
 from manyheads.planner.traffic import rank_traffic
-from manyheads.planner.workload import Candidate, Workload
+from manyheads.planner.workload import Workload
 from manyheads.ranks.layout import Layout, choose_layout, fewest_data_ranks
 from manyheads.ranks.rank import ignore_renamed_collectives
 from manyheads.training.building import model_for_training

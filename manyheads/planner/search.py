@@ -6,11 +6,13 @@ from manyheads.backends.gpus import Gpu
 from manyheads.config.schema import Config
 from manyheads.errors import UserError
 from manyheads.planner.advice import conflict, nothing_fits, waste
+from manyheads.planner.candidate import Candidate
 from manyheads.planner.counts import fewest_gpus, nearly_as_fast
+from manyheads.planner.hardware import Hardware
 from manyheads.planner.memory import peak_memory, rank_memory, relieved
 from manyheads.planner.ranking import fitting_layouts
 from manyheads.planner.speed import step_speed
-from manyheads.planner.workload import Candidate, Hardware, Workload
+from manyheads.planner.workload import Workload
 
 log = logging.getLogger(__name__)
 

@@ -7,10 +7,13 @@ from typing import NamedTuple
 
 from manyheads.backends.gpus import GRAPH_MEMORY_FACTOR, capture_obstacle
 from manyheads.parallel.deepspeed.settings import bucket_size, zero_stage
+from manyheads.planner.candidate import Candidate
+from manyheads.planner.hardware import Hardware
 from manyheads.planner.memory import offloaded_bytes, peak_memory, recomputed, saved_bytes
 from manyheads.planner.rates import Rates
+from manyheads.planner.shares import Share
 from manyheads.planner.traffic import Traffic, rank_traffic
-from manyheads.planner.workload import Candidate, Hardware, Share, Workload
+from manyheads.planner.workload import Workload
 
 _PASSES_OVER_ACTIVATIONS = 8  # reads and writes, forward and backward, for each byte that is saved
 _GRADIENT_BYTES = 12  # moved for a parameter in a pass: its 16-bit gradient out and in, and the fp32 sum in and out

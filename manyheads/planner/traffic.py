@@ -5,8 +5,10 @@ from collections import Counter
 from typing import NamedTuple
 
 from manyheads.parallel.deepspeed.settings import gathered_size, zero_stage
+from manyheads.planner.candidate import Candidate
 from manyheads.planner.memory import recomputed
-from manyheads.planner.workload import Candidate, Share, Workload
+from manyheads.planner.shares import Share
+from manyheads.planner.workload import Workload
 
 
 class Traffic(NamedTuple):

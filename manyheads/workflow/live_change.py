@@ -8,6 +8,7 @@ from typing import Any
 
 from manyheads.checkpoint.change_requests import LIVE_TRAIN_KEYS, Answer, ChangeRequest, answer_file, with_changes
 from manyheads.checkpoint.launches import launches_of
+from manyheads.checkpoint.length import lengths_displaced
 from manyheads.checkpoint.retention import is_finished
 from manyheads.checkpoint.run_folder import WITHOUT_WATCHERS, RunFolder
 from manyheads.config.loading import load_config
@@ -67,10 +68,7 @@ def _values_of(now: Config, overrides: Sequence[str]) -> dict[str, dict[str, Any
             keys = ", ".join(f"{section}.{key}" for section, keys in live.items() for key in sorted(keys))
             raise UserError(f"{name} cannot change while a run trains. These can: {keys}")
         values.setdefault(section, {})[key] = wanted[section][key]
-    lengths = [key for key in ("steps", "epochs", "minutes") if values.get("train", {}).get(key)]
-    if len(lengths) > 1:
-        raise UserError(f"train.{lengths[0]} and train.{lengths[1]} each give the run's length: keep one")
-    for key in ("epochs", "minutes"):
-        if lengths and getattr(now.train, key):
-            values["train"].setdefault(key, None)
+    for key in lengths_displaced([key for key, value in values.get("train", {}).items() if value]):
+        if getattr(now.train, key):
+            values["train"][key] = None
     return values

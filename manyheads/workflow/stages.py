@@ -25,8 +25,8 @@ from manyheads.data.manifest import MANIFEST_FILE, VALID_FILE, HeldOut, Manifest
 from manyheads.data.prepare.data_folder import PreparedOtherwise, prepare
 from manyheads.data.tokenizers.base import TOKENIZER_FILE
 from manyheads.errors import Failure, RankCrashed, Stopped, UserError
+from manyheads.planner.hardware import Hardware
 from manyheads.planner.search import layers_within_budget, settle_auto
-from manyheads.planner.workload import Hardware
 from manyheads.ranks.job import LocalJob
 from manyheads.ranks.layout import Layout, check_sizes, choose_layout, cpu_model_bytes
 from manyheads.ranks.logs import log_to_file

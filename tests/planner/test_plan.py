@@ -10,10 +10,12 @@ from manyheads.config.loading import load_config
 from manyheads.errors import UserError
 from manyheads.launcher.slurm.cluster import Cluster
 from manyheads.parallel.deepspeed.settings import deepspeed_settings
+from manyheads.planner.candidate import Candidate
+from manyheads.planner.hardware import Hardware
 from manyheads.planner.memory import peak_memory, rank_memory
 from manyheads.planner.ranking import fitting_layouts
 from manyheads.planner.speed import least_gpu_seconds, least_step_seconds, step_speed
-from manyheads.planner.workload import Candidate, Hardware, Workload
+from manyheads.planner.workload import Workload
 from manyheads.ranks.job import LocalJob
 from manyheads.ranks.layout import choose_layout
 from manyheads.workflow import stages

@@ -8,9 +8,11 @@ import pytest
 from support.harness import ROOT, manyheads, refused
 
 from manyheads.config.loading import load_config
+from manyheads.planner.candidate import Candidate
+from manyheads.planner.hardware import Hardware
 from manyheads.planner.rates import Rates, RatesFile, read_rates
 from manyheads.planner.speed import step_speed
-from manyheads.planner.workload import Candidate, Hardware, Workload
+from manyheads.planner.workload import Workload
 
 H100 = "NVIDIA H100 80GB HBM3"
 FILE = Path("rates.json")

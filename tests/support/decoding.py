@@ -5,8 +5,8 @@ import torch
 from manyheads.config.decode import DecodeConfig
 from manyheads.data.examples import Sentences
 from manyheads.data.tokenizers.base import BOS, PAD, UNK
-from manyheads.decoding.ensemble import Writer
 from manyheads.decoding.sampling import sample
+from manyheads.decoding.search import Writer
 from manyheads.model.inference import Decoding
 from support import reference
 from support.toy import inference

@@ -11,7 +11,7 @@ from manyheads.config.limits import MOST_RANKS, MOST_RANKS_A_NODE
 from manyheads.config.loading import find_shipped, shipped_folder
 from manyheads.config.reading import read_yaml, validate
 from manyheads.config.section import Section
-from manyheads.planner.workload import Hardware
+from manyheads.planner.hardware import Hardware
 
 Line = Annotated[str, Field(pattern=r"^[^\x00-\x1f\x7f]+$")]  # an #SBATCH line cannot hold a line break
 TimeLimit = Annotated[str, Field(pattern=r"^(\d+-)?\d+(:\d+){0,2}$")]

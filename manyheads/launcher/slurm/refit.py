@@ -7,8 +7,9 @@ from itertools import islice
 from manyheads.checkpoint.run_folder import WITHOUT_WATCHERS, RunFolder
 from manyheads.config.schema import Config
 from manyheads.data.manifest import Manifest
+from manyheads.planner.hardware import Hardware
 from manyheads.planner.ranking import Estimate, fitting_layouts
-from manyheads.planner.workload import Hardware, Workload
+from manyheads.planner.workload import Workload
 from manyheads.ranks.layout import as_overrides, workable_layouts
 
 _COUNTS_PLANNED = 3  # of nodes. A search takes seconds, and all the GPUs wait for it

@@ -28,8 +28,8 @@ from manyheads.launcher.slurm.scripts import DEFERRED_CONFIG, Scripts
 from manyheads.launcher.slurm.sweep import Runs
 from manyheads.lease import Lease
 from manyheads.planner.forecast import announce_forecast
+from manyheads.planner.hardware import Hardware
 from manyheads.planner.search import check_fits, settle_auto
-from manyheads.planner.workload import Hardware
 from manyheads.ranks.layout import choose_layout
 from manyheads.workflow.model_work import check_models_are_the_same, configs_needed, pending
 from manyheads.workflow.stages import advice_on_other_data, check_run, check_same_data, try_metrics

@@ -9,7 +9,9 @@ from typing import Annotated, NamedTuple
 from pydantic import Field, RootModel
 
 from manyheads.checkpoint.run_config import load_run_config
+from manyheads.config.data import DataConfig
 from manyheads.config.loading import shipped_folder
+from manyheads.config.policy import keys_with
 from manyheads.config.reading import read_yaml, validate
 from manyheads.config.schema import Config
 from manyheads.config.section import FileName
@@ -74,13 +76,10 @@ def _variants(sweep: str) -> list[tuple[str, list[str]]]:
 
 def _check_data_is_shared(configs: list[Config]) -> None:
     """Refuse a sweep whose runs differ in a setting that decides the prepared data."""
+    may_differ = {"test", *keys_with(DataConfig, applied_in_loading=True)}
 
     def data_settings(config: Config) -> dict[str, object]:
-        settings = {
-            f"data.{key}": value
-            for key, value in config.data
-            if key not in ("test", "subword_dropout", "both_directions", "short_first", "mask_rate")
-        }
+        settings = {f"data.{key}": value for key, value in config.data if key not in may_differ}
         settings["phases"] = [phase.data.train for phase in config.phases if phase.data.train]
         return settings | {"train.init_from": config.train.init_from}  # it brings the tokenizer
 

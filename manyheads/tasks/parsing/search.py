@@ -16,6 +16,7 @@ from manyheads.data.examples import Sentences
 from manyheads.data.tokenizers.base import EOS
 from manyheads.decoding.beam import Hypothesis, Stepper
 from manyheads.decoding.ensemble import Ensemble
+from manyheads.decoding.search import search
 from manyheads.tasks.base import Task
 
 log = logging.getLogger(__name__)
@@ -40,7 +41,7 @@ def parse(
         counts.append(max(min(fitting, most - _BESIDES_WORDS), 0))
         sources.append([id_ for ids in by_word[: counts[-1]] for id_ in ids])
 
-    def search(lines: list[int]) -> list[list[Hypothesis]]:
+    def search_lines(lines: list[int]) -> list[list[Hypothesis]]:
         # A rank with no sentence parses one word, since ZeRO 3 needs it to take part.
         batch = [sources[line] for line in lines] or [[]]
         words = [counts[line] for line in lines] or [1]
@@ -50,9 +51,9 @@ def parse(
         ]
         steer = partial(_WellFormed, labels=task.labels, words=words, limits=limits)
         numbers = [first_line + line for line in lines] or [0]
-        return model.search(Sentences.from_ids(batch), limits, numbers, decode, 1, steer)
+        return search(model.models, model.tokenizer, Sentences.from_ids(batch), limits, numbers, decode, 1, steer)
 
-    hypotheses = model.in_batches({line: count for line, count in enumerate(counts) if count}, decode, search)
+    hypotheses = model.in_batches({line: count for line, count in enumerate(counts) if count}, decode, search_lines)
     trees = []
     for line, words in enumerate(sentences):
         ids, score = hypotheses[line][0] if hypotheses.get(line) else ([], -math.inf)

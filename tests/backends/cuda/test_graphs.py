@@ -17,8 +17,8 @@ from manyheads.config.loading import load_config
 from manyheads.data.examples import Sentences
 from manyheads.data.tokenizers.base import EOS
 from manyheads.decoding.beam import beam_search
-from manyheads.decoding.ensemble import Writer
 from manyheads.decoding.sampling import sample
+from manyheads.decoding.search import Writer
 from manyheads.model import inference, replayed_steps
 from manyheads.model.attention.sdpa import AttentionBuilder
 from manyheads.model.attention.static_cache import StaticCache

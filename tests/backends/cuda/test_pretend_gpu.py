@@ -30,8 +30,10 @@ from manyheads.model.transformer import Transformer
 from manyheads.parallel.deepspeed import engines, settings, zero3
 from manyheads.parallel.grid import Grid
 from manyheads.parallel.parameters import materialize
+from manyheads.planner.candidate import Candidate
+from manyheads.planner.hardware import Hardware
 from manyheads.planner.traffic import rank_traffic
-from manyheads.planner.workload import Candidate, Hardware, Workload
+from manyheads.planner.workload import Workload
 from manyheads.training import loop
 from manyheads.training.trainer import Trainer
 from manyheads.workflow.verify import TOLERANCES

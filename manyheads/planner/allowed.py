@@ -4,7 +4,9 @@ import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from manyheads.planner.workload import Candidate, Hardware, Workload
+from manyheads.planner.candidate import Candidate
+from manyheads.planner.hardware import Hardware
+from manyheads.planner.workload import Workload
 from manyheads.ranks.layout import Layout, cuts_problems, layout_problems, layouts_of, refinement_problems
 
 _SPLITS = ("tensor", "pipeline", "data")  # if a config sets all of these, it has no context split unless it says so
