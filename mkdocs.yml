@@ -37,6 +37,7 @@ nav:
           - guides/other-models.md
       - Training:
           - guides/training.md
+          - guides/fitted-defaults.md
           - guides/monitoring.md
           - guides/changing-a-run.md
           - guides/optimizers.md

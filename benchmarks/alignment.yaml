@@ -1,5 +1,5 @@
 # For `alignment.py`: Japanese to English in words, with one head guided by eflomal's links, and with terms marked.
-extends: tiny
+extends: tiny-base
 data:
   source_lang: ja
   target_lang: en

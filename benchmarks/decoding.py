@@ -21,13 +21,13 @@ import ours
 from peer_runner import run_peer
 from speed import Runners, config_of, on_ranks, report
 
+from manyheads.backends.choice import core_count
 from manyheads.checkpoint.model_folder import ModelFolder
 from manyheads.config.decode import DecodeConfig
 from manyheads.config.score import ScoreConfig
 from manyheads.data.corpora.text import read_lines
 from manyheads.metrics.base import measure
 from manyheads.ranks.layout import Layout
-from manyheads.ranks.machine import core_count
 
 COMMAND = [sys.executable, "-m", "manyheads"]
 PREFIX = "translate English to German:"

@@ -13,12 +13,12 @@ import ctranslate2
 import sentencepiece
 
 from manyheads import Translator
+from manyheads.backends.choice import core_count
 from manyheads.checkpoint.model_folder import ModelFolder
 from manyheads.config.score import ScoreConfig
 from manyheads.data.corpora.text import read_lines
 from manyheads.interop.export import export
 from manyheads.metrics.base import measure
-from manyheads.ranks.machine import core_count
 
 
 def main(model: Path, sources: Path, references: Path) -> None:

@@ -39,6 +39,7 @@ def main(corpus: str) -> None:
         manyheads("rehearse", name, *(f"parallel.{word}" for word in layout.split()))
     with tempfile.TemporaryDirectory() as run:
         settings = ["data.source_lang=en", "data.target_lang=de", *SMALL_STEPS.split(), f"run_dir={run}"]
+        settings += ["optimizer=adamw", "data.vocab_type=bpe"]  # Muon would take minutes a step on a CPU
         settings += [f"data.train.0.source={corpus}.en.gz", f"data.train.0.target={corpus}.de.gz"]
         manyheads(
             "train",

@@ -20,7 +20,7 @@ TRAINING = 10000
 TEST = 1000
 OPERATIONS = {"max": max, "min": min, "median": statistics.median_low, "sum": lambda values: sum(values) % 10}
 CONFIG = {
-    "extends": "tiny",
+    "extends": "tiny-base",
     "task": "classification",
     "data": {
         "train": [{"path": "listops.tsv", "rows": [1, TRAINING]}],

@@ -2,7 +2,7 @@
 
 python benchmarks/long_inputs.py
 
-Two layers of `tiny` in each stack, on one core, each case in a process of its own. The memory is the rise of the
+Two layers of `tiny-base` in each stack, on one core, each case in a process of its own. The memory is the rise of the
 peak resident size in a first pass. Unless that takes over 15 seconds, three more follow with the allocator as training
 sets it. The time is the least, and includes laying out the attention.
 """
@@ -48,7 +48,7 @@ CASES = {
 def measure(settings: list[str], length: int) -> str:
     reuse_freed_memory(1 << 60)  # the opposite, so that the resident size follows the tensors
     shape = ["model.encoder_layers=2", "model.decoder_layers=2", f"model.max_positions={length}"]
-    config = load_config("tiny", [*shape, *settings]).resolved_model()
+    config = load_config("tiny-base", [*shape, *settings]).resolved_model()
     backend = choose_backend("cpu")
     model = materialize(Transformer(config, 256, backend=backend), backend.device, torch.float32)
     attention = AttentionBuilder.best(config, backend, torch.float32)

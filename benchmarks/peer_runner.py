@@ -8,8 +8,8 @@ import sys
 import venv
 from pathlib import Path
 
+from manyheads.backends.choice import core_count
 from manyheads.files import cache_folder
-from manyheads.ranks.machine import core_count
 
 # Eole's full list would bring gigabytes that training does not use.
 PACKAGES = {

@@ -2,7 +2,7 @@
 
 python benchmarks/speed.py [--rounds 3] [--release COMMIT] [CASE ...]
 
-The cases: tiny, base, fp32, bf16, same-batches, memory, scaling, checkpoint; on a GPU, gpu-base, gpu-big.
+The cases: tiny-base, base, fp32, bf16, same-batches, memory, scaling, checkpoint; on a GPU, gpu-base, gpu-big.
 Speeds are real target tokens over wall time, with the optimizer. Eole comes from PyPI, into the cache. The cases
 fp32 and bf16 hold this tree against the commit that `--release` names. `decoding.py` times decoding.
 """
@@ -23,7 +23,7 @@ from news_like import write_corpus
 from peer_runner import run_peer
 from tabulate import tabulate
 
-from manyheads.backends.choice import first_gpu, gpu_count
+from manyheads.backends.choice import core_count, first_gpu, gpu_count
 from manyheads.backends.gpus import GPUS, find_gpu
 from manyheads.config.loading import load_config
 from manyheads.config.schema import Config
@@ -32,14 +32,13 @@ from manyheads.data.manifest import Manifest
 from manyheads.model.description import describe
 from manyheads.ranks.job import LocalJob
 from manyheads.ranks.layout import Layout, choose_layout
-from manyheads.ranks.machine import core_count
 from manyheads.workflow.stages import TRAINING_MODULES, prepare_data
 
 Runners = dict[str, Callable[[int], dict[str, float]]]  # each takes the round's number
 
 _CONTENDER = 0.8
 PRECISIONS = ("fp32", "bf16")
-STEPS = {"tiny": (20, 20), "base": (2, 3)}  # to warm up with, and to time
+STEPS = {"tiny-base": (20, 20), "base": (2, 3)}  # to warm up with, and to time
 TOKENS_A_CORE = 2048
 GPU_TOKENS = {"gpu-base": 3125, "gpu-big": 25000}  # an eighth of the paper's step, and all of it
 PEERS = [f"MarianMT, {precision}{ranks}" for precision in PRECISIONS for ranks in ("", ", a process a core")]
@@ -161,7 +160,7 @@ def report(runners: Runners, rounds: int, measure: str = "speed", config: Config
 
 
 def run_case(case: str, rounds: int, release: str, folder: Path) -> None:
-    if case in ("tiny", "base"):
+    if case in ("tiny-base", "base"):
         config = config_of(case, folder, "multi30k", f"train.batch_tokens={TOKENS_A_CORE * core_count()}")
         report(training(config, *STEPS[case], [*UPPER_BOUNDS, *PEERS, "Eole, fp32"]), rounds, config=config)
     elif case in PRECISIONS:
@@ -194,7 +193,7 @@ def run_case(case: str, rounds: int, release: str, folder: Path) -> None:
 
 
 def main() -> None:
-    on_cpu = ["tiny", "base", "fp32", "bf16", "same-batches", "memory", "scaling", "checkpoint"]
+    on_cpu = ["tiny-base", "base", "fp32", "bf16", "same-batches", "memory", "scaling", "checkpoint"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--release", default="2d0fdb3")

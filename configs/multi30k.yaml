@@ -1,5 +1,5 @@
 # English-German on Multi30k (Elliott et al., 2016; for research and education), sized for 2 CPU cores.
-extends: tiny
+extends: tiny-base
 model: {decoder_layers: 2, d_ff: 224, positions: rotary, activation: swiglu, dropout: 0.1}
 optimizer:
   name: muon

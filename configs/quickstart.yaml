@@ -1,5 +1,5 @@
 # A small model on a synthetic English-German corpus that the package generates. Nothing is downloaded.
-extends: tiny
+extends: tiny-base
 data:
   source_lang: en
   target_lang: de

@@ -1,5 +1,5 @@
 # A decoder alone on tiny Shakespeare (assembled by Andrej Karpathy), sized for 2 CPU cores.
-extends: tiny
+extends: tiny-base
 task: language_modeling
 model: {d_ff: 320, positions: rotary, activation: swiglu, dropout: 0.15}
 optimizer: {lr: 0.005, warmup_steps: 150, schedule: linear, decay_fraction: 0.8, weight_decay: 0.2}

@@ -1,6 +1,6 @@
 # English-German from tatoeba.org (CC BY 2.0), sized for 2 CPU cores. Its files change weekly, so none is pinned here.
 # Unpack deu-eng.zip from manythings.org/anki, and add: 'data.train=[{path: deu.txt, columns: [1, 2]}]'
-extends: tiny
+extends: tiny-base
 data: {source_lang: en, target_lang: de, vocab_size: 4000, valid: 3000}
 # A run this short sees too little text to overfit, and gains more from steps than from layers.
 model: {encoder_layers: 2, decoder_layers: 2, d_ff: 224, positions: rotary, activation: swiglu, dropout: 0.0}

@@ -1,5 +1,5 @@
 # A parser from NLTK's 3,914 trees of the Penn Treebank (LDC; non-commercial use only), sized for 2 CPU cores.
-extends: tiny
+extends: tiny-base
 task: parsing
 model:
   {encoder_layers: 2, decoder_layers: 2, d_model: 96, d_ff: 192, dropout: 0.15, positions: rotary, word_positions: true}

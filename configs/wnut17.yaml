@@ -1,5 +1,5 @@
 # An encoder alone on the emerging entities of WNUT 2017 (Derczynski et al.; CC BY 4.0), sized for 2 CPU cores.
-extends: tiny
+extends: tiny-base
 task: tagging
 model: {encoder_layers: 2, positions: rotary, dropout: 0.3}
 optimizer: {lr: 0.003, warmup_steps: 150, schedule: linear, decay_fraction: 0.8, weight_decay: 0.1}

@@ -20,6 +20,7 @@ from manyheads.checkpoint.run_folder import RunFolder
 from manyheads.config.loading import Overrides, Source
 from manyheads.config.schema import Config
 from manyheads.errors import UserError
+from manyheads.fitting.fitter import Fitter
 from manyheads.inference.exported import stored_model
 from manyheads.inference.layout import InferenceLayout
 from manyheads.inference.translator import Predictor, Translator
@@ -42,14 +43,14 @@ class Run:
 
 def train(config: Source, change: bool = False, **overrides: Any) -> Run:
     """Prepare the data and train, or resume. `change` is as `--change`."""
-    loaded = _read(partial(load_run_config, config, change=change), overrides)
+    loaded = _read(partial(load_run_config, config, change=change, fitter=Fitter(in_job=in_fresh_process)), overrides)
     in_fresh_process(partial(stages.train, loaded))
     return _run(loaded, ModelFolder.find(loaded.run_dir).path, {})
 
 
 def run(config: Source, change: bool = False, **overrides: Any) -> Run:
     """Prepare, train, average and evaluate, skipping what is done."""
-    loaded = _read(partial(load_run_config, config, change=change), overrides)
+    loaded = _read(partial(load_run_config, config, change=change, fitter=Fitter(in_job=in_fresh_process)), overrides)
     outcome = in_fresh_process(partial(whole_run.run, loaded))
     return _run(loaded, outcome.model, outcome.scores)
 

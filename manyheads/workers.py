@@ -16,6 +16,7 @@ class Workers:
 
     rank = 0
     count = 1
+    ranks: int | None = None  # those that a launcher has started. With None, any count can be
 
     def once(self, action: Callable[[], Result]) -> Result:
         """Run `action` in one process, and give every process its result."""

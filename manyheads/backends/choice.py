@@ -2,8 +2,12 @@
 
 import os
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import suppress
 from multiprocessing import get_context
-from typing import TYPE_CHECKING
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import psutil
 
 from manyheads.errors import UserError
 
@@ -44,6 +48,23 @@ def _default_device(local_rank: int) -> str:
     if not gpu_count():
         return "cpu"
     return "cuda:0" if _sharing() else f"cuda:{local_rank}"
+
+
+def core_count() -> int:
+    """Return the count of physical cores that this process may use, within a container's quota."""
+    usable = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    with suppress(OSError, ValueError):
+        quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
+        usable = min(usable, max(quota // period, 1))
+    return min(usable, psutil.cpu_count(logical=False) or usable)
+
+
+def cpu_has_bf16() -> bool:
+    """Return whether this CPU has instructions that multiply matrices in bf16, and torch can use them."""
+    import torch
+
+    capabilities: Any = torch.cpu.get_capabilities() if torch.backends.mkldnn.is_available() else {}
+    return bool(capabilities.get("amx_bf16") or capabilities.get("avx512_bf16"))
 
 
 def gpu_count() -> int:

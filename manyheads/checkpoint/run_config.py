@@ -4,6 +4,8 @@ A change by hand becomes a phase. So the run's own config.yaml always describes 
 """
 
 from collections import defaultdict
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 from manyheads.checkpoint.fine_tuning import with_starting_model
@@ -15,6 +17,7 @@ from manyheads.config.loading import (
     ConfigSources,
     Overrides,
     Source,
+    earlier_releases,
     is_shipped,
     merged,
     origin_of,
@@ -25,16 +28,24 @@ from manyheads.config.phases import PHASE_KEYS
 from manyheads.config.reading import validate
 from manyheads.config.run_record import is_record
 from manyheads.config.schema import Config
+from manyheads.errors import UserError
 from manyheads.files import is_same_file
+from manyheads.fitting.fitter import Fitter, is_to_be_fitted, provisional_config, with_defaults_of
 
 
-def load_run_config(source: Source, overrides: Overrides = (), change: bool = False) -> Config:
+def load_run_config(
+    source: Source, overrides: Overrides = (), change: bool = False, fitter: Fitter | None = None
+) -> Config:
     """Load a config, and reconcile it with the run that its folder holds.
+
+    If the config leaves its settings to `train.minutes`, `fitter` chooses them: by default quietly, for this machine.
 
     In `parallel` and `train`, `model_fields_set` has only the keys that the user set, which the planner keeps.
     """
     reading = read_sources(source, overrides)
     chosen = _users_keys(reading)
+    if is_to_be_fitted(reading):
+        reading = reading._replace(values=_fitted(reading.values, origin_of(source), fitter or Fitter(is_quiet=True)))
     config = with_steps_of_epochs(_with_one_length(_reconciled(reading, source, overrides, change), reading))
     run = RunFolder(config.run_dir)
     if config.train.minutes and run.is_ours and run.has_weights:
@@ -45,6 +56,14 @@ def load_run_config(source: Source, overrides: Overrides = (), change: bool = Fa
         keys = {key for key, _ in section if f"{name}.{key}" in chosen}
         sections[name] = section.model_construct(keys, **dict(section))
     return config.model_copy(update=sections)
+
+
+def _fitted(values: dict[str, Any], name: object, fitter: Fitter) -> dict[str, Any]:
+    """Return the values over their fitted defaults, which are the run's own once it has weights."""
+    run = RunFolder(provisional_config(values, name).run_dir)
+    if not (run.is_ours and run.has_weights):
+        return fitter.with_defaults(values, name)
+    return with_defaults_of(run.read_config(WITHOUT_WATCHERS).at(run.last_step() + 1), values, name)
 
 
 def _with_one_length(config: Config, reading: ConfigSources) -> Config:
@@ -98,14 +117,18 @@ def _reconciled(reading: ConfigSources, source: Source, overrides: Overrides, ch
     def distance(candidate: Config) -> int:
         return len(list(fixed_changes(begun.at(step + 1), candidate.at(step + 1))))
 
-    def read_again(as_fine_tune: bool) -> Config:
-        again = read_sources(source, overrides, as_fine_tune)
+    def read_again(as_fine_tune: bool | None = None, release: Path | None = None) -> Config:
+        again = read_sources(source, overrides, as_fine_tune, release)
         return with_starting_model(_with_kept_values(again.values, begun), name)
 
     if distance(config):
         config = with_starting_model(_with_kept_values(reading.values, begun), name)
     if distance(config) and config.train.init_from:  # the run shows whether it began with fine-tuning's defaults
         config = min(config, read_again(as_fine_tune=True), read_again(as_fine_tune=False), key=distance)
+    if distance(config) and any(path and is_shipped(path) for path in reading.keys_by_file):
+        for release in earlier_releases():  # the run may have begun before a shipped config was changed
+            with suppress(UserError):  # the user's keys may suit only today's
+                config = min(config, read_again(release=release), key=distance)
     if begun.data.dir and not config.data.dir and not config.data_dir.exists():  # a branch may share one
         config = config.model_copy(update={"data": config.data.model_copy(update={"dir": begun.data.dir})})
     has_history = any(phase.after <= step for phase in (*begun.phases, *config.phases))

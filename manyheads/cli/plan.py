@@ -64,6 +64,8 @@ def plan(arguments: tuple[str, ...], gpus: int, rates: Path | None, as_json: boo
     CONFIG may also be the config.json of a model of transformers.
     """
     with importing_quickly():
+        from manyheads.fitting.fitter import Fitter
+        from manyheads.fitting.machine import Machine
         from manyheads.planner import plan as planner
         from manyheads.planner.hardware import Hardware
         from manyheads.planner.published import load_config_to_plan
@@ -72,8 +74,9 @@ def plan(arguments: tuple[str, ...], gpus: int, rates: Path | None, as_json: boo
     hardware_flags = [flags.pop(key) for key in keys]
     first, *others = arguments
     names = [first, *takewhile(lambda word: "=" not in word, others)]
-    configs = {name: load_config_to_plan(name, arguments[len(names) :]) for name in names}
     hardware = Hardware.measured(rates, *hardware_flags) if rates else Hardware.of(*hardware_flags)
+    fitter = Fitter(lambda *_: Machine.of_gpus(hardware.gpu, gpus), pairs=flags["pairs"])
+    configs = {name: load_config_to_plan(name, arguments[len(names) :], fitter) for name in names}
     given = {key: value for key, value in flags.items() if value is not None}
     plans = {name: planner.plan(config, hardware, gpus, **given) for name, config in configs.items()}
     if as_json:

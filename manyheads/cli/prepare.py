@@ -13,10 +13,11 @@ from manyheads.ranks.job import LocalJob
 def prepare(job: LocalJob, name: str, overrides: tuple[str, ...], change: bool, model_work: bool) -> None:
     """Turn text into a vocabulary and training shards."""
     from manyheads.checkpoint.run_config import load_run_config
+    from manyheads.fitting.fitter import Fitter
     from manyheads.workflow import stages
     from manyheads.workflow.model_work import do_pending
 
-    config = load_run_config(name, overrides, change)
+    config = load_run_config(name, overrides, change, Fitter.for_job(job))
     job.timeout = config.parallel.timeout_seconds
     do_pending(config, job)
     if model_work:

@@ -21,8 +21,9 @@ def rehearse(name: str, overrides: tuple[str, ...], ranks: tuple[int, ...]) -> N
 
     CONFIG may also be the config.json of a model of transformers.
     """
+    from manyheads.fitting.fitter import Fitter
     from manyheads.planner.published import load_config_to_plan
     from manyheads.planner.rehearsal import rehearse
 
-    for line in rehearse(load_config_to_plan(name, overrides), ranks):
+    for line in rehearse(load_config_to_plan(name, overrides, Fitter()), ranks):
         say(line)

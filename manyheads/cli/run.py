@@ -12,6 +12,7 @@ from manyheads.ranks.job import LocalJob
 def run(job: LocalJob, name: str, overrides: tuple[str, ...], change: bool) -> None:
     """Prepare, train, average and evaluate, skipping what is done."""
     from manyheads.checkpoint.run_config import load_run_config
+    from manyheads.fitting.fitter import Fitter
     from manyheads.workflow import whole_run
 
-    say(whole_run.run(load_run_config(name, overrides, change), job).summary)
+    say(whole_run.run(load_run_config(name, overrides, change, Fitter.for_job(job)), job).summary)

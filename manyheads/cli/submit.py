@@ -37,7 +37,9 @@ def submit(
 ) -> None:
     """Queue a run, or a sweep, on SLURM: from raw text to scores.json."""
     from manyheads.launcher.slurm.cluster import load_cluster
-    from manyheads.launcher.slurm.submit import submit
+    from manyheads.launcher.slurm.submit import fitter_for, submit
     from manyheads.launcher.slurm.sweep import plan_runs
 
-    say(submit(plan_runs(arguments, sweeps, change), load_cluster(cluster), nodes, dry_run, force))
+    site = load_cluster(cluster)
+    runs = plan_runs(arguments, sweeps, change, fitter_for(site, nodes))
+    say(submit(runs, site, nodes, dry_run, force))

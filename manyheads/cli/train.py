@@ -12,6 +12,7 @@ from manyheads.ranks.job import LocalJob
 def train(job: LocalJob, name: str, overrides: tuple[str, ...], change: bool) -> None:
     """Train or resume, on ranks started here or by torchrun."""
     from manyheads.checkpoint.run_config import load_run_config
+    from manyheads.fitting.fitter import Fitter
     from manyheads.workflow import stages
 
-    stages.train(load_run_config(name, overrides, change), job)
+    stages.train(load_run_config(name, overrides, change, Fitter.for_job(job)), job)

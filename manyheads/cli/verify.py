@@ -19,7 +19,8 @@ from manyheads.ranks.job import LocalJob
 def verify(job: LocalJob, name: str, overrides: tuple[str, ...], steps: int) -> None:
     """Compare a few steps on a layout with one process."""
     from manyheads.checkpoint.run_config import load_run_config
+    from manyheads.fitting.fitter import Fitter
     from manyheads.workflow.verify import verify
 
-    for line in verify(load_run_config(name, overrides), steps, job):
+    for line in verify(load_run_config(name, overrides, fitter=Fitter.for_job(job)), steps, job):
         say(line)

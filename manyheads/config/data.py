@@ -248,6 +248,11 @@ class DataConfig(Section):
         "`tokenizer.json` or an imported model.",
         affects_vocabulary=True,
     )
+    vocab_sample: Count = setting(
+        500_000,
+        "The most pairs that the vocabulary is learnt from. `unigram` takes minutes for this many.",
+        affects_vocabulary=True,
+    )
     character_coverage: Annotated[float, Field(ge=0.98, le=1)] | Literal["auto"] = setting(
         "auto",
         "The share of the text, from 0.98 to 1, whose characters get a piece each.",

@@ -68,11 +68,18 @@ def read_values(source: Source, overrides: Overrides = ()) -> dict[str, Any]:
     return read_sources(source, overrides).values
 
 
-def read_sources(source: Source, overrides: Overrides = (), as_fine_tune: bool | None = None) -> ConfigSources:
+def earlier_releases() -> list[Path]:
+    """Return a file for each release whose shipped configs differ from today's, the newest first."""
+    return sorted((shipped_folder("configs") / "earlier").glob("*.yaml"), reverse=True)
+
+
+def read_sources(
+    source: Source, overrides: Overrides = (), as_fine_tune: bool | None = None, release: Path | None = None
+) -> ConfigSources:
     """Read the values as `read_values` does, and note which keys each file gave.
 
     A config that starts from a trained model gets fine-tuning's defaults if it has no recipe of its own.
-    `as_fine_tune` overrules that, either way.
+    `as_fine_tune` overrules that, either way. With one of the `earlier_releases`, the shipped configs are that one's.
     """
     files = count()
     given_directly: set[str] = set()
@@ -82,6 +89,8 @@ def read_sources(source: Source, overrides: Overrides = (), as_fine_tune: bool |
         if next(files) > MOST_EXTENDED_FILES:
             raise UserError(f"with {path}, the config extends more than the limit of {MOST_EXTENDED_FILES} files")
         content = read_yaml(path)
+        if release and is_shipped(path):
+            content = merged(content, read_yaml(release).get(path.stem, {}))
         keys_by_file[path] = section_keys(content)
         if is_record(path):  # it has every key of the release that wrote it
             content = with_former_values(as_it_stands(content, path))

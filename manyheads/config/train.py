@@ -72,7 +72,9 @@ class TrainConfig(Section):
         None, "The run's length in passes over the data, from which `steps` is worked out.", on_resume="free"
     )
     minutes: Annotated[float, Field(gt=0, le=limits.MOST_MINUTES)] | None = setting(
-        None, "The run's length in minutes of training. Its warm-up is timed, and gives `steps`.", on_resume="free"
+        None,
+        "The run's length in minutes of training. Its warm-up is timed, and gives `steps`. Without `extends`, it also chooses the model.",
+        on_resume="free",
     )
     batch_tokens: TokenCount = setting(
         25_000, "The most source tokens, and target tokens, in an update, over all ranks.", on_resume="phase"

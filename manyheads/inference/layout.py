@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
-from manyheads.backends.choice import choose_backend, gpu_count
+from manyheads.backends.choice import choose_backend, core_count, gpu_count
 from manyheads.checkpoint.model_folder import ModelFolder
 from manyheads.errors import UserError, on_out_of_memory
 from manyheads.memory import free_memory
@@ -12,7 +12,7 @@ from manyheads.model.description import describe
 from manyheads.parallel.grid import Grid
 from manyheads.ranks.job import LocalJob
 from manyheads.ranks.layout import Layout, local_problems, split_problems
-from manyheads.ranks.machine import core_count, reuse_freed_memory
+from manyheads.ranks.machine import reuse_freed_memory
 from manyheads.ranks.rank import Result
 
 _FEWEST_BYTES_A_CORE = 16 << 10

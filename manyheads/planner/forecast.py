@@ -4,15 +4,16 @@ import logging
 import math
 import shutil
 from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 from manyheads.checkpoint.retention import RESUMABLE
 from manyheads.config.corpora import Download
 from manyheads.config.schema import Config
-from manyheads.data.corpora.inputs import COMPRESSORS, Input, find_inputs
+from manyheads.data.corpora.corpus import training_corpora
+from manyheads.data.corpora.inputs import find_inputs
 from manyheads.errors import UserError
 from manyheads.files import cache_folder
+from manyheads.fitting.corpus_size import unpacked_bytes
 from manyheads.interop.formats import FORMATS, obstacle
 from manyheads.planner.workload import Workload
 from manyheads.wording import as_size
@@ -20,7 +21,6 @@ from manyheads.wording import as_size
 log = logging.getLogger(__name__)
 
 _BYTES_A_TOKEN = 4.5  # of news text
-_COMPRESSION = 3  # the factor by which a compressed file of news text is smaller
 
 
 def corpus_tokens_of(workload: Workload, pairs: float | None = None) -> float | None:
@@ -127,19 +127,12 @@ def _rough_tokens(config: Config) -> float | None:
     """
     if not config.data.train:
         return None
-    from manyheads.data.corpora.corpus import training_corpora  # it brings an HTTP library, which is slow to import
-
-    files: set[Input] = set()
+    paths = []
     for corpus in training_corpora(config.resolved_data):
         for file in corpus.entry.files:
             pattern = cache_folder() / file.name if isinstance(file, Download) else file
             matches = find_inputs(pattern)
             if not matches:
                 return None
-            files.update(Input(match.path) for match in matches)
-    size = sum(file.path.stat().st_size * (_COMPRESSION if _is_compressed(file.path) else 1) for file in files)
-    return size / _BYTES_A_TOKEN / (2 if config.task.cls.target_is_text else 1)
-
-
-def _is_compressed(path: Path) -> bool:
-    return path.suffix.lower() in (*COMPRESSORS, ".zip", ".tgz", ".parquet")
+            paths += [match.path for match in matches]
+    return unpacked_bytes(paths) / _BYTES_A_TOKEN / (2 if config.task.cls.target_is_text else 1)

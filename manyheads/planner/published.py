@@ -6,16 +6,17 @@ from manyheads.checkpoint.run_config import load_run_config
 from manyheads.config.loading import Overrides, load_config
 from manyheads.config.schema import Config
 from manyheads.errors import UserError
+from manyheads.fitting.fitter import Fitter
 
 _LONGEST = 2048  # tokens in an example, unless `data.max_length` says otherwise
 _BATCH_TOKENS = 1 << 20
 
 
-def load_config_to_plan(name: str, overrides: Overrides) -> Config:
+def load_config_to_plan(name: str, overrides: Overrides, fitter: Fitter) -> Config:
     """Return the config of this name, or else one that fine-tunes the model which a config.json describes."""
     path = Path(name) / "config.json" if Path(name, "config.json").is_file() else Path(name)
     if path.name != "config.json":
-        return load_run_config(name, overrides)
+        return load_run_config(name, overrides, fitter=fitter)
     from manyheads.interop.families.base import task_with
     from manyheads.interop.from_transformers import read_config
 

@@ -10,6 +10,7 @@ from manyheads.config.resolved import ModelSpec
 from manyheads.config.schema import Config
 from manyheads.data.manifest import MANIFEST_FILE, Manifest
 from manyheads.errors import UserError
+from manyheads.fitting.corpus_size import NEWS_SENTENCE
 from manyheads.model.description import Description, describe
 from manyheads.model.layers import Layer
 from manyheads.model.losses.base import Loss
@@ -18,9 +19,8 @@ from manyheads.planner.candidate import Candidate, as_override, kept_values
 from manyheads.planner.shares import LayerKind, Share, distinct_shares_of, shares_of
 from manyheads.ranks.layout import expected_vocab_size
 
-NEWS_SENTENCE = 28  # tokens, assumed until the data is prepared
 LONG_EXAMPLE = 4096  # tokens, from which a search tries the ways to fit long examples
-_LABELS = 100  # likewise
+_LABELS = 100  # assumed until the data is prepared
 
 
 @dataclass(frozen=True, eq=False)

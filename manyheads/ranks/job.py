@@ -34,7 +34,6 @@ def current_job() -> "LocalJob":
 class LocalJob(Workers):
     """A command that runs in one process, which starts ranks on this machine whenever it needs them."""
 
-    ranks: int | None = None  # any count can be started
     timeout = TIMEOUT_SECONDS
 
     def on_ranks(self, work: "RankWork[Result]", layout: "Layout", preload: Sequence[str] = ()) -> Result:

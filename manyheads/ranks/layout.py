@@ -7,6 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
+from manyheads.backends.choice import core_count
 from manyheads.config.limits import MOST_RANKS, MOST_RANKS_A_NODE
 from manyheads.config.model import ModelConfig
 from manyheads.config.parallel import ParallelConfig
@@ -16,7 +17,6 @@ from manyheads.data.tokenizers.base import TOKENIZER_FILE
 from manyheads.errors import UserError
 from manyheads.memory import free_memory
 from manyheads.model.description import describe
-from manyheads.ranks.machine import core_count
 
 _SHORTEST_SENTENCE = 2  # a token and the end token
 _SPLIT_SIZES = ("heads", "kv_heads", "d_ff", "experts")

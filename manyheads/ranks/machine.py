@@ -5,23 +5,12 @@ import os
 import platform
 import threading
 import time
-from contextlib import suppress
-from pathlib import Path
 
 import psutil
 
 _M_TRIM_THRESHOLD = -1  # glibc's numbers for these parameters of `mallopt`
 _M_MMAP_THRESHOLD = -3
 _SPINS = 1000  # about 20 microseconds. OpenMP's default is 300,000; with far fewer, each kernel has to wake the threads
-
-
-def core_count() -> int:
-    """Return the count of physical cores that this process may use, within a container's quota."""
-    usable = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    with suppress(OSError, ValueError):
-        quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
-        usable = min(usable, max(quota // period, 1))
-    return min(usable, psutil.cpu_count(logical=False) or usable)
 
 
 def let_waiting_threads_sleep() -> None:

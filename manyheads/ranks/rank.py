@@ -14,14 +14,14 @@ from typing import TypeVar
 import torch
 import torch.distributed as dist
 
-from manyheads.backends.choice import choose_backend
+from manyheads.backends.choice import choose_backend, core_count
 from manyheads.backends.generic import Backend
 from manyheads.errors import Failure, RankCrashed, about_a_file, is_refused_write
 from manyheads.parallel.grid import Grid
 from manyheads.parallel.group import Group
 from manyheads.parallel.watchdog import watching
 from manyheads.ranks.layout import Layout
-from manyheads.ranks.machine import core_count, reuse_freed_memory
+from manyheads.ranks.machine import reuse_freed_memory
 from manyheads.ranks.preflight import choose_gloo_interface
 from manyheads.training.supervision import is_supervised
 

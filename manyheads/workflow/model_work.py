@@ -24,6 +24,7 @@ from manyheads.data.prepare.data_folder import PreparedOtherwise
 from manyheads.derived import DerivedFile
 from manyheads.errors import UserError
 from manyheads.files import sha256_of_file
+from manyheads.fitting.fitter import Fitter
 
 if TYPE_CHECKING:
     from manyheads.ranks.job import LocalJob
@@ -54,10 +55,14 @@ class ModelWork(NamedTuple):
 
     @property
     def config(self) -> Config | None:
-        """The config that trains the model, or None if `by` names a model. A `by` that does not exist is refused."""
+        """The config that trains the model, or None if `by` names a model."""
+        return self.config_by(None)
+
+    def config_by(self, fitter: Fitter | None) -> Config | None:
+        """Return that config, with this fitter's defaults if it needs some. A `by` that does not exist is refused."""
         if not self.by.exists():
             raise UserError(f"{self.corpus.key} needs {self.by}, which is neither a config nor a model folder")
-        return load_run_config(self.by) if self.by.is_file() else None
+        return load_run_config(self.by, fitter=fitter) if self.by.is_file() else None
 
     def model(self) -> ModelFolder:
         """Open the model that does the work. Refuse one whose config has not been trained to its end."""
@@ -139,7 +144,7 @@ def check_models_are_the_same(config: Config, manifest: Manifest) -> None:
             raise PreparedOtherwise(f"{config.data_dir} was prepared with another model than {work.by} is now")
 
 
-def configs_needed(config: Config, later: tuple[Path, ...] = ()) -> list[Config]:
+def configs_needed(config: Config, fitter: Fitter, later: tuple[Path, ...] = ()) -> list[Config]:
     """Return the configs whose models this run's data needs, each after those that it needs itself.
 
     It also checks what can be checked of those models. `later` has the folders of the runs that wait for this one.
@@ -148,7 +153,7 @@ def configs_needed(config: Config, later: tuple[Path, ...] = ()) -> list[Config]
         raise UserError(f"the data of {config.run_dir} needs that run's own model. Give each config its own run_dir")
     needed: dict[Path, Config] = {}
     for work in pending(config):
-        other = work.config
+        other = work.config_by(fitter)
         if not other:
             work.request(work.model())  # for its checks
             continue
@@ -156,7 +161,7 @@ def configs_needed(config: Config, later: tuple[Path, ...] = ()) -> list[Config]
         if _language_codes(work.languages) not in directions:
             source, target = work.languages
             raise UserError(f"{work.corpus.key} needs a model from {source} to {target}, and {work.by} trains none")
-        for earlier in (*configs_needed(other, (*later, config.run_dir)), other):
+        for earlier in (*configs_needed(other, fitter, (*later, config.run_dir)), other):
             needed[earlier.run_dir] = earlier
     return list(needed.values())
 

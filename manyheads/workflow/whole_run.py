@@ -15,6 +15,8 @@ from manyheads.data.corpora.text import read_lines
 from manyheads.data.manifest import MANIFEST_FILE
 from manyheads.data.prepare.data_folder import check_inputs
 from manyheads.data.task_data import task_of
+from manyheads.fitting.fitter import Fitter
+from manyheads.fitting.machine import machine_at_hand
 from manyheads.inference.layout import InferenceLayout
 from manyheads.ranks.job import LocalJob
 from manyheads.ranks.layout import decoding_layout
@@ -41,7 +43,8 @@ class Outcome(NamedTuple):
 
 def run(config: Config, job: LocalJob) -> Outcome:
     """Prepare, train, average and evaluate. The runs whose models this one's data needs come first."""
-    if needed := job.once(partial(configs_needed, config)):
+    fitter = Fitter(lambda other, _: machine_at_hand(other, job.ranks))  # for the one process that calls it
+    if needed := job.once(partial(configs_needed, config, fitter)):
         job.once(partial(_check_before_other_runs, config))
     for other in needed:
         log.info("%s needs the model of %s, which comes first", config.run_dir, other.run_dir)

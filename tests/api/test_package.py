@@ -12,7 +12,7 @@ pytestmark = pytest.mark.usefixtures("built_kernels")
 
 PACKAGES = """
     cli launcher workflow planner inference ranks training surgery interop tasks documents decoding metrics checkpoint
-    optim model parallel backends data config
+    fitting optim model parallel backends data config
 """.split()  # noqa: SIM905
 
 

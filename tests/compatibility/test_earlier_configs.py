@@ -6,7 +6,9 @@ from pathlib import Path
 
 import pytest
 import yaml
-from support.harness import copy_of_release, manyheads, metric, refused
+from support.harness import ROOT, copy_of_release, manyheads, metric, refused
+
+from manyheads.config.loading import earlier_releases, load_config, read_sources
 
 HEADER = "# The resolved config of this run, written by manyheads.\n"
 # The keys that came after format 2, with the values that they had in effect until then.
@@ -18,6 +20,8 @@ LATER_KEYS = {
 }
 # These keys are free to change in a run, so small files can stand in for a download.
 SMALL_TEXT = (
+    "data.source_lang=en",
+    "data.target_lang=de",
     "data.train=[{source: valid.en, target: valid.de}]",
     "data.valid=null",
     "data.test=null",
@@ -37,6 +41,7 @@ def begin_run_of_shipped(name):
     values = next(values for values in map(json.loads, lines) if Path(values["run_dir"]).name == name)
     record = Path("runs", name, "config.yaml")
     record.parent.mkdir()
+    values["data"] |= {"source_lang": "en", "target_lang": "de"}
     record.write_text(HEADER + yaml.safe_dump(values))
     manyheads("train", record, *SMALL_TEXT, "train.steps=1", "train.precision=fp32")
     record.write_text(HEADER + yaml.safe_dump(values))  # training wrote it again, in today's form
@@ -84,3 +89,30 @@ def test_a_run_of_a_shipped_config_that_has_changed_is_refused_with_the_command_
     for section in ("model", "optimizer"):
         assert {key: now[section][key] for key in begun[section]} == begun[section]
     assert metric(Path("runs/multi30k"), "train/lr")[2] == pytest.approx(0.006 * 2 / 400)
+
+
+@pytest.mark.quick
+def test_every_shipped_config_of_the_last_release_can_be_read_as_it_was():
+    for line in (ROOT / "tests/fixtures/format-2/shipped.jsonl").read_text().splitlines():
+        released = json.loads(line)
+        name = Path(released["run_dir"]).name
+        now = load_config(read_sources(name, release=earlier_releases()[0]).values).model_dump(mode="json")
+        for section in ("model", "optimizer", "train", "average", "decode"):
+            shared = now[section].keys() & released[section].keys()
+            assert {key: now[section][key] for key in shared} == {key: released[section][key] for key in shared}, name
+        for key in ("vocab_size", "vocab_type"):
+            assert now["data"][key] == released["data"][key], name
+
+
+def test_a_run_that_extends_a_shipped_config_keeps_its_settings_though_that_has_changed():
+    begun = begin_run_of_shipped("tiny")
+    Path("mine.yaml").write_text("extends: tiny\nrun_dir: runs/tiny\ntrain: {log_every: 1}")
+    assert "model.dropout was" in refused("train", "mine.yaml", *SMALL_TEXT, "model.dropout=0.2")
+    for last in (2, 3):
+        assert (
+            f"Resuming from step {last - 1}" in manyheads("train", "mine.yaml", *SMALL_TEXT, f"train.steps={last}").err
+        )
+    now = recorded_config("runs/tiny")
+    assert now["optimizer"]["name"] == "adamw" != load_config("mine.yaml").optimizer.name
+    assert (now["average"]["last"], now["model"]["activation"]) == (begun["average"]["last"], "relu")
+    assert metric(Path("runs/tiny"), "train/lr")[3] == pytest.approx(0.003 * 3 / 500)

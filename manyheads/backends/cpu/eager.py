@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
+from manyheads.backends.choice import cpu_has_bf16
 from manyheads.backends.cpu import products
 from manyheads.backends.cpu.shared_memory import SharedMemory
 from manyheads.backends.exchange import Exchange
@@ -27,7 +28,7 @@ class CpuBackend(Backend):
         super().__init__(torch.device("cpu"))
         cpu: Any = torch.cpu.get_capabilities() if torch.backends.mkldnn.is_available() else {}
         self._has_amx = bool(cpu.get("amx_bf16"))
-        self._has_bf16 = self._has_amx or bool(cpu.get("avx512_bf16"))
+        self._has_bf16 = cpu_has_bf16()
         self._packable = {torch.float32} if cpu else set()
         # MKL, torch's choice for fp32, leaves AVX-512 unused on AMD's cores. Timing the two would not give the same
         # answer each time, and a resumed run must round as it did.

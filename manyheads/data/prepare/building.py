@@ -32,7 +32,6 @@ from manyheads.workers import Workers
 
 log = logging.getLogger(__name__)
 
-_TOKENIZER_SAMPLE_PAIRS = 500_000
 _TOKENIZER_SAMPLE_CHARACTERS = 200 << 20
 _RATIO_SAMPLE_PAIRS = 2000
 _FEWEST_RATIO_PAIRS = 20
@@ -183,7 +182,7 @@ def _write_report_and_manifest(
 def _sample(data: DataSpec, task: TaskData, pairs: ShuffledPairs, sizes: list[int], held: list[Pair]) -> Iterator[str]:
     """Yield the sentences to fit a vocabulary to. They are mixed as training will be, as far as no pair comes twice."""
     shares = quotas(data, sizes)
-    room = [-(-_TOKENIZER_SAMPLE_PAIRS * share // sum(shares)) for share in shares]
+    room = [-(-data.vocab_sample * share // sum(shares)) for share in shares]
     left = sum(map(min, room, sizes))
     characters = 0
     for corpus, source, target, *_ in for_training(pairs, held, task, Report()):

@@ -20,6 +20,8 @@ from manyheads.data.corpora.tokenised import SAMPLE_LINES
 from manyheads.data.manifest import MANIFEST_FILE, Manifest
 from manyheads.data.prepare.data_folder import check_inputs, check_prepared, fetch_prepared
 from manyheads.errors import UserError
+from manyheads.fitting.fitter import Fitter
+from manyheads.fitting.machine import Machine
 from manyheads.launcher.slurm.alerts import check_addresses
 from manyheads.launcher.slurm.chain import Chain, queue_held
 from manyheads.launcher.slurm.cluster import Cluster
@@ -44,9 +46,7 @@ def submit(runs: Runs, cluster: Cluster, nodes: int | None, dry_run: bool, force
     scripts. With `force`, a layout is submitted even if it is estimated not to fit.
     """
     check_addresses(cluster.alerts)
-    previous = Chain.of(runs.folder)
-    if not nodes:
-        nodes = previous.nodes if previous else _fewest_nodes(runs, cluster)
+    nodes = nodes or _usual_nodes(runs.folder, runs.configs[0], cluster)
     unplanned = [config for config in runs.configs if not config.parallel.auto]  # the planner checks its own choices
     runs = runs._replace(configs=[_planned(config, cluster, nodes) for config in runs.configs])
     defers_config = dry_run and any(RunFolder(config.run_dir).has_weights for config in runs.configs)
@@ -57,7 +57,7 @@ def submit(runs: Runs, cluster: Cluster, nodes: int | None, dry_run: bool, force
         announce_forecast(untrained[0], len(untrained))
     for config in untrained:
         check_can_resume(RunFolder(config.run_dir))
-    others = configs_needed(runs.configs[0])
+    others = configs_needed(runs.configs[0], fitter_for(cluster, nodes))
     has_model_work = bool(pending(runs.configs[0]))
     needed = {
         "translate": has_model_work,
@@ -101,9 +101,25 @@ def _last_job(run_dir: Path) -> str | None:
     return jobs[-1] if jobs else None
 
 
-def _fewest_nodes(runs: Runs, cluster: Cluster) -> int:
-    """Return the fewest nodes that hold the first run's layout, taking `data: auto` as 1."""
-    parallel = runs.configs[0].parallel
+def fitter_for(cluster: Cluster, nodes: int | None) -> Fitter:
+    """Return the fitter for runs on this many of the cluster's nodes, which are not like the one that submits them."""
+
+    def machine_for(config: Config, _: int | None) -> Machine:
+        count = nodes or _usual_nodes(config.run_dir, config, cluster)
+        if not cluster.gpus_per_node:
+            return Machine.of_cores(count * (cluster.cpus_per_node or cluster.ranks))
+        if cluster.hardware is None:
+            raise UserError("train.minutes fits the model to the GPUs: set gpu or gpu_memory in the cluster file")
+        return Machine.of_gpus(cluster.hardware.gpu, count * cluster.gpus_per_node)
+
+    return Fitter(machine_for)
+
+
+def _usual_nodes(folder: Path, config: Config, cluster: Cluster) -> int:
+    """Return the nodes of the folder's last submission, or else the fewest that hold the config's layout."""
+    if previous := Chain.of(folder):
+        return previous.nodes
+    parallel = config.parallel
     data = 1 if parallel.data == "auto" else parallel.data
     ranks = parallel.ranks_an_example * data
     return -(-ranks // cluster.ranks)  # rounded up

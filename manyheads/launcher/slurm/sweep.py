@@ -16,6 +16,7 @@ from manyheads.config.reading import read_yaml, validate
 from manyheads.config.schema import Config
 from manyheads.config.section import FileName
 from manyheads.errors import UserError
+from manyheads.fitting.fitter import Fitter
 
 _SweepFile = RootModel[Annotated[dict[FileName, list[str]], Field(min_length=1)]]
 
@@ -32,14 +33,14 @@ class Runs(NamedTuple):
         return any(config.run_dir != self.folder for config in self.configs)
 
 
-def plan_runs(arguments: Sequence[str], sweeps: Sequence[str], change: bool = False) -> Runs:
+def plan_runs(arguments: Sequence[str], sweeps: Sequence[str], change: bool, fitter: Fitter) -> Runs:
     """Return the runs that `submit`'s arguments ask for: one for each config and each combination of swept values.
 
     `arguments` are the names of configs, and `key=value` overrides for all of them.
     """
     names = [arguments[0], *(word for word in arguments[1:] if "=" not in word)]
     overrides = [word for word in arguments[1:] if "=" in word]
-    first = load_run_config(names[0], overrides, change)
+    first = load_run_config(names[0], overrides, change, fitter)
     if len(names) == 1 and not sweeps:
         return Runs(first.run_dir, [first])
 
@@ -52,7 +53,7 @@ def plan_runs(arguments: Sequence[str], sweeps: Sequence[str], change: bool = Fa
         if label in (*configs, "data", "logs", "slurm"):
             raise UserError(f"two things in {first.run_dir} would be called {label}: rename a config, or drop a value")
         places = [f"run_dir={first.run_dir / label}", f"data.dir={first.data_dir}"]
-        configs[label] = load_run_config(name, [*overrides, *settings, *places], change)
+        configs[label] = load_run_config(name, [*overrides, *settings, *places], change, fitter)
     _check_data_is_shared(list(configs.values()))
     return Runs(first.run_dir, list(configs.values()))
 

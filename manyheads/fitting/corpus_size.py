@@ -1,0 +1,93 @@
+"""The size of the training text before it is prepared, from its first rows and the sizes of its files."""
+
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple, Self
+
+from manyheads.config.corpora import Sampled, Translated
+from manyheads.config.resolved import DataSpec
+from manyheads.data.corpora.corpus import Corpus, training_corpora
+from manyheads.data.corpora.inputs import COMPRESSORS
+from manyheads.data.manifest import Manifest
+
+NEWS_SENTENCE = 28  # tokens
+_BYTES_A_TOKEN = 3.5  # with the few thousand pieces of a small corpus, whose size the rules are most sensitive to
+_COMPRESSION = 3  # the factor by which a compressed file of news text is smaller
+_MOST_BYTES_READ = 24 << 20  # over all the corpora, which takes a few seconds
+_MANY_WORDS = 1_000_000  # enough for any vocabulary that the rules choose
+
+
+class CorpusSize(NamedTuple):
+    """How much text there is to train on, and how varied it is."""
+
+    examples: float
+    tokens: float  # on one side
+    words: int = _MANY_WORDS  # distinct, in the text that was read
+    symbols: int = 0  # its distinct characters, and the tags
+
+    @classmethod
+    def of_pairs(cls, pairs: float) -> Self:
+        """Return the size of a corpus of news that is not there yet."""
+        return cls(pairs, pairs * NEWS_SENTENCE)
+
+    @classmethod
+    def of_prepared(cls, manifest: Manifest) -> Self:
+        """Return the size of prepared data."""
+        return cls(manifest.examples, manifest.examples * manifest.mean_length)
+
+
+def unpacked_bytes(paths: Iterable[Path]) -> int:
+    """Estimate the bytes of text in these files, without opening them."""
+    packed = (*COMPRESSORS, ".zip", ".tgz", ".parquet")
+    return sum(path.stat().st_size * (_COMPRESSION if path.suffix.lower() in packed else 1) for path in set(paths))
+
+
+def corpus_size(data: DataSpec) -> CorpusSize:
+    """Return the size of the training corpora. A small one is counted, and a large one is estimated from its start."""
+    corpora = training_corpora(data)
+    words: set[str] = set()
+    characters: set[str] = set()
+    examples = 0.0
+    tokens = 0.0
+    for corpus in corpora:
+        texts, is_whole = _first_texts(corpus, _MOST_BYTES_READ // len(corpora))
+        sides = [side for text in texts for side in text]
+        if not sides:
+            continue
+        joined = "\n".join(sides)
+        words.update(re.findall(r"\w+", joined))
+        characters.update(joined)
+        bytes_a_row = len(joined.encode()) / len(texts)
+        rows = len(texts) if is_whole else max(len(texts), _estimated_rows(corpus, bytes_a_row))
+        examples += rows
+        tokens += rows * (bytes_a_row / len(texts[0]) / _BYTES_A_TOKEN + 1)  # and the end token
+    return CorpusSize(examples, tokens, len(words), len(characters) + len(data.tags))
+
+
+def _first_texts(corpus: Corpus, most_bytes: int) -> tuple[list[Sequence[str]], bool]:
+    """Return the texts of a corpus's first rows, up to about so many bytes, and whether that is all of it."""
+    texts = []
+    for text in _texts(corpus):
+        texts.append(text)
+        most_bytes -= sum(len(side.encode()) + 1 for side in text)
+        if most_bytes < 0:
+            return texts, False
+    return texts, True
+
+
+def _texts(corpus: Corpus) -> Iterator[Sequence[str]]:
+    """Yield each row's sides that are text, as far as they are there before any model has worked on the corpus."""
+    if isinstance(corpus.entry, Translated):
+        return ((text,) for text in corpus.texts_to_translate())
+    rows = corpus.given.rows() if isinstance(corpus.entry, Sampled) else corpus.rows()
+    if corpus.task.target_is_text:
+        return (row[:2] for row in rows)
+    return ((max(row[:2], key=len),) for row in rows)  # the other is a label, or is empty
+
+
+def _estimated_rows(corpus: Corpus, bytes_a_row: float) -> float:
+    """Estimate a corpus's rows from the sizes of its files."""
+    rows = unpacked_bytes(file.path for files in corpus.inputs() for file in files) / bytes_a_row
+    first, last = getattr(corpus.entry, "rows", None) or (1, rows)
+    return min(rows, last) - first + 1
