@@ -38,14 +38,14 @@ def load_run_config(
 ) -> Config:
     """Load a config, and reconcile it with the run that its folder holds.
 
-    If the config leaves its settings to `train.minutes`, `fitter` chooses them: by default quietly, for this machine.
+    If the config leaves its settings to `train.minutes`, `fitter` chooses them: by default for this machine.
 
     In `parallel` and `train`, `model_fields_set` has only the keys that the user set, which the planner keeps.
     """
     reading = read_sources(source, overrides)
     chosen = _users_keys(reading)
     if is_to_be_fitted(reading):
-        reading = reading._replace(values=_fitted(reading.values, origin_of(source), fitter or Fitter(is_quiet=True)))
+        reading = reading._replace(values=_fitted(reading.values, origin_of(source), fitter or Fitter()))
     config = with_steps_of_epochs(_with_one_length(_reconciled(reading, source, overrides, change), reading))
     run = RunFolder(config.run_dir)
     if config.train.minutes and run.is_ours and run.has_weights:

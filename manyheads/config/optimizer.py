@@ -63,3 +63,8 @@ class OptimizerConfig(SeamChoice):
         "The `d_model` at which `lr` was tuned, for maximal-update scaling. It also takes the place of `d_model` in "
         "the default `lr`.",
     )
+
+    @property
+    def decays_to_the_end(self) -> bool:
+        """Whether the rate reaches zero at the run's last step, and so depends on the run's length."""
+        return self.schedule in ("linear", "cosine")

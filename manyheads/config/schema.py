@@ -86,9 +86,15 @@ class Config(Section):
         return scores | {PREFERRED: False} if compares else scores
 
     @property
+    def level_share(self) -> float:
+        """A first share of the run, of a tenth at most, in which the rate does not depend on the run's length."""
+        return min(1 - self.optimizer.decay_fraction, 0.1) if self.optimizer.decays_to_the_end else 0.1
+
+    @property
     def last_timed_step(self) -> int:
-        """The step after which `train.minutes` no longer changes `train.steps`."""
-        return max(self.optimizer.warmup_steps, _FEWEST_TIMED_STEPS)
+        """The step after which `train.minutes` no longer changes `train.steps`. It leaves room to shorten the run."""
+        level_steps = int(0.75 * self.level_share * self.train.steps)
+        return max(self.optimizer.warmup_steps, _FEWEST_TIMED_STEPS, level_steps)
 
     def with_steps(self, steps: int) -> Self:
         """Return this config with another `train.steps`."""
@@ -212,8 +218,8 @@ class Config(Section):
             raise ValueError("data.prompt and task=instruction are for an imported model: set train.init_from")
         for settings in self.after(0):
             check_suits_loss(settings.data, self.train, self.task)
-        decays_to_the_end = self.optimizer.schedule in ("linear", "cosine")
-        if self.train.minutes and decays_to_the_end and self.optimizer.warmup_steps < _FEWEST_TIMED_STEPS:
+        has_short_warm_up = self.optimizer.warmup_steps < _FEWEST_TIMED_STEPS
+        if self.train.minutes and self.optimizer.decays_to_the_end and has_short_warm_up:
             raise ValueError(
                 f"train.minutes times the warm-up, so optimizer.warmup_steps must be at least {_FEWEST_TIMED_STEPS}"
             )

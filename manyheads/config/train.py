@@ -73,7 +73,8 @@ class TrainConfig(Section):
     )
     minutes: Annotated[float, Field(gt=0, le=limits.MOST_MINUTES)] | None = setting(
         None,
-        "The run's length in minutes of training. Its warm-up is timed, and gives `steps`. Without `extends`, it also chooses the model.",
+        "The run's length in minutes of training. Its start is timed, and gives `steps`. Unless the config extends a "
+        "shipped one, it also chooses the model and its settings.",
         on_resume="free",
     )
     batch_tokens: TokenCount = setting(

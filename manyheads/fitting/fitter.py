@@ -14,6 +14,7 @@ from manyheads.config.run_record import is_record
 from manyheads.config.schema import Config
 from manyheads.data.corpora.corpus import training_corpora
 from manyheads.data.manifest import MANIFEST_FILE, Manifest
+from manyheads.data.tokenizers.expected import expected_vocab_size
 from manyheads.errors import UserError
 from manyheads.fitting.corpus_size import CorpusSize, corpus_size
 from manyheads.fitting.machine import Machine, machine_at_hand
@@ -81,6 +82,11 @@ class Fitter:
         """Return the fitter for the job that this process belongs to."""
         return cls(in_job=lambda work: work(job))
 
+    @classmethod
+    def nominal(cls) -> Self:
+        """Return a fitter that looks at nothing, for a config of which only the data and the run's folder matter."""
+        return cls(lambda *_: _ANY_MACHINE, pairs=_ANY_CORPUS.examples, is_quiet=True)
+
     def with_defaults(self, values: Values, name: object) -> Values:
         """Return a config's values over the defaults that suit its corpus and its time. Errors cite `name`."""
         return _over(self.in_job(partial(self._chosen_once, values, name)), values)
@@ -95,7 +101,9 @@ class Fitter:
         folder = config.data_dir
         prepared = Manifest.of(folder).made_from if (folder / MANIFEST_FILE).exists() else {}
         given = validate(Given, values, name)
-        if not given.data.vocab_size:
+        if config.data.tokenizer:
+            given = given.with_pieces(expected_vocab_size(config))
+        elif not given.data.vocab_size:
             given = given.with_pieces(prepared.get("data.vocab_size") or self._vocabularies.get(folder))
         fit = Fit.best(given, self._size(config), self.machine_for(config, ranks))
         self._vocabularies[folder] = fit.pieces
@@ -103,11 +111,8 @@ class Fitter:
         if "data.vocab_size" in prepared:
             for key in ("vocab_type", "vocab_sample"):
                 defaults["data"][key] = prepared.get(f"data.{key}", DataConfig.model_fields[key].default)
-        if config.task.name != "translation":
-            defaults["data"]["short_first"] = 0  # it is for learning alignments
-        defaults = merged(defaults, config.task.cls.defaults)
         if not self.is_quiet:
-            _announce(fit, defaults, section_keys(values), config)
+            _announce(fit, defaults, section_keys(values))
         return defaults
 
     def _size(self, config: Config) -> CorpusSize:
@@ -126,13 +131,12 @@ class Fitter:
         return self._sizes[entries]
 
 
-def _announce(fit: Fit, defaults: Values, users_keys: set[str], config: Config) -> None:
+def _announce(fit: Fit, defaults: Values, users_keys: set[str]) -> None:
     """Log the chief choices, as the overrides that would give them."""
-    unused = {f"model.{stack}_layers" for stack in ("encoder", "decoder") if stack not in config.task.cls.stacks}
     choices = []
     for key in _SHOWN.split():
         section, name = key.split(".")
-        if key not in users_keys | unused:
+        if key not in users_keys:
             choices.append(f"{key}={str(defaults[section][name]).lower()}")
     log.info(
         "train.minutes=%g on %s is about %s passes over some %s %ss. Fitted to that:\n  %s",
@@ -140,6 +144,6 @@ def _announce(fit: Fit, defaults: Values, users_keys: set[str], config: Config) 
         fit.machine.name,
         f"{float(f'{fit.passes:.2g}'):,g}",
         f"{float(f'{fit.corpus.examples:.2g}'):,.0f}",
-        config.task.cls.nouns.example,
+        fit.given.task.cls.nouns.example,
         " ".join(choices),
     )

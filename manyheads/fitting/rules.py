@@ -6,10 +6,12 @@ the batch and the rate are drawn so that they meet the settings of `750m` and `3
 
 import math
 from dataclasses import dataclass, replace
-from typing import Any, Self, TypeVar
+from typing import Annotated, Any, Self, TypeVar
 
-from pydantic import BaseModel, PositiveFloat
+from pydantic import BaseModel, Field
 
+from manyheads.config.choice import TaskChoice
+from manyheads.config.limits import MOST_MINUTES
 from manyheads.config.loading import merged
 from manyheads.config.section import Count, CountOrZero, Width
 from manyheads.fitting.corpus_size import CorpusSize
@@ -49,13 +51,14 @@ class _GivenModel(BaseModel):
 
 
 class _GivenTrain(BaseModel):
-    minutes: PositiveFloat
+    minutes: Annotated[float, Field(gt=0, le=MOST_MINUTES)]
     batch_tokens: Count | None = None
 
 
 class Given(BaseModel):
     """The keys of a config that the rules start from. Where the user has set one, the other settings follow it."""
 
+    task: TaskChoice = TaskChoice()
     data: _GivenData = _GivenData()
     model: _GivenModel = _GivenModel()
     train: _GivenTrain
@@ -103,13 +106,14 @@ class Fit:
             "d_model": self.width,
             "d_ff": 8 * math.ceil(self.width * 7 / 32),
         }
-        return shape | self.given.model.model_dump(exclude_none=True)
+        unused = {f"{stack}_layers": 0 for stack in ("encoder", "decoder") if stack not in self.given.task.cls.stacks}
+        return shape | self.given.model.model_dump(exclude_none=True) | unused
 
     @property
     def _heads(self) -> int:
-        """A power of two, which tensor ranks can divide, with a size from 48 to 96 where the width allows."""
+        """A power of two, which tensor ranks can divide, with a size from 64 to 128 where the width allows."""
         heads = 1
-        while self.width % (4 * heads) == 0 and (heads == 1 or self.width >= 96 * heads):
+        while self.width % (4 * heads) == 0 and (heads == 1 or self.width >= 128 * heads):
             heads *= 2
         return heads
 
@@ -119,11 +123,13 @@ class Fit:
         attention = 4 * self.width**2
         feed_forward = 3 * self.width * shape["d_ff"]
         layers = shape["encoder_layers"] + shape["decoder_layers"]
-        return layers * (attention + feed_forward) + shape["decoder_layers"] * attention
+        crossing = shape["decoder_layers"] if shape["encoder_layers"] else 0
+        return max(layers, 1) * (attention + feed_forward) + crossing * attention
 
     def _tokens_with(self, pieces: float) -> float:
         """Return the tokens a side that the time allows, if the vocabulary has so many pieces."""
-        flops_a_token = 6 * (self._layer_weights + pieces * self.width)
+        outputs = 0 if self.given.task.cls.has_labels else pieces
+        flops_a_token = 6 * (self._layer_weights + outputs * self.width)
         return 60 * self.given.train.minutes * self.machine.flops(self.width) / flops_a_token
 
     @property
@@ -155,7 +161,7 @@ class Fit:
 
     @property
     def steps(self) -> int:
-        """The steps that the run is expected to take. Its warm-up is timed for the true count."""
+        """The steps that the run is expected to take. Its start is timed for the true count."""
         return max(round(self.tokens / self.batch_tokens), 100)
 
     def values(self) -> dict[str, dict[str, Any]]:
@@ -198,11 +204,14 @@ class Fit:
             "average": {"last": 1},  # the rate falls to zero, so an average would only bring in worse weights
             "decode": {"length_penalty": 1.4, "early_stopping": True},
         }
-        return merged(values, _FOR_LARGE_MODELS if is_large else _FOR_SMALL_MODELS)
+        values = merged(values, _FOR_LARGE_MODELS if is_large else _FOR_SMALL_MODELS)
+        return merged(values, self.given.task.cls.defaults)
 
     @property
     def _short_examples(self) -> int:
         """The short examples to begin with: about 500 steps' worth, but no great part of the run or of the corpus."""
+        if self.given.task.name != "translation":  # they are for learning alignments
+            return 0
         seen = self.passes * self.corpus.examples
         return _rounded(min(30 * self.batch_tokens, seen / 3, self.corpus.examples / 2))
 

@@ -9,6 +9,7 @@ from manyheads.backends.gpus import Gpu, flash_obstacle
 from manyheads.config.resolved import ModelSpec
 from manyheads.config.schema import Config
 from manyheads.data.manifest import MANIFEST_FILE, Manifest
+from manyheads.data.tokenizers.expected import expected_vocab_size
 from manyheads.errors import UserError
 from manyheads.fitting.corpus_size import NEWS_SENTENCE
 from manyheads.model.description import Description, describe
@@ -17,7 +18,6 @@ from manyheads.model.losses.base import Loss
 from manyheads.optim.update_rule import UpdateRule, trained_share
 from manyheads.planner.candidate import Candidate, as_override, kept_values
 from manyheads.planner.shares import LayerKind, Share, distinct_shares_of, shares_of
-from manyheads.ranks.layout import expected_vocab_size
 
 LONG_EXAMPLE = 4096  # tokens, from which a search tries the ways to fit long examples
 _LABELS = 100  # assumed until the data is prepared

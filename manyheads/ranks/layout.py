@@ -1,10 +1,8 @@
 """Choosing a layout of ranks, and refusing one that cannot work before any rank starts."""
 
 import math
-import tempfile
 from collections.abc import Iterator
 from functools import partial
-from pathlib import Path
 from typing import NamedTuple
 
 from manyheads.backends.choice import core_count
@@ -13,7 +11,7 @@ from manyheads.config.model import ModelConfig
 from manyheads.config.parallel import ParallelConfig
 from manyheads.config.schema import Config
 from manyheads.data.manifest import Manifest
-from manyheads.data.tokenizers.base import TOKENIZER_FILE
+from manyheads.data.tokenizers.expected import expected_vocab_size
 from manyheads.errors import UserError
 from manyheads.memory import free_memory
 from manyheads.model.description import describe
@@ -273,20 +271,6 @@ def _without_unfit_refinements(config: Config, layout: Layout) -> list[str]:
     if not any(refinement_problems(config, layout)) and not (config.parallel.shard_group and layout.pipeline > 1):
         return []
     return [f"parallel.{key}={value}" for key, value in plain.items() if key in config.parallel.refinements]
-
-
-def expected_vocab_size(config: Config) -> int:
-    """Return the size of the tokenizer that the run has or is given, and otherwise the size that it will learn."""
-    data = config.data
-    prepared = config.data_dir / TOKENIZER_FILE
-    if prepared.exists():
-        return len(data.vocab_type.build(prepared, False))
-    if data.tokenizer is None:
-        return data.vocab_size
-    with tempfile.TemporaryDirectory() as scratch:  # adopting it may add special tokens
-        adopted = Path(scratch, TOKENIZER_FILE)
-        adopted.write_bytes(data.vocab_type.cls.adopt(data.tokenizer))
-        return len(data.vocab_type.build(adopted, False))
 
 
 def cpu_model_bytes(config: Config) -> int:

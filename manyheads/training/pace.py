@@ -1,6 +1,6 @@
-"""Turning `train.minutes` into `train.steps`, by timing the warm-up.
+"""Turning `train.minutes` into `train.steps`, by timing the start of the run.
 
-The rate does not depend on the run's length until the warm-up ends. So the run is the same as one that was given that
+The rate does not depend on the run's length until it begins to decay. So the run is the same as one that was given that
 count of steps from the start, and its recorded config repeats it on any layout.
 """
 
@@ -20,7 +20,7 @@ _FEWEST_TIMED = 4  # steps of this launch. Its first ones may be slow
 
 
 class Pace:
-    """The times of a launch's steps within the warm-up. Only the main rank's clock counts."""
+    """The times of a launch's steps near the run's start. Only the main rank's clock counts."""
 
     def __init__(self, world: Group) -> None:
         self._world = world
@@ -46,11 +46,15 @@ class Pace:
     def _decide(self, step: int, plan: Config) -> int:
         """Return the count of steps that the run has time for, and record it."""
         minutes = plan.train.minutes or 0
-        a_step = median(self._seconds)
+        a_step = median(self._seconds[len(self._seconds) // 2 :])  # the first examples may be short, and so quicker
         spent = sum(self._seconds) + a_step * (step - len(self._seconds))
         steps = step + max(math.ceil((60 * minutes - spent) / a_step), 0)
-        record_config(plan.with_steps(steps))
-        if step in (steps, plan.last_timed_step):
+        has_warmed_up = step > plan.optimizer.warmup_steps
+        if has_warmed_up and plan.level_share and plan.optimizer.decays_to_the_end:
+            steps = max(steps, math.ceil(step / plan.level_share))  # in a shorter run, the decay would have begun
+        timed = plan.with_steps(steps)
+        record_config(timed)
+        if step == steps or step >= timed.last_timed_step:
             log.info("train.minutes=%g takes %s", minutes, plural(steps, "step"))
         if steps == step < plan.optimizer.warmup_steps:
             log.warning("The time was up within the warm-up: lower optimizer.warmup_steps, or raise train.minutes")

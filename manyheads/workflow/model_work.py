@@ -56,9 +56,9 @@ class ModelWork(NamedTuple):
     @property
     def config(self) -> Config | None:
         """The config that trains the model, or None if `by` names a model."""
-        return self.config_by(None)
+        return self.config_by(Fitter.nominal())
 
-    def config_by(self, fitter: Fitter | None) -> Config | None:
+    def config_by(self, fitter: Fitter) -> Config | None:
         """Return that config, with this fitter's defaults if it needs some. A `by` that does not exist is refused."""
         if not self.by.exists():
             raise UserError(f"{self.corpus.key} needs {self.by}, which is neither a config nor a model folder")
@@ -117,7 +117,7 @@ def _fingerprint(by: Path) -> str | None:
     """Return the fingerprint of a model, or of a config's model. It is None if that is gone or not yet trained."""
     if not by.is_file():
         return fingerprint_at(by)
-    config = load_run_config(by)
+    config = load_run_config(by, fitter=Fitter.nominal())
     return fingerprint_at(config.run_dir) if is_finished(config) else None
 
 

@@ -1,11 +1,14 @@
 """A config that gives only its data and `train.minutes`."""
 
 import json
+import subprocess
+import sys
 import time
 from pathlib import Path
 
 import pytest
 import yaml
+from sentencepiece import SentencePieceProcessor
 from support.harness import (
     assert_follows,
     at_step,
@@ -17,6 +20,7 @@ from support.harness import (
     write_pairs,
 )
 
+from manyheads import api
 from manyheads.checkpoint.run_config import load_run_config
 from manyheads.checkpoint.run_folder import RunFolder
 from manyheads.data.corpora.synthetic import synthetic_corpus
@@ -116,7 +120,9 @@ def test_a_tasks_own_defaults_hold(timed):
     ("override", "expected"),
     [
         ("train.minutes=soon", "train.minutes"),
-        ("train.minutes=1e30", "train.minutes"),
+        ("train.minutes=inf", "train.minutes"),
+        ("model={encoder_layers: 0, decoder_layers: 0}", "layers"),
+        ("data.tokenizer=absent.model", "absent.model"),
         ("model.d_model=wide", "model.d_model"),
         ("model.d_modle=64", "did you mean"),
         ("data.train=[]", "has no text"),
@@ -163,3 +169,22 @@ def test_a_sweep_of_minutes_has_one_vocabulary(timed):
     assert alone[0].data.vocab_size != alone[1].data.vocab_size
     assert swept[0].data.vocab_size == swept[1].data.vocab_size
     assert swept[0].model.dropout < swept[1].model.dropout
+
+
+def test_a_given_tokenizer_counts_with_its_own_size(timed, small):
+    tokenizer = load_run_config(small).data_dir / "tokenizer.model"
+    pieces = SentencePieceProcessor(str(tokenizer)).vocab_size()
+    assert load_run_config(timed, [f"data.tokenizer={tokenizer}"]).data.vocab_size == pieces
+
+
+@pytest.mark.e2e
+def test_python_and_torchrun_fit_once_and_the_model_exports(timed):
+    pytest.importorskip("ctranslate2")
+    run = api.run(timed)
+    assert RunFolder(run.folder).read_config().optimizer.name == "muon"
+    manyheads("export", run.folder, "--format=ctranslate2", "--output=served")
+
+    launch = ("-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2", "-m", "manyheads")
+    done = subprocess.run([sys.executable, *launch, "train", timed, "run_dir=two"], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert done.stderr.count("Fitted to that") == 1 and "data 2" in done.stderr

@@ -1,7 +1,7 @@
 """A run whose length is given as `train.minutes`."""
 
 import time
-from itertools import accumulate
+from itertools import accumulate, chain, repeat
 from pathlib import Path
 
 import pytest
@@ -10,6 +10,7 @@ from support.harness import assert_follows, at_step, manyheads, metric, refused,
 from manyheads.checkpoint.change_requests import with_changes
 from manyheads.checkpoint.run_config import load_run_config
 from manyheads.checkpoint.run_folder import RunFolder
+from manyheads.optim.schedule import learning_rate
 from manyheads.parallel.group import ALONE
 from manyheads.training import pace
 
@@ -18,15 +19,18 @@ SCHEDULE = ("optimizer.schedule=linear", "optimizer.warmup_steps=16")
 
 
 def steps_taken(monkeypatch, seconds, *overrides, done=0):
-    """The length of a run of `tiny` whose steps take these seconds, having checked that it was recorded."""
-    clock = accumulate(seconds, initial=0)
+    """The length of a run of `tiny` whose steps take these seconds, having checked its record and its rates."""
+    clock = accumulate(chain(seconds, repeat(seconds[-1])), initial=0)
     monkeypatch.setattr(pace, "monotonic", lambda: next(clock))
     plan = load_run_config("tiny", ["run_dir=.", "optimizer.warmup_steps=100", *overrides])
     timer = pace.Pace(ALONE)
     step = done
+    rates = {}
     while step < plan.train.steps:
         step += 1
+        rates[step] = learning_rate(plan.optimizer, 128, plan.train.steps, step)
         plan = timer.after(step, plan)
+    assert rates == {number: learning_rate(plan.optimizer, 128, step, number) for number in rates}
     assert RunFolder(Path()).read_config().train.steps == step
     return step
 
@@ -39,6 +43,8 @@ def steps_taken(monkeypatch, seconds, *overrides, done=0):
         ([100] * 3 + [0.5] * 97, 0, 603),  # the first steps compile
         ([0.5] * 70 + [60.5] + [0.5] * 29, 0, 1080),  # a validation
         ([0.5] * 60, 40, 1200),  # resumed within the warm-up
+        ([0.08] * 200 + [0.1], 0, 6040),  # short examples come first
+        ([0.1] * 150 + [1], 0, 2561),  # the rate has held for too long to end in time
         ([20] * 100, 0, 30),  # the time is up within the warm-up
     ],
 )
