@@ -1,5 +1,6 @@
 """A config's choice at a seam: a name, or a mapping of the `name` and that class's settings."""
 
+import difflib
 import json
 import re
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal
@@ -78,6 +79,9 @@ class SeamChoice(Section, extra="allow"):
         schema = cls.seam.find(name).Settings
         unknown = settings.keys() - schema.model_fields.keys()
         if schema.model_fields and unknown:
+            if nearest := difflib.get_close_matches(min(unknown), cls.model_fields.keys() - {"name"}, n=1):
+                key = cls.seam.key
+                raise ValueError(f"unknown key {key}.{min(unknown)} (did you mean {key}.{nearest[0]}?)")
             raise ValueError(f"{name} has no setting {min(unknown)}: it has {', '.join(schema.model_fields)}")
         if taken := schema.model_fields.keys() & cls.model_fields.keys():
             raise ValueError(f"{name} has a setting {min(taken)}, but {cls.seam.key}.{min(taken)} is a key already")

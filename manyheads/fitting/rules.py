@@ -210,7 +210,7 @@ class Fit:
     @property
     def _short_examples(self) -> int:
         """The short examples to begin with: about 500 steps' worth, but no great part of the run or of the corpus."""
-        if self.given.task.name != "translation":  # they are for learning alignments
+        if "alignments" not in self.given.task.cls.accepts:  # they are for learning alignments
             return 0
         seen = self.passes * self.corpus.examples
         return _rounded(min(30 * self.batch_tokens, seen / 3, self.corpus.examples / 2))

@@ -96,7 +96,7 @@ def test_settings_of_any_type_read_back_as_they_were_written():
 def test_an_optimizer_by_its_name_alone_keeps_the_sections_other_keys():
     Path("c.yaml").write_text("extends: tiny\noptimizer: support.plugins:Sgd")
     for config in (load_config("c.yaml"), load_config("tiny", [("optimizer", plugins.Sgd)])):
-        assert (config.optimizer.cls, config.optimizer.warmup_steps) == (plugins.Sgd, 500)
+        assert (config.optimizer.cls, config.optimizer.warmup_steps) == (plugins.Sgd, 250)
 
 
 def test_classes_from_one_function_stay_apart_and_one_that_cannot_be_sent_spoils_nothing(monkeypatch, caplog):

@@ -168,6 +168,7 @@ def test_a_given_tokenizer_with_other_special_ids_cuts_text_as_it_did(project, s
     sentencepiece.SentencePieceTrainer.train(
         input="train.en,train.de",
         model_prefix="mine",
+        num_threads=1,  # see their_models.py
         vocab_size=120,
         model_type=kind,
         bos_id=-1,

@@ -28,6 +28,7 @@ def t5(small, tmp_path_factory):
     sentencepiece.SentencePieceTrainer.train(
         input=f"{small.parent}/train.en,{small.parent}/train.de",
         model_prefix=folder / "original/spiece",
+        num_threads=1,  # see their_models.py
         **{"vocab_size": 150, "pad_id": 0, "eos_id": 1, "unk_id": 2, "bos_id": -1, "minloglevel": 2},
     )
     T5Tokenizer.from_pretrained(folder / "original").save_pretrained(folder / "gated")

@@ -67,7 +67,7 @@ def test_the_papers_ablations_are_one_sweep(project):
 def test_submit_gives_a_trillion_parameters_nodes_enough_to_be_scored_and_warns_of_the_disk(large):
     Path("large.yaml").write_text(Path("large.yaml").read_text().replace("11b", "moe-1t"))
     split = layout("tensor=2 pipeline=8 expert=128 train.micro_batch_tokens=2048 data.valid.synthetic=valid")
-    assert "Checkpoints may take 91.9 TB more" in manyheads(*large, "--nodes", 512, *split, before=without_slurm).err
+    assert "Checkpoints may take 71.1 TB more" in manyheads(*large, "--nodes", 512, *split, before=without_slurm).err
     script = Path("runs/large/slurm/evaluate.sbatch").read_text()
     assert "--nodes=8\n" in script and 'on_all_nodes 8 evaluate "$run" --tensor 2 --pipeline 32' in script
 

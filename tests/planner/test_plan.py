@@ -30,9 +30,9 @@ def test_every_layout_listed_fits_and_is_accepted_and_the_fastest_is_first(name,
         assert choose_layout(load_config(name, entry["overrides"]), None, gpus).ranks == gpus
         memory = entry["memory_gib"]
         assert memory["total"] <= found["usable_gib"] < 80
-        assert (
-            entry["offload"] or entry["pipeline"] > 1 or memory["optimizer"] * 2**30 * gpus >= 12 * found["parameters"]
-        )
+        state_bytes = 8 if load_config(name).optimizer.name == "muon" else 12  # with the fp32 weights
+        is_on_gpus = memory["optimizer"] * 2**30 * gpus >= state_bytes * found["parameters"]
+        assert entry["offload"] or entry["pipeline"] > 1 or is_on_gpus
         assert (entry["bubble"] > 1e-9) == (entry["pipeline"] > 1)
         used = 3.5e9 if name == "moe-54b" else found["parameters"]  # by a token
         assert 6 * used * entry["tokens_per_second"] < 1.1 * 989e12 * gpus

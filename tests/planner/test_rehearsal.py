@@ -14,7 +14,7 @@ def test_a_rehearsal_passes_a_large_layout_and_shows_a_split_error():
     outcome = manyheads(*arguments)
     assert [line.split()[1] for line in outcome.out.splitlines()] == ["15", "271", "511"]
     assert all(line.endswith("passed") for line in outcome.out.splitlines())
-    assert "A checkpoint takes 1.23 TB" in outcome.err
+    assert "A checkpoint takes 821 GB" in outcome.err
 
     def lose_a_token():
         forward = transformer.Transformer.forward
@@ -33,7 +33,7 @@ def test_a_rehearsal_passes_a_large_layout_and_shows_a_split_error():
     ],
 )
 def test_a_rehearsed_rank_holds_and_sends_what_the_planner_says(text, rank):
-    config = load_config("moe-1t", layout(f"model.encoder_layers=2 model.decoder_layers=2 {text}"))
+    config = load_config("moe-1t", layout(f"model.encoder_layers=2 model.decoder_layers=2 optimizer.name=adamw {text}"))
     found = rehearse_rank(config, choose_layout(config, None, 256), rank)
     assert found.memory == pytest.approx(found.planned_memory, rel=0.15)
     assert found.traffic == pytest.approx(found.planned_traffic, rel=0.05)

@@ -32,6 +32,7 @@ def _spm(path, sides=(0, 1), size=200, **options):
         sentencepiece.SentencePieceTrainer.train(
             sentence_iterator=iter(_text(*sides)),
             model_writer=file,
+            num_threads=1,  # a pool of threads would stay, and crash the forked commands that learn unigram pieces
             **{"vocab_size": size, "character_coverage": 1, "minloglevel": 2, "hard_vocab_limit": False} | options,
         )
     model = sentencepiece.SentencePieceProcessor(model_file=str(path))

@@ -27,7 +27,7 @@ ONE_STEP = layout("train.steps=1 train.validate_every=0 data.clean.max_ratio=nul
 def test_a_fine_tune_gets_fine_tunings_defaults_and_no_model_key_is_ignored(trained):
     start = {"train": {"init_from": trained}}
     assert load_run_config(start).optimizer == load_run_config({"extends": "fine-tune"} | start).optimizer
-    assert load_run_config({"extends": "tiny"} | start).optimizer.warmup_steps == 500
+    assert load_run_config({"extends": "tiny"} | start).optimizer.warmup_steps == 250
     assert load_run_config(start, ["optimizer.warmup_steps=9"]).optimizer.lr == 1e-4
     assert load_run_config(start, ["train.lora.rank=2"]).optimizer.lr == 1e-3
     with pytest.raises(UserError, match=r"which has model\.d_ff=64\. Leave out d_ff"):

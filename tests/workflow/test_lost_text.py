@@ -29,7 +29,7 @@ def latin(small, tmp_path_factory):
     prefix = tmp_path_factory.mktemp("latin") / "spiece"
     files = f"{small.parent}/train.en,{small.parent}/train.de"
     sentencepiece.SentencePieceTrainer.train(
-        input=files, model_prefix=prefix, vocab_size=150, character_coverage=1, minloglevel=2
+        input=files, model_prefix=prefix, vocab_size=150, character_coverage=1, minloglevel=2, num_threads=1
     )
     return prefix.with_suffix(".model")
 
