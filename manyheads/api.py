@@ -43,14 +43,14 @@ class Run:
 
 def train(config: Source, change: bool = False, **overrides: Any) -> Run:
     """Prepare the data and train, or resume. `change` is as `--change`."""
-    loaded = _read(partial(load_run_config, config, change=change, fitter=Fitter(in_job=in_fresh_process)), overrides)
+    loaded = _run_config(config, change, overrides)
     in_fresh_process(partial(stages.train, loaded))
     return _run(loaded, ModelFolder.find(loaded.run_dir).path, {})
 
 
 def run(config: Source, change: bool = False, **overrides: Any) -> Run:
     """Prepare, train, average and evaluate, skipping what is done."""
-    loaded = _read(partial(load_run_config, config, change=change, fitter=Fitter(in_job=in_fresh_process)), overrides)
+    loaded = _run_config(config, change, overrides)
     outcome = in_fresh_process(partial(whole_run.run, loaded))
     return _run(loaded, outcome.model, outcome.scores)
 
@@ -89,6 +89,11 @@ def load(
     paths = [each.model if isinstance(each, Run) else each for each in given]
     translates = paths and stored_model(Path(paths[0])).card.task.cls.command == "translate"
     return (Translator if translates else Predictor)(paths, device, precision, **settings)
+
+
+def _run_config(config: Source, change: bool, overrides: Mapping[str, Any]) -> Config:
+    """Load the config to train. Any defaults are fitted in a fresh process, since that asks after the devices."""
+    return _read(partial(load_run_config, config, change=change, fitter=Fitter(in_job=in_fresh_process)), overrides)
 
 
 def _read(read: Callable[[Overrides], Config], overrides: Mapping[str, Any]) -> Config:

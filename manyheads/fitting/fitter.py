@@ -18,7 +18,7 @@ from manyheads.data.tokenizers.expected import expected_vocab_size
 from manyheads.errors import UserError
 from manyheads.fitting.corpus_size import CorpusSize, corpus_size
 from manyheads.fitting.machine import Machine, machine_at_hand
-from manyheads.fitting.rules import Fit, Given
+from manyheads.fitting.rules import Fit, Given, to_two_digits
 from manyheads.workers import ONE_WORKER, Workers
 
 log = logging.getLogger(__name__)
@@ -142,8 +142,8 @@ def _announce(fit: Fit, defaults: Values, users_keys: set[str]) -> None:
         "train.minutes=%g on %s is about %s passes over some %s %ss. Fitted to that:\n  %s",
         fit.given.train.minutes,
         fit.machine.name,
-        f"{float(f'{fit.passes:.2g}'):,g}",
-        f"{float(f'{fit.corpus.examples:.2g}'):,.0f}",
+        f"{to_two_digits(fit.passes):,g}",
+        f"{to_two_digits(fit.corpus.examples):,.0f}",
         fit.given.task.cls.nouns.example,
         " ".join(choices),
     )

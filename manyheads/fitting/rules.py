@@ -187,7 +187,7 @@ class Fit:
             },
             "optimizer": {
                 "name": "muon",
-                "lr": float(f"{rate:.2g}"),
+                "lr": to_two_digits(rate),
                 "warmup_steps": min(max(_rounded(self.steps / 30), 20), 4000),
                 "schedule": "linear",
                 "decay_fraction": 0.9,
@@ -221,6 +221,11 @@ def _looked_up(table: dict[float, Value], amount: float) -> Value:
     return next(value for least, value in table.items() if amount >= least)
 
 
+def to_two_digits(number: float) -> float:
+    """Return the nearest number that has two significant digits."""
+    return float(f"{number:.2g}")
+
+
 def _rounded(number: float) -> int:
     """Return the nearest whole number that has two significant digits."""
-    return round(float(f"{number:.2g}"))
+    return round(to_two_digits(number))
