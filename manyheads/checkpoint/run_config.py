@@ -19,10 +19,10 @@ from manyheads.config.loading import (
     Source,
     earlier_releases,
     is_shipped,
+    is_users,
     merged,
     origin_of,
     read_sources,
-    section_keys,
 )
 from manyheads.config.phases import PHASE_KEYS
 from manyheads.config.reading import validate
@@ -43,7 +43,7 @@ def load_run_config(
     In `parallel` and `train`, `model_fields_set` has only the keys that the user set, which the planner keeps.
     """
     reading = read_sources(source, overrides)
-    chosen = _users_keys(reading)
+    chosen = reading.users_keys
     if is_to_be_fitted(reading):
         reading = reading._replace(values=_fitted(reading.values, origin_of(source), fitter or Fitter()))
     config = with_steps_of_epochs(_with_one_length(_reconciled(reading, source, overrides, change), reading))
@@ -81,23 +81,11 @@ def _with_one_length(config: Config, reading: ConfigSources) -> Config:
     return config
 
 
-def _users_keys(reading: ConfigSources) -> set[str]:
-    """Return the keys of the user's own files and overrides.
-
-    A shipped config only suggests its values. A run's config.yaml has every key, whoever chose its value.
-    """
-    chosen: set[str] = set()
-    for path, keys in reading.keys_by_file.items():
-        if path is None or not (is_shipped(path) or is_record(path)):
-            chosen |= keys
-    return chosen & section_keys(reading.values)  # an override may have replaced a whole section
-
-
 def _keys_beside_the_start(reading: ConfigSources) -> set[str]:
     """Return the keys of the file or the overrides that give `train.init_from`, and of all that are laid over those."""
     users_keys: set[str] = set()
     for path, keys in reading.keys_by_file.items():  # the overrides first, and each file before those that it extends
-        if path is None or not (is_shipped(path) or is_record(path)):
+        if is_users(path):
             users_keys |= keys
         if "train.init_from" in keys:
             break

@@ -79,10 +79,10 @@ class SeamChoice(Section, extra="allow"):
         schema = cls.seam.find(name).Settings
         unknown = settings.keys() - schema.model_fields.keys()
         if schema.model_fields and unknown:
-            if nearest := difflib.get_close_matches(min(unknown), cls.model_fields.keys() - {"name"}, n=1):
-                key = cls.seam.key
-                raise ValueError(f"unknown key {key}.{min(unknown)} (did you mean {key}.{nearest[0]}?)")
-            raise ValueError(f"{name} has no setting {min(unknown)}: it has {', '.join(schema.model_fields)}")
+            key = min(unknown)
+            nearest = difflib.get_close_matches(key, [*schema.model_fields, *cls.model_fields.keys() - {"name"}], n=1)
+            if not cls.model_fields.keys() & nearest:  # a slip for one of the section's own keys is reported below
+                raise ValueError(f"{name} has no setting {key}: it has {', '.join(schema.model_fields)}")
         if taken := schema.model_fields.keys() & cls.model_fields.keys():
             raise ValueError(f"{name} has a setting {min(taken)}, but {cls.seam.key}.{min(taken)} is a key already")
         try:  # a config's values come as text, which a field such as `Literal[1, 2]` or `list` would not convert

@@ -29,6 +29,15 @@ class ConfigSources(NamedTuple):
     values: dict[str, Any]
     keys_by_file: dict[Path | None, set[str]]  # as `section.key`. Overrides and a config from Python are under None
 
+    @property
+    def users_keys(self) -> set[str]:
+        """The keys of the user's own files and overrides."""
+        chosen: set[str] = set()
+        for path, keys in self.keys_by_file.items():
+            if is_users(path):
+                chosen |= keys
+        return chosen & section_keys(self.values)  # an override may have replaced a whole section
+
 
 def shipped_folder(name: str) -> Path:
     """Return our folder `configs` or `slurm`, which is inside the package in a wheel and beside it in a checkout."""
@@ -39,6 +48,14 @@ def shipped_folder(name: str) -> Path:
 def is_shipped(path: Path) -> bool:
     """Return whether this file is one of the configs that come with manyheads."""
     return path.resolve().parent == shipped_folder("configs").resolve()
+
+
+def is_users(path: Path | None) -> bool:
+    """Return whether the user chose the keys that this file gives. None stands for the overrides.
+
+    A shipped config only suggests its values. A run's config.yaml has every key, whoever chose its value.
+    """
+    return path is None or not (is_shipped(path) or is_record(path))
 
 
 def find_shipped(name: str, path: Path, folder: Path, kind: str) -> Path:

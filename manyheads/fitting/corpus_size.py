@@ -1,5 +1,6 @@
 """The size of the training text before it is prepared, from its first rows and the sizes of its files."""
 
+import math
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
@@ -12,7 +13,7 @@ from manyheads.data.corpora.inputs import COMPRESSORS
 from manyheads.data.manifest import Manifest
 
 NEWS_SENTENCE = 28  # tokens
-_BYTES_A_TOKEN = 3.5  # with the few thousand pieces of a small corpus, whose size the rules are most sensitive to
+_FEW_PIECES = 4000  # as a small corpus gets, whose size the rules are most sensitive to
 _COMPRESSION = 3  # the factor by which a compressed file of news text is smaller
 _MOST_BYTES_READ = 24 << 20  # over all the corpora, which takes a few seconds
 _MANY_WORDS = 1_000_000  # enough for any vocabulary that the rules choose
@@ -35,6 +36,11 @@ class CorpusSize(NamedTuple):
     def of_prepared(cls, manifest: Manifest) -> Self:
         """Return the size of prepared data."""
         return cls(manifest.examples, manifest.examples * manifest.mean_length)
+
+
+def bytes_a_token(pieces: int) -> float:
+    """Estimate the bytes of news text in a token: 3.5 with 4,000 pieces, and 4.5 with 32,000."""
+    return 3.5 + math.log(pieces / 4000, 8)
 
 
 def unpacked_bytes(paths: Iterable[Path]) -> int:
@@ -61,7 +67,7 @@ def corpus_size(data: DataSpec) -> CorpusSize:
         bytes_a_row = len(joined.encode()) / len(texts)
         rows = len(texts) if is_whole else max(len(texts), _estimated_rows(corpus, bytes_a_row))
         examples += rows
-        tokens += rows * (bytes_a_row / len(texts[0]) / _BYTES_A_TOKEN + 1)  # and the end token
+        tokens += rows * (bytes_a_row / len(texts[0]) / bytes_a_token(_FEW_PIECES) + 1)  # and the end token
     return CorpusSize(examples, tokens, len(words), len(characters) + len(data.tags))
 
 

@@ -8,9 +8,8 @@ from pathlib import Path
 from typing import Any, Self
 
 from manyheads.config.data import DataConfig
-from manyheads.config.loading import ConfigSources, is_shipped, merged, section_keys
+from manyheads.config.loading import ConfigSources, is_users, merged, section_keys
 from manyheads.config.reading import validate
-from manyheads.config.run_record import is_record
 from manyheads.config.schema import Config
 from manyheads.data.corpora.corpus import training_corpora
 from manyheads.data.manifest import MANIFEST_FILE, Manifest
@@ -39,7 +38,7 @@ def is_to_be_fitted(reading: ConfigSources) -> bool:
     keys = section_keys(reading.values)
     if "train.minutes" not in keys or not reading.values["train"]["minutes"]:
         return False
-    has_recipe = any(path and (is_shipped(path) or is_record(path)) for path in reading.keys_by_file)
+    has_recipe = not all(map(is_users, reading.keys_by_file))
     return not (has_recipe or reading.values["train"].get("init_from"))
 
 

@@ -13,14 +13,12 @@ from manyheads.data.corpora.corpus import training_corpora
 from manyheads.data.corpora.inputs import find_inputs
 from manyheads.errors import UserError
 from manyheads.files import cache_folder
-from manyheads.fitting.corpus_size import unpacked_bytes
+from manyheads.fitting.corpus_size import bytes_a_token, unpacked_bytes
 from manyheads.interop.formats import FORMATS, obstacle
 from manyheads.planner.workload import Workload
 from manyheads.wording import as_size
 
 log = logging.getLogger(__name__)
-
-_BYTES_A_TOKEN = 4.5  # of news text
 
 
 def corpus_tokens_of(workload: Workload, pairs: float | None = None) -> float | None:
@@ -29,7 +27,7 @@ def corpus_tokens_of(workload: Workload, pairs: float | None = None) -> float | 
         return pairs * max(workload.stored_lengths)
     if workload.manifest:
         return sum(workload.manifest.per_epoch) * workload.manifest.mean_length
-    return _rough_tokens(workload.config)
+    return _rough_tokens(workload.config, workload.vocab_size)
 
 
 def with_estimated_steps(config: Config, pairs: float | None = None) -> Config:
@@ -120,7 +118,7 @@ def announce_forecast(config: Config, runs: int = 1) -> None:
         log.warning("Checkpoints may take %s more, and %s has %s free", as_size(needed), place, as_size(free))
 
 
-def _rough_tokens(config: Config) -> float | None:
+def _rough_tokens(config: Config, pieces: int) -> float | None:
     """Estimate the training corpora's tokens on one side from their files' sizes, or return None if any is absent.
 
     Nothing is downloaded or read through for this.
@@ -135,4 +133,4 @@ def _rough_tokens(config: Config) -> float | None:
             if not matches:
                 return None
             paths += [match.path for match in matches]
-    return unpacked_bytes(paths) / _BYTES_A_TOKEN / (2 if config.task.cls.target_is_text else 1)
+    return unpacked_bytes(paths) / bytes_a_token(pieces) / (2 if config.task.cls.target_is_text else 1)

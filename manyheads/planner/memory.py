@@ -176,9 +176,11 @@ def rank_memory(workload: Workload, candidate: Candidate, share: Share) -> Memor
     if zero == 3:  # a shard; and what is gathered or on its way: the vocabulary, a layer, and those fetched ahead
         layer = _layer_size(workload, candidate, share) + gathered_size(model, candidate.tensor)
         vocabulary = max(share.vocabularies.values(), default=0)
+        # The gradients of all of a layer's experts wait for the reduction. The activations count the largest matrix's.
+        waiting = max(_experts_of_a_layer(candidate, share) - largest, 0)
         return Memory(
             weights=size * (share.owned(candidate) + vocabulary + min(layer, count) + teacher),
-            gradients=4 * trained * owned + 3 * 4 * bucket,
+            gradients=trained * (4 * owned + size * waiting) + 3 * 4 * bucket,
             optimizer=(4 * trained + workload.optimizer_bytes) * owned,
             activations=activations,
         )
@@ -207,12 +209,17 @@ def _layer_size(workload: Workload, candidate: Candidate, share: Share) -> float
     )
 
 
+def _experts_of_a_layer(candidate: Candidate, share: Share) -> float:
+    """Return the count of parameters in the experts that the rank has of one layer."""
+    return share.experts / max(share.expert_layers, 1) / candidate.expert
+
+
 def _largest_matrix(workload: Workload, candidate: Candidate, share: Share) -> float:
     """Return the count of parameters in the rank's largest matrix, of those that may be larger than a bucket.
 
     That is a vocabulary's, or the first matrix of all of a layer's experts.
     """
-    experts = share.experts / max(share.expert_layers, 1) / candidate.expert
+    experts = _experts_of_a_layer(candidate, share)
     return max([*share.vocabularies.values(), experts * (2 / 3 if workload.spec.is_gated else 1 / 2)])
 
 

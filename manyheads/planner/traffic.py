@@ -119,6 +119,24 @@ def _weight_bytes(workload: Workload, candidate: Candidate, share: Share) -> flo
         other_shards = 1 - 1 / candidate.shards
         in_a_pass = max(2 * owned_elsewhere + (2 * repeats - kept) * other_shards, owned_elsewhere)
         gathered = workload.passes(candidate) * in_a_pass
-    other_ranks = 1 - 1 / (candidate.shards * candidate.tensor)  # at most: a matrix that is on one rank stays there
-    whole_matrices = 2 * 4 * share.owned(candidate) * workload.whole_share * other_ranks
-    return workload.number_bytes * gathered + whole_matrices
+    return workload.number_bytes * gathered + _whole_matrix_bytes(workload, candidate, share)
+
+
+def _whole_matrix_bytes(workload: Workload, candidate: Candidate, share: Share) -> float:
+    """Return the bytes of gradients sent to the owners of whole matrices, and of the directions sent back.
+
+    Only a matrix that lies on several ranks travels. Tensor ranks divide each dense matrix, and no expert's.
+    """
+    whole = share.owned(candidate) * workload.whole_share
+    experts = min(share.experts / candidate.shards, whole)
+    dense = whole - experts
+    expert_shards = candidate.shards // candidate.expert
+    if zero_stage(candidate.zero, candidate.gradient_ranks) == 3:  # it cuts each parameter, such as a layer's experts
+        experts_a_shard = workload.spec.experts / candidate.tensor / candidate.shards
+        experts *= 0 if experts_a_shard.is_integer() else min(1 / experts_a_shard, 1)
+    else:  # they cut one flat tensor, so only the matrices at a shard's two ends are divided
+        experts = min(experts, workload.largest_whole)
+        if candidate.tensor == 1:
+            dense = min(dense, workload.largest_whole)
+    sent = dense * (1 - 1 / (candidate.shards * candidate.tensor)) + experts * (1 - 1 / expert_shards)
+    return 2 * 4 * sent

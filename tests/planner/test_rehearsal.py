@@ -33,9 +33,16 @@ def test_a_rehearsal_passes_a_large_layout_and_shows_a_split_error():
     ],
 )
 def test_a_rehearsed_rank_holds_and_sends_what_the_planner_says(text, rank):
-    config = load_config("moe-1t", layout(f"model.encoder_layers=2 model.decoder_layers=2 optimizer.name=adamw {text}"))
+    config = load_config("moe-1t", layout(f"model.encoder_layers=2 model.decoder_layers=2 {text}"))
     found = rehearse_rank(config, choose_layout(config, None, 256), rank)
     assert found.memory == pytest.approx(found.planned_memory, rel=0.15)
+    assert found.traffic == pytest.approx(found.planned_traffic, rel=0.05)
+
+
+def test_only_the_matrices_that_muon_finds_divided_are_planned_to_travel():
+    text = "model.encoder_layers=2 model.decoder_layers=2 model.experts=8 data=4 expert=2 train.batch_tokens=8000"
+    config = load_config("moe-1t", layout(text))
+    found = rehearse_rank(config, choose_layout(config, None, 4), 1)
     assert found.traffic == pytest.approx(found.planned_traffic, rel=0.05)
 
 
