@@ -1,7 +1,7 @@
 # A trillion parameters, of which a token uses 22B. Add a `data` section.
 # `manyheads plan moe-1t --gpus N --gpu KIND` gives a layout.
 extends: 750m
-data: {vocab_size: 128000}
+data: {vocab_size: 128000, vocab_sample: 1024000}
 model:
   encoder_layers: 32
   decoder_layers: 32

@@ -8,3 +8,5 @@ tiny:
   data: {vocab_type: bpe, vocab_sample: 500000}
   model: {qk_norm: true}
   optimizer: {name: adamw, schedule: cosine, decay_fraction: 1, groups: []}
+moe-1t:
+  data: {vocab_sample: 500000}

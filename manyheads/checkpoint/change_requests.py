@@ -74,7 +74,7 @@ def with_changes(plan: Config, values: dict[str, dict[str, Any]], step: int) -> 
             elif value != now[section][key]:
                 phases[step] = merged(phases.get(step, {"after": step}), {section: {key: value}})
     changed = validate(Config, whole | {"phases": [phases[after] for after in sorted(phases)]}, "the change")
-    changed = with_steps_as_timed(with_steps_of_epochs(changed), plan)
+    changed = with_steps_as_timed(with_steps_of_epochs(changed), plan, step)
     if changed.train.steps != plan.train.steps and changed.train.steps < step:
         raise UserError(f"that would end the run at step {changed.train.steps}, and it has done step {step}")
     if bool(changed.train.validate_every) != bool(plan.train.validate_every):

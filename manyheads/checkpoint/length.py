@@ -46,8 +46,11 @@ def with_steps_of_epochs(config: Config) -> Config:
     return config.with_steps(math.ceil(steps + epochs_left * steps_an_epoch))
 
 
-def with_steps_as_timed(config: Config, begun: Config) -> Config:
-    """Return the config with the steps that its `train.minutes` take, at the pace of the run that it continues."""
+def with_steps_as_timed(config: Config, begun: Config, step: int) -> Config:
+    """Return the config with the steps that its `train.minutes` take, at the pace of the run that it continues.
+
+    That run has done `step` steps. Minutes that it has spent already are refused, since its rate would never decay.
+    """
     if not config.train.minutes:
         return config
     if not begun.train.minutes:
@@ -55,4 +58,10 @@ def with_steps_as_timed(config: Config, begun: Config) -> Config:
             f"train.minutes is timed as a run begins, and {begun.run_dir} has a length of {begun.train.steps} steps. "
             "Give train.steps to go on with it"
         )
-    return config.with_steps(max(round(begun.train.steps * config.train.minutes / begun.train.minutes), 1))
+    timed = config.with_time_for(round(begun.train.steps * config.train.minutes / begun.train.minutes))
+    if timed.train.steps != begun.train.steps and timed.train.steps <= step:
+        raise UserError(
+            f"that would end the run at step {timed.train.steps}, and it has done step {step}. train.minutes is "
+            f"the time of the whole run, and not of this launch: it was {begun.train.minutes:g}"
+        )
+    return timed

@@ -8,6 +8,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from pydantic import BaseModel
+
 from manyheads.checkpoint.fine_tuning import with_starting_model
 from manyheads.checkpoint.length import LENGTH_KEYS, lengths_displaced, with_steps_as_timed, with_steps_of_epochs
 from manyheads.checkpoint.run_folder import WITHOUT_WATCHERS, RunFolder, fixed_changes
@@ -28,9 +30,16 @@ from manyheads.config.phases import PHASE_KEYS
 from manyheads.config.reading import validate
 from manyheads.config.run_record import is_record
 from manyheads.config.schema import Config
+from manyheads.config.section import AbsolutePath
 from manyheads.errors import UserError
 from manyheads.files import is_same_file
-from manyheads.fitting.fitter import Fitter, is_to_be_fitted, provisional_config, with_defaults_of
+from manyheads.fitting.fitter import Fitter, gives_minutes, starts_from_nothing, with_defaults_of
+
+
+class _Placed(BaseModel):
+    """The one key of a config that must be known before its defaults are."""
+
+    run_dir: AbsolutePath
 
 
 def load_run_config(
@@ -44,12 +53,12 @@ def load_run_config(
     """
     reading = read_sources(source, overrides)
     chosen = reading.users_keys
-    if is_to_be_fitted(reading):
+    if starts_from_nothing(reading):
         reading = reading._replace(values=_fitted(reading.values, origin_of(source), fitter or Fitter()))
     config = with_steps_of_epochs(_with_one_length(_reconciled(reading, source, overrides, change), reading))
     run = RunFolder(config.run_dir)
     if config.train.minutes and run.is_ours and run.has_weights:
-        config = with_steps_as_timed(config, run.read_config(WITHOUT_WATCHERS))
+        config = with_steps_as_timed(config, run.read_config(WITHOUT_WATCHERS), run.last_step())
     sections = {}
     for name in ("parallel", "train"):
         section = getattr(config, name)
@@ -59,11 +68,15 @@ def load_run_config(
 
 
 def _fitted(values: dict[str, Any], name: object, fitter: Fitter) -> dict[str, Any]:
-    """Return the values over their fitted defaults, which are the run's own once it has weights."""
-    run = RunFolder(provisional_config(values, name).run_dir)
+    """Return the values over any fitted defaults, which are the run's own once it has weights."""
+    run = RunFolder(validate(_Placed, values, name).run_dir)
     if not (run.is_ours and run.has_weights):
-        return fitter.with_defaults(values, name)
-    return with_defaults_of(run.read_config(WITHOUT_WATCHERS).at(run.last_step() + 1), values, name)
+        return fitter.with_defaults(values, name) if gives_minutes(values) else values
+    begun = run.read_config(WITHOUT_WATCHERS)
+    was_fitted = begun.train.most_steps is not None  # so its file may give its length in steps by now
+    if not (was_fitted or gives_minutes(values)):
+        return values
+    return with_defaults_of(begun.at(run.last_step() + 1), values, name)
 
 
 def _with_one_length(config: Config, reading: ConfigSources) -> Config:

@@ -1,5 +1,6 @@
 """A whole config: what the user wrote, with the defaults of the rest. Each section has a file of its own."""
 
+import math
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any, Self
@@ -99,6 +100,10 @@ class Config(Section):
     def with_steps(self, steps: int) -> Self:
         """Return this config with another `train.steps`."""
         return self.model_copy(update={"train": self.train.model_copy(update={"steps": steps})})
+
+    def with_time_for(self, steps: float) -> Self:
+        """Return this config with the `train.steps` of a run whose `train.minutes` leave time for so many."""
+        return self.with_steps(math.ceil(min(max(steps, 1), self.train.most_steps or math.inf)))
 
     def at(self, step: int) -> Self:
         """Return the settings of this step. A phase with other corpora has a data folder of its own."""

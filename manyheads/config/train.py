@@ -77,6 +77,9 @@ class TrainConfig(Section):
         "shipped one, it also chooses the model and its settings.",
         on_resume="free",
     )
+    most_steps: Count | None = setting(
+        None, "The most steps that `minutes` may give. The run ends early if it has time for more.", on_resume="free"
+    )
     batch_tokens: TokenCount = setting(
         25_000, "The most source tokens, and target tokens, in an update, over all ranks.", on_resume="phase"
     )

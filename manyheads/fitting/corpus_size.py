@@ -9,7 +9,7 @@ from typing import NamedTuple, Self
 from manyheads.config.corpora import Sampled, Translated
 from manyheads.config.resolved import DataSpec
 from manyheads.data.corpora.corpus import Corpus, training_corpora
-from manyheads.data.corpora.inputs import COMPRESSORS
+from manyheads.data.corpora.inputs import COMPRESSORS, positions_in_files
 from manyheads.data.manifest import Manifest
 
 NEWS_SENTENCE = 28  # tokens
@@ -57,7 +57,9 @@ def corpus_size(data: DataSpec) -> CorpusSize:
     examples = 0.0
     tokens = 0.0
     for corpus in corpora:
-        texts, is_whole = _first_texts(corpus, _MOST_BYTES_READ // len(corpora))
+        rows_left = _texts(corpus)
+        with positions_in_files() as positions:
+            texts = _first_texts(rows_left, _MOST_BYTES_READ // len(corpora))
         sides = [side for text in texts for side in text]
         if not sides:
             continue
@@ -65,21 +67,21 @@ def corpus_size(data: DataSpec) -> CorpusSize:
         words.update(re.findall(r"\w+", joined))
         characters.update(joined)
         bytes_a_row = len(joined.encode()) / len(texts)
-        rows = len(texts) if is_whole else max(len(texts), _estimated_rows(corpus, bytes_a_row))
+        rows = _estimated_rows(corpus, texts, rows_left, sum(positions.values()))
         examples += rows
         tokens += rows * (bytes_a_row / len(texts[0]) / bytes_a_token(_FEW_PIECES) + 1)  # and the end token
     return CorpusSize(examples, tokens, len(words), len(characters) + len(data.tags))
 
 
-def _first_texts(corpus: Corpus, most_bytes: int) -> tuple[list[Sequence[str]], bool]:
-    """Return the texts of a corpus's first rows, up to about so many bytes, and whether that is all of it."""
+def _first_texts(rows: Iterator[Sequence[str]], most_bytes: int) -> list[Sequence[str]]:
+    """Take the texts of the first rows, up to about so many bytes."""
     texts = []
-    for text in _texts(corpus):
+    for text in rows:
         texts.append(text)
         most_bytes -= sum(len(side.encode()) + 1 for side in text)
         if most_bytes < 0:
-            return texts, False
-    return texts, True
+            break
+    return texts
 
 
 def _texts(corpus: Corpus) -> Iterator[Sequence[str]]:
@@ -89,11 +91,23 @@ def _texts(corpus: Corpus) -> Iterator[Sequence[str]]:
     rows = corpus.given.rows() if isinstance(corpus.entry, Sampled) else corpus.rows()
     if corpus.task.target_is_text:
         return (row[:2] for row in rows)
-    return ((max(row[:2], key=len),) for row in rows)  # the other is a label, or is empty
+    return ((row[0],) for row in rows)
 
 
-def _estimated_rows(corpus: Corpus, bytes_a_row: float) -> float:
-    """Estimate a corpus's rows from the sizes of its files."""
-    rows = unpacked_bytes(file.path for files in corpus.inputs() for file in files) / bytes_a_row
-    first, last = getattr(corpus.entry, "rows", None) or (1, rows)
-    return min(rows, last) - first + 1
+def _estimated_rows(corpus: Corpus, texts: list[Sequence[str]], rows_left: Iterator[object], bytes_read: int) -> float:
+    """Estimate a corpus's rows, given the texts of its first ones and the bytes on disk that were read for them.
+
+    Those bytes allow for compression, markup and other columns. They are not known for a member of an archive.
+    """
+    if next(rows_left, None) is None:
+        return len(texts)
+    size = corpus.size()
+    if bytes_read >= size:  # its files are in memory, so the rest is quick to count
+        return len(texts) + 1 + sum(1 for _ in rows_left)
+    first, last = getattr(corpus.entry, "rows", None) or (1, math.inf)
+    if bytes_read:
+        rows = (first - 1 + len(texts)) * size / bytes_read
+    else:
+        text_bytes = sum(len(side.encode()) + 1 for text in texts for side in text)
+        rows = len(texts) * unpacked_bytes(file.path for files in corpus.inputs() for file in files) / text_bytes
+    return max(min(rows, last) - first + 1, len(texts))

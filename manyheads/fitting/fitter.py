@@ -7,6 +7,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
+from numpy import format_float_positional
+
 from manyheads.config.data import DataConfig
 from manyheads.config.loading import ConfigSources, is_users, merged, section_keys
 from manyheads.config.reading import validate
@@ -18,6 +20,7 @@ from manyheads.errors import UserError
 from manyheads.fitting.corpus_size import CorpusSize, corpus_size
 from manyheads.fitting.machine import Machine, machine_at_hand
 from manyheads.fitting.rules import Fit, Given, to_two_digits
+from manyheads.wording import plural
 from manyheads.workers import ONE_WORKER, Workers
 
 log = logging.getLogger(__name__)
@@ -26,6 +29,7 @@ Values = dict[str, Any]
 
 _ANY_CORPUS = CorpusSize.of_pairs(1e6)
 _ANY_MACHINE = Machine("", 1e12, 0, 0)
+_MOST_STRETCH = 4  # of a run's minutes. With that much more time, the rules choose a wider model
 _LAYOUT = {"parallel": {"auto": True}}  # the model's size is not known in advance, so neither is a layout that fits
 _SHOWN = (
     "model.encoder_layers model.decoder_layers model.d_model model.d_ff model.heads model.dropout model.tie_embeddings "
@@ -33,27 +37,41 @@ _SHOWN = (
 )
 
 
-def is_to_be_fitted(reading: ConfigSources) -> bool:
-    """Return whether a config gives `train.minutes`, and has neither a recipe nor a trained model to start from."""
-    keys = section_keys(reading.values)
-    if "train.minutes" not in keys or not reading.values["train"]["minutes"]:
-        return False
+def starts_from_nothing(reading: ConfigSources) -> bool:
+    """Return whether a config has neither a recipe nor a trained model to start from. Only such a one is fitted."""
     has_recipe = not all(map(is_users, reading.keys_by_file))
-    return not (has_recipe or reading.values["train"].get("init_from"))
+    return not (has_recipe or _has_train_key(reading.values, "init_from"))
 
 
-def provisional_config(values: Values, name: object) -> Config:
-    """Check a config that is to be fitted, and return it with the defaults of any corpus and machine."""
-    return validate(Config, _over(_any_fit(values, name).values(), values), name)
+def gives_minutes(values: Values) -> bool:
+    """Return whether these values, which are not checked yet, have a `train.minutes`."""
+    return _has_train_key(values, "minutes")
+
+
+def _has_train_key(values: Values, key: str) -> bool:
+    return f"train.{key}" in section_keys(values) and bool(values["train"][key])
 
 
 def with_defaults_of(begun: Config, values: Values, name: object) -> Values:
-    """Return the values over the fitted defaults that a run has, whatever its machine and the rules are now."""
-    keys = {section: set(settings) for section, settings in _any_fit(values, name).values().items()}
+    """Return the values over the fitted defaults that a run has, whatever its machine and the rules are now.
+
+    Far more minutes than its model was fitted to are refused, as when a short trial has left its folder behind.
+    """
+    fit = _any_fit(values, name)
+    minutes = fit.given.train.minutes
+    fitted_minutes = begun.train.minutes
+    if minutes and fitted_minutes and minutes > _MOST_STRETCH * fitted_minutes and not fit.given.model.d_model:
+        raise UserError(
+            f"{begun.run_dir} holds a model that was fitted to train.minutes={fitted_minutes:g}. For one that suits "
+            f"{minutes:g}, set another run_dir. To train this one for that long, give "
+            f"train.steps={round(begun.train.steps * minutes / fitted_minutes)}"
+        )
+    keys = {section: set(settings) for section, settings in fit.values().items()}
     return _over(begun.model_dump(mode="json", include=keys), values)
 
 
 def _any_fit(values: Values, name: object) -> Fit:
+    """Return the fit of these values to some corpus and machine. It shows which keys have fitted defaults."""
     return Fit.best(validate(Given, values, name), _ANY_CORPUS, _ANY_MACHINE)
 
 
@@ -96,7 +114,7 @@ class Fitter:
 
     def _defaults(self, values: Values, name: object, ranks: int | None) -> Values:
         """Return the fitted defaults, and log them. Data that is already prepared keeps its vocabulary."""
-        config = provisional_config(values, name)
+        config = validate(Config, _over(_any_fit(values, name).values(), values), name)
         folder = config.data_dir
         prepared = Manifest.of(folder).made_from if (folder / MANIFEST_FILE).exists() else {}
         given = validate(Given, values, name)
@@ -137,12 +155,11 @@ def _announce(fit: Fit, defaults: Values, users_keys: set[str]) -> None:
         section, name = key.split(".")
         if key not in users_keys:
             choices.append(f"{key}={str(defaults[section][name]).lower()}")
-    log.info(
-        "train.minutes=%g on %s is about %s passes over some %s %ss. Fitted to that:\n  %s",
-        fit.given.train.minutes,
-        fit.machine.name,
-        f"{to_two_digits(fit.passes):,g}",
-        f"{to_two_digits(fit.corpus.examples):,.0f}",
-        fit.given.task.cls.nouns.example,
-        " ".join(choices),
-    )
+    passes = format_float_positional(to_two_digits(fit.passes), trim="-")
+    rows = plural(round(to_two_digits(fit.corpus.examples)), "pair" if fit.given.task.cls.target_is_text else "row")
+    time = f"train.minutes={fit.given.train.minutes:g} on {fit.machine.name}"
+    if fit.ends_early:
+        length = f"more than {rows} need, so the run will end after about {passes} passes"
+    else:
+        length = f"about {passes} passes over some {rows}"
+    log.info("%s is %s. Fitted to that:\n  %s", time, length, " ".join(choices))

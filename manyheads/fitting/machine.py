@@ -13,8 +13,9 @@ from manyheads.wording import plural
 
 _BF16_CORE_FLOPS = 200e9  # in training, as measured on Zen 5
 _FP32_CORE_FLOPS = 60e9
-_GPU_SHARE = 0.5  # of the datasheet's peak, for a very wide model. This and the next two are assumed
+_GPU_SHARE = 0.5  # of the datasheet's peak, for a very wide model. This and the next three are assumed
 _GPU_HALF_SPEED_WIDTH = 512
+_GPU_STEP_OVERHEAD = 0.01  # seconds, for the host's work and the last exchanges
 _FEWEST_TOKENS_A_GPU = 8192
 _FEWEST_TOKENS_A_CORE = 512
 
@@ -26,12 +27,13 @@ class Machine(NamedTuple):
     peak_flops: float
     half_speed_width: int  # the `d_model` at which training reaches half of that peak
     fewest_batch_tokens: int  # that keep every device busy
+    step_overhead: float = 0.0  # the seconds of a step beside its arithmetic
 
     @classmethod
     def of_gpus(cls, gpu: Gpu, count: int) -> Self:
         """Return the machine with this many GPUs of one kind."""
         flops = count * gpu.teraflops * 1e12 * _GPU_SHARE
-        return cls(plural(count, "GPU"), flops, _GPU_HALF_SPEED_WIDTH, count * _FEWEST_TOKENS_A_GPU)
+        return cls(plural(count, "GPU"), flops, _GPU_HALF_SPEED_WIDTH, count * _FEWEST_TOKENS_A_GPU, _GPU_STEP_OVERHEAD)
 
     @classmethod
     def of_cores(cls, count: int) -> Self:

@@ -22,6 +22,8 @@ Value = TypeVar("Value")
 _WIDTHS = (64, 96, 128, 192, 256, 384, 512, 768, 1024, 1536, 2048, 3072, 4096)
 _LARGE_WIDTH = 512
 _MOST_LAYERS = 24  # in a stack
+_MOST_PASSES = 200  # assumed: beyond these a model gains nothing, and may overfit
+_FEWEST_STEPS = 100
 _RESERVED_PIECES = 260  # the bytes and the special tokens
 _SAMPLE_PAIRS_A_PIECE = 8
 _PIECES_FROM_TOKENS = {100e6: 32_000, 30e6: 16_000, 3e6: 8000, 100e3: 4000, 0: 1000}
@@ -51,7 +53,7 @@ class _GivenModel(BaseModel):
 
 
 class _GivenTrain(BaseModel):
-    minutes: Annotated[float, Field(gt=0, le=MOST_MINUTES)]
+    minutes: Annotated[float, Field(gt=0, le=MOST_MINUTES)] | None = None  # a run that has begun may do without
     batch_tokens: Count | None = None
 
 
@@ -61,7 +63,7 @@ class Given(BaseModel):
     task: TaskChoice = TaskChoice()
     data: _GivenData = _GivenData()
     model: _GivenModel = _GivenModel()
-    train: _GivenTrain
+    train: _GivenTrain = _GivenTrain()
 
     def with_pieces(self, vocab_size: int | None) -> Self:
         """Return these keys with another `data.vocab_size`."""
@@ -126,16 +128,34 @@ class Fit:
         crossing = shape["decoder_layers"] if shape["encoder_layers"] else 0
         return max(layers, 1) * (attention + feed_forward) + crossing * attention
 
-    def _tokens_with(self, pieces: float) -> float:
-        """Return the tokens a side that the time allows, if the vocabulary has so many pieces."""
+    @property
+    def _seconds(self) -> float:
+        return 60 * (self.given.train.minutes or 1)
+
+    def _seconds_a_token(self, pieces: float) -> float:
+        """Return the time of the arithmetic for a token on each side, if the vocabulary has so many pieces."""
         outputs = 0 if self.given.task.cls.has_labels else pieces
-        flops_a_token = 6 * (self._layer_weights + outputs * self.width)
-        return 60 * self.given.train.minutes * self.machine.flops(self.width) / flops_a_token
+        return 6 * (self._layer_weights + outputs * self.width) / self.machine.flops(self.width)
+
+    @property
+    def _most_tokens(self) -> float:
+        return _MOST_PASSES * self.corpus.tokens
+
+    @property
+    def _tokens_in_time(self) -> float:
+        """The tokens a side that the time allows."""
+        step_seconds = self.machine.step_overhead + self.batch_tokens * self._seconds_a_token(self.pieces)
+        return self._seconds / step_seconds * self.batch_tokens
+
+    @property
+    def ends_early(self) -> bool:
+        """Whether the time allows more passes over the corpus than are of use."""
+        return self._tokens_in_time > self._most_tokens
 
     @property
     def tokens(self) -> float:
         """The tokens a side that the run is expected to train on."""
-        return self._tokens_with(self.pieces)
+        return min(self._tokens_in_time, self._most_tokens)
 
     @property
     def passes(self) -> float:
@@ -147,22 +167,26 @@ class Fit:
         """The size of the vocabulary, which grows with the distinct text that the run sees."""
         if self.given.data.vocab_size:
             return self.given.data.vocab_size
-        seen = min(self.corpus.tokens, self._tokens_with(8000))
+        seen = min(self.corpus.tokens, self._seconds / self._seconds_a_token(8000))
         fewest = _RESERVED_PIECES + self.corpus.symbols
         most = fewest + self.corpus.words // 4  # SentencePiece finds no more in a very small corpus
         return min(max(_looked_up(_PIECES_FROM_TOKENS, seen), fewest), most)
 
     @property
     def batch_tokens(self) -> int:
-        """The tokens of a step. They are about as many as the run's steps, within what the corpus and devices allow."""
-        wanted = min(math.sqrt(self.tokens), self.corpus.tokens / 100)
-        wanted = max(wanted, self.machine.fewest_batch_tokens, 1024)
+        """The tokens of a step: about as many as the run's steps, or more to fill the devices, if the corpus allows."""
+        tokens = min(self._seconds / self._seconds_a_token(self.pieces), self._most_tokens)
+        wanted = max(math.sqrt(tokens), self.machine.fewest_batch_tokens)
+        wanted = max(min(wanted, self.corpus.tokens / 100), 1024)
         return self.given.train.batch_tokens or 256 * round(wanted / 256)
 
     @property
     def steps(self) -> int:
         """The steps that the run is expected to take. Its start is timed for the true count."""
-        return max(round(self.tokens / self.batch_tokens), 100)
+        return self._steps_of(self.tokens)
+
+    def _steps_of(self, tokens: float) -> int:
+        return max(round(tokens / self.batch_tokens), _FEWEST_STEPS)
 
     def values(self) -> dict[str, dict[str, Any]]:
         """Return the settings, by section."""
@@ -196,6 +220,7 @@ class Fit:
             },
             "train": {
                 "steps": self.steps,
+                "most_steps": self._steps_of(self._most_tokens),
                 "batch_tokens": self.batch_tokens,
                 "label_smoothing": 0.1 if dropout else 0.0,
                 "validate_every": min(_rounded(self.steps / 3), 5000),

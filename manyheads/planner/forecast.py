@@ -95,7 +95,7 @@ def describe_forecast(figures: dict[str, Any], minutes: float | None = None) -> 
     lines = [
         f"A checkpoint takes {as_size(figures['checkpoint_bytes'])}, "
         f"and the run at most {as_size(figures['disk_bytes'])}.",
-        f"It trains for about {minutes:g} minutes." if minutes else length,
+        f"It trains for as long as train.minutes={minutes:g} allows." if minutes else length,
     ]
     formats = [name for name, reason in figures["exports"].items() if not reason]
     if formats:

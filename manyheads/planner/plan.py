@@ -1,6 +1,5 @@
 """The `manyheads plan` command: the layouts that fit on a count of GPUs, as values for JSON and as text."""
 
-import math
 from typing import Any
 
 from tabulate import tabulate
@@ -38,7 +37,7 @@ def plan(
         raise UserError(problem)
     estimates = fitting_layouts(workload, hardware, gpus)
     if estimates and config.train.minutes:
-        config = config.with_steps(math.ceil(60 * config.train.minutes / estimates[0].speed.step_seconds))
+        config = config.with_time_for(60 * config.train.minutes / estimates[0].speed.step_seconds)
         workload = Workload.of(config, hardware.gpu)
     fewest = None
     fewer = None

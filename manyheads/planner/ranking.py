@@ -52,7 +52,8 @@ def _may_reach(workload: Workload, hardware: Hardware, candidate: Candidate, sec
             variants = [variant._replace(virtual_stages=max(values)) for variant in variants]
         else:
             variants += [variant._replace(**{key: value}) for variant in variants for value in values]
-    return any(_least_of_any_size(workload, hardware, variant) <= seconds for variant in variants)
+    possible = (variant for variant in variants if variant.expert <= variant.shards)
+    return any(_least_of_any_size(workload, hardware, variant) <= seconds for variant in possible)
 
 
 def _least_of_any_size(workload: Workload, hardware: Hardware, candidate: Candidate) -> float:

@@ -48,7 +48,8 @@ class Pace:
         minutes = plan.train.minutes or 0
         a_step = median(self._seconds[len(self._seconds) // 2 :])  # the first examples may be short, and so quicker
         spent = sum(self._seconds) + a_step * (step - len(self._seconds))
-        steps = step + max(math.ceil((60 * minutes - spent) / a_step), 0)
+        in_time = step + math.ceil((60 * minutes - spent) / a_step)
+        steps = max(plan.with_time_for(in_time).train.steps, step)
         has_warmed_up = step > plan.optimizer.warmup_steps
         if has_warmed_up and plan.level_share and plan.optimizer.decays_to_the_end:
             steps = max(steps, math.ceil(step / plan.level_share))  # in a shorter run, the decay would have begun
@@ -56,6 +57,8 @@ class Pace:
         record_config(timed)
         if step == steps or step >= timed.last_timed_step:
             log.info("train.minutes=%g takes %s", minutes, plural(steps, "step"))
-        if steps == step < plan.optimizer.warmup_steps:
+            if steps == plan.train.most_steps and steps < in_time:
+                log.info("That is train.most_steps, so the run ends after about %.3g minutes", steps * a_step / 60)
+        if in_time <= step < plan.optimizer.warmup_steps:
             log.warning("The time was up within the warm-up: lower optimizer.warmup_steps, or raise train.minutes")
         return steps

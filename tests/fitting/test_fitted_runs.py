@@ -71,12 +71,15 @@ def test_the_choices_are_printed_stored_and_kept_on_another_machine(timed):
     assert_follows(Path("again"), RUN)
 
     steps = steps_done(RUN)
+    assert f"train.steps={100 * steps}" in refused("train", timed, "train.minutes=2")
+    Path(timed).write_text(yaml.safe_dump({"data": DATA | {"valid": 30}, "train": {"steps": steps}}))
     longer = (timed, f"train.steps={steps + 2}")
     said = manyheads("train", *longer, "parallel.tensor=2", "parallel.data=1", before=with_cores(512)).err
     assert f"Resuming from step {steps}" in said and "Fitted" not in said
     assert settings(RunFolder(RUN).read_config()) == settings(recorded)
     large_machine = Fitter(lambda *_: Machine.of_cores(512))
-    assert settings(load_run_config(timed, ["run_dir=other"], fitter=large_machine)) != settings(recorded)
+    elsewhere = load_run_config({"data": DATA, "train": {"minutes": 0.02}}, fitter=large_machine)
+    assert elsewhere.model != recorded.model
     assert "model.dropout was" in refused("train", *longer, "model.dropout=0.45")
 
 
@@ -151,7 +154,7 @@ def test_submit_and_plan_fit_to_the_cluster_and_not_to_this_machine(timed):
     submit = ("submit", timed, "--cluster", "cluster.yaml", "--nodes", 2, "--dry-run")
     said = manyheads(*submit, before=without_slurm).err
     assert "on 8 GPUs" in said and "parallel=auto chose" in said
-    assert RunFolder(RUN).read_config().train.batch_tokens == 8 * 8192
+    assert "more than 3,000 pairs need" in manyheads(*submit, "train.minutes=600", before=without_slurm).err
 
     sizes = [plan(timed, "train.minutes=600", "--gpus", gpus, "--gpu=h100", "--pairs=2e8") for gpus in (1, 64)]
     assert all(size["layouts"] for size in sizes)
@@ -164,7 +167,8 @@ def test_submit_and_plan_fit_to_the_cluster_and_not_to_this_machine(timed):
 def test_a_sweep_of_minutes_has_one_vocabulary(timed):
     write_pairs(Path("train"), [(f"word{n} and word{n + 1}", f"Wort{n} und Wort{n + 1}") for n in range(30_000)])
     alone = [load_run_config(timed, [f"train.minutes={minutes}"]) for minutes in (0.001, 60)]
-    manyheads("submit", timed, "--cluster=cpu", "--sweep=train.minutes=0.001,60", "--dry-run", before=without_slurm)
+    sweep = ("submit", timed, "--cluster=cpu", "--sweep=train.minutes=0.001,60", "--dry-run")
+    assert manyheads(*sweep, before=without_slurm).err.count("Fitted to that") == 2
     swept = [RunFolder(folder).read_config() for folder in sorted(RUN.glob("train.minutes=*"))]
     assert alone[0].data.vocab_size != alone[1].data.vocab_size
     assert swept[0].data.vocab_size == swept[1].data.vocab_size

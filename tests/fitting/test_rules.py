@@ -1,5 +1,8 @@
 """The rules of fitted defaults, and the measure of a corpus that they start from."""
 
+import gzip
+import random
+import zipfile
 from itertools import product
 from pathlib import Path
 
@@ -9,10 +12,12 @@ from support.harness import write_pairs
 from manyheads.backends.gpus import GPUS
 from manyheads.config.loading import load_config
 from manyheads.fitting import corpus_size as sizes
-from manyheads.fitting.corpus_size import CorpusSize, corpus_size
+from manyheads.fitting.corpus_size import NEWS_SENTENCE, CorpusSize, corpus_size
 from manyheads.fitting.machine import Machine
 from manyheads.fitting.rules import Fit, Given
 from manyheads.model.description import describe
+from manyheads.planner.hardware import Hardware
+from manyheads.planner.plan import plan
 
 pytestmark = pytest.mark.quick
 
@@ -36,7 +41,10 @@ def test_any_time_and_corpus_give_a_valid_config_which_grows_with_each(machine):
     for minutes, pairs in product(MINUTES, PAIRS):
         config = config_of(fit(minutes, pairs, machine))
         assert config.optimizer.warmup_steps <= config.train.steps / 5
-        assert config.train.batch_tokens >= machine.fewest_batch_tokens
+        a_hundredth = max(pairs * NEWS_SENTENCE / 100, 1024)
+        assert min(machine.fewest_batch_tokens, a_hundredth) - 128 <= config.train.batch_tokens <= a_hundredth + 128
+        assert config.train.steps <= config.train.most_steps
+        assert config.train.most_steps <= max(201 * pairs * NEWS_SENTENCE / config.train.batch_tokens, 100)
         assert config.model.heads % 2 == 0
         widths[minutes, pairs] = config.model.d_model
     for pairs in PAIRS:
@@ -60,6 +68,14 @@ def test_the_run_takes_about_its_time_by_the_models_own_arithmetic():
         assert seconds == pytest.approx(60 * minutes, rel=0.1)
 
 
+@pytest.mark.parametrize(("minutes", "pairs", "gpus"), [(1, 3e4, 1), (10, 4e5, 8), (720, 2e8, 16)])
+def test_the_steps_on_gpus_are_near_the_planners(minutes, pairs, gpus):
+    config = config_of(fit(minutes, pairs, Machine.of_gpus(GPUS["h100"], gpus)))
+    config.train.model_fields_set.discard("micro_batch_tokens")
+    planned = plan(config, Hardware(GPUS["h100"]), gpus, pairs)["steps"]
+    assert 0.5 < config.train.steps / planned < 2
+
+
 def test_only_a_corpus_that_is_seen_many_times_gets_dropout():
     dropouts = [config_of(fit(30, pairs)).model.dropout for pairs in (4.5e6, 1e5, 5e3)]
     assert dropouts[0] == 0 and dropouts[0] < dropouts[1] < dropouts[2]
@@ -70,15 +86,35 @@ def size_of(*corpora):
     return corpus_size(load_config({"data": data}).resolved_data)
 
 
-def test_a_small_corpus_is_counted_and_a_large_one_is_estimated(monkeypatch):
+def test_a_small_corpus_is_counted():
     write_pairs(Path("a"), [(f"the sentence {n:05}", f"der Satz Nummer {n:05}") for n in range(5000)])
     files = {"source": "a.en", "target": "a.de"}
-    counted = size_of(files)
-    assert (counted.examples, counted.words) == (5000, 5005)
+    assert (size_of(files).examples, size_of(files).words) == (5000, 5005)
     assert size_of(files, {"source": "a.en", "translated_by": "a-model"}).examples == 10_000
 
-    monkeypatch.setattr(sizes, "_MOST_BYTES_READ", 4000)
-    estimated = size_of(files)
-    assert estimated.words < 200
-    assert estimated[:2] == pytest.approx(counted[:2], rel=0.01)
-    assert size_of(files | {"rows": [1001, 3000]}).examples == 2000
+
+def test_a_large_corpus_is_estimated_whatever_else_its_files_hold(monkeypatch):
+    draw = random.Random(0)
+    pairs = [(f"{draw.getrandbits(800):200x}", f"{draw.getrandbits(800):200x}") for _ in range(30_000)]
+    write_pairs(Path("a"), pairs)
+    wide = "".join(f"{'x' * 900}\t{source}\t{target}\n" for source, target in pairs)
+    Path("wide.tsv").write_text(wide)
+    Path("wide.tsv.gz").write_bytes(gzip.compress(wide.encode(), 1))
+    with zipfile.ZipFile("a.zip", "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
+        archive.write("a.en")
+        archive.write("a.de")
+    monkeypatch.setattr(sizes, "_MOST_BYTES_READ", 8 << 20)
+
+    files = {"source": "a.en", "target": "a.de"}
+    for corpus in (files, {"path": "wide.tsv", "columns": [2, 3]}, {"path": "wide.tsv.gz", "columns": [2, 3]}):
+        estimated = size_of(corpus)
+        assert estimated.words < 50_000  # so it was not read through
+        assert estimated.examples == pytest.approx(30_000, rel=0.1), corpus
+    assert size_of(files | {"rows": [1001, 25_000]}).examples == 24_000
+    assert 15_000 < size_of({"source": "a.zip/a.en", "target": "a.zip/a.de"}).examples < 60_000
+
+
+def test_the_words_of_a_treebank_count_and_not_its_labels():
+    Path("a.mrg").write_text("".join(f"(S (NP (NNP w{n})) (VP (VBZ is)))\n" for n in range(500)))
+    config = load_config({"task": "parsing", "data": {"train": [{"path": "a.mrg"}]}})
+    assert corpus_size(config.resolved_data).words == 501

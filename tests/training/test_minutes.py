@@ -52,6 +52,12 @@ def test_the_steps_fill_the_minutes(monkeypatch, seconds, done, expected):
     assert steps_taken(monkeypatch, seconds, "train.minutes=10", done=done) == expected
 
 
+@pytest.mark.quick
+@pytest.mark.parametrize(("most", "expected"), [(700, 700), (5000, 1200), (50, 50)])
+def test_a_run_with_time_to_spare_ends_at_its_most_steps(monkeypatch, most, expected):
+    assert steps_taken(monkeypatch, [0.5], "train.minutes=10", f"train.most_steps={most}") == expected
+
+
 def test_a_timed_run_is_the_run_of_its_steps_on_another_layout_and_keeps_them(small):
     arguments = (small, *SCHEDULE, "data.short_first=100", "train.validate_every=1000")
     slowed = at_step(lambda *_: time.sleep(0.1))
@@ -69,6 +75,8 @@ def test_a_timed_run_is_the_run_of_its_steps_on_another_layout_and_keeps_them(sm
     assert load_run_config(RUN / "config.yaml", ["train.minutes=0.08"]).train.steps == 2 * steps
     assert load_run_config(RUN / "config.yaml", ["train.steps=5000"]).train.minutes is None
     assert with_changes(RunFolder(RUN).read_config(), {"train": {"minutes": 0.12}}, 1).train.steps == 3 * steps
+    assert "the whole run" in refused("train", *arguments, "train.minutes=0.02")
+    assert RunFolder(RUN).read_config().train.steps == steps
     assert "Give train.steps" in refused("train", "again/config.yaml", "train.minutes=1")
 
 

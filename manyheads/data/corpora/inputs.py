@@ -15,6 +15,7 @@ import zipfile
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
 from fnmatch import fnmatchcase
 from functools import lru_cache
 from pathlib import Path, PurePosixPath
@@ -50,6 +51,18 @@ COMPRESSORS: dict[str, Callable[..., Any]] = {  # by suffix, from an open file a
 }
 _COMPRESSED_SUFFIX = r"(\.(gz|bz2|xz|zst|zstd))+$"
 _DAMAGE = (EOFError, zlib.error, lzma.LZMAError, zstd.ZstdError, tarfile.TarError, zipfile.BadZipFile)
+_POSITIONS: ContextVar[dict[Path, int] | None] = ContextVar("positions", default=None)
+
+
+@contextmanager
+def positions_in_files() -> Iterator[dict[Path, int]]:
+    """Yield a table that follows, within the block, how far each file that is not in an archive has been read."""
+    positions: dict[Path, int] = {}
+    token = _POSITIONS.set(positions)
+    try:
+        yield positions
+    finally:
+        _POSITIONS.reset(token)
 
 
 class Input(NamedTuple):
@@ -118,7 +131,7 @@ class Input(NamedTuple):
         """Return a stream of the file's bytes, decompressed if its first bytes show that it is compressed."""
         head = file.peek(16)
         opener = next((opener for magic, opener in _DECOMPRESSORS.items() if re.match(magic, head)), None)
-        return io.BufferedReader(_Checked(opener(file) if opener else file, self), _CHUNK)
+        return io.BufferedReader(_Checked(opener(file) if opener else file, file, self), _CHUNK)
 
     @contextmanager
     def _explaining(self) -> Iterator[None]:
@@ -154,8 +167,9 @@ Placed = tuple[Place, Row]
 class _Checked(io.RawIOBase):
     """A stream that holds another to the limit on expansion, and explains its errors wherever it is read."""
 
-    def __init__(self, stream: Any, origin: Input) -> None:
+    def __init__(self, stream: Any, stored: Any, origin: Input) -> None:
         self._stream = stream
+        self._stored = stored  # the same stream before it is decompressed
         self._origin = origin
         self._size = 0
 
@@ -168,6 +182,9 @@ class _Checked(io.RawIOBase):
         buffer[: len(chunk)] = chunk
         self._size += len(chunk)
         self._origin.check_expansion(self._size)
+        positions = _POSITIONS.get()
+        if positions is not None and self._origin.member is None:
+            positions[self._origin.path] = self._stored.tell()
         return len(chunk)
 
 

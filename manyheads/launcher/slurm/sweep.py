@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import product
 from pathlib import Path
 from typing import Annotated, NamedTuple
@@ -40,8 +41,9 @@ def plan_runs(arguments: Sequence[str], sweeps: Sequence[str], change: bool, fit
     """
     names = [arguments[0], *(word for word in arguments[1:] if "=" not in word)]
     overrides = [word for word in arguments[1:] if "=" in word]
-    first = load_run_config(names[0], overrides, change, fitter)
-    if len(names) == 1 and not sweeps:
+    is_sweep = len(names) > 1 or bool(sweeps)
+    first = load_run_config(names[0], overrides, change, replace(fitter, is_quiet=is_sweep))
+    if not is_sweep:
         return Runs(first.run_dir, [first])
 
     configs: dict[str, Config] = {}
