@@ -49,7 +49,8 @@ def with_steps_of_epochs(config: Config) -> Config:
 def with_steps_as_timed(config: Config, begun: Config, step: int) -> Config:
     """Return the config with the steps that its `train.minutes` take, at the pace of the run that it continues.
 
-    That run has done `step` steps. Minutes that it has spent already are refused, since its rate would never decay.
+    That run has done `step` steps. Minutes that it has spent already are refused, since its rate would never decay,
+    unless it has ended, in which case it stays as it is.
     """
     if not config.train.minutes:
         return config
@@ -58,10 +59,17 @@ def with_steps_as_timed(config: Config, begun: Config, step: int) -> Config:
             f"train.minutes is timed as a run begins, and {begun.run_dir} has a length of {begun.train.steps} steps. "
             "Give train.steps to go on with it"
         )
-    timed = config.with_time_for(round(begun.train.steps * config.train.minutes / begun.train.minutes))
-    if timed.train.steps != begun.train.steps and timed.train.steps <= step:
+    config = config.with_pace(begun.train.steps_a_minute)
+    if (config.train.minutes, config.train.most_steps) == (begun.train.minutes, begun.train.most_steps):
+        return config.with_steps(begun.train.steps)
+    steps_a_minute = begun.train.steps_a_minute or begun.train.steps / begun.train.minutes
+    timed = config.with_time_for(round(steps_a_minute * config.train.minutes))
+    if timed.train.steps > step or timed.train.steps == begun.train.steps:
+        return timed
+    if step < begun.train.steps:
         raise UserError(
-            f"that would end the run at step {timed.train.steps}, and it has done step {step}. train.minutes is "
-            f"the time of the whole run, and not of this launch: it was {begun.train.minutes:g}"
+            f"that would end {begun.run_dir} at step {timed.train.steps}, and it has done step {step}. train.minutes "
+            f"is the time of the whole run, and not of this launch: it was {begun.train.minutes:g}"
         )
-    return timed
+    length = begun.train.model_dump(include={"steps", "minutes", "most_steps"})
+    return config.model_copy(update={"train": config.train.model_copy(update=length)})

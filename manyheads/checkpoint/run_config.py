@@ -56,6 +56,7 @@ def load_run_config(
     if starts_from_nothing(reading):
         reading = reading._replace(values=_fitted(reading.values, origin_of(source), fitter or Fitter()))
     config = with_steps_of_epochs(_with_one_length(_reconciled(reading, source, overrides, change), reading))
+    config = config.with_pace(None)  # it may be from another run's record
     run = RunFolder(config.run_dir)
     if config.train.minutes and run.is_ours and run.has_weights:
         config = with_steps_as_timed(config, run.read_config(WITHOUT_WATCHERS), run.last_step())
@@ -73,8 +74,7 @@ def _fitted(values: dict[str, Any], name: object, fitter: Fitter) -> dict[str, A
     if not (run.is_ours and run.has_weights):
         return fitter.with_defaults(values, name) if gives_minutes(values) else values
     begun = run.read_config(WITHOUT_WATCHERS)
-    was_fitted = begun.train.most_steps is not None  # so its file may give its length in steps by now
-    if not (was_fitted or gives_minutes(values)):
+    if not (begun.train.fitted_minutes or gives_minutes(values)):  # a fitted run's file may give steps by now
         return values
     return with_defaults_of(begun.at(run.last_step() + 1), values, name)
 

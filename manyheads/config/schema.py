@@ -101,6 +101,15 @@ class Config(Section):
         """Return this config with another `train.steps`."""
         return self.model_copy(update={"train": self.train.model_copy(update={"steps": steps})})
 
+    def with_pace(self, steps_a_minute: float | None) -> Self:
+        """Return this config with another `train.steps_a_minute`."""
+        return self.model_copy(update={"train": self.train.model_copy(update={"steps_a_minute": steps_a_minute})})
+
+    @property
+    def minutes_to_time(self) -> float | None:
+        """The run's `train.minutes`, as long as no pace has been timed that would give their steps."""
+        return None if self.train.steps_a_minute else self.train.minutes
+
     def with_time_for(self, steps: float) -> Self:
         """Return this config with the `train.steps` of a run whose `train.minutes` leave time for so many."""
         return self.with_steps(math.ceil(min(max(steps, 1), self.train.most_steps or math.inf)))

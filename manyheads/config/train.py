@@ -80,6 +80,16 @@ class TrainConfig(Section):
     most_steps: Count | None = setting(
         None, "The most steps that `minutes` may give. The run ends early if it has time for more.", on_resume="free"
     )
+    steps_a_minute: PositiveFloat | None = setting(
+        None,
+        "The pace that a run with `minutes` has timed. Each run records its own, so do not set it.",
+        on_resume="free",
+    )
+    fitted_minutes: PositiveFloat | None = setting(
+        None,
+        "The `minutes` that the model and its settings were chosen for. The run records it, so do not set it.",
+        on_resume="free",
+    )
     batch_tokens: TokenCount = setting(
         25_000, "The most source tokens, and target tokens, in an update, over all ranks.", on_resume="phase"
     )

@@ -16,6 +16,7 @@ NEWS_SENTENCE = 28  # tokens
 _FEW_PIECES = 4000  # as a small corpus gets, whose size the rules are most sensitive to
 _COMPRESSION = 3  # the factor by which a compressed file of news text is smaller
 _MOST_BYTES_READ = 24 << 20  # over all the corpora, which takes a few seconds
+_FEWEST_BYTES_READ = 4 << 20  # of each, so that what its reader has read ahead is a small share
 _MANY_WORDS = 1_000_000  # enough for any vocabulary that the rules choose
 
 
@@ -59,7 +60,7 @@ def corpus_size(data: DataSpec) -> CorpusSize:
     for corpus in corpora:
         rows_left = _texts(corpus)
         with positions_in_files() as positions:
-            texts = _first_texts(rows_left, _MOST_BYTES_READ // len(corpora))
+            texts = _first_texts(rows_left, max(_MOST_BYTES_READ // len(corpora), _FEWEST_BYTES_READ))
         sides = [side for text in texts for side in text]
         if not sides:
             continue
@@ -97,7 +98,7 @@ def _texts(corpus: Corpus) -> Iterator[Sequence[str]]:
 def _estimated_rows(corpus: Corpus, texts: list[Sequence[str]], rows_left: Iterator[object], bytes_read: int) -> float:
     """Estimate a corpus's rows, given the texts of its first ones and the bytes on disk that were read for them.
 
-    Those bytes allow for compression, markup and other columns. They are not known for a member of an archive.
+    Those bytes allow for compression, markup and other columns. They are not known for Parquet, or in an archive.
     """
     if next(rows_left, None) is None:
         return len(texts)

@@ -58,16 +58,23 @@ def with_defaults_of(begun: Config, values: Values, name: object) -> Values:
     Far more minutes than its model was fitted to are refused, as when a short trial has left its folder behind.
     """
     fit = _any_fit(values, name)
-    minutes = fit.given.train.minutes
-    fitted_minutes = begun.train.minutes
-    if minutes and fitted_minutes and minutes > _MOST_STRETCH * fitted_minutes and not fit.given.model.d_model:
-        raise UserError(
-            f"{begun.run_dir} holds a model that was fitted to train.minutes={fitted_minutes:g}. For one that suits "
-            f"{minutes:g}, set another run_dir. To train this one for that long, give "
-            f"train.steps={round(begun.train.steps * minutes / fitted_minutes)}"
-        )
+    if not fit.given.model.d_model:
+        _check_suits(begun, fit.given.train.minutes)
     keys = {section: set(settings) for section, settings in fit.values().items()}
     return _over(begun.model_dump(mode="json", include=keys), values)
+
+
+def _check_suits(begun: Config, minutes: float | None) -> None:
+    """Refuse far more minutes than a run was fitted to, unless it has them already."""
+    train = begun.train
+    if not (minutes and train.minutes and train.fitted_minutes):
+        return
+    if minutes > max(_MOST_STRETCH * train.fitted_minutes, train.minutes):
+        raise UserError(
+            f"{begun.run_dir} holds a model that was fitted to train.minutes={train.fitted_minutes:g}. For one that "
+            f"suits {minutes:g}, set another run_dir. To train this one for that long, give "
+            f"train.steps={round(minutes * (train.steps_a_minute or train.steps / train.minutes))}"
+        )
 
 
 def _any_fit(values: Values, name: object) -> Fit:

@@ -220,6 +220,7 @@ class Fit:
             },
             "train": {
                 "steps": self.steps,
+                "fitted_minutes": self.given.train.minutes,
                 "most_steps": self._steps_of(self._most_tokens),
                 "batch_tokens": self.batch_tokens,
                 "label_smoothing": 0.1 if dropout else 0.0,

@@ -109,7 +109,7 @@ def announce_forecast(config: Config, runs: int = 1) -> None:
     with suppress(UserError):  # a corpus that another model is yet to translate has no size
         config = with_estimated_steps(config)
     figures = forecast(config)
-    log.info("%s", describe_forecast(figures, config.train.minutes))
+    log.info("%s", describe_forecast(figures, config.minutes_to_time))
     place = next(folder for folder in (config.run_dir, *config.run_dir.parents) if folder.exists())
     used = sum(path.stat().st_size for path in config.run_dir.glob("checkpoints/step-*/*"))
     needed = runs * (figures["disk_bytes"] - used)

@@ -36,8 +36,8 @@ def plan(
     if problem:
         raise UserError(problem)
     estimates = fitting_layouts(workload, hardware, gpus)
-    if estimates and config.train.minutes:
-        config = config.with_time_for(60 * config.train.minutes / estimates[0].speed.step_seconds)
+    if estimates and config.minutes_to_time:
+        config = config.with_time_for(60 * config.minutes_to_time / estimates[0].speed.step_seconds)
         workload = Workload.of(config, hardware.gpu)
     fewest = None
     fewer = None

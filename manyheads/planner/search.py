@@ -76,8 +76,8 @@ def _warn_of_waste(workload: Workload, candidate: Candidate, hardware: Hardware)
     """Log a warning if far fewer GPUs would be nearly as fast, or if the passes cannot keep a GPU busy."""
     speed = step_speed(workload, candidate, hardware)
     config = workload.config
-    if config.train.minutes:  # the advice gives the hours of the whole run
-        workload = Workload.of(config.with_time_for(60 * config.train.minutes / speed.step_seconds), hardware.gpu)
+    if config.minutes_to_time:  # the advice gives the hours of the whole run
+        workload = Workload.of(config.with_time_for(60 * config.minutes_to_time / speed.step_seconds), hardware.gpu)
     fewer = nearly_as_fast(workload, hardware, candidate.gpus, speed.step_seconds)
     warning = waste(workload, candidate, speed, fewer)
     if warning:

@@ -100,7 +100,7 @@ def train(config: Config, grid: Grid, recomputed: Collection[int] = ()) -> None:
                 checkpoints=checkpoints,
                 snapshots=Snapshots(trainer, checkpoints, snapshots_folder(), launch, progress.step),
                 steering=Steering(run.path, hosts, can_validate=validator is not None),
-                pace=Pace(hosts),
+                pace=Pace(hosts, trainer.plan, progress.step),
                 validator=validator,
                 callbacks=callbacks,
             ).run()

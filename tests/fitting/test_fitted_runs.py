@@ -72,6 +72,9 @@ def test_the_choices_are_printed_stored_and_kept_on_another_machine(timed):
 
     steps = steps_done(RUN)
     assert f"train.steps={100 * steps}" in refused("train", timed, "train.minutes=2")
+    lengthened = load_run_config(timed, ["train.minutes=0.06"])
+    RunFolder(RUN).write_config(lengthened)
+    assert "fitted to train.minutes=0.02" in refused("train", timed, "train.minutes=0.1")
     Path(timed).write_text(yaml.safe_dump({"data": DATA | {"valid": 30}, "train": {"steps": steps}}))
     longer = (timed, f"train.steps={steps + 2}")
     said = manyheads("train", *longer, "parallel.tensor=2", "parallel.data=1", before=with_cores(512)).err

@@ -110,6 +110,7 @@ def test_a_large_corpus_is_estimated_whatever_else_its_files_hold(monkeypatch):
         estimated = size_of(corpus)
         assert estimated.words < 50_000  # so it was not read through
         assert estimated.examples == pytest.approx(30_000, rel=0.1), corpus
+    assert size_of(*[files] * 12).examples == pytest.approx(12 * 30_000, rel=0.15)
     assert size_of(files | {"rows": [1001, 25_000]}).examples == 24_000
     assert 15_000 < size_of({"source": "a.zip/a.en", "target": "a.zip/a.de"}).examples < 60_000
 
