@@ -52,7 +52,8 @@ def with_steps_as_timed(config: Config, begun: Config, step: int) -> Config:
     That run has done `step` steps. Minutes that it has spent already are refused, since its rate would never decay,
     unless it has ended, in which case it stays as it is.
     """
-    if not config.train.minutes:
+    minutes = config.train.minutes
+    if not minutes:
         return config
     if not begun.train.minutes:
         raise UserError(
@@ -60,10 +61,10 @@ def with_steps_as_timed(config: Config, begun: Config, step: int) -> Config:
             "Give train.steps to go on with it"
         )
     config = config.with_pace(begun.train.steps_a_minute)
-    if (config.train.minutes, config.train.most_steps) == (begun.train.minutes, begun.train.most_steps):
+    if (minutes, config.train.most_steps) == (begun.train.minutes, begun.train.most_steps):
         return config.with_steps(begun.train.steps)
     steps_a_minute = begun.train.steps_a_minute or begun.train.steps / begun.train.minutes
-    timed = config.with_time_for(round(steps_a_minute * config.train.minutes))
+    timed = config.with_time_for(round(steps_a_minute * minutes))
     if timed.train.steps > step or timed.train.steps == begun.train.steps:
         return timed
     if step < begun.train.steps:
