@@ -5,7 +5,6 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-import yaml
 from support.harness import (
     assert_follows,
     assert_same_state,
@@ -18,6 +17,7 @@ from support.harness import (
     tensors,
 )
 from support.layouts import ACCUMULATING, FEW_TOKENS, assert_copies_are_identical, note_fragments
+from support.projects import write_project
 
 from manyheads.config.loading import load_config
 from manyheads.parallel.deepspeed import settings
@@ -61,22 +61,13 @@ def test_a_layout_follows_one_process(small, unbroken, monkeypatch, method, prec
         assert all(np.linalg.norm(found[name] - wanted[name]) <= 1e-2 * np.linalg.norm(wanted[name]) for name in found)
 
 
-def test_the_settings_of_the_large_sizes_train_on_a_layout_and_are_exported(small):
-    data = {"source_lang": "en", "target_lang": "de", "vocab_size": 400, "dir": "data"}
-    files = {
-        part: {"source": f"{small.parent}/{part}.en", "target": f"{small.parent}/{part}.de"}
-        for part in ("train", "valid")
-    }
-    shrunk = {
-        "extends": "750m",
-        "data": data | {"train": [files["train"]], "valid": files["valid"]},
-        "model": {"encoder_layers": 2, "decoder_layers": 2, "d_model": 32, "d_ff": 64, "heads": 4},
-        "optimizer": {"lr": 0.005, "warmup_steps": 2},
-        "train": {"steps": 4, "batch_tokens": 200, "micro_batch_tokens": 110, "log_every": 1, "precision": "fp32"},
-    }
-    Path("shrunk.yaml").write_text(yaml.safe_dump(shrunk))
-    for run, text in {"one": "data=1", "split": "tensor=2 pipeline=2 data=1"}.items():
-        manyheads("train", "shrunk.yaml", FEW_TOKENS, f"run_dir={run}", *layout(text))
+def test_the_settings_of_the_large_sizes_train_on_a_layout_and_are_exported():
+    shrunk = write_project(Path.cwd())
+    shrunk.write_text(f"extends: 750m\n{shrunk.read_text()}")
+    same = layout(f"data.vocab_size=400 optimizer.warmup_steps=2 train.steps=4 {FEW_TOKENS}")
+    for run, text in {"one": "", "split": "tensor=2 pipeline=2"}.items():
+        manyheads("train", shrunk, *same, f"run_dir={run}", *layout(text))
+    assert load_config("split/config.yaml").optimizer.name == "muon"
     assert_follows(Path("split"), Path("one"), *TOLERANCES["fp32"])
     assert_weights_are_close(Path("split"), Path("one"))
     for target in ("huggingface", "ctranslate2"):
