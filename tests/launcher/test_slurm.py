@@ -102,10 +102,11 @@ def test_a_job_that_misses_the_warning_is_requeued_at_the_limit(slurm, small, un
     job = submit(slurm, small, run, *TWO_NODES, *LONG, setup=["((number > 0)) || trap : USR1"])["train"]
     send(trains_on(slurm, run, 1), signal.SIGSTOP)  # SLURM sends CONT with its TERM
     slurm.ask(f"scontrol update JobId={job} TimeLimit=1")
-    wait_until(lambda: "Requeueing" in log_of(run), 200)
+    # The log says so first, while SLURM still counts the job as finished and refuses to change it.
+    wait_until(lambda: " Restarts=1 " in slurm.ask(f"scontrol show job {job}"), 200, pause=0.3)
     slurm.ask(f"scontrol update JobId={job} TimeLimit=30")
     wait_for_the_end(slurm)
-    assert "DUE TO TIME LIMIT" in log_of(run)
+    assert "DUE TO TIME LIMIT" in log_of(run) and "Requeueing" in log_of(run)
     assert_ends_as_unbroken(slurm, run, unbroken, repeated_steps=False)
 
 
