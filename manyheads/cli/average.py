@@ -4,6 +4,7 @@ from pathlib import Path
 
 import click
 
+from manyheads.cli.imports import importing_quickly
 from manyheads.cli.options import COUNT, PATH
 from manyheads.errors import UserError
 from manyheads.ranks.job import LocalJob
@@ -16,10 +17,11 @@ from manyheads.ranks.job import LocalJob
 @click.pass_obj
 def average(job: LocalJob, run_dir: Path, last: int | None, best: int | None) -> None:
     """Average checkpoints into RUN_DIR/model. A choice by --last or --best holds for later commands too."""
-    from manyheads.checkpoint.average import average
-    from manyheads.checkpoint.run_folder import RunFolder
-    from manyheads.config.average import AverageConfig
-    from manyheads.config.reading import validate
+    with importing_quickly():
+        from manyheads.checkpoint.average import average
+        from manyheads.checkpoint.run_folder import RunFolder
+        from manyheads.config.average import AverageConfig
+        from manyheads.config.reading import validate
 
     if last and best:
         raise UserError("give --last or --best, not both")

@@ -5,6 +5,7 @@ from typing import Any
 
 import click
 
+from manyheads.cli.imports import importing_quickly
 from manyheads.cli.options import PATH, import_option, layout_options, overrides_argument, say
 from manyheads.ranks.job import LocalJob
 
@@ -21,8 +22,9 @@ def evaluate(
     job: LocalJob, model: Path, overrides: tuple[str, ...], source: str | None, output: Path | None, **layout: Any
 ) -> None:
     """Answer and score test sets with a run, one of its checkpoints, or any model folder."""
-    from manyheads.inference.layout import InferenceLayout
-    from manyheads.workflow import evaluation
+    with importing_quickly():
+        from manyheads.inference.layout import InferenceLayout
+        from manyheads.workflow import evaluation
 
     config = evaluation.config_for(model, source, overrides)
     _, scores = evaluation.evaluate(config, InferenceLayout(**layout), job, path=model, output=output)

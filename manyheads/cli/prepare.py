@@ -2,6 +2,7 @@
 
 import click
 
+from manyheads.cli.imports import importing_quickly
 from manyheads.cli.options import change_option, config_arguments, say
 from manyheads.ranks.job import LocalJob
 
@@ -12,10 +13,11 @@ from manyheads.ranks.job import LocalJob
 @click.option("--model-work", is_flag=True, help="Only translate and score the corpora that need another model.")
 def prepare(job: LocalJob, name: str, overrides: tuple[str, ...], change: bool, model_work: bool) -> None:
     """Turn text into a vocabulary and training shards."""
-    from manyheads.checkpoint.run_config import load_run_config
-    from manyheads.fitting.fitter import Fitter
-    from manyheads.workflow import stages
-    from manyheads.workflow.model_work import do_pending
+    with importing_quickly():
+        from manyheads.checkpoint.run_config import load_run_config
+        from manyheads.fitting.fitter import Fitter
+        from manyheads.workflow import stages
+        from manyheads.workflow.model_work import do_pending
 
     config = load_run_config(name, overrides, change, Fitter.for_job(job))
     job.timeout = config.parallel.timeout_seconds

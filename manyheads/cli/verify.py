@@ -2,6 +2,7 @@
 
 import click
 
+from manyheads.cli.imports import importing_quickly
 from manyheads.cli.options import config_arguments, say
 from manyheads.config.limits import MOST_COUNT
 from manyheads.ranks.job import LocalJob
@@ -18,9 +19,10 @@ from manyheads.ranks.job import LocalJob
 )
 def verify(job: LocalJob, name: str, overrides: tuple[str, ...], steps: int) -> None:
     """Compare a few steps on a layout with one process."""
-    from manyheads.checkpoint.run_config import load_run_config
-    from manyheads.fitting.fitter import Fitter
-    from manyheads.workflow.verify import verify
+    with importing_quickly():
+        from manyheads.checkpoint.run_config import load_run_config
+        from manyheads.fitting.fitter import Fitter
+        from manyheads.workflow.verify import verify
 
     for line in verify(load_run_config(name, overrides, fitter=Fitter.for_job(job)), steps, job):
         say(line)

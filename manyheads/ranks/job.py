@@ -9,10 +9,12 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
 from manyheads.errors import TIMEOUT_SECONDS, Diverged, Failure, Stopped, UserError, explained
+from manyheads.ranks.machine import import_modules
 from manyheads.training.stopping import leave_marker
 from manyheads.workers import Workers
 
 if TYPE_CHECKING:  # these import torch, which a command may never need
+    from manyheads.parallel.grid import Grid
     from manyheads.parallel.group import Group
     from manyheads.ranks.layout import Layout
     from manyheads.ranks.rank import Rank, RankWork
@@ -99,7 +101,11 @@ class TorchrunJob(LocalJob):
         return outcomes
 
     def on_ranks(self, work: "RankWork[Result]", layout: "Layout", preload: Sequence[str] = ()) -> Result:
-        return self._explained(lambda: self._member.work(work, layout, self.timeout))
+        def import_and_work(grid: "Grid") -> Result:
+            import_modules(preload)
+            return work(grid)
+
+        return self._explained(lambda: self._member.work(import_and_work, layout, self.timeout))
 
     def wait_for_all(self) -> None:
         if self._has_joined:

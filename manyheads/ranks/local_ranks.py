@@ -1,7 +1,6 @@
 """Starting ranks on this machine and seeing them to the end: when one fails, all end."""
 
 import gc
-import importlib
 import multiprocessing
 import os
 import signal
@@ -22,7 +21,7 @@ from manyheads.config import seams
 from manyheads.errors import Failure, RankCrashed, Stopped
 from manyheads.ranks.layout import Layout
 from manyheads.ranks.logs import log_to_console
-from manyheads.ranks.machine import end_with_parent
+from manyheads.ranks.machine import end_with_parent, import_modules
 from manyheads.ranks.rank import Rank, RankWork, Result, as_failure
 
 _GRACE_SECONDS = 2.0  # after a failure, for the others to end by themselves and so show which was the cause
@@ -39,8 +38,7 @@ def start_local_ranks(
     """
     fork = can_fork and sys.platform == "linux" and not gpu_count()
     if fork:
-        for module in preload:
-            importlib.import_module(module)
+        import_modules(preload)
     context: Any = multiprocessing.get_context("fork" if fork else "spawn")
     ranks: dict[Connection, BaseProcess] = {}
     with tempfile.TemporaryDirectory() as scratch:

@@ -1,10 +1,13 @@
 """What this machine offers to ranks."""
 
 import ctypes
+import gc
+import importlib
 import os
 import platform
 import threading
 import time
+from collections.abc import Iterable
 
 import psutil
 
@@ -20,6 +23,18 @@ def let_waiting_threads_sleep() -> None:
     """
     if "OMP_WAIT_POLICY" not in os.environ:
         os.environ.setdefault("GOMP_SPINCOUNT", str(_SPINS))
+
+
+def import_modules(names: Iterable[str]) -> None:
+    """Import these modules with the garbage collector paused, since it would go through them again and again."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        for name in names:
+            importlib.import_module(name)
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def end_with_parent(parent: int) -> None:
