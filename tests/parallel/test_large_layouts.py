@@ -20,7 +20,13 @@ from support.harness import (
     refused,
     wait_until,
 )
-from support.layouts import ACCUMULATING, FEW_TOKENS, assert_copies_are_identical, note_fragments
+from support.layouts import (
+    ACCUMULATING,
+    FEW_TOKENS,
+    assert_copies_are_identical,
+    assert_translates_alike,
+    note_fragments,
+)
 
 from manyheads.config.loading import load_config
 from manyheads.errors import UserError
@@ -58,7 +64,7 @@ def test_a_layout_follows_one_process(small, unbroken, monkeypatch, model, preci
     if LAYOUTS.index((model, precision, text)) % 2:
         monkeypatch.setenv("MANYHEADS_BACKEND", "generic")
     same = layout(f"{MODELS[model]} train.steps=4 train.precision={precision} train.samples=1")
-    if precision != "fp32":
+    if precision != "fp32" or "zero=3" in text:  # the next test has whole translations under ZeRO 3
         same += (FEW_TOKENS,)
     expected = unbroken(*same)
     monkeypatch.setattr(settings, "FEWEST_IN_A_BUCKET", 1)
@@ -66,7 +72,7 @@ def test_a_layout_follows_one_process(small, unbroken, monkeypatch, model, preci
     assert_follows(RUN, expected, *TOLERANCES[precision])
     assert_copies_are_identical(layout(text) + (("tensor",) if "shard_group" in text else ()))
     if precision == "fp32":
-        assert metric(RUN, "valid/bleu") == metric(expected, "valid/bleu")
+        assert_translates_alike(RUN, expected)
         for tag in ("most_load", "least_load", "entropy") if model != "users" else ():
             found, wanted = (metric(run, f"experts/{tag}/decoder.01") for run in (RUN, expected))
             assert len(found) == 4 and found == pytest.approx(wanted, rel=1e-4)
@@ -86,6 +92,7 @@ def test_a_run_killed_on_one_layout_ends_the_same_on_another(small, unbroken):
     assert "Resuming from step 2" in log
     assert_follows(RUN, unbroken(*same))
     assert_weights_are_close(RUN, unbroken(*same))
+    assert_translates_alike(RUN, unbroken(*same))
 
 
 def test_a_memory_budget_recomputes_some_layers_and_changes_nothing(small, unbroken):

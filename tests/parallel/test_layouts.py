@@ -19,7 +19,14 @@ from support.harness import (
     tensors,
     term_at,
 )
-from support.layouts import FEW_TOKENS, GENERIC_LAYOUTS, LAYOUTS, assert_copies_are_identical, note_fragments
+from support.layouts import (
+    FEW_TOKENS,
+    GENERIC_LAYOUTS,
+    LAYOUTS,
+    assert_copies_are_identical,
+    assert_translates_alike,
+    note_fragments,
+)
 
 from manyheads.checkpoint.progress import Progress
 from manyheads.parallel.deepspeed import settings, zero3
@@ -47,7 +54,7 @@ def test_a_layout_follows_one_process(small, unbroken, precision, text):
     assert_follows(RUN, unbroken(*same), *TOLERANCES[precision])
     assert_copies_are_identical(layout(text))
     if precision == "fp32":
-        assert metric(RUN, "valid/bleu") == metric(unbroken(*same), "valid/bleu")
+        assert_translates_alike(RUN, unbroken(*same))
         assert_weights_are_close(RUN, unbroken(*same))
 
 

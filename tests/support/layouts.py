@@ -5,8 +5,10 @@ import json
 from collections import defaultdict
 from pathlib import Path
 
+from support.harness import metric
+
 ACCUMULATING = "train.micro_batch_tokens=60"  # two passes on each of two data ranks
-FEW_TOKENS = "decode.max_tokens=3"  # where no test reads the translations of validation, and they need only be made
+FEW_TOKENS = "decode.max_tokens=3"  # whole translations in validation can cost more than the steps before them
 
 
 def note_fragments(trainer, step):
@@ -28,6 +30,13 @@ def assert_copies_are_identical(overrides, stages_share=True):
     assert all(len(set(digests)) == 1 for digests in copies.values())
     has_copies = any("tensor" in word or ("pipeline" in word and stages_share) for word in overrides)
     assert max(map(len, copies.values())) > 1 or not has_copies
+
+
+def assert_translates_alike(run, reference):
+    """It compares chrF, since BLEU is 0 after a few steps whatever was decoded."""
+    expected = metric(reference, "valid/chrf")
+    assert min(expected.values()) > 0
+    assert metric(run, "valid/chrf") == expected
 
 
 LAYOUTS = [
