@@ -2,6 +2,9 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
+# Before 23.1, as in Debian 12, pip runs a source package's setup.py itself unless told not to, and seqeval's then fails.
+export PIP_USE_PEP517 := true
+
 # The tests start Python hundreds of times, and each start would compile the package again.
 unexport PYTHONDONTWRITEBYTECODE
 
