@@ -9,12 +9,10 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
 from manyheads.errors import TIMEOUT_SECONDS, Diverged, Failure, Stopped, UserError, explained
-from manyheads.ranks.machine import import_modules
 from manyheads.training.stopping import leave_marker
 from manyheads.workers import Workers
 
 if TYPE_CHECKING:  # these import torch, which a command may never need
-    from manyheads.parallel.grid import Grid
     from manyheads.parallel.group import Group
     from manyheads.ranks.layout import Layout
     from manyheads.ranks.rank import Rank, RankWork
@@ -41,7 +39,7 @@ class LocalJob(Workers):
     def on_ranks(self, work: "RankWork[Result]", layout: "Layout", preload: Sequence[str] = ()) -> Result:
         """Run `work` on every rank of the layout, and return its result: rank 0's, if the ranks are started here.
 
-        Ranks that are forked share the `preload` modules.
+        The `preload` modules are imported first, and only once for ranks that are forked.
         """
         from manyheads.ranks.local_ranks import start_local_ranks
 
@@ -101,11 +99,7 @@ class TorchrunJob(LocalJob):
         return outcomes
 
     def on_ranks(self, work: "RankWork[Result]", layout: "Layout", preload: Sequence[str] = ()) -> Result:
-        def import_and_work(grid: "Grid") -> Result:
-            import_modules(preload)
-            return work(grid)
-
-        return self._explained(lambda: self._member.work(import_and_work, layout, self.timeout))
+        return self._explained(lambda: self._member.work(work, layout, self.timeout, preload))
 
     def wait_for_all(self) -> None:
         if self._has_joined:

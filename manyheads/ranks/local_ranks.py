@@ -34,7 +34,7 @@ def start_local_ranks(
     """Start a process for each rank of the layout, run `work` in all, and return rank 0's result.
 
     If any rank fails, all are ended and the cause is raised. `seconds` is the watchdog's limit for a rank that hangs.
-    Ranks that are forked share the `preload` modules.
+    The `preload` modules are imported first, and only once for ranks that are forked.
     """
     fork = can_fork and sys.platform == "linux" and not gpu_count()
     if fork:
@@ -46,7 +46,7 @@ def start_local_ranks(
             for number in range(layout.ranks):
                 receiver, sender = context.Pipe(duplex=False)
                 address = f"file://{scratch}/store"
-                arguments = (work, layout, number, address, seconds, sender, seams.pack_user_classes())
+                arguments = (work, layout, preload, number, address, seconds, sender, seams.pack_user_classes())
                 process = context.Process(target=_run_rank, args=arguments, name=f"rank {number}")
                 process.start()
                 ranks[receiver] = process
@@ -140,6 +140,7 @@ def _forwarding_signals(processes: list[BaseProcess]) -> Iterator[list[int]]:
 def _run_rank(
     work: RankWork,
     layout: Layout,
+    preload: Sequence[str],
     number: int,
     address: str,
     seconds: float,
@@ -165,7 +166,7 @@ def _run_rank(
     os.environ.update(GLOO_SOCKET_IFNAME=loopback, NCCL_SOCKET_IFNAME=loopback)
     try:
         seams.unpack_user_classes(classes)
-        result = Rank.join(address, seconds, end).work(work, layout, seconds)
+        result = Rank.join(address, seconds, end).work(work, layout, seconds, preload)
         end(None if number else result)
     except Exception as error:
         end(as_failure(error))

@@ -6,7 +6,7 @@ import resource
 import socket
 import traceback
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import TypeVar
@@ -19,9 +19,9 @@ from manyheads.backends.generic import Backend
 from manyheads.errors import Failure, RankCrashed, about_a_file, is_refused_write
 from manyheads.parallel.grid import Grid
 from manyheads.parallel.group import Group
-from manyheads.parallel.watchdog import watching
+from manyheads.parallel.watchdog import beat, watching
 from manyheads.ranks.layout import Layout
-from manyheads.ranks.machine import reuse_freed_memory
+from manyheads.ranks.machine import import_modules, reuse_freed_memory
 from manyheads.ranks.preflight import choose_gloo_interface
 from manyheads.training.supervision import is_supervised
 
@@ -73,9 +73,11 @@ class Rank:
             )
         return cls(number, Group.of_all(), backend, notes, on_hang)
 
-    def work(self, work: RankWork[Result], layout: Layout, seconds: float) -> Result:
-        """Form the layout's grid, run `work` on it under the watchdog, and return its result once all ranks finish."""
+    def work(self, work: RankWork[Result], layout: Layout, seconds: float, preload: Sequence[str]) -> Result:
+        """Import `preload`, run `work` on the layout's grid under the watchdog, and return once all ranks finish."""
         with watching(self.store, self.number, self.everyone.size, seconds, self.on_hang):
+            import_modules(preload)
+            beat()
             grid = Grid.form(self.backend, layout.tensor, layout.pipeline)
             result = work(grid)
             grid.world.gather(None)  # no rank leaves while another may still talk to it

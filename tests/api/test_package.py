@@ -58,6 +58,14 @@ def test_commands_import_no_more_than_they_need(trained, command, absent):
 
 
 @pytest.mark.e2e
+def test_a_rank_starts_without_inductor_and_mlflow():
+    outcome = python("-c", "import sys, manyheads.training.start; print(*sys.modules)")
+    imported = set(outcome.stdout.split())
+    assert "deepspeed.runtime.zero.muon.muon_optimizer" in imported, outcome.stderr
+    assert imported.isdisjoint({"torch._inductor.compile_fx", "mlflow"})
+
+
+@pytest.mark.e2e
 def test_the_wheel_runs_outside_the_checkout_with_no_compiler():
     assert python("-m", "hatchling", "build", "-t", "wheel", "-d", Path.cwd(), cwd=ROOT).returncode == 0
     (wheel,) = Path().glob("*.whl")

@@ -76,10 +76,10 @@ def test_raw_text_to_scores_with_a_pipeline_across_nodes_and_a_tensor_split_with
 def test_a_time_limit_warning_costs_no_step(slurm, small, unbroken, run):
     job = submit(slurm, small, run, *TWO_NODES, *LONG)["train"]
     ranks = trains_on(slurm, run, 1)
+    send(ranks, signal.SIGSTOP)  # SLURM looks at time limits twice a minute, and this run is shorter than that
     (found,) = status(slurm, run)
     assert (found["state"], found["jobs"]["evaluate"]["state"]) == ("training", "PENDING")
     assert found["seconds_left"] > 0
-    send(ranks, signal.SIGSTOP)  # SLURM looks at time limits twice a minute, and this run is shorter than that
     slurm.ask(f"scontrol update JobId={job} TimeLimit=2")
     wait_until(lambda: list(run.glob("slurm/attempts/*/0/stop")))
     slurm.ask(f"scontrol update JobId={job} TimeLimit=30")

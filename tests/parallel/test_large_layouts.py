@@ -64,7 +64,7 @@ def test_a_layout_follows_one_process(small, unbroken, monkeypatch, model, preci
     if LAYOUTS.index((model, precision, text)) % 2:
         monkeypatch.setenv("MANYHEADS_BACKEND", "generic")
     same = layout(f"{MODELS[model]} train.steps=4 train.precision={precision} train.samples=1")
-    if precision != "fp32" or "zero=3" in text:  # the next test has whole translations under ZeRO 3
+    if precision != "fp32" or "shard_group" in text:  # the next test has whole translations with shard groups
         same += (FEW_TOKENS,)
     expected = unbroken(*same)
     monkeypatch.setattr(settings, "FEWEST_IN_A_BUCKET", 1)

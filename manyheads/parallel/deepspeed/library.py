@@ -13,7 +13,7 @@ _mlflow = sys.modules.setdefault("mlflow", None)  # type: ignore[arg-type]
 import deepspeed  # noqa: E402
 from deepspeed.runtime import compiler  # noqa: E402
 
-# Its own Muon is never run here. Marking that for compiling would import torch's compiler, in most of a second.
+# Its own Muon is never run here. Marking that for compiling would import Inductor, in most of a second.
 compiler.compile = lambda: compiler.dummy_decorator
 
 import deepspeed.runtime.zero.muon.muon_optimizer  # noqa: E402 (else every forked rank imports it in step 1)
