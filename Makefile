@@ -8,10 +8,13 @@ export PIP_USE_PEP517 := true
 # The tests start Python hundreds of times, and each start would compile the package again.
 unexport PYTHONDONTWRITEBYTECODE
 
-# The tests with a marker. Their files are named, since to collect the others takes seconds of imports.
-marked = -m $(1) $(shell grep -rlF --include='test_*.py' pytest.mark.$(1) tests | sort)
+# A further condition on the markers of the end-to-end, CUDA and SLURM tests, as in `make test-slurm ONLY="not slow"`.
+and_only = $(if $(ONLY), and $(ONLY))
 
-.PHONY: quickstart check test test-hub test-e2e test-cuda test-slurm test-oldest gpu lint docs
+# The tests with a marker. Their files are named, since to collect the others takes seconds of imports.
+marked = -m "$(1) and not hub$(and_only)" $(shell grep -rlF --include='test_*.py' pytest.mark.$(1) tests | sort)
+
+.PHONY: quickstart check test test-hub test-e2e test-cuda test-slurm test-slow test-oldest gpu lint docs
 
 quickstart: .venv/.installed
 	$(BIN)/manyheads run quickstart
@@ -26,14 +29,17 @@ test-hub: .venv/.installed-dev
 	$(BIN)/pytest -m hub
 
 test-e2e: .venv/.installed-dev
-	$(BIN)/pytest --numprocesses 2 --dist worksteal $(call marked,e2e) -m "e2e and not hub"
+	$(BIN)/pytest --numprocesses 2 --dist worksteal $(call marked,e2e)
 
 # More workers than cores, since these tests spend much of their time waiting for SLURM's timers.
 test-slurm: .venv/.installed-dev
 	$(BIN)/pytest --numprocesses 3 --dist worksteal $(call marked,slurm)
 
 test-cuda: .venv/.installed-dev
-	MANYHEADS_TEST_GPU=pretend $(BIN)/pytest --numprocesses 2 --dist worksteal tests/backends/cuda
+	MANYHEADS_TEST_GPU=pretend $(BIN)/pytest --numprocesses 2 --dist worksteal -m "gpu$(and_only)" tests/backends/cuda
+
+test-slow:
+	$(MAKE) --keep-going test-e2e test-cuda test-slurm ONLY=slow
 
 # Each lower bound of pyproject.toml as the very version, in an environment of its own.
 test-oldest: OLDEST ?= .venv-oldest

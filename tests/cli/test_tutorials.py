@@ -34,6 +34,7 @@ def follow(name, overrides=""):
     return printed
 
 
+@pytest.mark.slow
 def test_fine_tuning(public_data):
     """Its run is cut to a third."""
     for lang in ("en", "de"):

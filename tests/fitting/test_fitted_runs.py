@@ -185,6 +185,7 @@ def test_a_given_tokenizer_counts_with_its_own_size(timed, small):
 
 
 @pytest.mark.e2e
+@pytest.mark.slow
 def test_python_and_torchrun_fit_once_and_the_model_exports(timed):
     pytest.importorskip("ctranslate2")
     run = api.run(timed)

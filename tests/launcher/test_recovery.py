@@ -43,7 +43,9 @@ def assert_went_on(slurm, run, unbroken, known_at, recoveries=1):
     return found
 
 
-@pytest.mark.parametrize("victim", [1, 0], ids=["on another node", "on the first node"])
+@pytest.mark.parametrize(
+    "victim", [pytest.param(1, marks=pytest.mark.slow), 0], ids=["on another node", "on the first node"]
+)
 def test_after_a_rank_is_killed_all_start_again_on_the_same_nodes(slurm, small, unbroken, submitted, victim):
     job = start(slurm, small, submitted, 3, mail_user="ann")
     slurm.ranks(submitted)[victim].send_signal(signal.SIGKILL)
@@ -63,7 +65,11 @@ def test_after_a_rank_is_killed_all_start_again_on_the_same_nodes(slurm, small, 
 
 @pytest.mark.parametrize(
     ("nodes", "spares", "fault"),
-    [(2, 1, "kill_node"), (3, 0, "kill_node"), (3, 0, "cut_link")],
+    [
+        pytest.param(2, 1, "kill_node", marks=pytest.mark.slow),
+        (3, 0, "kill_node"),
+        pytest.param(3, 0, "cut_link", marks=pytest.mark.slow),
+    ],
     ids=["with a spare", "with none", "its link is cut"],
 )
 def test_the_run_goes_on_without_a_lost_node(slurm, small, unbroken, submitted, nodes, spares, fault):
@@ -83,6 +89,7 @@ def test_the_run_goes_on_without_a_lost_node(slurm, small, unbroken, submitted, 
         assert_same_state(submitted, unbroken(*SETTINGS, "parallel.data=2"))
 
 
+@pytest.mark.slow
 def test_a_node_whose_memory_flips_a_bit_is_named_and_left_out(slurm, small, unbroken, submitted):
     start(slurm, small, submitted, 2, "LyingNode", spare_nodes=1)
     wait_until(lambda: "Leaving out node node2" in log_of(submitted))
@@ -91,6 +98,7 @@ def test_a_node_whose_memory_flips_a_bit_is_named_and_left_out(slurm, small, unb
     assert_same_state(submitted, unbroken(*SETTINGS, "parallel.data=2"))
 
 
+@pytest.mark.slow
 def test_with_no_layout_left_the_snapshots_are_saved_and_the_job_is_requeued_elsewhere(
     slurm, small, unbroken, submitted
 ):

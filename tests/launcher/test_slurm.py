@@ -119,7 +119,7 @@ def assert_ends_as_unbroken(slurm, run, unbroken, repeated_steps, restarts=1):
         assert found["last_error"] is None
 
 
-@pytest.mark.parametrize("partition", ["main", "graceful"])
+@pytest.mark.parametrize("partition", ["main", pytest.param("graceful", marks=pytest.mark.slow)])
 def test_pre_emption_costs_no_step(slurm, small, unbroken, run, partition):
     submit(slurm, small, run, *TWO_NODES, *LONG, partition=partition)
     trains_on(slurm, run, 1)
@@ -143,6 +143,7 @@ def test_if_the_batch_scripts_node_is_lost_another_saves_the_snapshots_and_reque
     assert_ends_as_unbroken(slurm, run, unbroken, repeated_steps=True)
 
 
+@pytest.mark.slow
 def test_a_hung_rank_is_named_and_the_ranks_start_again(slurm, small, unbroken, run):
     timeout = "parallel.timeout_seconds=40"  # a rank's imports must fit in it, while other tests share the cores
     submit(slurm, small, run, *TWO_NODES, *LONG, timeout)
@@ -154,6 +155,7 @@ def test_a_hung_rank_is_named_and_the_ranks_start_again(slurm, small, unbroken, 
     assert any("all_reduce" in entry["profiling_name"] for entry in json.loads(record.read_bytes())["entries"])
 
 
+@pytest.mark.slow
 def test_a_run_is_cancelled_on_two_nodes_twice_and_finished_on_one(slurm, small, unbroken, run):
     for attempt in (1, 2):
         jobs = submit(slurm, small, run, *TWO_NODES, *LONG)
@@ -170,6 +172,7 @@ def test_a_run_is_cancelled_on_two_nodes_twice_and_finished_on_one(slurm, small,
     assert (run / "scores.json").exists()
 
 
+@pytest.mark.slow
 def test_one_member_of_a_sweep_is_requeued_and_the_others_are_not(slurm, project, unbroken, run):
     jobs = submit(slurm, project, run, "--sweep", "seed=3,2,1", *LONG)
     members = [run / f"seed={seed}" for seed in (3, 2, 1)]
@@ -266,6 +269,7 @@ def test_the_plain_script_runs_by_hand(slurm, small, unbroken, run, monkeypatch)
     assert (run / "scores.json").exists()
 
 
+@pytest.mark.slow
 def test_back_translation_goes_through_a_pre_emption_and_a_corpus_is_translated_as_a_job(slurm, project, run):
     write_reverse_config(steps=100)
     jobs = submit(slurm, project, run, *TWO_NODES, BACK_TRANSLATED, "train.steps=4")

@@ -85,6 +85,7 @@ def test_a_script_under_torchrun_can_call_the_python_interface_twice(small):
 
 @pytest.mark.e2e
 @pytest.mark.parametrize("launcher", ["accelerate", "deepspeed"])
+@pytest.mark.slow
 def test_the_launchers_of_accelerate_and_deepspeed_start_a_job(small, unbroken, launcher):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]

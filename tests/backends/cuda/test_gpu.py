@@ -72,7 +72,7 @@ def test_flash_attention_in_bf16_has_the_cpus_loss_and_gradients(options):
         ("fp16", "data=2 zero=2 offload=true train.compile=false"),
         ("bf16", "data=2 train.compile=false"),
         ("bf16", "data=2 zero=3 offload=true train.compile=false"),
-        ("bf16", "data=2 zero=3 activation_checkpointing=true"),
+        pytest.param("bf16", "data=2 zero=3 activation_checkpointing=true", marks=pytest.mark.slow),
         ("bf16", "tensor=2 activation_checkpointing=true train.compile=false"),
         ("bf16", "pipeline=2 train.compile=false"),
         ("bf16", "context=2 zero=3 activation_offload=true train.compile=false"),
@@ -136,10 +136,13 @@ def test_whole_matrices_and_divergences_follow_the_cpu(cpu_run, method, text):
     "text",
     [
         "data=1",
-        "tensor=2 sequence=true model.kv_heads=2 train.loss=r_drop",
+        pytest.param("tensor=2 sequence=true model.kv_heads=2 train.loss=r_drop", marks=pytest.mark.slow),
         "pipeline=2 virtual_stages=2 model.experts=4 train.compile=false",
-        f"pipeline=2 cuts=[3] {LARGE}",
-        "data=2 zero=3 activation_checkpointing=true model.feed_forward=support.plugins:Traceable",
+        pytest.param(f"pipeline=2 cuts=[3] {LARGE}", marks=pytest.mark.slow),
+        pytest.param(
+            "data=2 zero=3 activation_checkpointing=true model.feed_forward=support.plugins:Traceable",
+            marks=pytest.mark.slow,
+        ),
         *(
             f"{text} train.compile=false"
             for text in (

@@ -209,7 +209,11 @@ def compile_for_an_h100(options, recomputes):
     )
 
 
-@pytest.mark.parametrize(("options", "recomputes"), [({}, False), (LARGE_OPTIONS, True)], ids=["paper", "large"])
+@pytest.mark.parametrize(
+    ("options", "recomputes"),
+    [({}, False), pytest.param(LARGE_OPTIONS, True, marks=pytest.mark.slow)],
+    ids=["paper", "large"],
+)
 def test_inductor_builds_each_layers_kernels_for_sm_90_once(options, recomputes):
     counts, codes, architectures = in_a_fork(compile_for_an_h100, options, recomputes)
     assert counts == [8] * 4  # the trial; each kind of layer, each way; the embeddings' mask; the softmax's two halves
@@ -262,6 +266,7 @@ def test_a_batch_in_memory_that_is_not_pinned_is_caught_waiting(small, monkeypat
     ],
     ids=["by shape", "in parts"],
 )
+@pytest.mark.slow
 def test_a_layer_that_compiles_badly_is_caught(small, monkeypatch, mistake, message):
     forward = Dense.forward
     monkeypatch.setattr(Dense, "forward", lambda self, x, tokens: forward(self, mistake(x), tokens))
