@@ -26,7 +26,10 @@ def let_waiting_threads_sleep() -> None:
 
 
 def import_modules(names: Iterable[str]) -> None:
-    """Import these modules with the garbage collector paused, since it would go through them again and again."""
+    """Import these modules with the garbage collector paused, since it would go through them again and again.
+
+    Unlike the commands' `importing_quickly`, it freezes no objects, since a rank may be a user's own script.
+    """
     was_enabled = gc.isenabled()
     gc.disable()
     try:

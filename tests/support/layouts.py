@@ -33,7 +33,7 @@ def assert_copies_are_identical(overrides, stages_share=True):
 
 
 def assert_translates_alike(run, reference):
-    """It compares chrF, since BLEU is 0 after a few steps whatever was decoded."""
+    """Assert that two runs' validations have the same chrF. BLEU is often 0 after a few steps, whatever was decoded."""
     expected = metric(reference, "valid/chrf")
     assert min(expected.values()) > 0
     assert metric(run, "valid/chrf") == expected
