@@ -36,15 +36,14 @@ def follow(name, overrides=""):
 
 @pytest.mark.slow
 def test_fine_tuning(public_data):
-    """Its run is cut to a third."""
     for lang in ("en", "de"):
         files = {part: f"multi30k/{part}" for part in ("train", "val", "test_2016_flickr")}
         for name, source in (files | {"news": "newstest/newstest2014.en-de"}).items():
             Path(f"{name}.{lang}").write_bytes(gzip.decompress((public_data / f"{source}.{lang}.gz").read_bytes()))
-    assert "greedy translations are ours" in follow("fine-tuning", "train.steps=20")
+    assert "greedy translations are ours" in follow("fine-tuning")
     before, after = (json.loads(Path(folder, "scores.json").read_text()) for folder in ("before", "runs/captions"))
     losses = metric(Path("runs/captions"), "valid/loss")  # BLEU on so few sentences moves by a point with the rounding
-    assert losses[20] < losses[0] and after["captions"]["bleu"] != before["captions"]["bleu"]
+    assert losses[60] < losses[0] and after["captions"]["bleu"] != before["captions"]["bleu"]
     assert min(after["news"]["bleu"], before["news"]["bleu"]) > 15
 
 
